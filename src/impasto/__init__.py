@@ -1,0 +1,1 @@
+"""Impasto: a fast Stable Diffusion inference engine."""

@@ -1,0 +1,28 @@
+"""Where state lives, and how files are written so that a kill never leaves half of one."""
+
+import os
+import secrets
+from pathlib import Path
+
+
+def home() -> Path:
+    """The folder for engines and caches: IMPASTO_HOME, or the user's cache folder."""
+    if chosen := os.environ.get("IMPASTO_HOME"):
+        return Path(chosen).expanduser()
+    from platformdirs import user_cache_path
+
+    return user_cache_path("impasto", appauthor=False)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Readers see the old contents or the new, never a part."""
+    # The name is short and fixed in length, so it cannot be what breaks a limit on paths.
+    partial = path.with_name(f".{secrets.token_hex(6)}.tmp")
+    try:
+        with partial.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
