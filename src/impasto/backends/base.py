@@ -1,0 +1,158 @@
+"""What a back end provides. The rest of Impasto reaches devices only through this."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from impasto.graph.ops import Op
+from impasto.graph.plan import Plan
+from impasto.graph.tensors import Tensors
+from impasto.graph.values import Precision, Value
+
+# A float32 array on the device, outside the arena. It supports slicing, + and - with its own kind, and * by a float.
+Array = Any
+
+
+class Weights(ABC):
+    """One network's weights on a device. Each is packed when a plan first needs it, and only once."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """Of what is packed so far."""
+
+    @abstractmethod
+    def replace(self, tensors: Tensors) -> bool:
+        """Repack in place from another checkpoint of the same architecture, so that bound programs stay valid.
+
+        Returns False, having changed nothing, if the new tensors need another layout.
+        """
+
+
+class Program(ABC):
+    """A plan bound to weights and to the arena. Programs share the arena: using one spoils the ports of the others."""
+
+    plan: Plan
+
+    @abstractmethod
+    def port(self, value: Value) -> Any:
+        """An input or output as an array that lies in the arena and has the plan's precision."""
+
+    @abstractmethod
+    def run(self, routine: str) -> None:
+        """Start a routine. It may still be running on return; later calls wait their turn."""
+
+    def write(self, value: Value, array: Array) -> None:
+        """Copy an Array, or part of a port, into a port; it is broadcast and converted."""
+        self.port(value)[...] = array
+
+    def read(self, value: Value) -> Array:
+        return self.port(value).astype(np.float32)
+
+
+class Backend(ABC):
+    device: str  # as --device spells it
+    description: str  # for people: the chip and what is used of it
+    fingerprint: str  # engines and timings carry over only between back ends with the same one
+    precisions: tuple[Precision, ...]  # the first is what "auto" means
+
+    # Planning. None of it allocates or touches the device.
+
+    @abstractmethod
+    def accepts(self, op: Op) -> bool:
+        """Whether there is a kernel for an op with these fused fields. An op with none must be accepted."""
+
+    @abstractmethod
+    def kernels(self, op: Op, precision: Precision) -> Sequence[str]:
+        """The kernels that can run an op, the default first. All read the same packed weights."""
+
+    def scratch_bytes(self, op: Op, kernel: str, precision: Precision) -> int:
+        """What the kernel needs in the arena while it runs."""
+        return 0
+
+    def storage(self, precision: Precision) -> Precision:
+        """The precision that activations are stored in when arithmetic has this one."""
+        return precision
+
+    @property
+    def fixed_scratch_bytes(self) -> int:
+        """Scratch outside the arena, every thread's, whatever the plan."""
+        return 0
+
+    @abstractmethod
+    def weights_bytes(self, ops: Iterable[Op], precision: Precision, tensors: Tensors | None) -> int:
+        """What these ops' weights take once packed. Without `tensors`, a float16 file is assumed."""
+
+    # Memory.
+
+    @abstractmethod
+    def free_bytes(self) -> int | None:
+        """What could still be allocated, if that can be known."""
+
+    @property
+    def reserve_bytes(self) -> int:
+        """An estimate of what the process, driver and libraries take beside weights and arena."""
+        return 0
+
+    @property
+    @abstractmethod
+    def arena_bytes(self) -> int: ...
+
+    @abstractmethod
+    def resize_arena(self, nbytes: int) -> None:
+        """Replace the arena; 0 frees it. Programs bound before must be dropped first."""
+
+    # Running.
+
+    @abstractmethod
+    def load(self, tensors: Tensors, precision: Precision) -> Weights:
+        """Reads nothing yet. The memory is freed when the result and its programs are dropped."""
+
+    @abstractmethod
+    def bind(self, plan: Plan, weights: Weights) -> Program:
+        """Pack, compile and capture all that the plan needs, so that running it does none of that."""
+
+    def upload(self, array: NDArray[np.float32]) -> Array:
+        return array
+
+    def download(self, array: Array) -> NDArray[np.float32]:
+        """Waits for the work that the array depends on."""
+        return np.asarray(array)
+
+    def download_pixels(self, array: Array) -> NDArray[np.uint8] | None:
+        """Values in -1..1 as bytes, rounded as diffusers does, or None if any is not finite."""
+        values = self.download(array)
+        if not np.isfinite(values).all():
+            return None
+        return np.asarray(np.rint(np.clip(values * 127.5 + 127.5, 0, 255)), np.uint8)
+
+    def fence(self) -> Callable[[], None]:
+        """A function that waits for all the work started so far."""
+        return lambda: None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Surrounds all use of the device, in any thread. Running out of memory leaves it as a MemoryError."""
+        yield
+
+    # Tuning.
+
+    def compile(self, work: Iterable[tuple[Op, str]], precision: Precision) -> None:  # noqa: B027
+        """Compile these ops' kernels into the cache on disk, where the back end compiles at run time."""
+
+    @abstractmethod
+    def measure(self, op: Op, kernels: Sequence[str], precision: Precision) -> Mapping[str, float]:
+        """Seconds per call of each kernel, on random data in memory of its own. One that cannot run is left out."""
+
+    def take_notes(self) -> list[str]:
+        """What the user should be told since the last call, such as a fallback."""
+        return []
+
+    def close(self) -> None:
+        self.resize_arena(0)

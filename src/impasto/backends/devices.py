@@ -1,0 +1,42 @@
+"""From what --device says to a back end."""
+
+import re
+from importlib.util import find_spec
+from typing import Literal, get_args
+
+from impasto.backends.base import Backend
+from impasto.errors import DeviceError, RequestError
+
+ConvMode = Literal["auto", "winograd", "direct", "im2col"]
+
+
+def open_backend(device: str = "auto", *, threads: int | None = None, conv: ConvMode = "auto") -> Backend:
+    """`auto` is cuda where it works, else cpu."""
+    if conv not in get_args(ConvMode):
+        raise RequestError(f"Unknown convolution mode {conv!r}. Choose from: {', '.join(get_args(ConvMode))}.")
+    if device == "auto":
+        device = "cuda" if _has_cuda() else "cpu"
+    if device == "cpu":
+        from impasto.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(threads=threads, conv=conv)
+    card = re.fullmatch(r"cuda(?::(\d{1,3}))?", device)
+    if not card and device != "reference":
+        raise DeviceError(f"Unknown device {device!r}. Choose from: auto, cpu, cuda, cuda:N, reference.")
+    if conv != "auto":
+        raise RequestError(f"--conv {conv} is for the CPU; {device} chooses for itself. Drop it or pass --device cpu.")
+    if card:
+        from impasto.backends.cuda import open_cuda
+
+        return open_cuda(int(card[1] or 0))
+    from impasto.backends.reference.backend import ReferenceBackend
+
+    return ReferenceBackend()
+
+
+def _has_cuda() -> bool:
+    if find_spec("torch") is None:
+        return False
+    from impasto.backends.cuda import missing
+
+    return missing() is None

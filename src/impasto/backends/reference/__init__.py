@@ -1,0 +1,1 @@
+"""NumPy in float32, plain enough to trust. The other back ends are tested against it."""

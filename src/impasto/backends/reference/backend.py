@@ -1,0 +1,103 @@
+"""Runs plans one NumPy call at a time. It works in the arena as the others do, so it checks the planner too."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from impasto.backends.base import Backend, Program, Weights
+from impasto.backends.host import free_host_bytes
+from impasto.backends.reference.kernels import evaluate
+from impasto.graph.ops import Op
+from impasto.graph.plan import Plan
+from impasto.graph.tensors import Tensors, read_weight
+from impasto.graph.values import Precision, Value, Weight
+
+
+class ReferenceWeights(Weights):
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self._arrays: dict[Weight, NDArray[np.float32]] = {}
+
+    def __getitem__(self, weight: Weight) -> NDArray[np.float32]:
+        if weight not in self._arrays:
+            self._arrays[weight] = read_weight(weight, self._tensors, np.empty(weight.size, np.float32))
+        return self._arrays[weight]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self._arrays.values())
+
+    def replace(self, tensors: Tensors) -> bool:
+        self._tensors = tensors
+        for weight, array in self._arrays.items():
+            read_weight(weight, tensors, array.reshape(-1))
+        return True
+
+
+class ReferenceProgram(Program):
+    def __init__(self, plan: Plan, weights: ReferenceWeights, arena: NDArray[np.uint8]) -> None:
+        self.plan, self._arena = plan, arena
+        self._weights = {weight: weights[weight] for call in plan.calls() for weight in call.op.weights.values()}
+
+    def port(self, value: Value) -> Any:
+        whole = np.ndarray(value.root.shape, np.float32, self._arena, self.plan.offset(value.root))
+        return whole[..., value.start : value.start + value.channels]
+
+    def run(self, routine: str) -> None:
+        for call in self.plan.routines[routine].calls:
+            given = {field: self.port(value) for field, value in call.op.operands.items()}
+            given |= {field: self._weights[weight] for field, weight in call.op.weights.items()}
+            self.write(call.op.out, evaluate(call.op, given))
+
+
+class ReferenceBackend(Backend):
+    device = "reference"
+    description = "NumPy"
+    fingerprint = "reference 1"
+    precisions = ("f32",)
+
+    def __init__(self) -> None:
+        self._arena = np.empty(0, np.uint8)
+
+    def accepts(self, op: Op) -> bool:
+        return True
+
+    def kernels(self, op: Op, precision: Precision) -> Sequence[str]:
+        return ("numpy",)
+
+    def weights_bytes(self, ops: Iterable[Op], precision: Precision, tensors: Tensors | None) -> int:
+        return sum(4 * weight.size for weight in {weight for op in ops for weight in op.weights.values()})
+
+    def free_bytes(self) -> int | None:
+        return free_host_bytes()
+
+    @property
+    def arena_bytes(self) -> int:
+        return self._arena.nbytes
+
+    def resize_arena(self, nbytes: int) -> None:
+        self._arena = np.empty(nbytes, np.uint8)
+
+    def load(self, tensors: Tensors, precision: Precision) -> Weights:
+        return ReferenceWeights(tensors)
+
+    def bind(self, plan: Plan, weights: Weights) -> Program:
+        assert isinstance(weights, ReferenceWeights)
+        return ReferenceProgram(plan, weights, self._arena)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with np.errstate(all="ignore"):  # NaN is looked for in results, and reported there
+            yield
+
+    def measure(self, op: Op, kernels: Sequence[str], precision: Precision) -> Mapping[str, float]:
+        random = np.random.default_rng(0)
+        shaped: dict[str, Value | Weight] = {**op.operands, **op.weights}
+        given = {field: random.standard_normal(item.shape, np.float32) for field, item in shaped.items()}
+        start = time.perf_counter()
+        evaluate(op, given)
+        return dict.fromkeys(kernels, time.perf_counter() - start)

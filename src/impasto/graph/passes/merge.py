@@ -1,0 +1,55 @@
+"""Passes that do in one op what the network wrote as several."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+
+from impasto.graph.graph import Graph
+from impasto.graph.ops import Activate, Linear, Op
+from impasto.graph.values import Value, Weight
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    """Activate each value once: every residual block asks for silu of the same time embedding."""
+    first: dict[Hashable, Value] = {}
+    same: dict[Value, Value] = {}
+    for op in graph.ops:
+        if isinstance(op, Activate) and first.setdefault((op.x, op.activation), op.out) is not op.out:
+            same[op.out] = first[op.x, op.activation]
+    kept = Graph(tuple(op for op in graph.ops if op.out not in same), graph.outputs)
+    return kept.mapped(lambda value: same.get(value, value))
+
+
+def merge_linears(graph: Graph, *, across_layers: bool = True) -> Graph:
+    """Stack the weights of linears that share an input, and hand out views of the one result.
+
+    That fuses q, k and v. Across layers it also makes one product of every block's time projection, and one of every
+    cross-attention's keys and values.
+    """
+    readers = graph.readers()
+
+    def read_only_as_view(value: Value) -> bool:
+        return all(
+            reader and all(field in reader.takes_views for field, read in reader.operands.items() if read is value)
+            for reader in readers[value]
+        )
+
+    siblings: dict[Hashable, list[Linear]] = defaultdict(list)
+    for op in graph.ops:
+        if isinstance(op, Linear) and read_only_as_view(op.out):
+            siblings[op.x, op.bias is None, across_layers or op.name.rpartition(".")[0]].append(op)
+
+    merged: dict[Op, Op] = {}
+    views: dict[Value, Value] = {}
+    for group in (group for group in siblings.values() if len(group) > 1):
+        weight = Weight.stack([op.weight for op in group])
+        biases = [op.bias for op in group if op.bias]
+        out = Value(f"{group[0].name}+{len(group) - 1}", (*group[0].out.shape[:-1], weight.shape[0]))
+        merged[group[0]] = replace(group[0], out=out, weight=weight, bias=Weight.stack(biases) if biases else None)
+        start = 0
+        for op in group:
+            views[op.out] = out.view(start, op.out.channels)
+            start += op.out.channels
+
+    ops = tuple(merged.get(op, op) for op in graph.ops if op in merged or op.out not in views)
+    return Graph(ops, graph.outputs).mapped(lambda value: views.get(value, value))

@@ -1,0 +1,149 @@
+"""The memory planner: from graphs to lists of kernel calls with offsets into one arena."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+from impasto.graph.graph import Graph
+from impasto.graph.ops import Op
+from impasto.graph.values import Precision, Value
+
+ALIGNMENT = 256  # what cuBLASLt and cuDNN ask for; a multiple of every CPU's cache line
+
+
+@dataclass(frozen=True)
+class Call:
+    op: Op
+    kernel: str
+    scratch_offset: int
+    scratch_bytes: int
+
+
+@dataclass
+class Buffer:
+    """A block of the arena that is in use from call `first` to call `last` of its routine, both included."""
+
+    name: str
+    nbytes: int
+    first: int
+    last: int
+    offset: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.nbytes
+
+
+@dataclass(frozen=True)
+class Routine:
+    calls: tuple[Call, ...]
+    buffers: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Routines that run in any order and hand values to each other.
+
+    The routines' inputs and outputs, the ports, come first in the arena, and no routine overwrites its inputs. All
+    that follows is temporary, and each routine has the whole of it.
+    """
+
+    precision: Precision
+    routines: Mapping[str, Routine]
+    offsets: Mapping[Value, int]
+    ports: tuple[Value, ...]
+    conditioning_bytes: int  # the part of the arena that holds hoisted results
+    arena_bytes: int
+
+    def offset(self, value: Value) -> int:
+        """Bytes from the start of the arena to the first element of a value or view."""
+        return self.offsets[value.root] + value.start * value.item_bytes(self.precision)
+
+    def calls(self) -> Iterator[Call]:
+        for routine in self.routines.values():
+            yield from routine.calls
+
+
+def make_plan(
+    graphs: Mapping[str, Graph],
+    precision: Precision,
+    choose: Callable[[Op], tuple[str, int]],
+    conditioning: Collection[Value] = (),
+) -> Plan:
+    """`choose` gives an op's kernel and the bytes of scratch that it needs."""
+    ports = tuple(dict.fromkeys(v for graph in graphs.values() for v in (*graph.inputs, *graph.outputs.values())))
+    offsets, floor = {}, 0
+    for port in ports:
+        offsets[port] = floor
+        floor += _aligned(port.nbytes(precision))
+
+    routines = {}
+    for name, graph in graphs.items():
+        homes = _lifetimes(graph, precision, set(ports))
+        choices = [choose(op) for op in graph.ops]
+        scratch = [Buffer(f"{op.name} scratch", _aligned(choices[i][1]), i, i) for i, op in enumerate(graph.ops)]
+        buffers = [*{id(home): home for home in homes.values()}.values(), *(s for s in scratch if s.nbytes)]
+        _place(buffers, floor)
+        offsets.update({value: home.offset for value, home in homes.items()})
+        calls = (Call(op, choices[i][0], scratch[i].offset, choices[i][1]) for i, op in enumerate(graph.ops))
+        routines[name] = Routine(tuple(calls), tuple(buffers))
+
+    end = max((buffer.end for routine in routines.values() for buffer in routine.buffers), default=floor)
+    hoisted = sum(_aligned(port.nbytes(precision)) for port in ports if port in conditioning)
+    return Plan(precision, routines, offsets, ports, hoisted, end)
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def _lifetimes(graph: Graph, precision: Precision, ports: set[Value]) -> dict[Value, Buffer]:
+    """A buffer for each temporary. An op that works in place takes over the buffer of an input that dies there."""
+    last_read = {value.root: index for index, op in enumerate(graph.ops) for value in op.operands.values()}
+    homes: dict[Value, Buffer] = {}
+    for index, op in enumerate(graph.ops):
+        if op.out in ports:
+            continue
+        donor = op.operands.get(op.in_place or "")
+        if (
+            donor in homes
+            and last_read[donor] == index
+            and donor.shape == op.out.shape
+            and sum(value.root is donor for value in op.operands.values()) == 1
+        ):
+            home = homes[donor]
+        else:
+            home = Buffer(op.name, _aligned(op.out.nbytes(precision)), index, index)
+        home.last = last_read.get(op.out, index)
+        homes[op.out] = home
+    return homes
+
+
+def _place(buffers: list[Buffer], floor: int) -> None:
+    """Give each buffer the lowest offset that is free for its whole life.
+
+    No one order is best on every network, and the sizes are too irregular for an exact search, so try largest first
+    and largest area (bytes times calls) first, and keep the smaller result.
+    """
+    orders = (
+        sorted(buffers, key=lambda buffer: -buffer.nbytes),
+        sorted(buffers, key=lambda buffer: -buffer.nbytes * (buffer.last - buffer.first + 1)),
+    )
+    _first_fit(min(orders, key=lambda order: _first_fit(order, floor)), floor)
+
+
+def _first_fit(buffers: list[Buffer], floor: int) -> int:
+    taken: dict[int, list[tuple[int, int]]] = {}  # call -> the ranges in use during it
+    top = floor
+    for buffer in buffers:
+        life = range(buffer.first, buffer.last + 1)
+        buffer.offset = floor
+        for start, end in sorted({span for index in life for span in taken.get(index, ())}):
+            if buffer.end <= start:
+                break
+            buffer.offset = max(buffer.offset, end)
+        for index in life:
+            taken.setdefault(index, []).append((buffer.offset, buffer.end))
+        top = max(top, buffer.end)
+    return top

@@ -1,0 +1,79 @@
+"""What ops read and write: activations, weights and the precision they are kept in."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Precision = Literal["f32", "f16", "bf16"]
+ITEM_BYTES: dict[Precision, int] = {"f32": 4, "f16": 2, "bf16": 2}
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An activation, [images, ..., channels], with channels last in memory. Compared by identity.
+
+    A view is a run of another value's channels, from `start`. It owns no memory, and its rows lie `stride` apart.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    float32: bool = False  # statistics stay in float32 at every precision
+    base: Value | None = None
+    start: int = 0
+
+    @property
+    def images(self) -> int:
+        return self.shape[0]
+
+    @property
+    def channels(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def rows(self) -> int:
+        """Pixels or tokens, over all images."""
+        return math.prod(self.shape[:-1])
+
+    @property
+    def root(self) -> Value:
+        """The value that owns the memory."""
+        return self.base or self
+
+    @property
+    def stride(self) -> int:
+        return self.root.channels
+
+    def item_bytes(self, precision: Precision) -> int:
+        return 4 if self.float32 else ITEM_BYTES[precision]
+
+    def nbytes(self, precision: Precision) -> int:
+        return self.rows * self.channels * self.item_bytes(precision)
+
+    def view(self, start: int, channels: int) -> Value:
+        return Value(self.name, (*self.shape[:-1], channels), self.float32, self.root, self.start + start)
+
+    def with_images(self, images: int) -> Value:
+        return replace(self, shape=(images, *self.shape[1:]))
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Stored tensors, named as diffusers and transformers name them, stacked along their first axis.
+
+    `shape` is the stack's, in PyTorch's order. A file may hold a matrix as a 1x1 filter: only the count of elements
+    has to agree. How the elements are laid out on a device is the back end's business.
+    """
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @staticmethod
+    def stack(parts: list[Weight]) -> Weight:
+        names = tuple(name for part in parts for name in part.names)
+        return Weight(names, (sum(part.shape[0] for part in parts), *parts[0].shape[1:]))

@@ -1,0 +1,23 @@
+"""Blocks that the UNet and the VAE share."""
+
+from impasto.graph.builder import Builder
+from impasto.graph.values import Value
+
+
+def res_block(g: Builder, x: Value, time: Value | None, channels: int, groups: int, eps: float) -> Value:
+    """x: [images, height, width, c]; time: [images, t]."""
+    h = g.conv("conv1", g.silu(g.group_norm("norm1", x, groups, eps)), channels)
+    if time is not None:
+        h = g.add_image_bias(h, g.linear("time_emb_proj", g.silu(time), channels))
+    if x.channels != channels:
+        x = g.linear("conv_shortcut", x, channels)
+    h = g.conv("conv2", g.silu(g.group_norm("norm2", h, groups, eps)), channels)
+    return g.add(x, h)
+
+
+def attention(g: Builder, x: Value, source: Value, heads: int, *, bias: bool = False) -> Value:
+    """x attends to source. `bias` says whether q, k and v have one."""
+    q = g.linear("to_q", x, x.channels, bias=bias)
+    k = g.linear("to_k", source, x.channels, bias=bias)
+    v = g.linear("to_v", source, x.channels, bias=bias)
+    return g.linear("to_out.0", g.attention(q, k, v, heads), x.channels)

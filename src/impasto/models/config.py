@@ -1,0 +1,87 @@
+"""What distinguishes one architecture from another. Nothing here depends on a checkpoint's values."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Family = Literal["sd1", "sd2", "sdxl"]
+
+
+@dataclass(frozen=True)
+class Level:
+    """One resolution of the UNet. `down` and `up` give each residual block's count of transformer layers."""
+
+    channels: int
+    heads: int
+    down: tuple[int, ...]
+    up: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class UNetConfig:
+    levels: tuple[Level, ...]  # from the largest picture to the smallest
+    # Transformer layers after each residual block of the middle: (1, 0) usually, (0,) in SSD-1B, () in BK-SDM.
+    middle: tuple[int, ...]
+    context_width: int
+    time_width: int
+    in_channels: int = 4
+    out_channels: int = 4
+    groups: int = 32
+    eps: float = 1e-5
+    added_width: int = 0  # SDXL: the pooled prompt followed by the sinusoids of six sizes
+    size_width: int = 0  # SDXL: the width of each of those sinusoids
+    guidance_width: int = 0  # LCM: the width of the guidance scale's embedding
+
+
+@dataclass(frozen=True)
+class VaeConfig:
+    channels: tuple[int, ...] = (128, 256, 512, 512)
+    blocks: int = 2  # residual blocks per level of the encoder; the decoder has one more
+    latent_channels: int = 4
+    groups: int = 32
+
+    @property
+    def scale(self) -> int:
+        """Pixels per latent cell, along one side."""
+        return 1 << (len(self.channels) - 1)
+
+
+@dataclass(frozen=True)
+class ClipConfig:
+    width: int
+    heads: int
+    hidden_width: int
+    # The layers that the architecture defines for a prompt: 23 for SD 2, whose files may hold an unused 24th.
+    layers: int
+    activation: Literal["gelu", "quick_gelu"]
+    pad_token: int
+    projection_width: int = 0  # of the pooled output; 0 where it is not used
+    eps: float = 1e-5
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: Family
+    unet: UNetConfig
+    vae: VaeConfig
+    text_encoders: tuple[ClipConfig, ...]
+
+
+def _levels(channels: tuple[int, ...], heads: tuple[int, ...], depths: tuple[int, ...]) -> tuple[Level, ...]:
+    return tuple(Level(c, h, (d,) * 2, (d,) * 3) for c, h, d in zip(channels, heads, depths, strict=True))
+
+
+CLIP_L = ClipConfig(768, 12, 3072, 12, "quick_gelu", pad_token=49407)
+OPENCLIP_H = ClipConfig(1024, 16, 4096, 23, "gelu", pad_token=0)
+OPENCLIP_G = ClipConfig(1280, 20, 5120, 32, "gelu", pad_token=0, projection_width=1280)
+
+_SD15 = UNetConfig(_levels((320, 640, 1280, 1280), (8, 8, 8, 8), (1, 1, 1, 0)), (1, 0), 768, 1280)
+_SD21 = UNetConfig(_levels((320, 640, 1280, 1280), (5, 10, 20, 20), (1, 1, 1, 0)), (1, 0), 1024, 1280)
+_SDXL = UNetConfig(
+    _levels((320, 640, 1280), (5, 10, 20), (0, 2, 10)), (10, 0), 2048, 1280, added_width=2816, size_width=256
+)
+
+ARCHITECTURES = {
+    "sd15": Architecture("sd1", _SD15, VaeConfig(), (CLIP_L,)),
+    "sd21": Architecture("sd2", _SD21, VaeConfig(), (OPENCLIP_H,)),
+    "sdxl": Architecture("sdxl", _SDXL, VaeConfig(), (CLIP_L, OPENCLIP_G)),
+}

@@ -1,0 +1,1 @@
+"""Private. Reading users' model files. Nothing in a file is ever executed."""
