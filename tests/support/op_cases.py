@@ -148,7 +148,7 @@ def op_error(backend, op, kernel, precision, *, stored=np.float16, offset=0.0, s
     given |= {field: tensors[weight.names[0]].read().astype(np.float32) for field, weight in op.weights.items()}
     want = evaluate(op, given)
 
-    if donor := op.operands.get(op.in_place or ""):
+    if (donor := op.operands.get(op.in_place or "")) and donor.shape == op.out.shape:
         source, zero, out = Value(donor.name, donor.shape), Value("zero", donor.shape), Value("copy", donor.shape)
         inputs["zero"] = np.zeros(donor.shape, np.float32)
         graph = Graph((ops.Add(out=donor, x=source, y=zero), op, ops.Add(out=out, x=op.out, y=zero)), {"out": out})
