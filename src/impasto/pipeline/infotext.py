@@ -1,0 +1,50 @@
+"""The `parameters` text that A1111 keeps in a PNG: prompt, negative prompt, and a last line of settings."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from impasto.errors import RequestError
+
+MAX_CHARACTERS = 1_000_000
+
+_FEWEST_FIELDS = 3  # a last line with fewer is part of the prompt
+_FIELD = re.compile(r'\b(\w[\w \-/]{0,63}): *("(?:\\.|[^\\"])*"|[^,]*)(?:,|$)')
+_NEGATIVE = re.compile(r"(?:\A|\n)Negative prompt: ?")
+# A prompt's own line that looks like the marker is indented by one more space, which changes no token.
+_LOOKALIKE = re.compile(r"^(?= *Negative prompt:)", re.MULTILINE)
+_INDENTED_LOOKALIKE = re.compile(r"^ (?= *Negative prompt:)", re.MULTILINE)
+
+
+def format_parameters(prompt: str, negative: str, fields: Mapping[str, object]) -> str:
+    """Fields that are None are left out. With three or more, `parse_parameters` gives everything back exactly."""
+    parts = [
+        _LOOKALIKE.sub(" ", prompt),
+        f"Negative prompt: {_LOOKALIKE.sub(' ', negative)}" if negative else "",
+        ", ".join(f"{key}: {_quote(str(value))}" for key, value in fields.items() if value is not None),
+    ]
+    return "\n".join(filter(None, parts))
+
+
+def parse_parameters(text: str) -> tuple[str, str, dict[str, str]]:
+    """(prompt, negative prompt, fields)."""
+    if len(text) > MAX_CHARACTERS:
+        raise RequestError(f"The parameters text has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}.")
+    prompts, _, last_line = text.rstrip().rpartition("\n")
+    fields = _FIELD.findall(last_line)
+    if len(fields) < _FEWEST_FIELDS:
+        prompts, fields = text.rstrip(), []
+    prompt, negative = (_INDENTED_LOOKALIKE.sub("", part) for part in [*_NEGATIVE.split(prompts, maxsplit=1), ""][:2])
+    return prompt, negative, {key: _unquote(value.strip()) for key, value in fields}
+
+
+def _quote(value: str) -> str:
+    is_plain = value and value == value.strip() and not re.search(r'[,:\n\r]|^"', value)
+    return value if is_plain else json.dumps(value, ensure_ascii=False)
+
+
+def _unquote(value: str) -> str:
+    try:
+        return str(json.loads(value)) if value.startswith('"') else value
+    except ValueError:
+        return value

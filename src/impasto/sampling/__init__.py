@@ -1,0 +1,1 @@
+"""Private: noise, noise schedules and samplers. Nothing here knows a device."""

@@ -1,0 +1,116 @@
+"""Seeded normal noise that repeats other tools' values, on any device and without torch."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from impasto.errors import RequestError
+
+MAX_SEED = 2**64 - 1
+
+_LOW_WORD = 0xFFFFFFFF
+
+
+class _Philox:
+    """A1111's "NV" source: Philox4x32-10 (Salmon et al. 2011) with the counter (draw, 0, element, 0).
+
+    NumPy's own Philox is the 4x64 variant, which gives other numbers.
+    """
+
+    _BLOCK = 8192  # elements at a time, so that the working arrays stay in cache
+
+    def __init__(self, seed: int) -> None:
+        self._keys = [
+            (np.uint32((seed + i * 0x9E3779B9) & _LOW_WORD), np.uint32(((seed >> 32) + i * 0xBB67AE85) & _LOW_WORD))
+            for i in range(10)
+        ]
+        self._draw = 0
+
+    def fill(self, out: NDArray[np.float32]) -> None:
+        for start in range(0, out.size, self._BLOCK):
+            block = out[start : start + self._BLOCK]
+            first, second = self._words(np.arange(start, start + block.size, dtype=np.uint32))
+            # The logarithm needs float64: near 1, float32 would lose the small radii.
+            radius = np.sqrt((-2 * np.log((first + 0.5) * 2.0**-32)).astype(np.float32))
+            angle = (second.astype(np.float32) + np.float32(0.5)) * np.float32(math.tau * 2.0**-32)
+            np.multiply(radius, np.sin(angle), out=block)
+        self._draw += 1
+
+    def _words(self, elements: NDArray[np.uint32]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+        zero = np.zeros(1, np.uint32)
+        c0, c1, c2, c3 = np.array([self._draw], np.uint32), zero, elements, zero
+        for k0, k1 in self._keys:
+            p_high, p_low = _wide_product(c0, 0xD2511F53)
+            q_high, q_low = _wide_product(c2, 0xCD9E8D57)
+            c0, c1, c2, c3 = q_high ^ (c1 ^ k0), q_low, p_high ^ (c3 ^ k1), p_low
+        return c0, c1
+
+
+def _wide_product(words: NDArray[np.uint32], factor: int) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+    product = words.astype(np.uint64)
+    product *= np.uint64(factor)
+    product >>= np.uint64(32)
+    return product.astype(np.uint32), words * np.uint32(factor)
+
+
+class _TorchCpu:
+    """torch.randn on a CPU generator: MT19937 and Box-Muller, with separate paths below and from 16 elements."""
+
+    def __init__(self, seed: int) -> None:
+        # RandomState seeds MT19937 the way torch does, and NumPy has frozen its stream.
+        self._twister = np.random.RandomState(seed & _LOW_WORD)
+        self._spare: list[float] = []
+
+    def fill(self, out: NDArray[np.float32]) -> None:
+        if out.size < 16:
+            out[:] = [self._one() for _ in range(out.size)]
+            return
+        whole = out.size - out.size % 16
+        out[:whole] = self._groups_of_16(self._words(out.size)[:whole])
+        if whole < out.size:
+            out[-16:] = self._groups_of_16(self._words(16))
+
+    def _words(self, count: int) -> NDArray[np.uint32]:
+        return self._twister.randint(0, 2**32, count, dtype=np.uint32)
+
+    @staticmethod
+    def _groups_of_16(words: NDArray[np.uint32]) -> NDArray[np.float32]:
+        uniform = ((words & 0xFFFFFF).astype(np.float32) * np.float32(2.0**-24)).reshape(-1, 2, 8)
+        radius = np.sqrt(-2 * np.log(1 - uniform[:, 0]))
+        angle = np.float32(math.tau) * uniform[:, 1]
+        return np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1).ravel()
+
+    def _one(self) -> float:
+        """Values come in pairs, and the second waits for the next request, even across draws."""
+        if not self._spare:
+            u, v = ((int(high) << 32 | int(low)) % 2**53 / 2**53 for high, low in self._words(4).reshape(2, 2))
+            radius = math.sqrt(-2 * math.log1p(-v))
+            self._spare = [radius * math.sin(math.tau * u), radius * math.cos(math.tau * u)]
+        return self._spare.pop()
+
+
+_GENERATORS: dict[str, type[_Philox | _TorchCpu]] = {"philox": _Philox, "cpu": _TorchCpu}
+RNGS = tuple(_GENERATORS)
+
+
+class NoiseStream:
+    """Successive draws for a batch. Each image has its own generator, so its noise does not depend on the batch."""
+
+    def __init__(self, seeds: Sequence[int], shape: Sequence[int], rng: str = "philox") -> None:
+        if rng not in _GENERATORS:
+            raise RequestError(f"Unknown rng {rng!r}. Choose {' or '.join(RNGS)}.")
+        for seed in seeds:
+            if not 0 <= seed <= MAX_SEED:
+                raise RequestError(f"A seed must be from 0 to {MAX_SEED}, not {seed}.")
+        self._generators = [_GENERATORS[rng](operator.index(seed)) for seed in seeds]
+        self._shape = tuple(shape)
+
+    def next(self) -> NDArray[np.float32]:
+        """A new [len(seeds), *shape] array."""
+        noise = np.empty((len(self._generators), *self._shape), np.float32)
+        for generator, image in zip(self._generators, noise, strict=True):
+            generator.fill(image.reshape(-1))
+        return noise

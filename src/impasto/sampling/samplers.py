@@ -1,0 +1,81 @@
+"""The samplers by name, ours and A1111's."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from impasto.errors import RequestError
+from impasto.sampling import solvers
+from impasto.sampling.solvers import Denoise, Latent, Noise, Solver
+
+
+@dataclass(frozen=True)
+class Sampler:
+    name: str
+    label: str  # A1111's
+    run: Solver
+    aliases: tuple[str, ...] = ()
+    scheduler: str | None = None  # the schedule that the name implies
+    # The jump to the lowest sigma is long in log(sigma), and these rules overshoot on it. A1111 skips it too.
+    discard_penultimate: bool = False
+    variance_preserving: bool = False  # published for latents of unit variance
+
+    def __call__(self, denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise) -> Iterator[Latent]:
+        return self.run(denoise, x, sigmas, noise)
+
+    def initial_scale(self, scheduler: str, sigma: float) -> float:
+        """What standard normal noise is multiplied by to start from nothing at `sigma`, as in diffusers."""
+        return math.hypot(sigma, 1) if self.variance_preserving or scheduler == "leading" else sigma
+
+
+SAMPLERS = (
+    Sampler("euler", "Euler", solvers.euler, ("k_euler",)),
+    Sampler("euler_a", "Euler a", solvers.euler_ancestral, ("k_euler_a", "k_euler_ancestral", "euler_ancestral")),
+    Sampler("heun", "Heun", solvers.heun, ("k_heun",)),
+    Sampler("dpm2", "DPM2", solvers.dpm2, ("k_dpm_2",), discard_penultimate=True),
+    Sampler("dpm++2s_a", "DPM++ 2S a", solvers.dpmpp_2s_ancestral, ("k_dpmpp_2s_a", "dpmpp_2s_ancestral")),
+    Sampler("dpm++2m", "DPM++ 2M", solvers.dpmpp_2m, ("k_dpmpp_2m",)),
+    Sampler("dpm++sde", "DPM++ SDE", solvers.dpmpp_sde, ("k_dpmpp_sde",)),
+    Sampler("dpm++2m_sde", "DPM++ 2M SDE", solvers.dpmpp_2m_sde, ("k_dpmpp_2m_sde",)),
+    Sampler("dpm++3m_sde", "DPM++ 3M SDE", solvers.dpmpp_3m_sde, ("k_dpmpp_3m_sde",), discard_penultimate=True),
+    Sampler("unipc", "UniPC", solvers.unipc, variance_preserving=True),
+    Sampler("ddim", "DDIM", solvers.euler, variance_preserving=True),
+    Sampler("lcm", "LCM", solvers.lcm, ("k_lcm",), scheduler="lcm", variance_preserving=True),
+)
+
+# A1111 used to name the schedule in the sampler: "DPM++ 2M Karras", or k_dpmpp_2m_ka.
+_SCHEDULE_SUFFIXES = {
+    "karras": "karras",
+    "ka": "karras",
+    "exponential": "exponential",
+    "exp": "exponential",
+    "sgmuniform": "sgm_uniform",
+}
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("++", "pp").replace("_", "").replace(" ", "")
+
+
+def find_sampler(name: str) -> Sampler:
+    """Accepts our names and A1111's labels and aliases. Case, spaces and underscores do not matter."""
+    wanted = _plain(name)
+    for sampler in SAMPLERS:
+        for known in map(_plain, (sampler.name, sampler.label, *sampler.aliases)):
+            if wanted == known:
+                return sampler
+            if wanted.startswith(known) and (scheduler := _SCHEDULE_SUFFIXES.get(wanted[len(known) :])):
+                return replace(sampler, scheduler=scheduler)
+    raise RequestError(f"Unknown sampler {name[:60]!r}. Choose from {', '.join(known.name for known in SAMPLERS)}.")
+
+
+def evaluated_sigmas(sampler: Solver, sigmas: Sequence[float]) -> list[float]:
+    """The sigma of every call that the sampler will make to the model, in order, repeats included."""
+    seen = []
+
+    def record(x: float, sigma: float) -> float:
+        seen.append(sigma)
+        return 0.0
+
+    list(sampler(record, 0.0, sigmas, lambda: 0.0))
+    return seen

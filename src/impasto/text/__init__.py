@@ -1,0 +1,1 @@
+"""Private: prompts to CLIP token ids and weights."""
