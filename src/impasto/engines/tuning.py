@@ -1,0 +1,51 @@
+"""Choosing each op's kernel by timing the candidates."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from impasto.backends.base import Backend
+from impasto.engines.choices import KernelChoices
+from impasto.engines.timings import TimingCache
+from impasto.graph.ops import Op
+from impasto.graph.signature import Signature, signature
+from impasto.graph.values import Precision
+
+# A smaller lead over the default is within the noise of a short measurement.
+MARGIN = 0.03
+
+
+def tune(
+    backend: Backend,
+    ops: Iterable[Op],
+    precision: Precision,
+    cache: TimingCache,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> KernelChoices:
+    """Call it inside `backend.active()`. `progress` counts the distinct ops that have more than one kernel."""
+    contests: dict[Signature, tuple[Op, Sequence[str]]] = {}
+    for op in ops:
+        if (key := signature(op)) not in contests and len(kernels := backend.kernels(op, precision)) > 1:
+            contests[key] = op, kernels
+
+    progress(0, len(contests))
+    untimed = [(op, kernels) for key, (op, kernels) in contests.items() if cache.get(key, kernels) is None]
+    if untimed:  # in one call, so that the back end can compile in parallel
+        backend.compile([(op, kernel) for op, kernels in untimed for kernel in kernels], precision)
+
+    winners = {}
+    try:
+        for done, (key, (op, kernels)) in enumerate(contests.items(), 1):
+            seconds: Mapping[str, float] | None = cache.get(key, kernels)
+            # If no kernel ran, the cause is likely to pass (a full device, say), so that is not remembered.
+            if seconds is None and (seconds := backend.measure(op, kernels, precision)):
+                cache.put(key, kernels, seconds)
+            if seconds:
+                winners[key] = _winner(seconds, default=kernels[0])
+            progress(done, len(contests))
+    finally:
+        cache.save()
+    return KernelChoices(winners)
+
+
+def _winner(seconds: Mapping[str, float], default: str) -> str:
+    fastest = min(seconds, key=seconds.__getitem__)
+    return default if default in seconds and seconds[fastest] >= seconds[default] * (1 - MARGIN) else fastest
