@@ -50,7 +50,8 @@ def _encode(image: "Image", parameters: str) -> bytes:
     info = PngInfo()
     info.add_text("parameters", text)
     buffer = io.BytesIO()
-    image.save(buffer, "PNG", pnginfo=info, compress_level=_COMPRESS_LEVEL)
+    # A copy, because Pillow keeps these options on the image, where another thread's save would change them.
+    image.copy().save(buffer, "PNG", pnginfo=info, compress_level=_COMPRESS_LEVEL)
     return buffer.getvalue()
 
 

@@ -20,7 +20,7 @@ class _Philox:
     NumPy's own Philox is the 4x64 variant, which gives other numbers.
     """
 
-    _BLOCK = 8192  # elements at a time, so that the working arrays stay in cache
+    _BLOCK = 16384  # elements at a time, so that the working arrays stay in cache
 
     def __init__(self, seed: int) -> None:
         self._keys = [

@@ -12,7 +12,7 @@ from impasto.errors import RequestError
 from impasto.text.tokenizer import BOS, EOS, encode
 
 CHUNK_TOKENS = 75
-MAX_CHARACTERS = 50_000
+MAX_CHARACTERS = 20_000
 MAX_CHUNKS = 64
 MAX_NESTING = 64
 MAX_WEIGHT = 1000

@@ -30,13 +30,13 @@ _FIRST_MERGE = 512
 
 def encode(text: str) -> list[int]:
     """Token ids, without BOS and EOS."""
-    # str.lower() would pick the word-final sigma, which transformers does not.
-    text = unicodedata.normalize("NFC", text).replace("\N{GREEK CAPITAL LETTER SIGMA}", "\u03c3").lower()
     ids = []
     for part in _SPECIAL.split(text):
         if part in _SPECIAL_IDS:
             ids.append(_SPECIAL_IDS[part])
             continue
+        # str.lower() would pick the word-final sigma, which transformers does not.
+        part = unicodedata.normalize("NFC", part).replace("\u03a3", "\u03c3").lower()
         for word in _WORD.finditer("".join(map(_ascii_stand_in, part))):
             ids += _merge(_utf8(part[word.start() : word.end()]))
     return ids
