@@ -1,0 +1,63 @@
+"""Tells from its tensors' names what a file is, so that the wrong file gets the right error."""
+
+import re
+from dataclasses import dataclass
+
+from impasto.errors import ModelError
+from impasto.weights.safetensors import SafetensorsFile
+
+_PASS_A_CHECKPOINT = "Pass a whole SD 1, SD 2 or SDXL checkpoint with -m."
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    phrase: str
+    pattern: str  # searched for in the names, each of which follows a line break
+    advice: str = _PASS_A_CHECKPOINT
+
+
+CHECKPOINT = Kind("checkpoint", "a checkpoint", r"\nmodel\.diffusion_model\.(input_blocks\.0\.0|conv_in)\.weight")
+VAE = Kind(
+    "vae",
+    "a VAE",
+    r"\n(first_stage_model\.)?decoder\.conv_in\.weight",
+    "Pass it with --vae, and a checkpoint with -m.",
+)
+
+# The first match wins: a checkpoint may carry a LoRA or a ControlNet, and a ControlNet holds half of a UNet.
+_KINDS = (
+    CHECKPOINT,
+    Kind(
+        "lora",
+        "a LoRA",
+        r"[._]lora[._](down|up|A|B)\.|\.(hada_w1_a|lokr_w1|oft_diag|oft_blocks)",
+        "It changes a model and cannot draw alone: pass the checkpoint that it was made for with -m.",
+    ),
+    Kind("controlnet", "a ControlNet", r"input_hint_block\.|controlnet_cond_embedding\."),
+    Kind("sd3", "an SD 3 model, a family that is not supported", r"joint_blocks\.|pos_embed\.proj\."),
+    Kind("flux", "a Flux model, a family that is not supported", r"double_blocks\.|single_transformer_blocks\."),
+    Kind("other model", "a model of a family that is not supported", r"\nmodel\.diffusion_model\.|adaln_single\."),
+    Kind(
+        "unet",
+        "a UNet without its text encoder",
+        r"\n(time_embedding\.linear_1|time_embed\.0)\.weight",
+        "Pass the whole checkpoint, or the diffusers folder that holds model_index.json, with -m.",
+    ),
+    VAE,
+    Kind("text encoder", "a text encoder", r"token_embedding\.weight|\nencoder\.block\.0\."),
+    Kind("embedding", "an embedding", r"\n(emb_params|string_to_param|clip_[lg]\n|<[^\n<>]{1,100}>\n)"),
+    Kind("tiny vae", "a tiny VAE (TAESD), which is not supported yet", r"\n((de|en)coder\.(layers\.)?)?3\.conv\.4\."),
+    Kind("upscaler", "an upscaler", r"\.(rdb|RDB)1\.conv1\.|\nbody\.0\.weight"),
+)
+_UNKNOWN = Kind("unknown", "a file of tensors that Impasto does not recognise", "")
+
+
+def kind_of(file: SafetensorsFile) -> Kind:
+    names = "\n" + "\n".join(file.tensors) + "\n"
+    return next((kind for kind in _KINDS if re.search(kind.pattern, names)), _UNKNOWN)
+
+
+def require_checkpoint(file: SafetensorsFile) -> None:
+    if (kind := kind_of(file)) is not CHECKPOINT:
+        raise ModelError(f"{file.path.name} is {kind.phrase}. {kind.advice}")

@@ -1,0 +1,95 @@
+"""From what the user names to a Checkpoint."""
+
+import os
+from pathlib import Path
+
+from impasto.errors import ModelError, RequestError
+from impasto.models.config import Architecture, VaeConfig
+from impasto.weights import hub
+from impasto.weights.checkpoint import Checkpoint, Prediction
+from impasto.weights.folder import read_folder, read_vae_folder
+from impasto.weights.networks import Network
+from impasto.weights.safetensors import SafetensorsFile
+from impasto.weights.single_file import read_file, read_vae_file
+
+Location = str | os.PathLike[str]
+
+DEMO_FOLDER = Path(__file__).resolve().parents[1] / "demo"
+_DEMO_NOTE = (
+    "This is the demo model, a toy that draws coloured shapes. For real pictures, name a model with -m: "
+    "a .safetensors file, a diffusers folder or a Hugging Face id."
+)
+
+
+def open_checkpoint(
+    model: Location | None, *, vae: Location | None = None, prediction: Prediction | None = None, need_vae: bool = True
+) -> Checkpoint:
+    """Open a file, a diffusers folder, a hub id or, for None, the demo model.
+
+    `vae` and `prediction` replace the model's own. Without `need_vae`, a model that has none gets the standard VAE's
+    config and no tensors.
+    """
+    if prediction not in (None, "eps", "v"):
+        raise RequestError(f"Unknown prediction {prediction!r}. Choose from: eps, v.")
+    chosen_vae = None if vae is None else open_vae(vae)  # first, so that a slip here costs no download
+    name, path = locate(model, "model" if chosen_vae is None else "model without vae")
+    parts = read_folder(path, prediction) if path.is_dir() else read_file(SafetensorsFile(path), prediction)
+    decoder = chosen_vae or parts.open_vae()
+    if decoder is None:
+        if need_vae:
+            example = "stabilityai/sdxl-vae" if parts.family == "sdxl" else "stabilityai/sd-vae-ft-mse"
+            raise ModelError(f"{name} has no VAE. Pass one with --vae: a file, a folder or an id such as {example}.")
+        decoder = Network(VaeConfig(), {})
+    encoders = parts.text_encoders
+    return Checkpoint(
+        name=name,
+        path=path,
+        layout=parts.layout,
+        architecture=Architecture(parts.family, parts.unet.config, decoder.config, tuple(e.config for e in encoders)),
+        training=parts.training,
+        unet=parts.unet.tensors,
+        vae=decoder.tensors,
+        text_encoders=tuple(encoder.tensors for encoder in encoders),
+        notes=(*([_DEMO_NOTE] if model is None else []), *parts.notes),
+    )
+
+
+def open_vae(vae: Location) -> Network[VaeConfig]:
+    _, path = locate(vae, "vae")
+    if not path.is_dir():
+        return read_vae_file(SafetensorsFile(path))
+    return read_vae_folder(path / "vae" if (path / "vae").is_dir() else path)
+
+
+def locate(model: Location | None, want: hub.Want = "model") -> tuple[str, Path]:
+    """A name for people, and the file or folder, which is downloaded if need be. What exists here always wins."""
+    if model is None:
+        return "demo", DEMO_FOLDER
+    if not (given := os.fspath(model)):
+        raise ModelError("The model's name is empty. Name a .safetensors file, a diffusers folder or a hub id.")
+    try:
+        # Links are not resolved: in the hub's cache they lead to files that are named by their hash.
+        path = Path(os.path.expanduser(given)).absolute()  # noqa: PTH111 (pathlib's fails on an unknown user)
+        if path.name == "model_index.json" and path.is_file():
+            path = path.parent
+        if path.is_dir():
+            return path.resolve().name if path.name == ".." else path.name, path
+        if path.is_file():
+            return path.stem, path
+        is_hub_id = isinstance(model, str) and hub.is_hub_id(model)
+    except OSError as error:
+        raise ModelError(f"Cannot read {given[:300]}: {error.strerror}.") from error
+    if is_hub_id:
+        return given, hub.fetch(given, want)
+    raise ModelError(f"There is no file or folder {given[:300]}. {_suggestion(path)}")
+
+
+def _suggestion(path: Path) -> str:
+    from difflib import get_close_matches
+
+    try:
+        names = [entry.name for entry in path.parent.iterdir()]
+    except (OSError, ValueError):
+        names = []
+    close = get_close_matches(f"{path.name}.safetensors", names, 1, 1) or get_close_matches(path.name, names, 1, 0.85)
+    return f"Did you mean {close[0]}?" if close else "Name a .safetensors file, a diffusers folder or a hub id."

@@ -1,0 +1,89 @@
+"""Models and VAEs that come as one file, under the names of the original LDM and SGM code."""
+
+from impasto.errors import ModelError
+from impasto.models.clip import TOKEN_TABLE
+from impasto.models.config import OPENCLIP_H, Family, VaeConfig
+from impasto.weights import networks
+from impasto.weights.checkpoint import Prediction
+from impasto.weights.inference import infer_clip, infer_unet, infer_vae, standard_encoders
+from impasto.weights.kinds import CHECKPOINT, VAE, kind_of, require_checkpoint
+from impasto.weights.names import Named, clip_names, under, unet_names, vae_names
+from impasto.weights.networks import Network, UnusableError, naming, unsupported
+from impasto.weights.parts import Parts
+from impasto.weights.safetensors import SafetensorsFile
+from impasto.weights.training import file_training
+
+_ENCODER_PREFIXES = (
+    "cond_stage_model.transformer.",
+    "cond_stage_model.model.",
+    "conditioner.embedders.0.transformer.",
+    "conditioner.embedders.0.model.",
+    "conditioner.embedders.1.model.",
+)
+_PUBLISHED_CHANNELS = 320
+
+
+def read_file(file: SafetensorsFile, prediction: Prediction | None) -> Parts:
+    require_checkpoint(file)
+    with naming(file.path.name):
+        if "edm_mean" in file.tensors or "edm_vpred.sigma_max" in file.tensors:
+            raise unsupported("an EDM model (Playground 2.5, CosXL)")
+        unet_tensors = unet_names(under(file.tensors, "model.diffusion_model."))
+        if len(first := unet_tensors["conv_in.weight"].shape if "conv_in.weight" in unet_tensors else ()) == 4:
+            networks.require_text_to_image(first[1])
+        found = {prefix: clip_names(under(file.tensors, prefix)) for prefix in _ENCODER_PREFIXES}
+        found = {prefix: tensors for prefix, tensors in found.items() if TOKEN_TABLE in tensors}
+        family = _family(unet_tensors, found)
+        encoders = [
+            networks.checked_clip(infer_clip(tensors, standard), tensors, penultimate=family == "sdxl")
+            for tensors, standard in zip(found.values(), standard_encoders(family), strict=True)
+        ]
+        unet_config = infer_unet(unet_tensors, family, encoders[-1].config.projection_width)
+        networks.require_matching(unet_config, [encoder.config for encoder in encoders])
+        unet = networks.checked_unet(unet_config, unet_tensors)
+
+    training, notes = file_training(file, family, unet, prediction)
+    if unet_config.levels[0].channels != _PUBLISHED_CHANNELS:
+        notes.append(
+            f"The sizes are not the published ones; the counts of heads and groups are taken to be {family}'s."
+        )
+    if unused := unet_tensors.keys() - unet.tensors.keys():
+        notes.append(f"{len(unused)} UNet tensors are not used, such as {unet_tensors[min(unused)].key[:100]!a}.")
+    if any(name.startswith("model_ema.diffusion_model") for name in file.tensors):
+        notes.append("The file also holds EMA weights, which are not used.")
+    return Parts("single file", family, unet, encoders, lambda: _vae(file), training, notes)
+
+
+def read_vae_file(file: SafetensorsFile) -> Network[VaeConfig]:
+    """A VAE in either naming, or the one inside a checkpoint."""
+    kind = kind_of(file)
+    if kind in (VAE, CHECKPOINT) and (vae := _vae(file)):
+        return vae
+    what = "a checkpoint without a VAE" if kind is CHECKPOINT else kind.phrase
+    raise ModelError(f"{file.path.name} is {what}. --vae takes a VAE, or a checkpoint that holds one.")
+
+
+def _vae(file: SafetensorsFile) -> Network[VaeConfig] | None:
+    tensors = under(file.tensors, "first_stage_model.") or file.tensors
+    if not any(name.startswith("decoder.") for name in tensors):
+        return None
+    with naming(file.path.name):
+        tensors = vae_names(tensors)
+        return networks.checked_vae(infer_vae(tensors), tensors)
+
+
+def _family(unet: Named, encoders: dict[str, Named]) -> Family:
+    """Also makes sure that there are as many text encoders as the family needs."""
+    has_added = "add_embedding.linear_1.weight" in unet
+    if has_added and list(encoders) == ["conditioner.embedders.0.model."]:
+        raise unsupported("the SDXL refiner")
+    if has_added and list(encoders) == ["cond_stage_model.model."]:
+        raise unsupported("an unCLIP model")
+    if len(encoders) != (needed := 2 if has_added else 1):
+        raise UnusableError(
+            f"it holds {len(encoders)} text encoders and its UNet needs {needed}. Pass the whole checkpoint with -m."
+        )
+    if has_added:
+        return "sdxl"
+    ((prefix, tensors),) = encoders.items()
+    return "sd2" if prefix.endswith(".model.") or tensors[TOKEN_TABLE].shape[1:] == (OPENCLIP_H.width,) else "sd1"
