@@ -142,6 +142,7 @@ def fit(
     called = time.monotonic()
     turns = itertools.cycle([(source, _graphed(step, source())) for source in sources])
     start = time.monotonic()
+    deadline = max(deadline, start + 0.6 * (deadline - called))  # a slow start must not leave a network untrained
     say = partial(print, f"{name}:", flush=True)
     say(f"ready in {start - called:.1f} s, training for {deadline - start:.1f} s")
     losses, reports = [], 0

@@ -33,7 +33,7 @@ TEXT_WIDTH = 32
 MEANING_WIDTH = 28  # the other four numbers are slack for the final layer norm
 # SD's last timestep leaves enough signal to give away a flat picture's colours, and sampling starts without it.
 # Faint latents close that gap, so the UNet learns to take colours from the prompt.
-LATENT_RMS = 0.4
+LATENT_RMS = 0.5
 VAE_SIZES = ((128, 128), (96, 176), (256, 256))  # height and width in pixels
 LATENT_SIZES = ((32, 32), (16, 16), (24, 24), (17, 31), (31, 16), (21, 26), (27, 21), (29, 30))
 SCHEDULE = {
@@ -188,6 +188,19 @@ class Training:
         pictures = (draw(self.colours[p], self.kinds[p], 8 * height, 8 * width, self.generator) for p in parts)
         return torch.cat([_latent_mean(vae, pixels.to(self.dtype)).float() for pixels in pictures])
 
+    def overshoot(self, clean: Tensor, sigma: Tensor) -> Tensor:
+        """What strong guidance might have added to these latents. Having seen such excess, the UNet takes it back.
+
+        Guidance overdoes each part of a picture until it stands a few sigmas clear of the noise.
+        """
+        count, width = len(clean), clean.shape[3]
+        background = clean[:, :, :2].mean((2, 3), keepdim=True).expand_as(clean)
+        left = torch.arange(width, device=self.device) < width / 2
+        parts = torch.stack([background, (clean - background) * left, (clean - background) * ~left])
+        clearance = 7 * self.uniform(3, count, 1, 1, 1) ** 1.5 * (self.uniform(count, 1, 1, 1) < 0.6)
+        gains = clearance * sigma / (parts.norm(dim=(2, 3, 4), keepdim=True) + 1e-3)
+        return (gains.clamp(max=5) * parts).sum(0)
+
     def train_unet(
         self, unet: UNet2DConditionModel, text: CLIPTextModel, vae: AutoencoderKL, deadline: float, pace: float
     ) -> None:
@@ -203,15 +216,14 @@ class Training:
         def batch(scenes: Tensor, latents: Tensor) -> Batch:
             chosen = self.pick(min(96, 40_000 / latents[0, 0].numel()), scenes)
             clean, count = latents[chosen], len(chosen)
-            context = contexts[torch.where(self.uniform(count) < 0.12, len(contexts) - 1, scenes[chosen])]
+            context = contexts[torch.where(self.uniform(count) < 0.2, len(contexts) - 1, scenes[chosen])]
             # Layout, colour and shape are all settled at high noise, so it gets more samples and more weight.
             t = (1015 * self.uniform(count, 1, 1, 1) ** 0.75).clamp(max=999)
             sigma = torch.lerp(sigmas[t.floor().long()], sigmas[t.ceil().long()], t.frac())
-            # Guidance overshoots in the first steps. Having seen overdone pictures, the UNet pulls them back.
-            overshoot = (0.35 * sigma).clamp(max=2) * ((999 - t) / 50).clamp(max=1) * self.uniform(count, 1, 1, 1) ** 3
+            overshoot = ((999 - t) / 50).clamp(max=1) * self.overshoot(clean, sigma)
             noise = self.normal(clean.shape) + 0.03 * self.normal(count, 4, 1, 1)
             signal = (1 + sigma**2).rsqrt()
-            noisy = signal * ((1 + overshoot) * clean + sigma * noise)
+            noisy = signal * (clean + overshoot + sigma * noise)
             v = (signal * noisy - clean) / (signal * sigma)
             return noisy.to(self.dtype), t.flatten(), context, v, (signal * sigma) ** 2 + 0.03
 
@@ -267,12 +279,15 @@ def main() -> None:
     training = Training(device, arguments.scale, seed=2 if arguments.resume else 0)
     text, vae, unet = load(arguments.resume, device) if arguments.resume else (n.to(device) for n in new_networks())
 
-    now, end = time.monotonic(), STARTED + 0.94 * arguments.seconds
-    print(f"on {device}, set up in {now - STARTED:.0f} s", flush=True)
+    def after(share: float) -> float:
+        """The moment when this share of the remaining training time will have passed."""
+        return share * (STARTED + 0.94 * arguments.seconds) + (1 - share) * time.monotonic()
+
+    print(f"on {device}, set up in {time.monotonic() - STARTED:.0f} s", flush=True)
     if not arguments.resume:
-        training.train_text(text, now + 0.07 * (end - now))
-        training.train_vae(vae, now + 0.29 * (end - now))
-    training.train_unet(unet, text, vae, end, pace=0.5 if arguments.resume else 1.0)
+        training.train_text(text, after(0.06))
+        training.train_vae(vae, after(0.25))
+    training.train_unet(unet, text, vae, after(1), pace=0.5 if arguments.resume else 1.0)
     save(arguments.out / "demo", text, vae, unet)
     check(arguments.out / "demo", arguments.out / "demo.png", device, training.scaled(32))
 
