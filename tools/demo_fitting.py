@@ -87,7 +87,7 @@ def _orthogonalise(x: Tensor) -> Tensor:
     """Bring the singular values of a stack of matrices near 1 (Jordan et al. 2024, Muon: Newton-Schulz iteration)."""
     if x.shape[1] > x.shape[2]:
         return _orthogonalise(x.mT).mT
-    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    x = x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-12)
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)

@@ -198,7 +198,7 @@ class Training:
         left = torch.arange(width, device=self.device) < width / 2
         parts = torch.stack([background, (clean - background) * left, (clean - background) * ~left])
         clearance = 7 * self.uniform(3, count, 1, 1, 1) ** 1.5 * (self.uniform(count, 1, 1, 1) < 0.6)
-        gains = clearance * sigma / (parts.norm(dim=(2, 3, 4), keepdim=True) + 1e-3)
+        gains = clearance * sigma / (torch.linalg.vector_norm(parts, dim=(2, 3, 4), keepdim=True) + 1e-3)
         return (gains.clamp(max=5) * parts).sum(0)
 
     def train_unet(
