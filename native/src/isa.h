@@ -1,0 +1,19 @@
+#pragma once
+
+#include <vector>
+
+#include "kernel_set.h"
+
+namespace impasto {
+
+struct Isa {
+  const char* name;
+  const KernelSet* kernels;
+  bool supported;  // by this CPU and operating system
+  bool proven;     // has passed the native tests, on a CPU or an emulator; only then is it chosen by default
+};
+
+// The instruction sets in this build, the slowest first. The first is always supported.
+std::vector<Isa> instruction_sets();
+
+}  // namespace impasto

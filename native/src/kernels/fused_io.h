@@ -1,0 +1,138 @@
+// Reading an Input and writing an Output: every fusion is implemented here, once.
+#pragma once
+
+#include "blocking.h"
+#include "vector_math.h"
+
+namespace impasto {
+namespace {
+
+IMPASTO_INLINE Index channels_of(const Input& in) { return in.x_channels + in.tail_channels; }
+IMPASTO_INLINE Index chunks_of(const Input& in) { return divide_up(channels_of(in), kChunk); }
+
+// Pixels are numbered across all images.
+struct Pixel {
+  Index image, index;
+};
+constexpr Pixel kPadding{0, -1};
+
+// What a convolution sees at (y, x) of an image, before padding is counted.
+IMPASTO_INLINE Pixel pixel_at(const Input& in, const Output& out, Index image, Index y, Index x) {
+  const Index height = in.upsample ? out.height : in.height, width = in.upsample ? out.width : in.width;
+  if (y < 0 || y >= height || x < 0 || x >= width) return kPadding;
+  return {image, (image * in.height + (y >> in.upsample)) * in.width + (x >> in.upsample)};
+}
+
+__attribute__((noinline, cold)) Vec load_straddling(const Input& in, Index pixel, Index channel) {
+  Vec x{};
+  for (Index lane = 0; lane < min(kLanes, channels_of(in) - channel); ++lane) {
+    const Index in_tail = channel + lane - in.x_channels;
+    x[lane] = in_tail < 0 ? in.x[pixel * in.x_channels + channel + lane] : in.tail[pixel * in.tail_channels + in_tail];
+  }
+  return x;
+}
+
+// One vector of x and tail joined, with zeros past their end.
+IMPASTO_INLINE Vec load_joined(const Input& in, Index pixel, Index channel) {
+  const Index in_tail = channel - in.x_channels;
+  if (in_tail + kLanes <= 0) return load(in.x + pixel * in.x_channels + channel);
+  if (in_tail >= 0 && in_tail + kLanes <= in.tail_channels) return load(in.tail + pixel * in.tail_channels + in_tail);
+  return load_straddling(in, pixel, channel);
+}
+
+// One vector of the input, with zeros past its last channel.
+IMPASTO_INLINE Vec read(const Input& in, Pixel pixel, Index channel) {
+  Vec x = load_joined(in, pixel.index, channel);
+  const Index channels = channels_of(in), left = channels - channel;
+  if (in.affine && left > 0) {
+    const float* scale = in.affine + pixel.image * 2 * channels + channel;
+    x = x * load(scale, left) + load(scale + channels, left);
+  }
+  return in.silu ? silu(x) : x;
+}
+
+template <bool Affine, bool Silu>
+IMPASTO_INLINE void read_whole_chunks(const float* from, const float* affine, Index first, Index channels, Index count,
+                                      float* to, Index to_step) {
+  for (Index chunk = 0; chunk < count; ++chunk) {
+    IMPASTO_UNROLL
+    for (Index lane = 0; lane < kChunk; lane += kLanes) {
+      const Index at = chunk * kChunk + lane;
+      Vec x = load(from + at);
+      if constexpr (Affine) x = x * load(affine + first + at) + load(affine + channels + first + at);
+      store(to + chunk * to_step + lane, Silu ? silu(x) : x);
+    }
+  }
+}
+
+// The chunks of a pixel that lie wholly in x or wholly in tail, starting at `chunk`: their address and their count.
+struct Run {
+  const float* data;
+  Index chunks;
+};
+
+IMPASTO_INLINE Run run_at(const Input& in, Index pixel, Index chunk) {
+  const Index channel = chunk * kChunk, in_tail = channel - in.x_channels;
+  if (in_tail < 0) return {in.x + pixel * in.x_channels + channel, -in_tail / kChunk};
+  return {in.tail + pixel * in.tail_channels + in_tail, (in.tail_channels - in_tail) / kChunk};
+}
+
+// Some chunks of one pixel of the input, written `to_step` floats apart.
+void read_chunks(const Input& in, Pixel pixel, Range chunks, float* to, Index to_step) {
+  const Index channels = channels_of(in);
+  const float* affine = in.affine ? in.affine + pixel.image * 2 * channels : nullptr;
+  for (Index chunk = chunks.begin; chunk < chunks.end();) {
+    float* next = to + (chunk - chunks.begin) * to_step;
+    const Run run = pixel.index < 0 ? Run{} : run_at(in, pixel.index, chunk);
+    const Index count = min(run.chunks, chunks.end() - chunk), first = chunk * kChunk;
+    if (count == 0) {
+      for (Index lane = 0; lane < kChunk; lane += kLanes) {
+        store(next + lane, pixel.index < 0 ? Vec{} : read(in, pixel, first + lane));
+      }
+    } else if (affine) {
+      in.silu ? read_whole_chunks<true, true>(run.data, affine, first, channels, count, next, to_step)
+              : read_whole_chunks<true, false>(run.data, affine, first, channels, count, next, to_step);
+    } else {
+      in.silu ? read_whole_chunks<false, true>(run.data, affine, first, channels, count, next, to_step)
+              : read_whole_chunks<false, false>(run.data, affine, first, channels, count, next, to_step);
+    }
+    chunk += max<Index>(count, 1);
+  }
+}
+
+IMPASTO_INLINE void prefetch_chunks(const Input& in, Pixel pixel, Range chunks) {
+  if (pixel.index < 0) return;
+  const Run run = run_at(in, pixel.index, chunks.begin);
+  for (Index chunk = 0; chunk < min(run.chunks, chunks.size); ++chunk) prefetch(run.data, chunk * kLineBytes);
+}
+
+// `channel` counts along the bias, and `left` is how many of the vector's lanes exist.
+IMPASTO_INLINE Vec bias_at(const Output& out, Index channel, Index left) {
+  return out.bias ? load(out.bias + channel, left) : Vec{};
+}
+
+IMPASTO_INLINE Vec image_bias_at(const Output& out, Index image, Index channel) {
+  return out.image_bias ? load(out.image_bias + image * out.image_bias_stride + channel, out.channels - channel)
+                        : Vec{};
+}
+
+// Stores one vector whose bias and activation have been applied.
+IMPASTO_INLINE void write(const Output& out, Pixel pixel, Index channel, Vec x) {
+  const Index at = pixel.index * out.channels + channel, left = out.channels - channel;
+  if (out.image_bias) x += image_bias_at(out, pixel.image, channel);
+  if (out.residual) x += load(out.residual + at, left);
+  store(out.out + at, x, left);
+}
+
+// For a panel's worth of channels. Such short pieces of rows are too far apart for the CPU to see them coming.
+IMPASTO_INLINE void prefetch_panel(const Output& out, Index pixel, Index channel) {
+  const Index at = (pixel * out.channels + channel) * Index{sizeof(float)};
+  IMPASTO_UNROLL
+  for (Index line = 0; line < kPanel * Index{sizeof(float)}; line += kLineBytes) {
+    prefetch(out.out, at + line);
+    if (out.residual) prefetch(out.residual, at + line);
+  }
+}
+
+}  // namespace
+}  // namespace impasto

@@ -1,0 +1,97 @@
+// The one inner loop under linear layers, every convolution and attention.
+#pragma once
+
+#include "blocking.h"
+
+namespace impasto {
+namespace {
+
+// The left operand is read a float at a time, so it needs no transposing and may lie in several ways. Each gives the
+// start of a chunk of kChunk steps along the depth, and the distances between rows and between steps.
+
+// [chunk][row][kChunk]: written with whole vectors, read as one forward stream.
+struct PackedTile {
+  static constexpr Index kChunkFloats = kTileRows * kChunk, kRowStep = kChunk;
+  static constexpr bool kStreams = true;
+  const float* chunk(Index index) const { return data + index * kChunkFloats; }
+  static constexpr Index step() { return 1; }
+  const float* data;
+};
+
+// As PackedTile, but each chunk lies where a table says.
+struct IndirectTile {
+  static constexpr Index kRowStep = kChunk;
+  static constexpr bool kStreams = false;
+  const float* chunk(Index index) const { return data + offsets[index]; }
+  static constexpr Index step() { return 1; }
+  const float* data;
+  const Index* offsets;
+};
+
+// Neighbouring columns of a row-major matrix.
+struct TransposedTile {
+  static constexpr Index kRowStep = 1;
+  static constexpr bool kStreams = false;
+  const float* chunk(Index index) const { return data + index * kChunk * stride; }
+  Index step() const { return stride; }
+  const float* data;
+  Index stride;
+};
+
+template <Index Rows, Index RowStep>
+IMPASTO_INLINE void multiply_step(const float* a, const float* b, Vec (&sums)[Rows][kPanelVectors]) {
+  Vec panel_row[kPanelVectors];
+  IMPASTO_UNROLL
+  for (Index v = 0; v < kPanelVectors; ++v) panel_row[v] = load(b + v * kLanes);
+  IMPASTO_UNROLL
+  for (Index row = 0; row < Rows; ++row) {
+    const Vec factor = splat(a[row * RowStep]);
+    IMPASTO_UNROLL
+    for (Index v = 0; v < kPanelVectors; ++v) sums[row][v] += factor * panel_row[v];
+  }
+}
+
+template <Index Rows, class Tile>
+__attribute__((noinline)) void multiply_rows(Tile a, const float* b, Index depth, float* c, bool accumulate) {
+  constexpr Index kStreamAhead = 2048;  // bytes: covers the latency of L3
+  Vec sums[Rows][kPanelVectors];
+  IMPASTO_UNROLL
+  for (Index row = 0; row < Rows; ++row) {
+    IMPASTO_UNROLL
+    for (Index v = 0; v < kPanelVectors; ++v) sums[row][v] = accumulate ? load(c + row * kPanel + v * kLanes) : Vec{};
+  }
+  Index chunk = 0;
+  for (; depth >= kChunk; depth -= kChunk, ++chunk) {
+    const float* from = a.chunk(chunk);
+    if constexpr (Tile::kStreams) {
+      IMPASTO_UNROLL
+      for (Index row = 0; row < kTileRows; ++row) prefetch(from, kStreamAhead + row * kLineBytes);
+    }
+#pragma GCC unroll 4
+    for (Index k = 0; k < kChunk; ++k, b += kPanel) multiply_step<Rows, Tile::kRowStep>(from + k * a.step(), b, sums);
+  }
+#pragma GCC unroll 1
+  for (Index k = 0; k < depth; ++k, b += kPanel) {
+    multiply_step<Rows, Tile::kRowStep>(a.chunk(chunk) + k * a.step(), b, sums);
+  }
+  IMPASTO_UNROLL
+  for (Index row = 0; row < Rows; ++row) {
+    IMPASTO_UNROLL
+    for (Index v = 0; v < kPanelVectors; ++v) store(c + row * kPanel + v * kLanes, sums[row][v]);
+  }
+}
+
+// One tile: c[rows][kPanel] = a[rows][depth] * b[depth][kPanel], added to c if `accumulate`; rows <= kTileRows.
+//
+// Each element is summed in order of depth, starting from c, so no way of cutting a product into tiles or blocks
+// changes a bit of the result. The caller picks `depth` to keep b in L1.
+template <class Tile, Index Rows = kTileRows>
+IMPASTO_INLINE void multiply(Index rows, Tile a, const float* b, Index depth, float* c, bool accumulate) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return multiply<Tile, Rows - 1>(rows, a, b, depth, c, accumulate);
+  }
+  multiply_rows<Rows>(a, b, depth, c, accumulate);
+}
+
+}  // namespace
+}  // namespace impasto

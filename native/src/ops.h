@@ -1,0 +1,106 @@
+// What the kernels compute. Activations are float32 with channels last; a null pointer means "not used".
+//
+// This header is compiled for every instruction set, so it holds plain data and no functions: see kernels/kernels.cpp.
+#pragma once
+
+#include <cstddef>
+
+namespace impasto {
+
+using Index = std::ptrdiff_t;
+
+// Channels are read in chunks of one cache line of floats.
+constexpr Index kChunk = 16;
+
+enum class Storage { f32, f16, bf16 };
+
+// geglu halves the channels: the first half times gelu of the second.
+enum class Activation { none, silu, gelu, quick_gelu, geglu };
+
+// winogradN is F(NxN, 3x3), for stride 1 only.
+enum class ConvKernel { direct, im2col, winograd2, winograd4, winograd6 };
+
+// What an op reads: x and tail joined along their channels, times affine[image][0] plus affine[image][1], then SiLU.
+struct Input {
+  const float* x;       // [images][height][width][x_channels]
+  const float* tail;    // [images][height][width][tail_channels]
+  const float* affine;  // [images][2][x_channels + tail_channels]
+  Index images, height, width, x_channels, tail_channels;
+  bool silu;
+  bool upsample;  // pixel (y, x) is read from (y / 2, x / 2), up to the output's size
+};
+
+// What an op writes: activation(result + bias) + image_bias + residual. `residual` may be `out` itself.
+struct Output {
+  float* out;               // [images][height][width][channels]
+  const float* bias;        // [channels], or twice that for geglu
+  const float* image_bias;  // [images][image_bias_stride]
+  const float* residual;    // shaped as `out`
+  Index images, height, width, channels, image_bias_stride;
+  Activation activation;
+};
+
+// A matrix or a 3x3 filter bank, as `pack_rows` lays it out.
+struct PackedWeights {
+  const void* data;
+  Storage storage;
+};
+
+struct Linear {
+  Input input;
+  PackedWeights weights;
+  Output output;
+};
+
+// 3x3, with `pad` zeros above and to the left. Takes no activation.
+struct Conv {
+  Input input;
+  PackedWeights weights;
+  Output output;
+  Index stride, pad;
+  ConvKernel kernel;
+};
+
+// The input, passed to the output with no product between and no bias. Where the output has more images, each input
+// image is repeated in a row. `out` may be `x` itself if their shapes agree.
+struct Copy {
+  Input input;
+  Output output;
+};
+
+// A group norm of input + image_bias, written as the `affine` that another op's Input applies.
+struct GroupStats {
+  Input input;              // x and tail only
+  const float* image_bias;  // [images][image_bias_stride]
+  Index image_bias_stride;
+  const float *gain, *bias;
+  Index groups;
+  float eps;
+  double* partials;  // room for [images][kStatsSlices][groups][2]
+  float* affine;
+};
+
+// Each image is summed in at most this many slices, whatever the count of threads.
+constexpr Index kStatsSlices = 32;
+
+struct LayerNorm {
+  const float *x, *gain, *bias;
+  float* out;
+  Index rows, channels;
+  float eps;
+};
+
+// softmax(q k^T / sqrt(head_size)) v. The strides are between tokens; `out` is contiguous.
+struct Attention {
+  const float *q, *k, *v;
+  float* out;
+  Index q_stride, k_stride, v_stride;
+  Index images, queries, keys, heads, head_size;
+  bool causal;
+};
+
+// What every kernel can block for within a thread's scratch. Stable Diffusion's widest are 512 and 2,560.
+constexpr Index kMaxHeadSize = 2048;
+constexpr Index kMaxNormChannels = 1 << 16;
+
+}  // namespace impasto

@@ -1,0 +1,1 @@
+"""Private. The CPU back end: plans lowered to the C++ kernels in native/."""

@@ -1,0 +1,93 @@
+"""The CPU back end. docs/cpu.md describes the kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+from impasto.backends.base import Backend, Program, Weights
+from impasto.backends.cpu.convolution import conv_kernels
+from impasto.backends.cpu.extension import choose_isa, native
+from impasto.backends.cpu.measure import measure
+from impasto.backends.cpu.processor import processor_name, usable_cpus
+from impasto.backends.cpu.program import CpuProgram, scratch_bytes
+from impasto.backends.cpu.weights import CpuWeights, Packing, uses
+from impasto.backends.devices import ConvMode
+from impasto.backends.host import free_host_bytes
+from impasto.errors import DeviceError, RequestError
+from impasto.graph.ops import Conv, Op
+from impasto.graph.plan import Plan
+from impasto.graph.tensors import Tensors
+from impasto.graph.values import Precision
+
+MAX_THREADS = 1024
+_KERNELS_VERSION = 1  # raise it when stored timings and kernel choices no longer hold
+_RESERVE_BYTES = 96 << 20  # Python, NumPy, the tokenizer and the graphs
+
+
+class CpuBackend(Backend):
+    device = "cpu"
+    precisions = ("f32",)
+
+    def __init__(self, threads: int | None = None, conv: ConvMode = "auto") -> None:
+        if threads is not None and not 1 <= threads <= MAX_THREADS:
+            raise RequestError(f"Cannot use {threads} threads. Pass 1 to {MAX_THREADS}, or leave it out to use all.")
+        self._isa, self._conv = choose_isa(), conv
+        self.threads = threads or min(usable_cpus(), MAX_THREADS)
+        chip = f"{processor_name()}, {self._isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
+        self.description = chip if conv == "auto" else f"{chip}, {conv} convolution"
+        self.fingerprint = f"cpu {_KERNELS_VERSION}: {self.description}"
+        self._arena = native.allocate(0)
+
+    @cached_property
+    def _device(self) -> native.Device:
+        """The threads and their scratch, which planning has no need of."""
+        try:
+            return native.Device(self._isa, self.threads)
+        except RuntimeError as error:
+            raise DeviceError(f"Cannot start {self.threads} threads ({error}). Pass fewer with -t.") from error
+
+    def accepts(self, op: Op) -> bool:
+        return True
+
+    def kernels(self, op: Op, precision: Precision) -> Sequence[str]:
+        return conv_kernels(op, self._conv) if isinstance(op, Conv) else ("native",)
+
+    def scratch_bytes(self, op: Op, kernel: str, precision: Precision) -> int:
+        return scratch_bytes(op)
+
+    @property
+    def fixed_scratch_bytes(self) -> int:
+        return self.threads * native.SCRATCH_BYTES
+
+    def weights_bytes(self, ops: Iterable[Op], precision: Precision, tensors: Tensors | None) -> int:
+        return sum(Packing(use, tensors, self._isa.panel_width).nbytes for use in uses(ops))
+
+    def free_bytes(self) -> int | None:
+        return free_host_bytes()
+
+    @property
+    def reserve_bytes(self) -> int:
+        return _RESERVE_BYTES
+
+    @property
+    def arena_bytes(self) -> int:
+        return self._arena.nbytes
+
+    def resize_arena(self, nbytes: int) -> None:
+        self._arena = native.allocate(0)  # so that the old and the new never exist together
+        self._arena = native.allocate(nbytes)
+
+    def load(self, tensors: Tensors, precision: Precision) -> CpuWeights:
+        return CpuWeights(tensors, self._device, self._isa.panel_width)
+
+    def bind(self, plan: Plan, weights: Weights) -> Program:
+        assert isinstance(weights, CpuWeights)
+        return CpuProgram(plan, weights, self._arena, self._device)
+
+    def measure(self, op: Op, kernels: Sequence[str], precision: Precision) -> Mapping[str, float]:
+        return measure(op, kernels, self._device, self._isa.panel_width)
+
+    def close(self) -> None:
+        super().close()
+        vars(self).pop("_device", None)

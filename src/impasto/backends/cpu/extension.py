@@ -1,0 +1,48 @@
+"""The compiled module, which an installation may lack, and the choice among its instruction sets."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from impasto.errors import DeviceError
+
+__all__ = ["choose_isa", "missing", "native"]
+
+ISA_VARIABLE = "IMPASTO_CPU_ISA"
+
+_failure: ImportError | None = None
+try:
+    import impasto.backends.cpu._native as native
+except ImportError as error:
+    _failure = error
+    if not TYPE_CHECKING:
+        native = None
+
+
+def missing() -> str | None:
+    """Why the CPU back end cannot run and how to fix that, or None if it can."""
+    if _failure is None:
+        return None
+    cause = "were not built" if isinstance(_failure, ModuleNotFoundError) else f"do not load ({_failure})"
+    return (
+        f"Impasto's CPU kernels {cause}. Install a C++ compiler and Python's headers (Debian and Ubuntu: "
+        "`apt install g++ python3-dev`; macOS: `xcode-select --install`; Windows: Visual Studio's C++ Clang tools), "
+        "then repeat the command that installed Impasto with `--force-reinstall --no-cache-dir`."
+    )
+
+
+def choose_isa() -> native.Isa:
+    """The best instruction set that this CPU has, up to the one that IMPASTO_CPU_ISA names.
+
+    One that has never been run anywhere is used only when it is named.
+    """
+    if problem := missing():
+        raise DeviceError(problem)
+    known = native.instruction_sets()
+    names = [isa.name for isa in known]
+    cap = os.environ.get(ISA_VARIABLE, "").strip().lower()
+    if cap and cap not in names:
+        raise DeviceError(f"{ISA_VARIABLE} is {cap!r}. Unset it or choose from: {', '.join(names)}.")
+    allowed = known[: names.index(cap) + 1] if cap else known
+    return [isa for isa in allowed if isa.supported and (isa.proven or isa.name == cap)][-1]
