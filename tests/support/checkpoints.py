@@ -7,7 +7,8 @@ modules, and a test has diffusers' own converter read them back.
 import csv
 import json
 import math
-import re
+import tempfile
+from functools import cache
 from pathlib import Path
 
 from support.shared import shared_file
@@ -95,6 +96,26 @@ def write_single_file(pipeline, path, *, metadata=None, extra=None):
     return _write_full(name, path, states, lambda network, key: states[network][key], metadata)
 
 
+@cache
+def tiny_pipeline(name):
+    """Shared between tests: do not change it."""
+    from support.oracles import seeded_pipeline
+
+    return seeded_pipeline(name)
+
+
+@cache
+def tiny_file(name):
+    """`tiny_pipeline(name)` as a single file, written once. Do not change it."""
+    return write_single_file(tiny_pipeline(name), Path(_scratch().name) / f"{name}.safetensors")
+
+
+@cache
+def tiny_folder(name):
+    """`tiny_pipeline(name)` as a diffusers folder, written once. Do not change it."""
+    return write_folder(tiny_pipeline(name), Path(_scratch().name) / name)
+
+
 def seeded_file(name, folder, *, device="cpu", seed=0):
     """Writes `folder`/`name`.safetensors: full-size sd15, sd21 or sdxl in float16, holding one tensor at a time.
 
@@ -152,6 +173,11 @@ def ldm_vae(vae):
         for name, module in modules.items()
         for key, tensor in module.state_dict().items()
     }
+
+
+@cache
+def _scratch():
+    return tempfile.TemporaryDirectory(prefix="impasto-tests-")  # removed at exit
 
 
 def _family(pipeline):
@@ -222,7 +248,7 @@ def _openclip_sources(state):
 def _joined(key, parts):
     import torch
 
-    if re.search(r"(^|\.)text_projection$", key):
+    if key.endswith("text_projection"):
         return parts[0].T
     return torch.cat(parts) if parts[1:] else parts[0]
 

@@ -1,0 +1,173 @@
+"""Listings of real files, written as sparse files of zeros."""
+
+import json
+import math
+import shutil
+
+import pytest
+from support.checkpoints import read_layout, read_map, write_layout
+from support.oracles import empty_network
+from support.shared import shared_file
+
+from impasto.errors import ModelError
+from impasto.models.config import ARCHITECTURES
+from impasto.weights.checkpoint import Training
+from impasto.weights.describe import describe
+from impasto.weights.loading import open_checkpoint, open_vae
+
+UNET = "model.diffusion_model."
+SDXL = Training(latent_scale=0.13025, native_size=1024, zero_empty_negative=True)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(layout, stem="model", metadata=None):
+        layout = read_layout(layout) if isinstance(layout, str) else layout
+        return write_layout(tmp_path / f"{stem}.safetensors", layout, metadata=metadata)
+
+    yield write
+    shutil.rmtree(tmp_path)  # not every file system keeps them sparse
+
+
+def layout_of(module):
+    return {key: ("F16", tuple(tensor.shape)) for key, tensor in module.state_dict().items()}
+
+
+@pytest.mark.parametrize(
+    ("layout", "architecture", "names", "parameters", "training"),
+    [
+        ("sd15", "sd15", "unet-sd15-sd21", 859_520_964, Training()),
+        ("sd15-full-ema", "sd15", "unet-sd15-sd21", 859_520_964, Training()),
+        ("sd15-no-text-model-prefix", "sd15", "unet-sd15-sd21", 859_520_964, Training()),
+        ("sd21", "sd21", "unet-sd15-sd21", 865_910_724, Training()),
+        ("sd-turbo", "sd21", "unet-sd15-sd21", 865_910_724, Training(distillation="turbo")),
+        ("sdxl-base", "sdxl", "unet-sdxl", 2_567_463_684, SDXL),
+    ],
+)
+def test_single_files(write, layout, architecture, names, parameters, training):
+    path = write(layout)
+    checkpoint = open_checkpoint(path)
+    assert (checkpoint.architecture, checkpoint.training) == (ARCHITECTURES[architecture], training)
+    for tensors, prefix, modules in ((checkpoint.unet, UNET, names), (checkpoint.vae, "first_stage_model.", "vae")):
+        got = {t.key.removeprefix(prefix).rpartition(".")[0]: name.rpartition(".")[0] for name, t in tensors.items()}
+        assert got == read_map(modules)
+    report = json.loads(json.dumps(describe(path)))
+    assert report["networks"]["unet"]["parameters"] == parameters
+    assert report["networks"]["vae"]["parameters"] == 83_653_863
+    assert not any(key.startswith((UNET, "first_stage_model.")) for key in report["ignored"])
+
+
+def test_ssd_1b(write):
+    checkpoint = open_checkpoint(write("ssd-1b"))
+    want = layout_of(empty_network("ssd-1b", "unet", full=True))
+    assert {name: ("F16", tensor.shape) for name, tensor in checkpoint.unet.items()} == want
+    assert not checkpoint.text_encoders[1]["text_projection.weight"].is_transposed
+
+
+@pytest.mark.parametrize(
+    ("layout", "dropped", "architecture"),
+    [
+        ("sd21", ("resblocks.23.", "text_projection", "logit_scale"), "sd21"),
+        ("sdxl-base", ("encoder.layers.11.", "final_layer_norm", "position_ids"), "sdxl"),
+    ],
+)
+def test_text_layers_that_are_never_run_may_be_absent(write, layout, dropped, architecture):
+    kept = {key: entry for key, entry in read_layout(layout).items() if not any(part in key for part in dropped)}
+    assert open_checkpoint(write(kept)).architecture == ARCHITECTURES[architecture]
+
+
+@pytest.mark.parametrize(
+    ("stem", "metadata", "distillation", "size", "guessed"),
+    [
+        ("sd_xl_turbo_1.0_fp16", {}, "turbo", 512, True),
+        ("dreamshaperXL_v21TurboDPMSDE", {}, "turbo", 1024, True),
+        ("someMix_v5LCM", {}, "lcm", 1024, True),
+        ("turbocharged_welcome", {}, None, 1024, False),
+        ("m", {"modelspec.architecture": "sdxl-turbo-v1", "modelspec.resolution": "512x512"}, "turbo", 512, False),
+        ("m", {"modelspec.resolution": "0x99999"}, None, 1024, False),
+    ],
+)
+def test_few_step_models(write, stem, metadata, distillation, size, guessed):
+    checkpoint = open_checkpoint(write("sdxl-base", stem, metadata))
+    assert (checkpoint.training.distillation, checkpoint.training.native_size) == (distillation, size)
+    assert any("from the file name" in note for note in checkpoint.notes) == guessed
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kind", "message"),
+    [
+        ("lora-*", "lora", "is a LoRA"),
+        ("*controlnet-*", "controlnet", "is a ControlNet"),
+        ("*vae*", "vae", "is a VAE. Pass it with --vae"),
+        ("embedding-*", "embedding", "is an embedding"),
+        ("esrgan-*", "upscaler", "is an upscaler"),
+        ("taesd-*", "tiny vae", "TAESD"),
+        ("diffusers-clip-*", "text encoder", "is a text encoder"),
+        ("diffusers-*-unet", "unet", "without its text encoder"),
+        ("*-inpaint", "checkpoint", r"inpainting model \(9 input channels\) is not supported yet"),
+        ("sdxl-refiner", "checkpoint", "refiner is not supported yet"),
+    ],
+)
+def test_what_is_not_a_usable_model_is_named(write, pattern, kind, message):
+    listings = sorted(shared_file("layouts").glob(f"{pattern}.tsv"))
+    assert listings
+    for listing in listings:
+        layout = read_layout(listing.stem)
+        path = write(layout)
+        with pytest.raises(ModelError, match=message) as caught:
+            open_checkpoint(path)
+        report = describe(path)
+        assert (report["kind"], report["usable"], report["notes"]) == (kind, False, [str(caught.value)])
+        assert report["networks"][kind]["parameters"] == sum(math.prod(shape) for _, shape in layout.values())
+
+
+@pytest.mark.parametrize("layout", ["vae-ldm", "diffusers-vae", "diffusers-vae-old-attention-names", "sd15-inpaint"])
+def test_vaes(write, layout):
+    vae = open_vae(write(layout))
+    assert vae.config == ARCHITECTURES["sd15"].vae
+    assert vae.tensors.keys() == read_layout("diffusers-vae").keys()
+
+
+@pytest.mark.parametrize(
+    ("configs", "name", "architecture", "training"),
+    [
+        ("sd15", "sd15", "sd15", Training()),
+        ("sd21-base", "sd21", "sd21", Training()),
+        ("sd21-v", "sd21", "sd21", Training(prediction="v", native_size=768)),
+        ("sdxl-base", "sdxl", "sdxl", SDXL),
+        ("sdxl-turbo", "sdxl", "sdxl", Training(**vars(SDXL) | {"native_size": 512, "distillation": "turbo"})),
+        ("lcm-dreamshaper-v7", "lcm", None, Training(native_size=768, distillation="lcm")),
+        ("sd15", "bk-sdm", None, Training()),
+    ],
+)
+def test_published_folders(write, tmp_path, configs, name, architecture, training):
+    shutil.copytree(shared_file("configs", configs), tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    if name == "bk-sdm":
+        shutil.copyfile(shared_file("configs", "bk-sdm-tiny", "unet", "config.json"), tmp_path / "unet" / "config.json")
+    listed = name in ("sd15", "sdxl")
+    unet = read_layout(f"diffusers-{name}-unet") if listed else layout_of(empty_network(name, "unet", full=True))
+    write(unet, "unet/diffusion_pytorch_model")
+    write("diffusers-vae-old-attention-names", "vae/diffusion_pytorch_model")
+    text = layout_of(empty_network(name, "text_encoder", full=True)) if name == "sd21" else "diffusers-clip-l"
+    write(text, "text_encoder/model")
+    if name == "sdxl":
+        write("diffusers-clip-g", "text_encoder_2/model")
+    checkpoint = open_checkpoint(tmp_path)
+    assert (checkpoint.training, checkpoint.unet.keys(), checkpoint.notes) == (training, unet.keys(), ())
+    assert architecture is None or checkpoint.architecture == ARCHITECTURES[architecture]
+
+
+@pytest.mark.parametrize(
+    ("configs", "message"),
+    [
+        ("sd15-inpaint", "inpainting"),
+        ("sd2-inpaint", "inpainting"),
+        ("sdxl-inpaint", "inpainting"),
+        ("sdxl-refiner", "refiner"),
+        ("vae-ft-mse", "is a VAE"),
+        ("controlnet-sd15", "ControlNetModel"),
+    ],
+)
+def test_published_folders_that_are_refused(configs, message):
+    with pytest.raises(ModelError, match=f"(:| is| holds) .*{message}|{configs} {message}"):
+        open_checkpoint(shared_file("configs", configs))
