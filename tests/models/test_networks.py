@@ -1,5 +1,7 @@
 """Tiny networks, loaded from files, against diffusers and transformers on every back end."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
@@ -44,7 +46,6 @@ def check(request):
         ("sd15", tiny_file, 8, 8, {}),
         ("sd15", tiny_folder, 12, 8, {"paired": True, "images": 2, "tokens": 154}),
         ("sd15", tiny_file, 13, 7, {"paired": True}),
-        ("sd15", tiny_file, 1, 1, {}),
         ("sd21", tiny_file, 10, 9, {"images": 3}),
         ("sdxl", tiny_file, 17, 11, {"paired": True}),
         ("sdxl", tiny_folder, 8, 8, {"images": 2}),
@@ -56,6 +57,15 @@ def check(request):
 def test_unet(check, name, write, height, width, options):
     checkpoint = open_checkpoint(write(name))
     check(compare_unet(tiny_pipeline(name).unet, checkpoint, height, width, **options))
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_smallest_latents(device):
+    """In float32 only: a norm over a handful of values magnifies rounding."""
+    checkpoint = open_checkpoint(tiny_file("sd15"))
+    with closing(open_backend(device)) as backend:
+        for height, width in ((1, 1), (2, 3)):
+            assert compare_unet(tiny_pipeline("sd15").unet, checkpoint, height, width).error(backend) < LIMITS["f32"]
 
 
 @pytest.mark.parametrize(("write", "images", "height", "width"), [(tiny_file, 1, 8, 8), (tiny_folder, 2, 5, 3)])

@@ -157,6 +157,14 @@ def test_mutated_configs_open_or_give_a_model_error(tmp_path):
     assert outcomes == {True, False}
 
 
+def test_what_is_assumed_or_left_out_is_noted(folder):
+    shutil.rmtree(folder / "scheduler")
+    edit(folder / UNET, mid_block_type=None)
+    unused, schedule = open_checkpoint(folder).notes
+    assert "not used, such as 'mid_block." in unused
+    assert "no scheduler config" in schedule
+
+
 def only_pickles(folder):
     (folder / "unet" / "diffusion_pytorch_model.safetensors").rename(folder / "unet" / "diffusion_pytorch_model.bin")
 

@@ -62,7 +62,8 @@ def read_folder(folder: Path, prediction: Prediction | None) -> Parts:
             config = configs.clip_config(Settings(part / "config.json"), tokenizer, standard)
             encoders.append(networks.checked_clip(config, clip_names(_tensors(part))))
         networks.require_matching(unet_config, [encoder.config for encoder in encoders])
-        unet = networks.checked_unet(unet_config, _tensors(folder / "unet"))
+        unet_tensors = _tensors(folder / "unet")
+        unet = networks.checked_unet(unet_config, unet_tensors)
 
     vae_settings = Settings(folder / "vae" / "config.json", optional=True)
     training = replace(
@@ -73,7 +74,9 @@ def read_folder(folder: Path, prediction: Prediction | None) -> Parts:
     )
     distillation = _distillation(schedule, family, unet_config, training)
     training = replace(training, prediction=prediction or training.prediction, distillation=distillation)
-    notes = [] if schedule.values else ["There is no scheduler config; Stable Diffusion's usual schedule is assumed."]
+    notes = networks.unused_notes(unet, unet_tensors)
+    if not schedule.values:
+        notes.append("There is no scheduler config; Stable Diffusion's usual schedule is assumed.")
 
     def open_vae() -> Network[VaeConfig] | None:
         return read_vae_folder(folder / "vae") if set(file_names(folder / "vae")) - {"config.json"} else None

@@ -113,6 +113,12 @@ def require_matching(config: UNetConfig, encoders: list[ClipConfig]) -> None:
         raise unsupported("a UNet whose added conditioning is not SDXL's pooled prompt and six sizes")
 
 
+def unused_notes(unet: Network[UNetConfig], found: Named) -> list[str]:
+    """Spare tensors in a UNet may be harmless, or a sign of layers that are not being run."""
+    unused = sorted(found.keys() - unet.tensors.keys())
+    return [f"{len(unused)} UNet tensors are not used, such as {found[unused[0]].key[:100]!a}."] if unused else []
+
+
 def _within(what: str, count: int, limit: int) -> None:
     if not 1 <= count <= limit:
         raise damaged(f"there are {count} {what}, outside the limits of 1 to {limit}")

@@ -47,8 +47,7 @@ def read_file(file: SafetensorsFile, prediction: Prediction | None) -> Parts:
         notes.append(
             f"The sizes are not the published ones; the counts of heads and groups are taken to be {family}'s."
         )
-    if unused := unet_tensors.keys() - unet.tensors.keys():
-        notes.append(f"{len(unused)} UNet tensors are not used, such as {unet_tensors[min(unused)].key[:100]!a}.")
+    notes += networks.unused_notes(unet, unet_tensors)
     if any(name.startswith("model_ema.diffusion_model") for name in file.tensors):
         notes.append("The file also holds EMA weights, which are not used.")
     return Parts("single file", family, unet, encoders, lambda: _vae(file), training, notes)
