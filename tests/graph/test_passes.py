@@ -126,7 +126,8 @@ def test_sdxl_halves_part_where_the_pooled_prompt_enters():
 
 
 def test_fusion_leaves_no_cheap_op_in_a_unet():
-    before, after = GRAPHS["sd1"], optimise(GRAPHS["sd1"], everything)
+    before = delay_repeats(merge_duplicates(GRAPHS["sd1"]))
+    after = fuse(before, everything)
     left = set(kinds(after))
     assert left == {ops.Conv, ops.Linear, ops.GroupStats, ops.LayerNorm, ops.Attention, ops.Repeat}
     assert kinds(after)[ops.Conv] == kinds(before)[ops.Conv]

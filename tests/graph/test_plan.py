@@ -11,10 +11,12 @@ from support.graphs import random_graph
 from impasto.graph.builder import Builder
 from impasto.graph.passes import optimise
 from impasto.graph.passes.hoist import hoist
-from impasto.graph.plan import ALIGNMENT, make_plan
+from impasto.graph.plan import make_plan
 from impasto.models.config import ARCHITECTURES
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder
+
+ALIGNMENT = 256  # what cuBLASLt and cuDNN ask for
 
 
 def no_scratch(op):
@@ -38,7 +40,7 @@ def replay(plan, routine):
         op = call.op
         assert all(value.root in live for value in op.operands.values())
         donor = op.operands.get(op.in_place)
-        if donor and donor not in plan.ports and span(donor) == span(op.out):
+        if donor and donor not in plan.ports and plan.offset(donor) == plan.offset(op.out):
             assert last_read[donor] == index
             assert [value.root for value in op.operands.values()].count(donor) == 1
             live.remove(donor)
