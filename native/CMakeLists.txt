@@ -26,11 +26,10 @@ endfunction()
 function(impasto_add_kernels library name)
   add_library(kernels_${name} OBJECT ${impasto_cpu_SOURCE_DIR}/src/kernels/kernels.cpp)
   target_compile_definitions(kernels_${name} PRIVATE IMPASTO_KERNEL_SET=${name}_kernels)
-  # The kernels write a * b + c and mean an FMA, which some of GCC's tunings would split again. What has to be
-  # unrolled or in vectors says so, and -O3 would only add to the build time.
   impasto_options(kernels_${name} -ffp-contract=fast -fno-math-errno ${ARGN})
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    target_compile_options(kernels_${name} PRIVATE --param=avoid-fma-max-bits=0 $<$<CONFIG:Release>:-O2>)
+    # Keep the FMAs fused and the batches interleaved as written. -O3 would only add to the build time.
+    target_compile_options(kernels_${name} PRIVATE --param=avoid-fma-max-bits=0 -fno-tree-ter $<$<CONFIG:Release>:-O2>)
   endif()
   target_sources(${library} PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
   string(TOUPPER ${name} upper)
@@ -55,4 +54,8 @@ if(IMPASTO_X86_64)
   impasto_add_kernels(impasto_cpu avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
 elseif(IMPASTO_AARCH64)
   impasto_add_kernels(impasto_cpu neon -DIMPASTO_NEON)
+endif()
+
+if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
+  add_subdirectory(tests)
 endif()

@@ -42,7 +42,7 @@ std::vector<Isa> instruction_sets() {
       {"avx512", &avx512_kernels, probe_x86().avx512, /*proven=*/false},
 #endif
 #ifdef IMPASTO_HAS_NEON
-      {"neon", &neon_kernels, /*supported=*/true, /*proven=*/false},
+      {"neon", &neon_kernels, /*supported=*/true, /*proven=*/true},
 #endif
   };
 }

@@ -16,7 +16,7 @@ class AttentionTask {
 
   // Queries and their sums share half of the scratch; keys and values have the rest.
   static Index max_panels(const Attention& op) {
-    return min(512 / kPanel, kScratchFloats / 2 / ((2 * op.head_size + 2) * kPanel));
+    return min(1024 / kPanel, kScratchFloats / 2 / ((2 * op.head_size + 2) * kPanel));
   }
   static_assert(kKeyBlock * (2 * kMaxHeadSize + kPanel) <= kScratchFloats / 2);
 
@@ -54,6 +54,8 @@ class AttentionTask {
   }
 
  private:
+  static constexpr Index kBatchRows = 4;
+
   // The state of kPanel queries; every array is [...][kPanel].
   struct Panel {
     Range queries;
@@ -67,7 +69,7 @@ class AttentionTask {
     return {queries, q, q + size_ * kPanel, q + 2 * size_ * kPanel, q + (2 * size_ + 1) * kPanel};
   }
 
-  void start(const Panel& panel) const {
+  IMPASTO_NOINLINE void start(const Panel& panel) const {
     const float scale = kLog2E / __builtin_sqrtf(float(size_));
     __builtin_memset(panel.q, 0, sizeof(float) * std::size_t((2 * size_ + 2) * kPanel));
     for (Index lane = 0; lane < panel.queries.size; ++lane) {
@@ -90,7 +92,7 @@ class AttentionTask {
     }
   }
 
-  void read_keys(Range keys, const Split& tiles) const {
+  IMPASTO_NOINLINE void read_keys(Range keys, const Split& tiles) const {
     for (Index index = 0; index < tiles.parts; ++index) {
       for (Index row = 0; row < tiles[index].size; ++row) {
         const Index at = tiles[index].begin + row;
@@ -106,7 +108,7 @@ class AttentionTask {
 
   void score(const Panel& panel, const Split& tiles) const {
     for (Index index = 0; index < tiles.parts; ++index) {
-      const PackedTile keys{keys_ + index * kTileRows * padded_size_};
+      const CachedTile keys{{keys_ + index * kTileRows * padded_size_}};
       multiply(tiles[index].size, keys, panel.q, size_, scores_ + tiles[index].begin * kPanel, false);
     }
   }
@@ -119,23 +121,28 @@ class AttentionTask {
   }
 
   // Turns scores into shares, and rescales what was summed under a lower peak.
-  void soften(const Panel& panel, Index keys) const {
+  IMPASTO_NOINLINE void soften(const Panel& panel, Index keys) const {
+    using Rows = Batch<kBatchRows>;
+    const auto larger = [](Vec a, Vec b) { return max(a, b); };
+    const Index rows = round_up(keys, kBatchRows);
+    for (Index at = keys * kPanel; at < rows * kPanel; at += kLanes) store(scores_ + at, splat(-__builtin_inff()));
     for (Index lane = 0; lane < kPanel; lane += kLanes) {
-      float* scores = scores_ + lane;
-      const Vec old_peak = load(panel.peak + lane);
-      Vec peak = old_peak, mass{};
-      for (Index row = 0; row < keys; ++row) peak = max(peak, load(scores + row * kPanel));
-#pragma GCC unroll 4
-      for (Index row = 0; row < keys; ++row) {
-        const Vec share = exp2(load(scores + row * kPanel) - peak);
-        store(scores + row * kPanel, share);
-        mass += share;
+      float *const scores = scores_ + lane, *const sums = panel.sums + lane;
+      Rows peaks = Rows::from(panel.peak + lane, 0);
+      for (Index row = 0; row < rows; row += kBatchRows) {
+        peaks = map(larger, peaks, Rows::from(scores + row * kPanel, kPanel));
       }
-      const Vec fade = exp2(old_peak - peak);
+      const Vec peak = peaks.reduce(larger), fade = exp2(load(panel.peak + lane) - peak);
+      Vec mass = load(panel.mass + lane) * fade;
+      for (Index row = 0; row < rows; row += kBatchRows) {
+        const Rows shares = exp2(Rows::from(scores + row * kPanel, kPanel) - peak);
+        shares.to(scores + row * kPanel, kPanel);
+        mass += shares.reduce([](Vec a, Vec b) { return a + b; });
+      }
       store(panel.peak + lane, peak);
-      store(panel.mass + lane, load(panel.mass + lane) * fade + mass);
-      for (Index i = 0; i < size_; ++i)
-        store(panel.sums + i * kPanel + lane, load(panel.sums + i * kPanel + lane) * fade);
+      store(panel.mass + lane, mass);
+#pragma GCC unroll 4
+      for (Index i = 0; i < size_; ++i) store(sums + i * kPanel, load(sums + i * kPanel) * fade);
     }
   }
 
@@ -147,7 +154,7 @@ class AttentionTask {
     }
   }
 
-  void finish(const Panel& panel) const {
+  IMPASTO_NOINLINE void finish(const Panel& panel) const {
     const Index stride = op_.heads * size_;
     for (Index lane = 0; lane < panel.queries.size; ++lane) {
       float* to = op_.out + (image_ * op_.queries + panel.queries.begin + lane) * stride + channel_;

@@ -23,7 +23,7 @@ IMPASTO_INLINE Pixel pixel_at(const Input& in, const Output& out, Index image, I
   return {image, (image * in.height + (y >> in.upsample)) * in.width + (x >> in.upsample)};
 }
 
-__attribute__((noinline, cold)) Vec load_straddling(const Input& in, Index pixel, Index channel) {
+IMPASTO_NOINLINE Vec load_straddling(const Input& in, Index pixel, Index channel) {
   Vec x{};
   for (Index lane = 0; lane < min(kLanes, channels_of(in) - channel); ++lane) {
     const Index in_tail = channel + lane - in.x_channels;
@@ -51,17 +51,16 @@ IMPASTO_INLINE Vec read(const Input& in, Pixel pixel, Index channel) {
   return in.silu ? silu(x) : x;
 }
 
-template <bool Affine, bool Silu>
-IMPASTO_INLINE void read_whole_chunks(const float* from, const float* affine, Index first, Index channels, Index count,
-                                      float* to, Index to_step) {
-  for (Index chunk = 0; chunk < count; ++chunk) {
-    IMPASTO_UNROLL
-    for (Index lane = 0; lane < kChunk; lane += kLanes) {
-      const Index at = chunk * kChunk + lane;
-      Vec x = load(from + at);
-      if constexpr (Affine) x = x * load(affine + first + at) + load(affine + channels + first + at);
-      store(to + chunk * to_step + lane, Silu ? silu(x) : x);
-    }
+template <Index Chunks>
+IMPASTO_INLINE void read_batch(const float* from, const float* affine, Index channel, Index channels, bool activated,
+                               float* to, Index to_step) {
+  using Vectors = Batch<Chunks * kChunk / kLanes>;
+  Vectors x = Vectors::from(from);
+  if (affine) x = x * Vectors::from(affine + channel) + Vectors::from(affine + channels + channel);
+  if (activated) x = silu(x);
+  IMPASTO_UNROLL
+  for (Index at = 0; at < Chunks * kChunk; at += kLanes) {
+    store(to + at / kChunk * to_step + at % kChunk, x.members[at / kLanes]);
   }
 }
 
@@ -79,24 +78,27 @@ IMPASTO_INLINE Run run_at(const Input& in, Index pixel, Index chunk) {
 
 // Some chunks of one pixel of the input, written `to_step` floats apart.
 void read_chunks(const Input& in, Pixel pixel, Range chunks, float* to, Index to_step) {
+  constexpr Index kBatchChunks = 4 * kLanes / kChunk;
   const Index channels = channels_of(in);
-  const float* affine = in.affine ? in.affine + pixel.image * 2 * channels : nullptr;
+  const float* const affine = in.affine ? in.affine + pixel.image * 2 * channels : nullptr;
+  const bool activated = in.silu;
   for (Index chunk = chunks.begin; chunk < chunks.end();) {
-    float* next = to + (chunk - chunks.begin) * to_step;
     const Run run = pixel.index < 0 ? Run{} : run_at(in, pixel.index, chunk);
-    const Index count = min(run.chunks, chunks.end() - chunk), first = chunk * kChunk;
-    if (count == 0) {
-      for (Index lane = 0; lane < kChunk; lane += kLanes) {
-        store(next + lane, pixel.index < 0 ? Vec{} : read(in, pixel, first + lane));
-      }
-    } else if (affine) {
-      in.silu ? read_whole_chunks<true, true>(run.data, affine, first, channels, count, next, to_step)
-              : read_whole_chunks<true, false>(run.data, affine, first, channels, count, next, to_step);
-    } else {
-      in.silu ? read_whole_chunks<false, true>(run.data, affine, first, channels, count, next, to_step)
-              : read_whole_chunks<false, false>(run.data, affine, first, channels, count, next, to_step);
+    const Index end = min(chunk + run.chunks, chunks.end());
+    const float* from = run.data;
+    for (; chunk + kBatchChunks <= end;
+         chunk += kBatchChunks, from += kBatchChunks * kChunk, to += kBatchChunks * to_step) {
+      read_batch<kBatchChunks>(from, affine, chunk * kChunk, channels, activated, to, to_step);
     }
-    chunk += max<Index>(count, 1);
+    for (; chunk < end; ++chunk, from += kChunk, to += to_step) {
+      read_batch<1>(from, affine, chunk * kChunk, channels, activated, to, to_step);
+    }
+    if (run.chunks > 0) continue;
+    for (Index lane = 0; lane < kChunk; lane += kLanes) {
+      store(to + lane, pixel.index < 0 ? Vec{} : read(in, pixel, chunk * kChunk + lane));
+    }
+    ++chunk;
+    to += to_step;
   }
 }
 

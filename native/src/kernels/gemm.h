@@ -13,11 +13,13 @@ namespace {
 
 constexpr Index kBlockPixels = 240;  // by kBlockChunks: 300 KiB, in L2
 constexpr Index kBlockChunks = 20;   // by a panel of 16: 20 KiB, in L1. Every width in the UNet is a multiple of it.
+constexpr Index kWrittenRows = 3;    // activated in step; more would spill registers
 
-// A thread's scratch: one widened panel, the rows, and the sums.
+// A thread's scratch: the rows, one widened panel, and the sums.
 constexpr Index kPanelFloats = kBlockChunks * kChunk * kPanel;
 constexpr Index kRowsFloats = kScratchFloats / 4;
-constexpr Index kBlockPanels = (kScratchFloats - kPanelFloats - kRowsFloats) / (kBlockPixels * kPanel);
+constexpr Index kBlockPanels =
+    (kScratchFloats - kPanelFloats - kRowsFloats - kWrittenRows * kPanel) / (kBlockPixels * kPanel);
 
 // What it costs to read a pixel and to widen a panel, measured in products of one pixel by one panel.
 constexpr double kPixelCost = 12.0 / kPanel, kWidenCost = 6;
@@ -62,22 +64,24 @@ const float* widen(const PackedWeights& weights, Index first_chunk, Index chunks
   return to;
 }
 
-void write_tile(const Output& output, const Pixel* pixels, Index rows, Index first_channel, const float* sums) {
-  const Output out = output;  // a copy that stores cannot alias
+// The last batch may run past the tile's rows. A second version of the loop for the rest might be rounded differently,
+// and which rows are left over depends on the count of threads.
+void write_tile(const Output& out, const Pixel* pixels, Index rows, Index first_channel, const float* sums) {
+  using Rows = Batch<kWrittenRows>;
   const Index lanes = min(channels_per_panel(out), out.channels - first_channel);
   for (Index lane = 0; lane < lanes; lane += kLanes) {
     const Index channel = first_channel + lane, left = out.channels - channel;
-    const Vec bias = bias_at(out, channel, left);
-    const float* column = sums + lane;
-    if (out.activation == Activation::geglu) {
-      const Vec gate_bias = bias_at(out, out.channels + channel, left);
-      for (Index row = 0; row < rows; ++row) {
-        const Vec gate = load(column + row * kPanel + kPanel / 2) + gate_bias;
-        write(out, pixels[row], channel, (load(column + row * kPanel) + bias) * gelu(gate));
+    for (Index first = 0; first < rows; first += kWrittenRows) {
+      const float* from = sums + first * kPanel + lane;
+      Rows x = Rows::from(from, kPanel) + bias_at(out, channel, left);
+      if (out.activation == Activation::geglu) {
+        x = x * gelu(Rows::from(from + kPanel / 2, kPanel) + bias_at(out, out.channels + channel, left));
+      } else {
+        x = activate(x, out.activation);
       }
-    } else {
-      for (Index row = 0; row < rows; ++row) {
-        write(out, pixels[row], channel, activate(load(column + row * kPanel) + bias, out.activation));
+      IMPASTO_UNROLL
+      for (Index row = 0; row < kWrittenRows; ++row) {
+        if (first + row < rows) write(out, pixels[first + row], channel, x.members[row]);
       }
     }
   }

@@ -18,6 +18,11 @@ struct PackedTile {
   const float* data;
 };
 
+// A PackedTile that is known to be near, so that prefetching would only cost.
+struct CachedTile : PackedTile {
+  static constexpr bool kStreams = false;
+};
+
 // As PackedTile, but each chunk lies where a table says.
 struct IndirectTile {
   static constexpr Index kRowStep = kChunk;
@@ -52,7 +57,7 @@ IMPASTO_INLINE void multiply_step(const float* a, const float* b, Vec (&sums)[Ro
 }
 
 template <Index Rows, class Tile>
-__attribute__((noinline)) void multiply_rows(Tile a, const float* b, Index depth, float* c, bool accumulate) {
+IMPASTO_NOINLINE void multiply_rows(Tile a, const float* b, Index depth, float* c, bool accumulate) {
   constexpr Index kStreamAhead = 2048;  // bytes: covers the latency of L3
   Vec sums[Rows][kPanelVectors];
   IMPASTO_UNROLL
@@ -70,7 +75,7 @@ __attribute__((noinline)) void multiply_rows(Tile a, const float* b, Index depth
 #pragma GCC unroll 4
     for (Index k = 0; k < kChunk; ++k, b += kPanel) multiply_step<Rows, Tile::kRowStep>(from + k * a.step(), b, sums);
   }
-#pragma GCC unroll 1
+#pragma GCC unroll 2
   for (Index k = 0; k < depth; ++k, b += kPanel) {
     multiply_step<Rows, Tile::kRowStep>(a.chunk(chunk) + k * a.step(), b, sums);
   }

@@ -5,13 +5,18 @@
 
 #include "../kernel_set.h"
 
-#if defined(__F16C__)
+#if defined(__AVX2__) && defined(__F16C__) && !defined(__AVX512F__) && !defined(IMPASTO_AVX512_GEOMETRY)
+#define IMPASTO_AVX2
+#endif
+
+#if defined(IMPASTO_AVX2) || defined(__AVX512F__)
 #include <immintrin.h>
 #elif defined(IMPASTO_NEON)
 #include <arm_neon.h>
 #endif
 
 #define IMPASTO_INLINE inline __attribute__((always_inline))
+#define IMPASTO_NOINLINE __attribute__((noinline))
 #define IMPASTO_UNROLL _Pragma("GCC unroll 16")
 
 namespace impasto {
@@ -21,7 +26,7 @@ namespace {
 // to fit the registers, and there have to be 8 sums or more to cover the latency of two FMA units.
 #if defined(__AVX512F__) || defined(IMPASTO_AVX512_GEOMETRY)
 constexpr Index kLanes = 16, kTileRows = 12, kPanelVectors = 2;  // 27 of 32 registers
-#elif defined(__AVX2__)
+#elif defined(IMPASTO_AVX2)
 constexpr Index kLanes = 8, kTileRows = 6, kPanelVectors = 2;  // 15 of 16
 #elif defined(IMPASTO_NEON)
 constexpr Index kLanes = 4, kTileRows = 6, kPanelVectors = 4;  // 29 of 32
@@ -53,6 +58,12 @@ IMPASTO_INLINE constexpr T max(T a, T b) {
   return b > a ? b : a;
 }
 
+// With a constant operand, GCC would make a comparison and a blend of these.
+#ifdef IMPASTO_AVX2
+IMPASTO_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(b, a); }
+IMPASTO_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(b, a); }
+#endif
+
 IMPASTO_INLINE Vec splat(float x) { return x - Vec{}; }
 
 // Unlike memcpy, these tell the compiler that a store changes only floats, so it keeps pointers and sizes in registers.
@@ -60,13 +71,13 @@ typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 IMPASTO_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 IMPASTO_INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
 
-__attribute__((noinline, cold)) Vec load_few(const float* from, Index count) {
+IMPASTO_NOINLINE Vec load_few(const float* from, Index count) {
   Vec x{};
   for (Index lane = 0; lane < count; ++lane) x[lane] = from[lane];
   return x;
 }
 
-__attribute__((noinline, cold)) void store_few(float* to, Vec x, Index count) {
+IMPASTO_NOINLINE void store_few(float* to, Vec x, Index count) {
   for (Index lane = 0; lane < count; ++lane) to[lane] = x[lane];
 }
 
@@ -85,7 +96,7 @@ IMPASTO_INLINE Vec load(const BFloat16* from) { return Vec(__builtin_convertvect
 IMPASTO_INLINE Vec load(const Float16* from) {
 #if defined(__AVX512F__)
   return _mm512_maskz_cvtph_ps(0xffff, __m256i(load_halves(from)));  // GCC 12 warns about the unmasked form
-#elif defined(__F16C__) && !defined(IMPASTO_AVX512_GEOMETRY)
+#elif defined(IMPASTO_AVX2)
   return _mm256_cvtph_ps(__m128i(load_halves(from)));
 #elif defined(IMPASTO_NEON)
   return vcvt_f32_f16(vreinterpret_f16_u16(load_halves(from)));
@@ -126,6 +137,7 @@ IMPASTO_INLINE float sum_lanes(Vec x) {
 // Takes any offset: a prefetch past the end of an array is harmless, but pointer arithmetic there is not allowed.
 IMPASTO_INLINE void prefetch(const void* base, Index bytes = 0) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + std::uintptr_t(bytes)));
+  __asm__ volatile("");  // or GCC deletes loops and functions that do nothing but prefetch
 }
 
 }  // namespace

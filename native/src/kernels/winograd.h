@@ -60,7 +60,7 @@ class WinogradTask {
         const Index following = panel + 1 < panels.end() ? (panel + 1) * all_chunks + chunks.begin
                                                          : panels.begin * all_chunks + chunks.end() % all_chunks;
         multiply_panel(weight_chunks(op_.weights, 9 * (panel * all_chunks + chunks.begin), 9 * chunks.size).data,
-                       chunks.size, weight_chunks(op_.weights, 9 * following, 9 * chunks.size));
+                       chunks.size, weight_chunks(op_.weights, 9 * following, 9 * chunks.size), panel * kPanel);
         transform_outputs(panel * kPanel, pass == 0);
       }
     }
@@ -91,6 +91,16 @@ class WinogradTask {
     return pixel_at(op_.input, op_.output, square.image, square.y + row - op_.pad, square.x + column - op_.pad);
   }
 
+  Index corner(const Square& square) const {
+    return (square.image * op_.output.height + square.y) * op_.output.width + square.x;
+  }
+
+  IMPASTO_INLINE void prefetch_outputs(const Square& square, Index y, Index first_channel) const {
+    const Index first = corner(square) + y * op_.output.width;
+    IMPASTO_UNROLL
+    for (Index x = 0; x < m; ++x) prefetch_panel(op_.output, first + x, first_channel);
+  }
+
   // The window holds a square's n x n inputs after the prologue and the vertical transform, as a ring of columns: the
   // next square to the right keeps two of them.
   void transform_inputs(Range chunks) {
@@ -112,7 +122,7 @@ class WinogradTask {
     }
   }
 
-  void read_column(const Square& square, Index column, Range chunks, float* to) const {
+  IMPASTO_NOINLINE void read_column(const Square& square, Index column, Range chunks, float* to) const {
     const Index step = layout_.window_step;
     for (Index row = 0; row < n; ++row) {
       prefetch_chunks(op_.input, input_pixel(square, row, column + 2), chunks);
@@ -128,7 +138,7 @@ class WinogradTask {
     }
   }
 
-  void transform_rows(float* const (&columns)[n], Index chunks, float* inputs) const {
+  IMPASTO_NOINLINE void transform_rows(float* const (&columns)[n], Index chunks, float* inputs) const {
     const Index step = layout_.input_step;
     for (Index row = 0; row < n; ++row) {
       if (row == skipped_) continue;
@@ -150,7 +160,7 @@ class WinogradTask {
 
   // One row of frequencies of a panel's filters: n widened panels.
   template <class Element>
-  void transform_filters(const Element* weights, Index chunks, Index row) const {
+  IMPASTO_NOINLINE void transform_filters(const Element* weights, Index chunks, Index row) const {
     constexpr Index kTap = kChunk * kPanel;
     const Index step = layout_.filter_step;
     const auto transform = [&](auto vertical) {
@@ -175,9 +185,11 @@ class WinogradTask {
     }
   }
 
-  void multiply_panel(const void* weights, Index chunks, WeightChunks next) const {
+  void multiply_panel(const void* weights, Index chunks, WeightChunks next, Index first_channel) const {
     const Index used = skipped_ < 0 ? n : n - 1;
-    Lookahead lookahead(next.data, next.bytes, used * used * tiles_.parts);
+    const Index steps = used * used * tiles_.parts, lines_per_step = divide_up(count_ * m, steps);
+    Lookahead lookahead(next.data, next.bytes, steps);
+    Index line = 0;
     for (Index row = 0; row < n; ++row) {
       if (row == skipped_) continue;
       with_elements({weights, op_.weights.storage}, [&](const auto* typed) { transform_filters(typed, chunks, row); });
@@ -189,26 +201,23 @@ class WinogradTask {
         for (Index index = 0; index < tiles_.parts; ++index, a += chunks * PackedTile::kChunkFloats) {
           const Range tile = tiles_[index];
           lookahead.step();
+          for (const Index end = min(line + lines_per_step, count_ * m); line < end; ++line) {
+            prefetch_outputs(squares_[line / m], line % m, first_channel);
+          }
           multiply(tile.size, PackedTile{a}, b, chunks * kChunk, c + tile.begin * kPanel, false);
         }
       }
     }
   }
 
-  void transform_outputs(Index first_channel, bool first_pass) const {
-    constexpr Index kSquaresAhead = 2;
+  IMPASTO_NOINLINE void transform_outputs(Index first_channel, bool first_pass) const {
     Output out = op_.output;
     if (!first_pass) {
       out.bias = out.image_bias = nullptr;
       out.residual = out.out;
     }
-    const auto corner = [&](const Square& at) { return (at.image * out.height + at.y) * out.width + at.x; };
     for (Index index = 0; index < count_; ++index) {
       const Square& square = squares_[index];
-      const Index ahead = corner(squares_[min(index + kSquaresAhead, count_ - 1)]);
-      for (Index y = 0; y < m; ++y) {
-        for (Index x = 0; x < m; ++x) prefetch_panel(out, ahead + y * out.width + x, first_channel);
-      }
       for (Index lane = 0; lane < min(kPanel, out.channels - first_channel); lane += kLanes) {
         const Index channel = first_channel + lane, left = out.channels - channel;
         const Vec bias = bias_at(out, channel, left) + image_bias_at(out, square.image, channel);
@@ -260,7 +269,7 @@ template <class Points>
 void winograd(const Conv& op, ThreadPool& pool) {
   using Task = WinogradTask<Points>;
   // The passes change the rounding, so they depend on the op alone.
-  const Split passes = Split::at_most(chunks_of(op.input), 16);
+  const Split passes = Split::at_most(chunks_of(op.input), kBlockChunks);
   const Index chunks = passes[0].size, panels = panels_of(op.output);
   // Transforming a square costs what multiplying it into 14 channels does, and a panel's filters as much as 4 squares.
   const Work work{Task::squares_of(op.output), panels, Task::max_squares(chunks), panels, 14.0 / kPanel, 4};

@@ -47,8 +47,9 @@ class CpuBackend(Backend):
         except RuntimeError as error:
             raise DeviceError(f"Cannot start {self.threads} threads ({error}). Pass fewer with -t.") from error
 
-    def accepts(self, op: Op) -> bool:
-        return True
+    def accepts(self, op: Op, precision: Precision) -> bool:
+        """Every fusion but those built on carried moments, whose raw sums are not exact enough for float32."""
+        return not any(value.moments for value in (op.out, *op.operands.values()))
 
     def kernels(self, op: Op, precision: Precision) -> Sequence[str]:
         return conv_kernels(op, self._conv) if isinstance(op, Conv) else ("native",)

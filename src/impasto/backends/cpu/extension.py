@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from impasto.errors import DeviceError
@@ -25,10 +26,13 @@ def missing() -> str | None:
     if _failure is None:
         return None
     cause = "were not built" if isinstance(_failure, ModuleNotFoundError) else f"do not load ({_failure})"
+    tools, options = {
+        "win32": ("Visual Studio's C++ Clang tools", " -C cmake.args=-TClangCL"),
+        "darwin": ("a C++ compiler (`xcode-select --install`)", ""),
+    }.get(sys.platform, ("a C++ compiler and Python's headers (`apt install g++ python3-dev`)", ""))
     return (
-        f"Impasto's CPU kernels {cause}. Install a C++ compiler and Python's headers (Debian and Ubuntu: "
-        "`apt install g++ python3-dev`; macOS: `xcode-select --install`; Windows: Visual Studio's C++ Clang tools), "
-        "then repeat the command that installed Impasto with `--force-reinstall --no-cache-dir`."
+        f"Impasto's CPU kernels {cause}. Install {tools}, then repeat the pip command that installed Impasto "
+        f"with `--force-reinstall --no-deps --no-cache-dir{options}`."
     )
 
 

@@ -1,5 +1,7 @@
 """Times an op's kernels on random data."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Sequence
 from typing import Any

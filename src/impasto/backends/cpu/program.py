@@ -42,9 +42,7 @@ def _check_limit(op: ops.Op, what: str, size: int, limit: int) -> None:
 class CpuProgram(Program):
     def __init__(self, plan: Plan, weights: CpuWeights, arena: NDArray[np.uint8], device: native.Device) -> None:
         if plan.precision != "f32" or plan.arena_bytes > arena.nbytes:
-            raise ValueError(
-                f"The plan needs {plan.arena_bytes} bytes of {plan.precision}; the arena is {arena.nbytes}"
-            )
+            raise ValueError(f"A {plan.precision} plan of {plan.arena_bytes} bytes in an f32 arena of {arena.nbytes}")
         # The routines hold bare addresses into the weights and the arena, so both are kept alive here.
         self.plan, self._weights, self._arena, self._device = plan, weights, arena, device
         self._base: int = arena.ctypes.data

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from impasto.backends.base import Weights
 from impasto.backends.cpu.extension import native
+from impasto.errors import ModelError
 from impasto.graph.ops import Linear, Op
 from impasto.graph.tensors import Tensors, read_weight, stored_dtype
 from impasto.graph.values import Weight
@@ -54,6 +55,11 @@ def uses(ops: Iterable[Op]) -> list[Use]:
     return list(dict.fromkeys(Use.of(op, weight) for op in ops for weight in op.weights.values()))
 
 
+def _fits(weight: Weight, tensors: Tensors) -> bool:
+    """The native code trusts sizes, so they are checked here."""
+    return sum(math.prod(tensors[name].shape) for name in weight.names) == weight.size
+
+
 class CpuWeights(Weights):
     def __init__(self, tensors: Tensors, device: native.Device, panel_width: int) -> None:
         self._tensors, self._device, self._panel_width = tensors, device, panel_width
@@ -72,6 +78,9 @@ class CpuWeights(Weights):
     def pack(self, ops: Iterable[Op]) -> None:
         """Pack what these ops read and is not packed yet, into one block of pages."""
         new = {use: Packing(use, self._tensors, self._panel_width) for use in uses(ops) if use not in self._packed}
+        for use in new:
+            if not _fits(use.weight, self._tensors):
+                raise ModelError(f"{use.weight.names[0]} is not of the size that the model's configuration calls for.")
         rest = native.allocate(sum(packing.nbytes for packing in new.values()))
         placed = {}
         for use, packing in new.items():
@@ -81,7 +90,7 @@ class CpuWeights(Weights):
 
     def replace(self, tensors: Tensors) -> bool:
         for use, (packing, _) in self._packed.items():
-            if Packing(use, tensors, self._panel_width).dtype != packing.dtype:
+            if not _fits(use.weight, tensors) or Packing(use, tensors, self._panel_width).dtype != packing.dtype:
                 return False
         self._tensors = tensors
         self._fill(self._packed.values())
@@ -94,8 +103,6 @@ class CpuWeights(Weights):
         for packing, memory in sorted(places, key=lambda place: -place[0].nbytes):
             weight, first = packing.weight, 0
             parts = [Weight((name,), self._tensors[name].shape) for name in weight.names]
-            if sum(part.size for part in parts) != weight.size:
-                raise ValueError(f"{weight.names[0]} does not have the {weight.shape} elements that its op reads")
             if packing.layout is None:
                 read_weight(weight, self._tensors, memory.view(np.float32)[: weight.size])
                 continue

@@ -1,0 +1,97 @@
+// Seeded operands for one op. Each array is its own allocation of exactly its size, so that ASan sees a step outside.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <initializer_list>
+#include <random>
+#include <vector>
+
+#include "device.h"
+#include "packing.h"
+
+namespace impasto {
+
+class Fixture {
+ public:
+  explicit Fixture(unsigned seed) : random_(seed) {}
+
+  // The standard distributions differ between libraries, and a failing seed should fail everywhere.
+  Index pick(std::initializer_list<Index> choices) { return choices.begin()[random_() % choices.size()]; }
+  bool maybe() { return random_() % 5 < 2; }
+  Index side() { return pick({1, 1, 2, 3, 5, 6, 8, 13}); }
+  Index channels() { return pick({1, 3, 4, 7, 16, 20, 33, 48}); }
+
+  float* values(Index count, float scale = 1, float offset = 0) {
+    std::vector<float>& array = arrays_.emplace_back(count);
+    for (float& x : array) x = offset + scale * (float(random_() % 65536) / 16384 - 2);
+    return array.data();
+  }
+
+  Input input(Index images, Index height, Index width, Index x_channels, Index tail_channels) {
+    const Index pixels = images * height * width;
+    return {values(pixels * x_channels),
+            tail_channels ? values(pixels * tail_channels) : nullptr,
+            maybe() ? values(images * 2 * (x_channels + tail_channels)) : nullptr,
+            images,
+            height,
+            width,
+            x_channels,
+            tail_channels,
+            maybe(),
+            false};
+  }
+
+  // Without a bias. A residual lies in `out` itself about half the time.
+  Output output(Index images, Index height, Index width, Index channels, Activation activation) {
+    const Index count = images * height * width * channels, stride = channels + pick({0, 5});
+    Output out{values(count), nullptr, nullptr, nullptr, images, height, width, channels, stride, activation};
+    if (maybe()) out.image_bias = values((images - 1) * stride + channels);
+    if (maybe()) out.residual = maybe() ? out.out : values(count);
+    return out;
+  }
+
+  // Multiples of 2^-10 with eight bits at most, which every stored type holds exactly.
+  void make_weights(Index outputs, Index inputs, Index taps, bool gated) {
+    layout_ = {outputs, inputs, taps, 0, Storage(pick({0, 1, 2})), gated};
+    weights.resize(outputs * inputs * taps);
+    for (float& x : weights) x = float(Index(random_() % 511) - 255) / 1024;
+    split_ = random_() % outputs;
+  }
+
+  // Packs in two parts, as a stack of tensors is.
+  PackedWeights pack(const KernelSet& kernels, ThreadPool& pool) {
+    layout_.panel_width = kernels.panel_width;
+    packed_ = std::vector<float>(packed_bytes(layout_) / sizeof(float));
+    const Index row = layout_.inputs * layout_.taps;
+    std::vector<std::uint16_t> halves;
+    for (const float x : weights) halves.push_back(narrow(x));
+    const auto rows = [&](Index first) -> const void* {
+      if (layout_.storage == Storage::f32) return weights.data() + first * row;
+      return halves.data() + first * row;
+    };
+    pack_rows(layout_, rows(split_), split_, layout_.outputs - split_, packed_.data(), pool);
+    pack_rows(layout_, rows(0), 0, split_, packed_.data(), pool);
+    return {packed_.data(), layout_.storage};
+  }
+
+  std::vector<float> weights;
+
+ private:
+  std::uint16_t narrow(float x) const {
+    std::uint32_t bits;
+    std::memcpy(&bits, &x, sizeof bits);
+    if (layout_.storage == Storage::bf16 || x == 0) return std::uint16_t(bits >> 16);
+    return std::uint16_t((bits >> 16 & 0x8000) | (((bits & 0x7fffffff) >> 13) - (112 << 10)));
+  }
+
+  std::mt19937 random_;
+  std::deque<std::vector<float>> arrays_;
+  WeightLayout layout_{};
+  Index split_ = 0;
+  std::vector<float> packed_;
+};
+
+}  // namespace impasto

@@ -1,0 +1,270 @@
+// Every kernel of every instruction set that this CPU has, against plain loops, on seeded awkward shapes.
+// Each op also has to give the same bits on one thread and on five, and to allocate nothing.
+//
+// Usage: native_tests [SEEDS]
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <string>
+#include <type_traits>
+
+#include "fixture.h"
+#include "isa.h"
+#include "plain.h"
+
+namespace {
+std::atomic<long> allocations{0};
+}
+
+// Not inlined, or GCC takes the pairing of `new` with `free` for a mistake.
+__attribute__((noinline)) void* operator new(std::size_t bytes) {
+  ++allocations;
+  if (void* memory = std::malloc(bytes)) return memory;
+  throw std::bad_alloc();
+}
+__attribute__((noinline)) void operator delete(void* memory) noexcept { std::free(memory); }
+__attribute__((noinline)) void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
+
+namespace impasto {
+
+extern const KernelSet wide_kernels;
+
+namespace {
+
+constexpr double kLimit = 2e-5;  // relative L2 error
+
+class Suite {
+ public:
+  Suite() {
+    std::vector<Isa> sets = instruction_sets();
+#ifdef IMPASTO_HAS_WIDE
+    sets.push_back({"avx512's geometry in avx2", &wide_kernels, sets[1].supported, true});
+#endif
+    for (const Isa& isa : sets) {
+      if (isa.supported) {
+        targets_.push_back(std::make_unique<Target>(isa));
+      } else {
+        std::printf("%s: skipped, this CPU lacks it\n", isa.name);
+      }
+    }
+  }
+
+  // `out` is where the op writes, and may hold one of its inputs.
+  template <class Kind>
+  void check(const std::string& name, Kind op, Fixture& fixture, float* out, const plain::Result& want) {
+    const std::vector<float> before(out, out + want.size());
+    for (const auto& target : targets_) {
+      if constexpr (std::is_same_v<Kind, Linear> || std::is_same_v<Kind, Conv>) {
+        op.weights = fixture.pack(*target->isa.kernels, target->several.pool());
+      }
+      const auto run = [&](Device& device) {
+        const long allocated = allocations;
+        device.run(op);
+        if (allocations != allocated) fail(*target, name, "allocates");
+        const std::vector<float> got(out, out + want.size());
+        std::copy(before.begin(), before.end(), out);
+        return got;
+      };
+      const std::vector<float> got = run(target->one);
+      const double error = relative_error(got, want);
+      if (!(error < kLimit)) fail(*target, name, "is off by " + std::to_string(error));
+      if (got != run(target->several)) fail(*target, name, "depends on the count of threads");
+      target->worst = std::max(target->worst, error);
+      ++target->checked;
+    }
+  }
+
+  int report() const {
+    for (const auto& target : targets_) {
+      std::printf("%s: %d ops, largest error %.1e\n", target->isa.name, target->checked, target->worst);
+    }
+    std::printf("%d failures\n", failures_);
+    return failures_ ? EXIT_FAILURE : EXIT_SUCCESS;
+  }
+
+ private:
+  struct Target {
+    explicit Target(const Isa& set) : isa(set), one(*set.kernels, 1), several(*set.kernels, 5) {}
+    Isa isa;
+    Device one, several;
+    double worst = 0;
+    int checked = 0;
+  };
+
+  static double relative_error(const std::vector<float>& got, const plain::Result& want) {
+    double error = 0, size = 0;
+    for (std::size_t i = 0; i < want.size(); ++i) {
+      error += (got[i] - want[i]) * (got[i] - want[i]);
+      size += want[i] * want[i];
+    }
+    // Results are of order 1. A few that are all near 0, by cancellation or in gelu's tail, are not held to their size.
+    return std::sqrt(error / std::max(size, 1.0));
+  }
+
+  void fail(const Target& target, const std::string& name, const std::string& what) {
+    std::printf("FAILED on %s: %s %s\n", target.isa.name, name.c_str(), what.c_str());
+    ++failures_;
+  }
+
+  std::vector<std::unique_ptr<Target>> targets_;
+  int failures_ = 0;
+};
+
+struct Shape {
+  Index images, height, width, x_channels, tail_channels, outputs;
+};
+
+Shape random_shape(Fixture& f) {
+  return {f.pick({1, 2, 3}), f.side(), f.side(), f.channels(), f.maybe() ? f.channels() : 0, f.channels()};
+}
+
+void test_linear(Suite& suite, const std::string& name, Fixture& f, Shape s) {
+  const auto activation = Activation(f.pick({0, 0, 1, 2, 3, 4, 4}));
+  const bool gated = activation == Activation::geglu;
+  Linear op{f.input(s.images, s.height, s.width, s.x_channels, s.tail_channels),
+            {},
+            f.output(s.images, s.height, s.width, s.outputs, activation)};
+  if (!f.maybe()) op.output.bias = f.values(s.outputs << gated);
+  f.make_weights(s.outputs << gated, s.x_channels + s.tail_channels, 1, gated);
+  suite.check("linear " + name, op, f, op.output.out, plain::evaluate(op, f.weights));
+}
+
+enum class Resize { none, down, up };
+
+void test_conv(Suite& suite, const std::string& name, Fixture& f, Shape s, Resize resize) {
+  Conv op{f.input(s.images, s.height, s.width, s.x_channels, s.tail_channels), {}, {}, 1, 1, {}};
+  if (resize == Resize::down) {
+    op.stride = 2;
+    op.pad = std::min(s.height, s.width) > 1 ? f.pick({0, 1}) : 1;
+    for (Index* side : {&s.height, &s.width}) *side = (*side + op.pad - 2) / 2 + 1;
+  } else if (resize == Resize::up) {
+    op.input.upsample = true;
+    for (Index* side : {&s.height, &s.width}) *side = 2 * *side - f.pick({0, 0, 0, 1});
+  }
+  op.output = f.output(s.images, s.height, s.width, s.outputs, Activation::none);
+  op.output.bias = f.values(s.outputs);
+  f.make_weights(s.outputs, s.x_channels + s.tail_channels, 9, false);
+  const plain::Result want = plain::evaluate(op, f.weights);
+  const char* const kernels[] = {"direct ", "im2col ", "winograd2 ", "winograd4 ", "winograd6 "};
+  for (int kernel = 0; kernel < (op.stride == 1 ? 5 : 2); ++kernel) {
+    op.kernel = ConvKernel(kernel);
+    suite.check(kernels[kernel] + name, op, f, op.output.out, want);
+  }
+}
+
+void test_copy(Suite& suite, const std::string& name, Fixture& f, Shape s) {
+  const auto activation = Activation(f.pick({0, 0, 1, 2, 3, 4}));
+  const bool gated = activation == Activation::geglu;
+  Copy op{f.input(s.images, s.height, s.width, s.x_channels << gated, s.tail_channels << gated), {}};
+  if ((op.input.upsample = f.maybe())) {
+    for (Index* side : {&s.height, &s.width}) *side = 2 * *side - f.pick({0, 1});
+  }
+  op.output = f.output(s.images * f.pick({1, 2}), s.height, s.width, s.x_channels + s.tail_channels, activation);
+  suite.check("copy " + name, op, f, op.output.out, plain::evaluate(op));
+}
+
+void test_group_stats(Suite& suite, const std::string& name, Fixture& f, Index pixels) {
+  const Index images = f.pick({1, 3}), groups = f.pick({1, 3, 32}), channels = groups * f.pick({2, 3, 10});
+  const Index tail = f.pick({0, 1, channels / 2});
+  const float mean = float(f.pick({0, 3000}));
+  const Input in{f.values(images * pixels * (channels - tail), 1, mean),
+                 tail ? f.values(images * pixels * tail, 1, mean) : nullptr,
+                 nullptr,
+                 images,
+                 1,
+                 pixels,
+                 channels - tail,
+                 tail,
+                 false,
+                 false};
+  std::vector<double> partials(images * kStatsSlices * groups * 2);
+  const GroupStats op{in,
+                      f.maybe() ? f.values(images * channels) : nullptr,
+                      channels,
+                      f.values(channels),
+                      f.values(channels),
+                      groups,
+                      1e-5f,
+                      partials.data(),
+                      f.values(images * 2 * channels)};
+  suite.check("group stats " + name, op, f, op.affine, plain::evaluate(op));
+}
+
+void test_layer_norm(Suite& suite, const std::string& name, Fixture& f) {
+  const Index rows = f.pick({1, 5, 150}), channels = f.maybe() ? 329 : f.channels();
+  const LayerNorm op{f.values(rows * channels),
+                     f.values(channels),
+                     f.values(channels),
+                     f.values(rows * channels),
+                     rows,
+                     channels,
+                     1e-5f};
+  suite.check("layer norm " + name, op, f, op.out, plain::evaluate(op));
+}
+
+void test_attention(Suite& suite, const std::string& name, Fixture& f, Index queries, Index keys, Index head_size) {
+  const Index images = f.pick({1, 2}), heads = head_size > 100 ? 1 : f.pick({1, 2}), channels = heads * head_size;
+  const Index gap = f.pick({0, 3});
+  const auto view = [&](Index tokens, Index stride, float scale) {
+    return f.values((images * tokens - 1) * stride + channels, scale);
+  };
+  const Index q_stride = channels + gap, k_stride = channels + 2 * gap, v_stride = channels + 3 * gap;
+  const Attention op{view(queries, q_stride, float(f.pick({1, 10}))),
+                     view(keys, k_stride, 1),
+                     view(keys, v_stride, 1),
+                     f.values(images * queries * channels),
+                     q_stride,
+                     k_stride,
+                     v_stride,
+                     images,
+                     queries,
+                     keys,
+                     heads,
+                     head_size,
+                     queries == keys && f.maybe()};
+  suite.check("attention " + name, op, f, op.out, plain::evaluate(op));
+}
+
+void test_random_shapes(Suite& suite, unsigned seed) {
+  const std::string name = "of seed " + std::to_string(seed);
+  Fixture f(seed);
+  test_linear(suite, name, f, random_shape(f));
+  test_conv(suite, name, f, random_shape(f), Resize(seed % 3));
+  test_copy(suite, name, f, random_shape(f));
+  test_group_stats(suite, name, f, f.pick({3, 8, 13, 150}));
+  test_layer_norm(suite, name, f);
+  const Index queries = f.pick({1, 5, 33, 101}), keys = f.pick({1, 77, 97, queries, queries});
+  test_attention(suite, name, f, queries, keys, f.pick({1, 7, 16, 40}));
+}
+
+// Each is long along one axis, to cross the borders between blocks and to fill the scratch.
+void test_large_shapes(Suite& suite) {
+  Fixture f(0);
+  test_linear(suite, "with many rows", f, {2, 17, 15, 9, 0, 20});
+  test_linear(suite, "with many inputs", f, {1, 1, 13, 345, 330, 35});
+  test_linear(suite, "with more outputs than one task takes", f, {1, 1, 2, 321, 0, 3300});
+  test_conv(suite, "with many inputs", f, {2, 5, 7, 200, 135, 17}, Resize::none);
+  test_conv(suite, "with many inputs, upsampled", f, {1, 4, 3, 330, 0, 5}, Resize::up);
+  test_conv(suite, "with many squares", f, {1, 13, 101, 17, 0, 3}, Resize::none);
+  test_conv(suite, "that fills the scratch", f, {100, 1, 1, 320, 0, 2}, Resize::none);
+  test_conv(suite, "of many images", f, {250, 1, 1, 33, 0, 2}, Resize::down);
+  test_conv(suite, "of a wide image", f, {1, 13, 199, 3, 0, 5}, Resize::down);
+  test_copy(suite, "of many pixels", f, {2, 30, 31, 33, 7, 0});
+  test_group_stats(suite, "of every slice", f, 64 * kStatsSlices + 41);
+  test_attention(suite, "with many queries", f, 1100, 3, 5);
+  test_attention(suite, "with many keys", f, 3, 500, 80);
+  test_attention(suite, "with the widest head", f, 2, 97, kMaxHeadSize);
+}
+
+}  // namespace
+}  // namespace impasto
+
+int main(int argc, char** argv) {
+  impasto::Suite suite;
+  const int seeds = argc > 1 ? std::atoi(argv[1]) : 200;
+  for (int seed = 0; seed < seeds; ++seed) impasto::test_random_shapes(suite, unsigned(seed));
+  impasto::test_large_shapes(suite);
+  return suite.report();
+}

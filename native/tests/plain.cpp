@@ -1,0 +1,164 @@
+#include "plain.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace impasto::plain {
+namespace {
+
+double swish(double x, double slope) { return x / (1 + std::exp(-slope * x)); }
+double gelu(double x) { return x * std::erfc(-x / std::sqrt(2.0)) / 2; }
+
+Index channels_of(const Input& in) { return in.x_channels + in.tail_channels; }
+
+// The whole input after its prologue, before any upsampling.
+Result prologue(const Input& in) {
+  Result values;
+  const Index channels = channels_of(in), pixels = in.height * in.width;
+  for (Index pixel = 0; pixel < in.images * pixels; ++pixel) {
+    for (Index c = 0; c < channels; ++c) {
+      double x =
+          c < in.x_channels ? in.x[pixel * in.x_channels + c] : in.tail[pixel * in.tail_channels + c - in.x_channels];
+      if (in.affine)
+        x = x * in.affine[pixel / pixels * 2 * channels + c] + in.affine[(pixel / pixels * 2 + 1) * channels + c];
+      values.push_back(in.silu ? swish(x, 1) : x);
+    }
+  }
+  return values;
+}
+
+// `value(image, y, x, channel)` is the op's result before the bias.
+template <class Value>
+Result epilogue(const Output& out, Value value) {
+  Result results;
+  for (Index pixel = 0; pixel < out.images * out.height * out.width; ++pixel) {
+    const Index image = pixel / out.width / out.height;
+    const auto biased = [&](Index c) {
+      return value(image, pixel / out.width % out.height, pixel % out.width, c) + (out.bias ? out.bias[c] : 0);
+    };
+    for (Index c = 0; c < out.channels; ++c) {
+      double x = biased(c);
+      if (out.activation == Activation::silu) x = swish(x, 1);
+      if (out.activation == Activation::quick_gelu) x = swish(x, 1.702);
+      if (out.activation == Activation::gelu) x = gelu(x);
+      if (out.activation == Activation::geglu) x *= gelu(biased(out.channels + c));
+      if (out.image_bias) x += out.image_bias[image * out.image_bias_stride + c];
+      if (out.residual) x += out.residual[pixel * out.channels + c];
+      results.push_back(x);
+    }
+  }
+  return results;
+}
+
+const double* pixel_of(const Result& values, const Input& in, Index image, Index y, Index x) {
+  const Index scale = in.upsample ? 2 : 1;
+  return values.data() + ((image * in.height + y / scale) * in.width + x / scale) * channels_of(in);
+}
+
+struct Moments {
+  double mean, variance;
+};
+
+Moments moments(const Result& values) {
+  const double count = double(values.size()), mean = std::accumulate(values.begin(), values.end(), 0.0) / count;
+  double squares = 0;
+  for (const double x : values) squares += (x - mean) * (x - mean);
+  return {mean, squares / count};
+}
+
+}  // namespace
+
+Result evaluate(const Linear& op, const std::vector<float>& weights) {
+  const Result values = prologue(op.input);
+  const Index channels = channels_of(op.input);
+  return epilogue(op.output, [&](Index image, Index y, Index x, Index c) {
+    const double* row = pixel_of(values, op.input, image, y, x);
+    return std::inner_product(row, row + channels, weights.data() + c * channels, 0.0);
+  });
+}
+
+Result evaluate(const Conv& op, const std::vector<float>& weights) {
+  const Input& in = op.input;
+  const Result values = prologue(in);
+  const Index height = in.upsample ? op.output.height : in.height, width = in.upsample ? op.output.width : in.width;
+  return epilogue(op.output, [&](Index image, Index y, Index x, Index c) {
+    double sum = 0;
+    for (Index tap = 0; tap < 9; ++tap) {
+      const Index row = y * op.stride + tap / 3 - op.pad, column = x * op.stride + tap % 3 - op.pad;
+      if (row < 0 || row >= height || column < 0 || column >= width) continue;
+      const double* pixel = pixel_of(values, in, image, row, column);
+      const float* filter = weights.data() + c * channels_of(in) * 9 + tap;
+      for (Index i = 0; i < channels_of(in); ++i) sum += pixel[i] * filter[i * 9];
+    }
+    return sum;
+  });
+}
+
+Result evaluate(const Copy& op) {
+  const Result values = prologue(op.input);
+  return epilogue(op.output, [&](Index image, Index y, Index x, Index c) {
+    return pixel_of(values, op.input, image * op.input.images / op.output.images, y, x)[c];
+  });
+}
+
+Result evaluate(const GroupStats& op) {
+  const Result values = prologue(op.input);
+  const Index channels = channels_of(op.input), width = channels / op.groups;
+  Result affine(op.input.images * 2 * channels);
+  for (Index image = 0; image < op.input.images; ++image) {
+    const auto added = [&](Index c) { return op.image_bias ? op.image_bias[image * op.image_bias_stride + c] : 0; };
+    for (Index first = 0; first < channels; first += width) {
+      Result group;
+      for (Index pixel = 0; pixel < op.input.height * op.input.width; ++pixel) {
+        const double* row = pixel_of(values, op.input, image, 0, pixel);
+        for (Index c = first; c < first + width; ++c) group.push_back(row[c] + added(c));
+      }
+      const Moments stats = moments(group);
+      for (Index c = first; c < first + width; ++c) {
+        const double scale = op.gain[c] / std::sqrt(stats.variance + op.eps);
+        affine[image * 2 * channels + c] = scale;
+        affine[(image * 2 + 1) * channels + c] = op.bias[c] + (added(c) - stats.mean) * scale;
+      }
+    }
+  }
+  return affine;
+}
+
+Result evaluate(const LayerNorm& op) {
+  Result results;
+  for (Index index = 0; index < op.rows; ++index) {
+    const Result row(op.x + index * op.channels, op.x + (index + 1) * op.channels);
+    const Moments stats = moments(row);
+    for (Index c = 0; c < op.channels; ++c) {
+      results.push_back((row[c] - stats.mean) / std::sqrt(stats.variance + op.eps) * op.gain[c] + op.bias[c]);
+    }
+  }
+  return results;
+}
+
+Result evaluate(const Attention& op) {
+  Result results;
+  for (Index query = 0; query < op.images * op.queries; ++query) {
+    const Index first_key = query / op.queries * op.keys;
+    for (Index channel = 0; channel < op.heads * op.head_size; channel += op.head_size) {
+      Result shares(op.causal ? query % op.queries + 1 : op.keys), sums(op.head_size);
+      for (Index key = 0; key < Index(shares.size()); ++key) {
+        const float *q = op.q + query * op.q_stride + channel, *k = op.k + (first_key + key) * op.k_stride + channel;
+        for (Index i = 0; i < op.head_size; ++i) shares[key] += double(q[i]) * k[i];
+        shares[key] /= std::sqrt(double(op.head_size));
+      }
+      const double peak = *std::max_element(shares.begin(), shares.end());
+      for (double& share : shares) share = std::exp(share - peak);
+      for (Index key = 0; key < Index(shares.size()); ++key) {
+        const float* v = op.v + (first_key + key) * op.v_stride + channel;
+        for (Index i = 0; i < op.head_size; ++i) sums[i] += shares[key] * v[i];
+      }
+      const double mass = std::accumulate(shares.begin(), shares.end(), 0.0);
+      for (const double sum : sums) results.push_back(sum / mass);
+    }
+  }
+  return results;
+}
+
+}  // namespace impasto::plain

@@ -1,0 +1,20 @@
+// Every op as plain loops in double precision. They share nothing with the kernels but the ops' descriptions.
+#pragma once
+
+#include <vector>
+
+#include "ops.h"
+
+namespace impasto::plain {
+
+using Result = std::vector<double>;
+
+// `weights` is [outputs][inputs] or [outputs][inputs][3][3]; the op's own packed weights are not read.
+Result evaluate(const Linear& op, const std::vector<float>& weights);
+Result evaluate(const Conv& op, const std::vector<float>& weights);
+Result evaluate(const Copy& op);
+Result evaluate(const GroupStats& op);
+Result evaluate(const LayerNorm& op);
+Result evaluate(const Attention& op);
+
+}  // namespace impasto::plain

@@ -1,0 +1,91 @@
+"""Single ops against the reference back end, on every kernel, stored type and instruction set within reach."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from scipy import special
+from support.op_cases import KINDS, OP_LIMITS, op_error, random_op
+from support.running import random_inputs, random_tensors, run_graph
+
+from impasto.backends.cpu.backend import CpuBackend
+from impasto.errors import ModelError
+from impasto.graph import ops
+from impasto.graph.graph import Graph
+from impasto.graph.tensors import ArrayTensor
+from impasto.graph.values import Value, Weight
+
+STORED = (np.float16, np.float32, ml_dtypes.bfloat16)
+LIMIT = OP_LIMITS["f32"]
+
+
+def every_kernel(op):
+    modes = ("winograd", "direct", "im2col")
+    return sorted({kernel for mode in modes for kernel in CpuBackend(conv=mode).kernels(op, "f32")})
+
+
+def run_op(op, inputs, tensors=None, kernel=None):
+    choose = (lambda _: kernel) if kernel else None
+    return run_graph(CpuBackend(2), Graph((op,), {"out": op.out}), tensors, inputs, passes=False, kernel=choose)["out"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_op_suite(isa, kind):
+    backend = CpuBackend(2)
+    assert isa in backend.description
+    for seed in range(90):
+        op = random_op(kind, seed, backend)
+        for kernel in every_kernel(op):
+            assert op_error(backend, op, kernel, "f32", stored=STORED[seed % 3]) < LIMIT, (seed, kernel)
+
+
+@pytest.mark.parametrize("kind", ["group_norm", "layer_norm"])
+def test_norms_survive_a_large_mean(isa, kind):
+    """At a mean of 1000 deviations, a float32 sum of squares is off by some percent. Rounding alone gives 6e-5."""
+    backend = CpuBackend(2)
+    for seed in range(0, 40, 2):
+        assert op_error(backend, random_op(kind, seed, backend), "native", "f32", offset=1000.0) < 3e-4, seed
+
+
+def test_sharp_softmax(isa):
+    """Scores of several hundred, whose exponentials overflow float32."""
+    backend = CpuBackend(2)
+    for seed in range(20):
+        assert op_error(backend, random_op("attention", seed, backend), "native", "f32", scale=12.0) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("activation", "gate"),
+    [("silu", special.expit), ("quick_gelu", lambda x: special.expit(1.702 * x)), ("gelu", special.ndtr)],
+)
+def test_activations_over_the_whole_range(isa, activation, gate):
+    sizes = np.concatenate([np.linspace(0, 20, 4001), np.geomspace(1e-20, 1e20, 400)])
+    x = np.stack([sizes, -sizes]).astype(np.float32)
+    got = run_op(ops.Activate(out=Value("out", x.shape), x=Value("x", x.shape), activation=activation), {"x": x})
+    assert (np.abs(got - x * gate(x.astype(np.float64))) <= 5e-7 * np.abs(x)).all()
+
+
+@pytest.mark.parametrize("stored", [np.float16, ml_dtypes.bfloat16])
+def test_every_16_bit_weight_is_widened_exactly(isa, stored):
+    weights = np.arange(1 << 16, dtype=np.uint16).view(stored).reshape(-1, 1)
+    op = ops.Linear(out=Value("out", (1, 1 << 16)), x=Value("x", (1, 1)), weight=Weight(("w",), weights.shape))
+    got = run_op(op, {"x": np.ones((1, 1))}, {"w": ArrayTensor(weights)})
+    np.testing.assert_array_equal(got, weights.T.astype(np.float32))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_nan_reaches_the_result(isa, kind):
+    """A kernel that swallowed NaN would turn a broken checkpoint into a wrong picture, not an error."""
+    for seed in range(12):
+        op = random_op(kind, seed, CpuBackend(1))
+        graph = Graph((op,), {"out": op.out})
+        for field in {"x", "q", "k", "v"} & op.operands.keys():
+            inputs, value = random_inputs(graph), op.operands[field]
+            inputs[value.name].flat[value.start] = np.nan
+            for kernel in every_kernel(op):
+                assert np.isnan(run_op(op, inputs, random_tensors(graph), kernel)).any(), (seed, field, kernel)
+
+
+def test_a_head_too_wide_for_the_scratch_is_refused():
+    q = Value("q", (1, 2, 4096))
+    with pytest.raises(ModelError, match="4,096 channels per head"):
+        run_op(ops.Attention(out=Value("out", q.shape), q=q, k=q, v=q, heads=1), {"q": np.zeros(q.shape)})
