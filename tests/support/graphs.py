@@ -39,3 +39,20 @@ def random_graph(seed, steps=30):
                 y = g.attention(*(g.linear(f"{name}.{part}", x, channels) for part in "qkv"), heads=2)
         values.append(y)
     return g.graph(**{f"out{n}": value for n, value in enumerate([values[-1], *draw.sample(values[2:-1], 3)])})
+
+
+def normed_chain(images, height, width, channels, groups):
+    """Products that feed both kinds of norm, with every epilogue and a folded upsampler between them."""
+    g = Builder()
+    x, time = g.input("x", images, height, width, channels), g.input("time", images, channels)
+    h = g.add_image_bias(g.conv("first", x, channels), time)
+    h = g.add(x, g.conv("second", g.silu(g.group_norm("norm1", h, groups, 1e-5)), channels))
+    t = g.linear("in", h, channels)
+    t = g.add(t, g.linear("plain", g.linear("normed", g.layer_norm("norm2", t), channels), channels))
+    gated = g.activate(g.linear("gate", g.layer_norm("norm3", t), 2 * channels), "geglu")
+    both = g.concat(g.add(h, g.linear("out", gated, channels)), g.linear("side", x, 2 * channels))
+    h = g.add(
+        g.linear("shortcut", both, channels), g.conv("third", g.group_norm("norm4", both, groups, 1e-5), channels)
+    )
+    h = g.conv("larger", g.upsample(h, 2 * height, 2 * width), channels)
+    return g.graph(out=g.conv("smaller", g.group_norm("norm5", h, groups, 1e-5), channels, stride=2))

@@ -125,12 +125,12 @@ KINDS = {
 }
 
 
-def random_op(kind, seed, accepts):
+def random_op(kind, seed, backend, precision="f32"):
     """An op of this kind that the back end accepts. Even seeds have channel counts that are multiples of 8."""
     rng = random.Random(f"{kind} {seed}")
     while True:
         op = KINDS[kind](rng, _ODD_WIDTHS if seed % 2 else _EVEN_WIDTHS, lambda field: rng.random() < 0.4)
-        if accepts(op):
+        if backend.accepts(op, precision):
             return op
 
 

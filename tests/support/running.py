@@ -40,7 +40,7 @@ def random_inputs(graph, seed=0):
 def run_graph(backend, graph, tensors, inputs, precision="f32", *, passes=True, kernel=None):
     """The graph's outputs by name. `kernel(op)` picks a kernel; the default is the back end's."""
     if passes:
-        graph = optimise(graph, backend.accepts)
+        graph = optimise(graph, lambda op: backend.accepts(op, precision))
 
     def choose(op):
         name = kernel(op) if kernel else backend.kernels(op, precision)[0]

@@ -65,7 +65,7 @@ class Backend(ABC):
     # Planning. None of it allocates or touches the device.
 
     @abstractmethod
-    def accepts(self, op: Op) -> bool:
+    def accepts(self, op: Op, precision: Precision) -> bool:
         """Whether there is a kernel for an op with these fused fields. An op with none must be accepted."""
 
     @abstractmethod

@@ -85,6 +85,9 @@ class Linear(Op):
     x: Value
     weight: Weight
     bias: Weight | None = None
+    norm_gain: Weight | None = None  # fused, with the next two: a layer norm of x, which carries its row moments
+    norm_bias: Weight | None = None
+    norm_eps: float = 0.0
     tail: Value | None = None  # fused, as in Conv
     affine: Value | None = None  # fused, as in Conv
     silu: bool = False  # fused, as in Conv

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 from impasto.graph.graph import Graph
 from impasto.graph.ops import Op
-from impasto.graph.values import Precision, Value
-
-ALIGNMENT = 256  # what cuBLASLt and cuDNN ask for; a multiple of every CPU's cache line
+from impasto.graph.values import Precision, Value, aligned
 
 
 @dataclass(frozen=True)
@@ -76,13 +74,13 @@ def make_plan(
     offsets, floor = {}, 0
     for port in ports:
         offsets[port] = floor
-        floor += _aligned(port.nbytes(precision))
+        floor += aligned(port.nbytes(precision))
 
     routines = {}
     for name, graph in graphs.items():
         homes = _lifetimes(graph, precision, set(ports))
         choices = [choose(op) for op in graph.ops]
-        scratch = [Buffer(f"{op.name} scratch", _aligned(choices[i][1]), i, i) for i, op in enumerate(graph.ops)]
+        scratch = [Buffer(f"{op.name} scratch", aligned(choices[i][1]), i, i) for i, op in enumerate(graph.ops)]
         buffers = [*{id(home): home for home in homes.values()}.values(), *(s for s in scratch if s.nbytes)]
         _place(buffers, floor)
         offsets.update({value: home.offset for value, home in homes.items()})
@@ -90,12 +88,8 @@ def make_plan(
         routines[name] = Routine(tuple(calls), tuple(buffers))
 
     end = max((buffer.end for routine in routines.values() for buffer in routine.buffers), default=floor)
-    hoisted = sum(_aligned(port.nbytes(precision)) for port in ports if port in conditioning)
+    hoisted = sum(aligned(port.nbytes(precision)) for port in ports if port in conditioning)
     return Plan(precision, routines, offsets, ports, hoisted, end)
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def _lifetimes(graph: Graph, precision: Precision, ports: set[Value]) -> dict[Value, Buffer]:
@@ -113,8 +107,9 @@ def _lifetimes(graph: Graph, precision: Precision, ports: set[Value]) -> dict[Va
             and sum(value.root is donor for value in op.operands.values()) == 1
         ):
             home = homes[donor]
+            home.nbytes = max(home.nbytes, aligned(op.out.nbytes(precision)))
         else:
-            home = Buffer(op.name, _aligned(op.out.nbytes(precision)), index, index)
+            home = Buffer(op.name, aligned(op.out.nbytes(precision)), index, index)
         home.last = last_read.get(op.out, index)
         homes[op.out] = home
     return homes

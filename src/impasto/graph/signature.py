@@ -17,7 +17,7 @@ def signature(op: Op) -> Signature:
     words = [type(op).__name__.lower()]
     for field, setting in vars(op).items():
         if isinstance(setting, Value):
-            words.append(f"{field}={setting.channels}")
+            words.append(f"{field}={setting.channels}{'+' + setting.moments if setting.moments else ''}")
         elif isinstance(setting, Weight) or setting is True:
             words.append(field)
         elif setting and not isinstance(setting, float):

@@ -8,6 +8,12 @@ from typing import Literal
 
 Precision = Literal["f32", "f16", "bf16"]
 ITEM_BYTES: dict[Precision, int] = {"f32": 4, "f16": 2, "bf16": 2}
+MOMENT_RUN = 64
+ALIGNMENT = 256  # what cuBLASLt and cuDNN ask for; a multiple of every CPU's cache line
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +21,12 @@ class Value:
     """An activation, [images, ..., channels], with channels last in memory. Compared by identity.
 
     A view is a run of another value's channels, from `start`. It owns no memory, and its rows lie `stride` apart.
+
+    With `moments`, whatever writes the value also leaves float32 pairs of (sum, sum of squares) behind it, which spare
+    a norm one pass over the data. For "channel" they are [rows / MOMENT_RUN, channels / 2]: per pair of channels, the
+    sums of an image's entries are the sums over that image. For "row" they are [rows, ceil(channels / MOMENT_RUN)], and
+    a row's entries add up to the row's sums. Raw sums lose digits to a large mean, but far fewer than 16-bit storage of
+    the value itself does, so only that gets them.
     """
 
     name: str
@@ -22,6 +34,7 @@ class Value:
     float32: bool = False  # statistics stay in float32 at every precision
     base: Value | None = None
     start: int = 0
+    moments: Literal["channel", "row"] | None = None
 
     @property
     def images(self) -> int:
@@ -48,8 +61,18 @@ class Value:
     def item_bytes(self, precision: Precision) -> int:
         return 4 if self.float32 else ITEM_BYTES[precision]
 
-    def nbytes(self, precision: Precision) -> int:
+    def data_bytes(self, precision: Precision) -> int:
         return self.rows * self.channels * self.item_bytes(precision)
+
+    @property
+    def moment_bytes(self) -> int:
+        if self.moments == "channel":
+            return self.rows // MOMENT_RUN * self.channels * 4
+        return self.rows * -(-self.channels // MOMENT_RUN) * 8 if self.moments else 0
+
+    def nbytes(self, precision: Precision) -> int:
+        data = self.data_bytes(precision)
+        return aligned(data) + self.moment_bytes if self.moments else data
 
     def view(self, start: int, channels: int) -> Value:
         return Value(self.name, (*self.shape[:-1], channels), self.float32, self.root, self.start + start)

@@ -6,13 +6,13 @@ from impasto.graph.values import Value
 
 def res_block(g: Builder, x: Value, time: Value | None, channels: int, groups: int, eps: float) -> Value:
     """x: [images, height, width, c]; time: [images, t]."""
+    # The shortcut comes first, so that the norm is x's last reader and may overwrite it.
+    shortcut = x if x.channels == channels else g.linear("conv_shortcut", x, channels)
     h = g.conv("conv1", g.silu(g.group_norm("norm1", x, groups, eps)), channels)
     if time is not None:
         h = g.add_image_bias(h, g.linear("time_emb_proj", g.silu(time), channels))
-    if x.channels != channels:
-        x = g.linear("conv_shortcut", x, channels)
     h = g.conv("conv2", g.silu(g.group_norm("norm2", h, groups, eps)), channels)
-    return g.add(x, h)
+    return g.add(shortcut, h)
 
 
 def attention(g: Builder, x: Value, source: Value, heads: int, *, bias: bool = False) -> Value:

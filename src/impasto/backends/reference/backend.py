@@ -63,8 +63,8 @@ class ReferenceBackend(Backend):
     def __init__(self) -> None:
         self._arena = np.empty(0, np.uint8)
 
-    def accepts(self, op: Op) -> bool:
-        return True
+    def accepts(self, op: Op, precision: Precision) -> bool:
+        return not op.out.moments
 
     def kernels(self, op: Op, precision: Precision) -> Sequence[str]:
         return ("numpy",)

@@ -26,9 +26,7 @@ def evaluate(op: ops.Op, given: Mapping[str, Tensor]) -> Tensor:
             out = _scale_and_shift(_joined(given), _group_affine(op, given)).astype(np.float32)
             return _activate(out, "silu") if op.silu else out
         case ops.LayerNorm():
-            centred = given["x"] - given["x"].mean(-1, keepdims=True)
-            normed: Tensor = centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + op.eps)
-            return _epilogue(normed * given["gain"], given)
+            return _layer_norm(given["x"], given["gain"], given["bias"], op.eps)
         case ops.Attention():
             return _attend(op, given)
         case ops.Activate():
@@ -69,6 +67,8 @@ def _enlarge(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _prologue(op: ops.Conv | ops.Linear, given: Mapping[str, Tensor]) -> Tensor:
     x = _joined(given)
+    if isinstance(op, ops.Linear) and op.norm_gain:
+        x = _layer_norm(x, given["norm_gain"], given["norm_bias"], op.norm_eps)
     if op.affine:
         x = _scale_and_shift(x, given["affine"])
     return _activate(x, "silu") if op.silu else x
@@ -93,6 +93,11 @@ def _convolve(op: ops.Conv, x: Tensor, weight: Tensor) -> Tensor:
     for dy, dx in np.ndindex(3, 3):
         out += _product(x[:, dy :: op.stride, dx :: op.stride][:, :height, :width], weight[:, :, dy, dx])
     return out
+
+
+def _layer_norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
+    centred = x - x.mean(-1, keepdims=True)
+    return np.asarray(centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + eps) * gain + bias)
 
 
 def _group_affine(op: ops.GroupOp, given: Mapping[str, Tensor]) -> Tensor:

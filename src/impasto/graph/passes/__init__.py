@@ -3,6 +3,7 @@
 from impasto.graph.graph import Graph
 from impasto.graph.passes.fuse import Accepts, fuse
 from impasto.graph.passes.merge import merge_duplicates, merge_linears
+from impasto.graph.passes.moments import carry_moments
 from impasto.graph.passes.share import delay_repeats
 
 
@@ -10,8 +11,9 @@ def optimise(graph: Graph, accepts: Accepts, *, hoisted: bool = True) -> Graph:
     """Run the passes in order.
 
     Duplicates go first, so that sibling linears are seen to share their input. Merging comes before the repeats are
-    delayed, so that a merged result is repeated once. Fusion comes last because it hides the ops the others match.
+    delayed, so that a merged result is repeated once. Fusion comes late because it hides the ops the others match,
+    and moments last, when it is known which op writes each value.
     Without `hoisted`, only linears of one layer are merged: a wider merge keeps its result alive all through the step.
     """
     graph = merge_linears(merge_duplicates(graph), across_layers=hoisted)
-    return fuse(delay_repeats(graph), accepts)
+    return carry_moments(fuse(delay_repeats(graph), accepts), accepts)

@@ -1,0 +1,28 @@
+"""NVIDIA cards. torch provides memory, streams and CUDA graphs; the kernels are in the three subpackages."""
+
+from impasto.backends.base import Backend
+from impasto.errors import DeviceError
+
+INSTALL = "pip install '.[cuda]' in Impasto's folder"
+
+
+def missing() -> str | None:
+    """Why there is no CUDA here and what to do about it, or None if there is."""
+    try:
+        import torch
+    except (ImportError, OSError):
+        return f"PyTorch is not installed or does not load. Run {INSTALL}."
+    if torch.version.cuda is None:
+        return f"PyTorch {torch.__version__} was built without CUDA. Install a CUDA build: see pytorch.org/get-started."
+    if not torch.cuda.is_available():
+        return f"PyTorch finds no card. Check that nvidia-smi shows one, with a driver for CUDA {torch.version.cuda}."
+    return None
+
+
+def open_cuda(index: int) -> Backend:
+    if reason := missing():
+        raise DeviceError(f"CUDA is not available. {reason} Or pass --device cpu.")
+    from impasto.backends.cuda.backend import CudaBackend
+    from impasto.backends.cuda.card import find_card
+
+    return CudaBackend(find_card(index))

@@ -1,0 +1,181 @@
+"""The cuda back end."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from impasto.backends.base import Array, Backend, Program, Weights
+from impasto.backends.cuda import catalogue, timing
+from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.kernel import Kernel, Launch, Site
+from impasto.backends.cuda.launching import capture, compile_all
+from impasto.backends.cuda.packing import CudaWeights, Packing
+from impasto.backends.cuda.program import CudaProgram
+from impasto.errors import DeviceError
+from impasto.graph.ops import Op
+from impasto.graph.plan import Plan
+from impasto.graph.signature import Signature, signature
+from impasto.graph.tensors import Tensors
+from impasto.graph.values import Precision
+
+KERNEL_VERSION = 1  # raise it when kernels change enough that old timings mislead
+_MOST_REMEMBERED_OPS = 4096
+
+
+class CudaBackend(Backend):
+    def __init__(self, card: Card) -> None:
+        self.card, self.device = card, str(card.device)
+        self.description = f"{card.name}, compute capability {card.capability[0]}.{card.capability[1]}"
+        self.fingerprint = f"cuda {card.name}, kernels {KERNEL_VERSION}"
+        self.precisions = ("f16", "bf16", "f32") if card.capability >= (8, 0) else ("f16", "f32")
+        self._arena = torch.empty(0, dtype=torch.uint8)
+        self._notes = card.shortcomings()
+        self._failed: set[str] = set()
+        self._candidates: dict[tuple[Signature, Precision], dict[str, Kernel]] = {}
+
+    def accepts(self, op: Op, precision: Precision) -> bool:
+        return catalogue.accepts(op, precision, self.card)
+
+    def kernels(self, op: Op, precision: Precision) -> Sequence[str]:
+        return list(self._kernels(op, precision))
+
+    def scratch_bytes(self, op: Op, kernel: str, precision: Precision) -> int:
+        return self._kernels(op, precision)[kernel].scratch_bytes
+
+    def weights_bytes(self, ops: Iterable[Op], precision: Precision, tensors: Tensors | None) -> int:
+        return sum(packing.nbytes(precision) for packing in set(map(Packing.of, ops)))
+
+    def free_bytes(self) -> int | None:
+        device = self.card.device
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+
+    @property
+    def reserve_bytes(self) -> int:
+        return (256 << 20) + self.card.processors * (4 << 20)  # the context keeps a stack for every possible thread
+
+    @property
+    def arena_bytes(self) -> int:
+        return self._arena.nbytes
+
+    def resize_arena(self, nbytes: int) -> None:
+        self._arena = torch.empty(0, dtype=torch.uint8)
+        torch.cuda.empty_cache()
+        self._arena = torch.zeros(nbytes, dtype=torch.uint8, device=self.card.device)
+
+    def load(self, tensors: Tensors, precision: Precision) -> Weights:
+        return CudaWeights(tensors, precision, self.card.device)
+
+    def bind(self, plan: Plan, weights: Weights) -> Program:
+        assert isinstance(weights, CudaWeights)
+        weights.pack(call.op for call in plan.calls())
+        program = CudaProgram(plan, weights, self._arena, self.card)
+        sites = {name: list(zip(program.sites(name), r.calls, strict=True)) for name, r in plan.routines.items()}
+        drafts = {
+            name: [list(self._kernels(site.op, plan.precision)[call.kernel].launches(site)) for site, call in pairs]
+            for name, pairs in sites.items()
+        }
+        self._compile_launches(launch for routine in drafts.values() for draft in routine for launch in draft)
+        for name, pairs in sites.items():
+            launches = [
+                launch
+                for (site, call), draft in zip(pairs, drafts[name], strict=True)
+                for launch in self._tried(draft, call.kernel, site, plan.precision)
+            ]
+            program.held.append(launches)
+            program.replays[name] = self._replay(launches)
+        return program
+
+    def upload(self, array: NDArray[np.float32]) -> Array:
+        # Through pinned memory, because a plain copy would wait for all the work before it.
+        pinned = torch.empty(array.shape, dtype=torch.float32, pin_memory=True)
+        pinned.numpy()[...] = array
+        return pinned.to(self.card.device, non_blocking=True)
+
+    def download(self, array: Array) -> NDArray[np.float32]:
+        return np.asarray(array.cpu().numpy())
+
+    def download_pixels(self, array: Array) -> NDArray[np.uint8] | None:
+        pixels = (array * 127.5 + 127.5).clamp_(0, 255).round_().to(torch.uint8)
+        return np.asarray(pixels.cpu().numpy()) if array.isfinite().all() else None
+
+    def fence(self) -> Callable[[], None]:
+        event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        event.record()
+        return event.synchronize
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with torch.cuda.device(self.card.device), torch.cuda.stream(self._stream), torch.no_grad():
+                yield
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+                raise MemoryError(str(error).splitlines()[0]) from error
+            raise
+
+    def compile(self, work: Iterable[tuple[Op, str]], precision: Precision) -> None:
+        launches = []
+        for op, name in work:
+            kernel = self._kernels(op, precision)[name]
+            launches += kernel.launches(timing.empty_site(op, precision, self.card, kernel.scratch_bytes))
+        self._compile_launches(launches)
+
+    def measure(self, op: Op, kernels: Sequence[str], precision: Precision) -> Mapping[str, float]:
+        return timing.measure(op, [self._kernels(op, precision)[name] for name in kernels], precision, self.card)
+
+    def take_notes(self) -> list[str]:
+        notes, self._notes = self._notes, []
+        return notes
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.card.device)  # type: ignore[no-untyped-call]
+
+    def _kernels(self, op: Op, precision: Precision) -> dict[str, Kernel]:
+        key = (signature(op), precision)
+        if key not in self._candidates:
+            if len(self._candidates) >= _MOST_REMEMBERED_OPS:
+                self._candidates.clear()
+            self._candidates[key] = {kernel.name: kernel for kernel in catalogue.candidates(op, precision, self.card)}
+        return self._candidates[key]
+
+    def _compile_launches(self, launches: Iterable[Launch]) -> None:
+        compile_all(launches, self.card)
+
+    def _replay(self, launches: list[Launch]) -> Callable[[], None]:
+        return capture(launches).replay if launches else lambda: None
+
+    def _tried(self, draft: list[Launch], chosen: str, site: Site[Op], precision: Precision) -> list[Launch]:
+        """Run an op's launches once, which loads their code. If that fails, the next source of kernels takes over."""
+        sources: dict[str, Kernel] = {}
+        for kernel in (*self._kernels(site.op, precision).values(), catalogue.last_resort(site.op, precision)):
+            sources.setdefault(_source(kernel.name), kernel)
+        stand_ins = [kernel for source, kernel in sources.items() if source != _source(chosen)]
+        while True:
+            try:
+                for launch in draft:
+                    launch()
+                return draft
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # compilers and libraries raise types of their own
+                failure = f"{chosen} failed for {site.op.name} ({(str(error).strip() or repr(error)).splitlines()[-1]})"
+                if not stand_ins:
+                    raise DeviceError(f"Kernel {failure}, and no other can run it. Try --device cpu.") from error
+                kernel = stand_ins.pop(0)
+                if _source(chosen) not in self._failed:
+                    self._failed.add(_source(chosen))
+                    self._notes.append(f"Kernel {failure}; {kernel.name} takes over, which may be slower.")
+                if kernel.scratch_bytes > site.scratch.nbytes:
+                    site = replace(site, scratch=site.scratch.new_empty(kernel.scratch_bytes))
+                chosen, draft = kernel.name, list(kernel.launches(site))
+
+
+def _source(kernel: str) -> str:
+    return kernel.partition(" ")[0]

@@ -1,0 +1,52 @@
+"""What a card can do, and which sources of kernels are installed for it."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+
+from impasto.backends.cuda import INSTALL
+from impasto.backends.cuda.shared_objects import find_library
+from impasto.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class Card:
+    device: torch.device
+    name: str
+    capability: tuple[int, int]
+    processors: int
+    triton: bool
+    cudnn: bool
+    cublas: bool
+    hopper: bool  # whether our wgmma kernels are used
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start while the one before it drains (programmatic dependent launch)."""
+        return self.capability >= (9, 0)
+
+    def shortcomings(self) -> list[str]:
+        if self.capability < (8, 0):
+            return [f"{self.name} is older than the RTX 30 series, so slower library kernels stand in for Impasto's."]
+        absent = [name for name, found in (("Triton", self.triton), ("cuDNN's front end", self.cudnn)) if not found]
+        return [f"{name} is not installed, so slower kernels stand in. Run {INSTALL}." for name in absent]
+
+
+def find_card(index: int) -> Card:
+    count = torch.cuda.device_count()
+    if index >= count:
+        raise DeviceError(f"There is no cuda:{index}. Choose from: {', '.join(f'cuda:{i}' for i in range(count))}.")
+    found = torch.cuda.get_device_properties(index)
+    capability = (found.major, found.minor)
+    triton = capability >= (8, 0) and find_spec("triton") is not None
+    return Card(
+        device=torch.device("cuda", index),
+        name=found.name,
+        capability=capability,
+        processors=found.multi_processor_count,
+        triton=triton,
+        cudnn=find_spec("cudnn") is not None,
+        cublas=find_library("cublasLt") is not None,
+        hopper=triton and capability == (9, 0) and find_library("nvrtc") is not None,
+    )

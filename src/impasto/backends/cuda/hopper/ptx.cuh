@@ -1,0 +1,128 @@
+// Hopper's instructions as functions. NVRTC has no headers, so 16-bit numbers are handled as pairs in a uint32.
+// The includer defines BF16 as 0 or 1.
+#pragma once
+
+using uint16 = unsigned short;
+using uint32 = unsigned int;
+using int64 = long long;
+using uint64 = unsigned long long;
+
+#define INLINE __device__ __forceinline__
+
+struct alignas(64) TensorMap {
+  uint64 opaque[16];
+};
+
+INLINE uint32 pack(float low, float high) {
+  uint32 pair;
+  if (BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+INLINE float2 unpack(uint32 pair) {
+  if (BF16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  float2 both;
+  asm("{.reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+      : "=f"(both.x), "=f"(both.y) : "r"(pair));
+  return both;
+}
+
+// Programmatic dependent launch: nothing in the arena may be touched before this returns.
+INLINE void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+INLINE uint32 cluster_rank() {
+  uint32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+INLINE uint32 in_block(uint32 address, uint32 rank) {
+  uint32 remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+  return remote;
+}
+
+INLINE void cluster_sync() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+INLINE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+INLINE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+INLINE void barrier_init(uint32 barrier, uint32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+INLINE void barrier_expect(uint32 barrier, uint32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// `barrier` is an address in the cluster's window, which includes this block's own addresses.
+INLINE void barrier_arrive(uint32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+INLINE void barrier_wait(uint32 barrier, uint32 parity) {
+  asm volatile(
+      "{.reg .pred done;\n"
+      "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra AGAIN;}" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+INLINE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+INLINE void copy_tile(uint32 to, const TensorMap& map, uint32 barrier, int column, int row) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(column), "r"(row) : "memory");
+}
+
+// The tile arrives at the same address in both blocks of a pair, and counts towards each one's barrier.
+INLINE void copy_tile_to_pair(uint32 to, const TensorMap& map, uint32 barrier, int column, int row) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%3, %4}], [%2], %5;"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(column), "r"(row), "h"(uint16(3)) : "memory");
+}
+
+// Consecutive output pixels' inputs for one tap, starting at the window whose corner is (left, top). Padding is zeros.
+INLINE void copy_pixels(uint32 to, const TensorMap& map, uint32 barrier, int channel, int left, int top, int image,
+                        uint16 across, uint16 down) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(channel), "r"(left), "r"(top), "r"(image), "h"(across), "h"(down)
+               : "memory");
+}
+
+// Describes rows of 128 bytes with the 128-byte swizzle to wgmma. Adding 2 moves on by 16 elements.
+INLINE uint64 operand_at(uint32 address) {
+  return uint64((address & 0x3ffff) >> 4) | uint64(1) << 16 | uint64(1024 >> 4) << 32 | uint64(1) << 62;
+}
+
+INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving uses of an accumulator across the asynchronous instructions.
+INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+INLINE void store_fragment(uint32 address, uint32 upper, uint32 lower) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(upper), "r"(lower) : "memory");
+}
+
+INLINE void load_fragment(uint32 address, uint32& upper, uint32& lower) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(upper), "=r"(lower) : "r"(address) : "memory");
+}
+
+INLINE void store_remote(uint32 address, const float* four) {
+  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
+}
+
+INLINE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}

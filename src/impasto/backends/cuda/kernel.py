@@ -1,0 +1,100 @@
+"""What all sources of kernels have in common."""
+
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from impasto.backends.cuda.card import Card
+from impasto.graph.ops import Op
+from impasto.graph.values import Precision, Value, aligned
+
+DTYPES: dict[Precision, torch.dtype] = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+OpT = TypeVar("OpT", bound=Op, covariant=True)
+
+Launch = Callable[[], object]  # starts work on the current stream, with every address already fixed
+
+
+class CompiledLaunch:
+    """A launch that has to be compiled first. Compiling many at once uses all the host's cores."""
+
+    binary: object = None  # set by `compile`; the same object for launches that share their code
+
+    def compile(self, pool: Executor) -> None:
+        """Start compiling. A failure shows when the launch is called."""
+        raise NotImplementedError
+
+    def load(self) -> None:
+        """Called from a pool's thread once compiling has ended."""
+
+    def __call__(self) -> None:
+        raise NotImplementedError
+
+
+class Deferred:
+    """A library's launch, which is planned at its first call. Planning is slow, and holds for one shape only."""
+
+    def __init__(self, plan: Callable[..., Launch], *arguments: object, **options: object) -> None:
+        self._launch = cache(partial(plan, *arguments, **options))
+
+    def __call__(self) -> None:
+        self._launch()()
+
+
+@dataclass(frozen=True)
+class Site(Generic[OpT]):
+    """An op and the memory it works on."""
+
+    op: OpT
+    card: Card
+    # By field name: `out`, operands and packed weights. The moments that field f carries are under "f.moments".
+    tensors: Mapping[str, torch.Tensor]
+    scratch: torch.Tensor
+    upcoming: torch.Tensor | None = None  # the next op's matrix, which a kernel may pull into the cache
+
+    def __getitem__(self, field: str) -> torch.Tensor:
+        return self.tensors[field]
+
+    def get(self, field: str) -> torch.Tensor | None:
+        return self.tensors.get(field)
+
+    def address(self, field: str) -> int:
+        return self.tensors[field].data_ptr() if field in self.tensors else 0
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensors["out"].dtype
+
+    def carve(self, dtype: torch.dtype, *shape: int) -> tuple[torch.Tensor, "Site[OpT]"]:
+        """A tensor from the front of the scratch, and the site with the rest."""
+        nbytes = torch.Size(shape).numel() * dtype.itemsize
+        return self.scratch[:nbytes].view(dtype).view(shape), replace(self, scratch=self.scratch[aligned(nbytes) :])
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    launches: Callable[[Site[Any]], Iterable[Launch]]
+    scratch_bytes: int = 0
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def tensors_at(memory: torch.Tensor, offset: int, value: Value, precision: Precision) -> dict[str, torch.Tensor]:
+    """A value whose root lies at `offset`, under "", and any moments that it carries, under ".moments"."""
+    root = value.root
+    end = offset + root.data_bytes(precision)
+    whole = memory[offset:end].view(torch.float32 if value.float32 else DTYPES[precision]).view(root.shape)
+    found = {"": whole.narrow(-1, value.start, value.channels) if value.base else whole}
+    if root.moments:
+        found[".moments"] = memory[aligned(end) : aligned(end) + root.moment_bytes].view(torch.float32)
+    return found

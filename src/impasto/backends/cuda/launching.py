@@ -1,0 +1,40 @@
+"""Compiling many launches at once, and capturing them as a CUDA graph."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import torch
+
+from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.kernel import CompiledLaunch, Launch
+
+
+def compile_all(launches: Iterable[Launch], card: Card) -> None:
+    """Failures are left for the first call of each launch to raise."""
+    pending = [launch for launch in launches if isinstance(launch, CompiledLaunch)]
+    if not pending:
+        return
+    import triton
+
+    workers = min(16, os.cpu_count() or 1)
+    with ThreadPoolExecutor(workers, initializer=torch.cuda.set_device, initargs=(card.device,)) as pool:
+        with triton.AsyncCompileMode(pool, ignore_errors=True):
+            for launch in pending:
+                with suppress(Exception):
+                    launch.compile(pool)
+        distinct = {launch.binary: launch for launch in pending}
+        list(pool.map(lambda launch: launch.load(), distinct.values()))
+
+
+def capture(launches: Iterable[Launch], pool: tuple[int, int] | None = None) -> torch.cuda.CUDAGraph:
+    """On the current stream. torch.cuda.graph would also collect garbage and empty the cache, which takes longer."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+    try:
+        for launch in launches:
+            launch()
+    finally:
+        graph.capture_end()
+    return graph

@@ -1,0 +1,165 @@
+"""Convolution and attention through cuDNN's graph API, which takes our buffers and lets a plan be stored."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from impasto._files import home, write_atomically
+from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.kernel import Deferred, Kernel, Launch, Site
+from impasto.backends.cuda.library import workspace_bytes
+from impasto.graph.ops import Attention, Conv
+from impasto.graph.values import Precision
+
+_CONV_CHOICES = 3
+_MOST_REMEMBERED = 512
+_Operands = dict[str, torch.Tensor]
+_Describe = Callable[[Any, dict[str, Any]], Any]  # adds the op to a graph, given its tensors; returns the result
+
+_plans: dict[str, Any] = {}
+
+
+def conv_kernels(op: Conv, precision: Precision) -> list[Kernel]:
+    if precision == "f32" or op.upsample or op.tail or op.x.channels % 8 or op.out.channels % 8:
+        return []
+    room = workspace_bytes(op.out.rows * op.out.channels)
+    return [Kernel(f"cudnn {rank}", partial(_conv_launches, rank), room) for rank in range(_CONV_CHOICES)]
+
+
+def attention_kernels(op: Attention, precision: Precision) -> list[Kernel]:
+    """Each new shape costs cuDNN a compilation, so it is asked only for the long sequences on which it can win."""
+    layout = (op.head_size, *(number for value in (op.q, op.k, op.v) for number in (value.start, value.stride)))
+    if precision == "f32" or op.causal or op.keys < 1024 or op.head_size > 128 or any(n % 8 for n in layout):
+        return []
+    return [Kernel("cudnn", _attention_launches, 1 << 20)]
+
+
+def _conv_launches(rank: int, site: Site[Conv]) -> Iterator[Launch]:
+    op = site.op
+    operands = {
+        name: site[name].permute(0, 3, 1, 2) for name in ("x", "weight", "residual", "out") if name in site.tensors
+    }
+    operands["bias"] = site["bias"].view(1, 1, 1, -1).permute(0, 3, 1, 2)
+
+    def describe(graph: Any, t: dict[str, Any]) -> Any:
+        sizes = {"pre_padding": [op.pad] * 2, "post_padding": [1, 1], "stride": [op.stride] * 2, "dilation": [1, 1]}
+        result = graph.conv_fprop(image=t["x"], weight=t["weight"], **sizes)
+        if op.residual:  # in this order it is the pattern that cuDNN has ready-made kernels for
+            result = graph.add(a=result, b=t["residual"])
+        return graph.bias(input=result, bias=t["bias"])
+
+    yield Deferred(_launch, site, operands, describe, f"conv {op.stride} {op.pad}", rank, compiled=False)
+
+
+def _attention_launches(site: Site[Attention]) -> Iterator[Launch]:
+    op = site.op
+
+    def by_head(name: str) -> torch.Tensor:
+        tokens, stride = op.keys if name in "kv" else op.queries, getattr(op, name).stride
+        return site[name].as_strided(
+            (op.q.images, op.heads, tokens, op.head_size), (tokens * stride, op.head_size, stride, 1)
+        )
+
+    def describe(graph: Any, t: dict[str, Any]) -> Any:
+        return graph.sdpa(q=t["q"], k=t["k"], v=t["v"], attn_scale=op.head_size**-0.5, generate_stats=False)[0]
+
+    yield Deferred(
+        _launch, site, {name: by_head(name) for name in ("q", "k", "v", "out")}, describe, "attention", 0, compiled=True
+    )
+
+
+@cache
+def _handle(card: Card) -> int:
+    import cudnn
+
+    return int(cudnn.create_handle())
+
+
+def _launch(
+    site: Site[Any], operands: _Operands, describe: _Describe, what: str, rank: int, *, compiled: bool
+) -> Launch:
+    import cudnn
+
+    handle, room = _handle(site.card), site.scratch.nbytes
+    layout = [(name, tuple(t.shape), t.stride(), t.dtype) for name, t in operands.items()]
+    identity = (
+        what,
+        rank,
+        room,
+        layout,
+        site.card.name,
+        site.card.processors,
+        cudnn.backend_version(),
+        cudnn.__version__,
+    )
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
+    if key not in _plans:
+        if len(_plans) >= _MOST_REMEMBERED:
+            del _plans[next(iter(_plans))]
+        build = partial(_build, handle, operands, describe, rank, room, compiled)
+        _plans[key] = _remembered(key, handle, build) if compiled else build()
+    graph, workspace = _plans[key], site.scratch.data_ptr()
+    addresses = {uid: tensor.data_ptr() for uid, tensor in enumerate(operands.values(), 1)}
+
+    def launch() -> None:
+        cudnn.set_stream(handle=handle, stream=torch.cuda.current_stream().cuda_stream)
+        graph.execute(addresses, workspace, handle=handle)
+
+    return launch
+
+
+def _remembered(key: str, handle: int, build: Callable[[], Any]) -> Any:
+    import cudnn
+
+    path = home() / "kernels" / f"{key}.cudnn"
+    with suppress(OSError, RuntimeError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            graph = cudnn.pygraph(handle=handle)
+            graph.deserialize(handle, list(stored[32:]))
+            return graph
+    graph = build()
+    with suppress(OSError, RuntimeError):
+        data = bytes(graph.serialize())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, hashlib.sha256(data).digest() + data)
+    return graph
+
+
+def _build(handle: int, operands: _Operands, describe: _Describe, rank: int, room: int, compiled: bool) -> Any:
+    """The plan is the `rank`th, from 0, of those in cuDNN's order that repeat exactly and fit the workspace."""
+    import cudnn
+
+    kinds, notes = cudnn.data_type, cudnn.numerical_note
+    kind = kinds.HALF if operands["out"].dtype == torch.float16 else kinds.BFLOAT16
+    graph = cudnn.pygraph(
+        io_data_type=kind, intermediate_data_type=kinds.FLOAT, compute_data_type=kinds.FLOAT, handle=handle
+    )
+    uids = {name: uid for uid, name in enumerate(operands, 1)}
+    inputs = {
+        name: graph.tensor(dim=list(t.shape), stride=list(t.stride()), data_type=kind, name=name, uid=uids[name])
+        for name, t in operands.items()
+        if name != "out"
+    }
+    result, out = describe(graph, inputs), operands["out"]
+    result.set_output(True).set_dim(list(out.shape)).set_stride(list(out.stride())).set_data_type(kind)
+    result.set_uid(uids["out"])
+    graph.validate()
+    graph.build_operation_graph()
+    graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+    graph.deselect_numeric_notes([notes.NONDETERMINISTIC, notes.REDUCED_PRECISION_REDUCTION, notes.WINOGRAD, notes.FFT])
+    graph.deselect_workspace_greater_than(room)
+    if not compiled:
+        graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])
+    built = 0
+    for index in range(graph.get_execution_plan_count()):
+        with suppress(RuntimeError, cudnn.cudnnGraphNotSupportedError):
+            graph.build_plan_at_index(index)  # which also makes it the plan that runs
+            built += 1
+        if built > rank:
+            return graph
+    raise RuntimeError(f"cuDNN has {built} plans for this op")

@@ -1,0 +1,67 @@
+"""Launching a Triton kernel, and the device functions that several share."""
+
+from concurrent.futures import Executor
+from contextlib import suppress
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.kernel import CompiledLaunch
+
+
+class TritonLaunch(CompiledLaunch):
+    def __init__(self, card: Card, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
+        self.kernel, self.grid, self.arguments = kernel, grid, arguments
+        self.constants = constants | {"OVERLAP": card.overlaps_launches, "launch_pdl": card.overlaps_launches}
+
+    binary: Any
+
+    def compile(self, pool: Executor) -> None:
+        # Runs in the pool because the caller has entered triton.AsyncCompileMode with it.
+        self.binary = self.kernel.warmup(*self.arguments, grid=self.grid, **self.constants)
+
+    def load(self) -> None:
+        with suppress(Exception):
+            compiled = self.binary.result() if hasattr(self.binary, "result") else self.binary
+            _ = compiled.run  # builds the launcher with the host's C compiler, once
+
+    def __call__(self) -> None:
+        self.kernel[self.grid](*self.arguments, **self.constants)
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr):
+    """Must come before a kernel's first access to the arena. It lets the next kernel start up meanwhile."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def logistic(x):
+    return tl.fdiv(1.0, 1.0 + tl.exp2(-1.4426950408889634 * x))
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
+        x = x * logistic(x)
+    elif ACTIVATION == "quick_gelu":
+        x = x * logistic(1.702 * x)
+    elif ACTIVATION == "gelu":
+        x = 0.5 * x * (1.0 + tl.erf(0.7071067811865476 * x))
+    return x
+
+
+@triton.jit
+def load_joined(x, tail, row, channel, mask, SPLIT: tl.constexpr, CHANNELS: tl.constexpr):
+    """From rows whose first SPLIT channels are in x and the rest in tail, as float32."""
+    if SPLIT == CHANNELS:
+        values = tl.load(x + row * SPLIT + channel, mask, 0.0)
+    else:
+        first = tl.load(x + row * SPLIT + channel, mask & (channel < SPLIT), 0.0)
+        second = tl.load(tail + row * (CHANNELS - SPLIT) + (channel - SPLIT), mask & (channel >= SPLIT), 0.0)
+        values = tl.where(channel < SPLIT, first, second)
+    return values.to(tl.float32)

@@ -1,0 +1,39 @@
+"""Linear layers and convolutions, seen as the one matrix product that our kernels compute."""
+
+from dataclasses import dataclass
+
+from impasto.graph.ops import Activation, Conv, Linear
+
+
+@dataclass(frozen=True)
+class Product:
+    """[rows, side x side x channels] times [columns, the same], once per phase. A linear layer has one long row of pixels.
+
+    A folded upsampler has four phases, and its `out_height` and `out_width` are those of one phase.
+    """
+
+    rows: int
+    columns: int
+    channels: int
+    tail_channels: int
+    side: int
+    height: int
+    width: int
+    out_height: int
+    out_width: int
+    stride: int = 1
+    pad: int = 0
+    activation: Activation | None = None
+
+    @property
+    def phases(self) -> int:
+        return 4 if self.side == 2 else 1
+
+    @staticmethod
+    def of(op: Conv | Linear) -> "Product":
+        sizes = (op.weight.shape[0], op.x.channels, op.tail.channels if op.tail else 0)
+        if isinstance(op, Linear):
+            return Product(op.x.rows, *sizes, 1, 1, op.x.rows, 1, op.x.rows, activation=op.activation)
+        walked, side = (op.x, 2) if op.upsample else (op.out, 3)
+        (_, height, width, _), (_, out_height, out_width, _) = op.x.shape, walked.shape
+        return Product(walked.rows, *sizes, side, height, width, out_height, out_width, op.stride, op.pad)

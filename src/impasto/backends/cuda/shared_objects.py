@@ -1,0 +1,36 @@
+"""Finds the CUDA libraries that came with torch, for the calls that torch does not expose."""
+
+import ctypes
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+
+@cache
+def find_library(name: str) -> ctypes.CDLL | None:
+    major = (torch.version.cuda or "13").partition(".")[0]
+    package = Path(torch.__file__).parent
+    for folder in (*package.parent.glob("nvidia/*/lib"), package / "lib"):
+        for path in (*folder.glob(f"lib{name}.so.{major}"), *folder.glob(f"{name}64_{major}*.dll")):
+            with suppress(OSError):
+                for companion in folder.glob(f"lib{name}-builtins.so.{major}*"):  # NVRTC opens it by its bare name
+                    ctypes.CDLL(str(companion))
+                return ctypes.CDLL(str(path))
+    with suppress(OSError):
+        return ctypes.CDLL(f"lib{name}.so.{major}")
+    return None
+
+
+def library(name: str) -> ctypes.CDLL:
+    found = find_library(name)
+    if found is None:
+        raise RuntimeError(f"the {name} library was not found")
+    return found
+
+
+def checked(library: ctypes.CDLL, function: str, *arguments: object) -> None:
+    """Call a function that returns a status, as all of CUDA's do."""
+    if status := getattr(library, function)(*arguments):
+        raise RuntimeError(f"{function} failed with status {status}")

@@ -1,0 +1,89 @@
+"""Times kernels as a step meets them: back to back in a graph, inputs in the cache, weights not."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import torch
+
+from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.kernel import DTYPES, Kernel, Site, tensors_at
+from impasto.backends.cuda.launching import capture
+from impasto.backends.cuda.packing import Packing
+from impasto.graph.ops import Op
+from impasto.graph.values import Precision, aligned
+
+_MOST_CALLS = 12
+_ROUNDS = 5
+_COLD_BYTES = 128 << 20  # more than any card's L2
+
+
+def empty_site(op: Op, precision: Precision, card: Card, scratch_bytes: int) -> Site[Op]:
+    """A site with types and shapes and no memory: enough to compile for."""
+
+    def nothing(nbytes: int) -> torch.Tensor:
+        return torch.empty(aligned(nbytes), dtype=torch.uint8, device="meta")
+
+    packing = Packing.of(op)
+    tensors = packing.place(nothing(packing.nbytes(precision)), 0, precision)
+    for field, value in {"out": op.out, **op.operands}.items():
+        found = tensors_at(nothing(value.root.nbytes(precision)), 0, value, precision)
+        tensors |= {field + suffix: tensor for suffix, tensor in found.items()}
+    return Site(op, card, tensors, nothing(scratch_bytes))
+
+
+def sample_sites(op: Op, precision: Precision, card: Card, scratch_bytes: int, count: int) -> list[Site[Op]]:
+    """Sites on random data that share their activations and have weights of their own."""
+
+    def noise(nbytes: int, scale: float) -> torch.Tensor:
+        dtype = DTYPES[precision]
+        values = torch.empty(aligned(nbytes) // dtype.itemsize, dtype=dtype, device=card.device)
+        return values.normal_(0, scale, generator=generator).view(torch.uint8)
+
+    generator = torch.Generator(card.device).manual_seed(0)
+    shared, memories = {}, {}
+    for field, value in {"out": op.out, **op.operands}.items():
+        if value.root not in memories:
+            memories[value.root] = noise(value.root.nbytes(precision), 1.0)
+        found = tensors_at(memories[value.root], 0, value, precision)
+        if ".moments" in found:  # as if the mean were 0 and the variance 1; power draw, and so speed, depends on data
+            found[".moments"].view(-1, 2)[:, 0], found[".moments"].view(-1, 2)[:, 1] = 0, 64
+        shared |= {field + suffix: tensor for suffix, tensor in found.items()}
+    packing = Packing.of(op)
+    size, scratch = packing.nbytes(precision), torch.empty(scratch_bytes, dtype=torch.uint8, device=card.device)
+    weights = noise(size * count, 0.02)
+    return [Site(op, card, shared | packing.place(weights, i * size, precision), scratch) for i in range(count)]
+
+
+def measure(op: Op, kernels: list[Kernel], precision: Precision, card: Card) -> Mapping[str, float]:
+    weight_bytes = Packing.of(op).nbytes(precision)
+    work = op.flops + 200 * op.out.data_bytes(precision)
+    calls = max(2, min(_MOST_CALLS, int(5e11 / work), (512 << 20) // max(1, weight_bytes)))
+    sites = sample_sites(op, precision, card, max(kernel.scratch_bytes for kernel in kernels), calls)
+    replays: dict[str, Callable[[], None]] = {}
+    for kernel in kernels:
+        try:
+            own = (replace(site, scratch=site.scratch[: kernel.scratch_bytes]) for site in sites)
+            launches = [launch for site in own for launch in kernel.launches(site)]
+            for launch in launches:
+                launch()
+            replays[kernel.name] = capture(launches).replay
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # compilers and libraries raise types of their own; another candidate will serve
+            continue
+
+    # Rounds are interleaved so that a drifting clock affects all alike. Clearing the cache also hides the launch.
+    cold = torch.empty(_COLD_BYTES, dtype=torch.uint8, device=card.device)
+    spans = {name: [] for name in replays}  # type: dict[str, list[list[torch.cuda.Event]]]
+    for _ in range(_ROUNDS):
+        for name, replay in replays.items():
+            start, end = events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]  # type: ignore[no-untyped-call]
+            cold.zero_()
+            cold.max()
+            start.record()
+            replay()
+            end.record()
+            spans[name].append(events)
+    torch.cuda.synchronize(card.device)
+    return {name: statistics.median(a.elapsed_time(b) for a, b in found) / calls / 1e3 for name, found in spans.items()}

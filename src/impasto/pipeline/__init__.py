@@ -1,0 +1,1 @@
+"""Private, but for the names that `impasto` exports. From a request to pictures."""

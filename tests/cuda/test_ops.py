@@ -1,0 +1,85 @@
+"""The shared op suite on the kernels that every card has: Triton's, the libraries' and torch's."""
+
+import numpy as np
+import pytest
+from support.graphs import normed_chain
+from support.op_cases import KINDS, OP_LIMITS, op_error, random_op
+from support.running import LIMITS, random_inputs, random_tensors, relative_error, run_graph
+
+from impasto.backends.reference.backend import ReferenceBackend
+from impasto.graph import ops
+from impasto.graph.passes import optimise
+from impasto.graph.values import Value, Weight
+
+
+def errors_of(backend, op, precision, **options):
+    errors = {name: op_error(backend, op, name, precision, **options) for name in backend.kernels(op, precision)}
+    # cuDNN may have fewer plans than it is asked for. Any other stand-in would hide a broken kernel.
+    assert not [note for note in backend.take_notes() if "takes over" in note and "cuDNN has" not in note]
+    return errors
+
+
+def precision_for(backend, seed):
+    choices = ("f16", "f16", "f32", "bf16") if backend.device.startswith("cuda") else ("f16", "f16", "f32")
+    return choices[seed // 2 % len(choices)]  # the interpreter cannot multiply bfloat16
+
+
+@pytest.mark.parametrize("triton", [True, False], ids=["triton", "torch"])
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kernel_equals_the_reference(open_card, kind, seed, triton):
+    backend = open_card(triton=triton)
+    precision = precision_for(backend, seed)
+    op = random_op(kind, seed, backend, precision)
+    errors = errors_of(backend, op, precision)
+    assert max(errors.values()) < OP_LIMITS[precision], (op, errors)
+
+
+@pytest.mark.parametrize("side", [9, 40])
+@pytest.mark.parametrize(("precision", "offset", "limit"), [("f16", 200.0, 1.5e-3), ("f32", 3000.0, 1e-3)])
+def test_group_norm_survives_a_large_mean(open_card, side, precision, offset, limit):
+    x, gain, bias = Value("x", (1, side, side, 20)), Weight(("gain",), (20,)), Weight(("bias",), (20,))
+    op = ops.GroupNorm(out=Value("out", x.shape), x=x, gain=gain, bias=bias, groups=2, eps=1e-5)
+    assert max(errors_of(open_card(), op, precision, offset=offset).values()) < limit
+
+
+@pytest.mark.parametrize(("tokens", "heads", "size"), [(1030, 2, 40), (1100, 1, 512)])
+def test_long_attention(open_card, tokens, heads, size):
+    backend, width = open_card(), heads * size
+    qkv = Value("qkv", (1 + backend.device.startswith("cuda"), tokens, 3 * width))
+    q, k, v = (qkv.view(index * width, width) for index in range(3))
+    op = ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, heads=heads)
+    assert max(errors_of(backend, op, "f16", scale=2.0).values()) < OP_LIMITS["f16"]
+
+
+@pytest.mark.parametrize("norm", ["carried", "carried inline"])
+def test_norms_from_moments_that_other_kernels_leave(open_card, norm, monkeypatch):
+    backend = open_card(hopper=True)
+    if not backend.card.hopper:
+        pytest.xfail("only Hopper takes these fusions")
+    monkeypatch.setattr("impasto.backends.cuda.hopper.product.CANDIDATES", 0)
+    graph = normed_chain(2, 32, 32, 24, groups=4)
+    fused = optimise(graph, lambda op: backend.accepts(op, "f16"))
+    assert {op.out.moments for op in fused.ops} == {None, "row", "channel"}
+    assert not any(isinstance(op, ops.LayerNorm) for op in fused.ops)
+
+    def kernel(op):
+        offered = backend.kernels(op, "f16")
+        return norm if norm in offered else offered[0]
+
+    tensors, inputs = random_tensors(graph, dtype=np.float16), random_inputs(graph)
+    got = run_graph(backend, graph, tensors, inputs, "f16", kernel=kernel)["out"]
+    assert not [note for note in backend.take_notes() if "takes over" in note]
+    assert relative_error(got, run_graph(ReferenceBackend(), graph, tensors, inputs)["out"]) < LIMITS["f16"]
+
+
+def test_a_kernel_that_fails_is_replaced_with_a_note(open_card, monkeypatch):
+    backend = open_card()
+    op = random_op("layer_norm", 0, backend, "f16")
+
+    def refuse(self):
+        raise RuntimeError("out of resources")
+
+    monkeypatch.setattr("impasto.backends.cuda.portable.common.TritonLaunch.__call__", refuse)
+    assert op_error(backend, op, "triton", "f16") < OP_LIMITS["f16"]
+    assert "Kernel triton failed for out (out of resources); torch takes over" in backend.take_notes()[-1]

@@ -1,0 +1,44 @@
+"""The cuda back end without a card: kernels run in Triton's interpreter, or are only compiled."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from impasto.backends.cuda.backend import CudaBackend
+from impasto.backends.cuda.card import Card
+
+
+class HostCard(Card):
+    overlaps_launches = False
+
+
+def imaginary_card(capability, kind=Card, device="meta", **sources):
+    card = kind(torch.device(device), "imaginary", capability, 132, True, False, False, capability == (9, 0))
+    return replace(card, **sources)
+
+
+class InterpretedBackend(CudaBackend):
+    """Needs TRITON_INTERPRET=1 before the kernels are imported. With `hopper`, it takes Hopper's fusions."""
+
+    def __init__(self, *, hopper=False, triton=True):
+        super().__init__(imaginary_card((9, 0), HostCard, "cpu", hopper=hopper, triton=triton))
+
+    def upload(self, array):
+        return torch.from_numpy(array.copy())
+
+    def fence(self):
+        return lambda: None
+
+    def free_bytes(self):
+        return None
+
+    @contextmanager
+    def active(self):
+        yield
+
+    def _compile_launches(self, launches):
+        pass
+
+    def _replay(self, launches):
+        return lambda: [launch() for launch in launches]
