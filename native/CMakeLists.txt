@@ -54,6 +54,8 @@ if(IMPASTO_X86_64)
   impasto_add_kernels(impasto_cpu avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
 elseif(IMPASTO_AARCH64)
   impasto_add_kernels(impasto_cpu neon -DIMPASTO_NEON)
+  # GCC would hoist the inner loop's loads until its sums no longer fit the registers.
+  target_compile_options(kernels_neon PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)

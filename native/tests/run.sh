@@ -28,6 +28,10 @@ check() {
   echo "== $1"
   cmake -S "$native" -B "$build" -DIMPASTO_WERROR=ON "${options[@]}" >/dev/null
   cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}" >/dev/null
+  # Shared code in a kernel object could end up serving a CPU that lacks its instructions: see kernels.cpp.
+  if find "$build" -name kernels.cpp.o -exec nm -gC {} + | grep ' [TW] '; then
+    echo "The kernels must export no function, but export those above." >&2 && exit 1
+  fi
   ${launcher[@]+"${launcher[@]}"} "$build/tests/native_tests" "$seeds"
 }
 
