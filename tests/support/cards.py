@@ -15,7 +15,7 @@ class HostCard(Card):
 
 def imaginary_card(capability, kind=Card, device="meta", **sources):
     card = kind(torch.device(device), "imaginary", capability, 132, True, False, False, capability == (9, 0))
-    return replace(card, **sources)
+    return replace(card, clusters=(132, 66, 39, 30, 22, 17, 15, 15), **sources)
 
 
 class InterpretedBackend(CudaBackend):

@@ -19,6 +19,13 @@ from impasto.graph.values import Precision, Value
 Array = Any
 
 
+def as_pixels(values: NDArray[np.float32]) -> NDArray[np.uint8] | None:
+    """Values in -1..1 as bytes, rounded as diffusers does, or None if any is not finite."""
+    if not np.isfinite(values).all():
+        return None
+    return np.asarray(np.rint(np.clip(values * 127.5 + 127.5, 0, 255)), np.uint8)
+
+
 class Weights(ABC):
     """One network's weights on a device. Each is packed when a plan first needs it, and only once."""
 
@@ -126,11 +133,8 @@ class Backend(ABC):
         return np.asarray(array)
 
     def download_pixels(self, array: Array) -> NDArray[np.uint8] | None:
-        """Values in -1..1 as bytes, rounded as diffusers does, or None if any is not finite."""
-        values = self.download(array)
-        if not np.isfinite(values).all():
-            return None
-        return np.asarray(np.rint(np.clip(values * 127.5 + 127.5, 0, 255)), np.uint8)
+        """`as_pixels`, where the array is."""
+        return as_pixels(self.download(array))
 
     def fence(self) -> Callable[[], None]:
         """A function that waits for all the work started so far."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 
 from impasto.graph.graph import Graph
 from impasto.graph.ops import Op
@@ -38,6 +40,14 @@ class Routine:
     calls: tuple[Call, ...]
     buffers: tuple[Buffer, ...]
 
+    def live_bytes(self) -> list[int]:
+        """Of temporaries, during each call."""
+        changes = [0] * (len(self.calls) + 1)
+        for buffer in self.buffers:
+            changes[buffer.first] += buffer.nbytes
+            changes[buffer.last + 1] -= buffer.nbytes
+        return list(accumulate(changes[:-1]))
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -57,6 +67,14 @@ class Plan:
     def offset(self, value: Value) -> int:
         """Bytes from the start of the arena to the first element of a value or view."""
         return self.offsets[value.root] + value.start * value.item_bytes(self.precision)
+
+    @cached_property
+    def peak(self) -> Call:
+        """The call during which most is in use."""
+        live = (
+            pair for routine in self.routines.values() for pair in zip(routine.live_bytes(), routine.calls, strict=True)
+        )
+        return max(live, key=lambda pair: pair[0])[1]
 
     def calls(self) -> Iterator[Call]:
         for routine in self.routines.values():

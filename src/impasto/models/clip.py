@@ -5,7 +5,7 @@ from impasto.graph.graph import Graph
 from impasto.graph.values import Value
 from impasto.models.config import ClipConfig
 
-CHUNK_TOKENS = 77
+CHUNK_LENGTH = 77  # 75 tokens between a start and an end mark
 
 # A prompt needs a few rows of a table of 49,408, so the host looks them up and the table never reaches a device.
 TOKEN_TABLE = "embeddings.token_embedding.weight"
@@ -19,7 +19,7 @@ def clip(config: ClipConfig, chunks: int, layers: int, *, normed: bool) -> Graph
     first end-of-text token. It always comes from the last layer.
     """
     g = Builder()
-    states = [g.input("embeddings", chunks, CHUNK_TOKENS, config.width)]
+    states = [g.input("embeddings", chunks, CHUNK_LENGTH, config.width)]
     for index in range(config.layers):
         states.append(_layer(g / f"encoder.layers.{index}", states[-1], config))
     outputs = {"hidden": g.layer_norm("final_layer_norm", states[layers], config.eps) if normed else states[layers]}

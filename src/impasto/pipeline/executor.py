@@ -99,7 +99,5 @@ class Executor:
         total = 0
         for slot in {_Slot.of(stage) for stage in stages}:
             ops = [op for stage in stages if _Slot.of(stage) == slot for op in self.planner.plan(stage).ops]
-            total += self.backend.weights_bytes(
-                ops, slot.precision, self._tensors and self._tensors[slot.network] or None
-            )
+            total += self.backend.weights_bytes(ops, slot.precision, (self._tensors or {}).get(slot.network) or None)
         return total

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from impasto.graph.signature import signature
-from impasto.models.clip import CHUNK_TOKENS
+from impasto.models.clip import CHUNK_LENGTH
 from impasto.models.embeddings import timestep_embedding
 from impasto.pipeline.denoiser import Conditioning, Denoiser
 from impasto.pipeline.executor import Executor
@@ -43,7 +43,7 @@ def repeatable_call(executor: Executor, stage: UNetStage | VaeStage, calls: int 
     config = executor.planner.architecture.unet
     sides = []
     for call in stage.calls:
-        context = (CHUNK_TOKENS * call.chunks, config.context_width)
+        context = (CHUNK_LENGTH * call.chunks, config.context_width)
         shapes = {"context": context, "added": (config.added_width,), "guidance": (config.guidance_width,)}
         sides += [Conditioning({name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()})] * (
             1 + call.paired

@@ -14,7 +14,7 @@ from impasto.graph.passes import optimise
 from impasto.graph.passes.hoist import hoist, repeat_batch
 from impasto.graph.plan import Plan, make_plan
 from impasto.graph.values import Precision, Value
-from impasto.models.clip import CHUNK_TOKENS, clip
+from impasto.models.clip import CHUNK_LENGTH, clip
 from impasto.models.config import Architecture
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder, vae_encoder
@@ -100,7 +100,7 @@ class Planner:
             return [clip(model.text_encoders[stage.encoder], stage.chunks, stage.layers, normed=stage.normed)]
         if isinstance(stage, UNetStage):
             size = (stage.images, stage.height, stage.width)
-            return [unet(model.unet, *size, CHUNK_TOKENS * call.chunks, paired=call.paired) for call in stage.calls]
+            return [unet(model.unet, *size, CHUNK_LENGTH * call.chunks, paired=call.paired) for call in stage.calls]
         if stage.decodes:
             return [vae_decoder(model.vae, 1, stage.height, stage.width)]
         return [vae_encoder(model.vae, 1, stage.height * model.vae.scale, stage.width * model.vae.scale)]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from impasto.models.clip import CHUNK_TOKENS
+from impasto.models.clip import CHUNK_LENGTH
 from impasto.models.config import ClipConfig, Level, UNetConfig, VaeConfig
 from impasto.weights.checkpoint import Training
 from impasto.weights.networks import MAX_BLOCKS, MAX_LAYERS, MAX_LEVELS, VOCABULARY
@@ -126,7 +126,7 @@ def vae_config(settings: Settings) -> VaeConfig:
 
 def clip_config(settings: Settings, tokenizer: list[Settings], standard: ClipConfig) -> ClipConfig:
     """`tokenizer` holds the files that may name the padding token; `standard` is the family's own encoder."""
-    settings.require({"model_type": "clip_text_model", "max_position_embeddings": CHUNK_TOKENS})
+    settings.require({"model_type": "clip_text_model", "max_position_embeddings": CHUNK_LENGTH})
     settings.require({"use_attention_mask": False})
     if settings.count("vocab_size", VOCABULARY) < VOCABULARY:
         raise settings.refusal("vocab_size")

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from impasto.errors import ModelError
 from impasto.graph.graph import Graph
-from impasto.models.clip import CHUNK_TOKENS, POSITION_TABLE, TOKEN_TABLE, clip
+from impasto.models.clip import CHUNK_LENGTH, POSITION_TABLE, TOKEN_TABLE, clip
 from impasto.models.config import ClipConfig, UNetConfig, VaeConfig
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder, vae_encoder
@@ -77,7 +77,7 @@ def checked_unet(config: UNetConfig, tensors: Named) -> Network[UNetConfig]:
     for width in (config.levels[0].channels, config.size_width, config.guidance_width):
         if width % 2 or width == 2:
             raise unsupported(f"a sinusoidal embedding of width {width}")
-    return Network(config, _checked("UNet", _shapes(unet(config, 1, 8, 8, CHUNK_TOKENS)), tensors))
+    return Network(config, _checked("UNet", _shapes(unet(config, 1, 8, 8, CHUNK_LENGTH)), tensors))
 
 
 def checked_vae(config: VaeConfig, tensors: Named) -> Network[VaeConfig]:
@@ -102,7 +102,7 @@ def checked_clip(config: ClipConfig, tensors: Named, *, penultimate: bool = Fals
         shapes = _shapes(clip(config, 1, config.layers - 1, normed=False))
     # Training sometimes appends rows for new words.
     rows = max((VOCABULARY, *tensors[TOKEN_TABLE].shape[:1])) if TOKEN_TABLE in tensors else VOCABULARY
-    tables = {TOKEN_TABLE: (rows, config.width), POSITION_TABLE: (CHUNK_TOKENS, config.width)}
+    tables = {TOKEN_TABLE: (rows, config.width), POSITION_TABLE: (CHUNK_LENGTH, config.width)}
     return Network(config, _checked("text encoder", {**tables, **shapes}, tensors))
 
 

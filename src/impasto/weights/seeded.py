@@ -17,7 +17,7 @@ _POOL = 262_139  # a prime, so that no two rows of a matrix are the same
 
 @cache
 def _pool(halvings: int, mean: float) -> NDArray[np.float16]:
-    return (mean + np.random.default_rng(0).standard_normal(2 * _POOL) / 2**halvings).astype(np.float16)
+    return np.random.default_rng(0).normal(mean, 0.5**halvings, 2 * _POOL).astype(np.float16)
 
 
 class _SeededTensor(StoredTensor):

@@ -105,7 +105,7 @@ class CudaBackend(Backend):
         return np.asarray(pixels.cpu().numpy()) if array.isfinite().all() else None
 
     def fence(self) -> Callable[[], None]:
-        event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        event = torch.cuda.Event()
         event.record()
         return event.synchronize
 
@@ -120,7 +120,7 @@ class CudaBackend(Backend):
             raise
 
     def compile(self, work: Iterable[tuple[Op, str]], precision: Precision) -> None:
-        launches = []
+        launches: list[Launch] = []
         for op, name in work:
             kernel = self._kernels(op, precision)[name]
             launches += kernel.launches(timing.empty_site(op, precision, self.card, kernel.scratch_bytes))
@@ -135,7 +135,7 @@ class CudaBackend(Backend):
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.card.device)  # type: ignore[no-untyped-call]
+        return torch.cuda.Stream(self.card.device)
 
     def _kernels(self, op: Op, precision: Precision) -> dict[str, Kernel]:
         key = (signature(op), precision)

@@ -1,6 +1,7 @@
 """What a card can do, and which sources of kernels are installed for it."""
 
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
 
 import torch
@@ -20,6 +21,7 @@ class Card:
     cudnn: bool
     cublas: bool
     hopper: bool  # whether our wgmma kernels are used
+    clusters: tuple[int, ...] = ()  # with `hopper`: how many clusters of 1 to 8 blocks fit at once, a block a processor
 
     @property
     def overlaps_launches(self) -> bool:
@@ -29,8 +31,10 @@ class Card:
     def shortcomings(self) -> list[str]:
         if self.capability < (8, 0):
             return [f"{self.name} is older than the RTX 30 series, so slower library kernels stand in for Impasto's."]
-        absent = [name for name, found in (("Triton", self.triton), ("cuDNN's front end", self.cudnn)) if not found]
-        return [f"{name} is not installed, so slower kernels stand in. Run {INSTALL}." for name in absent]
+        needed = {"Triton": self.triton, "cuDNN's front end": self.cudnn}
+        needed["NVRTC"] = self.hopper or not self.triton or self.capability != (9, 0)
+        absent = [name for name, found in needed.items() if not found]
+        return [f"{name} is missing or does not work, so slower kernels stand in. Run {INSTALL}." for name in absent]
 
 
 def find_card(index: int) -> Card:
@@ -40,6 +44,7 @@ def find_card(index: int) -> Card:
     found = torch.cuda.get_device_properties(index)
     capability = (found.major, found.minor)
     triton = capability >= (8, 0) and find_spec("triton") is not None
+    clusters = _clusters(index) if triton and capability == (9, 0) else ()
     return Card(
         device=torch.device("cuda", index),
         name=found.name,
@@ -48,5 +53,23 @@ def find_card(index: int) -> Card:
         triton=triton,
         cudnn=find_spec("cudnn") is not None,
         cublas=find_library("cublasLt") is not None,
-        hopper=triton and capability == (9, 0) and find_library("nvrtc") is not None,
+        hopper=bool(clusters),
+        clusters=clusters,
     )
+
+
+@cache
+def _clusters(index: int) -> tuple[int, ...]:
+    """A cluster stays within one group of processors, and cards of one name differ in which of them are disabled."""
+    from impasto.backends.cuda.hopper import driver, nvrtc
+
+    try:
+        with torch.cuda.device(index):
+            torch.cuda.synchronize()  # makes the context current
+            probe = driver.Function(nvrtc.cubin('extern "C" __global__ void probe() {}'), "probe", 384, 200 << 10)
+            return (
+                torch.cuda.get_device_properties(index).multi_processor_count,
+                *map(probe.resident_clusters, range(2, 9)),
+            )
+    except RuntimeError:
+        return ()

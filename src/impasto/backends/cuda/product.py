@@ -7,9 +7,10 @@ from impasto.graph.ops import Activation, Conv, Linear
 
 @dataclass(frozen=True)
 class Product:
-    """[rows, side x side x channels] times [columns, the same], once per phase. A linear layer has one long row of pixels.
+    """[rows, side x side x channels] times [columns, the same], once per phase.
 
-    A folded upsampler has four phases, and its `out_height` and `out_width` are those of one phase.
+    A linear layer has one long line of pixels. A folded upsampler has four phases, and its `out_height` and
+    `out_width` are those of one phase.
     """
 
     rows: int

@@ -41,7 +41,8 @@ def sample_sites(op: Op, precision: Precision, card: Card, scratch_bytes: int, c
         return values.normal_(0, scale, generator=generator).view(torch.uint8)
 
     generator = torch.Generator(card.device).manual_seed(0)
-    shared, memories = {}, {}
+    shared: dict[str, torch.Tensor] = {}
+    memories = {}
     for field, value in {"out": op.out, **op.operands}.items():
         if value.root not in memories:
             memories[value.root] = noise(value.root.nbytes(precision), 1.0)
@@ -78,7 +79,7 @@ def measure(op: Op, kernels: list[Kernel], precision: Precision, card: Card) -> 
     spans = {name: [] for name in replays}  # type: dict[str, list[list[torch.cuda.Event]]]
     for _ in range(_ROUNDS):
         for name, replay in replays.items():
-            start, end = events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]  # type: ignore[no-untyped-call]
+            start, end = events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
             cold.zero_()
             cold.max()
             start.record()

@@ -1,4 +1,4 @@
 """Kernels for compute capability 9.0, in CUDA C++ compiled by NVRTC.
 
-Triton's tiles are powers of two, and SD's widths are multiples of 160; it also has no clusters that share loads or sums.
+Triton's tiles are powers of two while SD's widths are multiples of 160, and its blocks cannot share loads or sums.
 """

@@ -47,7 +47,7 @@ def kernels(op: Conv | Linear, precision: Precision, card: Card) -> list[Kernel]
     if not supports(op, precision):
         return []
     # Channel moments are added up within a warpgroup, which a split into more than two would tear apart.
-    tilings = ranked(Product.of(op), card.processors, most_splits=2 if op.out.moments == "channel" else 8)
+    tilings = ranked(Product.of(op), card.clusters, most_splits=2 if op.out.moments == "channel" else 8)
     return [Kernel(tiling.name, partial(_launches, tiling)) for tiling in tilings[:CANDIDATES]]
 
 
@@ -96,7 +96,7 @@ class _ProductLaunch(CompiledLaunch):
         product = Product.of(site.op)
         clusters = tiling.units(product)
         if tiling.splits == 1:  # persistent: each block takes every so-manyth tile
-            clusters = min(clusters, site.card.processors // tiling.cluster)
+            clusters = min(clusters, site.card.clusters[tiling.cluster - 1])
         self._blocks = clusters * tiling.cluster
         self._params: Params | None = None
 

@@ -1,6 +1,6 @@
 """The ways to cut a product into tiles, ranked by an estimate of their time. The tuner measures the best few."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from impasto.backends.cuda.kernel import ceil_div
@@ -67,9 +67,9 @@ class Tiling:
         down, across = self.grid(product)
         return down * across * product.phases
 
-    def cycles(self, product: Product, processors: int) -> float:
+    def cycles(self, product: Product, clusters: Sequence[int]) -> float:
         tile, area = self.tile, self.tile.rows * self.tile.columns
-        waves = ceil_div(self.units(product), _resident(self.cluster, processors))
+        waves = ceil_div(self.units(product), clusters[self.cluster - 1])
         step = max(area / 32, tile.slot_bytes / (56 if self.paired else 50))
         products = ceil_div(_steps(product), self.splits) * step
         ends = 600 + area / (8 if tile.alternate else 14)
@@ -79,25 +79,20 @@ class Tiling:
         return waves * (products + ends + exchange * (self.splits > 1)) + 400 * self.paired
 
 
-def ranked(product: Product, processors: int, *, most_splits: int) -> list[Tiling]:
-    return sorted(_tilings(product, processors, most_splits), key=lambda tiling: tiling.cycles(product, processors))
+def ranked(product: Product, clusters: Sequence[int], *, most_splits: int) -> list[Tiling]:
+    return sorted(_tilings(product, clusters, most_splits), key=lambda tiling: tiling.cycles(product, clusters))
 
 
-def _tilings(product: Product, processors: int, most_splits: int) -> Iterator[Tiling]:
+def _tilings(product: Product, clusters: Sequence[int], most_splits: int) -> Iterator[Tiling]:
     for tile in TILES:
         yield Tiling(tile)
         if product.rows > tile.rows:
             yield Tiling(tile, paired=True)
         if tile.slabs == 1 and not tile.alternate:
             tiles = Tiling(tile).units(product)
-            fitting = [n for n in range(2, min(most_splits, _steps(product)) + 1) if tiles * n <= processors]
+            fitting = [n for n in range(2, min(most_splits, _steps(product)) + 1) if tiles <= clusters[n - 1]]
             yield from (Tiling(tile, splits=splits) for splits in fitting[-3:])
 
 
 def _steps(product: Product) -> int:
     return product.side**2 * (ceil_div(product.channels, 64) + ceil_div(product.tail_channels, 64))
-
-
-def _resident(cluster: int, processors: int) -> int:
-    """A cluster stays within one group of 16 or 18 processors, so larger ones leave some processors idle."""
-    return processors // cluster if cluster <= 2 else (processors - 12) // cluster

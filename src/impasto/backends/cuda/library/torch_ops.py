@@ -14,7 +14,11 @@ from impasto.graph import ops
 
 
 def _launches(site: Site[ops.Op]) -> Iterator[Launch]:
-    yield lambda: site["out"].copy_(_evaluate(site).reshape(site.op.out.shape))
+    def launch() -> None:
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            site["out"].copy_(_evaluate(site).reshape(site.op.out.shape))
+
+    yield launch
 
 
 KERNEL = Kernel("torch", _launches)
@@ -61,7 +65,7 @@ def _activate(x: torch.Tensor, activation: ops.Activation | None) -> torch.Tenso
         return value * functional.gelu(gate)
     if activation == "quick_gelu":
         return x * torch.sigmoid(1.702 * x)
-    return {"silu": functional.silu, "gelu": functional.gelu}[activation](x) if activation else x  # type: ignore[operator,no-any-return]
+    return {"silu": functional.silu, "gelu": functional.gelu}[activation](x) if activation else x  # type: ignore[operator]
 
 
 def _convolve(op: ops.Conv, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:

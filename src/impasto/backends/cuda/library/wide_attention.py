@@ -1,4 +1,4 @@
-"""The VAE's one 512-wide head, whose sums fit no streaming kernel's registers: two products, a block of rows at a time."""
+"""The VAE's one 512-wide head, too wide for a streaming kernel's registers: two products per block of rows."""
 
 from collections.abc import Iterator
 

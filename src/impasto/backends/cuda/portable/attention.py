@@ -26,21 +26,28 @@ def _load(head, token, stride, live, FIRST: tl.constexpr, WIDTH: tl.constexpr, S
 
 @triton.jit
 def _attend(state, q, q_rest, k, v, k_stride, v_stride, query, key, keys, scale,
-            SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, MASKED: tl.constexpr, CAUSAL: tl.constexpr):  # fmt: skip
+            SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+            MASKED: tl.constexpr, CAUSAL: tl.constexpr):  # fmt: skip
     most, total, acc, acc_rest = state
     live = key < keys if MASKED else tl.full(key.shape, True, tl.int1)
-    scores = tl.dot(q, _load(k, key, k_stride, live, 0, MAIN, SIZE).T, input_precision="ieee")
+    # All loads come first. Were v's two blocks to reuse one buffer, ptxas 12.8 would give wgmma a wild address.
+    k_main, v_main = _load(k, key, k_stride, live, 0, MAIN, SIZE), _load(v, key, v_stride, live, 0, MAIN, SIZE)
     if REST:
-        scores = tl.dot(q_rest, _load(k, key, k_stride, live, MAIN, REST, SIZE).T, scores, input_precision="ieee")
+        k_rest, v_rest = (
+            _load(k, key, k_stride, live, MAIN, REST, SIZE),
+            _load(v, key, v_stride, live, MAIN, REST, SIZE),
+        )
+    scores = tl.dot(q, k_main.T, input_precision="ieee")
+    if REST:
+        scores = tl.dot(q_rest, k_rest.T, scores, input_precision="ieee")
     if MASKED:
         scores = tl.where(key[None, :] <= query[:, None] if CAUSAL else live[None, :], scores, -float("inf"))
     higher = tl.maximum(most, tl.max(scores, 1) * scale)
     shares, decay = tl.exp2(scores * scale - higher[:, None]), tl.exp2(most - higher)
     total = total * decay + tl.sum(shares, 1)
     shares = shares.to(q.dtype)
-    acc = tl.dot(shares, _load(v, key, v_stride, live, 0, MAIN, SIZE), acc * decay[:, None], input_precision="ieee")
+    acc = tl.dot(shares, v_main, acc * decay[:, None], input_precision="ieee")
     if REST:
-        v_rest = _load(v, key, v_stride, live, MAIN, REST, SIZE)
         acc_rest = tl.dot(shares, v_rest, acc_rest * decay[:, None], input_precision="ieee")
     return higher, total, acc, acc_rest
 
@@ -102,7 +109,8 @@ def _launches(bm: int, bn: int, last: int, warps: int, stages: int, site: Site[A
     rest = max(16, power_of_two(size - whole // 2))
     main, rest = (whole // 2, rest) if whole // 2 + rest < whole else (whole, 0)
     yield TritonLaunch(
-        site.card, _attention, (ceil_div(op.queries, bm), op.heads, op.q.images), *map(site.get, ("q", "k", "v", "out")),
+        site.card, _attention, (ceil_div(op.queries, bm), op.heads, op.q.images),
+        *map(site.get, ("q", "k", "v", "out")),
         op.queries, op.keys, op.q.stride, op.k.stride, op.v.stride, op.out.stride, 1.4426950408889634 / size**0.5,
         SIZE=size, MAIN=main, REST=rest, CAUSAL=op.causal, BM=bm, BN=bn, LAST=last, num_warps=warps, num_stages=stages,
     )  # fmt: skip

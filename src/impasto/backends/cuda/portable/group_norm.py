@@ -209,7 +209,8 @@ def _whole_launches(held: int, site: Site[GroupNorm]) -> Iterator[Launch]:
     yield TritonLaunch(
         site.card, _whole, (op.groups, op.x.images), *map(site.get, ("x", "tail", "image_bias", "gain", "bias", "out")),
         op.x.rows // op.x.images, _bias_stride(op), op.eps,
-        **shape, ROWS=max(1, held // shape["LANES"]), ACTIVATION=op.silu and "silu", num_warps=8 if held <= 4096 else 16,
+        **shape, ROWS=max(1, held // shape["LANES"]), ACTIVATION=op.silu and "silu",
+        num_warps=8 if held <= 4096 else 16,
     )  # fmt: skip
 
 

@@ -1,0 +1,21 @@
+"""Amounts of memory as people write and read them."""
+
+import re
+
+from impasto.errors import RequestError
+
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def parse_bytes(text: str) -> int:
+    """3GiB and 3G are powers of 1024; 3GB is a power of 1000."""
+    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d{1,15})?)\s*([kmgt]?)(i?b?)\s*", text.lower())
+    if not match:
+        raise RequestError(f"{text[:40]!r} is not an amount of memory. Write it like 3GiB or 1500MiB.")
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** _POWERS[match[2]])
+
+
+def format_bytes(nbytes: float) -> str:
+    if nbytes >= 1 << 30:
+        return f"{nbytes / (1 << 30):.2f} GiB"
+    return f"{nbytes / (1 << 20):.{1 if nbytes < 100 << 20 else 0}f} MiB"

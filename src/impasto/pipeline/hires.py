@@ -1,0 +1,34 @@
+"""Hires fix's rules, as A1111 has them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from impasto.errors import RequestError
+from impasto.pipeline.request import MAX_STEPS
+
+_MOST_STRENGTH = 0.999
+
+
+def schedule_length(steps: int, strength: float) -> int:
+    """The second pass runs the last `steps` of a schedule this long."""
+    length = int(steps / min(strength, _MOST_STRENGTH))
+    if length > MAX_STEPS:
+        raise RequestError(
+            f"{steps} hires steps at strength {strength:g} need a schedule of {length} steps, and the most is "
+            f"{MAX_STEPS}. Raise the strength or lower --hires-steps."
+        )
+    return length
+
+
+def enlarge_latents(latents: NDArray[np.float32], height: int, width: int) -> NDArray[np.float32]:
+    """[images, h, w, c], bilinear with cells as areas, like torch's interpolate without align_corners."""
+    for axis, size in ((2, width), (1, height)):  # the second and larger pass moves whole lines
+        old = latents.shape[axis]
+        centres = np.clip((np.arange(size) + 0.5) * old / size - 0.5, 0, old - 1)
+        below = centres.astype(np.intp)
+        lower, upper = latents.take(below, axis), latents.take(np.minimum(below + 1, old - 1), axis)
+        upper -= lower
+        upper *= (centres - below).astype(np.float32).reshape(-1, *[1] * (3 - axis))
+        upper += lower
+        latents = upper
+    return latents

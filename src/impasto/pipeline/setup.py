@@ -1,0 +1,114 @@
+"""An architecture on a device at a precision: all that planning, building and explaining need. It holds no weights."""
+
+import os
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from typing import get_args
+
+from impasto.backends.base import Backend
+from impasto.backends.devices import ConvMode, open_backend
+from impasto.engines.engine import Target, architecture_key
+from impasto.engines.profile import Profile
+from impasto.errors import DeviceError, RequestError
+from impasto.graph.tensors import Tensors
+from impasto.graph.values import Precision
+from impasto.models.config import ARCHITECTURES, Architecture
+from impasto.pipeline.stages import Planner
+from impasto.weights.checkpoint import Checkpoint, Training
+from impasto.weights.loading import DEMO_FOLDER, open_checkpoint
+
+Location = str | os.PathLike[str]
+_NATIVE_SIZES = {"sd15": 512, "sd21": 768, "sdxl": 1024}
+
+
+@dataclass(frozen=True)
+class Model:
+    """A checkpoint, or only the name of an architecture."""
+
+    architecture: Architecture
+    training: Training
+    checkpoint: Checkpoint | None = None
+
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> "Model":
+        return Model(checkpoint.architecture, checkpoint.training, checkpoint)
+
+    @staticmethod
+    def named(model: Location | None) -> "Model":
+        if isinstance(model, str) and model in ARCHITECTURES and not os.path.lexists(model):
+            return Model(ARCHITECTURES[model], Training(native_size=_NATIVE_SIZES[model]))
+        return Model.of(open_checkpoint(model, need_vae=False))
+
+    @property
+    def tensors(self) -> dict[str, Tensors] | None:
+        """By network."""
+        if self.checkpoint is None:
+            return None
+        encoders = {f"text encoder {n}": tensors for n, tensors in enumerate(self.checkpoint.text_encoders, 1)}
+        return {"unet": self.checkpoint.unet, "vae": self.checkpoint.vae, **encoders}
+
+
+@dataclass(frozen=True)
+class DeviceOptions:
+    device: str = "auto"
+    precision: str = "auto"
+    threads: int | None = None
+    conv: ConvMode = "auto"
+
+    def open(self) -> Backend:
+        if self.precision not in (names := ("auto", *get_args(Precision))):
+            raise RequestError(f"Unknown precision {self.precision!r}. Choose from: {', '.join(names)}.")
+        backend = open_backend(self.device, threads=self.threads, conv=self.conv)
+        if self.precision not in ("auto", *backend.precisions):
+            raise DeviceError(
+                f"{backend.device} has no {self.precision}. Choose from: {', '.join(backend.precisions)}."
+            )
+        return backend
+
+    def flags(self) -> list[str]:
+        given = {"--device": self.device, "--precision": self.precision, "--conv": self.conv, "-t": self.threads}
+        return [word for flag, value in given.items() if value not in (None, "auto") for word in (flag, str(value))]
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Model
+    options: DeviceOptions
+    planner: Planner
+
+    @staticmethod
+    def open(model: Model, options: DeviceOptions, backend: Backend | None = None) -> "Setup":
+        return Setup(model, options, Planner(model.architecture, backend or options.open()))
+
+    @property
+    def backend(self) -> Backend:
+        return self.planner.backend
+
+    @property
+    def precision(self) -> Precision:
+        return next(name for name in self.backend.precisions if self.options.precision in ("auto", name))
+
+    @cached_property
+    def target(self) -> Target:
+        return Target(architecture_key(self.model.architecture.unet), self.backend.fingerprint, self.precision)
+
+    def vae_precision(self, precision: Precision) -> Precision:
+        """SDXL's VAE has activations past float16's 65504."""
+        return self.wide_range(precision) if self.model.architecture.family == "sdxl" else precision
+
+    def wide_range(self, precision: Precision) -> Precision:
+        if precision != "f16":
+            return precision
+        return "bf16" if "bf16" in self.backend.precisions else "f32"
+
+    def build_command(self, profile: Profile) -> str:
+        checkpoint, key = self.model.checkpoint, self.target.architecture
+        if key in ARCHITECTURES or checkpoint is None:
+            model = [key]
+        else:
+            model = [] if checkpoint.path == DEMO_FOLDER else [str(checkpoint.path)]
+        words = ["impasto", "build", *model, "--profile", profile.spec(), *self.options.flags()]
+        return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
