@@ -75,7 +75,8 @@ nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>> allocate(std::size_t bytes) {
 }
 
 void bind_ops(nb::module_& m) {
-  using In = const float*;
+  using In = const void*;
+  using Floats = const float*;
   nb::enum_<Storage>(m, "Storage").value("f32", Storage::f32).value("f16", Storage::f16).value("bf16", Storage::bf16);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
@@ -90,25 +91,25 @@ void bind_ops(nb::module_& m) {
       .value("winograd4", ConvKernel::winograd4)
       .value("winograd6", ConvKernel::winograd6);
 
-  bind_struct<Input, In, In, In, Index, Index, Index, Index, Index, bool, bool>(
+  bind_struct<Input, In, In, Floats, Index, Index, Index, Index, Index, bool, bool, Storage>(
       m, "Input", "x"_a, "tail"_a, "affine"_a, "images"_a, "height"_a, "width"_a, "x_channels"_a, "tail_channels"_a,
-      "silu"_a, "upsample"_a);
-  bind_struct<Output, float*, In, In, In, Index, Index, Index, Index, Index, Activation>(
+      "silu"_a, "upsample"_a, "storage"_a);
+  bind_struct<Output, void*, Floats, In, In, Index, Index, Index, Index, Index, Activation, Storage>(
       m, "Output", "out"_a, "bias"_a, "image_bias"_a, "residual"_a, "images"_a, "height"_a, "width"_a, "channels"_a,
-      "image_bias_stride"_a, "activation"_a);
+      "image_bias_stride"_a, "activation"_a, "storage"_a);
   bind_struct<PackedWeights, const void*, Storage>(m, "PackedWeights", "data"_a, "storage"_a);
   bind_struct<Linear, Input, PackedWeights, Output>(m, "Linear", "input"_a, "weights"_a, "output"_a);
   bind_struct<Conv, Input, PackedWeights, Output, Index, Index, ConvKernel>(
       m, "Conv", "input"_a, "weights"_a, "output"_a, "stride"_a, "pad"_a, "kernel"_a);
   bind_struct<Copy, Input, Output>(m, "Copy", "input"_a, "output"_a);
-  bind_struct<GroupStats, Input, In, Index, In, In, Index, float, double*, float*>(
+  bind_struct<GroupStats, Input, In, Index, Floats, Floats, Index, float, double*, float*>(
       m, "GroupStats", "input"_a, "image_bias"_a, "image_bias_stride"_a, "gain"_a, "bias"_a, "groups"_a, "eps"_a,
       "partials"_a, "affine"_a);
-  bind_struct<LayerNorm, In, In, In, float*, Index, Index, float>(m, "LayerNorm", "x"_a, "gain"_a, "bias"_a, "out"_a,
-                                                                  "rows"_a, "channels"_a, "eps"_a);
-  bind_struct<Attention, In, In, In, float*, Index, Index, Index, Index, Index, Index, Index, Index, bool>(
+  bind_struct<LayerNorm, In, Floats, Floats, void*, Index, Index, float, Storage>(
+      m, "LayerNorm", "x"_a, "gain"_a, "bias"_a, "out"_a, "rows"_a, "channels"_a, "eps"_a, "storage"_a);
+  bind_struct<Attention, In, In, In, void*, Index, Index, Index, Index, Index, Index, Index, Index, bool, Storage>(
       m, "Attention", "q"_a, "k"_a, "v"_a, "out"_a, "q_stride"_a, "k_stride"_a, "v_stride"_a, "images"_a, "queries"_a,
-      "keys"_a, "heads"_a, "head_size"_a, "causal"_a);
+      "keys"_a, "heads"_a, "head_size"_a, "causal"_a, "storage"_a);
   bind_routine(m, static_cast<Op*>(nullptr));
 }
 
@@ -126,7 +127,7 @@ void bind_device(nb::module_& m) {
   m.def("allocate", allocate);
 
   nb::class_<Device>(m, "Device")
-      .def("__init__", [](Device* self, const Isa& isa, Index threads) { new (self) Device(*isa.kernels, threads); })
+      .def("__init__", [](Device* self, const Isa& isa, Index threads) { new (self) Device(isa, threads); })
       .def("run", run_routine)
       .def(
           "pack_rows",

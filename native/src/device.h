@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "isa.h"
 #include "thread_pool.h"
 
 namespace impasto {
@@ -11,7 +12,7 @@ using Op = std::variant<Linear, Conv, Copy, GroupStats, LayerNorm, Attention>;
 
 class Device {
  public:
-  Device(const KernelSet& kernels, Index threads) : kernels_(kernels), pool_(threads) {}
+  Device(const Isa& isa, Index threads) : isa_(isa), pool_(threads) {}
 
   ThreadPool& pool() { return pool_; }
 
@@ -20,15 +21,43 @@ class Device {
     std::visit([this](const auto& each) { dispatch(each); }, op);
   }
 
- private:
-  void dispatch(const Linear& op) { kernels_.linear(op, pool_); }
-  void dispatch(const Conv& op) { kernels_.conv(op, pool_); }
-  void dispatch(const Copy& op) { kernels_.copy(op, pool_); }
-  void dispatch(const GroupStats& op) { kernels_.group_stats(op, pool_); }
-  void dispatch(const LayerNorm& op) { kernels_.layer_norm(op, pool_); }
-  void dispatch(const Attention& op) { kernels_.attention(op, pool_); }
+  // The 16-bit products that will run this op, or null if its arithmetic is float32.
+  const Products* narrow_products(const Linear& op) const { return products_for(op.input.storage); }
+  const Products* narrow_products(const Conv& op) const {
+    return op.kernel == ConvKernel::direct || op.kernel == ConvKernel::im2col ? products_for(op.input.storage)
+                                                                              : nullptr;
+  }
+  const Products* narrow_products(const Attention& op) const {
+    const Products* narrow = products_for(op.storage);
+    return narrow && narrow->attention ? narrow : nullptr;
+  }
+  template <class Other>
+  const Products* narrow_products(const Other&) const {
+    return nullptr;
+  }
 
-  const KernelSet& kernels_;
+ private:
+  const Products* products_for(Storage activations) const {
+    return activations == Storage::f16 ? isa_.f16 : activations == Storage::bf16 ? isa_.bf16 : nullptr;
+  }
+
+  template <class Kind>
+  const Products& products(const Kind& op) const {
+    return narrow_products(op) ? *narrow_products(op) : isa_.kernels->products;
+  }
+
+  void dispatch(const Linear& op) { products(op).linear(op, pool_); }
+  void dispatch(const Conv& op) {
+    if (op.kernel == ConvKernel::direct) return products(op).direct(op, pool_);
+    if (op.kernel == ConvKernel::im2col) return products(op).im2col(op, pool_);
+    isa_.kernels->winograd(op, pool_);
+  }
+  void dispatch(const Copy& op) { isa_.kernels->copy(op, pool_); }
+  void dispatch(const GroupStats& op) { isa_.kernels->group_stats(op, pool_); }
+  void dispatch(const LayerNorm& op) { isa_.kernels->layer_norm(op, pool_); }
+  void dispatch(const Attention& op) { products(op).attention(op, pool_); }
+
+  const Isa isa_;
   ThreadPool pool_;
 };
 

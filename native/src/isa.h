@@ -9,6 +9,8 @@ namespace impasto {
 struct Isa {
   const char* name;
   const KernelSet* kernels;
+  // Where there are some, products of operands rounded to this type, which take over for activations stored in it.
+  const Products *f16, *bf16;
   bool supported;  // by this CPU and operating system
   bool proven;     // has passed the native tests, on a CPU or an emulator; only then is it chosen by default
 };

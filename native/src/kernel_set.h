@@ -31,14 +31,22 @@ struct Partition {
 // The cut that finishes soonest. It must not change a kernel's result, since it depends on the count of threads.
 Partition partition(const Work& work, Index threads);
 
+// The ops that multiply matrices.
+struct Products {
+  void (*linear)(const Linear&, ThreadPool&);
+  void (*direct)(const Conv&, ThreadPool&);
+  void (*im2col)(const Conv&, ThreadPool&);
+  void (*attention)(const Attention&, ThreadPool&);  // 16-bit products may leave this null
+};
+
+// Every op, in float32 arithmetic.
 struct KernelSet {
   Index panel_width;  // output channels per panel of packed weights
-  void (*linear)(const Linear&, ThreadPool&);
-  void (*conv)(const Conv&, ThreadPool&);
+  Products products;
+  void (*winograd)(const Conv&, ThreadPool&);
   void (*copy)(const Copy&, ThreadPool&);
   void (*group_stats)(const GroupStats&, ThreadPool&);
   void (*layer_norm)(const LayerNorm&, ThreadPool&);
-  void (*attention)(const Attention&, ThreadPool&);
 };
 
 }  // namespace impasto

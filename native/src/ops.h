@@ -1,4 +1,5 @@
-// What the kernels compute. Activations are float32 with channels last; a null pointer means "not used".
+// What the kernels compute. A null pointer means "not used". Activations have their channels last, and those behind
+// a void pointer are of the type that their struct's `storage` names.
 //
 // This header is compiled for every instruction set, so it holds plain data and no functions: see kernels/kernels.cpp.
 #pragma once
@@ -22,22 +23,24 @@ enum class ConvKernel { direct, im2col, winograd2, winograd4, winograd6 };
 
 // What an op reads: x and tail joined along their channels, times affine[image][0] plus affine[image][1], then SiLU.
 struct Input {
-  const float* x;       // [images][height][width][x_channels]
-  const float* tail;    // [images][height][width][tail_channels]
+  const void* x;        // [images][height][width][x_channels]
+  const void* tail;     // [images][height][width][tail_channels]
   const float* affine;  // [images][2][x_channels + tail_channels]
   Index images, height, width, x_channels, tail_channels;
   bool silu;
   bool upsample;  // pixel (y, x) is read from (y / 2, x / 2), up to the output's size
+  Storage storage;
 };
 
 // What an op writes: activation(result + bias) + image_bias + residual. `residual` may be `out` itself.
 struct Output {
-  float* out;               // [images][height][width][channels]
-  const float* bias;        // [channels], or twice that for geglu
-  const float* image_bias;  // [images][image_bias_stride]
-  const float* residual;    // shaped as `out`
+  void* out;               // [images][height][width][channels]
+  const float* bias;       // [channels], or twice that for geglu
+  const void* image_bias;  // [images][image_bias_stride]
+  const void* residual;    // shaped as `out`
   Index images, height, width, channels, image_bias_stride;
   Activation activation;
+  Storage storage;
 };
 
 // A matrix or a 3x3 filter bank, as `pack_rows` lays it out.
@@ -70,8 +73,8 @@ struct Copy {
 
 // A group norm of input + image_bias, written as the `affine` that another op's Input applies.
 struct GroupStats {
-  Input input;              // x and tail only
-  const float* image_bias;  // [images][image_bias_stride]
+  Input input;             // x and tail only
+  const void* image_bias;  // [images][image_bias_stride], stored as the input is
   Index image_bias_stride;
   const float *gain, *bias;
   Index groups;
@@ -84,19 +87,22 @@ struct GroupStats {
 constexpr Index kStatsSlices = 32;
 
 struct LayerNorm {
-  const float *x, *gain, *bias;
-  float* out;
+  const void* x;
+  const float *gain, *bias;
+  void* out;
   Index rows, channels;
   float eps;
+  Storage storage;
 };
 
 // softmax(q k^T / sqrt(head_size)) v. The strides are between tokens; `out` is contiguous.
 struct Attention {
-  const float *q, *k, *v;
-  float* out;
+  const void *q, *k, *v;
+  void* out;
   Index q_stride, k_stride, v_stride;
   Index images, queries, keys, heads, head_size;
   bool causal;
+  Storage storage;
 };
 
 // What every kernel can block for within a thread's scratch. Stable Diffusion's widest are 512 and 2,560.

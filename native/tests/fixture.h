@@ -16,7 +16,7 @@ namespace impasto {
 
 class Fixture {
  public:
-  explicit Fixture(unsigned seed) : random_(seed) {}
+  Fixture(unsigned seed, Storage of_activations) : storage(of_activations), random_(seed) {}
 
   // The standard distributions differ between libraries, and a failing seed should fail everywhere.
   Index pick(std::initializer_list<Index> choices) { return choices.begin()[random_() % choices.size()]; }
@@ -26,14 +26,21 @@ class Fixture {
 
   float* values(Index count, float scale = 1, float offset = 0) {
     std::vector<float>& array = arrays_.emplace_back(count);
-    for (float& x : array) x = offset + scale * (float(random_() % 65536) / 16384 - 2);
+    for (float& x : array) x = offset + scale * noise();
+    return array.data();
+  }
+
+  void* activations(Index count, float scale = 1, float offset = 0) {
+    if (storage == Storage::f32) return values(count, scale, offset);
+    std::vector<std::uint16_t>& array = narrow_arrays_.emplace_back(count);
+    for (std::uint16_t& x : array) x = narrow(offset + scale * noise(), storage);
     return array.data();
   }
 
   Input input(Index images, Index height, Index width, Index x_channels, Index tail_channels) {
     const Index pixels = images * height * width;
-    return {values(pixels * x_channels),
-            tail_channels ? values(pixels * tail_channels) : nullptr,
+    return {activations(pixels * x_channels),
+            tail_channels ? activations(pixels * tail_channels) : nullptr,
             maybe() ? values(images * 2 * (x_channels + tail_channels)) : nullptr,
             images,
             height,
@@ -41,15 +48,17 @@ class Fixture {
             x_channels,
             tail_channels,
             maybe(),
-            false};
+            false,
+            storage};
   }
 
   // Without a bias. A residual lies in `out` itself about half the time.
   Output output(Index images, Index height, Index width, Index channels, Activation activation) {
     const Index count = images * height * width * channels, stride = channels + pick({0, 5});
-    Output out{values(count), nullptr, nullptr, nullptr, images, height, width, channels, stride, activation};
-    if (maybe()) out.image_bias = values((images - 1) * stride + channels);
-    if (maybe()) out.residual = maybe() ? out.out : values(count);
+    Output out{activations(count), nullptr, nullptr,    nullptr, images, height, width,
+               channels,           stride,  activation, storage};
+    if (maybe()) out.image_bias = activations((images - 1) * stride + channels);
+    if (maybe()) out.residual = maybe() ? out.out : activations(count);
     return out;
   }
 
@@ -67,7 +76,7 @@ class Fixture {
     packed_ = std::vector<float>(packed_bytes(layout_) / sizeof(float));
     const Index row = layout_.inputs * layout_.taps;
     std::vector<std::uint16_t> halves;
-    for (const float x : weights) halves.push_back(narrow(x));
+    for (const float x : weights) halves.push_back(narrow(x, layout_.storage));
     const auto rows = [&](Index first) -> const void* {
       if (layout_.storage == Storage::f32) return weights.data() + first * row;
       return halves.data() + first * row;
@@ -77,18 +86,23 @@ class Fixture {
     return {packed_.data(), layout_.storage};
   }
 
+  const Storage storage;
   std::vector<float> weights;
 
  private:
-  std::uint16_t narrow(float x) const {
+  float noise() { return float(random_() % 65536) / 16384 - 2; }
+
+  // Truncates. No value here is subnormal.
+  static std::uint16_t narrow(float x, Storage to) {
     std::uint32_t bits;
     std::memcpy(&bits, &x, sizeof bits);
-    if (layout_.storage == Storage::bf16 || x == 0) return std::uint16_t(bits >> 16);
+    if (to == Storage::bf16 || x == 0) return std::uint16_t(bits >> 16);
     return std::uint16_t((bits >> 16 & 0x8000) | (((bits & 0x7fffffff) >> 13) - (112 << 10)));
   }
 
   std::mt19937 random_;
   std::deque<std::vector<float>> arrays_;
+  std::deque<std::vector<std::uint16_t>> narrow_arrays_;
   WeightLayout layout_{};
   Index split_ = 0;
   std::vector<float> packed_;

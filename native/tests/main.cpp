@@ -1,7 +1,8 @@
 // Every kernel of every instruction set that this CPU has, against plain loops, on seeded awkward shapes.
 // Each op also has to give the same bits on one thread and on five, and to allocate nothing.
 //
-// Usage: native_tests [SEEDS]
+// Usage: native_tests [SEEDS [INSTRUCTION_SET...]]. Without names, all that the CPU has; a named one that it lacks
+// fails.
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
@@ -29,48 +30,69 @@ __attribute__((noinline)) void operator delete(void* memory, std::size_t) noexce
 
 namespace impasto {
 
-extern const KernelSet wide_kernels;
-
 namespace {
 
-constexpr double kLimit = 2e-5;  // relative L2 error
+constexpr const char* kStorageNames[] = {"f32", "f16", "bf16"};
+
+// Relative L2 errors beyond that of rounding the result: in float32 arithmetic, then with operands of each 16-bit type.
+constexpr double kLimits[] = {2e-5, 3e-3, 6e-3};
+
+Storage storage_of(const LayerNorm& op) { return op.storage; }
+Storage storage_of(const Attention& op) { return op.storage; }
+Storage storage_of(const GroupStats&) { return Storage::f32; }
+template <class Kind>
+Storage storage_of(const Kind& op) {
+  return op.output.storage;
+}
 
 class Suite {
  public:
-  Suite() {
-    std::vector<Isa> sets = instruction_sets();
-#ifdef IMPASTO_HAS_WIDE
-    sets.push_back({"avx512's geometry in avx2", &wide_kernels, sets[1].supported, true});
-#endif
-    for (const Isa& isa : sets) {
+  explicit Suite(const std::vector<std::string>& names) {
+    for (const Isa& isa : instruction_sets()) {
+      if (!names.empty() && std::find(names.begin(), names.end(), isa.name) == names.end()) continue;
       if (isa.supported) {
         targets_.push_back(std::make_unique<Target>(isa));
       } else {
         std::printf("%s: skipped, this CPU lacks it\n", isa.name);
       }
     }
+    if (targets_.size() < names.size()) {
+      std::printf("FAILED: not every named instruction set can run\n");
+      ++failures_;
+    }
   }
 
   // `out` is where the op writes, and may hold one of its inputs.
   template <class Kind>
-  void check(const std::string& name, Kind op, Fixture& fixture, float* out, const plain::Result& want) {
-    const std::vector<float> before(out, out + want.size());
+  void check(const std::string& name, Kind op, Fixture& fixture, void* out, const plain::Result& want) {
+    const Storage storage = storage_of(op);
+    const std::string label = name + " in " + kStorageNames[int(fixture.storage)];
+    char *const begin = static_cast<char*>(out), *const end = begin + want.size() * (storage == Storage::f32 ? 4 : 2);
+    const std::vector<char> before(begin, end);
+    const double rounding = relative_error([&](Index at) { return plain::rounded(want[at], storage); }, want);
+    std::vector<const void*> tested;  // instruction sets share tables
     for (const auto& target : targets_) {
+      const Products* narrow = target->one.narrow_products(op);
+      const void* table = narrow ? static_cast<const void*>(narrow) : target->isa.kernels;
+      if (std::find(tested.begin(), tested.end(), table) != tested.end()) continue;
+      tested.push_back(table);
+
       if constexpr (std::is_same_v<Kind, Linear> || std::is_same_v<Kind, Conv>) {
         op.weights = fixture.pack(*target->isa.kernels, target->several.pool());
       }
       const auto run = [&](Device& device) {
         const long allocated = allocations;
         device.run(op);
-        if (allocations != allocated) fail(*target, name, "allocates");
-        const std::vector<float> got(out, out + want.size());
-        std::copy(before.begin(), before.end(), out);
+        if (allocations != allocated) fail(*target, label, "allocates");
+        const std::vector<char> got(begin, end);
+        std::copy(before.begin(), before.end(), begin);
         return got;
       };
-      const std::vector<float> got = run(target->one);
-      const double error = relative_error(got, want);
-      if (!(error < kLimit)) fail(*target, name, "is off by " + std::to_string(error));
-      if (got != run(target->several)) fail(*target, name, "depends on the count of threads");
+      const std::vector<char> got = run(target->one);
+      const double error =
+          relative_error([&](Index at) { return plain::element(got.data(), storage, at); }, want) - rounding;
+      if (!(error < kLimits[narrow ? int(storage) : 0])) fail(*target, label, "is off by " + std::to_string(error));
+      if (got != run(target->several)) fail(*target, label, "depends on the count of threads");
       target->worst = std::max(target->worst, error);
       ++target->checked;
     }
@@ -86,18 +108,20 @@ class Suite {
 
  private:
   struct Target {
-    explicit Target(const Isa& set) : isa(set), one(*set.kernels, 1), several(*set.kernels, 5) {}
+    explicit Target(const Isa& set) : isa(set), one(set, 1), several(set, 5) {}
     Isa isa;
     Device one, several;
     double worst = 0;
     int checked = 0;
   };
 
-  static double relative_error(const std::vector<float>& got, const plain::Result& want) {
+  template <class Got>
+  static double relative_error(Got got, const plain::Result& want) {
     double error = 0, size = 0;
-    for (std::size_t i = 0; i < want.size(); ++i) {
-      error += (got[i] - want[i]) * (got[i] - want[i]);
-      size += want[i] * want[i];
+    for (Index at = 0; at < Index(want.size()); ++at) {
+      const double difference = got(at) - want[at];
+      error += difference * difference;
+      size += want[at] * want[at];
     }
     // Results are of order 1. A few that are all near 0, by cancellation or in gelu's tail, are not held to their size.
     return std::sqrt(error / std::max(size, 1.0));
@@ -168,9 +192,9 @@ void test_copy(Suite& suite, const std::string& name, Fixture& f, Shape s) {
 void test_group_stats(Suite& suite, const std::string& name, Fixture& f, Index pixels) {
   const Index images = f.pick({1, 3}), groups = f.pick({1, 3, 32}), channels = groups * f.pick({2, 3, 10});
   const Index tail = f.pick({0, 1, channels / 2});
-  const float mean = float(f.pick({0, 3000}));
-  const Input in{f.values(images * pixels * (channels - tail), 1, mean),
-                 tail ? f.values(images * pixels * tail, 1, mean) : nullptr,
+  const float mean = float(f.pick({0, f.storage == Storage::f32 ? 3000 : 30}));
+  const Input in{f.activations(images * pixels * (channels - tail), 1, mean),
+                 tail ? f.activations(images * pixels * tail, 1, mean) : nullptr,
                  nullptr,
                  images,
                  1,
@@ -178,10 +202,11 @@ void test_group_stats(Suite& suite, const std::string& name, Fixture& f, Index p
                  channels - tail,
                  tail,
                  false,
-                 false};
+                 false,
+                 f.storage};
   std::vector<double> partials(images * kStatsSlices * groups * 2);
   const GroupStats op{in,
-                      f.maybe() ? f.values(images * channels) : nullptr,
+                      f.maybe() ? f.activations(images * channels) : nullptr,
                       channels,
                       f.values(channels),
                       f.values(channels),
@@ -194,13 +219,14 @@ void test_group_stats(Suite& suite, const std::string& name, Fixture& f, Index p
 
 void test_layer_norm(Suite& suite, const std::string& name, Fixture& f) {
   const Index rows = f.pick({1, 5, 150}), channels = f.maybe() ? 329 : f.channels();
-  const LayerNorm op{f.values(rows * channels),
+  const LayerNorm op{f.activations(rows * channels),
                      f.values(channels),
                      f.values(channels),
-                     f.values(rows * channels),
+                     f.activations(rows * channels),
                      rows,
                      channels,
-                     1e-5f};
+                     1e-5f,
+                     f.storage};
   suite.check("layer norm " + name, op, f, op.out, plain::evaluate(op));
 }
 
@@ -208,13 +234,13 @@ void test_attention(Suite& suite, const std::string& name, Fixture& f, Index que
   const Index images = f.pick({1, 2}), heads = head_size > 100 ? 1 : f.pick({1, 2}), channels = heads * head_size;
   const Index gap = f.pick({0, 3});
   const auto view = [&](Index tokens, Index stride, float scale) {
-    return f.values((images * tokens - 1) * stride + channels, scale);
+    return f.activations((images * tokens - 1) * stride + channels, scale);
   };
   const Index q_stride = channels + gap, k_stride = channels + 2 * gap, v_stride = channels + 3 * gap;
   const Attention op{view(queries, q_stride, float(f.pick({1, 10}))),
                      view(keys, k_stride, 1),
                      view(keys, v_stride, 1),
-                     f.values(images * queries * channels),
+                     f.activations(images * queries * channels),
                      q_stride,
                      k_stride,
                      v_stride,
@@ -223,30 +249,32 @@ void test_attention(Suite& suite, const std::string& name, Fixture& f, Index que
                      keys,
                      heads,
                      head_size,
-                     queries == keys && f.maybe()};
+                     queries == keys && f.maybe(),
+                     f.storage};
   suite.check("attention " + name, op, f, op.out, plain::evaluate(op));
 }
 
 void test_random_shapes(Suite& suite, unsigned seed) {
   const std::string name = "of seed " + std::to_string(seed);
-  Fixture f(seed);
+  Fixture f(seed, Storage(seed / 3 % 3));
   test_linear(suite, name, f, random_shape(f));
   test_conv(suite, name, f, random_shape(f), Resize(seed % 3));
   test_copy(suite, name, f, random_shape(f));
   test_group_stats(suite, name, f, f.pick({3, 8, 13, 150}));
   test_layer_norm(suite, name, f);
-  const Index queries = f.pick({1, 5, 33, 101}), keys = f.pick({1, 77, 97, queries, queries});
+  const Index queries = f.pick({1, 5, 33, 101}), keys = f.pick({1, 77, 97, 193, queries, queries});
   test_attention(suite, name, f, queries, keys, f.pick({1, 7, 16, 40}));
 }
 
 // Each is long along one axis, to cross the borders between blocks and to fill the scratch.
-void test_large_shapes(Suite& suite) {
-  Fixture f(0);
+void test_large_shapes(Suite& suite, Storage storage) {
+  Fixture f(unsigned(storage), storage);
   test_linear(suite, "with many rows", f, {2, 17, 15, 9, 0, 20});
-  test_linear(suite, "with many inputs", f, {1, 1, 13, 345, 330, 35});
+  test_linear(suite, "with many inputs", f, {1, 1, 41, 345, 312, 35});
   test_linear(suite, "with more outputs than one task takes", f, {1, 1, 2, 321, 0, 3300});
   test_conv(suite, "with many inputs", f, {2, 5, 7, 200, 135, 17}, Resize::none);
   test_conv(suite, "with many inputs, upsampled", f, {1, 4, 3, 330, 0, 5}, Resize::up);
+  test_conv(suite, "with more outputs than one task carries", f, {1, 1, 2, 321, 0, 330}, Resize::none);
   test_conv(suite, "with many squares", f, {1, 13, 101, 17, 0, 3}, Resize::none);
   test_conv(suite, "that fills the scratch", f, {100, 1, 1, 320, 0, 2}, Resize::none);
   test_conv(suite, "of many images", f, {250, 1, 1, 33, 0, 2}, Resize::down);
@@ -254,6 +282,7 @@ void test_large_shapes(Suite& suite) {
   test_copy(suite, "of many pixels", f, {2, 30, 31, 33, 7, 0});
   test_group_stats(suite, "of every slice", f, 64 * kStatsSlices + 41);
   test_attention(suite, "with many queries", f, 1100, 3, 5);
+  test_attention(suite, "with as many queries as keys", f, 210, 210, 3);
   test_attention(suite, "with many keys", f, 3, 500, 80);
   test_attention(suite, "with the widest head", f, 2, 97, kMaxHeadSize);
 }
@@ -262,9 +291,9 @@ void test_large_shapes(Suite& suite) {
 }  // namespace impasto
 
 int main(int argc, char** argv) {
-  impasto::Suite suite;
+  impasto::Suite suite({argv + std::min(argc, 2), argv + argc});
   const int seeds = argc > 1 ? std::atoi(argv[1]) : 200;
   for (int seed = 0; seed < seeds; ++seed) impasto::test_random_shapes(suite, unsigned(seed));
-  impasto::test_large_shapes(suite);
+  for (int storage = 0; storage < 3; ++storage) impasto::test_large_shapes(suite, impasto::Storage(storage));
   return suite.report();
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
+#include <cstring>
 #include <numeric>
 
 namespace impasto::plain {
@@ -18,8 +20,8 @@ Result prologue(const Input& in) {
   const Index channels = channels_of(in), pixels = in.height * in.width;
   for (Index pixel = 0; pixel < in.images * pixels; ++pixel) {
     for (Index c = 0; c < channels; ++c) {
-      double x =
-          c < in.x_channels ? in.x[pixel * in.x_channels + c] : in.tail[pixel * in.tail_channels + c - in.x_channels];
+      double x = c < in.x_channels ? element(in.x, in.storage, pixel * in.x_channels + c)
+                                   : element(in.tail, in.storage, pixel * in.tail_channels + c - in.x_channels);
       if (in.affine)
         x = x * in.affine[pixel / pixels * 2 * channels + c] + in.affine[(pixel / pixels * 2 + 1) * channels + c];
       values.push_back(in.silu ? swish(x, 1) : x);
@@ -43,8 +45,8 @@ Result epilogue(const Output& out, Value value) {
       if (out.activation == Activation::quick_gelu) x = swish(x, 1.702);
       if (out.activation == Activation::gelu) x = gelu(x);
       if (out.activation == Activation::geglu) x *= gelu(biased(out.channels + c));
-      if (out.image_bias) x += out.image_bias[image * out.image_bias_stride + c];
-      if (out.residual) x += out.residual[pixel * out.channels + c];
+      if (out.image_bias) x += element(out.image_bias, out.storage, image * out.image_bias_stride + c);
+      if (out.residual) x += element(out.residual, out.storage, pixel * out.channels + c);
       results.push_back(x);
     }
   }
@@ -54,6 +56,12 @@ Result epilogue(const Output& out, Value value) {
 const double* pixel_of(const Result& values, const Input& in, Index image, Index y, Index x) {
   const Index scale = in.upsample ? 2 : 1;
   return values.data() + ((image * in.height + y / scale) * in.width + x / scale) * channels_of(in);
+}
+
+Result elements(const void* array, Storage storage, Index first, Index count) {
+  Result values;
+  for (Index at = first; at < first + count; ++at) values.push_back(element(array, storage, at));
+  return values;
 }
 
 struct Moments {
@@ -68,6 +76,24 @@ Moments moments(const Result& values) {
 }
 
 }  // namespace
+
+double element(const void* array, Storage storage, Index at) {
+  if (storage == Storage::f32) return static_cast<const float*>(array)[at];
+  const std::uint32_t half = static_cast<const std::uint16_t*>(array)[at];
+  const std::uint32_t bits = storage == Storage::bf16 ? half << 16 : (half & 0x8000) << 16 | (half & 0x7fff) << 13;
+  float x;
+  std::memcpy(&x, &bits, sizeof x);
+  if (storage == Storage::bf16) return x;
+  return (half & 0x7c00) == 0x7c00 ? HUGE_VAL : x * 0x1p112;
+}
+
+double rounded(double x, Storage storage) {
+  if (storage == Storage::f32) return float(x);
+  int exponent;
+  std::frexp(x, &exponent);
+  const int last_bit = storage == Storage::f16 ? std::max(exponent - 11, -24) : exponent - 8;
+  return std::ldexp(std::nearbyint(std::ldexp(x, -last_bit)), last_bit);
+}
 
 Result evaluate(const Linear& op, const std::vector<float>& weights) {
   const Result values = prologue(op.input);
@@ -107,7 +133,9 @@ Result evaluate(const GroupStats& op) {
   const Index channels = channels_of(op.input), width = channels / op.groups;
   Result affine(op.input.images * 2 * channels);
   for (Index image = 0; image < op.input.images; ++image) {
-    const auto added = [&](Index c) { return op.image_bias ? op.image_bias[image * op.image_bias_stride + c] : 0; };
+    const auto added = [&](Index c) {
+      return op.image_bias ? element(op.image_bias, op.input.storage, image * op.image_bias_stride + c) : 0;
+    };
     for (Index first = 0; first < channels; first += width) {
       Result group;
       for (Index pixel = 0; pixel < op.input.height * op.input.width; ++pixel) {
@@ -128,7 +156,7 @@ Result evaluate(const GroupStats& op) {
 Result evaluate(const LayerNorm& op) {
   Result results;
   for (Index index = 0; index < op.rows; ++index) {
-    const Result row(op.x + index * op.channels, op.x + (index + 1) * op.channels);
+    const Result row = elements(op.x, op.storage, index * op.channels, op.channels);
     const Moments stats = moments(row);
     for (Index c = 0; c < op.channels; ++c) {
       results.push_back((row[c] - stats.mean) / std::sqrt(stats.variance + op.eps) * op.gain[c] + op.bias[c]);
@@ -138,20 +166,25 @@ Result evaluate(const LayerNorm& op) {
 }
 
 Result evaluate(const Attention& op) {
+  const auto widened = [&](const void* array, Index tokens, Index stride) {
+    return elements(array, op.storage, 0, (op.images * tokens - 1) * stride + op.heads * op.head_size);
+  };
+  const Result all_q = widened(op.q, op.queries, op.q_stride);
+  const Result all_k = widened(op.k, op.keys, op.k_stride), all_v = widened(op.v, op.keys, op.v_stride);
   Result results;
   for (Index query = 0; query < op.images * op.queries; ++query) {
     const Index first_key = query / op.queries * op.keys;
     for (Index channel = 0; channel < op.heads * op.head_size; channel += op.head_size) {
       Result shares(op.causal ? query % op.queries + 1 : op.keys), sums(op.head_size);
       for (Index key = 0; key < Index(shares.size()); ++key) {
-        const float *q = op.q + query * op.q_stride + channel, *k = op.k + (first_key + key) * op.k_stride + channel;
-        for (Index i = 0; i < op.head_size; ++i) shares[key] += double(q[i]) * k[i];
+        const double *q = &all_q[query * op.q_stride + channel], *k = &all_k[(first_key + key) * op.k_stride + channel];
+        for (Index i = 0; i < op.head_size; ++i) shares[key] += q[i] * k[i];
         shares[key] /= std::sqrt(double(op.head_size));
       }
       const double peak = *std::max_element(shares.begin(), shares.end());
       for (double& share : shares) share = std::exp(share - peak);
       for (Index key = 0; key < Index(shares.size()); ++key) {
-        const float* v = op.v + (first_key + key) * op.v_stride + channel;
+        const double* v = &all_v[(first_key + key) * op.v_stride + channel];
         for (Index i = 0; i < op.head_size; ++i) sums[i] += shares[key] * v[i];
       }
       const double mass = std::accumulate(shares.begin(), shares.end(), 0.0);

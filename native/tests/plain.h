@@ -9,6 +9,11 @@ namespace impasto::plain {
 
 using Result = std::vector<double>;
 
+double element(const void* array, Storage storage, Index at);
+
+// The nearest number that the type holds, short of overflow.
+double rounded(double x, Storage storage);
+
 // `weights` is [outputs][inputs] or [outputs][inputs][3][3]; the op's own packed weights are not read.
 Result evaluate(const Linear& op, const std::vector<float>& weights);
 Result evaluate(const Conv& op, const std::vector<float>& weights);

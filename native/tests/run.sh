@@ -5,25 +5,36 @@
 #   asan     AddressSanitizer and UndefinedBehaviorSanitizer
 #   tsan     ThreadSanitizer
 #   aarch64  cross-compiled and emulated (Debian: g++-aarch64-linux-gnu qemu-user)
+#   bochs    AVX-512, its bfloat16 products and AMX, emulated; slow, and bochs.sh says what it needs
 set -euo pipefail
 native=$(cd "$(dirname "$0")/.." && pwd)
 
 check() {
-  local build="$native/../build/native-$1" launcher=() seeds=40 options
+  local build="$native/../build/native-$1" launcher=() seeds=45 sets=() options
+  # Kernels that this CPU cannot run would only add to the build time.
+  local avx512=-DIMPASTO_AVX512=OFF
+  if grep -qs avx512vl /proc/cpuinfo; then avx512=-DIMPASTO_AVX512=ON; fi
   case $1 in
-    plain) options=(-DCMAKE_BUILD_TYPE=Release) seeds=300 ;;
-    asan) options=("-DCMAKE_CXX_FLAGS=-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all") ;;
+    plain) options=(-DCMAKE_BUILD_TYPE=Release -DIMPASTO_MODELS=ON) seeds=300 ;;
+    asan)
+      options=("-DCMAKE_CXX_FLAGS=-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" "$avx512"
+        -DIMPASTO_MODELS=ON)
+      ;;
     tsan)
-      options=("-DCMAKE_CXX_FLAGS=-Og -g1 -fsanitize=thread") seeds=15
+      options=("-DCMAKE_CXX_FLAGS=-Og -g1 -fsanitize=thread" "$avx512") seeds=18
       # TSan cannot place its shadow memory under the address randomisation of recent kernels.
       if setarch -R true 2>/dev/null; then launcher=(setarch -R); fi
       ;;
     aarch64)
       options=(-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
         -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
-      launcher=(qemu-aarch64)
+      launcher=(qemu-aarch64 -cpu max) sets=(portable neon neon_fp16 neon_bf16)
       ;;
-    *) echo "Unknown mode '$1'. Choose from: plain, asan, tsan, aarch64." >&2 && exit 2 ;;
+    bochs)
+      options=(-DCMAKE_BUILD_TYPE=Release -DCMAKE_EXE_LINKER_FLAGS=-static)
+      launcher=("$native/tests/bochs.sh") sets=(avx512 avx512_bf16 amx)
+      ;;
+    *) echo "Unknown mode '$1'. Choose from: plain, asan, tsan, aarch64, bochs." >&2 && exit 2 ;;
   esac
   echo "== $1"
   cmake -S "$native" -B "$build" -DIMPASTO_WERROR=ON "${options[@]}" >/dev/null
@@ -32,7 +43,7 @@ check() {
   if find "$build" -name kernels.cpp.o -exec nm -gC {} + | grep ' [TW] '; then
     echo "The kernels must export no function, but export those above." >&2 && exit 1
   fi
-  ${launcher[@]+"${launcher[@]}"} "$build/tests/native_tests" "$seeds"
+  ${launcher[@]+"${launcher[@]}"} "$build/tests/native_tests" "$seeds" ${sets[@]+"${sets[@]}"}
 }
 
 if [ $# -eq 0 ]; then set -- asan tsan aarch64; fi

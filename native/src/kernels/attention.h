@@ -12,104 +12,186 @@ namespace {
 
 class AttentionTask {
  public:
-  static constexpr Index kKeyBlock = 96;  // whole tiles and whole chunks
+  static constexpr Index kKeyBlock = 96 * kPerWord;  // whole tiles and whole chunks
 
   // Queries and their sums share half of the scratch; keys and values have the rest.
   static Index max_panels(const Attention& op) {
-    return min(1024 / kPanel, kScratchFloats / 2 / ((2 * op.head_size + 2) * kPanel));
+    return min(1024 / kPanel, kScratchFloats / 2 / ((2 * round_up(op.head_size, kChunk) + 2) * kPanel));
   }
-  static_assert(kKeyBlock * (2 * kMaxHeadSize + kPanel) <= kScratchFloats / 2);
+  static_assert(kKeyBlock * (2 * kMaxHeadSize / kPerWord + kPanel) <= kScratchFloats / 2);
 
   AttentionTask(const Attention& op, Index image, Index head, Range panels, float* scratch)
       : op_(op),
         size_(op.head_size),
         padded_size_(round_up(size_, kChunk)),
+        depth_(round_up(divide_up(size_, kPerWord), kGrain)),
         image_(image),
         channel_(head * size_),
+        scale_(kLog2E / __builtin_sqrtf(float(size_))),
         queries_{panels.begin * kPanel, min(panels.size * kPanel, op.queries - panels.begin * kPanel)},
+        value_tiles_(TileSplit::at_most(round_up(size_, kGrain), kTileRows)),
         scores_(scratch),
         keys_(scores_ + kKeyBlock * kPanel),
-        values_(keys_ + kKeyBlock * padded_size_),
-        panels_(values_ + kKeyBlock * padded_size_) {}
+        values_(keys_ + kKeyBlock * round_up(depth_, kChunk)),
+        panels_(values_ + kKeyBlock / kPerWord * round_up(size_, 2 * kChunk)) {}
 
   void run() {
+    [[maybe_unused]] const TileRegisters held;
     const Index panels = divide_up(queries_.size, kPanel);
-    for (Index index = 0; index < panels; ++index) start(panel(index));
     const Index visible = op_.causal ? min(op_.keys, queries_.end()) : op_.keys;
     for (Index first = 0; first < visible; first += kKeyBlock) {
       const Range keys{first, min(kKeyBlock, op_.keys - first)};
-      const Split key_tiles = Split::at_most(keys.size, kTileRows), value_tiles = Split::at_most(size_, kTileRows);
+      const TileSplit key_tiles = TileSplit::at_most(round_up(keys.size, kGrain), kTileRows);
+      const bool last = keys.end() >= visible;
       read_keys(keys, key_tiles);
+      read_values(keys);
       for (Index index = 0; index < panels; ++index) {
-        const Panel each = panel(index);
-        if (op_.causal && each.queries.end() <= keys.begin) continue;
-        prefetch_keys({keys.end() + index * kKeyBlock / panels, divide_up(kKeyBlock, panels)});
-        score(each, key_tiles);
-        if (op_.causal) mask(each, keys);
-        soften(each, keys.size);
-        gather(each, keys.size, value_tiles);
+        // Where one block of keys is all there is, each panel is done with before the next, which takes its place.
+        const Panel each = panel(index, first == 0 && last ? 0 : index);
+        if (first == 0) start(each);
+        if (!op_.causal || each.queries.end() > keys.begin) {
+          prefetch_keys({keys.end() + index * kKeyBlock / panels, divide_up(kKeyBlock, panels)});
+          score(each, key_tiles, first == 0, last);
+          if (op_.causal) mask(each, keys);
+          soften(each, keys);
+          gather(each, keys);
+        }
+        if (last) finish(each);
       }
     }
-    for (Index index = 0; index < panels; ++index) finish(panel(index));
   }
 
  private:
   static constexpr Index kBatchRows = 4;
 
+  // Queries are scaled beforehand, unless that would round them again.
+  float query_scale() const { return kPerWord == 1 ? scale_ : 1; }
+  template <class V>
+  IMPASTO_INLINE V share_of(const V& below_peak) const {
+    return kPerWord == 1 ? exp2(below_peak) : exp2(below_peak * scale_);
+  }
+
   // The state of kPanel queries; every array is [...][kPanel].
   struct Panel {
     Range queries;
-    float *q, *sums;     // [head size]
+    float *q, *sums;     // [padded head size]
     float *peak, *mass;  // the largest score so far, and the sum of 2^(score - peak)
   };
 
-  Panel panel(Index index) const {
-    float* q = panels_ + index * (2 * size_ + 2) * kPanel;
+  Panel panel(Index index, Index slot) const {
+    float *q = panels_ + slot * (2 * padded_size_ + 2) * kPanel, *peak = q + 2 * padded_size_ * kPanel;
     const Range queries{queries_.begin + index * kPanel, min(kPanel, queries_.size - index * kPanel)};
-    return {queries, q, q + size_ * kPanel, q + 2 * size_ * kPanel, q + (2 * size_ + 1) * kPanel};
+    return {queries, q, q + padded_size_ * kPanel, peak, peak + kPanel};
   }
 
+  // Where a token's head starts.
+  Index query_at(Index index) const { return (image_ * op_.queries + index) * op_.q_stride + channel_; }
+  Index key_at(Index index) const { return (image_ * op_.keys + index) * op_.k_stride + channel_; }
+  Index value_at(Index index) const { return (image_ * op_.keys + index) * op_.v_stride + channel_; }
+  Index out_at(Index index) const { return (image_ * op_.queries + index) * op_.heads * size_ + channel_; }
+
+  // A vector of a head's words, from the i-th. A channel shares its word with the one `depth_` after it.
+  IMPASTO_INLINE Vec head_words(Stored array, Index head, Index i, float scale = 1) const {
+    return words_of([&](Index n) { return load(array, head + n * depth_ + i, size_ - n * depth_ - i) * scale; });
+  }
+
+  static Index key_depth(Index keys) { return round_up(divide_up(keys, kPerWord), kGrain); }
+
+  // Lanes past the last query repeat it.
   IMPASTO_NOINLINE void start(const Panel& panel) const {
-    const float scale = kLog2E / __builtin_sqrtf(float(size_));
-    __builtin_memset(panel.q, 0, sizeof(float) * std::size_t((2 * size_ + 2) * kPanel));
-    for (Index lane = 0; lane < panel.queries.size; ++lane) {
-      const float* from = op_.q + (image_ * op_.queries + panel.queries.begin + lane) * op_.q_stride + channel_;
-      for (Index i = 0; i < size_; i += kChunk) prefetch(from, (kPanel * op_.q_stride + i) * Index{sizeof(float)});
-      for (Index i = 0; i < size_; ++i) panel.q[i * kPanel + lane] = from[i] * scale;
+    const Stored q{op_.q, op_.storage};
+    const float scale = query_scale();
+    for (Index lane = 0; lane < kPanel; lane += kLanes) {
+      for (Index i = 0; i < depth_; i += kLanes) {
+        Vec block[kLanes];
+        IMPASTO_UNROLL
+        for (Index row = 0; row < kLanes; ++row) {
+          block[row] = head_words(q, query_at(panel.queries.begin + min(lane + row, panel.queries.size - 1)), i, scale);
+        }
+        transpose(block);
+        IMPASTO_UNROLL
+        for (Index row = 0; row < kLanes; ++row) store(panel.q + (i + row) * kPanel + lane, block[row]);
+      }
+      store(panel.peak + lane, splat(-__FLT_MAX__));
+      store(panel.mass + lane, Vec{});
     }
-    for (Index lane = 0; lane < kPanel; ++lane) panel.peak[lane] = -__FLT_MAX__;
   }
 
-  const float* key(Index index) const { return op_.k + (image_ * op_.keys + index) * op_.k_stride + channel_; }
-  const float* value(Index index) const { return op_.v + (image_ * op_.keys + index) * op_.v_stride + channel_; }
+  IMPASTO_INLINE void prefetch_head(const void* array, Index at) const {
+    prefetch({array, op_.storage}, at, size_);
+    prefetch({array, op_.storage}, at + size_ - 1, 1);
+  }
 
   void prefetch_keys(Range keys) const {
     for (Index index = keys.begin; index < min(keys.end(), op_.keys); ++index) {
-      for (Index at = 0; at <= size_ * Index{sizeof(float)}; at += kLineBytes) {
-        prefetch(key(index), at);
-        prefetch(value(index), at);
-      }
+      prefetch_head(op_.k, key_at(index));
+      prefetch_head(op_.v, value_at(index));
     }
   }
 
-  IMPASTO_NOINLINE void read_keys(Range keys, const Split& tiles) const {
+  float* key_tile(Index index) const { return keys_ + index * kTileRows * round_up(depth_, kChunk); }
+
+  IMPASTO_NOINLINE void read_keys(Range keys, const TileSplit& tiles) const {
+    const Stored k{op_.k, op_.storage};
     for (Index index = 0; index < tiles.parts; ++index) {
-      for (Index row = 0; row < tiles[index].size; ++row) {
-        const Index at = tiles[index].begin + row;
-        const float *k = key(keys.begin + at), *v = value(keys.begin + at);
-        float* packed = keys_ + index * kTileRows * padded_size_ + row * kChunk;
-        for (Index i = 0; i < size_; i += kLanes) {
-          store(packed + i / kChunk * PackedTile::kChunkFloats + i % kChunk, load(k + i, size_ - i));
-          store(values_ + at * padded_size_ + i, load(v + i, size_ - i));
+      for (Index row = 0; row < min(tiles[index].size, keys.size - tiles[index].begin); ++row) {
+        const Index head = key_at(keys.begin + tiles[index].begin + row);
+        float* packed = key_tile(index) + row * kChunk;
+        for (Index i = 0; i < depth_; i += kLanes) {
+          store(packed + i / kChunk * PackedTile::kChunkFloats + i % kChunk, head_words(k, head, i));
         }
       }
     }
   }
 
-  void score(const Panel& panel, const Split& tiles) const {
-    for (Index index = 0; index < tiles.parts; ++index) {
-      const CachedTile keys{{keys_ + index * kTileRows * padded_size_}};
-      multiply(tiles[index].size, keys, panel.q, size_, scores_ + tiles[index].begin * kPanel, false);
+  // Neighbouring keys share the words, and keys past the last are zero.
+  IMPASTO_INLINE Vec value_words(Range keys, Index word, Index channel) const {
+    return words_of([&](Index n) {
+      const Index key = word * kPerWord + n;
+      return key < keys.size ? load({op_.v, op_.storage}, value_at(keys.begin + key) + channel, size_ - channel)
+                             : Vec{};
+    });
+  }
+
+#ifndef IMPASTO_AMX
+  TransposedTile value_tile(Index index) const { return {values_ + value_tiles_[index].begin, padded_size_}; }
+
+  IMPASTO_NOINLINE void read_values(Range keys) const {
+    for (Index word = 0; word < key_depth(keys.size); ++word) {
+      for (Index i = 0; i < size_; i += kLanes) store(values_ + word * padded_size_ + i, value_words(keys, word, i));
+    }
+  }
+#else
+  // AMX cannot read a tile by columns.
+  static constexpr Index kValueTileFloats = kTileRows * kKeyBlock / kPerWord;
+  CachedTile value_tile(Index index) const { return {{values_ + index * kValueTileFloats}}; }
+
+  IMPASTO_NOINLINE void read_values(Range keys) const {
+    for (Index index = 0; index < value_tiles_.parts; ++index) {
+      const Range tile = value_tiles_[index];
+      for (Index first = 0; first < tile.size; first += kLanes) {
+        for (Index word = 0; word < key_depth(keys.size); word += kChunk) {
+          Vec block[kLanes];
+          for (Index row = 0; row < kLanes; ++row) block[row] = value_words(keys, word + row, tile.begin + first);
+          transpose(block);
+          float* const to = values_ + index * kValueTileFloats + word * kTileRows + first * kChunk;
+          for (Index row = 0; row < kLanes; ++row) store(to + row * kChunk, block[row]);
+        }
+      }
+    }
+  }
+#endif
+
+  // Between tiles, asks for the next panel's queries and for the lines that this one's results will go to.
+  void score(const Panel& panel, const TileSplit& tiles, bool starting, bool finishing) const {
+    const Index per_tile = divide_up(kPanel, tiles.parts);
+    for (Index index = 0, lane = 0; index < tiles.parts; ++index) {
+      for (; (starting || finishing) && lane < min(kPanel, (index + 1) * per_tile); ++lane) {
+        if (starting) prefetch_head(op_.q, query_at(panel.queries.end() + lane));
+        if (finishing) prefetch_head(op_.out, out_at(panel.queries.begin + lane));
+      }
+      multiply(tiles[index].size, CachedTile{{key_tile(index)}}, panel.q, depth_, scores_ + tiles[index].begin * kPanel,
+               false);
     }
   }
 
@@ -120,53 +202,67 @@ class AttentionTask {
     }
   }
 
-  // Turns scores into shares, and rescales what was summed under a lower peak.
-  IMPASTO_NOINLINE void soften(const Panel& panel, Index keys) const {
+  // Turns scores into words of shares, and rescales what was summed under a lower peak.
+  IMPASTO_NOINLINE void soften(const Panel& panel, Range keys) const {
     using Rows = Batch<kBatchRows>;
     const auto larger = [](Vec a, Vec b) { return max(a, b); };
-    const Index rows = round_up(keys, kBatchRows);
-    for (Index at = keys * kPanel; at < rows * kPanel; at += kLanes) store(scores_ + at, splat(-__builtin_inff()));
+    const Index rows = round_up(key_depth(keys.size) * kPerWord, kBatchRows);
+    for (Index at = keys.size * kPanel; at < rows * kPanel; at += kLanes) store(scores_ + at, splat(-__builtin_inff()));
     for (Index lane = 0; lane < kPanel; lane += kLanes) {
       float *const scores = scores_ + lane, *const sums = panel.sums + lane;
       Rows peaks = Rows::from(panel.peak + lane, 0);
       for (Index row = 0; row < rows; row += kBatchRows) {
         peaks = map(larger, peaks, Rows::from(scores + row * kPanel, kPanel));
       }
-      const Vec peak = peaks.reduce(larger), fade = exp2(load(panel.peak + lane) - peak);
+      const Vec peak = peaks.reduce(larger), fade = share_of(load(panel.peak + lane) - peak);
       Vec mass = load(panel.mass + lane) * fade;
       for (Index row = 0; row < rows; row += kBatchRows) {
-        const Rows shares = exp2(Rows::from(scores + row * kPanel, kPanel) - peak);
-        shares.to(scores + row * kPanel, kPanel);
+        const Rows shares = share_of(Rows::from(scores + row * kPanel, kPanel) - peak);
+        IMPASTO_UNROLL
+        for (Index i = 0; i < kBatchRows; i += kPerWord) {
+          store(scores + (row + i) / kPerWord * kPanel, words_of([&](Index n) { return shares.members[i + n]; }));
+        }
         mass += shares.reduce([](Vec a, Vec b) { return a + b; });
       }
       store(panel.peak + lane, peak);
       store(panel.mass + lane, mass);
+      if (keys.begin == 0) continue;
 #pragma GCC unroll 4
       for (Index i = 0; i < size_; ++i) store(sums + i * kPanel, load(sums + i * kPanel) * fade);
     }
   }
 
-  void gather(const Panel& panel, Index keys, const Split& tiles) const {
-    for (Index index = 0; index < tiles.parts; ++index) {
-      const Range tile = tiles[index];
-      multiply(tile.size, TransposedTile{values_ + tile.begin, padded_size_}, scores_, keys,
-               panel.sums + tile.begin * kPanel, true);
+  void gather(const Panel& panel, Range keys) const {
+    for (Index index = 0; index < value_tiles_.parts; ++index) {
+      const Range tile = value_tiles_[index];
+      multiply(tile.size, value_tile(index), scores_, key_depth(keys.size), panel.sums + tile.begin * kPanel,
+               keys.begin > 0);
     }
   }
 
   IMPASTO_NOINLINE void finish(const Panel& panel) const {
-    const Index stride = op_.heads * size_;
-    for (Index lane = 0; lane < panel.queries.size; ++lane) {
-      float* to = op_.out + (image_ * op_.queries + panel.queries.begin + lane) * stride + channel_;
-      const float scale = 1 / panel.mass[lane];
-      for (Index i = 0; i < size_; i += kChunk) prefetch(to, (kPanel * stride + i) * Index{sizeof(float)});
-      for (Index i = 0; i < size_; ++i) to[i] = panel.sums[i * kPanel + lane] * scale;
+    const Stored out{op_.out, op_.storage};
+    for (Index lane = 0; lane < panel.queries.size; lane += kLanes) {
+      const Vec scale = 1 / load(panel.mass + lane);
+      for (Index i = 0; i < size_; i += kLanes) {
+        Vec block[kLanes];
+        IMPASTO_UNROLL
+        for (Index row = 0; row < kLanes; ++row) block[row] = load(panel.sums + (i + row) * kPanel + lane) * scale;
+        transpose(block);
+        IMPASTO_UNROLL
+        for (Index row = 0; row < kLanes; ++row) {
+          if (lane + row < panel.queries.size)
+            store(out, out_at(panel.queries.begin + lane + row) + i, block[row], size_ - i);
+        }
+      }
     }
   }
 
   const Attention& op_;
-  const Index size_, padded_size_, image_, channel_;
+  const Index size_, padded_size_, depth_, image_, channel_;  // `depth_` counts the words of a head
+  const float scale_;
   const Range queries_;
+  const TileSplit value_tiles_;
   float *const scores_, *const keys_, *const values_, *const panels_;
 };
 

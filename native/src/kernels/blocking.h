@@ -16,16 +16,23 @@ struct Range {
   Index end() const { return begin + size; }
 };
 
-// Parts whose sizes differ by one at most: 32 rows as 6+6+5+5+5+5 keep the FMA units busy, and a last tile of 2 does
-// not.
-struct Split {
-  Split(Index total, Index count) : parts(count), base(total / count), larger(total % count) {}
-  static Split at_most(Index total, Index size) { return {total, divide_up(total, size)}; }
+// Parts whose sizes differ by one grain at most: 32 rows as 6+6+5+5+5+5 keep the FMA units busy, and a last tile of 2
+// does not. The last part may end within a grain.
+template <Index Grain>
+struct GrainedSplit {
+  GrainedSplit(Index size, Index count)
+      : total(size), parts(count), base(divide_up(size, Grain) / count), larger(divide_up(size, Grain) % count) {}
+  static GrainedSplit at_most(Index total, Index size) { return {total, divide_up(total, size)}; }
 
-  Range operator[](Index part) const { return {part * base + min(part, larger), base + (part < larger)}; }
+  Range operator[](Index part) const {
+    const Index begin = (part * base + min(part, larger)) * Grain, size = (base + (part < larger)) * Grain;
+    return {begin, Grain == 1 ? size : min(size, total - begin)};
+  }
 
-  Index parts, base, larger;
+  Index total, parts, base, larger;
 };
+using Split = GrainedSplit<1>;
+using TileSplit = GrainedSplit<kGrain>;
 
 // Calls function(task, scratch) for every task, on the pool's threads.
 template <class Function>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "blocking.h"
+#include "stored.h"
 #include "vector_math.h"
 
 namespace impasto {
@@ -24,20 +25,19 @@ IMPASTO_INLINE Pixel pixel_at(const Input& in, const Output& out, Index image, I
 }
 
 IMPASTO_NOINLINE Vec load_straddling(const Input& in, Index pixel, Index channel) {
-  Vec x{};
-  for (Index lane = 0; lane < min(kLanes, channels_of(in) - channel); ++lane) {
-    const Index in_tail = channel + lane - in.x_channels;
-    x[lane] = in_tail < 0 ? in.x[pixel * in.x_channels + channel + lane] : in.tail[pixel * in.tail_channels + in_tail];
-  }
-  return x;
+  const Index from_x = max<Index>(in.x_channels - channel, 0), in_tail = channel + from_x - in.x_channels;
+  float lanes[2 * kLanes];
+  store(lanes, load_few({in.x, in.storage}, pixel * in.x_channels + channel, from_x));
+  store(lanes + from_x, load({in.tail, in.storage}, pixel * in.tail_channels + in_tail, in.tail_channels - in_tail));
+  return load(lanes);
 }
 
 // One vector of x and tail joined, with zeros past their end.
 IMPASTO_INLINE Vec load_joined(const Input& in, Index pixel, Index channel) {
   const Index in_tail = channel - in.x_channels;
-  if (in_tail + kLanes <= 0) return load(in.x + pixel * in.x_channels + channel);
-  if (in_tail >= 0 && in_tail + kLanes <= in.tail_channels) return load(in.tail + pixel * in.tail_channels + in_tail);
-  return load_straddling(in, pixel, channel);
+  if (in_tail + kLanes <= 0) return load({in.x, in.storage}, pixel * in.x_channels + channel);
+  if (in_tail < 0 || in_tail + kLanes > in.tail_channels) return load_straddling(in, pixel, channel);
+  return load({in.tail, in.storage}, pixel * in.tail_channels + in_tail);
 }
 
 // One vector of the input, with zeros past its last channel.
@@ -52,10 +52,12 @@ IMPASTO_INLINE Vec read(const Input& in, Pixel pixel, Index channel) {
 }
 
 template <Index Chunks>
-IMPASTO_INLINE void read_batch(const float* from, const float* affine, Index channel, Index channels, bool activated,
-                               float* to, Index to_step) {
+IMPASTO_INLINE void read_batch(Stored from, Index start, const float* affine, Index channel, Index channels,
+                               bool activated, float* to, Index to_step) {
   using Vectors = Batch<Chunks * kChunk / kLanes>;
-  Vectors x = Vectors::from(from);
+  Vectors x;
+  IMPASTO_UNROLL
+  for (Index at = 0; at < Chunks * kChunk; at += kLanes) x.members[at / kLanes] = load(from, start + at);
   if (affine) x = x * Vectors::from(affine + channel) + Vectors::from(affine + channels + channel);
   if (activated) x = silu(x);
   IMPASTO_UNROLL
@@ -64,16 +66,16 @@ IMPASTO_INLINE void read_batch(const float* from, const float* affine, Index cha
   }
 }
 
-// The chunks of a pixel that lie wholly in x or wholly in tail, starting at `chunk`: their address and their count.
+// The chunks of a pixel that lie wholly in x or wholly in tail, starting at `chunk`.
 struct Run {
-  const float* data;
-  Index chunks;
+  Stored array;
+  Index start, chunks;
 };
 
 IMPASTO_INLINE Run run_at(const Input& in, Index pixel, Index chunk) {
   const Index channel = chunk * kChunk, in_tail = channel - in.x_channels;
-  if (in_tail < 0) return {in.x + pixel * in.x_channels + channel, -in_tail / kChunk};
-  return {in.tail + pixel * in.tail_channels + in_tail, (in.tail_channels - in_tail) / kChunk};
+  if (in_tail < 0) return {{in.x, in.storage}, pixel * in.x_channels + channel, -in_tail / kChunk};
+  return {{in.tail, in.storage}, pixel * in.tail_channels + in_tail, (in.tail_channels - in_tail) / kChunk};
 }
 
 // Some chunks of one pixel of the input, written `to_step` floats apart.
@@ -85,13 +87,13 @@ void read_chunks(const Input& in, Pixel pixel, Range chunks, float* to, Index to
   for (Index chunk = chunks.begin; chunk < chunks.end();) {
     const Run run = pixel.index < 0 ? Run{} : run_at(in, pixel.index, chunk);
     const Index end = min(chunk + run.chunks, chunks.end());
-    const float* from = run.data;
+    Index from = run.start;
     for (; chunk + kBatchChunks <= end;
          chunk += kBatchChunks, from += kBatchChunks * kChunk, to += kBatchChunks * to_step) {
-      read_batch<kBatchChunks>(from, affine, chunk * kChunk, channels, activated, to, to_step);
+      read_batch<kBatchChunks>(run.array, from, affine, chunk * kChunk, channels, activated, to, to_step);
     }
     for (; chunk < end; ++chunk, from += kChunk, to += to_step) {
-      read_batch<1>(from, affine, chunk * kChunk, channels, activated, to, to_step);
+      read_batch<1>(run.array, from, affine, chunk * kChunk, channels, activated, to, to_step);
     }
     if (run.chunks > 0) continue;
     for (Index lane = 0; lane < kChunk; lane += kLanes) {
@@ -105,7 +107,7 @@ void read_chunks(const Input& in, Pixel pixel, Range chunks, float* to, Index to
 IMPASTO_INLINE void prefetch_chunks(const Input& in, Pixel pixel, Range chunks) {
   if (pixel.index < 0) return;
   const Run run = run_at(in, pixel.index, chunks.begin);
-  for (Index chunk = 0; chunk < min(run.chunks, chunks.size); ++chunk) prefetch(run.data, chunk * kLineBytes);
+  prefetch(run.array, run.start, min(run.chunks, chunks.size) * kChunk);
 }
 
 // `channel` counts along the bias, and `left` is how many of the vector's lanes exist.
@@ -114,21 +116,21 @@ IMPASTO_INLINE Vec bias_at(const Output& out, Index channel, Index left) {
 }
 
 IMPASTO_INLINE Vec image_bias_at(const Output& out, Index image, Index channel) {
-  return out.image_bias ? load(out.image_bias + image * out.image_bias_stride + channel, out.channels - channel)
-                        : Vec{};
+  if (!out.image_bias) return Vec{};
+  return load({out.image_bias, out.storage}, image * out.image_bias_stride + channel, out.channels - channel);
 }
 
 // Stores one vector whose bias and activation have been applied.
 IMPASTO_INLINE void write(const Output& out, Pixel pixel, Index channel, Vec x) {
   const Index at = pixel.index * out.channels + channel, left = out.channels - channel;
   if (out.image_bias) x += image_bias_at(out, pixel.image, channel);
-  if (out.residual) x += load(out.residual + at, left);
-  store(out.out + at, x, left);
+  if (out.residual) x += load({out.residual, out.storage}, at, left);
+  store({out.out, out.storage}, at, x, left);
 }
 
 // For a panel's worth of channels. Such short pieces of rows are too far apart for the CPU to see them coming.
 IMPASTO_INLINE void prefetch_panel(const Output& out, Index pixel, Index channel) {
-  const Index at = (pixel * out.channels + channel) * Index{sizeof(float)};
+  const Index at = Stored{out.out, out.storage}.bytes(pixel * out.channels + channel);
   IMPASTO_UNROLL
   for (Index line = 0; line < kPanel * Index{sizeof(float)}; line += kLineBytes) {
     prefetch(out.out, at + line);

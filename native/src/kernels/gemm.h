@@ -1,8 +1,8 @@
 // The blocked product under linear layers and the direct and im2col convolutions.
 //
 // A task is a block of pixels by some panels of weights. For each block of the depth it reads the pixels into L2, then
-// widens one panel at a time into L1 and runs all its tiles over it. Sums wait in scratch between blocks, and after the
-// last one each tile goes straight to the output.
+// converts one panel at a time into L1 and runs all its tiles over it. Sums wait in scratch between blocks, and after
+// the last one each tile goes straight to the output.
 #pragma once
 
 #include "fused_io.h"
@@ -11,23 +11,24 @@
 namespace impasto {
 namespace {
 
-constexpr Index kBlockPixels = 240;  // by kBlockChunks: 300 KiB, in L2
-constexpr Index kBlockChunks = 20;   // by a panel of 16: 20 KiB, in L1. Every width in the UNet is a multiple of it.
-constexpr Index kWrittenRows = 3;    // activated in step; more would spill registers
+// By kBlockChunks: 300 KiB, in L2. CPUs with AMX have 2 MiB of it, and more to gain from each converted panel.
+constexpr Index kBlockPixels = kGrain == 1 ? 240 : 512;
+constexpr Index kBlockChunks = 20;  // by a panel of 16: 20 KiB, in L1. Every width in the UNet is a multiple of it.
+constexpr Index kWrittenRows = 3;   // activated in step; more would spill registers
 
-// A thread's scratch: the rows, one widened panel, and the sums.
+// A thread's scratch: the rows, one converted panel, and the sums.
 constexpr Index kPanelFloats = kBlockChunks * kChunk * kPanel;
-constexpr Index kRowsFloats = kScratchFloats / 4;
+constexpr Index kRowsFloats = kScratchFloats * (kGrain == 1 ? 2 : 3) / 8;
 constexpr Index kBlockPanels =
     (kScratchFloats - kPanelFloats - kRowsFloats - kWrittenRows * kPanel) / (kBlockPixels * kPanel);
 
-// What it costs to read a pixel and to widen a panel, measured in products of one pixel by one panel.
-constexpr double kPixelCost = 12.0 / kPanel, kWidenCost = 6;
+// What it costs to read a pixel and to convert a panel, in products of one pixel by one panel. AMX's are estimates.
+constexpr double kPixelCost = kGrain == 1 ? 12.0 / kPanel : 4, kConvertCost = kGrain == 1 ? 6 : 48;
 
 // The output pixels of a task, and their division into tiles.
 struct PixelBlock {
   void add_tiles(Index first, Index count) {
-    const Split split = Split::at_most(count, kTileRows);
+    const TileSplit split = TileSplit::at_most(count, kTileRows);
     for (Index part = 0; part < split.parts; ++part)
       tiles[tile_count++] = {first + split[part].begin, split[part].size};
   }
@@ -42,24 +43,42 @@ IMPASTO_INLINE Index channels_per_panel(const Output& out) {
 }
 IMPASTO_INLINE Index panels_of(const Output& out) { return divide_up(out.channels, channels_per_panel(out)); }
 
-// Some chunks of the packed weights, counted over all panels.
-struct WeightChunks {
-  const void* data;
-  Index bytes;
-};
-
-IMPASTO_INLINE WeightChunks weight_chunks(const PackedWeights& weights, Index first, Index count) {
-  const Index chunk_bytes = kChunk * kPanel * (weights.storage == Storage::f32 ? 4 : 2);
-  return {static_cast<const char*>(weights.data) + first * chunk_bytes, count * chunk_bytes};
+// The packed weights from this chunk on. Chunks are counted over all panels and taps.
+IMPASTO_INLINE Stored weights_from(const PackedWeights& weights, Index chunk) {
+  return Stored{weights.data, weights.storage} + chunk * kChunk * kPanel;
 }
 
-// Widening here, once per block of pixels, costs far less than widening in the inner loop.
-const float* widen(const PackedWeights& weights, Index first_chunk, Index chunks, float* to) {
-  const void* from = weight_chunks(weights, first_chunk, chunks).data;
-  if (weights.storage == Storage::f32) return static_cast<const float*>(from);
-  with_elements({from, weights.storage}, [&](const auto* elements) {
+// A chunk of words holds kPerWord neighbouring chunks of channels, lane by lane. These are the channels' chunks.
+IMPASTO_INLINE Range in_channels(Range words) { return {words.begin * kPerWord, words.size * kPerWord}; }
+
+// Some chunks of words of one pixel, written `to_step` apart.
+IMPASTO_INLINE void read_words(const Input& in, Pixel pixel, Range chunks, float* to, Index to_step) {
+  if constexpr (kPerWord == 1) return read_chunks(in, pixel, chunks, to, to_step);
+  alignas(kLineBytes) float values[kBlockChunks * kPerWord * kChunk];
+  read_chunks(in, pixel, in_channels(chunks), values, kChunk);
+  for (Index chunk = 0; chunk < chunks.size; ++chunk) {
+    for (Index lane = 0; lane < kChunk; lane += kLanes) {
+      const auto part = [&](Index n) { return load(values + (chunk * kPerWord + n) * kChunk + lane); };
+      store(to + chunk * to_step + lane, words_of(part));
+    }
+  }
+}
+
+// A panel's weights for some chunks of channels, as words. Converting them here, once per block of pixels, costs far
+// less than doing so in the inner loop.
+const float* convert(Stored weights, Index chunks, Index taps, float* to) {
+  if (kPerWord == 1 && weights.storage == Storage::f32) return static_cast<const float*>(weights.data);
+  const Index size = taps * kChunk * kPanel;
+  with_constant(weights.storage, [=](auto type) {
+    for (Index chunk = 0; chunk < chunks; chunk += kPerWord) {
+      const Stored from = Stored{weights.data, type.value} + chunk * size;
+      float* const words = to + chunk / kPerWord * size;
 #pragma GCC unroll 4
-    for (Index at = 0; at < chunks * kChunk * kPanel; at += kLanes) store(to + at, load(elements + at));
+      for (Index at = 0; at < size; at += kLanes) {
+        const auto part = [&](Index n) { return n == 0 || chunk + n < chunks ? load(from, n * size + at) : Vec{}; };
+        store(words + at, words_of(part));
+      }
+    }
   });
   return to;
 }
@@ -88,30 +107,32 @@ void write_tile(const Output& out, const Pixel* pixels, Index rows, Index first_
 }
 
 // `Rows` supplies the left operand: its `block`, `kTaps` chunks of depth per chunk of input, `read(chunks)` to bring
-// some input chunks into the start of scratch, and `tile(index)` to point at them.
+// some chunks of words into the start of scratch, and `tile(index)` to point at them.
 template <class Rows>
 void multiply_block(Rows& rows, Index input_chunks, const PackedWeights& weights, const Output& out, Range panels,
                     float* scratch) {
   const PixelBlock& block = rows.block;
-  float* const widened = scratch + kRowsFloats;
-  const Split passes = Split::at_most(input_chunks, kBlockChunks / Rows::kTaps);
-  const auto first_chunk = [&](Index panel, Index pass) {
-    return (panel * input_chunks + passes[pass].begin) * Rows::kTaps;
+  [[maybe_unused]] const TileRegisters held;
+  float* const converted = scratch + kRowsFloats;
+  const Split passes = Split::at_most(divide_up(input_chunks, kPerWord), kBlockChunks / Rows::kTaps);
+  const auto weights_of = [&](Index panel, Index pass) {
+    return weights_from(weights, (panel * input_chunks + in_channels(passes[pass]).begin) * Rows::kTaps);
   };
 
   for (Index pass = 0; pass < passes.parts; ++pass) {
     rows.read(passes[pass]);
-    const Index chunks = passes[pass].size * Rows::kTaps;
+    const Range wanted = in_channels(passes[pass]);
+    const Index chunks = min(wanted.size, input_chunks - wanted.begin),
+                depth = passes[pass].size * Rows::kTaps * kChunk;
     const bool last = pass + 1 == passes.parts;
     for (Index panel = panels.begin; panel < panels.end(); ++panel) {
-      const float* b = widen(weights, first_chunk(panel, pass), chunks, widened);
+      const float* b = convert(weights_of(panel, pass), chunks, Rows::kTaps, converted);
       const Index slot = passes.parts > 1 ? panel - panels.begin : 0, channel = panel * channels_per_panel(out);
-      float* const sums = widened + kPanelFloats + slot * block.pixel_count * kPanel;
+      float* const sums = converted + kPanelFloats + slot * block.pixel_count * kPanel;
 
-      const Index following =
-          panel + 1 < panels.end() ? first_chunk(panel + 1, pass) : first_chunk(panels.begin, last ? 0 : pass + 1);
-      const WeightChunks next = weight_chunks(weights, following, chunks);
-      Lookahead lookahead(next.data, next.bytes, block.tile_count);
+      const Stored next =
+          panel + 1 < panels.end() ? weights_of(panel + 1, pass) : weights_of(panels.begin, last ? 0 : pass + 1);
+      Lookahead lookahead(next.data, next.bytes(depth * kPerWord * kPanel), block.tile_count);
 
       for (Index index = 0; index < block.tile_count; ++index) {
         const Range tile = block.tiles[index];
@@ -120,7 +141,7 @@ void multiply_block(Rows& rows, Index input_chunks, const PackedWeights& weights
         if (pass > 0) Lookahead(c + tile.size * kPanel, kTileRows * kPanel * sizeof(float), 1).step();
         for (Index row = tile.begin; last && row < tile.end(); ++row)
           prefetch_panel(out, block.pixels[row].index, channel);
-        multiply(tile.size, rows.tile(index), b, chunks * kChunk, c, pass > 0);
+        multiply(tile.size, rows.tile(index), b, depth, c, pass > 0);
         if (last) write_tile(out, block.pixels + tile.begin, tile.size, channel, c);
       }
     }
@@ -145,9 +166,10 @@ class LinearRows {
     for (Index index = 0; index < block.tile_count; ++index) {
       const Range tile = block.tiles[index];
       for (Index row = tile.begin; row < tile.end(); ++row) {
-        if (row + kRowsAhead < block.pixel_count) prefetch_chunks(in_, block.pixels[row + kRowsAhead], chunks);
+        if (row + kRowsAhead < block.pixel_count)
+          prefetch_chunks(in_, block.pixels[row + kRowsAhead], in_channels(chunks));
         float* to = packed_ + index * tile_floats_ + (row - tile.begin) * kChunk;
-        read_chunks(in_, block.pixels[row], chunks, to, PackedTile::kChunkFloats);
+        read_words(in_, block.pixels[row], chunks, to, PackedTile::kChunkFloats);
       }
     }
   }
@@ -164,10 +186,12 @@ class LinearRows {
 
 void linear(const Linear& op, ThreadPool& pool) {
   const Output& out = op.output;
-  const Work work{
-      out.images * out.height * out.width, panels_of(out), kBlockPixels, kBlockPanels, kPixelCost, kWidenCost};
-  parallel_blocks(pool, work, [&](Range pixels, Range panels, float* scratch) {
-    LinearRows rows(op.input, pixels, scratch);
+  const Index pixels = out.images * out.height * out.width;
+  const Work work{divide_up(pixels, kGrain), panels_of(out), kBlockPixels / kGrain, kBlockPanels, kPixelCost,
+                  kConvertCost / kGrain};
+  parallel_blocks(pool, work, [&](Range grains, Range panels, float* scratch) {
+    const Index first = grains.begin * kGrain;
+    LinearRows rows(op.input, {first, min(grains.size * kGrain, pixels - first)}, scratch);
     multiply_block(rows, chunks_of(op.input), op.weights, out, panels, scratch);
   });
 }

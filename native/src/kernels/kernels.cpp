@@ -2,34 +2,33 @@
 //
 // The linker keeps one copy of each inline function, and might keep the one built for a CPU we are not running on. So
 // everything here is in an unnamed namespace and no function of the C++ library is used: this file exports one table.
-#include "attention.h"
-#include "copy.h"
-#include "gemm.h"
-#include "norm.h"
+// With 16-bit words (see words.h) that table has only the products.
 #include "patch_conv.h"
+
+#ifndef IMPASTO_F16_WORDS
+#include "attention.h"
+#endif
+#ifndef IMPASTO_PAIRED
+#include "copy.h"
+#include "norm.h"
 #include "winograd.h"
+#endif
 
 namespace impasto {
-namespace {
 
-void conv(const Conv& op, ThreadPool& pool) {
-  switch (op.kernel) {
-    case ConvKernel::direct:
-      return patch_conv<DirectRows>(op, pool);
-    case ConvKernel::im2col:
-      return patch_conv<Im2colRows>(op, pool);
-    case ConvKernel::winograd2:
-      return winograd<Points2>(op, pool);
-    case ConvKernel::winograd4:
-      return reads_pairs(op) ? winograd<Points4WithOne>(op, pool) : winograd<Points4>(op, pool);
-    case ConvKernel::winograd6:
-      return winograd<Points6>(op, pool);
-  }
-}
+#ifdef IMPASTO_F16_WORDS
+// Scores summed in float16 would be too coarse for a sharp softmax, and could overflow.
+constexpr std::nullptr_t attention = nullptr;
+#endif
 
-}  // namespace
+constexpr Products kProducts{linear, patch_conv<DirectRows>, patch_conv<Im2colRows>, attention};
 
+#ifdef IMPASTO_PAIRED
+extern const Products IMPASTO_KERNEL_SET;
+const Products IMPASTO_KERNEL_SET = kProducts;
+#else
 extern const KernelSet IMPASTO_KERNEL_SET;
-const KernelSet IMPASTO_KERNEL_SET{kPanel, linear, conv, copy, group_stats, layer_norm, attention};
+const KernelSet IMPASTO_KERNEL_SET{kPanel, kProducts, winograd, copy, group_stats, layer_norm};
+#endif
 
 }  // namespace impasto

@@ -33,6 +33,10 @@ IMPASTO_INLINE void add_pixels(const Input& in, Index first, Index seen, const C
   }
 }
 
+double added_to(const GroupStats& op, Index image, Index channel) {
+  return op.image_bias ? load_few({op.image_bias, op.input.storage}, image * op.image_bias_stride + channel, 1)[0] : 0;
+}
+
 // Writes each group's mean and variance over some pixels of one image.
 void slice_stats(const GroupStats& op, Index image, Range pixels, double* results, float* scratch) {
   constexpr Index kBatch = 8;
@@ -49,8 +53,7 @@ void slice_stats(const GroupStats& op, Index image, Range pixels, double* result
   for (; seen < pixels.size; ++seen) add_pixels<1>(in, pixels.begin + seen, seen, moments);
 
   const auto mean_of = [&](Index channel) {
-    const double added = op.image_bias ? op.image_bias[image * op.image_bias_stride + channel] : 0;
-    return added + moments.origin[channel] + moments.mean[channel];
+    return added_to(op, image, channel) + moments.origin[channel] + moments.mean[channel];
   };
   for (Index group = 0; group < op.groups; ++group) {
     double mean = 0, within = 0, between = 0;
@@ -80,7 +83,7 @@ void write_affine(const GroupStats& op, Index image, const Split& slices, const 
     }
     const double inverse = 1 / __builtin_sqrt(variance / pixels + op.eps);
     for (Index channel = group * width; channel < (group + 1) * width; ++channel) {
-      const double added = op.image_bias ? op.image_bias[image * op.image_bias_stride + channel] : 0;
+      const double added = added_to(op, image, channel);
       affine[channel] = float(op.gain[channel] * inverse);
       affine[channels + channel] = float(op.bias[channel] + (added - mean) * affine[channel]);
     }
@@ -116,11 +119,17 @@ IMPASTO_INLINE float sum_row(const float* x, Index count, Term term) {
   return sum;
 }
 
+IMPASTO_INLINE const float* as_floats(Stored row, Index count, float* scratch) {
+  if (row.storage == Storage::f32) return static_cast<const float*>(row.data);
+  for (Index at = 0; at < count; at += kLanes) store(scratch + at, load(row, at, count - at));
+  return scratch;
+}
+
 void layer_norm(const LayerNorm& norm, ThreadPool& pool) {
-  parallel_rows(pool, norm.rows, norm.channels, [&](Range rows, float*) {
+  parallel_rows(pool, norm.rows, norm.channels, [&](Range rows, float* scratch) {
     const LayerNorm op = norm;  // a copy that stores cannot alias
     for (Index row = rows.begin; row < rows.end(); ++row) {
-      const float* x = op.x + row * op.channels;
+      const float* x = as_floats(Stored{op.x, op.storage} + row * op.channels, op.channels, scratch);
       const float origin = x[0], share = 1 / float(op.channels);
       const float mean = origin + share * sum_row(x, op.channels, [=](auto v) { return v - origin; });
       const float variance = share * sum_row(x, op.channels, [=](auto v) { return (v - mean) * (v - mean); });
@@ -128,7 +137,8 @@ void layer_norm(const LayerNorm& norm, ThreadPool& pool) {
       for (Index at = 0; at < op.channels; at += kLanes) {
         const Index left = op.channels - at;
         const Vec normed = (load(x + at, left) - mean) * inverse;
-        store(op.out + row * op.channels + at, normed * load(op.gain + at, left) + load(op.bias + at, left), left);
+        store({op.out, op.storage}, row * op.channels + at,
+              normed * load(op.gain + at, left) + load(op.bias + at, left), left);
       }
     }
   });

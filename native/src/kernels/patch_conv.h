@@ -7,12 +7,12 @@
 namespace impasto {
 namespace {
 
-constexpr Index kPatchColumns = 48;  // outputs; whole tiles on every instruction set
+constexpr Index kPatchColumns = kGrain == 1 ? 48 : 64;  // outputs; whole tiles
 constexpr Index kPatchChunks = kBlockChunks / 9;
 
-// The input as [line][x % stride][x / stride][chunk of channels], so that at any stride the inputs of neighbouring
+// The input as [line][x % stride][x / stride][chunk of words], so that at any stride the inputs of neighbouring
 // outputs lie one chunk apart, as a tile's rows must. The lines of all images follow each other, padding included,
-// which lets a small picture share a block, and so its widened weights, with the next.
+// which lets a small picture share a block, and so its converted weights, with the next.
 class Patch {
  public:
   // The most it can take: one output per image needs 3 lines of 2 x 2 slots.
@@ -48,9 +48,9 @@ class Patch {
       const Index image = line / image_lines_, y = line % image_lines_ - op_.pad;
       float* to = data_ + (line - lines_.begin) * line_floats_;
       for (Index x = 0; x < width; ++x) {
-        prefetch_chunks(op_.input, pixel_at(op_.input, op_.output, image, y + 1, left + x), chunks);
+        prefetch_chunks(op_.input, pixel_at(op_.input, op_.output, image, y + 1, left + x), in_channels(chunks));
         const Pixel pixel = pixel_at(op_.input, op_.output, image, y, left + x);
-        read_chunks(op_.input, pixel, chunks, to + column_offset(x), chunk_floats_);
+        read_words(op_.input, pixel, chunks, to + column_offset(x), chunk_floats_);
       }
     }
   }
@@ -135,11 +135,11 @@ class Im2colRows {
 template <class Rows>
 void patch_conv(const Conv& op, ThreadPool& pool) {
   const Output& out = op.output;
-  const Split strips = Split::at_most(out.width, kPatchColumns);
+  const TileSplit strips = TileSplit::at_most(out.width, kPatchColumns);
   const Index strip_width = strips[0].size, rows = out.images * out.height;
   // The strips are laid end to end, so a block of rows may finish one strip and start the next.
   const Work work{strips.parts * rows, panels_of(out), kBlockPixels / strip_width,
-                  kBlockPanels,        kPixelCost / 2, kWidenCost / double(strip_width)};
+                  kBlockPanels,        kPixelCost / 2, kConvertCost / double(strip_width)};
   parallel_blocks(pool, work, [&](Range block, Range panels, float* scratch) {
     for (Index at = block.begin; at < block.end();) {
       const Range run{at % rows, min(block.end() - at, rows - at % rows)};

@@ -1,7 +1,8 @@
-// Vectors, and the size of the register tile. This is the only file that knows one instruction set from another.
+// Vectors, and the size of the register tile. Only this file, words.h and amx.h know one instruction set from another.
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "../kernel_set.h"
 
@@ -24,7 +25,9 @@ namespace {
 
 // A tile of the product is kTileRows by kPanelVectors vectors. Its sums, one row of the panel and one broadcast have
 // to fit the registers, and there have to be 8 sums or more to cover the latency of two FMA units.
-#if defined(__AVX512F__) || defined(IMPASTO_AVX512_GEOMETRY)
+#if defined(IMPASTO_AMX)
+constexpr Index kLanes = 16, kTileRows = 32, kPanelVectors = 2;  // 2 x 2 of AMX's registers: see amx.h
+#elif defined(__AVX512F__) || defined(IMPASTO_AVX512_GEOMETRY)
 constexpr Index kLanes = 16, kTileRows = 12, kPanelVectors = 2;  // 27 of 32 registers
 #elif defined(IMPASTO_AVX2)
 constexpr Index kLanes = 8, kTileRows = 6, kPanelVectors = 2;  // 15 of 16
@@ -36,16 +39,16 @@ constexpr Index kLanes = 4, kTileRows = 6, kPanelVectors = 2;  // 15 of 16, and 
 constexpr Index kPanel = kPanelVectors * kLanes;
 constexpr Index kLineBytes = 64;
 
+// A tile's rows and its depth cost as much as the next multiple of this.
+#ifdef IMPASTO_AMX
+constexpr Index kGrain = 16;
+#else
+constexpr Index kGrain = 1;
+#endif
+
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using HalfBits = std::uint16_t __attribute__((vector_size(2 * kLanes)));
-
-struct Float16 {
-  std::uint16_t bits;
-};
-struct BFloat16 {
-  std::uint16_t bits;
-};
 
 template <class T>
 IMPASTO_INLINE constexpr T min(T a, T b) {
@@ -71,38 +74,46 @@ typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 IMPASTO_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 IMPASTO_INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
 
-IMPASTO_NOINLINE Vec load_few(const float* from, Index count) {
+// For the end of a row: fewer bytes than a vector has. The missing ones are zero.
+#ifdef __AVX512F__
+IMPASTO_INLINE Vec load_bytes(const void* from, Index bytes) {
+  return Vec(_mm512_maskz_loadu_epi8((1ull << bytes) - 1, from));
+}
+IMPASTO_INLINE void store_bytes(void* to, Vec x, Index bytes) {
+  _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, __m512i(x));
+}
+#else
+IMPASTO_NOINLINE Vec load_bytes(const void* from, Index bytes) {
   Vec x{};
-  for (Index lane = 0; lane < count; ++lane) x[lane] = from[lane];
+  __builtin_memcpy(&x, from, std::size_t(bytes));
   return x;
 }
+IMPASTO_NOINLINE void store_bytes(void* to, Vec x, Index bytes) { __builtin_memcpy(to, &x, std::size_t(bytes)); }
+#endif
 
-IMPASTO_NOINLINE void store_few(float* to, Vec x, Index count) {
-  for (Index lane = 0; lane < count; ++lane) to[lane] = x[lane];
+// Reads at most `count` floats.
+IMPASTO_INLINE Vec load(const float* from, Index count) {
+  return count >= kLanes ? load(from) : load_bytes(from, 4 * count);
 }
 
-// For the end of a row: these touch at most `count` floats, and missing lanes are zero.
-IMPASTO_INLINE Vec load(const float* from, Index count) { return count >= kLanes ? load(from) : load_few(from, count); }
-IMPASTO_INLINE void store(float* to, Vec x, Index count) { count >= kLanes ? store(to, x) : store_few(to, x, count); }
+IMPASTO_INLINE Vec from_bf16(HalfBits halves) { return Vec(__builtin_convertvector(halves, Bits) << 16); }
 
-IMPASTO_INLINE HalfBits load_halves(const void* from) {
-  HalfBits halves;
-  __builtin_memcpy(&halves, from, sizeof halves);
-  return halves;
+// Like `to_f16`, rounds to the nearest, and ties to even.
+IMPASTO_INLINE HalfBits to_bf16(Vec x) {
+  const Bits rounded = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;
+  return __builtin_convertvector(rounded | (Bits(x != x) & 0x7fc0), HalfBits);  // the carry can ruin a NaN
 }
 
-IMPASTO_INLINE Vec load(const BFloat16* from) { return Vec(__builtin_convertvector(load_halves(from), Bits) << 16); }
-
-IMPASTO_INLINE Vec load(const Float16* from) {
+IMPASTO_INLINE Vec from_f16(HalfBits halves) {
 #if defined(__AVX512F__)
-  return _mm512_maskz_cvtph_ps(0xffff, __m256i(load_halves(from)));  // GCC 12 warns about the unmasked form
+  return _mm512_maskz_cvtph_ps(0xffff, __m256i(halves));  // GCC 12 warns about the unmasked form
 #elif defined(IMPASTO_AVX2)
-  return _mm256_cvtph_ps(__m128i(load_halves(from)));
+  return _mm256_cvtph_ps(__m128i(halves));
 #elif defined(IMPASTO_NEON)
-  return vcvt_f32_f16(vreinterpret_f16_u16(load_halves(from)));
+  return vcvt_f32_f16(vreinterpret_f16_u16(halves));
 #else
   // Move the exponent from bias 15 to 127. A subnormal is given a leading one, which is then subtracted as a float.
-  const Bits half = __builtin_convertvector(load_halves(from), Bits), exponent = half & 0x7c00;
+  const Bits half = __builtin_convertvector(halves, Bits), exponent = half & 0x7c00;
   const Bits normal = ((half & 0x7fff) << 13) + (112u << 23);
   const Bits subnormal = Bits(Vec(normal + (1u << 23)) - 0x1p-14f);
   const Bits magnitude = exponent == 0 ? subnormal : exponent == 0x7c00 ? normal + (112u << 23) : normal;
@@ -110,17 +121,43 @@ IMPASTO_INLINE Vec load(const Float16* from) {
 #endif
 }
 
-// Calls `function` with the weights as a pointer to their stored type.
-template <class Function>
-IMPASTO_INLINE void with_elements(const PackedWeights& weights, Function function) {
-  switch (weights.storage) {
-    case Storage::f32:
-      return function(static_cast<const float*>(weights.data));
-    case Storage::f16:
-      return function(static_cast<const Float16*>(weights.data));
-    case Storage::bf16:
-      return function(static_cast<const BFloat16*>(weights.data));
+IMPASTO_INLINE HalfBits to_f16(Vec x) {
+#if defined(__AVX512F__)
+  return HalfBits(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(IMPASTO_AVX2)
+  return HalfBits(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(IMPASTO_NEON)
+  return vreinterpret_u16_f16(vcvt_f16_f32(x));
+#else
+  // Adding 1/2 leaves a float whose last bit is worth 2^-24, as a subnormal's is.
+  const Bits size = Bits(x) & 0x7fffffff, subnormal = Bits(Vec(size) + 0.5f) - Bits(splat(0.5f));
+  const Bits normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const Bits special = 0x7c00 | (Bits(x != x) & 0x200);
+  const Bits magnitude = size < (113u << 23) ? subnormal : size < (143u << 23) ? normal : special;
+  return __builtin_convertvector(magnitude | (Bits(x) >> 16 & 0x8000), HalfBits);
+#endif
+}
+
+// Swaps the blocks beside the diagonal in each square of 2 x 2 blocks.
+template <Index Block, Index... Lane>
+IMPASTO_INLINE void swap_blocks(Vec& upper, Vec& lower, std::integer_sequence<Index, Lane...>) {
+#ifdef __clang__
+#define IMPASTO_SHUFFLE(...) __builtin_shufflevector(upper, lower, __VA_ARGS__)
+#else
+#define IMPASTO_SHUFFLE(...) __builtin_shuffle(upper, lower, Bits{__VA_ARGS__})
+#endif
+  const Vec first = IMPASTO_SHUFFLE((Lane & Block ? Lane - Block + kLanes : Lane)...);
+  lower = IMPASTO_SHUFFLE((Lane & Block ? Lane + kLanes : Lane + Block)...);
+  upper = first;
+}
+
+template <Index Block = kLanes / 2>
+IMPASTO_INLINE void transpose(Vec (&rows)[kLanes]) {
+  IMPASTO_UNROLL
+  for (Index row = 0; row < kLanes; ++row) {
+    if (!(row & Block)) swap_blocks<Block>(rows[row], rows[row | Block], std::make_integer_sequence<Index, kLanes>{});
   }
+  if constexpr (Block > 1) transpose<Block / 2>(rows);
 }
 
 IMPASTO_INLINE float sum_lanes(Vec x) {

@@ -19,11 +19,6 @@ struct Batch {
     return batch;
   }
 
-  IMPASTO_INLINE void to(float* data, Index step = kLanes) const {
-    IMPASTO_UNROLL
-    for (Index i = 0; i < N; ++i) store(data + i * step, members[i]);
-  }
-
   template <class Function>
   IMPASTO_INLINE Vec reduce(Function function) const {
     Vec result = members[0];

@@ -3,7 +3,8 @@
 // An m x m square of outputs costs n x n products per pair of channels, n = m + 2, one for each "frequency". A task
 // takes a run of squares. For each block of input channels it transforms those squares once, and then for each panel:
 // transforms the filters, one row of frequencies at a time; multiplies; and transforms the products into the output.
-// That last transform is linear, so the blocks of channels are summed in the output itself.
+// That last transform is linear, so the blocks of channels are summed in the output itself, or in scratch if the
+// output has only 16 bits. The arithmetic is always float32: the transforms would magnify a coarser rounding.
 #pragma once
 
 #include "gemm.h"
@@ -20,6 +21,9 @@ bool reads_pairs(const Conv& op) {
   return op.input.upsample && op.pad == 1 && op.output.height % 2 == 0 && op.output.width % 2 == 0;
 }
 
+// The most output channels of a task that carries its sums in scratch. More would leave room for too few squares.
+constexpr Index kCarriedChannels = 320;
+
 template <class Points>
 class WinogradTask {
   using F = Transforms<Points>;
@@ -30,19 +34,20 @@ class WinogradTask {
 
   static Index squares_of(const Output& out) { return out.images * divide_up(out.height, m) * divide_up(out.width, m); }
 
-  // The most squares whose scratch fits, with this many chunks of channels at a time.
-  static Index max_squares(Index chunks) {
+  // The most squares whose scratch fits, with this many chunks of channels at a time and this many carried panels.
+  static Index max_squares(Index chunks, Index carried) {
     Index squares = kMaxSquares;
-    while (Layout(squares, chunks).end > kScratchFloats) squares -= kTileRows;
+    while (Layout(squares, chunks, carried).end > kScratchFloats) squares -= kTileRows;
     return squares;
   }
 
-  WinogradTask(const Conv& op, Range squares, Index max_chunks, float* scratch)
+  WinogradTask(const Conv& op, Range squares, Index max_chunks, Index carried, float* scratch)
       : op_(op),
         count_(squares.size),
         tiles_(Split::at_most(squares.size, kTileRows)),
         skipped_(reads_pairs(op) ? F::kVanishing : -1),
-        layout_(squares.size, max_chunks),
+        carries_(carried > 0),
+        layout_(squares.size, max_chunks, carried),
         scratch_(scratch) {
     const Index across = divide_up(op.output.width, m), down = divide_up(op.output.height, m);
     for (Index index = 0; index < count_; ++index) {
@@ -59,9 +64,10 @@ class WinogradTask {
       for (Index panel = panels.begin; panel < panels.end(); ++panel) {
         const Index following = panel + 1 < panels.end() ? (panel + 1) * all_chunks + chunks.begin
                                                          : panels.begin * all_chunks + chunks.end() % all_chunks;
-        multiply_panel(weight_chunks(op_.weights, 9 * (panel * all_chunks + chunks.begin), 9 * chunks.size).data,
-                       chunks.size, weight_chunks(op_.weights, 9 * following, 9 * chunks.size), panel * kPanel);
-        transform_outputs(panel * kPanel, pass == 0);
+        multiply_panel(weights_from(op_.weights, 9 * (panel * all_chunks + chunks.begin)), chunks.size,
+                       weights_from(op_.weights, 9 * following), panel * kPanel);
+        float* const carried = scratch_ + layout_.carried + (panel - panels.begin) * count_ * m * m * kPanel * carries_;
+        transform_outputs(panel * kPanel, carried, pass == 0, pass + 1 == passes.parts);
       }
     }
   }
@@ -71,9 +77,9 @@ class WinogradTask {
     Index image, y, x;
   };
 
-  // Scratch, in floats: four arrays, and the distance between the frequencies, or pixels, of each.
+  // Scratch, in floats: five arrays, and the distance between the frequencies, or pixels, of each.
   struct Layout {
-    Layout(Index squares, Index chunks)
+    Layout(Index squares, Index chunks, Index carried_panels)
         : window_step(staggered(chunks * kChunk)),
           filter_step(staggered(chunks * kChunk * kPanel)),
           product_step(staggered(squares * kPanel)),
@@ -81,10 +87,11 @@ class WinogradTask {
           filters(n * n * window_step),
           products(filters + n * filter_step),
           inputs(products + n * n * product_step),
-          end(inputs + n * n * input_step) {}
+          carried(inputs + n * n * input_step),
+          end(carried + carried_panels * squares * m * m * kPanel) {}
 
     Index window_step, filter_step, product_step, input_step;
-    Index filters, products, inputs, end;  // the window comes first
+    Index filters, products, inputs, carried, end;  // the window comes first
   };
 
   Pixel input_pixel(const Square& square, Index row, Index column) const {
@@ -159,13 +166,13 @@ class WinogradTask {
   }
 
   // One row of frequencies of a panel's filters: n widened panels.
-  template <class Element>
-  IMPASTO_NOINLINE void transform_filters(const Element* weights, Index chunks, Index row) const {
+  template <Storage Type>
+  IMPASTO_NOINLINE void transform_filters(const void* weights, Index chunks, Index row) const {
     constexpr Index kTap = kChunk * kPanel;
     const Index step = layout_.filter_step;
     const auto transform = [&](auto vertical) {
       for (Index chunk = 0; chunk < chunks; ++chunk) {
-        const Element* from = weights + chunk * 9 * kTap;
+        const Stored from = Stored{weights, Type} + chunk * 9 * kTap;
         float* to = scratch_ + layout_.filters + chunk * kTap;
         for (Index at = 0; at < kTap; at += kLanes) {
           const Vec g[3] = {vertical(from + at), vertical(from + kTap + at), vertical(from + 2 * kTap + at)};
@@ -178,21 +185,21 @@ class WinogradTask {
     };
     if (row == 0 || row == n - 1) {
       const Index tap = row == 0 ? 0 : 6 * kTap;
-      transform([tap](const Element* top) { return load(top + tap); });
+      transform([tap](Stored top) { return load(top, tap); });
     } else {
       const float p = F::point(row);
-      transform([p](const Element* top) { return load(top) + p * (load(top + 3 * kTap) + p * load(top + 6 * kTap)); });
+      transform([p](Stored top) { return load(top, 0) + p * (load(top, 3 * kTap) + p * load(top, 6 * kTap)); });
     }
   }
 
-  void multiply_panel(const void* weights, Index chunks, WeightChunks next, Index first_channel) const {
+  void multiply_panel(Stored weights, Index chunks, Stored next, Index first_channel) const {
     const Index used = skipped_ < 0 ? n : n - 1;
     const Index steps = used * used * tiles_.parts, lines_per_step = divide_up(count_ * m, steps);
-    Lookahead lookahead(next.data, next.bytes, steps);
+    Lookahead lookahead(next.data, next.bytes(9 * chunks * kChunk * kPanel), steps);
     Index line = 0;
     for (Index row = 0; row < n; ++row) {
       if (row == skipped_) continue;
-      with_elements({weights, op_.weights.storage}, [&](const auto* typed) { transform_filters(typed, chunks, row); });
+      with_constant(weights.storage, [&](auto type) { transform_filters<type.value>(weights.data, chunks, row); });
       for (Index column = 0; column < n; ++column) {
         if (column == skipped_) continue;
         const float* a = scratch_ + layout_.inputs + (row * n + column) * layout_.input_step;
@@ -210,11 +217,13 @@ class WinogradTask {
     }
   }
 
-  IMPASTO_NOINLINE void transform_outputs(Index first_channel, bool first_pass) const {
+  IMPASTO_NOINLINE void transform_outputs(Index first_channel, float* carried, bool first_pass, bool last_pass) const {
     Output out = op_.output;
+    const bool from_scratch = carries_ && !first_pass, to_scratch = carries_ && !last_pass;
     if (!first_pass) {
-      out.bias = out.image_bias = nullptr;
-      out.residual = out.out;
+      out.bias = nullptr;
+      out.image_bias = nullptr;
+      out.residual = carries_ ? nullptr : out.out;
     }
     for (Index index = 0; index < count_; ++index) {
       const Square& square = squares_[index];
@@ -228,12 +237,15 @@ class WinogradTask {
           Vec results[m];
           F::output(half_done[y], results);
           const Index at = (corner(square) + y * out.width) * out.channels + channel;
+          float* const sums = carried + (carries_ ? (index * m + y) * m * kPanel + lane : 0);
           IMPASTO_UNROLL
           for (Index x = 0; x < m; ++x) {
             if (x >= width) break;
             Vec result = results[x] + bias;
-            if (out.residual) result += load(out.residual + at + x * out.channels, left);
-            store(out.out + at + x * out.channels, result, left);
+            if (out.residual) result += load({out.residual, out.storage}, at + x * out.channels, left);
+            if (from_scratch) result += load(sums + x * kPanel);
+            to_scratch ? store(sums + x * kPanel, result)
+                       : store({out.out, out.storage}, at + x * out.channels, result, left);
           }
         }
       }
@@ -260,22 +272,32 @@ class WinogradTask {
   const Index count_;
   const Split tiles_;
   const Index skipped_;  // the row and column of frequencies that are known to be zero, or -1
+  const bool carries_;
   const Layout layout_;
   float* const scratch_;
   Square squares_[kMaxSquares];
 };
 
 template <class Points>
-void winograd(const Conv& op, ThreadPool& pool) {
+void winograd_with(const Conv& op, ThreadPool& pool) {
   using Task = WinogradTask<Points>;
   // The passes change the rounding, so they depend on the op alone.
   const Split passes = Split::at_most(chunks_of(op.input), kBlockChunks);
   const Index chunks = passes[0].size, panels = panels_of(op.output);
+  const bool carries = passes.parts > 1 && op.output.storage != Storage::f32;
+  const Index carried = carries ? Split::at_most(panels, kCarriedChannels / kPanel)[0].size : 0;
   // Transforming a square costs what multiplying it into 14 channels does, and a panel's filters as much as 4 squares.
-  const Work work{Task::squares_of(op.output), panels, Task::max_squares(chunks), panels, 14.0 / kPanel, 4};
+  const Work work{Task::squares_of(op.output), panels,        Task::max_squares(chunks, carried),
+                  carries ? carried : panels,  14.0 / kPanel, 4};
   parallel_blocks(pool, work, [&](Range squares, Range some_panels, float* scratch) {
-    Task(op, squares, chunks, scratch).run(passes, some_panels);
+    Task(op, squares, chunks, carried, scratch).run(passes, some_panels);
   });
+}
+
+void winograd(const Conv& op, ThreadPool& pool) {
+  if (op.kernel == ConvKernel::winograd2) return winograd_with<Points2>(op, pool);
+  if (op.kernel == ConvKernel::winograd6) return winograd_with<Points6>(op, pool);
+  reads_pairs(op) ? winograd_with<Points4WithOne>(op, pool) : winograd_with<Points4>(op, pool);
 }
 
 }  // namespace

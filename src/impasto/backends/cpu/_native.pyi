@@ -43,6 +43,7 @@ class Input:
         tail_channels: int,
         silu: bool,
         upsample: bool,
+        storage: Storage,
     ) -> None: ...
 
 class Output:
@@ -58,6 +59,7 @@ class Output:
         channels: int,
         image_bias_stride: int,
         activation: Activation,
+        storage: Storage,
     ) -> None: ...
 
 class PackedWeights:
@@ -89,7 +91,9 @@ class GroupStats:
     ) -> None: ...
 
 class LayerNorm:
-    def __init__(self, x: int, gain: int, bias: int, out: int, rows: int, channels: int, eps: float) -> None: ...
+    def __init__(
+        self, x: int, gain: int, bias: int, out: int, rows: int, channels: int, eps: float, storage: Storage
+    ) -> None: ...
 
 class Attention:
     def __init__(
@@ -107,6 +111,7 @@ class Attention:
         heads: int,
         head_size: int,
         causal: bool,
+        storage: Storage,
     ) -> None: ...
 
 class Routine:

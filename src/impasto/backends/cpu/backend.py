@@ -27,12 +27,13 @@ _RESERVE_BYTES = 96 << 20  # Python, NumPy, the tokenizer and the graphs
 
 class CpuBackend(Backend):
     device = "cpu"
-    precisions = ("f32",)
 
     def __init__(self, threads: int | None = None, conv: ConvMode = "auto") -> None:
         if threads is not None and not 1 <= threads <= MAX_THREADS:
             raise RequestError(f"Cannot use {threads} threads. Pass 1 to {MAX_THREADS}, or leave it out to use all.")
         self._isa, self._conv = choose_isa(), conv
+        # Only AMX multiplies bfloat16 so much faster that it surely outruns Winograd in float32.
+        self.precisions = ("bf16", "f32", "f16") if self._isa.name == "amx" else ("f32", "f16", "bf16")
         self.threads = threads or min(usable_cpus(), MAX_THREADS)
         chip = f"{processor_name()}, {self._isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
         self.description = chip if conv == "auto" else f"{chip}, {conv} convolution"
@@ -52,7 +53,7 @@ class CpuBackend(Backend):
         return not any(value.moments for value in (op.out, *op.operands.values()))
 
     def kernels(self, op: Op, precision: Precision) -> Sequence[str]:
-        return conv_kernels(op, self._conv) if isinstance(op, Conv) else ("native",)
+        return conv_kernels(op, self._conv, self._isa.name, precision) if isinstance(op, Conv) else ("native",)
 
     def scratch_bytes(self, op: Op, kernel: str, precision: Precision) -> int:
         return scratch_bytes(op)
@@ -87,7 +88,7 @@ class CpuBackend(Backend):
         return CpuProgram(plan, weights, self._arena, self._device)
 
     def measure(self, op: Op, kernels: Sequence[str], precision: Precision) -> Mapping[str, float]:
-        return measure(op, kernels, self._device, self._isa.panel_width)
+        return measure(op, kernels, precision, self._device, self.threads, self._isa.panel_width)
 
     def close(self) -> None:
         super().close()

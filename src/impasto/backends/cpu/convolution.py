@@ -2,6 +2,7 @@
 
 from impasto.backends.devices import ConvMode
 from impasto.graph.ops import Conv
+from impasto.graph.values import Precision
 
 _WINOGRAD_SIDES = {"winograd2": 2, "winograd4": 4, "winograd6": 6}
 
@@ -11,23 +12,35 @@ _TRANSFORM_CHANNELS = 38  # transforming a square in or out, as much as multiply
 _LARGER_SQUARES = 1.02  # per step in the side: fewer squares fit the scratch, and more spills from L1
 _HOPELESS = 1.6  # times the best estimate: not worth timing
 
+# How much faster direct and im2col multiply in 16 bits; Winograd stays in float32. These are estimates, not timings:
+# the instructions' peak rates are 2 (on AMD), 16, 2 and 2 times float32's.
+_SPEEDUPS: dict[tuple[str, Precision], float] = {
+    ("avx512_bf16", "bf16"): 1.5,
+    ("amx", "bf16"): 6,
+    ("neon_fp16", "f16"): 1.5,
+    ("neon_bf16", "f16"): 1.5,
+    ("neon_bf16", "bf16"): 1.5,
+}
+_AMX_ROWS = 16  # direct takes a register's rows from one line of the picture; im2col from any
 
-def conv_kernels(op: Conv, mode: ConvMode) -> list[str]:
+
+def conv_kernels(op: Conv, mode: ConvMode, isa: str, precision: Precision) -> list[str]:
     """The likeliest first. Winograd needs a stride of 1; where it is forced and cannot apply, direct stands in."""
     if mode in ("direct", "im2col"):
         return [mode]
-    winograd = list(_WINOGRAD_SIDES) if op.stride == 1 else []
+    costs = {kernel: _winograd_cost(op, side) for kernel, side in _WINOGRAD_SIDES.items() if op.stride == 1}
     if mode == "winograd":
-        return sorted(winograd, key=lambda kernel: _cost(op, kernel)) or ["direct"]
-    ranked = sorted([*winograd, "direct", "im2col"], key=lambda kernel: _cost(op, kernel))
-    return [kernel for kernel in ranked if _cost(op, kernel) <= _HOPELESS * _cost(op, ranked[0])]
+        return sorted(costs, key=costs.__getitem__) or ["direct"]
+    costs["direct"] = costs["im2col"] = 9 * (op.out.rows + _FILTER_SQUARES) / _SPEEDUPS.get((isa, precision), 1)
+    if (isa, precision) == ("amx", "bf16"):
+        width = op.out.shape[2]
+        costs["direct"] *= -(-width // _AMX_ROWS) * _AMX_ROWS / width
+    ranked = sorted(costs, key=costs.__getitem__)
+    return [kernel for kernel in ranked if costs[kernel] <= _HOPELESS * costs[ranked[0]]]
 
 
-def _cost(op: Conv, kernel: str) -> float:
-    """Time per pair of channels, in multiplications."""
-    if kernel not in _WINOGRAD_SIDES:
-        return 9 * (op.out.rows + _FILTER_SQUARES)
-    side = _WINOGRAD_SIDES[kernel]
+def _winograd_cost(op: Conv, side: int) -> float:
+    """Time per pair of channels, in float32 multiplications."""
     images, height, width, _ = op.out.shape
     squares = images * -(-height // side) * -(-width // side)
     points = side + 1 if op.upsample and height % 2 == width % 2 == 0 else side + 2

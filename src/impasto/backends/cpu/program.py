@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from impasto.backends.base import Program
+from impasto.backends.base import Array, Program
 from impasto.backends.cpu.extension import native
 from impasto.backends.cpu.weights import CpuWeights
 from impasto.errors import ModelError
 from impasto.graph import ops
 from impasto.graph.plan import Call, Plan
-from impasto.graph.values import Value, Weight
+from impasto.graph.values import Precision, Value, Weight
+
+DTYPES: dict[Precision, Any] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 def scratch_bytes(op: ops.Op) -> int:
@@ -41,11 +44,12 @@ def _check_limit(op: ops.Op, what: str, size: int, limit: int) -> None:
 
 class CpuProgram(Program):
     def __init__(self, plan: Plan, weights: CpuWeights, arena: NDArray[np.uint8], device: native.Device) -> None:
-        if plan.precision != "f32" or plan.arena_bytes > arena.nbytes:
-            raise ValueError(f"A {plan.precision} plan of {plan.arena_bytes} bytes in an f32 arena of {arena.nbytes}")
+        if plan.arena_bytes > arena.nbytes:
+            raise ValueError(f"A plan of {plan.arena_bytes} bytes in an arena of {arena.nbytes}")
         # The routines hold bare addresses into the weights and the arena, so both are kept alive here.
         self.plan, self._weights, self._arena, self._device = plan, weights, arena, device
         self._base: int = arena.ctypes.data
+        self._storage = native.Storage[plan.precision]
         weights.pack(call.op for call in plan.calls())
         self._routines = {name: native.Routine() for name in plan.routines}
         for name, routine in plan.routines.items():
@@ -54,8 +58,13 @@ class CpuProgram(Program):
                     self._routines[name].append(lowered)
 
     def port(self, value: Value) -> Any:
-        whole = np.ndarray(value.root.shape, np.float32, self._arena, self.plan.offset(value.root))
+        dtype = DTYPES["f32" if value.float32 else self.plan.precision]
+        whole = np.ndarray(value.root.shape, dtype, self._arena, self.plan.offset(value.root))
         return whole[..., value.start : value.start + value.channels]
+
+    def write(self, value: Value, array: Array) -> None:
+        with np.errstate(over="ignore"):  # what float16 cannot hold is reported where results are checked
+            super().write(value, array)
 
     def run(self, routine: str) -> None:
         self._device.run(self._routines[routine])
@@ -78,8 +87,9 @@ class CpuProgram(Program):
                 yield self._group_stats(op, partials, affine)
                 yield native.Copy(self._input(op.x, op.tail, affine, op.silu), self._output(op.out))
             case ops.LayerNorm():
-                gain, bias = self._weight(op, op.gain), self._weight(op, op.bias)
-                yield native.LayerNorm(self._at(op.x), gain, bias, self._at(op.out), op.x.rows, op.x.channels, op.eps)
+                _check_limit(op, "channels", op.x.channels, native.MAX_NORM_CHANNELS)
+                addresses = self._at(op.x), self._weight(op, op.gain), self._weight(op, op.bias), self._at(op.out)
+                yield native.LayerNorm(*addresses, op.x.rows, op.x.channels, op.eps, self._storage)
             case ops.Attention():
                 yield self._attention(op)
             case ops.Activate():
@@ -111,7 +121,7 @@ class CpuProgram(Program):
     ) -> native.Input:
         tail_channels = tail.channels if tail else 0
         return native.Input(
-            self._at(x), self._at(tail), affine, *_picture(x), x.channels, tail_channels, silu, upsample
+            self._at(x), self._at(tail), affine, *_picture(x), x.channels, tail_channels, silu, upsample, self._storage
         )
 
     def _output(
@@ -124,7 +134,8 @@ class CpuProgram(Program):
     ) -> native.Output:
         addresses = self._at(out), bias, self._at(image_bias), self._at(residual)
         stride = image_bias.stride if image_bias else 0
-        return native.Output(*addresses, *_picture(out), out.channels, stride, native.Activation[activation or "none"])
+        function = native.Activation[activation or "none"]
+        return native.Output(*addresses, *_picture(out), out.channels, stride, function, self._storage)
 
     def _group_stats(self, op: ops.GroupOp, partials: int, affine: int) -> native.GroupStats:
         _check_limit(op, "channels", op.gain.size, native.MAX_NORM_CHANNELS)
@@ -136,4 +147,4 @@ class CpuProgram(Program):
         _check_limit(op, "channels per head", op.head_size, native.MAX_HEAD_SIZE)
         addresses = self._at(op.q), self._at(op.k), self._at(op.v), self._at(op.out)
         sizes = op.q.images, op.queries, op.keys, op.heads, op.head_size
-        return native.Attention(*addresses, op.q.stride, op.k.stride, op.v.stride, *sizes, op.causal)
+        return native.Attention(*addresses, op.q.stride, op.k.stride, op.v.stride, *sizes, op.causal, self._storage)
