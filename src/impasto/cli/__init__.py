@@ -1,0 +1,1 @@
+"""The command line. Private. Each command imports what it needs when it runs, so that `--help` starts quickly."""

@@ -1,0 +1,37 @@
+"""The commands, by name."""
+
+from typing import Annotated
+
+import typer
+
+from impasto._version import __version__
+from impasto.cli import bench, build, console, doctor, engines, explain, generate, inspect, memory
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+@app.callback(invoke_without_command=True)
+def impasto(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """Stable Diffusion on GPUs and CPUs. To start: impasto generate "a red circle"."""
+    if version:
+        console.say(f"impasto {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        console.say(context.get_help())
+
+
+app.command()(generate.generate)
+app.command()(build.build)
+app.add_typer(engines.app, name="engines")
+app.command()(explain.explain)
+app.command()(memory.memory)
+app.command()(bench.bench)
+app.command()(inspect.inspect)
+app.command()(doctor.doctor)

@@ -1,0 +1,90 @@
+"""`impasto bench`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from impasto.cli import console, options
+
+if TYPE_CHECKING:
+    from impasto.pipeline.measuring import OpTime
+
+
+def bench(
+    model: options.ModelOrArchitecture = None,
+    network: Annotated[str, Option(metavar="NAME", help="unet (one step) or vae (one decode).")] = "unet",
+    ops: Annotated[bool, Option("--ops", help="Also time each op by itself.")] = False,
+    width: options.Width = None,
+    height: options.Height = None,
+    batch_size: options.BatchSize = 1,
+    cfg_scale: options.CfgScale = None,
+    tokens: options.Tokens = 75,
+    negative_tokens: options.NegativeTokens = 0,
+    vae: options.Vae = None,
+    engine: options.Engine = None,
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+    conv: options.Conv = "auto",
+    threads: options.Threads = None,
+    max_memory: options.MaxMemory = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time one UNet step or one decode.
+
+    The time is the median of several runs after a warm-up. An architecture's name gets random weights.
+    """
+    from impasto.cli.progress import Display
+    from impasto.pipeline.benchmark import run_benchmark
+    from impasto.pipeline.forecast import forecast, open_setup
+    from impasto.pipeline.request import Request
+
+    setup = open_setup(model, options.device_options(device, precision, threads, conv), vae)
+    request = Request(width=width, height=height, batch_size=batch_size, cfg_scale=cfg_scale, engine=engine)
+    job = forecast(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
+    for text in job.notes:
+        console.note(text)
+    with Display() as display:
+        timing = run_benchmark(job, network, display, ops=ops)
+    summed = sum(op.seconds for op in timing.ops)
+    timed_ops = [_fields(op, summed) for op in timing.ops]
+    if as_json:
+        console.emit(
+            {
+                "milliseconds": 1e3 * timing.seconds,
+                "network": network,
+                "width": job.layout.passes[0].width,
+                "height": job.layout.passes[0].height,
+                "engine": job.engine,
+                "device": setup.backend.description,
+                "precision": timing.precision,
+                **({"ops": timed_ops} if ops else {}),
+                "notes": [*job.notes, *display.notes],
+            }
+        )
+        return
+    console.say(f"{job.describe(network)}\n{job.describe_device()}")
+    if ops:
+        console.say()
+        headings = ("ms", "Share", "Calls", "GFLOP/s", "GB/s", "Kernel", "Size", "Op")
+        console.table(headings, map(_row, timed_ops), right=range(5))
+        console.say(f"\n{1e3 * summed:.2f} ms in all, each op timed by itself. Rates count the textbook method's work.")
+    console.say(f"{1e3 * timing.seconds:.2f} ms a {'step' if network == 'unet' else 'decode'} (median)")
+
+
+def _fields(op: "OpTime", summed: float) -> dict[str, Any]:
+    return {
+        "op": op.op,
+        "size": op.size,
+        "kernel": op.kernel,
+        "count": op.count,
+        "milliseconds": 1e3 * op.seconds,
+        "share": op.seconds / summed if summed else 0.0,
+        "gflops": op.flops / op.seconds / 1e9 if op.seconds and op.flops else None,
+        "gigabytes_per_second": op.nbytes / op.seconds / 1e9 if op.seconds else None,
+    }
+
+
+def _row(op: dict[str, Any]) -> tuple[str, ...]:
+    rates = ("-" if rate is None else f"{rate:.1f}" for rate in (op["gflops"], op["gigabytes_per_second"]))
+    size = "x".join(map(str, op["size"]))
+    return f"{op['milliseconds']:.3f}", f"{op['share']:.1%}", str(op["count"]), *rates, op["kernel"], size, op["op"]

@@ -1,0 +1,102 @@
+"""`impasto build`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from impasto._units import format_bytes
+from impasto.cli import console, options
+
+if TYPE_CHECKING:
+    from impasto.engines.engine import Engine
+    from impasto.pipeline.build_queue import Order
+    from impasto.pipeline.setup import DeviceOptions
+
+_EXAMPLE = "name=hires,size=512:1024:1024,batch=1:1:4,tokens=75:75:150"
+
+
+def build(
+    models: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[MODEL]...",
+            help="Checkpoints, diffusers folders, folders of checkpoints, or sd15, sd21 and sdxl. Default: the demo.",
+        ),
+    ] = None,
+    more_models: Annotated[list[str] | None, Option("-m", "--model", metavar="MODEL", help="Another MODEL.")] = None,
+    presets: Annotated[
+        list[str] | None,
+        Option("--preset", metavar="NAME", help="512, 768, 1024, 256-512, 512-768, 768-1024, hires or sdxl."),
+    ] = None,
+    specs: Annotated[
+        list[str] | None, Option("--profile", metavar="SPEC", help=f"Ranges as min:opt:max, such as {_EXAMPLE}")
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Tune again what is already built.")] = False,
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+    conv: options.Conv = "auto",
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Tune engines for ranges of sizes.
+
+    Every --preset and --profile is built once for each architecture among the models; both may be repeated. With
+    neither, a model gets its native size.
+    """
+    from impasto.engines.presets import preset
+    from impasto.engines.profile import parse_profile
+    from impasto.pipeline.build_queue import Order
+
+    profiles = (*(profile for name in presets or () for profile in preset(name)), *map(parse_profile, specs or ()))
+    named: Sequence[str | None] = [*(models or ()), *(more_models or ())]
+    orders = [Order(model, profiles) for model in named or [None]]
+    run_orders(orders, options.device_options(device, precision, threads, conv), force=force, as_json=as_json)
+
+
+def run_orders(
+    orders: Sequence["Order"], device: "DeviceOptions", *, force: bool = False, as_json: bool, **more_json: Any
+) -> None:
+    from impasto.cli.progress import Display
+    from impasto.engines.store import EngineStore
+    from impasto.pipeline.build_queue import build_all
+
+    with Display() as display:
+        report = build_all(orders, device, EngineStore(), display, force=force)
+    if as_json:
+        engines = [
+            {**engine_fields(item.engine), "built": item.built, "seconds": item.seconds, "models": item.models}
+            for item in report.engines
+        ]
+        failures = [failure._asdict() for failure in report.failures]
+        console.emit({"engines": engines, "failures": failures, "notes": display.notes, **more_json})
+    elif report.engines:
+        rows = [
+            (
+                item.engine.name,
+                item.engine.target.architecture,
+                item.engine.profile.describe(),
+                format_bytes(item.engine.memory_bytes),
+                f"built in {item.seconds:.1f} s" if item.built else "already built",
+            )
+            for item in report.engines
+        ]
+        console.table(("Engine", "Architecture", "Covers", "Memory", "Status"), rows, right={3})
+    if report.failures:
+        subjects = ", ".join(failure.subject for failure in report.failures)
+        console.error(f"Not built, for the reason{'s' * (len(report.failures) > 1)} above: {subjects}")
+        raise typer.Exit(1)
+
+
+def engine_fields(engine: "Engine") -> dict[str, Any]:
+    """For --json."""
+    return {
+        "name": engine.name,
+        "profile": engine.profile.spec(),
+        "memory_bytes": engine.memory_bytes,
+        "path": str(engine.path),
+        "architecture": engine.target.architecture,
+        "device": engine.target.device,
+        "precision": engine.target.precision,
+    }

@@ -1,0 +1,66 @@
+"""All that the commands print. Results go to stdout and the rest to stderr; no text is ever markup or an escape."""
+
+import json
+import re
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+# Control characters but the line break, the marks that reorder text, and bytes of a file's name that are not text.
+_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNWRAPPED = 100_000  # columns: in a file or a pipe, a row stays one line
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def terminal(*, stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream and stream.isatty() else _UNWRAPPED
+    return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
+
+
+def say(text: str = "") -> None:
+    """The terminal wraps long lines itself, so that a command or a path can be copied whole."""
+    print(printable(text), flush=True)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def error(text: str) -> None:
+    from rich.text import Text
+
+    terminal(stderr=True).print(Text.assemble(("Error: ", "bold red"), printable(text)), soft_wrap=True)
+
+
+def emit(value: object) -> None:
+    """The one value of a --json command. It is ASCII, so it is the same in every encoding."""
+    print(json.dumps(value, indent=2), flush=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, right: Collection[int] = ()) -> None:
+    """`right` are the columns of numbers. Headings that are all empty are left out."""
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=None, pad_edge=False, show_header=any(headings))
+    for index, heading in enumerate(headings):
+        grid.add_column(heading, justify="right" if index in right else "left", no_wrap=index in right, overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(cell).replace("\n", "\\n")) for cell in row))
+    screen = terminal()
+    with screen.capture() as captured:
+        screen.print(grid)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

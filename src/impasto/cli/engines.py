@@ -1,0 +1,171 @@
+"""`impasto engines list|remove|pin|unpin|import`."""
+
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from impasto._units import format_bytes
+from impasto.cli import console, options
+from impasto.cli.build import engine_fields, run_orders
+
+if TYPE_CHECKING:
+    from impasto.engines.store import EngineStore
+
+app = typer.Typer(rich_markup_mode=None)
+
+_Name = Annotated[str, Argument(metavar="NAME", help="As `impasto engines list` shows it.")]
+_Model = Annotated[
+    str | None,
+    Option("-m", "--model", metavar="MODEL", help="Where the name is shared: a model, or an architecture as listed."),
+]
+_Device = Annotated[
+    str | None, Option("--device", metavar="TEXT", help="Where the name is shared: any part of the device as listed.")
+]
+_Precision = Annotated[str | None, Option("--precision", metavar="NAME", help="Where the name is shared.")]
+
+
+@app.callback(invoke_without_command=True)
+def engines(context: typer.Context) -> None:
+    """List, remove, pin and import engines."""
+    if context.invoked_subcommand is None:
+        console.say(context.get_help())
+
+
+@app.command("list")
+def list_engines(as_json: options.Json = False) -> None:
+    """Show the engines that are built."""
+    store = _store()
+    found, problems = store.scan()
+    for problem in problems:
+        console.note(problem.message)
+    if as_json:
+        console.emit([{**engine_fields(e), "pinned": store.pinned(e.target) == e.name} for e in found])
+        return
+    if not found:
+        console.note(f"There are no engines in {store.root}. `impasto build` makes them.")
+    for index, (target, group) in enumerate(groupby(found, lambda engine: engine.target)):
+        pinned = store.pinned(target)
+        console.say("\n" * (index > 0) + str(target))
+        rows = [
+            (e.name + " (pinned)" * (e.name == pinned), e.profile.describe(), format_bytes(e.memory_bytes))
+            for e in group
+        ]
+        console.table(("Engine", "Covers", "Memory"), rows, right={2})
+
+
+@app.command()
+def remove(
+    name: _Name,
+    model: _Model = None,
+    device: _Device = None,
+    precision: _Precision = None,
+    as_json: options.Json = False,
+) -> None:
+    """Delete an engine, and its pin."""
+    store = _store()
+    engine = store.remove(name, architecture=_architecture(store, model), device=device, precision=precision)
+    if as_json:
+        console.emit(engine_fields(engine))
+    else:
+        console.say(f"Removed {engine.name} ({engine.target}). Its profile was {engine.profile.spec()}")
+
+
+@app.command()
+def pin(
+    name: _Name,
+    model: _Model = None,
+    device: _Device = None,
+    precision: _Precision = None,
+    as_json: options.Json = False,
+) -> None:
+    """Prefer an engine wherever it covers the job."""
+    store = _store()
+    engine = store.pin(name, architecture=_architecture(store, model), device=device, precision=precision)
+    if as_json:
+        console.emit(engine_fields(engine))
+    else:
+        console.say(f"Pinned {engine.name} ({engine.target}). It now runs all of: {engine.profile.describe()}.")
+
+
+@app.command()
+def unpin(
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="Default: every pin.")] = None,
+    model: _Model = None,
+    device: _Device = None,
+    precision: _Precision = None,
+    as_json: options.Json = False,
+) -> None:
+    """Go back to choosing the closest engine."""
+    from dataclasses import asdict
+
+    store = _store()
+    dropped = store.unpin(name, architecture=_architecture(store, model), device=device, precision=precision)
+    if as_json:
+        console.emit([{"name": pinned, **asdict(target)} for target, pinned in dropped.items()])
+    else:
+        console.say("\n".join(f"Unpinned {n} ({target})." for target, n in dropped.items()) or "Nothing was pinned.")
+
+
+@app.command("import")
+def import_profiles(
+    registry: Annotated[str, Argument(metavar="FILE", help="models/Unet-trt/model.json in the WebUI's folder.")],
+    build: Annotated[bool, Option("--build", help="Run the commands instead of printing them.")] = False,
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+    conv: options.Conv = "auto",
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Take over the profiles of NVIDIA's TensorRT extension.
+
+    Prints the commands that build them, one for each architecture.
+    """
+    from impasto.engines.nvidia import import_registry
+    from impasto.pipeline.build_queue import Order
+
+    imported = import_registry(Path(registry))
+    chosen = options.device_options(device, precision, threads, conv)
+    orders = [
+        Order(name, tuple(dict.fromkeys(item.profile for item in imported if item.architecture == name)))
+        for name in dict.fromkeys(item.architecture for item in imported)
+        if name
+    ]
+    console.note(
+        f"{console.counted(len(imported), 'engine')} of "
+        f"{console.counted(len({item.checkpoint for item in imported}), 'checkpoint')} come to "
+        f"{console.counted(sum(len(order.profiles) for order in orders), 'profile')}. "
+        "An engine serves every checkpoint of its architecture."
+    )
+    for item in imported:
+        if item.architecture is None:
+            console.note(
+                f"Left out {item.checkpoint}: its inputs are not those of SD 1, SD 2 or SDXL text to image. "
+                f"Its profile is {item.profile.spec()}"
+            )
+    profiles = [{**item._asdict(), "profile": item.profile.spec()} for item in imported]
+    commands = [order.command(chosen) for order in orders]
+    if build:
+        run_orders(orders, chosen, as_json=as_json, profiles=profiles, commands=commands)
+    elif as_json:
+        console.emit({"profiles": profiles, "commands": commands})
+    else:
+        for command in commands:
+            console.say(command)
+
+
+def _store() -> "EngineStore":
+    from impasto.engines.store import EngineStore
+
+    return EngineStore()
+
+
+def _architecture(store: "EngineStore", model: str | None) -> str | None:
+    if model is None or any(engine.target.architecture == model for engine in store.scan()[0]):
+        return model
+    from impasto.engines.engine import architecture_key
+    from impasto.pipeline.setup import Model
+
+    return architecture_key(Model.named(model).architecture.unet)

@@ -1,0 +1,67 @@
+"""`impasto explain`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from impasto._units import format_bytes
+from impasto.cli import console, options
+
+if TYPE_CHECKING:
+    from impasto.pipeline.explaining import Explanation
+
+
+def explain(
+    model: options.ModelOrArchitecture = None,
+    width: options.Width = None,
+    height: options.Height = None,
+    batch_size: options.BatchSize = 1,
+    cfg_scale: options.CfgScale = None,
+    tokens: options.Tokens = 75,
+    negative_tokens: options.NegativeTokens = 0,
+    hires_scale: options.HiresScale = None,
+    engine: options.Engine = None,
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+    conv: options.Conv = "auto",
+    threads: options.Threads = None,
+    max_memory: options.MaxMemory = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say which engine each pass would use, and why."""
+    from impasto.pipeline.explaining import explain_passes
+    from impasto.pipeline.forecast import forecast, open_setup
+    from impasto.pipeline.request import Request
+
+    setup = open_setup(model, options.device_options(device, precision, threads, conv))
+    request = Request(
+        width=width, height=height, batch_size=batch_size, cfg_scale=cfg_scale, hires_scale=hires_scale, engine=engine
+    )
+    job = forecast(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
+    for text in job.notes:
+        console.note(text)
+    passes = explain_passes(job)
+    if as_json:
+        fields = [{**asdict(first), "other_calls": list(map(asdict, others))} for first, *others in passes]
+        console.emit({**asdict(setup.target), "passes": fields, "notes": job.notes})
+        return
+    console.say(str(setup.target))
+    for number, calls in enumerate(passes, 1):
+        for index, call in enumerate(calls):
+            console.say(f"\nPass {number}{', another call' * (index > 0)}, {call.summary}")
+            _show(call)
+
+
+def _show(call: "Explanation") -> None:
+    if call.candidates:
+        rows = [
+            (
+                f"{'*' if each.name == call.engine else ' '} {each.name}",
+                "-" if each.distance is None else f"{each.distance:.3f}",
+                format_bytes(each.memory_bytes),
+                each.reason,
+            )
+            for each in call.candidates
+        ]
+        console.table(("  Engine", "Distance", "Memory", "Why"), rows, right={1, 2})
+    if call.build_command:
+        console.say(f"To tune for it: {call.build_command}")

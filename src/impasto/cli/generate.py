@@ -1,0 +1,121 @@
+"""`impasto generate`."""
+
+import os
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, cast
+
+from typer import Argument, Option
+
+from impasto.cli import console, options
+from impasto.errors import ModelError
+
+if TYPE_CHECKING:
+    from impasto.backends.devices import ConvMode
+    from impasto.weights.checkpoint import Prediction
+
+_SAMPLERS = "euler, euler_a, heun, dpm2, dpm++2s_a, dpm++2m, dpm++sde, dpm++2m_sde, dpm++3m_sde, unipc, ddim or lcm"
+
+
+def generate(
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="What to draw, in A1111's syntax. Put it in quotes.")],
+    negative: Annotated[str, Option("-n", "--negative", metavar="TEXT", help="What to steer away from.")] = "",
+    model: options.Model = None,
+    output: Annotated[
+        str | None,
+        Option("-o", "--output", metavar="PATH", help="A .png file or a folder. Default: PROMPT-SEED.png, here."),
+    ] = None,
+    width: options.Width = None,
+    height: options.Height = None,
+    steps: Annotated[int | None, Option(metavar="N", help="Default: 20, or 4 if the model is distilled.")] = None,
+    cfg_scale: options.CfgScale = None,
+    seed: Annotated[
+        int | None, Option("-s", "--seed", metavar="N", help="Of the first image; the next count up. Default: random.")
+    ] = None,
+    count: Annotated[
+        int | None, Option("-b", "--count", metavar="N", help="Images in all. Default: --batch-size.")
+    ] = None,
+    batch_size: options.BatchSize = 1,
+    sampler: Annotated[
+        str | None, Option(metavar="NAME", help=f"{_SAMPLERS}; or A1111's name. Default: euler, or the model's own.")
+    ] = None,
+    scheduler: Annotated[
+        str | None,
+        Option(metavar="NAME", help="normal, karras, exponential, sgm_uniform or ays. Default: the model's own."),
+    ] = None,
+    rng: Annotated[str, Option(metavar="NAME", help="philox (as on NVIDIA cards) or cpu (as torch's).")] = "philox",
+    clip_skip: Annotated[int, Option(metavar="N", help="2 leaves out the text encoder's last layer.")] = 1,
+    hires_scale: options.HiresScale = None,
+    hires_steps: Annotated[int | None, Option(metavar="N", help="Of the second pass. Default: --steps.")] = None,
+    hires_strength: Annotated[float, Option(metavar="X", help="How much the second pass may change.")] = 0.7,
+    hires_upscaler: options.HiresUpscaler = "latent",
+    vae: options.Vae = None,
+    prediction: Annotated[str | None, Option(metavar="KIND", help="eps or v. Default: what the model says.")] = None,
+    engine: options.Engine = None,
+    strict: Annotated[bool, Option("--strict", help="Fail before the first step if a pass has no engine.")] = False,
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+    conv: options.Conv = "auto",
+    threads: options.Threads = None,
+    max_memory: options.MaxMemory = None,
+    as_json: options.Json = False,
+) -> None:
+    """Make pictures from a prompt, and print their paths."""
+    from impasto.cli.outputs import Outputs
+    from impasto.cli.progress import Display
+    from impasto.models.config import ARCHITECTURES
+    from impasto.pipeline.pipeline import Pipeline
+
+    if model in ARCHITECTURES and not os.path.lexists(model):
+        raise ModelError(f"{model} names an architecture, which has no weights. Pass a checkpoint with -m.")
+    with Display() as display:
+        outputs = Outputs(output, prompt, display, announce=not as_json)
+        pipeline = Pipeline.load(
+            model,
+            device=device,
+            precision=precision,
+            vae=vae,
+            prediction=cast("Prediction | None", prediction),
+            threads=threads,
+            conv=cast("ConvMode", conv),
+            max_memory=max_memory,
+        )
+        with pipeline, outputs:
+            result = pipeline.generate(
+                prompt,
+                on_event=outputs,
+                negative_prompt=negative,
+                width=width,
+                height=height,
+                steps=steps,
+                cfg_scale=cfg_scale,
+                seed=seed,
+                count=count,
+                batch_size=batch_size,
+                sampler=sampler,
+                scheduler=scheduler,
+                rng=rng,
+                clip_skip=clip_skip,
+                hires_scale=hires_scale,
+                hires_steps=hires_steps,
+                hires_strength=hires_strength,
+                hires_upscaler=hires_upscaler,
+                engine=engine,
+                strict=strict,
+            )
+    if as_json:
+        console.emit(
+            {
+                "images": [str(path.absolute()) for path in outputs.paths],
+                "seeds": result.seeds,
+                "passes": [asdict(each) for each in result.passes],
+                "device": pipeline.device,
+                "precision": pipeline.precision,
+                "notes": display.notes,
+            }
+        )
+    else:
+        seconds = sum(each.seconds for each in result.passes)
+        console.note(
+            f"Sampled {console.counted(len(result.seeds), 'image')} in {seconds:.2f} s on {pipeline.device} "
+            f"({pipeline.precision}), from seed {result.seeds[0]}."
+        )

@@ -1,0 +1,58 @@
+"""`impasto inspect`."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from typer import Argument
+
+from impasto.cli import console, options
+from impasto.errors import RequestError
+
+_FAMILIES = {"sd1": "SD 1", "sd2": "SD 2", "sdxl": "SDXL"}
+_MOST_ENTRIES, _MOST_CHARACTERS = 12, 100  # of metadata, which may hold a whole thumbnail; --json has it all
+
+
+def inspect(
+    named: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as -m.")] = None,
+    model: options.Model = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say what a model file or folder holds, from its headers."""
+    from impasto.weights.describe import describe
+
+    if named is not None and model is not None:
+        raise RequestError("Two models are named. Inspect one at a time.")
+    found = describe(model if named is None else named)
+    if as_json:
+        console.emit(found)
+        return
+    console.table(("", ""), _rows(found))
+    for text in found["notes"]:
+        console.note(text)
+
+
+def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "Name", found["name"]
+    yield "Path", found["path"]
+    yield "Kind", f"{found['kind']}, {found['layout']}"
+    if found["usable"]:
+        yield "Family", _FAMILIES[found["family"]]
+        yield "Prediction", found["prediction"] + ", zero terminal SNR" * found["zero_terminal_snr"]
+        yield "Native size", f"{found['native_size']} pixels"
+        if found["distillation"]:
+            yield "Distilled", found["distillation"]
+    for name, network in found["networks"].items():
+        count = network["parameters"]
+        amount = f"{count / 1e6:,.1f} million" if count >= 100_000 else f"{count:,}"
+        yield name, f"{amount} parameters, {' and '.join(network['types'])}"
+    if ignored := found["ignored"]:
+        yield "Not used", f"{console.counted(len(ignored), 'tensor')}, such as {_short(ignored[0])}"
+    entries = list(found["metadata"].items())
+    for index, (key, value) in enumerate(entries[:_MOST_ENTRIES]):
+        yield "" if index else "Metadata", _short(f"{key}: {value}")
+    if len(entries) > _MOST_ENTRIES:
+        yield "", f"and {len(entries) - _MOST_ENTRIES} more; --json has them all"
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[: _MOST_CHARACTERS - 3]}..."

@@ -1,0 +1,76 @@
+"""The entry point: whatever goes wrong becomes one short message and an exit status."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from impasto.errors import ImpastoError
+
+FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
+    try:
+        status = _run(list(sys.argv[1:] if arguments is None else arguments))
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+    if status == INTERRUPTED:
+        with suppress(OSError):
+            print("Stopped.", file=sys.stderr)
+    _abandon_unwritable_output()
+    return status
+
+
+def _run(arguments: list[str]) -> int:
+    import typer
+
+    from impasto.cli import console
+    from impasto.cli.app import app
+
+    try:
+        # Given the arguments, typer does not expand a prompt's * and ? into file names on Windows.
+        return int(app(arguments, prog_name="impasto", standalone_mode=False) or 0)
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        # typer exports only this one of its usage errors; its base class is that of them all.
+        misused = isinstance(error, typer.BadParameter.__mro__[1])
+        with suppress(OSError):
+            console.error(_misuse(error) if misused else _failure(error))
+        return MISUSED if misused else FAILED
+
+
+def _misuse(error: Exception) -> str:
+    context = getattr(error, "ctx", None)
+    message = error.format_message()[:400].rstrip()  # type: ignore[attr-defined]
+    stop = "" if message.endswith((".", "?", "?)")) else "."
+    return f"{message}{stop} See `{context.command_path if context else 'impasto'} --help`."
+
+
+def _failure(error: Exception) -> str:
+    if isinstance(error, ImpastoError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "Out of memory. Close other programs, ask for a smaller size, or pass --max-memory."
+    if isinstance(error, OSError):
+        return f"{error.filename or 'Cannot read or write'}: {error.strerror or error}."
+    cause = str(error).strip().partition("\n")[0][:300]
+    return (
+        f"Unexpected {type(error).__name__}: {cause}\n"
+        "`impasto doctor` checks the installation; `python -X dev -m impasto ...` shows where this happened."
+    )
+
+
+def _abandon_unwritable_output() -> None:
+    """Or Python would try again on its way out, and complain at length."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            if stream:
+                stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,110 @@
+"""`impasto memory`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from impasto._units import format_bytes
+from impasto.cli import console, options
+from impasto.errors import RequestError
+
+if TYPE_CHECKING:
+    from impasto.pipeline.fitting import Usage
+
+
+def memory(
+    model: options.ModelOrArchitecture = None,
+    network: Annotated[str | None, Option(metavar="NAME", help="unet or vae. Default: the whole job.")] = None,
+    plot: Annotated[str | None, Option(metavar="FILE", help="Draw the buffers' lifetimes into this .png file.")] = None,
+    width: options.Width = None,
+    height: options.Height = None,
+    batch_size: options.BatchSize = 1,
+    cfg_scale: options.CfgScale = None,
+    tokens: options.Tokens = 75,
+    negative_tokens: options.NegativeTokens = 0,
+    hires_scale: options.HiresScale = None,
+    hires_upscaler: options.HiresUpscaler = "latent",
+    vae: options.Vae = None,
+    engine: options.Engine = None,
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+    conv: options.Conv = "auto",
+    threads: options.Threads = None,
+    max_memory: options.MaxMemory = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say how much memory a job would take, without loading weights."""
+    from impasto.pipeline.forecast import forecast, open_setup
+    from impasto.pipeline.memory_report import report_memory
+    from impasto.pipeline.request import Request
+    from impasto.pipeline.saving import check_writable, save_png
+
+    if plot is not None:
+        if Path(plot).suffix.lower() != ".png":
+            raise RequestError(f"Cannot write {plot}: the plot is a PNG. Name a .png file.")
+        check_writable(Path(plot))
+    setup = open_setup(model, options.device_options(device, precision, threads, conv), vae)
+    request = Request(
+        width=width,
+        height=height,
+        batch_size=batch_size,
+        cfg_scale=cfg_scale,
+        hires_scale=hires_scale,
+        hires_upscaler=hires_upscaler,
+        engine=engine,
+    )
+    job = forecast(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
+    for text in job.notes:
+        console.note(text)
+    report = report_memory(job, network)
+
+    saved = None
+    if plot is not None:
+        from impasto.pipeline.lifetime_plot import draw_lifetimes
+
+        title = job.describe(report.largest.network)
+        picture = draw_lifetimes(setup.planner.plan(report.largest).plan, title, job.describe_device())
+        if (saved := save_png(picture, title, Path(plot))) != Path(plot):
+            console.note(f"{plot} exists and is kept, so the plot is saved as {saved.name}.")
+
+    if as_json:
+        console.emit(
+            {
+                **_fields(report.usage),
+                "networks": {name: _fields(usage) for name, usage in report.networks.items()},
+                "engine": job.engine,
+                "plot": saved and str(saved.absolute()),
+                "notes": job.notes,
+            }
+        )
+        return
+    console.say(f"{job.describe(network)}\n{job.describe_device()}\n")
+    _show(report.usage, threads_bytes=setup.backend.fixed_scratch_bytes, assumed=setup.model.checkpoint is None)
+    if len(report.networks) > 1:
+        shared = "One is in memory at a time" if job.layout.economy.release else "They share one compute buffer"
+        console.say(f"\nBy network. {shared}.")
+        rows = [
+            (name, *map(format_bytes, (each.weights_bytes, each.compute_bytes, each.conditioning_bytes)))
+            for name, each in report.networks.items()
+        ]
+        console.table(("Network", "Weights", "Compute buffer", "Conditioning"), rows, right={1, 2, 3})
+    if saved:
+        console.say(f"\nPlot: {saved}")
+
+
+def _fields(usage: "Usage") -> dict[str, object]:
+    return {**asdict(usage), "total_bytes": usage.total_bytes}
+
+
+def _show(usage: "Usage", *, threads_bytes: int, assumed: bool) -> None:
+    scratch = f"; {format_bytes(threads_bytes)} of it is the threads' scratch" if threads_bytes else ""
+    rows = [
+        ("Weights", usage.weights_bytes, "from a float16 file" if assumed else ""),
+        ("Compute buffer", usage.compute_bytes, f"peak at {usage.peak}{scratch}"),
+        ("Conditioning", usage.conditioning_bytes, "keys, values and embeddings that steps share"),
+        ("Reserve", usage.reserve_bytes, "estimated: the process or driver, and finished pictures"),
+        ("Total", usage.total_bytes, ""),
+    ]
+    console.table(("", "", ""), [(name, format_bytes(nbytes), remark) for name, nbytes, remark in rows], right={1})

@@ -1,0 +1,54 @@
+"""The flags that several commands share. The pipeline checks their values, so its messages are the API's too."""
+
+from typing import TYPE_CHECKING, Annotated, cast
+
+from typer import Option
+
+if TYPE_CHECKING:
+    from impasto.backends.devices import ConvMode
+    from impasto.pipeline.setup import DeviceOptions
+
+_MODELS = "A .safetensors file, a diffusers folder or a Hugging Face id"
+
+Model = Annotated[str | None, Option("-m", "--model", metavar="MODEL", help=f"{_MODELS}. Default: the demo model.")]
+ModelOrArchitecture = Annotated[
+    str | None,
+    Option("-m", "--model", metavar="MODEL", help=f"{_MODELS}; or sd15, sd21 or sdxl. Default: the demo model."),
+]
+Vae = Annotated[str | None, Option("--vae", metavar="FILE", help="A VAE to use in place of the model's own.")]
+
+Width = Annotated[
+    int | None, Option("-W", "--width", metavar="PIXELS", help="A multiple of 8. Default: the model's native size.")
+]
+Height = Annotated[
+    int | None, Option("-H", "--height", metavar="PIXELS", help="A multiple of 8. Default: the model's native size.")
+]
+BatchSize = Annotated[int, Option("--batch-size", metavar="N", help="Images that are made together.")]
+CfgScale = Annotated[
+    float | None,
+    Option("--cfg-scale", metavar="X", help="Guidance; 1 runs one UNet row per image. Default: 7, or 1 if distilled."),
+]
+Tokens = Annotated[int, Option("--tokens", metavar="N", help="The prompt's length.")]
+NegativeTokens = Annotated[int, Option("--negative-tokens", metavar="N", help="The negative prompt's length.")]
+HiresScale = Annotated[
+    float | None, Option("--hires-scale", metavar="X", help="Enlarge by this much, and sample a second pass.")
+]
+HiresUpscaler = Annotated[str, Option("--hires-upscaler", metavar="NAME", help="latent or lanczos.")]
+Engine = Annotated[str | None, Option("--engine", metavar="NAME", help="Use this engine in place of the closest.")]
+
+Device = Annotated[str, Option("--device", metavar="NAME", help="auto, cpu, cuda, cuda:N or reference.")]
+Precision = Annotated[str, Option("--precision", metavar="NAME", help="auto, f32, f16 or bf16.")]
+Conv = Annotated[str, Option("--conv", metavar="MODE", help="On the CPU: auto, winograd, direct or im2col.")]
+Threads = Annotated[
+    int | None, Option("-t", "--threads", metavar="N", help="CPU threads. Default: all that are usable.")
+]
+MaxMemory = Annotated[
+    str | None, Option("--max-memory", metavar="SIZE", help="Fit the job into this much, such as 3GiB.")
+]
+Json = Annotated[bool, Option("--json", help="Print the result as one JSON value.")]
+
+
+def device_options(device: str, precision: str, threads: int | None, conv: str) -> "DeviceOptions":
+    from impasto.pipeline.setup import DeviceOptions
+
+    return DeviceOptions(device, precision, threads, cast("ConvMode", conv))

@@ -1,0 +1,69 @@
+"""Where `generate` puts its pictures. They are encoded on another thread while the next is being made."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from impasto.cli import console
+from impasto.cli.progress import Display
+from impasto.errors import RequestError
+from impasto.pipeline.events import Event, Note, Picture
+from impasto.pipeline.saving import check_writable, save_png
+
+_MOST_WAITING = 8  # pictures; with a disk slower than the device, the job waits
+_NAME_LENGTH = 40  # characters of the prompt, which at four bytes each stay within any file system's limit
+
+
+class Outputs:
+    """An event handler that saves pictures and passes the rest on. Leaving it waits for those not yet written."""
+
+    def __init__(self, output: str | None, prompt: str, display: Display, *, announce: bool) -> None:
+        """Raises if nothing could be saved there."""
+        self.paths: list[Path] = []
+        self._display, self._announce = display, announce
+        self._place = Path(os.path.expanduser(output or ""))  # noqa: PTH111 (pathlib's fails on an unknown user)
+        self._stem = re.sub(r"[\W_]+", "-", prompt.lower()).strip("-")[:_NAME_LENGTH].strip("-") or "image"
+        self._is_folder = (
+            "." not in self._place.name or (output or "").endswith(("/", os.sep)) or os.path.isdir(self._place)  # noqa: PTH112 (pathlib's fails on a name that is too long)
+        )
+        if not self._is_folder and self._place.suffix.lower() != ".png":
+            raise RequestError(f"Cannot write {output}: pictures are saved as PNG. Name a .png file, or a folder.")
+        check_writable(self._path(seed=0))
+        self._worker = ThreadPoolExecutor(1)
+        self._waiting: deque[tuple[Path, Future[Path]]] = deque()
+        self._asked_for: set[Path] = set()
+
+    def __enter__(self) -> Outputs:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._worker:
+            self._collect(most_waiting=0)
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Picture):
+            path = self._path(event.seed)
+            self._waiting.append((path, self._worker.submit(save_png, event.image, event.parameters, path)))
+        self._collect(_MOST_WAITING)
+        self._display(event)
+
+    def _path(self, seed: int) -> Path:
+        return self._place / f"{self._stem}-{seed}.png" if self._is_folder else self._place
+
+    def _collect(self, most_waiting: int) -> None:
+        while self._waiting and (len(self._waiting) > most_waiting or self._waiting[0][1].done()):
+            wanted, saving = self._waiting[0]
+            saved = saving.result()
+            self._waiting.popleft()
+            self.paths.append(saved)
+            # A job's later pictures are numbered because its first has the name, which is no news.
+            if saved != wanted and wanted not in self._asked_for:
+                self._display(Note(f"{wanted} exists and is kept, so the picture is saved as {saved.name}."))
+            self._asked_for.add(wanted)
+            if self._announce:
+                self._display.clear()
+                console.say(str(saved))

@@ -1,0 +1,97 @@
+"""Shows a job's events on stderr: bars on a terminal, a few plain lines anywhere else."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from impasto.cli import console
+from impasto.pipeline.events import Event, Note, Progress
+
+if TYPE_CHECKING:
+    from rich.progress import TaskID
+
+_QUIET_SECONDS = 5.0  # between plain lines, but for a task's first and last
+
+
+class Display:
+    """An event handler. It keeps the notes, for --json."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        live = sys.stderr and sys.stderr.isatty() and not console.terminal(stderr=True).is_dumb_terminal
+        self._view = _Bars() if live else _Lines()
+
+    def __enter__(self) -> Display:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self._view.show(event)
+        elif isinstance(event, Note):
+            self.notes.append(event.text)
+            self.clear()
+            console.note(event.text)
+
+    def clear(self) -> None:
+        """Make way for other output. The next progress brings the bar back."""
+        self._view.clear()
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._told: set[tuple[str, bool]] = set()
+        self._last = time.monotonic()
+
+    def show(self, event: Progress) -> None:
+        state = (event.task, event.done == event.total)
+        if event.total and (state not in self._told or time.monotonic() - self._last >= _QUIET_SECONDS):
+            console.note(f"{event.task}: {event.done}/{event.total}")
+            self._told.add(state)
+            self._last = time.monotonic()
+
+    def clear(self) -> None:
+        pass
+
+
+class _Bars:
+    """One line, for the task in hand. The others keep their clocks, since batches come back to them."""
+
+    def __init__(self) -> None:
+        from rich import progress
+
+        self._tasks: dict[str, TaskID] = {}
+        self._current: TaskID | None = None
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+            console=console.terminal(stderr=True),
+            refresh_per_second=5,
+            speed_estimate_period=600,  # a step on a slow CPU can outlast the default
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+
+    def show(self, event: Progress) -> None:
+        if event.task not in self._tasks:
+            self._tasks[event.task] = self._bars.add_task(console.printable(event.task), visible=False)
+        task = self._tasks[event.task]
+        if self._current not in (None, task):
+            self._bars.update(self._current, visible=False)
+        self._current = task
+        if event.done == 0:
+            self._bars.reset(task, total=event.total, visible=True)
+        self._bars.update(task, completed=event.done, total=event.total, visible=True)
+        self._bars.start()
+
+    def clear(self) -> None:
+        if self._bars.live.is_started:
+            self._bars.stop()

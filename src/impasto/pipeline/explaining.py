@@ -1,0 +1,49 @@
+"""Why each pass of a job gets the engine that it gets."""
+
+from dataclasses import dataclass
+
+from impasto.engines.choosing import Choice
+from impasto.pipeline.forecast import Forecast
+from impasto.pipeline.layout import Pass
+
+
+@dataclass(frozen=True)
+class Judged:
+    name: str
+    covers: bool
+    distance: float | None  # None unless it covers
+    memory_bytes: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Of one kind of UNet call."""
+
+    width: int
+    height: int
+    engine: str | None
+    range: str | None  # the engine's, in pixels, images and tokens
+    images_per_call: int
+    summary: str  # the line that `generate` reports
+    build_command: str | None  # on a miss
+    candidates: list[Judged]  # the best first
+
+
+def explain_passes(job: Forecast) -> list[list[Explanation]]:
+    """For each pass, the prompt's call first. A negative of another length, or the rest of a split batch, follows."""
+
+    def explained(each: Pass, choice: Choice) -> Explanation:
+        engine, suggested = choice.engine, choice.suggested_profile
+        return Explanation(
+            width=each.width,
+            height=each.height,
+            engine=engine.name if engine else None,
+            range=engine.profile.describe() if engine else None,
+            images_per_call=choice.images_per_call,
+            summary=choice.summary,
+            build_command=job.setup.build_command(suggested) if suggested else None,
+            candidates=[Judged(*candidate) for candidate in choice.candidates],
+        )
+
+    return [[explained(each, choice) for choice in each.choices] for each in job.layout.passes]
