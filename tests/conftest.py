@@ -1,6 +1,12 @@
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--checkpoint", help="also compare this file or diffusers folder with diffusers")
+    parser.addoption("--checkpoint-config", help="for a file: the diffusers folder or hub id that has its configs")
+    parser.addoption("--checkpoint-device", default="auto", help="where Impasto runs it")
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path_factory, monkeypatch):
     """No test sees the user's engines, or another test's."""

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from impasto.backends.base import Program, Weights
@@ -33,8 +33,8 @@ class _Slot(NamedTuple):
 class Executor:
     def __init__(self, planner: Planner, tensors: Mapping[str, Tensors] | None) -> None:
         """`tensors` are by network. Without them it can only say how much memory stages take."""
-        self.planner, self.backend, self._tensors = planner, planner.backend, tensors
-        self.weights_bytes = lru_cache(64)(self._weights_bytes)
+        self.planner, self.backend = planner, planner.backend
+        self._take(tensors)
         self._weights: dict[_Slot, Weights] = {}
         self._programs: OrderedDict[Stage, Bound] = OrderedDict()
 
@@ -54,7 +54,7 @@ class Executor:
         """Make these stages ready to run in any order. What they do not need is kept while all fits in `room` bytes."""
         assert self._tensors is not None
         arena = max(self.arena_bytes(stages), self.backend.arena_bytes)
-        if room is not None and not all(stage in self._programs for stage in stages):
+        if room is not None and (self.held_bytes > room or not all(stage in self._programs for stage in stages)):
             needed = {_Slot.of(stage) for stage in stages}
             idle = [slot for slot in self._weights if slot not in needed]
             if self.weights_bytes(tuple(stages)) + sum(self._weights[slot].nbytes for slot in idle) + arena > room:
@@ -82,12 +82,15 @@ class Executor:
         except BaseException:  # half of each checkpoint is no checkpoint: read the old one again when it is needed
             self._release(list(self._weights))
             raise
-        self._tensors = tensors
-        self.weights_bytes.cache_clear()
+        self._take(tensors)
 
     def release_all(self) -> None:
         self._release(list(self._weights))
         self.backend.resize_arena(0)
+
+    def _take(self, tensors: Mapping[str, Tensors] | None) -> None:
+        self._tensors = tensors
+        self.weights_bytes = lru_cache(64)(partial(_weights_bytes, self.planner, tensors or {}))
 
     def _release(self, slots: Sequence[_Slot]) -> None:
         for stage in [stage for stage in self._programs if _Slot.of(stage) in slots]:
@@ -95,9 +98,10 @@ class Executor:
         for slot in slots:
             del self._weights[slot]
 
-    def _weights_bytes(self, stages: tuple[Stage, ...]) -> int:
-        total = 0
-        for slot in {_Slot.of(stage) for stage in stages}:
-            ops = [op for stage in stages if _Slot.of(stage) == slot for op in self.planner.plan(stage).ops]
-            total += self.backend.weights_bytes(ops, slot.precision, (self._tensors or {}).get(slot.network) or None)
-        return total
+
+def _weights_bytes(planner: Planner, tensors: Mapping[str, Tensors], stages: tuple[Stage, ...]) -> int:
+    total = 0
+    for slot in {_Slot.of(stage) for stage in stages}:
+        ops = [op for stage in stages if _Slot.of(stage) == slot for op in planner.plan(stage).ops]
+        total += planner.backend.weights_bytes(ops, slot.precision, tensors.get(slot.network) or None)
+    return total

@@ -59,10 +59,13 @@ def usage_of(executor: Executor, stages: Sequence[Stage], pixels: int = 0) -> Us
 
 
 def job_usage(executor: Executor, layout: Layout) -> Usage:
+    return max(_phase_usages(executor, layout), key=lambda usage: usage.total_bytes)
+
+
+def _phase_usages(executor: Executor, layout: Layout) -> list[Usage]:
     pixels = layout.passes[-1].width * layout.passes[-1].height
     together = layout.phases if layout.economy.release else [layout.stages]
-    usages = (usage_of(executor, s, pixels * isinstance(s[-1], VaeStage)) for s in together)
-    return max(usages, key=lambda usage: usage.total_bytes)
+    return [usage_of(executor, s, pixels * isinstance(s[-1], VaeStage)) for s in together]
 
 
 def fit(
@@ -89,7 +92,7 @@ def fit(
 
     layout, usage = attempt(Economy())
     if budget is None or usage.total_bytes <= budget:
-        return Fit(layout, usage, budget and budget - usage.overhead_bytes, [])
+        return Fit(layout, usage, None if budget is None else budget - usage.overhead_bytes, [])
 
     steps: list[dict[str, Any]] = []
     least, wanted = usage, usage
@@ -116,7 +119,8 @@ def fit(
         f"The job would take {format_bytes(wanted.total_bytes)} and {limits[budget]}, so "
         f"{'; '.join(_told(layout.economy, scale))}. It now takes {format_bytes(usage.total_bytes)}."
     )
-    return Fit(layout, usage, budget - usage.overhead_bytes, [note])
+    overhead = max(phase.overhead_bytes for phase in _phase_usages(executor, layout))
+    return Fit(layout, usage, budget - overhead, [note])
 
 
 def _economy(steps: Sequence[dict[str, Any]]) -> Economy:

@@ -46,7 +46,6 @@ class Job:
         """Raises for any setting that is wrong, before anything is loaded."""
         self._setup, self._executor, self._settings, self._on_event = setup, executor, settings, on_event
         self._backend, self._layout, self._room = setup.backend, fit.layout, fit.room
-        self._vae = Autoencoder(setup, self._ready, lambda text: on_event(Note(text)))
         self._seconds = [0.0] * len(settings.sizes)
         self._steps_done = [0] * len(settings.sizes)
 
@@ -76,16 +75,17 @@ class Job:
         config, encodings = self._setup.model.architecture.unet, self._encode(prompts)
         sides = [[condition(config, side, *size, settings.cfg_scale) for side in encodings] for size in settings.sizes]
 
+        vae = Autoencoder(self._setup, self._ready, lambda text: self._on_event(Note(text)))
         seed = settings.seed
         for batch in layout.batches:
             seeds = range(seed, seed := seed + batch)
             draws = [self._draws(index, seeds) for index in range(len(layout.passes))]
             latents = self._sample(0, draws[0], sides[0], None)
             if len(layout.passes) == 2:
-                latents = self._sample(1, draws[1], sides[1], self._enlarge(latents))
+                latents = self._sample(1, draws[1], sides[1], self._enlarge(latents, vae))
             for done, (latent, own) in enumerate(zip(latents, seeds, strict=True)):
                 self._on_event(Progress("Decoding", done, batch))
-                image = Image.fromarray(self._vae.decode(layout.decoder, latent))
+                image = Image.fromarray(vae.decode(layout.decoder, latent))
                 image.info["parameters"] = text = parameters(own)
                 self._on_event(Picture(image, own, text))
             self._on_event(Progress("Decoding", batch, batch))
@@ -171,15 +171,15 @@ class Job:
         self._seconds[index] += time.perf_counter() - began
         return np.concatenate(results)
 
-    def _enlarge(self, latents: Floats) -> Floats:
+    def _enlarge(self, latents: Floats, vae: Autoencoder) -> Floats:
         width, height = self._settings.sizes[1]
         if not self._layout.round_trip:
             scale = self._setup.model.architecture.vae.scale
             return hires.enlarge_latents(latents, height // scale, width // scale)
         decoder, encoder = self._layout.round_trip
-        pictures = [Image.fromarray(self._vae.decode(decoder, latent)) for latent in latents]
+        pictures = [Image.fromarray(vae.decode(decoder, latent)) for latent in latents]
         larger = (picture.resize((width, height), Image.Resampling.LANCZOS) for picture in pictures)
-        return np.stack([self._vae.encode(encoder, np.asarray(picture)) for picture in larger])
+        return np.stack([vae.encode(encoder, np.asarray(picture)) for picture in larger])
 
     def _check_finite(self, network: str, *results: Floats) -> None:
         if all(np.isfinite(result).all() for result in results):

@@ -23,7 +23,7 @@ def parameters_text(settings: Settings, seed: int, model: str, model_hash: str |
     if request.hires_scale is not None:
         fields |= {
             "Denoising strength": f"{request.hires_strength:.10g}",
-            "Hires upscale": f"{request.hires_scale:.10g}",
+            "Hires upscale": f"{float(request.hires_scale):.10g}",
             "Hires steps": request.hires_steps or None,
             "Hires upscaler": "Lanczos" if settings.lanczos else "Latent",
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -37,7 +38,7 @@ class Pipeline:
         self._executor = Executor(setup.planner, setup.model.tensors)
         self._lock = threading.RLock()
         self._hash: Future[str | None] | None = None
-        self._closed = False
+        self._closed = self._busy = False
 
     @classmethod
     def load(
@@ -56,7 +57,7 @@ class Pipeline:
 
         The files are checked now and read by the first job, so they have to stay where they are.
         """
-        cap = parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory
+        cap = None if max_memory is None else parse_bytes(str(max_memory))
         checkpoint = open_checkpoint(model, vae=vae, prediction=prediction)
         return cls(Setup.open(Model.of(checkpoint), DeviceOptions(device, precision, threads, conv)), cap)
 
@@ -128,15 +129,21 @@ class Pipeline:
         with self._lock:
             if self._closed:
                 raise ImpastoError("This pipeline is closed. Make another with Pipeline.load.")
+            if self._busy:  # the lock lets the same thread in, but a second job would overwrite the first one's arena
+                raise ImpastoError("A pipeline cannot be used from its own on_event. Raise there to stop the job.")
             try:
+                self._busy = True
                 with self._setup.backend.active():
                     yield
             except MemoryError as error:
+                _drop_locals(error)
                 self._executor.release_all()
                 raise OutOfMemoryError(
                     f"{self.device} ran out of memory. Pass --max-memory with what is really free, "
                     "and Impasto will fit the job into that, or ask for a smaller size."
                 ) from error
+            finally:
+                self._busy = False
 
     def _run(self, request: Request, report: OnEvent) -> list[PassReport]:
         setup, checkpoint = self._setup, self._setup.model.checkpoint
@@ -159,6 +166,13 @@ class Pipeline:
             report(Note(text))
         hashing = self._hash = self._hash or _hash_meanwhile(checkpoint)
         return job.run(prompts, lambda seed: parameters_text(settings, seed, checkpoint.name, hashing.result()))
+
+
+def _drop_locals(error: BaseException | None) -> None:
+    """The frames of a stopped job hold its weights and arena for as long as anyone keeps the exception."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__
 
 
 def _engine_notes(setup: Setup, layout: Layout, *, strict: bool) -> list[str]:

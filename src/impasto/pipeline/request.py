@@ -1,9 +1,9 @@
 """What a user can ask for, checked and completed with the model's defaults."""
 
-import math
 import numbers
+import reprlib
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from impasto.engines.profile import MAX_BATCH, MAX_SIZE, SIZE_STEP
@@ -92,10 +92,11 @@ def settle(request: Request, architecture: Architecture, training: Training) -> 
     count = _whole("count", request.count, 1, MAX_COUNT, default=batch_size)
     seed = _whole("seed", request.seed, -1, MAX_SEED - count + 1, default=-1)
     clip_skip = _whole("clip skip", request.clip_skip, 1, architecture.text_encoders[0].layers, default=1)
-    if clip_skip > (2 if architecture.family != "sd1" else clip_skip):
+    if clip_skip > 2 and architecture.family != "sd1":
         notes.append("Clip skip has no effect on SD 2 and SDXL, which always use the layer before the last.")
+    strength = _real("hires strength", request.hires_strength, 0.01, 1, default=Request.hires_strength)
     return Settings(
-        request=request,
+        request=replace(request, hires_strength=strength),
         sizes=_sizes(request, training.native_size, max(SIZE_STEP, architecture.vae.scale)),
         steps=steps,
         hires_steps=_whole("hires steps", request.hires_steps, 0, MAX_STEPS, default=0) or steps,
@@ -125,7 +126,6 @@ def _sizes(request: Request, native: int, step: int) -> tuple[tuple[int, int], .
             raise RequestError("Hires steps were given without a hires scale. Add one, such as --hires-scale 2.")
         return (first,)
     scale = _real("hires scale", request.hires_scale, 1, MAX_HIRES_SCALE, default=2)
-    _real("hires strength", request.hires_strength, 0.01, 1, default=0.7)
     width, height = (int(side * scale) // step * step for side in first)
     if max(width, height) > MAX_SIZE:
         raise RequestError(f"Hires fix would make {width}x{height}; a side is at most {MAX_SIZE}. Lower the scale.")
@@ -136,13 +136,13 @@ def _whole(name: str, value: Any, least: int, most: int, *, default: int) -> int
     if value is None:
         return default
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-        raise RequestError(f"The {name} must be a whole number from {least} to {most}, not {value!r}.")
+        raise RequestError(f"The {name} must be a whole number from {least} to {most}, not {reprlib.repr(value)}.")
     return int(value)
 
 
 def _real(name: str, value: Any, least: float, most: float, *, default: float) -> float:
     if value is None:
         return float(default)
-    if not isinstance(value, numbers.Real) or math.isnan(value) or not least <= float(value) <= most:
-        raise RequestError(f"The {name} must be a number from {least:g} to {most:g}, not {value!r}.")
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < least or not value <= most:
+        raise RequestError(f"The {name} must be a number from {least:g} to {most:g}, not {reprlib.repr(value)}.")
     return float(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 from impasto.backends.base import Backend
 from impasto.engines.choices import KernelChoices
@@ -91,46 +91,51 @@ class Planner:
 
     def __init__(self, architecture: Architecture, backend: Backend) -> None:
         self.architecture, self.backend = architecture, backend
-        self.plan = lru_cache(_MOST_PLANS)(self._plan)
+        # Not a bound method: that cycle would keep a dropped pipeline's arena until the next garbage collection.
+        self.plan = lru_cache(_MOST_PLANS)(partial(_plan, architecture, backend))
 
     def networks(self, stage: Stage) -> list[Graph]:
         """As the builder makes them."""
-        model = self.architecture
-        if isinstance(stage, TextStage):
-            return [clip(model.text_encoders[stage.encoder], stage.chunks, stage.layers, normed=stage.normed)]
-        if isinstance(stage, UNetStage):
-            size = (stage.images, stage.height, stage.width)
-            return [unet(model.unet, *size, CHUNK_LENGTH * call.chunks, paired=call.paired) for call in stage.calls]
-        if stage.decodes:
-            return [vae_decoder(model.vae, 1, stage.height, stage.width)]
-        return [vae_encoder(model.vae, 1, stage.height * model.vae.scale, stage.width * model.vae.scale)]
+        return _networks(self.architecture, stage)
 
-    def _plan(self, stage: Stage) -> Planned:
-        backend, precision = self.backend, stage.precision
-        graphs: dict[str, Graph] = {}
-        handed: dict[str, Mapping[str, Value]] = {}
-        choices: dict[Op, KernelChoices] = {}
-        for index, network in enumerate(self.networks(stage)):
-            hoisted = isinstance(stage, UNetStage) and stage.hoisted
-            graph = optimise(network, lambda op: backend.accepts(op, precision), hoisted=hoisted)
-            routines = {f"step {index}" if isinstance(stage, UNetStage) else "main": graph}
-            if hoisted:
-                once, step = hoist(graph, [value for value in graph.inputs if value.name == "latent"])
-                prompt, time = hoist(once, [value for value in once.inputs if value.name != "context"])
-                table = repeat_batch(time, TIME_BLOCK)
-                routines = {f"prompt {index}": prompt, f"time {index}": table, f"step {index}": step}
-                handed[f"step {index}"] = time.outputs
-            graphs |= routines
-            if not isinstance(stage, TextStage):
-                tuned = stage.calls[index].choices if isinstance(stage, UNetStage) else stage.choices
-                choices |= {op: tuned for routine in routines.values() for op in routine.ops}
 
-        def choose(op: Op) -> tuple[str, int]:
-            offered = backend.kernels(op, precision)
-            kernel = choices[op].kernel(op, offered) if choices else offered[0]
-            return kernel, backend.scratch_bytes(op, kernel, precision)
+def _networks(model: Architecture, stage: Stage) -> list[Graph]:
+    if isinstance(stage, TextStage):
+        return [clip(model.text_encoders[stage.encoder], stage.chunks, stage.layers, normed=stage.normed)]
+    if isinstance(stage, UNetStage):
+        size = (stage.images, stage.height, stage.width)
+        return [unet(model.unet, *size, CHUNK_LENGTH * call.chunks, paired=call.paired) for call in stage.calls]
+    if stage.decodes:
+        return [vae_decoder(model.vae, 1, stage.height, stage.width)]
+    return [vae_encoder(model.vae, 1, stage.height * model.vae.scale, stage.width * model.vae.scale)]
 
-        early = [graph for name, graph in graphs.items() if name.startswith(("prompt", "time"))]
-        conditioning = {value for graph in early for value in (*graph.inputs, *graph.outputs.values())}
-        conditioning |= {value for outputs in handed.values() for value in outputs.values()}
-        return Planned(graphs, make_plan(graphs, backend.storage(precision), choose, conditioning), handed)
+
+def _plan(architecture: Architecture, backend: Backend, stage: Stage) -> Planned:
+    precision = stage.precision
+    graphs: dict[str, Graph] = {}
+    handed: dict[str, Mapping[str, Value]] = {}
+    choices: dict[Op, KernelChoices] = {}
+    for index, network in enumerate(_networks(architecture, stage)):
+        hoisted = isinstance(stage, UNetStage) and stage.hoisted
+        graph = optimise(network, lambda op: backend.accepts(op, precision), hoisted=hoisted)
+        routines = {f"step {index}" if isinstance(stage, UNetStage) else "main": graph}
+        if hoisted:
+            once, step = hoist(graph, [value for value in graph.inputs if value.name == "latent"])
+            prompt, time = hoist(once, [value for value in once.inputs if value.name != "context"])
+            table = repeat_batch(time, TIME_BLOCK)
+            routines = {f"prompt {index}": prompt, f"time {index}": table, f"step {index}": step}
+            handed[f"step {index}"] = time.outputs
+        graphs |= routines
+        if not isinstance(stage, TextStage):
+            tuned = stage.calls[index].choices if isinstance(stage, UNetStage) else stage.choices
+            choices |= {op: tuned for routine in routines.values() for op in routine.ops}
+
+    def choose(op: Op) -> tuple[str, int]:
+        offered = backend.kernels(op, precision)
+        kernel = choices[op].kernel(op, offered) if choices else offered[0]
+        return kernel, backend.scratch_bytes(op, kernel, precision)
+
+    early = [graph for name, graph in graphs.items() if name.startswith(("prompt", "time"))]
+    conditioning = {value for graph in early for value in (*graph.inputs, *graph.outputs.values())}
+    conditioning |= {value for outputs in handed.values() for value in outputs.values()}
+    return Planned(graphs, make_plan(graphs, backend.storage(precision), choose, conditioning), handed)
