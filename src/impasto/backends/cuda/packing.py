@@ -124,12 +124,16 @@ class CudaWeights(Weights):
         on_card = self._device.type == "cuda"
 
         def upload(weight: Weight) -> torch.Tensor:
+            # Not recursive: a closure that names itself would keep these weights until the next garbage collection.
+            if len(weight.names) > 1 and weight.size * stored_dtype(weight, self._tensors).itemsize > _STAGING_BYTES:
+                parts = [upload_whole(Weight((name,), self._tensors[name].shape)) for name in weight.names]
+                return torch.cat([part.view(-1) for part in parts]).view(weight.shape)
+            return upload_whole(weight)
+
+        def upload_whole(weight: Weight) -> torch.Tensor:
             dtype = stored_dtype(weight, self._tensors)
             nbytes = weight.size * dtype.itemsize
             if nbytes > _STAGING_BYTES:
-                if len(weight.names) > 1:
-                    parts = [upload(Weight((name,), self._tensors[name].shape)) for name in weight.names]
-                    return torch.cat([part.view(-1) for part in parts]).view(weight.shape)
                 staging = torch.empty(nbytes, dtype=torch.uint8)
             else:
                 if not hasattr(local, "staging"):
