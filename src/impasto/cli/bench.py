@@ -67,7 +67,9 @@ def bench(
         console.say()
         headings = ("ms", "Share", "Calls", "GFLOP/s", "GB/s", "Kernel", "Size", "Op")
         console.table(headings, map(_row, timed_ops), right=range(5))
-        console.say(f"\n{1e3 * summed:.2f} ms in all, each op timed by itself. Rates count the textbook method's work.")
+        console.paragraph(
+            f"\n{1e3 * summed:.2f} ms in all, each op timed by itself. Rates count the textbook method's work."
+        )
     console.say(f"{1e3 * timing.seconds:.2f} ms a {'step' if network == 'unet' else 'decode'} (median)")
 
 

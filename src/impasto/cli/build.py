@@ -11,9 +11,10 @@ from impasto.cli import console, options
 
 if TYPE_CHECKING:
     from impasto.engines.engine import Engine
-    from impasto.pipeline.build_queue import Order
+    from impasto.pipeline.build_queue import Finished, Order
     from impasto.pipeline.setup import DeviceOptions
 
+_MOST_NAMED = 3
 _EXAMPLE = "name=hires,size=512:1024:1024,batch=1:1:4,tokens=75:75:150"
 
 
@@ -71,22 +72,30 @@ def run_orders(
         ]
         failures = [failure._asdict() for failure in report.failures]
         console.emit({"engines": engines, "failures": failures, "notes": display.notes, **more_json})
-    elif report.engines:
-        rows = [
-            (
-                item.engine.name,
-                item.engine.target.architecture,
-                item.engine.profile.describe(),
-                format_bytes(item.engine.memory_bytes),
-                f"built in {item.seconds:.1f} s" if item.built else "already built",
-            )
-            for item in report.engines
-        ]
-        console.table(("Engine", "Architecture", "Covers", "Memory", "Status"), rows, right={3})
+    else:
+        _show(report.engines)
     if report.failures:
         subjects = ", ".join(failure.subject for failure in report.failures)
         console.error(f"Not built, for the reason{'s' * (len(report.failures) > 1)} above: {subjects}")
         raise typer.Exit(1)
+
+
+def _show(finished: Sequence["Finished"]) -> None:
+    for target in dict.fromkeys(item.engine.target for item in finished):
+        own = [item for item in finished if item.engine.target == target]
+        models = list(dict.fromkeys(model for item in own for model in item.models))
+        more = f" and {len(models) - _MOST_NAMED} more" * (len(models) > _MOST_NAMED)
+        console.paragraph(f"\nFor {', '.join(models[:_MOST_NAMED])}{more} ({target})")
+        rows = [
+            (
+                engine.name,
+                engine.profile.describe(),
+                format_bytes(engine.memory_bytes),
+                f"built in {seconds:.1f} s" if built else "already built",
+            )
+            for engine, built, seconds, _ in own
+        ]
+        console.table(("Engine", "Covers", "Memory", "Status"), rows, right={2})
 
 
 def engine_fields(engine: "Engine") -> dict[str, Any]:

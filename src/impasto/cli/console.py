@@ -3,8 +3,9 @@
 import json
 import re
 import sys
+import textwrap
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -27,18 +28,33 @@ def terminal(*, stderr: bool = False) -> "Console":
 
 
 def say(text: str = "") -> None:
-    """The terminal wraps long lines itself, so that a command or a path can be copied whole."""
+    """Never broken into lines, so that a command or a path can be copied whole."""
     print(printable(text), flush=True)
 
 
+def paragraph(text: str) -> None:
+    print(_wrapped(text, sys.stdout), flush=True)
+
+
 def note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    print(_wrapped(text, sys.stderr), file=sys.stderr, flush=True)
 
 
 def error(text: str) -> None:
     from rich.text import Text
 
-    terminal(stderr=True).print(Text.assemble(("Error: ", "bold red"), printable(text)), soft_wrap=True)
+    message = Text(_wrapped(f"Error: {text}", sys.stderr))
+    message.stylize("bold red", 0, len("Error:"))
+    terminal(stderr=True).print(message, soft_wrap=True)
+
+
+def _wrapped(text: str, stream: TextIO | None) -> str:
+    """Between words, and only on a terminal. A line that spells a profile is there to be copied, and stays whole."""
+    if not (stream and stream.isatty()):
+        return printable(text)
+    width = terminal(stderr=stream is sys.stderr).width
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(line if "name=" in line else wrapper.fill(line) for line in printable(text).split("\n"))
 
 
 def emit(value: object) -> None:

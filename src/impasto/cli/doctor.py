@@ -19,8 +19,10 @@ def doctor(as_json: options.Json = False) -> None:
         if each.fix:
             fixes.setdefault(each.fix, []).append(each.name)
     for fix, names in fixes.items():
-        console.say(f"\n{', '.join(dict.fromkeys(names))}: {fix}")
+        console.paragraph(f"\n{', '.join(dict.fromkeys(names))}: {fix}")
     if diagnosis.device:
         console.say(f'\nImpasto will run on {diagnosis.device}. Try: impasto generate "a red circle"')
     else:
-        console.say("\nNeither the CPU kernels nor a card can be used. Until then, --device reference runs, slowly.")
+        console.paragraph(
+            "\nNeither the CPU kernels nor a card can be used. Until then, --device reference runs, slowly."
+        )

@@ -47,7 +47,7 @@ def explain(
     console.say(str(setup.target))
     for number, calls in enumerate(passes, 1):
         for index, call in enumerate(calls):
-            console.say(f"\nPass {number}{', another call' * (index > 0)}, {call.summary}")
+            console.paragraph(f"\nPass {number}{', another call' * (index > 0)}, {call.summary}")
             _show(call)
 
 

@@ -49,7 +49,10 @@ def _misuse(error: Exception) -> str:
     context = getattr(error, "ctx", None)
     message = error.format_message()[:400].rstrip()  # type: ignore[attr-defined]
     stop = "" if message.endswith((".", "?", "?)")) else "."
-    return f"{message}{stop} See `{context.command_path if context else 'impasto'} --help`."
+    command = context.command_path if context else "impasto"
+    if command.endswith("generate") and "extra argument" in message:
+        return f"{message}{stop} Put the prompt in quotes."
+    return f"{message}{stop} See `{command} --help`."
 
 
 def _failure(error: Exception) -> str:

@@ -13,6 +13,8 @@ from impasto.errors import RequestError
 if TYPE_CHECKING:
     from impasto.pipeline.fitting import Usage
 
+_CONDITIONING = "keys, values and embeddings that all steps share"
+
 
 def memory(
     model: options.ModelOrArchitecture = None,
@@ -103,7 +105,7 @@ def _show(usage: "Usage", *, threads_bytes: int, assumed: bool) -> None:
     rows = [
         ("Weights", usage.weights_bytes, "from a float16 file" if assumed else ""),
         ("Compute buffer", usage.compute_bytes, f"peak at {usage.peak}{scratch}"),
-        ("Conditioning", usage.conditioning_bytes, "keys, values and embeddings that steps share"),
+        ("Conditioning", usage.conditioning_bytes, _CONDITIONING if usage.conditioning_bytes else "none at the peak"),
         ("Reserve", usage.reserve_bytes, "estimated: the process or driver, and finished pictures"),
         ("Total", usage.total_bytes, ""),
     ]

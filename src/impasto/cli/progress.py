@@ -44,14 +44,18 @@ class Display:
 
 class _Lines:
     def __init__(self) -> None:
-        self._told: set[tuple[str, bool]] = set()
+        self._begun: set[str] = set()
+        self._ended: set[str] = set()
         self._last = time.monotonic()
 
     def show(self, event: Progress) -> None:
-        state = (event.task, event.done == event.total)
-        if event.total and (state not in self._told or time.monotonic() - self._last >= _QUIET_SECONDS):
-            console.note(f"{event.task}: {event.done}/{event.total}")
-            self._told.add(state)
+        new = event.task not in self._begun
+        ends = event.done == event.total > 1 and event.task not in self._ended
+        if new or ends or time.monotonic() - self._last >= _QUIET_SECONDS:
+            console.note(f"{event.task}: {event.done}/{event.total}" if event.done else event.task)
+            self._begun.add(event.task)
+            if ends:
+                self._ended.add(event.task)
             self._last = time.monotonic()
 
     def clear(self) -> None:
@@ -69,9 +73,9 @@ class _Bars:
         self._bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
-            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.fields[count]}", markup=False),
             progress.TimeElapsedColumn(),
-            progress.TimeRemainingColumn(),
+            progress.TimeRemainingColumn(compact=True),
             console=console.terminal(stderr=True),
             refresh_per_second=5,
             speed_estimate_period=600,  # a step on a slow CPU can outlast the default
@@ -82,14 +86,15 @@ class _Bars:
 
     def show(self, event: Progress) -> None:
         if event.task not in self._tasks:
-            self._tasks[event.task] = self._bars.add_task(console.printable(event.task), visible=False)
+            self._tasks[event.task] = self._bars.add_task(console.printable(event.task), visible=False, count="")
         task = self._tasks[event.task]
         if self._current not in (None, task):
             self._bars.update(self._current, visible=False)
         self._current = task
+        count = f"{event.done}/{event.total}" if event.total > 1 else ""
         if event.done == 0:
-            self._bars.reset(task, total=event.total, visible=True)
-        self._bars.update(task, completed=event.done, total=event.total, visible=True)
+            self._bars.reset(task, total=event.total, count=count)
+        self._bars.update(task, completed=event.done, total=event.total, count=count, visible=True)
         self._bars.start()
 
     def clear(self) -> None:

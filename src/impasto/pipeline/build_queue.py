@@ -6,7 +6,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from impasto.engines.profile import Profile, Range
 from impasto.engines.store import EngineStore
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.pipeline.building import build
-from impasto.pipeline.events import Note, OnEvent, Progress
+from impasto.pipeline.events import Event, Note, OnEvent, Progress
 from impasto.pipeline.setup import DeviceOptions, Location, Model, Setup
 from impasto.weights.kinds import CHECKPOINT, kind_of
 from impasto.weights.safetensors import SafetensorsFile
@@ -92,15 +93,19 @@ class _Queue:
     def run(self, store: EngineStore, force: bool) -> BuildReport:
         for number, ((target, profile), models) in enumerate(self._wanted.items(), 1):
             subject = f"{profile.name} for {target.architecture}"
-            self._on_event(Progress(f"Engine {number} of {len(self._wanted)}, {subject}", 0, 1))
+            report = partial(self._relay, f"Engine {number} of {len(self._wanted)}, {subject}")
+            report(Progress("", 0, 1))
             began = time.perf_counter()
             try:
-                engine, built = build(self._setups[target], profile, store, self._on_event, force=force)
+                engine, built = build(self._setups[target], profile, store, report, force=force)
             except ImpastoError as error:
                 self._fail(subject, error)
             else:
                 self._report.engines.append(Finished(engine, built, time.perf_counter() - began, models))
         return self._report
+
+    def _relay(self, task: str, event: Event) -> None:
+        self._on_event(replace(event, task=task) if isinstance(event, Progress) else event)
 
     def _models(self, named: Location | None) -> Iterator[Model]:
         try:

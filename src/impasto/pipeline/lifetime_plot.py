@@ -14,6 +14,7 @@ from impasto.graph.plan import Buffer, Plan, Routine
 _WIDTH, _HEIGHT = 1600, 900
 _LEFT, _TOP, _RIGHT, _BOTTOM = 100, 150, 1560, 770
 _INK, _FAINT, _GRID, _PEAK = "#1c2128", "#59636e", "#e4e7eb", "#c62828"
+_CAPTION = 14  # pixels
 _HEADROOM = 1.06
 _BRIEF_CALLS = 12  # about one block of a network
 _COLOURS = {
@@ -50,6 +51,20 @@ class _Canvas:
         if right - left > 3 and bottom - top > 3:
             self.draw.line((left, top, right - 1, top, right - 1, bottom - 1), "white")
 
+    def caption(self, buffer: Buffer) -> None:
+        """As much of its size and of the op that first writes it as there is room for."""
+        left, right, top, bottom = (
+            self.x(buffer.first),
+            self.x(buffer.last + 1),
+            self.y(buffer.end),
+            self.y(buffer.offset),
+        )
+        size, font = format_bytes(buffer.nbytes), ImageFont.load_default(_CAPTION)
+        for text in (f"{size}  {buffer.name}", size):
+            if self.draw.textlength(text, font) + 8 <= right - left and bottom - top >= _CAPTION + 2:
+                self.text(left + 4, min(top + _CAPTION, (top + bottom) / 2), text, "lm", _CAPTION, _INK)
+                return
+
 
 def draw_lifetimes(plan: Plan, title: str, subtitle: str) -> Image.Image:
     """Of the routine in which the plan peaks."""
@@ -68,11 +83,15 @@ def draw_lifetimes(plan: Plan, title: str, subtitle: str) -> Image.Image:
     for kind, (low, high) in bands.items():
         if high > low:
             canvas.box(0, canvas.calls - 1, low, high, _COLOURS[kind])
-    for buffer in routine.buffers:
+    # Buffers of less than a pixel, such as a norm's statistics, would only be specks.
+    visible = [buffer for buffer in routine.buffers if buffer.nbytes * (_BOTTOM - _TOP) >= canvas.top_bytes]
+    for buffer in visible:
         canvas.box(buffer.first, buffer.last, buffer.offset, buffer.end, _COLOURS[_kind(buffer)])
     _arena(canvas, plan.arena_bytes)
     _peak(canvas, routine, live, plan.arena_bytes)
-    _legend(canvas, {*map(_kind, routine.buffers), *(kind for kind, (low, high) in bands.items() if high > low)})
+    for buffer in visible:
+        canvas.caption(buffer)
+    _legend(canvas, {*map(_kind, visible), *(kind for kind, (low, high) in bands.items() if high > low)})
     return image
 
 
