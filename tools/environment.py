@@ -1,0 +1,80 @@
+"""A virtual environment inside the checkout, with Impasto installed in it. Only the standard library is needed."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+_BUILD_INPUTS = ("pyproject.toml", "CMakeLists.txt", "native/CMakeLists.txt", "native/src/**/*")
+_FIND_KERNELS = "import impasto.backends.cpu._native as kernels; print(kernels.__file__)"
+
+if sys.version_info < (3, 10):  # noqa: UP036
+    sys.exit(f"Impasto needs Python 3.10 or newer, and this is {sys.version.split()[0]}.")
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class Environment:
+    def __init__(self, name: str, *, inherit: bool = False) -> None:
+        """With `inherit`, packages that this Python already has are used as they are."""
+        self.folder, self._inherit = ROOT / name, inherit
+        self.programs = self.folder / ("Scripts" if sysconfig.get_platform().startswith("win") else "bin")
+        self.python = str(self.programs / "python")
+        self._stamp = self.folder / "impasto-installed"
+
+    @property
+    def is_current(self) -> bool:
+        """Python sources are used in place, so only the dependencies and the C++ can be out of date."""
+        return self._stamp.is_file() and self._stamp.read_text() == _digest()
+
+    def create(self) -> None:
+        say(f"Setting up {self.folder}. This takes a few minutes, once.")
+        self._stamp.unlink(missing_ok=True)
+        options = ["--system-site-packages"] if self._inherit else []
+        if subprocess.run([sys.executable, "-m", "venv", *options, self.folder], stdout=sys.stderr).returncode:
+            sys.exit("Python cannot make a virtual environment. On Debian and Ubuntu: apt install python3-venv")
+
+    def pip(self, *arguments: str) -> str:
+        """Returns pip's output, which is shown only if it fails."""
+        command = [self.python, "-m", "pip", "--disable-pip-version-check", *arguments]
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+        if done.returncode:
+            sys.exit(f"{done.stdout}\npip {' '.join(arguments)} failed.")
+        return done.stdout
+
+    def install_impasto(self, extras: str = "", *, strict: bool = False) -> None:
+        """With `strict`, a compiler warning is an error, and so is ending up without the CPU kernels."""
+        say("Installing Impasto and compiling its CPU kernels.")
+        settings = ["cmake.define.IMPASTO_WERROR=ON"] * strict + ["cmake.args=-TClangCL"] * (sys.platform == "win32")
+        options = [f"--config-settings={setting}" for setting in settings]
+        log = self.pip("install", "--verbose", *options, "--editable", f"{ROOT}{extras}")
+        found = subprocess.run([self.python, "-c", _FIND_KERNELS], capture_output=True, text=True, errors="replace")
+        if found.returncode == 0 and self.folder.name in Path(found.stdout.strip()).parts:
+            self._stamp.write_text(_digest())
+            return
+        (self.folder / "install.log").write_text(log, encoding="utf-8")
+        problem = f"The CPU kernels were not built; {self.folder / 'install.log'} says why."
+        if strict:
+            sys.exit(f"{log}\n{found.stderr}{problem}")
+        say(f"{problem} The next run tries again.")
+
+    def run(self, *command: str, cwd: Path | None = None, **variables: str) -> int:
+        """With the environment's programs first on the path. Returns the exit status."""
+        path = os.pathsep.join([str(self.programs), os.environ.get("PATH", os.defpath)])
+        child = subprocess.Popen(command, cwd=cwd, env={**os.environ, "PATH": path, **variables})
+        try:
+            return child.wait()
+        except KeyboardInterrupt:  # the child got it too, and ends in its own way
+            sys.exit(child.wait() or 130)
+
+
+def _digest() -> str:
+    digest = hashlib.sha256(f"{ROOT} {sys.version}".encode())
+    for path in sorted(path for pattern in _BUILD_INPUTS for path in ROOT.glob(pattern) if path.is_file()):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
