@@ -98,7 +98,8 @@ void bind_ops(nb::module_& m) {
       m, "Output", "out"_a, "bias"_a, "image_bias"_a, "residual"_a, "images"_a, "height"_a, "width"_a, "channels"_a,
       "image_bias_stride"_a, "activation"_a, "storage"_a);
   bind_struct<PackedWeights, const void*, Storage>(m, "PackedWeights", "data"_a, "storage"_a);
-  bind_struct<Linear, Input, PackedWeights, Output>(m, "Linear", "input"_a, "weights"_a, "output"_a);
+  bind_struct<Linear, Input, PackedWeights, Output, bool>(m, "Linear", "input"_a, "weights"_a, "output"_a,
+                                                          "strassen"_a);
   bind_struct<Conv, Input, PackedWeights, Output, Index, Index, ConvKernel>(
       m, "Conv", "input"_a, "weights"_a, "output"_a, "stride"_a, "pad"_a, "kernel"_a);
   bind_struct<Copy, Input, Output>(m, "Copy", "input"_a, "output"_a);

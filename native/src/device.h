@@ -22,7 +22,9 @@ class Device {
   }
 
   // The 16-bit products that will run this op, or null if its arithmetic is float32.
-  const Products* narrow_products(const Linear& op) const { return products_for(op.input.storage); }
+  const Products* narrow_products(const Linear& op) const {
+    return op.strassen ? nullptr : products_for(op.input.storage);
+  }
   const Products* narrow_products(const Conv& op) const {
     return op.kernel == ConvKernel::direct || op.kernel == ConvKernel::im2col ? products_for(op.input.storage)
                                                                               : nullptr;
@@ -46,7 +48,7 @@ class Device {
     return narrow_products(op) ? *narrow_products(op) : isa_.kernels->products;
   }
 
-  void dispatch(const Linear& op) { products(op).linear(op, pool_); }
+  void dispatch(const Linear& op) { (op.strassen ? isa_.kernels->strassen : products(op).linear)(op, pool_); }
   void dispatch(const Conv& op) {
     if (op.kernel == ConvKernel::direct) return products(op).direct(op, pool_);
     if (op.kernel == ConvKernel::im2col) return products(op).im2col(op, pool_);

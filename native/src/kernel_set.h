@@ -43,6 +43,7 @@ struct Products {
 struct KernelSet {
   Index panel_width;  // output channels per panel of packed weights
   Products products;
+  void (*strassen)(const Linear&, ThreadPool&);
   void (*winograd)(const Conv&, ThreadPool&);
   void (*copy)(const Copy&, ThreadPool&);
   void (*group_stats)(const GroupStats&, ThreadPool&);

@@ -53,6 +53,7 @@ struct Linear {
   Input input;
   PackedWeights weights;
   Output output;
+  bool strassen;  // always in float32 arithmetic; sizes that it cannot halve are multiplied plainly
 };
 
 // 3x3, with `pad` zeros above and to the left. Takes no activation.

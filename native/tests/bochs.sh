@@ -18,9 +18,9 @@ cd "$work"
 cp /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 disc
 echo init | cpio --quiet -o -H newc -D root >disc/initrd
 # When init ends, Linux panics, prints its exit status, and resets the CPU by a triple fault, which ends Bochs.
-cat >disc/isolinux.cfg <<END
-default linux initrd=initrd console=ttyS0,115200 quiet mitigations=off cryptomgr.notests panic=-1 reboot=triple -- $*
-END
+# Bochs claims fast short string moves but not fast strings, and on such a CPU Linux's memmove goes wrong.
+options="console=ttyS0,115200 quiet mitigations=off cryptomgr.notests clearcpuid=fsrm panic=-1 reboot=triple"
+echo "default linux initrd=initrd $options -- $*" >disc/isolinux.cfg
 xorriso -as mkisofs -quiet -o disc.iso -b isolinux.bin -no-emul-boot -boot-load-size 4 -boot-info-table disc 2>/dev/null
 cat >bochsrc <<END
 cpu: model=${BOCHS_CPU:-sapphire_rapids}, ips=200000000, reset_on_triple_fault=0

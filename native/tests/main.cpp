@@ -149,10 +149,14 @@ void test_linear(Suite& suite, const std::string& name, Fixture& f, Shape s) {
   const bool gated = activation == Activation::geglu;
   Linear op{f.input(s.images, s.height, s.width, s.x_channels, s.tail_channels),
             {},
-            f.output(s.images, s.height, s.width, s.outputs, activation)};
+            f.output(s.images, s.height, s.width, s.outputs, activation),
+            false};
   if (!f.maybe()) op.output.bias = f.values(s.outputs << gated);
   f.make_weights(s.outputs << gated, s.x_channels + s.tail_channels, 1, gated);
-  suite.check("linear " + name, op, f, op.output.out, plain::evaluate(op, f.weights));
+  const plain::Result want = plain::evaluate(op, f.weights);
+  suite.check("linear " + name, op, f, op.output.out, want);
+  op.strassen = true;
+  suite.check("strassen " + name, op, f, op.output.out, want);
 }
 
 enum class Resize { none, down, up };
@@ -258,6 +262,7 @@ void test_random_shapes(Suite& suite, unsigned seed) {
   const std::string name = "of seed " + std::to_string(seed);
   Fixture f(seed, Storage(seed / 3 % 3));
   test_linear(suite, name, f, random_shape(f));
+  test_linear(suite, "even " + name, f, {2, 1, f.side(), f.pick({17, 21, 50}), f.pick({0, 11}), f.pick({61, 64})});
   test_conv(suite, name, f, random_shape(f), Resize(seed % 3));
   test_copy(suite, name, f, random_shape(f));
   test_group_stats(suite, name, f, f.pick({3, 8, 13, 150}));
@@ -269,9 +274,10 @@ void test_random_shapes(Suite& suite, unsigned seed) {
 // Each is long along one axis, to cross the borders between blocks and to fill the scratch.
 void test_large_shapes(Suite& suite, Storage storage) {
   Fixture f(unsigned(storage), storage);
-  test_linear(suite, "with many rows", f, {2, 17, 15, 9, 0, 20});
-  test_linear(suite, "with many inputs", f, {1, 1, 41, 345, 312, 35});
-  test_linear(suite, "with more outputs than one task takes", f, {1, 1, 2, 321, 0, 3300});
+  test_linear(suite, "with many rows", f, {2, 18, 15, 19, 0, 61});
+  test_linear(suite, "with an odd count of chunks", f, {1, 1, 3, 650, 0, 5});
+  test_linear(suite, "with many inputs", f, {1, 1, 38, 345, 350, 63});
+  test_linear(suite, "with more outputs than one task takes", f, {1, 1, 2, 660, 0, 1663});
   test_conv(suite, "with many inputs", f, {2, 5, 7, 200, 135, 17}, Resize::none);
   test_conv(suite, "with many inputs, upsampled", f, {1, 4, 3, 330, 0, 5}, Resize::up);
   test_conv(suite, "with more outputs than one task carries", f, {1, 1, 2, 321, 0, 330}, Resize::none);

@@ -17,10 +17,12 @@ from impasto.backends.cpu.backend import CpuBackend
 from impasto.backends.cpu.processor import usable_cpus
 from impasto.errors import DeviceError, ModelError, RequestError
 from impasto.graph.builder import Builder
+from impasto.graph.ops import Conv
 from impasto.graph.passes import optimise
 from impasto.graph.passes.hoist import hoist
 from impasto.graph.plan import make_plan
 from impasto.graph.tensors import ArrayTensor
+from impasto.graph.values import Value, Weight
 from impasto.models.config import ARCHITECTURES
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder
@@ -32,12 +34,12 @@ def accepts(backend):
     return lambda op: backend.accepts(op, "f32")
 
 
-def plan_for(backend, graphs, conditioning=()):
+def plan_for(backend, graphs, conditioning=(), precision="f32"):
     def choose(op):
-        kernel = backend.kernels(op, "f32")[0]
-        return kernel, backend.scratch_bytes(op, kernel, "f32")
+        kernel = backend.kernels(op, precision)[0]
+        return kernel, backend.scratch_bytes(op, kernel, precision)
 
-    return make_plan(graphs, "f32", choose, conditioning)
+    return make_plan(graphs, backend.storage(precision), choose, conditioning)
 
 
 def bind(backend, graph, weights):
@@ -83,11 +85,45 @@ def test_auto_picks_larger_squares_for_larger_pictures():
 @pytest.mark.parametrize("kind", KINDS)
 def test_measure_times_every_kernel(kind):
     backend = CpuBackend(2, "winograd")
-    for seed in range(4):
+    for seed, precision in enumerate(backend.precisions):
         op = random_op(kind, seed, backend)
-        seconds = backend.measure(op, backend.kernels(op, "f32"), "f32")
-        assert list(seconds) == list(backend.kernels(op, "f32"))
+        seconds = backend.measure(op, backend.kernels(op, precision), precision)
+        assert list(seconds) == list(backend.kernels(op, precision))
         assert min(seconds.values()) > 0
+
+
+@pytest.mark.parametrize(("stride", "upsample", "source"), [(1, False, 1024), (2, False, 2048), (1, True, 512)])
+def test_measure_times_only_a_band_of_a_large_picture(stride, upsample, source):
+    """The whole output would take 16 TiB."""
+    x, out = Value("x", (1, source << 20, source, 4)), Value("out", (1, 1 << 30, 1024, 4))
+    weights = {"weight": Weight(("w",), (4, 4, 3, 3)), "bias": Weight(("bias",), (4,))}
+    op = Conv(out=out, x=x, stride=stride, upsample=upsample, **weights)
+    assert CpuBackend(2).measure(op, ["direct"], "f32")["direct"] > 0
+
+
+def test_16_bit_activations_halve_the_arena():
+    backend = CpuBackend(1)
+    graphs = {"all": optimise(vae_decoder(ARCHITECTURES["sd15"].vae, 1, 64, 64), accepts(backend))}
+    sizes = {precision: plan_for(backend, graphs, precision=precision).arena_bytes for precision in backend.precisions}
+    assert sizes["f16"] == sizes["bf16"] == pytest.approx(sizes["f32"] / 2, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "auto", "convolutions", "linear"),
+    [
+        ("avx512", "f32", ["winograd6", "winograd4"], "strassen"),
+        ("avx512_bf16", "f32", ["winograd6", "winograd4"], "native"),
+        ("amx", "bf16", ["direct", "im2col"], "native"),
+    ],
+)
+def test_only_amx_makes_bfloat16_the_default_and_displaces_winograd(monkeypatch, name, auto, convolutions, linear):
+    monkeypatch.setattr(extension.native, "instruction_sets", lambda: [FakeIsa(name, True, True)])
+    monkeypatch.delenv("IMPASTO_CPU_ISA", raising=False)
+    backend, g = CpuBackend(1), Builder()
+    assert backend.precisions[0] == auto
+    assert [backend.kernels(conv(side, 640), "bf16")[0] for side in (128, 8)] == convolutions
+    (layer,) = g.graph(out=g.linear("layer", g.input("x", 2, 256, 1280), 1280)).ops
+    assert backend.kernels(layer, "bf16")[0] == linear
 
 
 def test_measure_takes_stacked_weights():

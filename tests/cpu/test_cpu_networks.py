@@ -35,10 +35,10 @@ def case(name):
     return given, run_graph(ReferenceBackend(), *given, passes=False)
 
 
-def assert_agrees(backend, name, **options):
+def assert_agrees(backend, name, precision="f32", **options):
     given, want = case(name)
-    for output, got in run_graph(backend, *given, **options).items():
-        assert relative_error(got, want[output]) < LIMITS["f32"]
+    for output, got in run_graph(backend, *given, precision, **options).items():
+        assert relative_error(got, want[output]) < LIMITS[precision]
 
 
 @pytest.mark.parametrize("conv", ["auto", "winograd", "direct", "im2col"])
@@ -47,16 +47,24 @@ def test_agrees_with_the_reference(isa, name, conv):
     assert_agrees(CpuBackend(2, conv), name)
 
 
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+@pytest.mark.parametrize("name", NAMES)
+def test_agrees_in_16_bits(isa, name, precision):
+    assert_agrees(CpuBackend(2), name, precision)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_agrees_without_fusion(name):
     assert_agrees(CpuBackend(2), name, passes=False)
 
 
-@pytest.mark.parametrize("conv", ["winograd", "direct", "im2col"])
+@pytest.mark.parametrize(
+    ("conv", "precision"), [("winograd", "f32"), ("direct", "f32"), ("im2col", "f32"), ("auto", "bf16")]
+)
 @pytest.mark.parametrize("name", ["unet", "decoder", "clip"])
-def test_bits_do_not_depend_on_the_thread_count(isa, name, conv):
+def test_bits_do_not_depend_on_the_thread_count(isa, name, conv, precision):
     given, _ = case(name)
-    alone = run_graph(CpuBackend(1, conv), *given)
+    alone = run_graph(CpuBackend(1, conv), *given, precision)
     for threads in (2, 3, 16):
-        for output, got in run_graph(CpuBackend(threads, conv), *given).items():
+        for output, got in run_graph(CpuBackend(threads, conv), *given, precision).items():
             np.testing.assert_array_equal(got, alone[output])

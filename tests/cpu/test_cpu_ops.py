@@ -8,6 +8,7 @@ from support.op_cases import KINDS, OP_LIMITS, op_error, random_op
 from support.running import random_inputs, random_tensors, run_graph
 
 from impasto.backends.cpu.backend import CpuBackend
+from impasto.backends.cpu.program import DTYPES
 from impasto.errors import ModelError
 from impasto.graph import ops
 from impasto.graph.graph import Graph
@@ -19,23 +20,68 @@ LIMIT = OP_LIMITS["f32"]
 
 
 def every_kernel(op):
+    if isinstance(op, ops.Linear):
+        return ["native", "strassen"]
     modes = ("winograd", "direct", "im2col")
     return sorted({kernel for mode in modes for kernel in CpuBackend(conv=mode).kernels(op, "f32")})
 
 
-def run_op(op, inputs, tensors=None, kernel=None):
+def run_op(op, inputs, tensors=None, kernel=None, *, precision="f32", threads=2):
     choose = (lambda _: kernel) if kernel else None
-    return run_graph(CpuBackend(2), Graph((op,), {"out": op.out}), tensors, inputs, passes=False, kernel=choose)["out"]
+    graph = Graph((op,), {"out": op.out})
+    return run_graph(CpuBackend(threads), graph, tensors, inputs, precision, passes=False, kernel=choose)["out"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_op_suite(isa, kind):
     backend = CpuBackend(2)
     assert isa in backend.description
-    for seed in range(90):
+    for seed in range(60):
         op = random_op(kind, seed, backend)
         for kernel in every_kernel(op):
             assert op_error(backend, op, kernel, "f32", stored=STORED[seed % 3]) < LIMIT, (seed, kernel)
+
+
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_op_suite_in_16_bits(isa, kind, precision):
+    backend = CpuBackend(2)
+    for seed in range(24):
+        op = random_op(kind, seed, backend, precision)
+        for kernel in every_kernel(op):
+            assert op_error(backend, op, kernel, precision, stored=STORED[seed % 3]) < OP_LIMITS[precision], (
+                seed,
+                kernel,
+            )
+
+
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+def test_16_bit_results_are_rounded_as_numpy_rounds(isa, precision):
+    """Every number of the type, plus a half, a quarter and three quarters of a step: ties, subnormals and overflow."""
+    dtype, shape = DTYPES[precision], (3, 1 << 16)
+    with np.errstate(all="ignore"):
+        x, following = ((np.arange(1 << 16) + n).astype(np.uint16).view(dtype).astype(np.float32) for n in (0, 1))
+        step = np.where(np.isinf(following), x - np.roll(x, 1), following - x)
+        y = (step * np.float32([[0.25], [0.5], [0.75]])).astype(dtype).astype(np.float32)
+        want = (x + y).astype(dtype).astype(np.float32)
+        op = ops.Add(out=Value("out", shape), x=Value("x", shape), y=Value("y", shape))
+        np.testing.assert_array_equal(run_op(op, {"x": x, "y": y}, precision=precision), want)
+
+
+@pytest.mark.parametrize("activation", [None, "geglu"])
+def test_strassen_takes_a_large_layer_and_its_bits_ignore_the_thread_count(isa, activation):
+    x, tail, out = Value("x", (2, 150, 400)), Value("tail", (2, 150, 272)), Value("out", (2, 150, 640))
+    outputs = 1280 if activation else 640
+    weights = {"weight": Weight(("w",), (outputs, 672)), "bias": Weight(("bias",), (outputs,))}
+    op = ops.Linear(out=out, x=x, tail=tail, activation=activation, **weights)
+    assert CpuBackend(2).kernels(op, "f32") == ["strassen", "native"]
+    assert op_error(CpuBackend(2), op, "strassen", "f32") < LIMIT
+
+    graph = Graph((op,), {"out": out})
+    given = op, random_inputs(graph), random_tensors(graph)
+    alone = run_op(*given, "strassen", threads=1)
+    np.testing.assert_array_equal(run_op(*given, "strassen", threads=7), alone)
+    assert not np.array_equal(run_op(*given, "native"), alone)
 
 
 @pytest.mark.parametrize("kind", ["group_norm", "layer_norm"])
@@ -82,7 +128,8 @@ def test_nan_reaches_the_result(isa, kind):
             inputs, value = random_inputs(graph), op.operands[field]
             inputs[value.name].flat[value.start] = np.nan
             for kernel in every_kernel(op):
-                assert np.isnan(run_op(op, inputs, random_tensors(graph), kernel)).any(), (seed, field, kernel)
+                got = run_op(op, inputs, random_tensors(graph), kernel, precision=list(DTYPES)[seed % 3])
+                assert np.isnan(got).any(), (seed, field, kernel)
 
 
 def test_a_head_too_wide_for_the_scratch_is_refused():

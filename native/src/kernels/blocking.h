@@ -11,6 +11,9 @@ constexpr Index kScratchFloats = kScratchBytes / Index{sizeof(float)};
 constexpr Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
 
+// Blocks that are read side by side start an odd number of lines apart, so that they fall in different cache sets.
+constexpr Index staggered(Index floats) { return (divide_up(floats, kChunk) | 1) * kChunk; }
+
 struct Range {
   Index begin, size;
   Index end() const { return begin + size; }

@@ -11,6 +11,7 @@
 #ifndef IMPASTO_PAIRED
 #include "copy.h"
 #include "norm.h"
+#include "strassen.h"
 #include "winograd.h"
 #endif
 
@@ -28,7 +29,7 @@ extern const Products IMPASTO_KERNEL_SET;
 const Products IMPASTO_KERNEL_SET = kProducts;
 #else
 extern const KernelSet IMPASTO_KERNEL_SET;
-const KernelSet IMPASTO_KERNEL_SET{kPanel, kProducts, winograd, copy, group_stats, layer_norm};
+const KernelSet IMPASTO_KERNEL_SET{kPanel, kProducts, strassen, winograd, copy, group_stats, layer_norm};
 #endif
 
 }  // namespace impasto

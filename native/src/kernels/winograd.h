@@ -13,9 +13,6 @@
 namespace impasto {
 namespace {
 
-// Blocks that are read side by side start an odd number of lines apart, so that they fall in different cache sets.
-constexpr Index staggered(Index floats) { return (divide_up(floats, kChunk) | 1) * kChunk; }
-
 // Whether every square's inputs run a, b, b, c, c, d both ways. An odd side ends in half a pair.
 bool reads_pairs(const Conv& op) {
   return op.input.upsample && op.pad == 1 && op.output.height % 2 == 0 && op.output.width % 2 == 0;

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from impasto.backends.base import Backend, Program, Weights
-from impasto.backends.cpu.convolution import conv_kernels
+from impasto.backends.cpu.choices import conv_kernels, linear_kernels
 from impasto.backends.cpu.extension import choose_isa, native
 from impasto.backends.cpu.measure import measure
 from impasto.backends.cpu.processor import processor_name, usable_cpus
@@ -15,13 +15,13 @@ from impasto.backends.cpu.weights import CpuWeights, Packing, uses
 from impasto.backends.devices import ConvMode
 from impasto.backends.host import free_host_bytes
 from impasto.errors import DeviceError, RequestError
-from impasto.graph.ops import Conv, Op
+from impasto.graph.ops import Conv, Linear, Op
 from impasto.graph.plan import Plan
 from impasto.graph.tensors import Tensors
 from impasto.graph.values import Precision
 
 MAX_THREADS = 1024
-_KERNELS_VERSION = 1  # raise it when stored timings and kernel choices no longer hold
+_KERNELS_VERSION = 2  # raise it when stored timings and kernel choices no longer hold
 _RESERVE_BYTES = 96 << 20  # Python, NumPy, the tokenizer and the graphs
 
 
@@ -53,7 +53,9 @@ class CpuBackend(Backend):
         return not any(value.moments for value in (op.out, *op.operands.values()))
 
     def kernels(self, op: Op, precision: Precision) -> Sequence[str]:
-        return conv_kernels(op, self._conv, self._isa.name, precision) if isinstance(op, Conv) else ("native",)
+        if isinstance(op, Conv):
+            return conv_kernels(op, self._conv, self._isa.name, precision)
+        return linear_kernels(op, self._isa.name, precision) if isinstance(op, Linear) else ("native",)
 
     def scratch_bytes(self, op: Op, kernel: str, precision: Precision) -> int:
         return scratch_bytes(op)

@@ -78,7 +78,7 @@ class CpuProgram(Program):
             case ops.Linear():
                 source = self._input(op.x, op.tail, self._at(op.affine), op.silu)
                 result = self._output(op.out, self._weight(op, op.bias), None, op.residual, op.activation)
-                yield native.Linear(source, self._packed(op), result)
+                yield native.Linear(source, self._packed(op), result, call.kernel == "strassen")
             case ops.GroupStats():
                 yield self._group_stats(op, self._base + call.scratch_offset, self._at(op.out))
             case ops.GroupNorm():

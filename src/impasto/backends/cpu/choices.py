@@ -1,7 +1,7 @@
-"""Which kernels may run a convolution, and which is likely to be fastest."""
+"""Which kernels may run a convolution or a linear layer, and which is likely to be fastest."""
 
 from impasto.backends.devices import ConvMode
-from impasto.graph.ops import Conv
+from impasto.graph.ops import Conv, Linear
 from impasto.graph.values import Precision
 
 _WINOGRAD_SIDES = {"winograd2": 2, "winograd4": 4, "winograd6": 6}
@@ -12,7 +12,7 @@ _TRANSFORM_CHANNELS = 38  # transforming a square in or out, as much as multiply
 _LARGER_SQUARES = 1.02  # per step in the side: fewer squares fit the scratch, and more spills from L1
 _HOPELESS = 1.6  # times the best estimate: not worth timing
 
-# How much faster direct and im2col multiply in 16 bits; Winograd stays in float32. These are estimates, not timings:
+# How much faster the plain kernels multiply in 16 bits; Winograd and Strassen stay in float32. These are estimates:
 # the instructions' peak rates are 2 (on AMD), 16, 2 and 2 times float32's.
 _SPEEDUPS: dict[tuple[str, Precision], float] = {
     ("avx512_bf16", "bf16"): 1.5,
@@ -22,6 +22,13 @@ _SPEEDUPS: dict[tuple[str, Precision], float] = {
     ("neon_bf16", "bf16"): 1.5,
 }
 _AMX_ROWS = 16  # direct takes a register's rows from one line of the picture; im2col from any
+
+_STRASSEN_ROWS, _STRASSEN_WEIGHTS = 128, 1 << 18  # the least at which its sums cost less than it saves
+
+
+def linear_kernels(op: Linear, isa: str, precision: Precision) -> list[str]:
+    large = op.out.rows >= _STRASSEN_ROWS and op.weight.size >= _STRASSEN_WEIGHTS
+    return ["strassen", "native"] if large and (isa, precision) not in _SPEEDUPS else ["native"]
 
 
 def conv_kernels(op: Conv, mode: ConvMode, isa: str, precision: Precision) -> list[str]:

@@ -1,0 +1,157 @@
+// A linear layer in seven eighths of the multiplications: one level of Strassen's method (1969).
+//
+// The 2 x 2 blocks are neighbouring pixels, neighbouring panels and the two halves of a pass over the depth, so a
+// result does not depend on where tasks begin. As in winograd.h, a task forms the seven sums of its inputs once per
+// pass, and those of the weights one panel at a time, while widening them.
+#pragma once
+
+#include "gemm.h"
+
+namespace impasto {
+namespace {
+
+class StrassenTask {
+ public:
+  static constexpr Index kProducts = 7;
+  static constexpr Index kMaxRows = 132;  // pairs of pixels: whole tiles, and just over a power of two
+
+  // Scratch: each product's rows, one panel, and each product's sums for each pair of panels.
+  static constexpr Index kInputStep = staggered(kMaxRows * kBlockChunks * kChunk);
+  static constexpr Index kSumsStep = staggered(kMaxRows * kPanel), kSumsStart = kProducts * kInputStep + kPanelFloats;
+  static constexpr Index kMaxColumns = (kScratchFloats - kSumsStart) / (kProducts * kSumsStep);  // pairs of panels
+
+  StrassenTask(const Linear& op, Range rows, float* scratch)
+      : op_(op), tiles_(Split::at_most(rows.size, kTileRows)), count_(2 * rows.size), scratch_(scratch) {
+    for (Index index = 0; index < count_; ++index) {
+      const Index pixel = 2 * rows.begin + index;
+      pixels_[index] = {pixel / (op.input.height * op.input.width), pixel};
+    }
+  }
+
+  void run(Range columns) const {
+    const Index all_chunks = chunks_of(op_.input);
+    const Split passes = Split::at_most(all_chunks / 2, kBlockChunks);
+    const auto weights_of = [&](Index column, Index pass) {
+      return weights_from(op_.weights, 2 * (column * all_chunks + passes[pass].begin));
+    };
+    for (Index pass = 0; pass < passes.parts; ++pass) {
+      const Index half = passes[pass].size;
+      const bool last = pass + 1 == passes.parts;
+      read({2 * passes[pass].begin, 2 * half});
+      for (Index column = columns.begin; column < columns.end(); ++column) {
+        const Stored next =
+            column + 1 < columns.end() ? weights_of(column + 1, pass) : weights_of(columns.begin, last ? 0 : pass + 1);
+        const Index slot = passes.parts > 1 ? column - columns.begin : 0;
+        float* const sums = scratch_ + kSumsStart + slot * kProducts * kSumsStep;
+        multiply_column(weights_of(column, pass), next, half, sums, pass > 0, last ? column : -1);
+      }
+    }
+  }
+
+ private:
+  IMPASTO_NOINLINE void read(Range chunks) const {
+    const Index half = chunks.size / 2;
+    alignas(kLineBytes) float values[2][2 * kBlockChunks * kChunk];
+    for (Index index = 0; index < tiles_.parts; ++index) {
+      for (Index row = 0; row < tiles_[index].size; ++row) {
+        for (Index n = 0; n < 2; ++n) {
+          const Index pixel = 2 * (tiles_[index].begin + row) + n;
+          if (pixel + 2 < count_) prefetch_chunks(op_.input, pixels_[pixel + 2], chunks);
+          read_chunks(op_.input, pixels_[pixel], chunks, values[n], kChunk);
+        }
+        float* const to = scratch_ + index * half * PackedTile::kChunkFloats + row * kChunk;
+        for (Index at = 0; at < half * kChunk; at += kLanes) {
+          const Vec a11 = load(values[0] + at), a12 = load(values[0] + half * kChunk + at);
+          const Vec a21 = load(values[1] + at), a22 = load(values[1] + half * kChunk + at);
+          const Vec factors[kProducts] = {a11 + a22, a21 + a22, a11, a22, a11 + a12, a21 - a11, a12 - a22};
+          IMPASTO_UNROLL
+          for (Index product = 0; product < kProducts; ++product) {
+            store(to + product * kInputStep + at / kChunk * PackedTile::kChunkFloats + at % kChunk, factors[product]);
+          }
+        }
+      }
+    }
+  }
+
+  // One product's sum of blocks of the weights. `panel_step` leads to the second panel.
+  IMPASTO_NOINLINE static void combine(Stored weights, Index panel_step, Index size, Index product, float* to) {
+    const Index b11 = 0, b21 = size, b12 = panel_step, b22 = panel_step + size;
+    const struct {
+      Index first, second;
+      float sign;
+    } terms[kProducts] = {{b11, b22, 1}, {b11, 0, 0},   {b12, b22, -1}, {b21, b11, -1},
+                          {b22, 0, 0},   {b11, b12, 1}, {b21, b22, 1}};
+    const auto term = terms[product];
+    with_constant(weights.storage, [=](auto type) {
+      const Stored all{weights.data, type.value}, first = all + term.first, second = all + term.second;
+      if (term.sign == 0) {
+#pragma GCC unroll 4
+        for (Index at = 0; at < size; at += kLanes) store(to + at, load(first, at));
+      } else {
+#pragma GCC unroll 4
+        for (Index at = 0; at < size; at += kLanes) store(to + at, load(first, at) + term.sign * load(second, at));
+      }
+    });
+  }
+
+  // A pair of panels over one pass. After the last pass, `written` is the pair's index.
+  void multiply_column(Stored weights, Stored next, Index half, float* sums, bool accumulate, Index written) const {
+    const Index size = half * kChunk * kPanel, panel_step = chunks_of(op_.input) * kChunk * kPanel;
+    const Index steps = kProducts * tiles_.parts, channels = channels_per_panel(op_.output);
+    Lookahead ahead[] = {{next.data, next.bytes(2 * size), steps},
+                         {(next + panel_step).data, next.bytes(2 * size), steps}};
+    float* const b = scratch_ + kProducts * kInputStep;
+    for (Index product = 0; product < kProducts; ++product) {
+      combine(weights, panel_step, size, product, b);
+      const bool writes = written >= 0 && product + 1 == kProducts;
+      for (Index index = 0; index < tiles_.parts; ++index) {
+        const Range tile = tiles_[index];
+        float* const c = sums + product * kSumsStep + tile.begin * kPanel;
+        for (Lookahead& each : ahead) each.step();
+        if (accumulate) Lookahead(c + tile.size * kPanel, kTileRows * kPanel * sizeof(float), 1).step();
+        for (Index pixel = 2 * tile.begin; writes && pixel < 2 * tile.end(); ++pixel) {
+          for (Index n = 0; n < 2; ++n) prefetch_panel(op_.output, pixels_[pixel].index, (2 * written + n) * channels);
+        }
+        const PackedTile a{scratch_ + product * kInputStep + index * half * PackedTile::kChunkFloats};
+        multiply(tile.size, a, b, half * kChunk, c, accumulate);
+        if (writes) write_tiles(tile, 2 * written * channels, sums + tile.begin * kPanel);
+      }
+    }
+  }
+
+  IMPASTO_NOINLINE void write_tiles(Range tile, Index first_channel, const float* sums) const {
+    static_assert(2 * kTileRows % kWrittenRows == 0);
+    alignas(kLineBytes) float results[2][2 * kTileRows * kPanel];
+    for (Index at = 0; at < kTileRows * kPanel; at += kLanes) {
+      Vec m[kProducts];
+      IMPASTO_UNROLL
+      for (Index product = 0; product < kProducts; ++product) m[product] = load(sums + product * kSumsStep + at);
+      const Index upper = at + at / kPanel * kPanel, lower = upper + kPanel;
+      store(results[0] + upper, (m[0] + m[3]) + (m[6] - m[4]));
+      store(results[1] + upper, m[2] + m[4]);
+      store(results[0] + lower, m[1] + m[3]);
+      store(results[1] + lower, (m[0] - m[1]) + (m[2] + m[5]));
+    }
+    for (Index n = 0; n < 2; ++n) {
+      const Index channel = first_channel + n * channels_per_panel(op_.output);
+      write_tile(op_.output, pixels_ + 2 * tile.begin, 2 * tile.size, channel, results[n]);
+    }
+  }
+
+  const Linear& op_;
+  const Split tiles_;
+  const Index count_;
+  float* const scratch_;
+  Pixel pixels_[2 * kMaxRows];
+};
+
+void strassen(const Linear& op, ThreadPool& pool) {
+  const Index pixels = op.output.images * op.output.height * op.output.width, panels = panels_of(op.output);
+  if (pixels % 2 || panels % 2 || chunks_of(op.input) % 2) return linear(op, pool);
+  const Work work{pixels / 2, panels / 2, StrassenTask::kMaxRows, StrassenTask::kMaxColumns, kPixelCost, kConvertCost};
+  parallel_blocks(pool, work,
+                  [&](Range rows, Range columns, float* scratch) { StrassenTask(op, rows, scratch).run(columns); });
+}
+
+}  // namespace
+}  // namespace impasto
