@@ -9,6 +9,8 @@ from impasto.cli import console, options
 if TYPE_CHECKING:
     from impasto.pipeline.measuring import OpTime
 
+_UNREMARKABLE = ("weight", "bias", "gain", "stride=1", "pad=1")  # words of nearly every op's signature
+
 
 def bench(
     model: options.ModelOrArchitecture = None,
@@ -89,4 +91,5 @@ def _fields(op: "OpTime", summed: float) -> dict[str, Any]:
 def _row(op: dict[str, Any]) -> tuple[str, ...]:
     rates = ("-" if rate is None else f"{rate:.1f}" for rate in (op["gflops"], op["gigabytes_per_second"]))
     size = "x".join(map(str, op["size"]))
-    return f"{op['milliseconds']:.3f}", f"{op['share']:.1%}", str(op["count"]), *rates, op["kernel"], size, op["op"]
+    name = " ".join(word for word in op["op"].split() if word not in _UNREMARKABLE)
+    return f"{op['milliseconds']:.3f}", f"{op['share']:.1%}", str(op["count"]), *rates, op["kernel"], size, name

@@ -40,7 +40,9 @@ def generate(
     ] = None,
     scheduler: Annotated[
         str | None,
-        Option(metavar="NAME", help="normal, karras, exponential, sgm_uniform or ays. Default: the model's own."),
+        Option(
+            metavar="NAME", help="normal, karras, exponential, sgm_uniform or ays. Default: normal, or the model's own."
+        ),
     ] = None,
     rng: Annotated[str, Option(metavar="NAME", help="philox (as on NVIDIA cards) or cpu (as torch's).")] = "philox",
     clip_skip: Annotated[int, Option(metavar="N", help="2 leaves out the text encoder's last layer.")] = 1,

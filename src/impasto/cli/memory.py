@@ -101,12 +101,13 @@ def _fields(usage: "Usage") -> dict[str, object]:
 
 
 def _show(usage: "Usage", *, threads_bytes: int, assumed: bool) -> None:
-    scratch = f"; {format_bytes(threads_bytes)} of it is the threads' scratch" if threads_bytes else ""
+    scratch = f"with {format_bytes(threads_bytes)} of scratch for the threads" if threads_bytes else ""
     rows = [
         ("Weights", usage.weights_bytes, "from a float16 file" if assumed else ""),
-        ("Compute buffer", usage.compute_bytes, f"peak at {usage.peak}{scratch}"),
+        ("Compute buffer", usage.compute_bytes, scratch),
         ("Conditioning", usage.conditioning_bytes, _CONDITIONING if usage.conditioning_bytes else "none at the peak"),
-        ("Reserve", usage.reserve_bytes, "estimated: the process or driver, and finished pictures"),
+        ("Reserve", usage.reserve_bytes, "estimated: process or driver, and finished pictures"),
         ("Total", usage.total_bytes, ""),
     ]
     console.table(("", "", ""), [(name, format_bytes(nbytes), remark) for name, nbytes, remark in rows], right={1})
+    console.say(f"Peak at {usage.peak}")

@@ -23,7 +23,8 @@ from impasto.weights.kinds import CHECKPOINT, kind_of
 from impasto.weights.safetensors import SafetensorsFile
 
 MAX_FOLDER_ENTRIES = 100_000  # far above any collection of models, far below a whole disk
-_SUFFIXES = (".safetensors", ".sft")
+_SUFFIXES = (".safetensors", ".sft", ".ckpt")  # a .ckpt file cannot be used, and its owner should hear why
+_NO_MODELS = "It holds no .safetensors checkpoint and no diffusers folder. Name a folder that does."
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ class _Queue:
             self._fail(str(named), error)
             return
         locations: Sequence[Location | None] = collection or [named]
+        passed_over = 0
         for done, location in enumerate(locations):
             if collection:
                 self._on_event(Progress(f"Reading {named}", done, len(collection)))
@@ -122,8 +124,11 @@ class _Queue:
             except ImpastoError as error:
                 if collection and (kind := _other_kind(collection[done])):
                     self._on_event(Note(f"Passed over {location}, which is {kind}."))
+                    passed_over += 1
                 else:
-                    self._fail(str(location or "the demo model"), error)
+                    self._fail("the demo model" if location is None else os.fspath(location) or '""', error)
+        if passed_over == len(locations):
+            self._fail(str(named), ModelError(_NO_MODELS))
 
     def _fail(self, subject: str, error: ImpastoError) -> None:
         self._report.failures.append(Failure(subject, str(error)))
@@ -161,7 +166,7 @@ def _collection(named: Location | None) -> list[Path]:
             ]
         visited.add(real)
     if not found:
-        raise ModelError("It holds no .safetensors file and no diffusers folder. Name a folder that does.")
+        raise ModelError(_NO_MODELS)
     return [] if found == [root] else found
 
 
