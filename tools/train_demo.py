@@ -35,7 +35,19 @@ MEANING_WIDTH = 28  # the other four numbers are slack for the final layer norm
 # Faint latents close that gap, so the UNet learns to take colours from the prompt.
 LATENT_RMS = 0.5
 VAE_SIZES = ((128, 128), (96, 176), (256, 256))  # height and width in pixels
-LATENT_SIZES = ((32, 32), (16, 16), (24, 24), (17, 31), (31, 16), (21, 26), (27, 21), (29, 30))
+LATENT_SIZES = (
+    (32, 32),
+    (16, 16),
+    (24, 24),
+    (17, 31),
+    (31, 16),
+    (21, 26),
+    (27, 21),
+    (29, 30),
+    (28, 18),
+    (23, 17),
+    (32, 23),
+)
 SCHEDULE = {
     "beta_schedule": "scaled_linear",
     "beta_start": 0.00085,
