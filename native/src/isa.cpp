@@ -40,7 +40,7 @@ bool request_tiles() {
 Level probe() {
   constexpr unsigned kSavesYmm = 0x06, kSavesZmm = 0xe6, kSavesTiles = 3u << 17;
   constexpr unsigned kBf16 = 1u << 5, kAmxBf16 = 1u << 22, kAmxTile = 1u << 24;  // older headers lack these
-  unsigned a, b, c, d, saved, last_subleaf, amx;
+  unsigned a, b, c, d, saved, last_subleaf = 0, amx = 0;
   if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return kBaseline;
   __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
   if (!__get_cpuid_count(7, 0, &last_subleaf, &b, &c, &amx)) return kBaseline;
@@ -89,13 +89,13 @@ std::vector<Isa> instruction_sets() {
       {"avx2", &avx2_kernels, nullptr, nullptr, level >= kAvx2, kProven},  // AMD Zen 3
 #endif
 #ifdef IMPASTO_HAS_AVX512
-      {"avx512", &avx512_kernels, nullptr, nullptr, level >= kAvx512, !kProven},
+      {"avx512", &avx512_kernels, nullptr, nullptr, level >= kAvx512, kProven},  // Bochs
 #endif
 #ifdef IMPASTO_HAS_AVX512_BF16
-      {"avx512_bf16", &avx512_kernels, nullptr, &avx512_bf16_kernels, level >= kAvx512Bf16, !kProven},
+      {"avx512_bf16", &avx512_kernels, nullptr, &avx512_bf16_kernels, level >= kAvx512Bf16, kProven},  // patched Bochs
 #endif
 #ifdef IMPASTO_HAS_AMX
-      {"amx", &avx512_kernels, nullptr, &amx_kernels, level >= kAmx, !kProven},
+      {"amx", &avx512_kernels, nullptr, &amx_kernels, level >= kAmx, kProven},  // patched Bochs
 #endif
 #ifdef IMPASTO_HAS_NEON
       {"neon", &neon_kernels, nullptr, nullptr, true, kProven},  // QEMU

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a static x86-64 program on an emulated Sapphire Rapids, as the only process of a Linux booted for it.
+# Runs a static x86-64 program on an emulated Skylake-X, as the only process of a Linux booted for it.
 #
 # Usage: KERNEL=/boot/vmlinuz-... bochs.sh PROGRAM [ARGUMENT...]
 #
@@ -17,13 +17,13 @@ shift
 cd "$work"
 cp /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 disc
 echo init | cpio --quiet -o -H newc -D root >disc/initrd
-# When init ends, Linux panics, prints its exit status, and resets the CPU by a triple fault, which ends Bochs.
+# When init ends, Linux prints its exit status in a panic, and a triple fault then halts the CPU.
 # Bochs claims fast short string moves but not fast strings, and on such a CPU Linux's memmove goes wrong.
-options="console=ttyS0,115200 quiet mitigations=off cryptomgr.notests clearcpuid=fsrm panic=-1 reboot=triple"
-echo "default linux initrd=initrd $options -- $*" >disc/isolinux.cfg
+options="console=ttyS0,115200 earlyprintk=serial,ttyS0,115200 mitigations=off cryptomgr.notests clearcpuid=fsrm"
+echo "default linux initrd=initrd $options panic=-1 reboot=triple -- $*" >disc/isolinux.cfg
 xorriso -as mkisofs -quiet -o disc.iso -b isolinux.bin -no-emul-boot -boot-load-size 4 -boot-info-table disc 2>/dev/null
 cat >bochsrc <<END
-cpu: model=${BOCHS_CPU:-sapphire_rapids}, ips=200000000, reset_on_triple_fault=0
+cpu: model=${BOCHS_CPU:-corei7_skylake_x}, ips=200000000, reset_on_triple_fault=0
 megs: 512
 display_library: nogui
 ata0-master: type=cdrom, path=disc.iso, status=inserted
@@ -32,7 +32,11 @@ com1: enabled=1, mode=file, dev=console.txt
 log: bochs.log
 panic: action=fatal
 END
-bochs -q -f bochsrc </dev/null >bochs.txt 2>&1 || true
+bochs -q -f bochsrc </dev/null >bochs.txt 2>&1 &
+emulator=$!
+trap 'kill -KILL "$emulator" 2>/dev/null || true; rm -r "$work"' EXIT
+until grep -qs 'Kernel panic' console.txt || ! kill -0 "$emulator" 2>/dev/null; do sleep 1; done
+sleep 2 # for the rest of that line
 
 if ! grep -qs 'kill init! exitcode=0x00000000' console.txt; then
   tail -n 60 bochs.txt console.txt >&2 && exit 1

@@ -5,7 +5,7 @@
 #   asan     AddressSanitizer and UndefinedBehaviorSanitizer
 #   tsan     ThreadSanitizer
 #   aarch64  cross-compiled and emulated (Debian: g++-aarch64-linux-gnu qemu-user)
-#   bochs    AVX-512, its bfloat16 products and AMX, emulated; slow, and bochs.sh says what it needs
+#   bochs    AVX-512, or the sets in BOCHS_SETS, emulated; slow, and bochs.sh says what it needs
 set -euo pipefail
 native=$(cd "$(dirname "$0")/.." && pwd)
 
@@ -32,7 +32,8 @@ check() {
       ;;
     bochs)
       options=(-DCMAKE_BUILD_TYPE=Release -DCMAKE_EXE_LINKER_FLAGS=-static)
-      launcher=("$native/tests/bochs.sh") sets=(avx512 avx512_bf16 amx)
+      launcher=("$native/tests/bochs.sh") seeds=9
+      read -ra sets <<<"${BOCHS_SETS:-avx512}"
       ;;
     *) echo "Unknown mode '$1'. Choose from: plain, asan, tsan, aarch64, bochs." >&2 && exit 2 ;;
   esac
