@@ -13,7 +13,8 @@ from impasto.graph.values import Value, Weight
 
 
 def errors_of(backend, op, precision, **options):
-    errors = {name: op_error(backend, op, name, precision, **options) for name in backend.kernels(op, precision)}
+    names = backend.kernels(op, precision)[: None if backend.device.startswith("cuda") else 2]  # interpreting is slow
+    errors = {name: op_error(backend, op, name, precision, **options) for name in names}
     # cuDNN may have fewer plans than it is asked for. Any other stand-in would hide a broken kernel.
     assert not [note for note in backend.take_notes() if "takes over" in note and "cuDNN has" not in note]
     return errors
@@ -46,29 +47,24 @@ def test_group_norm_survives_a_large_mean(open_card, side, precision, offset, li
 @pytest.mark.parametrize(("tokens", "heads", "size"), [(1030, 2, 40), (1100, 1, 512)])
 def test_long_attention(open_card, tokens, heads, size):
     backend, width = open_card(), heads * size
+    tokens = tokens if backend.device.startswith("cuda") else tokens // 7
     qkv = Value("qkv", (1 + backend.device.startswith("cuda"), tokens, 3 * width))
     q, k, v = (qkv.view(index * width, width) for index in range(3))
     op = ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, heads=heads)
     assert max(errors_of(backend, op, "f16", scale=2.0).values()) < OP_LIMITS["f16"]
 
 
-@pytest.mark.parametrize("norm", ["carried", "carried inline"])
-def test_norms_from_moments_that_other_kernels_leave(open_card, norm, monkeypatch):
+def test_norms_from_moments_that_other_kernels_leave(open_card, monkeypatch):
     backend = open_card(hopper=True)
     if not backend.card.hopper:
         pytest.xfail("only Hopper takes these fusions")
     monkeypatch.setattr("impasto.backends.cuda.hopper.product.CANDIDATES", 0)
-    graph = normed_chain(2, 32, 32, 24, groups=4)
+    graph = normed_chain(1 + backend.device.startswith("cuda"), 32, 32, 8, groups=2)
     fused = optimise(graph, lambda op: backend.accepts(op, "f16"))
     assert {op.out.moments for op in fused.ops} == {None, "row", "channel"}
     assert not any(isinstance(op, ops.LayerNorm) for op in fused.ops)
-
-    def kernel(op):
-        offered = backend.kernels(op, "f16")
-        return norm if norm in offered else offered[0]
-
     tensors, inputs = random_tensors(graph, dtype=np.float16), random_inputs(graph)
-    got = run_graph(backend, graph, tensors, inputs, "f16", kernel=kernel)["out"]
+    got = run_graph(backend, graph, tensors, inputs, "f16")["out"]
     assert not [note for note in backend.take_notes() if "takes over" in note]
     assert relative_error(got, run_graph(ReferenceBackend(), graph, tensors, inputs)["out"]) < LIMITS["f16"]
 

@@ -1,4 +1,4 @@
-"""Every tiling of the Hopper product against the reference."""
+"""Every tiling of the Hopper kernels against the reference."""
 
 import numpy as np
 import pytest
@@ -6,14 +6,19 @@ from support.graphs import normed_chain
 from support.op_cases import OP_LIMITS, op_error, random_op
 from support.running import LIMITS, random_inputs, random_tensors, relative_error, run_graph
 
+from impasto.backends.cuda.hopper.product import supports
 from impasto.backends.cuda.hopper.tiling import TILES, Tiling
 from impasto.backends.devices import open_backend
 from impasto.backends.reference.backend import ReferenceBackend
+from impasto.graph import ops
+from impasto.graph.values import Value, Weight
 
 pytestmark = pytest.mark.gpu
 
 TILINGS = [Tiling(tile, paired) for tile in TILES for paired in (False, True)]
-TILINGS += [Tiling(tile, splits=n) for tile in TILES if tile.rows == 128 and not tile.alternate for n in (2, 3, 8)]
+TILINGS += [
+    Tiling(tile, splits=n) for tile in TILES if tile.slabs == 1 and not (tile.alternate or tile.halo) for n in (2, 3, 8)
+]
 
 
 @pytest.fixture
@@ -26,16 +31,37 @@ def backend(monkeypatch):
     assert not backend.take_notes()
 
 
+def check(backend, op, precision="f16", **options):
+    names = [name for name in backend.kernels(op, precision) if name.startswith("wgmma")]
+    assert names
+    errors = {name: op_error(backend, op, name, precision, **options) for name in names}
+    assert not {name: error for name, error in errors.items() if not error < OP_LIMITS[precision]}, op
+
+
 @pytest.mark.parametrize("seed", range(0, 32, 2))
 @pytest.mark.parametrize("kind", ["linear", "conv"])
-def test_single_ops(backend, kind, seed):
-    precision = "bf16" if seed % 8 == 6 else "f16"
-    op = random_op(kind, seed, backend, precision)
-    names = [name for name in backend.kernels(op, precision) if name.startswith("wgmma")] or backend.kernels(
-        op, precision
-    )
-    errors = {name: op_error(backend, op, name, precision) for name in names}
-    assert not {name: error for name, error in errors.items() if not error < OP_LIMITS[precision]}, op
+def test_products(backend, kind, seed):
+    while not supports(op := random_op(kind, seed, backend, "f16"), "f16"):
+        seed += 32
+    check(backend, op)
+
+
+@pytest.mark.parametrize(("outputs", "normed", "precision"), [(3, True, "f16"), (4, False, "f16"), (136, True, "bf16")])
+def test_halo_convolution(backend, outputs, normed, precision):
+    x, tail = Value("x", (2, 48, 24, 72)), Value("tail", (2, 48, 24, 16))
+    fused = {"affine": Value("affine", (2, 2, 88), float32=True), "silu": True} if normed else {}
+    weight, bias = Weight(("w",), (outputs, 88, 3, 3)), Weight(("bias",), (outputs,))
+    op = ops.Conv(out=Value("out", (2, 48, 24, outputs)), x=x, tail=tail, weight=weight, bias=bias, **fused)
+    assert any("halo" in name for name in backend.kernels(op, precision))
+    check(backend, op, precision)
+
+
+@pytest.mark.parametrize("size", [40, 64, 80, 160])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (64, 64), (1030, 1030), (200, 77), (130, 385)])
+def test_attention(backend, size, queries, keys):
+    q, both = Value("q", (2, queries, 3 * size)), Value("both", (2, keys, 6 * size + 8))
+    k, v = both.view(8, 3 * size), both.view(8 + 3 * size, 3 * size)
+    check(backend, ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, heads=3), scale=2.0)
 
 
 @pytest.mark.parametrize("shape", [(3, 96, 64, 168, 12), (2, 32, 32, 200, 10), (3, 9, 7, 520, 4)], ids=str)

@@ -15,7 +15,7 @@ from impasto.graph.plan import Plan
 from impasto.graph.tensors import Tensors
 from impasto.graph.values import Precision, Value
 
-# A float32 array on the device, outside the arena. It supports slicing, + and - with its own kind, and * by a float.
+# A float32 array on the device, outside the arena. It supports indexing, and +, - and * with its own kind or a float.
 Array = Any
 
 

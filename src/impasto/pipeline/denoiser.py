@@ -76,5 +76,5 @@ class Denoiser:
         """Fill an input with copies of `rows`: of each one in turn, or of the whole run."""
         value = self._planned.inputs[routine][name]
         copies = value.images // len(rows)
-        filled = np.concatenate([rows] * copies) if whole else rows.repeat(copies, axis=0)
-        self._program.write(value, self._backend.upload(filled))
+        lead, given = ((copies, len(rows)), rows[None]) if whole else ((len(rows), copies), rows[:, None])
+        self._program.port(value).reshape(*lead, *rows.shape[1:])[...] = self._backend.upload(given)

@@ -1,8 +1,8 @@
 """Hires fix's rules, as A1111 has them."""
 
 import numpy as np
-from numpy.typing import NDArray
 
+from impasto.backends.base import Array, Backend
 from impasto.errors import RequestError
 from impasto.pipeline.request import MAX_STEPS
 
@@ -20,15 +20,13 @@ def schedule_length(steps: int, strength: float) -> int:
     return length
 
 
-def enlarge_latents(latents: NDArray[np.float32], height: int, width: int) -> NDArray[np.float32]:
+def enlarge_latents(backend: Backend, latents: Array, height: int, width: int) -> Array:
     """[images, h, w, c], bilinear with cells as areas, like torch's interpolate without align_corners."""
     for axis, size in ((2, width), (1, height)):  # the second and larger pass moves whole lines
-        old = latents.shape[axis]
+        old, before = latents.shape[axis], (slice(None),) * axis
         centres = np.clip((np.arange(size) + 0.5) * old / size - 0.5, 0, old - 1)
         below = centres.astype(np.intp)
-        lower, upper = latents.take(below, axis), latents.take(np.minimum(below + 1, old - 1), axis)
-        upper -= lower
-        upper *= (centres - below).astype(np.float32).reshape(-1, *[1] * (3 - axis))
-        upper += lower
-        latents = upper
+        lower, upper = (latents[(*before, cells)] for cells in (below, np.minimum(below + 1, old - 1)))
+        shares = (centres - below).astype(np.float32).reshape(-1, *[1] * (3 - axis))
+        latents = lower + (upper - lower) * backend.upload(shares)
     return latents

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from impasto.backends.base import Array
 from impasto.errors import NumericError
 from impasto.models.embeddings import timestep_embedding
 from impasto.pipeline import hires
@@ -38,7 +39,7 @@ class _Draw:
     group: Group
     images: slice
     stream: NoiseStream
-    first: Floats
+    first: Array
 
 
 class Job:
@@ -138,10 +139,10 @@ class Job:
             images = slice(first, first := first + stage.images)
             shape = (self._setup.model.architecture.vae.latent_channels, stage.height, stage.width)
             stream = NoiseStream(seeds[images], shape, self._settings.request.rng)
-            draws.append(_Draw(group, images, stream, _channels_last(stream)))
+            draws.append(_Draw(group, images, stream, self._backend.upload(_channels_last(stream))))
         return draws
 
-    def _sample(self, index: int, draws: list[_Draw], sides: list[Conditioning], start: Floats | None) -> Floats:
+    def _sample(self, index: int, draws: list[_Draw], sides: list[Conditioning], start: Array | None) -> Floats:
         backend, settings, sigmas = self._backend, self._settings, self._sigmas[index]
         self._prepare(self._layout.sampling)
         began, results = time.perf_counter(), []
@@ -155,9 +156,9 @@ class Job:
                 backend, self._executor[draw.group.stage], sides, self._times[index], prediction, settings.cfg_scale
             )
             if start is None:
-                x = backend.upload(settings.sampler.initial_scale(settings.scheduler, sigmas[0]) * draw.first)
+                x = settings.sampler.initial_scale(settings.scheduler, sigmas[0]) * draw.first
             else:
-                x = backend.upload(start[draw.images] + sigmas[0] * draw.first)
+                x = start[draw.images] + sigmas[0] * draw.first
             # The device always has a step queued behind the one it runs, and no more, so Ctrl-C is felt within a step.
             wait = backend.fence()
             steps = settings.sampler(denoise, x, sigmas, lambda own=draw.stream: backend.upload(_channels_last(own)))  # type: ignore[misc]
@@ -171,15 +172,15 @@ class Job:
         self._seconds[index] += time.perf_counter() - began
         return np.concatenate(results)
 
-    def _enlarge(self, latents: Floats, vae: Autoencoder) -> Floats:
+    def _enlarge(self, latents: Floats, vae: Autoencoder) -> Array:
         width, height = self._settings.sizes[1]
         if not self._layout.round_trip:
             scale = self._setup.model.architecture.vae.scale
-            return hires.enlarge_latents(latents, height // scale, width // scale)
+            return hires.enlarge_latents(self._backend, self._backend.upload(latents), height // scale, width // scale)
         decoder, encoder = self._layout.round_trip
         pictures = [Image.fromarray(vae.decode(decoder, latent)) for latent in latents]
         larger = (picture.resize((width, height), Image.Resampling.LANCZOS) for picture in pictures)
-        return np.stack([vae.encode(encoder, np.asarray(picture)) for picture in larger])
+        return self._backend.upload(np.stack([vae.encode(encoder, np.asarray(picture)) for picture in larger]))
 
     def _check_finite(self, network: str, *results: Floats) -> None:
         if all(np.isfinite(result).all() for result in results):

@@ -20,7 +20,7 @@ def _pool(halvings: int, mean: float) -> NDArray[np.float16]:
     return np.random.default_rng(0).normal(mean, 0.5**halvings, 2 * _POOL).astype(np.float16)
 
 
-class _SeededTensor(StoredTensor):
+class SeededTensor(StoredTensor):
     """Random, because zeros draw less power and run faster; scaled so that activations stay near 1."""
 
     def __init__(self, name: str, shape: tuple[int, ...]) -> None:
@@ -38,4 +38,4 @@ class _SeededTensor(StoredTensor):
 
 def seeded_tensors(graphs: Iterable[Graph]) -> Tensors:
     """For graphs as the builder made them, before any pass has stacked their weights."""
-    return {w.names[0]: _SeededTensor(w.names[0], w.shape) for graph in graphs for w in graph.weights}
+    return {w.names[0]: SeededTensor(w.names[0], w.shape) for graph in graphs for w in graph.weights}

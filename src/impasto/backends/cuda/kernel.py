@@ -53,7 +53,6 @@ class Site(Generic[OpT]):
     # By field name: `out`, operands and packed weights. The moments that field f carries are under "f.moments".
     tensors: Mapping[str, torch.Tensor]
     scratch: torch.Tensor
-    upcoming: torch.Tensor | None = None  # the next op's matrix, which a kernel may pull into the cache
 
     def __getitem__(self, field: str) -> torch.Tensor:
         return self.tensors[field]

@@ -30,6 +30,11 @@ class Product:
     def phases(self) -> int:
         return 4 if self.side == 2 else 1
 
+    @property
+    def chunks(self) -> int:
+        """Of 64 channels, in one tap."""
+        return -(-self.channels // 64) + -(-self.tail_channels // 64)
+
     @staticmethod
     def of(op: Conv | Linear) -> "Product":
         sizes = (op.weight.shape[0], op.x.channels, op.tail.channels if op.tail else 0)

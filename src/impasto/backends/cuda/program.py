@@ -21,15 +21,12 @@ class CudaProgram(Program):
         self.held: list[object] = []  # what the graphs point into, other than the arena and the weights
 
     def sites(self, routine: str) -> Iterator[Site[Op]]:
-        calls = self.plan.routines[routine].calls
-        packed = [self._weights[call.op] for call in calls]
-        for index, call in enumerate(calls):
-            tensors = dict(packed[index])
+        for call in self.plan.routines[routine].calls:
+            tensors = dict(self._weights[call.op])
             for field, value in {"out": call.op.out, **call.op.operands}.items():
                 tensors |= {field + suffix: tensor for suffix, tensor in self._placed(value).items()}
             scratch = self._arena[call.scratch_offset : call.scratch_offset + call.scratch_bytes]
-            upcoming = next((later["weight"] for later in packed[index + 1 : index + 5] if "weight" in later), None)
-            yield Site(call.op, self._card, tensors, scratch, upcoming)
+            yield Site(call.op, self._card, tensors, scratch)
 
     def port(self, value: Value) -> torch.Tensor:
         return self._placed(value)[""]

@@ -13,7 +13,7 @@ from impasto.backends.cuda.packing import Packing
 from impasto.graph.ops import Op
 from impasto.graph.values import Precision, aligned
 
-_MOST_CALLS = 12
+_MOST_CALLS = 8
 _ROUNDS = 5
 _COLD_BYTES = 128 << 20  # more than any card's L2
 
@@ -77,7 +77,7 @@ def measure(op: Op, kernels: list[Kernel], precision: Precision, card: Card) -> 
     # Rounds are interleaved so that a drifting clock affects all alike. Clearing the cache also hides the launch.
     cold = torch.empty(_COLD_BYTES, dtype=torch.uint8, device=card.device)
     spans = {name: [] for name in replays}  # type: dict[str, list[list[torch.cuda.Event]]]
-    for _ in range(_ROUNDS):
+    for _ in range(_ROUNDS if calls > 2 else _ROUNDS // 2):
         for name, replay in replays.items():
             start, end = events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
             cold.zero_()

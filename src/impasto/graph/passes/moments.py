@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Literal
 
 from impasto.graph.graph import Graph
-from impasto.graph.ops import Conv, GroupNorm, LayerNorm, Linear, Op
+from impasto.graph.ops import Conv, GroupOp, LayerNorm, Linear, Op
 from impasto.graph.passes.fuse import Accepts
 from impasto.graph.values import Value
 
@@ -21,7 +21,7 @@ def carry_moments(graph: Graph, accepts: Accepts) -> Graph:
         return marked if able else None
 
     def rewritten(op: Op) -> Op:
-        if isinstance(op, GroupNorm) and op.image_bias is None:
+        if isinstance(op, GroupOp) and op.image_bias is None:
             marked = {value: carrier(value, "channel") for value in (op.x, op.tail) if value}
             if all(marked.values()) and accepts(op.mapped(lambda value: marked.get(value) or value)):
                 carrying.update({value: mark for value, mark in marked.items() if mark})

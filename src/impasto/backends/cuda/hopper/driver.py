@@ -48,34 +48,37 @@ class Function:
         checked(_driver(), "cuModuleGetFunction", byref(self._handle), module, name.encode())
         checked(_driver(), "cuFuncSetAttribute", self._handle, _MAX_DYNAMIC_SHARED, shared_bytes)
 
-    def launch(self, params: ctypes.Structure, blocks: int, cluster: int, *, overlap: bool) -> None:
-        config, arguments = self._config(blocks, cluster, overlap), (c_void_p * 1)(ctypes.addressof(params))
+    def launch(self, params: ctypes.Structure, grid: tuple[int, ...], cluster: int, *, overlap: bool) -> None:
+        config, arguments = self._config(grid, cluster, overlap), (c_void_p * 1)(ctypes.addressof(params))
         checked(_driver(), "cuLaunchKernelEx", byref(config), self._handle, arguments, None)
 
     def resident_clusters(self, cluster: int) -> int:
         count = c_int()
-        config = self._config(cluster, cluster, False)
+        config = self._config((cluster,), cluster, False)
         checked(_driver(), "cuOccupancyMaxActiveClusters", byref(count), self._handle, byref(config))
         return count.value
 
-    def _config(self, blocks: int, cluster: int, overlap: bool) -> _LaunchConfig:
+    def _config(self, grid: tuple[int, ...], cluster: int, overlap: bool) -> _LaunchConfig:
         attributes = [_Attribute(_PROGRAMMATIC_SERIALIZATION, (int(overlap),))]
         if cluster > 1:
             attributes.append(_Attribute(_CLUSTER_DIMENSION, (cluster, 1, 1)))
         stream, array = torch.cuda.current_stream().cuda_stream, (_Attribute * len(attributes))(*attributes)
-        return _LaunchConfig((blocks, 1, 1), (self._threads, 1, 1), self._shared_bytes, stream, array, len(array))
+        return _LaunchConfig((*grid, 1, 1)[:3], (self._threads, 1, 1), self._shared_bytes, stream, array, len(array))
 
 
 def aligned_structure(kind: type[StructT]) -> StructT:
-    """The driver writes tensor maps only at multiples of 64 bytes, which ctypes does not promise."""
-    memory = ctypes.create_string_buffer(ctypes.sizeof(kind) + 64)
+    """The driver writes tensor maps only at multiples of 64 bytes, which ctypes does not promise.
+
+    There is also room after the structure for the padding that C++ gives it.
+    """
+    memory = ctypes.create_string_buffer(ctypes.sizeof(kind) + 128)
     return kind.from_buffer(memory, -ctypes.addressof(memory) % 64)
 
 
-def map_rows(into: Any, matrix: torch.Tensor, rows: int) -> None:
-    """Tiles of `rows` x 64 from a contiguous 16-bit matrix."""
-    box, steps = (c_uint32 * 2)(64, rows), (c_uint32 * 2)(1, 1)
-    _encode("cuTensorMapEncodeTiled", into, matrix, box, steps)
+def map_boxes(into: Any, tensor: torch.Tensor, *sides: int) -> None:
+    """Boxes of `sides` x 64 from a 16-bit tensor whose last axis is contiguous."""
+    array = c_uint32 * tensor.dim()
+    _encode("cuTensorMapEncodeTiled", into, tensor, array(64, *reversed(sides)), array(*[1] * tensor.dim()))
 
 
 def map_pixels(into: Any, images: torch.Tensor, pixels: int, stride: int, pad: int) -> None:
@@ -87,7 +90,10 @@ def map_pixels(into: Any, images: torch.Tensor, pixels: int, stride: int, pad: i
 def _encode(function: str, into: Any, tensor: torch.Tensor, *box: object) -> None:
     rank = tensor.dim()
     sides = (c_uint64 * rank)(*reversed(tensor.shape))
-    strides = (c_uint64 * (rank - 1))(*(2 * tensor.shape[axis:].numel() for axis in range(rank - 1, 0, -1)))
+    apart = [1]  # torch's stride for an axis of length 1 may be anything
+    for axis in range(rank - 2, -1, -1):
+        apart.append(tensor.stride(axis) if tensor.shape[axis] > 1 else apart[-1] * tensor.shape[axis + 1])
+    strides = (c_uint64 * (rank - 1))(*(2 * elements for elements in apart[1:]))
     address = c_void_p(tensor.data_ptr())
     checked(
         _driver(),
@@ -104,7 +110,7 @@ def _encode(function: str, into: Any, tensor: torch.Tensor, *box: object) -> Non
         _PROMOTE_256B,
         0,
     )
-    if tensor.nbytes < 131072 and _driver_version() <= 13010:
+    if strides[-1] * len(tensor) < 131072 and _driver_version() <= 13010:
         into[1] &= ~(1 << 21)  # these drivers set a bit that is wrong for small tensors; CUTLASS clears it too
 
 

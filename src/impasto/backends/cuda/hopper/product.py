@@ -2,133 +2,84 @@
 
 import ctypes
 from collections.abc import Iterator
-from concurrent.futures import Executor, Future
 from functools import cache, partial
-from importlib.resources import files
 
 import torch
 
 from impasto.backends.cuda.card import Card
-from impasto.backends.cuda.hopper import driver, nvrtc
-from impasto.backends.cuda.hopper.tiling import Tile, Tiling, ranked
-from impasto.backends.cuda.kernel import CompiledLaunch, Kernel, Launch, Site
+from impasto.backends.cuda.hopper import driver
+from impasto.backends.cuda.hopper.modules import Module, ModuleLaunch, assemble, wgmma
+from impasto.backends.cuda.hopper.tiling import PATCH, Tile, Tiling, ranked
+from impasto.backends.cuda.kernel import Kernel, Launch, Site
 from impasto.backends.cuda.product import Product
 from impasto.graph.ops import Conv, Linear
 from impasto.graph.values import Precision
 
-CANDIDATES = 8
-MOST_PREFETCH_BYTES = 16 << 20  # a third of L2, so that the running product keeps its own operands there
+CANDIDATES = 6
+EARLY_SLOTS = 3  # more would queue ahead of the first input, and delay the first product
 
-_POINTERS = "out bias image_bias residual norm_moments row_moments channel_moments upcoming"
-_INTEGERS = (
-    "upcoming_lines rows columns channels tail_channels side stride pad out_height out_width "
-    "bias_stride gated paired splits down across down_first"
-)
+_POINTERS = "out bias image_bias affine norm_moments row_moments channel_moments"
+_SIZES = "rows columns channels tail_channels side stride pad out_height out_width"
+_INTEGERS = f"{_SIZES} bias_stride gated silu has_residual paired early units clusters down_first"
+_DIVISORS = "cluster splits chunks inner across line lines pixels"
 
 
 class Params(ctypes.Structure):
     _fields_ = (
-        *((name, driver.TensorMap) for name in ("x", "tail", "weight")),
+        *((name, driver.TensorMap) for name in ("x", "tail", "weight", "residual")),
         *((name, ctypes.c_void_p) for name in _POINTERS.split()),
         *((name, ctypes.c_int) for name in _INTEGERS.split()),
+        *((name, ctypes.c_uint32 * 3) for name in _DIVISORS.split()),
         ("eps", ctypes.c_float),
-        ("padding", ctypes.c_char * 56),
     )
 
 
 def supports(op: Conv | Linear, precision: Precision) -> bool:
     p = Product.of(op)
-    widths = (p.channels, p.tail_channels, op.out.channels, op.out.stride)
-    views = (op.image_bias.start, op.image_bias.stride) if isinstance(op, Conv) and op.image_bias else ()
-    return precision != "f32" and p.activation in (None, "geglu") and all(n % 8 == 0 for n in (*widths, *views))
+    widths = [p.channels, p.tail_channels]
+    if isinstance(op, Conv) and op.image_bias:
+        widths += [op.image_bias.start, op.image_bias.stride]
+    thin = isinstance(op, Conv) and p.columns < 8 and not (op.image_bias or op.residual or op.out.moments)
+    widths += [] if thin else [op.out.channels]
+    return precision != "f32" and p.activation in (None, "geglu") and all(n % 8 == 0 for n in widths)
 
 
-def kernels(op: Conv | Linear, precision: Precision, card: Card) -> list[Kernel]:
+def tilings(op: Conv | Linear, precision: Precision, card: Card) -> list[Tiling]:
     if not supports(op, precision):
         return []
     # Channel moments are added up within a warpgroup, which a split into more than two would tear apart.
-    tilings = ranked(Product.of(op), card.clusters, most_splits=2 if op.out.moments == "channel" else 8)
-    return [Kernel(tiling.name, partial(_launches, tiling)) for tiling in tilings[:CANDIDATES]]
+    most_splits = 2 if op.out.moments == "channel" else 8
+    return ranked(Product.of(op), card.clusters, most_splits=most_splits, normed=op.affine is not None)[:CANDIDATES]
 
 
-def source(tile: Tile, dtype: torch.dtype) -> str:
-    bf16, count = dtype == torch.bfloat16, tile.columns // 2
-    settings = {
-        "BN": tile.columns,
-        "SLABS": tile.slabs,
-        "ALTERNATE": tile.alternate,
-        "STAGES": tile.stages,
-        "BF16": bf16,
-    }
-    kind = "bf16" if bf16 else "f16"
-    # The instruction names each of its registers, so C++ templates cannot write it.
-    registers = ", ".join(f"%{i}" for i in range(count))
-    outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    wgmma = (
-        f'INLINE void wgmma(float (&sums)[{count}], uint64 a, uint64 b) {{ asm volatile("wgmma.mma_async.sync.aligned'
-        f'.m64n{tile.columns}k16.f32.{kind}.{kind} {{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;"'
-        f' : {outputs} : "l"(a), "l"(b)); }}'
-    )
-    ptx, kernel = (files(__package__).joinpath(name).read_text("utf-8") for name in ("ptx.cuh", "product.cu"))
-    mirrored = f"static_assert(sizeof(Params) == {ctypes.sizeof(Params)});"
-    defines = (f"#define {name} {int(value)}" for name, value in settings.items())
-    return "\n".join((*defines, ptx.replace("#pragma once", ""), wgmma, kernel, mirrored))
-
-
-_compiling: dict[tuple[Tile, torch.dtype], Future[bytes]] = {}
-
-
-def compile_tile(tile: Tile, dtype: torch.dtype, pool: Executor) -> None:
-    if (tile, dtype) not in _compiling:
-        _compiling[tile, dtype] = pool.submit(nvrtc.cubin, source(tile, dtype))
+def kernel(tiling: Tiling) -> Kernel:
+    return Kernel(tiling.name, partial(_launches, tiling))
 
 
 @cache
-def function(tile: Tile, dtype: torch.dtype, device: torch.device) -> driver.Function:
-    started = _compiling.get((tile, dtype))
-    binary = started.result() if started else nvrtc.cubin(source(tile, dtype))
-    return driver.Function(binary, "product", 384, tile.shared_bytes)
-
-
-class _ProductLaunch(CompiledLaunch):
-    def __init__(self, tiling: Tiling, site: Site[Conv | Linear]) -> None:
-        self._tiling, self._site = tiling, site
-        product = Product.of(site.op)
-        clusters = tiling.units(product)
-        if tiling.splits == 1:  # persistent: each block takes every so-manyth tile
-            clusters = min(clusters, site.card.clusters[tiling.cluster - 1])
-        self._blocks = clusters * tiling.cluster
-        self._params: Params | None = None
-
-    def compile(self, pool: Executor) -> None:
-        compile_tile(self._tiling.tile, self._site.dtype, pool)
-
-    def __call__(self) -> None:
-        card = self._site.card
-        self._params = self._params or _params(self._tiling, self._site)
-        loaded = function(self._tiling.tile, self._site.dtype, card.device)
-        loaded.launch(self._params, self._blocks, self._tiling.cluster, overlap=card.overlaps_launches)
+def module(tile: Tile, dtype: torch.dtype) -> Module:
+    settings = {"BN": tile.columns, "SLABS": tile.slabs, "ALTERNATE": tile.alternate, "HALO": tile.halo}
+    settings |= {"STAGES": tile.stages, "BF16": dtype == torch.bfloat16}
+    names = ["work.cuh", "halo.cuh" if tile.halo else "gathered.cuh", "epilogue.cuh", "product.cu"]
+    return Module(
+        "product", assemble(settings, wgmma("wgmma", tile.columns, dtype), names, Params), 384, tile.shared_bytes
+    )
 
 
 def _launches(tiling: Tiling, site: Site[Conv | Linear]) -> Iterator[Launch]:
-    yield _ProductLaunch(tiling, site)
+    clusters = tiling.units(Product.of(site.op))
+    if tiling.splits == 1:  # persistent: each block takes every so-manyth tile
+        clusters = min(clusters, site.card.clusters[tiling.cluster - 1])
+    params = partial(_params, tiling, site, clusters)
+    yield ModuleLaunch(site.card, module(tiling.tile, site.dtype), params, (clusters * tiling.cluster,), tiling.cluster)
 
 
-def _params(tiling: Tiling, site: Site[Conv | Linear]) -> Params:
-    op, tile, product = site.op, tiling.tile, Product.of(site.op)
-    params = driver.aligned_structure(Params)
-    for field in ("x", "tail"):
-        if (tensor := site.get(field)) is None:
-            continue
-        if isinstance(op, Conv):
-            driver.map_pixels(getattr(params, field), tensor, tile.rows, op.stride, op.pad)
-        else:
-            driver.map_rows(getattr(params, field), tensor.flatten(0, -2), tile.rows)
-    driver.map_rows(params.weight, site["weight"].flatten(1), tile.columns // (1 + tiling.paired))
-
-    for field in ("out", "bias", "image_bias", "residual"):
+def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> Params:
+    op, product, params = site.op, Product.of(site.op), driver.aligned_structure(Params)
+    _map_tensors(params, tiling, site)
+    for field in ("out", "bias", "image_bias", "affine"):
         setattr(params, field, site.address(field))
-    for field in ("rows", "columns", "channels", "tail_channels", "side", "stride", "pad", "out_height", "out_width"):
+    for field in _SIZES.split():
         setattr(params, field, getattr(product, field))
     if op.out.moments:
         setattr(params, f"{op.out.moments}_moments", site.address("out.moments"))
@@ -136,10 +87,40 @@ def _params(tiling: Tiling, site: Site[Conv | Linear]) -> Params:
         params.norm_moments, params.eps = site.address("x.moments"), op.norm_eps
     if isinstance(op, Conv) and op.image_bias:
         params.bias_stride = op.image_bias.stride
-    if site.upcoming is not None:
-        params.upcoming = site.upcoming.data_ptr()
-        params.upcoming_lines = min(site.upcoming.nbytes, MOST_PREFETCH_BYTES) // 128
-    params.gated, params.paired, params.splits = product.activation == "geglu", tiling.paired, tiling.splits
-    params.down, params.across = tiling.grid(product)
+    params.gated, params.silu, params.has_residual = product.activation == "geglu", op.silu, op.residual is not None
+    params.paired, params.early, params.units, params.clusters = (
+        tiling.paired,
+        EARLY_SLOTS,
+        tiling.units(product),
+        clusters,
+    )
     params.down_first = site["weight"].nbytes > site["x"].nbytes  # the larger operand is read once
+
+    (down, across), (tall, wide) = tiling.grid(product), PATCH if tiling.tile.halo else (1, 1)
+    inner = down if params.down_first else across * product.phases
+    places = (product.out_width // wide, product.out_height // tall, product.out_height * product.out_width)
+    divisors = (tiling.cluster, tiling.splits, product.chunks, inner, across, *places)
+    for field, value in zip(_DIVISORS.split(), divisors, strict=True):
+        setattr(params, field, divisor(value))
     return params
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """work.cuh's Divisor, by Granlund and Montgomery's method."""
+    shift = 31 + (value - 1).bit_length()
+    return value, (1 << shift) // value + 1, shift
+
+
+def _map_tensors(params: Params, tiling: Tiling, site: Site[Conv | Linear]) -> None:
+    op, tile = site.op, tiling.tile
+    driver.map_boxes(params.weight, site["weight"].flatten(1), tile.columns // (1 + tiling.paired))
+    for field in ("x", "tail", "residual"):
+        into, tensor = getattr(params, field), site.get(field)
+        if tensor is None:
+            continue
+        if tile.halo:
+            driver.map_boxes(into, tensor, 1, *(side + 2 * (field != "residual") for side in PATCH))
+        elif isinstance(op, Conv) and field != "residual":
+            driver.map_pixels(into, tensor, tile.rows, op.stride, op.pad)
+        else:
+            driver.map_boxes(into, tensor.flatten(0, -2), tile.rows)

@@ -1,6 +1,5 @@
 // Hopper's instructions as functions. NVRTC has no headers, so 16-bit numbers are handled as pairs in a uint32.
 // The includer defines BF16 as 0 or 1.
-#pragma once
 
 using uint16 = unsigned short;
 using uint32 = unsigned int;
@@ -73,7 +72,7 @@ INLINE void barrier_wait(uint32 barrier, uint32 parity) {
 }
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
-INLINE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+INLINE void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 INLINE void copy_tile(uint32 to, const TensorMap& map, uint32 barrier, int column, int row) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
@@ -96,9 +95,27 @@ INLINE void copy_pixels(uint32 to, const TensorMap& map, uint32 barrier, int cha
                : "memory");
 }
 
-// Describes rows of 128 bytes with the 128-byte swizzle to wgmma. Adding 2 moves on by 16 elements.
-INLINE uint64 operand_at(uint32 address) {
-  return uint64((address & 0x3ffff) >> 4) | uint64(1) << 16 | uint64(1024 >> 4) << 32 | uint64(1) << 62;
+INLINE void copy_box(uint32 to, const TensorMap& map, uint32 barrier, int a, int b, int c, int d) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5, %6}], [%2];"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
+// What lies outside the tensor is left out. The source may be reused or freed after `await_stores`.
+INLINE void store_box(uint32 from, const TensorMap& map, int a, int b, int c, int d) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
+               ::"r"(from), "l"(&map), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+INLINE void await_stores() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Orders this thread's plain accesses to shared memory before those of the copy engine and the tensor cores.
+INLINE void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Describes rows of 128 bytes with the 128-byte swizzle to wgmma. Groups of 8 rows are `groups` bytes apart; in a
+// transposed operand, runs of 64 columns are `runs` bytes apart. Adding 1 moves on by 16 bytes.
+INLINE uint64 operand_at(uint32 address, int groups = 1024, int runs = 16) {
+  return uint64((address & 0x3ffff) >> 4) | uint64(runs >> 4) << 16 | uint64(groups >> 4) << 32 | uint64(1) << 62;
 }
 
 INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -113,8 +130,9 @@ INLINE void store_fragment(uint32 address, uint32 upper, uint32 lower) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(upper), "r"(lower) : "memory");
 }
 
-INLINE void load_fragment(uint32 address, uint32& upper, uint32& lower) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(upper), "=r"(lower) : "r"(address) : "memory");
+INLINE void load_fragments(uint32 address, uint32 (&pairs)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
 }
 
 INLINE void store_remote(uint32 address, const float* four) {
@@ -124,5 +142,10 @@ INLINE void store_remote(uint32 address, const float* four) {
 
 INLINE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }

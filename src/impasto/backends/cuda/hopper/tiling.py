@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from impasto.backends.cuda.kernel import ceil_div
 from impasto.backends.cuda.product import Product
 
+PATCH = (16, 8)  # lines and pixels of a tile in halo.cuh
 _SHARED_BYTES = 227 * 1024
-_FIXED_BYTES = 8 * 1024 + 128  # the warps' staging areas and the barriers
+_FIXED_BYTES = 8 * 1024 + 512  # the warps' staging areas and the barriers
+_PATCH_BYTES = 3 * 23 * 1024
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Tile:
     columns: int
     slabs: int
     alternate: bool
+    halo: bool = False
 
     @property
     def rows(self) -> int:
@@ -24,22 +27,24 @@ class Tile:
 
     @property
     def slot_bytes(self) -> int:
-        return 128 * (self.rows + self.columns)
+        return 128 * (self.columns if self.halo else self.rows + self.columns)
 
     @property
     def stages(self) -> int:
-        return min(8, (_SHARED_BYTES - _FIXED_BYTES) // self.slot_bytes)
+        return min(16 if self.halo else 8, (_SHARED_BYTES - _FIXED_BYTES - _PATCH_BYTES * self.halo) // self.slot_bytes)
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.slot_bytes + _FIXED_BYTES
+        return self.stages * self.slot_bytes + _FIXED_BYTES + _PATCH_BYTES * self.halo
 
 
 TILES = (
-    *(Tile(columns, 1, False) for columns in (80, 128, 160, 256)),
-    *(Tile(columns, 2, False) for columns in (128, 160)),
+    *(Tile(columns, 1, False) for columns in (8, 80, 128, 160, 256)),
+    Tile(160, 2, False),
     *(Tile(columns, 1, True) for columns in (80, 160)),
     *(Tile(columns, 2, True) for columns in (128, 160)),
+    Tile(8, 1, False, halo=True),
+    *(Tile(columns, 2, True, halo=True) for columns in (128, 160)),
 )
 
 
@@ -52,7 +57,7 @@ class Tiling:
     @property
     def name(self) -> str:
         words = ["wgmma", f"{self.tile.rows}x{self.tile.columns}"]
-        words += ["alternating"] * self.tile.alternate + ["paired"] * self.paired
+        words += ["halo"] * self.tile.halo + ["alternating"] * self.tile.alternate + ["paired"] * self.paired
         return " ".join(words + [f"split {self.splits}"] * (self.splits > 1))
 
     @property
@@ -67,32 +72,43 @@ class Tiling:
         down, across = self.grid(product)
         return down * across * product.phases
 
-    def cycles(self, product: Product, clusters: Sequence[int]) -> float:
+    def cycles(self, product: Product, clusters: Sequence[int], normed: bool) -> float:
+        """Fitted to measurements. A processor does 32 x 64 products a cycle and takes in about 64 bytes."""
         tile, area = self.tile, self.tile.rows * self.tile.columns
         waves = ceil_div(self.units(product), clusters[self.cluster - 1])
-        step = max(area / 32, tile.slot_bytes / (56 if self.paired else 50))
+        arriving = tile.slot_bytes + 23040 / product.side**2 * tile.halo
+        step = max(area / 32 + arriving / 500, arriving / 56) * (1.04 if normed and tile.halo else 1)
         products = ceil_div(_steps(product), self.splits) * step
-        ends = 600 + area / (8 if tile.alternate else 14)
-        exchange = (1500 + area / 12) * (self.splits > 1) + 400 * self.paired
+        ends = 450 + area / (16 if tile.alternate else 19)
+        extra = (1900 + area / 6.5) * (self.splits > 1) + 1000 * self.paired
+        if normed:  # in halo.cuh the first patch is waited for; otherwise the norm is a pass of its own
+            extra += 1000 if tile.halo else 4000 + product.rows * product.chunks / 16
         if tile.alternate:
-            return products + ends + (waves - 1) * max(products, (products + ends) / 2) + exchange
-        return waves * (products + ends + exchange * (self.splits > 1)) + 400 * self.paired
+            return products + ends + (waves - 1) * max(products, (products + ends) / 2) + extra
+        return waves * (products + ends) + extra
 
 
-def ranked(product: Product, clusters: Sequence[int], *, most_splits: int) -> list[Tiling]:
-    return sorted(_tilings(product, clusters, most_splits), key=lambda tiling: tiling.cycles(product, clusters))
+def fits_halo(product: Product) -> bool:
+    whole = product.out_height % PATCH[0] == 0 and product.out_width % PATCH[1] == 0
+    return product.side > 1 and (product.stride, product.pad) == (1, 1) and whole
+
+
+def ranked(product: Product, clusters: Sequence[int], *, most_splits: int, normed: bool) -> list[Tiling]:
+    return sorted(_tilings(product, clusters, most_splits), key=lambda tiling: tiling.cycles(product, clusters, normed))
 
 
 def _tilings(product: Product, clusters: Sequence[int], most_splits: int) -> Iterator[Tiling]:
     for tile in TILES:
+        if (tile.columns == 8) != (product.columns < 8) or (tile.halo and not fits_halo(product)):
+            continue
         yield Tiling(tile)
-        if product.rows > tile.rows:
+        if product.rows > tile.rows and tile.columns > 8:
             yield Tiling(tile, paired=True)
-        if tile.slabs == 1 and not tile.alternate:
+        if tile.slabs == 1 and not (tile.alternate or tile.halo):
             tiles = Tiling(tile).units(product)
             fitting = [n for n in range(2, min(most_splits, _steps(product)) + 1) if tiles <= clusters[n - 1]]
             yield from (Tiling(tile, splits=splits) for splits in fitting[-3:])
 
 
 def _steps(product: Product) -> int:
-    return product.side**2 * (ceil_div(product.channels, 64) + ceil_div(product.tail_channels, 64))
+    return product.side**2 * product.chunks

@@ -19,7 +19,7 @@ _TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}  # cudaDataTyp
 _COMPUTE_32F, _EPILOGUE_BIAS, _REDUCE_IN_COMPUTE_TYPE = 68, 4, 2
 _TRANSPOSE_A, _EPILOGUE, _BIAS_POINTER = 3, 7, 8  # cublasLtMatmulDescAttributes_t
 _MAX_WORKSPACE, _REDUCTION_MASK, _ALIGNMENT_OF_A = 1, 3, 5  # cublasLtMatmulPreferenceAttributes_t; B, C and D follow
-_CHOICES = 3
+_CHOICES = 2
 
 
 class _Heuristic(ctypes.Structure):

@@ -24,7 +24,7 @@ _plans: dict[str, Any] = {}
 
 
 def conv_kernels(op: Conv, precision: Precision) -> list[Kernel]:
-    if precision == "f32" or op.upsample or op.tail or op.x.channels % 8 or op.out.channels % 8:
+    if precision == "f32" or op.upsample or op.tail or op.image_bias or op.x.channels % 8 or op.out.channels % 8:
         return []
     room = workspace_bytes(op.out.rows * op.out.channels)
     return [Kernel(f"cudnn {rank}", partial(_conv_launches, rank), room) for rank in range(_CONV_CHOICES)]

@@ -42,6 +42,13 @@ def _evaluate(site: Site[ops.Op]) -> torch.Tensor:
             x = _with_sums(x.float(), site).movedim(-1, 1)
             x = functional.group_norm(x, op.groups, site["gain"].float(), site["bias"].float(), op.eps)
             return _activate(x.movedim(1, -1), "silu" if op.silu else None)
+        case ops.GroupStats():
+            grouped = _with_sums(x.float(), site).reshape(len(x), -1, op.groups, x.shape[-1] // op.groups)
+            variance, mean = (
+                s.repeat_interleave(grouped.shape[-1], 1) for s in torch.var_mean(grouped, (1, 3), correction=0)
+            )
+            scale = site["gain"] * (variance + op.eps).rsqrt()
+            return torch.stack([scale, site["bias"] + (site.tensors.get("image_bias", 0) - mean) * scale], 1)
         case ops.LayerNorm():
             return functional.layer_norm(x, x.shape[-1:], site["gain"], site["bias"], op.eps)
         case ops.Activate():

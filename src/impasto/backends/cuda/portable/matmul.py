@@ -31,10 +31,26 @@ def _accumulate(acc, x, weight, image, top, left, live, column_live, height, wid
     return acc
 
 
+@triton.jit
+def _accumulate_flat(acc, x, weight, image, top, left, live, column_live, height, width,
+                     CHANNELS: tl.constexpr, BK: tl.constexpr):  # fmt: skip
+    """The same for a 3x3 window of so few channels that taps have to share a step."""
+    for step in tl.static_range((9 * CHANNELS + BK - 1) // BK):
+        k = step * BK + tl.arange(0, BK)
+        tap, real = (k // CHANNELS)[None, :], k < 9 * CHANNELS
+        y, z = top[:, None] + tap // 3, left[:, None] + tap % 3
+        inside = live[:, None] & real[None, :] & (y >= 0) & (y < height) & (z >= 0) & (z < width)
+        pixel = ((image[:, None] * height + y) * width + z).to(tl.int64)
+        a = tl.load(x + pixel * CHANNELS + (k % CHANNELS)[None, :], inside, 0.0)
+        acc = tl.dot(a, tl.load(weight[None, :] + k[:, None], column_live[None, :] & real[:, None], 0.0), acc,
+                     input_precision="ieee")  # fmt: skip
+    return acc
+
+
 @triton.jit(do_not_specialize=["rows", "height", "width", "out_height", "out_width", "stride", "pad"])
 def _matmul(x, tail, weight, bias, image_bias, residual, out, rows, columns, channels, tail_channels, bias_stride,
             height, width, out_height, out_width, stride, pad,
-            SIDE: tl.constexpr, ACTIVATION: tl.constexpr, GATE: tl.constexpr,
+            SIDE: tl.constexpr, FLAT: tl.constexpr, ACTIVATION: tl.constexpr, GATE: tl.constexpr,
             BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
     """SIDE is 1 for a linear layer, 3 for a convolution and 2 for a folded one, whose phase is the grid's axis 1."""
     await_inputs(OVERLAP)
@@ -48,9 +64,12 @@ def _matmul(x, tail, weight, bias, image_bias, residual, out, rows, columns, cha
     top, left = y * stride - pad + phase // 2, z * stride - pad + phase % 2
 
     depth = channels + tail_channels
-    weight += (phase * columns + column).to(tl.int64) * (SIDE * SIDE * depth)
+    weight += (phase * columns + column).to(tl.int64) * (9 * FLAT if FLAT else SIDE * SIDE * depth)
     acc = tl.zeros((BM, BN), tl.float32)
-    acc = _accumulate(acc, x, weight, image, top, left, live, column_live, height, width, channels, depth, SIDE, BK)
+    if FLAT:
+        acc = _accumulate_flat(acc, x, weight, image, top, left, live, column_live, height, width, FLAT, BK)
+    else:
+        acc = _accumulate(acc, x, weight, image, top, left, live, column_live, height, width, channels, depth, SIDE, BK)
     if tail is not None:
         weight += channels
         acc = _accumulate(acc, tail, weight, image, top, left, live, column_live, height, width, tail_channels, depth,
@@ -95,5 +114,6 @@ def _launches(bm: int, bn: int, bk: int, warps: int, stages: int, site: Site[Con
         *map(site.get, ("x", "tail", "weight", "bias", "image_bias", "residual", "out")),
         p.rows, p.columns, p.channels, p.tail_channels, 0 if image_bias is None else image_bias.stride(0),
         p.height, p.width, p.out_height, p.out_width, p.stride, p.pad,
-        SIDE=p.side, ACTIVATION=p.activation, GATE=GATE_BLOCK, BM=bm, BN=bn, BK=bk, num_warps=warps, num_stages=stages,
+        SIDE=p.side, FLAT=p.channels if p.side == 3 and p.channels < 16 and not p.tail_channels else 0,
+        ACTIVATION=p.activation, GATE=GATE_BLOCK, BM=bm, BN=bn, BK=bk, num_warps=warps, num_stages=stages,
     )  # fmt: skip

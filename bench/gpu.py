@@ -1,0 +1,118 @@
+"""Impasto beside compiled, graphed diffusers on one card: python bench/gpu.py [CASE...]
+
+The peers compile side by side, which takes minutes. Then one thing runs at a time, in interleaved rounds.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+from gpu_cases import CASES, STEPS, Case
+from gpu_models import PROMPT, checkpoint
+from gpu_timing import burst_milliseconds, verdict
+
+from impasto.engines.choices import KernelChoices
+from impasto.engines.profile import Profile, Range
+from impasto.engines.store import EngineStore
+from impasto.pipeline.building import build
+from impasto.pipeline.measuring import repeatable_call
+from impasto.pipeline.pipeline import Pipeline
+from impasto.pipeline.setup import DeviceOptions, Model, Setup
+from impasto.pipeline.stages import UNetCall, UNetStage, VaeStage
+
+ROUNDS = 5
+
+
+@cache
+def pipeline(model: str) -> Pipeline:
+    return Pipeline(Setup.open(Model.of(checkpoint(model)), DeviceOptions("cuda")), None)
+
+
+def stage(case: Case, choices: KernelChoices) -> UNetStage | VaeStage:
+    cells = (case.height // 8, case.width // 8)
+    if case.kind == "vae":
+        return VaeStage("f16", *cells, choices=choices)
+    return UNetStage("f16", case.images, *cells, (UNetCall(1, True, choices),))
+
+
+def ours(case: Case, choices: KernelChoices) -> float:
+    pipe = pipeline(case.model)
+    if case.kind == "job":
+        job = partial(pipe.generate, PROMPT, width=case.width, height=case.height, steps=STEPS, strict=True)
+        return burst_milliseconds(job)
+    with pipe._setup.backend.active():
+        return burst_milliseconds(repeatable_call(pipe._executor, stage(case, choices)))
+
+
+def tuned(case: Case) -> KernelChoices:
+    profile = Profile("", *map(Range.static, (case.width, case.height, case.images)))
+    return build(pipeline(case.model)._setup, profile, EngineStore(), lambda event: None)[0].choices
+
+
+def start_peers(names: list[str]) -> dict[str, subprocess.Popen[str]]:
+    together = defaultdict(list)
+    for name in names:
+        together[(CASES[name].kind == "vae", *CASES[name][1:5])].append(name)
+    peers = {}
+    for group in together.values():
+        command = [sys.executable, str(Path(__file__).with_name("gpu_peer.py")), *group]
+        peers |= dict.fromkeys(
+            group, subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        )
+    return peers
+
+
+def ask(peer: subprocess.Popen[str], name: str) -> list[float]:
+    """Milliseconds, and bytes of activations."""
+    print(name, file=peer.stdin, flush=True)
+    return [float(word) for word in peer.stdout.readline().split()]
+
+
+def compare(name: str, peer: subprocess.Popen[str]) -> None:
+    case = CASES[name]
+    choices, activation_bytes = tuned(case), ask(peer, name)[1]
+    timers = {"peer": lambda: ask(peer, name)[0], "engine": partial(ours, case, choices)}
+    if case.kind != "job":
+        timers["default"] = partial(ours, case, KernelChoices())
+    rounds = [{who: timer() for who, timer in timers.items()} for _ in range(1 + ROUNDS)][1:]
+    ms = {who: statistics.median(found[who] for found in rounds) for who in timers}
+    ratios = [found["peer"] / found["engine"] for found in rounds]
+    ratio = ms["peer"] / ms["engine"]
+    line = f"{name:16} peer {ms['peer']:7.2f} ms, Impasto {ms['engine']:7.2f} ms: {ratio:.2f}x"
+    line += f" ({min(ratios):.2f}-{max(ratios):.2f}), target {case.target}x {verdict(ratio >= case.target)}"
+    if "default" in ms:
+        arena = pipeline(case.model)._executor.arena_bytes([stage(case, choices)])
+        line += (
+            f"; no engine {ms['default']:.2f} ms; arena {arena / 2**20:.0f} MiB, peer's {activation_bytes / 2**20:.0f}"
+        )
+    print(line, flush=True)
+
+
+def main() -> None:
+    names = sys.argv[1:] or list(CASES)
+    peers = start_peers(names)
+    try:
+        for case in (CASES[name] for name in names if CASES[name].kind != "job"):  # load and compile meanwhile
+            ours(case, KernelChoices())
+        ready = {peer: peer.stdout.readline() for peer in dict.fromkeys(peers.values())}
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, float16, median of {ROUNDS} rounds")
+        for name, peer in peers.items():
+            if ready[peer]:
+                compare(name, peer)
+            else:
+                print(f"{name:16} the peer failed")
+    finally:
+        for peer in peers.values():
+            peer.kill()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["IMPASTO_HOME"] = home
+        main()

@@ -1,0 +1,86 @@
+"""Builds and launches attention.cu."""
+
+import ctypes
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+
+import torch
+
+from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.hopper import driver
+from impasto.backends.cuda.hopper.modules import Module, ModuleLaunch, assemble, wgmma
+from impasto.backends.cuda.kernel import Kernel, Launch, Site, ceil_div
+from impasto.graph.ops import Attention
+from impasto.graph.values import Precision
+
+_PROMPT_BLOCK = 80  # one chunk's 77 keys
+
+
+class Params(ctypes.Structure):
+    _fields_ = (
+        *((name, driver.TensorMap) for name in ("q", "k", "v", "out")),
+        ("queries", ctypes.c_int),
+        ("keys", ctypes.c_int),
+        ("scale", ctypes.c_float),
+    )
+
+
+@dataclass(frozen=True)
+class Blocking:
+    groups: int
+    keys: int
+    stages: int
+    resident: int
+
+
+def kernels(op: Attention, precision: Precision, card: Card) -> list[Kernel]:
+    layout = (op.head_size, *(number for value in (op.q, op.k, op.v) for number in (value.start, value.stride)))
+    if precision == "f32" or op.causal or op.head_size > 192 or any(number % 8 for number in layout):
+        return []
+    if op.q.shape != op.k.shape:
+        stages, resident = 1 if op.keys <= _PROMPT_BLOCK else 2, 2 if op.head_size <= 80 else 1
+        found = [Blocking(groups, _PROMPT_BLOCK, stages, 2 * resident // groups) for groups in (2, 1)]
+    elif op.head_size <= 64:
+        found = [Blocking(2, 128, 3, 2), Blocking(4, 128, 6, 1), Blocking(1, 128, 2, 3)]
+    else:
+        found = [Blocking(2, 128 if op.head_size <= 128 else 64, 3, 1), Blocking(1, 64, 3, 1)]
+
+    def rounds(blocking: Blocking) -> float:
+        """The busiest processor's queries, dearer where few warpgroups share the keys. Unaligned heads load slowest."""
+        blocks = op.q.images * op.heads * ceil_div(op.queries, 64 * blocking.groups)
+        loading = 0 if op.q.shape != op.k.shape and op.head_size % 64 == 0 else 0.8 if op.head_size % 64 else 0.6
+        return ceil_div(blocks, card.processors) * (blocking.groups + loading)
+
+    found.sort(key=rounds)
+    return [Kernel(f"wgmma {64 * b.groups}x{b.keys}", partial(_launches, b)) for b in found]
+
+
+@cache
+def module(blocking: Blocking, head: int, dtype: torch.dtype) -> Module:
+    groups, keys, stages = blocking.groups, blocking.keys, blocking.stages
+    settings = {"HEAD": head, "BN": keys, "GROUPS": groups, "RESIDENT": blocking.resident, "STAGES": stages}
+    instructions = wgmma("first_scores", keys, dtype, adds=False) + wgmma("more_scores", keys, dtype)
+    instructions += wgmma("mix_values", head, dtype, from_registers=True)
+    source = assemble(settings | {"BF16": dtype == torch.bfloat16}, instructions, ["attention.cu"], Params)
+    shared = ceil_div(head, 64) * 128 * (64 * groups + 2 * stages * keys) + 16 * stages
+    return Module("attention", source, 128 * groups, shared)
+
+
+def _launches(blocking: Blocking, site: Site[Attention]) -> Iterator[Launch]:
+    op = site.op
+    grid = (ceil_div(op.queries, 64 * blocking.groups), op.heads, op.q.images)
+    yield ModuleLaunch(site.card, module(blocking, op.head_size, site.dtype), partial(_params, blocking, site), grid)
+
+
+def _params(blocking: Blocking, site: Site[Attention]) -> Params:
+    op, params = site.op, driver.aligned_structure(Params)
+    for field, rows in (("q", 64 * blocking.groups), ("k", blocking.keys), ("v", blocking.keys), ("out", 16)):
+        tokens, stride = op.keys if field in ("k", "v") else op.queries, getattr(op, field).stride
+        heads = 1 if field in ("k", "v") else op.heads
+        size = op.q.channels // heads
+        by_head = site[field].as_strided((op.q.images, tokens, heads, size), (tokens * stride, stride, size, 1))
+        driver.map_boxes(getattr(params, field), by_head, 1, rows, 1)
+    params.queries, params.keys, params.scale = op.queries, op.keys, math.log2(math.e) / math.sqrt(op.head_size)
+    return params

@@ -1,0 +1,139 @@
+// A product's parameters, and how its tiles and its depth are dealt out to blocks.
+
+// Division by a multiplication, for numbers under 2^31. A real division takes over 100 cycles, and a short kernel
+// would wait for a dozen of them before its first load.
+struct Divisor {
+  uint32 value, factor, shift;
+};
+INLINE int operator/(int n, const Divisor& d) { return uint64(uint32(n)) * d.factor >> d.shift; }
+INLINE int operator%(int n, const Divisor& d) { return n - n / d * d.value; }
+
+struct Params {  // mirrored in product.py
+  TensorMap x, tail, weight, residual;
+  uint16* out;
+  const uint16 *bias, *image_bias;
+  const float* affine;
+  const float2* norm_moments;  // if set, rows are divided by their deviation; the weights hold the rest of the norm
+  float2* row_moments;
+  float* channel_moments;
+  int rows, columns, channels, tail_channels;
+  int side, stride, pad, out_height, out_width;  // side: 1 for a linear layer, 3, or 2 for a folded upsampler
+  int bias_stride, gated, silu, has_residual, paired, early;
+  int units, clusters, down_first;  // a unit is a tile, or two if paired
+  Divisor cluster, splits, chunks;
+  Divisor inner, across;  // units along the index that runs fastest; tiles across one phase
+  Divisor line, lines, pixels;  // places along a line, and lines in an image (see `place`); an image's rows
+  float eps;
+};
+
+constexpr int BM = 64 * SLABS * (ALTERNATE ? 1 : 2);
+constexpr int BLOCKS = BN / 8;  // a thread holds two columns of each block of 8, in two rows 8 apart
+
+// Shared memory: the ring, the patches of halo.cuh, each warp's staging area, the barriers.
+constexpr int TILE_BYTES = BM * 128;  // 64 columns of the input or of the residual
+constexpr int WEIGHTS = HALO ? 0 : TILE_BYTES;  // where a slot's weights start
+constexpr int SLOT_BYTES = WEIGHTS + BN * 128;
+constexpr int PATCH_SLOTS = HALO ? 3 : 0, PATCH_SLOT_BYTES = 23 * 1024;
+constexpr int STAGING_BYTES = 1024;  // 16 rows of 32 columns
+constexpr int PATCHES = STAGES * SLOT_BYTES, STAGING = PATCHES + PATCH_SLOTS * PATCH_SLOT_BYTES;
+constexpr int FULL = STAGING + 8 * STAGING_BYTES, EMPTY = FULL + 8 * STAGES;
+constexpr int LANDED = EMPTY + 8 * STAGES, READY = LANDED + 8 * PATCH_SLOTS, USED = READY + 8 * PATCH_SLOTS;
+constexpr int TURN_BARRIER = 1, GROUP_BARRIER = 3;  // named barriers, two of each
+
+// The residual follows a tile's last weights through the ring, in chunks of 64 columns.
+constexpr int RESIDUAL_CHUNKS = BN == 8 ? 0 : (BN + 63) / 64;
+constexpr int SLOT_CHUNKS = SLOT_BYTES >= 2 * TILE_BYTES ? SLOT_BYTES / TILE_BYTES : 1;
+constexpr int RESIDUAL_SLOTS = (RESIDUAL_CHUNKS + SLOT_CHUNKS - 1) / SLOT_CHUNKS;
+
+using Sums = float[SLABS][BN / 2];
+
+struct Tile {
+  int row, column, phase;
+};
+
+template <int SLOTS>
+struct Ring {
+  int slot = 0, parity = 0;
+
+  INLINE void next() {
+    if (++slot == SLOTS) slot = 0, parity ^= 1;
+  }
+  INLINE void skip(uint32 steps) {
+    parity ^= (slot + steps) / SLOTS & 1;
+    slot = (slot + steps) % SLOTS;
+  }
+};
+
+// This block's share of the product.
+struct Work {
+  const Params& p;
+  uint32 shared;
+  int rank, first, x_chunks, first_step, steps;
+  bool adds_residual;
+
+  INLINE Work(const Params& params, uint32 memory) : p(params), shared(memory), rank(cluster_rank()) {
+    const int all = p.side * p.side * p.chunks.value, part = p.paired ? 0 : rank;
+    first = int(blockIdx.x) / p.cluster, x_chunks = (p.channels + 63) / 64;
+    first_step = all * part / p.splits, steps = all * (part + 1) / p.splits - first_step;
+    adds_residual = p.has_residual && part == 0;
+  }
+
+  INLINE Tile tile(int unit) const {
+    const int fast = unit % p.inner, slow = unit / p.inner;
+    const int down = p.down_first ? fast : slow, across = p.down_first ? slow : fast;
+    return {(p.paired ? 2 * down + rank : down) * BM, across % p.across * BN, across / p.across};
+  }
+
+  // The last pair of blocks may have only one tile. The other block loads the first rows, and stores nothing.
+  INLINE int loaded_row(const Tile& tile) const { return tile.row < p.rows ? tile.row : 0; }
+
+  // A chunk is 64 channels of x, or after those of its tail.
+  INLINE const TensorMap& source(int chunk) const { return chunk < x_chunks ? p.x : p.tail; }
+  INLINE int source_channel(int chunk) const { return 64 * (chunk < x_chunks ? chunk : chunk - x_chunks); }
+  INLINE int channel(int chunk) const { return source_channel(chunk) + (chunk < x_chunks ? 0 : p.channels); }
+
+  INLINE uint32 slot(int index) const { return shared + index * SLOT_BYTES; }
+  INLINE uint32 barrier(int kind, int index) const { return shared + kind + 8 * index; }
+
+  // Where in the 3x3 window a tap lies.
+  INLINE int2 offset(int tap, const Tile& tile) const {
+    const int down = p.side == 3 ? tap * 11 >> 5 : tap >> 1;
+    return {tap - down * p.side + (tile.phase & 1), down + (tile.phase >> 1)};
+  }
+
+  INLINE void fetch_weights(const Tile& tile, int tap, int chunk, int index) const {
+    const int depth = tap * (p.channels + p.tail_channels) + channel(chunk), row = tile.phase * p.columns + tile.column;
+    const uint32 to = slot(index) + WEIGHTS, full = barrier(FULL, index);
+    barrier_expect(full, SLOT_BYTES);
+    if (p.paired) copy_tile_to_pair(to + rank * BN * 64, p.weight, full, depth, row + rank * BN / 2);
+    else copy_tile(to, p.weight, full, depth, row);
+  }
+
+  template <class Copy>
+  INLINE void fetch_residual(const Tile& tile, Ring<STAGES>& ring, Copy copy) const {
+#pragma unroll
+    for (int chunk = 0; chunk < RESIDUAL_CHUNKS; ++chunk) {
+      const uint32 full = barrier(FULL, ring.slot);
+      if (chunk % SLOT_CHUNKS == 0) {
+        barrier_wait(barrier(EMPTY, ring.slot), ring.parity ^ 1);
+        barrier_expect(full, min(SLOT_CHUNKS, RESIDUAL_CHUNKS - chunk) * TILE_BYTES);
+      }
+      copy(slot(ring.slot) + chunk % SLOT_CHUNKS * TILE_BYTES, full, tile.column + 64 * chunk);
+      if ((chunk + 1) % SLOT_CHUNKS == 0 || chunk + 1 == RESIDUAL_CHUNKS) ring.next();
+    }
+  }
+
+  // Each multiplying warp tells every block that fills the slot.
+  INLINE void release(int index, int lane) const {
+    if (lane <= p.paired) barrier_arrive(in_block(barrier(EMPTY, index), p.paired ? lane : rank));
+  }
+};
+
+// One slot's products. `a` is the first slab's operand, and the next slab's is `apart` bytes on.
+INLINE void multiply_slot(Sums& sums, uint64 a, int apart, uint64 b) {
+  wgmma_begin();
+#pragma unroll
+  for (int i = 0; i < 4 * SLABS; ++i) wgmma(sums[i % SLABS], a + i % SLABS * apart / 16 + i / SLABS * 2, b + i / SLABS * 2);
+  wgmma_commit();
+  wgmma_wait<1>();
+}

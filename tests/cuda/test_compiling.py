@@ -1,0 +1,70 @@
+"""Every kernel compiles for the cards that it is meant for, and fits their shared memory. No card is needed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.cards import imaginary_card
+
+from impasto.backends.cuda.backend import CudaBackend
+from impasto.backends.cuda.hopper import attention, nvrtc, product
+from impasto.backends.cuda.hopper.tiling import TILES
+from impasto.backends.cuda.shared_objects import find_library
+from impasto.models.config import ARCHITECTURES
+from impasto.pipeline.stages import Planner, UNetCall, UNetStage, VaeStage
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most that one block can have
+HOPPER = {
+    **{f"product {tile}": (product.module, tile) for tile in TILES},
+    **{
+        f"attention {head} {blocking}": (attention.module, blocking, head)
+        for head, blocking in [(40, attention.Blocking(4, 128, 6, 1)), (160, attention.Blocking(2, 80, 2, 1))]
+    },
+}
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_triton_kernels_fit(capability, tmp_path):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "support.compile_kernels", str(capability), "sd15", "f16"]
+    printed = subprocess.run(
+        command,
+        cwd=Path(__file__).parents[1],
+        env=environment | {"TRITON_CACHE_DIR": str(tmp_path)},
+        stdout=subprocess.PIPE,
+        check=True,
+    ).stdout
+    needs = json.loads(printed)
+    assert len(needs) > 10
+    assert not {kernel: nbytes for kernel, nbytes in needs.items() if nbytes > SHARED_KIB[capability] << 10}
+
+
+@pytest.mark.parametrize("name", HOPPER)
+def test_hopper_kernels_compile(name):
+    if find_library("nvrtc") is None:
+        pytest.skip("NVRTC is not installed")
+    make, *settings = HOPPER[name]
+    module = make(*settings, torch.bfloat16 if len(name) % 2 else torch.float16)
+    assert nvrtc.cubin(module.source).startswith(b"\x7fELF")
+    assert module.shared_bytes <= SHARED_KIB[90] << 10
+
+
+@pytest.mark.parametrize("capability", [(8, 6), (9, 0)])
+@pytest.mark.parametrize(
+    ("model", "stage", "peer_mib"),
+    [
+        ("sd15", UNetStage("f16", 1, 64, 64, (UNetCall(1, True),)), 95),
+        ("sdxl", UNetStage("f16", 1, 128, 128, (UNetCall(1, True),)), 339),
+        ("sd15", VaeStage("f16", 64, 64), 320),
+        ("sd15", VaeStage("f16", 128, 128), 1280),
+    ],
+)
+def test_the_arena_is_under_compiled_diffusers_activations(capability, model, stage, peer_mib):
+    backend = CudaBackend(imaginary_card(capability, cublas=True, cudnn=True))
+    plan = Planner(ARCHITECTURES[model], backend).plan(stage).plan
+    assert "torch" not in {call.kernel for call in plan.calls()}  # whose temporaries the arena would not count
+    assert plan.arena_bytes <= peer_mib << 20

@@ -1,0 +1,76 @@
+"""Every kernel that the tuner can choose, on the published networks' own ops.
+
+Races show only when the card is full and each block has many tiles, which the small ops of the other tests never give.
+"""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support.op_cases import OP_LIMITS
+
+from impasto.backends.cuda import catalogue
+from impasto.backends.cuda.timing import sample_sites
+from impasto.backends.devices import open_backend
+from impasto.graph.signature import signature
+from impasto.models.config import ARCHITECTURES
+from impasto.pipeline.stages import Planner, UNetCall, UNetStage, VaeStage
+
+pytestmark = pytest.mark.gpu
+
+STAGES = {
+    "sd15 512": UNetStage("f16", 1, 64, 64, (UNetCall(1, True),)),
+    "sd21 768": UNetStage("f16", 1, 96, 96, (UNetCall(2, True),)),
+    "sdxl 832x1216": UNetStage("f16", 1, 152, 104, (UNetCall(1, True),)),
+    "sd15 vae 768": VaeStage("f16", 96, 96),
+}
+
+
+def error(got, want):
+    return float((got.float() - want.float()).norm() / want.float().norm())
+
+
+def with_true_moments(site):
+    from impasto.backends.cuda.portable.rows import moments
+
+    for field, value in site.op.operands.items():
+        if value.moments:
+            tensors = {"out": site[field], "out.moments": site[f"{field}.moments"]}
+            moments(replace(site, op=replace(site.op, out=value), tensors=tensors))()
+        if value.float32:
+            site[field].uniform_(0.5, 1.5)
+    if "norm_gain" in site.op.weights:
+        site["weight"].sub_(site["weight"].float().mean(1, keepdim=True))
+    return site
+
+
+def results(kernel, site):
+    """The output, and the moments added up over each row or image."""
+    site["out"].fill_(float("nan"))
+    for launch in kernel.launches(replace(site, scratch=site.scratch[: kernel.scratch_bytes])):
+        launch()
+    out, found = site.op.out, [site["out"].clone()]
+    if out.moments:
+        shape = (out.rows, -1, 2) if out.moments == "row" else (out.images, -1, out.channels)
+        found.append(site["out.moments"].view(shape).sum(1))
+    return found
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_candidates_agree_with_torch_and_repeat(name):
+    backend, faults = open_backend("cuda"), []
+    work = {signature(op): op for op in Planner(ARCHITECTURES[name.split()[0]], backend).plan(STAGES[name]).ops}
+    with backend.active():
+        backend.compile([(op, kernel) for op in work.values() for kernel in backend.kernels(op, "f16")], "f16")
+        for key, op in work.items():
+            kernels, plain = catalogue.candidates(op, "f16", backend.card), catalogue.last_resort(op, "f16")
+            room = max(kernel.scratch_bytes for kernel in (*kernels, plain))
+            site = with_true_moments(sample_sites(op, "f16", backend.card, room, 1)[0])
+            want = results(plain, site)
+            for kernel in kernels:
+                first, *others = (results(kernel, site) for _ in range(4))
+                worst = max(map(error, first, want))
+                repeats = all(all(map(torch.equal, first, other)) for other in others)
+                if not (worst < OP_LIMITS["f16"] and repeats):
+                    faults.append(f"{key} {kernel.name}: error {worst:.1e}, {'repeats' if repeats else 'varies'}")
+    assert not faults, "\n".join(faults)
