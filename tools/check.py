@@ -24,9 +24,9 @@ def set_up(*, gpu: bool) -> Environment:
     if not gpu and sys.platform == "linux":
         # PyPI's torch for Linux brings gigabytes of CUDA. Whoever has told pip where to look is left to that.
         directed = re.search(r"index-url|find-links|no-index", environment.pip("config", "list"))
-        environment.pip("install", _CPU_TORCH, *([] if directed else ["--extra-index-url", _CPU_INDEX]))
-        environment.pip("install", *_COMPILERS)
-    environment.pip("install", "--no-deps", _K_DIFFUSION)
+        environment.install(_CPU_TORCH, *([] if directed else ["--extra-index-url", _CPU_INDEX]))
+        environment.install(*_COMPILERS)
+    environment.install("--no-deps", _K_DIFFUSION)
     environment.install_impasto("[test,cuda]" if gpu else "[test]", strict=True)
     return environment
 

@@ -47,12 +47,15 @@ class Environment:
             sys.exit(f"{done.stdout}\npip {' '.join(arguments)} failed.")
         return done.stdout
 
+    def install(self, *arguments: str) -> str:
+        return self.pip("install", "--no-compile", *arguments)  # most modules are never imported
+
     def install_impasto(self, extras: str = "", *, strict: bool = False) -> None:
         """With `strict`, a compiler warning is an error, and so is ending up without the CPU kernels."""
         say("Installing Impasto and compiling its CPU kernels.")
         settings = ["cmake.define.IMPASTO_WERROR=ON"] * strict + ["cmake.args=-TClangCL"] * (sys.platform == "win32")
         options = [f"--config-settings={setting}" for setting in settings]
-        log = self.pip("install", "--verbose", *options, "--editable", f"{ROOT}{extras}")
+        log = self.install("--verbose", *options, "--editable", f"{ROOT}{extras}")
         found = subprocess.run([self.python, "-c", _FIND_KERNELS], capture_output=True, text=True, errors="replace")
         if found.returncode == 0 and self.folder.name in Path(found.stdout.strip()).parts:
             self._stamp.write_text(_digest())
@@ -66,7 +69,8 @@ class Environment:
     def run(self, *command: str, cwd: Path | None = None, **variables: str) -> int:
         """With the environment's programs first on the path. Returns the exit status."""
         path = os.pathsep.join([str(self.programs), os.environ.get("PATH", os.defpath)])
-        child = subprocess.Popen(command, cwd=cwd, env={**os.environ, "PATH": path, **variables})
+        variables |= {"PATH": path, "PYTHONDONTWRITEBYTECODE": ""}  # `install` leaves compiling to the first import
+        child = subprocess.Popen(command, cwd=cwd, env=os.environ | variables)
         try:
             return child.wait()
         except KeyboardInterrupt:  # the child got it too, and ends in its own way
