@@ -5,13 +5,19 @@ Races show only when the card is full and each block has many tiles, which the s
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from support.op_cases import OP_LIMITS
+from support.running import random_tensors
 
 from impasto.backends.cuda import catalogue
+from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.timing import sample_sites
 from impasto.backends.devices import open_backend
+from impasto.graph.builder import Builder
+from impasto.graph.passes import optimise
+from impasto.graph.plan import make_plan
 from impasto.graph.signature import signature
 from impasto.models.config import ARCHITECTURES
 from impasto.pipeline.stages import Planner, UNetCall, UNetStage, VaeStage
@@ -74,3 +80,29 @@ def test_candidates_agree_with_torch_and_repeat(name):
                 if not (worst < OP_LIMITS["f16"] and repeats):
                     faults.append(f"{key} {kernel.name}: error {worst:.1e}, {'repeats' if repeats else 'varies'}")
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("hopper", [True, False])
+def test_a_picture_with_over_two_billion_values_in_one_tensor(hopper):
+    """Past 32-bit indices. Only the last lines are checked, because an overflow would show there."""
+    card = open_backend("cuda").card
+    backend = CudaBackend(replace(card, hopper=hopper and card.hopper))
+    g = Builder()
+    graph = g.graph(out=g.conv("conv", g.silu(g.group_norm("norm", g.input("x", 1, 4224, 2048, 256), 32, 1e-6)), 256))
+    fused = optimise(graph, lambda op: backend.accepts(op, "f16"))
+
+    def choose(op):
+        name = backend.kernels(op, "f16")[0]
+        return name, backend.scratch_bytes(op, name, "f16")
+
+    plan, tensors = make_plan({"main": fused}, "f16", choose), random_tensors(graph, dtype=np.float16)
+    weight = {name: torch.from_numpy(tensor.read()).float().to(card.device) for name, tensor in tensors.items()}
+    with backend.active():
+        backend.resize_arena(plan.arena_bytes)
+        program = backend.bind(plan, backend.load(tensors, "f16"))
+        x = program.port(fused.inputs[0]).normal_()  # so each group's mean is 0 and its variance 1, to four digits
+        program.run("main")
+        normed = torch.nn.functional.silu(x[:, -9:] * weight["norm.weight"] + weight["norm.bias"]).permute(0, 3, 1, 2)
+        want = torch.nn.functional.conv2d(normed, weight["conv.weight"], weight["conv.bias"], padding=1)[:, :, 1:]
+        found = error(program.port(fused.outputs["out"])[:, -8:], want.permute(0, 2, 3, 1))
+    assert found < 2e-3, backend.take_notes()

@@ -27,13 +27,19 @@ class SeededTensor(StoredTensor):
         self.shape, self.dtype, self._name = shape, np.dtype(np.float16), name
 
     def read_into(self, out: NDArray[Any]) -> None:
+        values, flat = self._period(), out.reshape(-1)
+        for start in range(0, flat.size, _POOL):
+            flat[start : start + _POOL] = values[: flat.size - start]
+
+    def read_rows(self, rows: NDArray[np.integer[Any]]) -> NDArray[Any]:
+        return np.asarray(self._period()[(rows[:, None] * self.shape[1] + np.arange(self.shape[1])) % _POOL])
+
+    def _period(self) -> NDArray[np.float16]:
         if len(self.shape) > 1:
             pool = _pool(math.ceil(math.log2(math.prod(self.shape[1:])) / 2), 0.0)
         else:
             pool = _pool(3, float(self._name.endswith("weight")))
-        values, flat = pool[zlib.crc32(self._name.encode()) % _POOL :][:_POOL], out.reshape(-1)
-        for start in range(0, flat.size, _POOL):
-            flat[start : start + _POOL] = values[: flat.size - start]
+        return pool[zlib.crc32(self._name.encode()) % _POOL :][:_POOL]
 
 
 def seeded_tensors(graphs: Iterable[Graph]) -> Tensors:

@@ -57,7 +57,8 @@ class CudaBackend(Backend):
 
     @property
     def reserve_bytes(self) -> int:
-        return (256 << 20) + self.card.processors * (4 << 20)  # the context keeps a stack for every possible thread
+        # Code, graphs and the temporaries of packing; and the context's stack for every possible thread.
+        return (640 << 20) + self.card.processors * (4 << 20)
 
     @property
     def arena_bytes(self) -> int:

@@ -72,8 +72,8 @@ class Packing:
         if "norm_gain" in stored:
             matrix = stored["weight"].float()
             bias = (matrix * stored["norm_bias"]).sum(1) + stored.get("bias", 0)
-            matrix = matrix * stored["norm_gain"]
-            stored = {"weight": matrix - matrix.mean(1, keepdim=True), "bias": bias}
+            matrix *= stored["norm_gain"]
+            stored = {"weight": matrix.sub_(matrix.mean(1, keepdim=True)), "bias": bias}
         if self.layout == "gated":
             return {f: t.unflatten(0, (2, -1, GATE_BLOCK)).transpose(0, 1).flatten(0, 2) for f, t in stored.items()}
         if self.layout == "filter":
@@ -106,6 +106,8 @@ class CudaWeights(Weights):
         """Pack what is not packed yet, into one allocation."""
         needed = [packing for packing in dict.fromkeys(map(Packing.of, ops)) if packing not in self._packed]
         sizes = [packing.nbytes(self._precision) for packing in needed]
+        if not needed:
+            return
         memory = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
         placed, offset = {}, 0
         for packing, size in zip(needed, sizes, strict=True):
@@ -120,32 +122,38 @@ class CudaWeights(Weights):
         return True
 
     def _fill(self, placed: dict[Packing, dict[str, torch.Tensor]]) -> None:
-        local = threading.local()
+        local, card = threading.local(), threading.Lock()
         on_card = self._device.type == "cuda"
 
-        def upload(weight: Weight) -> torch.Tensor:
-            # Not recursive: a closure that names itself would keep these weights until the next garbage collection.
-            if len(weight.names) > 1 and weight.size * stored_dtype(weight, self._tensors).itemsize > _STAGING_BYTES:
-                parts = [upload_whole(Weight((name,), self._tensors[name].shape)) for name in weight.names]
-                return torch.cat([part.view(-1) for part in parts]).view(weight.shape)
-            return upload_whole(weight)
-
-        def upload_whole(weight: Weight) -> torch.Tensor:
-            dtype = stored_dtype(weight, self._tensors)
-            nbytes = weight.size * dtype.itemsize
-            if nbytes > _STAGING_BYTES:
-                staging = torch.empty(nbytes, dtype=torch.uint8)
-            else:
-                if not hasattr(local, "staging"):
-                    local.staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8, pin_memory=on_card)
-                staging = local.staging[:nbytes]
-            read_weight(weight, self._tensors, staging.numpy().view(dtype))
-            return staging.to(self._device, copy=True).view(_TORCH_TYPES[dtype]).view(weight.shape)
+        def read(weights: dict[str, Weight]) -> dict[str, torch.Tensor]:
+            """Into this thread's pinned buffer, if they fit."""
+            dtypes = {field: stored_dtype(weight, self._tensors) for field, weight in weights.items()}
+            sizes = [weight.size * dtypes[field].itemsize for field, weight in weights.items()]
+            if not hasattr(local, "staging"):
+                local.staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8, pin_memory=on_card)
+            total = sum(map(aligned, sizes))
+            free = local.staging if total <= _STAGING_BYTES else torch.empty(total, dtype=torch.uint8)
+            staged = {}
+            for (field, weight), nbytes in zip(weights.items(), sizes, strict=True):
+                read_weight(weight, self._tensors, free[:nbytes].numpy().view(dtypes[field]))
+                staged[field] = free[:nbytes].view(_TORCH_TYPES[dtypes[field]]).view(weight.shape)
+                free = free[aligned(nbytes) :]
+            return staged
 
         def fill(packing: Packing) -> None:
-            stored = {field: upload(weight) for field, weight in packing.sources}
-            for field, tensor in packing.rearranged(stored).items():
-                placed[packing][field].copy_(tensor)
+            sources = dict(packing.sources)
+            if packing.layout == "plain" and "norm_gain" not in sources:  # a part at a time: a stack can be 650 MiB
+                for field, weight in sources.items():
+                    parts = [Weight((name,), (math.prod(self._tensors[name].shape),)) for name in weight.names]
+                    targets = placed[packing][field].view(-1).split([part.size for part in parts])
+                    for part, target in zip(parts, targets, strict=True):
+                        target.copy_(read({field: part})[field].to(self._device))
+                return
+            staged = read(sources)
+            with card:  # rearranging takes several copies of a weight, and a small card has room for only one such
+                rearranged = packing.rearranged({field: tensor.to(self._device) for field, tensor in staged.items()})
+                for field in placed[packing]:
+                    placed[packing][field].copy_(rearranged.pop(field))
 
         # The readers use the default stream, and kernels read weights without waiting for the kernel before them.
         settle = torch.cuda.synchronize if on_card else lambda device: None
@@ -156,3 +164,4 @@ class CudaWeights(Weights):
         finally:
             pool.shutdown(cancel_futures=True)
         settle(self._device)
+        torch.cuda.empty_cache()

@@ -1,0 +1,72 @@
+"""What a job really takes on an otherwise idle card, beside Impasto's prediction: python bench/gpu_memory.py"""
+
+import hashlib
+import os
+import random
+import tempfile
+
+import numpy as np
+import pynvml
+import torch
+from gpu_models import PROMPT, checkpoint
+from gpu_timing import verdict
+
+from impasto.pipeline.fitting import fit
+from impasto.pipeline.layout import Catalogue, lay_out
+from impasto.pipeline.pipeline import Pipeline
+from impasto.pipeline.request import Request, settle
+from impasto.pipeline.setup import DeviceOptions, Model, Setup
+
+MIB = 1 << 20
+JOBS = 300
+
+
+def used_bytes() -> int:
+    """By all processes, with their contexts, as nvidia-smi counts it."""
+    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0), pynvml.nvmlMemory_v2).used
+
+
+def load(model: str, cap: int | None = None) -> Pipeline:
+    return Pipeline(Setup.open(Model.of(checkpoint(model)), DeviceOptions("cuda")), cap)
+
+
+def peak(model: str, size: int, cap: int | None, idle: int) -> None:
+    with load(model, cap) as pipe:
+        setup, request = pipe._setup, {"width": size, "height": size, "steps": 2}
+        settings = settle(Request(**request), setup.model.architecture, setup.model.training)
+        fitted = fit(setup, pipe._executor, settings, lambda e: lay_out(setup, settings, [1, 1], Catalogue(), e), cap)
+        torch.cuda.reset_peak_memory_stats()
+        pipe.generate(PROMPT, **request)
+        # All that is outside torch's allocator only grows, so its last value stands for its peak.
+        taken = used_bytes() - idle - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()
+    predicted = fitted.usage.total_bytes
+    line = f"{model} {size}: {taken / MIB:.0f} MiB, predicted {predicted / MIB:.0f}"
+    line += f"; within 10%: {verdict(abs(taken - predicted) <= 0.1 * taken)}"
+    print(line + (f"; under {cap / MIB:.0f}: {verdict(taken <= cap)}" if cap else ""), flush=True)
+
+
+def many_jobs() -> None:
+    draw, seen, used, repeats = random.Random(0), {}, [], True
+    sizes = [(1024, 1024), *((draw.randrange(256, 776, 8), draw.randrange(256, 776, 8)) for _ in range(13))]
+    with load("sd15") as pipe:
+        for width, height in sizes + draw.choices(sizes[1:], [8] * 9 + [1] * 4, k=JOBS - len(sizes)):
+            image = pipe.generate(PROMPT, width=width, height=height, steps=2, seed=1).images[0]
+            digest = hashlib.sha256(np.asarray(image)).digest()
+            repeats &= seen.setdefault((width, height), digest) == digest
+            used.append(used_bytes() / MIB)
+    growth = max(used[JOBS // 2 :]) - max(used[: JOBS // 2])
+    print(f"{JOBS} jobs of {len(sizes)} sizes: second half {growth:+.0f} MiB; pixels repeat: {verdict(repeats)}")
+
+
+def main() -> None:
+    pynvml.nvmlInit()
+    idle = used_bytes()
+    for model, size, cap in (("sd15", 512, 3 << 30), ("sdxl", 1024, 6 << 30), ("sdxl", 1024, None)):
+        peak(model, size, cap, idle)
+    many_jobs()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["IMPASTO_HOME"] = home
+        main()
