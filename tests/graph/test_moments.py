@@ -62,3 +62,17 @@ def test_results_stay_and_every_carried_value_has_a_product_that_writes_it(seed)
     given = random_tensors(before), random_inputs(before)
     want, got = (run_graph(ReferenceBackend(), graph, *given, passes=False) for graph in (before, after))
     assert all(relative_error(got[name], want[name]) < 1e-5 for name in want)
+
+
+def test_the_back_end_is_asked_about_a_product_with_all_its_fusions():
+    g = Builder()
+    h = g.linear("first", g.input("x", 1, 4, 8), 8)
+    h = g.linear("second", g.layer_norm("norm1", h), 8)
+    graph = g.graph(out=g.linear("third", g.layer_norm("norm2", h), 8))
+
+    def one_or_the_other(op):
+        return not (op.norm_gain and op.out.moments)
+
+    linears = of_kind(carried(graph, one_or_the_other), ops.Linear)
+    assert [op.norm_gain is not None for op in linears] == [False, True, False]
+    assert all(map(one_or_the_other, linears))

@@ -28,7 +28,7 @@ def carry_moments(graph: Graph, accepts: Accepts) -> Graph:
         elif isinstance(op, Linear) and isinstance(norm := writers.get(op.x), LayerNorm) and len(readers[op.x]) == 1:
             folded = replace(op, x=norm.x, norm_gain=norm.gain, norm_bias=norm.bias, norm_eps=norm.eps)
             if (mark := carrier(norm.x, "row")) and accepts(replace(folded, x=mark)):
-                carrying[norm.x] = mark
+                carrying[norm.x], writers[op.out] = mark, folded
                 return folded
         return op
 
