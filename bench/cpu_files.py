@@ -1,0 +1,94 @@
+"""The seeded weights that the CPU benchmarks run on, in each program's format. They are made once and kept."""
+
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+CACHE = ROOT / "build" / "bench"
+IMPASTO = [sys.executable, "-m", "impasto"]
+SPAWN = multiprocessing.get_context("spawn")
+
+sys.path.append(str(ROOT / "tests"))  # the tests' seeded models
+os.environ["CI"] = "true"  # OpenVINO's converter sends no telemetry from CI
+
+
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, SPAWN) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def checkpoint(cache: Path, model: str) -> Path:
+    """A full-size float16 single file."""
+    return _kept(cache / f"{model}.safetensors", _write_checkpoint, model)
+
+
+def openvino_model(cache: Path, model: str, network: str, *, compressed: bool) -> Path:
+    """`compressed` stores the weights in float16, in which they are exact."""
+    name = f"{model}-{network}-{'f16' if compressed else 'f32'}.xml"
+    return _kept(cache / name, _write_openvino, model, network, compressed)
+
+
+def torch_network(model: str, network: str) -> Any:
+    """diffusers' UNet or VAE decoder with the checkpoint's weights in float32, as a function of `network_inputs`."""
+    import torch
+    from support.oracles import seeded_network
+
+    class Positional(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.inner = seeded_network(model, network, full=True)
+
+        def forward(self, *inputs: torch.Tensor) -> Any:
+            if network == "vae":
+                return self.inner.decode(*inputs, return_dict=False)[0]
+            added = dict(zip(("text_embeds", "time_ids"), inputs[3:], strict=False))
+            return self.inner(*inputs[:3], added_cond_kwargs=added, return_dict=False)[0]
+
+    return Positional().eval()
+
+
+def network_inputs(model: str, network: str, size: int) -> list[Any]:
+    """Both rows of a guided step, or one latent to decode."""
+    import numpy as np
+
+    def normal(*shape: int) -> Any:
+        return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+    if network == "vae":
+        return [normal(1, 4, size // 8, size // 8)]
+    shared = [normal(2, 4, size // 8, size // 8), np.full(2, 500, np.float32)]
+    if model == "sdxl":
+        return [*shared, normal(2, 77, 2048), normal(2, 1280), np.full((2, 6), size, np.float32)]
+    return [*shared, normal(2, 77, 768)]
+
+
+def _kept(path: Path, write: Callable[..., None], *arguments: Any) -> Path:
+    if not path.exists():
+        print(f"Writing {path}", file=sys.stderr)
+        unfinished = path.with_suffix(".partial")
+        unfinished.mkdir(parents=True, exist_ok=True)
+        in_own_process(write, unfinished / path.name, *arguments)
+        for file in sorted(unfinished.iterdir(), key=lambda file: file.name == path.name):
+            file.replace(path.with_name(file.name))
+        unfinished.rmdir()
+    return path
+
+
+def _write_checkpoint(path: Path, model: str) -> None:
+    from support.checkpoints import seeded_file
+
+    seeded_file(model, path.parent)
+
+
+def _write_openvino(path: Path, model: str, network: str, compressed: bool) -> None:
+    import openvino
+    import torch
+
+    example = tuple(map(torch.from_numpy, network_inputs(model, network, 64)))
+    converted = openvino.convert_model(torch_network(model, network), example_input=example)
+    openvino.save_model(converted, path, compress_to_fp16=compressed)

@@ -1,0 +1,164 @@
+"""Measures Impasto's memory on the CPU, on Linux. docs/performance-cpu.md gives the method and the results."""
+
+import argparse
+import json
+import os
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+
+from cpu_files import CACHE, IMPASTO, checkpoint, in_own_process
+from cpu_programs import Impasto, Work
+
+from impasto import Pipeline, Progress
+from impasto.backends.devices import open_backend
+
+MIB = 1 << 20
+THREADS = 2  # the targets are for two, and each has its own scratch
+DEVICE = ["--device", "cpu", "--precision", "f32", "-t", str(THREADS)]
+PROMPT = "a lighthouse at dusk"
+
+TOLERANCE = 0.05
+OVERHEAD_MIB = 16  # graphs, plans and the file's header, as Python objects
+GROWTH_SIZES = (256, 512, 768)
+BUFFER_TARGETS_MIB = {
+    ("sd15", "unet"): {256: 22, 384: 40, 512: 64},
+    ("sdxl", "unet"): {256: 22, 384: 40, 512: 64, 1024: 210},
+    ("sd15", "vae"): {512: 540},
+}
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def own_kib(file: str, *fields: str) -> list[int]:
+    text = Path("/proc/self", file).read_text()
+    return [int(re.findall(rf"^{field}:\s+(\d+)", text, re.MULTILINE)[0]) for field in fields]
+
+
+def predicted_mib(model: object, network: str, size: int, *flags: str) -> dict[str, float]:
+    command = ["memory", "-m", str(model), "--network", network, "-W", str(size), "-H", str(size), *flags]
+    answer = json.loads(subprocess.check_output([*IMPASTO, *command, *DEVICE, "--json"]))
+    return {part: answer[f"{part}_bytes"] / MIB for part in ("weights", "compute", "conditioning")}
+
+
+def whole_job(options: argparse.Namespace, flags: list[str], target_mib: int) -> None:
+    """From the start of the process to the saved picture, with an empty state folder."""
+    model = checkpoint(options.cache, "sd15")
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["generate", PROMPT, "-m", str(model), "--steps", str(options.steps), "-o", f"{folder}/out.png"]
+        start = time.perf_counter()
+        environment = os.environ | {"IMPASTO_HOME": folder}
+        with subprocess.Popen([*IMPASTO, *command, *DEVICE, *flags], env=environment, stdout=sys.stderr) as process:
+            _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("The job failed.")
+    seconds, peak = time.perf_counter() - start, usage.ru_maxrss / 1024
+    header(f"SD 1.5 at 512, {options.steps} steps", "Seconds", "Peak RSS, MiB", "Target")
+    row(" ".join(flags) or "default", seconds, peak, f"{target_mib}, {verdict(peak <= target_mib)}")
+
+
+def measure_growth(work: Work) -> float:
+    """How far RSS peaks above its level before loading."""
+    import impasto.pipeline.measuring  # noqa: F401  (code is not part of the growth)
+
+    open_backend("cpu")
+    [before] = own_kib("status", "VmRSS")
+    Impasto().load(work)()
+    [peak] = own_kib("status", "VmHWM")
+    return (peak - before) / 1024
+
+
+def growth(options: argparse.Namespace) -> None:
+    model = checkpoint(options.cache, "sd15")
+    header("SD 1.5, MiB", "Predicted", "Measured", "Difference", f"Within {TOLERANCE:.0%} + {OVERHEAD_MIB} MiB")
+    for network in ("unet", "vae"):
+        for size in GROWTH_SIZES:
+            predicted = sum(predicted_mib(model, network, size).values())
+            measured = in_own_process(measure_growth, Work("sd15", network, size, THREADS, options.cache))
+            agrees = abs(measured - predicted) <= TOLERANCE * predicted + OVERHEAD_MIB
+            row(f"{network} {size}", predicted, measured, measured - predicted, verdict(agrees))
+
+
+def watch_steps(model: Path) -> list[tuple[int, int, int]]:
+    """RSS, the part of it in huge pages, and the count of page faults, before and after each step of a real job."""
+    seen = []
+
+    def on_event(event: object) -> None:
+        if isinstance(event, Progress) and event.task.startswith("Sampling"):
+            faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            seen.append((*own_kib("smaps_rollup", "Rss", "AnonHugePages"), faults))
+
+    with Pipeline.load(model, device="cpu", threads=THREADS) as pipeline:
+        pipeline.generate(PROMPT, width=64, height=64, steps=1)  # the first job also hashes the file, in a thread
+        seen.clear()
+        pipeline.generate(PROMPT, width=256, height=256, steps=10, on_event=on_event)
+    return seen
+
+
+def steps(options: argparse.Namespace) -> None:
+    """Linux may round resident memory up to a huge page at any time. That raises RSS, but with no fault."""
+    seen = in_own_process(watch_steps, checkpoint(options.cache, "sd15"))
+    changes = [[new - old for old, new in zip(*pair, strict=True)] for pair in pairwise(seen)]
+    header("SD 1.5 at 256, step", "RSS growth, KiB", "Huge pages' growth, KiB", "Page faults")
+    for number, change in enumerate(changes, 1):
+        row(number, *change)
+    flat = all(faults == 0 and rss <= huge for rss, huge, faults in changes[1:])
+    print(f"\nAfter the first step, no page fault and no growth but by merging into huge pages: {verdict(flat)}")
+
+
+def buffers(options: argparse.Namespace) -> None:
+    def one_row(model: str, network: str, size: int, conv: str = "winograd") -> dict[str, float]:
+        return predicted_mib(model, network, size, "--cfg-scale", "1", "--conv", conv)
+
+    header("One row, MiB", "Winograd", "im2col", "Conditioning", "Target")
+    for (model, network), targets in BUFFER_TARGETS_MIB.items():
+        for size, target in targets.items():
+            winograd, im2col = (one_row(model, network, size, conv) for conv in ("winograd", "im2col"))
+            met = verdict(winograd["compute"] <= min(target, im2col["compute"]))
+            figures = winograd["compute"], im2col["compute"], winograd["conditioning"]
+            row(f"{model} {network} {size}", *figures, f"{target}, {met}")
+    header("Compute buffer, MiB", "1024", "2048", "At most 4 times as much")
+    for model, network in BUFFER_TARGETS_MIB:
+        small, large = (one_row(model, network, size)["compute"] for size in (1024, 2048))
+        row(f"{model} {network}", small, large, verdict(large <= 4 * small))
+
+
+CHECKS = {
+    "job": lambda options: whole_job(options, [], 3072),
+    "capped-job": lambda options: whole_job(options, ["--max-memory", "2GiB"], 2048),
+    "growth": growth,
+    "steps": steps,
+    "buffers": buffers,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checks", nargs="+", choices=CHECKS)
+    parser.add_argument("--steps", type=int, default=20, help="of a whole job")
+    parser.add_argument("--cache", type=Path, default=CACHE, help="where the seeded checkpoint is kept")
+    options = parser.parse_args()
+    print(open_backend("cpu", threads=THREADS).description)
+    for name in options.checks:
+        CHECKS[name](options)
+
+
+if __name__ == "__main__":
+    main()
