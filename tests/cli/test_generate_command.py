@@ -1,6 +1,7 @@
 import errno
 import os
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -122,6 +123,19 @@ def test_a_picture_is_saved_while_the_next_is_made(impasto, monkeypatch):
     monkeypatch.setattr(outputs, "save_png", slow_save)
     monkeypatch.setattr(outputs.Outputs, "__call__", watch)
     assert impasto("generate", "a", *QUICK, "-s", "1", "-b", "2").out.split() == ["a-1.png", "a-2.png"]
+
+
+def test_saved_pictures_do_not_stay_in_memory(impasto, monkeypatch):
+    save, seen, alive = outputs.save_png, [], []
+
+    def counting_save(image, *arguments):
+        alive.append(sum(earlier() is not None for earlier in seen))
+        seen.append(weakref.ref(image))
+        return save(image, *arguments)
+
+    monkeypatch.setattr(outputs, "save_png", counting_save)
+    impasto("generate", "a", *QUICK, "--steps", "1", "-b", "6")
+    assert len(alive) == 6 and max(alive) <= 1
 
 
 def test_ctrl_c_waits_for_the_picture_that_is_being_written(impasto, monkeypatch):

@@ -34,7 +34,7 @@ RECORDS = {
 }
 METHODS = {
     "load": "model device precision vae prediction threads conv max_memory",
-    "generate": "self prompt on_event settings",
+    "generate": "self prompt on_event keep_images settings",
     "switch": "self model vae prediction",
     "close": "self",
 }
@@ -146,6 +146,7 @@ def test_a_pipeline_refuses_to_be_used_from_its_own_callback(pipe, call):
         ({"hires_scale": 8, "width": 4096}, "a side is at most 16384"),
         ({"hires_scale": 2, "hires_steps": 20, "hires_strength": 0.01}, "Raise the strength"),
         ({"hires_scale": 2, "hires_upscaler": "esrgan"}, "Choose latent or lanczos"),
+        ({"keep_images": False}, "Pass an on_event that takes them"),
         ({"guidance_scale": 7}, "Unknown setting 'guidance_scale'. The settings are: negative_prompt, width"),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",

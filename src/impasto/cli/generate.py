@@ -85,6 +85,7 @@ def generate(
             result = pipeline.generate(
                 prompt,
                 on_event=outputs,
+                keep_images=False,
                 negative_prompt=negative,
                 width=width,
                 height=height,

@@ -69,27 +69,33 @@ class Pipeline:
     def precision(self) -> str:
         return self._setup.precision
 
-    def generate(self, prompt: str, *, on_event: OnEvent | None = None, **settings: Any) -> Result:
-        """Make pictures. docs/python.md lists the settings. An exception raised by `on_event` stops the job."""
+    def generate(
+        self, prompt: str, *, on_event: OnEvent | None = None, keep_images: bool = True, **settings: Any
+    ) -> Result:
+        """Make pictures. docs/python.md lists the settings. An exception raised by `on_event` stops the job.
+
+        Without `keep_images` only `on_event` gets the images, so a long job's memory does not grow.
+        """
         known = [field.name for field in fields(Request)]
         if unknown := sorted(settings.keys() - set(known)):
             raise RequestError(f"Unknown setting {unknown[0]!r}. The settings are: {', '.join(known[1:])}.")
-        pictures: list[Picture] = []
-        notes: list[str] = []
+        if not keep_images and on_event is None:
+            raise RequestError("With keep_images=False the images would be lost. Pass an on_event that takes them.")
+        result = Result([], [], [], [], [])
 
         def report(event: Event) -> None:
             if isinstance(event, Picture):
-                pictures.append(event)
+                if keep_images:
+                    result.images.append(event.image)
+                result.seeds.append(event.seed)
+                result.parameters.append(event.parameters)
             elif isinstance(event, Note):
-                notes.append(event.text)
+                result.notes.append(event.text)
             if on_event:
                 on_event(event)
 
         with self._using():
-            passes = self._run(Request(prompt=prompt, **settings), report)
-        return Result(
-            [p.image for p in pictures], [p.seed for p in pictures], [p.parameters for p in pictures], passes, notes
-        )
+            return replace(result, passes=self._run(Request(prompt=prompt, **settings), report))
 
     def switch(
         self, model: Location | None, *, vae: Location | None = None, prediction: Prediction | None = None
