@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support.checkpoints import tiny_file, tiny_folder
 
+from impasto._shell import command_line
 from impasto.errors import OutOfMemoryError
 from impasto.pipeline import build_queue
 
@@ -106,6 +107,12 @@ def test_an_awkward_name_in_a_deep_store(impasto, tiny, tmp_path, monkeypatch):
     impasto(*offered_command(impasto(*job).err), *profiles(f"name={'n' * 80},size=32"))
     assert engines_of(impasto.json(*job)) == ["64x64"]
     assert len(str(home)) == 150 < max(len(str(path)) for path in home.rglob("*")) <= 259
+
+
+def test_an_offered_command_is_quoted_for_the_users_shell():
+    words = ["impasto", "build", r"C:\models\ink&wash(v2).safetensors", "--profile", "name=x,size=64", "-t", "2"]
+    assert shlex.split(command_line(words, "linux")) == words
+    assert command_line(words, "win32") == f'impasto build "{words[2]}" --profile "name=x,size=64" -t 2'
 
 
 def test_an_unwritable_store_fails_before_any_model_is_read(impasto, monkeypatch):

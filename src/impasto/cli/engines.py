@@ -146,7 +146,7 @@ def import_profiles(
                 f"Its profile is {item.profile.spec()}"
             )
     profiles = [{**item._asdict(), "profile": item.profile.spec()} for item in imported]
-    commands = [order.command(chosen) for order in orders]
+    commands = [chosen.build_command(order.model, order.profiles) for order in orders]
     if build:
         run_orders(orders, chosen, as_json=as_json, profiles=profiles, commands=commands)
     elif as_json:

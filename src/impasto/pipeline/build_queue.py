@@ -1,9 +1,6 @@
 """Many models and profiles in one go: each engine is built once, and a bad file stops nothing but itself."""
 
 import os
-import shlex
-import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,12 +28,6 @@ _NO_MODELS = "It holds no .safetensors checkpoint and no diffusers folder. Name 
 class Order:
     model: Location | None  # as for -m, or an architecture's name, or a folder of checkpoints
     profiles: tuple[Profile, ...] = ()  # none: the model's native size
-
-    def command(self, options: DeviceOptions) -> str:
-        model = [] if self.model is None else [os.fspath(self.model)]
-        profiles = (word for profile in self.profiles for word in ("--profile", profile.spec()))
-        words = ["impasto", "build", *model, *profiles, *options.flags()]
-        return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 class Finished(NamedTuple):

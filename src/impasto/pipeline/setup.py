@@ -1,13 +1,12 @@
 """An architecture on a device at a precision: all that planning, building and explaining need. It holds no weights."""
 
 import os
-import shlex
-import subprocess
-import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import get_args
 
+from impasto._shell import command_line
 from impasto.backends.base import Backend
 from impasto.backends.devices import ConvMode, open_backend
 from impasto.engines.engine import Target, architecture_key
@@ -68,9 +67,13 @@ class DeviceOptions:
             )
         return backend
 
-    def flags(self) -> list[str]:
+    def build_command(self, model: Location | None, profiles: Sequence[Profile]) -> str:
+        """For a user to copy. A model of None is the demo."""
+        named = [] if model is None else [os.fspath(model)]
+        specs = (word for profile in profiles for word in ("--profile", profile.spec()))
         given = {"--device": self.device, "--precision": self.precision, "--conv": self.conv, "-t": self.threads}
-        return [word for flag, value in given.items() if value not in (None, "auto") for word in (flag, str(value))]
+        flags = (word for flag, value in given.items() if value not in (None, "auto") for word in (flag, str(value)))
+        return command_line(["impasto", "build", *named, *specs, *flags])
 
 
 @dataclass(frozen=True)
@@ -107,8 +110,5 @@ class Setup:
     def build_command(self, profile: Profile) -> str:
         checkpoint, key = self.model.checkpoint, self.target.architecture
         if key in ARCHITECTURES or checkpoint is None:
-            model = [key]
-        else:
-            model = [] if checkpoint.path == DEMO_FOLDER else [str(checkpoint.path)]
-        words = ["impasto", "build", *model, "--profile", profile.spec(), *self.options.flags()]
-        return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+            return self.options.build_command(key, [profile])
+        return self.options.build_command(None if checkpoint.path == DEMO_FOLDER else checkpoint.path, [profile])
