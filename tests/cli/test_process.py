@@ -14,6 +14,7 @@ import pytest
 from PIL import Image
 
 from impasto import __version__
+from impasto.backends import devices
 from impasto.cli.app import app
 from impasto.engines.presets import PRESETS
 from impasto.engines.store import EngineStore
@@ -59,6 +60,16 @@ def test_no_command_imports_torch_on_the_cpu():
         ["inspect"],
     )
     assert "numpy" in found and not found & {"torch", "diffusers", "transformers", "triton"}
+
+
+@pytest.mark.skipif(devices._has_nvidia_driver(), reason="needs a machine without NVIDIA's driver")
+def test_the_default_device_imports_no_torch_where_there_is_no_driver():
+    assert "torch" not in imported_by(["explain"])
+
+
+@pytest.mark.gpu
+def test_the_default_device_is_the_card(impasto):
+    assert impasto.json("explain")["device"].startswith("cuda")
 
 
 def test_version_and_help(impasto):

@@ -1,6 +1,8 @@
 """From what --device says to a back end."""
 
+import ctypes
 import re
+import sys
 from importlib.util import find_spec
 from typing import Literal, get_args
 
@@ -35,8 +37,17 @@ def open_backend(device: str = "auto", *, threads: int | None = None, conv: Conv
 
 
 def _has_cuda() -> bool:
-    if find_spec("torch") is None:
+    # Importing torch takes seconds and hundreds of MiB, which a job on the CPU would carry beyond --max-memory.
+    if find_spec("torch") is None or not _has_nvidia_driver():
         return False
     from impasto.backends.cuda import missing
 
     return missing() is None
+
+
+def _has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
