@@ -19,6 +19,7 @@ from impasto.weights.loading import open_checkpoint
 TARGETS = [
     "reference-f32",
     "cpu-f32",
+    "cpu-f16",
     "cpu-bf16",
     *(pytest.param(f"cuda-{precision}", marks=pytest.mark.gpu) for precision in ("f16", "f32", "bf16")),
 ]
