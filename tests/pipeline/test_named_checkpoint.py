@@ -15,10 +15,10 @@ from impasto.weights.loading import DEMO_FOLDER, open_checkpoint
 
 def pytest_generate_tests(metafunc):
     option = metafunc.config.getoption
-    named = option("--checkpoint"), option("--checkpoint-config"), option("--checkpoint-device")
+    named = option("--checkpoint"), option("--checkpoint-config"), option("--checkpoint-device"), "auto"
     sources = {
-        "demo": lambda: (DEMO_FOLDER, None, "cpu"),
-        "file": lambda: (tiny_file("sd15"), tiny_folder("sd15"), "cpu"),
+        "demo": lambda: (DEMO_FOLDER, None, "cpu", "f32"),
+        "file": lambda: (tiny_file("sd15"), tiny_folder("sd15"), "cpu", "f32"),
     }
     if named[0]:
         sources = {"named": lambda: named}
@@ -26,7 +26,7 @@ def pytest_generate_tests(metafunc):
 
 
 def test_a_checkpoint_agrees_with_diffusers(source):
-    model, config, device = source()
+    model, config, device, precision = source()
     checkpoint = open_checkpoint(model)
     xl, training = checkpoint.architecture.family == "sdxl", checkpoint.training
     oracle = oracle_for(checkpoint.path, xl=xl, config=config)
@@ -39,7 +39,7 @@ def test_a_checkpoint_agrees_with_diffusers(source):
         cases[f"text encoder {index + 1}"] = compare_clip(module, checkpoint, index, skip=1 + xl, normed=not xl)
 
     results = {}
-    with load(model, device, precision="auto", threads=None) as pipe:
+    with load(model, device, precision=precision, threads=None) as pipe:
         setup = pipe._setup
         for label, case in cases.items():
             precision = setup.vae_precision(pipe.precision) if label.startswith("VAE") else pipe.precision
