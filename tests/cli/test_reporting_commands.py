@@ -86,7 +86,7 @@ def test_doctor_works_with_nothing_optional(impasto, monkeypatch):
     found = findings(impasto)
     assert found["CPU kernels"]["status"] == "missing" and "--force-reinstall" in found["CPU kernels"]["fix"]
     for name in ("PyTorch", "Card", "Triton", "cuDNN front end"):
-        assert found[name]["status"] == "missing" and "pip install '.[cuda]'" in found[name]["fix"]
+        assert found[name]["status"] == "missing" and 'pip install ".[cuda]"' in found[name]["fix"]
     text = impasto("doctor").out
     assert text.count("pip install") == 1 and "--device reference" in text
 

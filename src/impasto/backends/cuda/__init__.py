@@ -1,9 +1,11 @@
 """NVIDIA cards. torch provides memory, streams and CUDA graphs; the kernels are in the three subpackages."""
 
+import re
+
 from impasto.backends.base import Backend
 from impasto.errors import DeviceError
 
-INSTALL = "pip install '.[cuda]' in Impasto's folder"
+INSTALL = 'pip install ".[cuda]" in the folder that Impasto came from'
 
 
 def missing() -> str | None:
@@ -16,6 +18,10 @@ def missing() -> str | None:
         return f"PyTorch {torch.__version__} was built without CUDA. Install a CUDA build: see pytorch.org/get-started."
     if not torch.cuda.is_available():
         return f"PyTorch finds no card. Check that nvidia-smi shows one, with a driver for CUDA {torch.version.cuda}."
+    major, minor = torch.cuda.get_device_capability(0)
+    built = [int(number) for name in torch.cuda.get_arch_list() for number in re.findall(r"\d+", name)]
+    if 10 * major + minor < min(built, default=0):
+        return f"PyTorch {torch.__version__} has no code for a card this old. Install a build for an older CUDA."
     return None
 
 
