@@ -123,7 +123,7 @@ def test_releasing_drops_weights_and_leaves_the_picture(device):
         usual = fit_under(None).usage
         assert held == pytest.approx(usual.weights_bytes + usual.arena_bytes, rel=0.01)
         least = fit_under(usual.total_bytes - 1)
-    with load(tiny_file("sd15"), device, max_memory=least.usage.total_bytes) as pipe:
+    with load(tiny_file("sd15"), device, max_memory=usual.total_bytes - 1) as pipe:
         watch = Watch(pipe)
         result = pipe.generate(PROMPT, **QUICK | settings)
     assert any("so each network is released when its stage ends. It now" in note for note in result.notes)

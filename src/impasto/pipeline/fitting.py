@@ -120,7 +120,7 @@ def fit(
         f"{'; '.join(_told(layout.economy, scale))}. It now takes {format_bytes(usage.total_bytes)}."
     )
     overhead = max(phase.overhead_bytes for phase in _phase_usages(executor, layout))
-    return Fit(layout, usage, budget - overhead, [note])
+    return Fit(layout, usage, usage.total_bytes - overhead, [note])  # what is kept must not belie the note
 
 
 def _economy(steps: Sequence[dict[str, Any]]) -> Economy:
