@@ -50,6 +50,12 @@ def generate(
     hires_steps: Annotated[int | None, Option(metavar="N", help="Of the second pass. Default: --steps.")] = None,
     hires_strength: Annotated[float, Option(metavar="X", help="How much the second pass may change.")] = 0.7,
     hires_upscaler: options.HiresUpscaler = "latent",
+    image: Annotated[
+        str | None, Option("-i", "--image", metavar="FILE", help="Start from this picture, by default at its size.")
+    ] = None,
+    strength: Annotated[
+        float | None, Option(metavar="X", help="How much of the picture may change, from 0 to 1. Default: 0.75.")
+    ] = None,
     vae: options.Vae = None,
     prediction: Annotated[str | None, Option(metavar="KIND", help="eps or v. Default: what the model says.")] = None,
     engine: options.Engine = None,
@@ -103,6 +109,8 @@ def generate(
                 hires_upscaler=hires_upscaler,
                 engine=engine,
                 strict=strict,
+                image=image,
+                strength=strength,
             )
     if as_json:
         console.emit(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from impasto.backends.base import Program, Weights
 from impasto.graph.tensors import Tensors
 from impasto.graph.values import Precision
-from impasto.pipeline.stages import Planned, Planner, Stage, UNetStage
+from impasto.pipeline.stages import Planned, Planner, Stage, UNetStage, VaeStage
 
 MOST_PROGRAMS = 24
 
@@ -24,10 +24,12 @@ class _Slot(NamedTuple):
     network: str
     precision: Precision
     hoisted: bool  # hoisting stacks weights differently
+    encodes: bool  # the VAE's halves share nothing, so each is released by itself
 
     @staticmethod
     def of(stage: Stage) -> "_Slot":
-        return _Slot(stage.network, stage.precision, isinstance(stage, UNetStage) and stage.hoisted)
+        encodes = isinstance(stage, VaeStage) and not stage.decodes
+        return _Slot(stage.network, stage.precision, isinstance(stage, UNetStage) and stage.hoisted, encodes)
 
 
 class Executor:

@@ -60,6 +60,8 @@ class Job:
         )
         options = {"xl": architecture.family == "sdxl", "discard_penultimate": settings.sampler.discard_penultimate}
         self._sigmas = [schedule(settings.scheduler, levels, settings.steps, **options)]
+        if settings.source:
+            self._sigmas[0] = self._sigmas[0][-settings.source.steps_run(settings.steps) - 1 :]
         if len(settings.sizes) == 2:
             length = hires.schedule_length(settings.hires_steps, settings.request.hires_strength)
             self._sigmas.append(schedule(settings.scheduler, levels, length, **options)[-settings.hires_steps - 1 :])
@@ -77,11 +79,17 @@ class Job:
         sides = [[condition(config, side, *size, settings.cfg_scale) for side in encodings] for size in settings.sizes]
 
         vae = Autoencoder(self._setup, self._ready, lambda text: self._on_event(Note(text)))
+        source, encoded = settings.source, None
+        if source and layout.encoder:
+            self._on_event(Progress("Encoding", 0, 1))
+            encoded = vae.encode(layout.encoder, np.asarray(source.picture))
+            self._on_event(Progress("Encoding", 1, 1))
         seed = settings.seed
         for batch in layout.batches:
             seeds = range(seed, seed := seed + batch)
             draws = [self._draws(index, seeds) for index in range(len(layout.passes))]
-            latents = self._sample(0, draws[0], sides[0], None)
+            start = None if encoded is None else self._backend.upload(np.stack([encoded] * batch))
+            latents = self._sample(0, draws[0], sides[0], start)
             if len(layout.passes) == 2:
                 latents = self._sample(1, draws[1], sides[1], self._enlarge(latents, vae))
             for done, (latent, own) in enumerate(zip(latents, seeds, strict=True)):

@@ -61,6 +61,7 @@ class Layout:
     passes: list[Pass]
     decoder: VaeStage
     round_trip: tuple[VaeStage, ...]  # Lanczos hires fix: the first pass's decoder and the second's encoder
+    encoder: VaeStage | None  # for the picture that the job starts from
 
     @property
     def sampling(self) -> list[UNetStage]:
@@ -69,7 +70,8 @@ class Layout:
     @property
     def phases(self) -> list[tuple[Stage, ...]]:
         """Runs of stages that have to be ready together."""
-        return [*((stage,) for stage in self.text), tuple(self.sampling), (*self.round_trip, self.decoder)]
+        alone: list[Stage] = [*self.text, self.encoder] if self.encoder else [*self.text]
+        return [*((stage,) for stage in alone), tuple(self.sampling), (*self.round_trip, self.decoder)]
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -110,9 +112,9 @@ def lay_out(setup: Setup, settings: Settings, chunks: Sequence[int], catalogue: 
 
     passes = [Pass(*sides, {n: split(*sides, n) for n in dict.fromkeys(batches)}) for sides in settings.sizes]
     round_trip = (vae(passes[0]), vae(passes[1], decodes=False)) if settings.lanczos else ()
-    return Layout(
-        economy, batches, text_stages(setup, settings.clip_skip, len(chunks)), passes, vae(passes[-1]), round_trip
-    )
+    encoder = vae(passes[0], decodes=False) if settings.source else None
+    text = text_stages(setup, settings.clip_skip, len(chunks))
+    return Layout(economy, batches, text, passes, vae(passes[-1]), round_trip, encoder)
 
 
 def _tuned(choice: Choice) -> KernelChoices:

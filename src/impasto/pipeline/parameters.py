@@ -20,6 +20,8 @@ def parameters_text(settings: Settings, seed: int, model: str, model_hash: str |
         "Clip skip": settings.clip_skip if settings.clip_skip > 1 else None,
         "RNG": {"philox": "NV", "cpu": "CPU"}[request.rng],
     }
+    if settings.source:
+        fields["Denoising strength"] = f"{settings.source.strength:.10g}"
     if request.hires_scale is not None:
         fields |= {
             "Denoising strength": f"{request.hires_strength:.10g}",

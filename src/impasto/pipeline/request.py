@@ -9,6 +9,8 @@ from typing import Any
 from impasto.engines.profile import MAX_BATCH, MAX_SIZE, SIZE_STEP
 from impasto.errors import RequestError
 from impasto.models.config import Architecture
+from impasto.pipeline.pictures import GivenPicture
+from impasto.pipeline.source import DEFAULT_STRENGTH, Source, open_source
 from impasto.sampling.noise import MAX_SEED, RNGS
 from impasto.sampling.samplers import Sampler, find_sampler
 from impasto.sampling.schedules import find_schedule
@@ -44,6 +46,8 @@ class Request:
     hires_upscaler: str = "latent"
     engine: str | None = None
     strict: bool = False
+    image: GivenPicture | None = None
+    strength: float | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ class Settings:
     scheduler: str
     clip_skip: int
     lanczos: bool
+    source: Source | None
     notes: tuple[str, ...]
 
 
@@ -95,9 +100,14 @@ def settle(request: Request, architecture: Architecture, training: Training) -> 
     if clip_skip > 2 and architecture.family != "sd1":
         notes.append("Clip skip has no effect on SD 2 and SDXL, which always use the layer before the last.")
     strength = _real("hires strength", request.hires_strength, 0.01, 1, default=Request.hires_strength)
+    step = max(SIZE_STEP, architecture.vae.scale)
+    sizes = _sizes(request, training.native_size, step)
+    if source := _source(request, sizes[0], training.native_size, step):
+        sizes = (source.picture.size,)
+        notes += source.notes
     return Settings(
         request=replace(request, hires_strength=strength),
-        sizes=_sizes(request, training.native_size, max(SIZE_STEP, architecture.vae.scale)),
+        sizes=sizes,
         steps=steps,
         hires_steps=_whole("hires steps", request.hires_steps, 0, MAX_STEPS, default=0) or steps,
         cfg_scale=cfg_scale,
@@ -109,8 +119,24 @@ def settle(request: Request, architecture: Architecture, training: Training) -> 
         scheduler=scheduler,
         clip_skip=clip_skip if architecture.family == "sd1" else 1,
         lanczos=request.hires_scale is not None and request.hires_upscaler.lower() == "lanczos",
+        source=source,
         notes=tuple(notes),
     )
+
+
+def _source(request: Request, size: tuple[int, int], native: int, step: int) -> Source | None:
+    """`size` holds the checked width and height, of which only those that were asked for count."""
+    if request.image is None:
+        if request.strength is not None:
+            raise RequestError(
+                "A strength was given without an image. Add one with -i; hires fix has its own strength."
+            )
+        return None
+    if request.hires_scale is not None:
+        raise RequestError("Hires fix does not apply to an image. Drop the hires scale and give a larger width.")
+    strength = _real("strength", request.strength, 0, 1, default=DEFAULT_STRENGTH)
+    asked = (size[0] if request.width else None, size[1] if request.height else None)
+    return open_source(request.image, strength, asked, step, native)
 
 
 def _sizes(request: Request, native: int, step: int) -> tuple[tuple[int, int], ...]:

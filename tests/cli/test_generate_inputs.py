@@ -1,0 +1,26 @@
+"""`generate` with files as its input."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import impasto as api
+
+CPU = ("--device", "cpu", "-t", "1")
+NOISE = np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8)
+
+
+def read(path):
+    with Image.open(path) as image:
+        return np.asarray(image), image.info["parameters"]
+
+
+def test_a_picture_and_its_strength_reach_the_job(impasto):
+    Image.fromarray(NOISE).save("my photo.jpg")
+    impasto("generate", "a", *CPU, "-i", "my photo.jpg", "--strength", "0.4", "--steps", "3", "-s", "1")
+    with api.Pipeline.load(device="cpu", threads=1) as pipe:
+        want = pipe.generate("a", image=Path("my photo.jpg"), strength=0.4, steps=3, seed=1)
+    pixels, text = read("a-1.png")
+    assert np.array_equal(pixels, want.images[0]) and pixels.shape == NOISE.shape
+    assert "Denoising strength: 0.4," in text
