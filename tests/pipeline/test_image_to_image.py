@@ -104,3 +104,28 @@ def test_the_encoder_is_fitted_into_the_least_memory_with_the_rest():
         result = pipe.generate(PROMPT, **settings)
     assert any("the VAE works in tiles" in note for note in result.notes)
     assert watch.peak_bytes + watch.backend.fixed_scratch_bytes + watch.backend.reserve_bytes <= least << 20
+
+
+@on_every_device
+def test_inpainting_equals_diffusers_inside_the_mask_and_the_picture_outside(device, monkeypatch):
+    module = "diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion_inpaint"
+    monkeypatch.setattr(f"{module}.retrieve_latents", lambda output, generator: output.latent_dist.mean)
+    inside = np.zeros((40, 56), bool)
+    inside[8:32, 24:48] = True
+    oracle, pipe = recast(tiny_pipeline("sd15"), diffusers.StableDiffusionInpaintPipeline), tiny("sd15", device)
+    settings = {"image": BLOTS, "steps": 4, "width": 56, "height": 40}
+    cells = Image.fromarray(inside).convert("L")
+    want = np.concatenate([expected(oracle, mask_image=cells, strength=0.75, seed=s, **settings) for s in (7, 8)])
+    inside[:13] = inside[:, 43:] = False  # a cell is repainted if any of its pixels is
+    got = draw(pipe, mask=Image.fromarray(inside), strength=0.5, rng="cpu", batch_size=2, **settings)
+    assert_same_picture(got[:, inside], want[:, inside], pipe.precision)
+    assert (got[:, ~inside] == np.asarray(BLOTS)[~inside]).all()
+
+
+def test_the_demo_model_repaints_one_shape_of_two():
+    mask = Image.new("L", (128, 128))
+    mask.paste(255, (64, 24, 128, 104))
+    settings = {"image": two_shapes(), "mask": mask, "strength": 1, "steps": 10, "cfg_scale": 7, **OWN_SIZE}
+    with load(None, "cpu") as pipe:
+        (got,) = draw(pipe, "a red circle and a green triangle on a white background", **settings)
+    assert describe(got) == ("white", [("red", "circle"), ("green", "triangle")])

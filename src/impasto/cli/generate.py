@@ -56,6 +56,7 @@ def generate(
     strength: Annotated[
         float | None, Option(metavar="X", help="How much of the picture may change, from 0 to 1. Default: 0.75.")
     ] = None,
+    mask: Annotated[str | None, Option(metavar="FILE", help="Repaint the picture only where this is white.")] = None,
     vae: options.Vae = None,
     prediction: Annotated[str | None, Option(metavar="KIND", help="eps or v. Default: what the model says.")] = None,
     engine: options.Engine = None,
@@ -111,6 +112,7 @@ def generate(
                 strict=strict,
                 image=image,
                 strength=strength,
+                mask=mask,
             )
     if as_json:
         console.emit(

@@ -12,7 +12,7 @@ from PIL import Image
 from impasto.backends.base import Array
 from impasto.errors import NumericError
 from impasto.models.embeddings import timestep_embedding
-from impasto.pipeline import hires
+from impasto.pipeline import hires, inpainting
 from impasto.pipeline.autoencoder import Autoencoder
 from impasto.pipeline.denoiser import Conditioning, Denoiser
 from impasto.pipeline.events import Note, OnEvent, PassReport, Picture, Progress
@@ -26,6 +26,7 @@ from impasto.pipeline.stages import Stage
 from impasto.sampling.noise import NoiseStream
 from impasto.sampling.samplers import evaluated_sigmas
 from impasto.sampling.schedules import NoiseLevels, schedule
+from impasto.sampling.solvers import Denoise
 from impasto.text.prompts import Chunk
 
 Floats = NDArray[np.float32]
@@ -89,12 +90,13 @@ class Job:
             seeds = range(seed, seed := seed + batch)
             draws = [self._draws(index, seeds) for index in range(len(layout.passes))]
             start = None if encoded is None else self._backend.upload(np.stack([encoded] * batch))
-            latents = self._sample(0, draws[0], sides[0], start)
+            latents = self._sample(0, draws[0], sides[0], start, encoded)
             if len(layout.passes) == 2:
                 latents = self._sample(1, draws[1], sides[1], self._enlarge(latents, vae))
             for done, (latent, own) in enumerate(zip(latents, seeds, strict=True)):
                 self._on_event(Progress("Decoding", done, batch))
                 image = Image.fromarray(vae.decode(layout.decoder, latent))
+                image = source.restore(image) if source else image
                 image.info["parameters"] = text = parameters(own)
                 self._on_event(Picture(image, own, text))
             self._on_event(Progress("Decoding", batch, batch))
@@ -150,7 +152,14 @@ class Job:
             draws.append(_Draw(group, images, stream, self._backend.upload(_channels_last(stream))))
         return draws
 
-    def _sample(self, index: int, draws: list[_Draw], sides: list[Conditioning], start: Array | None) -> Floats:
+    def _sample(
+        self,
+        index: int,
+        draws: list[_Draw],
+        sides: list[Conditioning],
+        start: Array | None,
+        encoded: Floats | None = None,
+    ) -> Floats:
         backend, settings, sigmas = self._backend, self._settings, self._sigmas[index]
         self._prepare(self._layout.sampling)
         began, results = time.perf_counter(), []
@@ -160,9 +169,11 @@ class Job:
         self._on_event(Progress(task, self._steps_done[index], total))
         for draw in draws:
             prediction = self._setup.model.training.prediction
-            denoise = Denoiser(
+            denoise: Denoise = Denoiser(
                 backend, self._executor[draw.group.stage], sides, self._times[index], prediction, settings.cfg_scale
             )
+            if encoded is not None and settings.source and settings.source.mask is not None:
+                denoise = inpainting.keeping(backend, denoise, encoded, settings.source.mask)
             if start is None:
                 x = settings.sampler.initial_scale(settings.scheduler, sigmas[0]) * draw.first
             else:

@@ -22,6 +22,7 @@ def parameters_text(settings: Settings, seed: int, model: str, model_hash: str |
     }
     if settings.source:
         fields["Denoising strength"] = f"{settings.source.strength:.10g}"
+        fields["Mask blur"] = None if settings.source.mask is None else 0  # how A1111's text shows inpainting
     if request.hires_scale is not None:
         fields |= {
             "Denoising strength": f"{request.hires_strength:.10g}",

@@ -48,6 +48,7 @@ class Request:
     strict: bool = False
     image: GivenPicture | None = None
     strength: float | None = None
+    mask: GivenPicture | None = None
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,8 @@ def settle(request: Request, architecture: Architecture, training: Training) -> 
 def _source(request: Request, size: tuple[int, int], native: int, step: int) -> Source | None:
     """`size` holds the checked width and height, of which only those that were asked for count."""
     if request.image is None:
+        if request.mask is not None:
+            raise RequestError("A mask was given without an image. Add the picture to repaint with -i.")
         if request.strength is not None:
             raise RequestError(
                 "A strength was given without an image. Add one with -i; hires fix has its own strength."
@@ -136,7 +139,7 @@ def _source(request: Request, size: tuple[int, int], native: int, step: int) -> 
         raise RequestError("Hires fix does not apply to an image. Drop the hires scale and give a larger width.")
     strength = _real("strength", request.strength, 0, 1, default=DEFAULT_STRENGTH)
     asked = (size[0] if request.width else None, size[1] if request.height else None)
-    return open_source(request.image, strength, asked, step, native)
+    return open_source(request.image, request.mask, strength, asked, step, native)
 
 
 def _sizes(request: Request, native: int, step: int) -> tuple[tuple[int, int], ...]:

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from impasto.engines.profile import MAX_SIZE
 from impasto.errors import RequestError
+from impasto.pipeline.inpainting import HALF, read_mask
 from impasto.pipeline.pictures import GivenPicture, read_picture
 
 DEFAULT_STRENGTH = 0.75
@@ -18,6 +20,7 @@ Size = tuple[int, int]
 @dataclass(frozen=True)
 class Source:
     picture: Image.Image  # RGB
+    mask: Image.Image | None  # grey, white where it is repainted
     strength: float
     notes: tuple[str, ...]
 
@@ -25,9 +28,18 @@ class Source:
         """How many of a schedule's last steps are run, as in A1111."""
         return int(min(self.strength, _MOST_STRENGTH) * steps) + 1
 
+    def restore(self, result: Image.Image) -> Image.Image:
+        """The VAE changes every pixel a little, so those outside the mask are taken from the picture."""
+        return result if self.mask is None else Image.composite(result, self.picture, self.mask)
+
 
 def open_source(
-    image: GivenPicture, strength: float, asked: tuple[int | None, int | None], step: int, native: int
+    image: GivenPicture,
+    mask: GivenPicture | None,
+    strength: float,
+    asked: tuple[int | None, int | None],
+    step: int,
+    native: int,
 ) -> Source:
     """`asked` are the width and height, where they were given. The others follow from the picture's."""
     original = read_picture(image, "image")
@@ -50,9 +62,15 @@ def open_source(
         left, top = (picture.width - size[0]) // 2, (picture.height - size[1]) // 2
         return picture.crop((left, top, left + size[0], top + size[1]))
 
+    repainted = None
+    if mask is not None:
+        whole, said = read_mask(mask, original.size)
+        repainted, notes = fitted(whole, Image.Resampling.BILINEAR), notes + said
+        if np.asarray(repainted).max() < HALF:
+            raise RequestError("The mask marks nothing to repaint. Paint the parts that should change white.")
     on_white = Image.new("RGB", original.size, "white")
     on_white.paste(original, mask=original)
-    return Source(fitted(on_white, Image.Resampling.LANCZOS), strength, tuple(notes))
+    return Source(fitted(on_white, Image.Resampling.LANCZOS), repainted, strength, tuple(notes))
 
 
 def _size(own: Size, width: int | None, height: int | None, step: int) -> Size:
