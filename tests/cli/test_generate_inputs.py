@@ -3,11 +3,15 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 import impasto as api
+from impasto.cli.prompt_list import read_prompts
 
 CPU = ("--device", "cpu", "-t", "1")
+QUICK = (*CPU, "-W", "32", "-H", "32", "--steps", "2")
 NOISE = np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8)
 
 
@@ -37,3 +41,105 @@ def test_a_mask_keeps_what_is_black_and_blends_what_is_grey(impasto):
     assert np.array_equal(white[:, :24], NOISE[:, :24]) and np.abs(white - NOISE.astype(int))[:, 24:].mean() > 20
     assert np.abs(grey - (white / 2 + NOISE / 2)).max() < 1.5
     assert "Mask blur: 0" in text
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=repr)
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["plain", "marked"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_list_reads_the_same_however_it_was_saved(encoding, mark, newline, tmp_path):
+    lines = ["红色 circle", "", "  \t", " #1 café \N{FOX FACE} ", "a (star:1.2)"]
+    (path := tmp_path / "list.txt").write_bytes((mark + newline.join(lines)).encode(encoding))
+    assert read_prompts(str(path)) == ["红色 circle", "#1 café \N{FOX FACE}", "a (star:1.2)"]
+
+
+def test_a_list_is_run_with_one_load(impasto, monkeypatch):
+    loads, load = [], api.Pipeline.load
+    monkeypatch.setattr(api.Pipeline, "load", lambda *given, **options: loads.append(1) or load(*given, **options))
+    Path("list.txt").write_text("a star\n\na circle\n")
+    found = impasto.json("generate", "--prompts", "list.txt", *QUICK, "-s", "4", "-b", "2")
+    names = ["a-star-4.png", "a-star-5.png", "a-circle-4.png", "a-circle-5.png"]
+    assert [Path(path).name for path in found["images"]] == names
+    assert (found["seeds"], len(found["passes"]), loads) == ([4, 5, 4, 5], 2, [1])
+    assert sum("demo model" in note for note in found["notes"]) == 1
+    impasto("generate", "a circle", *QUICK, "-s", "5", "-o", "alone.png")
+    np.testing.assert_equal(read("a-circle-5.png"), read("alone.png"))
+
+
+@pytest.mark.parametrize(
+    ("data", "says"),
+    [
+        (b"\r\n \r\n", "has 0 prompts"),
+        (b"a\n" * 10_001, "has 10,001 prompts"),
+        (b"a" * (17 << 20), "larger than 16 MiB"),
+        ("café".encode("cp1252"), "Save it as UTF-8"),
+        ("café".encode("utf-32"), "Save it as UTF-8"),
+        (b"fine\n\n(a:5000)", "list.txt, line 3: The prompt has a weight"),
+    ],
+    ids=["empty", "long", "large", "cp1252", "utf-32", "bad prompt"],
+)
+def test_a_bad_list_is_refused_before_the_model_is_opened(impasto, data, says):
+    Path("list.txt").write_bytes(data)
+    assert says in impasto.refused("generate", "--prompts", "list.txt", "-m", "absent.safetensors")
+
+
+def test_inputs_that_are_missing_or_clash_are_named(impasto):
+    Image.fromarray(NOISE).save("plain.png")
+    assert "not both" in impasto.refused("generate", "a", "--prompts", "list.txt", status=2)
+    assert "Cannot read the prompts in list.txt" in impasto.refused("generate", "--prompts", "list.txt")
+    assert "plain.png holds no parameters" in impasto.refused("generate", "--from", "plain.png")
+
+
+def repeat(impasto, *flags):
+    """The new picture with its text, and the notes that only a repeat has."""
+    found = impasto.json("generate", "--from", "first.png", *CPU, *flags)
+    return read(found["images"][0]), [n for n in found["notes"] if "repeated" in n or " made " in n]
+
+
+def test_a_picture_is_repeated_exactly_and_flags_win(impasto):
+    flags = (
+        "-n blur -W 40 -H 24 --steps 3 --cfg-scale 2.5 --sampler euler_a --scheduler exponential --rng cpu "
+        "--clip-skip 2 --hires-scale 1.5 --hires-steps 2 --hires-strength 0.5 --hires-upscaler lanczos -o first.png"
+    )
+    impasto("generate", "a (star:1.2), 红色\nSteps: 9", *CPU, *flags.split())
+    np.testing.assert_equal(repeat(impasto), (read("first.png"), []))
+    (_, text), _ = repeat(impasto, "a fox", "-n", "", "--clip-skip", "1", "-W", "16", "--sampler", "DPM++ 2M Karras")
+    assert text.startswith("a fox\nSteps: 3, Sampler: DPM++ 2M, Schedule type: Karras, CFG scale: 2.5,")
+    assert "Size: 16x24" in text and "Clip skip" not in text and "Hires upscaler: Lanczos" in text
+
+
+def test_a_repainted_picture_needs_its_inputs_again(impasto):
+    Image.fromarray(NOISE).save("in.png")
+    Image.fromarray(NOISE[..., 0]).save("mask.png")
+    inputs = ("-i", "in.png", "--mask", "mask.png")
+    impasto("generate", "a", *QUICK, *inputs, "--strength", "0.3", "-o", "first.png")
+    np.testing.assert_equal(repeat(impasto, *inputs), (read("first.png"), []))
+    image, mask, rest = repeat(impasto)[1]
+    assert "with -i" in image and "with --mask" in mask and rest == "Not repeated: Denoising strength: 0.3."
+
+
+def recorded(text):
+    info = PngInfo()
+    info.add_text("parameters", text)
+    Image.fromarray(NOISE).save("first.png", pnginfo=info)
+
+
+def test_what_another_program_recorded_is_used_or_named(impasto):
+    recorded(
+        "a fox\nNegative prompt: blur\nSteps: 2, Sampler: Restart, Schedule type: Automatic, CFG scale: 5, Seed: 12, "
+        "Size: 32x24, Model hash: 6ce0161689, Model: v1-5, Denoising strength: 0.4, ENSD: 31337, Hires upscale: 2, "
+        'Hires upscaler: R-ESRGAN 4x+, Lora hashes: "ink: 12ab", Version: v1.10.1'
+    )
+    (pixels, text), (missed, program, model) = repeat(impasto)
+    assert pixels.shape == (48, 64, 3) and "CFG scale: 5, Seed: 12," in text and "strength: 0.4," in text
+    assert (
+        missed == "Not repeated: Sampler: Restart; ENSD: 31337; Hires upscaler: R-ESRGAN 4x+; Lora hashes: ink: 12ab."
+    )
+    assert "Another program" in program and "the model v1-5 [6ce0161689], not demo" in model
+    (pixels, _), (missed, *_) = repeat(impasto, "-i", "first.png", "--sampler", "euler")
+    assert pixels.shape == (24, 32, 3) and "Hires upscale: 2" in missed and "Sampler" not in missed
+
+
+def test_a_renamed_model_is_known_by_its_hash(impasto, tiny):
+    impasto("generate", "a", *QUICK, "-m", tiny, "-o", "first.png")
+    Path("renamed.safetensors").write_bytes(Path(tiny).read_bytes())
+    assert repeat(impasto, "-m", "renamed.safetensors")[1] == []

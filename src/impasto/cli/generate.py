@@ -1,10 +1,10 @@
 """`impasto generate`."""
 
 import os
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, cast
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from impasto.cli import console, options
 from impasto.errors import ModelError
@@ -17,8 +17,11 @@ _SAMPLERS = "euler, euler_a, heun, dpm2, dpm++2s_a, dpm++2m, dpm++sde, dpm++2m_s
 
 
 def generate(
-    prompt: Annotated[str, Argument(metavar="PROMPT", help="What to draw, in A1111's syntax. Put it in quotes.")],
-    negative: Annotated[str, Option("-n", "--negative", metavar="TEXT", help="What to steer away from.")] = "",
+    context: Context,
+    prompt: Annotated[
+        str | None, Argument(metavar="PROMPT", help="What to draw, in A1111's syntax. Put it in quotes.")
+    ] = None,
+    negative_prompt: Annotated[str, Option("-n", "--negative", metavar="TEXT", help="What to steer away from.")] = "",
     model: options.Model = None,
     output: Annotated[
         str | None,
@@ -57,6 +60,12 @@ def generate(
         float | None, Option(metavar="X", help="How much of the picture may change, from 0 to 1. Default: 0.75.")
     ] = None,
     mask: Annotated[str | None, Option(metavar="FILE", help="Repaint the picture only where this is white.")] = None,
+    prompt_list: Annotated[
+        str | None, Option("--prompts", metavar="FILE", help="In place of PROMPT: a text file with one to a line.")
+    ] = None,
+    repeated: Annotated[
+        str | None, Option("--from", metavar="PNG", help="Take the prompt and settings from a picture. Flags win.")
+    ] = None,
     vae: options.Vae = None,
     prediction: Annotated[str | None, Option(metavar="KIND", help="eps or v. Default: what the model says.")] = None,
     engine: options.Engine = None,
@@ -71,13 +80,32 @@ def generate(
     """Make pictures from a prompt, and print their paths."""
     from impasto.cli.outputs import Outputs
     from impasto.cli.progress import Display
+    from impasto.cli.prompt_list import read_prompts
     from impasto.models.config import ARCHITECTURES
+    from impasto.pipeline.events import Note, PassReport
     from impasto.pipeline.pipeline import Pipeline
+    from impasto.pipeline.repeating import Recipe
 
+    if prompt is not None and prompt_list is not None:
+        context.fail("Give either PROMPT or --prompts, not both")
+    recipe = None if repeated is None else Recipe.read(repeated)
+    if prompt_list is not None:
+        prompts = read_prompts(prompt_list)
+    elif prompt is not None:
+        prompts = [prompt]
+    elif recipe:
+        prompts = [recipe.prompt]
+    else:
+        context.fail("Missing argument 'PROMPT'")
+    settings, notes = recipe.settings(_given(context)) if recipe else (_given(context), [])
+    seeds: list[int] = []
+    passes: list[PassReport] = []
     if model in ARCHITECTURES and not os.path.lexists(model):
         raise ModelError(f"{model} names an architecture, which has no weights. Pass a checkpoint with -m.")
     with Display() as display:
-        outputs = Outputs(output, prompt, display, announce=not as_json)
+        outputs = Outputs(output, prompts[0], display, announce=not as_json)
+        for text in notes:
+            display(Note(text))
         pipeline = Pipeline.load(
             model,
             device=device,
@@ -89,45 +117,35 @@ def generate(
             max_memory=max_memory,
         )
         with pipeline, outputs:
-            result = pipeline.generate(
-                prompt,
-                on_event=outputs,
-                negative_prompt=negative,
-                width=width,
-                height=height,
-                steps=steps,
-                cfg_scale=cfg_scale,
-                seed=seed,
-                count=count,
-                batch_size=batch_size,
-                sampler=sampler,
-                scheduler=scheduler,
-                rng=rng,
-                clip_skip=clip_skip,
-                hires_scale=hires_scale,
-                hires_steps=hires_steps,
-                hires_strength=hires_strength,
-                hires_upscaler=hires_upscaler,
-                engine=engine,
-                strict=strict,
-                image=image,
-                strength=strength,
-                mask=mask,
-            )
+            for each in prompts:
+                outputs.name_after(each)
+                result = pipeline.generate(each, on_event=outputs, **settings)
+                seeds += result.seeds
+                passes += result.passes
+                for text in recipe.model_notes(result.parameters[0]) if recipe else ():
+                    outputs(Note(text))
     if as_json:
         console.emit(
             {
                 "images": [str(path.absolute()) for path in outputs.paths],
-                "seeds": result.seeds,
-                "passes": [asdict(each) for each in result.passes],
+                "seeds": seeds,
+                "passes": [asdict(each) for each in passes],
                 "device": pipeline.device,
                 "precision": pipeline.precision,
                 "notes": display.notes,
             }
         )
     else:
-        seconds = sum(each.seconds for each in result.passes)
+        seconds = sum(each.seconds for each in passes)
         console.note(
-            f"Sampled {console.counted(len(result.seeds), 'image')} in {seconds:.2f} s on {pipeline.device} "
-            f"({pipeline.precision}), from seed {result.seeds[0]}."
+            f"Sampled {console.counted(len(seeds), 'image')} in {seconds:.2f} s on {pipeline.device} "
+            f"({pipeline.precision}), from seed {seeds[0]}."
         )
+
+
+def _given(context: Context) -> dict[str, Any]:
+    """The job's settings that are on the command line, even at their default. Parameters have the settings' names."""
+    from impasto.pipeline.request import Request
+
+    sources = {field.name: context.get_parameter_source(field.name) for field in fields(Request)[1:]}
+    return {name: context.params[name] for name, source in sources.items() if source and source.name != "DEFAULT"}

@@ -26,7 +26,7 @@ class Outputs:
         self.paths: list[Path] = []
         self._display, self._announce = display, announce
         self._place = Path(os.path.expanduser(output or ""))  # noqa: PTH111 (pathlib's fails on an unknown user)
-        self._stem = re.sub(r"[\W_]+", "-", prompt.lower()).strip("-")[:_NAME_LENGTH].strip("-") or "image"
+        self.name_after(prompt)
         self._is_folder = (
             "." not in self._place.name or (output or "").endswith(("/", os.sep)) or os.path.isdir(self._place)  # noqa: PTH112 (pathlib's fails on a name that is too long)
         )
@@ -36,6 +36,10 @@ class Outputs:
         self._worker = ThreadPoolExecutor(1)
         self._waiting: deque[tuple[Path, Future[Path]]] = deque()
         self._asked_for: set[Path] = set()
+
+    def name_after(self, prompt: str) -> None:
+        """For the pictures that follow."""
+        self._stem = re.sub(r"[\W_]+", "-", prompt.lower()).strip("-")[:_NAME_LENGTH].strip("-") or "image"
 
     def __enter__(self) -> Outputs:
         return self
@@ -49,7 +53,8 @@ class Outputs:
             path = self._path(event.seed)
             self._waiting.append((path, self._worker.submit(save_png, event.image, event.parameters, path)))
         self._collect(_MOST_WAITING)
-        self._display(event)
+        if not (isinstance(event, Note) and event.text in self._display.notes):  # each job of a list has the same
+            self._display(event)
 
     def _path(self, seed: int) -> Path:
         return self._place / f"{self._stem}-{seed}.png" if self._is_folder else self._place

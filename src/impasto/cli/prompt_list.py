@@ -1,0 +1,51 @@
+"""A text file of prompts, one to a line."""
+
+import codecs
+import os
+import re
+from pathlib import Path
+
+from impasto.errors import RequestError
+from impasto.text.prompts import parse_prompt
+
+MAX_BYTES = 16 << 20
+MAX_PROMPTS = 10_000
+
+
+def read_prompts(path: str) -> list[str]:
+    """All are checked now, so that a long list does not stop half way."""
+    name = path[:300]
+    try:
+        with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111 (pathlib's fails on an unknown user)
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise RequestError(f"Cannot read the prompts in {name}: {error.strerror}.") from error
+    if len(data) > MAX_BYTES:
+        raise RequestError(f"{name} is larger than {MAX_BYTES >> 20} MiB. Split the list.")
+    if (text := _decode(data)) is None:
+        raise RequestError(f"{name} is not text in UTF-8 or UTF-16. Save it as UTF-8.")
+    # Files that were joined have a byte order mark inside.
+    lines = (line.lstrip("\ufeff").strip() for line in re.split(r"\r\n?|\n", text))
+    prompts = {number: line for number, line in enumerate(lines, 1) if line}
+    if not 1 <= len(prompts) <= MAX_PROMPTS:
+        raise RequestError(f"{name} has {len(prompts):,} prompts. Give 1 to {MAX_PROMPTS:,}, one to a line.")
+    for number, prompt in prompts.items():
+        try:
+            parse_prompt(prompt)
+        except RequestError as error:
+            raise RequestError(f"{name}, line {number}: {error}") from error
+    return list(prompts.values())
+
+
+def _decode(data: bytes) -> str | None:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif 0 in data:  # with no mark, the zero halves of spaces and Latin letters show the order
+        encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
+    else:
+        encoding = "utf-8"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        return None
+    return None if "\0" in text else text

@@ -1,0 +1,105 @@
+"""From the parameters in a PNG back to the settings that made it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from impasto.errors import RequestError
+from impasto.pipeline.infotext import parse_parameters
+from impasto.pipeline.pictures import read_picture
+from impasto.pipeline.request import UPSCALERS
+from impasto.sampling.samplers import find_sampler
+from impasto.sampling.schedules import find_schedule
+
+_MOST_LISTED = 20
+
+
+def _sampler(name: str) -> str:
+    find_sampler(name)
+    return name  # as it is, since it may imply a schedule
+
+
+# Each setting's field, and how it is read. A value that Impasto has no equal of raises.
+_Readers = dict[str, tuple[str, Callable[[str], object]]]
+_ALWAYS: _Readers = {
+    "steps": ("Steps", int),
+    "sampler": ("Sampler", _sampler),
+    "scheduler": ("Schedule type", lambda name: None if name == "Automatic" else find_schedule(name)),
+    "cfg_scale": ("CFG scale", float),
+    "seed": ("Seed", int),
+    "width": ("Size", lambda size: int(size.partition("x")[0])),
+    "height": ("Size", lambda size: int(size.partition("x")[2])),
+    "clip_skip": ("Clip skip", int),
+    "rng": ("RNG", {"NV": "philox", "GPU": "philox", "CPU": "cpu"}.__getitem__),
+}
+_HIRES: _Readers = {
+    "hires_scale": ("Hires upscale", float),
+    "hires_steps": ("Hires steps", int),
+    "hires_strength": ("Denoising strength", float),
+    "hires_upscaler": ("Hires upscaler", lambda name: UPSCALERS[UPSCALERS.index(name.lower())]),
+}
+_FROM_IMAGE: _Readers = {"strength": ("Denoising strength", float)}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    prompt: str
+    negative_prompt: str
+    fields: dict[str, str]
+
+    @staticmethod
+    def read(path: str) -> "Recipe":
+        text = read_picture(path, "picture").info.get("parameters")
+        recipe = Recipe(*parse_parameters(text if isinstance(text, str) else ""))
+        if not recipe.fields.keys() & {field for field, _ in _ALWAYS.values()}:
+            raise RequestError(
+                f"{path[:300]} holds no parameters in A1111's form. Editors and websites often remove them, so look "
+                "for the original PNG. To start from its pixels, use -i."
+            )
+        return recipe
+
+    def settings(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """The recorded settings under those `given`, and notes on all that is not repeated."""
+        fields, notes = self.fields, []
+        hires = any(key.startswith(("Hires ", "First pass size")) for key in fields)
+        if "image" in given:
+            readers = _ALWAYS | ({} if hires else _FROM_IMAGE)
+        else:
+            readers = _ALWAYS | (_HIRES if hires and ("Hires upscale" in fields or "hires_scale" in given) else {})
+            if "Denoising strength" in fields and not hires:
+                notes.append("The picture was made from another, which it does not hold. Pass that one with -i.")
+        if "Mask blur" in fields and "mask" not in given:
+            notes.append("The picture was made with a mask, which it does not hold. Pass that with --mask.")
+
+        settings: dict[str, Any] = {"negative_prompt": self.negative_prompt}
+        missed = fields.keys() - {field for field, _ in readers.values()} - {"Model", "Model hash", "Version"}
+        if fields.get("Mask blur") == "0":
+            missed.remove("Mask blur")
+        for name, (field, read) in readers.items():
+            if field in fields and name not in given:
+                try:
+                    settings[name] = read(fields[field])
+                except (ValueError, KeyError):
+                    missed.add(field)
+        if "sampler" in given and find_sampler(given["sampler"]).scheduler:
+            settings.pop("scheduler", None)
+
+        if listed := [f"{key}: {value[:60]}" for key, value in fields.items() if key in missed]:
+            more = f"; and {len(listed) - _MOST_LISTED} more" if len(listed) > _MOST_LISTED else ""
+            notes.append(f"Not repeated: {'; '.join(listed[:_MOST_LISTED])}{more}.")
+        if not fields.get("Version", "").startswith("Impasto"):
+            notes.append("Another program made the picture, so the result may differ from it.")
+        return {**settings, **given}, notes
+
+    def model_notes(self, parameters: str) -> list[str]:
+        """Whether the picture with these parameters came from another model. Hashes decide, where both have one."""
+        new = parse_parameters(parameters)[2]
+        key = "Model hash" if "Model hash" in new and "Model hash" in self.fields else "Model"
+        if self.fields.get(key, self.fields.get("Model hash")) in (None, new[key]):
+            return []
+        return [f"The picture was made with the model {_model(self.fields)}, not {_model(new)}. Name it with -m."]
+
+
+def _model(fields: Mapping[str, str]) -> str:
+    name, digest = fields.get("Model", "")[:100], fields.get("Model hash", "")[:64]
+    return f"{name} [{digest}]".strip() if digest else name
