@@ -34,7 +34,7 @@ RECORDS = {
 }
 METHODS = {
     "load": "model device precision vae prediction threads conv max_memory",
-    "generate": "self prompt on_event settings",
+    "generate": "self prompt on_event keep_images settings",
     "switch": "self model vae prediction",
     "close": "self",
 }
@@ -152,6 +152,7 @@ def test_a_pipeline_refuses_to_be_used_from_its_own_callback(pipe, call):
         ({"image": "a.png", "hires_scale": 2}, "Hires fix does not apply to an image"),
         ({"image": b"bytes"}, "image must be a Pillow image or a path, not bytes"),
         ({"image": "absent.png"}, "Cannot read the image absent.png: No such file"),
+        ({"keep_images": False}, "Pass an on_event that takes them"),
         ({"guidance_scale": 7}, "Unknown setting 'guidance_scale'. The settings are: negative_prompt, width"),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",

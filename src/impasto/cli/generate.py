@@ -119,7 +119,7 @@ def generate(
         with pipeline, outputs:
             for each in prompts:
                 outputs.name_after(each)
-                result = pipeline.generate(each, on_event=outputs, **settings)
+                result = pipeline.generate(each, on_event=outputs, keep_images=False, **settings)
                 seeds += result.seeds
                 passes += result.passes
                 for text in recipe.model_notes(result.parameters[0]) if recipe else ():
