@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.checkpoints import tiny_file, tiny_folder
+import torch
+from support.checkpoints import single_file_tensors, tiny_folder, tiny_pipeline
 
 from impasto.errors import OutOfMemoryError
 from impasto.pipeline import build_queue
@@ -176,7 +177,7 @@ def test_a_queue_builds_once_per_architecture_and_carries_on_past_a_bad_file(imp
 def test_a_folder_of_models_is_searched(impasto, tiny, lora):
     Path("models/xl").mkdir(parents=True)
     shutil.copy(tiny, "models/one.safetensors")
-    shutil.copy(tiny_file("sdxl"), "models/xl/two.safetensors")
+    torch.save(single_file_tensors(tiny_pipeline("sdxl")), "models/xl/two.ckpt")
     shutil.copytree(tiny_folder("sd15"), "models/three")
     shutil.move(lora, "models")
     Path("models/preview.png").touch()
@@ -192,7 +193,7 @@ def test_a_folder_without_a_model_is_a_failure(impasto, lora, folder):
         Path(name).mkdir()
     shutil.move(lora, "loras")
     done = impasto.run("build", folder, *REFERENCE)
-    assert done.status == 1 and f"Cannot build {folder}: It holds no .safetensors checkpoint" in done.err
+    assert done.status == 1 and f"Cannot build {folder}: It holds no checkpoint file" in done.err
 
 
 def test_a_profile_that_fails_does_not_stop_the_next(impasto, monkeypatch):

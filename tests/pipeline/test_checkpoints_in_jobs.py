@@ -116,7 +116,7 @@ def test_switching_between_a_float16_file_and_a_float32_folder(other):
 
 @pytest.mark.parametrize("device", ["reference", "cpu", HOST_CUDA])
 def test_a_failed_switch_leaves_the_old_checkpoint(device, other, monkeypatch):
-    from impasto.weights.safetensors import FileTensor
+    from impasto.weights.tensor_file import FileTensor
 
     read_into = FileTensor.read_into
 

@@ -61,7 +61,7 @@ def test_ssd_1b(write):
     checkpoint = open_checkpoint(write("ssd-1b"))
     want = layout_of(empty_network("ssd-1b", "unet", full=True))
     assert {name: ("F16", tensor.shape) for name, tensor in checkpoint.unet.items()} == want
-    assert not checkpoint.text_encoders[1]["text_projection.weight"].is_transposed
+    assert checkpoint.text_encoders[1]["text_projection.weight"].is_contiguous
 
 
 @pytest.mark.parametrize(

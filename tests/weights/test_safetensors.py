@@ -12,7 +12,8 @@ import torch
 from support.checkpoints import write_layout, write_tensors
 
 from impasto.errors import ModelError
-from impasto.weights.safetensors import FLOAT_BYTES, MAX_TENSORS, SafetensorsFile
+from impasto.weights.safetensors import SafetensorsFile
+from impasto.weights.tensor_file import FLOAT_BYTES, MAX_TENSORS
 
 TABLE = np.random.default_rng(0).standard_normal((600, 40), np.float32)
 
@@ -137,9 +138,8 @@ def test_a_truncated_file(path, kept):
         (b"\xef\xbb\xbf\n <!DOCTYPE html><html>Log in</html>", "web page"),
         (b'{"error":"Unauthorized"}', "web page"),
         (b"GGUF\x03" + bytes(40), "GGUF file, which is not supported yet"),
-        (b"PK\x03\x04" + bytes(40), r"\.ckpt.*not supported yet"),
-        (b"\x80\x02\x8a\x0a" + bytes(40), r"\.ckpt.*not supported yet"),
-        (bytes(4096), r"not a \.safetensors file"),
+        (b"\x80\x02\x8a\x0a" + bytes(40), "bare pickle"),
+        (bytes(4096), r"not a \.safetensors"),
         ((200_000_000).to_bytes(8, "little") + b"{}", "limit is 100,000,000"),
     ],
 )

@@ -19,12 +19,11 @@ from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.pipeline.building import build
 from impasto.pipeline.events import Event, Note, OnEvent, Progress
 from impasto.pipeline.setup import DeviceOptions, Location, Model, Setup
+from impasto.weights.formats import SUFFIXES, open_file
 from impasto.weights.kinds import CHECKPOINT, kind_of
-from impasto.weights.safetensors import SafetensorsFile
 
 MAX_FOLDER_ENTRIES = 100_000  # far above any collection of models, far below a whole disk
-_SUFFIXES = (".safetensors", ".sft", ".ckpt")  # a .ckpt file cannot be used, and its owner should hear why
-_NO_MODELS = "It holds no .safetensors checkpoint and no diffusers folder. Name a folder that does."
+_NO_MODELS = "It holds no checkpoint file and no diffusers folder. Name a folder that does."
 
 
 @dataclass(frozen=True)
@@ -162,7 +161,7 @@ def _collection(named: Location | None) -> list[Path]:
         else:
             subfolders[:] = sorted(name for name in subfolders if name[0] != ".")
             found += [
-                Path(folder, name) for name in sorted(files) if name[0] != "." and name.lower().endswith(_SUFFIXES)
+                Path(folder, name) for name in sorted(files) if name[0] != "." and name.lower().endswith(SUFFIXES)
             ]
         visited.add(real)
     if not found:
@@ -173,7 +172,7 @@ def _collection(named: Location | None) -> list[Path]:
 def _other_kind(path: Path) -> str | None:
     """People keep VAEs and LoRAs beside their checkpoints, and a sound one there is no failure."""
     try:
-        kind = kind_of(SafetensorsFile(path))
+        kind = kind_of(open_file(path))
     except (ImpastoError, OSError):
         return None
     return None if kind is CHECKPOINT else kind.phrase

@@ -53,7 +53,7 @@ class Pipeline:
         conv: ConvMode = "auto",
         max_memory: int | str | None = None,
     ) -> Pipeline:
-        """`model` is a .safetensors file, a diffusers folder, a hub id, or None for the demo model.
+        """`model` is a checkpoint file, a diffusers folder, a hub id, or None for the demo model.
 
         The files are checked now and read by the first job, so they have to stay where they are.
         """

@@ -7,10 +7,11 @@ from typing import Any
 from impasto.errors import ModelError
 from impasto.graph.tensors import StoredTensor
 from impasto.weights.checkpoint import Checkpoint
+from impasto.weights.formats import open_file
 from impasto.weights.kinds import CHECKPOINT, kind_of
 from impasto.weights.loading import Location, locate, open_checkpoint, open_vae
-from impasto.weights.safetensors import FileTensor, SafetensorsFile
 from impasto.weights.settings import Settings
+from impasto.weights.tensor_file import FileTensor, TensorFile
 
 _NO_TRAINING = dict.fromkeys(("family", "prediction", "zero_terminal_snr", "native_size", "distillation"))
 
@@ -24,7 +25,7 @@ def describe(model: Location | None) -> dict[str, Any]:
         kind, layout, tensors = "vae", "diffusers folder", list(open_vae(path).tensors.values())
         note = f"{name} is a VAE. Pass it with --vae, and a checkpoint with -m."
     else:
-        file = SafetensorsFile(path)
+        file = open_file(path)
         kind, layout, tensors = kind_of(file).name, "single file", list(file.tensors.values())
         try:
             return _checkpoint(open_checkpoint(model, need_vae=False))
@@ -55,7 +56,7 @@ def _checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _contents(networks: dict[str, Iterable[StoredTensor]]) -> dict[str, Any]:
-    used: dict[SafetensorsFile, set[str]] = {}
+    used: dict[TensorFile, set[str]] = {}
     summaries = {}
     for name, tensors in networks.items():
         types: Counter[str] = Counter()

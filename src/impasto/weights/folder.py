@@ -11,6 +11,7 @@ from impasto.errors import ModelError
 from impasto.models.config import Family, UNetConfig, VaeConfig
 from impasto.weights import configs, networks
 from impasto.weights.checkpoint import Prediction, Training
+from impasto.weights.formats import SUFFIXES
 from impasto.weights.inference import standard_encoders
 from impasto.weights.names import Named, clip_names, vae_names
 from impasto.weights.networks import Network, naming, unsupported
@@ -97,7 +98,7 @@ def _tensors(folder: Path) -> Named:
     if any("-of-" in name and name.endswith(".safetensors") for name in names):
         raise ModelError(f"{folder} lacks some shards of its weights. Download the whole folder.")
     if any(name.endswith(".bin") for name in names):
-        raise ModelError(f"{folder} has only pickled (.bin) weights, not supported yet. Get the .safetensors ones.")
+        raise ModelError(f"{folder} has only pickled (.bin) weights; a folder needs the .safetensors ones. Get those.")
     raise ModelError(f"{folder} has no .safetensors weights. Download the whole folder.")
 
 
@@ -109,8 +110,8 @@ def _what_it_is(folder: Path, index: Settings) -> str:
         if name == "AutoencoderKL":
             return "is a VAE. Pass it with --vae, and a checkpoint with -m."
         return f"holds one {str(name)[:80]}. Pass the folder that holds model_index.json, or a checkpoint, with -m."
-    files = [name for name in file_names(folder) if name.endswith(".safetensors")]
-    advice = f"Name a file in it, such as {files[0]}" if files else "Name a .safetensors file or a diffusers folder"
+    files = [name for name in file_names(folder) if name.endswith(SUFFIXES)]
+    advice = f"Name a file in it, such as {files[0]}" if files else "Name a checkpoint file or a diffusers folder"
     return f"is not a diffusers folder: it has no model_index.json. {advice}."
 
 

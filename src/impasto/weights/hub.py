@@ -90,7 +90,7 @@ def _needed(repo: str, files: list[str], want: Want) -> list[str]:
     else:
         raise ModelError(
             f"{repo} is not an SD 1, SD 2 or SDXL model in diffusers' layout. "
-            "If it offers one as a single .safetensors file, download that and pass it with -m."
+            "If it offers one as a single file, download that and pass it with -m."
         )
     weights = []
     for folder in map(PurePosixPath, folders):
@@ -98,7 +98,7 @@ def _needed(repo: str, files: list[str], want: Want) -> list[str]:
         if "config.json" not in names or not (chosen := weight_files(names)):
             raise ModelError(
                 f"{repo} has no config.json with .safetensors weights in {folder}/. "
-                "Pickled (.bin) weights are not supported yet; use another copy of the model."
+                "Pickled (.bin) weights are not fetched; use another copy of the model."
             )
         configs.append(str(folder / "config.json"))
         weights += [str(folder / name) for name in chosen]

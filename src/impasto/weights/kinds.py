@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from impasto.errors import ModelError
-from impasto.weights.safetensors import SafetensorsFile
+from impasto.weights.tensor_file import TensorFile
 
 _PASS_A_CHECKPOINT = "Pass a whole SD 1, SD 2 or SDXL checkpoint with -m."
 
@@ -53,11 +53,11 @@ _KINDS = (
 _UNKNOWN = Kind("unknown", "a file of tensors that Impasto does not recognise", "")
 
 
-def kind_of(file: SafetensorsFile) -> Kind:
+def kind_of(file: TensorFile) -> Kind:
     names = "\n" + "\n".join(file.tensors) + "\n"
     return next((kind for kind in _KINDS if re.search(kind.pattern, names)), _UNKNOWN)
 
 
-def require_checkpoint(file: SafetensorsFile) -> None:
+def require_checkpoint(file: TensorFile) -> None:
     if (kind := kind_of(file)) is not CHECKPOINT:
         raise ModelError(f"{file.path.name} is {kind.phrase}. {kind.advice}")

@@ -8,8 +8,8 @@ from impasto.models.config import Architecture, VaeConfig
 from impasto.weights import hub
 from impasto.weights.checkpoint import Checkpoint, Prediction
 from impasto.weights.folder import read_folder, read_vae_folder
+from impasto.weights.formats import open_file
 from impasto.weights.networks import Network
-from impasto.weights.safetensors import SafetensorsFile
 from impasto.weights.single_file import read_file, read_vae_file
 
 Location = str | os.PathLike[str]
@@ -17,7 +17,7 @@ Location = str | os.PathLike[str]
 DEMO_FOLDER = Path(__file__).resolve().parents[1] / "demo"
 _DEMO_NOTE = (
     "This is the demo model, a toy that draws coloured shapes. For real pictures, name a model with -m: "
-    "a .safetensors file, a diffusers folder or a Hugging Face id."
+    "a checkpoint file, a diffusers folder or a Hugging Face id."
 )
 
 
@@ -33,7 +33,7 @@ def open_checkpoint(
         raise RequestError(f"Unknown prediction {prediction!r}. Choose from: eps, v.")
     chosen_vae = None if vae is None else open_vae(vae)  # first, so that a slip here costs no download
     name, path = locate(model, "model" if chosen_vae is None else "model without vae")
-    parts = read_folder(path, prediction) if path.is_dir() else read_file(SafetensorsFile(path), prediction)
+    parts = read_folder(path, prediction) if path.is_dir() else read_file(open_file(path), prediction)
     decoder = chosen_vae or parts.open_vae()
     if decoder is None:
         if need_vae:
@@ -57,7 +57,7 @@ def open_checkpoint(
 def open_vae(vae: Location) -> Network[VaeConfig]:
     _, path = locate(vae, "vae")
     if not path.is_dir():
-        return read_vae_file(SafetensorsFile(path))
+        return read_vae_file(open_file(path))
     return read_vae_folder(path / "vae" if (path / "vae").is_dir() else path)
 
 
@@ -66,7 +66,7 @@ def locate(model: Location | None, want: hub.Want = "model") -> tuple[str, Path]
     if model is None:
         return "demo", DEMO_FOLDER
     if not (given := os.fspath(model)):
-        raise ModelError("The model's name is empty. Name a .safetensors file, a diffusers folder or a hub id.")
+        raise ModelError("The model's name is empty. Name a checkpoint file, a diffusers folder or a hub id.")
     try:
         # Links are not resolved: in the hub's cache they lead to files that are named by their hash.
         path = Path(os.path.expanduser(given)).absolute()  # noqa: PTH111 (pathlib's fails on an unknown user)
@@ -92,4 +92,4 @@ def _suggestion(path: Path) -> str:
     except (OSError, ValueError):
         names = []
     close = get_close_matches(f"{path.name}.safetensors", names, 1, 1) or get_close_matches(path.name, names, 1, 0.85)
-    return f"Did you mean {close[0]}?" if close else "Name a .safetensors file, a diffusers folder or a hub id."
+    return f"Did you mean {close[0]}?" if close else "Name a checkpoint file, a diffusers folder or a hub id."

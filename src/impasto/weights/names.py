@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
-from impasto.weights.safetensors import FileTensor
+from impasto.weights.tensor_file import FileTensor
 
 Named = Mapping[str, FileTensor]
 

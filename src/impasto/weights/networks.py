@@ -15,7 +15,7 @@ from impasto.models.config import ClipConfig, UNetConfig, VaeConfig
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder, vae_encoder
 from impasto.weights.names import Named
-from impasto.weights.safetensors import FLOAT_BYTES, FileTensor
+from impasto.weights.tensor_file import FileTensor
 
 VOCABULARY = 49408
 MAX_LEVELS = 6
@@ -140,7 +140,7 @@ def _checked(network: str, shapes: Shapes, tensors: Named) -> dict[str, FileTens
         raise damaged(f"the {network} lacks {missing[0]}" + (f" and {len(missing) - 1} more" if missing[1:] else ""))
     for name, shape in shapes.items():
         tensor = tensors[name]
-        if tensor.stored not in FLOAT_BYTES:
+        if not tensor.is_readable:
             raise UnusableError(
                 f"{tensor.key} is stored as {tensor.stored[:20]!a}, which is not supported. Use a float16 file."
             )

@@ -10,7 +10,7 @@ from impasto.weights.kinds import CHECKPOINT, VAE, kind_of, require_checkpoint
 from impasto.weights.names import Named, clip_names, under, unet_names, vae_names
 from impasto.weights.networks import Network, UnusableError, naming, unsupported
 from impasto.weights.parts import Parts
-from impasto.weights.safetensors import SafetensorsFile
+from impasto.weights.tensor_file import TensorFile
 from impasto.weights.training import file_training
 
 _ENCODER_PREFIXES = (
@@ -23,7 +23,7 @@ _ENCODER_PREFIXES = (
 _PUBLISHED_CHANNELS = 320
 
 
-def read_file(file: SafetensorsFile, prediction: Prediction | None) -> Parts:
+def read_file(file: TensorFile, prediction: Prediction | None) -> Parts:
     require_checkpoint(file)
     with naming(file.path.name):
         if "edm_mean" in file.tensors or "edm_vpred.sigma_max" in file.tensors:
@@ -53,7 +53,7 @@ def read_file(file: SafetensorsFile, prediction: Prediction | None) -> Parts:
     return Parts("single file", family, unet, encoders, lambda: _vae(file), training, notes)
 
 
-def read_vae_file(file: SafetensorsFile) -> Network[VaeConfig]:
+def read_vae_file(file: TensorFile) -> Network[VaeConfig]:
     """A VAE in either naming, or the one inside a checkpoint."""
     kind = kind_of(file)
     if kind in (VAE, CHECKPOINT) and (vae := _vae(file)):
@@ -62,7 +62,7 @@ def read_vae_file(file: SafetensorsFile) -> Network[VaeConfig]:
     raise ModelError(f"{file.path.name} is {what}. --vae takes a VAE, or a checkpoint that holds one.")
 
 
-def _vae(file: SafetensorsFile) -> Network[VaeConfig] | None:
+def _vae(file: TensorFile) -> Network[VaeConfig] | None:
     tensors = under(file.tensors, "first_stage_model.") or file.tensors
     if not any(name.startswith("decoder.") for name in tensors):
         return None

@@ -10,7 +10,7 @@ import numpy as np
 from impasto.models.config import Family, UNetConfig
 from impasto.weights.checkpoint import Prediction, Training
 from impasto.weights.networks import Network
-from impasto.weights.safetensors import SafetensorsFile
+from impasto.weights.tensor_file import TensorFile
 
 LATENT_SCALES: dict[Family, float] = {"sd1": 0.18215, "sd2": 0.18215, "sdxl": 0.13025}
 NATIVE_SIZES: dict[Family, int] = {"sd1": 512, "sd2": 512, "sdxl": 1024}
@@ -20,7 +20,7 @@ _SD2_V_SPREAD = 0.09  # ComfyUI's rule: the last self-attention's norm has a wid
 
 
 def file_training(
-    file: SafetensorsFile, family: Family, unet: Network[UNetConfig], prediction: Prediction | None
+    file: TensorFile, family: Family, unet: Network[UNetConfig], prediction: Prediction | None
 ) -> tuple[Training, list[str]]:
     """Also returns a note for each guess. A given `prediction` wins."""
     notes: list[str] = []
@@ -47,7 +47,7 @@ def file_training(
     return training, notes
 
 
-def _stated_prediction(file: SafetensorsFile) -> Prediction | None:
+def _stated_prediction(file: TensorFile) -> Prediction | None:
     stated = file.metadata.get("modelspec.prediction_type")
     if "v_pred" in file.tensors or stated in ("v", "v_prediction"):
         return "v"
@@ -73,19 +73,19 @@ def _sd2_prediction(unet: Network[UNetConfig]) -> Prediction:
         return "v" if bias and bias.read().astype(np.float32).std() > _SD2_V_SPREAD else "eps"
 
 
-def _stated_size(file: SafetensorsFile) -> int | None:
+def _stated_size(file: TensorFile) -> int | None:
     sides = re.fullmatch(r"([0-9]{2,4})x([0-9]{2,4})", file.metadata.get("modelspec.resolution", ""))
     size = 8 * round(math.sqrt(int(sides[1]) * int(sides[2])) / 8) if sides else 0
     return size if 64 <= size <= 4096 else None
 
 
-def _is_sd_turbo(file: SafetensorsFile, family: Family) -> bool:
+def _is_sd_turbo(file: TensorFile, family: Family) -> bool:
     """It is the one SD 2 that was saved by the SGM code."""
     return family == "sd2" and any(name.startswith("conditioner.") for name in file.tensors)
 
 
 def _distillation(
-    file: SafetensorsFile, family: Family, unet: UNetConfig, notes: list[str]
+    file: TensorFile, family: Family, unet: UNetConfig, notes: list[str]
 ) -> Literal["turbo", "lcm"] | None:
     if unet.guidance_width:
         return "lcm"

@@ -1,0 +1,20 @@
+"""Picks the reader for a file by its first bytes, since files get renamed."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from impasto.weights.safetensors import SafetensorsFile
+from impasto.weights.tensor_file import TensorFile
+from impasto.weights.torch_zip import TorchZipFile
+
+SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt")  # by which checkpoints are found in a folder
+
+_READERS: dict[bytes, type[TensorFile]] = {b"PK\x03\x04": TorchZipFile}
+
+
+def open_file(path: Path) -> TensorFile:
+    """Safetensors has no signature, so its reader gets the rest, and says what is wrong with them."""
+    signature = b""
+    with suppress(OSError), path.open("rb") as stream:
+        signature = stream.read(4)
+    return _READERS.get(signature, SafetensorsFile)(path)
