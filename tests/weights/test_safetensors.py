@@ -137,7 +137,6 @@ def test_a_truncated_file(path, kept):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
         (b"\xef\xbb\xbf\n <!DOCTYPE html><html>Log in</html>", "web page"),
         (b'{"error":"Unauthorized"}', "web page"),
-        (b"GGUF\x03" + bytes(40), "GGUF file, which is not supported yet"),
         (b"\x80\x02\x8a\x0a" + bytes(40), "bare pickle"),
         (bytes(4096), r"not a \.safetensors"),
         ((200_000_000).to_bytes(8, "little") + b"{}", "limit is 100,000,000"),

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from impasto.backends.devices import ConvMode
     from impasto.pipeline.setup import DeviceOptions
 
-_MODELS = "A checkpoint file (.safetensors, .ckpt), a diffusers folder or a Hugging Face id"
+_MODELS = "A checkpoint file (.safetensors, .ckpt, .gguf), a diffusers folder or a Hugging Face id"
 
 Model = Annotated[str | None, Option("-m", "--model", metavar="MODEL", help=f"{_MODELS}. Default: the demo model.")]
 ModelOrArchitecture = Annotated[

@@ -3,13 +3,14 @@
 from contextlib import suppress
 from pathlib import Path
 
+from impasto.weights.gguf import GgufFile
 from impasto.weights.safetensors import SafetensorsFile
 from impasto.weights.tensor_file import TensorFile
 from impasto.weights.torch_zip import TorchZipFile
 
-SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt")  # by which checkpoints are found in a folder
+SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".gguf")  # by which checkpoints are found in a folder
 
-_READERS: dict[bytes, type[TensorFile]] = {b"PK\x03\x04": TorchZipFile}
+_READERS: dict[bytes, type[TensorFile]] = {b"PK\x03\x04": TorchZipFile, b"GGUF": GgufFile}
 
 
 def open_file(path: Path) -> TensorFile:

@@ -121,7 +121,7 @@ def clip_names(tensors: Named) -> Named:
                 renamed[f"{layer}.{_with_module(rest, _OPENCLIP_LAYERS)}"] = tensor
         elif name == "positional_embedding":
             renamed["embeddings.position_embedding.weight"] = tensor
-        elif name == "text_projection":  # used as x @ W, where a linear layer's weight is used as x @ W.T
+        elif name.removeprefix("text_model.") == "text_projection":  # x @ W, where a linear layer computes x @ W.T
             renamed["text_projection.weight"] = tensor.transposed()
         else:
             renamed[_with_module(name.removeprefix("text_model."), _OPENCLIP_ENDS)] = tensor

@@ -56,8 +56,6 @@ def _what_it_is(start: bytes) -> str:
         return "is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself."
     if text.startswith((b"<", b'{"')):
         return "is a web page or other text, not a model. Download it again from the direct link, logged in if need be."
-    if start.startswith(b"GGUF"):
-        return "is a GGUF file, which is not supported yet. Use the model's .safetensors version."
     if start.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         return (
             "is a bare pickle, as PyTorch wrote before version 1.6, which is not supported. "
@@ -65,4 +63,4 @@ def _what_it_is(start: bytes) -> str:
         )
     if len(start) < 10:
         return f"is truncated: it has {len(start)} bytes. Download it again."
-    return "is not a .safetensors or .ckpt file. Check the name, or download it again."
+    return "is not a .safetensors, .ckpt or .gguf file. Check the name, or download it again."

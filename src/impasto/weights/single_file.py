@@ -16,6 +16,7 @@ from impasto.weights.training import file_training
 _ENCODER_PREFIXES = (
     "cond_stage_model.transformer.",
     "cond_stage_model.model.",
+    "cond_stage_model.1.transformer.",  # SDXL's second, in older GGUF files
     "conditioner.embedders.0.transformer.",
     "conditioner.embedders.0.model.",
     "conditioner.embedders.1.model.",
@@ -50,6 +51,11 @@ def read_file(file: TensorFile, prediction: Prediction | None) -> Parts:
     notes += networks.unused_notes(unet, unet_tensors)
     if any(name.startswith("model_ema.diffusion_model") for name in file.tensors):
         notes.append("The file also holds EMA weights, which are not used.")
+    if quantised := sorted({tensor.stored for tensor in file.tensors.values() if tensor.quantisation}):
+        notes.append(
+            f"The {' and '.join(quantised)} weights are widened to float16 in memory, "
+            "so the model takes as much memory and time as a float16 one."
+        )
     return Parts("single file", family, unet, encoders, lambda: _vae(file), training, notes)
 
 

@@ -66,13 +66,14 @@ class FileTensor(StoredTensor):
     offset: int
     first: int = 0  # in elements, like the strides
     strides: tuple[int, ...] = ()  # row-major if left out
+    quantisation: Encoding | None = None
 
     def __post_init__(self) -> None:
         self.strides = self.strides or _row_major(self.shape)
 
     @property
     def is_readable(self) -> bool:
-        return self.stored in FLOAT_BYTES
+        return self.stored in FLOAT_BYTES or self.quantisation is not None
 
     @property
     def dtype(self) -> np.dtype[Any]:  # type: ignore[override]
@@ -125,7 +126,7 @@ class FileTensor(StoredTensor):
 
     @property
     def _encoding(self) -> Encoding:
-        return _float_encoding(self.stored)
+        return self.quantisation or _float_encoding(self.stored)
 
     def _fill(self, stream: io.FileIO, start: int, out: NDArray[Any]) -> None:
         """Elements from `start` on, into the flat array `out`."""
