@@ -38,7 +38,8 @@ class Weights(ABC):
     def replace(self, tensors: Tensors) -> bool:
         """Repack in place from another checkpoint of the same architecture, so that bound programs stay valid.
 
-        Returns False, having changed nothing, if the new tensors need another layout.
+        A tensor that equals the one it replaces (see `differs`) need not be read again. Returns False, having changed
+        nothing, if the new tensors need another layout.
         """
 
 

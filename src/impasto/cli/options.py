@@ -37,7 +37,7 @@ HiresUpscaler = Annotated[str, Option("--hires-upscaler", metavar="NAME", help="
 Engine = Annotated[str | None, Option("--engine", metavar="NAME", help="Use this engine in place of the closest.")]
 
 Device = Annotated[str, Option("--device", metavar="NAME", help="auto, cpu, cuda, cuda:N or reference.")]
-Precision = Annotated[str, Option("--precision", metavar="NAME", help="auto, f32, f16 or bf16.")]
+Precision = Annotated[str, Option("--precision", metavar="NAME", help="auto, f32, f16, bf16 or fp8.")]
 Conv = Annotated[str, Option("--conv", metavar="MODE", help="On the CPU: auto, winograd, direct or im2col.")]
 Threads = Annotated[
     int | None, Option("-t", "--threads", metavar="N", help="CPU threads. Default: all that are usable.")

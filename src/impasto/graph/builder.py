@@ -56,6 +56,17 @@ class Builder:
     def silu(self, x: Value) -> Value:
         return self.activate(x, "silu")
 
+    def rectify(self, x: Value, slope: float = 0.0) -> Value:
+        return self._emit(ops.Rectify(out=Value(x.name, x.shape), x=x, slope=slope))
+
+    def prelu(self, name: str, x: Value) -> Value:
+        slopes = self._weight(name, "weight", x.channels)
+        return self._emit(ops.Rectify(out=self._value(name, x.shape), x=x, slopes=slopes))
+
+    def add_scaled(self, x: Value, y: Value, scale: float = 1.0, gain: Value | None = None) -> Value:
+        assert x.shape == y.shape, (x, y)
+        return self._emit(ops.AddScaled(out=Value(y.name, x.shape), x=x, y=y, scale=scale, gain=gain))
+
     def add(self, x: Value, y: Value) -> Value:
         assert x.shape == y.shape, (x, y)
         return self._emit(ops.Add(out=Value(y.name, x.shape), x=x, y=y))

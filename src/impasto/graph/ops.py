@@ -170,6 +170,29 @@ class Activate(Op):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Rectify(Op):
+    """x where it is positive, else x times `slope`, or times its channel's entry of `slopes` if there are such."""
+
+    in_place = "x"
+
+    x: Value
+    slope: float = 0.0
+    slopes: Weight | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AddScaled(Op):
+    """x + y * scale, and times gain[0, 0] if there is one: a factor that can change between runs of one plan."""
+
+    in_place = "x"
+
+    x: Value
+    y: Value
+    scale: float = 1.0
+    gain: Value | None = None  # float32 [1, 1]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Add(Op):
     in_place = "x"
 

@@ -63,3 +63,8 @@ def read_weight(weight: Weight, tensors: Tensors, out: NDArray[Any] | None = Non
             part[...] = tensor.read().ravel()
         start += part.size
     return out.reshape(weight.shape)
+
+
+def differs(weight: Weight, old: Tensors, new: Tensors) -> bool:
+    """Whether a packed weight has to be packed again. A LoRA leaves most tensors the very objects they were."""
+    return any(old[name] != new[name] for name in weight.names)

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Precision = Literal["f32", "f16", "bf16"]
-ITEM_BYTES: dict[Precision, int] = {"f32": 4, "f16": 2, "bf16": 2}
+Precision = Literal["f32", "f16", "bf16", "fp8"]  # fp8 is f16, but for the operands of the UNet's large linears
+ITEM_BYTES: dict[Precision, int] = {"f32": 4, "f16": 2, "bf16": 2, "fp8": 2}
 MOMENT_RUN = 64
 ALIGNMENT = 256  # what cuBLASLt and cuDNN ask for; a multiple of every CPU's cache line
 

@@ -205,7 +205,7 @@ class Job:
         if all(np.isfinite(result).all() for result in results):
             return
         advice = "Its weights are probably damaged, so download the model again"
-        if "f16" in (self._setup.precision, self._layout.sampling[0].precision):
+        if {"f16", "fp8"} & {self._setup.precision, self._layout.sampling[0].precision}:
             advice = f"Pass --precision {self._setup.wide_range('f16')}; if that does not help, the file is damaged"
         raise NumericError(f"The {network} produced NaN or infinity, so there is no picture. {advice}.")
 

@@ -8,7 +8,7 @@ from impasto.engines.choosing import Choice, Shape, choose
 from impasto.engines.engine import Engine
 from impasto.graph.values import Precision
 from impasto.pipeline.request import Settings
-from impasto.pipeline.setup import Setup
+from impasto.pipeline.setup import Setup, without_fp8
 from impasto.pipeline.stages import Stage, TextStage, UNetCall, UNetStage, VaeStage
 
 
@@ -126,6 +126,6 @@ def text_stages(setup: Setup, clip_skip: int, chunks: int) -> list[TextStage]:
     architecture = setup.model.architecture
     skipped, normed = (1, False) if architecture.family == "sdxl" else (clip_skip - 1, True)
     return [
-        TextStage(setup.precision, index, chunks, config.layers - skipped, normed)
+        TextStage(without_fp8(setup.precision), index, chunks, config.layers - skipped, normed)
         for index, config in enumerate(architecture.text_encoders)
     ]

@@ -166,6 +166,8 @@ class Pipeline:
         job = Job(setup, self._executor, settings, fitted, report)
 
         syntax = dict.fromkeys(note for text in texts for note in unsupported_syntax(text))
+        if setup.precision == "fp8":
+            report(Note("The UNet's large linear layers run in FP8, which changes the picture slightly."))
         for text in (*checkpoint.notes, *settings.notes, *syntax, *skipped, *fitted.notes):
             report(Note(text))
         for text in _engine_notes(setup, fitted.layout, strict=request.strict):

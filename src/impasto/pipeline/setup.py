@@ -23,6 +23,11 @@ Location = str | os.PathLike[str]
 _NATIVE_SIZES = {"sd15": 512, "sd21": 768, "sdxl": 1024}
 
 
+def without_fp8(precision: Precision) -> Precision:
+    """For every network but a UNet: they have little to gain."""
+    return "f16" if precision == "fp8" else precision
+
+
 @dataclass(frozen=True)
 class Model:
     """A checkpoint, or only the name of an architecture."""
@@ -100,6 +105,7 @@ class Setup:
 
     def vae_precision(self, precision: Precision) -> Precision:
         """SDXL's VAE has activations past float16's 65504."""
+        precision = without_fp8(precision)
         return self.wide_range(precision) if self.model.architecture.family == "sdxl" else precision
 
     def wide_range(self, precision: Precision) -> Precision:

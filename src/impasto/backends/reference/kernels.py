@@ -31,6 +31,10 @@ def evaluate(op: ops.Op, given: Mapping[str, Tensor]) -> Tensor:
             return _attend(op, given)
         case ops.Activate():
             return _activate(given["x"], op.activation)
+        case ops.Rectify():
+            return np.where(given["x"] > 0, given["x"], given["x"] * given.get("slopes", op.slope))
+        case ops.AddScaled():
+            return np.asarray(given["x"] + given["y"] * (op.scale * (given["gain"][0, 0] if op.gain else 1)))
         case ops.Add():
             return np.asarray(given["x"] + given["y"])
         case ops.AddImageBias():
