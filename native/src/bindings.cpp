@@ -103,6 +103,10 @@ void bind_ops(nb::module_& m) {
   bind_struct<Conv, Input, PackedWeights, Output, Index, Index, ConvKernel>(
       m, "Conv", "input"_a, "weights"_a, "output"_a, "stride"_a, "pad"_a, "kernel"_a);
   bind_struct<Copy, Input, Output>(m, "Copy", "input"_a, "output"_a);
+  bind_struct<Rectify, In, Floats, void*, Index, Index, float, Storage>(m, "Rectify", "x"_a, "slopes"_a, "out"_a,
+                                                                        "rows"_a, "channels"_a, "slope"_a, "storage"_a);
+  bind_struct<AddScaled, In, In, Floats, void*, Index, Index, float, Storage>(
+      m, "AddScaled", "x"_a, "y"_a, "gain"_a, "out"_a, "rows"_a, "channels"_a, "scale"_a, "storage"_a);
   bind_struct<GroupStats, Input, In, Index, Floats, Floats, Index, float, double*, float*>(
       m, "GroupStats", "input"_a, "image_bias"_a, "image_bias_stride"_a, "gain"_a, "bias"_a, "groups"_a, "eps"_a,
       "partials"_a, "affine"_a);

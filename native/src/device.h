@@ -8,7 +8,7 @@
 
 namespace impasto {
 
-using Op = std::variant<Linear, Conv, Copy, GroupStats, LayerNorm, Attention>;
+using Op = std::variant<Linear, Conv, Copy, Rectify, AddScaled, GroupStats, LayerNorm, Attention>;
 
 class Device {
  public:
@@ -55,6 +55,8 @@ class Device {
     isa_.kernels->winograd(op, pool_);
   }
   void dispatch(const Copy& op) { isa_.kernels->copy(op, pool_); }
+  void dispatch(const Rectify& op) { isa_.kernels->rectify(op, pool_); }
+  void dispatch(const AddScaled& op) { isa_.kernels->add_scaled(op, pool_); }
   void dispatch(const GroupStats& op) { isa_.kernels->group_stats(op, pool_); }
   void dispatch(const LayerNorm& op) { isa_.kernels->layer_norm(op, pool_); }
   void dispatch(const Attention& op) { products(op).attention(op, pool_); }

@@ -46,6 +46,8 @@ struct KernelSet {
   void (*strassen)(const Linear&, ThreadPool&);
   void (*winograd)(const Conv&, ThreadPool&);
   void (*copy)(const Copy&, ThreadPool&);
+  void (*rectify)(const Rectify&, ThreadPool&);
+  void (*add_scaled)(const AddScaled&, ThreadPool&);
   void (*group_stats)(const GroupStats&, ThreadPool&);
   void (*layer_norm)(const LayerNorm&, ThreadPool&);
 };

@@ -72,6 +72,26 @@ struct Copy {
   Output output;
 };
 
+// x where it is positive, else x times its channel's entry of `slopes`, or times `slope`. `out` may be `x` itself.
+struct Rectify {
+  const void* x;
+  const float* slopes;
+  void* out;
+  Index rows, channels;
+  float slope;
+  Storage storage;
+};
+
+// x + y * scale * *gain. `out` may be `x` itself.
+struct AddScaled {
+  const void *x, *y;
+  const float* gain;
+  void* out;
+  Index rows, channels;
+  float scale;
+  Storage storage;
+};
+
 // A group norm of input + image_bias, written as the `affine` that another op's Input applies.
 struct GroupStats {
   Input input;             // x and tail only

@@ -38,6 +38,8 @@ constexpr const char* kStorageNames[] = {"f32", "f16", "bf16"};
 constexpr double kLimits[] = {2e-5, 3e-3, 6e-3};
 
 Storage storage_of(const LayerNorm& op) { return op.storage; }
+Storage storage_of(const Rectify& op) { return op.storage; }
+Storage storage_of(const AddScaled& op) { return op.storage; }
 Storage storage_of(const Attention& op) { return op.storage; }
 Storage storage_of(const GroupStats&) { return Storage::f32; }
 template <class Kind>
@@ -193,6 +195,16 @@ void test_copy(Suite& suite, const std::string& name, Fixture& f, Shape s) {
   suite.check("copy " + name, op, f, op.output.out, plain::evaluate(op));
 }
 
+void test_elementwise(Suite& suite, const std::string& name, Fixture& f, Index rows) {
+  const Index channels = f.channels(), count = rows * channels;
+  void *const x = f.activations(count), *const out = f.maybe() ? x : f.activations(count);
+  const float* const slopes = f.maybe() ? f.values(channels) : nullptr;
+  const Rectify rectify{x, slopes, out, rows, channels, f.maybe() ? 0 : 0.2f, f.storage};
+  suite.check("rectify " + name, rectify, f, out, plain::evaluate(rectify));
+  const AddScaled sum{x, f.activations(count), f.maybe() ? f.values(1) : nullptr, out, rows, channels, 0.2f, f.storage};
+  suite.check("add scaled " + name, sum, f, out, plain::evaluate(sum));
+}
+
 void test_group_stats(Suite& suite, const std::string& name, Fixture& f, Index pixels) {
   const Index images = f.pick({1, 3}), groups = f.pick({1, 3, 32}), channels = groups * f.pick({2, 3, 10});
   const Index tail = f.pick({0, 1, channels / 2});
@@ -267,6 +279,7 @@ void test_random_shapes(Suite& suite, unsigned seed) {
   test_copy(suite, name, f, random_shape(f));
   test_group_stats(suite, name, f, f.pick({3, 8, 13, 150}));
   test_layer_norm(suite, name, f);
+  test_elementwise(suite, name, f, f.side());
   const Index queries = f.pick({1, 5, 33, 101}), keys = f.pick({1, 77, 97, 193, queries, queries});
   test_attention(suite, name, f, queries, keys, f.pick({1, 7, 16, 40}));
 }
@@ -286,6 +299,7 @@ void test_large_shapes(Suite& suite, Storage storage) {
   test_conv(suite, "of many images", f, {250, 1, 1, 33, 0, 2}, Resize::down);
   test_conv(suite, "of a wide image", f, {1, 13, 199, 3, 0, 5}, Resize::down);
   test_copy(suite, "of many pixels", f, {2, 30, 31, 33, 7, 0});
+  test_elementwise(suite, "of many rows", f, 5000);
   test_group_stats(suite, "of every slice", f, 64 * kStatsSlices + 41);
   test_attention(suite, "with many queries", f, 1100, 3, 5);
   test_attention(suite, "with as many queries as keys", f, 210, 210, 3);

@@ -128,6 +128,22 @@ Result evaluate(const Copy& op) {
   });
 }
 
+Result evaluate(const Rectify& op) {
+  Result values = elements(op.x, op.storage, 0, op.rows * op.channels);
+  for (Index at = 0; at < Index(values.size()); ++at) {
+    if (values[at] < 0) values[at] *= op.slopes ? op.slopes[at % op.channels] : op.slope;
+  }
+  return values;
+}
+
+Result evaluate(const AddScaled& op) {
+  Result values = elements(op.x, op.storage, 0, op.rows * op.channels);
+  for (Index at = 0; at < Index(values.size()); ++at) {
+    values[at] += element(op.y, op.storage, at) * op.scale * (op.gain ? *op.gain : 1);
+  }
+  return values;
+}
+
 Result evaluate(const GroupStats& op) {
   const Result values = prologue(op.input);
   const Index channels = channels_of(op.input), width = channels / op.groups;

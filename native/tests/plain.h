@@ -18,6 +18,8 @@ double rounded(double x, Storage storage);
 Result evaluate(const Linear& op, const std::vector<float>& weights);
 Result evaluate(const Conv& op, const std::vector<float>& weights);
 Result evaluate(const Copy& op);
+Result evaluate(const Rectify& op);
+Result evaluate(const AddScaled& op);
 Result evaluate(const GroupStats& op);
 Result evaluate(const LayerNorm& op);
 Result evaluate(const Attention& op);

@@ -23,5 +23,32 @@ void copy(const Copy& op, ThreadPool& pool) {
   });
 }
 
+// out = function(x, at, channel, left) for each vector of x, where `left` lanes remain of its row.
+template <class Op, class Function>
+void map_elements(const Op& op, ThreadPool& pool, Function function) {
+  parallel_rows(pool, op.rows, op.channels, [&](Range rows, float*) {
+    const Stored x{op.x, op.storage}, out{op.out, op.storage};
+    const Index channels = op.channels;
+    for (Index row = rows.begin; row < rows.end(); ++row) {
+      for (Index channel = 0; channel < channels; channel += kLanes) {
+        const Index at = row * channels + channel, left = channels - channel;
+        store(out, at, function(load(x, at, left), at, channel, left), left);
+      }
+    }
+  });
+}
+
+void rectify(const Rectify& op, ThreadPool& pool) {
+  map_elements(op, pool, [op](Vec x, Index, Index channel, Index left) {
+    return x > 0 ? x : x * (op.slopes ? load(op.slopes + channel, left) : splat(op.slope));
+  });
+}
+
+void add_scaled(const AddScaled& op, ThreadPool& pool) {
+  const Stored y{op.y, op.storage};
+  const float factor = op.gain ? op.scale * *op.gain : op.scale;
+  map_elements(op, pool, [=](Vec x, Index at, Index, Index left) { return x + load(y, at, left) * factor; });
+}
+
 }  // namespace
 }  // namespace impasto

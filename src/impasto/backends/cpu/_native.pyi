@@ -76,6 +76,16 @@ class Conv:
 class Copy:
     def __init__(self, input: Input, output: Output) -> None: ...
 
+class Rectify:
+    def __init__(
+        self, x: int, slopes: int, out: int, rows: int, channels: int, slope: float, storage: Storage
+    ) -> None: ...
+
+class AddScaled:
+    def __init__(
+        self, x: int, y: int, gain: int, out: int, rows: int, channels: int, scale: float, storage: Storage
+    ) -> None: ...
+
 class GroupStats:
     def __init__(
         self,
@@ -115,7 +125,7 @@ class Attention:
     ) -> None: ...
 
 class Routine:
-    def append(self, op: Linear | Conv | Copy | GroupStats | LayerNorm | Attention, /) -> None: ...
+    def append(self, op: Linear | Conv | Copy | Rectify | AddScaled | GroupStats | LayerNorm | Attention, /) -> None: ...
 
 @dataclass(frozen=True)
 class Isa:

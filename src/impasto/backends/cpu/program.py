@@ -1,4 +1,4 @@
-"""Lowers a plan's calls to the six native ops, with every address worked out beforehand."""
+"""Lowers a plan's calls to the native ops, with every address worked out beforehand."""
 
 from __future__ import annotations
 
@@ -94,6 +94,12 @@ class CpuProgram(Program):
                 yield self._attention(op)
             case ops.Activate():
                 yield native.Copy(self._input(op.x), self._output(op.out, activation=op.activation))
+            case ops.Rectify():
+                arrays = self._at(op.x), self._weight(op, op.slopes), self._at(op.out)
+                yield native.Rectify(*arrays, op.x.rows, op.x.channels, op.slope, self._storage)
+            case ops.AddScaled():
+                addresses = self._at(op.x), self._at(op.y), self._at(op.gain), self._at(op.out)
+                yield native.AddScaled(*addresses, op.x.rows, op.x.channels, op.scale, self._storage)
             case ops.Add():
                 yield native.Copy(self._input(op.x), self._output(op.out, residual=op.y))
             case ops.AddImageBias():
