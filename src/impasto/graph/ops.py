@@ -93,6 +93,7 @@ class Linear(Op):
     silu: bool = False  # fused, as in Conv
     activation: Activation | None = None  # fused: after the bias
     residual: Value | None = None  # fused: added to the result
+    fp8: bool = False  # the weights, and x once it is normed, are rounded to FP8; x need not carry moments then
 
     @property
     def flops(self) -> int:

@@ -27,6 +27,8 @@ class Value:
     sums of an image's entries are the sums over that image. For "row" they are [rows, ceil(channels / MOMENT_RUN)], and
     a row's entries add up to the row's sums. Raw sums lose digits to a large mean, but far fewer than 16-bit storage of
     the value itself does, so only that gets them.
+
+    With `fp8`, the elements are e4m3 numbers, and behind them lies the float32 that they are to be multiplied by.
     """
 
     name: str
@@ -35,6 +37,7 @@ class Value:
     base: Value | None = None
     start: int = 0
     moments: Literal["channel", "row"] | None = None
+    fp8: bool = False
 
     @property
     def images(self) -> int:
@@ -59,7 +62,7 @@ class Value:
         return self.root.channels
 
     def item_bytes(self, precision: Precision) -> int:
-        return 4 if self.float32 else ITEM_BYTES[precision]
+        return 4 if self.float32 else 1 if self.fp8 else ITEM_BYTES[precision]
 
     def data_bytes(self, precision: Precision) -> int:
         return self.rows * self.channels * self.item_bytes(precision)
@@ -71,8 +74,8 @@ class Value:
         return self.rows * -(-self.channels // MOMENT_RUN) * 8 if self.moments else 0
 
     def nbytes(self, precision: Precision) -> int:
-        data = self.data_bytes(precision)
-        return aligned(data) + self.moment_bytes if self.moments else data
+        data, behind = self.data_bytes(precision), 4 if self.fp8 else self.moment_bytes
+        return aligned(data) + behind if behind else data
 
     def view(self, start: int, channels: int) -> Value:
         return Value(self.name, (*self.shape[:-1], channels), self.float32, self.root, self.start + start)

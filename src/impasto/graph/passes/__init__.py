@@ -1,13 +1,14 @@
 """Rewrites of a graph. None reads a weight's values, so one result serves every checkpoint of an architecture."""
 
 from impasto.graph.graph import Graph
+from impasto.graph.passes.fp8 import use_fp8
 from impasto.graph.passes.fuse import Accepts, fuse
 from impasto.graph.passes.merge import merge_duplicates, merge_linears
 from impasto.graph.passes.moments import carry_moments
 from impasto.graph.passes.share import delay_repeats
 
 
-def optimise(graph: Graph, accepts: Accepts, *, hoisted: bool = True) -> Graph:
+def optimise(graph: Graph, accepts: Accepts, *, hoisted: bool = True, fp8: bool = False) -> Graph:
     """Run the passes in order.
 
     Duplicates go first, so that sibling linears are seen to share their input. Merging comes before the repeats are
@@ -16,4 +17,5 @@ def optimise(graph: Graph, accepts: Accepts, *, hoisted: bool = True) -> Graph:
     Without `hoisted`, only linears of one layer are merged: a wider merge keeps its result alive all through the step.
     """
     graph = merge_linears(merge_duplicates(graph), across_layers=hoisted)
-    return carry_moments(fuse(delay_repeats(graph), accepts), accepts)
+    graph = fuse(delay_repeats(graph), accepts)
+    return carry_moments(use_fp8(graph, accepts) if fp8 else graph, accepts)
