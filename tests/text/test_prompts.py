@@ -139,7 +139,7 @@ def test_the_longest_prompt_is_accepted():
 @pytest.mark.parametrize(
     ("text", "starts"),
     [
-        ("<lora:a:1> <lora:a:1> <lyco:b>", ["<lora:a:1>", "<lyco:b>"]),
+        ("<hypernet:a:1> <hypernet:a:1> <lyco:b> <lora:[a|b] AND c:1>", ["<hypernet:a:1>"]),
         ("[cat:dog:0.5]", ["Prompt"]),
         ("[(cat:1.2):10]", ["Prompt"]),
         ("[cat::0.5] [red|[blue]]", ["Alternation,", "Prompt"]),

@@ -1,7 +1,7 @@
-"""Prompts as AUTOMATIC1111's web UI reads them: emphasis, BREAK, and chunks of 75 tokens."""
+"""Prompts as AUTOMATIC1111's web UI reads them: emphasis, BREAK, embeddings, and chunks of 75 tokens."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from impasto.errors import RequestError
+from impasto.text.lora_tags import ignored_tags, without_tags
 from impasto.text.tokenizer import BOS, EOS, encode
 
 CHUNK_TOKENS = 75
@@ -17,6 +18,7 @@ MAX_CHUNKS = 64
 MAX_NESTING = 64
 MAX_WEIGHT = 1000
 
+_PLACEHOLDER = 0  # the token that an embedding's vector replaces
 _COMMA = 267
 _COMMA_REACH = 20  # a full chunk is cut at a comma among its last this many tokens
 _BRACKET_WEIGHTS = {"(": 1.1, "[": 1 / 1.1}
@@ -33,8 +35,18 @@ _LEXEME = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_NETWORK_TAG = re.compile(r"<(?:lora|lyco|hypernet):[^<>]+>")
 _SCHEDULING = re.compile(r"\\.|(?P<switch>:\s*[+-]?[.\d]+\s*\])|[()\[\]|]", re.DOTALL)
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding:
+    """Textual inversion: vectors that stand where `name` is written."""
+
+    name: str
+    vectors: tuple[NDArray[np.float32], ...]  # [count, width] for each text encoder; the count is at most 75
+
+    def __len__(self) -> int:
+        return len(self.vectors[0])
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,7 @@ class Chunk:
 
     tokens: tuple[int, ...] = ()
     token_weights: tuple[float, ...] = ()
+    embeddings: tuple[tuple[int, Embedding], ...] = ()  # each with the place in `tokens` where it starts
 
     def ids(self, pad: int) -> list[int]:
         """77 ids. CLIP-L pads with EOS, OpenCLIP with 0."""
@@ -53,6 +66,11 @@ class Chunk:
         """77 weights, one for each of `ids`."""
         return [1.0, *self.token_weights, *[1.0] * (CHUNK_TOKENS + 1 - len(self.tokens))]
 
+    def insert_embeddings(self, rows: NDArray[np.float32], encoder: int) -> None:
+        """Write the vectors for that text encoder over `rows`, the token table's rows for `ids`."""
+        for place, embedding in self.embeddings:
+            rows[1 + place : 1 + place + len(embedding)] = embedding.vectors[encoder]
+
 
 @dataclass
 class _Piece:
@@ -60,11 +78,15 @@ class _Piece:
     weight: float = 1.0
 
 
-def parse_prompt(text: str) -> list[Chunk]:
-    """At least one chunk. Network tags are left out; see `unsupported_syntax`."""
+_Word = tuple[int | str, float]  # a token or an embedding's name, and its weight
+
+
+def parse_prompt(text: str, embeddings: Sequence[Embedding] = ()) -> list[Chunk]:
+    """At least one chunk. Network tags are left out; see `lora_tags`."""
     _check_length(text)
     chunks = []
-    for chunk in _chunks(_weighted_pieces(_NETWORK_TAG.sub("", text))):
+    by_name = {embedding.name: embedding for embedding in embeddings}
+    for chunk in _chunks(_words(text, by_name), by_name):
         chunks.append(chunk)
         if len(chunks) > MAX_CHUNKS:
             raise RequestError(
@@ -74,14 +96,17 @@ def parse_prompt(text: str) -> list[Chunk]:
     return chunks or [Chunk()]
 
 
-def unsupported_syntax(text: str) -> list[str]:
-    """A note for each kind of syntax that A1111 would act on and `parse_prompt` does not."""
+def names_in(text: str, names: Iterable[str]) -> set[str]:
+    """Those of the embeddings' `names` that the prompt triggers."""
     _check_length(text)
-    notes = [
-        f"{tag} is ignored: LoRAs and other extra networks are not supported."
-        for tag in dict.fromkeys(_NETWORK_TAG.findall(text))
-    ]
-    text = _NETWORK_TAG.sub("", text)
+    return {word[0] for word in _words(text, names) if word and isinstance(word[0], str)}
+
+
+def unsupported_syntax(text: str, *, negative: bool = False) -> list[str]:
+    """A note for each kind of syntax that looks as if it would be acted on and is not."""
+    _check_length(text)
+    notes = ignored_tags(text, negative=negative)
+    text = without_tags(text)
     notes += [f"{kind} is not supported: it is read as text in square brackets." for kind in _scheduling_kinds(text)]
     if re.search(r"\bAND\b", text):
         notes.append('Combining prompts with AND is not supported: it is read as the word "and".')
@@ -150,39 +175,62 @@ def _number(written: str) -> float:
         raise RequestError(f"The prompt weight {written[:20]!r} is not a number. Write it as (word:1.2).") from None
 
 
-def _weighted_tokens(pieces: list[_Piece]) -> Iterator[tuple[int, float] | None]:
+def _words(text: str, names: Iterable[str]) -> Iterator[_Word | None]:
     """Each run of equal weight is tokenized alone. None is a BREAK."""
+    spellings = {tuple(encode(name)): name for name in names}
+    pieces = _weighted_pieces(without_tags(text))
     for weight, run in groupby(pieces, key=lambda piece: None if piece.text is None else piece.weight):
         if weight is None:
             yield from (None for _ in run)
         elif abs(weight) <= MAX_WEIGHT:
-            yield from ((token, weight) for token in encode("".join(piece.text or "" for piece in run)))
+            tokens = tuple(encode("".join(piece.text or "" for piece in run)))
+            yield from ((word, weight) for word in _with_names(tokens, spellings))
         else:
             raise RequestError(f"The prompt has a weight of {weight:g}. Keep weights within {MAX_WEIGHT} of zero.")
 
 
-def _chunks(pieces: list[_Piece]) -> Iterator[Chunk]:
+def _with_names(tokens: tuple[int, ...], spellings: Mapping[tuple[int, ...], str]) -> Iterator[int | str]:
+    """A name is recognised by its tokens, so case does not matter and part of a word is no match. The longest wins."""
+    lengths = sorted({len(spelling) for spelling in spellings} - {0}, reverse=True)
+    place = 0
+    while place < len(tokens):
+        spelling = next((run for length in lengths if (run := tokens[place : place + length]) in spellings), None)
+        yield spellings[spelling] if spelling else tokens[place]
+        place += len(spelling) if spelling else 1
+
+
+def _chunks(words: Iterable[_Word | None], embeddings: Mapping[str, Embedding]) -> Iterator[Chunk]:
     tokens: list[int] = []
     weights: list[float] = []
+    starts: list[Embedding | None] = []
 
     def take(count: int) -> Chunk:
-        chunk = Chunk(tuple(tokens[:count]), tuple(weights[:count]))
-        del tokens[:count], weights[:count]
+        placed = tuple((place, start) for place, start in enumerate(starts[:count]) if start is not None)
+        chunk = Chunk(tuple(tokens[:count]), tuple(weights[:count]), placed)
+        del tokens[:count], weights[:count], starts[:count]
         return chunk
 
-    for item in _weighted_tokens(pieces):
+    for item in words:
         if item is None:
             yield take(len(tokens))
             continue
-        token, weight = item
+        word, weight = item
         if len(tokens) == CHUNK_TOKENS:
             # Keep a phrase whole by moving it to the next chunk, unless this token ends it anyway.
             tail = tokens[-_COMMA_REACH:][::-1]
-            yield take(CHUNK_TOKENS - (tail.index(_COMMA) if token != _COMMA and _COMMA in tail else 0))
-        tokens.append(token)
-        weights.append(weight)
+            yield take(CHUNK_TOKENS - (tail.index(_COMMA) if word != _COMMA and _COMMA in tail else 0))
+        new, embedding = ([word], None) if isinstance(word, int) else _placeholders(embeddings[word])
+        if len(tokens) + len(new) > CHUNK_TOKENS:  # an embedding is never split
+            yield take(len(tokens))
+        tokens += new
+        weights += [weight] * len(new)
+        starts += [embedding, *[None] * (len(new) - 1)]
     if tokens:
         yield take(len(tokens))
+
+
+def _placeholders(embedding: Embedding) -> tuple[list[int], Embedding | None]:
+    return [_PLACEHOLDER] * len(embedding), embedding
 
 
 def _scheduling_kinds(text: str) -> list[str]:

@@ -1,0 +1,112 @@
+"""Finds LoRAs and embeddings by name. A name is compared with what the folders list, and never made into a path."""
+
+import os
+import unicodedata
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from impasto.errors import RequestError
+
+SUFFIXES = (".safetensors", ".sft", ".pt", ".ckpt", ".bin", ".pth")  # of files with one name, the earlier is taken
+MAX_ENTRIES = 200_000  # files and folders of any kind
+MAX_DEPTH = 32
+
+# Trainers give every result the same file name, and its folder tells them apart.
+_TRAINERS_NAMES = ("pytorch_lora_weights", "adapter_model", "learned_embeds")
+
+
+class Listed(NamedTuple):
+    name: str  # what a prompt calls it
+    place: str  # its path within the model folder, with / and no suffix
+    suffix: str
+    path: str
+
+
+def find_file(name: str, folders: Sequence[Path], what: str = "LoRA") -> Path:
+    """`name` is a file's name or its path within a folder, with or without the suffix. Case matters only in a tie."""
+    files = listing(folders)
+    wanted = _composed(name.replace("\\", "/"))
+    spellings: tuple[Callable[[str], str], ...] = (str, str.casefold)
+    for spelled in spellings:
+        key = spelled(wanted)
+        for field in ("place", "name"):
+            found = [f for f in files if key in (spelled(text := getattr(f, field)), spelled(text + f.suffix))]
+            if len(places := list(dict.fromkeys(file.place for file in found))) > 1:
+                raise RequestError(
+                    f"{len(places)} {what} files are called {name[:200]!r}. Write one of: {', '.join(places[:5])}."
+                )
+            if found:
+                return Path(found[0].path)
+    raise RequestError(f"There is no {what} called {name[:200]!r}{_advice(wanted, files, folders, what)}")
+
+
+def files_in(folders: Sequence[Path]) -> list[Path]:
+    return [Path(file.path) for file in listing(folders)]
+
+
+def listing(folders: Sequence[Path]) -> list[Listed]:
+    """Folder by folder, the shallowest first. Hidden files and folders are left out."""
+    files = []
+    for folder in folders:
+        own = []
+        for within, entry in _walk(folder):
+            stem, dot, ending = _composed(entry.name).rpartition(".")
+            if (dot + ending).lower() in SUFFIXES:
+                name = within[-1] if within and stem in _TRAINERS_NAMES else stem
+                own.append(Listed(name, "/".join((*within, stem)), dot + ending, entry.path))
+        files += sorted(own, key=lambda file: (file.place.count("/"), file.place, SUFFIXES.index(file.suffix.lower())))
+    return files
+
+
+def _walk(folder: Path) -> Iterator[tuple[tuple[str, ...], os.DirEntry[str]]]:
+    """Links are followed, since people share one collection between programs that way; each folder is read once."""
+    waiting: deque[tuple[str, tuple[str, ...]]] = deque([(os.fspath(folder), ())])
+    seen, count = set(), 0
+    while waiting:
+        path, within = waiting.popleft()
+        try:
+            if (real := os.path.realpath(path)) in seen:
+                continue
+            seen.add(real)
+            with os.scandir(path) as entries:
+                for entry in entries:
+                    if (count := count + 1) > MAX_ENTRIES:
+                        raise RequestError(
+                            f"{folder} holds over {MAX_ENTRIES:,} files and folders. Name one that holds only models."
+                        )
+                    if entry.name.startswith("."):
+                        continue
+                    if _holds(entry.is_file):
+                        yield within, entry
+                    elif _holds(entry.is_dir) and len(within) < MAX_DEPTH:
+                        waiting.append((entry.path, (*within, _composed(entry.name))))
+        except OSError:
+            continue  # missing or closed to us: it holds nothing that could be used
+
+
+def _holds(test: Callable[[], bool]) -> bool:
+    try:
+        return test()
+    except OSError:  # a link that leads to itself
+        return False
+
+
+def _composed(text: str) -> str:
+    """macOS stores an accent as a character of its own, and keyboards do not type it so."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _advice(name: str, files: list[Listed], folders: Sequence[Path], what: str) -> str:
+    from difflib import get_close_matches
+
+    if not folders:
+        return f": no folder was given. Pass --{what.lower()}-dir."
+    where = ", ".join(f"{folder}{'' if folder.is_dir() else ' (no such folder)'}" for folder in folders)
+    names = {file.name.casefold(): file.name for file in files}
+    key = name.rpartition("/")[2].casefold()[:200]
+    close = get_close_matches(key, names, 3) or [other for other in names if key and key in other][:3]
+    if close:
+        return f" in {where}. Did you mean {' or '.join(repr(names[other]) for other in close)}?"
+    return f" in {where}. Put the file there, or pass its folder with --{what.lower()}-dir."
