@@ -9,7 +9,7 @@ from diffusers import LatentConsistencyModelPipeline
 from diffusers.models.embeddings import get_timestep_embedding
 from support.checkpoints import tiny_file, tiny_folder, tiny_pipeline, write_folder
 from support.comparisons import compare_clip, compare_decoder, compare_encoder, compare_unet, worst_error
-from support.oracles import seeded_network, seeded_pipeline
+from support.oracles import network_names, seeded_network, seeded_pipeline
 from support.running import LIMITS
 
 from impasto.backends.devices import open_backend
@@ -53,6 +53,8 @@ def check(request):
         ("lcm", tiny_file, 8, 6, {"paired": True}),
         ("ssd-1b", tiny_file, 8, 8, {"paired": True}),
         ("bk-sdm", tiny_folder, 9, 8, {"paired": True}),
+        ("sdxl-refiner", tiny_file, 8, 9, {"paired": True}),
+        ("sd15-inpaint", tiny_file, 8, 6, {"paired": True}),
     ],
 )
 def test_unet(check, name, write, height, width, options):
@@ -85,10 +87,11 @@ def test_vae(check, write, images, height, width):
         ("sdxl", tiny_file, 0, 2, False),
         ("sdxl", tiny_file, 1, 2, False),
         ("sdxl", tiny_folder, 1, 3, False),
+        ("sdxl-refiner", tiny_file, 0, 2, False),
     ],
 )
 def test_text_encoder(check, name, write, index, skip, normed):
-    module = getattr(tiny_pipeline(name), ("text_encoder", "text_encoder_2")[index])
+    module = getattr(tiny_pipeline(name), network_names(name)[2 + index])
     check(compare_clip(module, open_checkpoint(write(name)), index, skip=skip, normed=normed))
 
 

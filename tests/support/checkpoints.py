@@ -23,11 +23,13 @@ _ENCODER_PREFIXES = {
         "text_encoder": "conditioner.embedders.0.transformer.text_model.",
         "text_encoder_2": "conditioner.embedders.1.model.",
     },
+    "sdxl-refiner": {"text_encoder_2": "conditioner.embedders.0.model."},
 }
 _LAYOUTS = {
     "sd15": ("sd15", "unet-sd15-sd21"),
     "sd21": ("sd21", "unet-sd15-sd21"),
     "sdxl": ("sdxl-base", "unet-sdxl"),
+    "sdxl-refiner": ("sdxl-refiner", "unet-sdxl-refiner"),
 }
 
 
@@ -88,10 +90,10 @@ def write_single_file(pipeline, path, *, metadata=None, extra=None):
     from support.oracles import plain_state
 
     family = _family(pipeline)
-    if pipeline.unet.config.block_out_channels[0] != 320:
+    if pipeline.unet.config.block_out_channels[0] < 320:
         return write_tensors(path, single_file_tensors(pipeline) | (extra or {}), metadata)
     assert not extra
-    name = {"sd1": "sd15", "sd2": "sd21", "sdxl": "sdxl"}[family]
+    name = {"sd1": "sd15", "sd2": "sd21"}.get(family, family)
     states = {part: plain_state(getattr(pipeline, part)) for part in ("unet", "vae", *_ENCODER_PREFIXES[family])}
     return _write_full(name, path, states, lambda network, key: states[network][key], metadata)
 
@@ -117,7 +119,7 @@ def tiny_folder(name):
 
 
 def seeded_file(name, folder, *, device="cpu", seed=0):
-    """Writes `folder`/`name`.safetensors: full-size sd15, sd21 or sdxl in float16, holding one tensor at a time.
+    """Writes `folder`/`name`.safetensors: full-size sd15, sd21, sdxl or sdxl-refiner in float16.
 
     The weights are those of `seeded_pipeline(name, full=True)` with the same device and seed.
     """
@@ -139,7 +141,7 @@ def single_file_tensors(pipeline):
     from support.oracles import plain_state
 
     family = _family(pipeline)
-    tensors = {_UNET + key: tensor for key, tensor in _ldm_unet(pipeline.unet).items()}
+    tensors = {_UNET + key: tensor for key, tensor in ldm_unet(pipeline.unet).items()}
     tensors |= {_VAE + key: tensor for key, tensor in ldm_vae(pipeline.vae).items()}
     for network, prefix in _ENCODER_PREFIXES[family].items():
         state = plain_state(getattr(pipeline, network))
@@ -182,12 +184,12 @@ def _scratch():
 
 def _family(pipeline):
     if hasattr(pipeline, "text_encoder_2"):
-        return "sdxl"
+        return "sdxl" if pipeline.text_encoder else "sdxl-refiner"
     return "sd2" if pipeline.text_encoder.config.hidden_act == "gelu" else "sd1"
 
 
-def _ldm_unet(unet):
-    """Lays the modules out in LDM's nested lists and reads the names off those."""
+def ldm_unet(unet):
+    """Lays the modules of a UNet or ControlNet out in LDM's nested lists and reads the names off those."""
 
     def steps(level):
         attentions = list(getattr(level, "attentions", ()))
@@ -196,7 +198,7 @@ def _ldm_unet(unet):
     inputs, outputs = [[unet.conv_in]], []
     for level in unet.down_blocks:
         inputs += steps(level) + [[{"op": sampler.conv}] for sampler in level.downsamplers or ()]
-    for level in unet.up_blocks:
+    for level in getattr(unet, "up_blocks", ()):
         outputs += steps(level)
         outputs[-1] += level.upsamplers or ()
     time = unet.time_embedding
@@ -206,8 +208,13 @@ def _ldm_unet(unet):
         "input_blocks": inputs,
         "middle_block": [module for step in steps(unet.mid_block) for module in step] if unet.mid_block else None,
         "output_blocks": outputs,
-        "out": [unet.conv_norm_out, None, unet.conv_out],
     }
+    if hint := getattr(unet, "controlnet_cond_embedding", None):
+        tree["input_hint_block"] = [m for conv in (hint.conv_in, *hint.blocks, hint.conv_out) for m in (conv, None)]
+        tree["zero_convs"] = [[conv] for conv in unet.controlnet_down_blocks]
+        tree["middle_block_out"] = [unet.controlnet_mid_block]
+    else:
+        tree["out"] = [unet.conv_norm_out, None, unet.conv_out]
     if added := getattr(unet, "add_embedding", None):
         tree["label_emb"] = [[added.linear_1, None, added.linear_2]]
     return _flattened(tree)
@@ -266,7 +273,7 @@ def _write_full(name, path, states, tensor, metadata):
         for key in (key for key in layout if key.startswith(prefix)):
             module, _, kind = key.removeprefix(prefix).rpartition(".")
             sources[key] = network, [f"{modules[module]}.{kind}"]
-    for network, prefix in _ENCODER_PREFIXES[FAMILIES[name]].items():
+    for network, prefix in _ENCODER_PREFIXES[name if name in _ENCODER_PREFIXES else FAMILIES[name]].items():
         state = states[network]
         own = _openclip_sources(state) if prefix.endswith(".model.") else {key: [key] for key in state}
         sources |= {prefix + key: (network, names) for key, names in own.items()}

@@ -11,8 +11,9 @@ from diffusers import LatentConsistencyModelPipeline
 
 from impasto.graph.graph import Graph
 from impasto.models.clip import POSITION_TABLE, TOKEN_TABLE, clip
+from impasto.models.controlnet import controlnet, hint_encoder
 from impasto.models.embeddings import guidance_embedding, timestep_embedding
-from impasto.models.unet import unet
+from impasto.models.unet import gain_name, residual_name, unet
 from impasto.models.vae import vae_decoder, vae_encoder
 from support.running import relative_error, run_graph
 
@@ -47,16 +48,58 @@ def worst_error(got, want):
     return max(relative_error(got[name], want[name]) for name in want)
 
 
-def compare_unet(module, checkpoint, height, width, *, images=1, tokens=77, paired=False):
-    config, rows = checkpoint.architecture.unet, 2 * images if paired else images
-    normal = _normal(0)
-    latent, context = normal(images, height, width, 4), normal(rows, tokens, config.context_width)
+def compare_unet(module, checkpoint, height, width, *, images=1, tokens=77, paired=False, gains=()):
+    """With `gains`, the UNet gets a set of random residuals for each."""
+    config = checkpoint.architecture.unet
+    graph = unet(config, images, height, width, tokens, paired=paired, controls=len(gains))
+    inputs, call = _unet_call(module, checkpoint.architecture, config, images, height, width, tokens, paired)
+    shapes, normal, sums = {value.name: value.shape for value in graph.inputs}, _normal(4), {}
+    for control, gain in enumerate(gains):
+        inputs[gain_name(control)] = np.full((1, 1), gain, np.float32)
+        for index in range(sum(name.startswith("residual") for name in shapes) // len(gains)):
+            name = residual_name(control, index)
+            inputs[name] = normal(*shapes[name])
+            sums[index] = sums.get(index, 0) + gain * inputs[name]
+
+    def oracle():
+        extra = {}
+        if gains:
+            *down, middle = (_channels_first(module, residual) for residual in sums.values())
+            extra = {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
+        return {"prediction": call(**extra).sample.permute(0, 2, 3, 1)}
+
+    return Comparison(graph, checkpoint.unet, inputs, oracle)
+
+
+def compare_controlnet(module, addon, architecture, height, width, *, images=1, tokens=77, paired=False):
+    """The hint's encoder and the ControlNet, joined into one graph."""
+    config = addon.config
+    inputs, call = _unet_call(module, architecture, config.encoder, images, height, width, tokens, paired)
+    pixels = np.random.default_rng(5).random((images, 8 * height, 8 * width, 3), np.float32)
+    inputs["pixels"] = pixels[..., ::-1] if config.bgr else pixels
+    hint = hint_encoder(config, images, height, width)
+    rest = controlnet(config, images, height, width, tokens, paired=paired, control=1)
+    rest = rest.mapped(lambda value: hint.outputs["hint"] if value in rest.inputs and value.name == "hint" else value)
+
+    def oracle():
+        picture = _channels_first(module, pixels.repeat(1 + paired, 0))
+        down, middle = call(controlnet_cond=picture, return_dict=False)
+        return {residual_name(1, index): x.permute(0, 2, 3, 1) for index, x in enumerate([*down, middle])}
+
+    return Comparison(Graph(hint.ops + rest.ops, rest.outputs), addon.tensors, inputs, oracle)
+
+
+def _unet_call(module, architecture, config, images, height, width, tokens, paired):
+    """Our inputs, and a function that calls the module on the same."""
+    rows, normal = 2 * images if paired else images, _normal(0)
+    latent, context = normal(images, height, width, config.in_channels), normal(rows, tokens, config.context_width)
     times = [801.25, 3.0, 999.0][:images]
     inputs = {"latent": latent, "context": context, "time": timestep_embedding(times, config.levels[0].channels)}
     extra = {}
     if config.added_width:
-        pooled = normal(rows, config.added_width - 6 * config.size_width)
-        sizes = np.array([[8 * height, 8 * width, 16 * row, 24, 1024, 768] for row in range(rows)], np.float32)
+        pooled = normal(rows, architecture.text_encoders[-1].projection_width)
+        last = [6.0] if architecture.is_refiner else [1024, 768]
+        sizes = np.array([[8 * height, 8 * width, 16 * row, 24, *last] for row in range(rows)], np.float32)
         sinusoids = timestep_embedding(sizes.ravel(), config.size_width).reshape(rows, -1)
         inputs["added"] = np.concatenate([pooled, sinusoids], axis=1)
         extra["added_cond_kwargs"] = {"text_embeds": _to(module, pooled), "time_ids": _to(module, sizes)}
@@ -66,19 +109,19 @@ def compare_unet(module, checkpoint, height, width, *, images=1, tokens=77, pair
         embed = LatentConsistencyModelPipeline.get_guidance_scale_embedding
         extra["timestep_cond"] = _to(module, embed(None, torch.full((rows,), 0.125), config.guidance_width))
 
-    def oracle():
-        x = _to(module, latent.repeat(rows // images, 0)).permute(0, 3, 1, 2).contiguous()
+    def call(**more):
+        x = _channels_first(module, latent.repeat(rows // images, 0))
         t = torch.tensor(times, device=module.device).repeat_interleave(rows // images)
-        return {"prediction": module(x, t, _to(module, context), **extra).sample.permute(0, 2, 3, 1)}
+        return module(x, t, _to(module, context), **extra, **more)
 
-    return Comparison(unet(config, images, height, width, tokens, paired=paired), checkpoint.unet, inputs, oracle)
+    return inputs, call
 
 
 def compare_decoder(module, checkpoint, height, width, *, images=1):
     latent = _normal(1)(images, height, width, 4)
 
     def oracle():
-        x = _to(module, latent).permute(0, 3, 1, 2).contiguous()
+        x = _channels_first(module, latent)
         return {"pixels": module.decode(x).sample.permute(0, 2, 3, 1)}
 
     graph = vae_decoder(checkpoint.architecture.vae, images, height, width)
@@ -89,7 +132,7 @@ def compare_encoder(module, checkpoint, height, width, *, images=1):
     pixels = np.tanh(_normal(2)(images, height, width, 3))
 
     def oracle():
-        x = _to(module, pixels).permute(0, 3, 1, 2).contiguous()
+        x = _channels_first(module, pixels)
         return {"moments": module.encode(x).latent_dist.parameters.permute(0, 2, 3, 1)}
 
     graph = vae_encoder(checkpoint.architecture.vae, images, height, width)
@@ -125,6 +168,10 @@ def _normal(seed):
 
 def _to(module, array):
     return torch.as_tensor(array).to(module.device, module.dtype)
+
+
+def _channels_first(module, array):
+    return _to(module, array).permute(0, 3, 1, 2).contiguous()
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from impasto.graph.tensors import ArrayTensor
 from support.shared import shared_file
 
 FAMILIES = {"sd15": "sd1", "sd21": "sd2", "sdxl": "sdxl", "lcm": "sd1", "ssd-1b": "sdxl", "bk-sdm": "sd1"}
+FAMILIES |= {"sdxl-refiner": "sdxl", "sd15-inpaint": "sd1", "sd2-inpaint": "sd2", "sdxl-inpaint": "sdxl"}
 
 _DOWN, _CROSS_DOWN, _UP, _CROSS_UP = "DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D"
 _SD15_UNET = {
@@ -46,10 +47,21 @@ _SDXL_UNET = _SD15_UNET | {
     "addition_time_embed_dim": 8,
     "projection_class_embeddings_input_dim": 96 + 6 * 8,
 }
+_SD21_UNET = _SD15_UNET | {"attention_head_dim": [1, 2, 2], "use_linear_projection": True}
 _TINY_UNETS = {
     "sd15": _SD15_UNET,
-    "sd21": _SD15_UNET | {"attention_head_dim": [1, 2, 2], "use_linear_projection": True},
+    "sd21": _SD21_UNET,
     "sdxl": _SDXL_UNET,
+    "sd15-inpaint": _SD15_UNET | {"in_channels": 9},
+    "sd2-inpaint": _SD21_UNET | {"in_channels": 9},
+    "sdxl-inpaint": _SDXL_UNET | {"in_channels": 9},
+    "sdxl-refiner": _SDXL_UNET
+    | {
+        "down_block_types": [_DOWN, _CROSS_DOWN, _DOWN],
+        "up_block_types": [_UP, _CROSS_UP, _UP],
+        "cross_attention_dim": 128,
+        "projection_class_embeddings_input_dim": 96 + 5 * 8,
+    },
     "lcm": _SD15_UNET | {"time_cond_proj_dim": 32},
     "ssd-1b": _SDXL_UNET
     | {
@@ -76,6 +88,7 @@ _TINY_CLIP = {
     "hidden_act": "gelu",
 }
 _PUBLISHED = {"sd21": "sd21-v", "sdxl": "sdxl-base", "ssd-1b": "sdxl-base", "lcm": "lcm-dreamshaper-v7"}
+_PUBLISHED |= {"bk-sdm": "sd15"}
 _SSD_1B = {
     "transformer_layers_per_block": [[1], [2, 2], [4, 4]],
     "reverse_transformer_layers_per_block": [[4, 4, 10], [2, 1, 1], 1],
@@ -84,13 +97,15 @@ _SSD_1B = {
 
 
 def network_names(name):
+    if name == "sdxl-refiner":
+        return ("unet", "vae", "text_encoder_2")
     return ("unet", "vae", "text_encoder", *(["text_encoder_2"] if FAMILIES[name] == "sdxl" else []))
 
 
 def network_config(name, network, *, full=False):
     family = FAMILIES[name]
     if full:
-        folder = "bk-sdm-tiny" if (name, network) == ("bk-sdm", "unet") else _PUBLISHED.get(name, "sd15")
+        folder = "bk-sdm-tiny" if (name, network) == ("bk-sdm", "unet") else _PUBLISHED.get(name, name)
         config = json.loads(shared_file("configs", folder, network, "config.json").read_text())
         return config | (_SSD_1B if (name, network) == ("ssd-1b", "unet") else {})
     if network == "unet":
@@ -133,6 +148,11 @@ def seeded_tensor(network, key, shape, *, seed=0, device="cpu"):
 def seeded_network(name, network, *, full=False, device="cpu", dtype=torch.float32, seed=0, **changes):
     """`network` is unet, vae, text_encoder or text_encoder_2. `changes` are made to its config."""
     module = empty_network(name, network, full=full, **changes)
+    return seeded_module(module, network, device=device, dtype=dtype, seed=seed)
+
+
+def seeded_module(module, network, *, device="cpu", dtype=torch.float32, seed=0):
+    """Fills a module, which may be on the meta device."""
     state = {
         key: seeded_tensor(network, key.removeprefix("text_model."), empty.shape, seed=seed, device=device).to(dtype)
         for key, empty in module.state_dict().items()
@@ -171,10 +191,18 @@ def seeded_pipeline(name, *, full=False, device="cpu", dtype=torch.float32, seed
         prediction_type="v_prediction" if name == "sd21" else "epsilon",
         steps_offset=1,
     )
+    task = "Inpaint" if name.endswith("inpaint") else ""
+    if name == "sdxl-refiner":
+        task = "Img2Img"
+        parts |= {"text_encoder": None, "tokenizer": None}
+        parts |= {"requires_aesthetics_score": True, "force_zeros_for_empty_prompt": False}
     if family == "sdxl":
-        pipeline = diffusers.StableDiffusionXLPipeline(**parts, tokenizer_2=clip_tokenizer("!"), add_watermarker=False)
+        kind = getattr(diffusers, f"StableDiffusionXL{task}Pipeline")
+        pipeline = kind(**parts, tokenizer_2=clip_tokenizer("!"), add_watermarker=False)
     else:
-        kind = diffusers.LatentConsistencyModelPipeline if name == "lcm" else diffusers.StableDiffusionPipeline
+        kind = getattr(
+            diffusers, "LatentConsistencyModelPipeline" if name == "lcm" else f"StableDiffusion{task}Pipeline"
+        )
         pipeline = kind(**parts, safety_checker=None, feature_extractor=None, requires_safety_checker=False)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline

@@ -104,8 +104,6 @@ def test_few_step_models(write, stem, metadata, distillation, size, guessed):
         ("taesd-*", "tiny vae", "TAESD"),
         ("diffusers-clip-*", "text encoder", "is a text encoder"),
         ("diffusers-*-unet", "unet", "without its text encoder"),
-        ("*-inpaint", "checkpoint", r"inpainting model \(9 input channels\) is not supported yet"),
-        ("sdxl-refiner", "checkpoint", "refiner is not supported yet"),
     ],
 )
 def test_what_is_not_a_usable_model_is_named(write, pattern, kind, message):
@@ -160,10 +158,6 @@ def test_published_folders(write, tmp_path, configs, name, architecture, trainin
 @pytest.mark.parametrize(
     ("configs", "message"),
     [
-        ("sd15-inpaint", "inpainting"),
-        ("sd2-inpaint", "inpainting"),
-        ("sdxl-inpaint", "inpainting"),
-        ("sdxl-refiner", "refiner"),
         ("vae-ft-mse", "is a VAE"),
         ("controlnet-sd15", "ControlNetModel"),
     ],

@@ -5,6 +5,8 @@ from typing import Literal
 
 Family = Literal["sd1", "sd2", "sdxl"]
 
+INPAINTING_CHANNELS = 9
+
 
 @dataclass(frozen=True)
 class Level:
@@ -23,11 +25,11 @@ class UNetConfig:
     middle: tuple[int, ...]
     context_width: int
     time_width: int
-    in_channels: int = 4
+    in_channels: int = 4  # 9 in an inpainting model
     out_channels: int = 4
     groups: int = 32
     eps: float = 1e-5
-    added_width: int = 0  # SDXL: the pooled prompt followed by the sinusoids of six sizes
+    added_width: int = 0  # SDXL: the pooled prompt followed by the sinusoids of six sizes (five in the refiner)
     size_width: int = 0  # SDXL: the width of each of those sinusoids
     guidance_width: int = 0  # LCM: the width of the guidance scale's embedding
 
@@ -64,6 +66,50 @@ class Architecture:
     unet: UNetConfig
     vae: VaeConfig
     text_encoders: tuple[ClipConfig, ...]
+
+    @property
+    def is_refiner(self) -> bool:
+        """SDXL's second stage: OpenCLIP-G alone, and an aesthetic score in place of the target size."""
+        return self.family == "sdxl" and len(self.text_encoders) == 1
+
+    @property
+    def is_inpainting(self) -> bool:
+        return self.unet.in_channels == INPAINTING_CHANNELS
+
+
+@dataclass(frozen=True)
+class ControlNetConfig:
+    encoder: UNetConfig  # its levels have no `up`
+    hint_channels: tuple[int, ...] = (16, 32, 96, 256)  # at each resolution, from the picture's to the latent's
+    bgr: bool = False  # whether it wants its picture's channels reversed
+
+    @property
+    def scale(self) -> int:
+        """Pixels of the hint per latent cell, along one side."""
+        return 1 << (len(self.hint_channels) - 1)
+
+
+@dataclass(frozen=True)
+class TinyVaeConfig:
+    """One half of TAESD."""
+
+    channels: int
+    blocks: tuple[int, ...]  # at each resolution, in the order that they run
+
+    @property
+    def scale(self) -> int:
+        return 1 << (len(self.blocks) - 1)
+
+
+@dataclass(frozen=True)
+class UpscalerConfig:
+    """ESRGAN's RRDBNet or, without `growth`, Real-ESRGAN's compact network."""
+
+    scale: int
+    channels: int
+    blocks: int  # residual-in-residual blocks, or the compact network's inner convolutions
+    growth: int = 0  # the channels that each layer of a dense block adds
+    unshuffle: int = 1  # the side of the squares of pixels that are folded into the input's channels
 
 
 def _levels(channels: tuple[int, ...], heads: tuple[int, ...], depths: tuple[int, ...]) -> tuple[Level, ...]:

@@ -1,5 +1,7 @@
 """The UNet of SD 1, SD 2 and SDXL."""
 
+from dataclasses import dataclass
+
 from impasto.graph.builder import Builder
 from impasto.graph.graph import Graph
 from impasto.graph.values import Value
@@ -7,54 +9,94 @@ from impasto.models.blocks import attention, res_block
 from impasto.models.config import UNetConfig
 
 
-def unet(config: UNetConfig, images: int, height: int, width: int, tokens: int, *, paired: bool = False) -> Graph:
+def unet(
+    config: UNetConfig, images: int, height: int, width: int, tokens: int, *, paired: bool = False, controls: int = 0
+) -> Graph:
     """The graph for latents of `height` x `width` cells and a context of `tokens` rows.
 
     Inputs: latent [images, height, width, 4], time [images, c] (see `timestep_embedding`), context [rows, tokens, c],
     and where the config has them added [rows, c] and guidance [images, c]. Output: prediction [rows, height, width, 4].
     If `paired`, each image has two rows in a row, its prompt's and its negative's; otherwise one.
+    An inpainting model's latent has 9 channels: the 4 usual ones, the mask, and the latent of the masked picture.
+
+    Each of the `controls` adds the inputs `gain_name(control)`, float32 [1, 1], and `residual_name(control, index)`,
+    [rows, ...]: one for each skip connection in the order that they are made, then one for the middle's result.
+    Scaling a residual as it is added takes one pass over it, and the gain can change from step to step.
     """
     g = Builder()
+    latent = g.input("latent", images, height, width, config.in_channels)
+    blocks = conditioned_blocks(g, config, images, tokens, paired=paired)
+    x = g.conv("conv_in", latent, config.levels[0].channels)
+    features = blocks.encode(g, g.repeat(x) if paired else x)
+    for control in range(controls):
+        gain = Value(gain_name(control), (1, 1), float32=True)
+        features = [
+            g.add_scaled(x, g.input(residual_name(control, index), *x.shape), gain=gain)
+            for index, x in enumerate(features)
+        ]
+    x = g.silu(g.group_norm("conv_norm_out", blocks.decode(g, features), config.groups, config.eps))
+    return g.graph(prediction=g.conv("conv_out", x, config.out_channels))
+
+
+def gain_name(control: int) -> str:
+    return f"gain_{control}"
+
+
+def residual_name(control: int, index: int) -> str:
+    return f"residual_{control}_{index}"
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The two halves of a UNet, given what all their blocks read. A ControlNet is a copy of the first half."""
+
+    config: UNetConfig
+    time: Value
+    context: Value
+
+    def encode(self, g: Builder, x: Value) -> list[Value]:
+        """The skip connections, starting with x, and then the middle's result."""
+        levels, skips = self.config.levels, [x]
+        for number, level in enumerate(levels):
+            down = g / f"down_blocks.{number}"
+            for index, depth in enumerate(level.down):
+                skips.append(x := self._block(down, index, x, level.channels, level.heads, depth))
+            if number < len(levels) - 1:
+                skips.append(x := down.conv("downsamplers.0.conv", x, level.channels, stride=2))
+        for index, depth in enumerate(self.config.middle):
+            x = self._block(g / "mid_block", index, x, x.channels, levels[-1].heads, depth)
+        return [*skips, x]
+
+    def decode(self, g: Builder, features: list[Value]) -> Value:
+        *skips, x = features
+        for number, level in enumerate(reversed(self.config.levels)):
+            up = g / f"up_blocks.{number}"
+            for index, depth in enumerate(level.up):
+                x = self._block(up, index, up.concat(x, skips.pop()), level.channels, level.heads, depth)
+            if skips:
+                x = up.conv("upsamplers.0.conv", up.upsample(x, *skips[-1].shape[1:3]), level.channels)
+        return x
+
+    def _block(self, g: Builder, index: int, x: Value, channels: int, heads: int, depth: int) -> Value:
+        groups = self.config.groups
+        x = res_block(g / f"resnets.{index}", x, self.time, channels, groups, self.config.eps)
+        return _transformer(g / f"attentions.{index}", x, self.context, heads, depth, groups) if depth else x
+
+
+def conditioned_blocks(g: Builder, config: UNetConfig, images: int, tokens: int, *, paired: bool) -> Blocks:
+    """Declares the inputs context and time, and added and guidance where the config has them."""
     rows = 2 * images if paired else images
-
-    def per_row(x: Value) -> Value:
-        return g.repeat(x) if paired else x
-
-    x = per_row(g.input("latent", images, height, width, config.in_channels))
     context = g.input("context", rows, tokens, config.context_width)
     time = g.input("time", images, config.levels[0].channels)
     if config.guidance_width:
         guidance = g.input("guidance", images, config.guidance_width)
         time = g.add(time, g.linear("time_embedding.cond_proj", guidance, time.channels, bias=False))
-    time = per_row(_embed(g / "time_embedding", time, config.time_width))
+    time = _embed(g / "time_embedding", time, config.time_width)
+    if paired:
+        time = g.repeat(time)
     if config.added_width:
         time = g.add(time, _embed(g / "add_embedding", g.input("added", rows, config.added_width), config.time_width))
-
-    def block(g: Builder, index: int, x: Value, channels: int, heads: int, depth: int) -> Value:
-        x = res_block(g / f"resnets.{index}", x, time, channels, config.groups, config.eps)
-        return _transformer(g / f"attentions.{index}", x, context, heads, depth, config.groups) if depth else x
-
-    x = g.conv("conv_in", x, config.levels[0].channels)
-    skips = [x]
-    for number, level in enumerate(config.levels):
-        down = g / f"down_blocks.{number}"
-        for index, depth in enumerate(level.down):
-            skips.append(x := block(down, index, x, level.channels, level.heads, depth))
-        if number < len(config.levels) - 1:
-            skips.append(x := down.conv("downsamplers.0.conv", x, level.channels, stride=2))
-
-    for index, depth in enumerate(config.middle):
-        x = block(g / "mid_block", index, x, x.channels, config.levels[-1].heads, depth)
-
-    for number, level in enumerate(reversed(config.levels)):
-        up = g / f"up_blocks.{number}"
-        for index, depth in enumerate(level.up):
-            x = block(up, index, up.concat(x, skips.pop()), level.channels, level.heads, depth)
-        if skips:
-            x = up.conv("upsamplers.0.conv", up.upsample(x, *skips[-1].shape[1:3]), level.channels)
-
-    x = g.silu(g.group_norm("conv_norm_out", x, config.groups, config.eps))
-    return g.graph(prediction=g.conv("conv_out", x, config.out_channels))
+    return Blocks(config, time, context)
 
 
 def _embed(g: Builder, x: Value, width: int) -> Value:

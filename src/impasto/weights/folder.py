@@ -14,7 +14,7 @@ from impasto.weights.checkpoint import Prediction, Training
 from impasto.weights.formats import SUFFIXES
 from impasto.weights.inference import standard_encoders
 from impasto.weights.names import Named, clip_names, vae_names
-from impasto.weights.networks import Network, naming, unsupported
+from impasto.weights.networks import Network, naming
 from impasto.weights.parts import Parts
 from impasto.weights.safetensors import SafetensorsFile
 from impasto.weights.settings import Settings
@@ -51,19 +51,21 @@ def read_folder(folder: Path, prediction: Prediction | None) -> Parts:
     schedule = Settings(folder / "scheduler" / "scheduler_config.json", optional=True)
     training = configs.noise_schedule(schedule)
     with naming(folder):
-        networks.require_text_to_image(unet_config.in_channels)
-        family = _family(folder, index, unet_config)
+        networks.require_known_input(unet_config.in_channels)
+        family = _family(folder, unet_config)
+        refiner = family == "sdxl" and _is_refiner(folder, unet_config)
+        suffixes = ("_2",) if refiner else ("", "_2")
         encoders = []
-        for suffix, standard in zip(("", "_2"), standard_encoders(family), strict=False):
+        for suffix, standard in zip(suffixes, standard_encoders(family, refiner=refiner), strict=False):
             tokenizer = [
                 Settings(folder / f"tokenizer{suffix}" / name, optional=True)
                 for name in ("special_tokens_map.json", "tokenizer_config.json")
             ]
             part = folder / f"text_encoder{suffix}"
             config = configs.clip_config(Settings(part / "config.json"), tokenizer, standard)
-            encoders.append(networks.checked_clip(config, clip_names(_tensors(part))))
+            encoders.append(networks.checked_clip(config, clip_names(folder_tensors(part))))
         networks.require_matching(unet_config, [encoder.config for encoder in encoders])
-        unet_tensors = _tensors(folder / "unet")
+        unet_tensors = folder_tensors(folder / "unet")
         unet = networks.checked_unet(unet_config, unet_tensors)
 
     vae_settings = Settings(folder / "vae" / "config.json", optional=True)
@@ -71,7 +73,7 @@ def read_folder(folder: Path, prediction: Prediction | None) -> Parts:
         training,
         latent_scale=vae_settings.number("scaling_factor", LATENT_SCALES[family]),
         native_size=_native_size(unet_settings, vae_settings) or NATIVE_SIZES[family],
-        zero_empty_negative=family == "sdxl" and bool(index.get("force_zeros_for_empty_prompt", True)),
+        zero_empty_negative=family == "sdxl" and bool(index.get("force_zeros_for_empty_prompt", not refiner)),
     )
     distillation = _distillation(schedule, family, unet_config, training)
     training = replace(training, prediction=prediction or training.prediction, distillation=distillation)
@@ -88,10 +90,10 @@ def read_folder(folder: Path, prediction: Prediction | None) -> Parts:
 def read_vae_folder(folder: Path) -> Network[VaeConfig]:
     config = configs.vae_config(Settings(folder / "config.json"))
     with naming(folder):
-        return networks.checked_vae(config, vae_names(_tensors(folder)))
+        return networks.checked_vae(config, vae_names(folder_tensors(folder)))
 
 
-def _tensors(folder: Path) -> Named:
+def folder_tensors(folder: Path) -> Named:
     names = file_names(folder)
     if chosen := weight_files(names):
         return {key: tensor for name in chosen for key, tensor in SafetensorsFile(folder / name).tensors.items()}
@@ -115,10 +117,13 @@ def _what_it_is(folder: Path, index: Settings) -> str:
     return f"is not a diffusers folder: it has no model_index.json. {advice}."
 
 
-def _family(folder: Path, index: Settings, unet: UNetConfig) -> Family:
+def _is_refiner(folder: Path, unet: UNetConfig) -> bool:
+    """Its prompts come from the second text encoder alone."""
+    return bool(Settings(folder / "text_encoder_2" / "config.json").get("hidden_size") == unet.context_width)
+
+
+def _family(folder: Path, unet: UNetConfig) -> Family:
     if unet.added_width:
-        if index.get("requires_aesthetics_score"):
-            raise unsupported("the SDXL refiner")
         return "sdxl"
     return "sd2" if Settings(folder / "text_encoder" / "config.json").get("hidden_act") == "gelu" else "sd1"
 

@@ -1,6 +1,7 @@
 """Models named by their Hugging Face id. Only the files that the loader reads are fetched."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
@@ -8,7 +9,7 @@ from impasto.errors import ModelError
 from impasto.weights.folder import file_names, weight_files
 from impasto.weights.settings import Settings
 
-Want = Literal["model", "model without vae", "vae"]
+Want = Literal["model", "model without vae", "vae", "add-on"]  # an add-on is one network at the top
 
 _ID = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".safetensor", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf", ".json")
@@ -18,6 +19,8 @@ _MODEL_CONFIGS = (
     "vae/config.json",  # has the latent scale, whichever VAE is used
     *(f"tokenizer{n}/{name}.json" for n in ("", "_2") for name in ("special_tokens_map", "tokenizer_config")),
 )
+_ENCODERS = ("text_encoder", "text_encoder_2")
+_LONE_CONFIGS = {"vae": ("vae/config.json", "config.json"), "add-on": ("config.json",)}
 _TIMEOUT_SECONDS = 15
 
 
@@ -60,21 +63,26 @@ def fetch(repo: str, want: Want) -> Path:
         ) from error
 
 
-def _networks(want: Want, has_second_encoder: bool) -> list[str]:
-    encoders = ["text_encoder", "text_encoder_2"] if has_second_encoder else ["text_encoder"]
+def _networks(want: Want, encoders: Sequence[str]) -> list[str]:
     return [*encoders, *(["vae"] if want == "model" else []), "unet"]
+
+
+def _cached_encoders(folder: Path) -> Sequence[str]:
+    if Settings(folder / "model_index.json", optional=True).get("requires_aesthetics_score"):
+        return _ENCODERS[1:]  # the refiner
+    is_sdxl = Settings(folder / "unet" / "config.json", optional=True).get("addition_embed_type")
+    return _ENCODERS if is_sdxl else _ENCODERS[:1]
 
 
 def _cached(repo: str, want: Want) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    for name in ("vae/config.json", "config.json") if want == "vae" else ("scheduler/scheduler_config.json",):
+    for name in _LONE_CONFIGS.get(want, ("scheduler/scheduler_config.json",)):
         if isinstance(found := try_to_load_from_cache(repo, name), str):
             folder = Path(found).parents[name.count("/")]
             parts = [Path(found).parent]
-            if want != "vae":
-                second = Settings(folder / "unet" / "config.json", optional=True).get("addition_embed_type")
-                parts = [folder / network for network in _networks(want, bool(second))]
+            if want not in _LONE_CONFIGS:
+                parts = [folder / network for network in _networks(want, _cached_encoders(folder))]
             if all("config.json" in (names := file_names(part)) and weight_files(names) for part in parts):
                 return folder
     return None
@@ -82,11 +90,11 @@ def _cached(repo: str, want: Want) -> Path | None:
 
 def _needed(repo: str, files: list[str], want: Want) -> list[str]:
     """Configs come before weights, so an interrupted download never looks whole."""
-    if want == "vae":
-        configs, folders = [], ["vae" if "vae/config.json" in files else "."]
-    elif "unet/config.json" in files and "text_encoder/config.json" in files:
+    if want in _LONE_CONFIGS:
+        configs, folders = [], ["vae" if want == "vae" and "vae/config.json" in files else "."]
+    elif "unet/config.json" in files and any(f"{name}/config.json" in files for name in _ENCODERS):
         configs = [name for name in _MODEL_CONFIGS if name in files]
-        folders = [name for name in _networks(want, True) if f"{name}/config.json" in files]
+        folders = [name for name in _networks(want, _ENCODERS) if f"{name}/config.json" in files]
     else:
         raise ModelError(
             f"{repo} is not an SD 1, SD 2 or SDXL model in diffusers' layout. "

@@ -9,7 +9,7 @@ from dataclasses import replace
 from impasto.models.clip import TOKEN_TABLE
 from impasto.models.config import CLIP_L, OPENCLIP_G, OPENCLIP_H, ClipConfig, Family, Level, UNetConfig, VaeConfig
 from impasto.weights.names import Named
-from impasto.weights.networks import UnusableError, damaged
+from impasto.weights.networks import UnusableError, added_numbers, damaged
 
 _HEAD_SIZE = 64  # in every text encoder, and in the UNets of SD 2 and SDXL
 _SD1_HEADS = 8
@@ -45,7 +45,7 @@ class _Outline:
         return tensor.shape
 
 
-def infer_unet(tensors: Named, family: Family, pooled_width: int) -> UNetConfig:
+def infer_unet(tensors: Named, family: Family, encoders: list[ClipConfig]) -> UNetConfig:
     outline = _Outline("UNet", tensors)
 
     def depths(level: str) -> tuple[int, ...]:
@@ -70,7 +70,7 @@ def infer_unet(tensors: Named, family: Family, pooled_width: int) -> UNetConfig:
         in_channels=outline.inputs("conv_in"),
         out_channels=outline.outputs("conv_out"),
         added_width=added,
-        size_width=max(added - pooled_width, 0) // 6,
+        size_width=max(added - encoders[-1].projection_width, 0) // added_numbers(encoders),
         guidance_width=outline.inputs("time_embedding.cond_proj") if outline.has("time_embedding.cond_proj") else 0,
     )
 
@@ -101,7 +101,9 @@ def infer_clip(tensors: Named, standard: ClipConfig) -> ClipConfig:
     )
 
 
-def standard_encoders(family: Family) -> tuple[ClipConfig, ...]:
+def standard_encoders(family: Family, *, refiner: bool) -> tuple[ClipConfig, ...]:
+    if refiner:
+        return (OPENCLIP_G,)
     return {"sd1": (CLIP_L,), "sd2": (OPENCLIP_H,), "sdxl": (CLIP_L, OPENCLIP_G)}[family]
 
 

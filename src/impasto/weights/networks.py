@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 from impasto.errors import ModelError
 from impasto.graph.graph import Graph
 from impasto.models.clip import CHUNK_LENGTH, POSITION_TABLE, TOKEN_TABLE, clip
-from impasto.models.config import ClipConfig, UNetConfig, VaeConfig
+from impasto.models.config import INPAINTING_CHANNELS, ClipConfig, UNetConfig, VaeConfig
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder, vae_encoder
 from impasto.weights.names import Named
@@ -25,7 +25,7 @@ MAX_LAYERS = 64  # transformer layers in a block or a text encoder
 ConfigT = TypeVar("ConfigT")
 Shapes = Mapping[str, tuple[int, ...]]
 
-_INPUTS = {5: "a depth-to-image", 7: "an upscaling", 8: "an instruct-pix2pix", 9: "an inpainting"}
+_INPUTS = {5: "a depth-to-image", 7: "an upscaling", 8: "an instruct-pix2pix"}
 _QUANTISED = (".scale_weight", ".weight_scale", ".absmax")
 
 
@@ -55,14 +55,14 @@ class Network(Generic[ConfigT]):
     tensors: Named  # those that the graphs read, and no others
 
 
-def require_text_to_image(in_channels: int) -> None:
-    if in_channels != 4:
+def require_known_input(in_channels: int) -> None:
+    if in_channels not in (4, INPAINTING_CHANNELS):
         raise unsupported(f"{_INPUTS.get(in_channels, 'a')} model ({in_channels} input channels)")
 
 
 def checked_unet(config: UNetConfig, tensors: Named) -> Network[UNetConfig]:
-    require_text_to_image(config.in_channels)
-    if config.out_channels != config.in_channels:
+    require_known_input(config.in_channels)
+    if config.out_channels != 4:
         raise unsupported(f"a UNet with {config.out_channels} output channels")
     depths = [*config.middle, *(depth for level in config.levels for depth in (*level.down, *level.up))]
     _within("UNet levels", len(config.levels), MAX_LEVELS)
@@ -109,8 +109,13 @@ def checked_clip(config: ClipConfig, tensors: Named, *, penultimate: bool = Fals
 def require_matching(config: UNetConfig, encoders: list[ClipConfig]) -> None:
     if (width := sum(encoder.width for encoder in encoders)) != config.context_width:
         raise damaged(f"the UNet takes prompts {config.context_width} wide and the text encoders give {width}")
-    if config.added_width != encoders[-1].projection_width + 6 * config.size_width:
-        raise unsupported("a UNet whose added conditioning is not SDXL's pooled prompt and six sizes")
+    if config.added_width != encoders[-1].projection_width + added_numbers(encoders) * config.size_width:
+        raise unsupported("a UNet whose added conditioning is not SDXL's pooled prompt and sizes")
+
+
+def added_numbers(encoders: list[ClipConfig]) -> int:
+    """SDXL is told three pairs of sizes; its refiner, which has one text encoder, two pairs and a score."""
+    return 5 if len(encoders) == 1 else 6
 
 
 def unused_notes(unet: Network[UNetConfig], found: Named) -> list[str]:

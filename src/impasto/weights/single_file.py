@@ -21,7 +21,7 @@ _ENCODER_PREFIXES = (
     "conditioner.embedders.0.model.",
     "conditioner.embedders.1.model.",
 )
-_PUBLISHED_CHANNELS = 320
+_PUBLISHED_CHANNELS = (320, 384)  # the second is the refiner's
 
 
 def read_file(file: TensorFile, prediction: Prediction | None) -> Parts:
@@ -31,20 +31,22 @@ def read_file(file: TensorFile, prediction: Prediction | None) -> Parts:
             raise unsupported("an EDM model (Playground 2.5, CosXL)")
         unet_tensors = unet_names(under(file.tensors, "model.diffusion_model."))
         if len(first := unet_tensors["conv_in.weight"].shape if "conv_in.weight" in unet_tensors else ()) == 4:
-            networks.require_text_to_image(first[1])
+            networks.require_known_input(first[1])
         found = {prefix: clip_names(under(file.tensors, prefix)) for prefix in _ENCODER_PREFIXES}
         found = {prefix: tensors for prefix, tensors in found.items() if TOKEN_TABLE in tensors}
         family = _family(unet_tensors, found)
+        refiner = family == "sdxl" and len(found) == 1
         encoders = [
             networks.checked_clip(infer_clip(tensors, standard), tensors, penultimate=family == "sdxl")
-            for tensors, standard in zip(found.values(), standard_encoders(family), strict=True)
+            for tensors, standard in zip(found.values(), standard_encoders(family, refiner=refiner), strict=True)
         ]
-        unet_config = infer_unet(unet_tensors, family, encoders[-1].config.projection_width)
-        networks.require_matching(unet_config, [encoder.config for encoder in encoders])
+        encoder_configs = [encoder.config for encoder in encoders]
+        unet_config = infer_unet(unet_tensors, family, encoder_configs)
+        networks.require_matching(unet_config, encoder_configs)
         unet = networks.checked_unet(unet_config, unet_tensors)
 
-    training, notes = file_training(file, family, unet, prediction)
-    if unet_config.levels[0].channels != _PUBLISHED_CHANNELS:
+    training, notes = file_training(file, family, unet, prediction, refiner=refiner)
+    if unet_config.levels[0].channels not in _PUBLISHED_CHANNELS:
         notes.append(
             f"The sizes are not the published ones; the counts of heads and groups are taken to be {family}'s."
         )
@@ -81,7 +83,7 @@ def _family(unet: Named, encoders: dict[str, Named]) -> Family:
     """Also makes sure that there are as many text encoders as the family needs."""
     has_added = "add_embedding.linear_1.weight" in unet
     if has_added and list(encoders) == ["conditioner.embedders.0.model."]:
-        raise unsupported("the SDXL refiner")
+        return "sdxl"  # the refiner
     if has_added and list(encoders) == ["cond_stage_model.model."]:
         raise unsupported("an unCLIP model")
     if len(encoders) != (needed := 2 if has_added else 1):

@@ -20,13 +20,14 @@ _SD2_V_SPREAD = 0.09  # ComfyUI's rule: the last self-attention's norm has a wid
 
 
 def file_training(
-    file: TensorFile, family: Family, unet: Network[UNetConfig], prediction: Prediction | None
+    file: TensorFile, family: Family, unet: Network[UNetConfig], prediction: Prediction | None, *, refiner: bool
 ) -> tuple[Training, list[str]]:
     """Also returns a note for each guess. A given `prediction` wins."""
     notes: list[str] = []
     distillation = _distillation(file, family, unet.config, notes)
     prediction = prediction or _stated_prediction(file)
-    if prediction is None and family == "sd2" and not _is_sd_turbo(file, family):
+    # SD 2's inpainting model and SD-Turbo predict epsilon.
+    if prediction is None and family == "sd2" and unet.config.in_channels == 4 and not _is_sd_turbo(file, family):
         prediction = _sd2_prediction(unet)
         other = "eps" if prediction == "v" else "v"
         notes.append(
@@ -42,7 +43,7 @@ def file_training(
         latent_scale=LATENT_SCALES[family],
         native_size=_stated_size(file) or size,
         distillation=distillation,
-        zero_empty_negative=family == "sdxl",
+        zero_empty_negative=family == "sdxl" and not refiner,
     )
     return training, notes
 
