@@ -1,6 +1,7 @@
 """`<lora:name:weight>` in a prompt, as A1111 writes it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from impasto.errors import RequestError
@@ -35,50 +36,54 @@ def ignored_tags(prompt: str, *, negative: bool) -> list[str]:
     """A note for each tag, or part of one, that has no effect."""
     notes = []
     for tag in _TAG.finditer(prompt):
+        shown = tag[0][:200]
         if not _is_lora(tag):
-            notes.append(f"{tag[0][:200]} is ignored: hypernetworks are not supported.")
+            notes.append(f"{shown} is ignored: hypernetworks are not supported.")
         elif negative:
-            notes.append(
-                f"{tag[0][:200]} is ignored in the negative prompt. Put it in the prompt, with a weight below 0."
-            )
-        elif others := _fields(tag)[2]:
-            notes.append(f"In {tag[0][:200]}, {':'.join(others)[:100]} is ignored: only te and unet are supported.")
+            notes.append(f"{shown} is ignored in the negative prompt. Put it in the prompt, with a weight below 0.")
+        elif others := _sorted(tag[2].split(":")[1:])[1]:
+            notes.append(f"In {shown}, {':'.join(others)[:100]} is ignored: only te and unet are supported.")
     return list(dict.fromkeys(notes))
+
+
+def strengths(fields: Sequence[str], where: str) -> tuple[float, float]:
+    """The text encoders' and the UNet's, from what follows a name. `where` is for errors."""
+    written, _ = _sorted(fields)
+    text = written.get("te", "1")
+    return _strength(text, where), _strength(written.get("unet", text), where)
 
 
 def _is_lora(tag: re.Match[str]) -> bool:
     return tag[1].lower() != "hypernet"
 
 
-def _fields(tag: re.Match[str]) -> tuple[str, dict[str, str], list[str]]:
-    """The name, the strengths as they are written, and what else there is."""
-    name, *fields = (field.strip() for field in tag[2].split(":"))
+def _sorted(fields: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """The strengths as they are written, and what else there is."""
     plain = [field for field in fields if "=" not in field]
-    strengths, others = dict(zip(_POSITIONS, plain, strict=False)), plain[len(_POSITIONS) :]
+    written, others = dict(zip(_POSITIONS, plain, strict=False)), plain[len(_POSITIONS) :]
     for field in fields:
         key, equals, value = field.partition("=")
         if equals and key.strip() in _POSITIONS:
-            strengths[key.strip()] = value
+            written[key.strip()] = value
         elif equals:
             others.append(field)
-    return name, strengths, others
+    return written, others
 
 
 def _parsed(tag: re.Match[str]) -> LoraTag:
-    name, strengths, _ = _fields(tag)
-    if not name:
+    name, *fields = tag[2].split(":")
+    if not name.strip():
         raise RequestError(f"{tag[0][:200]} names no LoRA. Write it as <lora:name:0.8>.")
-    text = strengths.get("te", "1")
-    return LoraTag(name, _strength(text, tag), _strength(strengths.get("unet", text), tag))
+    return LoraTag(name.strip(), *strengths(fields, tag[0]))
 
 
-def _strength(written: str, tag: re.Match[str]) -> float:
+def _strength(written: str, where: str) -> float:
     try:
         if abs(strength := float(written)) <= MAX_STRENGTH:
             return strength
     except ValueError:
         pass
     raise RequestError(
-        f"In {tag[0][:200]}, {written[:20]!r} is not a number within {MAX_STRENGTH} of zero. "
-        "Write it as <lora:name:0.8>, with the name of a file in a LoRA folder."
+        f"In {where[:200]}, the weight {written[:20]!r} is not a number within {MAX_STRENGTH} of zero. "
+        "Write the name, a colon and a weight such as 0.8."
     )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from impasto.models.config import UNetConfig
+from impasto.models.config import UNetConfig, VaeConfig
 
 _UNET_ENDS = {
     "time_embedding.linear_1": "time_embed.0",
@@ -23,6 +23,23 @@ _RESIDUAL_LAYERS = {
     "conv_shortcut": "skip_connection",
 }
 _UNET_BLOCK = re.compile(r"(.+?\.(resnets|attentions|downsamplers|upsamplers)\.[0-9]+)\.(.+)")
+
+_VAE_ATTENTION = {"group_norm": "norm", "to_q": "q", "to_k": "k", "to_v": "v", "to_out": "proj_out"}
+
+_OPENCLIP_ENDS = {
+    "embeddings.token_embedding": "token_embedding.weight",
+    "embeddings.position_embedding": "positional_embedding",
+    "final_layer_norm": "ln_final.{}",
+    "text_projection": "text_projection",
+}
+_OPENCLIP_LAYERS = {
+    "layer_norm1": "ln_1",
+    "layer_norm2": "ln_2",
+    "self_attn.out_proj": "attn.out_proj",
+    "mlp.fc1": "mlp.c_fc",
+    "mlp.fc2": "mlp.c_proj",
+}
+_ENCODER_LAYER = re.compile(r"encoder\.layers\.([0-9]+)\.(.+)")
 
 
 def ldm_unet_modules(config: UNetConfig, modules: Iterable[str]) -> dict[str, str]:
@@ -59,3 +76,31 @@ def _unet_blocks(config: UNetConfig) -> dict[str, str]:
             number += 1
         blocks[f"up_blocks.{index}.upsamplers.0"] = f"output_blocks.{number - 1}.{2 if level.up[-1] else 1}"
     return blocks
+
+
+def ldm_vae_module(config: VaeConfig, module: str) -> str:
+    match module.split("."):
+        case [half, "conv_norm_out"]:
+            return f"{half}.norm_out"
+        case [half, "mid_block", "attentions", "0", layer, *_]:
+            return f"{half}.mid.attn_1.{_VAE_ATTENTION[layer]}"
+        case [half, "mid_block", "resnets", index, layer]:
+            return f"{half}.mid.block_{int(index) + 1}.{layer}"
+        case [half, blocks, number, kind, index, layer]:
+            side = blocks.removesuffix("_blocks")
+            level = f"{half}.{side}.{len(config.channels) - 1 - int(number) if side == 'up' else number}"
+            if kind != "resnets":
+                return f"{level}.{side}sample.conv"
+            return f"{level}.block.{index}.{'nin_shortcut' if layer == 'conv_shortcut' else layer}"
+    return module
+
+
+def openclip_name(name: str) -> str:
+    """A layer's q, k and v get one name: OpenCLIP stacks them."""
+    module, _, parameter = name.rpartition(".")
+    if not (match := _ENCODER_LAYER.fullmatch(module)):
+        return _OPENCLIP_ENDS[module].format(parameter)
+    block = f"transformer.resblocks.{match[1]}"
+    if match[2] in _OPENCLIP_LAYERS:
+        return f"{block}.{_OPENCLIP_LAYERS[match[2]]}.{parameter}"
+    return f"{block}.attn.in_proj_{parameter}"

@@ -125,7 +125,9 @@ class Attention:
     ) -> None: ...
 
 class Routine:
-    def append(self, op: Linear | Conv | Copy | Rectify | AddScaled | GroupStats | LayerNorm | Attention, /) -> None: ...
+    def append(
+        self, op: Linear | Conv | Copy | Rectify | AddScaled | GroupStats | LayerNorm | Attention, /
+    ) -> None: ...
 
 @dataclass(frozen=True)
 class Isa:

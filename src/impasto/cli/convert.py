@@ -1,0 +1,78 @@
+"""`impasto convert`."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, cast
+
+from typer import Argument, Option
+
+from impasto._units import format_bytes
+from impasto.cli import console, options
+from impasto.errors import RequestError
+
+if TYPE_CHECKING:
+    from impasto.weights.checkpoint import Prediction
+    from impasto.weights.lora import LoraUse
+
+_WEIGHTED = re.compile(r"(.*?)((?::[^:/\\]*)*)", re.DOTALL)  # a drive's colon is followed by a separator
+
+
+def convert(
+    output: Annotated[str, Option("-o", "--output", metavar="FILE", help="Ends in .safetensors or .gguf.")],
+    named: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as -m.")] = None,
+    model: options.Model = None,
+    stored_type: Annotated[
+        str, Option("--type", metavar="NAME", help="f16 or, for GGUF, q8_0, q5_0, q5_1, q4_0 or q4_1.")
+    ] = "f16",
+    vae: options.Vae = None,
+    loras: Annotated[
+        list[str] | None,
+        Option("--lora", metavar="FILE[:WEIGHT]", help="Merge this LoRA in. FILE:TEXT:UNET sets two weights. Repeats."),
+    ] = None,
+    prediction: Annotated[
+        str | None, Option("--prediction", metavar="KIND", help="eps or v, where the model does not say or is wrong.")
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a model as one float16 safetensors file or as GGUF."""
+    from impasto.cli.progress import Display
+    from impasto.pipeline.events import Note, Progress
+    from impasto.weights import converting
+    from impasto.weights.loading import open_checkpoint
+
+    if named is not None and model is not None:
+        raise RequestError("Two models are named. Convert one at a time, and name the output with -o.")
+    target, stored_type = _path(output), stored_type.lower()
+    converting.check_target(target, stored_type, overwrite=force)
+    uses = [_lora(text) for text in loras or ()]
+    source = model if named is None else named
+    checkpoint = open_checkpoint(source, vae=vae, prediction=cast("Prediction | None", prediction))
+    with Display() as display:
+
+        def progress(done: int, total: int) -> None:
+            display(Progress(f"Writing {target.name}, MiB", done >> 20, max(total >> 20, 1)))
+
+        notes = converting.convert(checkpoint, target, stored_type, uses, overwrite=force, progress=progress)
+        for text in (*checkpoint.notes, *notes):
+            display(Note(text))
+    size = target.stat().st_size
+    if as_json:
+        console.emit({"path": str(target), "type": stored_type, "bytes": size, "notes": display.notes})
+    else:
+        console.say(f"{target} ({format_bytes(size)})")
+
+
+def _lora(text: str) -> "LoraUse":
+    from impasto.text.lora_tags import strengths
+    from impasto.weights.lora import LoraUse
+
+    parts = _WEIGHTED.fullmatch(text)
+    if not parts or os.path.isfile(_path(text)):  # noqa: PTH113 (pathlib's fails on a name that is too long)
+        return LoraUse(_path(text))
+    return LoraUse(_path(parts[1]), *strengths(parts[2].split(":")[1:], f"--lora {text}"))
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's fails on an unknown user)
