@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from impasto._version import __version__
-from impasto.cli import bench, build, console, doctor, engines, explain, generate, inspect, memory
+from impasto.cli import bench, build, console, convert, doctor, engines, explain, generate, inspect, memory
 
 app = typer.Typer(
     add_completion=False,
@@ -34,4 +34,5 @@ app.command()(explain.explain)
 app.command()(memory.memory)
 app.command()(bench.bench)
 app.command()(inspect.inspect)
+app.command()(convert.convert)
 app.command()(doctor.doctor)
