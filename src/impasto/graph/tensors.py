@@ -1,13 +1,17 @@
 """How a back end sees a checkpoint: named tensors that it reads when it packs them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from impasto.graph.values import Weight
+
+# GGUF's types in which each run of BLOCK_ELEMENTS numbers shares a scale.
+BlockType = Literal["q8_0", "q5_0", "q5_1", "q4_0", "q4_1"]
+BLOCK_ELEMENTS = 32
 
 
 class StoredTensor(ABC):
@@ -15,6 +19,8 @@ class StoredTensor(ABC):
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]  # float32, float16 or ml_dtypes.bfloat16; other stored types are converted as they are read
+    # If set, the values are those of `read_blocks`, rounded to float16. A back end may keep the blocks instead.
+    block_type: BlockType | None = None
 
     @abstractmethod
     def read_into(self, out: NDArray[Any]) -> None:
@@ -24,6 +30,10 @@ class StoredTensor(ABC):
         out = np.empty(self.shape, self.dtype)
         self.read_into(out)
         return out
+
+    def read_blocks(self) -> NDArray[np.uint8]:
+        """GGUF's bytes, flat. Blocks run along the second axis: a filter bank's are [out][3][3][in / 32]."""
+        raise TypeError("The tensor is not quantised")
 
     def read_rows(self, rows: NDArray[np.integer[Any]]) -> NDArray[Any]:
         """tensor[rows], for a matrix."""
@@ -41,6 +51,23 @@ class ArrayTensor(StoredTensor):
 
 
 Tensors = Mapping[str, StoredTensor]  # one network's, under the names that its graph uses
+
+
+class _AssumedTensor(StoredTensor):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape, self.dtype = shape, np.dtype(np.float16)
+
+    def read_into(self, out: NDArray[Any]) -> None:
+        raise TypeError("The tensor has only a shape")
+
+
+def assumed_tensors(weights: Iterable[Weight]) -> Tensors:
+    """What a float16 file would hold, for predicting memory without one. They cannot be read."""
+    return {
+        name: _AssumedTensor((len(range(index, weight.shape[0], len(weight.names))), *weight.shape[1:]))
+        for weight in weights
+        for index, name in enumerate(weight.names)
+    }
 
 
 def stored_dtype(weight: Weight, tensors: Tensors) -> np.dtype[Any]:

@@ -15,13 +15,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from impasto.errors import ModelError
-from impasto.graph.tensors import StoredTensor
+from impasto.graph.tensors import BlockType, StoredTensor
 
 MAX_TENSORS = 100_000  # SDXL has 2,515
 MAX_AXES = 8
@@ -80,6 +80,13 @@ class FileTensor(StoredTensor):
         return self._encoding.read_as
 
     @property
+    def block_type(self) -> BlockType | None:  # type: ignore[override]
+        if not self.quantisation or len(self.shape) != 2 or not self.is_contiguous:
+            return None
+        whole = self.first % self.quantisation.block_elements == self.shape[1] % self.quantisation.block_elements == 0
+        return next((name for name in get_args(BlockType) if whole and name == self.stored.lower()), None)
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -111,6 +118,16 @@ class FileTensor(StoredTensor):
         if not self.is_contiguous:
             strides = [step * run.itemsize for step in self.strides]
             out.reshape(self.shape)[...] = np.ndarray(self.shape, run.dtype, run.view(np.uint8), strides=strides)
+
+    def read_blocks(self) -> NDArray[np.uint8]:
+        if self.block_type is None:
+            return super().read_blocks()
+        _, block_bytes, block_elements, _ = self._encoding
+        blocks = np.empty(self.size // block_elements * block_bytes, np.uint8)
+        with self.file.opened() as stream:
+            stream.seek(self.offset + self.first // block_elements * block_bytes)
+            self.file.read_exactly(stream, blocks)
+        return blocks
 
     def read_rows(self, rows: NDArray[np.integer[Any]]) -> NDArray[Any]:
         if not self.is_contiguous:
