@@ -1,0 +1,2 @@
+INSTALL=""
+def is_android(): return False

@@ -1,0 +1,236 @@
+"""From an op and a kernel's name to launches. Nothing here touches the device, and addresses stay symbolic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+import ml_dtypes  # noqa: F401 - gives NumPy the name bfloat16
+import numpy as np
+
+from impasto.backends.opencl import scratch
+from impasto.backends.opencl.choices import PLAIN_ATTENTION
+from impasto.backends.opencl.device import Device
+from impasto.backends.opencl.tiles import ATTENTION_TILES, PLAIN_COLUMNS, SMALL_GROUP, Method, ceil_div, padded
+from impasto.backends.opencl.variants import Variant
+from impasto.backends.opencl.weights import Piece, Use
+from impasto.graph import ops
+from impasto.graph.tensors import Tensors
+from impasto.graph.values import Precision, Value, Weight
+
+_ACTIVATIONS = (None, "silu", "quick_gelu", "gelu", "geglu")  # as in fused.cl
+_ROW_LANES = 16
+_MOVING_FLOPS = 400  # about what moving a quad through memory is worth, for cutting long launches
+
+
+class Scratch(NamedTuple):
+    offset: int
+
+
+Address = Value | Piece | Scratch | None  # None: a field that is not fused
+Argument = Address | int | float
+
+
+class Launch(NamedTuple):
+    variant: Variant
+    groups: int
+    arguments: tuple[Argument, ...]
+    flops: int
+
+
+@dataclass(frozen=True)
+class Form:
+    """All that decides which variants an op needs. Sizes and fused fields are arguments, and do not."""
+
+    kind: str
+    kernel: str
+    precision: Precision
+    ragged: bool
+    stored: str = ""  # the type of a product's weights
+    head: int = 0
+
+    @staticmethod
+    def of(op: ops.Op, kernel: str, precision: Precision, tensors: Tensors | None) -> Form:
+        ragged = any(count % 4 for v in (op.out, *op.operands.values()) for count in (v.channels, v.start, v.stride))
+        match op:
+            case ops.Conv() | ops.Linear():
+                method = Method.named(kernel)
+                kernel = str(method._replace(splits=min(method.splits, 2)))
+                stored = Use.of(op, op.weight).dtype(tensors).name
+                return Form("product", kernel, precision, ragged and not method.side, stored)
+            case ops.Attention():
+                head = 0 if kernel == PLAIN_ATTENTION else op.head_size
+                return Form("attention", kernel, precision, ragged or op.head_size % 4 > 0, head=head)
+            case ops.GroupOp():
+                return Form("group norm", kernel, precision, ragged)
+            case ops.LayerNorm():
+                return Form("layer norm", kernel, precision, ragged)
+            case ops.AddScaled():  # its gain is one number
+                ragged = op.out.channels % 4 > 0
+        return Form("copy", kernel, precision, ragged)
+
+
+def lower(op: ops.Op, kernel: str, form: Form, device: Device) -> list[Launch]:
+    return list(_Lowering(op, form, device).launches(kernel))
+
+
+def _picture(value: Value) -> tuple[int, int]:
+    """Height and width. Tokens count as a picture one pixel high."""
+    height = value.shape[1] if len(value.shape) == 4 else 1
+    return height, value.rows // value.images // height
+
+
+def _source(
+    x: Value, tail: Value | None = None, affine: Address = None, silu: bool = False, upsample: bool = False
+) -> tuple[Argument, ...]:
+    return x, tail, affine, silu, upsample, *_picture(x), x.channels, x.channels + (tail.channels if tail else 0)
+
+
+def _result(
+    out: Value,
+    image_bias: Value | None = None,
+    residual: Value | None = None,
+    bias: Address = None,
+    activation: ops.Activation | None = None,
+) -> tuple[Argument, ...]:
+    sizes = image_bias.stride if image_bias else 0, out.rows, *_picture(out), out.channels
+    return out, image_bias, residual, bias, _ACTIVATIONS.index(activation), *sizes
+
+
+@dataclass(frozen=True)
+class _Lowering:
+    op: ops.Op
+    form: Form
+    device: Device
+
+    def launches(self, kernel: str) -> Iterator[Launch]:
+        match op := self.op:
+            case ops.Conv() | ops.Linear():
+                yield from self._product(op, Method.named(kernel))
+            case ops.Attention():
+                yield self._attention(op, kernel)
+            case ops.GroupStats():
+                yield from self._group_stats(op, op.out)
+            case ops.GroupNorm():
+                affine = Scratch(scratch.group_sums_bytes(op))
+                yield from self._group_stats(op, affine)
+                yield self._copy(_source(op.x, op.tail, affine, op.silu), _result(op.out))
+            case ops.LayerNorm():
+                arguments = op.x, self._vector(op.gain), self._vector(op.bias), op.out, op.x.rows, op.x.channels
+                variant = self._variant("layer_norm", lanes=_ROW_LANES)
+                groups, flops = ceil_div(op.x.rows * _ROW_LANES, SMALL_GROUP), _MOVING_FLOPS * math.prod(op.x.shape) // 4
+                yield Launch(variant, groups, (*arguments, float(op.eps)), flops)
+            case ops.Activate(activation="geglu"):
+                yield self._copy(_source(op.x), _result(op.out), gated=True)
+            case ops.Activate():
+                yield self._copy(_source(op.x), _result(op.out, activation=op.activation))
+            case ops.Rectify():
+                yield self._copy(_source(op.x), _result(op.out), slopes=self._vector(op.slopes), slope=op.slope)
+            case ops.AddScaled():
+                yield self._copy(_source(op.x), _result(op.out), y=op.y, gain=op.gain, scale=op.scale)
+            case ops.Add():
+                yield self._copy(_source(op.x), _result(op.out, residual=op.y))
+            case ops.AddImageBias():
+                yield self._copy(_source(op.x), _result(op.out, op.image_bias))
+            case ops.Concat():
+                yield self._copy(_source(op.x, op.tail), _result(op.out))
+            case ops.Upsample():
+                yield self._copy(_source(op.x, upsample=True), _result(op.out))
+            case ops.Repeat():
+                yield self._copy(_source(op.x), _result(op.out), repeats=2)
+            case _:
+                raise NotImplementedError(type(op))
+
+    def _variant(self, kernel: str, threads: int = SMALL_GROUP, **constants: int) -> Variant:
+        common = {"half": self.form.precision == "f16", "ragged": self.form.ragged}
+        common |= {"nvidia": self.device.is_nvidia, "rolled": self.device.is_cpu}
+        return Variant(kernel, threads, tuple((name.upper(), int(n)) for name, n in (common | constants).items()))
+
+    def _each(self, kernel: str, count: int, arguments: tuple[Argument, ...], **constants: int) -> Launch:
+        """Of a kernel whose `count` threads work alone."""
+        return Launch(self._variant(kernel, **constants), ceil_div(count, SMALL_GROUP), arguments, _MOVING_FLOPS * count)
+
+    def _vector(self, weight: Weight | None) -> Piece | None:
+        return Piece(Use.of(self.op, weight), 0, weight.size) if weight else None
+
+    def _copy(
+        self,
+        source: tuple[Argument, ...],
+        result: tuple[Argument, ...],
+        *,
+        slopes: Address = None,
+        y: Address = None,
+        gain: Address = None,
+        slope: float = 1.0,
+        scale: float = 1.0,
+        gated: bool = False,
+        repeats: int = 1,
+    ) -> Launch:
+        arguments = *source, *result, slopes, y, gain, float(slope), float(scale), gated, repeats
+        return self._each("copy", self.op.out.rows * ceil_div(self.op.out.channels, 4), arguments)
+
+    def _product(self, op: ops.Conv | ops.Linear, method: Method) -> Iterator[Launch]:
+        outputs, inputs = op.weight.shape[:2]
+        if isinstance(op, ops.Conv):
+            source, window = _source(op.x, op.tail, op.affine, op.silu, op.upsample), (9, op.stride, op.pad)
+            result = _result(op.out, op.image_bias, op.residual, self._vector(op.bias))
+        else:
+            source, window = _source(op.x, op.tail, op.affine, op.silu), (1, 1, 0)
+            result = _result(op.out, None, op.residual, self._vector(op.bias), op.activation)
+        points_bytes, partials_bytes = scratch.product_bytes(op, method, self.device.largest_allocation)
+        points, partials = Scratch(0), Scratch(points_bytes) if partials_bytes else None
+
+        tile, dtype = method.tile, np.dtype(self.form.stored)
+        constants = {**asdict(tile), "side": method.side, "weight_bits": 8 * dtype.itemsize}
+        constants |= {"bfloat": dtype.name == "bfloat16"} | ({"half": False} if method.side else {})
+        variant = self._variant("product", tile.threads, **constants)
+
+        def multiply(operands: tuple[Argument, ...], rows: int, window: tuple[int, int, int]) -> Iterator[Launch]:
+            for piece in Use.of(op, op.weight).pieces(dtype, self.device.largest_allocation):
+                columns = piece.end - piece.first
+                groups = ceil_div(rows, tile.tile_rows) * ceil_div(columns, tile.tile_columns) * method.parts
+                arguments = *operands, piece, partials, inputs, *window, piece.first, piece.end, outputs, method.parts
+                depth = inputs * (method.parts if method.side else window[0])
+                yield Launch(variant, groups, arguments, 2 * rows * columns * depth)
+
+        if not method.side:
+            yield from multiply((*source, *result), op.out.rows, window)
+            if method.splits > 1:
+                count = op.out.rows * ceil_div(outputs, 4)
+                yield self._each("gather", count, (*result, partials, outputs, method.splits))
+            return
+        squares = scratch.squares(op, method.side)
+        step = scratch.squares_per_pass(op, method, self.device.largest_allocation)
+        for first in range(0, squares, step):
+            count = min(step, squares - first)
+            arguments = *source, *result, points, first, count
+            yield self._each("winograd_input", count * padded(inputs), arguments, side=method.side)
+            rows_in = points, None, None, False, False, 1, count, padded(inputs), padded(inputs)
+            yield from multiply((*rows_in, None, None, None, None, 0, 0, count, 1, count, outputs), count, (1, 1, 0))
+            arguments = *result, partials, first, count
+            yield self._each("winograd_output", count * padded(outputs), arguments, side=method.side)
+
+    def _group_stats(self, op: ops.GroupOp, affine: Address) -> Iterator[Launch]:
+        source, sums, slices = _source(op.x, op.tail), Scratch(0), scratch.slices(op)
+        quads = ceil_div(op.gain.size, 4)
+        launch = self._each("group_sums", op.x.images * slices * quads, (*source, sums, op.x.images, slices))
+        yield launch._replace(flops=_MOVING_FLOPS * op.x.rows * quads)
+        addresses = sums, op.image_bias, self._vector(op.gain), self._vector(op.bias), affine
+        arguments = *source, *addresses, op.image_bias.stride if op.image_bias else 0, slices, op.groups, float(op.eps)
+        yield Launch(self._variant("group_affine"), op.x.images * op.groups, arguments, launch.flops)
+
+    def _attention(self, op: ops.Attention, kernel: str) -> Launch:
+        strides, scale = (op.q.stride, op.k.stride, op.v.stride), math.log2(math.e) / math.sqrt(op.head_size)
+        arguments = op.q, op.k, op.v, op.out, *strides, op.queries, op.keys, op.heads, op.causal, scale
+        if kernel == PLAIN_ATTENTION:
+            runs = ceil_div(op.head_size, PLAIN_COLUMNS)
+            count, sizes = op.q.rows * op.heads * runs, (op.q.images, op.head_size)
+            launch = self._each("plain_attention", count, (*arguments, *sizes), columns=PLAIN_COLUMNS)
+            return launch._replace(flops=op.flops * runs)
+        tile = ATTENTION_TILES[kernel]
+        staging = tile.staging(op.head_size)
+        assert staging
+        variant = self._variant("attention", tile.threads, head=op.head_size, **asdict(tile), **staging)
+        return Launch(variant, op.q.images * op.heads * ceil_div(op.queries, tile.tile_queries), arguments, op.flops)

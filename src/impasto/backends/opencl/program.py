@@ -1,0 +1,78 @@
+"""A plan as lists of launches whose arguments are already set."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from impasto.backends.base import Program
+from impasto.backends.opencl.context import Context, Place
+from impasto.backends.opencl.launching import Ready, prepare, start
+from impasto.backends.opencl.lowering import Form, Scratch, lower
+from impasto.backends.opencl.port import Port
+from impasto.backends.opencl.weights import OpenClWeights, Piece
+from impasto.backends.reference.kernels import evaluate
+from impasto.graph.ops import Op
+from impasto.graph.plan import Call, Plan
+from impasto.graph.tensors import read_weight
+from impasto.graph.values import Value
+
+
+class Arena:
+    """Buffers of `chunk_bytes` each, but for the last, addressed as one. Plans keep values off the seams."""
+
+    def __init__(self, context: Context, nbytes: int, chunk_bytes: int) -> None:
+        self.nbytes, self.chunk_bytes = nbytes, chunk_bytes
+        self._chunks = [context.allocate(min(chunk_bytes, nbytes - first)) for first in range(0, nbytes, chunk_bytes)]
+
+    def place(self, offset: int) -> Place:
+        return Place(self._chunks[offset // self.chunk_bytes], offset % self.chunk_bytes)
+
+
+class OpenClProgram(Program):
+    def __init__(
+        self, plan: Plan, kernels: Mapping[Op, str | None], weights: OpenClWeights, arena: Arena, context: Context
+    ) -> None:
+        """An op whose kernel is None runs on the host."""
+        # Kernels do not keep their arguments alive, so the weights and the arena are kept here.
+        self.plan, self._weights, self._arena, self._context = plan, weights, arena, context
+        weights.pack(op for op, kernel in kernels.items() if kernel)
+        self._routines: dict[str, list[Any]] = {
+            name: [step for call in routine.calls for step in self._steps(call, kernels[call.op])]
+            for name, routine in plan.routines.items()
+        }
+
+    def port(self, value: Value) -> Any:
+        return Port.of(value, self.plan.precision, self._context, self._arena.place(self.plan.offset(value.root)))
+
+    def run(self, routine: str) -> None:
+        for on_host, steps in groupby(self._routines[routine], lambda step: isinstance(step, Op)):
+            if on_host:
+                for op in steps:
+                    self._run_on_host(op)
+            else:
+                start(steps, self._context.queue, self._context.device)
+
+    def _steps(self, call: Call, kernel: str | None) -> Iterable[Ready | Op]:
+        if kernel is None:
+            return [call.op]
+        form = Form.of(call.op, kernel, self.plan.precision, self._weights.tensors)
+        return prepare(lower(call.op, kernel, form, self._context.device), self._context, partial(self._locate, call))
+
+    def _locate(self, call: Call, address: Value | Piece | Scratch) -> Place:
+        if isinstance(address, Piece):
+            return Place(self._weights.buffers[address])
+        if isinstance(address, Scratch):
+            return self._arena.place(call.scratch_offset + address.offset)
+        return self._arena.place(self.plan.offset(address))
+
+    def _run_on_host(self, op: Op) -> None:
+        given = {field: self.read(value) for field, value in op.operands.items()}
+        for field, weight in op.weights.items():  # from the file each time: a phone has no room for a second copy
+            given[field] = read_weight(weight, self._weights.tensors, np.empty(weight.size, np.float32))
+        with np.errstate(all="ignore"):
+            self.write(op.out, evaluate(op, given))
