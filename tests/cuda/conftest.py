@@ -1,5 +1,7 @@
 import os
 
+import ml_dtypes
+import numpy as np
 import pytest
 import torch
 
@@ -19,6 +21,22 @@ def _loop_bounds(monkeypatch):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patched)
+
+
+@pytest.fixture(autouse=True)
+def _fp8_conversions(monkeypatch):
+    """Triton 3.6's interpreter loses the carry when it rounds up to a power of two, and mishandles subnormals."""
+    interpreter, tl = pytest.importorskip("triton.runtime.interpreter"), pytest.importorskip("triton.language")
+    convert = interpreter._convert_float
+
+    def exact(values, source, target, rounding):
+        if target == tl.float8e4nv:
+            return values.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+        if source == tl.float8e4nv:
+            return values.view(ml_dtypes.float8_e4m3fn).astype(interpreter._get_np_dtype(target))
+        return convert(values, source, target, rounding)
+
+    monkeypatch.setattr(interpreter, "_convert_float", exact)
 
 
 @pytest.fixture(scope="module", params=["interpreter", pytest.param("card", marks=pytest.mark.gpu)])

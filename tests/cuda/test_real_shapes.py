@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support.op_cases import OP_LIMITS
-from support.running import random_tensors
+from support.running import random_tensors, relative_error, run_graph
 
 from impasto.backends.cuda import catalogue
 from impasto.backends.cuda.backend import CudaBackend
@@ -20,14 +20,18 @@ from impasto.graph.passes import optimise
 from impasto.graph.plan import make_plan
 from impasto.graph.signature import signature
 from impasto.models.config import ARCHITECTURES
+from impasto.models.vae import vae_decoder
 from impasto.pipeline.stages import Planner, UNetCall, UNetStage, VaeStage
 
 pytestmark = pytest.mark.gpu
 
+FP8_OP_LIMIT = 1e-2  # tensor cores sum FP8 products with fewer bits, which also tips some FP8 results over
 STAGES = {
     "sd15 512": UNetStage("f16", 1, 64, 64, (UNetCall(1, True),)),
     "sd21 768": UNetStage("f16", 1, 96, 96, (UNetCall(2, True),)),
     "sdxl 832x1216": UNetStage("f16", 1, 152, 104, (UNetCall(1, True),)),
+    "sdxl fp8": UNetStage("fp8", 1, 128, 128, (UNetCall(1, True),)),
+    "sd15 fp8": UNetStage("fp8", 1, 72, 64, (UNetCall(1, True),)),
     "sd15 vae 768": VaeStage("f16", 96, 96),
 }
 
@@ -45,17 +49,17 @@ def with_true_moments(site):
             moments(replace(site, op=replace(site.op, out=value), tensors=tensors))()
         if value.float32:
             site[field].uniform_(0.5, 1.5)
-    if "norm_gain" in site.op.weights:
+    if "norm_gain" in site.op.weights and not site.op.fp8:
         site["weight"].sub_(site["weight"].float().mean(1, keepdim=True))
     return site
 
 
 def results(kernel, site):
     """The output, and the moments added up over each row or image."""
-    site["out"].fill_(float("nan"))
+    site["out"].copy_(torch.tensor(float("nan")))
     for launch in kernel.launches(replace(site, scratch=site.scratch[: kernel.scratch_bytes])):
         launch()
-    out, found = site.op.out, [site["out"].clone()]
+    out, found = site.op.out, [site["out"].to(torch.float32, copy=True)]
     if out.moments:
         shape = (out.rows, -1, 2) if out.moments == "row" else (out.images, -1, out.channels)
         found.append(site["out.moments"].view(shape).sum(1))
@@ -77,7 +81,7 @@ def test_candidates_agree_with_torch_and_repeat(name):
                 first, *others = (results(kernel, site) for _ in range(4))
                 worst = max(map(error, first, want))
                 repeats = all(all(map(torch.equal, first, other)) for other in others)
-                if not (worst < OP_LIMITS["f16"] and repeats):
+                if not (worst < (FP8_OP_LIMIT if getattr(op, "fp8", False) else OP_LIMITS["f16"]) and repeats):
                     faults.append(f"{key} {kernel.name}: error {worst:.1e}, {'repeats' if repeats else 'varies'}")
     assert not faults, "\n".join(faults)
 
@@ -106,3 +110,20 @@ def test_a_picture_with_over_two_billion_values_in_one_tensor(hopper):
         want = torch.nn.functional.conv2d(normed, weight["conv.weight"], weight["conv.bias"], padding=1)[:, :, 1:]
         found = error(program.port(fused.outputs["out"])[:, -8:], want.permute(0, 2, 3, 1))
     assert found < 2e-3, backend.take_notes()
+
+
+@pytest.mark.parametrize("hopper", [True, False])
+def test_eight_pictures_of_2048_pixels_decode_together_as_alone(hopper):
+    """The largest tensor has 2^33 values."""
+    card, config = open_backend("cuda").card, ARCHITECTURES["sd15"].vae
+    backend = CudaBackend(replace(card, hopper=hopper and card.hopper))
+    if torch.cuda.mem_get_info()[1] < 64 << 30:
+        pytest.xfail("needs 64 GiB")
+    latents = np.random.default_rng(0).standard_normal((8, 256, 256, 4), np.float32)
+    tensors = random_tensors(vae_decoder(config, 1, 8, 8), dtype=np.float16)
+    together, alone = (
+        run_graph(backend, vae_decoder(config, len(some), 256, 256), tensors, {"latent": some}, "f16")["pixels"][-1]
+        for some in (latents, latents[-1:])
+    )
+    backend.close()
+    assert relative_error(together, alone) < 3e-3, backend.take_notes()

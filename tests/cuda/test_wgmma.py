@@ -56,7 +56,7 @@ def test_halo_convolution(backend, outputs, normed, precision):
     check(backend, op, precision)
 
 
-@pytest.mark.parametrize("size", [40, 64, 80, 160])
+@pytest.mark.parametrize("size", [40, 64, 80, 160, 512])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (64, 64), (1030, 1030), (200, 77), (130, 385)])
 def test_attention(backend, size, queries, keys):
     q, both = Value("q", (2, queries, 3 * size)), Value("both", (2, keys, 6 * size + 8))

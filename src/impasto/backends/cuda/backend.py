@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -14,8 +15,11 @@ from impasto.backends.cuda import catalogue, timing
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.kernel import Kernel, Launch, Site
 from impasto.backends.cuda.launching import capture, compile_all
-from impasto.backends.cuda.packing import CudaWeights, Packing
+from impasto.backends.cuda.library import torch_ops
+from impasto.backends.cuda.packing import Packing
 from impasto.backends.cuda.program import CudaProgram
+from impasto.backends.cuda.uploading import Uploader
+from impasto.backends.cuda.weights import CudaWeights
 from impasto.errors import DeviceError
 from impasto.graph.ops import Op
 from impasto.graph.plan import Plan
@@ -33,9 +37,13 @@ class CudaBackend(Backend):
         self.description = f"{card.name}, compute capability {card.capability[0]}.{card.capability[1]}"
         self.fingerprint = f"cuda {card.name}, kernels {KERNEL_VERSION}"
         self.precisions = ("f16", "bf16", "f32") if card.capability >= (8, 0) else ("f16", "f32")
+        if card.capability >= (8, 9) and card.triton:
+            self.precisions += ("fp8",)
+        self._uploader = Uploader(card.device)
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._notes = card.shortcomings()
         self._failed: set[str] = set()
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._candidates: dict[tuple[Signature, Precision], dict[str, Kernel]] = {}
 
     def accepts(self, op: Op, precision: Precision) -> bool:
@@ -46,6 +54,13 @@ class CudaBackend(Backend):
 
     def scratch_bytes(self, op: Op, kernel: str, precision: Precision) -> int:
         return self._kernels(op, precision)[kernel].scratch_bytes
+
+    def storage(self, precision: Precision) -> Precision:
+        return "f16" if precision == "fp8" else precision
+
+    @property
+    def fixed_scratch_bytes(self) -> int:
+        return 0 if self.card.triton else torch_ops.TEMPORARY_BYTES
 
     def weights_bytes(self, ops: Iterable[Op], precision: Precision, tensors: Tensors | None) -> int:
         return sum(packing.nbytes(precision) for packing in set(map(Packing.of, ops)))
@@ -70,7 +85,7 @@ class CudaBackend(Backend):
         self._arena = torch.zeros(nbytes, dtype=torch.uint8, device=self.card.device)
 
     def load(self, tensors: Tensors, precision: Precision) -> Weights:
-        return CudaWeights(tensors, precision, self.card.device)
+        return CudaWeights(tensors, precision, self.card.device, self._uploader)
 
     def bind(self, plan: Plan, weights: Weights) -> Program:
         assert isinstance(weights, CudaWeights)
@@ -134,6 +149,10 @@ class CudaBackend(Backend):
         notes, self._notes = self._notes, []
         return notes
 
+    def close(self) -> None:
+        super().close()
+        self._uploader.forget()
+
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.card.device)
@@ -150,7 +169,12 @@ class CudaBackend(Backend):
         compile_all(launches, self.card)
 
     def _replay(self, launches: list[Launch]) -> Callable[[], None]:
-        return capture(launches).replay if launches else lambda: None
+        """Graphs run one at a time, so they share the pool in which torch's kernels have their temporaries."""
+        if not launches:
+            return lambda: None
+        graph = capture(launches, next((other.pool() for other in self._graphs), None))
+        self._graphs.add(graph)
+        return graph.replay
 
     def _tried(self, draft: list[Launch], chosen: str, site: Site[Op], precision: Precision) -> list[Launch]:
         """Run an op's launches once, which loads their code. If that fails, the next source of kernels takes over."""

@@ -25,7 +25,9 @@ def accepts(op: ops.Op, precision: Precision, card: Card) -> bool:
     if (op.affine and not (ours and _suits_halo(op, card))) or (op.out.moments and not (ours and _can_carry(op))):
         return False
     if isinstance(op, ops.Linear):
-        if op.norm_gain and (not ours or op.tail or op.residual or op.out.moments):
+        if op.fp8 and (op.tail or op.x.channels % 16 or op.out.channels % 16 or op.activation not in (None, "geglu")):
+            return False
+        if op.norm_gain and (not (ours or op.fp8) or op.tail or op.residual or op.out.moments):
             return False
         return not (op.activation and op.residual) and (op.activation != "geglu" or op.out.channels % GATE_BLOCK == 0)
     doubled = op.out.rows == 4 * op.x.rows and not (op.residual or op.image_bias)
@@ -53,9 +55,9 @@ def candidates(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
     """The default first."""
     if isinstance(op, ops.Conv | ops.Linear):
         return _products(op, precision, card) or [last_resort(op, precision)]
-    if isinstance(op, ops.Attention) and card.hopper and (found := wgmma_attention.kernels(op, precision, card)):
+    found = wgmma_attention.kernels(op, precision, card) if isinstance(op, ops.Attention) and card.hopper else []
+    if found:
         return found
-    found = []
     if isinstance(op, ops.Attention) and card.cudnn and card.capability >= (8, 0):
         found += cudnn_graphs.attention_kernels(op, precision)
     if card.triton:
@@ -87,7 +89,7 @@ def _products(op: ops.Conv | ops.Linear, precision: Precision, card: Card) -> li
         for tiling in (wgmma.tilings(op, precision, card) if card.hopper else ())
     ]
     ready = []
-    if isinstance(op, ops.Linear) and card.cublas:
+    if isinstance(op, ops.Linear) and card.cublas and not op.fp8:
         ready = cublas.kernels(op, precision)
     if isinstance(op, ops.Conv) and card.cudnn and not found:
         ready = cudnn_graphs.conv_kernels(op, precision)

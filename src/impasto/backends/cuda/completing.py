@@ -4,25 +4,25 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 from functools import partial
 
-from impasto.backends.cuda.kernel import Kernel, Launch, Site
+from impasto.backends.cuda.kernel import FP8, Kernel, Launch, Site
 from impasto.graph import ops
-from impasto.graph.values import ITEM_BYTES, Precision, Value, aligned
+from impasto.graph.values import Precision, Value, aligned
 
 
 def completed(kernel: Kernel, op: ops.Op, precision: Precision, *, has: Set[str] = frozenset()) -> Kernel:
     """`has` names what the kernel does itself: "affine", and "moments", both to read and to write."""
     prepared = _prepared_input(op, has)
-    extra = aligned(prepared.rows * prepared.channels * ITEM_BYTES[precision]) if prepared else 0
+    extra = aligned(prepared.data_bytes(precision)) if prepared else 0
     return Kernel(kernel.name, partial(_launches, kernel, has), kernel.scratch_bytes + extra)
 
 
 def _prepared_input(op: ops.Op, has: Set[str]) -> Value | None:
     if not isinstance(op, ops.Conv | ops.Linear):
         return None
-    layer_norm = isinstance(op, ops.Linear) and op.norm_gain and "moments" not in has
-    if layer_norm or (op.affine and "affine" not in has):
-        return Value(op.x.name, (*op.x.shape[:-1], op.weight.shape[1]))
-    return None
+    prepared = Value(op.x.name, (*op.x.shape[:-1], op.weight.shape[1]))
+    if isinstance(op, ops.Linear) and op.norm_gain and (op.fp8 or "moments" not in has):
+        return replace(prepared, fp8=op.fp8)
+    return prepared if op.affine and "affine" not in has else None
 
 
 def _launches(kernel: Kernel, has: Set[str], site: Site[ops.Op]) -> Iterator[Launch]:
@@ -30,9 +30,10 @@ def _launches(kernel: Kernel, has: Set[str], site: Site[ops.Op]) -> Iterator[Lau
     if (prepared := _prepared_input(op, has)) and isinstance(op, ops.Conv | ops.Linear):
         from impasto.backends.cuda.portable import group_norm, rows
 
-        normed, site = site.carve(site.dtype, *prepared.shape)
+        normed, site = site.carve(FP8 if prepared.fp8 else site.dtype, *prepared.shape)
         if isinstance(op, ops.Linear) and op.norm_gain:
             yield rows.layer_norm(site.card, site["x"], normed, op.norm_eps)
+            op = replace(op, norm_gain=None, norm_bias=None)
         else:
             yield group_norm.apply(site.card, site["x"], site.get("tail"), site["affine"], normed, silu=op.silu)
         tensors = {field: tensor for field, tensor in site.tensors.items() if field not in ("tail", "affine")}

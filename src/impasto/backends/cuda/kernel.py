@@ -9,10 +9,16 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from impasto.backends.cuda.card import Card
-from impasto.graph.ops import Op
+from impasto.graph.ops import Attention, Op
 from impasto.graph.values import Precision, Value, aligned
 
-DTYPES: dict[Precision, torch.dtype] = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+DTYPES: dict[Precision, torch.dtype] = {
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp8": torch.float16,
+}
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 OpT = TypeVar("OpT", bound=Op, covariant=True)
 
 Launch = Callable[[], object]  # starts work on the current stream, with every address already fixed
@@ -50,7 +56,7 @@ class Site(Generic[OpT]):
 
     op: OpT
     card: Card
-    # By field name: `out`, operands and packed weights. The moments that field f carries are under "f.moments".
+    # By field name: `out`, operands and packed weights. What field f carries is under "f.moments" or "f.scale".
     tensors: Mapping[str, torch.Tensor]
     scratch: torch.Tensor
 
@@ -65,7 +71,8 @@ class Site(Generic[OpT]):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.tensors["out"].dtype
+        """The precision's own type."""
+        return torch.float16 if self.op.out.fp8 else self.tensors["out"].dtype
 
     def carve(self, dtype: torch.dtype, *shape: int) -> tuple[torch.Tensor, "Site[OpT]"]:
         """A tensor from the front of the scratch, and the site with the rest."""
@@ -88,12 +95,19 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
+def heads_are_aligned(op: Attention) -> bool:
+    """Whether every head of every token starts at a multiple of 16 bytes."""
+    return not any(n % 8 for value in (op.q, op.k, op.v) for n in (value.start, value.stride, op.head_size))
+
+
 def tensors_at(memory: torch.Tensor, offset: int, value: Value, precision: Precision) -> dict[str, torch.Tensor]:
-    """A value whose root lies at `offset`, under "", and any moments that it carries, under ".moments"."""
+    """A value whose root lies at `offset`, under "", and what it carries, under ".moments" or ".scale"."""
     root = value.root
     end = offset + root.data_bytes(precision)
-    whole = memory[offset:end].view(torch.float32 if value.float32 else DTYPES[precision]).view(root.shape)
+    dtype = torch.float32 if value.float32 else FP8 if value.fp8 else DTYPES[precision]
+    whole = memory[offset:end].view(dtype).view(root.shape)
     found = {"": whole.narrow(-1, value.start, value.channels) if value.base else whole}
-    if root.moments:
-        found[".moments"] = memory[aligned(end) : aligned(end) + root.moment_bytes].view(torch.float32)
+    if root.moments or root.fp8:
+        behind = memory[aligned(end) : offset + root.nbytes(precision)]
+        found[".moments" if root.moments else ".scale"] = behind.view(torch.float32)
     return found

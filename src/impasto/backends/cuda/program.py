@@ -7,7 +7,7 @@ import torch
 from impasto.backends.base import Array, Program
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.kernel import Site, tensors_at
-from impasto.backends.cuda.packing import CudaWeights
+from impasto.backends.cuda.weights import CudaWeights
 from impasto.graph.ops import Op
 from impasto.graph.plan import Plan
 from impasto.graph.values import Value

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from impasto.backends.cuda.card import Card
-from impasto.backends.cuda.kernel import DTYPES, Kernel, Site, tensors_at
+from impasto.backends.cuda.kernel import DTYPES, FP8, Kernel, Site, tensors_at
 from impasto.backends.cuda.launching import capture
 from impasto.backends.cuda.packing import Packing
 from impasto.graph.ops import Op
@@ -53,7 +53,15 @@ def sample_sites(op: Op, precision: Precision, card: Card, scratch_bytes: int, c
     packing = Packing.of(op)
     size, scratch = packing.nbytes(precision), torch.empty(scratch_bytes, dtype=torch.uint8, device=card.device)
     weights = noise(size * count, 0.02)
-    return [Site(op, card, shared | packing.place(weights, i * size, precision), scratch) for i in range(count)]
+    sites = [Site(op, card, shared | packing.place(weights, i * size, precision), scratch) for i in range(count)]
+    for field, tensor in (pair for site in sites for pair in site.tensors.items()):
+        if tensor.dtype == FP8:
+            tensor.copy_(torch.empty_like(tensor, dtype=torch.float16).normal_(generator=generator))
+        elif field == "scales":
+            tensor[0], tensor[1] = 0.02, 0.1
+        elif field.endswith(".scale"):
+            tensor.fill_(0.5)
+    return sites
 
 
 def measure(op: Op, kernels: list[Kernel], precision: Precision, card: Card) -> Mapping[str, float]:

@@ -8,16 +8,9 @@
 // with zeros and clips the result. Padding is slow, so keys and values are mapped as one wide head: the columns past
 // this head's meet the queries' zeros, or are not multiplied at all.
 //
-// attention.py puts before this: HEAD, BN, GROUPS, RESIDENT, STAGES and BF16; ptx.cuh; and the three wgmma functions.
+// attention.py puts before this: HEAD, BN, GROUPS, RESIDENT, STAGES and BF16; ptx.cuh; the three wgmma functions; and
+// softmax.cuh.
 
-struct Params {  // mirrored in attention.py
-  TensorMap q, k, v, out;
-  int queries, keys;
-  float scale;  // with log2(e)
-};
-
-constexpr int RUNS = (HEAD + 63) / 64;
-constexpr int Q_RUN = GROUPS * 64 * 128, KEY_RUN = BN * 128;
 constexpr int RING = RUNS * Q_RUN, SLOT_BYTES = 2 * RUNS * KEY_RUN;  // a slot has keys, then values
 constexpr int FULL = RING + STAGES * SLOT_BYTES, EMPTY = FULL + 8 * STAGES;
 
@@ -31,12 +24,6 @@ INLINE void fetch(const Params& p, uint32 shared, int block) {
     copy_box(slot + run * KEY_RUN, p.k, full, column, 0, block * BN, blockIdx.z);
     copy_box(slot + (RUNS + run) * KEY_RUN, p.v, full, column, 0, block * BN, blockIdx.z);
   }
-}
-
-template <int N>
-INLINE void pin(float (&values)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) pin(values[i]);
 }
 
 extern "C" __global__ void __launch_bounds__(128 * GROUPS, RESIDENT) attention(const __grid_constant__ Params p) {
@@ -58,55 +45,22 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, RESIDENT) attention(c
     for (int block = 0; block < min(STAGES, blocks); ++block) fetch(p, shared, block);
   __syncwarp();
 
-  float out[HEAD / 2] = {}, most[2] = {-1e30f, -1e30f}, total[2] = {};  // a thread has parts of two rows, 8 apart
+  Mixed out = {};
+  Softmax softmax;
   const uint64 q = operand_at(shared + warp / 4 * 8192);
   uint32 block = 0;
 #pragma unroll 1
   do {
     const uint32 slot = shared + RING + block % STAGES * SLOT_BYTES;
-    const uint64 k = operand_at(slot), v = operand_at(slot + RUNS * KEY_RUN, 1024, KEY_RUN);
-    float scores[BN / 2];
+    Scores scores;
+    Shares shares;
     barrier_wait(shared + FULL + block % STAGES * 8, block / STAGES & 1);
-    wgmma_begin();
-    first_scores(scores, q, k);
-#pragma unroll
-    for (int i = 1; i < (HEAD + 15) / 16; ++i)
-      more_scores(scores, q + i / 4 * Q_RUN / 16 + i % 4 * 2, k + i / 4 * KEY_RUN / 16 + i % 4 * 2);
-    wgmma_commit();
+    issue_scores(scores, q, operand_at(slot));
     wgmma_wait<0>();
     pin(scores);
-
-    if (const int left = p.keys - int(block * BN); left < BN) {
-#pragma unroll
-      for (int i = 0; i < BN / 2; ++i)
-        if (i / 4 * 8 + i % 2 >= left - lane % 4 * 2) scores[i] = -3e38f;
-    }
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float even = scores[2 * row], odd = scores[2 * row + 1];
-#pragma unroll
-      for (int i = 4 + 2 * row; i < BN / 2; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-      float higher = fmaxf(even, odd);
-      higher = fmaxf(higher, __shfl_xor_sync(~0u, higher, 1));
-      higher = fmaxf(most[row], p.scale * fmaxf(higher, __shfl_xor_sync(~0u, higher, 2)));
-      const float decay = fast_exp2(most[row] - higher);
-      most[row] = higher, total[row] *= decay;
-#pragma unroll
-      for (int i = 2 * row; i < HEAD / 2; i += 4) out[i] *= decay, out[i + 1] *= decay;
-    }
-    uint32 shares[BN / 16][4];
-#pragma unroll
-    for (int i = 0; i < BN / 4; ++i) {
-      const float a = fast_exp2(fmaf(scores[2 * i], p.scale, -most[i % 2]));
-      const float b = fast_exp2(fmaf(scores[2 * i + 1], p.scale, -most[i % 2]));
-      total[i % 2] += a + b;
-      shares[i / 4][i % 4] = pack(a, b);
-    }
-    pin(out);
-    wgmma_begin();
-#pragma unroll
-    for (int i = 0; i < BN / 16; ++i) mix_values(out, shares[i], v + i * 128);
-    wgmma_commit();
+    softmax.take(scores, p.scale, p.keys - int(block * BN), lane);
+    softmax.prepare(out, shares, scores);
+    issue_mix(out, shares, slot + RUNS * KEY_RUN);
     wgmma_wait<0>();
     pin(out);
     if (lane == 0) barrier_arrive(shared + EMPTY + block % STAGES * 8);
@@ -118,25 +72,5 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, RESIDENT) attention(c
     }
     __syncwarp();
   } while (++block < blocks);
-
-  // Each warp's result leaves through the place of its queries.
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    total[row] += __shfl_xor_sync(~0u, total[row], 1);
-    total[row] = __fdividef(1.0f, total[row] + __shfl_xor_sync(~0u, total[row], 2));
-  }
-  const uint32 rows = shared + warp * 2048;
-#pragma unroll
-  for (int i = 0; i < HEAD / 8; ++i) {
-    const float* four = out + 4 * i;
-    store_fragment(rows + i / 8 * Q_RUN + lane % 16 * 128 + ((i ^ lane) & 7) * 16,
-                   pack(four[0] * total[0], four[1] * total[0]), pack(four[2] * total[1], four[3] * total[1]));
-  }
-  publish_to_async();
-  __syncwarp();
-  if (lane == 0) {
-#pragma unroll
-    for (int run = 0; run < RUNS; ++run) store_box(rows + run * Q_RUN, p.out, 64 * run, blockIdx.y, first_query + 16 * warp, blockIdx.z);
-    await_stores();
-  }
+  softmax.store(out, p, shared + warp * 2048, 0, first_query + 16 * warp, lane);
 }

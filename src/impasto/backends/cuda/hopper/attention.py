@@ -1,4 +1,4 @@
-"""Builds and launches attention.cu."""
+"""Builds and launches attention.cu and wide_attention.cu."""
 
 import ctypes
 import math
@@ -11,7 +11,7 @@ import torch
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.hopper import driver
 from impasto.backends.cuda.hopper.modules import Module, ModuleLaunch, assemble, wgmma
-from impasto.backends.cuda.kernel import Kernel, Launch, Site, ceil_div
+from impasto.backends.cuda.kernel import Kernel, Launch, Site, ceil_div, heads_are_aligned
 from impasto.graph.ops import Attention
 from impasto.graph.values import Precision
 
@@ -33,13 +33,18 @@ class Blocking:
     keys: int
     stages: int
     resident: int
+    halves: int = 1  # blocks that share a head's columns
+
+
+_WIDE_HEAD, WIDE = 512, Blocking(2, 64, 2, 1, halves=2)
 
 
 def kernels(op: Attention, precision: Precision, card: Card) -> list[Kernel]:
-    layout = (op.head_size, *(number for value in (op.q, op.k, op.v) for number in (value.start, value.stride)))
-    if precision == "f32" or op.causal or op.head_size > 192 or any(number % 8 for number in layout):
+    if precision == "f32" or op.causal or 192 < op.head_size != _WIDE_HEAD or not heads_are_aligned(op):
         return []
-    if op.q.shape != op.k.shape:
+    if op.head_size == _WIDE_HEAD:
+        found = [WIDE]
+    elif op.q.shape != op.k.shape:
         stages, resident = 1 if op.keys <= _PROMPT_BLOCK else 2, 2 if op.head_size <= 80 else 1
         found = [Blocking(groups, _PROMPT_BLOCK, stages, 2 * resident // groups) for groups in (2, 1)]
     elif op.head_size <= 64:
@@ -59,19 +64,22 @@ def kernels(op: Attention, precision: Precision, card: Card) -> list[Kernel]:
 
 @cache
 def module(blocking: Blocking, head: int, dtype: torch.dtype) -> Module:
-    groups, keys, stages = blocking.groups, blocking.keys, blocking.stages
+    groups, keys, stages, head = blocking.groups, blocking.keys, blocking.stages, head // blocking.halves
     settings = {"HEAD": head, "BN": keys, "GROUPS": groups, "RESIDENT": blocking.resident, "STAGES": stages}
     instructions = wgmma("first_scores", keys, dtype, adds=False) + wgmma("more_scores", keys, dtype)
     instructions += wgmma("mix_values", head, dtype, from_registers=True)
-    source = assemble(settings | {"BF16": dtype == torch.bfloat16}, instructions, ["attention.cu"], Params)
+    wide = blocking.halves > 1
+    names = ["softmax.cuh", "wide_attention.cu" if wide else "attention.cu"]
+    source = assemble(settings | {"BF16": dtype == torch.bfloat16}, instructions, names, Params)
     shared = ceil_div(head, 64) * 128 * (64 * groups + 2 * stages * keys) + 16 * stages
-    return Module("attention", source, 128 * groups, shared)
+    inboxes = 64 * groups * keys * 4 + 256  # with their barriers
+    return Module("attention", source, 128 * (groups + wide), shared + inboxes * wide)
 
 
 def _launches(blocking: Blocking, site: Site[Attention]) -> Iterator[Launch]:
-    op = site.op
-    grid = (ceil_div(op.queries, 64 * blocking.groups), op.heads, op.q.images)
-    yield ModuleLaunch(site.card, module(blocking, op.head_size, site.dtype), partial(_params, blocking, site), grid)
+    op, code = site.op, module(blocking, site.op.head_size, site.dtype)
+    grid = (ceil_div(op.queries, 64 * blocking.groups) * blocking.halves, op.heads, op.q.images)
+    yield ModuleLaunch(site.card, code, partial(_params, blocking, site), grid, blocking.halves)
 
 
 def _params(blocking: Blocking, site: Site[Attention]) -> Params:

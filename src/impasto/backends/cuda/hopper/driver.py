@@ -1,13 +1,13 @@
 """The few driver calls that torch lacks: loading a kernel, launching it in clusters, and tensor maps."""
 
 import ctypes
-import sys
 from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 
+from impasto.backends.cuda import DRIVER_LIBRARY
 from impasto.backends.cuda.shared_objects import checked
 
 TensorMap = c_uint64 * 16
@@ -35,7 +35,7 @@ class _LaunchConfig(ctypes.Structure):
 
 @cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    return ctypes.CDLL(DRIVER_LIBRARY)
 
 
 class Function:
@@ -76,7 +76,8 @@ def aligned_structure(kind: type[StructT]) -> StructT:
 
 
 def map_boxes(into: Any, tensor: torch.Tensor, *sides: int) -> None:
-    """Boxes of `sides` x 64 from a 16-bit tensor whose last axis is contiguous."""
+    """Boxes of `sides` x 64 16-bit elements, or pairs of bytes, from a tensor whose last axis is contiguous."""
+    tensor = tensor.view(torch.int16)
     array = c_uint32 * tensor.dim()
     _encode("cuTensorMapEncodeTiled", into, tensor, array(64, *reversed(sides)), array(*[1] * tensor.dim()))
 

@@ -61,16 +61,16 @@ INLINE void row_variances(const Lane& t, float (&variance)[SLABS][2]) {
   }
 }
 
-// The sums are multiplied by `scale` at the end, so the bias goes in divided by it.
-INLINE void start(const Lane& t, Sums& sums, float (&scale)[SLABS][2]) {
+// The sums are multiplied by `scale` at the end, so the bias goes in divided by it. Without a norm, times `unit`.
+INLINE void start(const Lane& t, Sums& sums, float (&scale)[SLABS][2], float unit) {
   const Params& p = t.p;
-  const bool normed = !HALO && p.norm_moments;
+  const bool normed = !HALO && !FP8 && p.norm_moments;
   float spread[SLABS][2];
   if (normed) row_variances(t, spread);
 #pragma unroll
   for (int i = 0; i < SLABS * 2; ++i) {
     scale[i / 2][i % 2] = normed ? rsqrtf(spread[i / 2][i % 2]) : 1.0f;
-    spread[i / 2][i % 2] = normed ? spread[i / 2][i % 2] * scale[i / 2][i % 2] : 1.0f;
+    spread[i / 2][i % 2] = normed ? spread[i / 2][i % 2] * scale[i / 2][i % 2] : unit;
   }
   if (!p.bias) {
     clear(sums);
@@ -85,7 +85,7 @@ INLINE void start(const Lane& t, Sums& sums, float (&scale)[SLABS][2]) {
       }
     }
   }
-  if (p.image_bias) {
+  if (!FP8 && p.image_bias) {
 #pragma unroll
     for (int i = 0; i < SLABS * 2; ++i) {
       const int image = min(t.row(i / 2, i % 2), p.rows - 1) / p.pixels;
@@ -102,7 +102,7 @@ INLINE void start(const Lane& t, Sums& sums, float (&scale)[SLABS][2]) {
 INLINE void prefetch_start(const Lane& t, const Tile& next) {
   const Params& p = t.p;
   if (p.bias && t.lane <= BN / 16) prefetch_l1(p.bias + min(next.column + 16 * t.lane, p.columns - 1));
-  if (HALO || !p.norm_moments) return;
+  if (HALO || FP8 || !p.norm_moments) return;
   const int slots = (p.channels + 63) / 64;
 #pragma unroll
   for (int i = 0; i < SLABS * 2; ++i) {
@@ -221,26 +221,21 @@ INLINE float gelu(float x) {
   return fmaf(half, fast_tanh(x * fmaf(square, fmaf(square, -0.000351516846f, 0.0370056463f), 0.797507884f)), half);
 }
 
-// Passes through shared memory to turn a thread's two columns into eight, for 16-byte stores.
-template <bool GATED>
-INLINE void store(const Lane& t, const Sums& sums, const float (&scale)[SLABS][2]) {
-  constexpr int OUT_BLOCKS = GATED ? BLOCKS / 2 : BLOCKS;
+// Passes through shared memory to turn a thread's 4 bytes of a row into 16, which `order` may rearrange.
+// `word(slab, half, block)` gives those 4 bytes. SHRINK is how many times fewer than 16-bit sums they come to.
+template <int SHRINK, class Word, class Order>
+INLINE void store(const Lane& t, Word word, Order order) {
+  constexpr int OUT_BLOCKS = BLOCKS / SHRINK;
   const Params& p = t.p;
-  const int columns = GATED ? p.columns / 2 : p.columns;
-  const int first = (GATED ? t.tile.column / 2 : t.tile.column) + 8 * (t.lane % 4);
+  const int columns = uint32(p.columns) / SHRINK, first = uint32(t.tile.column) / SHRINK + 8 * (t.lane % 4);
 #pragma unroll
   for (int slab = 0; slab < SLABS; ++slab) {
-    uint4 pieces[(OUT_BLOCKS + 3) / 4][2];  // all are asked for before the first is waited for
+    uint4 pieces[OUT_BLOCKS / 4 + 1][2];  // all are asked for before the first is waited for
 #pragma unroll
     for (int block = 0; block < OUT_BLOCKS; ++block) {
-      float v[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        v[i] = sums[slab][(GATED ? 8 : 4) * block + i] * scale[slab][i / 2];
-        if (GATED) v[i] *= gelu(sums[slab][8 * block + 4 + i] * scale[slab][i / 2]);
-      }
+      const uint32 upper = word(slab, 0, block), lower = word(slab, 1, block);
       if (block % 4 == 0) __syncwarp();
-      store_fragment(t.fragment(block), pack(v[0], v[1]), pack(v[2], v[3]));
+      store_fragment(t.fragment(block), upper, lower);
       if (block % 4 != 3 && block != OUT_BLOCKS - 1) continue;
       __syncwarp();
       pieces[block / 4][0] = t.piece(0), pieces[block / 4][1] = t.piece(1);
@@ -251,9 +246,38 @@ INLINE void store(const Lane& t, const Sums& sums, const float (&scale)[SLABS][2
 #pragma unroll
       for (int chunk = 0; chunk < (OUT_BLOCKS + 3) / 4; ++chunk)
         if (4 * chunk + t.lane % 4 < OUT_BLOCKS && first + 32 * chunk < columns && t.row(slab, half) < p.rows)
-          row[4 * chunk] = pieces[chunk][half];
+          row[4 * chunk] = order(pieces[chunk][half]);
     }
   }
+}
+
+INLINE void store_plain(const Lane& t, const Sums& sums, const float (&scale)[SLABS][2]) {
+  const auto word = [&](int slab, int half, int block) {
+    const float* two = &sums[slab][4 * block + 2 * half];
+    return pack(two[0] * scale[slab][half], two[1] * scale[slab][half]);
+  };
+  store<1>(t, word, [](uint4 piece) { return piece; });
+}
+
+// A value's gate is in the next block.
+INLINE void store_gated(const Lane& t, const Sums& sums, const float (&scale)[SLABS][2]) {
+  const auto word = [&](int slab, int half, int block) {
+    const auto gated = [&](int i) { return sums[slab][i] * scale[slab][half] * gelu(sums[slab][i + 4] * scale[slab][half]); };
+    return pack(gated(8 * block + 2 * half), gated(8 * block + 2 * half + 1));
+  };
+  store<2>(t, word, [](uint4 piece) { return piece; });
+}
+
+// A word has two columns from each of two blocks, so a piece's pairs of bytes arrive interleaved.
+INLINE void store_gated_fp8(const Lane& t, const Sums& sums, float factor) {
+  const auto word = [&](int slab, int half, int block) {
+    const float* v = &sums[slab][16 * block + 2 * half];
+    const auto gated = [&](int i) { return v[i] * factor * gelu(v[i + 4]); };
+    return pack_fp8(gated(0), gated(1), gated(8), gated(9));
+  };
+  store<4>(t, word, [](uint4 w) {
+    return uint4{__byte_perm(w.x, w.y, 0x5410), __byte_perm(w.z, w.w, 0x5410), __byte_perm(w.x, w.y, 0x7632), __byte_perm(w.z, w.w, 0x7632)};
+  });
 }
 
 // Fewer than 8 columns: a network's last convolution.

@@ -11,7 +11,7 @@ import torch
 
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.hopper import driver, nvrtc
-from impasto.backends.cuda.kernel import CompiledLaunch
+from impasto.backends.cuda.kernel import FP8, CompiledLaunch
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ def wgmma(name: str, columns: int, dtype: torch.dtype, *, adds: bool = True, fro
 
     With `from_registers`, a is a fragment and b is transposed.
     """
-    count, kind = columns // 2, "bf16" if dtype == torch.bfloat16 else "f16"
+    count, depth, kind = columns // 2, 16, "bf16" if dtype == torch.bfloat16 else "f16"
     sums = ", ".join(f"%{i}" for i in range(count))
     outputs = ", ".join(f'"{"+" if adds else "="}f"(sums[{i}])' for i in range(count))
     if from_registers:
@@ -46,7 +46,9 @@ def wgmma(name: str, columns: int, dtype: torch.dtype, *, adds: bool = True, fro
         operands = f"{{{', '.join(f'%{count + i}' for i in range(1, 5))}}}, %{count}, {int(adds)}, 1, 1, 1"
     else:
         a, inputs, operands = "uint64 a", '"l"(a), "l"(b)', f"%{count}, %{count + 1}, {int(adds)}, 1, 1, 0, 0"
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} {{{sums}}}, {operands};"
+    if dtype == FP8:  # the same bytes hold twice the depth, and there is no transposing
+        depth, kind, operands = 32, "e4m3", operands.removesuffix(", 0, 0")
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind} {{{sums}}}, {operands};"
     body = f'asm volatile("{instruction}" : {outputs} : {inputs});'
     return f"INLINE void {name}(float (&sums)[{count}], {a}, uint64 b) {{ {body} }}\n"
 

@@ -1,10 +1,8 @@
 """Compiles CUDA C++ for Hopper, and keeps the result on disk. It needs no card, and several threads may use it."""
 
 import ctypes
-import hashlib
-from contextlib import suppress
 
-from impasto._files import home, write_atomically
+from impasto.backends.cuda import kernel_cache
 from impasto.backends.cuda.shared_objects import checked, library
 
 _OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17")
@@ -14,16 +12,9 @@ def cubin(source: str) -> bytes:
     nvrtc = library("nvrtc")
     major, minor = ctypes.c_int(), ctypes.c_int()
     checked(nvrtc, "nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
-    key = hashlib.sha256(repr((source, _OPTIONS, major.value, minor.value)).encode()).hexdigest()[:24]
-    path = home() / "kernels" / f"{key}.cubin"
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return stored[32:]
-    binary = _compile(nvrtc, source)
-    with suppress(OSError):  # a read-only home only costs time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, hashlib.sha256(binary).digest() + binary)
+    path = kernel_cache.path_for((source, _OPTIONS, major.value, minor.value), ".cubin")
+    if (binary := kernel_cache.read(path)) is None:
+        kernel_cache.write(path, binary := _compile(nvrtc, source))
     return binary
 
 

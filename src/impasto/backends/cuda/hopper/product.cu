@@ -11,8 +11,8 @@
 // All sums have a fixed order. Channel counts are multiples of 8, but for the columns if BN is 8. `out` may be the
 // residual.
 //
-// product.py puts before this: BN, SLABS, ALTERNATE, HALO, STAGES and BF16; ptx.cuh; wgmma() for that BN; work.cuh;
-// gathered.cuh or halo.cuh; and epilogue.cuh.
+// product.py puts before this: BN, SLABS, ALTERNATE, HALO, STAGES, BF16 and FP8; ptx.cuh; wgmma() for that BN;
+// work.cuh; gathered.cuh or halo.cuh; and epilogue.cuh.
 
 INLINE void pin(Sums& sums) {
 #pragma unroll
@@ -30,12 +30,15 @@ INLINE void consume(const Work& w, char* memory, int warp, int lane) {
   if (p.bias && lane <= BN / 16) prefetch_l1(p.bias + min(tile.column + 16 * lane, p.columns - 1));
   await_inputs();
   release_next_kernel();
+  const float worth = FP8 ? p.scales[0] * (p.x_scale ? *p.x_scale : 1.0f) : 1.0f;  // of 1 in the sums
+  const float out_scale = FP8 ? p.scales[1] : 1.0f;
+  if (FP8 && p.out_scale && blockIdx.x == 0 && warp == 0 && lane == 0) *p.out_scale = out_scale;
 
   for (; unit < p.units; tile = w.tile(unit += (ALTERNATE ? 2 : 1) * p.clusters)) {
     const Lane t{p, tile, lane, tile.row + warp_row + lane / 4, memory + STAGING + warp * STAGING_BYTES};
     Sums sums;
     float scale[SLABS][2];
-    if (finishes) start(t, sums, scale);
+    if (finishes) start(t, sums, scale, FP8 ? __frcp_rn(worth) : 1.0f);
     else clear(sums);
 
     if (const Tile next = w.tile(unit + (ALTERNATE ? 2 : 1) * p.clusters); next.row < p.rows) prefetch_start(t, next);
@@ -52,6 +55,8 @@ INLINE void consume(const Work& w, char* memory, int warp, int lane) {
     multiplier.release_last(w, lane);
     pin(sums);
 
+#pragma unroll
+    for (int i = 0; i < FP8 * SLABS * BN / 2; ++i) sums[i / (BN / 2)][i % (BN / 2)] *= worth;
     if (w.adds_residual) add_residual(w, multiplier.ring, sums, warp_row, lane);
     if (ALTERNATE) multiplier.skip_tile(w);
     if (!ALTERNATE && !HALO && SLABS == 1 && p.splits.value > 1) gather(w, sums[0], memory, warp, lane);
@@ -59,8 +64,9 @@ INLINE void consume(const Work& w, char* memory, int warp, int lane) {
     if (!HALO && p.row_moments) store_row_moments(t, sums);
     if (p.channel_moments) store_channel_moments(t, sums, group, warp);
     if constexpr (BN == 8) store_thin(t, sums);
-    else if (!HALO && p.gated) store<true>(t, sums, scale);
-    else store<false>(t, sums, scale);
+    else if (HALO || !p.gated) store_plain(t, sums, scale);
+    else if constexpr (FP8) store_gated_fp8(t, sums, __frcp_rn(out_scale));
+    else store_gated(t, sums, scale);
   }
 }
 

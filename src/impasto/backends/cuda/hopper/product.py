@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -10,7 +11,7 @@ from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.hopper import driver
 from impasto.backends.cuda.hopper.modules import Module, ModuleLaunch, assemble, wgmma
 from impasto.backends.cuda.hopper.tiling import PATCH, Tile, Tiling, ranked
-from impasto.backends.cuda.kernel import Kernel, Launch, Site
+from impasto.backends.cuda.kernel import FP8, Kernel, Launch, Site
 from impasto.backends.cuda.product import Product
 from impasto.graph.ops import Conv, Linear
 from impasto.graph.values import Precision
@@ -18,7 +19,7 @@ from impasto.graph.values import Precision
 CANDIDATES = 6
 EARLY_SLOTS = 3  # more would queue ahead of the first input, and delay the first product
 
-_POINTERS = "out bias image_bias affine norm_moments row_moments channel_moments"
+_POINTERS = "out bias image_bias affine norm_moments row_moments channel_moments scales x_scale out_scale"
 _SIZES = "rows columns channels tail_channels side stride pad out_height out_width"
 _INTEGERS = f"{_SIZES} bias_stride gated silu has_residual paired early units clusters down_first"
 _DIVISORS = "cluster splits chunks inner across line lines pixels"
@@ -49,7 +50,14 @@ def tilings(op: Conv | Linear, precision: Precision, card: Card) -> list[Tiling]
         return []
     # Channel moments are added up within a warpgroup, which a split into more than two would tear apart.
     most_splits = 2 if op.out.moments == "channel" else 8
-    return ranked(Product.of(op), card.clusters, most_splits=most_splits, normed=op.affine is not None)[:CANDIDATES]
+    found = ranked(_product(op), card.clusters, most_splits=most_splits, normed=op.affine is not None)
+    return [tiling for tiling in found if not op.out.fp8 or tiling.tile.columns % 32 == 0][:CANDIDATES]
+
+
+def _product(op: Conv | Linear) -> Product:
+    """To all but the tensor cores, two FP8 numbers are one element."""
+    product = Product.of(op)
+    return replace(product, channels=product.channels // 2) if isinstance(op, Linear) and op.fp8 else product
 
 
 def kernel(tiling: Tiling) -> Kernel:
@@ -59,7 +67,7 @@ def kernel(tiling: Tiling) -> Kernel:
 @cache
 def module(tile: Tile, dtype: torch.dtype) -> Module:
     settings = {"BN": tile.columns, "SLABS": tile.slabs, "ALTERNATE": tile.alternate, "HALO": tile.halo}
-    settings |= {"STAGES": tile.stages, "BF16": dtype == torch.bfloat16}
+    settings |= {"STAGES": tile.stages, "BF16": dtype == torch.bfloat16, "FP8": dtype == FP8}
     names = ["work.cuh", "halo.cuh" if tile.halo else "gathered.cuh", "epilogue.cuh", "product.cu"]
     return Module(
         "product", assemble(settings, wgmma("wgmma", tile.columns, dtype), names, Params), 384, tile.shared_bytes
@@ -67,18 +75,19 @@ def module(tile: Tile, dtype: torch.dtype) -> Module:
 
 
 def _launches(tiling: Tiling, site: Site[Conv | Linear]) -> Iterator[Launch]:
-    clusters = tiling.units(Product.of(site.op))
+    clusters = tiling.units(_product(site.op))
     if tiling.splits == 1:  # persistent: each block takes every so-manyth tile
         clusters = min(clusters, site.card.clusters[tiling.cluster - 1])
     params = partial(_params, tiling, site, clusters)
-    yield ModuleLaunch(site.card, module(tiling.tile, site.dtype), params, (clusters * tiling.cluster,), tiling.cluster)
+    code = module(tiling.tile, site["weight"].dtype)
+    yield ModuleLaunch(site.card, code, params, (clusters * tiling.cluster,), tiling.cluster)
 
 
 def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> Params:
-    op, product, params = site.op, Product.of(site.op), driver.aligned_structure(Params)
+    op, product, params = site.op, _product(site.op), driver.aligned_structure(Params)
     _map_tensors(params, tiling, site)
-    for field in ("out", "bias", "image_bias", "affine"):
-        setattr(params, field, site.address(field))
+    for field in ("out", "bias", "image_bias", "affine", "scales", "x.scale", "out.scale"):
+        setattr(params, field.replace(".", "_"), site.address(field))
     for field in _SIZES.split():
         setattr(params, field, getattr(product, field))
     if op.out.moments:

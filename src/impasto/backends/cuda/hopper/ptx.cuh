@@ -19,6 +19,14 @@ INLINE uint32 pack(float low, float high) {
   return pair;
 }
 
+// Four e4m3 numbers. What is too large for them becomes the largest.
+INLINE uint32 pack_fp8(float a, float b, float c, float d) {
+  uint32 four;
+  asm("{.reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1; cvt.rn.satfinite.e4m3x2.f32 h, %4, %3; mov.b32 %0, {l, h};}"
+      : "=r"(four) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
+
 INLINE float2 unpack(uint32 pair) {
   if (BF16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
   float2 both;
@@ -138,6 +146,12 @@ INLINE void load_fragments(uint32 address, uint32 (&pairs)[4]) {
 INLINE void store_remote(uint32 address, const float* four) {
   asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};"
                ::"r"(address), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
+}
+
+// The 16 bytes count towards `barrier`, which is in the same block as `address`.
+INLINE void send_remote(uint32 address, const float* four, uint32 barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(address), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(barrier) : "memory");
 }
 
 INLINE float fast_tanh(float x) {

@@ -43,7 +43,7 @@ TILES = (
     Tile(160, 2, False),
     *(Tile(columns, 1, True) for columns in (80, 160)),
     *(Tile(columns, 2, True) for columns in (128, 160)),
-    Tile(8, 1, False, halo=True),
+    *(Tile(columns, 1, False, halo=True) for columns in (8, 256)),
     *(Tile(columns, 2, True, halo=True) for columns in (128, 160)),
 )
 

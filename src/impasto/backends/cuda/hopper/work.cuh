@@ -16,6 +16,8 @@ struct Params {  // mirrored in product.py
   const float2* norm_moments;  // if set, rows are divided by their deviation; the weights hold the rest of the norm
   float2* row_moments;
   float* channel_moments;
+  const float *scales, *x_scale;  // FP8: see packing.py. A normed x has no scale
+  float* out_scale;
   int rows, columns, channels, tail_channels;
   int side, stride, pad, out_height, out_width;  // side: 1 for a linear layer, 3, or 2 for a folded upsampler
   int bias_stride, gated, silu, has_residual, paired, early;

@@ -1,16 +1,16 @@
 """Convolution and attention through cuDNN's graph API, which takes our buffers and lets a plan be stored."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from impasto._files import home, write_atomically
+from impasto.backends.cuda import kernel_cache
 from impasto.backends.cuda.card import Card
-from impasto.backends.cuda.kernel import Deferred, Kernel, Launch, Site
+from impasto.backends.cuda.kernel import Deferred, Kernel, Launch, Site, heads_are_aligned
 from impasto.backends.cuda.library import workspace_bytes
 from impasto.graph.ops import Attention, Conv
 from impasto.graph.values import Precision
@@ -20,7 +20,7 @@ _MOST_REMEMBERED = 512
 _Operands = dict[str, torch.Tensor]
 _Describe = Callable[[Any, dict[str, Any]], Any]  # adds the op to a graph, given its tensors; returns the result
 
-_plans: dict[str, Any] = {}
+_plans: dict[Path, Any] = {}
 
 
 def conv_kernels(op: Conv, precision: Precision) -> list[Kernel]:
@@ -32,8 +32,7 @@ def conv_kernels(op: Conv, precision: Precision) -> list[Kernel]:
 
 def attention_kernels(op: Attention, precision: Precision) -> list[Kernel]:
     """Each new shape costs cuDNN a compilation, so it is asked only for the long sequences on which it can win."""
-    layout = (op.head_size, *(number for value in (op.q, op.k, op.v) for number in (value.start, value.stride)))
-    if precision == "f32" or op.causal or op.keys < 1024 or op.head_size > 128 or any(n % 8 for n in layout):
+    if precision == "f32" or op.causal or op.keys < 1024 or op.head_size > 128 or not heads_are_aligned(op):
         return []
     return [Kernel("cudnn", _attention_launches, 1 << 20)]
 
@@ -96,7 +95,7 @@ def _launch(
         cudnn.backend_version(),
         cudnn.__version__,
     )
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
+    key = kernel_cache.path_for(identity, ".cudnn")
     if key not in _plans:
         if len(_plans) >= _MOST_REMEMBERED:
             del _plans[next(iter(_plans))]
@@ -112,21 +111,17 @@ def _launch(
     return launch
 
 
-def _remembered(key: str, handle: int, build: Callable[[], Any]) -> Any:
+def _remembered(path: Path, handle: int, build: Callable[[], Any]) -> Any:
     import cudnn
 
-    path = home() / "kernels" / f"{key}.cudnn"
-    with suppress(OSError, RuntimeError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+    if (stored := kernel_cache.read(path)) is not None:
+        with suppress(RuntimeError):
             graph = cudnn.pygraph(handle=handle)
-            graph.deserialize(handle, list(stored[32:]))
+            graph.deserialize(handle, list(stored))
             return graph
     graph = build()
-    with suppress(OSError, RuntimeError):
-        data = bytes(graph.serialize())
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, hashlib.sha256(data).digest() + data)
+    with suppress(RuntimeError):
+        kernel_cache.write(path, bytes(graph.serialize()))
     return graph
 
 

@@ -14,8 +14,8 @@ _ROWS, _COLUMNS = 32, 64
 
 
 @triton.jit(do_not_specialize=["rows", "pixels", "width", "in_pixels", "in_width"])
-def _elementwise(x, tail, y, image_bias, out, rows, pixels, width, in_pixels, in_width, bias_stride,
-                 SPLIT: tl.constexpr, CHANNELS: tl.constexpr, MOVE: tl.constexpr, ACTIVATION: tl.constexpr,
+def _elementwise(x, tail, y, image_bias, gain, slopes, out, rows, pixels, width, in_pixels, in_width, bias_stride,
+                 factor, SPLIT: tl.constexpr, CHANNELS: tl.constexpr, MOVE: tl.constexpr, ACTIVATION: tl.constexpr,
                  ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
     await_inputs(OVERLAP)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -32,8 +32,14 @@ def _elementwise(x, tail, y, image_bias, out, rows, pixels, width, in_pixels, in
         values = tl.load(x + 2 * source * CHANNELS + channel, mask, 0.0).to(tl.float32) * activate(gate, "gelu")
     else:
         values = activate(load_joined(x, tail, source, channel, mask, SPLIT, CHANNELS), ACTIVATION)
+    if slopes is not None:
+        values = tl.where(values > 0, values, values * tl.load(slopes + channel, channel < CHANNELS, 0.0))
+    elif MOVE == "Rectify":
+        values = tl.where(values > 0, values, values * factor)
+    if gain is not None:
+        factor *= tl.load(gain)
     if y is not None:
-        values += tl.load(y + at, mask, 0.0)
+        values += tl.load(y + at, mask, 0.0).to(tl.float32) * factor
     if image_bias is not None:
         values += tl.load(image_bias + image * bias_stride + channel, mask, 0.0)
     tl.store(out + at, values, mask)
@@ -48,9 +54,10 @@ def launches(site: Site[ops.Op]) -> Iterator[Launch]:
     x, out = op.operands["x"], op.out
     yield TritonLaunch(
         site.card, _elementwise, (ceil_div(out.rows, _ROWS), ceil_div(out.channels, _COLUMNS)),
-        *map(site.get, ("x", "tail", "y", "image_bias", "out")),
+        *map(site.get, ("x", "tail", "y", "image_bias", "gain", "slopes", "out")),
         out.rows, out.rows // out.images, out.shape[-2], x.rows // x.images, x.shape[-2],
         0 if image_bias is None else image_bias.stride(0),
+        float(op.slope if isinstance(op, ops.Rectify) else op.scale if isinstance(op, ops.AddScaled) else 1),
         SPLIT=x.channels, CHANNELS=out.channels, MOVE=type(op).__name__,
         ACTIVATION=op.activation if isinstance(op, ops.Activate) else None, ROWS=_ROWS, COLUMNS=_COLUMNS,
     )  # fmt: skip

@@ -24,6 +24,7 @@ from impasto.graph.values import MOMENT_RUN, Precision, aligned
 
 _COLUMNS = 64  # channels per program: one 128-byte line of 16-bit values
 _MOST_RUNS = 256
+_CARRIED_RUNS = 128
 
 
 @triton.jit(do_not_specialize=["pixels"])
@@ -122,12 +123,24 @@ def _affine_of_runs(x, tail, image_bias, gain, bias, sums, affine, pixels, runs,
     _store_affine(affine, scale, shift, channel, used, mean - added, variance, eps, CHANNELS)
 
 
-@triton.jit(do_not_specialize=["pixels"])
-def _affine_of_carried(moments, tail_moments, gain, bias, affine, pixels, eps,
+@triton.jit(do_not_specialize=["runs"])
+def _sum_carried(moments, tail_moments, sums, runs, SPLIT: tl.constexpr, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr,
+                 RUNS: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
+    """Adds up RUNS entries at a time. A large picture has more than one program per group can read quickly."""
+    await_inputs(OVERLAP)
+    image, channel = tl.program_id(2), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    run, used = tl.program_id(1) * RUNS + tl.arange(0, RUNS)[:, None], channel < CHANNELS
+    values = load_joined(moments, tail_moments, image * runs + run, channel, (run < runs) & used, SPLIT, CHANNELS)
+    at = sums + (image * tl.num_programs(1) + tl.program_id(1)) * CHANNELS + channel
+    tl.store(at, tl.sum(values, 0, keep_dims=True), used)
+
+
+@triton.jit(do_not_specialize=["pixels", "runs"])
+def _affine_of_carried(moments, tail_moments, gain, bias, affine, pixels, runs, eps,
                        SPLIT: tl.constexpr, CHANNELS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr,
-                       RUN: tl.constexpr, RUNS: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
+                       RUNS: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
     """In the moments, even lanes hold a channel pair's sum and odd ones the sum of its squares."""
-    lane, runs = tl.arange(0, LANES), pixels // RUN
+    lane = tl.arange(0, LANES)
     channel, used = tl.program_id(0) * SIZE + lane, lane < SIZE
     scale, shift = _gain_and_bias(gain, bias, channel, used)
     await_inputs(OVERLAP)
@@ -162,7 +175,7 @@ def kernels(op: GroupOp, precision: Precision) -> list[Kernel]:
     affine_bytes = aligned(op.x.images * 2 * op.out.channels * 4)
     carried = all(value.moments == "channel" for value in (op.x, op.tail) if value) and not op.image_bias
     if carried and size % 2 == 0:
-        statistics = Kernel("carried", _carried_launches)
+        statistics = Kernel("carried", _carried_launches, affine_bytes * _summed_entries(op))
     else:
         statistics = Kernel("split", _split_launches, affine_bytes * _runs(op)[0])
     if not isinstance(op, GroupNorm):
@@ -222,14 +235,26 @@ def _split_launches(site: Site[GroupOp]) -> Iterator[Launch]:
     )  # fmt: skip
 
 
+def _summed_entries(op: GroupOp) -> int:
+    """How many of an image's entries `_sum_carried` leaves, or 0 if it is not needed."""
+    runs = op.x.rows // op.x.images // MOMENT_RUN
+    return ceil_div(runs, _CARRIED_RUNS) if runs > _MOST_RUNS else 0
+
+
 def _carried_launches(site: Site[GroupOp]) -> Iterator[Launch]:
     op, shape = site.op, _shape(site.op)
-    pixels = op.x.rows // op.x.images
-    held, warps = (4096, 4) if pixels <= 256 * MOMENT_RUN else (32768, 32)
+    images, pixels, channels = op.x.images, op.x.rows // op.x.images, op.out.channels
+    moments, runs = (site["x.moments"], site.get("tail.moments")), pixels // MOMENT_RUN
+    if entries := _summed_entries(op):
+        sums, _ = site.carve(torch.float32, images, entries, channels)
+        yield TritonLaunch(
+            site.card, _sum_carried, (ceil_div(channels, _COLUMNS), entries, images), *moments, sums, runs,
+            SPLIT=op.x.channels, CHANNELS=channels, COLUMNS=_COLUMNS, RUNS=_CARRIED_RUNS, num_warps=8,
+        )  # fmt: skip
+        moments, runs, shape = (sums, None), entries, shape | {"SPLIT": channels}
     yield TritonLaunch(
-        site.card, _affine_of_carried, (op.groups, op.x.images),
-        *map(site.get, ("x.moments", "tail.moments", "gain", "bias", "out")), pixels, op.eps,
-        **shape, RUN=MOMENT_RUN, RUNS=max(1, held // shape["LANES"]), num_warps=warps,
+        site.card, _affine_of_carried, (op.groups, images), *moments, site["gain"], site["bias"], site["out"],
+        pixels, runs, op.eps, **shape, RUNS=max(1, 4096 // shape["LANES"]),
     )  # fmt: skip
 
 

@@ -48,8 +48,8 @@ def _accumulate_flat(acc, x, weight, image, top, left, live, column_live, height
 
 
 @triton.jit(do_not_specialize=["rows", "height", "width", "out_height", "out_width", "stride", "pad"])
-def _matmul(x, tail, weight, bias, image_bias, residual, out, rows, columns, channels, tail_channels, bias_stride,
-            height, width, out_height, out_width, stride, pad,
+def _matmul(x, tail, weight, bias, image_bias, residual, out, scales, x_scale, out_scale,
+            rows, columns, channels, tail_channels, bias_stride, height, width, out_height, out_width, stride, pad,
             SIDE: tl.constexpr, FLAT: tl.constexpr, ACTIVATION: tl.constexpr, GATE: tl.constexpr,
             BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
     """SIDE is 1 for a linear layer, 3 for a convolution and 2 for a folded one, whose phase is the grid's axis 1."""
@@ -75,6 +75,8 @@ def _matmul(x, tail, weight, bias, image_bias, residual, out, rows, columns, cha
         acc = _accumulate(acc, tail, weight, image, top, left, live, column_live, height, width, tail_channels, depth,
                           SIDE, BK)  # fmt: skip
 
+    if scales is not None:
+        acc *= tl.load(scales) if x_scale is None else tl.load(scales) * tl.load(x_scale)
     if bias is not None:
         acc += tl.load(bias + column, column_live, 0.0).to(tl.float32)[None, :]
     if ACTIVATION == "geglu":
@@ -90,6 +92,9 @@ def _matmul(x, tail, weight, bias, image_bias, residual, out, rows, columns, cha
         result += tl.load(image_bias + image[:, None] * bias_stride + place[None, :], mask, 0.0).to(tl.float32)
     if residual is not None:
         result += tl.load(residual + at, mask, 0.0).to(tl.float32)
+    if out_scale is not None:
+        tl.store(out_scale, tl.load(scales + 1), tl.program_id(0) == 0)
+        result = tl.clamp(result * (1.0 / tl.load(scales + 1)), -448.0, 448.0, tl.PropagateNan.ALL)
     tl.store(out + at, result, mask)
 
 
@@ -98,6 +103,8 @@ def kernels(op: Conv | Linear, precision: Precision) -> list[Kernel]:
     product = Product.of(op)
     if product.columns <= 16:
         tiles = [(128, 16, 32, 4, 3)]
+    elif isinstance(op, Linear) and op.fp8:
+        tiles = [(128, 128, 128, 8, 3), (128, 256, 64, 8, 3), (64, 128, 128, 4, 3)]
     elif precision == "f32" or product.channels < 32:
         tiles = [(64, 64, 16, 4, 3)]
     else:
@@ -112,6 +119,7 @@ def _launches(bm: int, bn: int, bk: int, warps: int, stages: int, site: Site[Con
     yield TritonLaunch(
         site.card, _matmul, (ceil_div(p.rows, bm) * ceil_div(p.columns, bn), p.phases),
         *map(site.get, ("x", "tail", "weight", "bias", "image_bias", "residual", "out")),
+        *map(site.get, ("scales", "x.scale", "out.scale")),
         p.rows, p.columns, p.channels, p.tail_channels, 0 if image_bias is None else image_bias.stride(0),
         p.height, p.width, p.out_height, p.out_width, p.stride, p.pad,
         SIDE=p.side, FLAT=p.channels if p.side == 3 and p.channels < 16 and not p.tail_channels else 0,

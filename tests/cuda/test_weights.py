@@ -1,0 +1,112 @@
+"""Getting weights to the card, and changing them there."""
+
+import numpy as np
+import pytest
+import torch
+from support.graphs import normed_chain
+from support.running import random_tensors
+
+from impasto.graph.passes import optimise
+from impasto.graph.patches import Hadamard, LowRank, PatchedTensor
+from impasto.graph.tensors import ArrayTensor
+
+GRAPH = normed_chain(1, 32, 32, 16, groups=2)
+
+
+class Counted(ArrayTensor):
+    reads = 0
+
+    def read_into(self, out):
+        self.reads += 1
+        super().read_into(out)
+
+
+class Resident(ArrayTensor):
+    def __init__(self, array):
+        super().__init__(array)
+        self.held = torch.from_numpy(array.copy())
+
+    @property
+    def resident(self):
+        return self.held
+
+    def read_into(self, out):
+        raise AssertionError("it was read through the host")
+
+
+@pytest.fixture
+def backend(open_card, monkeypatch):
+    monkeypatch.setattr("impasto.backends.cuda.uploading._BATCH_BYTES", 4096)
+    monkeypatch.setattr("impasto.backends.cuda.packing._BAND", 200)
+    backend = open_card(hopper=True)
+    with backend.active():
+        yield backend
+
+
+def packed(backend, tensors, weights=None):
+    ops = optimise(GRAPH, lambda op: backend.accepts(op, "f16")).ops
+    weights = weights or backend.load(tensors, "f16")
+    weights.replace(tensors)
+    weights.pack(ops)
+    return weights, torch.cat([tensor.flatten().float().cpu() for op in ops for tensor in weights[op].values()])
+
+
+def of_kind(kind, dtype=np.float16):
+    return {name: kind(tensor.read()) for name, tensor in random_tensors(GRAPH, dtype=dtype).items()}
+
+
+def with_patches(tensors, kinds):
+    random = np.random.default_rng(1)
+
+    def patch(kind, tensor):
+        up, down = (tensor.shape[0], 2), (2, *tensor.shape[1:])
+        shapes = {"up": up, "down": down} if kind is LowRank else {"w1_a": up, "w1_b": down, "w2_a": up, "w2_b": down}
+        return kind({n: ArrayTensor(random.standard_normal(s).astype(np.float16)) for n, s in shapes.items()}, 0.1)
+
+    return {
+        name: PatchedTensor(tensor, tuple(patch(kind, tensor) for kind in kinds)) if len(tensor.shape) > 1 else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+@pytest.mark.parametrize("kinds", [[LowRank], [Hadamard], [LowRank, LowRank]])
+def test_patches_merge_as_on_the_host_and_leave_no_trace(backend, kinds):
+    tensors = of_kind(ArrayTensor)
+    weights, plain = packed(backend, tensors)
+    patched = with_patches(tensors, kinds)
+    want = packed(backend, {name: ArrayTensor(tensor.read()) for name, tensor in patched.items()})[1]
+    assert (want - plain).norm() > 0.2 * plain.norm()
+    for _ in range(2):  # the second time, the bases come from pinned memory
+        assert (packed(backend, patched, weights)[1] - want).norm() < 2e-4 * want.norm()
+        assert torch.equal(packed(backend, tensors, weights)[1], plain)
+
+
+def test_what_is_read_twice_is_not_read_again(backend):
+    tensors = of_kind(Counted)
+    results = [packed(backend, tensors)[1] for _ in range(4)]
+    assert {tensor.reads for tensor in tensors.values()} == {2}
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_a_host_without_room_keeps_nothing(backend, monkeypatch):
+    monkeypatch.setattr("impasto.backends.cuda.uploading.free_host_bytes", lambda: 0)
+    tensors = of_kind(Counted)
+    for _ in range(3):
+        packed(backend, tensors)
+    assert {tensor.reads for tensor in tensors.values()} == {3}
+
+
+def test_only_what_changed_is_read_again(backend):
+    tensors = of_kind(Counted)
+    weights, before = packed(backend, tensors)
+    after = packed(backend, tensors | {"first.bias": ArrayTensor(np.ones(16, np.float16))}, weights)[1]
+    assert int((before != after).sum()) == 16
+    assert {name for name, tensor in tensors.items() if tensor.reads > 1} == {"first.weight"}
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_resident_tensors_are_neither_read_nor_changed(backend, dtype):
+    stored, resident = of_kind(ArrayTensor, dtype), of_kind(Resident, dtype)
+    got, want = (packed(backend, with_patches(tensors, [Hadamard]))[1] for tensors in (resident, stored))
+    assert torch.equal(got, want)
+    assert all(np.array_equal(resident[name].held.numpy(), stored[name].read()) for name in stored)
