@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from impasto.engines.engine import Engine
 from impasto.engines.profile import (
-    CHUNK_TOKENS,
     DEFAULT_TOKENS,
     MAX_BATCH,
     SIZE_STEP,
@@ -18,6 +17,7 @@ from impasto.engines.profile import (
 )
 from impasto.engines.selection import Candidate, Miss, Selection, Verdict, is_tie, select_profile
 from impasto.errors import EngineError, RequestError
+from impasto.text.prompts import CHUNK_TOKENS
 
 _DIMENSIONS = {("latent", 3): "width", ("latent", 2): "height", ("latent", 0): "batch", ("context", 1): "tokens"}
 

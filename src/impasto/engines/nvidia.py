@@ -8,10 +8,12 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from impasto.engines.profile import CHUNK_LENGTH, CHUNK_TOKENS, Profile, Range
+from impasto.engines.profile import Profile, Range
 from impasto.engines.records import positive
 from impasto.errors import EngineError, RequestError
+from impasto.models.clip import CHUNK_LENGTH
 from impasto.models.config import ARCHITECTURES
+from impasto.text.prompts import CHUNK_TOKENS
 
 MAX_REGISTRY_BYTES = 16 << 20  # an entry takes about 2 KB
 _SCALE = 8

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from impasto.engines.selection import ShapeRange
 from impasto.errors import RequestError
+from impasto.models.clip import CHUNK_LENGTH
+from impasto.text.prompts import CHUNK_TOKENS
 
-CHUNK_TOKENS = 75  # of a prompt in one pass through the text encoder
-CHUNK_LENGTH = 77  # the same with its start and end marks: what the UNet sees
 LATENT_CHANNELS = 4
 SIZE_STEP = 8
 

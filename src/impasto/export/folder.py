@@ -1,0 +1,99 @@
+"""A checkpoint as a folder of ONNX models. None takes its place until all are written."""
+
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import onnx
+
+from impasto._units import format_bytes
+from impasto.errors import RequestError
+from impasto.export import networks
+from impasto.export.draft import DTYPES, Draft
+from impasto.export.writing import data_path, weights_bytes, write_model
+from impasto.graph.tensors import Tensors
+from impasto.graph.values import Precision
+from impasto.weights.checkpoint import Checkpoint
+
+NETWORKS = ("unet", "vae", "text")
+# A model's first fields are its IR version, in two bytes, and its producer.
+_SIGNATURE: bytes = onnx.ModelProto(producer_name="impasto").SerializeToString()
+
+
+class Part(NamedTuple):
+    draft: Draft
+    tensors: Tensors
+    precision: Precision
+
+
+def parts_of(
+    checkpoint: Checkpoint, chosen: Collection[str], precision: str, *, control: bool = False, clip_skip: int = 1
+) -> list[Part]:
+    if unknown := set(chosen) - set(NETWORKS):
+        raise RequestError(f"Unknown network {min(unknown)!r}. Choose from: {', '.join(NETWORKS)}.")
+    if precision not in DTYPES:
+        raise RequestError(f"ONNX models cannot be written in {precision!r}. Choose from: {', '.join(DTYPES)}.")
+    if control and "unet" not in chosen:
+        raise RequestError("--control-inputs is for the UNet, which --network leaves out. Add --network unet.")
+    return list(_parts(checkpoint, chosen, next(p for p in DTYPES if p == precision), control, clip_skip))
+
+
+def _parts(
+    checkpoint: Checkpoint, chosen: Collection[str], precision: Precision, control: bool, clip_skip: int
+) -> Iterator[Part]:
+    architecture = checkpoint.architecture
+    is_sdxl = architecture.family == "sdxl"
+    most = 2 if is_sdxl else architecture.text_encoders[0].layers
+    if not 1 <= clip_skip <= most:
+        raise RequestError(f"--clip-skip is {clip_skip}; this model takes 1 to {most}.")
+    if "unet" in chosen:
+        yield Part(networks.unet_model(architecture, precision, control=control), checkpoint.unet, precision)
+    if "vae" in chosen:
+        safe: Precision = "f32" if is_sdxl and precision == "f16" else precision  # SDXL's overflows float16
+        for half in (networks.decoder_model, networks.encoder_model):
+            yield Part(half(architecture.vae, safe), checkpoint.vae, safe)
+    if "text" in chosen:
+        for index, config in enumerate(architecture.text_encoders):
+            name, tensors = "text_encoder" + f"_{index + 1}" * (index > 0), checkpoint.text_encoders[index]
+            layers = config.layers - (1 if is_sdxl else clip_skip - 1)
+            draft = networks.text_model(name, config, precision, tensors, layers=layers, normed=not is_sdxl)
+            yield Part(draft, tensors, precision)
+
+
+def write_folder(folder: Path, parts: list[Part], progress: Callable[[str, int, int], None]) -> list[list[Path]]:
+    """Each part's files: the model, then its data if that is apart. Only Impasto's own exports are replaced."""
+    paths = [folder / f"{part.draft.name}.onnx" for part in parts]
+    if folder.exists() and not folder.is_dir():
+        raise RequestError(f"{folder} is a file. Name a folder with -o.")
+    for path in paths:
+        if path.exists() and not _is_ours(path):
+            raise RequestError(f"{path} exists, and Impasto did not write it. Move it, or name another folder with -o.")
+    folder.mkdir(parents=True, exist_ok=True)
+    needed, free = sum(weights_bytes(part.draft) for part in parts), shutil.disk_usage(folder).free
+    if needed > free:
+        raise RequestError(
+            f"The models take {format_bytes(needed)}, and {folder} has {format_bytes(free)} free. "
+            "Make room, or name another folder with -o."
+        )
+    with TemporaryDirectory(prefix=".exporting-", dir=folder) as staging:
+        for part, path in zip(parts, paths, strict=True):
+            write_model(Path(staging, path.name), part.draft, part.tensors, partial(progress, path.name))
+        return [_publish(Path(staging, path.name), path) for path in paths]
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2 + len(_SIGNATURE))[2:] == _SIGNATURE
+
+
+def _publish(staged: Path, path: Path) -> list[Path]:
+    if not data_path(staged).exists():
+        staged.replace(path)
+        data_path(path).unlink(missing_ok=True)
+        return [path]
+    path.unlink(missing_ok=True)  # first, so that a kill cannot leave the old model with the new data
+    data_path(staged).replace(data_path(path))
+    return [staged.replace(path), data_path(path)]

@@ -1,0 +1,166 @@
+"""From a graph, as the builder made it, to ONNX nodes that work at every batch, size and prompt length.
+
+Only counts of channels are taken from the graph; every other length is read at run time. ONNX convolves
+[images, channels, height, width], here called planes, and multiplies [images, tokens, channels], called rows. A value
+stays in the form that made it until a reader needs the other.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from impasto.export.draft import FLOAT32, Draft
+from impasto.graph import ops
+from impasto.graph.graph import Graph
+from impasto.graph.values import Value, Weight
+
+
+def lower(draft: Draft, graph: Graph, inputs: Mapping[str, str]) -> dict[str, str]:
+    """The tensor of each output, given that of each input. Pictures come and go as planes.
+
+    Pictures that are equally large in `graph` are taken to be so at every size, so trace it where its levels differ.
+    """
+    lowering = _Lowering(draft, graph)
+    for value in graph.inputs:
+        lowering.keep(value, inputs[value.name], planes=_is_picture(value))
+    for op in graph.ops:
+        draft.scope = op.name
+        lowering.add(op)
+    return {name: lowering.tensor(value, planes=_is_picture(value)) for name, value in graph.outputs.items()}
+
+
+def _is_picture(value: Value) -> bool:
+    return len(value.shape) == 4
+
+
+class _Lowering:
+    def __init__(self, draft: Draft, graph: Graph) -> None:
+        self._draft, self._node, self._readers = draft, draft.node, graph.readers()
+        self._forms: dict[Value, dict[bool, str]] = {}  # by whether it is planes; the one that was made comes first
+        self._first_of_size: dict[tuple[int, ...], str] = {}
+        self._sides: dict[tuple[int, ...], str] = {}
+
+    def keep(self, value: Value, tensor: str, *, planes: bool) -> None:
+        self._forms.setdefault(value, {})[planes] = tensor
+        if planes:
+            self._first_of_size.setdefault(value.shape[1:3], tensor)
+
+    def tensor(self, value: Value, *, planes: bool) -> str:
+        forms, integers = self._forms[value], self._draft.integers
+        if planes and planes not in forms:
+            shape = self._node("Concat", integers(0, value.channels), self._sides_of(value), axis=0)
+            forms[planes] = self._node("Reshape", self._node("Transpose", forms[False], perm=(0, 2, 1)), shape)
+        elif planes not in forms:
+            flat = self._node("Reshape", forms[True], integers(0, value.channels, -1))
+            forms[planes] = self._node("Transpose", flat, perm=(0, 2, 1))
+        return forms[planes]
+
+    def add(self, op: ops.Op) -> None:
+        planes = self._wants_planes(op)
+        given = {field: self.tensor(x, planes=planes and _is_picture(x)) for field, x in op.operands.items()}
+        self.keep(op.out, self._emit(op, given, planes), planes=planes)
+
+    def _wants_planes(self, op: ops.Op) -> bool:
+        if isinstance(op, ops.Conv | ops.GroupNorm | ops.Upsample | ops.AddImageBias):
+            return True
+        by_token = ops.LayerNorm | ops.Attention
+        if isinstance(op, by_token):
+            return False
+        if isinstance(op, ops.Linear) and any(isinstance(reader, by_token) for reader in self._readers[op.out]):
+            return False
+        return next(iter(self._forms[op.operands["x"]]))
+
+    def _emit(self, op: ops.Op, given: Mapping[str, str], planes: bool) -> str:
+        draft, node, x = self._draft, self._node, given.get("x", "")
+        channel_axis, per_channel = (1, (op.out.channels, 1, 1)) if planes else (-1, (op.out.channels,))
+        match op:
+            case ops.Conv():
+                filters = self._weight(op.weight), self._weight(op.bias)
+                pads, strides = (op.pad, op.pad, 1, 1), (op.stride, op.stride)
+                return node("Conv", x, *filters, kernel_shape=(3, 3), pads=pads, strides=strides)
+            case ops.Linear() if planes:
+                biases = [self._weight(op.bias)] if op.bias else []
+                return node("Conv", x, self._weight(op.weight, (*op.weight.shape, 1, 1)), *biases, kernel_shape=(1, 1))
+            case ops.Linear():
+                # Runtimes fold the transpose, and the file keeps the checkpoint's order, which a refit relies on.
+                product = node("MatMul", x, node("Transpose", self._weight(op.weight), perm=(1, 0)))
+                return node("Add", product, self._weight(op.bias)) if op.bias else product
+            case ops.GroupNorm():
+                return self._group_norm(op, x)
+            case ops.LayerNorm():
+                gain, bias = (self._weight(weight, wide=True) for weight in (op.gain, op.bias))
+                return draft.narrow(node("LayerNormalization", draft.widen(x), gain, bias, axis=-1, epsilon=op.eps))
+            case ops.Attention():
+                return self._attention(op, given)
+            case ops.Activate(activation="geglu"):
+                half, axes = op.out.channels, draft.integers(channel_axis)
+                value, gate = (node("Slice", x, draft.integers(n), draft.integers(n + half), axes) for n in (0, half))
+                return node("Mul", value, self._activate(gate, "gelu"))
+            case ops.Activate():
+                return self._activate(x, op.activation)
+            case ops.Rectify() if op.slopes:
+                return node("PRelu", x, self._weight(op.slopes, per_channel))
+            case ops.Rectify():
+                return node("LeakyRelu", x, alpha=float(op.slope))
+            case ops.AddScaled():
+                y = given["y"] if op.scale == 1 else node("Mul", given["y"], draft.constant(op.scale))
+                return node("Add", x, node("Mul", y, given["gain"]) if op.gain else y)
+            case ops.Add():
+                return node("Add", x, given["y"])
+            case ops.AddImageBias():
+                return node("Add", x, node("Unsqueeze", given["image_bias"], draft.integers(2, 3)))
+            case ops.Concat():
+                return node("Concat", x, given["tail"], axis=channel_axis)
+            case ops.Upsample():
+                return self._upsample(op, x)
+        raise NotImplementedError(f"{type(op).__name__} has no ONNX form")
+
+    def _weight(self, weight: Weight, shape: tuple[int, ...] | None = None, *, wide: bool = False) -> str:
+        (name,) = weight.names
+        return self._draft.weight(name, shape or weight.shape, FLOAT32 if wide else None)
+
+    def _sides_of(self, value: Value) -> str:
+        size = value.shape[1:3]
+        if size not in self._sides:
+            shape, integers = self._node("Shape", self._first_of_size[size]), self._draft.integers
+            self._sides[size] = self._node("Slice", shape, integers(2), integers(4))
+        return self._sides[size]
+
+    def _group_norm(self, op: ops.GroupNorm, x: str) -> str:
+        """ONNX's own GroupNormalization changed its meaning in operator set 21. Every runtime knows this spelling."""
+        draft, node = self._draft, self._node
+        grouped = node("Reshape", draft.widen(x), draft.integers(0, op.groups, -1))
+        ones, zeros = (draft.constant(np.full(op.groups, fill), FLOAT32) for fill in (1, 0))
+        normed = node("Reshape", node("InstanceNormalization", grouped, ones, zeros, epsilon=op.eps), node("Shape", x))
+        gain, bias = (self._weight(weight, (op.out.channels, 1, 1), wide=True) for weight in (op.gain, op.bias))
+        return draft.narrow(node("Add", node("Mul", normed, gain), bias))
+
+    def _attention(self, op: ops.Attention, given: Mapping[str, str]) -> str:
+        draft, node = self._draft, self._node
+        q, k, v = (
+            node("Transpose", node("Reshape", given[field], draft.integers(0, 0, op.heads, op.head_size)), perm=order)
+            for field, order in (("q", (0, 2, 1, 3)), ("k", (0, 2, 3, 1)), ("v", (0, 2, 1, 3)))
+        )
+        # Scaled before the product, where float16 would overflow first.
+        scores = node("MatMul", node("Mul", q, draft.constant(op.head_size**-0.5)), k)
+        if op.causal:  # only the text encoders, whose length is fixed
+            scores = node("Add", scores, draft.constant(np.where(np.tri(op.queries, op.keys), 0, -np.inf)))
+        mixed = node("Transpose", node("MatMul", node("Softmax", scores, axis=-1), v), perm=(0, 2, 1, 3))
+        return node("Reshape", mixed, draft.integers(0, 0, op.out.channels))
+
+    def _activate(self, x: str, activation: ops.Activation) -> str:
+        node, constant = self._node, self._draft.constant
+        if activation == "gelu":
+            erf = node("Erf", node("Div", x, constant(math.sqrt(2))))
+            return node("Mul", node("Mul", x, node("Add", erf, constant(1))), constant(0.5))
+        return node("Mul", x, node("Sigmoid", x if activation == "silu" else node("Mul", x, constant(1.702))))
+
+    def _upsample(self, op: ops.Upsample, x: str) -> str:
+        draft, node = self._draft, self._node
+        nearest = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        if op.out.shape[1:3] not in self._first_of_size:
+            return node("Resize", x, "", draft.constant((1, 1, 2, 2), FLOAT32), **nearest)
+        # To the size of the skip connection, which may be odd: floor(i n / (2n - 1)) is i // 2 too.
+        leading = node("Slice", node("Shape", x), draft.integers(0), draft.integers(2))
+        return node("Resize", x, "", "", node("Concat", leading, self._sides_of(op.out), axis=0), **nearest)
