@@ -109,13 +109,13 @@ def tiny_pipeline(name):
 @cache
 def tiny_file(name):
     """`tiny_pipeline(name)` as a single file, written once. Do not change it."""
-    return write_single_file(tiny_pipeline(name), Path(_scratch().name) / f"{name}.safetensors")
+    return write_single_file(tiny_pipeline(name), Path(scratch().name) / f"{name}.safetensors")
 
 
 @cache
 def tiny_folder(name):
     """`tiny_pipeline(name)` as a diffusers folder, written once. Do not change it."""
-    return write_folder(tiny_pipeline(name), Path(_scratch().name) / name)
+    return write_folder(tiny_pipeline(name), Path(scratch().name) / name)
 
 
 def seeded_file(name, folder, *, device="cpu", seed=0):
@@ -178,7 +178,7 @@ def ldm_vae(vae):
 
 
 @cache
-def _scratch():
+def scratch():
     return tempfile.TemporaryDirectory(prefix="impasto-tests-")  # removed at exit
 
 

@@ -13,7 +13,9 @@ from impasto.graph.graph import Graph
 from impasto.models.clip import POSITION_TABLE, TOKEN_TABLE, clip
 from impasto.models.controlnet import controlnet, hint_encoder
 from impasto.models.embeddings import guidance_embedding, timestep_embedding
+from impasto.models.tiny_vae import soft_clamp, tiny_decoder, tiny_encoder
 from impasto.models.unet import gain_name, residual_name, unet
+from impasto.models.upscaler import upscaler, upscaler_input, upscaler_output
 from impasto.models.vae import vae_decoder, vae_encoder
 from support.running import relative_error, run_graph
 
@@ -79,7 +81,7 @@ def compare_controlnet(module, addon, architecture, height, width, *, images=1, 
     inputs["pixels"] = pixels[..., ::-1] if config.bgr else pixels
     hint = hint_encoder(config, images, height, width)
     rest = controlnet(config, images, height, width, tokens, paired=paired, control=1)
-    rest = rest.mapped(lambda value: hint.outputs["hint"] if value in rest.inputs and value.name == "hint" else value)
+    rest = rest.mapped(lambda value: hint.outputs.get(value.name, value))
 
     def oracle():
         picture = _channels_first(module, pixels.repeat(1 + paired, 0))
@@ -137,6 +139,38 @@ def compare_encoder(module, checkpoint, height, width, *, images=1):
 
     graph = vae_encoder(checkpoint.architecture.vae, images, height, width)
     return Comparison(graph, checkpoint.vae, {"pixels": pixels}, oracle)
+
+
+def compare_tiny_decoder(module, addon, height, width, *, images=1):
+    latent = 2 * _normal(6)(images, height, width, 4)
+
+    def oracle():
+        return {"pixels": (module.decode(_channels_first(module, latent)).sample.permute(0, 2, 3, 1) + 1) / 2}
+
+    graph = tiny_decoder(addon.config, images, height, width)
+    return Comparison(graph, addon.tensors, {"latent": soft_clamp(latent)}, oracle)
+
+
+def compare_tiny_encoder(module, addon, height, width, *, images=1):
+    pixels = np.random.default_rng(7).random((images, height, width, 3), np.float32)
+
+    def oracle():
+        return {"latent": module.encode(_channels_first(module, 2 * pixels - 1)).latents.permute(0, 2, 3, 1)}
+
+    return Comparison(tiny_encoder(addon.config, images, height, width), addon.tensors, {"pixels": pixels}, oracle)
+
+
+def compare_upscaler(module, addon, height, width, *, images=1):
+    config, pixels = addon.config, np.random.default_rng(8).random((images, height, width, 3), np.float32)
+
+    def oracle():
+        return {"pixels": module(torch.from_numpy(pixels).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)}
+
+    def select(outputs):
+        return {"pixels": upscaler_output(config, pixels, outputs["enlarged"])}
+
+    graph = upscaler(config, images, height, width)
+    return Comparison(graph, addon.tensors, {"pixels": upscaler_input(config, pixels)}, oracle, select)
 
 
 def compare_clip(module, checkpoint, index, *, skip=1, normed=True):

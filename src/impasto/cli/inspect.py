@@ -7,8 +7,8 @@ from typer import Argument
 
 from impasto.cli import console, options
 from impasto.errors import RequestError
+from impasto.models.config import FAMILY_NAMES
 
-_FAMILIES = {"sd1": "SD 1", "sd2": "SD 2", "sdxl": "SDXL"}
 _MOST_ENTRIES, _MOST_CHARACTERS = 12, 100  # of metadata, which may hold a whole thumbnail; --json has it all
 
 
@@ -35,8 +35,11 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Name", found["name"]
     yield "Path", found["path"]
     yield "Kind", f"{found['kind']}, {found['layout']}"
+    if found["family"]:
+        yield "Family", FAMILY_NAMES[found["family"]]
+    if found["design"]:
+        yield "Design", found["design"]
     if found["usable"]:
-        yield "Family", _FAMILIES[found["family"]]
         yield "Prediction", found["prediction"] + ", zero terminal SNR" * found["zero_terminal_snr"]
         yield "Native size", f"{found['native_size']} pixels"
         if found["distillation"]:

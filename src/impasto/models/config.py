@@ -5,7 +5,9 @@ from typing import Literal
 
 Family = Literal["sd1", "sd2", "sdxl"]
 
+FAMILY_NAMES: dict[Family, str] = {"sd1": "SD 1", "sd2": "SD 2", "sdxl": "SDXL"}
 INPAINTING_CHANNELS = 9
+HOLLOW = -1  # as a count of transformer layers: none, but the norm and projections around them, as in small ControlNets
 
 
 @dataclass(frozen=True)

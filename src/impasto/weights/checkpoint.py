@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
 from impasto.graph.tensors import Tensors
 from impasto.models.config import Architecture
 
 Prediction = Literal["eps", "v"]
+ConfigT = TypeVar("ConfigT")
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,13 @@ class Checkpoint:
     vae: Tensors
     text_encoders: tuple[Tensors, ...]
     notes: tuple[str, ...] = ()  # what was assumed, for the user to read
+
+
+@dataclass(frozen=True)
+class Addon(Generic[ConfigT]):
+    """A network that works beside a checkpoint: a ControlNet, half of TAESD or an upscaler. It is checked likewise."""
+
+    name: str
+    path: Path
+    config: ConfigT
+    tensors: Tensors

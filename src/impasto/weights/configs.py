@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from impasto.models.clip import CHUNK_LENGTH
-from impasto.models.config import ClipConfig, Level, UNetConfig, VaeConfig
+from impasto.models.config import ClipConfig, ControlNetConfig, Level, UNetConfig, VaeConfig
 from impasto.weights.checkpoint import Training
 from impasto.weights.networks import MAX_BLOCKS, MAX_LAYERS, MAX_LEVELS, VOCABULARY
 from impasto.weights.settings import Settings
@@ -48,6 +48,9 @@ _VAE_FIXED = {
     "use_post_quant_conv": True,
     "use_quant_conv": True,
 }
+_CONTROLNET_FIXED = {**_UNET_FIXED, "_class_name": "ControlNetModel", "global_pool_conditions": False}
+del _CONTROLNET_FIXED["num_attention_heads"]
+_TINY_VAE_FIXED = {"act_fn": "relu", "scaling_factor": 1, "shift_factor": 0, "upsample_fn": "nearest"}
 _SCHEDULER_FIXED = {"trained_betas": None, "snr_shift_scale": 1, "use_flow_sigmas": False, "timestep_type": "discrete"}
 _SILU = ("silu", "swish")
 _PAD_TOKENS = {"!": 0, "<|endoftext|>": VOCABULARY - 1}
@@ -111,6 +114,26 @@ def unet_config(settings: Settings) -> UNetConfig:
         size_width=settings.count("addition_time_embed_dim", 0) if added else 0,
         guidance_width=settings.count("time_cond_proj_dim", 0),
     )
+
+
+def controlnet_config(settings: Settings, inferred: ControlNetConfig) -> ControlNetConfig:
+    """Adds what a folder says and the tensors do not."""
+    settings.require(_CONTROLNET_FIXED)
+    settings.choice("act_fn", "silu", _SILU)
+    encoder = inferred.encoder
+    key = "num_attention_heads" if settings.get("num_attention_heads") else "attention_head_dim"
+    heads = settings.spread(key, settings.get(key, [level.heads for level in encoder.levels]), len(encoder.levels))
+    levels = (replace(level, heads=settings.as_count(key, n)) for level, n in zip(encoder.levels, heads, strict=True))
+    groups, eps = settings.count("norm_num_groups", encoder.groups), settings.number("norm_eps", encoder.eps)
+    return replace(
+        inferred,
+        encoder=replace(encoder, levels=tuple(levels), groups=groups, eps=eps),
+        bgr=settings.choice("controlnet_conditioning_channel_order", "rgb", ("rgb", "bgr")) == "bgr",
+    )
+
+
+def require_plain_tiny_vae(settings: Settings) -> None:
+    settings.require(_TINY_VAE_FIXED)
 
 
 def vae_config(settings: Settings) -> VaeConfig:

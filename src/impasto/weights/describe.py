@@ -2,50 +2,80 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from impasto.errors import ModelError
 from impasto.graph.tensors import StoredTensor
+from impasto.weights import kinds
 from impasto.weights.checkpoint import Checkpoint
+from impasto.weights.controlnets import controlnet_family
+from impasto.weights.folder import file_names, folder_tensors, weight_files
 from impasto.weights.formats import open_file
-from impasto.weights.kinds import CHECKPOINT, kind_of
-from impasto.weights.loading import Location, locate, open_checkpoint, open_vae
-from impasto.weights.settings import Settings
+from impasto.weights.loading import (
+    Location,
+    locate,
+    open_checkpoint,
+    open_controlnet,
+    open_tiny_vae,
+    open_upscaler,
+    open_vae,
+)
+from impasto.weights.names import Named
 from impasto.weights.tensor_file import FileTensor, TensorFile
+from impasto.weights.tiny_vaes import halves_in
 
-_NO_TRAINING = dict.fromkeys(("family", "prediction", "zero_terminal_snr", "native_size", "distillation"))
+_UNKNOWNS = dict.fromkeys(("family", "design", "prediction", "zero_terminal_snr", "native_size", "distillation"))
 
 
 def describe(model: Location | None) -> dict[str, Any]:
     """JSON-ready, always with the same keys. A sound file that cannot be the model has the reason among its notes."""
-    name, path = locate(model)
-    if path.is_dir():
-        if Settings(path / "config.json", optional=True).get("_class_name") != "AutoencoderKL":
+    name, path = locate(model, "anything")
+    if path.is_dir() and ((path / "unet").is_dir() or not weight_files(file_names(path))):
+        return _checkpoint(open_checkpoint(model, need_vae=False))
+    tensors = folder_tensors(path) if path.is_dir() else open_file(path).tensors
+    kind = kinds.kind_of_names(tensors)
+    notes = [f"{name if path.is_dir() else path.name} is {kind.phrase}. {kind.advice}"]
+    try:
+        if kind is kinds.CHECKPOINT:
             return _checkpoint(open_checkpoint(model, need_vae=False))
-        kind, layout, tensors = "vae", "diffusers folder", list(open_vae(path).tensors.values())
-        note = f"{name} is a VAE. Pass it with --vae, and a checkpoint with -m."
-    else:
-        file = open_file(path)
-        kind, layout, tensors = kind_of(file).name, "single file", list(file.tensors.values())
-        try:
-            return _checkpoint(open_checkpoint(model, need_vae=False))
-        except ModelError as error:
-            note = str(error)
-    head = {"name": name, "path": str(path), "kind": kind, "usable": False, "layout": layout}
-    return {**head, **_NO_TRAINING, **_contents({kind: tensors}), "notes": [note]}
+        design = _design(kind, path, tensors)
+    except ModelError as error:
+        design, notes = {}, [str(error)]
+    layout = "diffusers folder" if path.is_dir() else "single file"
+    head = {"name": name, "path": str(path), "kind": kind.name, "usable": False, "layout": layout}
+    return {**head, **_UNKNOWNS, **design, **_contents({kind.name: tensors.values()}), "notes": notes}
+
+
+def _design(kind: kinds.Kind, path: Path, tensors: Named) -> dict[str, Any]:
+    """Opens what is not a checkpoint as a job would, so that what is wrong with it shows."""
+    if kind is kinds.CONTROLNET:
+        return {"family": controlnet_family(open_controlnet(path, None).config)}
+    if kind is kinds.TINY_VAE:
+        for half in halves_in(tensors):
+            open_tiny_vae(path, half)
+        return {"design": " and ".join(halves_in(tensors))}
+    if kind is kinds.UPSCALER:
+        config = open_upscaler(path).config
+        return {"design": f"{config.scale}x {'ESRGAN' if config.growth else 'compact'}, {config.blocks} blocks"}
+    if kind is kinds.VAE:
+        open_vae(path)
+    return {}
 
 
 def _checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
-    training = checkpoint.training
-    encoders = dict(zip(("text_encoder", "text_encoder_2"), checkpoint.text_encoders, strict=False))
+    training, architecture = checkpoint.training, checkpoint.architecture
+    names = ("text_encoder_2",) if architecture.is_refiner else ("text_encoder", "text_encoder_2")
+    encoders = dict(zip(names, checkpoint.text_encoders, strict=False))
     networks = {"unet": checkpoint.unet, "vae": checkpoint.vae, **encoders}
     return {
         "name": checkpoint.name,
         "path": str(checkpoint.path),
-        "kind": CHECKPOINT.name,
+        "kind": kinds.CHECKPOINT.name,
         "usable": True,
         "layout": checkpoint.layout,
-        "family": checkpoint.architecture.family,
+        "family": architecture.family,
+        "design": "refiner" if architecture.is_refiner else "inpainting" if architecture.is_inpainting else None,
         "prediction": training.prediction,
         "zero_terminal_snr": training.zero_terminal_snr,
         "native_size": training.native_size,

@@ -9,7 +9,7 @@ from impasto.errors import ModelError
 from impasto.weights.folder import file_names, weight_files
 from impasto.weights.settings import Settings
 
-Want = Literal["model", "model without vae", "vae", "add-on"]  # an add-on is one network at the top
+Want = Literal["model", "model without vae", "vae", "add-on", "anything"]  # an add-on is one network, at the top
 
 _ID = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".safetensor", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf", ".json")
@@ -35,11 +35,13 @@ def fetch(repo: str, want: Want) -> Path:
     import huggingface_hub as hub
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
+    wants: list[Want] = ["model", "add-on"] if want == "anything" else [want]
     try:
-        if folder := _cached(repo, want):
+        if folder := next(filter(None, (_cached(repo, one) for one in wants)), None):
             return folder
-        listing = hub.HfApi().model_info(repo, timeout=_TIMEOUT_SECONDS).siblings or []
-        for name in _needed(repo, [entry.rfilename for entry in listing], want):
+        files = [entry.rfilename for entry in hub.HfApi().model_info(repo, timeout=_TIMEOUT_SECONDS).siblings or []]
+        is_lone = "config.json" in files and "model_index.json" not in files
+        for name in _needed(repo, files, wants[-1] if is_lone else wants[0]):
             path = Path(hub.hf_hub_download(repo, name))  # draws its progress bar on stderr
             folder = path.parents[name.count("/")]
         assert folder

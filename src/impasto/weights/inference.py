@@ -7,7 +7,17 @@ import re
 from dataclasses import replace
 
 from impasto.models.clip import TOKEN_TABLE
-from impasto.models.config import CLIP_L, OPENCLIP_G, OPENCLIP_H, ClipConfig, Family, Level, UNetConfig, VaeConfig
+from impasto.models.config import (
+    CLIP_L,
+    HOLLOW,
+    OPENCLIP_G,
+    OPENCLIP_H,
+    ClipConfig,
+    Family,
+    Level,
+    UNetConfig,
+    VaeConfig,
+)
 from impasto.weights.names import Named
 from impasto.weights.networks import UnusableError, added_numbers, damaged
 
@@ -16,7 +26,7 @@ _SD1_HEADS = 8
 _INDEX = re.compile(r"\.([0-9]{1,2})(?=\.)")
 
 
-class _Outline:
+class Outline:
     def __init__(self, network: str, tensors: Named) -> None:
         self._network, self._tensors = network, tensors
         self._counts: dict[str, int] = {}
@@ -32,6 +42,11 @@ class _Outline:
     def has(self, layer: str) -> bool:
         return f"{layer}.weight" in self._tensors
 
+    def first_ending(self, ending: str) -> str:
+        """The first layer whose name ends so; if there is none, `ending` itself."""
+        layers = (name.removesuffix(".weight") for name in self._tensors if name.endswith(f"{ending}.weight"))
+        return next(layers, ending)
+
     def outputs(self, layer: str) -> int:
         return self._shape(layer)[0]
 
@@ -46,37 +61,52 @@ class _Outline:
 
 
 def infer_unet(tensors: Named, family: Family, encoders: list[ClipConfig]) -> UNetConfig:
-    outline = _Outline("UNet", tensors)
-
-    def depths(level: str) -> tuple[int, ...]:
-        blocks = range(outline.count(f"{level}.resnets"))
-        return tuple(outline.count(f"{level}.attentions.{index}.transformer_blocks") for index in blocks)
-
-    levels = []
-    count = outline.count("down_blocks")
-    for number in range(count):
-        channels = outline.outputs(f"down_blocks.{number}.resnets.0.conv1")
-        heads = _SD1_HEADS if family == "sd1" else _heads("UNet", channels)
-        levels.append(
-            Level(channels, heads, depths(f"down_blocks.{number}"), depths(f"up_blocks.{count - 1 - number}"))
+    outline = Outline("UNet", tensors)
+    config = infer_encoder(outline)
+    levels = (
+        replace(
+            level,
+            heads=_SD1_HEADS if family == "sd1" else _heads("UNet", level.channels),
+            up=_depths(outline, f"up_blocks.{len(config.levels) - 1 - number}"),
         )
-    keys = next((name.removesuffix(".weight") for name in tensors if name.endswith("attn2.to_k.weight")), "attn2.to_k")
-    added = outline.inputs("add_embedding.linear_1") if outline.has("add_embedding.linear_1") else 0
+        for number, level in enumerate(config.levels)
+    )
+    return replace(
+        config,
+        levels=tuple(levels),
+        out_channels=outline.outputs("conv_out"),
+        size_width=max(config.added_width - encoders[-1].projection_width, 0) // added_numbers(encoders),
+    )
+
+
+def infer_encoder(outline: Outline) -> UNetConfig:
+    """The first half of a UNet, with one head at every level. Without any cross-attention the context's width is 0."""
+    paths = [f"down_blocks.{number}" for number in range(outline.count("down_blocks"))]
+
+    def inputs(layer: str) -> int:
+        return outline.inputs(layer) if outline.has(layer) else 0
+
     return UNetConfig(
-        tuple(levels),
-        depths("mid_block"),
-        context_width=outline.inputs(keys),
+        tuple(Level(outline.outputs(f"{path}.resnets.0.conv1"), 1, _depths(outline, path), ()) for path in paths),
+        _depths(outline, "mid_block"),
+        context_width=inputs(outline.first_ending("attn2.to_k")),
         time_width=outline.outputs("time_embedding.linear_1"),
         in_channels=outline.inputs("conv_in"),
-        out_channels=outline.outputs("conv_out"),
-        added_width=added,
-        size_width=max(added - encoders[-1].projection_width, 0) // added_numbers(encoders),
-        guidance_width=outline.inputs("time_embedding.cond_proj") if outline.has("time_embedding.cond_proj") else 0,
+        added_width=inputs("add_embedding.linear_1"),
+        guidance_width=inputs("time_embedding.cond_proj"),
+    )
+
+
+def _depths(outline: Outline, level: str) -> tuple[int, ...]:
+    paths = (f"{level}.attentions.{index}" for index in range(outline.count(f"{level}.resnets")))
+    return tuple(
+        outline.count(f"{path}.transformer_blocks") or (HOLLOW if outline.has(f"{path}.proj_in") else 0)
+        for path in paths
     )
 
 
 def infer_vae(tensors: Named) -> VaeConfig:
-    outline = _Outline("VAE", tensors)
+    outline = Outline("VAE", tensors)
     levels = reversed(range(outline.count("decoder.up_blocks")))
     return VaeConfig(
         tuple(outline.outputs(f"decoder.up_blocks.{number}.resnets.0.conv1") for number in levels),
@@ -87,7 +117,7 @@ def infer_vae(tensors: Named) -> VaeConfig:
 
 def infer_clip(tensors: Named, standard: ClipConfig) -> ClipConfig:
     """`standard` is the published encoder whose place this one has."""
-    outline = _Outline("text encoder", tensors)
+    outline = Outline("text encoder", tensors)
     width = outline.inputs(TOKEN_TABLE.removesuffix(".weight"))
     if width == standard.width:
         return standard

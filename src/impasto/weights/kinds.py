@@ -1,12 +1,14 @@
 """Tells from its tensors' names what a file is, so that the wrong file gets the right error."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from impasto.errors import ModelError
 from impasto.weights.tensor_file import TensorFile
 
 _PASS_A_CHECKPOINT = "Pass a whole SD 1, SD 2 or SDXL checkpoint with -m."
+_BESIDE = f"It works beside a model and cannot draw alone. {_PASS_A_CHECKPOINT}"
 
 
 @dataclass(frozen=True)
@@ -24,17 +26,31 @@ VAE = Kind(
     r"\n(first_stage_model\.)?decoder\.conv_in\.weight",
     "Pass it with --vae, and a checkpoint with -m.",
 )
+CONTROLNET = Kind("controlnet", "a ControlNet", r"input_hint_block\.|controlnet_cond_embedding\.", _BESIDE)
+TINY_VAE = Kind("tiny vae", "a tiny VAE (TAESD)", r"\n((taesd_)?(de|en)coder\.(layers\.)?)?3\.conv\.4\.weight", _BESIDE)
+UPSCALER = Kind("upscaler", "an upscaler", r"\.(rdb|RDB)1\.conv1\.|\n(params(_ema)?\.)?body\.0\.weight", _BESIDE)
+
+_OTHER_CONTROLS = {
+    "a Control-LoRA": r"\nlora_controlnet\n",
+    "a Union ControlNet": r"\n(control_model\.)?(task_embedding\n|control_add_embedding\.)",
+    "a difference ControlNet": r"\ndifference\n",
+    "a ControlNet-LLLite": r"\nlllite_unet_",
+    "a ControlNet of another family": r"\ncontrolnet_(blocks|x_embedder)\.",
+    "a T2I adapter": r"\n(adapter\.)?body\.0\.(resnets\.0\.|body\.0\.)?block1\.",
+    "an IP adapter": r"\nip_adapter[./]",
+}
 
 # The first match wins: a checkpoint may carry a LoRA or a ControlNet, and a ControlNet holds half of a UNet.
 _KINDS = (
     CHECKPOINT,
+    *(Kind("other control", f"{what}, which is not supported", pattern) for what, pattern in _OTHER_CONTROLS.items()),
     Kind(
         "lora",
         "a LoRA",
         r"[._]lora[._](down|up|A|B)\.|\.(hada_w1_a|lokr_w1|oft_diag|oft_blocks)",
         "It changes a model and cannot draw alone: pass the checkpoint that it was made for with -m.",
     ),
-    Kind("controlnet", "a ControlNet", r"input_hint_block\.|controlnet_cond_embedding\."),
+    CONTROLNET,
     Kind("sd3", "an SD 3 model, a family that is not supported", r"joint_blocks\.|pos_embed\.proj\."),
     Kind("flux", "a Flux model, a family that is not supported", r"double_blocks\.|single_transformer_blocks\."),
     Kind("other model", "a model of a family that is not supported", r"\nmodel\.diffusion_model\.|adaln_single\."),
@@ -47,14 +63,18 @@ _KINDS = (
     VAE,
     Kind("text encoder", "a text encoder", r"token_embedding\.weight|\nencoder\.block\.0\."),
     Kind("embedding", "an embedding", r"\n(emb_params|string_to_param|clip_[lg]\n|<[^\n<>]{1,100}>\n)"),
-    Kind("tiny vae", "a tiny VAE (TAESD), which is not supported yet", r"\n((de|en)coder\.(layers\.)?)?3\.conv\.4\."),
-    Kind("upscaler", "an upscaler", r"\.(rdb|RDB)1\.conv1\.|\nbody\.0\.weight"),
+    TINY_VAE,
+    UPSCALER,
 )
 _UNKNOWN = Kind("unknown", "a file of tensors that Impasto does not recognise", "")
 
 
 def kind_of(file: TensorFile) -> Kind:
-    names = "\n" + "\n".join(file.tensors) + "\n"
+    return kind_of_names(file.tensors)
+
+
+def kind_of_names(tensors: Iterable[str]) -> Kind:
+    names = "\n" + "\n".join(tensors) + "\n"
     return next((kind for kind in _KINDS if re.search(kind.pattern, names)), _UNKNOWN)
 
 

@@ -1,16 +1,22 @@
-"""From what the user names to a Checkpoint."""
+"""From what the user names to a Checkpoint or an Addon."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from impasto.errors import ModelError, RequestError
-from impasto.models.config import Architecture, VaeConfig
-from impasto.weights import hub
-from impasto.weights.checkpoint import Checkpoint, Prediction
-from impasto.weights.folder import read_folder, read_vae_folder
+from impasto.models.config import Architecture, ControlNetConfig, TinyVaeConfig, UpscalerConfig, VaeConfig
+from impasto.weights import configs, hub, kinds
+from impasto.weights.checkpoint import Addon, Checkpoint, Prediction
+from impasto.weights.controlnets import read_controlnet
+from impasto.weights.folder import folder_tensors, read_folder, read_vae_folder
 from impasto.weights.formats import open_file
-from impasto.weights.networks import Network
+from impasto.weights.names import Named, under
+from impasto.weights.networks import Network, naming
+from impasto.weights.settings import Settings
 from impasto.weights.single_file import read_file, read_vae_file
+from impasto.weights.tiny_vaes import Half, read_tiny_vae
+from impasto.weights.upscalers import read_upscaler
 
 Location = str | os.PathLike[str]
 
@@ -61,6 +67,29 @@ def open_vae(vae: Location) -> Network[VaeConfig]:
     return read_vae_folder(path / "vae" if (path / "vae").is_dir() else path)
 
 
+def open_controlnet(location: Location, architecture: Architecture | None) -> Addon[ControlNetConfig]:
+    """One that fits `architecture`. With None, the config is only good for describing the file."""
+    source = _addon_source(location, kinds.CONTROLNET, "Use a full ControlNet for SD 1, SD 2 or SDXL.")
+    with naming(source.label):
+        network = read_controlnet(source.tensors, source.name, source.settings, architecture)
+    return Addon(source.name, source.path, network.config, network.tensors)
+
+
+def open_tiny_vae(location: Location, half: Half = "decoder") -> Addon[TinyVaeConfig]:
+    source = _addon_source(location, kinds.TINY_VAE, "Use madebyollin/taesd or, for SDXL, madebyollin/taesdxl.")
+    if source.settings:
+        configs.require_plain_tiny_vae(source.settings)
+    with naming(source.label):
+        return Addon(source.name, source.path, *read_tiny_vae(source.tensors, half))
+
+
+def open_upscaler(location: Location) -> Addon[UpscalerConfig]:
+    source = _addon_source(location, kinds.UPSCALER, "Use an ESRGAN, Real-ESRGAN or compact (SRVGG) model.")
+    with naming(source.label):
+        network = read_upscaler(source.tensors)
+    return Addon(source.name, source.path, network.config, network.tensors)
+
+
 def locate(model: Location | None, want: hub.Want = "model") -> tuple[str, Path]:
     """A name for people, and the file or folder, which is downloaded if need be. What exists here always wins."""
     if model is None:
@@ -81,10 +110,35 @@ def locate(model: Location | None, want: hub.Want = "model") -> tuple[str, Path]
         raise ModelError(f"Cannot read {given[:300]}: {error.strerror}.") from error
     if is_hub_id:
         return given, hub.fetch(given, want)
-    raise ModelError(f"There is no file or folder {given[:300]}. {_suggestion(path)}")
+    raise ModelError(f"There is no file or folder {given[:300]}. {_suggestion(path, want)}")
 
 
-def _suggestion(path: Path) -> str:
+@dataclass(frozen=True)
+class _Source:
+    name: str
+    path: Path
+    label: str  # for errors
+    tensors: Named
+    settings: Settings | None
+
+
+def _addon_source(location: Location, wanted: kinds.Kind, advice: str) -> _Source:
+    name, path = locate(location, "add-on")
+    if not path.is_dir():
+        source = _Source(name, path, path.name, open_file(path).tensors, None)
+    elif (path / "model_index.json").is_file():
+        raise ModelError(f"{path} is a whole model, not {wanted.phrase}. {advice}")
+    else:
+        source = _Source(name, path, str(path), folder_tensors(path), Settings(path / "config.json", optional=True))
+    kind = kinds.kind_of_names(source.tensors)
+    if kind is kinds.CHECKPOINT and wanted is kinds.CONTROLNET and under(source.tensors, "control_model."):
+        return source  # the first ControlNets came with a copy of SD 1.5
+    if kind is not wanted:
+        raise ModelError(f"{source.label} is {kind.phrase}. {advice}")
+    return source
+
+
+def _suggestion(path: Path, want: hub.Want) -> str:
     from difflib import get_close_matches
 
     try:
@@ -92,4 +146,5 @@ def _suggestion(path: Path) -> str:
     except (OSError, ValueError):
         names = []
     close = get_close_matches(f"{path.name}.safetensors", names, 1, 1) or get_close_matches(path.name, names, 1, 0.85)
-    return f"Did you mean {close[0]}?" if close else "Name a checkpoint file, a diffusers folder or a hub id."
+    file = "file" if want == "add-on" else "checkpoint file"
+    return f"Did you mean {close[0]}?" if close else f"Name a {file}, a diffusers folder or a hub id."

@@ -27,6 +27,7 @@ _RESIDUAL_LAYERS = {
     "skip_connection": "conv_shortcut",
 }
 _UNET_BLOCK = re.compile(r"(input_blocks|output_blocks|middle_block)\.([0-9]{1,3})\.(?:([0-9])\.)?(.+)")
+_ZERO_CONV = re.compile(r"zero_convs\.([0-9]+)\.0")
 
 _VAE_ATTENTION = {
     "norm": "group_norm",
@@ -79,7 +80,17 @@ def unet_names(tensors: Named) -> Named:
             renamed[module] = f"{level}.resnets.{index}.{_RESIDUAL_LAYERS[layer]}"
         else:
             renamed[module] = f"{level}.attentions.{index}.{layer}"
-    return {_with_module(name, renamed): tensor for name, tensor in tensors.items()}
+    return with_modules(tensors, renamed)
+
+
+def controlnet_names(tensors: Named) -> Named:
+    hint = "controlnet_cond_embedding"
+    modules = {name.rpartition(".")[0] for name in tensors}
+    numbers = sorted(int(m[1]) for name in modules if (m := re.fullmatch(r"input_hint_block\.([0-9]{1,2})", name)))
+    layers = ["conv_in", *(f"blocks.{index}" for index in range(len(numbers) - 2)), "conv_out"]
+    renamed = {f"input_hint_block.{n}": f"{hint}.{layer}" for n, layer in zip(numbers, layers, strict=False)}
+    renamed |= {name: f"controlnet_down_blocks.{m[1]}" for name in modules if (m := _ZERO_CONV.fullmatch(name))}
+    return with_modules(unet_names(tensors), {**renamed, "middle_block_out.0": "controlnet_mid_block"})
 
 
 def vae_names(tensors: Named) -> Named:
@@ -105,7 +116,7 @@ def vae_names(tensors: Named) -> Named:
         return module
 
     renamed = {module: rename(module) for module in {name.rpartition(".")[0] for name in tensors}}
-    return {_with_module(name, renamed): tensor for name, tensor in tensors.items()}
+    return with_modules(tensors, renamed)
 
 
 def clip_names(tensors: Named) -> Named:
@@ -126,6 +137,11 @@ def clip_names(tensors: Named) -> Named:
         else:
             renamed[_with_module(name.removeprefix("text_model."), _OPENCLIP_ENDS)] = tensor
     return renamed
+
+
+def with_modules(tensors: Named, modules: Mapping[str, str]) -> Named:
+    """With the `modules` renamed: the part of a name before its last dot."""
+    return {_with_module(name, modules): tensor for name, tensor in tensors.items()}
 
 
 def _with_module(name: str, modules: Mapping[str, str]) -> str:

@@ -42,7 +42,7 @@ def naming(source: object) -> Iterator[None]:
 
 
 def unsupported(what: str) -> UnusableError:
-    return UnusableError(f"{what} is not supported yet. Use a plain SD 1, SD 2 or SDXL text-to-image model.")
+    return UnusableError(f"{what} is not supported yet. Use a plain SD 1, SD 2 or SDXL model.")
 
 
 def damaged(how: str) -> UnusableError:
@@ -64,20 +64,32 @@ def checked_unet(config: UNetConfig, tensors: Named) -> Network[UNetConfig]:
     require_known_input(config.in_channels)
     if config.out_channels != 4:
         raise unsupported(f"a UNet with {config.out_channels} output channels")
-    depths = [*config.middle, *(depth for level in config.levels for depth in (*level.down, *level.up))]
-    _within("UNet levels", len(config.levels), MAX_LEVELS)
-    _within("transformer layers in a block", max(depths, default=0), MAX_LAYERS)
+    require_sane_sizes(config)
+    if not any(depth > 0 for depth in _depths(config)):
+        raise damaged("the UNet has no transformer layers, so no prompt can reach it")
+    if any(len(level.up) != len(level.down) + 1 for level in config.levels):
+        raise damaged("the two halves of the UNet do not match")
+    require_divisible_channels("UNet", config)
+    return Network(config, _checked("UNet", shapes_of(unet(config, 1, 8, 8, CHUNK_LENGTH)), tensors))
+
+
+def require_sane_sizes(config: UNetConfig) -> None:
+    """Of a UNet or its first half, before a graph is built for it."""
+    require_within("UNet levels", len(config.levels), MAX_LEVELS)
+    require_within("transformer layers in a block", max([1, *_depths(config)]), MAX_LAYERS)
+    require_within("residual blocks in the middle", len(config.middle) or 1, MAX_BLOCKS)
     for level in config.levels:
-        _within("residual blocks in a level", len(level.down), MAX_BLOCKS)
-        if len(level.up) != len(level.down) + 1:
-            raise damaged("the two halves of the UNet do not match")
-        _divisible("UNet", level.channels, config.groups, "groups")
-        if any((*level.down, *level.up)) or (level is config.levels[-1] and any(config.middle)):
-            _divisible("UNet", level.channels, level.heads, "heads")
+        require_within("residual blocks in a level", len(level.down), MAX_BLOCKS)
     for width in (config.levels[0].channels, config.size_width, config.guidance_width):
         if width % 2 or width == 2:
             raise unsupported(f"a sinusoidal embedding of width {width}")
-    return Network(config, _checked("UNet", _shapes(unet(config, 1, 8, 8, CHUNK_LENGTH)), tensors))
+
+
+def require_divisible_channels(network: str, config: UNetConfig) -> None:
+    for level in config.levels:
+        _divisible(network, level.channels, config.groups, "groups")
+        if any((*level.down, *level.up)) or (level is config.levels[-1] and any(config.middle)):
+            _divisible(network, level.channels, level.heads, "heads")
 
 
 def checked_vae(config: VaeConfig, tensors: Named) -> Network[VaeConfig]:
@@ -85,21 +97,21 @@ def checked_vae(config: VaeConfig, tensors: Named) -> Network[VaeConfig]:
         raise UnusableError(
             f"this VAE has {config.latent_channels} latent channels, so it is another family's. Use one with 4."
         )
-    _within("VAE levels", len(config.channels), MAX_LEVELS)
-    _within("residual blocks in a level", config.blocks, MAX_BLOCKS)
+    require_within("VAE levels", len(config.channels), MAX_LEVELS)
+    require_within("residual blocks in a level", config.blocks, MAX_BLOCKS)
     for channels in config.channels:
         _divisible("VAE", channels, config.groups, "groups")
-    shapes = _shapes(vae_decoder(config, 1, 1, 1), vae_encoder(config, 1, config.scale, config.scale))
+    shapes = shapes_of(vae_decoder(config, 1, 1, 1), vae_encoder(config, 1, config.scale, config.scale))
     return Network(config, _checked("VAE", shapes, tensors))
 
 
 def checked_clip(config: ClipConfig, tensors: Named, *, penultimate: bool = False) -> Network[ClipConfig]:
     """SDXL reads the `penultimate` layer, so some of its files leave out what follows."""
-    _within("text encoder layers", config.layers, MAX_LAYERS)
+    require_within("text encoder layers", config.layers, MAX_LAYERS)
     _divisible("text encoder", config.width, config.heads, "heads")
-    shapes = _shapes(clip(config, 1, config.layers, normed=True))
+    shapes = shapes_of(clip(config, 1, config.layers, normed=True))
     if penultimate and not shapes.keys() <= tensors.keys():
-        shapes = _shapes(clip(config, 1, config.layers - 1, normed=False))
+        shapes = shapes_of(clip(config, 1, config.layers - 1, normed=False))
     # Training sometimes appends rows for new words.
     rows = max((VOCABULARY, *tensors[TOKEN_TABLE].shape[:1])) if TOKEN_TABLE in tensors else VOCABULARY
     tables = {TOKEN_TABLE: (rows, config.width), POSITION_TABLE: (CHUNK_LENGTH, config.width)}
@@ -124,7 +136,22 @@ def unused_notes(unet: Network[UNetConfig], found: Named) -> list[str]:
     return [f"{len(unused)} UNet tensors are not used, such as {found[unused[0]].key[:100]!a}."] if unused else []
 
 
-def _within(what: str, count: int, limit: int) -> None:
+def checked_whole(network: str, shapes: Shapes, tensors: Named) -> dict[str, FileTensor]:
+    """For add-ons. Their many variants differ by a few more layers, which must not be passed over."""
+    checked = _checked(network, shapes, tensors)
+    if spare := sorted(tensors.keys() - checked.keys()):
+        raise UnusableError(
+            f"this {network} is a variant that is not supported: it has {len(spare)} unknown tensors, "
+            f"such as {tensors[spare[0]].key[:100]!a}. Use a plain one."
+        )
+    return checked
+
+
+def _depths(config: UNetConfig) -> list[int]:
+    return [*config.middle, *(depth for level in config.levels for depth in (*level.down, *level.up))]
+
+
+def require_within(what: str, count: int, limit: int) -> None:
     if not 1 <= count <= limit:
         raise damaged(f"there are {count} {what}, outside the limits of 1 to {limit}")
 
@@ -134,7 +161,7 @@ def _divisible(network: str, channels: int, parts: int, what: str) -> None:
         raise damaged(f"the {network}'s {channels} channels do not divide into {parts} {what}")
 
 
-def _shapes(*graphs: Graph) -> Shapes:
+def shapes_of(*graphs: Graph) -> Shapes:
     return {weight.names[0]: weight.shape for graph in graphs for weight in graph.weights}
 
 
