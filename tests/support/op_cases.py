@@ -115,6 +115,19 @@ def _elementwise(rng, widths, fuse):
     )
 
 
+def _scaling(rng, widths, fuse):
+    shape = (rng.randint(1, 3), rng.choice(_SIDES), rng.choice(_SIDES), rng.choice(widths))
+    x, y, out = (Value(name, shape) for name in ("x", "y", "out"))
+    return rng.choice(
+        [
+            ops.Rectify(out=out, x=x, slope=rng.choice((0.0, 0.2))),
+            ops.Rectify(out=out, x=x, slopes=_weight("slopes", x.channels)),
+            ops.AddScaled(out=out, x=x, y=y, scale=0.2),
+            ops.AddScaled(out=out, x=x, y=y, scale=rng.choice((1.0, -0.5)), gain=Value("gain", (1, 1), float32=True)),
+        ]
+    )
+
+
 KINDS = {
     "conv": _conv,
     "linear": _linear,
@@ -122,6 +135,7 @@ KINDS = {
     "layer_norm": _layer_norm,
     "attention": _attention,
     "elementwise": _elementwise,
+    "scaling": _scaling,
 }
 
 

@@ -20,6 +20,7 @@ from impasto.models.config import (
 )
 from impasto.weights.names import Named
 from impasto.weights.networks import UnusableError, added_numbers, damaged
+from impasto.weights.record import NO_RECORD, Record
 
 _HEAD_SIZE = 64  # in every text encoder, and in the UNets of SD 2 and SDXL
 _SD1_HEADS = 8
@@ -60,13 +61,13 @@ class Outline:
         return tensor.shape
 
 
-def infer_unet(tensors: Named, family: Family, encoders: list[ClipConfig]) -> UNetConfig:
+def infer_unet(tensors: Named, family: Family, encoders: list[ClipConfig], record: Record = NO_RECORD) -> UNetConfig:
     outline = Outline("UNet", tensors)
     config = infer_encoder(outline)
     levels = (
         replace(
             level,
-            heads=_SD1_HEADS if family == "sd1" else _heads("UNet", level.channels),
+            heads=record.unet_heads(number) or (_SD1_HEADS if family == "sd1" else _heads("UNet", level.channels)),
             up=_depths(outline, f"up_blocks.{len(config.levels) - 1 - number}"),
         )
         for number, level in enumerate(config.levels)
@@ -115,7 +116,7 @@ def infer_vae(tensors: Named) -> VaeConfig:
     )
 
 
-def infer_clip(tensors: Named, standard: ClipConfig) -> ClipConfig:
+def infer_clip(tensors: Named, standard: ClipConfig, heads: int = 0) -> ClipConfig:
     """`standard` is the published encoder whose place this one has."""
     outline = Outline("text encoder", tensors)
     width = outline.inputs(TOKEN_TABLE.removesuffix(".weight"))
@@ -124,7 +125,7 @@ def infer_clip(tensors: Named, standard: ClipConfig) -> ClipConfig:
     return replace(
         standard,
         width=width,
-        heads=_heads("text encoder", width),
+        heads=heads or _heads("text encoder", width),
         hidden_width=outline.outputs("encoder.layers.0.mlp.fc1"),
         layers=outline.count("encoder.layers") - (standard is OPENCLIP_H),  # SD 2 never runs the last
         projection_width=outline.outputs("text_projection") if standard.projection_width else 0,

@@ -10,6 +10,7 @@ from impasto.weights.kinds import CHECKPOINT, VAE, kind_of, require_checkpoint
 from impasto.weights.names import Named, clip_names, under, unet_names, vae_names
 from impasto.weights.networks import Network, UnusableError, naming, unsupported
 from impasto.weights.parts import Parts
+from impasto.weights.record import read_record
 from impasto.weights.tensor_file import TensorFile
 from impasto.weights.training import file_training
 
@@ -26,6 +27,7 @@ _PUBLISHED_CHANNELS = (320, 384)  # the second is the refiner's
 
 def read_file(file: TensorFile, prediction: Prediction | None) -> Parts:
     require_checkpoint(file)
+    record = read_record(file)
     with naming(file.path.name):
         if "edm_mean" in file.tensors or "edm_vpred.sigma_max" in file.tensors:
             raise unsupported("an EDM model (Playground 2.5, CosXL)")
@@ -36,17 +38,19 @@ def read_file(file: TensorFile, prediction: Prediction | None) -> Parts:
         found = {prefix: tensors for prefix, tensors in found.items() if TOKEN_TABLE in tensors}
         family = _family(unet_tensors, found)
         refiner = family == "sdxl" and len(found) == 1
-        encoders = [
-            networks.checked_clip(infer_clip(tensors, standard), tensors, penultimate=family == "sdxl")
-            for tensors, standard in zip(found.values(), standard_encoders(family, refiner=refiner), strict=True)
-        ]
+        encoders, standards = [], standard_encoders(family, refiner=refiner)
+        for index, tensors in enumerate(found.values()):
+            config = infer_clip(tensors, standards[index], record.encoder_heads(index))
+            config = record.correct(f"text_encoder_{index}", config)
+            encoders.append(networks.checked_clip(config, tensors, penultimate=family == "sdxl"))
         encoder_configs = [encoder.config for encoder in encoders]
-        unet_config = infer_unet(unet_tensors, family, encoder_configs)
+        unet_config = record.correct("unet", infer_unet(unet_tensors, family, encoder_configs, record))
         networks.require_matching(unet_config, encoder_configs)
         unet = networks.checked_unet(unet_config, unet_tensors)
 
     training, notes = file_training(file, family, unet, prediction, refiner=refiner)
-    if unet_config.levels[0].channels not in _PUBLISHED_CHANNELS:
+    training = record.correct("training", training)
+    if unet_config.levels[0].channels not in _PUBLISHED_CHANNELS and not record.sections:
         notes.append(
             f"The sizes are not the published ones; the counts of heads and groups are taken to be {family}'s."
         )
@@ -76,7 +80,7 @@ def _vae(file: TensorFile) -> Network[VaeConfig] | None:
         return None
     with naming(file.path.name):
         tensors = vae_names(tensors)
-        return networks.checked_vae(infer_vae(tensors), tensors)
+        return networks.checked_vae(read_record(file).correct("vae", infer_vae(tensors)), tensors)
 
 
 def _family(unet: Named, encoders: dict[str, Named]) -> Family:
