@@ -1,10 +1,48 @@
+from collections import Counter
+
 import pytest
+
+# Files that take longest start first, so that no worker is left alone with one at the end.
+SLOW_FIRST = (
+    "tests/cuda/test_compiling.py",
+    "tests/cuda/test_ops.py",
+    "tests/pipeline/test_against_diffusers.py",
+    "tests/server/",
+    "tests/opencl/",
+    "tests/cli/test_process.py",
+    "tests/models/",
+    "tests/pipeline/",
+    "tests/cli/",
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--checkpoint", help="also compare this file or diffusers folder with diffusers")
     parser.addoption("--checkpoint-config", help="for a file: the diffusers folder or hub id that has its configs")
     parser.addoption("--checkpoint-device", default="auto", help="where Impasto runs it")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    def rank(item):
+        return next((at for at, start in enumerate(SLOW_FIRST) if item.nodeid.startswith(start)), len(SLOW_FIRST))
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=rank)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """--durations lists tests, but workers are handed whole files."""
+    if not config.option.durations:
+        return
+    seconds = Counter()
+    for reports in terminalreporter.stats.values():
+        for report in reports:
+            if isinstance(report, pytest.TestReport):
+                seconds[report.fspath] += report.duration
+    terminalreporter.section("slowest files")
+    for path, spent in seconds.most_common(config.option.durations):
+        terminalreporter.line(f"{spent:6.1f}s {path}")
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +57,7 @@ def home(tmp_path_factory, monkeypatch):
 def pytest_runtest_makereport(item, call):
     """Whoever asks for the GPU tests wants them run: a skip would read as a pass."""
     report = yield
-    if report.skipped and item.get_closest_marker("gpu") and not hasattr(report, "wasxfail"):
+    needs_card = item.get_closest_marker("gpu") or item.get_closest_marker("tensorrt")
+    if report.skipped and needs_card and not hasattr(report, "wasxfail"):
         report.outcome, report.longrepr = "failed", f"A GPU test was skipped: {report.longrepr[-1]}"
     return report

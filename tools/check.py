@@ -1,76 +1,114 @@
-"""Sets up the test environment, then runs the linters, the type checker, the native tests and pytest."""
+"""Sets up the test environment, and runs the linters, the type checker, the native tests and pytest side by side."""
 
 import argparse
-import re
 import shutil
 import sys
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from environment import ROOT, Environment, say
+from programs import install_packages, missing_packages
 
 _CPU_TORCH = "torch==2.13.0"
 _CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 # They compile the GPU's kernels, and interpret some, without a card. A CUDA torch brings its own.
 _COMPILERS = ("triton==3.6.0", "nvidia-cuda-nvrtc==13.0.*")
-_K_DIFFUSION = "k-diffusion==0.1.1.post1"  # one module of it is an oracle; its dependencies are for training
+_ORACLES = ("k-diffusion==0.1.1.post1", "spandrel==0.4.*")  # the parts used need none of their heavy dependencies
 _NATIVE_TOOLS = {"asan": ("c++",), "tsan": ("c++",), "aarch64": ("aarch64-linux-gnu-g++", "qemu-aarch64")}
+_LINTERS = {"ruff check": ("ruff", "check"), "ruff format": ("ruff", "format", "--check"), "mypy": ("mypy",)}
+_MARKERS = {"full": "full and not tensorrt", "gpu": "gpu and not tensorrt", "tensorrt": "tensorrt"}
+_WORKERS = ("-n", "auto", "--maxprocesses", "4")  # each holds its own torch and models
+_STARTED = time.monotonic()
 
 
-def set_up(*, gpu: bool) -> Environment:
-    """The GPU tests have an environment of their own, so that neither build of torch replaces the other."""
-    environment = Environment(".venv-gpu" if gpu else ".venv-test", inherit=gpu)
+def set_up(environment: Environment, *, gpu: bool) -> None:
     if environment.is_current:
-        return environment
+        return
     environment.create()
+    environment.prefer_uv()
+    pinned = []
     if not gpu and sys.platform == "linux":
         # PyPI's torch for Linux brings gigabytes of CUDA. Whoever has told pip where to look is left to that.
-        directed = re.search(r"index-url|find-links|no-index", environment.pip("config", "list"))
-        environment.install(_CPU_TORCH, *([] if directed else ["--extra-index-url", _CPU_INDEX]))
-        environment.install(*_COMPILERS)
-    environment.install("--no-deps", _K_DIFFUSION)
-    environment.install_impasto("[test,cuda]" if gpu else "[test]", strict=True)
-    return environment
+        directed = {"index-url", "extra-index-url", "find-links", "no-index"} & environment.pip_settings.keys()
+        pinned = [_CPU_TORCH, *_COMPILERS]
+        if not directed:
+            environment.install("--no-deps", _CPU_TORCH, "--extra-index-url", _CPU_INDEX)
+    environment.install("--no-deps", *_ORACLES)
+    environment.install_impasto("[test,cuda]" if gpu else "[test]", *pinned, strict=True)
 
 
-def native_tests() -> dict[str, list[str]]:
-    shared = ("bash", "nm")
-    modes = [mode for mode, tools in _NATIVE_TOOLS.items() if all(map(shutil.which, (*shared, *tools)))]
-    if sys.platform != "linux":
-        modes = []
-    for mode in _NATIVE_TOOLS.keys() - modes:
-        say(f"The native {mode} tests are left out: they need Linux and {', '.join((*shared, *_NATIVE_TOOLS[mode]))}.")
-    return {"native tests": ["bash", "native/tests/run.sh", *modes]} if modes else {}
+def announce(name: str, passed: bool, printed: str = "") -> bool:
+    say(f"\n== {name} {'passed' if passed else 'FAILED'} at {time.monotonic() - _STARTED:.0f} s\n{printed}".rstrip())
+    return passed
+
+
+def check(environment: Environment, name: str, *command: str) -> bool:
+    """Its output comes in one piece at its end."""
+    done = environment.capture(*command, cwd=ROOT)
+    return announce(name, done.returncode == 0, done.stdout)
+
+
+def check_native(environment: Environment, mode: str, installing: list[Future[None]]) -> bool:
+    """Starts as soon as its tools are there, and yields the cores to the set-up and to pytest."""
+    tools = ("bash", "cmake", "nice", "nm", *_NATIVE_TOOLS[mode])
+
+    def ready() -> bool:
+        found = (shutil.which(tool) or shutil.which(tool, path=environment.programs) for tool in tools)
+        return sys.platform == "linux" and all(found)
+
+    for installation in installing:
+        if not ready():
+            wait([installation])
+    if not ready():
+        say(f"The native {mode} tests are left out: they need Linux and {', '.join(tools)}.")
+        return True
+    return check(environment, f"native {mode}", "nice", "bash", "native/tests/run.sh", mode)
+
+
+def check_all(environment: Environment, *, install: bool) -> int:
+    module = (environment.python, "-m")
+    with ThreadPoolExecutor(2 + len(_NATIVE_TOOLS) + len(_LINTERS)) as pool:
+        installing = [pool.submit(install_packages)] if install else []
+        if not shutil.which("c++"):
+            wait(installing)
+        installing.append(pool.submit(set_up, environment, gpu=False))
+        checks = {f"native {mode}": pool.submit(check_native, environment, mode, installing) for mode in _NATIVE_TOOLS}
+        for installation in installing:
+            installation.result()
+        announce("set-up", True)
+        checks |= {name: pool.submit(check, environment, name, *module, *words) for name, words in _LINTERS.items()}
+        by_file = ("--dist", "loadfile", "--no-loadscope-reorder")  # in the order that tests/conftest.py gives
+        options = ("-q", "--disable-warnings", "--durations=20", *_WORKERS, *by_file)
+        status = environment.run(*module, "pytest", *options, cwd=ROOT, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+        results = {"pytest": announce("pytest", status == 0)} | {name: done.result() for name, done in checks.items()}
+    if missing := missing_packages():
+        say(f"Tests that need these system packages, as Debian names them, were skipped: {', '.join(missing)}.")
+    failed = [name for name, passed in results.items() if not passed]
+    say(f"\nFailed: {', '.join(failed)}." if failed else "\nEverything passed.")
+    return int(bool(failed))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to pytest.", allow_abbrev=False)
+    parser.add_argument("--install-programs", action="store_true", help="use apt-get for missing programs; needs root")
     only = parser.add_mutually_exclusive_group()
-    only.add_argument("--full", action="store_true", help="only the full-size tests on the CPU; they need 20 GiB")
-    only.add_argument("--gpu", action="store_true", help="only the tests that need an NVIDIA card")
+    for name, tests in {
+        "full": "the full-size tests on the CPU; they need 20 GiB",
+        "gpu": "the tests that need an NVIDIA card",
+        "tensorrt": "the tests that need a card on which TensorRT or TensorRT-RTX runs",
+    }.items():
+        only.add_argument(f"--{name}", dest="only", action="store_const", const=name, help=f"only {tests}")
     options, passed_on = parser.parse_known_args()
-    environment = set_up(gpu=options.gpu)
-    module = [environment.python, "-m"]
-
-    if options.full or options.gpu or passed_on:
-        marker = ["-m", "gpu" if options.gpu else "full", "-s"] if options.full or options.gpu else []
-        return environment.run(*module, "pytest", *marker, *passed_on, cwd=ROOT)
-
-    checks = {
-        "ruff check": [*module, "ruff", "check"],
-        "ruff format": [*module, "ruff", "format", "--check"],
-        "mypy": [*module, "mypy"],
-        **native_tests(),
-    }
-    failed = []
-    for name, command in checks.items():
-        say(f"== {name}")
-        if environment.run(*command, cwd=ROOT):
-            failed.append(name)
-    say("== pytest")
-    workers = ["-n", "auto", "--maxprocesses", "4", "--dist", "loadfile"]  # each holds its own torch and models
-    status = environment.run(*module, "pytest", "-q", *workers, cwd=ROOT, OMP_NUM_THREADS="1")
-    if failed:
-        say(f"Failed before pytest: {', '.join(failed)}.")
-    return status or len(failed)
+    # The GPU tests have an environment of their own, so that neither build of torch replaces the other.
+    gpu = options.only in ("gpu", "tensorrt")
+    environment = Environment(".venv-gpu" if gpu else ".venv-test", inherit=gpu)
+    if not options.only and not passed_on:
+        return check_all(environment, install=options.install_programs)
+    if options.install_programs:
+        install_packages()
+    set_up(environment, gpu=gpu)
+    marker = ["-m", _MARKERS[options.only], "-s"] if options.only else []
+    return environment.run(environment.python, "-m", "pytest", *marker, *passed_on, cwd=ROOT)
 
 
 if __name__ == "__main__":

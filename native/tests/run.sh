@@ -17,11 +17,14 @@ check() {
   case $1 in
     plain) options=(-DCMAKE_BUILD_TYPE=Release -DIMPASTO_MODELS=ON) seeds=300 ;;
     asan)
-      options=("-DCMAKE_CXX_FLAGS=-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" "$avx512"
-        -DIMPASTO_MODELS=ON)
+      # ASan reports the accesses that these three checks would, and they are much of the build time.
+      local checks="-fsanitize=address,undefined -fno-sanitize=null,object-size,pointer-overflow"
+      options=("-DCMAKE_CXX_FLAGS=-Og -g1 $checks -fno-sanitize-recover=all" "$avx512" -DIMPASTO_MODELS=ON)
       ;;
     tsan)
-      options=("-DCMAKE_CXX_FLAGS=-Og -g1 -fsanitize=thread" "$avx512") seeds=18
+      options=("-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=thread" -DIMPASTO_AVX512=OFF) seeds=18
+      # All sets share out their work with the same code, and the portable one would take most of the time.
+      if grep -qs avx2 /proc/cpuinfo; then sets=(avx2); fi
       # TSan cannot place its shadow memory under the address randomisation of recent kernels.
       if setarch -R true 2>/dev/null; then launcher=(setarch -R); fi
       ;;
@@ -37,7 +40,6 @@ check() {
       ;;
     *) echo "Unknown mode '$1'. Choose from: plain, asan, tsan, aarch64, bochs." >&2 && exit 2 ;;
   esac
-  echo "== $1"
   cmake -S "$native" -B "$build" -DIMPASTO_WERROR=ON "${options[@]}" >/dev/null
   cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}" >/dev/null
   # Shared code in a kernel object could end up serving a CPU that lacks its instructions: see kernels.cpp.
@@ -48,4 +50,7 @@ check() {
 }
 
 if [ $# -eq 0 ]; then set -- asan tsan aarch64; fi
-for mode in "$@"; do check "$mode"; done
+for mode in "$@"; do
+  if [ $# -gt 1 ]; then echo "== $mode"; fi
+  check "$mode"
+done

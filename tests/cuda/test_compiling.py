@@ -27,18 +27,23 @@ HOPPER = {
 }
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB)
-def test_triton_kernels_fit(capability, tmp_path):
+@pytest.fixture(scope="module", params=["dealt", pytest.param("all", marks=pytest.mark.full)])
+def triton_needs(request, tmp_path_factory):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "support.compile_kernels", str(capability), "sd15", "f16"]
+    command = [sys.executable, "-m", "support.compile_kernels", "sd15", "f16", request.param, *map(str, SHARED_KIB)]
     printed = subprocess.run(
         command,
         cwd=Path(__file__).parents[1],
-        env=environment | {"TRITON_CACHE_DIR": str(tmp_path)},
+        env=environment | {"TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))},
         stdout=subprocess.PIPE,
         check=True,
     ).stdout
-    needs = json.loads(printed)
+    return json.loads(printed)
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_triton_kernels_fit(triton_needs, capability):
+    needs = triton_needs[str(capability)]
     assert len(needs) > 10
     assert not {kernel: nbytes for kernel, nbytes in needs.items() if nbytes > SHARED_KIB[capability] << 10}
 

@@ -1,15 +1,22 @@
-"""Compiles the Triton kernels of real networks for a card that need not be there, and prints their shared memory.
+"""Compiles the Triton kernels of real networks for cards that need not be there, and prints their shared memory.
 
-    python -m support.compile_kernels 86 sd15 f16
+    python -m support.compile_kernels sd15 f16 dealt 80 86
+
+Shared memory is settled early, so it is had for every block shape on every card. Making machine code takes three times
+as long. With `all` that too is done for each; with `dealt`, a kernel's block shapes are dealt out among the cards, so
+that every card gets at least one and every shape goes to some card.
 
 It is a program of its own because Triton chooses between compiling and interpreting once per process.
 """
 
 import json
 import sys
+from itertools import groupby
 
 import triton
+from triton._C.libtriton import ir, nvidia, passes
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptx_version_from_options
 
 from impasto.backends.cuda import catalogue
 from impasto.backends.cuda.portable.common import TritonLaunch
@@ -31,7 +38,7 @@ class Driver:
         return GPUTarget("cuda", self.capability, 32)
 
     def get_current_device(self):
-        return 0
+        return self.capability  # kernels remember their target by device
 
     def get_current_stream(self, device):
         return 0
@@ -48,21 +55,67 @@ def launches(card, name, precision):
             yield from (launch for launch in kernel.launches(site) if isinstance(launch, TritonLaunch))
 
 
-def main(capability, name, precision):
-    triton.runtime.driver.set_active(Driver(int(capability)))
-    card = imaginary_card(divmod(int(capability), 10), cublas=True)
-    # One of each kernel and block shape. Channel counts and epilogues change neither the method nor the buffers.
-    keys = ("BM", "BN", "MAIN", "REST", "CAUSAL", "num_warps", "BY_ROW")
-    distinct = {
-        " ".join(
-            [launch.kernel.__name__, *(f"{k}={launch.constants[k]}" for k in keys if k in launch.constants)]
-        ): launch
-        for launch in launches(card, name, precision)
-    }
-    for launch in distinct.values():
+class Allocated(Exception):
+    """Ends a compilation as soon as its shared memory is known."""
+
+
+def shared_bytes(launch, *, finish):
+    early = []
+
+    def allocate_early(backend, stages, options, language, capability):
+        lower = stages["llir"]
+
+        def allocate(module, metadata):
+            # The passes that Triton's lowering starts with. They do no harm when it runs them again.
+            manager = ir.pass_manager(module.context)
+            passes.ttgpuir.add_combine_tensor_select_and_if(manager)
+            passes.ttgpuir.add_allocate_warp_groups(manager)
+            passes.convert.add_scf_to_cf(manager)
+            passes.gluon.add_inliner(manager)
+            version = get_ptx_version_from_options(options, capability)
+            nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, capability, version)
+            manager.run(module, "allocate")
+            early.append(module.get_int_attr("ttg.shared"))
+            if not finish:
+                raise Allocated
+            return lower(module, metadata)
+
+        stages["llir"] = allocate
+
+    triton.knobs.runtime.add_stages_inspection_hook = allocate_early
+    try:
         launch.compile(None)
-    print(json.dumps({label: launch.binary.metadata.shared for label, launch in distinct.items()}))
-    return distinct
+    except Allocated:
+        return early[0]
+    assert launch.binary.asm["cubin"].startswith(b"\x7fELF")
+    assert early in ([], [launch.binary.metadata.shared]), "Triton now allocates in another way"  # none if cached
+    return launch.binary.metadata.shared
+
+
+def label(launch):
+    """Channel counts and epilogues change neither the method nor the buffers."""
+    keys = ("BM", "BN", "MAIN", "REST", "CAUSAL", "num_warps", "BY_ROW")
+    return " ".join([launch.kernel.__name__, *(f"{k}={launch.constants[k]}" for k in keys if k in launch.constants)])
+
+
+def needs(name, precision, capability, hand, hands):
+    triton.runtime.driver.set_active(Driver(capability))
+    card = imaginary_card(divmod(capability, 10), cublas=True)
+    distinct = {label(launch): launch for launch in launches(card, name, precision)}
+    for _, group in groupby(sorted(distinct), key=lambda shape: shape.split()[0]):
+        shapes = list(group)
+        dealt = shapes[hand % len(shapes) :: hands]
+        yield from ((shape, shared_bytes(distinct[shape], finish=shape in dealt)) for shape in shapes)
+
+
+def main(name, precision, extent, *capabilities):
+    triton.knobs.compilation.disable_line_info = True
+    triton.knobs.nvidia.disable_ptxas_opt = extent == "dealt"
+    found = {}
+    for at, capability in enumerate(capabilities):
+        hand, hands = {"all": (0, 1), "dealt": (at, len(capabilities))}[extent]
+        found[capability] = dict(needs(name, precision, int(capability), hand, hands))
+    print(json.dumps(found))
 
 
 if __name__ == "__main__":
