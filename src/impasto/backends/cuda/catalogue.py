@@ -56,8 +56,11 @@ def candidates(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
     if isinstance(op, ops.Conv | ops.Linear):
         return _products(op, precision, card) or [last_resort(op, precision)]
     found = wgmma_attention.kernels(op, precision, card) if isinstance(op, ops.Attention) and card.hopper else []
-    if found:
-        return found
+    if found and isinstance(op, ops.Attention):
+        if op.head_size < wgmma_attention.WIDE_HEAD:
+            return found
+        products = _triton(op, precision, card)  # ahead where too few queries leave processors idle
+        return products + found if op.q.rows < 48 * card.processors else found + products
     if isinstance(op, ops.Attention) and card.cudnn and card.capability >= (8, 0):
         found += cudnn_graphs.attention_kernels(op, precision)
     if card.triton:

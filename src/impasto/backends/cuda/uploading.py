@@ -19,6 +19,7 @@ import torch
 from impasto.backends.host import free_host_bytes
 from impasto.graph.tensors import StoredTensor
 from impasto.graph.values import aligned
+from impasto.weights.gathering import read_together
 
 _BATCH_BYTES = 64 << 20  # torch rounds pinned blocks up to a power of two
 _BATCH_TENSORS = 128
@@ -46,8 +47,7 @@ class _Block:
     def read(self, pinned: bool) -> torch.Tensor:
         memory = torch.empty(self.nbytes, dtype=torch.uint8, pin_memory=pinned)
         flat = memory.numpy()
-        for tensor, offset in self.offsets.items():
-            tensor.read_into(flat[offset : offset + _nbytes(tensor)].view(tensor.dtype))
+        read_together((t, flat[offset : offset + _nbytes(t)].view(t.dtype)) for t, offset in self.offsets.items())
         return memory
 
     def views(self, memory: torch.Tensor) -> dict[StoredTensor, torch.Tensor]:

@@ -36,13 +36,13 @@ class Blocking:
     halves: int = 1  # blocks that share a head's columns
 
 
-_WIDE_HEAD, WIDE = 512, Blocking(2, 64, 2, 1, halves=2)
+WIDE_HEAD, WIDE = 512, Blocking(2, 64, 2, 1, halves=2)
 
 
 def kernels(op: Attention, precision: Precision, card: Card) -> list[Kernel]:
-    if precision == "f32" or op.causal or 192 < op.head_size != _WIDE_HEAD or not heads_are_aligned(op):
+    if precision == "f32" or op.causal or 192 < op.head_size != WIDE_HEAD or not heads_are_aligned(op):
         return []
-    if op.head_size == _WIDE_HEAD:
+    if op.head_size == WIDE_HEAD:
         found = [WIDE]
     elif op.q.shape != op.k.shape:
         stages, resident = 1 if op.keys <= _PROMPT_BLOCK else 2, 2 if op.head_size <= 80 else 1
