@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from impasto._version import __version__
-from impasto.cli import bench, build, console, convert, doctor, engines, explain, generate, inspect, memory
+from impasto.cli import bench, build, console, convert, doctor, engines, explain, export, generate, inspect, memory
 
 app = typer.Typer(
     add_completion=False,
@@ -29,6 +29,7 @@ def impasto(
 
 app.command()(generate.generate)
 app.command()(build.build)
+app.command()(export.export)
 app.add_typer(engines.app, name="engines")
 app.command()(explain.explain)
 app.command()(memory.memory)
