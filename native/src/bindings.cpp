@@ -78,6 +78,13 @@ void bind_ops(nb::module_& m) {
   using In = const void*;
   using Floats = const float*;
   nb::enum_<Storage>(m, "Storage").value("f32", Storage::f32).value("f16", Storage::f16).value("bf16", Storage::bf16);
+  nb::enum_<Blocks>(m, "Blocks")
+      .value("none", Blocks::none)
+      .value("q8_0", Blocks::q8_0)
+      .value("q5_0", Blocks::q5_0)
+      .value("q5_1", Blocks::q5_1)
+      .value("q4_0", Blocks::q4_0)
+      .value("q4_1", Blocks::q4_1);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -97,7 +104,10 @@ void bind_ops(nb::module_& m) {
   bind_struct<Output, void*, Floats, In, In, Index, Index, Index, Index, Index, Activation, Storage>(
       m, "Output", "out"_a, "bias"_a, "image_bias"_a, "residual"_a, "images"_a, "height"_a, "width"_a, "channels"_a,
       "image_bias_stride"_a, "activation"_a, "storage"_a);
-  bind_struct<PackedWeights, const void*, Storage>(m, "PackedWeights", "data"_a, "storage"_a);
+  bind_struct<PackedWeights, const void*, Storage, Blocks>(m, "PackedWeights", "data"_a, "storage"_a,
+                                                           "blocks"_a = Blocks::none);
+  bind_struct<Quantise, In, void*, Index, Index, Storage, Blocks>(m, "Quantise", "packed"_a, "out"_a, "elements"_a,
+                                                                  "taps"_a, "storage"_a, "blocks"_a);
   bind_struct<Linear, Input, PackedWeights, Output, bool>(m, "Linear", "input"_a, "weights"_a, "output"_a,
                                                           "strassen"_a);
   bind_struct<Conv, Input, PackedWeights, Output, Index, Index, ConvKernel>(
@@ -126,8 +136,9 @@ void bind_device(nb::module_& m) {
       .def_prop_ro("panel_width", [](const Isa& isa) { return isa.kernels->panel_width; });
   m.def("instruction_sets", instruction_sets);
 
-  bind_struct<WeightLayout, Index, Index, Index, Index, Storage, bool>(
-      m, "WeightLayout", "outputs"_a, "inputs"_a, "taps"_a, "panel_width"_a, "storage"_a, "gated"_a);
+  bind_struct<WeightLayout, Index, Index, Index, Index, Storage, bool, Blocks>(
+      m, "WeightLayout", "outputs"_a, "inputs"_a, "taps"_a, "panel_width"_a, "storage"_a, "gated"_a,
+      "blocks"_a = Blocks::none);
   m.def("packed_bytes", packed_bytes);
   m.def("allocate", allocate);
 

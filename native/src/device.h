@@ -8,7 +8,7 @@
 
 namespace impasto {
 
-using Op = std::variant<Linear, Conv, Copy, Rectify, AddScaled, GroupStats, LayerNorm, Attention>;
+using Op = std::variant<Linear, Conv, Copy, Rectify, AddScaled, GroupStats, LayerNorm, Attention, Quantise>;
 
 class Device {
  public:
@@ -59,6 +59,7 @@ class Device {
   void dispatch(const AddScaled& op) { isa_.kernels->add_scaled(op, pool_); }
   void dispatch(const GroupStats& op) { isa_.kernels->group_stats(op, pool_); }
   void dispatch(const LayerNorm& op) { isa_.kernels->layer_norm(op, pool_); }
+  void dispatch(const Quantise& op) { isa_.kernels->quantise(op, pool_); }
   void dispatch(const Attention& op) { products(op).attention(op, pool_); }
 
   const Isa isa_;

@@ -50,6 +50,7 @@ struct KernelSet {
   void (*add_scaled)(const AddScaled&, ThreadPool&);
   void (*group_stats)(const GroupStats&, ThreadPool&);
   void (*layer_norm)(const LayerNorm&, ThreadPool&);
+  void (*quantise)(const Quantise&, ThreadPool&);
 };
 
 }  // namespace impasto

@@ -15,6 +15,19 @@ constexpr Index kChunk = 16;
 
 enum class Storage { f32, f16, bf16 };
 
+// GGUF's quantised types, in which a block of inputs shares a scale.
+enum class Blocks { none, q8_0, q5_0, q5_1, q4_0, q4_1 };
+constexpr Index kBlockInputs = 32;
+
+// A block holds a float16 scale, perhaps a float16 minimum, the fifth bits if there are any, and the other bits.
+struct BlockFormat {
+  int bits;
+  bool has_minimum;
+  Index bytes;
+};
+constexpr BlockFormat kBlockFormats[] = {{},           {8, false, 34}, {5, false, 22}, {5, true, 24}, {4, false, 18},
+                                         {4, true, 20}};
+
 // geglu halves the channels: the first half times gelu of the second.
 enum class Activation { none, silu, gelu, quick_gelu, geglu };
 
@@ -46,7 +59,17 @@ struct Output {
 // A matrix or a 3x3 filter bank, as `pack_rows` lays it out.
 struct PackedWeights {
   const void* data;
+  Storage storage;  // unless there are blocks
+  Blocks blocks;
+};
+
+// Packed weights, whose count of inputs is a multiple of kBlockInputs, to packed blocks.
+struct Quantise {
+  const void* packed;
+  void* out;
+  Index elements, taps;  // the padding counts
   Storage storage;
+  Blocks blocks;
 };
 
 struct Linear {

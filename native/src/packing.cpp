@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 
 namespace impasto {
 namespace {
@@ -19,25 +20,54 @@ Index panel_size(const WeightLayout& layout) {
   return (layout.inputs + kChunk - 1) / kChunk * kChunk * layout.taps * layout.panel_width;
 }
 
+// Which of the job's rows go to one half of a panel. Lanes and rows count from `first` and `first_row`.
+struct Lanes {
+  Lanes(const Job& job, Index panel, Index half) {
+    const Index lanes = job.layout.panel_width / halves(job.layout), outputs = job.layout.outputs / halves(job.layout);
+    first = half * lanes;
+    first_row = half * outputs + panel * lanes - job.first;
+    begin = std::max<Index>(0, -first_row);
+    end = std::min({lanes, outputs - panel * lanes, job.count - first_row});
+  }
+
+  Index first, first_row, begin, end;
+};
+
 template <class Element, Index Taps>
 void pack_panel(const void* context, Index panel, float*) {
   const Job& job = *static_cast<const Job*>(context);
   const Index inputs = job.layout.inputs, width = job.layout.panel_width;
-  const Index lanes = width / halves(job.layout), outputs = job.layout.outputs / halves(job.layout);
   // A few chunks at a time, so that the lines being filled stay in L1 until every lane has been there.
   constexpr Index kBlock = Taps == 1 ? 8 * kChunk : kChunk;
   for (Index half = 0; half < halves(job.layout); ++half) {
-    const Index first_row = half * outputs + panel * lanes - job.first;
-    const Index begin = std::max<Index>(0, -first_row);
-    const Index end = std::min({lanes, outputs - panel * lanes, job.count - first_row});
+    const auto [first, first_row, begin, end] = Lanes(job, panel, half);
     for (Index input = 0; input < inputs && begin < end; input += kBlock) {
       const Index count = std::min(kBlock, inputs - input);
       for (Index lane = begin; lane < end; ++lane) {
         const Element* from = static_cast<const Element*>(job.rows) + ((first_row + lane) * inputs + input) * Taps;
         Element* to = static_cast<Element*>(job.packed) + panel * panel_size(job.layout) + input * Taps * width;
         for (Index i = 0; i < count; ++i) {
-          for (Index tap = 0; tap < Taps; ++tap) to[(tap * kChunk + i) * width + half * lanes + lane] = *from++;
+          for (Index tap = 0; tap < Taps; ++tap) to[(tap * kChunk + i) * width + first + lane] = *from++;
         }
+      }
+    }
+  }
+}
+
+void pack_panel_of_blocks(const void* context, Index panel, float*) {
+  const Job& job = *static_cast<const Job*>(context);
+  const BlockFormat format = kBlockFormats[int(job.layout.blocks)];
+  const Index blocks = job.layout.inputs / kBlockInputs, taps = job.layout.taps, width = job.layout.panel_width;
+  const Index header = format.has_minimum ? 4 : 2;
+  for (Index half = 0; half < halves(job.layout); ++half) {
+    const Lanes lanes(job, panel, half);
+    for (Index block = 0; block < blocks * taps; ++block) {
+      char* const to = static_cast<char*>(job.packed) + (panel * blocks * taps + block) * format.bytes * width;
+      for (Index lane = lanes.begin; lane < lanes.end; ++lane) {
+        const Index index = ((lanes.first_row + lane) * taps + block % taps) * blocks + block / taps;
+        const char* const from = static_cast<const char*>(job.rows) + index * format.bytes;
+        for (Index at = 0; at < header; at += 2) std::memcpy(to + at * width + 2 * (lanes.first + lane), from + at, 2);
+        for (Index at = header; at < format.bytes; ++at) to[at * width + lanes.first + lane] = from[at];
       }
     }
   }
@@ -51,11 +81,14 @@ TaskFunction packer(Index taps) {
 }  // namespace
 
 Index packed_bytes(const WeightLayout& layout) {
-  return panels(layout) * panel_size(layout) * (layout.storage == Storage::f32 ? 4 : 2);
+  const Index elements = panels(layout) * panel_size(layout);
+  if (layout.blocks != Blocks::none) return elements / kBlockInputs * kBlockFormats[int(layout.blocks)].bytes;
+  return elements * (layout.storage == Storage::f32 ? 4 : 2);
 }
 
 void pack_rows(const WeightLayout& layout, const void* rows, Index first, Index count, void* packed, ThreadPool& pool) {
   const Job job{layout, rows, first, count, packed};
+  if (layout.blocks != Blocks::none) return run_tasks(pool, panels(layout), pack_panel_of_blocks, &job);
   const bool wide = layout.storage == Storage::f32;
   run_tasks(pool, panels(layout), wide ? packer<float>(layout.taps) : packer<std::uint16_t>(layout.taps), &job);
 }

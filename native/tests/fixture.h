@@ -6,6 +6,7 @@
 #include <cstring>
 #include <deque>
 #include <initializer_list>
+#include <iterator>
 #include <random>
 #include <vector>
 
@@ -64,32 +65,77 @@ class Fixture {
 
   // Multiples of 2^-10 with eight bits at most, which every stored type holds exactly.
   void make_weights(Index outputs, Index inputs, Index taps, bool gated) {
-    layout_ = {outputs, inputs, taps, 0, Storage(pick({0, 1, 2})), gated};
+    const Blocks blocks = inputs % kBlockInputs ? Blocks::none : Blocks(random_() % std::size(kBlockFormats));
+    layout_ = {outputs, inputs, taps, 0, Storage(pick({0, 1, 2})), gated, blocks};
     weights.resize(outputs * inputs * taps);
     for (float& x : weights) x = float(Index(random_() % 511) - 255) / 1024;
+    blocks_.clear();
+    for (Index row = 0; blocks != Blocks::none && row < outputs * taps; ++row) {
+      for (Index input = 0; input < inputs; input += kBlockInputs) {
+        make_block(&weights[(row / taps * inputs + input) * taps + row % taps], taps);
+      }
+    }
+    quantises_ = blocks != Blocks::none && maybe();
     split_ = random_() % outputs;
   }
 
-  // Packs in two parts, as a stack of tensors is.
   PackedWeights pack(const KernelSet& kernels, ThreadPool& pool) {
     layout_.panel_width = kernels.panel_width;
-    packed_ = std::vector<float>(packed_bytes(layout_) / sizeof(float));
-    const Index row = layout_.inputs * layout_.taps;
-    std::vector<std::uint16_t> halves;
-    for (const float x : weights) halves.push_back(narrow(x, layout_.storage));
-    const auto rows = [&](Index first) -> const void* {
-      if (layout_.storage == Storage::f32) return weights.data() + first * row;
-      return halves.data() + first * row;
-    };
-    pack_rows(layout_, rows(split_), split_, layout_.outputs - split_, packed_.data(), pool);
-    pack_rows(layout_, rows(0), 0, split_, packed_.data(), pool);
-    return {packed_.data(), layout_.storage};
+    WeightLayout plain = layout_;
+    plain.blocks = Blocks::none;
+    packed_ = packed_as(quantises_ ? plain : layout_, pool);
+    if (quantises_) {
+      std::vector<float> blocks(packed_bytes(layout_) / sizeof(float));
+      const Index elements = Index(packed_.size()) * (plain.storage == Storage::f32 ? 1 : 2);
+      kernels.quantise({packed_.data(), blocks.data(), elements, plain.taps, plain.storage, layout_.blocks}, pool);
+      packed_ = std::move(blocks);
+    }
+    return {packed_.data(), layout_.storage, layout_.blocks};
   }
 
   const Storage storage;
   std::vector<float> weights;
 
  private:
+  // Numbers that a block holds exactly, and that block as GGUF stores it. The first two span the whole range, so
+  // quantising the numbers gives the block again.
+  void make_block(float* values, Index step) {
+    const BlockFormat format = kBlockFormats[int(layout_.blocks)];
+    const int largest = format.bits == 8 ? 127 : (1 << format.bits) - 1;
+    const int least = format.bits == 8 ? -127 : 0, zero = format.bits == 8 ? 0 : (largest + 1) / 2;
+    const float scale = float(pick({1, 2})) / float(8 << format.bits);
+    const float origin = -scale * float(format.has_minimum ? zero + pick({-3, 2}) : zero);
+    const std::uint16_t header[] = {narrow(scale, Storage::f16), narrow(origin, Storage::f16)};
+    blocks_.resize(blocks_.size() + format.bytes);
+    std::uint8_t* const block = &blocks_[blocks_.size() - format.bytes];
+    std::uint8_t *const fifth_bits = block + (format.has_minimum ? 4 : 2), *const codes =
+                                                                               fifth_bits + 4 * (format.bits == 5);
+    std::memcpy(block, header, fifth_bits - block);
+    for (int i = 0; i < kBlockInputs; ++i) {
+      const int code = i == 0 ? least : i == 1 ? largest : least + int(random_() % (largest - least + 1));
+      values[i * step] = origin + scale * float(code);
+      if (format.bits == 8) codes[i] = std::uint8_t(code);
+      if (format.bits != 8) codes[i % 16] |= (code & 15) << i / 16 * 4;
+      if (format.bits == 5) fifth_bits[i / 8] |= code >> 4 << i % 8;
+    }
+  }
+
+  // Packs in two parts, as a stack of tensors is.
+  std::vector<float> packed_as(const WeightLayout& layout, ThreadPool& pool) const {
+    std::vector<float> packed(packed_bytes(layout) / sizeof(float));
+    const Index row = layout_.inputs * layout_.taps;
+    std::vector<std::uint16_t> halves;
+    for (const float x : weights) halves.push_back(narrow(x, layout_.storage));
+    const auto rows = [&](Index first) -> const void* {
+      if (layout.blocks != Blocks::none) return blocks_.data() + first * (Index(blocks_.size()) / layout.outputs);
+      if (layout_.storage == Storage::f32) return weights.data() + first * row;
+      return halves.data() + first * row;
+    };
+    pack_rows(layout, rows(split_), split_, layout.outputs - split_, packed.data(), pool);
+    pack_rows(layout, rows(0), 0, split_, packed.data(), pool);
+    return packed;
+  }
+
   float noise() { return float(random_() % 65536) / 16384 - 2; }
 
   // Truncates. No value here is subnormal.
@@ -105,6 +151,8 @@ class Fixture {
   std::deque<std::vector<std::uint16_t>> narrow_arrays_;
   WeightLayout layout_{};
   Index split_ = 0;
+  std::vector<std::uint8_t> blocks_;
+  bool quantises_ = false;
   std::vector<float> packed_;
 };
 

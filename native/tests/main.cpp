@@ -276,6 +276,8 @@ void test_random_shapes(Suite& suite, unsigned seed) {
   test_linear(suite, name, f, random_shape(f));
   test_linear(suite, "even " + name, f, {2, 1, f.side(), f.pick({17, 21, 50}), f.pick({0, 11}), f.pick({61, 64})});
   test_conv(suite, name, f, random_shape(f), Resize(seed % 3));
+  test_linear(suite, "in blocks " + name, f, {2, 1, 3, f.pick({21, 85}), 11, f.pick({7, 64})});
+  test_conv(suite, "in blocks " + name, f, {1, 2, 3, f.pick({32, 64}), 0, f.channels()}, Resize(seed % 3));
   test_copy(suite, name, f, random_shape(f));
   test_group_stats(suite, name, f, f.pick({3, 8, 13, 150}));
   test_layer_norm(suite, name, f);
@@ -294,6 +296,8 @@ void test_large_shapes(Suite& suite, Storage storage) {
   test_conv(suite, "with many inputs", f, {2, 5, 7, 200, 135, 17}, Resize::none);
   test_conv(suite, "with many inputs, upsampled", f, {1, 4, 3, 330, 0, 5}, Resize::up);
   test_conv(suite, "with more outputs than one task carries", f, {1, 1, 2, 321, 0, 330}, Resize::none);
+  test_linear(suite, "whose passes end within blocks", f, {1, 1, 2, 800, 0, 64});
+  test_conv(suite, "whose passes end within blocks", f, {1, 2, 3, 352, 0, 17}, Resize::none);
   test_conv(suite, "with many squares", f, {1, 13, 101, 17, 0, 3}, Resize::none);
   test_conv(suite, "that fills the scratch", f, {100, 1, 1, 320, 0, 2}, Resize::none);
   test_conv(suite, "of many images", f, {250, 1, 1, 33, 0, 2}, Resize::down);

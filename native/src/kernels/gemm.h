@@ -7,6 +7,7 @@
 
 #include "fused_io.h"
 #include "microkernel.h"
+#include "panels.h"
 
 namespace impasto {
 namespace {
@@ -16,11 +17,12 @@ constexpr Index kBlockPixels = kGrain == 1 ? 240 : 512;
 constexpr Index kBlockChunks = 20;  // by a panel of 16: 20 KiB, in L1. Every width in the UNet is a multiple of it.
 constexpr Index kWrittenRows = 3;   // activated in step; more would spill registers
 
-// A thread's scratch: the rows, one converted panel, and the sums.
+// A thread's scratch: the rows, one widened panel, one converted panel, and the sums.
 constexpr Index kPanelFloats = kBlockChunks * kChunk * kPanel;
+constexpr Index kWidenedFloats = Panels::widened_floats(kBlockChunks * kPerWord);
 constexpr Index kRowsFloats = kScratchFloats * (kGrain == 1 ? 2 : 3) / 8;
 constexpr Index kBlockPanels =
-    (kScratchFloats - kPanelFloats - kRowsFloats - kWrittenRows * kPanel) / (kBlockPixels * kPanel);
+    (kScratchFloats - kWidenedFloats - kPanelFloats - kRowsFloats - kWrittenRows * kPanel) / (kBlockPixels * kPanel);
 
 // What it costs to read a pixel and to convert a panel, in products of one pixel by one panel. AMX's are estimates.
 constexpr double kPixelCost = kGrain == 1 ? 12.0 / kPanel : 4, kConvertCost = kGrain == 1 ? 6 : 48;
@@ -42,11 +44,6 @@ IMPASTO_INLINE Index channels_per_panel(const Output& out) {
   return out.activation == Activation::geglu ? kPanel / 2 : kPanel;
 }
 IMPASTO_INLINE Index panels_of(const Output& out) { return divide_up(out.channels, channels_per_panel(out)); }
-
-// The packed weights from this chunk on. Chunks are counted over all panels and taps.
-IMPASTO_INLINE Stored weights_from(const PackedWeights& weights, Index chunk) {
-  return Stored{weights.data, weights.storage} + chunk * kChunk * kPanel;
-}
 
 // A chunk of words holds kPerWord neighbouring chunks of channels, lane by lane. These are the channels' chunks.
 IMPASTO_INLINE Range in_channels(Range words) { return {words.begin * kPerWord, words.size * kPerWord}; }
@@ -109,30 +106,31 @@ void write_tile(const Output& out, const Pixel* pixels, Index rows, Index first_
 // `Rows` supplies the left operand: its `block`, `kTaps` chunks of depth per chunk of input, `read(chunks)` to bring
 // some chunks of words into the start of scratch, and `tile(index)` to point at them.
 template <class Rows>
-void multiply_block(Rows& rows, Index input_chunks, const PackedWeights& weights, const Output& out, Range panels,
+void multiply_block(Rows& rows, Index input_chunks, const PackedWeights& packed, const Output& out, Range panels,
                     float* scratch) {
   const PixelBlock& block = rows.block;
   [[maybe_unused]] const TileRegisters held;
-  float* const converted = scratch + kRowsFloats;
+  float *const widened = scratch + kRowsFloats, *const converted = widened + kWidenedFloats;
+  const Panels weights(packed, input_chunks, Rows::kTaps);
   const Split passes = Split::at_most(divide_up(input_chunks, kPerWord), kBlockChunks / Rows::kTaps);
-  const auto weights_of = [&](Index panel, Index pass) {
-    return weights_from(weights, (panel * input_chunks + in_channels(passes[pass]).begin) * Rows::kTaps);
+  const auto chunks_in = [&](Index pass) {
+    const Range wanted = in_channels(passes[pass]);
+    return Range{wanted.begin, min(wanted.size, input_chunks - wanted.begin)};
   };
 
   for (Index pass = 0; pass < passes.parts; ++pass) {
     rows.read(passes[pass]);
-    const Range wanted = in_channels(passes[pass]);
-    const Index chunks = min(wanted.size, input_chunks - wanted.begin),
-                depth = passes[pass].size * Rows::kTaps * kChunk;
+    const Range chunks = chunks_in(pass);
+    const Index depth = passes[pass].size * Rows::kTaps * kChunk;
     const bool last = pass + 1 == passes.parts;
     for (Index panel = panels.begin; panel < panels.end(); ++panel) {
-      const float* b = convert(weights_of(panel, pass), chunks, Rows::kTaps, converted);
+      const float* b = convert(weights.read(panel, chunks, widened), chunks.size, Rows::kTaps, converted);
       const Index slot = passes.parts > 1 ? panel - panels.begin : 0, channel = panel * channels_per_panel(out);
       float* const sums = converted + kPanelFloats + slot * block.pixel_count * kPanel;
 
-      const Stored next =
-          panel + 1 < panels.end() ? weights_of(panel + 1, pass) : weights_of(panels.begin, last ? 0 : pass + 1);
-      Lookahead lookahead(next.data, next.bytes(depth * kPerWord * kPanel), block.tile_count);
+      Lookahead lookahead = panel + 1 < panels.end()
+                                ? weights.lookahead(panel + 1, chunks, block.tile_count)
+                                : weights.lookahead(panels.begin, chunks_in(last ? 0 : pass + 1), block.tile_count);
 
       for (Index index = 0; index < block.tile_count; ++index) {
         const Range tile = block.tiles[index];

@@ -29,7 +29,8 @@ extern const Products IMPASTO_KERNEL_SET;
 const Products IMPASTO_KERNEL_SET = kProducts;
 #else
 extern const KernelSet IMPASTO_KERNEL_SET;
-const KernelSet IMPASTO_KERNEL_SET{kPanel, kProducts, strassen, winograd, copy, rectify, add_scaled, group_stats, layer_norm};
+const KernelSet IMPASTO_KERNEL_SET{kPanel,  kProducts,  strassen,    winograd,   copy,
+                                   rectify, add_scaled, group_stats, layer_norm, quantise};
 #endif
 
 }  // namespace impasto

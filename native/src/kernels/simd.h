@@ -48,6 +48,7 @@ constexpr Index kGrain = 1;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using HalfBits = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 
 template <class T>
@@ -68,6 +69,8 @@ IMPASTO_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(b, a); }
 #endif
 
 IMPASTO_INLINE Vec splat(float x) { return x - Vec{}; }
+
+IMPASTO_INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
 
 // Unlike memcpy, these tell the compiler that a store changes only floats, so it keeps pointers and sizes in registers.
 typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
@@ -94,6 +97,33 @@ IMPASTO_NOINLINE void store_bytes(void* to, Vec x, Index bytes) { __builtin_memc
 // Reads at most `count` floats.
 IMPASTO_INLINE Vec load(const float* from, Index count) {
   return count >= kLanes ? load(from) : load_bytes(from, 4 * count);
+}
+
+using Int8s = std::int8_t __attribute__((vector_size(kLanes)));
+
+IMPASTO_INLINE Ints load_int8(const void* from) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, _mm_loadu_si128(static_cast<const __m128i*>(from))));
+#elif defined(IMPASTO_AVX2)
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+#else
+  // Each lane takes the whole word and shifts its own byte out. Compilers would convert the bytes one by one.
+  Bits words, shifts;
+  IMPASTO_UNROLL
+  for (Index lane = 0; lane < kLanes; ++lane) {
+    std::uint32_t word;
+    __builtin_memcpy(&word, static_cast<const char*>(from) + lane / 4 * 4, sizeof word);
+    words[lane] = word;
+    shifts[lane] = std::uint32_t(24 - lane % 4 * 8);
+  }
+  return Ints(words << shifts) >> 24;
+#endif
+}
+
+// The lowest byte of each lane.
+IMPASTO_INLINE void store_int8(void* to, Ints x) {
+  const Int8s bytes = __builtin_convertvector(__builtin_convertvector(x, HalfBits), Int8s);
+  __builtin_memcpy(to, &bytes, sizeof bytes);
 }
 
 IMPASTO_INLINE Vec from_bf16(HalfBits halves) { return Vec(__builtin_convertvector(halves, Bits) << 16); }

@@ -15,9 +15,11 @@ class StrassenTask {
   static constexpr Index kProducts = 7;
   static constexpr Index kMaxRows = 132;  // pairs of pixels: whole tiles, and just over a power of two
 
-  // Scratch: each product's rows, one panel, and each product's sums for each pair of panels.
+  // Scratch: each product's rows, one panel, a pair of widened panels, and each product's sums for each pair of panels.
   static constexpr Index kInputStep = staggered(kMaxRows * kBlockChunks * kChunk);
-  static constexpr Index kSumsStep = staggered(kMaxRows * kPanel), kSumsStart = kProducts * kInputStep + kPanelFloats;
+  static constexpr Index kWidenedStep = Panels::widened_floats(2 * kBlockChunks);
+  static constexpr Index kWidenedStart = kProducts * kInputStep + kPanelFloats;
+  static constexpr Index kSumsStep = staggered(kMaxRows * kPanel), kSumsStart = kWidenedStart + 2 * kWidenedStep;
   static constexpr Index kMaxColumns = (kScratchFloats - kSumsStart) / (kProducts * kSumsStep);  // pairs of panels
 
   StrassenTask(const Linear& op, Range rows, float* scratch)
@@ -31,19 +33,25 @@ class StrassenTask {
   void run(Range columns) const {
     const Index all_chunks = chunks_of(op_.input);
     const Split passes = Split::at_most(all_chunks / 2, kBlockChunks);
-    const auto weights_of = [&](Index column, Index pass) {
-      return weights_from(op_.weights, 2 * (column * all_chunks + passes[pass].begin));
-    };
+    const auto chunks_in = [&](Index pass) { return Range{2 * passes[pass].begin, 2 * passes[pass].size}; };
+    const Panels weights(op_.weights, all_chunks, 1);
     for (Index pass = 0; pass < passes.parts; ++pass) {
-      const Index half = passes[pass].size;
+      const Range chunks = chunks_in(pass);
       const bool last = pass + 1 == passes.parts;
-      read({2 * passes[pass].begin, 2 * half});
+      read(chunks);
       for (Index column = columns.begin; column < columns.end(); ++column) {
-        const Stored next =
-            column + 1 < columns.end() ? weights_of(column + 1, pass) : weights_of(columns.begin, last ? 0 : pass + 1);
+        const bool wraps = column + 1 == columns.end();
+        const auto next = [&](Index n) {
+          return weights.lookahead(2 * (wraps ? columns.begin : column + 1) + n,
+                                   wraps ? chunks_in(last ? 0 : pass + 1) : chunks, kProducts * tiles_.parts);
+        };
+        const auto panel = [&](Index n) {
+          return weights.read(2 * column + n, chunks, scratch_ + kWidenedStart + n * kWidenedStep);
+        };
+        Lookahead ahead[] = {next(0), next(1)};
         const Index slot = passes.parts > 1 ? column - columns.begin : 0;
         float* const sums = scratch_ + kSumsStart + slot * kProducts * kSumsStep;
-        multiply_column(weights_of(column, pass), next, half, sums, pass > 0, last ? column : -1);
+        multiply_column({panel(0), panel(1)}, ahead, chunks.size / 2, sums, pass > 0, last ? column : -1);
       }
     }
   }
@@ -73,17 +81,17 @@ class StrassenTask {
     }
   }
 
-  // One product's sum of blocks of the weights. `panel_step` leads to the second panel.
-  IMPASTO_NOINLINE static void combine(Stored weights, Index panel_step, Index size, Index product, float* to) {
-    const Index b11 = 0, b21 = size, b12 = panel_step, b22 = panel_step + size;
+  // One product's sum of blocks of the weights.
+  IMPASTO_NOINLINE static void combine(const Stored (&panels)[2], Index size, Index product, float* to) {
+    const Stored b11 = panels[0], b21 = b11 + size, b12 = panels[1], b22 = b12 + size;
     const struct {
-      Index first, second;
+      Stored first, second;
       float sign;
-    } terms[kProducts] = {{b11, b22, 1}, {b11, 0, 0},   {b12, b22, -1}, {b21, b11, -1},
-                          {b22, 0, 0},   {b11, b12, 1}, {b21, b22, 1}};
+    } terms[kProducts] = {{b11, b22, 1}, {b11, {}, 0},  {b12, b22, -1}, {b21, b11, -1},
+                          {b22, {}, 0},  {b11, b12, 1}, {b21, b22, 1}};
     const auto term = terms[product];
-    with_constant(weights.storage, [=](auto type) {
-      const Stored all{weights.data, type.value}, first = all + term.first, second = all + term.second;
+    with_constant(b11.storage, [=](auto type) {
+      const Stored first{term.first.data, type.value}, second{term.second.data, type.value};
       if (term.sign == 0) {
 #pragma GCC unroll 4
         for (Index at = 0; at < size; at += kLanes) store(to + at, load(first, at));
@@ -95,14 +103,12 @@ class StrassenTask {
   }
 
   // A pair of panels over one pass. After the last pass, `written` is the pair's index.
-  void multiply_column(Stored weights, Stored next, Index half, float* sums, bool accumulate, Index written) const {
-    const Index size = half * kChunk * kPanel, panel_step = chunks_of(op_.input) * kChunk * kPanel;
-    const Index steps = kProducts * tiles_.parts, channels = channels_per_panel(op_.output);
-    Lookahead ahead[] = {{next.data, next.bytes(2 * size), steps},
-                         {(next + panel_step).data, next.bytes(2 * size), steps}};
+  void multiply_column(const Stored (&panels)[2], Lookahead (&ahead)[2], Index half, float* sums, bool accumulate,
+                       Index written) const {
+    const Index size = half * kChunk * kPanel, channels = channels_per_panel(op_.output);
     float* const b = scratch_ + kProducts * kInputStep;
     for (Index product = 0; product < kProducts; ++product) {
-      combine(weights, panel_step, size, product, b);
+      combine(panels, size, product, b);
       const bool writes = written >= 0 && product + 1 == kProducts;
       for (Index index = 0; index < tiles_.parts; ++index) {
         const Range tile = tiles_[index];

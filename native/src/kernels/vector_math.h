@@ -102,7 +102,7 @@ IMPASTO_INLINE V silu(const V& x) {
 // x * Phi(x), with erfc from Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7.
 template <class V>
 IMPASTO_INLINE V gelu(const V& x) {
-  const V size = map([](Vec a) { return Vec(Bits(a) & 0x7fffffff); }, x);
+  const V size = map([](Vec a) { return magnitude(a); }, x);
   const V t = map([](Vec a) { return 1.0f / a; }, size * (0.3275911f * 0.70710678f) + 1.0f);
   const V bell = size * exp2(x * x * (-kLog2E / 2));
   V p = t * (1.061405429f / 2) - 1.453152027f / 2;

@@ -54,15 +54,17 @@ class WinogradTask {
   }
 
   void run(const Split& passes, Range panels) {
-    const Index all_chunks = chunks_of(op_.input);
+    const Panels weights(op_.weights, chunks_of(op_.input), 9);
+    const Index used = skipped_ < 0 ? n : n - 1, steps = used * used * tiles_.parts;
     for (Index pass = 0; pass < passes.parts; ++pass) {
       const Range chunks = passes[pass];
       transform_inputs(chunks);
       for (Index panel = panels.begin; panel < panels.end(); ++panel) {
-        const Index following = panel + 1 < panels.end() ? (panel + 1) * all_chunks + chunks.begin
-                                                         : panels.begin * all_chunks + chunks.end() % all_chunks;
-        multiply_panel(weights_from(op_.weights, 9 * (panel * all_chunks + chunks.begin)), chunks.size,
-                       weights_from(op_.weights, 9 * following), panel * kPanel);
+        const Lookahead next = panel + 1 < panels.end()
+                                   ? weights.lookahead(panel + 1, chunks, steps)
+                                   : weights.lookahead(panels.begin, passes[(pass + 1) % passes.parts], steps);
+        multiply_panel(weights.read(panel, chunks, scratch_ + layout_.widened), chunks.size, next, steps,
+                       panel * kPanel);
         float* const carried = scratch_ + layout_.carried + (panel - panels.begin) * count_ * m * m * kPanel * carries_;
         transform_outputs(panel * kPanel, carried, pass == 0, pass + 1 == passes.parts);
       }
@@ -74,21 +76,22 @@ class WinogradTask {
     Index image, y, x;
   };
 
-  // Scratch, in floats: five arrays, and the distance between the frequencies, or pixels, of each.
+  // Scratch, in floats: six arrays, and the distance between the frequencies, or pixels, of each.
   struct Layout {
     Layout(Index squares, Index chunks, Index carried_panels)
         : window_step(staggered(chunks * kChunk)),
           filter_step(staggered(chunks * kChunk * kPanel)),
           product_step(staggered(squares * kPanel)),
           input_step(staggered(divide_up(squares, kTileRows) * chunks * PackedTile::kChunkFloats)),
-          filters(n * n * window_step),
+          widened(n * n * window_step),
+          filters(widened + Panels::widened_floats(9 * chunks)),
           products(filters + n * filter_step),
           inputs(products + n * n * product_step),
           carried(inputs + n * n * input_step),
           end(carried + carried_panels * squares * m * m * kPanel) {}
 
     Index window_step, filter_step, product_step, input_step;
-    Index filters, products, inputs, carried, end;  // the window comes first
+    Index widened, filters, products, inputs, carried, end;  // the window comes first
   };
 
   Pixel input_pixel(const Square& square, Index row, Index column) const {
@@ -189,10 +192,8 @@ class WinogradTask {
     }
   }
 
-  void multiply_panel(Stored weights, Index chunks, Stored next, Index first_channel) const {
-    const Index used = skipped_ < 0 ? n : n - 1;
-    const Index steps = used * used * tiles_.parts, lines_per_step = divide_up(count_ * m, steps);
-    Lookahead lookahead(next.data, next.bytes(9 * chunks * kChunk * kPanel), steps);
+  void multiply_panel(Stored weights, Index chunks, Lookahead lookahead, Index steps, Index first_channel) const {
+    const Index lines_per_step = divide_up(count_ * m, steps);
     Index line = 0;
     for (Index row = 0; row < n; ++row) {
       if (row == skipped_) continue;

@@ -16,6 +16,14 @@ class Storage(Enum):
     f16 = 1
     bf16 = 2
 
+class Blocks(Enum):
+    none = 0
+    q8_0 = 1
+    q5_0 = 2
+    q5_1 = 3
+    q4_0 = 4
+    q4_1 = 5
+
 class Activation(Enum):
     none = 0
     silu = 1
@@ -63,7 +71,10 @@ class Output:
     ) -> None: ...
 
 class PackedWeights:
-    def __init__(self, data: int, storage: Storage) -> None: ...
+    def __init__(self, data: int, storage: Storage, blocks: Blocks = ...) -> None: ...
+
+class Quantise:
+    def __init__(self, packed: int, out: int, elements: int, taps: int, storage: Storage, blocks: Blocks) -> None: ...
 
 class Linear:
     def __init__(self, input: Input, weights: PackedWeights, output: Output, strassen: bool) -> None: ...
@@ -126,7 +137,7 @@ class Attention:
 
 class Routine:
     def append(
-        self, op: Linear | Conv | Copy | Rectify | AddScaled | GroupStats | LayerNorm | Attention, /
+        self, op: Linear | Conv | Copy | Rectify | AddScaled | GroupStats | LayerNorm | Attention | Quantise, /
     ) -> None: ...
 
 @dataclass(frozen=True)
@@ -138,7 +149,14 @@ class Isa:
 
 class WeightLayout:
     def __init__(
-        self, outputs: int, inputs: int, taps: int, panel_width: int, storage: Storage, gated: bool
+        self,
+        outputs: int,
+        inputs: int,
+        taps: int,
+        panel_width: int,
+        storage: Storage,
+        gated: bool,
+        blocks: Blocks = ...,
     ) -> None: ...
 
 class Device:

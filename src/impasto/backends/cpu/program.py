@@ -74,11 +74,12 @@ class CpuProgram(Program):
             case ops.Conv():
                 source = self._input(op.x, op.tail, self._at(op.affine), op.silu, op.upsample)
                 result = self._output(op.out, self._weight(op, op.bias), op.image_bias, op.residual)
-                yield native.Conv(source, self._packed(op), result, op.stride, op.pad, native.ConvKernel[call.kernel])
+                kernel = native.ConvKernel[call.kernel]
+                yield native.Conv(source, self._weights.packed(op), result, op.stride, op.pad, kernel)
             case ops.Linear():
                 source = self._input(op.x, op.tail, self._at(op.affine), op.silu)
                 result = self._output(op.out, self._weight(op, op.bias), None, op.residual, op.activation)
-                yield native.Linear(source, self._packed(op), result, call.kernel == "strassen")
+                yield native.Linear(source, self._weights.packed(op), result, call.kernel == "strassen")
             case ops.GroupStats():
                 yield self._group_stats(op, self._base + call.scratch_offset, self._at(op.out))
             case ops.GroupNorm():
@@ -118,9 +119,6 @@ class CpuProgram(Program):
 
     def _weight(self, op: ops.Op, weight: Weight | None) -> int:
         return self._weights.address(op, weight) if weight else 0
-
-    def _packed(self, op: ops.Conv | ops.Linear) -> native.PackedWeights:
-        return native.PackedWeights(self._weight(op, op.weight), self._weights.storage(op, op.weight))
 
     def _input(
         self, x: Value, tail: Value | None = None, affine: int = 0, silu: bool = False, upsample: bool = False
