@@ -131,7 +131,7 @@ class CudaBackend(Backend):
             with torch.cuda.device(self.card.device), torch.cuda.stream(self._stream), torch.no_grad():
                 yield
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+            if isinstance(error, torch.cuda.OutOfMemoryError) or "out of memory" in str(error):
                 raise MemoryError(str(error).splitlines()[0]) from error
             raise
 
@@ -187,7 +187,7 @@ class CudaBackend(Backend):
                 for launch in draft:
                     launch()
                 return draft
-            except torch.OutOfMemoryError:
+            except torch.cuda.OutOfMemoryError:
                 raise
             except Exception as error:  # compilers and libraries raise types of their own
                 failure = f"{chosen} failed for {site.op.name} ({(str(error).strip() or repr(error)).splitlines()[-1]})"

@@ -1,7 +1,9 @@
 """What a card can do, and which sources of kernels are installed for it."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -9,6 +11,8 @@ import torch
 from impasto.backends.cuda import INSTALL
 from impasto.backends.cuda.shared_objects import find_library
 from impasto.errors import DeviceError
+
+_LEAST_TRITON = (3, 6)  # for compiling in parallel and for overlapping launches; it comes with torch 2.10
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Card:
     def shortcomings(self) -> list[str]:
         if self.capability < (8, 0):
             return [f"{self.name} is older than the RTX 30 series, so slower library kernels stand in for Impasto's."]
+        if not self.triton and _release(torch.__version__) < (2, 10):  # a host's pin, which is not ours to raise
+            return [f"torch {torch.__version__} is older than 2.10, so slower library kernels stand in for Impasto's."]
         needed = {"Triton": self.triton, "cuDNN's front end": self.cudnn}
         needed["NVRTC"] = self.hopper or not self.triton or self.capability != (9, 0)
         absent = [name for name, found in needed.items() if not found]
@@ -43,7 +49,7 @@ def find_card(index: int) -> Card:
         raise DeviceError(f"There is no cuda:{index}. Choose from: {', '.join(f'cuda:{i}' for i in range(count))}.")
     found = torch.cuda.get_device_properties(index)
     capability = (found.major, found.minor)
-    triton = capability >= (8, 0) and find_spec("triton") is not None
+    triton = capability >= (8, 0) and _has_triton()
     clusters = _clusters(index) if triton and capability == (9, 0) else ()
     return Card(
         device=torch.device("cuda", index),
@@ -51,11 +57,22 @@ def find_card(index: int) -> Card:
         capability=capability,
         processors=found.multi_processor_count,
         triton=triton,
-        cudnn=find_spec("cudnn") is not None,
+        cudnn=find_spec("cudnn") is not None and (torch.backends.cudnn.version() or 0) >= 90000,
         cublas=find_library("cublasLt") is not None,
         hopper=bool(clusters),
         clusters=clusters,
     )
+
+
+def _has_triton() -> bool:
+    try:
+        return _release(import_module("triton").__version__) >= _LEAST_TRITON
+    except (ImportError, OSError, AttributeError):
+        return False
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 @cache

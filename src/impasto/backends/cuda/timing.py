@@ -77,7 +77,7 @@ def measure(op: Op, kernels: list[Kernel], precision: Precision, card: Card) -> 
             for launch in launches:
                 launch()
             replays[kernel.name] = capture(launches).replay
-        except torch.OutOfMemoryError:
+        except torch.cuda.OutOfMemoryError:
             raise
         except Exception:  # compilers and libraries raise types of their own; another candidate will serve
             continue
