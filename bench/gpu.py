@@ -3,20 +3,27 @@
 The peers compile side by side, which takes minutes. Then one thing runs at a time, in interleaved rounds.
 """
 
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 import torch
 from gpu_cases import CASES, STEPS, Case
-from gpu_models import PROMPT, checkpoint
-from gpu_timing import burst_milliseconds, verdict
+from gpu_models import PROMPT, checkpoint, controlnet_tensors
+from gpu_timing import burst_milliseconds, step_milliseconds, verdict
+from PIL import Image
+from support.loras import write_arrays
 
+from impasto import Control
+from impasto.backends.cuda.backend import CudaBackend
+from impasto.backends.cuda.card import find_card
 from impasto.engines.choices import KernelChoices
 from impasto.engines.profile import Profile, Range
 from impasto.engines.store import EngineStore
@@ -27,38 +34,55 @@ from impasto.pipeline.setup import DeviceOptions, Model, Setup
 from impasto.pipeline.stages import UNetCall, UNetStage, VaeStage
 
 ROUNDS = 5
+_JOBS = itertools.count()
 
 
 @cache
-def pipeline(model: str) -> Pipeline:
-    return Pipeline(Setup.open(Model.of(checkpoint(model)), DeviceOptions("cuda")), None)
+def pipeline(model: str, variant: str = "") -> Pipeline:
+    options = DeviceOptions("cuda", "fp8" if variant == "fp8" else "f16")
+    backend = CudaBackend(replace(find_card(0), hopper=False)) if variant == "portable" else None
+    return Pipeline(Setup.open(Model.of(checkpoint(model)), options, backend), None)
+
+
+@cache
+def control(case: Case) -> Control:
+    path = Path(os.environ["IMPASTO_HOME"]) / f"control-{case.model}.safetensors"
+    write_arrays(path, {key: tensor.read() for key, tensor in controlnet_tensors(case.model).items()})
+    return Control(path, Image.effect_noise((case.width, case.height), 64))
 
 
 def stage(case: Case, choices: KernelChoices) -> UNetStage | VaeStage:
     cells = (case.height // 8, case.width // 8)
     if case.kind == "vae":
         return VaeStage("f16", *cells, choices=choices)
-    return UNetStage("f16", case.images, *cells, (UNetCall(1, True, choices),))
+    return UNetStage("fp8" if case.variant == "fp8" else "f16", case.images, *cells, (UNetCall(1, True, choices),))
 
 
 def ours(case: Case, choices: KernelChoices) -> float:
-    pipe = pipeline(case.model)
-    if case.kind == "job":
-        job = partial(pipe.generate, PROMPT, width=case.width, height=case.height, steps=STEPS, strict=True)
-        return burst_milliseconds(job)
+    pipe = pipeline(case.model, case.variant)
+    job = partial(pipe.generate, PROMPT, width=case.width, height=case.height)
+    if case.kind == "job":  # a prompt of its own each time, so that its encoding is not remembered
+        sizes = {"width": case.width, "height": case.height, "steps": STEPS, "strict": True}
+        return burst_milliseconds(
+            lambda: pipe.generate(f"{PROMPT} {next(_JOBS)}", negative_prompt=f"blurry {next(_JOBS)}", **sizes)
+        )
+    if case.kind == "control":
+        return step_milliseconds(partial(job, control=control(case)), 40 * 512**2 // (case.width * case.height))
     with pipe._setup.backend.active():
         return burst_milliseconds(repeatable_call(pipe._executor, stage(case, choices)))
 
 
 def tuned(case: Case) -> KernelChoices:
+    if case.variant == "portable":  # the card's engines name the other kernels
+        return KernelChoices()
     profile = Profile("", *map(Range.static, (case.width, case.height, case.images)))
-    return build(pipeline(case.model)._setup, profile, EngineStore(), lambda event: None)[0].choices
+    return build(pipeline(case.model, case.variant)._setup, profile, EngineStore(), lambda event: None)[0].choices
 
 
 def start_peers(names: list[str]) -> dict[str, subprocess.Popen[str]]:
     together = defaultdict(list)
     for name in names:
-        together[(CASES[name].kind == "vae", *CASES[name][1:5])].append(name)
+        together[(CASES[name].kind.replace("job", "step"), *CASES[name][1:5])].append(name)
     peers = {}
     for group in together.values():
         command = [sys.executable, str(Path(__file__).with_name("gpu_peer.py")), *group]
@@ -78,16 +102,18 @@ def compare(name: str, peer: subprocess.Popen[str]) -> None:
     case = CASES[name]
     choices, activation_bytes = tuned(case), ask(peer, name)[1]
     timers = {"peer": lambda: ask(peer, name)[0], "engine": partial(ours, case, choices)}
-    if case.kind != "job":
+    if case.kind in ("step", "vae") and choices:
         timers["default"] = partial(ours, case, KernelChoices())
     rounds = [{who: timer() for who, timer in timers.items()} for _ in range(1 + ROUNDS)][1:]
     ms = {who: statistics.median(found[who] for found in rounds) for who in timers}
     ratios = [found["peer"] / found["engine"] for found in rounds]
     ratio = ms["peer"] / ms["engine"]
-    line = f"{name:16} peer {ms['peer']:7.2f} ms, Impasto {ms['engine']:7.2f} ms: {ratio:.2f}x"
-    line += f" ({min(ratios):.2f}-{max(ratios):.2f}), target {case.target}x {verdict(ratio >= case.target)}"
+    line = f"{name:16} peer {ms['peer']:7.2f} ms, Impasto {ms['engine']:7.2f} ms: {ratio:.3f}x"
+    line += f" ({min(ratios):.2f}-{max(ratios):.2f})"
+    if case.target:
+        line += f", target {case.target}x {verdict(ratio >= case.target)}"
     if "default" in ms:
-        arena = pipeline(case.model)._executor.arena_bytes([stage(case, choices)])
+        arena = pipeline(case.model, case.variant)._executor.arena_bytes([stage(case, choices)])
         line += (
             f"; no engine {ms['default']:.2f} ms; arena {arena / 2**20:.0f} MiB, peer's {activation_bytes / 2**20:.0f}"
         )

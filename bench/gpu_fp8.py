@@ -44,9 +44,7 @@ def call_errors(name: str, cells: int) -> None:
 
 def demo_psnr() -> None:
     draw, colours = random.Random(0), ["red", "orange", "yellow", "green", "blue", "purple", "white", "black"]
-    prompts = [
-        "a {} circle and a {} star on a {} background".format(*draw.sample(colours, 3)) for _ in range(PICTURES)
-    ]
+    prompts = ["a {} circle and a {} star on a {} background".format(*draw.sample(colours, 3)) for _ in range(PICTURES)]
     pictures = []
     for precision in ("f16", "fp8"):
         with impasto.Pipeline.load(device="cuda", precision=precision) as pipe:

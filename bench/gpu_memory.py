@@ -4,6 +4,9 @@ import hashlib
 import os
 import random
 import tempfile
+import time
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pynvml
@@ -11,10 +14,10 @@ import torch
 from gpu_models import PROMPT, checkpoint
 from gpu_timing import verdict
 
-from impasto.pipeline.fitting import fit
-from impasto.pipeline.layout import Catalogue, lay_out
+from impasto.backends.cuda.backend import CudaBackend
+from impasto.backends.cuda.card import find_card
+from impasto.pipeline.fitting import Fit, fit
 from impasto.pipeline.pipeline import Pipeline
-from impasto.pipeline.request import Request, settle
 from impasto.pipeline.setup import DeviceOptions, Model, Setup
 
 MIB = 1 << 20
@@ -26,23 +29,33 @@ def used_bytes() -> int:
     return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0), pynvml.nvmlMemory_v2).used
 
 
-def load(model: str, cap: int | None = None) -> Pipeline:
-    return Pipeline(Setup.open(Model.of(checkpoint(model)), DeviceOptions("cuda")), cap)
+def load(model: str, cap: int | None = None, **card: bool) -> Pipeline:
+    backend = CudaBackend(replace(find_card(0), **card))
+    return Pipeline(Setup.open(Model.of(checkpoint(model)), DeviceOptions("cuda"), backend), cap)
 
 
-def peak(model: str, size: int, cap: int | None, idle: int) -> None:
-    with load(model, cap) as pipe:
-        setup, request = pipe._setup, {"width": size, "height": size, "steps": 2}
-        settings = settle(Request(**request), setup.model.architecture, setup.model.training)
-        fitted = fit(setup, pipe._executor, settings, lambda e: lay_out(setup, settings, [1, 1], Catalogue(), e), cap)
+def peak(model: str, size: int, cap: int | None, idle: int, **card: bool) -> None:
+    fits = []
+
+    def recorded(*arguments: object) -> Fit:
+        fits.append(fit(*arguments))
+        return fits[-1]
+
+    with load(model, cap, **card) as pipe, mock.patch("impasto.pipeline.pipeline.fit", recorded):
         torch.cuda.reset_peak_memory_stats()
-        pipe.generate(PROMPT, **request)
+        times = []
+        for number in range(4 if cap else 1):  # released networks are read twice, and then kept on the host
+            start = time.perf_counter()
+            pipe.generate(f"{PROMPT} {number}", width=size, height=size, steps=2)
+            times.append(f"{time.perf_counter() - start:.2f}")
         # All that is outside torch's allocator only grows, so its last value stands for its peak.
         taken = used_bytes() - idle - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()
-    predicted = fitted.usage.total_bytes
-    line = f"{model} {size}: {taken / MIB:.0f} MiB, predicted {predicted / MIB:.0f}"
+    predicted = fits[0].usage.total_bytes
+    line = f"{model} {size}{' without Triton' * bool(card)}: {taken / MIB:.0f} MiB, predicted {predicted / MIB:.0f}"
     line += f"; within 10%: {verdict(abs(taken - predicted) <= 0.1 * taken)}"
-    print(line + (f"; under {cap / MIB:.0f}: {verdict(taken <= cap)}" if cap else ""), flush=True)
+    if cap:
+        line += f"; under {cap / MIB:.0f}: {verdict(taken <= cap)}; jobs of two steps took {', '.join(times)} s"
+    print(line, flush=True)
 
 
 def many_jobs() -> None:
@@ -64,6 +77,7 @@ def main() -> None:
     for model, size, cap in (("sd15", 512, 3 << 30), ("sdxl", 1024, 6 << 30), ("sdxl", 1024, None)):
         peak(model, size, cap, idle)
     many_jobs()
+    peak("sd15", 1024, None, idle, hopper=False, triton=False, cudnn=False)
 
 
 if __name__ == "__main__":

@@ -53,12 +53,30 @@ def _filled(make: Any, tensors: Tensors) -> Any:
     return module
 
 
+def _options(name: str) -> dict[str, Any]:
+    return {"cross_attention_dim": ARCHITECTURES[name].unet.context_width, **(_SDXL_UNET if name == "sdxl" else {})}
+
+
 def diffusers_unet(name: str) -> Any:
     from diffusers import UNet2DConditionModel
 
-    options = _SDXL_UNET | {"sample_size": 128} if name == "sdxl" else {"sample_size": 64}
-    width = ARCHITECTURES[name].unet.context_width
-    return _filled(lambda: UNet2DConditionModel(cross_attention_dim=width, **options), checkpoint(name).unet)
+    size = 128 if name == "sdxl" else 64
+    return _filled(lambda: UNet2DConditionModel(sample_size=size, **_options(name)), checkpoint(name).unet)
+
+
+def _controlnet(name: str) -> Any:
+    from diffusers import ControlNetModel
+
+    return ControlNetModel(**{key: value for key, value in _options(name).items() if key != "up_block_types"})
+
+
+def controlnet_tensors(name: str) -> Tensors:
+    with torch.device("meta"):
+        return {key: SeededTensor(key, tuple(value.shape)) for key, value in _controlnet(name).named_parameters()}
+
+
+def diffusers_controlnet(name: str) -> Any:
+    return _filled(lambda: _controlnet(name), controlnet_tensors(name))
 
 
 def diffusers_vae() -> Any:

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 import torch._inductor.config
+from diffusers.models.attention_processor import Attention, FusedAttnProcessor2_0
 from gpu_cases import CASES, STEPS, Case
-from gpu_models import PROMPT, diffusers_pipeline, diffusers_unet, diffusers_vae
+from gpu_models import PROMPT, diffusers_controlnet, diffusers_pipeline, diffusers_unet, diffusers_vae
 from gpu_timing import burst_milliseconds
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -53,6 +54,27 @@ class Graphed:
         return self._forward(*self._inputs[0], **self._inputs[1])
 
 
+class Controlled(torch.nn.Module):
+    """A ControlNet and the UNet, compiled as one."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.unet, self.controlnet = diffusers_unet(name), diffusers_controlnet(name)
+        self.config = self.unet.config
+
+    def fuse_qkv_projections(self) -> None:
+        self.unet.fuse_qkv_projections()
+        for module in self.controlnet.modules():  # diffusers offers this only for the UNet
+            if isinstance(module, Attention):
+                module.fuse_projections()
+                module.set_processor(FusedAttnProcessor2_0())
+
+    def forward(self, *inputs: torch.Tensor, **options: Any) -> Any:
+        down, middle = self.controlnet(*inputs, **options)
+        residuals = {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
+        return self.unet(*inputs[:3], **residuals, **options)
+
+
 def graphed(module: Any) -> Graphed:
     if hasattr(module, "fuse_qkv_projections"):
         module.fuse_qkv_projections()
@@ -80,11 +102,12 @@ def prepare(cases: dict[str, Case]) -> tuple[list[Graphed], Callable[..., object
         network = graphed(diffusers_vae().decoder)
         network(noise(1, 4, *cells))
     else:
-        module, rows = diffusers_unet(first.model), 2 * first.images
+        module, rows = (Controlled if first.kind == "control" else diffusers_unet)(first.model), 2 * first.images
         added = {"text_embeds": noise(rows, 1280), "time_ids": noise(rows, 6)} if first.model == "sdxl" else None
         inputs = (noise(rows, 4, *cells), torch.tensor(500.0), noise(rows, 77, module.config.cross_attention_dim))
+        hint = [noise(1, 3, first.height, first.width)] if first.kind == "control" else []
         network = graphed(module)
-        network(*inputs, added_cond_kwargs=added, return_dict=False)
+        network(*inputs, *hint, added_cond_kwargs=added, return_dict=False)
     return [network], None
 
 

@@ -23,5 +23,17 @@ def burst_milliseconds(call: Callable[[], object]) -> float:
     return 1e3 * (first if first > BURST_SECONDS else timed(max(1, round(BURST_SECONDS / first))))
 
 
+def step_milliseconds(generate: Callable[..., object], steps: int) -> float:
+    """The mean time between a job's steps. The first two are left out: the host runs ahead in them."""
+    times = []
+
+    def note(event: object) -> None:
+        if getattr(event, "task", "").startswith("Sampling"):
+            times.append(time.perf_counter())
+
+    generate(steps=steps + 2, on_event=note)
+    return 1e3 * (times[-1] - times[2]) / steps
+
+
 def verdict(met: bool) -> str:
     return "met" if met else "MISSED"
