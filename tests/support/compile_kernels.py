@@ -11,6 +11,7 @@ It is a program of its own because Triton chooses between compiling and interpre
 
 import json
 import sys
+from functools import partial
 from itertools import groupby
 
 import triton
@@ -48,7 +49,10 @@ def launches(card, name, precision):
     architecture = ARCHITECTURES[name]
     graphs = [unet(architecture.unet, 1, side, side, 77, paired=True) for side in (64, 33)]
     graphs += [vae_decoder(architecture.vae, 1, 64, 64), clip(architecture.text_encoders[-1], 2, 2, normed=True)]
-    fused = (optimise(graph, lambda op: catalogue.accepts(op, precision, card)) for graph in graphs)
+    accepts = partial(catalogue.accepts, precision=precision, card=card)
+    fused = [optimise(graph, accepts) for graph in graphs]
+    if card.capability >= (8, 9):
+        fused.append(optimise(graphs[0], accepts, fp8=True))
     for op in {signature(op): op for graph in fused for op in graph.ops}.values():
         for kernel in catalogue.candidates(op, precision, card):
             site = empty_site(op, precision, card, kernel.scratch_bytes)
@@ -95,7 +99,9 @@ def shared_bytes(launch, *, finish):
 def label(launch):
     """Channel counts and epilogues change neither the method nor the buffers."""
     keys = ("BM", "BN", "MAIN", "REST", "CAUSAL", "num_warps", "BY_ROW")
-    return " ".join([launch.kernel.__name__, *(f"{k}={launch.constants[k]}" for k in keys if k in launch.constants)])
+    fp8 = any("float8" in str(getattr(argument, "dtype", "")) for argument in launch.arguments)
+    kernel = launch.kernel.__name__ + ":fp8" * fp8
+    return " ".join([kernel, *(f"{k}={launch.constants[k]}" for k in keys if k in launch.constants)])
 
 
 def needs(name, precision, capability, hand, hands):
