@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from impasto.errors import RequestError
-from impasto.text.prompts import Chunk, apply_emphasis, parse_prompt, unsupported_syntax
+from impasto.text.prompts import Chunk, Embedding, apply_emphasis, parse_prompt, unsupported_syntax
 from impasto.text.tokenizer import BOS, EOS, encode
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None)
@@ -179,3 +179,40 @@ def test_a_mean_near_zero_is_not_restored(old_sum, new_sum):
     hidden[1, 0] += 2 * (new_sum - old_sum)
     hidden[0, 0] += old_sum - 2 * (new_sum - old_sum)
     np.testing.assert_allclose(apply_emphasis(hidden, WEIGHTS), hidden * np.array(WEIGHTS)[:, None], rtol=1e-6)
+
+
+def embedding(name, count):
+    return Embedding(name, (np.arange(count, dtype=np.float32)[:, None] + 1,))
+
+
+def places(text, *embeddings):
+    return [(len(chunk.tokens), [(p, e.name) for p, e in chunk.embeddings]) for chunk in parse_prompt(text, embeddings)]
+
+
+def test_an_embedding_is_triggered_by_the_tokens_of_its_name():
+    short, long, bracketed = embedding("bad-hands", 2), embedding("bad-hands-5", 3), embedding("oil (v2)", 1)
+    found = places(r"a BAD-hands-5, bad-hands bad-handsome oil \(v2\)", short, long, bracketed, embedding(" ", 1))
+    assert found == [(11, [(1, "bad-hands-5"), (5, "bad-hands"), (10, "oil (v2)")])]
+
+
+def test_an_embeddings_vectors_take_its_weight_and_their_rows():
+    [chunk] = parse_prompt("a (ink:1.5) b", [embedding("ink", 2)])
+    assert chunk.token_weights == (1, 1.5, 1.5, 1)
+    chunk.insert_embeddings(rows := np.zeros((77, 1), np.float32), 0)
+    assert rows[:, 0].tolist() == [0, 0, 1, 2] + [0] * 73
+
+
+def test_an_embedding_is_never_split_between_chunks():
+    ink = embedding("ink", 8)
+    assert places("a " * 67 + "ink", ink) == [(75, [(67, "ink")])]
+    assert places("a " * 68 + "ink b", ink) == [(68, []), (9, [(0, "ink")])]
+    assert places("a " * 60 + ", b ink" + " c" * 6, ink) == [(61, []), (15, [(1, "ink")])]  # it moves with its phrase
+
+
+@seeded
+@given(st.lists(st.sampled_from(["ink ", "oil ", ", ", "a " * 17, " BREAK "]), max_size=30))
+def test_chunks_hold_every_embedding_whole(words):
+    chunks = parse_prompt("".join(words), [embedding("ink", 8), embedding("oil", 75)])
+    placed = [(chunk.tokens[place : place + len(e)], e) for chunk in chunks for place, e in chunk.embeddings]
+    assert [e.name for _, e in placed] == [word.strip() for word in words if word in ("ink ", "oil ")]
+    assert all(tokens == (0,) * len(e) for tokens, e in placed) and all(len(chunk.tokens) <= 75 for chunk in chunks)

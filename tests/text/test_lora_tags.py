@@ -1,0 +1,53 @@
+import contextlib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from impasto.errors import RequestError
+from impasto.text.lora_tags import LoraTag, lora_tags
+from impasto.text.prompts import parse_prompt, unsupported_syntax
+
+
+@pytest.mark.parametrize(
+    ("tag", "want"),
+    [
+        ("<lora:ink>", ("ink", 1, 1)),
+        ("<lora:ink wash 1.5:0.6>", ("ink wash 1.5", 0.6, 0.6)),
+        ("<LoRA: ink : -.5 : 2 >", ("ink", -0.5, 2)),
+        ("<lyco:[a] (b) 墨:1e-1>", ("[a] (b) 墨", 0.1, 0.1)),
+        ("<lora:ink:te=0.3>", ("ink", 0.3, 0.3)),
+        ("<lora:ink:unet=0.3>", ("ink", 1, 0.3)),
+        ("<lora:ink:unet=0.3:0.5>", ("ink", 0.5, 0.3)),
+        ("<lora:ink:1:2:te=3>", ("ink", 3, 2)),
+        ("<lora:lr=1e-4:0>", ("lr=1e-4", 0, 0)),
+    ],
+)
+def test_forms(tag, want):
+    assert lora_tags(f"a (cat {tag}) <3") == [LoraTag(*want)]
+    assert parse_prompt(f"a (cat {tag}) <3") == parse_prompt("a (cat ) <3")
+    assert unsupported_syntax(tag) == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["<lora::1>", "<lora:a:0,8>", "<lora:a:>", "<lora:a:nan>", "<lora:a:1:inf>", r"<lora:C:\a>", "<lora:a>" * 65],
+)
+def test_malformed(text):
+    with pytest.raises(RequestError):
+        lora_tags(text)
+
+
+def test_what_has_no_effect_is_noted():
+    text = "<lora:a:1:1:8:lbw=MIDD>"
+    assert lora_tags(text + "<hypernet:b:1>") == [LoraTag("a")]
+    assert unsupported_syntax(text) == [f"In {text}, 8:lbw=MIDD is ignored: only te and unet are supported."]
+    [note] = unsupported_syntax("<lora:a:1>", negative=True)
+    assert note.startswith("<lora:a:1> is ignored in the negative prompt")
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(["<lora:", "<lora:a:", "te", "unet", "1e9", *"<>:=1-. "])).map("".join))
+def test_any_text_gives_usable_tags_or_a_request_error(text):
+    with contextlib.suppress(RequestError):
+        assert all(tag.name and abs(tag.text) <= 1000 and abs(tag.unet) <= 1000 for tag in lora_tags(text))

@@ -1,0 +1,104 @@
+import os
+import unicodedata
+
+import pytest
+
+from impasto.errors import RequestError
+from impasto.weights import finding
+from impasto.weights.finding import files_in, find_file
+
+FILES = [
+    "ink wash 1.5.safetensors",
+    "ink wash 1.5.pt",
+    "ink wash 1.5.png",
+    "InkV1.5.safetensors",
+    "styles/[SD15] oil (v2).SAFETENSORS",
+    "styles/old/水墨 тушь.ckpt",
+    "styles/" + unicodedata.normalize("NFD", "café.safetensors"),
+    "styles/twin.safetensors",
+    "people/twin.safetensors",
+    "people/InkV1.5.safetensors",
+    "corgi/pytorch_lora_weights.safetensors",
+    "._InkV1.5.safetensors",
+    ".trash/binned.safetensors",
+]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in (*FILES, "../outside.safetensors"):
+        (path := tmp_path / "loras" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    return tmp_path / "loras"
+
+
+@pytest.mark.parametrize(
+    ("name", "index"),
+    [
+        ("ink wash 1.5", 0),
+        ("ink wash 1.5.pt", 1),
+        ("InkV1.5", 3),
+        ("inkv1.5", 3),
+        ("[SD15] oil (v2)", 4),
+        ("水墨 ТУШЬ", 5),
+        ("café", 6),
+        ("styles/twin", 7),
+        ("people\\twin.safetensors", 8),
+        ("people/InkV1.5", 9),
+        ("corgi", 10),
+    ],
+)
+def test_found(folder, name, index):
+    assert find_file(name, [folder / "missing", folder]).samefile(folder / FILES[index])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("twin", "2 LoRA files are called 'twin'. Write one of: people/twin, styles/twin"),
+        ("ink wash 1", "Did you mean 'ink wash 1.5'"),
+        ("oil", r"Did you mean '\[SD15\] oil"),
+        ("binned", "no LoRA called 'binned' in .*loras"),
+        ("zebra", "--lora-dir"),
+        ("*", "no LoRA called"),
+        ("a\0b", "no LoRA called"),
+        ("x" * 20_000, "no LoRA called"),
+    ],
+    ids=range(8),
+)
+def test_not_found(folder, name, message):
+    with pytest.raises(RequestError, match=message) as error:
+        find_file(name, [folder])
+    assert len(str(error.value)) < 400 + len(str(folder))
+
+
+def test_a_name_never_leaves_the_folders(folder):
+    outside = folder.parent / "outside.safetensors"
+    for name in ("../outside", "..\\outside.safetensors", "styles/../../outside", str(outside)):
+        with pytest.raises(RequestError, match="no LoRA called"):
+            find_file(name, [folder])
+
+
+def test_the_first_folder_wins_and_none_is_explained(folder):
+    assert find_file("twin", [folder / "styles", folder / "people"]) == folder / FILES[7]
+    with pytest.raises(RequestError, match="no folder was given"):
+        find_file("twin", [])
+    with pytest.raises(RequestError, match="no such folder"):
+        find_file("twin", [folder / "missing"])
+
+
+@pytest.mark.skipif(os.name == "nt", reason="links need a privilege, and there are no named pipes")
+def test_links_are_followed_once_and_pipes_are_left_out(folder, tmp_path):
+    before = files_in([folder])
+    (shared := tmp_path / "shared").mkdir()
+    (shared / "linked.safetensors").touch()
+    for name, target in {"more": shared, "styles/up": folder, "self.pt": "self.pt", "broken.pt": "gone"}.items():
+        (folder / name).symlink_to(target)
+    os.mkfifo(folder / "pipe.safetensors")
+    assert sorted(files_in([folder])) == sorted([*before, folder / "more" / "linked.safetensors"])
+
+
+def test_the_search_is_bounded(folder, monkeypatch):
+    monkeypatch.setattr(finding, "MAX_ENTRIES", 5)
+    with pytest.raises(RequestError, match="holds over 5 files"):
+        find_file("twin", [folder])
