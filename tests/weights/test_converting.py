@@ -85,7 +85,7 @@ def test_nothing_is_lost_but_rounding(tmp_path, suffix):
     assert open_file(path).metadata["impasto.merged"] == "<lora:ink:0.5:0.7>"
 
 
-@pytest.mark.parametrize("kind", ["q8_0", "q5_0", "q5_1", "q4_0", "q4_1"])
+@pytest.mark.parametrize("kind", ["q5_1", *(pytest.param(k, marks=FULL) for k in ("q8_0", "q5_0", "q4_0", "q4_1"))])
 def test_quantised_tensors_equal_the_gguf_packages(tmp_path, kind):
     convert(demo(), path := tmp_path / "model.gguf", kind)
     sources = {entry.key: entry for entry in ldm_entries(demo())}

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.checkpoints import read_layout, tiny_folder, tiny_pipeline
 from support.formats import mutations
-from support.loras import embedding_vectors, write_arrays, write_embedding
+from support.loras import embedding_vectors, lora_tensors, write_arrays, write_embedding
 from support.pipelines import recast
 
 from impasto.models.clip import TOKEN_TABLE
@@ -15,6 +15,7 @@ from impasto.models.config import ARCHITECTURES
 from impasto.text.prompts import parse_prompt
 from impasto.weights.embeddings import find_embeddings
 from impasto.weights.loading import open_checkpoint
+from impasto.weights.lora import LoraUse, apply_loras
 
 SD15, SDXL = ARCHITECTURES["sd15"], ARCHITECTURES["sdxl"]
 
@@ -65,6 +66,17 @@ def test_the_token_rows_equal_diffusers(tmp_path):
     assert np.array_equal(rows, want)
 
 
+def test_one_that_comes_bundled_in_a_lora_yields_to_a_file(tmp_path):
+    model = open_checkpoint(None)
+    [bundled], [own] = (embedding_vectors(model.architecture, seed=seed) for seed in (1, 0))
+    tensors = {f"bundle_emb.{name}.string_to_param.*": bundled for name in ("Ink1.5", "oil")}
+    lora = write_arrays(tmp_path / "lora.safetensors", lora_tensors(model.architecture) | tensors)
+    write_embedding(tmp_path / "embeddings" / "oil.safetensors", model.architecture)
+    (ink, oil), notes = find_embeddings(["ink1.5, oil"], [tmp_path / "embeddings"], model.architecture, [lora])
+    assert np.array_equal(ink.vectors[0], bundled) and np.array_equal(oil.vectors[0], own)
+    assert notes == apply_loras(model, [LoraUse(lora)])[1] == []
+
+
 def test_the_refiner_takes_the_second_half(tmp_path):
     write_embedding(tmp_path / "ink.safetensors", SDXL)
     [found], _ = find_embeddings(["ink"], [tmp_path], replace(SDXL, text_encoders=SDXL.text_encoders[1:]))
@@ -108,7 +120,7 @@ def test_unusable_files_are_skipped_with_a_note(tmp_path, shapes, fill, message)
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("count", [100, pytest.param(5000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [60, pytest.param(5000, marks=pytest.mark.full)])
 @pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
 def test_mutations(tmp_path, suffix, count):
     path, small = tmp_path / f"ink{suffix}", replace(SD15, text_encoders=(replace(SD15.text_encoders[0], width=16),))

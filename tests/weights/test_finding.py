@@ -2,6 +2,7 @@ import os
 import unicodedata
 
 import pytest
+from support.loras import write_arrays
 
 from impasto.errors import RequestError
 from impasto.weights import finding
@@ -70,6 +71,15 @@ def test_not_found(folder, name, message):
     with pytest.raises(RequestError, match=message) as error:
         find_file(name, [folder])
     assert len(str(error.value)) < 400 + len(str(folder))
+
+
+def test_the_name_from_training_serves_when_no_file_has_it(folder):
+    for stem, alias in {"a": 'Tusche "ä"-10', "b": "InkV1.5", "c": "last", "d": "last"}.items():
+        write_arrays(folder / f"{stem}.safetensors", {}, {"ss_output_name": alias})
+    assert find_file('Tusche "ä"-10', [folder]).stem == "a"
+    assert find_file("InkV1.5", [folder]).stem == "InkV1.5"
+    with pytest.raises(RequestError, match="Write one of: c, d"):
+        find_file("last", [folder])
 
 
 def test_a_name_never_leaves_the_folders(folder):

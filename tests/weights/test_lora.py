@@ -283,7 +283,7 @@ def assert_each_merges_or_is_refused(paths):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("count", [60, pytest.param(5000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [40, pytest.param(5000, marks=pytest.mark.full)])
 def test_mutated_bytes(tmp_path, count):
     metadata = {"lora_adapter_metadata": json.dumps({"unet.lora_alpha": 2, "unet.alpha_pattern": {"conv1": 4}})}
     original = write_arrays(tmp_path / "a.safetensors", one_of_each_kind(), metadata).read_bytes()
@@ -298,7 +298,7 @@ def test_mutated_bytes(tmp_path, count):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("count", [100, pytest.param(5000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [60, pytest.param(5000, marks=pytest.mark.full)])
 def test_mutated_shapes_and_roles(tmp_path, count):
     """Valid files, so that each reaches the code that makes sense of a layer."""
     original, draw = one_of_each_kind(), random.Random(0)

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -44,15 +45,23 @@ def loaded(name, path):
     return oracle
 
 
+def test_some_layers_of_an_sdxl_file(tmp_path):
+    tensors = lora_tensors(model("sdxl").architecture, "locon", naming="kohya-ldm")
+    wanted = ("input_blocks_2_", "output_blocks_3_", "layers_1_")
+    path = write_arrays(tmp_path / "a.safetensors", {k: a for k, a in tensors.items() if any(w in k for w in wanted)})
+    assert_equals_fused("sdxl", path, loaded("sdxl", path), -0.5)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "kind", "naming", "strength"),
     [
         ("sd15", "locon", "kohya", 0.6),
         ("sdxl", "locon", "kohya-ldm", -0.5),
-        pytest.param("sd21", "lora", "kohya", 1, marks=pytest.mark.full),
-        pytest.param("sd15", "locon", "kohya-ldm", 1, marks=pytest.mark.full),
-        pytest.param("sdxl", "locon", "kohya", 1, marks=pytest.mark.full),
-        pytest.param("sdxl", "locon", "peft", 0.6, marks=pytest.mark.full),
+        ("sd21", "lora", "kohya", 1),
+        ("sd15", "locon", "kohya-ldm", 1),
+        ("sdxl", "locon", "kohya", 1),
+        ("sdxl", "locon", "peft", 0.6),
     ],
 )
 def test_files(tmp_path, name, kind, naming, strength):
@@ -60,7 +69,7 @@ def test_files(tmp_path, name, kind, naming, strength):
     assert_equals_fused(name, path, loaded(name, path), strength)
 
 
-@pytest.mark.parametrize("old", ["processors", "layers"])
+@pytest.mark.parametrize("old", ["processors", pytest.param("layers", marks=pytest.mark.full)])
 def test_diffusers_older_names_in_a_torch_file(tmp_path, old):
     def renamed(key):
         module, letter = key.removesuffix(".weight").split(".lora_")
@@ -78,6 +87,7 @@ def test_diffusers_older_names_in_a_torch_file(tmp_path, old):
     assert_equals_fused("sd15", path, loaded("sd15", path))
 
 
+@pytest.mark.filterwarnings("ignore:The following .*_pattern keys")  # each network has only some of the layers
 @pytest.mark.parametrize(
     "settings",
     [
@@ -102,8 +112,6 @@ def test_what_peft_trains_and_diffusers_saves(tmp_path, settings):
 
 
 def test_a_bfloat16_file_equals_its_float32_copy(tmp_path):
-    import ml_dtypes
-
     tensors = {key: a.astype(ml_dtypes.bfloat16) for key, a in lora_tensors(model("sd15").architecture, "dora").items()}
     narrow = write_arrays(tmp_path / "narrow.safetensors", tensors)
     wide = write_arrays(tmp_path / "wide.safetensors", {key: a.astype(np.float32) for key, a in tensors.items()})

@@ -1,8 +1,8 @@
 """Textual-inversion files: which of them a prompt calls for, and their vectors."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,83 +13,100 @@ from impasto.text.prompts import CHUNK_TOKENS, Embedding, names_in
 from impasto.weights.finding import listing
 from impasto.weights.formats import open_file
 from impasto.weights.kinds import kind_of
-from impasto.weights.tensor_file import FileTensor, TensorFile
+from impasto.weights.lora_file import Lora, open_lora
+from impasto.weights.tensor_file import FileTensor
 
-_FILES_KEPT = 256
+_KEPT = 256
 _SDXL_KEYS = ("clip_l", "clip_g")
 _FAMILIES = {(768,): "SD 1", (1024,): "SD 2", (768, 1280): "SDXL", (1280,): "the SDXL refiner"}
 
+_Widths = tuple[int, ...]  # of the model's text encoders
+_Opener = Callable[[str, _Widths], Embedding]
+
 
 def find_embeddings(
-    texts: Iterable[str], folders: Sequence[Path], architecture: Architecture
+    texts: Iterable[str], folders: Sequence[Path], architecture: Architecture, loras: Sequence[Path] = ()
 ) -> tuple[list[Embedding], list[str]]:
-    """The embeddings whose file names the texts hold, and a note for each that cannot be used. No other is opened."""
+    """The embeddings whose names the texts hold, and a note for each that cannot be used. No other is opened.
+
+    They are files in the `folders` or, failing that, come bundled in one of the `loras` in use.
+    """
     texts = list(texts)
     letters = _letters(" ".join(texts))
-    paths: dict[str, Path] = {}
-    for file in listing(folders):
-        if _letters(file.name) in letters:  # far quicker than tokenizing every name
-            paths.setdefault(file.name.lower(), Path(file.path))
+    candidates: list[tuple[str, _Opener]] = [(file.name, partial(_in_file, file.path)) for file in listing(folders)]
+    for lora in map(open_lora, loras):
+        candidates += [(name, partial(_in_lora, lora, name)) for name in lora.embeddings]
+    # Far quicker than tokenizing every name.
+    openers = {name.lower(): opener for name, opener in reversed(candidates) if _letters(name) in letters}
 
     widths = tuple(encoder.width for encoder in architecture.text_encoders)
     found: dict[str, Embedding] = {}
     notes = []
     # Leaving one out may uncover a shorter name inside its own.
-    while paths and (names := set().union(*(names_in(text, paths) for text in texts)) - found.keys()):
+    while openers and (names := set().union(*(names_in(text, openers) for text in texts)) - found.keys()):
         for name in sorted(names):
             try:
-                found[name] = open_embedding(paths[name], name, widths)
+                found[name] = openers[name](name, widths)
             except ModelError as error:
                 notes.append(f"{error} Its name is read as plain words.")
-                del paths[name]
+                del openers[name]
     return list(found.values()), notes
 
 
-def open_embedding(path: Path, name: str, widths: tuple[int, ...]) -> Embedding:
-    """For text encoders of those widths. The same object until the file changes."""
+def _in_file(path: str, name: str, widths: _Widths) -> Embedding:
     try:
-        status = path.stat()
+        status = Path(path).stat()
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-    return _opened(path, status.st_size, status.st_mtime_ns, name, widths)
+    return _in_unchanged_file(Path(path).absolute(), status.st_size, status.st_mtime_ns, name, widths)
 
 
-@lru_cache(_FILES_KEPT)
-def _opened(path: Path, size: int, modified: int, name: str, widths: tuple[int, ...]) -> Embedding:
-    tensors = _tensors(open_file(path))
+@lru_cache(_KEPT)
+def _in_unchanged_file(path: Path, size: int, modified: int, name: str, widths: _Widths) -> Embedding:
+    """The same object every time, so that prompts that use it compare equal."""
+    file = open_file(path)
+    if not (tensors := _vectors(file.tensors)) and (kind := kind_of(file)).name != "embedding":
+        raise ModelError(f"{path.name} is {kind.phrase}, and cannot be used as an embedding.")
+    return _read(path.name, tensors, name, widths)
+
+
+@lru_cache(_KEPT)
+def _in_lora(lora: Lora, key: str, name: str, widths: _Widths) -> Embedding:
+    return _read(f"{key[:100]!r} in {lora.file.path.name}", _vectors(lora.embeddings[key]), name, widths)
+
+
+def _read(source: str, tensors: list[FileTensor], name: str, widths: _Widths) -> Embedding:
+    if not tensors:
+        raise ModelError(f"{source} has a layout that is not known, and cannot be used as an embedding.")
     own = tuple(tensor.shape[-1] for tensor in tensors)
     if own[1:] == widths:  # the refiner has only the second of SDXL's text encoders
         tensors = tensors[1:]
     elif own != widths:
-        raise ModelError(f"{path.name} is an embedding for {_family(own)}, and the model is {_family(widths)}.")
+        raise ModelError(f"{source} is an embedding for {_family(own)}, and the model is {_family(widths)}.")
     counts = {tensor.size // tensor.shape[-1] for tensor in tensors}
     if len(counts) > 1:
-        raise ModelError(f"{path.name} is damaged: its clip_l and clip_g hold different numbers of vectors.")
+        raise ModelError(f"{source} is damaged: its clip_l and clip_g hold different numbers of vectors.")
     if (count := counts.pop()) > CHUNK_TOKENS:
-        raise ModelError(f"{path.name} holds {count:,} vectors, and a chunk of a prompt has room for {CHUNK_TOKENS}.")
+        raise ModelError(f"{source} holds {count:,} vectors, and a chunk of a prompt has room for {CHUNK_TOKENS}.")
     with np.errstate(all="ignore"):
         vectors = tuple(tensor.read().astype(np.float32).reshape(count, -1) for tensor in tensors)
     if not all(np.isfinite(part).all() for part in vectors):
-        raise ModelError(f"{path.name} is damaged: it holds NaN or infinity.")
+        raise ModelError(f"{source} is damaged: it holds NaN or infinity.")
     return Embedding(name, vectors)
 
 
-def _tensors(file: TensorFile) -> list[FileTensor]:
+def _vectors(named: Mapping[str, FileTensor]) -> list[FileTensor]:
     """One for each encoder. A1111 nests it in string_to_param, kohya calls it emb_params, diffusers by its word."""
-    tensors = {key: tensor for key, tensor in file.tensors.items() if key.startswith("string_to_param")} or file.tensors
-    by_ending = {key.rpartition("/")[2]: tensor for key, tensor in tensors.items()}
+    named = {key: tensor for key, tensor in named.items() if key.startswith("string_to_param")} or named
+    by_ending = {key.rpartition("/")[2]: tensor for key, tensor in named.items()}
     if all(key in by_ending for key in _SDXL_KEYS):
         found = [by_ending[key] for key in _SDXL_KEYS]
     else:
-        found = list(tensors.values()) if len(tensors) == 1 else []
-    if found and all(tensor.is_readable and tensor.size and len(tensor.shape) in (1, 2) for tensor in found):
-        return found
-    kind = kind_of(file)
-    what = "an embedding of a layout that is not supported" if kind.name == "embedding" else kind.phrase
-    raise ModelError(f"{file.path.name} is {what}, and cannot be used as an embedding.")
+        found = list(named.values()) if len(named) == 1 else []
+    return found if all(tensor.is_readable and tensor.size and len(tensor.shape) in (1, 2) for tensor in found) else []
 
 
-def _family(widths: tuple[int, ...]) -> str:
+def _family(widths: _Widths) -> str:
     return _FAMILIES.get(widths, f"one with text encoders {' and '.join(map(str, widths))} wide")
 
 

@@ -1,9 +1,12 @@
 """Finds LoRAs and embeddings by name. A name is compared with what the folders list, and never made into a path."""
 
+import json
 import os
+import re
 import unicodedata
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,9 +15,12 @@ from impasto.errors import RequestError
 SUFFIXES = (".safetensors", ".sft", ".pt", ".ckpt", ".bin", ".pth")  # of files with one name, the earlier is taken
 MAX_ENTRIES = 200_000  # files and folders of any kind
 MAX_DEPTH = 32
+MAX_HEADERS = 10_000  # files that are looked into for their alias
 
 # Trainers give every result the same file name, and its folder tells them apart.
 _TRAINERS_NAMES = ("pytorch_lora_weights", "adapter_model", "learned_embeds")
+_ALIAS = re.compile(rb'"ss_output_name"\s*:\s*("(?:[^"\\]|\\.){1,1000}")')
+_ALIAS_REACH = 1 << 20  # bytes
 
 
 class Listed(NamedTuple):
@@ -28,17 +34,13 @@ def find_file(name: str, folders: Sequence[Path], what: str = "LoRA") -> Path:
     """`name` is a file's name or its path within a folder, with or without the suffix. Case matters only in a tie."""
     files = listing(folders)
     wanted = _composed(name.replace("\\", "/"))
-    spellings: tuple[Callable[[str], str], ...] = (str, str.casefold)
-    for spelled in spellings:
-        key = spelled(wanted)
-        for field in ("place", "name"):
-            found = [f for f in files if key in (spelled(text := getattr(f, field)), spelled(text + f.suffix))]
-            if len(places := list(dict.fromkeys(file.place for file in found))) > 1:
-                raise RequestError(
-                    f"{len(places)} {what} files are called {name[:200]!r}. Write one of: {', '.join(places[:5])}."
-                )
-            if found:
-                return Path(found[0].path)
+    for found in _candidates(wanted, files):
+        if len(places := list(dict.fromkeys(file.place for file in found))) > 1:
+            raise RequestError(
+                f"{len(places)} {what} files are called {name[:200]!r}. Write one of: {', '.join(places[:5])}."
+            )
+        if found:
+            return Path(found[0].path)
     raise RequestError(f"There is no {what} called {name[:200]!r}{_advice(wanted, files, folders, what)}")
 
 
@@ -58,6 +60,33 @@ def listing(folders: Sequence[Path]) -> list[Listed]:
                 own.append(Listed(name, "/".join((*within, stem)), dot + ending, entry.path))
         files += sorted(own, key=lambda file: (file.place.count("/"), file.place, SUFFIXES.index(file.suffix.lower())))
     return files
+
+
+def _candidates(name: str, files: list[Listed]) -> Iterator[list[Listed]]:
+    """The files that answer to the name, by ever looser rules."""
+    spellings: tuple[Callable[[str], str], ...] = (str, str.casefold)
+    for spelled in spellings:
+        key = spelled(name)
+        yield [file for file in files if key in (spelled(file.place), spelled(file.place + file.suffix))]
+        yield [file for file in files if key in (spelled(file.name), spelled(file.name + file.suffix))]
+    yield [file for file in files[:MAX_HEADERS] if _alias(file.path) == name]
+
+
+def _alias(path: str) -> str | None:
+    """The name that kohya's trainer recorded, which is the one that A1111 puts into prompts."""
+    try:
+        return _recorded_name(path, Path(path).stat().st_mtime_ns)
+    except (OSError, ValueError):
+        return None
+
+
+@lru_cache(MAX_HEADERS)
+def _recorded_name(path: str, modified: int) -> str | None:
+    """Searching the header is many times quicker than parsing it, and people keep thousands of these files."""
+    with Path(path).open("rb") as stream:
+        start = stream.read(9)
+        header = stream.read(min(int.from_bytes(start[:8], "little"), _ALIAS_REACH)) if start[8:] == b"{" else b""
+    return _composed(json.loads(match[1])) if (match := _ALIAS.search(header)) else None
 
 
 def _walk(folder: Path) -> Iterator[tuple[tuple[str, ...], os.DirEntry[str]]]:

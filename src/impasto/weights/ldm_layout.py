@@ -69,7 +69,7 @@ def _encoder(config: ClipConfig, tensors: Tensors) -> list[Entry]:
 
 def _as_openclip(entries: list[Entry]) -> list[Entry]:
     stacks: dict[str, list[Entry]] = {}
-    for entry in sorted(entries, key=lambda entry: entry.key.replace("q_proj", "0").replace("k_proj", "1")):
+    for entry in entries:  # in the graph's order, so q, k, v
         stacks.setdefault(openclip_name(entry.key), []).append(entry)
     renamed = []
     for key, stack in stacks.items():

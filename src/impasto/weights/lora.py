@@ -36,10 +36,11 @@ def apply_loras(checkpoint: Checkpoint, uses: Sequence[LoraUse]) -> tuple[Checkp
     """The checkpoint with the LoRAs on it, and notes. What none of them changes stays the very object that it was."""
     if not uses:
         return checkpoint, []
-    encoders = dict(zip((FIRST_ENCODER, SECOND_ENCODER), checkpoint.text_encoders, strict=False))
+    places = (SECOND_ENCODER,) if checkpoint.architecture.is_refiner else (FIRST_ENCODER, SECOND_ENCODER)
+    encoders = dict(zip(places, checkpoint.text_encoders, strict=False))
     networks = {UNET: checkpoint.unet, **encoders}
-    modules = {network: encoder_layers(tensors) for network, tensors in encoders.items()}
-    modules[UNET] = unet_layers(checkpoint.architecture.unet, checkpoint.unet)
+    modules = {network: encoder_layers(tuple(tensors)) for network, tensors in encoders.items()}
+    modules[UNET] = unet_layers(checkpoint.architecture.unet, tuple(checkpoint.unet))
 
     patches: Patches = {network: {} for network in networks}
     notes = []
@@ -102,6 +103,7 @@ def _unmatched_notes(lora: Lora, matches: list[tuple[Layer, Change, str]]) -> li
         for layer, change, _ in matches
         for tensor in (*layer.numbers, *change.addition.factors.values(), change.magnitude)
     }
+    used.update(tensor for tensors in lora.embeddings.values() for tensor in tensors.values())
     if not (unmatched := [key for key, tensor in lora.file.tensors.items() if tensor not in used]):
         return []
     return [

@@ -22,6 +22,7 @@ from impasto.weights.tensor_file import ITEM_BYTES, FileTensor, TensorFile
 _FILES_KEPT = 64
 _MAX_KEY_LENGTH = 1000
 _MAX_CONFIG_BYTES = 1 << 22
+_BUNDLED = re.compile(r"bundle_emb\.(.+)\.(string_to_param\.\*|emb_params|clip_[lg])")
 _NUMBER_ROLES = ("alpha", "scale")
 _NUMBER_CODES = {"F64": "<d", "F32": "<f", "F16": "<e", "I64": "<q", "I32": "<i", "I16": "<h", "I8": "<b", "U8": "<B"}
 _OTHER_METHODS = {
@@ -44,6 +45,7 @@ class Layer(NamedTuple):
 class Lora:
     file: TensorFile
     layers: tuple[Layer, ...]
+    embeddings: Mapping[str, Mapping[str, FileTensor]]  # those that came bundled, by name, each as in a file of its own
 
 
 def open_lora(path: Path) -> Lora:
@@ -61,8 +63,13 @@ def open_lora(path: Path) -> Lora:
 def _opened(path: Path, size: int, modified: int) -> Lora:
     file = open_file(path)
     modules: dict[str, dict[str, FileTensor]] = {}
+    embeddings: dict[str, dict[str, FileTensor]] = {}
     for key, tensor in file.tensors.items():
-        if len(key) <= _MAX_KEY_LENGTH and (parts := split_key(key)):
+        if len(key) > _MAX_KEY_LENGTH:
+            continue
+        if bundled := _BUNDLED.fullmatch(key):
+            embeddings.setdefault(bundled[1], {})[bundled[2]] = tensor
+        elif parts := split_key(key):
             if not tensor.is_readable and parts[1] not in _NUMBER_ROLES:
                 raise ModelError(
                     f"{path.name} stores {key[:100]!a} as {tensor.stored[:20]!a}, which is not supported. "
@@ -74,7 +81,7 @@ def _opened(path: Path, size: int, modified: int) -> Lora:
         layers = [_layer(module, roles, config, stream) for module, roles in modules.items()]
     if not any(layer.changes for layer in layers):
         raise ModelError(f"{path.name} is {_what_it_is(file)}. Use a LoRA, LoCon, LoHa, LoKr or DoRA file.")
-    return Lora(file, tuple(layer for layer in layers if layer.changes))
+    return Lora(file, tuple(layer for layer in layers if layer.changes), embeddings)
 
 
 def _layer(module: str, roles: dict[str, FileTensor], config: Mapping[str, Any], stream: io.FileIO) -> Layer:

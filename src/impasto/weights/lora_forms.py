@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from impasto.graph.patches import Addition, Difference, Hadamard, Kronecker, LowRank, Patch, Rescaled, Tucker
@@ -18,8 +17,7 @@ class MisfitError(Exception):
     """The tensors of a layer do not fit each other."""
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     parameter: str  # weight or bias
     shape: tuple[int, int]  # [first axis, all others]
     addition: Addition
@@ -103,7 +101,7 @@ def _with_magnitude(change: Change, roles: Roles) -> Change:
     per_input = "magnitude_vector" not in roles and height == 1 and any(width * area == columns for area in kernels)
     if not per_input and height * width != rows:
         raise MisfitError
-    return replace(change, magnitude=magnitude, per_input=per_input)
+    return change._replace(magnitude=magnitude, per_input=per_input)
 
 
 def _sides(tensor: FileTensor) -> tuple[int, int]:

@@ -5,7 +5,8 @@ among the flattened names of the model's layers.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from impasto.models.config import UNetConfig
 from impasto.weights.ldm_names import ldm_unet_modules
@@ -42,9 +43,9 @@ def split_key(key: str) -> tuple[str, str] | None:
     """The module as the file spells it, and the role."""
     if not (match := _KEY.fullmatch(key)):
         return None
-    role = match["factor"] or match["other"]
-    role = _ROLES.get(role, role)
-    return match["module"], f"{role}_bias" if match["parameter"] == "bias" else role
+    module, factor, other, parameter = match.groups()
+    role = _ROLES.get(factor or other, factor or other)
+    return module, f"{role}_bias" if parameter == "bias" else role
 
 
 def locate(module: str) -> tuple[str, str]:
@@ -56,7 +57,8 @@ def locate(module: str) -> tuple[str, str]:
     return network, flat[prefix.end() :]
 
 
-def unet_layers(config: UNetConfig, tensor_names: Iterable[str]) -> dict[str, str]:
+@lru_cache(4)
+def unet_layers(config: UNetConfig, tensor_names: tuple[str, ...]) -> Mapping[str, str]:
     """Each flattened name that a file may use -> the model's module."""
     layers = {}
     for module, ldm in ldm_unet_modules(config, _modules(tensor_names)).items():
@@ -66,7 +68,8 @@ def unet_layers(config: UNetConfig, tensor_names: Iterable[str]) -> dict[str, st
     return layers
 
 
-def encoder_layers(tensor_names: Iterable[str]) -> dict[str, str]:
+@lru_cache(8)
+def encoder_layers(tensor_names: tuple[str, ...]) -> Mapping[str, str]:
     layers = {}
     for module in _modules(tensor_names):
         parent, dot, layer = module.rpartition(".")
