@@ -40,7 +40,7 @@ def pairs(got, want):
 
 @pytest.mark.parametrize(
     "name",
-    ["sd21", "sdxl", *(pytest.param(n, marks=FULL) for n in ("sd15", "lcm", "ssd-1b", "bk-sdm", "sdxl-refiner"))],
+    ["sdxl", *(pytest.param(n, marks=FULL) for n in ("sd15", "sd21", "lcm", "ssd-1b", "bk-sdm", "sdxl-refiner"))],
 )
 def test_a_folder_becomes_the_single_file_that_diffusers_would_read(tmp_path, name):
     convert(open_checkpoint(tiny_folder(name)), path := tmp_path / "model.safetensors")
@@ -74,7 +74,7 @@ def test_names_and_shapes_equal_the_published_files(tmp_path, layout):
     assert got == {key.replace("text_projection.weight", "text_projection"): shape for key, shape in want.items()}
 
 
-@pytest.mark.parametrize("suffix", [".safetensors", ".GGUF"])
+@pytest.mark.parametrize("suffix", [pytest.param(".safetensors", marks=FULL), ".GGUF"])
 def test_nothing_is_lost_but_rounding(tmp_path, suffix):
     model = replace(demo(), training=replace(demo().training, zero_terminal_snr=True, distillation="turbo"))
     lora = LoraUse(write_lora(tmp_path / "ink.safetensors", model.architecture, "locon"), 0.5, 0.7)
