@@ -2,7 +2,6 @@
 
 import ctypes
 import re
-import sys
 from importlib.util import find_spec
 from typing import Literal, get_args
 
@@ -13,20 +12,26 @@ ConvMode = Literal["auto", "winograd", "direct", "im2col"]
 
 
 def open_backend(device: str = "auto", *, threads: int | None = None, conv: ConvMode = "auto") -> Backend:
-    """`auto` is cuda where it works, else cpu."""
+    """`auto` is cuda where it works, else cpu; opencl only where the CPU kernels are missing."""
     if conv not in get_args(ConvMode):
         raise RequestError(f"Unknown convolution mode {conv!r}. Choose from: {', '.join(get_args(ConvMode))}.")
     if device == "auto":
-        device = "cuda" if _has_cuda() else "cpu"
+        device = "cuda" if _has_cuda() else "opencl" if _needs_opencl() else "cpu"
     if device == "cpu":
         from impasto.backends.cpu.backend import CpuBackend
 
         return CpuBackend(threads=threads, conv=conv)
+    if other := re.fullmatch(r"opencl(?::(\d{1,3}))?", device):
+        from impasto.backends.opencl import open_opencl
+
+        return open_opencl(int(other[1] or 0), conv)
     card = re.fullmatch(r"cuda(?::(\d{1,3}))?", device)
     if not card and device != "reference":
-        raise DeviceError(f"Unknown device {device!r}. Choose from: auto, cpu, cuda, cuda:N, reference.")
+        raise DeviceError(
+            f"Unknown device {device!r}. Choose from: auto, cpu, cuda, cuda:N, opencl, opencl:N, reference."
+        )
     if conv != "auto":
-        raise RequestError(f"--conv {conv} is for the CPU; {device} chooses for itself. Drop it or pass --device cpu.")
+        raise RequestError(f"--conv {conv} is for the CPU and OpenCL; {device} chooses for itself. Drop it.")
     if card:
         from impasto.backends.cuda import open_cuda
 
@@ -34,6 +39,16 @@ def open_backend(device: str = "auto", *, threads: int | None = None, conv: Conv
     from impasto.backends.reference.backend import ReferenceBackend
 
     return ReferenceBackend()
+
+
+def _needs_opencl() -> bool:
+    from impasto.backends.cpu.extension import missing
+
+    if missing() is None:
+        return False
+    from impasto.backends.opencl.survey import survey
+
+    return bool(survey().devices)
 
 
 def _has_cuda() -> bool:
@@ -46,8 +61,10 @@ def _has_cuda() -> bool:
 
 
 def _has_nvidia_driver() -> bool:
+    from impasto.backends.cuda import DRIVER_LIBRARY
+
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        ctypes.CDLL(DRIVER_LIBRARY)
     except OSError:
         return False
     return True

@@ -63,6 +63,7 @@ class Plan:
     ports: tuple[Value, ...]
     conditioning_bytes: int  # the part of the arena that holds hoisted results
     arena_bytes: int
+    chunk_bytes: int | None = None  # nothing of this size or less lies across a multiple of it
 
     def offset(self, value: Value) -> int:
         """Bytes from the start of the arena to the first element of a value or view."""
@@ -76,6 +77,12 @@ class Plan:
         )
         return max(live, key=lambda pair: pair[0])[1]
 
+    @cached_property
+    def largest_bytes(self) -> int:
+        """Of one port, temporary or scratch. A device can run the plan only if it can allocate as much at once."""
+        temporaries = (buffer.nbytes for routine in self.routines.values() for buffer in routine.buffers)
+        return max((*temporaries, *(aligned(port.nbytes(self.precision)) for port in self.ports)), default=0)
+
     def calls(self) -> Iterator[Call]:
         for routine in self.routines.values():
             yield from routine.calls
@@ -86,13 +93,16 @@ def make_plan(
     precision: Precision,
     choose: Callable[[Op], tuple[str, int]],
     conditioning: Collection[Value] = (),
+    chunk_bytes: int | None = None,
 ) -> Plan:
-    """`choose` gives an op's kernel and the bytes of scratch that it needs."""
+    """`choose` gives an op's kernel and the bytes of scratch that it needs. `chunk_bytes`, a multiple of the alignment,
+    is for a device whose arena has to be several allocations."""
     ports = tuple(dict.fromkeys(v for graph in graphs.values() for v in (*graph.inputs, *graph.outputs.values())))
     offsets, floor = {}, 0
     for port in ports:
-        offsets[port] = floor
-        floor += aligned(port.nbytes(precision))
+        nbytes = aligned(port.nbytes(precision))
+        offsets[port] = _off_seams(floor, nbytes, chunk_bytes)
+        floor = offsets[port] + nbytes
 
     routines = {}
     for name, graph in graphs.items():
@@ -100,14 +110,14 @@ def make_plan(
         choices = [choose(op) for op in graph.ops]
         scratch = [Buffer(f"{op.name} scratch", aligned(choices[i][1]), i, i) for i, op in enumerate(graph.ops)]
         buffers = [*{id(home): home for home in homes.values()}.values(), *(s for s in scratch if s.nbytes)]
-        _place(buffers, floor)
+        _place(buffers, floor, chunk_bytes)
         offsets.update({value: home.offset for value, home in homes.items()})
         calls = (Call(op, choices[i][0], scratch[i].offset, choices[i][1]) for i, op in enumerate(graph.ops))
         routines[name] = Routine(tuple(calls), tuple(buffers))
 
     end = max((buffer.end for routine in routines.values() for buffer in routine.buffers), default=floor)
     hoisted = sum(aligned(port.nbytes(precision)) for port in ports if port in conditioning)
-    return Plan(precision, routines, offsets, ports, hoisted, end)
+    return Plan(precision, routines, offsets, ports, hoisted, end, chunk_bytes)
 
 
 def _lifetimes(graph: Graph, precision: Precision, ports: set[Value]) -> dict[Value, Buffer]:
@@ -133,7 +143,7 @@ def _lifetimes(graph: Graph, precision: Precision, ports: set[Value]) -> dict[Va
     return homes
 
 
-def _place(buffers: list[Buffer], floor: int) -> None:
+def _place(buffers: list[Buffer], floor: int, chunk_bytes: int | None) -> None:
     """Give each buffer the lowest offset that is free for its whole life.
 
     No one order is best on every network, and the sizes are too irregular for an exact search, so try largest first
@@ -143,20 +153,27 @@ def _place(buffers: list[Buffer], floor: int) -> None:
         sorted(buffers, key=lambda buffer: -buffer.nbytes),
         sorted(buffers, key=lambda buffer: -buffer.nbytes * (buffer.last - buffer.first + 1)),
     )
-    _first_fit(min(orders, key=lambda order: _first_fit(order, floor)), floor)
+    _first_fit(min(orders, key=lambda order: _first_fit(order, floor, chunk_bytes)), floor, chunk_bytes)
 
 
-def _first_fit(buffers: list[Buffer], floor: int) -> int:
+def _first_fit(buffers: list[Buffer], floor: int, chunk_bytes: int | None) -> int:
     taken: dict[int, list[tuple[int, int]]] = {}  # call -> the ranges in use during it
     top = floor
     for buffer in buffers:
         life = range(buffer.first, buffer.last + 1)
-        buffer.offset = floor
+        buffer.offset = _off_seams(floor, buffer.nbytes, chunk_bytes)
         for start, end in sorted({span for index in life for span in taken.get(index, ())}):
             if buffer.end <= start:
                 break
-            buffer.offset = max(buffer.offset, end)
+            buffer.offset = _off_seams(max(buffer.offset, end), buffer.nbytes, chunk_bytes)
         for index in life:
             taken.setdefault(index, []).append((buffer.offset, buffer.end))
         top = max(top, buffer.end)
     return top
+
+
+def _off_seams(offset: int, nbytes: int, chunk_bytes: int | None) -> int:
+    """The first offset from this one at which the block lies in one chunk, if any can hold it."""
+    if chunk_bytes is None or not chunk_bytes - offset % chunk_bytes < nbytes <= chunk_bytes:
+        return offset
+    return offset + -offset % chunk_bytes

@@ -34,7 +34,9 @@ class Alone:
         self.tensors = {}
         for weight in op.weights.values():  # a stack's first part stands for all of it
             self.tensors |= dict.fromkeys(weight.names, ArrayTensor(np.empty(0, stored)))
-            self.tensors[weight.names[0]] = ArrayTensor(noise(weight.shape, math.prod(weight.shape[1:]) ** -0.5, stored))
+            self.tensors[weight.names[0]] = ArrayTensor(
+                noise(weight.shape, math.prod(weight.shape[1:]) ** -0.5, stored)
+            )
         self._weights = OpenClWeights(self.tensors, context)
         self._weights.pack([op])
 

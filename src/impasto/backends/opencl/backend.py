@@ -46,7 +46,7 @@ class OpenClBackend(Backend):
         self.device = f"opencl:{device.index}"
         self.description = f"{device.name}, {device.driver}" + ("" if conv == "auto" else f", {conv} convolution")
         self.fingerprint = f"opencl {_KERNELS_VERSION}: {self.description}"
-        self.largest_allocation = device.largest_allocation // ALIGNMENT * ALIGNMENT
+        self.largest_allocation: int = device.largest_allocation // ALIGNMENT * ALIGNMENT
         self._trials = Trials(device)
         self._arena: Arena | None = None
         self._loaded: WeakSet[OpenClWeights] = WeakSet()

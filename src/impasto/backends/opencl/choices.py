@@ -78,7 +78,9 @@ def _product_cycles(op: Conv | Linear, method: Method, device: Device) -> float:
         others = (method.splits > 1) * (_LAUNCH + 2 * moving)
 
     # One thread's instructions for one step.
-    input_loads, weight_loads = (ceil_div(n * tile.depth, 4 * tile.threads) for n in (tile.tile_rows, tile.tile_columns))
+    input_loads, weight_loads = (
+        ceil_div(n * tile.depth, 4 * tile.threads) for n in (tile.tile_rows, tile.tile_columns)
+    )
     step = tile.depth * (tile.sums + 4 * (tile.rows // 4 + tile.quads))
     step += input_loads * (25 + (not method.side) * (20 * bool(op.affine) + 30 * op.silu))
     step += weight_loads * (110 if method.side else 15)

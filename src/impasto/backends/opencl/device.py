@@ -44,7 +44,7 @@ class Device:
 
 
 def handles() -> list[Any]:
-    """pyopencl's devices in the order of opencl:N. GPUs come first, and those with memory of their own before others."""
+    """pyopencl's devices in the order of opencl:N. GPUs come first, and cards before built-in ones."""
     import pyopencl as cl
 
     found = []

@@ -120,7 +120,10 @@ class _Lowering:
             case ops.LayerNorm():
                 arguments = op.x, self._vector(op.gain), self._vector(op.bias), op.out, op.x.rows, op.x.channels
                 variant = self._variant("layer_norm", lanes=_ROW_LANES)
-                groups, flops = ceil_div(op.x.rows * _ROW_LANES, SMALL_GROUP), _MOVING_FLOPS * math.prod(op.x.shape) // 4
+                groups, flops = (
+                    ceil_div(op.x.rows * _ROW_LANES, SMALL_GROUP),
+                    _MOVING_FLOPS * math.prod(op.x.shape) // 4,
+                )
                 yield Launch(variant, groups, (*arguments, float(op.eps)), flops)
             case ops.Activate(activation="geglu"):
                 yield self._copy(_source(op.x), _result(op.out), gated=True)
@@ -150,7 +153,9 @@ class _Lowering:
 
     def _each(self, kernel: str, count: int, arguments: tuple[Argument, ...], **constants: int) -> Launch:
         """Of a kernel whose `count` threads work alone."""
-        return Launch(self._variant(kernel, **constants), ceil_div(count, SMALL_GROUP), arguments, _MOVING_FLOPS * count)
+        return Launch(
+            self._variant(kernel, **constants), ceil_div(count, SMALL_GROUP), arguments, _MOVING_FLOPS * count
+        )
 
     def _vector(self, weight: Weight | None) -> Piece | None:
         return Piece(Use.of(self.op, weight), 0, weight.size) if weight else None

@@ -55,7 +55,11 @@ class Port:
 
     def __setitem__(self, key: Any, array: Any) -> None:
         everything = key is Ellipsis and not self.channels
-        if everything and isinstance(array, Port) and (array.whole, array.dtype, array.channels) == (self.whole, self.dtype, None):
+        if (
+            everything
+            and isinstance(array, Port)
+            and (array.whole, array.dtype, array.channels) == (self.whole, self.dtype, None)
+        ):
             nbytes = math.prod(self.whole) * self.dtype.itemsize
             offsets = {"src_offset": array.place.offset, "dst_offset": self.place.offset}
             cl.enqueue_copy(self.context.queue, self.place.buffer, array.place.buffer, byte_count=nbytes, **offsets)

@@ -43,7 +43,9 @@ def _products(form: Form, odd: int) -> Iterator[ops.Op]:
     if method.side:
         return
     x, out = Value("x", (1, 5, 6, 4 - odd)), Value("out", (1, 2, 3, outputs))
-    yield ops.Conv(out=out, x=x, stride=2, pad=0, weight=_weight("weight", outputs, 4 - odd, 3, 3), bias=filters["bias"])
+    yield ops.Conv(
+        out=out, x=x, stride=2, pad=0, weight=_weight("weight", outputs, 4 - odd, 3, 3), bias=filters["bias"]
+    )
     # One has a second tile of rows, and the other of columns.
     rows, columns = method.tile.tile_rows + 3, method.tile.tile_columns + 8 - 2 * odd
     x, out = Value("x", (1, rows, inputs)), Value("out", (1, rows, outputs))

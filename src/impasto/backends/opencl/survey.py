@@ -18,8 +18,8 @@ _DRIVERS = {
     "win32": "Install the graphics driver from your GPU's maker, which includes OpenCL.",
     "darwin": "macOS includes OpenCL, but a virtual machine may have no device.",
     "linux": (
-        "Install your GPU's driver: on Debian and Ubuntu, intel-opencl-icd, mesa-opencl-icd or rocm-opencl-icd for AMD, "
-        "or nvidia-opencl-icd. pocl-opencl-icd runs on the CPU."
+        "Install your GPU's driver: on Debian and Ubuntu, intel-opencl-icd, mesa-opencl-icd or "
+        "rocm-opencl-icd for AMD, or nvidia-opencl-icd. pocl-opencl-icd runs on the CPU."
     ),
 }
 

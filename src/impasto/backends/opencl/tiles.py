@@ -56,7 +56,7 @@ PRODUCT_TILES = {
 
 
 class Method(NamedTuple):
-    """How a product is run. Its name is "direct 64x64", "direct 64x64/4" with the depth in four, or "winograd4 64x64"."""
+    """How a product is run: "direct 64x64", "direct 64x64/4" with the depth in four parts, or "winograd4 64x64"."""
 
     tile_name: str
     side: int = 0  # of Winograd's squares

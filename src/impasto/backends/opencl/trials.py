@@ -67,7 +67,11 @@ class Trials:
         """After a failure the child ends, since its context may be spoilt, and another takes the rest."""
         waiting = list(forms)
         while waiting:
-            request = {"device": asdict(self._device), "forms": list(map(asdict, waiting)), "sources": variants.sources()}
+            request = {
+                "device": asdict(self._device),
+                "forms": list(map(asdict, waiting)),
+                "sources": variants.sources(),
+            }
             doing, failure = ["all", "opening the device"], None
             try:
                 for kind, *details in ask(__name__, request, PATIENCE, {"PYOPENCL_NO_CACHE": "1"}):

@@ -36,4 +36,6 @@ class Variant:
 @cache
 def sources() -> dict[str, str]:
     folder = files("impasto.backends.opencl") / "kernels"
-    return {file.name.removesuffix(".cl"): file.read_text("utf-8") for file in folder.iterdir() if file.name.endswith(".cl")}
+    return {
+        file.name.removesuffix(".cl"): file.read_text("utf-8") for file in folder.iterdir() if file.name.endswith(".cl")
+    }

@@ -80,7 +80,9 @@ class OpenClWeights(Weights):
         self._packed.update(new)
 
     def replace(self, tensors: Tensors) -> bool:
-        if not all(_fits(use.weight, tensors) and use.dtype(tensors) == use.dtype(self.tensors) for use in self._packed):
+        if not all(
+            _fits(use.weight, tensors) and use.dtype(tensors) == use.dtype(self.tensors) for use in self._packed
+        ):
             return False
         changed = [use for use in self._packed if differs(use.weight, self.tensors, tensors)]
         self.tensors = tensors

@@ -9,7 +9,7 @@
 #define KERNEL kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void
 #define INLINE static inline __attribute__((always_inline))
 #if ROLLED
-#define UNROLL
+#define UNROLL _Pragma("unroll 1")
 #else
 #define UNROLL _Pragma("unroll")
 #endif
