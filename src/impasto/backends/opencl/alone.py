@@ -31,7 +31,7 @@ class Alone:
         def noise(shape: tuple[int, ...], scale: float, dtype: Any) -> NDArray[Any]:
             return np.resize((scale * random.standard_normal(min(_PERIOD, math.prod(shape)))).astype(dtype), shape)
 
-        self.tensors = {}
+        self.tensors: dict[str, ArrayTensor] = {}
         for weight in op.weights.values():  # a stack's first part stands for all of it
             self.tensors |= dict.fromkeys(weight.names, ArrayTensor(np.empty(0, stored)))
             self.tensors[weight.names[0]] = ArrayTensor(

@@ -65,6 +65,11 @@ class Context:
         cl.enqueue_copy(self.queue, array, buffer, src_offset=offset)
         return array
 
+    def copy(self, to: Place, source: Place, nbytes: int) -> None:
+        cl.enqueue_copy(
+            self.queue, to.buffer, source.buffer, byte_count=nbytes, src_offset=source.offset, dst_offset=to.offset
+        )
+
     def program(self, variant: Variant) -> Any:
         """From the cache of binaries, or else from source. Only a trial's process may be the first to build one."""
         if variant not in self._programs:

@@ -59,5 +59,5 @@ def prepare(launches: Iterable[Launch], context: Context, locate: Locate) -> Ite
         step = ceil_div(groups, max(1, math.ceil(flops / context.device.flops_per_launch)))
         for first in range(0, groups, step):
             count, threads = min(step, groups - first), variant.threads
-            offset = (first * threads,) if first else None
-            yield Ready(kernel, (count * threads,), (threads,), offset, flops * count / groups)
+            skipped = (first * threads,) if first else None
+            yield Ready(kernel, (count * threads,), (threads,), skipped, flops * count / groups)

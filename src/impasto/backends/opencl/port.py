@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 from numpy.typing import NDArray
 
 from impasto.backends.opencl.context import Context, Place
@@ -61,8 +60,7 @@ class Port:
             and (array.whole, array.dtype, array.channels) == (self.whole, self.dtype, None)
         ):
             nbytes = math.prod(self.whole) * self.dtype.itemsize
-            offsets = {"src_offset": array.place.offset, "dst_offset": self.place.offset}
-            cl.enqueue_copy(self.context.queue, self.place.buffer, array.place.buffer, byte_count=nbytes, **offsets)
+            self.context.copy(self.place, array.place, nbytes)
             return
         staged = np.empty(self.whole, self.dtype) if everything else self._read()
         with np.errstate(over="ignore"):  # what float16 cannot hold is reported where results are checked
