@@ -46,7 +46,7 @@ def run_graph(backend, graph, tensors, inputs, precision="f32", *, passes=True, 
         name = kernel(op) if kernel else backend.kernels(op, precision)[0]
         return name, backend.scratch_bytes(op, name, precision)
 
-    plan = make_plan({"main": graph}, backend.storage(precision), choose)
+    plan = make_plan({"main": graph}, backend.storage(precision), choose, chunk_bytes=backend.largest_allocation)
     with backend.active():
         backend.resize_arena(plan.arena_bytes)
         program = backend.bind(plan, backend.load(tensors, precision))

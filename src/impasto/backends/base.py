@@ -69,6 +69,7 @@ class Backend(ABC):
     description: str  # for people: the chip and what is used of it
     fingerprint: str  # engines and timings carry over only between back ends with the same one
     precisions: tuple[Precision, ...]  # the first is what "auto" means
+    largest_allocation: int | None = None  # where a device limits one buffer: plans are cut to it
 
     # Planning. None of it allocates or touches the device.
 
