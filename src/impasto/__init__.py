@@ -19,11 +19,14 @@ from impasto.errors import (
 
 if TYPE_CHECKING:
     from impasto.engines.selection import Candidate, Selection, ShapeRange, select_profile
-    from impasto.pipeline.events import Note, Picture, Progress, Result
+    from impasto.pipeline.control import Control
+    from impasto.pipeline.events import Note, Picture, Preview, Progress, Result
     from impasto.pipeline.pipeline import Pipeline
+    from impasto.pipeline.upscaler import Upscaler
 
 __all__ = [
     "Candidate",
+    "Control",
     "DeviceError",
     "EngineError",
     "ImpastoError",
@@ -33,19 +36,23 @@ __all__ = [
     "OutOfMemoryError",
     "Picture",
     "Pipeline",
+    "Preview",
     "Progress",
     "RequestError",
     "Result",
     "Selection",
     "ShapeRange",
+    "Upscaler",
     "__version__",
     "select_profile",
 ]
 
 _LAZY = {
     "engines.selection": ("Candidate", "Selection", "ShapeRange", "select_profile"),
-    "pipeline.events": ("Note", "Picture", "Progress", "Result"),
+    "pipeline.control": ("Control",),
+    "pipeline.events": ("Note", "Picture", "Preview", "Progress", "Result"),
     "pipeline.pipeline": ("Pipeline",),
+    "pipeline.upscaler": ("Upscaler",),
 }
 
 

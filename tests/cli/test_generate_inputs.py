@@ -131,9 +131,7 @@ def test_what_another_program_recorded_is_used_or_named(impasto):
     )
     (pixels, text), (missed, program, model) = repeat(impasto)
     assert pixels.shape == (48, 64, 3) and "CFG scale: 5, Seed: 12," in text and "strength: 0.4," in text
-    assert (
-        missed == "Not repeated: Sampler: Restart; ENSD: 31337; Hires upscaler: R-ESRGAN 4x+; Lora hashes: ink: 12ab."
-    )
+    assert missed == "Not repeated: Sampler: Restart; ENSD: 31337; Hires upscaler: R-ESRGAN 4x+."
     assert "Another program" in program and "the model v1-5 [6ce0161689], not demo" in model
     (pixels, _), (missed, *_) = repeat(impasto, "-i", "first.png", "--sampler", "euler")
     assert pixels.shape == (24, 32, 3) and "Hires upscale: 2" in missed and "Sampler" not in missed

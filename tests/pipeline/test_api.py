@@ -15,11 +15,10 @@ from hypothesis import strategies as st
 from support.pipelines import PROMPT, QUICK, Watch, assert_same_picture, draw, load, on_every_device
 
 import impasto
-from impasto import DeviceError, ImpastoError, Note, Picture, Pipeline, Progress, RequestError
+from impasto import DeviceError, ImpastoError, ModelError, Note, Picture, Pipeline, Progress, RequestError, Upscaler
 from impasto.pipeline.infotext import parse_parameters
 from impasto.pipeline.parameters import parameters_text
-from impasto.pipeline.request import Request, settle
-from impasto.pipeline.setup import Model
+from impasto.pipeline.request import Request
 
 DOCS = Path(__file__).parents[2] / "docs" / "python.md"
 ERRORS = "DeviceError EngineError ImpastoError ModelError NumericError OutOfMemoryError RequestError"
@@ -27,21 +26,29 @@ RECORDS = {
     "Note": "text",
     "Progress": "task done total",
     "Picture": "image seed parameters",
+    "Preview": "image seed done total",
+    "Control": "model image weight start end preprocessor",
     "Result": "images seeds parameters passes notes",
     "ShapeRange": "min opt max",
     "Candidate": "name ranges memory_bytes",
     "Selection": "winner verdicts",
 }
 METHODS = {
-    "load": "model device precision vae prediction threads conv max_memory",
+    "load": "model device precision vae prediction threads conv max_memory type lora_dir embedding_dir",
     "generate": "self prompt on_event keep_images settings",
     "switch": "self model vae prediction",
     "close": "self",
 }
 SETTINGS = (
     "prompt negative_prompt width height steps cfg_scale seed count batch_size sampler scheduler rng clip_skip "
-    "hires_scale hires_steps hires_strength hires_upscaler engine strict image strength mask"
+    "hires_scale hires_steps hires_strength hires_upscaler engine strict image strength mask "
+    "loras control refiner refiner_switch taesd preview_every previewer"
 )
+UPSCALER = {
+    "load": "model device precision threads conv max_memory",
+    "upscale": "self image scale on_event",
+    "close": "self",
+}
 
 
 @pytest.fixture(scope="module")
@@ -55,11 +62,12 @@ def parameters(function):
 
 
 def test_the_public_surface_is_pinned_and_documented():
-    assert set(dir(impasto)) == {*ERRORS.split(), *RECORDS, "Pipeline", "select_profile", "__version__"}
+    assert set(dir(impasto)) == {*ERRORS.split(), *RECORDS, "Pipeline", "Upscaler", "select_profile", "__version__"}
     assert all(issubclass(getattr(impasto, name), ImpastoError) for name in ERRORS.split())
     assert {name: parameters(getattr(impasto, name)) for name in RECORDS} == RECORDS
     assert {name for name in dir(Pipeline) if name[0] != "_"} == {*METHODS, "device", "precision"}
     assert {name: parameters(getattr(Pipeline, name)) for name in METHODS} == METHODS
+    assert {name: parameters(getattr(Upscaler, name)) for name in dir(Upscaler) if name[0] != "_"} == UPSCALER
     assert parameters(Request) == SETTINGS
     names = {*impasto.__all__, *METHODS, *" ".join([SETTINGS, *RECORDS.values(), *METHODS.values()]).split()}
     assert names - set(re.findall(r"\w+", DOCS.read_text(encoding="utf-8"))) == {"self"}
@@ -172,6 +180,7 @@ def test_a_wrong_setting_is_refused_before_anything_is_loaded(wrong, message):
         ({"precision": "f8"}, RequestError, "Unknown precision 'f8'"),
         ({"device": "reference", "precision": "f16"}, DeviceError, "reference has no f16"),
         ({"max_memory": "plenty"}, RequestError, "not an amount of memory"),
+        ({"type": "q3"}, RequestError, "Unknown type 'q3'"),
         ({"max_memory": -1}, RequestError, "not an amount of memory"),
     ],
 )
@@ -187,12 +196,14 @@ VALUES = st.sampled_from([None, True, 0, 1, 2, 64, 0.5, 10**400, np.int64(8), np
 @given(
     st.dictionaries(st.sampled_from([f.name for f in dataclasses.fields(Request)]), VALUES | st.floats(), max_size=2)
 )
-def test_any_settings_are_settled_or_refused_briefly(changes):
-    model = Model.named("sd15")
+def test_any_settings_are_settled_or_refused_briefly(pipe, changes):
     try:
-        settled = settle(Request(**{"hires_scale": 2} | changes), model.architecture, model.training)
-    except RequestError as error:
+        order = pipe._order(Request(**{"hires_scale": 2} | changes))
+    except (RequestError, ModelError) as error:
         assert len(str(error)) < 250
     else:
+        settled = order.settings
         assert all(side > 0 and side % 8 == 0 for size in settled.sizes for side in size)
-        assert parse_parameters(parameters_text(settled, settled.seed, "model", None))[2]["Steps"] == str(settled.steps)
+        assert parse_parameters(parameters_text(pipe._setup, order, 1, lambda _: None))[2]["Steps"] == str(
+            settled.steps
+        )

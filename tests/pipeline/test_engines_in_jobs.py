@@ -25,7 +25,8 @@ from impasto.engines.profile import parse_profile
 from impasto.engines.store import EngineStore
 from impasto.pipeline import executor
 from impasto.pipeline.building import build
-from impasto.pipeline.layout import Catalogue, Economy, lay_out
+from impasto.pipeline.catalogue import Catalogue
+from impasto.pipeline.layout import Economy, lay_out
 from impasto.pipeline.request import Request, settle
 from impasto.pipeline.setup import DeviceOptions, Model, Setup
 

@@ -20,14 +20,16 @@ from support.pipelines import (
     assert_same_picture,
     difference,
     draw,
+    force_economy,
     load,
     on_every_device,
 )
 
 from impasto import ImpastoError, OutOfMemoryError, Progress
+from impasto.pipeline.catalogue import Catalogue
 from impasto.pipeline.executor import Executor
 from impasto.pipeline.fitting import fit
-from impasto.pipeline.layout import Catalogue, Economy, lay_out
+from impasto.pipeline.layout import Economy, lay_out
 from impasto.pipeline.request import Request, settle
 from impasto.pipeline.setup import DeviceOptions, Model, Setup
 from impasto.pipeline.tiling import in_tiles
@@ -75,19 +77,13 @@ def test_tiles_come_last_and_shrink():
     assert next(economy for economy in economies if economy.narrow).tile is None
 
 
-def force(monkeypatch, **economy):
-    """Jobs give up exactly this."""
-    lay = lay_out
-    monkeypatch.setattr("impasto.pipeline.pipeline.lay_out", lambda *given: lay(*given[:-1], Economy(**economy)))
-
-
 @pytest.mark.parametrize("device", ["reference", "cpu", HOST_CUDA])
 def test_sacrifices_of_time_leave_the_picture(device, monkeypatch):
     settings = {"width": 32, "height": 40, "batch_size": 2, "negative_prompt": "blurry"}
     with load(tiny_file("sdxl"), device, precision="f32") as pipe:
         want = draw(pipe, **settings)
         for economy in ({"most_images": 1}, {"in_turn": True}, {"hoisted": False}, {"in_turn": True, "hoisted": False}):
-            force(monkeypatch, **economy)
+            force_economy(monkeypatch, **economy)
             assert_same_picture(draw(pipe, **settings), want)
 
 
@@ -96,7 +92,7 @@ def test_the_other_sacrifices_change_it_a_little(economy, limit, monkeypatch):
     settings = {"prompt": "a green triangle on a white background", "width": 256, "height": 224, "steps": 6}
     with load(None, "cpu") as pipe:
         want = draw(pipe, cfg_scale=7, **settings)
-        force(monkeypatch, **economy)
+        force_economy(monkeypatch, **economy)
         got = draw(pipe, cfg_scale=7, **settings)
     assert 0 < difference(got, want) < limit
     assert describe(got[0]) == describe(want[0])

@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import impasto
 from impasto.engines.choices import KernelChoices
@@ -14,6 +15,7 @@ from impasto.engines.engine import Engine
 from impasto.engines.profile import Range, parse_profile
 from impasto.engines.store import EngineStore
 from impasto.pipeline.building import build
+from impasto.pipeline.layout import Economy, lay_out
 
 HOST_CUDA = "cuda-on-host"  # the cuda back end with torch's CPU ops as its kernels
 CARD = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -84,6 +86,26 @@ def assert_same_picture(got, want, precision="f32"):
 def exact_float32():
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+@contextmanager
+def encoder_means():
+    """diffusers then takes the mean of a picture's latent, as Impasto does, where it would draw a sample."""
+    from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+
+    with mock.patch.object(DiagonalGaussianDistribution, "sample", lambda self, generator=None: self.mean):
+        yield
+
+
+def blots(width, height, seed=1):
+    """A picture of smooth random colours."""
+    colours = np.random.default_rng(seed).integers(0, 256, (height // 8 + 1, width // 8 + 1, 3), np.uint8)
+    return Image.fromarray(colours).resize((width, height))
+
+
+def force_economy(monkeypatch, **economy):
+    """Jobs give up exactly this."""
+    monkeypatch.setattr("impasto.pipeline.pipeline.lay_out", lambda *given: lay_out(*given[:-1], Economy(**economy)))
 
 
 def build_engine(pipe, spec):

@@ -5,7 +5,21 @@ from typing import Annotated
 import typer
 
 from impasto._version import __version__
-from impasto.cli import bench, build, console, convert, doctor, engines, explain, export, generate, inspect, memory
+from impasto.cli import (
+    bench,
+    build,
+    console,
+    convert,
+    doctor,
+    engines,
+    explain,
+    export,
+    generate,
+    inspect,
+    memory,
+    options,
+    upscale,
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -27,12 +41,13 @@ def impasto(
         console.say(context.get_help())
 
 
-app.command()(generate.generate)
+app.command(cls=options.WithControls)(generate.generate)
+app.command()(upscale.upscale)
 app.command()(build.build)
 app.command()(export.export)
 app.add_typer(engines.app, name="engines")
 app.command()(explain.explain)
-app.command()(memory.memory)
+app.command(cls=options.WithControls)(memory.memory)
 app.command()(bench.bench)
 app.command()(inspect.inspect)
 app.command()(convert.convert)

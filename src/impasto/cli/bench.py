@@ -26,6 +26,7 @@ def bench(
     engine: options.Engine = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
+    block_type: options.Type = None,
     conv: options.Conv = "auto",
     threads: options.Threads = None,
     max_memory: options.MaxMemory = None,
@@ -40,7 +41,7 @@ def bench(
     from impasto.pipeline.forecast import forecast, open_setup
     from impasto.pipeline.request import Request
 
-    setup = open_setup(model, options.device_options(device, precision, threads, conv), vae)
+    setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type), vae)
     request = Request(width=width, height=height, batch_size=batch_size, cfg_scale=cfg_scale, engine=engine)
     job = forecast(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
     for text in job.notes:

@@ -22,6 +22,7 @@ def explain(
     engine: options.Engine = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
+    block_type: options.Type = None,
     conv: options.Conv = "auto",
     threads: options.Threads = None,
     max_memory: options.MaxMemory = None,
@@ -32,7 +33,7 @@ def explain(
     from impasto.pipeline.forecast import forecast, open_setup
     from impasto.pipeline.request import Request
 
-    setup = open_setup(model, options.device_options(device, precision, threads, conv))
+    setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type))
     request = Request(
         width=width, height=height, batch_size=batch_size, cfg_scale=cfg_scale, hires_scale=hires_scale, engine=engine
     )
@@ -41,7 +42,7 @@ def explain(
         console.note(text)
     passes = explain_passes(job)
     if as_json:
-        fields = [{**asdict(first), "other_calls": list(map(asdict, others))} for first, *others in passes]
+        fields = [{**first.as_json(), "other_calls": [call.as_json() for call in others]} for first, *others in passes]
         console.emit({**asdict(setup.target), "passes": fields, "notes": job.notes})
         return
     console.say(str(setup.target))

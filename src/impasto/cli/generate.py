@@ -11,6 +11,7 @@ from impasto.errors import ModelError
 
 if TYPE_CHECKING:
     from impasto.backends.devices import ConvMode
+    from impasto.graph.tensors import BlockType
     from impasto.weights.checkpoint import Prediction
 
 _SAMPLERS = "euler, euler_a, heun, dpm2, dpm++2s_a, dpm++2m, dpm++sde, dpm++2m_sde, dpm++3m_sde, unipc, ddim or lcm"
@@ -60,6 +61,28 @@ def generate(
         float | None, Option(metavar="X", help="How much of the picture may change, from 0 to 1. Default: 0.75.")
     ] = None,
     mask: Annotated[str | None, Option(metavar="FILE", help="Repaint the picture only where this is white.")] = None,
+    lora_dir: Annotated[
+        list[str] | None, Option(metavar="DIR", help="Where <lora:name:weight> is looked for, with subfolders.")
+    ] = None,
+    embedding_dir: Annotated[
+        list[str] | None, Option(metavar="DIR", help="Embeddings here are used where a prompt has their file's name.")
+    ] = None,
+    control: options.Control = None,
+    control_weight: Annotated[
+        list[float] | None, Option(metavar="X", help="Once for all ControlNets, or once for each. Default: 1.")
+    ] = None,
+    control_start: Annotated[
+        list[float] | None, Option(metavar="X", help="The share of the steps at which it starts. Default: 0.")
+    ] = None,
+    control_end: Annotated[list[float] | None, Option(metavar="X", help="And at which it ends. Default: 1.")] = None,
+    control_preprocessor: Annotated[
+        list[str] | None, Option(metavar="NAME", help="none, canny, or canny:LOW:HIGH. Default: none.")
+    ] = None,
+    refiner: options.Refiner = None,
+    refiner_switch: Annotated[
+        float | None, Option(metavar="X", help="The share of the noise levels after which it does. Default: 0.8.")
+    ] = None,
+    taesd: options.Taesd = None,
     prompt_list: Annotated[
         str | None, Option("--prompts", metavar="FILE", help="In place of PROMPT: a text file with one to a line.")
     ] = None,
@@ -72,12 +95,14 @@ def generate(
     strict: Annotated[bool, Option("--strict", help="Fail before the first step if a pass has no engine.")] = False,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
+    block_type: options.Type = None,
     conv: options.Conv = "auto",
     threads: options.Threads = None,
     max_memory: options.MaxMemory = None,
     as_json: options.Json = False,
 ) -> None:
     """Make pictures from a prompt, and print their paths."""
+    from impasto.cli.controls import given_controls
     from impasto.cli.outputs import Outputs
     from impasto.cli.progress import Display
     from impasto.cli.prompt_list import read_prompts
@@ -98,6 +123,7 @@ def generate(
     else:
         context.fail("Missing argument 'PROMPT'")
     settings, notes = recipe.settings(_given(context)) if recipe else (_given(context), [])
+    settings["control"] = given_controls(context.params, recipe.controls if recipe else None)
     seeds: list[int] = []
     passes: list[PassReport] = []
     if model in ARCHITECTURES and not os.path.lexists(model):
@@ -115,6 +141,9 @@ def generate(
             threads=threads,
             conv=cast("ConvMode", conv),
             max_memory=max_memory,
+            type=cast("BlockType | None", block_type or (recipe and recipe.block_type)),
+            lora_dir=lora_dir,
+            embedding_dir=embedding_dir,
         )
         with pipeline, outputs:
             for each in prompts:

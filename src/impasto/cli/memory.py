@@ -28,16 +28,21 @@ def memory(
     negative_tokens: options.NegativeTokens = 0,
     hires_scale: options.HiresScale = None,
     hires_upscaler: options.HiresUpscaler = "latent",
+    control: options.Control = None,
+    refiner: options.Refiner = None,
+    taesd: options.Taesd = None,
     vae: options.Vae = None,
     engine: options.Engine = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
+    block_type: options.Type = None,
     conv: options.Conv = "auto",
     threads: options.Threads = None,
     max_memory: options.MaxMemory = None,
     as_json: options.Json = False,
 ) -> None:
     """Say how much memory a job would take, without loading weights."""
+    from impasto.cli.controls import given_controls
     from impasto.pipeline.forecast import forecast, open_setup
     from impasto.pipeline.memory_report import report_memory
     from impasto.pipeline.request import Request
@@ -47,7 +52,7 @@ def memory(
         if Path(plot).suffix.lower() != ".png":
             raise RequestError(f"Cannot write {plot}: the plot is a PNG. Name a .png file.")
         check_writable(Path(plot))
-    setup = open_setup(model, options.device_options(device, precision, threads, conv), vae)
+    setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type), vae)
     request = Request(
         width=width,
         height=height,
@@ -56,6 +61,9 @@ def memory(
         hires_scale=hires_scale,
         hires_upscaler=hires_upscaler,
         engine=engine,
+        control=given_controls({"control": control}),
+        refiner=refiner,
+        taesd=taesd,
     )
     job = forecast(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
     for text in job.notes:

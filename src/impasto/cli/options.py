@@ -1,11 +1,13 @@
 """The flags that several commands share. The pipeline checks their values, so its messages are the API's too."""
 
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Option
+from typer.core import TyperCommand
 
 if TYPE_CHECKING:
     from impasto.backends.devices import ConvMode
+    from impasto.graph.tensors import BlockType
     from impasto.pipeline.setup import DeviceOptions
 
 _MODELS = "A checkpoint file (.safetensors, .ckpt, .gguf), a diffusers folder or a Hugging Face id"
@@ -33,12 +35,21 @@ NegativeTokens = Annotated[int, Option("--negative-tokens", metavar="N", help="T
 HiresScale = Annotated[
     float | None, Option("--hires-scale", metavar="X", help="Enlarge by this much, and sample a second pass.")
 ]
-HiresUpscaler = Annotated[str, Option("--hires-upscaler", metavar="NAME", help="latent or lanczos.")]
+HiresUpscaler = Annotated[str, Option("--hires-upscaler", metavar="NAME", help="latent, lanczos or an ESRGAN file.")]
+Control = Annotated[  # each is a pair: see WithControls
+    list[str] | None,
+    Option("--control", metavar="MODEL IMAGE", help="A ControlNet and its picture. It may be repeated."),
+]
+Refiner = Annotated[str | None, Option("--refiner", metavar="MODEL", help="A model that takes over the last steps.")]
+Taesd = Annotated[str | None, Option("--taesd", metavar="FILE", help="Decode with TAESD: faster, with less detail.")]
 Engine = Annotated[str | None, Option("--engine", metavar="NAME", help="Use this engine in place of the closest.")]
 
 Device = Annotated[str, Option("--device", metavar="NAME", help="auto, cpu, cuda, cuda:N or reference.")]
 Precision = Annotated[str, Option("--precision", metavar="NAME", help="auto, f32, f16, bf16 or fp8.")]
 Conv = Annotated[str, Option("--conv", metavar="MODE", help="On the CPU: auto, winograd, direct or im2col.")]
+Type = Annotated[
+    str | None, Option("--type", metavar="NAME", help="Quantise the weights on load: q8_0, q5_0, q5_1, q4_0 or q4_1.")
+]
 Threads = Annotated[
     int | None, Option("-t", "--threads", metavar="N", help="CPU threads. Default: all that are usable.")
 ]
@@ -48,7 +59,17 @@ MaxMemory = Annotated[
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON value.")]
 
 
-def device_options(device: str, precision: str, threads: int | None, conv: str) -> "DeviceOptions":
+class WithControls(TyperCommand):
+    """typer has no annotation for a flag that takes two values and may be repeated, though its parser can do that."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        next(parameter for parameter in self.params if parameter.name == "control").nargs = 2
+
+
+def device_options(
+    device: str, precision: str, threads: int | None, conv: str, block_type: str | None = None
+) -> "DeviceOptions":
     from impasto.pipeline.setup import DeviceOptions
 
-    return DeviceOptions(device, precision, threads, cast("ConvMode", conv))
+    return DeviceOptions(device, precision, threads, cast("ConvMode", conv), cast("BlockType | None", block_type))

@@ -1,4 +1,4 @@
-"""Where `generate` puts its pictures. They are encoded on another thread while the next is being made."""
+"""Where commands put their pictures. They are encoded on another thread while the next is being made."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import re
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+
+from PIL.Image import Image
 
 from impasto.cli import console
 from impasto.cli.progress import Display
@@ -32,7 +34,7 @@ class Outputs:
         )
         if not self._is_folder and self._place.suffix.lower() != ".png":
             raise RequestError(f"Cannot write {output}: pictures are saved as PNG. Name a .png file, or a folder.")
-        check_writable(self._path(seed=0))
+        check_writable(self._path(f"{self._stem}-0"))
         self._worker = ThreadPoolExecutor(1)
         self._waiting: deque[tuple[Path, Future[Path]]] = deque()
         self._asked_for: set[Path] = set()
@@ -50,14 +52,18 @@ class Outputs:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Picture):
-            path = self._path(event.seed)
-            self._waiting.append((path, self._worker.submit(save_png, event.image, event.parameters, path)))
+            self.save(event.image, event.parameters, f"{self._stem}-{event.seed}")
         self._collect(_MOST_WAITING)
         if not (isinstance(event, Note) and event.text in self._display.notes):  # each job of a list has the same
             self._display(event)
 
-    def _path(self, seed: int) -> Path:
-        return self._place / f"{self._stem}-{seed}.png" if self._is_folder else self._place
+    def save(self, image: Image, parameters: str, stem: str) -> None:
+        """`stem` names it, if the output is a folder."""
+        path = self._path(stem)
+        self._waiting.append((path, self._worker.submit(save_png, image, parameters, path)))
+
+    def _path(self, stem: str) -> Path:
+        return self._place / f"{stem}.png" if self._is_folder else self._place
 
     def _collect(self, most_waiting: int) -> None:
         while self._waiting and (len(self._waiting) > most_waiting or self._waiting[0][1].done()):

@@ -8,7 +8,6 @@ import numpy as np
 from impasto._units import format_bytes
 from impasto.errors import OutOfMemoryError
 from impasto.pipeline.events import Note, OnEvent, Progress
-from impasto.pipeline.executor import Executor
 from impasto.pipeline.fitting import usage_of
 from impasto.pipeline.forecast import Forecast, check_network
 from impasto.pipeline.measuring import OpTime, median_seconds, repeatable_call, time_ops
@@ -30,7 +29,7 @@ def run_benchmark(job: Forecast, network: str, on_event: OnEvent, *, ops: bool =
     setup, backend, runs = job.setup, job.setup.backend, _runs(job, network)
     stages = list(runs)
     tensors = (setup.model.tensors or {}).get(network)
-    executor = Executor(setup.planner, {network: tensors or seeded_tensors(setup.planner.networks(stages[0]))})
+    executor = setup.executor({network: tensors or seeded_tensors(setup.planner.networks(stages[0]))})
     usage, free = usage_of(executor, stages), backend.free_bytes()
     needed = usage.total_bytes - usage.reserve_bytes
     if free is not None and needed > free:

@@ -1,8 +1,9 @@
 """Turning a profile into an engine: time the candidates at its opt, and compile what its whole range can need."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from impasto._units import format_bytes
 from impasto.engines.choices import KernelChoices
 from impasto.engines.engine import Engine
 from impasto.engines.profile import SIZE_STEP, Profile, Range
@@ -51,9 +52,11 @@ def _tuned(setup: Setup, profile: Profile, progress: Callable[[int, int], None],
         for corner in zip(profile.width, profile.height, profile.batch, profile.chunks, strict=True)
     ]
     best = corners[1]
+    _check_room(setup, profile, best)
 
     work: dict[Precision, dict[tuple[Signature, str], Op]] = {}
-    for stage in (*best, *_samples(setup, profile), *text_stages(setup, 1, 2)):
+    stages: list[Stage] = [*best, *_samples(setup, profile), *text_stages(setup, 1)]
+    for stage in stages:
         wanted = work.setdefault(stage.precision, {})
         for op in {signature(op): op for op in planner.plan(stage).ops}.values():
             kernels = backend.kernels(op, stage.precision)
@@ -70,6 +73,16 @@ def _tuned(setup: Setup, profile: Profile, progress: Callable[[int, int], None],
     tuned = (replace(unet, calls=(replace(unet.calls[0], choices=choices),)) for unet, _ in corners)
     memory = Range(*(planner.plan(stage).plan.arena_bytes + backend.fixed_scratch_bytes for stage in tuned))
     return Engine(profile, setup.target, architecture.unet.context_width, architecture.vae.scale, choices, memory)
+
+
+def _check_room(setup: Setup, profile: Profile, best: Sequence[Stage]) -> None:
+    """A system that overcommits kills the process where a card would raise, so this is asked before tuning."""
+    needed, free = max(setup.planner.plan(stage).plan.arena_bytes for stage in best), setup.backend.free_bytes()
+    if free is not None and needed > free:
+        raise OutOfMemoryError(
+            f"Tuning {profile.name} needs {format_bytes(needed)} at its opt, and {setup.backend.device} has "
+            f"{format_bytes(free)} free. Lower the profile's opt."
+        )
 
 
 def _stages(

@@ -33,7 +33,17 @@ class Picture:
     parameters: str  # A1111's text, as it goes into a PNG
 
 
-Event = Note | Progress | Picture
+@dataclass(frozen=True)
+class Preview:
+    """What an image is expected to become, after `done` of its pass's `total` steps."""
+
+    image: Image
+    seed: int
+    done: int
+    total: int
+
+
+Event = Note | Progress | Preview | Picture
 OnEvent = Callable[[Event], None]
 
 

@@ -1,19 +1,11 @@
 """Why each pass of a job gets the engine that it gets."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from impasto.engines.choosing import Choice
+from impasto.engines.choosing import Assessment, Choice
 from impasto.pipeline.forecast import Forecast
 from impasto.pipeline.layout import Pass
-
-
-@dataclass(frozen=True)
-class Judged:
-    name: str
-    covers: bool
-    distance: float | None  # None unless it covers
-    memory_bytes: int
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -27,7 +19,10 @@ class Explanation:
     images_per_call: int
     summary: str  # the line that `generate` reports
     build_command: str | None  # on a miss
-    candidates: list[Judged]  # the best first
+    candidates: tuple[Assessment, ...]  # the best first
+
+    def as_json(self) -> dict[str, Any]:
+        return {**vars(self), "candidates": [candidate._asdict() for candidate in self.candidates]}
 
 
 def explain_passes(job: Forecast) -> list[list[Explanation]]:
@@ -43,7 +38,7 @@ def explain_passes(job: Forecast) -> list[list[Explanation]]:
             images_per_call=choice.images_per_call,
             summary=choice.summary,
             build_command=job.setup.build_command(suggested) if suggested else None,
-            candidates=[Judged(*candidate) for candidate in choice.candidates],
+            candidates=choice.candidates,
         )
 
     return [[explained(each, choice) for choice in each.choices] for each in job.layout.passes]

@@ -10,7 +10,7 @@ from impasto.pipeline.executor import Executor
 from impasto.pipeline.layout import Economy, Layout
 from impasto.pipeline.request import Settings
 from impasto.pipeline.setup import Setup
-from impasto.pipeline.stages import Stage, VaeStage
+from impasto.pipeline.stages import Stage, UpscalerStage, VaeStage
 
 _TILES = (128, 96, 64, 48, 32)  # latent cells; below 32, the tiles' colours drift apart
 _PIXEL_BYTES = 48  # a picture in float32, and the temporaries that turn it into bytes
@@ -43,18 +43,18 @@ class Fit:
     notes: list[str]
 
 
-def usage_of(executor: Executor, stages: Sequence[Stage], pixels: int = 0) -> Usage:
-    """Of stages that are ready together."""
+def usage_of(executor: Executor, stages: Sequence[Stage], pixels: int = 0, network: str | None = None) -> Usage:
+    """Of stages that are ready together. With `network`, only its weights are counted."""
     largest = max(stages, key=lambda stage: executor.arena_bytes([stage]))
     planned, backend = executor.planner.plan(largest), executor.backend
     plan = planned.plan
     return Usage(
-        weights_bytes=executor.weights_bytes(tuple(stages)),
+        weights_bytes=executor.weights_bytes(tuple(stages), network),
         compute_bytes=plan.arena_bytes - plan.conditioning_bytes + backend.fixed_scratch_bytes,
         conditioning_bytes=plan.conditioning_bytes,
         reserve_bytes=backend.reserve_bytes + _PIXEL_BYTES * pixels,
         arena_bytes=plan.arena_bytes,
-        peak=f"{largest.network} {plan.peak.op.name}",
+        peak=planned.peak,
     )
 
 
@@ -63,9 +63,18 @@ def job_usage(executor: Executor, layout: Layout) -> Usage:
 
 
 def _phase_usages(executor: Executor, layout: Layout) -> list[Usage]:
-    pixels = layout.passes[-1].width * layout.passes[-1].height
     together = layout.phases if layout.economy.release else [layout.stages]
-    return [usage_of(executor, s, pixels * isinstance(s[-1], VaeStage)) for s in together]
+    return [usage_of(executor, s, layout.pixels * isinstance(s[-1], VaeStage | UpscalerStage)) for s in together]
+
+
+def memory_limits(executor: Executor, max_memory: int | None, *, within_free: bool = True) -> dict[int, str]:
+    """In bytes, each with the words for it."""
+    backend = executor.backend
+    limits = {} if max_memory is None else {max_memory: f"--max-memory allows {format_bytes(max_memory)}"}
+    if within_free and (free := backend.free_bytes()) is not None:
+        free += executor.held_bytes + backend.reserve_bytes
+        limits[free] = f"{backend.device} has {format_bytes(free)} for it"
+    return limits
 
 
 def fit(
@@ -78,12 +87,7 @@ def fit(
     within_free: bool = True,
 ) -> Fit:
     """The first layout that fits both the cap and what the device has free."""
-    backend = setup.backend
-    free = backend.free_bytes() if within_free else None
-    limits = {} if max_memory is None else {max_memory: f"--max-memory allows {format_bytes(max_memory)}"}
-    if free is not None:
-        free += executor.held_bytes + backend.reserve_bytes
-        limits[free] = f"{backend.device} has {format_bytes(free)} for it"
+    limits = memory_limits(executor, max_memory, within_free=within_free)
     budget = min(limits, default=None)
 
     def attempt(economy: Economy) -> tuple[Layout, Usage]:
@@ -117,7 +121,7 @@ def fit(
     scale = setup.model.architecture.vae.scale
     note = (
         f"The job would take {format_bytes(wanted.total_bytes)} and {limits[budget]}, so "
-        f"{'; '.join(_told(layout.economy, scale))}. It now takes {format_bytes(usage.total_bytes)}."
+        f"{'; '.join(_told(layout, scale))}. It now takes {format_bytes(usage.total_bytes)}."
     )
     overhead = max(phase.overhead_bytes for phase in _phase_usages(executor, layout))
     return Fit(layout, usage, usage.total_bytes - overhead, [note])  # what is kept must not belie the note
@@ -142,7 +146,8 @@ def _sacrifices(setup: Setup, settings: Settings) -> Iterator[dict[str, Any]]:
     yield from ({"tile": tile} for tile in _TILES if tile < cells)
 
 
-def _told(economy: Economy, scale: int) -> Iterator[str]:
+def _told(layout: Layout, scale: int) -> Iterator[str]:
+    economy = layout.economy
     if economy.release:
         yield "each network is released when its stage ends"
     if economy.most_images:
@@ -155,6 +160,8 @@ def _told(economy: Economy, scale: int) -> Iterator[str]:
         yield "activations are kept in 16 bits, which changes the picture slightly"
     if economy.tile:
         yield f"the VAE works in tiles of {economy.tile * scale} pixels, which changes the picture slightly"
+    if economy.tile and layout.upscaler:
+        yield f"the upscaler's tiles are {layout.upscaler.width}x{layout.upscaler.height}"
 
 
 def _refusal(settings: Settings, least: Usage, limit: str, *, capped: bool) -> str:

@@ -5,11 +5,10 @@ from functools import partial
 
 from impasto._units import parse_bytes
 from impasto.engines.profile import MAX_TOKENS, chunks_for
-from impasto.engines.store import EngineStore
 from impasto.errors import RequestError
-from impasto.pipeline.executor import Executor
+from impasto.pipeline.catalogue import Catalogue
 from impasto.pipeline.fitting import fit
-from impasto.pipeline.layout import Catalogue, Economy, Layout, lay_out
+from impasto.pipeline.layout import Economy, Layout, lay_out
 from impasto.pipeline.request import Request, Settings, settle
 from impasto.pipeline.setup import DeviceOptions, Location, Model, Setup
 from impasto.weights.loading import open_checkpoint
@@ -64,14 +63,13 @@ def forecast(
             raise RequestError(f"{flag} must be from 0 to {MAX_TOKENS}, not {count}.")
     settings = settle(request, setup.model.architecture, setup.model.training)
     chunks = [chunks_for(tokens), chunks_for(negative_tokens)][: 1 + settings.guided]
-    store = EngineStore()
-    engines, skipped = store.usable(setup.target)
-    layouts = partial(lay_out, setup, settings, chunks, Catalogue(engines, store.pinned(setup.target)))
+    catalogue = Catalogue.read(setup.target)
+    layouts = partial(lay_out, setup, settings, chunks, catalogue)
     if max_memory is None:
-        return Forecast(setup, settings, layouts(Economy()), [*settings.notes, *skipped])
+        return Forecast(setup, settings, layouts(Economy()), [*settings.notes, *catalogue.notes])
     cap = parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory
-    fitted = fit(setup, Executor(setup.planner, setup.model.tensors), settings, layouts, cap, within_free=False)
-    return Forecast(setup, settings, fitted.layout, [*settings.notes, *skipped, *fitted.notes])
+    fitted = fit(setup, setup.executor(settings.guests), settings, layouts, cap, within_free=False)
+    return Forecast(setup, settings, fitted.layout, [*settings.notes, *catalogue.notes, *fitted.notes])
 
 
 def check_network(network: str) -> None:

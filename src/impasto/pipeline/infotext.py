@@ -38,6 +38,11 @@ def parse_parameters(text: str) -> tuple[str, str, dict[str, str]]:
     return prompt, negative, {key: _unquote(value.strip()) for key, value in fields}
 
 
+def parse_fields(line: str) -> dict[str, str]:
+    """Of a value that holds fields of its own, as a ControlNet's does."""
+    return {key: _unquote(value.strip()) for key, value in _FIELD.findall(line)}
+
+
 def _quote(value: str) -> str:
     is_plain = value and value == value.strip() and not re.search(r'[,:\n\r]|^"', value)
     return value if is_plain else json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,6 @@
-"""Repainting part of a picture with an ordinary model."""
+"""Repainting part of a picture, with an ordinary model or with one that is trained for it."""
+
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +29,17 @@ def read_mask(given: GivenPicture, size: tuple[int, int]) -> tuple[Image.Image, 
     else:
         mask, notes = picture.convert("L"), []
     return mask.resize(size, Image.Resampling.BILINEAR), notes
+
+
+def canvas(
+    encode: Callable[[NDArray[np.float32]], NDArray[np.float32]], pixels: NDArray[np.float32], mask: Image.Image | None
+) -> NDArray[np.float32]:
+    """What an inpainting model takes after the latent: the mask, then the picture encoded with grey where the mask
+    is white. `pixels` are in -1..1. With no mask all is repainted, which is how A1111 draws from text with one."""
+    repainted = np.ones(pixels.shape[:2], bool) if mask is None else np.asarray(mask) >= HALF
+    latent = encode(np.where(repainted[..., None], np.float32(0), pixels))
+    scale = len(pixels) // len(latent)
+    return np.concatenate([repainted[::scale, ::scale, None], latent], axis=-1, dtype=np.float32)
 
 
 def keeping(backend: Backend, denoise: Denoise, latent: NDArray[np.float32], mask: Image.Image) -> Denoise:

@@ -1,9 +1,9 @@
-"""One request, from prompts to pictures."""
+"""Orders that share their settings, from prompts to pictures."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,204 +11,169 @@ from PIL import Image
 
 from impasto.backends.base import Array
 from impasto.errors import NumericError
-from impasto.models.embeddings import timestep_embedding
 from impasto.pipeline import hires, inpainting
-from impasto.pipeline.autoencoder import Autoencoder
-from impasto.pipeline.denoiser import Conditioning, Denoiser
-from impasto.pipeline.events import Note, OnEvent, PassReport, Picture, Progress
-from impasto.pipeline.executor import Bound, Executor
-from impasto.pipeline.fitting import Fit
-from impasto.pipeline.layout import Group
-from impasto.pipeline.prompting import Encoding, condition, encode
+from impasto.pipeline.autoencoder import Autoencoder, signed
+from impasto.pipeline.denoiser import Conditioning
+from impasto.pipeline.events import OnEvent, PassReport, Picture, Preview, Progress
+from impasto.pipeline.layout import Layout
+from impasto.pipeline.ordering import Order
+from impasto.pipeline.prompting import Encoding, Encodings, condition
 from impasto.pipeline.request import Settings
-from impasto.pipeline.setup import Setup
-from impasto.pipeline.stages import Stage
+from impasto.pipeline.runner import Runner
+from impasto.pipeline.sampling import Draw, Sampling, channels_last
+from impasto.pipeline.setup import Model, Setup, wide_range
+from impasto.pipeline.stages import TextStage
+from impasto.pipeline.upscaling import enlarge, rounds
 from impasto.sampling.noise import NoiseStream
-from impasto.sampling.samplers import evaluated_sigmas
-from impasto.sampling.schedules import NoiseLevels, schedule
-from impasto.sampling.solvers import Denoise
-from impasto.text.prompts import Chunk
 
 Floats = NDArray[np.float32]
-_noise_levels = lru_cache(4)(NoiseLevels)
 
 
-@dataclass
-class _Draw:
-    """One group's place in its batch, and its noise. The first draw is made ahead, so passes follow without a gap."""
+class Subject(NamedTuple):
+    """One image."""
 
-    group: Group
-    images: slice
-    stream: NoiseStream
-    first: Array
+    order: Order
+    seed: int
+    on_event: OnEvent  # for its previews and its picture
 
 
 class Job:
-    def __init__(self, setup: Setup, executor: Executor, settings: Settings, fit: Fit, on_event: OnEvent) -> None:
-        """Raises for any setting that is wrong, before anything is loaded."""
-        self._setup, self._executor, self._settings, self._on_event = setup, executor, settings, on_event
-        self._backend, self._layout, self._room = setup.backend, fit.layout, fit.room
-        self._seconds = [0.0] * len(settings.sizes)
-        self._steps_done = [0] * len(settings.sizes)
+    def __init__(
+        self,
+        setup: Setup,
+        runner: Runner,
+        encodings: Encodings,
+        settings: Settings,
+        layout: Layout,
+        passes: Sequence[Sampling],
+    ) -> None:
+        self._setup, self._runner, self._encodings = setup, runner, encodings
+        self._settings, self._layout, self._passes = settings, layout, passes
+        self._backend, self._on_event, self._vae = setup.backend, runner.on_event, Autoencoder(runner, setup.model)
+        self._seconds, self._steps_done = [0.0] * len(passes), [0] * len(passes)
+        self._conditionings: dict[tuple[Order, int], list[list[Conditioning]]] = {}  # by pass: for each of its models
 
-        training, architecture = setup.model.training, setup.model.architecture
-        levels = _noise_levels(
-            training.beta_start,
-            training.beta_end,
-            training.beta_schedule,
-            training.train_steps,
-            training.zero_terminal_snr,
-        )
-        options = {"xl": architecture.family == "sdxl", "discard_penultimate": settings.sampler.discard_penultimate}
-        self._sigmas = [schedule(settings.scheduler, levels, settings.steps, **options)]
-        if settings.source:
-            self._sigmas[0] = self._sigmas[0][-settings.source.steps_run(settings.steps) - 1 :]
-        if len(settings.sizes) == 2:
-            length = hires.schedule_length(settings.hires_steps, settings.request.hires_strength)
-            self._sigmas.append(schedule(settings.scheduler, levels, length, **options)[-settings.hires_steps - 1 :])
-        timesteps = (
-            [levels.timestep(s) for s in evaluated_sigmas(settings.sampler, sigmas)] for sigmas in self._sigmas
-        )
-        self._times = [timestep_embedding(values, architecture.unet.levels[0].channels) for values in timesteps]
-
-    def run(self, prompts: Sequence[Sequence[Chunk]], parameters: Callable[[int], str]) -> list[PassReport]:
-        """Reports each picture as an event. `parameters` gives the text for a seed."""
-        layout, settings = self._layout, self._settings
+    def run(self, subjects: Sequence[Subject], parameters: Callable[[Subject], str]) -> list[PassReport]:
+        """Reports each picture as an event."""
+        layout, source = self._layout, self._settings.source
         if not layout.economy.release:
-            self._prepare(layout.stages)
-        config, encodings = self._setup.model.architecture.unet, self._encode(prompts)
-        sides = [[condition(config, side, *size, settings.cfg_scale) for side in encodings] for size in settings.sizes]
-
-        vae = Autoencoder(self._setup, self._ready, lambda text: self._on_event(Note(text)))
-        source, encoded = settings.source, None
-        if source and layout.encoder:
-            self._on_event(Progress("Encoding", 0, 1))
-            encoded = vae.encode(layout.encoder, np.asarray(source.picture))
-            self._on_event(Progress("Encoding", 1, 1))
-        seed = settings.seed
-        for batch in layout.batches:
-            seeds = range(seed, seed := seed + batch)
-            draws = [self._draws(index, seeds) for index in range(len(layout.passes))]
-            start = None if encoded is None else self._backend.upload(np.stack([encoded] * batch))
-            latents = self._sample(0, draws[0], sides[0], start, encoded)
-            if len(layout.passes) == 2:
-                latents = self._sample(1, draws[1], sides[1], self._enlarge(latents, vae))
-            for done, (latent, own) in enumerate(zip(latents, seeds, strict=True)):
-                self._on_event(Progress("Decoding", done, batch))
-                image = Image.fromarray(vae.decode(layout.decoder, latent))
+            self._runner.prepare(*layout.stages)
+        self._condition(list(dict.fromkeys(subject.order for subject in subjects)))
+        encoded, first = self._take_pictures(), 0
+        for size in layout.batches:
+            batch = subjects[first : (first := first + size)]
+            draws = [list(self._draws(index, batch)) for index in range(len(self._passes))]
+            start = None if encoded is None else self._backend.upload(np.stack([encoded] * size))
+            latents = self._sample(0, batch, draws[0], start)
+            if len(self._passes) == 2:
+                latents = self._sample(1, batch, draws[1], self._enlarge(latents))
+            for done, (latent, subject) in enumerate(zip(latents, batch, strict=True)):
+                self._on_event(Progress("Decoding", done, size))
+                image = Image.fromarray(self._vae.decode(layout.decoder, latent))
                 image = source.restore(image) if source else image
-                image.info["parameters"] = text = parameters(own)
-                self._on_event(Picture(image, own, text))
-            self._on_event(Progress("Decoding", batch, batch))
+                image.info["parameters"] = text = parameters(subject)
+                subject.on_event(Picture(image, subject.seed, text))
+            self._on_event(Progress("Decoding", size, size))
         engines = (each.choices[0].engine for each in layout.passes)
         return [
-            PassReport(*size, engine.name if engine else None, seconds)
-            for size, engine, seconds in zip(settings.sizes, engines, self._seconds, strict=True)
+            PassReport(*each.size, engine.name if engine else None, seconds)
+            for each, engine, seconds in zip(self._passes, engines, self._seconds, strict=True)
         ]
 
-    def _prepare(self, stages: Sequence[Stage]) -> None:
-        loaded = []
+    def _condition(self, orders: Sequence[Order]) -> None:
+        encoders = zip(self._passes[-1].models, (self._layout.text, self._layout.refiner_text), strict=False)
+        encoded = [self._encode(model, stages, orders) for model, stages in encoders]
+        for index, each in enumerate(self._passes):
+            for order in orders:
+                self._conditionings[order, index] = [
+                    condition(model.architecture.unet, sides[order], *each.size, self._settings.cfg_scale)
+                    for model, sides in zip(each.models, encoded, strict=False)
+                ]
 
-        def on_bind(stage: Stage) -> None:
-            loaded.append(stage)
-            self._on_event(Progress("Preparing", stages.index(stage), len(stages)))
+    def _encode(
+        self, model: Model, stages: Sequence[TextStage], orders: Sequence[Order]
+    ) -> dict[Order, list[list[Encoding]]]:
+        """For each order's prompt and negative, each encoder's result. An encoder does all its work in one go."""
+        results: dict[Order, list[list[Encoding]]] = {order: [[] for _ in order.sides] for order in orders}
+        for stage in stages:
+            for order in orders:
+                blank = model.training.zero_empty_negative and not order.settings.request.negative_prompt.strip()
+                for side, chunks in enumerate(order.sides):
+                    if side and blank:
+                        encoding = Encoding.zeros(stage.config(model.architecture), len(chunks))
+                    else:
+                        encoding = self._encodings.of(self._runner, stage, chunks)
+                        self._check_finite("text encoder", encoding.hidden, encoding.pooled)
+                    results[order][side].append(encoding)
+        return results
 
-        self._executor.prepare(stages, self._room, on_bind)
-        if loaded:
-            self._on_event(Progress("Preparing", len(stages), len(stages)))
-        for text in self._backend.take_notes():
-            self._on_event(Note(text))
+    def _take_pictures(self) -> Floats | None:
+        """Gives each pass the pictures that it is conditioned on. Returns the latent that the job starts from."""
+        source, inpaints, encoded = self._settings.source, self._setup.model.architecture.is_inpainting, None
+        for index, each in enumerate(self._passes):
+            canvas = None
+            if source or inpaints:
+                self._on_event(Progress("Encoding", 0, 1))
+                encode = partial(self._vae.encode, self._layout.encoders[index])
+                pixels = signed(np.asarray(source.picture)) if source else np.zeros((*each.size[::-1], 3), np.float32)
+                encoded = encode(pixels) if source else None
+                canvas = inpainting.canvas(encode, pixels, source.mask if source else None) if inpaints else None
+                self._on_event(Progress("Encoding", 1, 1))
+            each.take_pictures(self._runner, canvas, encoded)
+        return encoded
 
-    def _ready(self, stage: Stage) -> Bound:
-        self._prepare([stage])
-        return self._executor[stage]
-
-    def _encode(self, prompts: Sequence[Sequence[Chunk]]) -> list[list[Encoding]]:
-        """For each prompt, each encoder's result."""
-        model = self._setup.model
-        assert model.checkpoint is not None
-        encoders = zip(self._layout.text, model.architecture.text_encoders, model.checkpoint.text_encoders, strict=True)
-        by_encoder = [
-            encode(self._backend, self._ready(stage), config, tensors, prompts) for stage, config, tensors in encoders
-        ]
-        sides = [list(side) for side in zip(*by_encoder, strict=True)]
-        for encoding in (encoding for side in sides for encoding in side):
-            self._check_finite("text encoder", encoding.hidden, encoding.pooled)
-        if (
-            len(sides) == 2
-            and model.training.zero_empty_negative
-            and not self._settings.request.negative_prompt.strip()
-        ):
-            sides[1] = [encoding.zeroed() for encoding in sides[1]]
-        return sides
-
-    def _draws(self, index: int, seeds: range) -> list[_Draw]:
-        draws, first = [], 0
-        for group in self._layout.passes[index].groups[len(seeds)]:
+    def _draws(self, index: int, batch: Sequence[Subject]) -> Iterator[Draw]:
+        first = 0
+        for group in self._layout.passes[index].groups[len(batch)]:
             stage = group.stage
             images = slice(first, first := first + stage.images)
             shape = (self._setup.model.architecture.vae.latent_channels, stage.height, stage.width)
-            stream = NoiseStream(seeds[images], shape, self._settings.request.rng)
-            draws.append(_Draw(group, images, stream, self._backend.upload(_channels_last(stream))))
-        return draws
+            stream = NoiseStream([subject.seed for subject in batch[images]], shape, self._settings.request.rng)
+            orders = [subject.order for subject in batch[images]]
+            rows = (self._conditionings[order, index] for order in (orders if len(set(orders)) > 1 else orders[:1]))
+            yield Draw(
+                group, images, stream, self._backend.upload(channels_last(stream)), list(zip(*rows, strict=True))
+            )
 
-    def _sample(
-        self,
-        index: int,
-        draws: list[_Draw],
-        sides: list[Conditioning],
-        start: Array | None,
-        encoded: Floats | None = None,
-    ) -> Floats:
-        backend, settings, sigmas = self._backend, self._settings, self._sigmas[index]
-        self._prepare(self._layout.sampling)
+    def _sample(self, index: int, batch: Sequence[Subject], draws: Sequence[Draw], start: Array | None) -> Floats:
+        each, groups = self._passes[index], self._layout.passes[index].groups
+
+        def show(place: int, image: Image.Image, done: int) -> None:
+            batch[place].on_event(Preview(image, batch[place].seed, done, each.steps))
+
+        self._runner.prepare(*self._layout.sampling)
         began, results = time.perf_counter(), []
-        each = self._layout.passes[index]
-        task = f"Sampling {each.width}x{each.height}"
-        total = (len(sigmas) - 1) * sum(len(each.groups[batch]) for batch in self._layout.batches)
+        task = "Sampling {}x{}".format(*each.size)
+        total = each.steps * sum(len(groups[size]) for size in self._layout.batches)
         self._on_event(Progress(task, self._steps_done[index], total))
         for draw in draws:
-            prediction = self._setup.model.training.prediction
-            denoise: Denoise = Denoiser(
-                backend, self._executor[draw.group.stage], sides, self._times[index], prediction, settings.cfg_scale
-            )
-            if encoded is not None and settings.source and settings.source.mask is not None:
-                denoise = inpainting.keeping(backend, denoise, encoded, settings.source.mask)
-            if start is None:
-                x = settings.sampler.initial_scale(settings.scheduler, sigmas[0]) * draw.first
-            else:
-                x = start[draw.images] + sigmas[0] * draw.first
-            # The device always has a step queued behind the one it runs, and no more, so Ctrl-C is felt within a step.
-            wait = backend.fence()
-            steps = settings.sampler(denoise, x, sigmas, lambda own=draw.stream: backend.upload(_channels_last(own)))  # type: ignore[misc]
-            for x in steps:  # noqa: B007
-                before, wait = wait, backend.fence()
-                before()
+            for x in each.run(self._runner, draw, start, show):  # noqa: B007
                 self._steps_done[index] += 1
                 self._on_event(Progress(task, self._steps_done[index], total))
-            results.append(backend.download(x))
+            results.append(self._backend.download(x))
             self._check_finite("UNet", results[-1])
         self._seconds[index] += time.perf_counter() - began
         return np.concatenate(results)
 
-    def _enlarge(self, latents: Floats, vae: Autoencoder) -> Array:
-        width, height = self._settings.sizes[1]
-        if not self._layout.round_trip:
-            scale = self._setup.model.architecture.vae.scale
-            return hires.enlarge_latents(self._backend, self._backend.upload(latents), height // scale, width // scale)
-        decoder, encoder = self._layout.round_trip
-        pictures = [Image.fromarray(vae.decode(decoder, latent)) for latent in latents]
-        larger = (picture.resize((width, height), Image.Resampling.LANCZOS) for picture in pictures)
-        return self._backend.upload(np.stack([vae.encode(encoder, np.asarray(picture)) for picture in larger]))
+    def _enlarge(self, latents: Floats) -> Array:
+        layout, sizes = self._layout, self._settings.sizes
+        if layout.first_decoder is None:
+            width, height = (side // self._setup.model.architecture.vae.scale for side in sizes[1])
+            return hires.enlarge_latents(self._backend, self._backend.upload(latents), height, width)
+        pictures = [self._vae.decode(layout.first_decoder, latent) for latent in latents]
+        for index, pixels in enumerate(pictures):
+            if layout.upscaler:
+                for _ in range(rounds(layout.upscaler.guest.config.scale, *sizes)):
+                    pixels = enlarge(self._runner, layout.upscaler, pixels)
+            pictures[index] = np.asarray(Image.fromarray(pixels).resize(sizes[1], Image.Resampling.LANCZOS))
+        return self._backend.upload(np.stack([self._vae.encode(layout.encoders[1], signed(each)) for each in pictures]))
 
     def _check_finite(self, network: str, *results: Floats) -> None:
         if all(np.isfinite(result).all() for result in results):
             return
         advice = "Its weights are probably damaged, so download the model again"
         if {"f16", "fp8"} & {self._setup.precision, self._layout.sampling[0].precision}:
-            advice = f"Pass --precision {self._setup.wide_range('f16')}; if that does not help, the file is damaged"
+            advice = f"Pass --precision {wide_range(self._backend, 'f16')}; if that does not help, the file is damaged"
+        if self._settings.controls or any(order.loras for order, _ in self._conditionings):
+            advice += ", or a LoRA or ControlNet is damaged or has too high a weight"
         raise NumericError(f"The {network} produced NaN or infinity, so there is no picture. {advice}.")
-
-
-def _channels_last(stream: NoiseStream) -> Floats:
-    return np.ascontiguousarray(stream.next().transpose(0, 2, 3, 1))

@@ -1,15 +1,19 @@
 """From a job's sizes to the stages that run it, and the engine of each."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from impasto.engines.choices import KernelChoices
 from impasto.engines.choosing import Choice, Shape, choose
-from impasto.engines.engine import Engine
 from impasto.graph.values import Precision
+from impasto.models.config import TinyVaeConfig
+from impasto.pipeline.catalogue import Catalogue
 from impasto.pipeline.request import Settings
-from impasto.pipeline.setup import Setup, without_fp8
-from impasto.pipeline.stages import Stage, TextStage, UNetCall, UNetStage, VaeStage
+from impasto.pipeline.setup import Model, Setup, without_fp8
+from impasto.pipeline.stages import Guest, Stage, TextStage, UNetCall, UNetStage, UpscalerStage, VaeStage
+from impasto.pipeline.upscaling import rounds, upscaler_stage
 
 
 @dataclass(frozen=True)
@@ -25,19 +29,12 @@ class Economy:
 
 
 @dataclass(frozen=True)
-class Catalogue:
-    """The engines of one target."""
-
-    engines: Sequence[Engine] = ()
-    pinned: str | None = None
-
-
-@dataclass(frozen=True)
 class Group:
     """Images that go through the UNet together."""
 
     stage: UNetStage
     choices: tuple[Choice, ...]  # one per call, the prompt's first
+    refining: "Group | None" = None  # the same images in the refiner
 
 
 @dataclass(frozen=True)
@@ -58,20 +55,29 @@ class Layout:
     economy: Economy
     batches: list[int]
     text: list[TextStage]
+    refiner_text: list[TextStage]
     passes: list[Pass]
+    encoders: dict[int, VaeStage]  # by pass, where it needs one
+    first_decoder: VaeStage | None  # where hires fix enlarges pixels
+    upscaler: UpscalerStage | None
     decoder: VaeStage
-    round_trip: tuple[VaeStage, ...]  # Lanczos hires fix: the first pass's decoder and the second's encoder
-    encoder: VaeStage | None  # for the picture that the job starts from
+    pixels: int  # of the largest picture that the host holds
+
+    @property
+    def groups(self) -> list[Group]:
+        return [group for each in self.passes for groups in each.groups.values() for group in groups]
 
     @property
     def sampling(self) -> list[UNetStage]:
-        return list(dict.fromkeys(g.stage for p in self.passes for groups in p.groups.values() for g in groups))
+        return list(dict.fromkeys(group.stage for group in self.groups))
 
     @property
     def phases(self) -> list[tuple[Stage, ...]]:
         """Runs of stages that have to be ready together."""
-        alone: list[Stage] = [*self.text, self.encoder] if self.encoder else [*self.text]
-        return [*((stage,) for stage in alone), tuple(self.sampling), (*self.round_trip, self.decoder)]
+        before: list[Stage] = [*self.text, *self.refiner_text, *self.encoders.values()]
+        refining = (group.refining.stage for group in self.groups if group.refining)
+        after: list[Stage | None] = [*refining, self.first_decoder, self.upscaler, self.decoder]
+        return [*((stage,) for stage in before), tuple(self.sampling), *((stage,) for stage in after if stage)]
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -80,52 +86,98 @@ class Layout:
 
 def lay_out(setup: Setup, settings: Settings, chunks: Sequence[int], catalogue: Catalogue, economy: Economy) -> Layout:
     """`chunks` are the prompt's and, if the job is guided, the negative's."""
-    scale = setup.model.architecture.vae.scale
+    architecture, scale = setup.model.architecture, setup.model.architecture.vae.scale
     precision: Precision = "f16" if economy.narrow else setup.precision
     size = min(settings.batch_size, economy.most_images or settings.batch_size)
     batches = [min(size, settings.count - first) for first in range(0, settings.count, size)]
     paired = len(chunks) == 2 and chunks[0] == chunks[1] and not economy.in_turn
     lengths = chunks[:1] if paired else chunks
+    guests: dict[str, Guest[Any]] = {name: Guest(name, addon.config) for name, addon in settings.addons.items()}
+    controls = tuple(guest for name, guest in guests.items() if name.startswith("controlnet"))
+    refiner = refiner_setup(setup, settings)
 
-    def split(width: int, height: int, images: int) -> list[Group]:
+    def choices_for(width: int, height: int, images: int, among: Catalogue, forced: str | None) -> tuple[Choice, ...]:
+        shapes = (Shape(width, height, images, 1 + paired, length) for length in lengths)
+        return tuple(choose(among.engines, shape, forced=forced, pinned=among.pinned) for shape in shapes)
+
+    def calls(choices: Sequence[Choice]) -> tuple[UNetCall, ...]:
+        return tuple(UNetCall(n, paired, _tuned(choice)) for n, choice in zip(lengths, choices, strict=True))
+
+    def split(width: int, height: int, images: int, *, last: bool) -> list[Group]:
         groups = []
         while images:
             together = images
             for _ in range(2):  # if the negative's engine takes fewer images, the prompt's is chosen again for those
-                shapes = [Shape(width, height, together, 1 + paired, length) for length in lengths]
-                choices = [
-                    choose(catalogue.engines, s, forced=settings.request.engine, pinned=catalogue.pinned)
-                    for s in shapes
-                ]
+                choices = choices_for(width, height, together, catalogue, settings.request.engine)
                 together = min(choice.images_per_call for choice in choices)
                 if all(choice.images_per_call == together for choice in choices):
                     break
-            calls = tuple(UNetCall(n, paired, _tuned(choice)) for n, choice in zip(lengths, choices, strict=True))
-            stage = UNetStage(precision, together, height // scale, width // scale, calls, economy.hoisted)
-            groups.append(Group(stage, tuple(choices)))
+            shape = (together, height // scale, width // scale, calls(choices), economy.hoisted)
+            stage, refining = UNetStage(precision, *shape, controls=controls, previewer=guests.get("previewer")), None
+            if refiner and last:  # it takes over a group in mid-run, so it cannot split one
+                own = choices_for(width, height, together, Catalogue.read(refiner.target), None)
+                if any(choice.images_per_call < together for choice in own):
+                    own = choices_for(width, height, together, Catalogue(), None)
+                guest = Guest("refiner unet", refiner.model.architecture.unet)
+                refining = Group(replace(stage, calls=calls(own), guest=guest, controls=()), own)
+            groups.append(Group(stage, choices, refining))
             images -= together
         return groups
 
-    def vae(of: Pass, *, decodes: bool = True) -> VaeStage:
+    def vae(of: Pass, *, decodes: bool = True, guest: Guest[TinyVaeConfig] | None = None) -> VaeStage:
         height, width = (min(side // scale, economy.tile or side) for side in (of.height, of.width))
-        return VaeStage(setup.vae_precision(precision), height, width, decodes, _tuned(of.choices[0]))
+        own = without_fp8(precision) if guest else setup.vae_precision(precision)
+        return VaeStage(own, height, width, decodes, _tuned(of.choices[0]), guest)
 
-    passes = [Pass(*sides, {n: split(*sides, n) for n in dict.fromkeys(batches)}) for sides in settings.sizes]
-    round_trip = (vae(passes[0]), vae(passes[1], decodes=False)) if settings.lanczos else ()
-    encoder = vae(passes[0], decodes=False) if settings.source else None
-    text = text_stages(setup, settings.clip_skip, len(chunks))
-    return Layout(economy, batches, text, passes, vae(passes[-1]), round_trip, encoder)
+    passes = [
+        Pass(*sides, {n: split(*sides, n, last=number == len(settings.sizes)) for n in dict.fromkeys(batches)})
+        for number, sides in enumerate(settings.sizes, 1)
+    ]
+    from_pixels = (settings.source is not None, settings.via_pixels)
+    upscaler, pixels = None, math.prod(settings.sizes[-1])
+    if guest := guests.get("upscaler"):
+        upscaler = upscaler_stage(guest, precision, settings.sizes[0], economy.tile and economy.tile * scale // 2)
+        enlarged = guest.config.scale ** rounds(guest.config.scale, *settings.sizes)
+        pixels = max(pixels, enlarged**2 * math.prod(settings.sizes[0]))
+    return Layout(
+        economy=economy,
+        batches=batches,
+        text=text_stages(setup, settings.clip_skip),
+        refiner_text=_refiner_text(setup, refiner, settings.clip_skip) if refiner else [],
+        passes=passes,
+        encoders={
+            i: vae(p, decodes=False) for i, p in enumerate(passes) if from_pixels[i] or architecture.is_inpainting
+        },
+        first_decoder=vae(passes[0]) if settings.via_pixels else None,
+        upscaler=upscaler,
+        decoder=vae(passes[-1], guest=guests.get("taesd")),
+        pixels=pixels,
+    )
+
+
+def refiner_setup(setup: Setup, settings: Settings) -> Setup | None:
+    """It names the refiner's engines. Its stages are guests of the checkpoint's own planner."""
+    return replace(setup, model=Model.of(settings.refiner)) if settings.refiner else None
 
 
 def _tuned(choice: Choice) -> KernelChoices:
     return choice.engine.choices if choice.engine else KernelChoices()
 
 
-def text_stages(setup: Setup, clip_skip: int, chunks: int) -> list[TextStage]:
-    """Longer prompts take several runs, so that their length makes no new plan."""
+def text_stages(setup: Setup, clip_skip: int) -> list[TextStage]:
     architecture = setup.model.architecture
     skipped, normed = (1, False) if architecture.family == "sdxl" else (clip_skip - 1, True)
     return [
-        TextStage(without_fp8(setup.precision), index, chunks, config.layers - skipped, normed)
+        TextStage(without_fp8(setup.precision), index, config.layers - skipped, normed)
         for index, config in enumerate(architecture.text_encoders)
+    ]
+
+
+def _refiner_text(base: Setup, refiner: Setup, clip_skip: int) -> list[TextStage]:
+    """Its encoders are of the kind of the base model's last, so they take those parts of an embedding."""
+    architecture = refiner.model.architecture
+    first = len(base.model.architecture.text_encoders) - len(architecture.text_encoders)
+    return [
+        replace(s, encoder=first + s.encoder, guest=Guest(f"refiner {s.network}", s.config(architecture)))
+        for s in text_stages(refiner, clip_skip)
     ]

@@ -49,7 +49,7 @@ def repeatable_call(executor: Executor, stage: UNetStage | VaeStage, calls: int 
             1 + call.paired
         )
     times = np.broadcast_to(timestep_embedding([500.0], config.levels[0].channels), (calls, config.levels[0].channels))
-    denoise = Denoiser(backend, bound, sides, times, "eps", 7.0)
+    denoise = Denoiser(backend, bound, [sides], times, "eps", 7.0)
     x = backend.upload(
         random.standard_normal((stage.images, stage.height, stage.width, config.in_channels), np.float32)
     )

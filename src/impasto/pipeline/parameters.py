@@ -1,13 +1,19 @@
 """The settings that a PNG records, under A1111's names."""
 
+from collections.abc import Callable
+
 from impasto._version import __version__
+from impasto.pipeline.control import OpenControl
 from impasto.pipeline.infotext import format_parameters
-from impasto.pipeline.request import Settings
+from impasto.pipeline.ordering import Order
+from impasto.pipeline.setup import Setup
 from impasto.sampling.schedules import schedule_label
+from impasto.weights.checkpoint import Checkpoint
 
 
-def parameters_text(settings: Settings, seed: int, model: str, model_hash: str | None) -> str:
-    request = settings.request
+def parameters_text(setup: Setup, order: Order, seed: int, hash_of: Callable[[Checkpoint], str | None]) -> str:
+    settings, request, model = order.settings, order.settings.request, setup.model.checkpoint
+    assert model is not None
     fields: dict[str, object] = {
         "Steps": settings.steps,
         "Sampler": settings.sampler.label,
@@ -15,8 +21,8 @@ def parameters_text(settings: Settings, seed: int, model: str, model_hash: str |
         "CFG scale": f"{settings.cfg_scale:.10g}",
         "Seed": seed,
         "Size": "{}x{}".format(*settings.sizes[0]),
-        "Model hash": model_hash,
-        "Model": model,
+        "Model hash": hash_of(model),
+        "Model": model.name,
         "Clip skip": settings.clip_skip if settings.clip_skip > 1 else None,
         "RNG": {"philox": "NV", "cpu": "CPU"}[request.rng],
     }
@@ -24,10 +30,36 @@ def parameters_text(settings: Settings, seed: int, model: str, model_hash: str |
         fields["Denoising strength"] = f"{settings.source.strength:.10g}"
         fields["Mask blur"] = None if settings.source.mask is None else 0  # how A1111's text shows inpainting
     if request.hires_scale is not None:
+        upscaler = settings.addons.get("upscaler")
         fields |= {
             "Denoising strength": f"{request.hires_strength:.10g}",
             "Hires upscale": f"{float(request.hires_scale):.10g}",
             "Hires steps": request.hires_steps or None,
-            "Hires upscaler": "Lanczos" if settings.lanczos else "Latent",
+            "Hires upscaler": upscaler.name if upscaler else "Lanczos" if settings.via_pixels else "Latent",
         }
-    return format_parameters(request.prompt, request.negative_prompt, fields | {"Version": f"Impasto {__version__}"})
+    if settings.refiner:
+        digest = hash_of(settings.refiner)
+        fields["Refiner"] = f"{settings.refiner.name} [{digest}]" if digest else settings.refiner.name
+        fields["Refiner switch at"] = f"{settings.refiner_switch:.10g}"
+    fields["Weight type"] = setup.options.type
+    fields["VAE Decoder"] = "TAESD" if "taesd" in settings.addons else None
+    fields |= {f"ControlNet {number}": _control(control) for number, control in enumerate(settings.controls)}
+    return format_parameters(order.prompt, request.negative_prompt, fields | {"Version": f"Impasto {__version__}"})
+
+
+def _control(control: OpenControl) -> str:
+    """As A1111's ControlNet extension writes a unit. It splits at commas and colons, so a name cannot hold them."""
+    low, high = control.thresholds or (None, None)
+    fields = {
+        "Module": "canny" if control.thresholds else "none",
+        "Model": control.addon.name.replace(",", " ").replace(":", " "),
+        "Weight": control.weight,
+        "Resize Mode": "Crop and Resize",
+        "Threshold A": low,
+        "Threshold B": high,
+        "Guidance Start": control.start,
+        "Guidance End": control.end,
+        "Pixel Perfect": True,
+        "Control Mode": "Balanced",
+    }
+    return ", ".join(f"{key}: {value}" for key, value in fields.items() if value is not None)

@@ -58,6 +58,13 @@ def read_picture(given: GivenPicture, role: str) -> Image.Image:
         raise RequestError(f"Cannot read {name}: it is damaged ({str(error)[:80]}). Save or copy it again.") from error
 
 
+def on_white(picture: Image.Image) -> Image.Image:
+    """From RGBA to RGB."""
+    flat = Image.new("RGB", picture.size, "white")
+    flat.paste(picture, mask=picture)
+    return flat
+
+
 def _formats() -> list[str]:
     Image.init()
     return [name for name in _FORMATS if name in Image.OPEN]

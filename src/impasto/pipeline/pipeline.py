@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import threading
-import traceback
-from collections.abc import Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import partial
@@ -14,30 +12,34 @@ from typing import Any
 
 from impasto._units import parse_bytes
 from impasto.backends.devices import ConvMode
-from impasto.engines.store import EngineStore
-from impasto.errors import EngineError, ImpastoError, OutOfMemoryError, RequestError
+from impasto.engines.profile import MAX_BATCH
+from impasto.errors import EngineError, ImpastoError, RequestError
+from impasto.graph.tensors import BlockType
+from impasto.pipeline.catalogue import Catalogue
 from impasto.pipeline.events import Event, Note, OnEvent, PassReport, Picture, Result
-from impasto.pipeline.executor import Executor
 from impasto.pipeline.fitting import fit
-from impasto.pipeline.job import Job
-from impasto.pipeline.layout import Catalogue, Layout, lay_out
+from impasto.pipeline.job import Job, Subject
+from impasto.pipeline.layout import Layout, lay_out, refiner_setup
+from impasto.pipeline.library import Folders, Library
+from impasto.pipeline.ordering import Order, take_order
 from impasto.pipeline.parameters import parameters_text
-from impasto.pipeline.request import Request, settle
+from impasto.pipeline.prompting import Encodings
+from impasto.pipeline.request import Request, Settings
+from impasto.pipeline.runner import Runner
+from impasto.pipeline.sampling import Sampling
 from impasto.pipeline.setup import DeviceOptions, Location, Model, Setup
-from impasto.text.prompts import parse_prompt, unsupported_syntax
 from impasto.weights.checkpoint import Checkpoint, Prediction
-from impasto.weights.hashing import model_hash
 from impasto.weights.loading import open_checkpoint
 
 
 class Pipeline:
     """One checkpoint on one device. Make it with `load`. Calls from several threads run one after another."""
 
-    def __init__(self, setup: Setup, max_memory: int | None) -> None:
+    def __init__(self, setup: Setup, max_memory: int | None, library: Library | None = None) -> None:
         self._setup, self._max_memory = setup, max_memory
-        self._executor = Executor(setup.planner, setup.model.tensors)
+        self._executor = setup.executor()
         self._lock = threading.RLock()
-        self._hash: Future[str | None] | None = None
+        self._library, self._encodings = library or Library(), Encodings()
         self._closed = self._busy = False
 
     @classmethod
@@ -52,14 +54,20 @@ class Pipeline:
         threads: int | None = None,
         conv: ConvMode = "auto",
         max_memory: int | str | None = None,
+        type: BlockType | None = None,
+        lora_dir: Folders = (),
+        embedding_dir: Folders = (),
     ) -> Pipeline:
         """`model` is a checkpoint file, a diffusers folder, a hub id, or None for the demo model.
 
         The files are checked now and read by the first job, so they have to stay where they are.
         """
         cap = None if max_memory is None else parse_bytes(str(max_memory))
+        library = Library(lora_dir, embedding_dir)
         checkpoint = open_checkpoint(model, vae=vae, prediction=prediction)
-        return cls(Setup.open(Model.of(checkpoint), DeviceOptions(device, precision, threads, conv)), cap)
+        return cls(
+            Setup.open(Model.of(checkpoint), DeviceOptions(device, precision, threads, conv, type)), cap, library
+        )
 
     @property
     def device(self) -> str:
@@ -95,7 +103,8 @@ class Pipeline:
                 on_event(event)
 
         with self._using():
-            return replace(result, passes=self._run(Request(prompt=prompt, **settings), report))
+            order = take_order(Request(prompt=prompt, **settings), self._checkpoint, self._library)
+            return replace(result, passes=self._run([(order, report)], order.settings.batch_size))
 
     def switch(
         self, model: Location | None, *, vae: Location | None = None, prediction: Prediction | None = None
@@ -110,8 +119,8 @@ class Pipeline:
             else:
                 self._executor.release_all()
                 self._setup = Setup.open(new, self._setup.options, self._setup.backend)
-                self._executor = Executor(self._setup.planner, new.tensors)
-            self._hash = None
+                self._executor = self._setup.executor()
+            self._encodings.clear()
 
     def close(self) -> None:
         """Free the weights, the arena and the captured graphs. Closing twice is harmless."""
@@ -120,6 +129,8 @@ class Pipeline:
                 with self._using():
                     self._executor.release_all()
                     self._setup.backend.close()
+                self._library.clear()
+                self._encodings.clear()
                 self._closed = True
 
     def __enter__(self) -> Pipeline:
@@ -139,73 +150,75 @@ class Pipeline:
                 raise ImpastoError("A pipeline cannot be used from its own on_event. Raise there to stop the job.")
             try:
                 self._busy = True
-                with self._setup.backend.active():
+                with self._executor.active():
                     yield
-            except MemoryError as error:
-                _drop_locals(error)
-                self._executor.release_all()
-                raise OutOfMemoryError(
-                    f"{self.device} ran out of memory. Pass --max-memory with what is really free, "
-                    "and Impasto will fit the job into that, or ask for a smaller size."
-                ) from error
             finally:
                 self._busy = False
 
-    def _run(self, request: Request, report: OnEvent) -> list[PassReport]:
-        setup, checkpoint = self._setup, self._setup.model.checkpoint
-        assert checkpoint is not None
-        settings = settle(request, checkpoint.architecture, checkpoint.training)
-        texts = [request.prompt, request.negative_prompt][: 1 + settings.guided]
-        prompts = [parse_prompt(text) for text in texts]
-        store = EngineStore()
-        engines, skipped = store.usable(setup.target)
-        layouts = partial(
-            lay_out, setup, settings, [len(p) for p in prompts], Catalogue(engines, store.pinned(setup.target))
+    def _order(self, request: Request) -> Order:
+        """Checks a request against the present checkpoint, and opens the files that it names."""
+        with self._using():
+            return take_order(request, self._checkpoint, self._library)
+
+    def _fulfil(self, orders: Sequence[tuple[Order, OnEvent]], batch_size: int | None = None) -> list[PassReport]:
+        """Runs orders that have one `key` as one job, in batches of `batch_size`; by default, all in one.
+
+        Each gets its own pictures, previews and notes, and all of them the job's notes and progress.
+        """
+        if any(order.key != orders[0][0].key for order, _ in orders):
+            raise ValueError("Only orders with one key can run together")
+        with self._using():
+            return self._run(orders, batch_size or MAX_BATCH)
+
+    @property
+    def _checkpoint(self) -> Checkpoint:
+        assert self._setup.model.checkpoint is not None
+        return self._setup.model.checkpoint
+
+    def _run(self, orders: Sequence[tuple[Order, OnEvent]], batch_size: int) -> list[PassReport]:
+        def report(event: Event) -> None:
+            for _, on_event in orders:
+                on_event(event)
+
+        setup, executor, checkpoint, first = self._setup, self._executor, self._checkpoint, orders[0][0]
+        count = sum(order.settings.count for order, _ in orders)
+        settings = replace(first.settings, count=count, batch_size=min(count, batch_size))
+        passes = [Sampling(setup.model, settings, index) for index in range(len(settings.sizes))]
+        tensors, lora_notes = self._library.tensors(checkpoint, first.loras)
+        executor.switch(tensors | settings.guests)
+        catalogue = Catalogue.read(setup.target)
+        layouts = partial(lay_out, setup, settings, [len(side) for side in first.sides], catalogue)
+        fitted = fit(setup, executor, settings, layouts, self._max_memory)
+
+        for order, on_event in orders:
+            for text in (*checkpoint.notes, *order.notes):
+                on_event(Note(text))
+        for text in (*setup.notes, *lora_notes, *passes[-1].notes, *catalogue.notes, *fitted.notes):
+            report(Note(text))
+        for text in list(_engine_notes(setup, settings, fitted.layout)):
+            report(Note(text))
+        hashes = {each.path: self._library.hash(each) for each in (checkpoint, settings.refiner) if each}
+        job = Job(setup, Runner(executor, fitted.room, report), self._encodings, settings, fitted.layout, passes)
+        return job.run(
+            [
+                Subject(order, order.settings.seed + i, own)
+                for order, own in orders
+                for i in range(order.settings.count)
+            ],
+            lambda subject: parameters_text(
+                setup, subject.order, subject.seed, lambda each: hashes[each.path].result()
+            ),
         )
-        fitted = fit(setup, self._executor, settings, layouts, self._max_memory)
-        job = Job(setup, self._executor, settings, fitted, report)
-
-        syntax = dict.fromkeys(note for text in texts for note in unsupported_syntax(text))
-        if setup.precision == "fp8":
-            report(Note("The UNet's large linear layers run in FP8, which changes the picture slightly."))
-        for text in (*checkpoint.notes, *settings.notes, *syntax, *skipped, *fitted.notes):
-            report(Note(text))
-        for text in _engine_notes(setup, fitted.layout, strict=request.strict):
-            report(Note(text))
-        hashing = self._hash = self._hash or _hash_meanwhile(checkpoint)
-        return job.run(prompts, lambda seed: parameters_text(settings, seed, checkpoint.name, hashing.result()))
 
 
-def _drop_locals(error: BaseException | None) -> None:
-    """The frames of a stopped job hold its weights and arena for as long as anyone keeps the exception."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__
-
-
-def _engine_notes(setup: Setup, layout: Layout, *, strict: bool) -> list[str]:
-    notes = []
-    for number, each in enumerate(layout.passes, 1):
-        for choice in each.choices:
-            cure = (
-                f"\nTo tune for it: {setup.build_command(choice.suggested_profile)}" if choice.suggested_profile else ""
-            )
-            if strict and choice.engine is None:
-                reason = choice.summary.replace(", so default kernels run", "")
-                raise EngineError(f"Pass {number}, {reason} --strict forbids default kernels.{cure}")
-            notes.append(f"Pass {number}, {choice.summary}{cure}")
-    return notes
-
-
-def _hash_meanwhile(checkpoint: Checkpoint) -> Future[str | None]:
-    """A file's first hash takes seconds. The thread is a daemon so that Ctrl-C need not wait for it."""
-    future: Future[str | None] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(model_hash(checkpoint))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return future
+def _engine_notes(setup: Setup, settings: Settings, layout: Layout) -> Iterator[str]:
+    found = [(f"Pass {n}", setup, choice) for n, each in enumerate(layout.passes, 1) for choice in each.choices]
+    if refiner := refiner_setup(setup, settings):
+        choices = {c.summary: c for group in layout.groups if group.refining for c in group.refining.choices}
+        found += [("Refiner", refiner, choice) for choice in choices.values()]
+    for name, owner, choice in found:
+        cure = f"\nTo tune for it: {owner.build_command(choice.suggested_profile)}" if choice.suggested_profile else ""
+        if settings.request.strict and choice.engine is None:
+            reason = choice.summary.replace(", so default kernels run", "")
+            raise EngineError(f"{name}, {reason} --strict forbids default kernels.{cure}")
+        yield f"{name}, {choice.summary}{cure}"

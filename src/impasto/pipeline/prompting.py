@@ -1,22 +1,26 @@
 """From prompts to what the UNet is conditioned on."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from impasto.backends.base import Backend
 from impasto.graph.tensors import Tensors
 from impasto.models.clip import CHUNK_LENGTH, POSITION_TABLE, TOKEN_TABLE
 from impasto.models.config import ClipConfig, UNetConfig
 from impasto.models.embeddings import guidance_embedding, timestep_embedding
 from impasto.pipeline.denoiser import Conditioning
-from impasto.pipeline.executor import Bound
+from impasto.pipeline.runner import Runner
+from impasto.pipeline.stages import TextStage
 from impasto.text.prompts import Chunk, apply_emphasis
 from impasto.text.tokenizer import EOS
 
 Floats = NDArray[np.float32]
+
+_MOST_KEPT = 32  # chunks' encodings, of at most 400 KB each
+_SCORES = (6.0, 2.5)  # how good a picture the refiner is told to make, and to steer away from
 
 
 @dataclass(frozen=True)
@@ -24,48 +28,62 @@ class Encoding:
     hidden: Floats  # [77 x chunks, width]
     pooled: Floats  # of the first chunk; empty for an encoder without a projection
 
-    def zeroed(self) -> "Encoding":
-        return Encoding(np.zeros_like(self.hidden), np.zeros_like(self.pooled))
+    @staticmethod
+    def zeros(config: ClipConfig, chunks: int) -> "Encoding":
+        hidden = np.zeros((CHUNK_LENGTH * chunks, config.width), np.float32)
+        return Encoding(hidden, np.zeros(config.projection_width, np.float32))
 
 
-def encode(
-    backend: Backend, bound: Bound, config: ClipConfig, tensors: Tensors, prompts: Sequence[Sequence[Chunk]]
-) -> list[Encoding]:
-    """Each prompt through one text encoder."""
-    planned, program = bound
-    chunks = [chunk for prompt in prompts for chunk in prompt]
-    ids = np.array([chunk.ids(config.pad_token) for chunk in chunks])
-    distinct, places = np.unique(ids.ravel(), return_inverse=True)
-    rows = tensors[TOKEN_TABLE].read_rows(distinct).astype(np.float32)
-    embeddings = rows[places.reshape(ids.shape)] + tensors[POSITION_TABLE].read().astype(np.float32)[:CHUNK_LENGTH]
+class Encodings:
+    """Keeps the latest chunks' encodings, since a prompt or a negative is usually that of the job before."""
 
-    port, outputs = planned.inputs["main"]["embeddings"], planned.graphs["main"].outputs
-    runs = []
-    for first in range(0, len(chunks), port.images):
-        program.write(port, backend.upload(np.resize(embeddings[first : first + port.images], port.shape)))
-        program.run("main")
-        runs.append({name: program.read(value) for name, value in outputs.items()})
-    results = {name: np.concatenate([backend.download(run[name]) for run in runs]) for name in outputs}
+    def __init__(self) -> None:
+        self._kept: OrderedDict[tuple[TextStage, Chunk], tuple[Tensors, Encoding]] = OrderedDict()
 
-    encodings, first = [], 0
-    for prompt in prompts:
-        hidden = [apply_emphasis(results["hidden"][first + i], chunk.weights) for i, chunk in enumerate(prompt)]
-        pooled = (
-            results["projected"][first, list(ids[first]).index(EOS)] if "projected" in results else np.empty(0, "f")
-        )
-        encodings.append(Encoding(np.concatenate(hidden), pooled))
-        first += len(prompt)
-    return encodings
+    def of(self, runner: Runner, stage: TextStage, prompt: Sequence[Chunk]) -> Encoding:
+        """One prompt through one text encoder."""
+        tensors, encodings = runner.executor.tensors[stage.network], []
+        for chunk in prompt:
+            key = (stage, chunk)
+            if key not in self._kept or self._kept[key][0] is not tensors:  # another checkpoint's, or other LoRAs'
+                self._kept[key] = tensors, _encode(runner, stage, tensors, chunk)
+            self._kept.move_to_end(key)
+            encodings.append(self._kept[key][1])
+            if len(self._kept) > _MOST_KEPT:
+                self._kept.popitem(last=False)
+        return Encoding(np.concatenate([each.hidden for each in encodings]), encodings[0].pooled)
+
+    def clear(self) -> None:
+        self._kept.clear()
+
+
+def _encode(runner: Runner, stage: TextStage, tensors: Tensors, chunk: Chunk) -> Encoding:
+    backend, (planned, program) = runner.backend, runner.ready(stage)
+    ids = chunk.ids(stage.config(runner.executor.planner.architecture).pad_token)
+    distinct, places = np.unique(ids, return_inverse=True)
+    rows = tensors[TOKEN_TABLE].read_rows(distinct).astype(np.float32)[places]
+    chunk.insert_embeddings(rows, stage.encoder)
+    rows += tensors[POSITION_TABLE].read().astype(np.float32)[:CHUNK_LENGTH]
+    program.write(planned.inputs["main"]["embeddings"], backend.upload(rows[None]))
+    program.run("main")
+    results = {name: backend.download(program.read(value))[0] for name, value in planned.graphs["main"].outputs.items()}
+    pooled = results["projected"][ids.index(EOS)].copy() if "projected" in results else np.empty(0, np.float32)
+    return Encoding(apply_emphasis(results["hidden"], chunk.weights), pooled)
 
 
 def condition(
-    config: UNetConfig, encodings: Sequence[Encoding], width: int, height: int, cfg_scale: float
-) -> Conditioning:
-    """`encodings` are one prompt's, from each text encoder."""
-    inputs = {"context": np.concatenate([encoding.hidden for encoding in encodings], axis=1)}
-    if config.added_width:
-        sizes = timestep_embedding([height, width, 0, 0, height, width], config.size_width)  # original, crop, target
-        inputs["added"] = np.concatenate([encodings[-1].pooled, sizes.ravel()])
-    if config.guidance_width:
-        inputs["guidance"] = guidance_embedding(cfg_scale, config.guidance_width)
-    return Conditioning(inputs)
+    config: UNetConfig, sides: Sequence[Sequence[Encoding]], width: int, height: int, cfg_scale: float
+) -> list[Conditioning]:
+    """`sides` are the prompt's encodings from each text encoder and, if guided, the negative's."""
+    conditionings = []
+    for encodings, score in zip(sides, _SCORES, strict=False):
+        inputs = {"context": np.concatenate([encoding.hidden for encoding in encodings], axis=1)}
+        if config.added_width:
+            pooled = encodings[-1].pooled
+            scored = config.added_width - len(pooled) == 5 * config.size_width
+            sizes = [height, width, 0, 0, *([score] if scored else [height, width])]  # original, crop, target
+            inputs["added"] = np.concatenate([pooled, timestep_embedding(sizes, config.size_width).ravel()])
+        if config.guidance_width:
+            inputs["guidance"] = guidance_embedding(cfg_scale, config.guidance_width)
+        conditionings.append(Conditioning(inputs))
+    return conditionings

@@ -1,11 +1,14 @@
 """From the parameters in a PNG back to the settings that made it."""
 
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from impasto.errors import RequestError
-from impasto.pipeline.infotext import parse_parameters
+from impasto.graph.tensors import BlockType
+from impasto.pipeline.infotext import parse_fields, parse_parameters
 from impasto.pipeline.pictures import read_picture
 from impasto.pipeline.request import UPSCALERS
 from impasto.sampling.samplers import find_sampler
@@ -39,6 +42,13 @@ _HIRES: _Readers = {
     "hires_upscaler": ("Hires upscaler", lambda name: UPSCALERS[UPSCALERS.index(name.lower())]),
 }
 _FROM_IMAGE: _Readers = {"strength": ("Denoising strength", float)}
+_REFINED: _Readers = {"refiner_switch": ("Refiner switch at", float)}
+# The fields that name a file, which the PNG does not hold: the setting and the flag that bring it back.
+_FILES = {"Refiner": ("refiner", "--refiner"), "VAE Decoder": ("taesd", "--taesd")}
+_DESCRIPTIVE = {"Model", "Model hash", "Version", "Lora hashes", "TI hashes"}
+_CONTROL = re.compile(r"ControlNet (\d)")
+_CONTROL_NUMBERS = {"weight": "Weight", "start": "Guidance Start", "end": "Guidance End"}
+_CONTROL_WAYS = {"Module": ("none", "canny"), "Resize Mode": ("crop and resize",), "Control Mode": ("balanced",)}
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,19 @@ class Recipe:
             )
         return recipe
 
+    @property
+    def block_type(self) -> str | None:
+        return self.fields["Weight type"] if self.fields.get("Weight type") in get_args(BlockType) else None
+
+    @property
+    def controls(self) -> dict[int, dict[str, Any]]:
+        """Each ControlNet's settings, by its place among them."""
+        return dict(enumerate(map(_control, self._units.values())))
+
+    @property
+    def _units(self) -> dict[str, dict[str, str]]:
+        return {key: parse_fields(self.fields[key]) for key in sorted(self.fields) if _CONTROL.fullmatch(key)}
+
     def settings(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """The recorded settings under those `given`, and notes on all that is not repeated."""
         fields, notes = self.fields, []
@@ -70,9 +93,23 @@ class Recipe:
                 notes.append("The picture was made from another, which it does not hold. Pass that one with -i.")
         if "Mask blur" in fields and "mask" not in given:
             notes.append("The picture was made with a mask, which it does not hold. Pass that with --mask.")
+        readers |= _REFINED if "refiner" in given else {}
+        for field, (name, flag) in _FILES.items():
+            if field in fields and name not in given:
+                notes.append(f"The picture was made with the {field} {fields[field][:100]}. Pass its file with {flag}.")
+        for number, unit in enumerate(self._units.values()):
+            model = unit.get("Model", "")[:100]
+            if number >= len(given.get("control", ())):
+                notes.append(
+                    f"The picture was made with the ControlNet {model}. Pass it and its picture with --control."
+                )
+            elif odd := [key for key, known in _CONTROL_WAYS.items() if unit.get(key, known[0]).lower() not in known]:
+                notes.append(f"Not repeated for {model}: {'; '.join(f'{key}: {unit[key][:60]}' for key in odd)}.")
 
         settings: dict[str, Any] = {"negative_prompt": self.negative_prompt}
-        missed = fields.keys() - {field for field, _ in readers.values()} - {"Model", "Model hash", "Version"}
+        missed = fields.keys() - {field for field, _ in readers.values()} - {*_DESCRIPTIVE, *_FILES, *self._units}
+        if self.block_type:
+            missed.remove("Weight type")
         if fields.get("Mask blur") == "0":
             missed.remove("Mask blur")
         for name, (field, read) in readers.items():
@@ -98,6 +135,18 @@ class Recipe:
         if self.fields.get(key, self.fields.get("Model hash")) in (None, new[key]):
             return []
         return [f"The picture was made with the model {_model(self.fields)}, not {_model(new)}. Name it with -m."]
+
+
+def _control(unit: Mapping[str, str]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name, field in _CONTROL_NUMBERS.items():
+        with suppress(KeyError, ValueError):
+            settings[name] = float(unit[field])
+    if unit.get("Module", "").lower() == "canny":
+        settings["preprocessor"] = "canny"
+        with suppress(KeyError, ValueError, OverflowError):
+            settings["preprocessor"] = "canny:{}:{}".format(*(int(float(unit[f"Threshold {end}"])) for end in "AB"))
+    return settings
 
 
 def _model(fields: Mapping[str, str]) -> str:

@@ -45,10 +45,11 @@ def check_writable(path: Path) -> None:
 def _encode(image: "Image", parameters: str) -> bytes:
     from PIL.PngImagePlugin import PngInfo
 
-    # PNG text cannot hold NUL, nor the lone surrogates that stand for undecodable bytes in file names.
-    text = parameters.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
     info = PngInfo()
-    info.add_text("parameters", text)
+    for key, text in (("parameters", parameters), ("postprocessing", image.info.get("postprocessing"))):
+        if text:
+            # PNG text cannot hold NUL, nor the lone surrogates that stand for undecodable bytes in file names.
+            info.add_text(key, text.replace("\0", "\\x00").encode(errors="backslashreplace").decode())
     buffer = io.BytesIO()
     # A copy, because Pillow keeps these options on the image, where another thread's save would change them.
     image.copy().save(buffer, "PNG", pnginfo=info, compress_level=_COMPRESS_LEVEL)

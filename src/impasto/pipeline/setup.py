@@ -1,7 +1,7 @@
 """An architecture on a device at a precision: all that planning, building and explaining need. It holds no weights."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import get_args
@@ -12,9 +12,10 @@ from impasto.backends.devices import ConvMode, open_backend
 from impasto.engines.engine import Target, architecture_key
 from impasto.engines.profile import Profile
 from impasto.errors import DeviceError, RequestError
-from impasto.graph.tensors import Tensors
+from impasto.graph.tensors import BlockType, Tensors
 from impasto.graph.values import Precision
 from impasto.models.config import ARCHITECTURES, Architecture
+from impasto.pipeline.executor import Executor
 from impasto.pipeline.stages import Planner
 from impasto.weights.checkpoint import Checkpoint, Training
 from impasto.weights.loading import DEMO_FOLDER, open_checkpoint
@@ -26,6 +27,12 @@ _NATIVE_SIZES = {"sd15": 512, "sd21": 768, "sdxl": 1024}
 def without_fp8(precision: Precision) -> Precision:
     """For every network but a UNet: they have little to gain."""
     return "f16" if precision == "fp8" else precision
+
+
+def wide_range(backend: Backend, precision: Precision) -> Precision:
+    if precision != "f16":
+        return precision
+    return "bf16" if "bf16" in backend.precisions else "f32"
 
 
 @dataclass(frozen=True)
@@ -61,8 +68,11 @@ class DeviceOptions:
     precision: str = "auto"
     threads: int | None = None
     conv: ConvMode = "auto"
+    type: BlockType | None = None  # what weights are quantised to as they are loaded
 
     def open(self) -> Backend:
+        if self.type not in (None, *(types := get_args(BlockType))):
+            raise RequestError(f"Unknown type {str(self.type)[:60]!r}. Choose from: {', '.join(types)}.")
         if self.precision not in (names := ("auto", *get_args(Precision))):
             raise RequestError(f"Unknown precision {self.precision!r}. Choose from: {', '.join(names)}.")
         backend = open_backend(self.device, threads=self.threads, conv=self.conv)
@@ -71,6 +81,9 @@ class DeviceOptions:
                 f"{backend.device} has no {self.precision}. Choose from: {', '.join(backend.precisions)}."
             )
         return backend
+
+    def precision_on(self, backend: Backend) -> Precision:
+        return next(name for name in backend.precisions if self.precision in ("auto", name))
 
     def build_command(self, model: Location | None, profiles: Sequence[Profile]) -> str:
         """For a user to copy. A model of None is the demo."""
@@ -97,21 +110,30 @@ class Setup:
 
     @property
     def precision(self) -> Precision:
-        return next(name for name in self.backend.precisions if self.options.precision in ("auto", name))
+        return self.options.precision_on(self.backend)
 
     @cached_property
     def target(self) -> Target:
         return Target(architecture_key(self.model.architecture.unet), self.backend.fingerprint, self.precision)
 
+    @property
+    def notes(self) -> list[str]:
+        """On the options that change a picture."""
+        notes = []
+        if self.precision == "fp8":
+            notes.append("The UNet's large linear layers run in FP8, which changes the picture slightly.")
+        if self.options.type:
+            vain = "" if self.backend.device == "cpu" else f" On {self.backend.device} that saves no memory."
+            notes.append(f"The weights are quantised to {self.options.type}, which changes the picture.{vain}")
+        return notes
+
+    def executor(self, guests: Mapping[str, Tensors] | None = None) -> Executor:
+        return Executor(self.planner, {**(self.model.tensors or {}), **(guests or {})}, self.options.type)
+
     def vae_precision(self, precision: Precision) -> Precision:
         """SDXL's VAE has activations past float16's 65504."""
         precision = without_fp8(precision)
-        return self.wide_range(precision) if self.model.architecture.family == "sdxl" else precision
-
-    def wide_range(self, precision: Precision) -> Precision:
-        if precision != "f16":
-            return precision
-        return "bf16" if "bf16" in self.backend.precisions else "f32"
+        return wide_range(self.backend, precision) if self.model.architecture.family == "sdxl" else precision
 
     def build_command(self, profile: Profile) -> str:
         checkpoint, key = self.model.checkpoint, self.target.architecture

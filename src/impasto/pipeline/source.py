@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 from impasto.engines.profile import MAX_SIZE
 from impasto.errors import RequestError
 from impasto.pipeline.inpainting import HALF, read_mask
-from impasto.pipeline.pictures import GivenPicture, read_picture
+from impasto.pipeline.pictures import GivenPicture, on_white, read_picture
 
 DEFAULT_STRENGTH = 0.75
 _MOST_STRENGTH = 0.999
@@ -68,9 +68,7 @@ def open_source(
         repainted, notes = fitted(whole, Image.Resampling.BILINEAR), notes + said
         if np.asarray(repainted).max() < HALF:
             raise RequestError("The mask marks nothing to repaint. Paint the parts that should change white.")
-    on_white = Image.new("RGB", original.size, "white")
-    on_white.paste(original, mask=original)
-    return Source(fitted(on_white, Image.Resampling.LANCZOS), repainted, strength, tuple(notes))
+    return Source(fitted(on_white(original), Image.Resampling.LANCZOS), repainted, strength, tuple(notes))
 
 
 def _size(own: Size, width: int | None, height: int | None, step: int) -> Size:

@@ -1,4 +1,4 @@
-"""Running the VAE on overlapping tiles of one size, and blending the results."""
+"""Running a network on overlapping tiles of one size, and blending the results."""
 
 from collections.abc import Callable
 
@@ -9,10 +9,22 @@ OVERLAP = 8  # latent cells, at least
 Floats = NDArray[np.float32]
 
 
-def in_tiles(run: Callable[[Floats], Floats], image: Floats, tile: tuple[int, int], unit: int, out_unit: int) -> Floats:
-    """`tile` is in latent cells. A cell is `unit` elements of the image, [h, w, c], and `out_unit` of the result."""
+def in_tiles(
+    run: Callable[[Floats], Floats],
+    image: Floats,
+    tile: tuple[int, int],
+    unit: int,
+    out_unit: int,
+    *,
+    overlap: int = OVERLAP,
+    margin: int = 0,
+) -> Floats:
+    """Sizes are in cells. A cell is `unit` elements of the image, [h, w, c], and `out_unit` of the result.
+
+    What lies within `margin` of a cut has seen the cut, and is thrown away.
+    """
     cells = (image.shape[0] // unit, image.shape[1] // unit)
-    rows, columns = (_spans(count, size, out_unit) for count, size in zip(cells, tile, strict=True))
+    rows, columns = (_spans(count, size, out_unit, overlap, margin) for count, size in zip(cells, tile, strict=True))
     out = None
     for top, down in rows:
         for left, across in columns:
@@ -26,12 +38,19 @@ def in_tiles(run: Callable[[Floats], Floats], image: Floats, tile: tuple[int, in
     return out
 
 
-def _spans(cells: int, size: int, unit: int) -> list[tuple[int, Floats]]:
+def tile_count(cells: int, size: int, overlap: int) -> int:
+    """Along one side."""
+    return 1 if size >= cells else -(-(cells - overlap) // (size - overlap))
+
+
+def _spans(cells: int, size: int, unit: int, overlap: int, margin: int) -> list[tuple[int, Floats]]:
     """Along one side: where each tile starts, and its share of each element. Shares fade towards a tile's edges."""
-    count = 1 if size >= cells else -(-(cells - OVERLAP) // (size - OVERLAP))
+    count = tile_count(cells, size, overlap)
     starts = [round(index * (cells - size) / max(1, count - 1)) for index in range(count)]
     steps = np.arange(1, size * unit + 1, dtype=np.float32)
-    ramp, total = np.minimum(steps, steps[::-1]), np.zeros(cells * unit, np.float32)
-    for start in starts:
+    cut = np.maximum(steps - margin * unit, 0)
+    ramps = [np.minimum(cut if start else steps, (cut if start + size < cells else steps)[::-1]) for start in starts]
+    total = np.zeros(cells * unit, np.float32)
+    for start, ramp in zip(starts, ramps, strict=True):
         total[start * unit :][: len(ramp)] += ramp
-    return [(start, np.divide(ramp, total[start * unit :][: len(ramp)])) for start in starts]
+    return [(s, np.divide(ramp, total[s * unit :][: len(ramp)])) for s, ramp in zip(starts, ramps, strict=True)]

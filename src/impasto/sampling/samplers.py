@@ -71,11 +71,17 @@ def find_sampler(name: str) -> Sampler:
 
 def evaluated_sigmas(sampler: Solver, sigmas: Sequence[float]) -> list[float]:
     """The sigma of every call that the sampler will make to the model, in order, repeats included."""
-    seen = []
+    return [sigma for _, sigma in evaluations(sampler, sigmas)]
+
+
+def evaluations(sampler: Solver, sigmas: Sequence[float]) -> list[tuple[int, float]]:
+    """The same, each with the number of the step that makes it."""
+    seen, step = [], 0
 
     def record(x: float, sigma: float) -> float:
-        seen.append(sigma)
+        seen.append((step, sigma))
         return 0.0
 
-    list(sampler(record, 0.0, sigmas, lambda: 0.0))
+    for _ in sampler(record, 0.0, sigmas, lambda: 0.0):
+        step += 1
     return seen

@@ -1,0 +1,25 @@
+"""From `--control` and the flags that go with it to the API's controls."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from impasto.errors import RequestError
+from impasto.pipeline.control import Control
+
+
+def given_controls(params: Mapping[str, Any], recorded: Mapping[int, Mapping[str, Any]] | None = None) -> list[Control]:
+    """`params` are a command's. `recorded` holds each control's settings from a picture, and flags win over them."""
+    pairs = params["control"] or ()
+    own = [dict((recorded or {}).get(number, {})) for number in range(len(pairs))]
+    for name in ("weight", "start", "end", "preprocessor"):
+        values = list(params.get(f"control_{name}") or ())
+        if values and not pairs:
+            raise RequestError(f"--control-{name} was given without a ControlNet. Add --control MODEL IMAGE.")
+        if len(values) not in (0, 1, len(pairs)):
+            raise RequestError(
+                f"--control-{name} was given {len(values)} times and --control {len(pairs)}. "
+                "Give it once for all, or once for each."
+            )
+        for settings, value in zip(own, values * len(pairs), strict=False):
+            settings[name] = value
+    return [Control(*pair, **settings) for pair, settings in zip(pairs, own, strict=True)]

@@ -1,0 +1,32 @@
+"""The engines that a job can choose from."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from impasto.engines.engine import Engine, Target
+from impasto.engines.store import EngineStore
+from impasto.pipeline.shelf import stamp
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """The engines of one target."""
+
+    engines: Sequence[Engine] = ()
+    pinned: str | None = None
+    notes: Sequence[str] = ()  # on those that were skipped
+
+    @staticmethod
+    def read(target: Target) -> "Catalogue":
+        """The store's files are parsed again only when one of them has changed."""
+        root = EngineStore().root
+        return _read(root, target, stamp(root, depth=1))
+
+
+@lru_cache(8)
+def _read(root: Path, target: Target, _stamp: Hashable) -> Catalogue:
+    store = EngineStore(root)
+    engines, skipped = store.usable(target)
+    return Catalogue(engines, store.pinned(target), skipped)

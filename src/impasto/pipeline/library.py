@@ -1,0 +1,70 @@
+"""The user's files beside the checkpoint: where LoRAs and embeddings are looked for, and what is kept between jobs."""
+
+import os
+import threading
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from impasto.errors import RequestError
+from impasto.graph.tensors import Tensors
+from impasto.pipeline.checking import check_location
+from impasto.pipeline.setup import Location, Model
+from impasto.pipeline.shelf import Shelf, stamp
+from impasto.weights.checkpoint import Checkpoint
+from impasto.weights.hashing import model_hash
+from impasto.weights.lora import LoraUse, apply_loras
+
+Folders = Location | Sequence[Location] | None
+_Patched = tuple[dict[str, Tensors], list[str]]
+
+
+class Library:
+    def __init__(self, lora_dir: Folders = (), embedding_dir: Folders = ()) -> None:
+        self.lora_folders, self.embedding_folders = _folders("LoRA", lora_dir), _folders("embedding", embedding_dir)
+        self.shelf = Shelf()
+        self._patched: tuple[Checkpoint, Hashable, _Patched] | None = None
+        self._hashes: list[tuple[Checkpoint, Future[str | None]]] = []
+
+    def tensors(self, checkpoint: Checkpoint, loras: Sequence[LoraUse]) -> _Patched:
+        """By network, and notes. For the same LoRAs as last time they are the very same, so nothing is swapped."""
+        key = [(use, stamp(use.path)) for use in loras]
+        if self._patched is None or self._patched[0] is not checkpoint or self._patched[1] != tuple(key):
+            patched, notes = apply_loras(checkpoint, loras)
+            self._patched = checkpoint, tuple(key), (Model.of(patched).tensors or {}, notes)
+        return self._patched[2]
+
+    def hash(self, checkpoint: Checkpoint) -> Future[str | None]:
+        """A file's first hash takes seconds, so it is made meanwhile. Those of a model and its refiner are kept."""
+        found = next((future for known, future in self._hashes if known is checkpoint), None)
+        others = [pair for pair in self._hashes if pair[0] is not checkpoint]
+        self._hashes = [*others[-1:], (checkpoint, found or _hash_meanwhile(checkpoint))]
+        return self._hashes[-1][1]
+
+    def clear(self) -> None:
+        self.shelf.clear()
+        self._patched, self._hashes = None, []
+
+
+def _folders(kind: str, given: Folders) -> tuple[Path, ...]:
+    named: Sequence[Any] = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    for folder in named:
+        check_location(f"{kind} folder", folder)
+        if not os.path.isdir(os.path.expanduser(folder)):  # noqa: PTH111, PTH112 (pathlib's fail on some names)
+            raise RequestError(f"There is no folder {os.fspath(folder)[:300]}. Name the folder of your {kind}s.")
+    return tuple(Path(os.path.expanduser(folder)).absolute() for folder in named)  # noqa: PTH111
+
+
+def _hash_meanwhile(checkpoint: Checkpoint) -> Future[str | None]:
+    """The thread is a daemon so that Ctrl-C need not wait for it."""
+    future: Future[str | None] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(model_hash(checkpoint))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future

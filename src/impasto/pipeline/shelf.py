@@ -1,0 +1,44 @@
+"""The model files that jobs name, kept open so that the next job finds their weights still on the device."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from impasto.weights.loading import Location
+
+_MOST_OPEN = 24
+
+T = TypeVar("T")
+
+
+class Shelf:
+    def __init__(self) -> None:
+        self._opened: OrderedDict[Hashable, tuple[Hashable, Any]] = OrderedDict()
+
+    def open(self, opener: Callable[..., T], location: Location, *arguments: Hashable) -> T:
+        """`opener(location, *arguments)`: the very object of the last such call, unless the files have changed."""
+        key, now = (opener, os.fspath(location), *arguments), stamp(location)
+        if key not in self._opened or self._opened[key][0] != now:
+            self._opened[key] = now, opener(location, *arguments)
+        self._opened.move_to_end(key)
+        while len(self._opened) > _MOST_OPEN:
+            self._opened.popitem(last=False)
+        opened: T = self._opened[key][1]
+        return opened
+
+    def clear(self) -> None:
+        self._opened.clear()
+
+
+def stamp(location: Location, depth: int = 2) -> Hashable:
+    """Changes whenever a file does, or a file of a folder down to this depth. None if there is no such thing."""
+    with suppress(OSError, ValueError):
+        path = Path(os.path.expanduser(location))  # noqa: PTH111 (pathlib's fails on an unknown user)
+        if depth and path.is_dir():
+            return frozenset((entry.name, stamp(entry, depth - 1)) for entry in path.iterdir())
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None

@@ -1,0 +1,120 @@
+"""The Python API for enlarging pictures."""
+
+from __future__ import annotations
+
+import threading
+
+import numpy as np
+from PIL import Image
+
+from impasto._units import format_bytes, parse_bytes
+from impasto.backends.devices import ConvMode
+from impasto.errors import ImpastoError, OutOfMemoryError, RequestError
+from impasto.models.config import ARCHITECTURES, UpscalerConfig
+from impasto.pipeline.checking import check_location, real
+from impasto.pipeline.events import Note, OnEvent
+from impasto.pipeline.executor import Executor
+from impasto.pipeline.fitting import Usage, memory_limits, usage_of
+from impasto.pipeline.pictures import MAX_PIXELS, GivenPicture, on_white, read_picture
+from impasto.pipeline.runner import Runner
+from impasto.pipeline.setup import DeviceOptions, Location
+from impasto.pipeline.stages import Guest, Planner, UpscalerStage
+from impasto.pipeline.upscaling import LARGEST_TILE, enlarge, rounds, upscaler_stage
+from impasto.weights.checkpoint import Addon
+from impasto.weights.loading import open_upscaler
+
+MAX_SCALE = 16
+_TILES = (LARGEST_TILE, 192, 128, 96)
+
+
+class Upscaler:
+    """One ESRGAN-family network on one device. Make it with `load`. Calls from several threads take turns."""
+
+    def __init__(self, addon: Addon[UpscalerConfig], options: DeviceOptions, max_memory: int | None) -> None:
+        backend = options.open()
+        self.name, self.scale = addon.name, addon.config.scale
+        self._guest, self._precision = Guest("upscaler", addon.config), options.precision_on(backend)
+        planner = Planner(ARCHITECTURES["sd15"], backend)  # a guest's stage is the same for every architecture
+        self._executor = Executor(planner, {self._guest.network: addon.tensors})
+        self._max_memory, self._lock, self._busy, self._closed = max_memory, threading.RLock(), False, False
+
+    @classmethod
+    def load(
+        cls,
+        model: Location,
+        *,
+        device: str = "auto",
+        precision: str = "auto",
+        threads: int | None = None,
+        conv: ConvMode = "auto",
+        max_memory: int | str | None = None,
+    ) -> Upscaler:
+        """The options are those of `Pipeline.load`."""
+        check_location("upscaler", model)
+        cap = None if max_memory is None else parse_bytes(str(max_memory))
+        return cls(open_upscaler(model), DeviceOptions(device, precision, threads, conv), cap)
+
+    def upscale(self, image: GivenPicture, scale: float | None = None, on_event: OnEvent | None = None) -> Image.Image:
+        """By default to the network's own scale. Transparency is kept, and enlarged with Lanczos."""
+        picture = read_picture(image, "image")
+        factor = real("scale", scale, 1, MAX_SCALE, default=self.scale)
+        target = (int(picture.width * factor), int(picture.height * factor))
+        times = rounds(self.scale, picture.size, target)
+        largest = max(self.scale ** (2 * times) * picture.width * picture.height, target[0] * target[1])
+        if largest > MAX_PIXELS:
+            raise RequestError(f"That would make {largest:,} pixels, and the most is {MAX_PIXELS:,}. Shrink the image.")
+        report = on_event or (lambda event: None)
+        pixels = np.asarray(on_white(picture))
+        with self._lock:
+            if self._closed or self._busy:
+                raise ImpastoError("This upscaler is closed." if self._closed else "An upscaler cannot call itself.")
+            try:
+                self._busy = True
+                with self._executor.active():
+                    stage, room = self._fit(picture.size, largest, report)
+                    for _ in range(times):
+                        pixels = enlarge(Runner(self._executor, room, report), stage, pixels)
+            finally:
+                self._busy = False
+        result = Image.fromarray(pixels).resize(target, Image.Resampling.LANCZOS)
+        if np.asarray(alpha := picture.getchannel("A")).min() < 255:
+            result.putalpha(alpha.resize(target, Image.Resampling.LANCZOS))
+        if isinstance(parameters := picture.info.get("parameters"), str):
+            result.info["parameters"] = parameters
+        result.info["postprocessing"] = f"Postprocess upscale by: {factor:g}, Postprocess upscaler: {self.name}"
+        return result
+
+    def close(self) -> None:
+        with self._lock:
+            if self._busy:
+                raise ImpastoError("An upscaler cannot be closed from its own on_event. Raise there to stop it.")
+            if not self._closed:
+                with self._executor.active():
+                    self._executor.release_all()
+                    self._executor.backend.close()
+                self._closed = True
+
+    def __enter__(self) -> Upscaler:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _fit(self, size: tuple[int, int], pixels: int, report: OnEvent) -> tuple[UpscalerStage, int | None]:
+        """The stage with the largest tiles that fit, and the room for weights and arena."""
+        limits = memory_limits(self._executor, self._max_memory)
+        budget = min(limits, default=None)
+        usage: Usage
+        for tile in _TILES:
+            stage = upscaler_stage(self._guest, self._precision, size, tile)
+            usage = usage_of(self._executor, [stage], pixels)
+            if budget is None:
+                return stage, None
+            if usage.total_bytes <= budget:
+                if tile != LARGEST_TILE:
+                    report(Note(f"{limits[budget]}, so the upscaler's tiles are {stage.width}x{stage.height}."))
+                return stage, budget - usage.overhead_bytes
+        raise OutOfMemoryError(
+            f"Upscaling {size[0]}x{size[1]} needs at least {format_bytes(usage.total_bytes)}, and "
+            f"{limits[min(limits)]}. Allow more, or shrink the image."
+        )

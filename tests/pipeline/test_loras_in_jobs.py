@@ -1,0 +1,179 @@
+"""LoRAs and embeddings as a job takes them: by tag or by path, swapped in place, and gone without a trace."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.checkpoints import tiny_file, tiny_folder, tiny_pipeline
+from support.loras import embedding_vectors, lora_tensors, write_arrays, write_embedding, write_lora
+from support.pipelines import (
+    CARD,
+    HOST_CUDA,
+    LIMITS,
+    PROMPT,
+    QUICK,
+    Watch,
+    assert_same_picture,
+    difference,
+    draw,
+    expected,
+    load,
+    on_every_device,
+    recast,
+)
+
+from impasto import ModelError, Progress, RequestError
+from impasto.pipeline.infotext import parse_parameters
+from impasto.weights.loading import open_checkpoint
+
+SMALL = {"width": 32, "height": 32}
+
+
+def architecture(name="sd15"):
+    return open_checkpoint(tiny_file(name)).architecture
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("loras")
+    for seed, name in enumerate(["a", "b", "ink wash 1.5", "styles/InkV1.5", "墨 [v2] (final)"]):
+        write_lora(folder / f"{name}.safetensors", architecture(), seed=seed)
+    return folder
+
+
+def merged(name, path, weight, *, skipped=()):
+    """A diffusers pipeline whose weights have a kohya LoRA added to them, once."""
+    oracle, factors = tiny_pipeline(name), {key: tensor.float() for key, tensor in load_file(path).items()}
+    prefixes = {"unet": "unet", "text_encoder": "te1" if name == "sdxl" else "te", "text_encoder_2": "te2"}
+    parts, used = {part: copy.deepcopy(getattr(oracle, part)) for part in prefixes if hasattr(oracle, part)}, 0
+    for part, network in parts.items():
+        for module, layer in network.named_modules():
+            full = module if part == "unet" else f"text_model.{module.removeprefix('text_model.')}"
+            if (stem := f"lora_{prefixes[part]}_{full.replace('.', '_')}") + ".alpha" in factors:
+                up, down = (factors[f"{stem}.lora_{way}.weight"].flatten(1) for way in ("up", "down"))
+                change = weight * factors[f"{stem}.alpha"] / len(down) * (up @ down)
+                layer.weight.data += change.view_as(layer.weight) * (not module.endswith(skipped))
+                used += 3
+    assert used == len(factors)
+    return recast(oracle, type(oracle), **parts)
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [("sd15", "reference"), ("sd15", HOST_CUDA), ("sdxl", "cpu"), pytest.param("sdxl", "cuda", marks=CARD.marks)],
+)
+def test_a_tag_equals_weights_merged_once(name, device, tmp_path):
+    path = write_lora(tmp_path / "m.safetensors", architecture(name), "locon")
+    with load(tiny_folder(name), device, lora_dir=tmp_path) as pipe:
+        got, watch = draw(pipe, f"{PROMPT} <lora:m:0.6>", rng="cpu", **SMALL), Watch(pipe)
+        assert_same_picture(got, expected(merged(name, path, 0.6), **SMALL), pipe.precision)
+        weaker = draw(pipe, f"<lora:m:0.3>{PROMPT}", rng="cpu", **SMALL)
+        assert_same_picture(weaker, expected(merged(name, path, 0.3), **SMALL), pipe.precision)
+        assert watch.take() == []
+    assert difference(got, weaker) > LIMITS["f16"]
+
+
+@pytest.mark.parametrize("skipped", ["resnets.0.conv1", "time_emb_proj", "mlp.fc1"])
+def test_the_comparison_notices_a_layer_left_out(skipped, tmp_path):
+    path = write_lora(tmp_path / "m.safetensors", architecture(), "locon")
+    got = draw(load(tiny_folder("sd15"), "cpu"), loras={path: 0.6}, rng="cpu", **SMALL)
+    assert difference(got, expected(merged("sd15", path, 0.6, skipped=skipped), **SMALL)) > 10 * LIMITS["f32"]
+
+
+@on_every_device
+def test_swapping_builds_nothing_and_removal_restores_the_bits(device, folder):
+    with load(tiny_file("sd15"), device, lora_dir=folder) as pipe:
+        plain, watch = draw(pipe, **SMALL), Watch(pipe)
+        a, b, none = (draw(pipe, PROMPT + tag, **SMALL) for tag in ("<lora:a:1>", "<lora:b:1>", ""))
+        assert watch.take() == []
+    assert min(difference(plain, a), difference(plain, b), difference(a, b)) > LIMITS["f16"]
+    assert np.array_equal(none, plain)
+
+
+@pytest.mark.parametrize("device", ["cpu", CARD])
+def test_names_with_spaces_dots_and_brackets(device, folder):
+    with load(tiny_file("sd15"), device, lora_dir=[folder]) as pipe:
+        tags = ["", "<lora:ink wash 1.5:1>", "<lora:InkV1.5:1>", "<lora:墨 [v2] (final):1>"]
+        assert len({draw(pipe, PROMPT + tag, **SMALL).tobytes() for tag in tags}) == 4
+
+
+@pytest.mark.parametrize("device", ["cpu", CARD])
+def test_keys_that_match_nothing_are_counted_at_every_job(device, tmp_path):
+    tensors = lora_tensors(architecture(), "locon")
+    tensors |= {f"lora_unet_nowhere.lora_{way}.weight": np.ones((4, 4), np.float16) for way in ("up", "down")}
+    write_arrays(tmp_path / "m.safetensors", tensors)
+    with load(tiny_file("sd15"), device, lora_dir=tmp_path) as pipe:
+        for _ in range(2):
+            assert f"2 of {len(tensors):,} keys match nothing" in "".join(pipe.generate("<lora:m>", **QUICK).notes)
+
+
+def test_weights_are_copied_only_when_the_set_changes(tmp_path, monkeypatch):
+    path, swaps = write_lora(tmp_path / "m.safetensors", architecture(), text=False), []
+    pipe = load(tiny_file("sd15"), "cpu", lora_dir=tmp_path)
+    draw(pipe, **SMALL)
+    kind = type(next(iter(pipe._executor._weights.values())))
+    monkeypatch.setattr(kind, "replace", lambda *given, real=kind.replace: swaps.append(1) or real(*given))
+    first = draw(pipe, "a <lora:m:0.5>", **SMALL)
+    draw(pipe, "<lora:m:0.5> b", **SMALL)
+    result = pipe.generate("a", loras={path: 0.5}, **QUICK | SMALL)
+    assert len(swaps) == 1  # the UNet's
+    assert np.array_equal(np.stack(result.images), first)
+    assert parse_parameters(result.parameters[0])[0] == "a <lora:m:0.5>"
+
+    write_lora(tmp_path / "new", architecture(), text=False, seed=5).replace(path)
+    assert difference(draw(pipe, "a", loras={"m": 0.5}, **SMALL), first) > 1
+
+
+def test_a_lora_outlives_switching_releasing_and_errors(folder, tmp_path):
+    def stop(event):
+        if isinstance(event, Progress) and event.done:
+            raise KeyboardInterrupt
+
+    tagged, pipe = f"{PROMPT}<lora:a:1>", load(tiny_file("sd15"), "cpu", lora_dir=folder)
+    plain, want = draw(pipe, **SMALL), draw(pipe, tagged, **SMALL)
+    foreign = write_lora(tmp_path / "xl.safetensors", architecture("sdxl"))
+
+    def refused():
+        with pytest.raises(ModelError, match=r"xl\.safetensors is a LoRA for"):
+            draw(pipe, loras={foreign: 1})
+        with pytest.raises(RequestError, match=r"InkV1\.5"):
+            draw(pipe, "<lora:InkV1.6:1>")
+        with pytest.raises(KeyboardInterrupt):
+            draw(pipe, "<lora:b:1>", on_event=stop, **SMALL)
+
+    def switched():
+        pipe.switch(None)
+        pipe.switch(tiny_file("sd15"))
+
+    for upset in (refused, lambda: pipe.switch(tiny_file("sd15")), switched, lambda: pipe._executor.release_all()):
+        upset()
+        assert np.array_equal(draw(pipe, tagged, **SMALL), want)
+    assert np.array_equal(draw(pipe, **SMALL), plain)
+
+
+def test_without_a_folder_a_tag_is_noted_and_names_no_file(folder):
+    pipe = load(tiny_file("sd15"), "cpu")
+    result = pipe.generate(f"{PROMPT}<lora:{folder / 'a.safetensors'}:1>", **QUICK)
+    assert any("is ignored" in note and "--lora-dir" in note for note in result.notes)
+    assert np.array_equal(np.stack(result.images), draw(pipe))
+    for loras, message in [(["a"], "must be a dict"), ({"a": 1}, "no LoRA file a"), ({folder: "1"}, "LoRA weight")]:
+        with pytest.raises(RequestError, match=message):
+            draw(pipe, loras=loras)
+    with pytest.raises(RequestError, match="There is no folder"):
+        load(None, "cpu", lora_dir=folder / "absent")
+
+
+@pytest.mark.parametrize("name", ["sd15", "sdxl"])
+def test_an_embedding_equals_its_vectors_in_the_token_table(name, tmp_path):
+    write_embedding(tmp_path / "my-cat.safetensors", architecture(name))
+    oracle, encoders = tiny_pipeline(name), {}
+    ids = oracle.tokenizer("dog bird", add_special_tokens=False).input_ids
+    for part, vectors in zip(("text_encoder", "text_encoder_2"), embedding_vectors(architecture(name)), strict=False):
+        encoders[part] = copy.deepcopy(getattr(oracle, part))
+        encoders[part].get_input_embeddings().weight.data[ids] = torch.tensor(vectors).float()
+    want = expected(recast(oracle, type(oracle), **encoders), "a dog bird asleep", negative_prompt="dog bird", **SMALL)
+    settings = {"prompt": "a my-cat asleep", "negative_prompt": "my-cat", "rng": "cpu", **SMALL}
+    assert_same_picture(draw(load(tiny_file(name), "cpu", embedding_dir=tmp_path), **settings), want)
+    assert difference(draw(load(tiny_file(name), "cpu"), **settings), want) > LIMITS["f16"]
