@@ -7,13 +7,26 @@ import gc
 
 import pytest
 import torch
-from support.checkpoints import seeded_file
-from support.comparisons import compare_clip, compare_decoder, compare_encoder, compare_unet
+from support.addons import ldm_controlnet, seeded_controlnet, spandrel_module, upscaler_tensors
+from support.checkpoints import seeded_file, write_tensors
+from support.comparisons import (
+    compare_clip,
+    compare_controlnet,
+    compare_decoder,
+    compare_encoder,
+    compare_unet,
+    compare_upscaler,
+)
 from support.oracles import network_names, seeded_network
 from support.running import LIMITS
 
 from impasto.backends.devices import open_backend
-from impasto.weights.loading import open_checkpoint
+from impasto.models.config import ARCHITECTURES
+from impasto.weights.loading import open_checkpoint, open_controlnet, open_upscaler
+
+on_each_device = pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.full), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 
 
 def comparisons(name, network, module, checkpoint, device):
@@ -24,14 +37,12 @@ def comparisons(name, network, module, checkpoint, device):
     if network == "vae":
         decoder = compare_decoder(module, checkpoint, height, width)
         return {"decoder": decoder, "encoder": compare_encoder(module, checkpoint, 8 * height, 8 * width)}
-    options = {"skip": 2, "normed": False} if name == "sdxl" else {}
-    return {network: compare_clip(module, checkpoint, int(network == "text_encoder_2"), **options)}
+    options = {"skip": 2, "normed": False} if name.startswith("sdxl") else {}
+    return {network: compare_clip(module, checkpoint, network_names(name).index(network) - 2, **options)}
 
 
-@pytest.mark.parametrize("name", ["sd15", "sd21", "sdxl"])
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.full), pytest.param("cuda", marks=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize("name", ["sd15", "sd21", "sdxl", "sdxl-refiner"])
+@on_each_device
 def test_every_network(device, name, tmp_path, request):
     backend = open_backend(device)
     request.addfinalizer(backend.close)
@@ -44,18 +55,46 @@ def test_every_network(device, name, tmp_path, request):
     for network in network_names(name):
         module = seeded_network(name, network, full=True, device=device)
         cases = comparisons(name, network, module, checkpoint, device)
-        for case in cases.values():
-            assert case.expected
-        module.to("meta")  # the oracle and our copy are never in memory together
-        gc.collect()
-        torch.cuda.empty_cache()
-        precisions = (
-            backend.precisions if device == "cpu" else ["bf16" if (name, network) == ("sdxl", "vae") else "f16"]
-        )
-        for label, case in cases.items():
-            for precision in precisions:
-                error = case.error(backend, precision)
-                print(line := f"{name} {label} on {device} in {precision}: {error:.2e} (limit {LIMITS[precision]:.0e})")
-                if not error < LIMITS[precision]:
-                    failures.append(line)
+        on_a_card = "bf16" if name.startswith("sdxl") and network == "vae" else "f16"
+        failures += failing(backend, name, module, cases, on_a_card)
     assert not failures
+
+
+@pytest.mark.parametrize("name", ["sd15", "sdxl"])
+@on_each_device
+def test_controlnet(device, name, tmp_path, request):
+    backend = open_backend(device)
+    request.addfinalizer(backend.close)
+    module, model = seeded_controlnet(name, full=True, device=device), ARCHITECTURES[name]
+    path = write_tensors(tmp_path / "control.safetensors", ldm_controlnet(module))
+    request.addfinalizer(path.unlink)
+    size = ((64, 64) if name == "sd15" else (128, 128)) if device == "cuda" else (16, 13)
+    case = compare_controlnet(module, open_controlnet(path, model), model, *size, paired=True)
+    assert not failing(backend, name, module, {"controlnet": case})
+
+
+@pytest.mark.parametrize(("kind", "blocks"), [("realesrgan", 23), ("compact", 32)])
+@on_each_device
+def test_upscaler(device, kind, blocks, tmp_path, request):
+    backend = open_backend(device)
+    request.addfinalizer(backend.close)
+    tensors = upscaler_tensors(kind, 4, 64, blocks)
+    module, addon = spandrel_module(kind, tensors), open_upscaler(write_tensors(tmp_path / "up.safetensors", tensors))
+    assert not failing(backend, kind, module, {"upscaler": compare_upscaler(module, addon, 48, 40)})
+
+
+def failing(backend, name, module, cases, on_a_card="f16"):
+    """Prints each error, and returns the lines of those that are over their limit."""
+    for case in cases.values():
+        assert case.expected
+    module.to("meta")  # the oracle and our copy are never in memory together
+    gc.collect()
+    torch.cuda.empty_cache()
+    failures = []
+    for label, case in cases.items():
+        for precision in backend.precisions if backend.device == "cpu" else [on_a_card]:
+            error, limit = case.error(backend, precision), LIMITS[precision]
+            print(line := f"{name} {label} on {backend.device} in {precision}: {error:.2e} (limit {limit:.0e})")
+            if not error < limit:
+                failures.append(line)
+    return failures

@@ -52,7 +52,7 @@ def tiny_controlnet(name, seed=0):
 
 
 def ldm_controlnet(module):
-    return {f"control_model.{key}": tensor.half() for key, tensor in ldm_unet(module).items()}
+    return {f"control_model.{key}": tensor.half().cpu() for key, tensor in ldm_unet(module).items()}
 
 
 @cache

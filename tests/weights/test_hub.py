@@ -10,17 +10,21 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
+from support.addons import tiny_controlnet
 from support.checkpoints import tiny_folder
 
 COMMIT = "1" * 40
 SCRIPT = """
 import sys
 from impasto.errors import ModelError
-from impasto.weights.loading import open_checkpoint
+from impasto.weights.loading import open_checkpoint, open_controlnet
 for name in sys.argv[1:]:
+    name, _, control = name.partition("&")
     model, _, vae = name.partition("+")
     try:
         checkpoint = open_checkpoint(model, vae=vae or None)
+        if control:
+            print(open_controlnet(control, checkpoint.architecture).name, end=" for ")
         print(checkpoint.name, checkpoint.architecture.family, checkpoint.vae["quant_conv.bias"].read().size)
     except ModelError as error:
         print(error)
@@ -126,6 +130,17 @@ def test_an_interrupted_download_is_finished_by_the_next_run(hub):
 def test_a_vae_by_id_replaces_the_models_own(hub):
     assert hub.run("owner/model+owner/vae").stdout == "owner/model sdxl 8\n"
     assert [name for name in weights_sent(hub) if "vae" in name] == ["vae/diffusion_pytorch_model.safetensors"]
+
+
+def test_a_controlnet_and_a_refiner_by_id(hub, tmp_path):
+    tiny_controlnet("sdxl").save_pretrained(tmp_path / "control")
+    for repo, folder in (("control", tmp_path / "control"), ("refiner", tiny_folder("sdxl-refiner"))):
+        hub.repos[repo] = {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+    for is_cached in (False, True):
+        hub.requests = 0
+        lines = hub.run("owner/model&owner/control", "owner/refiner").stdout.splitlines()
+        assert lines == ["owner/control for owner/model sdxl 8", "owner/refiner sdxl 8"]
+        assert (hub.requests == 0) == is_cached
 
 
 def test_refusals_download_nothing(hub):

@@ -2,18 +2,23 @@
 
 import json
 import math
+import re
 import shutil
 
 import pytest
+from support.addons import SMALL_CONTROLNETS, empty_controlnet
 from support.checkpoints import read_layout, read_map, write_layout
-from support.oracles import empty_network
+from support.oracles import empty_network, network_names
 from support.shared import shared_file
 
 from impasto.errors import ModelError
-from impasto.models.config import ARCHITECTURES
+from impasto.models.config import ARCHITECTURES, OPENCLIP_G, TinyVaeConfig, UpscalerConfig
 from impasto.weights.checkpoint import Training
 from impasto.weights.describe import describe
-from impasto.weights.loading import open_checkpoint, open_vae
+from impasto.weights.formats import open_file
+from impasto.weights.loading import open_checkpoint, open_controlnet, open_tiny_vae, open_upscaler, open_vae
+from impasto.weights.names import clip_names
+from impasto.weights.networks import checked_clip, checked_unet
 
 UNET = "model.diffusion_model."
 SDXL = Training(latent_scale=0.13025, native_size=1024, zero_empty_negative=True)
@@ -55,6 +60,122 @@ def test_single_files(write, layout, architecture, names, parameters, training):
     assert report["networks"]["unet"]["parameters"] == parameters
     assert report["networks"]["vae"]["parameters"] == 83_653_863
     assert not any(key.startswith((UNET, "first_stage_model.")) for key in report["ignored"])
+
+
+def keys_of(*networks):
+    return {tensor.key for tensors in networks for tensor in tensors.values() if hasattr(tensor, "key")}
+
+
+def used_by_checkpoint(path):
+    checkpoint = open_checkpoint(path)
+    return keys_of(checkpoint.unet, checkpoint.vae, *checkpoint.text_encoders)
+
+
+def used_in_folder(check, config, rename=dict):
+    return lambda path: keys_of(check(config, rename(open_file(path).tensors)).tensors)
+
+
+# By a pattern of the listing's name: the keys that opening it uses. Other tests take the rest of the listings.
+OPENERS = {
+    "(sd|ssd).*": used_by_checkpoint,
+    ".*vae.*": lambda path: keys_of(open_vae(path).tensors),
+    ".*controlnet-sd15": lambda path: keys_of(open_controlnet(path, ARCHITECTURES["sd15"]).tensors),
+    ".*controlnet-sdxl.*": lambda path: keys_of(open_controlnet(path, ARCHITECTURES["sdxl"]).tensors),
+    "taesd-decoder": lambda path: keys_of(open_tiny_vae(path).tensors),
+    "taesd-encoder": lambda path: keys_of(open_tiny_vae(path, "encoder").tensors),
+    "taesd-diffusers": lambda path: keys_of(open_tiny_vae(path).tensors, open_tiny_vae(path, "encoder").tensors),
+    "esrgan-.*": lambda path: keys_of(open_upscaler(path).tensors),
+    "diffusers-sd15-unet": used_in_folder(checked_unet, ARCHITECTURES["sd15"].unet),
+    "diffusers-sdxl-unet": used_in_folder(checked_unet, ARCHITECTURES["sdxl"].unet),
+    "diffusers-clip-l": used_in_folder(checked_clip, ARCHITECTURES["sd15"].text_encoders[0], clip_names),
+    "diffusers-clip-g": used_in_folder(checked_clip, OPENCLIP_G, clip_names),
+}
+TESTED_ELSEWHERE = ("gguf-", "lora-", "embedding-")
+KNOWINGLY_IGNORED = (
+    r"model_ema\..*",
+    r"(.*alphas_cumprod.*|betas|posterior_.*|logvar|denoiser\.sigmas)",  # the schedule, which is worked out afresh
+    r".*\.(position_ids|logit_scale)",
+)
+UNRUN_IN_SD2 = r".*\.model\.(transformer\.resblocks\.23\..*|text_projection)"
+
+
+def test_every_tensor_of_every_listing_is_used_or_knowingly_ignored(write):
+    names = [path.stem for path in shared_file("layouts").glob("*.tsv") if not path.name.startswith(TESTED_ELSEWHERE)]
+    assert len(names) >= len(OPENERS)
+    for name in names:
+        (opener,) = (opener for pattern, opener in OPENERS.items() if re.fullmatch(pattern, name))
+        ignored = "|".join([*KNOWINGLY_IGNORED, *([UNRUN_IN_SD2] if name.startswith(("sd2", "sd-turbo")) else [])])
+        layout = read_layout(name)
+        assert opener(write(layout)) == {key for key in layout if not re.fullmatch(ignored, key)}, name
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "design", "training"),
+    [
+        ("sd15-inpaint", "sd15-inpaint", "inpainting", Training()),
+        ("sd2-inpaint", "sd2-inpaint", "inpainting", Training()),
+        ("sdxl-base", "sdxl-inpaint", "inpainting", SDXL),
+        ("sdxl-refiner", "sdxl-refiner", "refiner", Training(latent_scale=0.13025, native_size=1024)),
+    ],
+)
+def test_inpainting_models_and_the_refiner_as_files_and_as_folders(write, tmp_path, layout, name, design, training):
+    layout = read_layout(layout)
+    if design == "inpainting":
+        layout[f"{UNET}input_blocks.0.0.weight"] = ("F16", (320, 9, 3, 3))
+    file = open_checkpoint(write(layout))
+    shutil.copytree(shared_file("configs", name), tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    for network in network_names(name):
+        write(layout_of(empty_network(name, network, full=True)), f"{network}/model")
+    folder = open_checkpoint(tmp_path)
+    assert (file.architecture, file.training, file.notes) == (folder.architecture, training, ())
+    assert (folder.training, describe(tmp_path)["design"]) == (training, design)
+
+
+@pytest.mark.parametrize(("name", "layout"), [("sd15", "controlnet-sd15"), ("sdxl", "controlnet-sdxl-ldm")])
+def test_controlnets_are_the_same_in_every_layout(write, tmp_path, name, layout):
+    model, listed = ARCHITECTURES[name], read_layout(layout)
+    shutil.copyfile(shared_file("configs", f"controlnet-{name}", "config.json"), tmp_path / "config.json")
+    write(f"diffusers-controlnet-{name}", "diffusion_pytorch_model")
+    want = open_controlnet(tmp_path, model)
+    assert [level.heads for level in want.config.encoder.levels] == [level.heads for level in model.unet.levels]
+    assert (describe(tmp_path)["kind"], describe(tmp_path)["family"]) == ("controlnet", model.family)
+    bare = {key.removeprefix("control_model."): entry for key, entry in listed.items()}
+    for variant in (listed, bare, listed | read_layout("sd15")):
+        got = open_controlnet(write(variant), model)
+        assert (got.config, got.tensors.keys()) == (want.config, want.tensors.keys())
+
+
+@pytest.mark.parametrize("size", SMALL_CONTROLNETS)
+def test_the_small_controlnets_of_sdxl(write, size):
+    layout = layout_of(empty_controlnet("sdxl", full=True, **SMALL_CONTROLNETS[size]))
+    assert (
+        open_controlnet(write(layout), open_checkpoint(write("ssd-1b", "ssd")).architecture).tensors.keys()
+        == layout.keys()
+    )
+
+
+@pytest.mark.parametrize(
+    ("layout", "model", "message"),
+    [
+        ("controlnet-sd15", "sdxl-base", "it is for SD 1, and the model is SDXL"),
+        ("controlnet-sd15", "sd21", "it is for SD 1, and the model is SD 2"),
+        ("diffusers-controlnet-sdxl", "sd15", "it is for SDXL, and the model is SD 1"),
+        ("controlnet-sdxl-ldm", "sdxl-refiner", "it is for SDXL, and the model is the SDXL refiner"),
+    ],
+)
+def test_a_controlnet_for_another_architecture_is_named(write, layout, model, message):
+    architecture = open_checkpoint(write(model)).architecture
+    with pytest.raises(ModelError, match=f"^control.safetensors: .*{message}"):
+        open_controlnet(write(layout, "control"), architecture)
+
+
+def test_the_configs_of_taesd_and_the_upscalers(write):
+    assert open_tiny_vae(write("taesd-decoder")).config == TinyVaeConfig(64, (3, 3, 3, 1))
+    assert open_tiny_vae(write("taesd-diffusers"), "encoder").config == TinyVaeConfig(64, (1, 3, 3, 3))
+    assert describe(write("taesd-diffusers"))["design"] == "decoder and encoder"
+    for layout in ("esrgan-old", "esrgan-realesrgan", "esrgan-rrdb-trunk"):
+        assert open_upscaler(write(layout)).config == UpscalerConfig(4, 64, 23, growth=32)
+    assert describe(write("esrgan-compact"))["design"] == "4x compact, 16 blocks"
 
 
 def test_ssd_1b(write):

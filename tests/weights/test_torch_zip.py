@@ -25,6 +25,7 @@ from impasto.weights.loading import open_checkpoint
 
 TABLE = torch.randn(12, 10, generator=torch.Generator().manual_seed(0))
 SMALL = {"state_dict": OrderedDict(a=TABLE[:3, :4].clone().T, b=torch.nn.Parameter(TABLE[0].half())), "step": [1.5]}
+LEGACY = {"_use_new_zipfile_serialization": False}
 
 
 @pytest.fixture
@@ -170,7 +171,8 @@ def nested(depth):
 
 
 REFUSED = {
-    "before version 1.6": lambda: saved(SMALL, _use_new_zipfile_serialization=False),
+    "bare pickle": lambda: pickle.dumps({"weights": [1.5] * 10}),
+    "truncated: it has": lambda: saved(SMALL, **LEGACY)[:-1],
     "truncated": lambda: saved(SMALL)[:-100],
     "Unpack it": lambda: zipped({"model.safetensors": b""}),
     "compression": lambda: zipped(members_of(saved(SMALL)), zipfile.ZIP_DEFLATED),
@@ -225,8 +227,18 @@ def test_pickles_that_would_exhaust_an_unpickler(path):
         assert open_file(path).tensors == {}
 
 
-def test_mutated_archives(path):
-    assert_each_opens_or_is_refused(path, mutations(saved(SMALL), 300))
+def test_the_format_from_before_the_zip(path):
+    tensors = {"view": TABLE[2:, 1::2].T, "half": TABLE.half(), "brain": TABLE.bfloat16(), "none": TABLE[:0].clone()}
+    records = [torch.arange(count) for count in range(1, 9)]  # their storages lie among the weights'
+    path.write_bytes(saved({"optimizer": records, "params": OrderedDict(tensors)}, **LEGACY))
+    found = open_file(path).tensors
+    assert found.keys() == tensors.keys()
+    assert all(np.array_equal(found[key].read(), want.float().numpy()) for key, want in tensors.items())
+
+
+@pytest.mark.parametrize("options", [{}, LEGACY], ids=["zip", "legacy"])
+def test_mutated_archives(path, options):
+    assert_each_opens_or_is_refused(path, mutations(saved(SMALL, **options), 300))
 
 
 def test_mutated_pickles(path):

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from impasto.weights import torch_legacy
 from impasto.weights.gguf import GgufFile
 from impasto.weights.safetensors import SafetensorsFile
 from impasto.weights.tensor_file import TensorFile
@@ -10,12 +11,18 @@ from impasto.weights.torch_zip import TorchZipFile
 
 SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".gguf")  # by which checkpoints are found in a folder
 
-_READERS: dict[bytes, type[TensorFile]] = {b"PK\x03\x04": TorchZipFile, b"GGUF": GgufFile}
+_READERS: dict[bytes, type[TensorFile]] = {
+    b"PK\x03\x04": TorchZipFile,
+    torch_legacy.SIGNATURE: torch_legacy.TorchLegacyFile,
+    b"GGUF": GgufFile,
+}
 
 
 def open_file(path: Path) -> TensorFile:
     """Safetensors has no signature, so its reader gets the rest, and says what is wrong with them."""
-    signature = b""
+    start = b""
     with suppress(OSError), path.open("rb") as stream:
-        signature = stream.read(4)
-    return _READERS.get(signature, SafetensorsFile)(path)
+        start = stream.read(max(map(len, _READERS)))
+    return next((reader for signature, reader in _READERS.items() if start.startswith(signature)), SafetensorsFile)(
+        path
+    )

@@ -6,7 +6,7 @@ overflow the C stack by hashing a deep tuple.
 
 import pickletools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
 MAX_INSTRUCTIONS = 1_000_000  # a tensor takes about 35
 MAX_NESTING = 100
@@ -47,9 +47,12 @@ class Reference:
     identity: Any
 
 
-def read_pickle(data: bytes) -> Any:
-    """Numbers, text, bytes, tuples, lists (for sets too) and the classes above. They may form cycles."""
-    machine = _Machine()
+def read_pickle(data: bytes | BinaryIO, references: list[Reference] | None = None) -> Any:
+    """Numbers, text, bytes, tuples, lists (for sets too) and the classes above. They may form cycles.
+
+    A stream, which must be in memory, is left at the pickle's end. Every Reference is also added to `references`.
+    """
+    machine = _Machine([] if references is None else references)
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
             if count == MAX_INSTRUCTIONS:
@@ -61,7 +64,8 @@ def read_pickle(data: bytes) -> Any:
 
 
 class _Machine:
-    def __init__(self) -> None:
+    def __init__(self, references: list[Reference]) -> None:
+        self._references = references
         self.stack: list[Any] = []  # since the last mark
         self._outer: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
@@ -113,7 +117,8 @@ class _Machine:
                 maker, arguments, *_ = self._take(3 if opcode == "NEWOBJ_EX" else 2)
                 return Object(maker.text if isinstance(maker, Name) else "", arguments)
             case "BINPERSID":
-                return Reference(self.stack.pop())
+                self._references.append(Reference(self.stack.pop()))
+                return self._references[-1]
             case "GLOBAL":
                 return Name(argument.replace(" ", "."))
             case "STACK_GLOBAL":

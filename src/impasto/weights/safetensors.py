@@ -57,10 +57,7 @@ def _what_it_is(start: bytes) -> str:
     if text.startswith((b"<", b'{"')):
         return "is a web page or other text, not a model. Download it again from the direct link, logged in if need be."
     if start.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
-        return (
-            "is a bare pickle, as PyTorch wrote before version 1.6, which is not supported. "
-            "Use the model's .safetensors version, or save it again with a newer PyTorch."
-        )
+        return "is a bare pickle, not a file as PyTorch saves them. Use the model's .safetensors version."
     if len(start) < 10:
         return f"is truncated: it has {len(start)} bytes. Download it again."
     return "is not a .safetensors, .ckpt or .gguf file. Check the name, or download it again."
