@@ -237,6 +237,7 @@ def test_what_is_not_a_usable_model_is_named(write, pattern, kind, message):
             open_checkpoint(path)
         report = describe(path)
         assert (report["kind"], report["usable"], report["notes"]) == (kind, False, [str(caught.value)])
+        assert bool(report["design"]) == (kind in ("lora", "embedding", "upscaler", "tiny vae"))
         assert report["networks"][kind]["parameters"] == sum(math.prod(shape) for _, shape in layout.values())
 
 

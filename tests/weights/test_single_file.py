@@ -26,7 +26,7 @@ from support.oracles import FAMILIES, network_names, plain_state, seeded_network
 from impasto.errors import ModelError, RequestError
 from impasto.weights import hub
 from impasto.weights.describe import describe
-from impasto.weights.hashing import model_hash
+from impasto.weights.hashing import lora_hash, model_hash
 from impasto.weights.loading import open_checkpoint
 from impasto.weights.safetensors import SafetensorsFile
 
@@ -252,6 +252,12 @@ def test_a_name_with_dots_and_brackets(edited):
     path = edited("sd15")
     path = path.rename(path.with_name("0.5(mixA_Hard) + 0.5(\u732b_v20).safetensors"))
     assert open_checkpoint(str(path)).name == "0.5(mixA_Hard) + 0.5(\u732b_v20)"
+
+
+def test_the_hash_of_a_lora_leaves_out_the_header():
+    data = (path := tiny_file("sd15")).read_bytes()
+    assert model_hash(open_checkpoint(path)) == hashlib.sha256(data).hexdigest()[:10]
+    assert lora_hash(path) == hashlib.sha256(data[8 + int.from_bytes(data[:8], "little") :]).hexdigest()[:12]
 
 
 def test_the_hash_is_kept_until_the_file_changes(edited, tmp_path, monkeypatch):

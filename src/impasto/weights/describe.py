@@ -21,6 +21,7 @@ from impasto.weights.loading import (
     open_upscaler,
     open_vae,
 )
+from impasto.weights.lora_file import open_lora
 from impasto.weights.names import Named
 from impasto.weights.tensor_file import FileTensor, TensorFile
 from impasto.weights.tiny_vaes import halves_in
@@ -58,6 +59,12 @@ def _design(kind: kinds.Kind, path: Path, tensors: Named) -> dict[str, Any]:
     if kind is kinds.UPSCALER:
         config = open_upscaler(path).config
         return {"design": f"{config.scale}x {'ESRGAN' if config.growth else 'compact'}, {config.blocks} blocks"}
+    if kind is kinds.LORA and path.is_file():
+        counts = Counter(layer.network for layer in open_lora(path).layers)
+        return {"design": "changes layers: " + ", ".join(f"{count} in {name}" for name, count in counts.most_common())}
+    if kind is kinds.EMBEDDING:
+        shapes = [(1, *t.shape)[-2:] for t in tensors.values() if t.is_readable and len(t.shape) in (1, 2)]
+        return {"design": " and ".join(f"{rows} x {width}" for rows, width in shapes[:2]) or None}
     if kind is kinds.VAE:
         open_vae(path)
     return {}

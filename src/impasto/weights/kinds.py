@@ -8,7 +8,7 @@ from impasto.errors import ModelError
 from impasto.weights.tensor_file import TensorFile
 
 _PASS_A_CHECKPOINT = "Pass a whole SD 1, SD 2 or SDXL checkpoint with -m."
-_BESIDE = f"It works beside a model and cannot draw alone. {_PASS_A_CHECKPOINT}"
+_PASS_WITH = "Pass it with {}, and a checkpoint with -m."
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,30 @@ VAE = Kind(
     "vae",
     "a VAE",
     r"\n(first_stage_model\.)?decoder\.conv_in\.weight",
-    "Pass it with --vae, and a checkpoint with -m.",
+    _PASS_WITH.format("--vae"),
 )
-CONTROLNET = Kind("controlnet", "a ControlNet", r"input_hint_block\.|controlnet_cond_embedding\.", _BESIDE)
-TINY_VAE = Kind("tiny vae", "a tiny VAE (TAESD)", r"\n((taesd_)?(de|en)coder\.(layers\.)?)?3\.conv\.4\.weight", _BESIDE)
-UPSCALER = Kind("upscaler", "an upscaler", r"\.(rdb|RDB)1\.conv1\.|\n(params(_ema)?\.)?body\.0\.weight", _BESIDE)
+LORA = Kind(
+    "lora",
+    "a LoRA",
+    r"[._]lora[._](down|up|A|B)\.|\.(hada_w1_a|lokr_w1|oft_diag|oft_blocks)",
+    "It changes a model and cannot draw alone: pass the checkpoint that it was made for with -m.",
+)
+EMBEDDING = Kind("embedding", "an embedding", r"\n(emb_params|string_to_param|clip_[lg]\n|<[^\n<>]{1,100}>\n)")
+CONTROLNET = Kind(
+    "controlnet", "a ControlNet", r"input_hint_block\.|controlnet_cond_embedding\.", _PASS_WITH.format("--control")
+)
+TINY_VAE = Kind(
+    "tiny vae",
+    "a tiny VAE (TAESD)",
+    r"\n((taesd_)?(de|en)coder\.(layers\.)?)?3\.conv\.4\.weight",
+    _PASS_WITH.format("--taesd"),
+)
+UPSCALER = Kind(
+    "upscaler",
+    "an upscaler",
+    r"\.(rdb|RDB)1\.conv1\.|\n(params(_ema)?\.)?body\.0\.weight",
+    _PASS_WITH.format("--hires-upscaler"),
+)
 
 _OTHER_CONTROLS = {
     "a Control-LoRA": r"\nlora_controlnet\n",
@@ -44,12 +63,7 @@ _OTHER_CONTROLS = {
 _KINDS = (
     CHECKPOINT,
     *(Kind("other control", f"{what}, which is not supported", pattern) for what, pattern in _OTHER_CONTROLS.items()),
-    Kind(
-        "lora",
-        "a LoRA",
-        r"[._]lora[._](down|up|A|B)\.|\.(hada_w1_a|lokr_w1|oft_diag|oft_blocks)",
-        "It changes a model and cannot draw alone: pass the checkpoint that it was made for with -m.",
-    ),
+    LORA,
     CONTROLNET,
     Kind("sd3", "an SD 3 model, a family that is not supported", r"joint_blocks\.|pos_embed\.proj\."),
     Kind("flux", "a Flux model, a family that is not supported", r"double_blocks\.|single_transformer_blocks\."),
@@ -62,7 +76,7 @@ _KINDS = (
     ),
     VAE,
     Kind("text encoder", "a text encoder", r"token_embedding\.weight|\nencoder\.block\.0\."),
-    Kind("embedding", "an embedding", r"\n(emb_params|string_to_param|clip_[lg]\n|<[^\n<>]{1,100}>\n)"),
+    EMBEDDING,
     TINY_VAE,
     UPSCALER,
 )
