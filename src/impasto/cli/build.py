@@ -35,6 +35,9 @@ def build(
         list[str] | None, Option("--profile", metavar="SPEC", help=f"Ranges as min:opt:max, such as {_EXAMPLE}")
     ] = None,
     force: Annotated[bool, Option("--force", help="Tune again what is already built.")] = False,
+    no_refit: Annotated[
+        bool, Option("--no-refit", help="For TensorRT: one engine per checkpoint, with its weights built in.")
+    ] = False,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
     conv: options.Conv = "auto",
@@ -53,18 +56,25 @@ def build(
     profiles = (*(profile for name in presets or () for profile in preset(name)), *map(parse_profile, specs or ()))
     named: Sequence[str | None] = [*(models or ()), *(more_models or ())]
     orders = [Order(model, profiles) for model in named or [None]]
-    run_orders(orders, options.device_options(device, precision, threads, conv), force=force, as_json=as_json)
+    chosen = options.device_options(device, precision, threads, conv)
+    run_orders(orders, chosen, force=force, refit=not no_refit, as_json=as_json)
 
 
 def run_orders(
-    orders: Sequence["Order"], device: "DeviceOptions", *, force: bool = False, as_json: bool, **more_json: Any
+    orders: Sequence["Order"],
+    device: "DeviceOptions",
+    *,
+    force: bool = False,
+    refit: bool = True,
+    as_json: bool,
+    **more_json: Any,
 ) -> None:
     from impasto.cli.progress import Display
     from impasto.engines.store import EngineStore
     from impasto.pipeline.build_queue import build_all
 
     with Display() as display:
-        report = build_all(orders, device, EngineStore(), display, force=force)
+        report = build_all(orders, device, EngineStore(), display, force=force, refit=refit)
     if as_json:
         engines = [
             {**engine_fields(item.engine), "built": item.built, "seconds": item.seconds, "models": item.models}
@@ -96,6 +106,14 @@ def _show(finished: Sequence["Finished"]) -> None:
             for engine, built, seconds, _ in own
         ]
         console.table(("Engine", "Covers", "Memory", "Status"), rows, right={2})
+        show_plans([item.engine for item in {item.engine.name: item for item in own}.values()])
+
+
+def show_plans(engines: Sequence["Engine"]) -> None:
+    for file in {file.path: file for engine in engines for file in engine.compiled}.values():
+        size = format_bytes(file.path.stat().st_size) if file.path.exists() else "missing"
+        weights = f"with the weights of {file.model}" if file.weights else "refitted for each checkpoint"
+        console.say(f"TensorRT plan, {weights}: {file.path} ({size})")
 
 
 def engine_fields(engine: "Engine") -> dict[str, Any]:
@@ -108,4 +126,8 @@ def engine_fields(engine: "Engine") -> dict[str, Any]:
         "architecture": engine.target.architecture,
         "device": engine.target.device,
         "precision": engine.target.precision,
+        "plans": [
+            {"path": str(file.path), "profile": file.profile, "weights_of": file.model or None}
+            for file in engine.compiled
+        ],
     }

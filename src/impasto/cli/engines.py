@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from impasto._units import format_bytes
 from impasto.cli import console, options
-from impasto.cli.build import engine_fields, run_orders
+from impasto.cli.build import engine_fields, run_orders, show_plans
 
 if TYPE_CHECKING:
     from impasto.engines.store import EngineStore
@@ -47,13 +47,13 @@ def list_engines(as_json: options.Json = False) -> None:
     if not found:
         console.note(f"There are no engines in {store.root}. `impasto build` makes them.")
     for index, (target, group) in enumerate(groupby(found, lambda engine: engine.target)):
-        pinned = store.pinned(target)
+        pinned, own = store.pinned(target), list(group)
         console.say("\n" * (index > 0) + str(target))
         rows = [
-            (e.name + " (pinned)" * (e.name == pinned), e.profile.describe(), format_bytes(e.memory_bytes))
-            for e in group
+            (e.name + " (pinned)" * (e.name == pinned), e.profile.describe(), format_bytes(e.memory_bytes)) for e in own
         ]
         console.table(("Engine", "Covers", "Memory"), rows, right={2})
+        show_plans(own)
 
 
 @app.command()

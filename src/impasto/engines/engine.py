@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 
+from impasto.backends.compiled import Compiled
 from impasto.engines.choices import KernelChoices
 from impasto.engines.profile import Profile, Range
 from impasto.models.config import ARCHITECTURES, UNetConfig
@@ -22,7 +23,10 @@ class Target:
 
 @dataclass(frozen=True)
 class Engine:
-    """Holds no weights and no working memory: any checkpoint of the target's architecture can use it."""
+    """Holds no weights and no working memory: any checkpoint of the target's architecture can use it.
+
+    For TensorRT it names `compiled` files in place of kernels, and only these may be tied to a checkpoint.
+    """
 
     profile: Profile
     target: Target
@@ -30,6 +34,7 @@ class Engine:
     scale: int  # pixels per latent cell, along one side
     choices: KernelChoices
     memory: Range  # bytes of working memory at the profile's min, opt and max
+    compiled: tuple[Compiled, ...] = ()
     path: Path | None = field(default=None, compare=False)  # set by the store
 
     @property

@@ -1,15 +1,18 @@
 """Engines and pins on disk: one file each and no index, so that deleting or copying a file by hand is enough."""
 
+import hashlib
 import re
 import secrets
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, astuple, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from impasto._files import home, write_atomically
+from impasto.backends.compiled import Compiled
 from impasto.engines.choices import KernelChoices
 from impasto.engines.engine import Engine, Target
 from impasto.engines.profile import Range, parse_profile
@@ -25,6 +28,8 @@ from impasto.engines.records import (
 from impasto.errors import EngineError
 
 _REMEDIES = {"engine": "Build it again, or delete the file.", "pin": "Pin the engine again, or delete the file."}
+_COMPILED_KEYS = ("sha256", "profile", "memory_bytes", "weights", "model")
+_ALL_PROFILES = "*"  # the lock on a target's compiled files; no profile can have this name
 _STALE_SECONDS = 3600  # a temporary file this old was left by a killed process
 
 T = TypeVar("T")
@@ -71,6 +76,27 @@ class EngineStore:
         finally:
             lock.release()
 
+    @contextmanager
+    def compiling(self, target: Target, on_wait: Callable[[], None] = lambda: None) -> Iterator[Path]:
+        """Hold the lock on a target's compiled files, with a folder for scratch. Files left unused go at the end."""
+        with self.building(target, _ALL_PROFILES, on_wait):
+            scratch = self.root / f".{_stem(target)}.scratch"
+            shutil.rmtree(scratch, ignore_errors=True)  # a killed build's
+            try:
+                with self._writing():
+                    scratch.mkdir(exist_ok=True)
+                    yield scratch
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+                self._sweep(target)
+
+    def save_compiled(self, target: Target, contents: bytes | memoryview) -> tuple[Path, str]:
+        """Its path and checksum. It replaces no file, so engines stay sound until they are saved with the new one."""
+        checksum = hashlib.sha256(contents).hexdigest()
+        with self._writing():
+            write_atomically(path := self._compiled_path(target, checksum), cast(bytes, contents))
+        return path, checksum
+
     def save(self, engine: Engine) -> Engine:
         """Replaces the target's engine of that name. Returns the engine with its path."""
         path = self._path("engine", engine.target, engine.name)
@@ -113,7 +139,7 @@ class EngineStore:
         self, name: str, *, architecture: str | None = None, device: str | None = None, precision: str | None = None
     ) -> Engine:
         engine = self._resolve(name, architecture, device, precision)
-        with self._writing():
+        with self.compiling(engine.target) if engine.compiled else self._writing():
             # The pin goes first: a kill between the two must not leave it to attach to a later engine of that name.
             if self.pinned(engine.target) == name:
                 self._path("pin", engine.target).unlink(missing_ok=True)
@@ -161,6 +187,19 @@ class EngineStore:
         unique = digest([*astuple(target), name])[:16]
         return self.root / f"{_slug(target.architecture)}_{_slug(name)}_{unique}.{kind}.json"
 
+    def _compiled_path(self, target: Target, checksum: str) -> Path:
+        return self.root / f"{_stem(target)}_{checksum[:16]}.plan"
+
+    def _sweep(self, target: Target) -> None:
+        engines, problems = self._scan(f"{_slug(target.architecture)}_")
+        if problems:  # a file that cannot be read now may yet be mended, and name one of them
+            return
+        used = {file.path.stem for engine in engines for file in engine.compiled}
+        for path in self.root.glob(f"{_stem(target)}_*"):
+            if path.suffix in (".plan", ".kernels") and path.stem not in used:
+                with suppress(OSError):
+                    path.unlink()
+
     def _scan(self, prefix: str) -> tuple[list[Engine], list[Problem]]:
         engines, problems = self._read_all("engine", prefix, self._read_engine)
         engines.sort(key=lambda engine: (engine.target, engine.name))
@@ -185,7 +224,7 @@ class EngineStore:
         return found, problems
 
     def _read_engine(self, path: Path) -> Engine:
-        engine = read_record(path, "engine", _decode_engine)
+        engine = read_record(path, "engine", lambda body: _decode_engine(body, self._compiled_path))
         _check_place(path, self._path("engine", engine.target, engine.name))
         return replace(engine, path=path)
 
@@ -227,6 +266,10 @@ def _slug(text: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", text.lower())[:24].strip("-") or "x"
 
 
+def _stem(target: Target) -> str:
+    return f"{_slug(target.architecture)}_{digest(astuple(target))[:16]}"
+
+
 def _check_place(path: Path, expected: Path) -> None:
     # A copy under another name would outlive `remove` and shadow a rebuild.
     if path.name != expected.name:
@@ -241,6 +284,7 @@ def _narrow(targets: list[Target], architecture: str | None, device: str | None,
 
 
 def _encode_engine(engine: Engine) -> dict[str, object]:
+    compiled = [{key: getattr(file, key) for key in _COMPILED_KEYS} for file in engine.compiled]
     return {
         "profile": engine.profile.spec(),
         "target": asdict(engine.target),
@@ -248,19 +292,30 @@ def _encode_engine(engine: Engine) -> dict[str, object]:
         "scale": engine.scale,
         "memory_bytes": [int(nbytes) for nbytes in engine.memory],
         "choices": [[*signature, kernel] for signature, kernel in sorted(engine.choices.items())],
+        **({"compiled": compiled} if compiled else {}),
     }
 
 
-def _decode_engine(body: Any) -> Engine:
+def _decode_engine(body: Any, locate: Callable[[Target, str], Path]) -> Engine:
+    target = _decode_target(body["target"])
     choices = {decode_signature(family, size): typed(kernel, str) for family, size, kernel in body["choices"]}
     return Engine(
         parse_profile(typed(body["profile"], str)),
-        _decode_target(body["target"]),
+        target,
         positive(body["context_width"]),
         positive(body["scale"]),
         KernelChoices(choices),
         Range(*(typed(nbytes, int) for nbytes in body["memory_bytes"])),
+        tuple(_decode_compiled(file, target, locate) for file in typed(body.get("compiled", []), list)),
     )
+
+
+def _decode_compiled(body: Any, target: Target, locate: Callable[[Target, str], Path]) -> Compiled:
+    checksum, profile, nbytes, weights, model = (body[key] for key in _COMPILED_KEYS)
+    if not re.fullmatch("[0-9a-f]{64}", checksum) or min(typed(profile, int), typed(nbytes, int)) < 0:
+        raise ValueError("expected a checksum and two counts")
+    weights = None if weights is None else typed(weights, str)
+    return Compiled(locate(target, checksum), checksum, profile, nbytes, target.precision, weights, typed(model, str))
 
 
 def _decode_target(body: Any) -> Target:

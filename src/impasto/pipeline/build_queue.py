@@ -2,14 +2,14 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from impasto.backends.base import Backend
-from impasto.engines.engine import Engine, Target
+from impasto.engines.engine import Engine, Target, architecture_key
 from impasto.engines.profile import Profile, Range
 from impasto.engines.store import EngineStore
 from impasto.errors import ImpastoError, ModelError, RequestError
@@ -47,58 +47,111 @@ class BuildReport:
     failures: list[Failure] = field(default_factory=list)
 
 
+class Maker(Protocol):
+    """A way to make engines. It is given models without their weights, so that a collection need not stay open."""
+
+    def batch(self, model: Model, location: Location | None, profile: Profile) -> Hashable:
+        """Equal for the profiles that are made together, and once for all their models."""
+
+    def make(
+        self, model: Model, location: Location | None, profiles: Sequence[Profile], on_event: OnEvent
+    ) -> list[tuple[Engine, bool]]:
+        """Each profile's engine, and whether it had to be built."""
+
+    def close(self) -> None: ...
+
+
 def build_all(
-    orders: Sequence[Order], options: DeviceOptions, store: EngineStore, on_event: OnEvent, *, force: bool = False
+    orders: Sequence[Order],
+    options: DeviceOptions,
+    store: EngineStore,
+    on_event: OnEvent,
+    *,
+    force: bool = False,
+    refit: bool = True,
 ) -> BuildReport:
     """Raises, before any work, for what would spoil all of it. Other failures are in the report, and in a note."""
     for order in orders:
         _check_names(order.profiles)
     store.check_writable()
-    backend = options.open()
-    try:
-        queue = _Queue(options, backend, on_event)
+    maker: Maker
+    if options.device == "tensorrt":
+        from impasto.pipeline.compiling import TensorRTMaker
+
+        maker = TensorRTMaker(options, store, on_event, force=force, refit=refit)
+    elif refit:
+        maker = _Tuner(options, store, force)
+    else:
+        raise RequestError("--no-refit is for --device tensorrt; other engines hold no weights. Drop it.")
+    with closing(maker):
+        queue = _Queue(maker, on_event)
         for order in orders:
             queue.add(order)
-        return queue.run(store, force)
-    finally:
-        backend.close()
+        return queue.run()
+
+
+class _Tuner:
+    def __init__(self, options: DeviceOptions, store: EngineStore, force: bool) -> None:
+        self._options, self._backend, self._store, self._force = options, options.open(), store, force
+        self._setups: dict[Target, Setup] = {}
+
+    def batch(self, model: Model, location: Location | None, profile: Profile) -> Hashable:
+        return self._setup(model).target, profile
+
+    def make(
+        self, model: Model, location: Location | None, profiles: Sequence[Profile], on_event: OnEvent
+    ) -> list[tuple[Engine, bool]]:
+        return [build(self._setup(model), profile, self._store, on_event, force=self._force) for profile in profiles]
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def _setup(self, model: Model) -> Setup:
+        setup = Setup.open(model, self._options, self._backend)
+        return self._setups.setdefault(setup.target, setup)
+
+
+class _Batch(NamedTuple):
+    model: Model
+    location: Location | None
+    wanted: dict[Profile, list[str]]  # with the models that asked for it
 
 
 class _Queue:
-    def __init__(self, options: DeviceOptions, backend: Backend, on_event: OnEvent) -> None:
-        self._options, self._backend, self._on_event = options, backend, on_event
+    def __init__(self, maker: Maker, on_event: OnEvent) -> None:
+        self._maker, self._on_event = maker, on_event
         self._report = BuildReport()
-        self._setups: dict[Target, Setup] = {}
-        self._wanted: dict[tuple[Target, Profile], list[str]] = {}
+        self._batches: dict[Hashable, _Batch] = {}
 
     def add(self, order: Order) -> None:
-        for model in self._models(order.model):
-            # Only the architecture matters from here on, so a collection's files need not all stay open.
-            setup = Setup.open(Model(model.architecture, model.training), self._options, self._backend)
-            self._setups.setdefault(setup.target, setup)
-            name = model.checkpoint.name if model.checkpoint else setup.target.architecture
+        for location, model in self._models(order.model):
+            bare = Model(model.architecture, model.training)
+            name = model.checkpoint.name if model.checkpoint else architecture_key(model.architecture.unet)
             native = Range.static(model.training.native_size)
             for profile in dict.fromkeys(order.profiles or [Profile("", native, native)]):
-                self._wanted.setdefault((setup.target, profile), []).append(name)
+                batch = self._batches.setdefault(self._maker.batch(bare, location, profile), _Batch(bare, location, {}))
+                batch.wanted.setdefault(profile, []).append(name)
 
-    def run(self, store: EngineStore, force: bool) -> BuildReport:
-        for number, ((target, profile), models) in enumerate(self._wanted.items(), 1):
-            subject = f"{profile.name} for {target.architecture}"
-            report = partial(self._relay, f"Engine {number} of {len(self._wanted)}, {subject}")
+    def run(self) -> BuildReport:
+        for number, (model, location, wanted) in enumerate(self._batches.values(), 1):
+            names = " and ".join(profile.name for profile in wanted)
+            subject = f"{names} for {architecture_key(model.architecture.unet)}"
+            report = partial(self._relay, f"Engine {number} of {len(self._batches)}, {subject}")
             report(Progress("", 0, 1))
             began = time.perf_counter()
             try:
-                engine, built = build(self._setups[target], profile, store, report, force=force)
+                made = self._maker.make(model, location, list(wanted), report)
             except ImpastoError as error:
                 self._fail(subject, error)
             else:
-                self._report.engines.append(Finished(engine, built, time.perf_counter() - began, models))
+                seconds = time.perf_counter() - began
+                self._report.engines += (Finished(*pair, seconds, wanted[pair[0].profile]) for pair in made)
         return self._report
 
     def _relay(self, task: str, event: Event) -> None:
         self._on_event(replace(event, task=task) if isinstance(event, Progress) else event)
 
-    def _models(self, named: Location | None) -> Iterator[Model]:
+    def _models(self, named: Location | None) -> Iterator[tuple[Location | None, Model]]:
         try:
             collection = _collection(named)
         except ModelError as error:
@@ -110,7 +163,7 @@ class _Queue:
             if collection:
                 self._on_event(Progress(f"Reading {named}", done, len(collection)))
             try:
-                yield Model.named(location)
+                yield location, Model.named(location)
             except ImpastoError as error:
                 if collection and (kind := _other_kind(collection[done])):
                     self._on_event(Note(f"Passed over {location}, which is {kind}."))
