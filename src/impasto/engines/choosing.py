@@ -51,8 +51,19 @@ class Choice:
     suggested_profile: Profile | None  # only on a miss, and only if a profile can be that large
 
 
-def choose(engines: Iterable[Engine], shape: Shape, *, forced: str | None = None, pinned: str | None = None) -> Choice:
-    """`engines` are those of one target. If the batch is split unevenly, choose again for the last, smaller call."""
+def choose(
+    engines: Iterable[Engine],
+    shape: Shape,
+    *,
+    forced: str | None = None,
+    pinned: str | None = None,
+    fallback: bool = True,
+) -> Choice:
+    """`engines` are those of one target. If the batch is split unevenly, choose again for the last, smaller call.
+
+    Without `fallback`, the device has no default kernels to run where no engine covers the shape.
+    """
+    instead = ", so default kernels run" * fallback
     by_name = {engine.name: engine for engine in engines}
     if forced is not None and forced not in by_name:
         advice = f"There are: {', '.join(sorted(by_name))}." if by_name else "There are none; run `impasto build`."
@@ -82,9 +93,9 @@ def choose(engines: Iterable[Engine], shape: Shape, *, forced: str | None = None
         reasons[winner] = override or _why_won(covering)
         summary = f"{shape}: engine {winner} [{by_name[winner].profile.describe()}], {reasons[winner]}"
     elif verdicts:
-        summary = f"{shape}: no engine covers it, so default kernels run ({_nearest_faults(selection, faults)})"
+        summary = f"{shape}: no engine covers it{instead} ({_nearest_faults(selection, faults)})"
     else:
-        summary = f"{shape}: no engine is built, so default kernels run"
+        summary = f"{shape}: no engine is built{instead}"
     if call.images < shape.images:
         summary += f"; split into calls of {_images(call.images)}"
     if forced is None and pinned not in (None, winner):

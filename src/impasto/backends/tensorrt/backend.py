@@ -5,7 +5,7 @@ workspace lies where the plan's temporaries would.
 """
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,8 +23,9 @@ from impasto.backends.cuda.kernel import tensors_at
 from impasto.backends.tensorrt import UNTRIED
 from impasto.backends.tensorrt.compiler import Compiler, weights_digest
 from impasto.backends.tensorrt.runner import Runner
-from impasto.errors import EngineError, NumericError
+from impasto.errors import DeviceError, EngineError, NumericError
 from impasto.graph.graph import Graph
+from impasto.graph.ops import Op
 from impasto.graph.plan import Plan
 from impasto.graph.tensors import Tensors
 from impasto.graph.values import Precision, Value, aligned
@@ -34,7 +35,7 @@ AGREEMENT = {"f32": 2e-4, "f16": 1e-2, "bf16": 4e-2}
 _REBUILD = "`impasto build MODEL --device tensorrt"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class _Adopted(Plan):
     steps: Mapping[str, tuple[Graph, tuple[Compiled, ...]]]
     workspace_offset: int
@@ -125,9 +126,8 @@ class TensorRTBackend(CudaBackend, RunsCompiled):
         offset = max(plan.offset(port) + aligned(port.nbytes(plan.precision)) for port in plan.ports)
         needed = offset + aligned(max((file.memory_bytes for file in files), default=0))
         settings = {field.name: getattr(plan, field.name) for field in fields(plan)}
-        return _Adopted(
-            **settings | {"arena_bytes": max(plan.arena_bytes, needed)}, steps=steps, workspace_offset=offset
-        )
+        settings["arena_bytes"] = max(plan.arena_bytes, needed)
+        return _Adopted(**settings, steps=steps, workspace_offset=offset)
 
     def load(self, tensors: Tensors, precision: Precision) -> Weights:
         return _Weights(tensors, super().load(tensors, precision))
@@ -150,11 +150,16 @@ class TensorRTBackend(CudaBackend, RunsCompiled):
                 )
         return program
 
+    def measure(self, op: Op, kernels: Sequence[str], precision: Precision) -> Mapping[str, float]:
+        raise DeviceError(
+            "TensorRT runs the UNet whole, so its ops cannot be timed. Drop --ops, or pass --device cuda."
+        )
+
     def _start(self, program: _Program, plan: _Adopted, routine: str, file: Compiled, weights: _Weights) -> None:
         """Load and refit an engine, and keep it only if it agrees with cuda."""
         weights.runners = {path: runner for path, runner in weights.runners.items() if path.exists()}  # not rebuilt
         graph, contents = plan.steps[routine][0], _contents(file)
-        own = _only(plan, routine)
+        own = replace(plan, routines={routine: plan.routines[routine]})
         expected = self._try(super().bind(own, super().load(weights.tensors, plan.precision)), routine, graph)
         if not np.isfinite(expected).all():
             raise NumericError(
@@ -171,10 +176,10 @@ class TensorRTBackend(CudaBackend, RunsCompiled):
             except EngineError as error:
                 raise EngineError(f"{error}\n{way_out}") from error
         program.engines[routine] = runner, file.profile
-        error = np.linalg.norm(self._try(program, routine, graph) - expected) / np.linalg.norm(expected)
-        if not error <= (limit := AGREEMENT[plan.precision]):
+        difference = np.linalg.norm(self._try(program, routine, graph) - expected) / np.linalg.norm(expected)
+        if not difference <= (limit := AGREEMENT[plan.precision]):
             raise EngineError(
-                f"The TensorRT engine disagrees with cuda, so it is not used: one call differs by {error:.2g} "
+                f"The TensorRT engine disagrees with cuda, so it is not used: one call differs by {difference:.2g} "
                 f"(relative L2), and the limit in {plan.precision} is {limit:g}.\n{way_out}"
             )
         weights.runners[file.path] = runner
@@ -186,10 +191,6 @@ class TensorRTBackend(CudaBackend, RunsCompiled):
             program.write(value, self.upload(random.standard_normal(value.shape, np.float32)))
         program.run(routine)
         return self.download(program.read(graph.outputs["prediction"])).astype(np.float64)
-
-
-def _only(plan: Plan, routine: str) -> Plan:
-    return replace(plan, routines={routine: plan.routines[routine]})
 
 
 def _file_for(files: tuple[Compiled, ...], weights: _Weights) -> Compiled:
