@@ -38,7 +38,8 @@ class Built(NamedTuple):
 def open_library() -> "Library":
     for name in MODULES:
         try:
-            return Library(import_module(name))
+            if hasattr(module := import_module(name), "Builder"):  # any folder of that name imports too
+                return Library(module)
         except (ImportError, OSError) as error:
             if not (isinstance(error, ModuleNotFoundError) and error.name == name):
                 raise DeviceError(f"{name} is installed but does not load ({error}). Install it again.") from error
