@@ -241,7 +241,26 @@ def test_refusals(patch, tensors, message):
         patch(tensors)
 
 
-@pytest.mark.parametrize("settings", ["[", "[]", '{"lora_alpha": "x"}', '{"lora_alpha": NaN}', "[" * 100_000])
+def test_a_layer_under_two_names_is_applied_once(patch):
+    twin = pair("lora_unet_middle_block_1_proj_in", up=-UP)
+    for tensors in (twin | PLAIN, PLAIN | twin):
+        weight, [note] = patch(tensors)
+        assert "2 of 4 keys" in note
+        np.testing.assert_allclose(weight.read(), BASE + UP @ DOWN, atol=1e-5)
+
+
+def test_a_shared_text_encoder_does_not_let_another_familys_lora_in(published, tmp_path):
+    text = pair("lora_te1_text_model_encoder_layers_0_self_attn_q_proj", np.ones((768, 1)), np.ones((1, 768)))
+    model, notes = apply_loras(published("sd15"), [LoraUse(write_arrays(tmp_path / "a.safetensors", text))])
+    assert notes == [] and list(map(len, changed(model))) == [0, 1]
+    flux = write_arrays(tmp_path / "b.safetensors", text | pair("lora_unet_double_blocks_0_img_attn_proj"))
+    with pytest.raises(ModelError, match="is a LoRA for Flux"):
+        apply_loras(published("sd15"), [LoraUse(flux)])
+
+
+@pytest.mark.parametrize(
+    "settings", ["[", "[]", '{"lora_alpha": "x"}', '{"lora_alpha": NaN}', "[" * 100_000], ids=range(5)
+)
 def test_damaged_peft_settings(patch, settings):
     with pytest.raises(ModelError, match="is damaged"):
         patch(PLAIN, metadata={"lora_adapter_metadata": settings})

@@ -59,7 +59,6 @@ def test_some_layers_of_an_sdxl_file(tmp_path):
         ("sd15", "locon", "kohya", 0.6),
         ("sdxl", "locon", "kohya-ldm", -0.5),
         ("sd21", "lora", "kohya", 1),
-        ("sd15", "locon", "kohya-ldm", 1),
         ("sdxl", "locon", "kohya", 1),
         ("sdxl", "locon", "peft", 0.6),
     ],

@@ -63,9 +63,7 @@ def _matches(
 ) -> list[tuple[Layer, Change, str]]:
     """Each change that has a tensor to go to, with that tensor's name."""
     matches = []
-    for layer in lora.layers:
-        if (module := modules.get(layer.network, {}).get(layer.name)) is None:
-            continue
+    for layer, module in _placed(lora, checkpoint, modules):
         tensors = networks[layer.network]
         for change in layer.changes:
             if (tensor := tensors.get(name := f"{module}.{change.parameter}")) is None:
@@ -80,6 +78,21 @@ def _matches(
     if not matches:
         raise _refusal(lora, checkpoint, f"none of its layers is in the model, such as {lora.layers[0].module[:100]!a}")
     return matches
+
+
+def _placed(lora: Lora, checkpoint: Checkpoint, modules: Mapping[str, Mapping[str, str]]) -> list[tuple[Layer, str]]:
+    """The layers that the model has, each with its module there."""
+    placed: dict[tuple[str, str], Layer] = {}
+    for layer in lora.layers:
+        module = modules.get(layer.network, {}).get(layer.name)
+        # Some files hold a layer under two names. As in diffusers, its own counts.
+        if module and ((layer.network, module) not in placed or layer.name == module.replace(".", "_")):
+            placed[layer.network, module] = layer
+    # Families share text encoders, so a part of another's LoRA may fit.
+    is_text_only = len(placed) < len(lora.layers) and all(network != UNET for network, _ in placed)
+    if is_text_only and (refusal := _other_family(lora, checkpoint)):
+        raise refusal
+    return [(layer, module) for (_, module), layer in placed.items()]
 
 
 def _is_narrow_first_filter(name: str, change: Change, tensors: Tensors) -> bool:
@@ -113,14 +126,18 @@ def _unmatched_notes(lora: Lora, matches: list[tuple[Layer, Change, str]]) -> li
 
 
 def _refusal(lora: Lora, checkpoint: Checkpoint, reason: str) -> ModelError:
-    name, model = lora.file.path.name, _PROMPT_WIDTHS.get(checkpoint.architecture.unet.context_width)
-    if (made_for := _made_for(lora)) not in (None, model):
-        way_out = f"is {model}. Use a LoRA for {model}" if model else "is not. Use a LoRA that was made for it"
-        return ModelError(f"{name} is a LoRA for {made_for}, and {checkpoint.name} {way_out}.")
-    return ModelError(
-        f"{name} is a LoRA for another architecture than {checkpoint.name}'s: {reason}. "
+    return _other_family(lora, checkpoint) or ModelError(
+        f"{lora.file.path.name} is a LoRA for another architecture than {checkpoint.name}'s: {reason}. "
         "Use it with the model that it was made for."
     )
+
+
+def _other_family(lora: Lora, checkpoint: Checkpoint) -> ModelError | None:
+    model = _PROMPT_WIDTHS.get(checkpoint.architecture.unet.context_width)
+    if (made_for := _made_for(lora)) in (None, model):
+        return None
+    way_out = f"is {model}. Use a LoRA for {model}" if model else "is not. Use a LoRA that was made for it"
+    return ModelError(f"{lora.file.path.name} is a LoRA for {made_for}, and {checkpoint.name} {way_out}.")
 
 
 def _made_for(lora: Lora) -> str | None:

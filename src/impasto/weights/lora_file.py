@@ -129,24 +129,29 @@ def _finite(number: object) -> float:
 def _peft_config(file: TensorFile) -> Mapping[str, Any]:
     """PEFT keeps alphas out of the tensors: diffusers puts them in the metadata, and PEFT itself in a file beside."""
     text: str | bytes | None = file.metadata.get("lora_adapter_metadata")
+    source = file.path.name
     if text is None and file.path.stem == "adapter_model":
         beside = file.path.with_name("adapter_config.json")
         with suppress(OSError):
             if beside.is_file():
                 with beside.open("rb") as stream:
-                    text = stream.read(_MAX_CONFIG_BYTES)
+                    text, source = stream.read(_MAX_CONFIG_BYTES), str(beside)
     if text is None:
         return {}
-    with suppress(ValueError, RecursionError):
-        if isinstance(config := json.loads(text), dict):
-            return {key: _literal(value) if key.endswith("alpha_pattern") else value for key, value in config.items()}
-    raise ModelError(f"{file.path.name} is damaged: its PEFT settings are not a JSON object. Download it again.")
+    with suppress(ValueError, RecursionError, MisfitError):
+        if isinstance(config := json.loads(text), dict):  # from bytes, a BOM or UTF-16 is understood
+            return {key: _setting(key.rpartition(".")[2], value) for key, value in config.items()}
+    raise ModelError(f"{source} is damaged: PEFT's settings must be JSON, with numbers for alphas. Download it again.")
 
 
-def _literal(patterns: object) -> dict[str, tuple[int, object]]:
-    """Module name -> (place in the list, alpha). PEFT reads them as regular expressions; a file's are never run."""
-    items = patterns.items() if isinstance(patterns, dict) else ()
-    return {key.strip("^$").replace("\\.", "."): (place, alpha) for place, (key, alpha) in enumerate(items)}
+def _setting(name: str, value: object) -> object:
+    if name in ("lora_alpha", "alpha") and value is not None:
+        return _finite(value)
+    if name != "alpha_pattern":
+        return value
+    # PEFT takes the first that matches, as a regular expression. One from a file could run for ever, so it is text.
+    patterns = enumerate(value.items() if isinstance(value, dict) else ())
+    return {key.strip("^$").replace("\\.", "."): (place, _finite(alpha)) for place, (key, alpha) in patterns}
 
 
 def _configured(config: Mapping[str, Any], network: str, module: str) -> dict[str, float]:
@@ -158,7 +163,7 @@ def _configured(config: Mapping[str, Any], network: str, module: str) -> dict[st
         parts = module.split(".")
         endings = (".".join(parts[start:]) for start in range(len(parts)))
         _, alpha = min((patterns[ending] for ending in endings if ending in patterns), default=(0, alpha))
-    return {} if alpha is None else {"alpha": _finite(alpha), "use_rslora": bool(setting("use_rslora"))}
+    return {} if alpha is None else {"alpha": alpha, "use_rslora": bool(setting("use_rslora"))}
 
 
 def _what_it_is(file: TensorFile) -> str:
