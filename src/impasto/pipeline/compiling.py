@@ -41,7 +41,7 @@ class TensorRTMaker:
             )
 
     def batch(self, model: Model, location: Location | None, profile: Profile) -> Hashable:
-        return self._target(model), None if self._refit else location and os.fspath(location)
+        return self._target(model), "" if self._refit else os.fspath(location or "")
 
     def make(
         self, model: Model, location: Location | None, profiles: Sequence[Profile], on_event: OnEvent
