@@ -73,7 +73,7 @@ class CudaBackend(Backend):
     @property
     def reserve_bytes(self) -> int:
         # Code, graphs and the temporaries of packing; and the context's stack for every possible thread.
-        return (640 << 20) + self.card.processors * (4 << 20)
+        return (448 << 20) + self.card.processors * (4 << 20)
 
     @property
     def arena_bytes(self) -> int:

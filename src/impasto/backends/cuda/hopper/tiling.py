@@ -73,14 +73,20 @@ class Tiling:
         return down * across * product.phases
 
     def cycles(self, product: Product, clusters: Sequence[int], normed: bool) -> float:
-        """Fitted to measurements. A processor does 32 x 64 products a cycle and takes in about 64 bytes."""
+        """Fitted to measurements. A processor does 32 x 64 products a cycle and takes in about 64 bytes.
+
+        Long work runs at the card's power limit, so what saves energy saves time: norming a patch for more columns at
+        once, and fetching weights once for two tiles. A short measurement shows neither.
+        """
         tile, area = self.tile, self.tile.rows * self.tile.columns
         waves = ceil_div(self.units(product), clusters[self.cluster - 1])
         arriving = tile.slot_bytes + 23040 / product.side**2 * tile.halo
-        step = max(area / 32 + arriving / 500, arriving / 56) * (1.04 if normed and tile.halo else 1)
+        step = max(area / 32 + arriving / 500, arriving / 56)
+        step *= 0.94 + 16 / max(tile.columns, 128) if normed and tile.halo else 1
+        step *= 0.99 if self.paired and (tile.alternate or tile.halo) else 1
         products = ceil_div(_steps(product), self.splits) * step
         ends = 450 + area / (16 if tile.alternate else 19)
-        extra = (1900 + area / 6.5) * (self.splits > 1) + 1000 * self.paired
+        extra = (1900 + area / 6.5) * (self.splits > 1) + 700 * self.paired
         if normed:  # in halo.cuh the first patch is waited for; otherwise the norm is a pass of its own
             extra += 1000 if tile.halo else 4000 + product.rows * product.chunks / 16
         if tile.alternate:
