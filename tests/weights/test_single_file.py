@@ -26,7 +26,7 @@ from support.oracles import FAMILIES, network_names, plain_state, seeded_network
 from impasto.errors import ModelError, RequestError
 from impasto.weights import hub
 from impasto.weights.describe import describe
-from impasto.weights.hashing import lora_hash, model_hash
+from impasto.weights.hashing import known_sha256, lora_hash, model_hash
 from impasto.weights.loading import open_checkpoint
 from impasto.weights.safetensors import SafetensorsFile
 
@@ -264,7 +264,8 @@ def test_the_hash_is_kept_until_the_file_changes(edited, tmp_path, monkeypatch):
     monkeypatch.setenv("IMPASTO_HOME", str(tmp_path / "home"))
     checkpoint = open_checkpoint(path := edited("sd15"))
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
-    assert model_hash(checkpoint) == digest[:10]
+    assert known_sha256(path) is None
+    assert (model_hash(checkpoint), known_sha256(path)) == (digest[:10], digest)
     (record,) = (tmp_path / "home" / "hashes").iterdir()
     sample = {"format": 1, "size": path.stat().st_size, "mtime_ns": path.stat().st_mtime_ns, "sha256": digest}
     assert json.loads(record.read_text()) == sample

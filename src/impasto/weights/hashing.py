@@ -23,26 +23,26 @@ def lora_hash(path: Path) -> str | None:
     return _sha256(path, 12, with_header=False)
 
 
+def known_sha256(path: Path) -> str | None:
+    """All 64 digits, if `model_hash` has worked them out before. The file itself is not read."""
+    with suppress(OSError):
+        return _kept(*_record(path, with_header=True))
+    return None
+
+
 def _sha256(path: Path, digits: int, *, with_header: bool) -> str | None:
     """The first call reads the whole file, without the GIL. The result is kept until its size or time changes."""
     try:
-        path = path.resolve()
         if not path.is_file():
             return None
-        status = path.stat()
-        stamp = {"format": _FORMAT, "size": status.st_size, "mtime_ns": status.st_mtime_ns}
-        record = (
-            home() / "hashes" / f"{hashlib.sha256(bytes(path)).hexdigest()[:20]}{'' if with_header else '.data'}.json"
-        )
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            kept = json.loads(record.read_bytes())
-            if all(kept[key] == value for key, value in stamp.items()) and re.fullmatch("[0-9a-f]{64}", kept["sha256"]):
-                return str(kept["sha256"][:digits])
+        record, stamp = _record(path, with_header=with_header)
+        if kept := _kept(record, stamp):
+            return kept[:digits]
         digest = hashlib.sha256()
         with path.open("rb", buffering=0) as stream:
             start = stream.read(9)
             skips = not with_header and start[8:] == b"{"
-            stream.seek(min(8 + int.from_bytes(start[:8], "little"), status.st_size) if skips else 0)
+            stream.seek(min(8 + int.from_bytes(start[:8], "little"), stamp["size"]) if skips else 0)
             while block := stream.read(_BLOCK_BYTES):
                 digest.update(block)
     except OSError:
@@ -51,3 +51,18 @@ def _sha256(path: Path, digits: int, *, with_header: bool) -> str | None:
         record.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(record, json.dumps({**stamp, "sha256": digest.hexdigest()}).encode())
     return digest.hexdigest()[:digits]
+
+
+def _record(path: Path, *, with_header: bool) -> tuple[Path, dict[str, int]]:
+    """Where a file's hash is kept, and what the record has to say of the file to be valid."""
+    status, name = path.stat(), hashlib.sha256(bytes(path.resolve())).hexdigest()[:20]
+    stamp = {"format": _FORMAT, "size": status.st_size, "mtime_ns": status.st_mtime_ns}
+    return home() / "hashes" / f"{name}{'' if with_header else '.data'}.json", stamp
+
+
+def _kept(record: Path, stamp: dict[str, int]) -> str | None:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        kept = json.loads(record.read_bytes())
+        if all(kept[key] == value for key, value in stamp.items()) and re.fullmatch("[0-9a-f]{64}", kept["sha256"]):
+            return str(kept["sha256"])
+    return None
