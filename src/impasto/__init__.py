@@ -1,6 +1,7 @@
 """Impasto: a fast Stable Diffusion inference engine.
 
-The names in `__all__` are the public API, and keep working in later releases. Every submodule is private.
+The names in `__all__` are the public API, and keep working in later releases. So does `impasto.tensorrt`; every
+other submodule is private.
 """
 
 from importlib import import_module

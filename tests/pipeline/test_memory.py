@@ -18,6 +18,7 @@ from support.pipelines import (
     QUICK,
     Watch,
     assert_same_picture,
+    build_engine,
     difference,
     draw,
     force_economy,
@@ -148,6 +149,28 @@ def test_what_the_device_has_free_is_a_limit_too(monkeypatch):
         monkeypatch.setattr(pipe._setup.backend, "free_bytes", lambda: 1 << 20)
         with pytest.raises(OutOfMemoryError, match=r"(?s)cpu has .* for it.*Close other programs"):
             draw(pipe)
+
+
+def test_a_limit_on_one_buffer_is_met_or_named(monkeypatch):
+    setup = Setup.open(Model.named(None), DeviceOptions("reference"))
+    largest = fitter(setup, width=512, height=512)(None).usage.largest_bytes
+    monkeypatch.setattr(setup.backend, "largest_allocation", largest // 2)
+    fitted = fitter(Setup.open(setup.model, setup.options, setup.backend), width=512, height=512)(None)
+    assert fitted.usage.largest_bytes <= largest // 2
+    assert given_up(fitted.layout.economy) == ["tile"]
+    assert fitted.notes[0].startswith("The job would need one buffer of")
+    monkeypatch.setattr(setup.backend, "largest_allocation", 1 << 16)
+    with pytest.raises(OutOfMemoryError, match=r"one buffer of .* reference allows 0\.1 MiB\. Choose a smaller size"):
+        fitter(Setup.open(setup.model, setup.options, setup.backend), width=64, height=64)(None)
+
+
+def test_a_build_too_large_for_the_device_is_refused_before_tuning(monkeypatch):
+    with load(None, "cpu") as pipe:
+        monkeypatch.setattr(pipe._setup.backend, "free_bytes", lambda: 1 << 20)
+        watch = Watch(pipe)
+        with pytest.raises(OutOfMemoryError, match=r"at its opt, and cpu has 1\.0 MiB free"):
+            build_engine(pipe, "size=1024")
+        assert watch.take() == []
 
 
 @on_every_device

@@ -27,7 +27,10 @@ from support.pipelines import (
 )
 
 from impasto import Preview, RequestError
+from impasto.pipeline.forecast import forecast
 from impasto.pipeline.infotext import parse_parameters
+from impasto.pipeline.memory_report import report_memory
+from impasto.pipeline.request import Request
 
 SIZE = {"width": 56, "height": 40}
 PICTURE, MASK = blots(56, 40), Image.new("L", (56, 40))
@@ -93,25 +96,26 @@ def refine(device="cpu", **settings):
 
 @on_every_device
 def test_the_refiner_takes_over_as_in_diffusers(device):
-    assert_same_picture(refine(device, refiner_switch=0.6), refined(0.6), tiny("sdxl", device).precision)
+    assert_same_picture(refine(device, refiner_switch=0.2), refined(0.2), tiny("sdxl", device).precision)
     watch = Watch(tiny("sdxl", device))
-    assert difference(refine(device), refined(0.6)) > LIMITS["f16"]
+    assert difference(refine(device, refiner_switch=0.4), refined(0.2)) > 30 * LIMITS["f32"]
     assert watch.take() == []
 
 
-def test_under_a_cap_the_refiner_takes_the_models_memory(monkeypatch):
-    from impasto.pipeline.forecast import forecast
-    from impasto.pipeline.memory_report import report_memory
-    from impasto.pipeline.request import Request
+def test_the_comparison_notices_swapped_scores(monkeypatch):
+    monkeypatch.setattr("impasto.pipeline.prompting._SCORES", (2.5, 6.0))
+    assert difference(refine(refiner_switch=0.2), refined(0.2)) > 5 * LIMITS["f32"]
 
+
+def test_under_a_cap_the_refiner_takes_the_models_memory():
     job = forecast(tiny("sdxl")._setup, Request(refiner=tiny_file("sdxl-refiner"), **SIZE))
     report = report_memory(job)
     both = report.networks["unet"].weights_bytes + report.networks["refiner unet"].weights_bytes
     spare = report.usage.weights_bytes - both + 1
     with load(tiny_file("sdxl"), "cpu", max_memory=report.usage.total_bytes - spare) as pipe:
-        watch, settings = Watch(pipe), {"refiner_switch": 0.6, "steps": 5, "negative_prompt": "blurry", "rng": "cpu"}
+        watch, settings = Watch(pipe), {"refiner_switch": 0.2, "steps": 5, "negative_prompt": "blurry", "rng": "cpu"}
         pictures = draw(pipe, refiner=tiny_file("sdxl-refiner"), count=2, **settings, **SIZE)
-    assert_same_picture(pictures[:1], refined(0.6))
+    assert_same_picture(pictures[:1], refined(0.2))
     assert watch.peak_bytes < both + report.usage.arena_bytes
 
 

@@ -23,6 +23,7 @@ from support.pipelines import (
 
 from impasto import ImpastoError, OutOfMemoryError, Progress, RequestError, Upscaler
 from impasto.pipeline import upscaling
+from impasto.pipeline.usage import usage_of
 
 
 def by_torch(picture, kind="realesrgan", scale=4):
@@ -78,6 +79,16 @@ def test_another_scale_transparency_and_parameters():
     assert result.getpixel((0, 0))[3] < 64 and result.getpixel((20, 20))[3] == 255
     with pytest.raises(ImpastoError, match="closed"):
         network.upscale(picture)
+
+
+def test_a_cap_shrinks_the_tiles():
+    picture, events = blots(200, 200), []
+    with upscaler("compact", 4) as network:
+        want = np.asarray(network.upscale(picture))
+        cap = usage_of(network._executor, list(network._executor._programs), 800 * 800).total_bytes - 1
+    with upscaler("compact", 4, max_memory=cap) as network:
+        assert_same_picture(np.asarray(network.upscale(picture, on_event=events.append)), want)
+    assert events[0].text.endswith("so the upscaler's tiles are at most 192 pixels.")
 
 
 def test_a_cap_that_no_tile_fits():

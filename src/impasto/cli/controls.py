@@ -9,7 +9,10 @@ from impasto.pipeline.control import Control
 
 def given_controls(params: Mapping[str, Any], recorded: Mapping[int, Mapping[str, Any]] | None = None) -> list[Control]:
     """`params` are a command's. `recorded` holds each control's settings from a picture, and flags win over them."""
-    pairs = params["control"] or ()
+    files = params["control"] or ()
+    if len(files) % 2:
+        raise RequestError("--control takes two values. Write --control MODEL IMAGE.")
+    pairs = list(zip(files[::2], files[1::2], strict=True))
     own = [dict((recorded or {}).get(number, {})) for number in range(len(pairs))]
     for name in ("weight", "start", "end", "preprocessor"):
         values = list(params.get(f"control_{name}") or ())

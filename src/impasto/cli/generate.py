@@ -122,8 +122,8 @@ def generate(
         prompts = [recipe.prompt]
     else:
         context.fail("Missing argument 'PROMPT'")
-    settings, notes = recipe.settings(_given(context)) if recipe else (_given(context), [])
-    settings["control"] = given_controls(context.params, recipe.controls if recipe else None)
+    given = _given(context) | {"control": given_controls(context.params, recipe.controls if recipe else None)}
+    settings, notes = recipe.settings(given) if recipe else (given, [])
     seeds: list[int] = []
     passes: list[PassReport] = []
     if model in ARCHITECTURES and not os.path.lexists(model):

@@ -11,7 +11,7 @@ from impasto.cli import console, options
 from impasto.errors import RequestError
 
 if TYPE_CHECKING:
-    from impasto.pipeline.fitting import Usage
+    from impasto.pipeline.usage import Usage
 
 _CONDITIONING = "keys, values and embeddings that all steps share"
 

@@ -1,5 +1,6 @@
 """The flags that several commands share. The pipeline checks their values, so its messages are the API's too."""
 
+from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Option
@@ -36,7 +37,7 @@ HiresScale = Annotated[
     float | None, Option("--hires-scale", metavar="X", help="Enlarge by this much, and sample a second pass.")
 ]
 HiresUpscaler = Annotated[str, Option("--hires-upscaler", metavar="NAME", help="latent, lanczos or an ESRGAN file.")]
-Control = Annotated[  # each is a pair: see WithControls
+Control = Annotated[  # models and pictures in turn: see WithControls
     list[str] | None,
     Option("--control", metavar="MODEL IMAGE", help="A ControlNet and its picture. It may be repeated."),
 ]
@@ -44,9 +45,11 @@ Refiner = Annotated[str | None, Option("--refiner", metavar="MODEL", help="A mod
 Taesd = Annotated[str | None, Option("--taesd", metavar="FILE", help="Decode with TAESD: faster, with less detail.")]
 Engine = Annotated[str | None, Option("--engine", metavar="NAME", help="Use this engine in place of the closest.")]
 
-Device = Annotated[str, Option("--device", metavar="NAME", help="auto, cpu, cuda, cuda:N or reference.")]
+Device = Annotated[
+    str, Option("--device", metavar="NAME", help="auto, cpu, cuda[:N], opencl[:N], tensorrt or reference.")
+]
 Precision = Annotated[str, Option("--precision", metavar="NAME", help="auto, f32, f16, bf16 or fp8.")]
-Conv = Annotated[str, Option("--conv", metavar="MODE", help="On the CPU: auto, winograd, direct or im2col.")]
+Conv = Annotated[str, Option("--conv", metavar="MODE", help="On the CPU and OpenCL: auto, winograd, direct or im2col.")]
 Type = Annotated[
     str | None, Option("--type", metavar="NAME", help="Quantise the weights on load: q8_0, q5_0, q5_1, q4_0 or q4_1.")
 ]
@@ -60,11 +63,17 @@ Json = Annotated[bool, Option("--json", help="Print the result as one JSON value
 
 
 class WithControls(TyperCommand):
-    """typer has no annotation for a flag that takes two values and may be repeated, though its parser can do that."""
+    """typer has no flag that takes two values and may be repeated, so it is shown `--control` before each value."""
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        next(parameter for parameter in self.params if parameter.name == "control").nargs = 2
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words: list[str] = []
+        rest = iter(args)
+        for word in rest:
+            if word == "--control":
+                words += [each for value in islice(rest, 2) for each in (word, value)] or [word]
+            else:
+                words += [word, *rest] if word == "--" else [word]
+        return super().parse_args(ctx, words)
 
 
 def device_options(

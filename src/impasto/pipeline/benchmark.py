@@ -8,11 +8,11 @@ import numpy as np
 from impasto._units import format_bytes
 from impasto.errors import OutOfMemoryError
 from impasto.pipeline.events import Note, OnEvent, Progress
-from impasto.pipeline.fitting import usage_of
 from impasto.pipeline.forecast import Forecast, check_network
 from impasto.pipeline.measuring import OpTime, median_seconds, repeatable_call, time_ops
 from impasto.pipeline.stages import UNetStage, VaeStage
 from impasto.pipeline.tiling import Floats, in_tiles
+from impasto.pipeline.usage import usage_of
 from impasto.weights.seeded import seeded_tensors
 
 

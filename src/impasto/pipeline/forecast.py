@@ -65,7 +65,7 @@ def forecast(
     chunks = [chunks_for(tokens), chunks_for(negative_tokens)][: 1 + settings.guided]
     catalogue = Catalogue.read(setup.target)
     layouts = partial(lay_out, setup, settings, chunks, catalogue)
-    if max_memory is None:
+    if max_memory is None and setup.backend.largest_allocation is None:
         return Forecast(setup, settings, layouts(Economy()), [*settings.notes, *catalogue.notes])
     cap = parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory
     fitted = fit(setup, setup.executor(settings.guests), settings, layouts, cap, within_free=False)

@@ -1,8 +1,10 @@
 """Orders that share their settings, from prompts to pictures."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +25,7 @@ from impasto.pipeline.runner import Runner
 from impasto.pipeline.sampling import Draw, Sampling, channels_last
 from impasto.pipeline.setup import Model, Setup, wide_range
 from impasto.pipeline.stages import TextStage
-from impasto.pipeline.upscaling import enlarge, rounds
+from impasto.pipeline.upscaling import enlarge
 from impasto.sampling.noise import NoiseStream
 
 Floats = NDArray[np.float32]
@@ -55,25 +57,26 @@ class Job:
 
     def run(self, subjects: Sequence[Subject], parameters: Callable[[Subject], str]) -> list[PassReport]:
         """Reports each picture as an event."""
-        layout, source = self._layout, self._settings.source
+        layout = self._layout
         if not layout.economy.release:
             self._runner.prepare(*layout.stages)
-        self._condition(list(dict.fromkeys(subject.order for subject in subjects)))
-        encoded, first = self._take_pictures(), 0
-        for size in layout.batches:
-            batch = subjects[first : (first := first + size)]
-            draws = [list(self._draws(index, batch)) for index in range(len(self._passes))]
-            start = None if encoded is None else self._backend.upload(np.stack([encoded] * size))
-            latents = self._sample(0, batch, draws[0], start)
-            if len(self._passes) == 2:
-                latents = self._sample(1, batch, draws[1], self._enlarge(latents))
-            for done, (latent, subject) in enumerate(zip(latents, batch, strict=True)):
-                self._on_event(Progress("Decoding", done, size))
-                image = Image.fromarray(self._vae.decode(layout.decoder, latent))
-                image = source.restore(image) if source else image
-                image.info["parameters"] = text = parameters(subject)
-                subject.on_event(Picture(image, subject.seed, text))
-            self._on_event(Progress("Decoding", size, size))
+        batches = [
+            subjects[end - size : end] for size, end in zip(layout.batches, accumulate(layout.batches), strict=True)
+        ]
+        # Noise takes milliseconds, so it is drawn while the device runs the text encoders, or decodes the batch before.
+        with ThreadPoolExecutor(1) as aside:
+            coming = aside.submit(self._draws, batches[0])
+            self._condition(list(dict.fromkeys(subject.order for subject in subjects)))
+            encoded = self._take_pictures()
+            for batch, following in zip(batches, [*batches[1:], None], strict=True):
+                draws = coming.result()
+                start = None if encoded is None else self._backend.upload(np.stack([encoded] * len(batch)))
+                latents = self._sample(0, batch, draws[0], start)
+                if len(self._passes) == 2:
+                    latents = self._sample(1, batch, draws[1], self._enlarge(latents))
+                if following:
+                    coming = aside.submit(self._draws, following)
+                self._deliver(batch, latents, parameters)
         engines = (each.choices[0].engine for each in layout.passes)
         return [
             PassReport(*each.size, engine.name if engine else None, seconds)
@@ -122,18 +125,18 @@ class Job:
             each.take_pictures(self._runner, canvas, encoded)
         return encoded
 
-    def _draws(self, index: int, batch: Sequence[Subject]) -> Iterator[Draw]:
-        first = 0
-        for group in self._layout.passes[index].groups[len(batch)]:
-            stage = group.stage
-            images = slice(first, first := first + stage.images)
-            shape = (self._setup.model.architecture.vae.latent_channels, stage.height, stage.width)
-            stream = NoiseStream([subject.seed for subject in batch[images]], shape, self._settings.request.rng)
-            orders = [subject.order for subject in batch[images]]
-            rows = (self._conditionings[order, index] for order in (orders if len(set(orders)) > 1 else orders[:1]))
-            yield Draw(
-                group, images, stream, self._backend.upload(channels_last(stream)), list(zip(*rows, strict=True))
-            )
+    def _draws(self, batch: Sequence[Subject]) -> list[list[Draw]]:
+        """For each pass, its groups'."""
+        channels, draws = self._setup.model.architecture.vae.latent_channels, []
+        for each in self._layout.passes:
+            own, first = [], 0
+            for group in each.groups[len(batch)]:
+                images = slice(first, first := first + group.stage.images)
+                seeds, shape = [one.seed for one in batch[images]], (channels, group.stage.height, group.stage.width)
+                stream = NoiseStream(seeds, shape, self._settings.request.rng)
+                own.append(Draw(group, images, stream, channels_last(stream)))
+            draws.append(own)
+        return draws
 
     def _sample(self, index: int, batch: Sequence[Subject], draws: Sequence[Draw], start: Array | None) -> Floats:
         each, groups = self._passes[index], self._layout.passes[index].groups
@@ -147,7 +150,9 @@ class Job:
         total = each.steps * sum(len(groups[size]) for size in self._layout.batches)
         self._on_event(Progress(task, self._steps_done[index], total))
         for draw in draws:
-            for x in each.run(self._runner, draw, start, show):  # noqa: B007
+            orders = [subject.order for subject in batch[draw.images]]
+            rows = (self._conditionings[order, index] for order in (orders if len(set(orders)) > 1 else orders[:1]))
+            for x in each.run(self._runner, draw, list(zip(*rows, strict=True)), start, show):  # noqa: B007
                 self._steps_done[index] += 1
                 self._on_event(Progress(task, self._steps_done[index], total))
             results.append(self._backend.download(x))
@@ -161,12 +166,20 @@ class Job:
             width, height = (side // self._setup.model.architecture.vae.scale for side in sizes[1])
             return hires.enlarge_latents(self._backend, self._backend.upload(latents), height, width)
         pictures = [self._vae.decode(layout.first_decoder, latent) for latent in latents]
-        for index, pixels in enumerate(pictures):
-            if layout.upscaler:
-                for _ in range(rounds(layout.upscaler.guest.config.scale, *sizes)):
-                    pixels = enlarge(self._runner, layout.upscaler, pixels)
-            pictures[index] = np.asarray(Image.fromarray(pixels).resize(sizes[1], Image.Resampling.LANCZOS))
-        return self._backend.upload(np.stack([self._vae.encode(layout.encoders[1], signed(each)) for each in pictures]))
+        for stage in layout.upscalers:
+            pictures = [enlarge(self._runner, stage, pixels) for pixels in pictures]
+        fitted = (np.asarray(Image.fromarray(each).resize(sizes[1], Image.Resampling.LANCZOS)) for each in pictures)
+        return self._backend.upload(np.stack([self._vae.encode(layout.encoders[1], signed(each)) for each in fitted]))
+
+    def _deliver(self, batch: Sequence[Subject], latents: Floats, parameters: Callable[[Subject], str]) -> None:
+        source = self._settings.source
+        for done, (latent, subject) in enumerate(zip(latents, batch, strict=True)):
+            self._on_event(Progress("Decoding", done, len(batch)))
+            image = Image.fromarray(self._vae.decode(self._layout.decoder, latent))
+            image = source.restore(image) if source else image
+            image.info["parameters"] = text = parameters(subject)
+            subject.on_event(Picture(image, subject.seed, text))
+        self._on_event(Progress("Decoding", len(batch), len(batch)))
 
     def _check_finite(self, network: str, *results: Floats) -> None:
         if all(np.isfinite(result).all() for result in results):

@@ -13,7 +13,7 @@ from impasto.pipeline.catalogue import Catalogue
 from impasto.pipeline.request import Settings
 from impasto.pipeline.setup import Model, Setup, without_fp8
 from impasto.pipeline.stages import Guest, Stage, TextStage, UNetCall, UNetStage, UpscalerStage, VaeStage
-from impasto.pipeline.upscaling import rounds, upscaler_stage
+from impasto.pipeline.upscaling import enlarged_pixels, upscaler_stages
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Layout:
     passes: list[Pass]
     encoders: dict[int, VaeStage]  # by pass, where it needs one
     first_decoder: VaeStage | None  # where hires fix enlarges pixels
-    upscaler: UpscalerStage | None
+    upscalers: list[UpscalerStage]  # one for each round
     decoder: VaeStage
     pixels: int  # of the largest picture that the host holds
 
@@ -76,7 +76,7 @@ class Layout:
         """Runs of stages that have to be ready together."""
         before: list[Stage] = [*self.text, *self.refiner_text, *self.encoders.values()]
         refining = (group.refining.stage for group in self.groups if group.refining)
-        after: list[Stage | None] = [*refining, self.first_decoder, self.upscaler, self.decoder]
+        after: list[Stage | None] = [*refining, self.first_decoder, *self.upscalers, self.decoder]
         return [*((stage,) for stage in before), tuple(self.sampling), *((stage,) for stage in after if stage)]
 
     @property
@@ -134,11 +134,10 @@ def lay_out(setup: Setup, settings: Settings, chunks: Sequence[int], catalogue: 
         for number, sides in enumerate(settings.sizes, 1)
     ]
     from_pixels = (settings.source is not None, settings.via_pixels)
-    upscaler, pixels = None, math.prod(settings.sizes[-1])
+    upscalers = []
     if guest := guests.get("upscaler"):
-        upscaler = upscaler_stage(guest, precision, settings.sizes[0], economy.tile and economy.tile * scale // 2)
-        enlarged = guest.config.scale ** rounds(guest.config.scale, *settings.sizes)
-        pixels = max(pixels, enlarged**2 * math.prod(settings.sizes[0]))
+        tile = economy.tile and economy.tile * scale // 2  # in about the memory of the VAE's
+        upscalers = upscaler_stages(guest, precision, settings.sizes[0], settings.sizes[1], tile)
     return Layout(
         economy=economy,
         batches=batches,
@@ -149,9 +148,9 @@ def lay_out(setup: Setup, settings: Settings, chunks: Sequence[int], catalogue: 
             i: vae(p, decodes=False) for i, p in enumerate(passes) if from_pixels[i] or architecture.is_inpainting
         },
         first_decoder=vae(passes[0]) if settings.via_pixels else None,
-        upscaler=upscaler,
+        upscalers=upscalers,
         decoder=vae(passes[-1], guest=guests.get("taesd")),
-        pixels=pixels,
+        pixels=max(math.prod(settings.sizes[-1]), enlarged_pixels(upscalers, settings.sizes[0])),
     )
 
 

@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from impasto.pipeline.checking import check_location
 from impasto.pipeline.setup import Location, Model
 from impasto.pipeline.shelf import Shelf, stamp
 from impasto.weights.checkpoint import Checkpoint
-from impasto.weights.hashing import model_hash
+from impasto.weights.hashing import lora_hash, model_hash
 from impasto.weights.lora import LoraUse, apply_loras
 
 Folders = Location | Sequence[Location] | None
@@ -25,7 +26,7 @@ class Library:
         self.lora_folders, self.embedding_folders = _folders("LoRA", lora_dir), _folders("embedding", embedding_dir)
         self.shelf = Shelf()
         self._patched: tuple[Checkpoint, Hashable, _Patched] | None = None
-        self._hashes: list[tuple[Checkpoint, Future[str | None]]] = []
+        self._hashes: dict[tuple[Path, Hashable], Future[str | None]] = {}
 
     def tensors(self, checkpoint: Checkpoint, loras: Sequence[LoraUse]) -> _Patched:
         """By network, and notes. For the same LoRAs as last time they are the very same, so nothing is swapped."""
@@ -35,16 +36,17 @@ class Library:
             self._patched = checkpoint, tuple(key), (Model.of(patched).tensors or {}, notes)
         return self._patched[2]
 
-    def hash(self, checkpoint: Checkpoint) -> Future[str | None]:
-        """A file's first hash takes seconds, so it is made meanwhile. Those of a model and its refiner are kept."""
-        found = next((future for known, future in self._hashes if known is checkpoint), None)
-        others = [pair for pair in self._hashes if pair[0] is not checkpoint]
-        self._hashes = [*others[-1:], (checkpoint, found or _hash_meanwhile(checkpoint))]
-        return self._hashes[-1][1]
+    def hashes(self, checkpoints: Sequence[Checkpoint], loras: Sequence[LoraUse]) -> dict[Path, Future[str | None]]:
+        """By path. A file's first hash takes seconds, so it is made meanwhile."""
+        ways = {each.path: partial(model_hash, each) for each in checkpoints}
+        ways |= {use.path: partial(lora_hash, use.path) for use in loras}
+        stamps = {path: stamp(path, depth=0) for path in ways}
+        self._hashes = {key: self._hashes.get(key) or _meanwhile(ways[key[0]]) for key in stamps.items()}
+        return {path: future for (path, _), future in self._hashes.items()}
 
     def clear(self) -> None:
         self.shelf.clear()
-        self._patched, self._hashes = None, []
+        self._patched, self._hashes = None, {}
 
 
 def _folders(kind: str, given: Folders) -> tuple[Path, ...]:
@@ -56,13 +58,13 @@ def _folders(kind: str, given: Folders) -> tuple[Path, ...]:
     return tuple(Path(os.path.expanduser(folder)).absolute() for folder in named)  # noqa: PTH111
 
 
-def _hash_meanwhile(checkpoint: Checkpoint) -> Future[str | None]:
+def _meanwhile(digest: Callable[[], str | None]) -> Future[str | None]:
     """The thread is a daemon so that Ctrl-C need not wait for it."""
     future: Future[str | None] = Future()
 
     def work() -> None:
         try:
-            future.set_result(model_hash(checkpoint))
+            future.set_result(digest())
         except Exception as error:
             future.set_exception(error)
 

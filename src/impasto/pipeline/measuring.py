@@ -11,7 +11,7 @@ import numpy as np
 from impasto.graph.signature import signature
 from impasto.models.clip import CHUNK_LENGTH
 from impasto.models.embeddings import timestep_embedding
-from impasto.pipeline.denoiser import Conditioning, Denoiser
+from impasto.pipeline.denoiser import Conditioning, Denoiser, Steering
 from impasto.pipeline.executor import Executor
 from impasto.pipeline.stages import UNetStage, VaeStage
 
@@ -40,7 +40,7 @@ def repeatable_call(executor: Executor, stage: UNetStage | VaeStage, calls: int 
         program.write(value, backend.upload(random.standard_normal(value.shape, np.float32)))
         return lambda: program.run("main")
 
-    config = executor.planner.architecture.unet
+    config = stage.config(executor.planner.architecture)
     sides = []
     for call in stage.calls:
         context = (CHUNK_LENGTH * call.chunks, config.context_width)
@@ -49,11 +49,13 @@ def repeatable_call(executor: Executor, stage: UNetStage | VaeStage, calls: int 
             1 + call.paired
         )
     times = np.broadcast_to(timestep_embedding([500.0], config.levels[0].channels), (calls, config.levels[0].channels))
-    denoise = Denoiser(backend, bound, [sides], times, "eps", 7.0)
-    x = backend.upload(
-        random.standard_normal((stage.images, stage.height, stage.width, config.in_channels), np.float32)
-    )
-    return lambda: denoise(x, 1.0)
+    hints = (planned.inputs[f"hint {number}"]["pixels"].shape for number in range(len(stage.controls)))
+    steering = [Steering(backend.upload(random.random(shape, np.float32)), [1.0] * calls) for shape in hints]
+    shape = (stage.images, stage.height, stage.width, config.in_channels)
+    x, canvas = np.split(random.standard_normal(shape, np.float32), [config.out_channels], axis=-1)
+    painted = backend.upload(canvas) if canvas.size else None
+    denoise, latent = Denoiser(backend, bound, [sides], times, "eps", 7.0, steering, painted), backend.upload(x)
+    return lambda: denoise(latent, 1.0)
 
 
 def median_seconds(executor: Executor, call: Callable[[], object]) -> float:
@@ -74,7 +76,7 @@ def median_seconds(executor: Executor, call: Callable[[], object]) -> float:
 def time_ops(executor: Executor, stage: UNetStage | VaeStage) -> list[OpTime]:
     """Each distinct op that runs every time, timed by itself, the dearest first."""
     planned, backend = executor.planner.plan(stage), executor.backend
-    routines = (r for name, r in planned.plan.routines.items() if not name.startswith(("prompt", "time")))
+    routines = (r for name, r in planned.plan.routines.items() if not name.startswith(("prompt", "time", "hint")))
     calls = [call for routine in routines for call in routine.calls]
     counts = Counter((signature(call.op), call.kernel) for call in calls)
     distinct = {(signature(call.op), call.kernel): call.op for call in calls}

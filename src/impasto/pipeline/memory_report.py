@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from impasto.pipeline.fitting import Usage, job_usage, usage_of
+from impasto.pipeline.fitting import job_usage
 from impasto.pipeline.forecast import Forecast, check_network
 from impasto.pipeline.stages import Stage
+from impasto.pipeline.usage import Usage, usage_of
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The settings that a PNG records, under A1111's names."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from impasto._version import __version__
 from impasto.pipeline.control import OpenControl
@@ -8,10 +9,9 @@ from impasto.pipeline.infotext import format_parameters
 from impasto.pipeline.ordering import Order
 from impasto.pipeline.setup import Setup
 from impasto.sampling.schedules import schedule_label
-from impasto.weights.checkpoint import Checkpoint
 
 
-def parameters_text(setup: Setup, order: Order, seed: int, hash_of: Callable[[Checkpoint], str | None]) -> str:
+def parameters_text(setup: Setup, order: Order, seed: int, hash_of: Callable[[Path], str | None]) -> str:
     settings, request, model = order.settings, order.settings.request, setup.model.checkpoint
     assert model is not None
     fields: dict[str, object] = {
@@ -21,7 +21,7 @@ def parameters_text(setup: Setup, order: Order, seed: int, hash_of: Callable[[Ch
         "CFG scale": f"{settings.cfg_scale:.10g}",
         "Seed": seed,
         "Size": "{}x{}".format(*settings.sizes[0]),
-        "Model hash": hash_of(model),
+        "Model hash": hash_of(model.path),
         "Model": model.name,
         "Clip skip": settings.clip_skip if settings.clip_skip > 1 else None,
         "RNG": {"philox": "NV", "cpu": "CPU"}[request.rng],
@@ -38,21 +38,28 @@ def parameters_text(setup: Setup, order: Order, seed: int, hash_of: Callable[[Ch
             "Hires upscaler": upscaler.name if upscaler else "Lanczos" if settings.via_pixels else "Latent",
         }
     if settings.refiner:
-        digest = hash_of(settings.refiner)
+        digest = hash_of(settings.refiner.path)
         fields["Refiner"] = f"{settings.refiner.name} [{digest}]" if digest else settings.refiner.name
         fields["Refiner switch at"] = f"{settings.refiner_switch:.10g}"
+    loras = {_plain(use.path.stem): hash_of(use.path) for use in order.loras}
+    fields["Lora hashes"] = ", ".join(f"{name}: {digest}" for name, digest in loras.items() if digest) or None
     fields["Weight type"] = setup.options.type
     fields["VAE Decoder"] = "TAESD" if "taesd" in settings.addons else None
     fields |= {f"ControlNet {number}": _control(control) for number, control in enumerate(settings.controls)}
     return format_parameters(order.prompt, request.negative_prompt, fields | {"Version": f"Impasto {__version__}"})
 
 
+def _plain(name: str) -> str:
+    """For a field within a field, which readers split at commas and colons."""
+    return name.replace(",", "").replace(":", "")
+
+
 def _control(control: OpenControl) -> str:
-    """As A1111's ControlNet extension writes a unit. It splits at commas and colons, so a name cannot hold them."""
+    """As A1111's ControlNet extension writes a unit."""
     low, high = control.thresholds or (None, None)
     fields = {
         "Module": "canny" if control.thresholds else "none",
-        "Model": control.addon.name.replace(",", " ").replace(":", " "),
+        "Model": _plain(control.addon.name),
         "Weight": control.weight,
         "Resize Mode": "Crop and Resize",
         "Threshold A": low,

@@ -197,7 +197,7 @@ class Pipeline:
             report(Note(text))
         for text in list(_engine_notes(setup, settings, fitted.layout)):
             report(Note(text))
-        hashes = {each.path: self._library.hash(each) for each in (checkpoint, settings.refiner) if each}
+        hashes = self._library.hashes([each for each in (checkpoint, settings.refiner) if each], first.loras)
         job = Job(setup, Runner(executor, fitted.room, report), self._encodings, settings, fitted.layout, passes)
         return job.run(
             [
@@ -205,9 +205,7 @@ class Pipeline:
                 for order, own in orders
                 for i in range(order.settings.count)
             ],
-            lambda subject: parameters_text(
-                setup, subject.order, subject.seed, lambda each: hashes[each.path].result()
-            ),
+            lambda subject: parameters_text(setup, subject.order, subject.seed, lambda path: hashes[path].result()),
         )
 
 

@@ -99,7 +99,7 @@ class Recipe:
                 notes.append(f"The picture was made with the {field} {fields[field][:100]}. Pass its file with {flag}.")
         for number, unit in enumerate(self._units.values()):
             model = unit.get("Model", "")[:100]
-            if number >= len(given.get("control", ())):
+            if number >= len(given.get("control") or ()):
                 notes.append(
                     f"The picture was made with the ControlNet {model}. Pass it and its picture with --control."
                 )

@@ -24,6 +24,7 @@ from impasto.sampling.schedules import NoiseLevels, schedule
 from impasto.sampling.solvers import Denoise
 
 Floats = NDArray[np.float32]
+Prompts = Sequence[Sequence[Conditioning]]  # as Denoiser takes them
 _noise_levels = lru_cache(4)(NoiseLevels)
 
 
@@ -34,8 +35,7 @@ class Draw:
     group: Group
     images: slice  # its place in its batch
     stream: NoiseStream
-    first: Array
-    prompts: Sequence[Sequence[Sequence[Conditioning]]]  # for the model, then the refiner: as Denoiser takes them
+    first: Floats
 
 
 class Sampling:
@@ -83,15 +83,27 @@ class Sampling:
         self._canvas, self._kept = None if canvas is None else runner.backend.upload(canvas), kept
 
     def run(
-        self, runner: Runner, draw: Draw, start: Array | None, show: Callable[[int, Image.Image, int], None]
+        self,
+        runner: Runner,
+        draw: Draw,
+        prompts: Sequence[Prompts],
+        start: Array | None,
+        show: Callable[[int, Image.Image, int], None],
     ) -> Iterator[Array]:
-        """The latents after each step. `show` gets an image's place in the batch, its preview and the steps done."""
+        """The latents after each step. `prompts` are for each of `models`.
+
+        `show` gets an image's place in the batch, its preview and the steps done.
+        """
         backend, settings, sigmas = runner.backend, self._settings, self._sigmas
         if start is None:
-            x = settings.sampler.initial_scale(settings.scheduler, sigmas[0]) * draw.first
+            x = settings.sampler.initial_scale(settings.scheduler, sigmas[0]) * backend.upload(draw.first)
         else:
-            x = start[draw.images] + sigmas[0] * draw.first
-        relay = _Relay(lambda refining: self._denoiser(runner, draw, refining), self._switch, backend.fence)
+            x = start[draw.images] + sigmas[0] * backend.upload(draw.first)
+        relay = _Relay(
+            lambda refining: self._denoiser(runner, draw.group, prompts[refining], refining),
+            self._switch,
+            backend.fence,
+        )
         # The device always has a step queued behind the one it runs, and no more, so Ctrl-C is felt within a step.
         wait = backend.fence()
         steps = settings.sampler(relay, x, sigmas, lambda: backend.upload(channels_last(draw.stream)))
@@ -105,13 +117,13 @@ class Sampling:
                         show(place, image, done)
             yield x
 
-    def _denoiser(self, runner: Runner, draw: Draw, refining: bool) -> Denoise:
+    def _denoiser(self, runner: Runner, group: Group, prompts: Prompts, refining: bool) -> Denoise:
         model, source = self.models[refining], self._settings.source
         timesteps = self._timesteps[self._switch :] if refining else self._timesteps[: self._switch]
         denoise = Denoiser(
             runner.backend,
-            runner.ready(_stage(draw.group, refining)),
-            draw.prompts[refining],
+            runner.ready(_stage(group, refining)),
+            prompts,
             timestep_embedding(timesteps, model.architecture.unet.levels[0].channels),
             model.training.prediction,
             self._settings.cfg_scale,

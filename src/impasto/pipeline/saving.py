@@ -21,7 +21,7 @@ _COMPRESS_LEVEL = 1
 
 def save_png(image: "Image", parameters: str, path: Path) -> Path:
     """Save as `path`, or as name-1.png, name-2.png... if that is taken. Returns the path used."""
-    data = _encode(image, parameters)
+    data = encode_png(image, parameters)
     with _explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with _staged(path.parent, data) as staged:
@@ -42,7 +42,7 @@ def check_writable(path: Path) -> None:
                     (folder / part).lstat()
 
 
-def _encode(image: "Image", parameters: str) -> bytes:
+def encode_png(image: "Image", parameters: str) -> bytes:
     from PIL.PngImagePlugin import PngInfo
 
     info = PngInfo()

@@ -222,6 +222,10 @@ class Planned:
         op = self.plan.peak.op
         return next(f"{slot.network} {op.name}" for slot in self.slots if op in self.ops_in(slot))
 
+    @cached_property
+    def largest_bytes(self) -> int:
+        return self.plan.largest_bytes
+
     def ops_in(self, slot: Slot) -> list[Op]:
         return [op for name in self.slots.get(slot, ()) for op in self.graphs[name].ops]
 
@@ -275,4 +279,5 @@ def _plan(architecture: Architecture, backend: Backend, stage: Stage) -> Planned
     early = [graph for name, graph in graphs.items() if name.startswith(("prompt", "time"))]
     conditioning = {value for graph in early for value in (*graph.inputs, *graph.outputs.values())}
     conditioning |= {value for outputs in handed.values() for value in outputs.values()}
-    return Planned(graphs, make_plan(graphs, backend.storage(precision), choose, conditioning), handed, slots)
+    plan = make_plan(graphs, backend.storage(precision), choose, conditioning, backend.largest_allocation)
+    return Planned(graphs, plan, handed, slots)

@@ -7,19 +7,19 @@ import threading
 import numpy as np
 from PIL import Image
 
-from impasto._units import format_bytes, parse_bytes
+from impasto._units import parse_bytes
 from impasto.backends.devices import ConvMode
 from impasto.errors import ImpastoError, OutOfMemoryError, RequestError
 from impasto.models.config import ARCHITECTURES, UpscalerConfig
 from impasto.pipeline.checking import check_location, real
 from impasto.pipeline.events import Note, OnEvent
 from impasto.pipeline.executor import Executor
-from impasto.pipeline.fitting import Usage, memory_limits, usage_of
 from impasto.pipeline.pictures import MAX_PIXELS, GivenPicture, on_white, read_picture
 from impasto.pipeline.runner import Runner
 from impasto.pipeline.setup import DeviceOptions, Location
 from impasto.pipeline.stages import Guest, Planner, UpscalerStage
-from impasto.pipeline.upscaling import LARGEST_TILE, enlarge, rounds, upscaler_stage
+from impasto.pipeline.upscaling import LARGEST_TILE, Size, enlarge, enlarged_pixels, upscaler_stages
+from impasto.pipeline.usage import Limits, usage_of
 from impasto.weights.checkpoint import Addon
 from impasto.weights.loading import open_upscaler
 
@@ -59,9 +59,8 @@ class Upscaler:
         picture = read_picture(image, "image")
         factor = real("scale", scale, 1, MAX_SCALE, default=self.scale)
         target = (int(picture.width * factor), int(picture.height * factor))
-        times = rounds(self.scale, picture.size, target)
-        largest = max(self.scale ** (2 * times) * picture.width * picture.height, target[0] * target[1])
-        if largest > MAX_PIXELS:
+        stages = upscaler_stages(self._guest, self._precision, picture.size, target, None)
+        if (largest := max(enlarged_pixels(stages, picture.size), target[0] * target[1])) > MAX_PIXELS:
             raise RequestError(f"That would make {largest:,} pixels, and the most is {MAX_PIXELS:,}. Shrink the image.")
         report = on_event or (lambda event: None)
         pixels = np.asarray(on_white(picture))
@@ -71,8 +70,8 @@ class Upscaler:
             try:
                 self._busy = True
                 with self._executor.active():
-                    stage, room = self._fit(picture.size, largest, report)
-                    for _ in range(times):
+                    stages, room = self._fit(picture.size, target, largest, report)
+                    for stage in stages:
                         pixels = enlarge(Runner(self._executor, room, report), stage, pixels)
             finally:
                 self._busy = False
@@ -100,21 +99,15 @@ class Upscaler:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _fit(self, size: tuple[int, int], pixels: int, report: OnEvent) -> tuple[UpscalerStage, int | None]:
-        """The stage with the largest tiles that fit, and the room for weights and arena."""
-        limits = memory_limits(self._executor, self._max_memory)
-        budget = min(limits, default=None)
-        usage: Usage
+    def _fit(self, size: Size, target: Size, pixels: int, report: OnEvent) -> tuple[list[UpscalerStage], int | None]:
+        """The stages with the largest tiles that fit, and the room for weights and arena."""
+        limits, obstacle = Limits.of(self._executor, self._max_memory), None
         for tile in _TILES:
-            stage = upscaler_stage(self._guest, self._precision, size, tile)
-            usage = usage_of(self._executor, [stage], pixels)
-            if budget is None:
-                return stage, None
-            if usage.total_bytes <= budget:
-                if tile != LARGEST_TILE:
-                    report(Note(f"{limits[budget]}, so the upscaler's tiles are {stage.width}x{stage.height}."))
-                return stage, budget - usage.overhead_bytes
-        raise OutOfMemoryError(
-            f"Upscaling {size[0]}x{size[1]} needs at least {format_bytes(usage.total_bytes)}, and "
-            f"{limits[min(limits)]}. Allow more, or shrink the image."
-        )
+            stages = upscaler_stages(self._guest, self._precision, size, target, tile)
+            usage = usage_of(self._executor, stages, pixels)
+            if limits.allow(usage):
+                if obstacle:
+                    report(Note(f"{obstacle}, so the upscaler's tiles are at most {tile} pixels."))
+                return stages, limits.room(usage)
+            obstacle = obstacle or limits.obstacle(usage)
+        raise OutOfMemoryError(limits.refusal(size, usage))

@@ -1,6 +1,7 @@
 """Running an ESRGAN network over a picture of any size, in tiles."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,25 +23,30 @@ _MOST_ROUNDS = 3
 Size = tuple[int, int]
 
 
-def upscaler_stage(guest: Guest[UpscalerConfig], precision: Precision, size: Size, most: int | None) -> UpscalerStage:
-    """Its tiles are the smallest that cover `size` with as few as those of `most` pixels would."""
-    cell, most = guest.config.unshuffle, min(most or LARGEST_TILE, LARGEST_TILE)
+def upscaler_stages(
+    guest: Guest[UpscalerConfig], precision: Precision, size: Size, target: Size, most: int | None
+) -> list[UpscalerStage]:
+    """One for each round: the network is run again on its own result until that is large enough, as in A1111.
+
+    Tiles are the smallest that cover the picture with as few as those of `most` pixels would.
+    """
+    scale, cell, most = guest.config.scale, guest.config.unshuffle, min(most or LARGEST_TILE, LARGEST_TILE)
 
     def side(pixels: int) -> int:
         count = tile_count(pixels, most, _OVERLAP)
         return cell * math.ceil((_OVERLAP + (pixels - _OVERLAP) / count) / cell)
 
-    return UpscalerStage(without_fp8(precision), side(size[1]), side(size[0]), guest)
+    rounds = next((n for n in range(1, _MOST_ROUNDS) if scale == 1 or scale**n * size[0] >= target[0]), _MOST_ROUNDS)
+    sides = ((side(scale**n * size[1]), side(scale**n * size[0])) for n in range(rounds))
+    return [UpscalerStage(without_fp8(precision), *each, guest) for each in sides]
 
 
-def rounds(scale: int, size: Size, target: Size) -> int:
-    """The network is run again on its own result until that is large enough, as in A1111."""
-    enough = (n for n in range(1, _MOST_ROUNDS) if scale == 1 or scale**n * size[0] >= target[0])
-    return next(enough, _MOST_ROUNDS)
+def enlarged_pixels(stages: Sequence[UpscalerStage], size: Size) -> int:
+    return math.prod(size) * math.prod(stage.guest.config.scale**2 for stage in stages)
 
 
 def enlarge(runner: Runner, stage: UpscalerStage, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """[height, width, 3], at least as large as the stage's tile once it is padded to whole cells."""
+    """One round, on [height, width, 3]."""
     config, (height, width) = stage.guest.config, pixels.shape[:2]
     cell = config.unshuffle  # the network folds squares of this side into channels, so tiles start on their grid
     padded = np.pad(pixels, ((0, -height % cell), (0, -width % cell), (0, 0)), "reflect").astype(np.float32)

@@ -1,0 +1,137 @@
+"""LoRAs, ControlNets, the refiner, TAESD, upscalers and --type, through the commands and back through --from."""
+
+import hashlib
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+from support.addons import controlnet_file, taesd_file, upscaler_file
+from support.checkpoints import tiny_file
+from support.loras import write_embedding, write_lora
+from support.pipelines import blots, load
+
+from impasto import Control, Upscaler
+from impasto.pipeline.infotext import parse_fields, parse_parameters
+from impasto.weights.loading import open_checkpoint
+
+CPU = ("--device", "cpu", "--precision", "f32", "-t", "1")
+QUICK = ("-W", "32", "-H", "32", "--steps", "4", "-s", "7")
+SETTINGS = {"width": 32, "height": 32, "steps": 4, "seed": 7}
+
+
+def made(impasto, *words):
+    """The first picture's path, pixels and fields, and the notes."""
+    result = impasto.json(*words, *CPU)
+    with Image.open(path := result["images"][0]) as image:
+        return (
+            path,
+            np.asarray(image),
+            parse_parameters(image.info.get("parameters", ""))[2],
+            "\n".join(result["notes"]),
+        )
+
+
+def test_controls_take_their_flags_in_order_and_are_repeated(impasto, tiny, tmp_path):
+    second = shutil.copy(controlnet_file("sd15", 1), tmp_path / "глубина, v1.1 [fp16].safetensors")
+    for seed, name in enumerate(("a b.png", "線.jpg")):
+        blots(32, 32, seed).save(name)
+    files = ("-m", tiny, "--control", controlnet_file("sd15"), "a b.png", "--control", second, "線.jpg")
+    flags = shlex.split(
+        "--control-weight 0.5 --control-weight 1.5 --control-end 0.75 --control-start 0 --control-start 0.25 "
+        "--control-preprocessor canny:20:60 --control-preprocessor none"
+    )
+    path, pixels, fields, _ = made(impasto, "generate", "a fox", *files, *flags, *QUICK)
+    controls = [
+        Control(controlnet_file("sd15"), "a b.png", weight=0.5, end=0.75, preprocessor="canny:20:60"),
+        Control(second, "線.jpg", weight=1.5, start=0.25, end=0.75),
+    ]
+    assert np.array_equal(pixels, load(tiny, "cpu").generate("a fox", control=controls, **SETTINGS).images[0])
+    assert parse_fields(fields["ControlNet 1"])["Model"] == "глубина v1.1 [fp16]"
+
+    _, again, _, notes = made(impasto, "generate", "--from", path, *files)
+    assert np.array_equal(again, pixels) and "ControlNet" not in notes and "Not repeated" not in notes
+    _, _, fields, notes = made(impasto, "generate", "--from", path, *files[:5], "--control-weight", "2")
+    assert "Weight: 2.0" in fields["ControlNet 0"] and "Guidance End: 0.75" in fields["ControlNet 0"]
+    assert "ControlNet глубина v1.1 [fp16]. Pass it and its picture with --control." in notes
+
+
+def test_what_a1111_recorded_of_a_controlnet_is_used_or_named(impasto, tiny):
+    unit = "Module: depth_midas, Model: depth [cfd03158], Weight: 0.6, Guidance End: x, Control Mode: Balanced"
+    (text := PngInfo()).add_text("parameters", f'a fox\nSteps: 2, Seed: 1, Size: 32x32, ControlNet 1: "{unit}"')
+    blots(32, 32).save("old.png", pnginfo=text)
+    words = ("generate", "--from", "old.png", "-m", tiny, "--control", controlnet_file("sd15"), "old.png")
+    _, _, fields, notes = made(impasto, *words)
+    assert "Weight: 0.6" in fields["ControlNet 0"]
+    assert "Not repeated for depth [cfd03158]: Module: depth_midas." in notes
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ("--control-weight 1", 1, "without a ControlNet"),
+        ("--control a b --control-end 1 --control-end 1", 1, "given 2 times and --control 1"),
+        ("--control a", 1, "takes two values"),
+        ("--control", 2, "--control"),
+        ("--lora-dir absent", 1, "There is no folder absent"),
+        ("--type q3_k", 1, "Unknown type 'q3_k'"),
+        ("--taesd absent.pth", 1, "no file or folder absent.pth"),
+        ("--hires-scale 2 --hires-upscaler esrgan", 1, "or name an ESRGAN file"),
+    ],
+)
+def test_bad_values_are_named(impasto, flags, status, message):
+    assert message in impasto.refused("generate", "a fox", *CPU, *flags.split(), status=status)
+
+
+def test_loras_embeddings_and_type_are_recorded_and_repeated(impasto, tiny, tmp_path):
+    architecture = open_checkpoint(tiny).architecture
+    data = write_lora(tmp_path / "my loras" / "ink" / "墨 1.5.safetensors", architecture).read_bytes()
+    write_embedding(tmp_path / "my loras" / "bad-hands.safetensors", architecture)
+    files = ("-m", tiny, "--lora-dir", "my loras", "--embedding-dir", "my loras")
+    words = ("generate", "a fox <lora:墨 1.5:0.6>", "-n", "bad-hands", *QUICK)
+    path, pixels, fields, notes = made(impasto, *words, *files, "--type", "q4_0")
+    digest = hashlib.sha256(data[8 + int.from_bytes(data[:8], "little") :]).hexdigest()
+    assert fields["Lora hashes"] == f"墨 1.5: {digest[:12]}"
+    assert "quantised to q4_0, which changes the picture" in notes
+    assert np.array_equal(made(impasto, "generate", "--from", path, *files)[1], pixels)
+    for fewer in (files, (*files[:4], "--type", "q4_0"), (*files[:2], *files[4:], "--type", "q4_0")):
+        assert not np.array_equal(made(impasto, *words, *fewer)[1], pixels)
+
+
+def test_a_refiner_an_upscaler_and_taesd_are_asked_for_again(impasto):
+    model = ("-m", tiny_file("sdxl"))
+    files = ("--refiner", tiny_file("sdxl-refiner"), "--taesd", taesd_file(), "--hires-upscaler", upscaler_file())
+    flags = ("--refiner-switch", "0.5", "--hires-scale", "1.5")
+    path, pixels, fields, _ = made(impasto, "generate", "a fox", *model, *files, *flags, *QUICK)
+    assert (pixels.shape, fields["Hires upscaler"]) == ((48, 48, 3), upscaler_file().stem)
+    _, again, _, notes = made(impasto, "generate", "--from", path, *model, *files)
+    assert np.array_equal(again, pixels) and "Not repeated" not in notes
+    notes = made(impasto, "generate", "--from", path, *model)[3]
+    assert all(words in notes for words in ("with --refiner.", "with --taesd.", "Not repeated: Hires upscaler"))
+
+
+def test_upscale(impasto):
+    (text := PngInfo()).add_text("parameters", "a fox\nSteps: 2, Seed: 1, Size: 8x8")
+    blots(20, 12).save("a.b [1].png", pnginfo=text)
+    blots(9, 9).save("c.jpg")
+    paths = impasto("upscale", "a.b [1].png", "c.jpg", "-m", upscaler_file(), "-o", "out", *CPU).out.splitlines()
+    assert [path[4:] for path in paths] == ["a.b [1]-upscaled.png", "c-upscaled.png"]
+    with Image.open(paths[0]) as image, Upscaler.load(upscaler_file(), device="cpu", precision="f32") as network:
+        assert np.array_equal(image, network.upscale("a.b [1].png"))
+        assert image.info["parameters"].startswith("a fox\n") and "upscale by: 4" in image.info["postprocessing"]
+    assert made(impasto, "upscale", "c.jpg", "-m", upscaler_file(), "--scale", "2")[1].shape == (18, 18, 3)
+    assert "TAESD" in impasto.refused("upscale", "c.jpg", "-m", taesd_file(), *CPU)
+
+
+def test_memory_counts_every_network_of_the_job(impasto):
+    blots(32, 32).save("hint.png")
+    words = ("memory", "-m", tiny_file("sdxl"), "-W", "32", "-H", "32", "--hires-scale", "2", *CPU)
+    files = ("--refiner", tiny_file("sdxl-refiner"), "--taesd", taesd_file(), "--hires-upscaler", upscaler_file())
+    plain, full = impasto.json(*words), impasto.json(*words, *files, "--control", controlnet_file("sdxl"), "hint.png")
+    guests = {"controlnet 1", "refiner unet", "refiner text encoder 1", "taesd", "upscaler"}
+    assert full["networks"].keys() - plain["networks"].keys() == guests
+    assert full["weights_bytes"] == sum(each["weights_bytes"] for each in full["networks"].values())
+    assert full["networks"]["unet"]["compute_bytes"] > plain["networks"]["unet"]["compute_bytes"]
+    assert impasto.json(*words, "--type", "q8_0")["weights_bytes"] < plain["weights_bytes"]
