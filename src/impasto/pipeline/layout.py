@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from impasto.backends.compiled import RunsCompiled
 from impasto.engines.choices import KernelChoices
 from impasto.engines.choosing import Choice, Shape, choose
 from impasto.graph.values import Precision
@@ -94,14 +95,17 @@ def lay_out(setup: Setup, settings: Settings, chunks: Sequence[int], catalogue: 
     lengths = chunks[:1] if paired else chunks
     guests: dict[str, Guest[Any]] = {name: Guest(name, addon.config) for name, addon in settings.addons.items()}
     controls = tuple(guest for name, guest in guests.items() if name.startswith("controlnet"))
-    refiner = refiner_setup(setup, settings)
+    refiner, fallback = refiner_setup(setup, settings), not isinstance(setup.backend, RunsCompiled)
 
     def choices_for(width: int, height: int, images: int, among: Catalogue, forced: str | None) -> tuple[Choice, ...]:
         shapes = (Shape(width, height, images, 1 + paired, length) for length in lengths)
-        return tuple(choose(among.engines, shape, forced=forced, pinned=among.pinned) for shape in shapes)
+        return tuple(choose(among.engines, s, forced=forced, pinned=among.pinned, fallback=fallback) for s in shapes)
 
     def calls(choices: Sequence[Choice]) -> tuple[UNetCall, ...]:
-        return tuple(UNetCall(n, paired, _tuned(choice)) for n, choice in zip(lengths, choices, strict=True))
+        return tuple(
+            UNetCall(n, paired, _tuned(choice), compiled=choice.engine.compiled if choice.engine else ())
+            for n, choice in zip(lengths, choices, strict=True)
+        )
 
     def split(width: int, height: int, images: int, *, last: bool) -> list[Group]:
         groups = []

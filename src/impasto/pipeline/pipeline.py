@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import Any
 
 from impasto._units import parse_bytes
+from impasto.backends.compiled import RunsCompiled
 from impasto.backends.devices import ConvMode
 from impasto.engines.profile import MAX_BATCH
 from impasto.errors import EngineError, ImpastoError, RequestError
@@ -216,6 +217,8 @@ def _engine_notes(setup: Setup, settings: Settings, layout: Layout) -> Iterator[
         found += [("Refiner", refiner, choice) for choice in choices.values()]
     for name, owner, choice in found:
         cure = f"\nTo tune for it: {owner.build_command(choice.suggested_profile)}" if choice.suggested_profile else ""
+        if isinstance(setup.backend, RunsCompiled) and choice.engine is None:
+            raise EngineError(f"{name}, {choice.summary} {setup.backend.device} runs only engines.{cure}")
         if settings.request.strict and choice.engine is None:
             reason = choice.summary.replace(", so default kernels run", "")
             raise EngineError(f"{name}, {reason} --strict forbids default kernels.{cure}")

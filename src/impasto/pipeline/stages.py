@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from impasto.backends.base import Backend
+from impasto.backends.compiled import Compiled, RunsCompiled
 from impasto.engines.choices import KernelChoices
+from impasto.errors import DeviceError
 from impasto.graph.graph import Graph
 from impasto.graph.ops import Op
 from impasto.graph.passes import optimise
@@ -99,6 +101,7 @@ class UNetCall:
     paired: bool  # whether it carries the prompt's and the negative's rows together
     choices: KernelChoices = field(default_factory=KernelChoices)
     residuals: bool = False  # whether a host hands it the residuals of ControlNets that it runs itself
+    compiled: tuple[Compiled, ...] = ()  # its engine's files, on a back end that runs such
 
 
 @dataclass(frozen=True)
@@ -248,6 +251,17 @@ def _with(graph: Graph, values: Mapping[Value, Value]) -> Graph:
 
 
 def _plan(architecture: Architecture, backend: Backend, stage: Stage) -> Planned:
+    if not (isinstance(backend, RunsCompiled) and isinstance(stage, UNetStage)):
+        return _plan_parts(architecture, backend, stage)
+    if stage.controls or stage.hosted:
+        what = "a ControlNet" if stage.controls else "inside another program's sampler"
+        raise DeviceError(f"{backend.device} cannot run {what}. Use the device cuda for that.")
+    planned = _plan_parts(architecture, backend, replace(stage, hoisted=False))
+    steps = {f"step {i}": (planned.graphs[f"step {i}"], call.compiled) for i, call in enumerate(stage.calls)}
+    return replace(planned, plan=backend.adopt(planned.plan, steps))
+
+
+def _plan_parts(architecture: Architecture, backend: Backend, stage: Stage) -> Planned:
     precision = stage.precision
     graphs: dict[str, Graph] = {}
     handed: dict[str, Mapping[str, Value]] = {}
