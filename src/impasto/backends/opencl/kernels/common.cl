@@ -40,8 +40,10 @@
 INLINE float4 widen_halves(uint2 bits) {
 #if NVIDIA
   float a, b, c, d;
-  asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}" : "=f"(a), "=f"(b) : "r"(bits.x));
-  asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}" : "=f"(c), "=f"(d) : "r"(bits.y));
+  __asm__("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+          : "=f"(a), "=f"(b) : "r"(bits.x));
+  __asm__("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+          : "=f"(c), "=f"(d) : "r"(bits.y));
   return (float4)(a, b, c, d);
 #else
   return vload_half4(0, (const private half *)&bits);

@@ -1,0 +1,123 @@
+"""The OpenCL figures in docs/opencl.md: a step and a decode, each kernel's share of the peak, and CLBlast beside them.
+
+python bench/opencl.py --peak-tflops 66.9
+"""
+
+import argparse
+import tempfile
+import time
+from collections import Counter, defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from opencl_peer import ClBlast
+
+from impasto.backends.devices import open_backend
+from impasto.engines.timings import TimingCache
+from impasto.engines.tuning import tune
+from impasto.graph.ops import Attention, Conv, Linear
+from impasto.graph.signature import signature
+from impasto.pipeline.executor import Executor
+from impasto.pipeline.measuring import median_seconds, repeatable_call
+from impasto.pipeline.setup import Model
+from impasto.pipeline.stages import Planner, UNetCall, UNetStage, VaeStage
+from impasto.weights.seeded import seeded_tensors
+
+CASES = {"sd15-step": 512, "sd15-decode": 512, "sdxl-step": 1024, "demo-step": 32}
+BUFFERS = [("sd15", 256), ("sd15", 384), ("sd15", 512), ("sdxl", 256), ("sdxl", 384), ("sdxl", 512), ("sdxl", 1024)]
+
+
+def planner_for(model, backend):
+    return Planner(Model.named(None if model == "demo" else model).architecture, backend)
+
+
+def step_calls(planner, stage):
+    routines = planner.plan(stage).plan.routines
+    return [call for name in routines if not name.startswith(("prompt", "time")) for call in routines[name].calls]
+
+
+def time_case(name, backend, precision, cache):
+    """Prints the times with default and with tuned kernels, and returns the tuned calls."""
+    model, network = name.split("-")
+    planner, cells = planner_for(model, backend), CASES[name] // 8
+    stage = UNetStage(precision, 1, cells, cells, (UNetCall(1, True),))
+    if network == "decode":
+        stage = VaeStage(precision, cells, cells)
+    executor = Executor(planner, {stage.network: seeded_tensors(planner.networks(stage))})
+
+    start = time.perf_counter()
+    call = repeatable_call(executor, stage)
+    ready = time.perf_counter() - start
+    print(f"{name} {precision}: {1e3 * median_seconds(executor, call):.1f} ms by default; ready in {ready:.1f} s")
+
+    start = time.perf_counter()
+    choices = tune(backend, [call.op for call in step_calls(planner, stage)], precision, cache)
+    built = time.perf_counter() - start
+    stage = replace(stage, **{"choices": choices} if network == "decode" else {"calls": (UNetCall(1, True, choices),)})
+    seconds, calls = median_seconds(executor, repeatable_call(executor, stage)), step_calls(planner, stage)
+    rate = sum(call.op.flops for call in calls) / seconds / 1e12
+    print(f"{name} {precision}: {1e3 * seconds:.1f} ms tuned, {rate:.1f} TFLOP/s; tuning took {built:.1f} s")
+    executor.release_all()
+    return calls
+
+
+def kind_of(call):
+    if isinstance(call.op, Attention):
+        return f"attention, head {call.op.head_size}, {'self' if call.op.queries == call.op.keys else 'cross'}"
+    if isinstance(call.op, Conv):
+        return f"convolution, {call.kernel.partition(' ')[0]}"
+    return "linear" if isinstance(call.op, Linear) else "norms and copies"
+
+
+def compare_kernels(calls, backend, precision, peak, peer):
+    """Each distinct op by itself. The share counts multiplications that are done, so Winograd gains nothing in it."""
+    counts = Counter(signature(call.op) for call in calls)
+    totals = defaultdict(Counter)
+    for key, call in {signature(call.op): call for call in calls}.items():
+        ours = backend.measure(call.op, [call.kernel], precision)[call.kernel]
+        theirs = min(peer.seconds(call.op).values(), default=ours) if peer else float("nan")
+        done = call.op.flops * {"winograd2": 16 / 36, "winograd4": 36 / 144}.get(call.kernel.partition(" ")[0], 1)
+        figures = {"calls": 1, "ours": ours, "theirs": theirs, "done": done}
+        for row in (kind_of(call), "all"):
+            totals[row].update({name: counts[key] * figure for name, figure in figures.items()})
+    print("| Kernel | Calls | ms | Share of the peak | CLBlast, ms |\n|---|---|---|---|---|")
+    for kind, total in sorted(totals.items(), key=lambda item: -item[1]["ours"]):
+        share = total["done"] / total["ours"] / peak
+        print(f"| {kind} | {total['calls']} | {1e3 * total['ours']:.1f} | {share:.0%} | {1e3 * total['theirs']:.1f} |")
+
+
+def print_buffers(backend):
+    stages = [(m, f"{m} {n}", UNetStage("f32", 1, n // 8, n // 8, (UNetCall(1, False),))) for m, n in BUFFERS]
+    for model, label, stage in [*stages, ("sd15", "VAE 512", VaeStage("f32", 64, 64))]:
+        plan = planner_for(model, backend).plan(stage).plan
+        print(f"compute buffer, {label}: {(plan.arena_bytes - plan.conditioning_bytes) / 2**20:.1f} MiB")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=["sd15-step", "sd15-decode", "sdxl-step"], help=", ".join(CASES))
+    parser.add_argument("--device", default="opencl")
+    parser.add_argument("--precision", default="f32")
+    parser.add_argument("--peak-tflops", type=float, required=True, help="the device's, in float32")
+    parser.add_argument("--clblast", help="the library's path, if it is not installed")
+    options = parser.parse_args()
+
+    backend = open_backend(options.device)
+    print(f"{backend.description}; {backend.chip.units} units at {backend.chip.megahertz} MHz")
+    try:
+        peer = ClBlast(backend.context, options.clblast)
+    except OSError as error:
+        peer = print(error)
+    with tempfile.TemporaryDirectory() as folder, backend.active():
+        cache = TimingCache(backend.fingerprint, options.precision, Path(folder))
+        for name in options.cases:
+            calls = time_case(name, backend, options.precision, cache)
+            for note in backend.take_notes():
+                print(note)
+            compared = peer if name == options.cases[0] else None
+            compare_kernels(calls, backend, options.precision, 1e12 * options.peak_tflops, compared)
+    print_buffers(backend)
+
+
+if __name__ == "__main__":
+    main()
