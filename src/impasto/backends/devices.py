@@ -26,9 +26,9 @@ def open_backend(device: str = "auto", *, threads: int | None = None, conv: Conv
 
         return open_opencl(int(other[1] or 0), conv)
     card = re.fullmatch(r"cuda(?::(\d{1,3}))?", device)
-    if not card and device != "reference":
+    if not card and device not in ("tensorrt", "reference"):
         raise DeviceError(
-            f"Unknown device {device!r}. Choose from: auto, cpu, cuda, cuda:N, opencl, opencl:N, reference."
+            f"Unknown device {device!r}. Choose from: auto, cpu, cuda, cuda:N, opencl, opencl:N, tensorrt, reference."
         )
     if conv != "auto":
         raise RequestError(f"--conv {conv} is for the CPU and OpenCL; {device} chooses for itself. Drop it.")
@@ -36,6 +36,10 @@ def open_backend(device: str = "auto", *, threads: int | None = None, conv: Conv
         from impasto.backends.cuda import open_cuda
 
         return open_cuda(int(card[1] or 0))
+    if device == "tensorrt":
+        from impasto.backends.tensorrt import open_tensorrt
+
+        return open_tensorrt()
     from impasto.backends.reference.backend import ReferenceBackend
 
     return ReferenceBackend()

@@ -24,5 +24,5 @@ def doctor(as_json: options.Json = False) -> None:
         console.say(f'\nImpasto will run on {diagnosis.device}. Try: impasto generate "a red circle"')
     else:
         console.paragraph(
-            "\nNeither the CPU kernels nor a card can be used. Until then, --device reference runs, slowly."
+            "\nNeither the CPU kernels, a card nor OpenCL can be used. Until then, --device reference runs, slowly."
         )

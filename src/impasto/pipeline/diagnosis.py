@@ -10,10 +10,12 @@ from typing import Literal
 from impasto._files import home
 from impasto._units import format_bytes
 from impasto._version import __version__
-from impasto.backends import cuda
+from impasto.backends import cuda, tensorrt
 from impasto.backends.cpu import extension
 from impasto.backends.cpu.processor import processor_name, usable_cpus
 from impasto.backends.host import free_host_bytes
+from impasto.backends.opencl import android
+from impasto.backends.opencl.survey import survey
 from impasto.engines.store import EngineStore
 from impasto.errors import ImpastoError
 from impasto.weights.loading import open_checkpoint
@@ -45,6 +47,8 @@ def diagnose() -> Diagnosis:
         "Card": _cards,
         "Triton": lambda: _package("Triton", "triton"),
         "cuDNN front end": lambda: _package("cuDNN front end", "cudnn"),
+        "TensorRT": _tensorrt,
+        "OpenCL": _opencl,
         "Demo model": _demo,
         "Home folder": _home,
         "Engines": _engines,
@@ -56,7 +60,8 @@ def diagnose() -> Diagnosis:
         except Exception as error:  # a broken driver or package raises what it likes
             findings.append(Finding(name, "problem", _first_line(error), _REINSTALL))
     sound = {finding.name for finding in findings if finding.status == "ok"}
-    return Diagnosis("cuda" if "Card" in sound else "cpu" if "CPU kernels" in sound else None, findings)
+    devices = {"Card": "cuda", "CPU kernels": "cpu", "OpenCL": "opencl"}
+    return Diagnosis(next((device for name, device in devices.items() if name in sound), None), findings)
 
 
 def _python() -> Iterator[Finding]:
@@ -109,6 +114,23 @@ def _cards() -> Iterator[Finding]:
         card, size = find_card(index), format_bytes(torch.cuda.get_device_properties(index).total_memory)
         found = "cuda:{}, {}, {}, compute capability {}.{}".format(index, card.name, size, *card.capability)
         yield Finding("Card", "ok", found, " ".join(card.shortcomings()) or None)
+
+
+def _tensorrt() -> Iterator[Finding]:
+    installed, found = tensorrt.describe()
+    yield Finding("TensorRT", "ok" if installed else "missing", found)
+
+
+def _opencl() -> Iterator[Finding]:
+    if android.is_android():
+        libraries = ", ".join(map(str, android.vendor_libraries()))
+        yield Finding("Phone's driver", "ok" if libraries else "missing", libraries or "no OpenCL library was found")
+    found = survey()
+    for device in found.devices:
+        sizes = f"{format_bytes(device.memory_bytes)}, at most {format_bytes(device.largest_allocation)} in one buffer"
+        yield Finding("OpenCL", "ok", f"opencl:{device.index}, {device.name}, {device.driver}, {sizes}")
+    if found.problem:
+        yield Finding("OpenCL", "missing", found.problem, found.fix)
 
 
 def _demo() -> Iterator[Finding]:
