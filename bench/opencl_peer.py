@@ -71,7 +71,9 @@ class ClBlast:
         return buffers
 
     def _gemm(self, order, m, n, k, a, b, c):
-        self._call("gemm", ROW_MAJOR, PLAIN, order, m, n, k, ONE, a, 0, k, b, 0, n if order is PLAIN else k, ZERO, c, 0, n)
+        self._call(
+            "gemm", ROW_MAJOR, PLAIN, order, m, n, k, ONE, a, 0, k, b, 0, n if order is PLAIN else k, ZERO, c, 0, n
+        )
 
     def _call(self, routine, *arguments):
         def typed(value):

@@ -80,7 +80,7 @@ def test_doctor_says_what_was_found(impasto, home):
 
 
 def test_doctor_works_with_nothing_optional(impasto, monkeypatch):
-    for module in ("torch", "triton", "cudnn"):
+    for module in ("torch", "triton", "cudnn", "pyopencl"):
         monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.setattr(extension, "_failure", ModuleNotFoundError())
     found = findings(impasto)
@@ -88,7 +88,7 @@ def test_doctor_works_with_nothing_optional(impasto, monkeypatch):
     for name in ("PyTorch", "Card", "Triton", "cuDNN front end"):
         assert found[name]["status"] == "missing" and 'pip install ".[cuda]"' in found[name]["fix"]
     text = impasto("doctor").out
-    assert text.count("pip install") == 1 and "--device reference" in text
+    assert text.count('pip install ".[cuda]"') == 1 and "pip install pyopencl" in text and "--device reference" in text
 
 
 def test_doctor_names_what_is_broken(impasto, home, monkeypatch):

@@ -5,7 +5,9 @@ from unittest import mock
 
 from impasto.backends.opencl.device import Device
 
-H100 = Device(0, "H100", "NVIDIA CUDA", "OpenCL 3.0 CUDA", 0x10DE, False, False, 132, 1980, 80 << 30, 4095 << 20, 48 << 10, 1024)
+H100 = Device(
+    0, "H100", "NVIDIA CUDA", "OpenCL 3.0 CUDA", 0x10DE, False, False, 132, 1980, 80 << 30, 4095 << 20, 48 << 10, 1024
+)
 PHONE = Device(0, "Adreno", "QUALCOMM", "OpenCL 2.0", 0x5143, False, True, 4, 1, 6 << 30, 1 << 30, 32 << 10, 256)
 
 

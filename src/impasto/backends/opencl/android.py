@@ -36,7 +36,7 @@ def fix(works_with: Callable[[Mapping[str, str]], bool]) -> str:
             return f"The phone's driver loads after `{line}`. Run that in the shell that starts Impasto."
     verb = "reinstall" if _termux_copy().exists() else "install"  # the copy goes stale when Android is updated
     return (
-        f"The phone has {libraries[0]}, but Termux cannot load it. Run `pkg install binutils patchelf ocl-icd`, then "
+        f"The phone has {libraries[0]}, but Termux cannot load it. Run `pkg install llvm patchelf ocl-icd`, then "
         f"`pkg {verb} opencl-vendor-driver`, then `impasto doctor` again."
     )
 

@@ -31,10 +31,14 @@ class Survey:
     fix: str | None = None
 
 
-@cache
 def survey() -> Survey:
     if find_spec("pyopencl") is None:
         return Survey((), "pyopencl is not installed", android.INSTALL if android.is_android() else _INSTALL)
+    return _survey_drivers()
+
+
+@cache
+def _survey_drivers() -> Survey:
     devices, problem = _look()
     if devices:
         return Survey(devices)
