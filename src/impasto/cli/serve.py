@@ -1,0 +1,130 @@
+"""`impasto serve`."""
+
+import re
+import socket
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+from typer.core import TyperCommand
+
+from impasto._units import parse_bytes
+from impasto.cli import console, options
+from impasto.errors import ImpastoError, RequestError
+
+if TYPE_CHECKING:
+    from impasto.server.config import Access
+
+_NEEDS = {"server": ("fastapi", "uvicorn", "prometheus_client"), "ray": ("ray",)}
+
+
+class Command(TyperCommand):
+    """typer has no annotation for a flag whose value may be left out."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        following = [*args[1:], "-"]
+        bare = (word == "--ray" and after.startswith("-") for word, after in zip(args, following, strict=False))
+        return super().parse_args(ctx, ["--ray=local" if b else word for word, b in zip(args, bare, strict=True)])
+
+
+def serve(
+    models: Annotated[
+        Path | None, Option("--models", metavar="DIR", help="A folder of checkpoints, or A1111's or ComfyUI's models.")
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option("-m", "--model", metavar="MODEL", help="The checkpoint in use at first. Default: the folder's first."),
+    ] = None,
+    host: Annotated[str, Option("--host", metavar="ADDRESS", help="Any but loopback needs --api-auth.")] = "127.0.0.1",
+    port: Annotated[int, Option("--port", metavar="N", min=0, max=65535, help="0 takes any free one.")] = 7860,
+    api_auth: Annotated[
+        str | None,
+        Option("--api-auth", metavar="USER:PASSWORD", envvar="IMPASTO_API_AUTH", help="Commas separate several."),
+    ] = None,
+    no_auth: Annotated[bool, Option("--no-auth", help="Listen on another address without a password.")] = False,
+    hosts: Annotated[
+        list[str] | None, Option("--allow-host", metavar="NAME", help="A name that the server is reached by.")
+    ] = None,
+    origins: Annotated[
+        list[str] | None, Option("--allow-origin", metavar="URL", help="A site whose pages may call the server.")
+    ] = None,
+    outputs: Annotated[
+        Path | None, Option("--outputs", metavar="DIR", help="Where pictures go that are sent with save_images.")
+    ] = None,
+    max_queue: Annotated[int, Option("--max-queue", metavar="N", min=1, help="Requests that may wait or run.")] = 64,
+    max_batch: Annotated[
+        int, Option("--max-batch", metavar="N", min=1, max=64, help="Images of waiting requests that run together.")
+    ] = 8,
+    ray: Annotated[
+        str | None, Option("--ray", metavar="[ADDRESS]", help="Run on a Ray cluster; without an address, a new one.")
+    ] = None,
+    replicas: Annotated[
+        str | None, Option("--replicas", metavar="N|MIN:MAX", help="With --ray. Default: one for each device.")
+    ] = None,
+    devices: Annotated[
+        list[str] | None, Option("--device", metavar="NAME", help="auto, cpu, cuda:N... Repeat it for more workers.")
+    ] = None,
+    precision: options.Precision = "auto",
+    block_type: options.Type = None,
+    conv: options.Conv = "auto",
+    threads: options.Threads = None,
+    max_memory: options.MaxMemory = None,
+) -> None:
+    """Serve a web page, A1111's API and OpenAI's."""
+    for extra in ("server", "ray")[: 1 + bool(ray)]:
+        if not all(map(find_spec, _NEEDS[extra])):
+            raise ImpastoError(f"This needs more packages: pip install 'impasto[{extra}]'")
+    from impasto.pipeline.saving import check_writable
+    from impasto.server.clerk import weights_of
+    from impasto.server.cluster import RayPool
+    from impasto.server.collection import Collection
+    from impasto.server.config import Config, WorkOptions
+    from impasto.server.listening import Server, listen, url_of
+    from impasto.server.local import LocalPool
+    from impasto.server.service import Service
+
+    if replicas and not ray:
+        raise RequestError("--replicas is for --ray. Without Ray, repeat --device.")
+    if ray and devices and (len(devices) > 1 or ":" in devices[0]):
+        raise RequestError("Ray hands out the devices. Give --device only their kind, such as cuda, and --replicas.")
+    config = Config(_access(api_auth, host, hosts or [], origins or []), max_queue, outputs and outputs.absolute())
+    counts = _replicas(replicas) if replicas else None
+    if outputs:
+        check_writable(outputs / "picture.png")
+    with listen(host, port, may_expose=bool(api_auth) or no_auth) as listener:
+        collection = Collection(models and models.expanduser(), model)
+        work = WorkOptions(
+            tuple(options.device_options(name, precision, threads, conv, block_type) for name in devices or ["auto"]),
+            None if max_memory is None else parse_bytes(max_memory),
+            max_batch,
+            collection.folders("LoRA"),
+            collection.folders("embedding"),
+        )
+        pool = RayPool(ray, work, weights_of(collection.first), counts) if ray else LocalPool(work)
+        server = Server(Service(config, collection, pool), listener)
+        if collection.first.path is None:
+            console.note("There is only the demo model, which draws coloured shapes. Name yours with --models DIR.")
+        console.say(f"Serving {collection.first.file} at {url_of(listener)}")
+        server.serve_until_stopped()
+
+
+def _access(api_auth: str | None, host: str, hosts: list[str], origins: list[str]) -> "Access":
+    from impasto.server.config import Access
+
+    credentials = () if api_auth is None else tuple(pair.strip() for pair in api_auth.split(","))
+    if not all(re.fullmatch("[^:]+:.+", pair) for pair in credentials):
+        raise RequestError("--api-auth takes USER:PASSWORD, with neither empty. Commas separate several.")
+    sites = tuple(origin.lower().rstrip("/") for origin in origins)
+    if odd := [site for site in sites if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/*\s]+", site)]:
+        raise RequestError(f"--allow-origin takes one site, such as https://example.com, not {odd[0]!r}.")
+    own = [] if host in ("127.0.0.1", "::1", "localhost") else [host, socket.gethostname()]
+    return Access(credentials, (*own, *hosts), sites)
+
+
+def _replicas(text: str) -> tuple[int, int]:
+    if found := re.fullmatch(r"(\d{1,4})(?::(\d{1,4}))?", text):
+        fewest, most = int(found[1]), int(found[2] or found[1])
+        if fewest <= most and most:
+            return fewest, most
+    raise RequestError(f"--replicas takes a count, or the fewest and the most such as 1:4, not {text[:40]!r}.")

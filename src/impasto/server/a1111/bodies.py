@@ -1,0 +1,89 @@
+"""The bodies of txt2img and img2img, with A1111's names and defaults."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from impasto.engines.profile import MAX_SIZE, SIZE_STEP
+from impasto.server.fields import Fields
+
+Side = Annotated[int, Field(ge=SIZE_STEP, le=MAX_SIZE)]
+Target = Annotated[int, Field(ge=0, le=MAX_SIZE)]
+Blur = Annotated[int, Field(ge=0, le=256)]
+
+_HARMLESS = (
+    *("subseed", "seed_enable_extras", "s_tmin", "s_tmax"),  # they act only through a field that is refused
+    *("image_cfg_scale", "distilled_cfg_scale", "hr_distilled_cfg"),  # for InstructPix2Pix and Flux
+    *("do_not_save_grid", "do_not_reload_embeddings", "include_init_images", "force_task_id", "comments"),
+    "script_args",
+    *("url", "auth"),  # clients that relay a request leave their own settings in it
+)
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "subseed_strength": (0,),
+    "seed_resize_from_h": (-1, 0),
+    "seed_resize_from_w": (-1, 0),
+    "s_noise": (1,),
+    "initial_noise_multiplier": (1,),
+    "mask_round": (True,),
+    "hr_additional_modules": ([], ["Use same choices"]),
+}
+
+
+class Generation(Fields):
+    """One body for both routes, as clients send each the other's fields. An empty `init_images` means txt2img."""
+
+    HARMLESS: ClassVar = _HARMLESS
+    NEUTRAL: ClassVar = _NEUTRAL
+
+    prompt: str = ""
+    negative_prompt: str = ""
+    seed: int = -1
+    sampler_name: str = ""
+    sampler_index: str = "Euler"
+    scheduler: str = "Automatic"
+    batch_size: Annotated[int, Field(ge=1)] = 1
+    n_iter: Annotated[int, Field(ge=1)] = 1
+    steps: int = 50
+    cfg_scale: float = 7
+    width: Side = 512
+    height: Side = 512
+    eta: float | None = None
+    clip_skip: int | None = Field(None, description="SD.Next's way to set CLIP_stop_at_last_layers.")
+    denoising_strength: float = 0.75
+    refiner_checkpoint: str = ""
+    refiner_switch_at: float | None = None
+    override_settings: dict[str, Any] = {}
+    override_settings_restore_afterwards: bool = True
+    alwayson_scripts: dict[str, dict[str, list[Any]]] = {}
+    send_images: bool = True
+    save_images: bool = False
+    do_not_save_samples: bool = False
+
+    enable_hr: bool = False
+    hr_scale: float = 2
+    hr_upscaler: str = "Latent"
+    hr_second_pass_steps: int = 0
+    hr_resize_x: Target = 0
+    hr_resize_y: Target = 0
+    hr_checkpoint_name: str = ""
+    hr_sampler_name: str = ""
+    hr_scheduler: str = ""
+    hr_prompt: str = ""
+    hr_negative_prompt: str = ""
+    hr_cfg: float | None = None
+
+    init_images: list[str] = []
+    resize_mode: Literal[0, 1, 2, 3] = 0
+    mask: str = ""
+    mask_blur: Blur | None = None
+    mask_blur_x: Blur = 4
+    mask_blur_y: Blur = 4
+    inpainting_fill: Literal[0, 1, 2, 3] = 0
+    inpaint_full_res: bool = True
+    inpaint_full_res_padding: Target = 0
+    inpainting_mask_invert: bool = False
+
+    def echo(self) -> dict[str, Any]:
+        """For the reply's `parameters`. Pictures are not sent back."""
+        hidden = {"init_images", "mask", "alwayson_scripts", "override_settings"}
+        return {name: getattr(self, name) for name in type(self).model_fields if name not in hidden}

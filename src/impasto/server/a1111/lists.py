@@ -1,0 +1,113 @@
+"""The lists that clients ask for when they start. A path is given only within its folder."""
+
+from typing import Any
+
+from fastapi import APIRouter
+
+from impasto.sampling.samplers import SAMPLERS
+from impasto.sampling.schedules import SCHEDULES, schedule_label
+from impasto.server.a1111.scripts import MODULES
+from impasto.server.a1111.wishes import AUTOMATIC_SCHEDULES
+from impasto.server.service import Served
+
+router = APIRouter(tags=["A1111"])
+Rows = list[dict[str, Any]]
+
+
+@router.get("/sdapi/v1/sd-models")
+def checkpoints(service: Served) -> Rows:
+    """A file's hash is known once it has been used."""
+    return [
+        {
+            "title": entry.title,
+            "model_name": entry.name,
+            "hash": (digest := entry.sha256) and digest[:10],
+            "sha256": digest,
+            "filename": entry.file,
+            "config": None,
+        }
+        for entry in service.collection.entries("checkpoint")
+    ]
+
+
+@router.get("/sdapi/v1/samplers")
+def samplers() -> Rows:
+    return [
+        {
+            "name": each.label,
+            "aliases": [each.name, *each.aliases],
+            "options": {"scheduler": own} if (own := each.scheduler or AUTOMATIC_SCHEDULES.get(each.name)) else {},
+        }
+        for each in SAMPLERS
+    ]
+
+
+@router.get("/sdapi/v1/schedulers")
+def schedulers() -> Rows:
+    labels = {"automatic": "Automatic", **{name: schedule_label(name) for name in SCHEDULES}}
+    rest = {"aliases": None, "default_rho": -1, "need_inner_model": False}
+    return [{"name": name, "label": label, **rest} for name, label in labels.items()]
+
+
+@router.get("/sdapi/v1/upscalers")
+def upscalers(service: Served) -> Rows:
+    names = ["Lanczos", *(entry.name for entry in service.collection.entries("upscaler"))]
+    return [{"name": name, "model_name": None, "model_path": None, "model_url": None, "scale": None} for name in names]
+
+
+@router.get("/sdapi/v1/latent-upscale-modes")
+def latent_upscalers() -> Rows:
+    return [{"name": "Latent"}]
+
+
+@router.get("/sdapi/v1/sd-vae")
+def vaes(service: Served) -> Rows:
+    return [{"model_name": entry.file, "filename": entry.file} for entry in service.collection.entries("VAE")]
+
+
+@router.get("/sdapi/v1/loras")
+def loras(service: Served) -> Rows:
+    entries = service.collection.entries("LoRA")
+    return [{"name": entry.stem, "alias": entry.stem, "path": entry.file, "metadata": {}} for entry in entries]
+
+
+@router.get("/sdapi/v1/embeddings")
+def embeddings(service: Served) -> dict[str, Any]:
+    """The files are not opened, so their details are null."""
+    details = dict.fromkeys(("step", "sd_checkpoint", "sd_checkpoint_name", "shape", "vectors"))
+    return {"loaded": {entry.stem: details for entry in service.collection.entries("embedding")}, "skipped": {}}
+
+
+@router.get("/sdapi/v1/scripts")
+def scripts() -> dict[str, list[str]]:
+    return {"txt2img": ["controlnet"], "img2img": ["controlnet"]}
+
+
+@router.get("/sdapi/v1/cmd-flags")
+def flags() -> dict[str, Any]:
+    return {"api": True}
+
+
+@router.get("/controlnet/model_list")
+def controlnets(service: Served) -> dict[str, list[str]]:
+    return {"model_list": [entry.name for entry in service.collection.entries("ControlNet")]}
+
+
+@router.get("/controlnet/module_list")
+def preprocessors() -> dict[str, list[str]]:
+    return {"module_list": list(MODULES)}
+
+
+def _none() -> Rows:
+    """Impasto has none of these."""
+    return []
+
+
+def _refresh() -> None:
+    """There is nothing to do, since every list is read afresh."""
+
+
+for _name in ("hypernetworks", "face-restorers", "prompt-styles", "script-info", "extensions"):
+    router.add_api_route(f"/sdapi/v1/{_name}", _none, name=_name)
+for _name in ("refresh-checkpoints", "refresh-vae", "refresh-loras", "refresh-embeddings"):
+    router.add_api_route(f"/sdapi/v1/{_name}", _refresh, name=_name, methods=["POST"])

@@ -1,0 +1,123 @@
+"""A1111's settings: those that Impasto has, those that it has one value of, and those that touch no picture."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from impasto.pipeline.checking import whole
+from impasto.server.collection import Collection, Entry
+from impasto.server.refusals import RefusedError, unsupported
+
+_FIXED: dict[str, Any] = {
+    "samples_format": "png",
+    "face_restoration": False,
+    "tiling": False,
+    "eta_ancestral": 1,
+    "eta_ddim": 0,
+    "s_churn": 0,
+    "s_noise": 1,
+    "s_min_uncond": 0,
+    "always_discard_next_to_last_sigma": False,
+    "token_merging_ratio": 0,
+    "token_merging_ratio_hr": 0,
+    "token_merging_ratio_img2img": 0,
+    "img2img_color_correction": False,
+    "img2img_fix_steps": False,
+    "img2img_background_color": "#ffffff",
+    "initial_noise_multiplier": 1,
+    "inpainting_mask_weight": 1,
+    "emphasis": "Original",
+    "enable_emphasis": True,
+    "comma_padding_backtrack": 20,
+    "sd_vae_decode_method": "Full",
+    "sd_vae_encode_method": "Full",
+    "sd_hypernetwork": "None",
+    "sd_lora": "None",
+    "sd_unet": "Automatic",
+    "return_mask": False,
+    "return_mask_composite": False,
+}
+# About files, the screen and caches.
+_HARMLESS = re.compile(
+    r"(outdir|save|samples|grid|show|live_preview|add|directories|ui)_\w+|return_grid|enable_pnginfo|do_not_show_images"
+    r"|sd_checkpoint_hash|sd_(vae_)?checkpoint_cache|sd_checkpoints_\w+|control_net_(no_detectmap|unit_count)"
+    r"|forge_additional_modules"  # sent beside sd_vae by clients that serve Forge too; checked below
+)
+_RNGS = {"GPU": "philox", "NV": "philox", "CPU": "cpu"}
+_OWN_VAE = ("Automatic", "None", "auto", "")
+
+
+@dataclass(frozen=True)
+class Options:
+    model: Entry
+    vae: Entry | None = None
+    clip_skip: int = 1
+    randn_source: str = "GPU"
+    seed_delta: int = 0
+    previews: bool = True
+    preview_steps: int = 10
+
+    @property
+    def rng(self) -> str:
+        return _RNGS[self.randn_source]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "sd_model_checkpoint": self.model.title,
+            "sd_checkpoint_hash": self.model.sha256,
+            "sd_vae": self.vae.file if self.vae else "Automatic",
+            "CLIP_stop_at_last_layers": self.clip_skip,
+            "randn_source": self.randn_source,
+            "eta_noise_seed_delta": self.seed_delta,
+            "live_previews_enable": self.previews,
+            "show_progress_every_n_steps": self.preview_steps,
+            **_FIXED,
+        }
+
+    def changed(self, given: Mapping[str, Any], collection: Collection) -> "Options":
+        if (modules := given.get("forge_additional_modules")) and modules != [given.get("sd_vae")]:
+            raise unsupported("forge_additional_modules", modules, "Name a VAE with sd_vae.")
+        changes: dict[str, Any] = {}
+        for key, value in given.items():
+            if value is not None:
+                changes |= _change(key, value, collection)
+        return replace(self, **changes)
+
+
+def _change(key: str, value: Any, collection: Collection) -> dict[str, Any]:
+    match key:
+        case "sd_model_checkpoint":
+            return {"model": collection.find("checkpoint", _text(key, value), key)}
+        case "sd_vae":
+            return {"vae": None if value in _OWN_VAE else collection.find("VAE", _text(key, value), key)}
+        case "CLIP_stop_at_last_layers":
+            return {"clip_skip": _whole(key, value, 1, 12)}
+        case "randn_source":
+            if _text(key, value) not in _RNGS:
+                raise unsupported(key, value, f"Choose from: {', '.join(_RNGS)}.")
+            return {"randn_source": value}
+        case "eta_noise_seed_delta":
+            return {"seed_delta": _whole(key, value, -(1 << 32), 1 << 32)}
+        case "live_previews_enable":
+            return {"previews": bool(value)}
+        case "show_progress_every_n_steps":
+            return {"preview_steps": _whole(key, value, -1, 999)}
+    if key in _FIXED:
+        if value != _FIXED[key]:
+            raise unsupported(key, value, f"Leave it at {_FIXED[key]}.")
+    elif value and not _HARMLESS.fullmatch(key):
+        raise unsupported(key, value)
+    return {}
+
+
+def _text(key: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise RefusedError(422, f"{key} must be a name, not {type(value).__name__}.", field=key)
+    return value
+
+
+def _whole(key: str, value: object, least: int, most: int) -> int:
+    """A1111 keeps a slider's value as a float, and clients send it back so."""
+    exact = int(value) if isinstance(value, float) and value.is_integer() else value
+    return whole(f"setting {key}", exact, least, most, default=least)

@@ -1,0 +1,172 @@
+"""The routes that make pictures, follow them and change settings."""
+
+import asyncio
+import json
+import time
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel
+
+from impasto.pipeline.infotext import parse_parameters
+from impasto.server import pictures
+from impasto.server.a1111.bodies import Generation
+from impasto.server.a1111.wishes import read_wish
+from impasto.server.clerk import Wish
+from impasto.server.jobs import Job
+from impasto.server.refusals import Json, RefusedError, unsupported, without_folders
+from impasto.server.service import Served, Service
+from impasto.server.tasks import Drawing, Encoded
+
+router = APIRouter(prefix="/sdapi/v1", tags=["A1111"])
+
+
+class Generated(BaseModel):
+    images: list[str]
+    parameters: dict[str, Any]
+    info: str
+
+
+class Inspected(BaseModel):
+    image: str
+
+
+def wish_of(body: Generation, service: Service) -> Wish:
+    options = service.options.changed(body.override_settings, service.collection)
+    return read_wish(body, options, service.collection, service.config.outputs)
+
+
+async def start(body: Generation, service: Service, client: Request) -> Job:
+    job = await service.draw(lambda: wish_of(body, service), client)
+    if not body.override_settings_restore_afterwards:
+        await set_options(body.override_settings, service)
+    return job
+
+
+@router.post("/txt2img", response_model=Generated)
+async def txt2img(body: Generation, service: Served, client: Request) -> Json:
+    for name in ("init_images", "mask"):
+        if getattr(body, name):
+            raise unsupported(name, "...", "Send it to /sdapi/v1/img2img.")
+    return await _generate(body, service, client)
+
+
+@router.post("/img2img", response_model=Generated)
+async def img2img(body: Generation, service: Served, client: Request) -> Json:
+    if not body.init_images:
+        raise RefusedError(404, "init_images is missing. Send a picture in base64.", field="init_images")
+    return await _generate(body, service, client)
+
+
+@router.get("/progress")
+async def progress(service: Served, skip_current_image: bool = False) -> dict[str, Any]:
+    """Of the oldest job that runs."""
+    jobs = service.jobs
+    job = next(iter(jobs.running), None)
+    steps, done, preview = (job.sampling, job.fraction, job.preview) if job else (None, 0.0, None)
+    elapsed = time.monotonic() - job.began if job and job.began else 0.0
+    doing = job.progress.task if job and job.progress else ""
+    return {
+        "progress": max(done, 0.01) if jobs.all else 0.0,  # clients take 0 to mean idle
+        "eta_relative": elapsed / done - elapsed if done else 0.0,
+        "state": {
+            "skipped": False,
+            "interrupted": bool(job and job.stopped),
+            "stopping_generation": False,
+            "job": doing,
+            "job_count": len(jobs.all),
+            "job_timestamp": time.strftime("%Y%m%d%H%M%S", time.localtime(time.time() - elapsed)) if job else "0",
+            "job_no": 0,
+            "sampling_step": steps.done if steps else 0,
+            "sampling_steps": steps.total if steps else 0,
+        },
+        "current_image": pictures.preview_base64(preview.image) if preview and not skip_current_image else None,
+        "textinfo": without_folders(doing, service.collection.private_folders) or None,
+    }
+
+
+@router.post("/interrupt")
+async def interrupt(service: Served) -> dict[str, Any]:
+    """Stops the pictures that are being made. Their requests return those that were finished."""
+    for job in service.jobs.running:
+        if isinstance(job.task, Drawing):
+            job.stop()
+    return {}
+
+
+@router.get("/options")
+async def get_options(service: Served) -> dict[str, Any]:
+    return await asyncio.to_thread(service.options.as_json)
+
+
+@router.post("/options")
+async def set_options(given: dict[str, Any], service: Served) -> None:
+    """All of them are taken, or none."""
+
+    def change() -> None:
+        options = service.options.changed(given, service.collection)
+        if (options.model, options.vae) != (service.options.model, service.options.vae):
+            service.clerk.checkpoint(options.model, options.vae)
+        service.options = options
+
+    await service.clerk.do(change)
+
+
+@router.post("/png-info")
+async def png_info(body: Inspected, service: Served) -> dict[str, Any]:
+    def read() -> dict[str, Any]:
+        info = pictures.decode(body.image, "image").info
+        items = {key: value for key, value in info.items() if isinstance(key, str) and isinstance(value, str)}
+        text = items.pop("parameters", "")
+        prompt, negative, fields = parse_parameters(text)
+        for key in ("Size", "Hires resize"):
+            if "x" in fields.get(key, ""):
+                fields[f"{key}-1"], _, fields[f"{key}-2"] = fields.pop(key).partition("x")
+        parameters = {"Prompt": prompt, "Negative prompt": negative, **fields} if text else {}
+        return {"info": text, "items": items, "parameters": parameters}
+
+    return await service.clerk.do(read)
+
+
+async def _generate(body: Generation, service: Service, client: Request) -> Json:
+    job = await start(body, service, client)
+    made = await job.result()
+    images = [pictures.as_base64(each.data) for each in made] if body.send_images else []
+    notes = without_folders("".join(f"{note}\n" for note in job.notes), service.collection.private_folders)
+    return Json({"images": images, "parameters": body.echo(), "info": json.dumps(_info(job, made, notes))})
+
+
+def _info(job: Job, made: list[Encoded], notes: str) -> dict[str, Any]:
+    assert isinstance(job.task, Drawing)
+    request, (width, height) = job.task.request, job.task.sizes[0]
+    fields = parse_parameters(made[0].parameters)[2] if made else {}
+    return {
+        "prompt": request.prompt,
+        "all_prompts": [request.prompt] * len(made),
+        "negative_prompt": request.negative_prompt,
+        "all_negative_prompts": [request.negative_prompt] * len(made),
+        "seed": request.seed,
+        "all_seeds": [each.seed for each in made],
+        "subseed": -1,
+        "all_subseeds": [-1] * len(made),
+        "subseed_strength": 0,
+        "width": width,
+        "height": height,
+        "sampler_name": fields.get("Sampler"),
+        "cfg_scale": request.cfg_scale,
+        "steps": request.steps,
+        "batch_size": request.batch_size,
+        "restore_faces": False,
+        "sd_model_name": fields.get("Model"),
+        "sd_model_hash": fields.get("Model hash"),
+        "sd_vae_name": fields.get("VAE"),
+        "denoising_strength": request.hires_strength if request.hires_scale else request.strength,
+        "extra_generation_params": {},
+        "index_of_first_image": 0,
+        "infotexts": [each.parameters for each in made],
+        "styles": [],
+        "clip_skip": request.clip_skip,
+        "version": fields.get("Version"),
+        "interrupted": job.stopped,
+        "comments": notes,
+    }

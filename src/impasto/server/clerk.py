@@ -1,0 +1,100 @@
+"""Checks a request as far as that goes without a device, so that a bad one never waits in the queue."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeVar
+
+from impasto.errors import RequestError
+from impasto.pipeline.library import Library
+from impasto.pipeline.ordering import take_order
+from impasto.pipeline.request import Request, Settings
+from impasto.pipeline.sampling import Sampling
+from impasto.pipeline.setup import Model
+from impasto.pipeline.shelf import Shelf, stamp
+from impasto.server import config
+from impasto.server.collection import Collection, Entry
+from impasto.server.refusals import RefusedError
+from impasto.server.tasks import Drawing, Finish, Weights
+from impasto.weights.checkpoint import Checkpoint
+from impasto.weights.loading import DEMO_FOLDER, open_checkpoint
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Wish:
+    """A client's request in the pipeline's terms."""
+
+    model: Entry
+    vae: Entry | None
+    request: Request
+    finish: Finish = field(default_factory=Finish)
+    notes: tuple[str, ...] = ()
+
+
+class Clerk:
+    """It reads files and pictures, so its methods are called through `do`."""
+
+    def __init__(self, collection: Collection) -> None:
+        self.collection = collection
+        self._library = Library(collection.folders("LoRA"), collection.folders("embedding"))
+        self._checkpoints = Shelf()
+        self._thread = ThreadPoolExecutor(1, "impasto-clerk")  # one, since shelves are not for several
+
+    async def do(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def checkpoint(self, model: Entry, vae: Entry | None = None) -> Checkpoint:
+        weights = weights_of(model, vae)
+        return self._checkpoints.open(_open, model.path or DEMO_FOLDER, weights)
+
+    def check(self, wish: Wish) -> Drawing:
+        checkpoint = self.checkpoint(wish.model, wish.vae)
+        order = take_order(wish.request, checkpoint, self._library)
+        settings = order.settings
+        _check_limits(settings, wish.finish)
+        for index in range(len(settings.sizes)):
+            Sampling(Model.of(checkpoint), settings, index)  # some schedules limit the steps
+        return Drawing(
+            weights=weights_of(wish.model, wish.vae),
+            request=replace(wish.request, seed=settings.seed, count=settings.count),
+            finish=replace(wish.finish, recorded={**wish.finish.recorded, "VAE": wish.vae.file}) if wish.vae else wish.finish,
+            count=settings.count,
+            sizes=settings.sizes,
+            chunks=tuple(map(len, order.sides)),
+            key=None if order.key is order or settings.count > settings.batch_size else order.key,
+        )
+
+
+def weights_of(model: Entry, vae: Entry | None = None) -> Weights:
+    paths = model.path, vae and vae.path
+    return Weights(*paths, hash(tuple(stamp(path) for path in paths if path)))
+
+
+def _open(_: Path, weights: Weights) -> Checkpoint:
+    return open_checkpoint(weights.model, vae=weights.vae)
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > config.MAX_PIXELS:
+        raise RefusedError(422, f"{width}x{height} is above this server's {config.MAX_PIXELS:,} pixels. Ask for less.")
+
+
+def _check_limits(settings: Settings, finish: Finish) -> None:
+    check_size(*settings.sizes[-1])
+    counts = {
+        "steps": (max(settings.steps, settings.hires_steps), config.MAX_STEPS),
+        "images in a batch": (settings.batch_size, config.MAX_BATCH_SIZE),
+        "images": (settings.count, config.MAX_IMAGES),
+    }
+    width, height = finish.patch.whole.size if finish.patch else settings.sizes[-1]
+    counts["pixels in all"] = (settings.count * width * height, config.MAX_TOTAL_PIXELS)
+    for what, (asked, most) in counts.items():
+        if asked > most:
+            raise RequestError(f"The request has {asked:,} {what}, and this server takes {most:,}. Ask for fewer.")

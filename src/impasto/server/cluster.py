@@ -1,0 +1,168 @@
+"""A Ray cluster's devices. Each is a replica that wraps a local pool; Ray Serve places, routes and replaces them."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any
+
+from impasto._files import home
+from impasto.errors import DeviceError, ImpastoError
+from impasto.server.config import WorkOptions
+from impasto.server.local import LocalPool
+from impasto.server.refusals import RefusedError
+from impasto.server.tasks import Drawing, OnReport, Question, Report, Task, Weights
+
+LOCAL = "local"
+_APPLICATION = "impasto"
+_MOST_TRIES = 3  # a request that itself kills replicas must not go on doing so
+
+
+def _model_id(weights: Weights) -> str:
+    return f"{weights.model} {weights.vae}"
+
+
+def _replica_class() -> Any:
+    from ray import serve
+
+    class Replica:
+        async def __init__(self, options: WorkOptions, first: Weights, state: str) -> None:  # type: ignore[misc]
+            os.environ["IMPASTO_HOME"] = state  # one store, whose locks have each engine built once
+            self._pool = LocalPool(options)
+            await self._advertise(_model_id(first))  # so that the first requests spread over all replicas
+
+        @serve.multiplexed(max_num_models_per_replica=1)  # type: ignore[untyped-decorator]
+        async def _advertise(self, model_id: str) -> str:
+            """Tells the router what this replica holds. The worker does the loading."""
+            return model_id
+
+        async def run(self, task: Task) -> AsyncIterator[Report | ImpastoError]:
+            if isinstance(task, Drawing):
+                await self._advertise(_model_id(task.weights))
+            reports = asyncio.Queue[Report | None]()
+            running = asyncio.ensure_future(self._pool.run(task, reports.put_nowait))
+            running.add_done_callback(lambda _: reports.put_nowait(None))
+            try:
+                while (report := await reports.get()) is not None:
+                    yield report
+                await running
+            except ImpastoError as error:
+                yield error  # raised, it would come back wrapped in a traceback
+            finally:
+                running.cancel()
+
+        async def answer(self, question: Question) -> dict[str, Any] | ImpastoError:
+            try:
+                return await self._pool.answer(question)
+            except ImpastoError as error:
+                return error
+
+    return Replica
+
+
+class RayPool:
+    def __init__(self, address: str, options: WorkOptions, first: Weights, replicas: tuple[int, int] | None) -> None:
+        """`replicas` are the fewest and the most. By default there is one for each card, or else for each node."""
+        _connect(address)
+        import ray
+        from ray import serve
+
+        self._is_own = address == LOCAL
+        device, cards = options.devices[0], int(ray.cluster_resources().get("GPU", 0))
+        on_cards = device.device.startswith(("cuda", "tensorrt")) or (device.device == "auto" and cards > 0)
+        nodes = [int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
+        if not (usual := cards if on_cards else len(nodes)) and not replicas:
+            raise DeviceError(f"The Ray cluster has no {'GPU' if on_cards else 'CPU'}. Pass another --device.")
+        fewest, most = replicas or (usual, usual)
+        resources = {"num_gpus": 1, "num_cpus": 0}
+        if not on_cards:
+            per_node = -(-most // max(1, len(nodes)))
+            device = replace(device, threads=device.threads or max(1, min(nodes, default=1) // per_node))
+            resources = {"num_cpus": device.threads or 1}
+        scaling = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": options.max_batch / 2}
+        deployment = serve.deployment(
+            _replica_class(),
+            name="device",
+            ray_actor_options=resources,
+            max_ongoing_requests=options.max_batch,
+            graceful_shutdown_wait_loop_s=0.1,
+            logging_config={"enable_access_log": False, "log_level": "WARNING"},
+            **({"num_replicas": most} if fewest == most else {"autoscaling_config": scaling}),
+        )
+        application = deployment.bind(replace(options, devices=(device,)), first, str(home().absolute()))
+        # Requests enter through this process and its guards, so Ray's own HTTP proxy would only be a second door.
+        serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
+        try:
+            self._handle = serve.run(application, name=_APPLICATION, route_prefix=None)
+        except RuntimeError as error:
+            self.close()
+            raise DeviceError(f"Ray could not start the replicas: {str(error).strip().splitlines()[-1]}") from error
+
+    async def run(self, task: Task, on_report: OnReport) -> None:
+        model_id = _model_id(task.weights) if isinstance(task, Drawing) else ""
+        handle = self._handle.options(stream=True, multiplexed_model_id=model_id)
+
+        async def attempt() -> None:
+            reports = handle.run.remote(task)
+            try:
+                async for report in reports:
+                    if isinstance(report, ImpastoError):
+                        raise report
+                    on_report(report)
+            except asyncio.CancelledError:
+                reports.cancel()
+                raise
+
+        await _persisting(attempt)
+
+    async def answer(self, question: Question) -> dict[str, Any]:
+        answer: dict[str, Any] | ImpastoError = await _persisting(lambda: self._handle.answer.remote(question))
+        if isinstance(answer, ImpastoError):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        import ray
+        from ray import serve
+
+        if not self._is_own:  # the cluster, and others' applications on it, stay
+            serve.delete(_APPLICATION)
+        ray.shutdown()
+
+
+async def _persisting(attempt: Any) -> Any:
+    """Serve reroutes what a dead replica had not begun. What it had begun is sent again here."""
+    from ray.exceptions import RayActorError
+
+    for _ in range(_MOST_TRIES):
+        try:
+            return await attempt()
+        except RayActorError:
+            continue
+    raise RefusedError(503, f"{_MOST_TRIES} replicas died while they ran this request. Ray's logs say why.")
+
+
+def _connect(address: str) -> None:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address == LOCAL:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps Ray on loopback
+    import ray
+
+    if address != LOCAL:
+        try:
+            ray.init(address, logging_level=logging.WARNING)
+        except ConnectionError as error:
+            raise DeviceError(f"No Ray cluster answers at {address}. Start one, or pass --ray alone.") from error
+        return
+    from unittest.mock import patch
+
+    from ray._private.node import Node
+
+    def without_dashboard(node: Any, **_: object) -> None:
+        node._webui_url = ""
+
+    # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which asks the clouds'
+    # metadata addresses where it is running. No setting prevents that. If the method is renamed, this fails loudly.
+    with patch.object(Node, "start_api_server", without_dashboard):
+        ray.init(LOCAL, include_dashboard=False, logging_level=logging.WARNING)

@@ -1,0 +1,92 @@
+"""Who may call: the Host, Origin and password checks, and the limit on a body."""
+
+import base64
+import hmac
+import ipaddress
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from impasto._units import format_bytes
+from impasto.server.config import MAX_BODY_BYTES, Access
+from impasto.server.refusals import RefusedError, respond
+
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob: data:; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+)
+_HEADERS = [
+    (b"content-security-policy", _POLICY.encode()),
+    (b"x-content-type-options", b"nosniff"),
+    (b"referrer-policy", b"same-origin"),
+    (b"cache-control", b"no-store"),
+]
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+        self._hosts = {"localhost", *(host.lower() for host in access.hosts)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        received = 0
+
+        async def counting() -> Message:
+            nonlocal received
+            message = await receive()
+            _check_length(received := received + len(message.get("body", b"")))
+            return message
+
+        async def marking(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), *_HEADERS]
+            await send(message)
+
+        headers = Headers(scope=scope)
+        try:
+            self._check_host(headers.get("host", ""))
+            self._check_site(headers, opens_page=(scope["method"], scope["path"]) == ("GET", "/"))
+            if scope["path"] != "/health":
+                self._check_password(headers.get("authorization", ""))
+            _check_length(int(headers.get("content-length", 0)))
+        except RefusedError as refusal:
+            return await respond(refusal, scope["path"])(scope, receive, marking)
+        await self._app(scope, counting, marking)
+
+    def _check_host(self, host: str) -> None:
+        """Another site can point its own name at this machine, but it cannot do that with an address."""
+        with suppress(ValueError):
+            name = urlsplit(f"//{host}").hostname or ""
+            if name in self._hosts or ipaddress.ip_address(name):
+                return
+        raise RefusedError(403, f"This server does not go by the name {host[:100]!r}. Start it with --allow-host NAME.")
+
+    def _check_site(self, headers: Headers, *, opens_page: bool) -> None:
+        if (origin := headers.get("origin", "").lower()) in self._access.origins:
+            return
+        if origin:
+            foreign = origin.partition("://")[2] != headers["host"].lower()
+        else:  # browsers leave it out for pictures, scripts and links
+            foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site") and not opens_page
+        if foreign:
+            raise RefusedError(403, "Other sites' pages may not call this server. Start it with --allow-origin URL.")
+
+    def _check_password(self, authorization: str) -> None:
+        scheme, _, token = authorization.partition(" ")
+        given = token.encode("latin-1") if scheme.lower() == "bearer" else b""
+        if scheme.lower() == "basic":
+            with suppress(ValueError):
+                given = base64.b64decode(token)
+        matches = [hmac.compare_digest(given, known.encode()) for known in self._access.credentials]
+        if matches and not any(matches):
+            text = "The user or password is missing or wrong. Send USER:PASSWORD by basic auth, or as the API key."
+            raise RefusedError(401, text, headers={"WWW-Authenticate": 'Basic realm="Impasto", charset="UTF-8"'})
+
+
+def _check_length(nbytes: int) -> None:
+    if nbytes > MAX_BODY_BYTES:
+        raise RefusedError(413, f"A request's body is at most {format_bytes(MAX_BODY_BYTES)}. Send smaller pictures.")

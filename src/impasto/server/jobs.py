@@ -1,0 +1,131 @@
+"""The accepted requests: how many there may be, how far each is, and how one is stopped."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from starlette.requests import Request
+
+from impasto.pipeline.build_queue import BuildReport
+from impasto.pipeline.events import Note, Preview, Progress
+from impasto.server.metrics import Metrics
+from impasto.server.refusals import RefusedError, as_refusal
+from impasto.server.tasks import Drawing, Encoded, Pool, Report, Started, Task
+
+
+class Job:
+    """Only the latest progress and preview are kept, so a client that reads slowly costs no memory."""
+
+    def __init__(self, task: Task, notes: tuple[str, ...]) -> None:
+        self.task, self.notes = task, dict.fromkeys(notes)
+        self.accepted = time.monotonic()
+        self.began: float | None = None
+        self.progress: Progress | None = None
+        self.sampling: Progress | None = None
+        self.preview: Preview | None = None
+        self.pictures: dict[int, Encoded] = {}  # by seed, so that a second try adds none twice
+        self.built: BuildReport | None = None
+        self.failure: RefusedError | None = None
+        self.stopped = False
+        self.changed, self.ended = asyncio.Event(), asyncio.Event()
+        self.runner: asyncio.Future[None] | None = None
+        self._passes: dict[str, float] = {}
+
+    @property
+    def fraction(self) -> float:
+        """A pass counts by its pixels."""
+        if not isinstance(self.task, Drawing):
+            return self.progress.done / max(1, self.progress.total) if self.progress else 0.0
+        areas = [math.prod(size) for size in dict.fromkeys(self.task.sizes)]
+        return sum(share * area for share, area in zip(self._passes.values(), areas, strict=False)) / sum(areas)
+
+    def stop(self) -> None:
+        if self.runner and not self.stopped:
+            self.stopped = self.runner.cancel()
+
+    async def result(self) -> list[Encoded]:
+        """If it was stopped, the pictures that were finished by then."""
+        await self.ended.wait()
+        if self.failure:
+            raise self.failure
+        return [self.pictures[seed] for seed in sorted(self.pictures)]
+
+    def take(self, report: Report) -> None:
+        match report:
+            case Started():
+                self.began = self.began or time.monotonic()
+            case Note():
+                self.notes[report.text] = None
+            case Progress():
+                self.progress = report
+                if report.task.startswith("Sampling"):
+                    self.sampling, self._passes[report.task] = report, report.done / report.total
+            case Preview():
+                if self.preview is None or self.preview.done != report.done:  # the first of a batch
+                    self.preview = report
+            case Encoded():
+                self.pictures[report.seed] = report
+            case BuildReport():
+                self.built = report
+        self.changed.set()
+
+
+class Jobs:
+    def __init__(self, pool: Pool, capacity: int, metrics: Metrics) -> None:
+        self._pool, self._capacity, self._metrics = pool, capacity, metrics
+        self.all: list[Job] = []  # the oldest first
+        self._arriving = 0
+        metrics.running.set_function(lambda: len(self.running))
+        metrics.waiting.set_function(lambda: len(self.all) - len(self.running))
+
+    @property
+    def running(self) -> list[Job]:
+        return [job for job in self.all if job.began]
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        """Held while a request is checked, so that a full server refuses before it decodes a picture."""
+        if len(self.all) + self._arriving >= self._capacity:
+            text = f"The queue is full, with {self._capacity} requests. Try again shortly."
+            raise RefusedError(429, text, headers={"Retry-After": "1"})
+        self._arriving += 1
+        try:
+            yield
+        finally:
+            self._arriving -= 1
+
+    def start(self, task: Task, client: Request, notes: tuple[str, ...] = ()) -> Job:
+        """It stops when the client leaves."""
+        job = Job(task, notes)
+
+        def on_report(report: Report) -> None:
+            if isinstance(report, Started) and not job.began:
+                self._metrics.wait.observe(time.monotonic() - job.accepted)
+                self._metrics.company.observe(report.company)
+            job.take(report)
+
+        async def watch() -> None:
+            while (await client.receive())["type"] != "http.disconnect":
+                pass
+            job.stop()
+
+        def end(runner: asyncio.Future[None]) -> None:
+            watcher.cancel()
+            job.runner = None
+            self.all.remove(job)
+            if not runner.cancelled() and (error := runner.exception()):
+                job.failure = as_refusal(error)
+            self._metrics.jobs.labels("failed" if job.failure else "stopped" if job.stopped else "done").inc()
+            self._metrics.images.inc(len(job.pictures))
+            if job.began:
+                self._metrics.run.observe(time.monotonic() - job.began)
+            job.ended.set()
+            job.changed.set()
+
+        self.all.append(job)
+        watcher = asyncio.ensure_future(watch())
+        job.runner = asyncio.ensure_future(self._pool.run(task, on_report))
+        job.runner.add_done_callback(end)
+        return job

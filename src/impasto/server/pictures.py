@@ -1,0 +1,55 @@
+"""Pictures on their way in and out."""
+
+import base64
+import io
+import time
+
+from PIL import Image
+
+from impasto.pipeline.events import Picture
+from impasto.pipeline.infotext import format_parameters, parse_parameters
+from impasto.pipeline.pictures import read_picture
+from impasto.pipeline.saving import encode_png, save_png
+from impasto.server.config import MAX_INPUT_PIXELS
+from impasto.server.refusals import RefusedError
+from impasto.server.tasks import Encoded, Finish
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+
+
+def decode(text: str, field: str) -> Image.Image:
+    """From base64 or a data URI to upright RGBA."""
+    try:
+        data = base64.b64decode("".join(text.rpartition(",")[2].split()), validate=True)
+        picture = Image.open(io.BytesIO(data), formats=_FORMATS)
+    except Image.DecompressionBombError:
+        picture = None
+    except (ValueError, OSError):
+        kinds = "a PNG, JPEG, WebP, GIF or BMP file"
+        raise RefusedError(422, f"{field} must be {kinds} in base64, not a path or a URL.", field=field) from None
+    if picture is None or picture.width * picture.height > MAX_INPUT_PIXELS:
+        raise RefusedError(422, f"{field} has more than {MAX_INPUT_PIXELS:,} pixels. Shrink it.", field=field)
+    return read_picture(picture, field)
+
+
+def encode(picture: Picture, finish: Finish) -> Encoded:
+    image, text = finish.patch.apply(picture.image) if finish.patch else picture.image, picture.parameters
+    if finish.recorded:
+        prompt, negative, fields = parse_parameters(text)
+        text = format_parameters(prompt, negative, {**fields, **finish.recorded, "Version": fields.pop("Version")})
+    if finish.folder:
+        data = save_png(image, text, finish.folder / time.strftime(f"%Y-%m-%d/%H%M%S-{picture.seed}.png")).read_bytes()
+    elif finish.format == "png":
+        data = encode_png(image, text)
+    else:
+        image.save(buffer := io.BytesIO(), finish.format, quality=finish.quality)
+        data = buffer.getvalue()
+    return Encoded(data, picture.seed, text)
+
+
+def as_base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def preview_base64(image: Image.Image) -> str:
+    return as_base64(encode_png(image, ""))

@@ -1,0 +1,80 @@
+"""From any error to an HTTP status and a body in the form that the client expects."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from impasto.errors import EngineError, ModelError, NumericError, OutOfMemoryError, RequestError
+
+log = logging.getLogger("impasto.server")
+
+_STATUSES = {RequestError: 422, ModelError: 422, EngineError: 422, NumericError: 500, OutOfMemoryError: 507}
+_MOST_PROBLEMS = 8
+
+
+class Json(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        """As ASCII, since UTF-8 cannot hold the lone surrogates of some prompts and file names."""
+        return json.dumps(content, separators=(",", ":")).encode()
+
+
+class RefusedError(HTTPException):
+    def __init__(self, status: int, text: str, *, field: str | None = None, headers: Mapping[str, str] | None = None):
+        super().__init__(status, text, headers)
+        self.field = field
+
+
+def unsupported(field: str, value: object, way_out: str = "Leave it out.") -> RefusedError:
+    shown = json.dumps(value, default=str)[:80]
+    return RefusedError(422, f"{field[:80]} = {shown} is not supported. {way_out}", field=field[:80])
+
+
+def as_refusal(error: BaseException) -> RefusedError:
+    if isinstance(error, RefusedError):
+        return error
+    if isinstance(error, HTTPException):
+        hint = ": see /openapi.json for the routes." if error.status_code in (404, 405) else "."
+        return RefusedError(error.status_code, error.detail + hint, headers=error.headers)
+    if isinstance(error, RequestValidationError):
+        return invalid(error.errors())
+    for kind, status in _STATUSES.items():
+        if isinstance(error, kind):
+            return RefusedError(status, str(error))
+    log.error("A request failed.", exc_info=error)
+    return RefusedError(500, f"The request failed with {type(error).__name__}. The server's log says where.")
+
+
+def invalid(problems: Sequence[Mapping[str, Any]], within: str = "") -> RefusedError:
+    """From pydantic's findings."""
+    found = {}
+    for problem in problems[:_MOST_PROBLEMS]:
+        place = [within, *(str(part)[:60] for part in problem["loc"] if part not in ("body", "query"))]
+        if problem["type"] == "json_invalid" or not any(place):
+            return RefusedError(400, "The body must be a JSON object, sent as Content-Type: application/json.")
+        found[".".join(filter(None, place))] = problem["msg"]
+    return RefusedError(422, " ".join(f"{name}: {text}." for name, text in found.items()), field=next(iter(found)))
+
+
+def respond(refusal: RefusedError, path: str, private: Sequence[Path] = ()) -> Json:
+    status, text = refusal.status_code, without_folders(refusal.detail, private)
+    if not path.startswith("/v1/"):
+        body = {"error": "HTTPException", "detail": text, "body": "", "errors": text}  # A1111's four
+        return Json(body, status, refusal.headers)
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    error = {"message": text, "type": kind, "param": refusal.field, "code": None}
+    return Json({"error": error}, 400 if status == 422 else status, refusal.headers)
+
+
+def without_folders(text: str, folders: Sequence[Path]) -> str:
+    """Clients know models by name, and have no use for the layout of the server's disks."""
+    for folder in folders:
+        if folder.name:
+            text = text.replace(f"{folder}{os.sep}", f"{folder.name}/")
+    return text

@@ -1,0 +1,150 @@
+"""Impasto's own routes. They are public: within v1, fields are added and never changed."""
+
+import asyncio
+from dataclasses import asdict
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.responses import StreamingResponse
+
+from impasto._version import __version__
+from impasto.engines.engine import Engine
+from impasto.engines.presets import PRESETS, preset
+from impasto.engines.profile import parse_profile
+from impasto.engines.store import EngineStore
+from impasto.pipeline import request as pipeline
+from impasto.pipeline.build_queue import Order
+from impasto.sampling.schedules import schedule_label
+from impasto.server import config
+from impasto.server.a1111 import routes as a1111
+from impasto.server.a1111.bodies import Generation
+from impasto.server.refusals import RefusedError, without_folders
+from impasto.server.service import Served, Service
+from impasto.server.streaming import stream
+from impasto.server.tasks import Building, Question
+
+router = APIRouter(prefix="/impasto/v1", tags=["Impasto"])
+_MOST_PROFILES = 64
+
+
+class Builds(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    models: list[str] = Field([], max_length=10_000, description="Checkpoints. Default: the one in use.")
+    presets: Annotated[list[str], Field(max_length=_MOST_PROFILES)] = []
+    profiles: Annotated[list[str], Field(max_length=_MOST_PROFILES)] = []
+    force: bool = False
+
+
+class EngineName(BaseModel):
+    """The other fields are needed only where several engines share the name."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    name: str
+    architecture: str | None = None
+    device: str | None = None
+    precision: str | None = None
+
+
+@router.get("/info")
+async def info(service: Served, model: str = "") -> dict[str, Any]:
+    """The limits, the presets, and the usual settings of a checkpoint: by default, of the one in use."""
+
+    def usual() -> dict[str, Any]:
+        entry = service.collection.find("checkpoint", model, "model") if model else service.options.model
+        checkpoint = service.clerk.checkpoint(entry)
+        settings = pipeline.settle(pipeline.Request(), checkpoint.architecture, checkpoint.training)
+        return {
+            "name": entry.file,
+            "width": settings.sizes[0][0],
+            "height": settings.sizes[0][1],
+            "steps": settings.steps,
+            "cfg_scale": settings.cfg_scale,
+            "sampler_name": settings.sampler.label,
+            "scheduler": schedule_label(settings.scheduler),
+        }
+
+    limits = {name[4:].lower(): value for name, value in vars(config).items() if name.startswith("MAX_")}
+    return {
+        "version": __version__,
+        "model": await service.clerk.do(usual),
+        "presets": {name: [profile.describe() for profile in profiles] for name, profiles in PRESETS.items()},
+        "limits": {**limits, "queue": service.config.max_queue},
+    }
+
+
+@router.post("/generate")
+async def generate(body: Generation, service: Served, client: Request) -> StreamingResponse:
+    """txt2img or img2img, with its progress, previews and pictures as lines of JSON. Hang up to stop it."""
+    return stream(await a1111.start(body, service, client), service)
+
+
+@router.post("/explain")
+async def explain(body: Generation, service: Served) -> dict[str, Any]:
+    """Which engine each pass of this request would use, and why."""
+    return await _ask("explain", body, service)
+
+
+@router.post("/memory")
+async def memory(body: Generation, service: Served) -> dict[str, Any]:
+    """How much memory this request would take."""
+    return await _ask("memory", body, service)
+
+
+@router.post("/builds")
+async def build(body: Builds, service: Served, client: Request) -> StreamingResponse:
+    """Builds every profile once for each architecture among the models, and reports in lines of JSON."""
+
+    def task() -> Building:
+        profiles = (*(each for name in body.presets for each in preset(name[:80])), *map(parse_profile, body.profiles))
+        entries = [service.collection.find("checkpoint", name, "models") for name in dict.fromkeys(body.models)]
+        return Building(tuple(Order(e.path, profiles) for e in entries or [service.options.model]), body.force)
+
+    with service.jobs.place():
+        return stream(service.jobs.start(await service.clerk.do(task), client), service)
+
+
+@router.get("/engines")
+def list_engines() -> list[dict[str, Any]]:
+    store = EngineStore()
+    return [_engine(engine, store) for engine in store.scan()[0]]
+
+
+@router.post("/engines/{action}")
+async def change_engine(action: Literal["pin", "unpin", "remove"], body: EngineName) -> list[dict[str, Any]]:
+    """Returns the engines as they are afterwards."""
+    store = EngineStore()
+    if not any(engine["name"] == body.name for engine in await asyncio.to_thread(list_engines)):
+        raise RefusedError(404, f"No engine is named {body.name[:100]!r}.", field="name")
+    await asyncio.to_thread(getattr(store, action), **body.model_dump())
+    return await asyncio.to_thread(list_engines)
+
+
+async def _ask(topic: Literal["explain", "memory"], body: Generation, service: Service) -> dict[str, Any]:
+    with service.jobs.place():
+        drawing = await service.clerk.do(lambda: service.clerk.check(a1111.wish_of(body, service)))
+        answer = await service.pool.answer(Question(topic, drawing))
+    public: dict[str, Any] = _public(answer, service)
+    return public
+
+
+def _public(value: Any, service: Service) -> Any:
+    if isinstance(value, dict):
+        return {key: _public(item, service) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_public(item, service) for item in value]
+    return without_folders(value, service.collection.private_folders) if isinstance(value, str) else value
+
+
+def _engine(engine: Engine, store: EngineStore) -> dict[str, Any]:
+    profile = engine.profile
+    return {
+        "name": engine.name,
+        **asdict(engine.target),
+        "profile": profile.spec(),
+        **{axis: getattr(profile, axis)._asdict() for axis in ("width", "height", "batch", "tokens")},
+        "memory_bytes": engine.memory_bytes,
+        "pinned": store.pinned(engine.target) == engine.name,
+    }

@@ -1,0 +1,85 @@
+"""What is asked of a device, and what it reports. All of it can be pickled, and so can travel through Ray."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from impasto.pipeline import build_queue
+from impasto.pipeline.events import Note, Preview, Progress
+from impasto.pipeline.request import Request
+from impasto.server.framing import Patch
+
+Format = Literal["png", "jpeg", "webp"]
+
+
+@dataclass(frozen=True)
+class Weights:
+    model: Path | None  # None for the demo
+    vae: Path | None = None
+    version: int = 0  # differs once a file has changed
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What happens to a picture between the device and the client."""
+
+    format: Format = "png"
+    quality: int = 100  # for JPEG and WebP
+    patch: Patch | None = None
+    recorded: Mapping[str, object] = field(default_factory=dict)  # further fields for its parameters
+    folder: Path | None = None  # where it is also saved
+
+
+@dataclass(frozen=True)
+class Drawing:
+    weights: Weights
+    request: Request  # with its seed and count settled, so that a second try gives the same pictures
+    finish: Finish
+    count: int
+    sizes: tuple[tuple[int, int], ...]  # each pass's
+    chunks: tuple[int, ...]  # of the prompt and, if guided, the negative
+    key: Hashable  # drawings with the same weights and key can share a batch; None if this one cannot
+
+
+@dataclass(frozen=True)
+class Building:
+    orders: tuple[build_queue.Order, ...]
+    force: bool
+
+
+@dataclass(frozen=True)
+class Question:
+    """Answered from plans alone, without waiting for the device."""
+
+    topic: Literal["explain", "memory"]
+    drawing: Drawing
+
+
+@dataclass(frozen=True)
+class Started:
+    device: str
+    company: int  # requests in its batch, itself included
+
+
+@dataclass(frozen=True)
+class Encoded:
+    data: bytes
+    seed: int
+    parameters: str
+
+
+Task = Drawing | Building
+Report = Started | Note | Progress | Preview | Encoded | build_queue.BuildReport
+OnReport = Callable[[Report], None]
+
+
+class Pool(Protocol):
+    """The devices: this process's, or a Ray cluster's."""
+
+    async def run(self, task: Task, on_report: OnReport) -> None:
+        """Cancelling it stops the task within a step."""
+
+    async def answer(self, question: Question) -> dict[str, Any]: ...
+
+    def close(self) -> None: ...
