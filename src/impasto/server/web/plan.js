@@ -1,0 +1,69 @@
+// Before a job starts: which engine each pass will use, why, and the memory.
+
+import { call } from "./api.js";
+import { $, bytes, html, tint } from "./dom.js";
+import * as settings from "./settings.js";
+
+const PAUSE = 200; // milliseconds after the last key
+const PARTS = { Weights: "weights", Compute: "compute", Conditioning: "conditioning", Reserve: "reserve" };
+let asking, timer, listener;
+
+export const showNotes = (notes) => $("notes").replaceChildren(...notes.map((note) => html("li", {}, note)));
+
+export async function refresh() {
+  asking?.abort();
+  const { signal } = (asking = new AbortController());
+  const body = settings.request();
+  try {
+    const explained = await call("impasto/v1/explain", body, signal);
+    $("passes").replaceChildren(...explained.passes.map(pass));
+    $("device").textContent = `${explained.precision} on ${explained.device}`;
+    showNotes(explained.notes);
+    listener(explained);
+    showMemory(await call("impasto/v1/memory", body, signal));
+  } catch (error) {
+    if (signal.aborted) return;
+    $("passes").replaceChildren(html("p", { class: "problem" }, error.message));
+    $("memory").replaceChildren();
+    showNotes([]);
+  }
+}
+
+function pass({ width, height, engine, candidates, images_per_call }, index) {
+  const others = candidates.filter((candidate) => candidate.name !== engine);
+  const miss = others.length ? "no engine covers this size" : "no engine is built";
+  const why = engine ? candidates[0].reason : miss;
+  const split = images_per_call < settings.fields.batch_size.value && `; ${images_per_call} at a time`;
+  const reasons = others.map(({ name, reason }) => html("li", {}, html("b", {}, name), `: ${reason}`));
+  return html(
+    "div",
+    {},
+    html(
+      "p",
+      { class: "pass" },
+      html("span", {}, `Pass ${index + 1} · ${width} × ${height}`),
+      html("span", { class: "tag" }, engine ?? "default kernels"),
+      html("span", { class: "quiet" }, why, split),
+    ),
+    others.length > 0 && html("details", {}, html("summary", {}, "Why not the others"), html("ul", { class: "quiet" }, reasons)),
+  );
+}
+
+function showMemory(usage) {
+  const parts = Object.entries(PARTS).map(([name, key], index) => ({ name, size: usage[`${key}_bytes`], style: tint(index) }));
+  const used = parts.filter(({ size }) => size);
+  $("memory").replaceChildren(
+    html("p", { class: "total" }, bytes(usage.total_bytes)),
+    html("div", { class: "bar" }, used.map(({ size, style }) => html("span", { style: { ...style, flex: size } }))),
+    html("ul", { class: "legend quiet" }, used.map(({ name, size, style }) => html("li", { style }, `${name} ${bytes(size)}`))),
+  );
+}
+
+/** `onExplained` gets each new explanation. */
+export function start(onExplained) {
+  listener = onExplained;
+  settings.form.addEventListener("input", () => {
+    clearTimeout(timer);
+    timer = setTimeout(refresh, PAUSE);
+  });
+}

@@ -1,0 +1,96 @@
+// The form: its choices, its defaults, and the request that it spells.
+
+import { call } from "./api.js";
+import { $, html } from "./dom.js";
+
+export const form = $("settings");
+export const fields = form.elements;
+const STORED = "impasto.settings.1";
+const USUAL = ["width", "height", "steps", "cfg_scale", "sampler_name", "scheduler"];
+let usual = {};
+
+export const announce = () => form.dispatchEvent(new Event("input"));
+
+/** False if the field is a list that lacks the value. */
+export function set(name, value) {
+  const field = fields[name];
+  if (field.options && ![...field.options].some((option) => option.value === value)) return false;
+  field[field.type === "checkbox" ? "checked" : "value"] = value;
+  return true;
+}
+
+export async function start(info, models) {
+  const lists = ["samplers", "schedulers", "upscalers", "sd-vae"].map((name) => call(`sdapi/v1/${name}`));
+  const [samplers, schedulers, upscalers, vaes] = await Promise.all(lists);
+  const choices = {
+    model: models.map((model) => model.filename),
+    sampler_name: samplers.map((sampler) => sampler.name),
+    scheduler: schedulers.map((scheduler) => scheduler.label),
+    hr_upscaler: ["Latent", ...upscalers.map((upscaler) => upscaler.name)],
+    vae: ["Automatic", ...vaes.map((vae) => vae.model_name)],
+  };
+  for (const [name, values] of Object.entries(choices)) {
+    fields[name].replaceChildren(...values.map((value) => html("option", { value }, value)));
+  }
+  set("model", info.model.name);
+  adopt(info.model);
+  for (const [name, value] of Object.entries(stored())) if (fields[name]) set(name, value);
+
+  form.addEventListener("input", remember);
+  // A field in a closed section cannot show why it is refused.
+  form.addEventListener("invalid", (event) => event.target.closest("details")?.setAttribute("open", ""), true);
+  fields.model.addEventListener("change", async () => {
+    const name = fields.model.value;
+    const found = await call(`impasto/v1/info?model=${encodeURIComponent(name)}`).catch(() => null); // the plan says why
+    if (found && name === fields.model.value) adopt(found.model);
+    announce();
+  });
+}
+
+/** Takes a model's usual settings, wherever the last model's have not been changed. */
+function adopt(model) {
+  for (const name of USUAL) {
+    if (usual[name] === undefined || fields[name].value === String(usual[name])) set(name, model[name]);
+  }
+  usual = model;
+}
+
+function stored() {
+  try {
+    return JSON.parse(localStorage.getItem(STORED)) ?? {};
+  } catch {
+    return {};
+  }
+}
+
+function remember() {
+  const values = [...fields].filter((f) => f.name).map((f) => [f.name, f.type === "checkbox" ? f.checked : f.value]);
+  $("hires-state").textContent = hires() ? `${fields.hr_scale.value}×` : "";
+  try {
+    localStorage.setItem(STORED, JSON.stringify(Object.fromEntries(values)));
+  } catch {
+    // Storage is switched off, so the settings last only as long as the page.
+  }
+}
+
+const hires = () => fields.enable_hr.checked && !$("hires-fields").disabled;
+
+/** The body of a txt2img request. */
+export function request() {
+  const numbers = ["width", "height", "batch_size", "steps", "cfg_scale", "clip_skip", "hr_scale", "hr_second_pass_steps"];
+  const texts = ["prompt", "negative_prompt", "sampler_name", "scheduler", "hr_upscaler"];
+  return {
+    ...Object.fromEntries(numbers.map((name) => [name, Number(fields[name].value)])),
+    ...Object.fromEntries(texts.map((name) => [name, fields[name].value])),
+    seed: fields.seed.value || -1, // as text, since a seed can have more digits than a number holds
+    enable_hr: hires(),
+    denoising_strength: Number(fields.hr_strength.value),
+    override_settings: {
+      sd_model_checkpoint: fields.model.value,
+      sd_vae: fields.vae.value,
+      randn_source: fields.randn_source.value,
+      live_previews_enable: true,
+      show_progress_every_n_steps: 2,
+    },
+  };
+}
