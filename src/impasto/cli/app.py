@@ -18,6 +18,7 @@ from impasto.cli import (
     inspect,
     memory,
     options,
+    serve,
     upscale,
 )
 
@@ -51,4 +52,5 @@ app.command(cls=options.WithControls)(memory.memory)
 app.command()(bench.bench)
 app.command()(inspect.inspect)
 app.command()(convert.convert)
+app.command(cls=serve.Command)(serve.serve)
 app.command()(doctor.doctor)

@@ -6,7 +6,7 @@ from typing import Any
 
 from impasto.backends.base import Backend
 from impasto.pipeline.explaining import explain_passes
-from impasto.pipeline.fitting import Usage
+from impasto.pipeline.usage import Usage
 from impasto.pipeline.forecast import forecast
 from impasto.pipeline.memory_report import report_memory
 from impasto.pipeline.setup import Model, Setup

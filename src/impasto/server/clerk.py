@@ -64,7 +64,9 @@ class Clerk:
         return Drawing(
             weights=weights_of(wish.model, wish.vae),
             request=replace(wish.request, seed=settings.seed, count=settings.count),
-            finish=replace(wish.finish, recorded={**wish.finish.recorded, "VAE": wish.vae.file}) if wish.vae else wish.finish,
+            finish=replace(wish.finish, recorded={**wish.finish.recorded, "VAE": wish.vae.file})
+            if wish.vae
+            else wish.finish,
             count=settings.count,
             sizes=settings.sizes,
             chunks=tuple(map(len, order.sides)),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from impasto.errors import ModelError, RequestError
-from impasto.pipeline.build_queue import models_in
+from impasto.pipeline.build_queue import _collection as models_in
 from impasto.server.refusals import RefusedError
 from impasto.weights.finding import listing
 from impasto.weights.hashing import known_sha256
@@ -45,7 +45,7 @@ class Entry(NamedTuple):
     @property
     def sha256(self) -> str | None:
         """Known once the file has been used."""
-        return self.path and known_sha256(self.path)
+        return known_sha256(self.path) if self.path else None
 
     @property
     def title(self) -> str:

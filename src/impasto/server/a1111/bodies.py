@@ -52,9 +52,9 @@ class Generation(Fields):
     denoising_strength: float = 0.75
     refiner_checkpoint: str = ""
     refiner_switch_at: float | None = None
-    override_settings: dict[str, Any] = {}
+    override_settings: dict[str, Any] = Field(default_factory=dict)
     override_settings_restore_afterwards: bool = True
-    alwayson_scripts: dict[str, dict[str, list[Any]]] = {}
+    alwayson_scripts: dict[str, dict[str, list[Any]]] = Field(default_factory=dict)
     send_images: bool = True
     save_images: bool = False
     do_not_save_samples: bool = False
@@ -72,7 +72,7 @@ class Generation(Fields):
     hr_negative_prompt: str = ""
     hr_cfg: float | None = None
 
-    init_images: list[str] = []
+    init_images: list[str] = Field(default_factory=list)
     resize_mode: Literal[0, 1, 2, 3] = 0
     mask: str = ""
     mask_blur: Blur | None = None

@@ -47,7 +47,7 @@ def controls(
     source: Image.Image | None,
     notes: list[str],
 ) -> list[Control]:
-    found = []
+    found: list[Control] = []
     for script, settings in scripts.items():
         place, arguments = f"alwayson_scripts.{script[:40]}", settings.get("args", [])
         if script.lower() != "controlnet":
@@ -79,7 +79,9 @@ def _control(
             if unit.processor_res > 0 and unit.processor_res != _USUAL_RESOLUTION:
                 raise unsupported(f"{place}processor_res", unit.processor_res, "Send pixel_perfect = true.")
             notes.append("Canny's edges are found at the picture's own size, as with pixel_perfect.")
-        low, high = (int(own) if own >= 0 else usual for own, usual in ((unit.threshold_a, 100), (unit.threshold_b, 200)))
+        low, high = (
+            int(own) if own >= 0 else usual for own, usual in ((unit.threshold_a, 100), (unit.threshold_b, 200))
+        )
         module = f"canny:{low}:{high}"
     model = collection.find("ControlNet", unit.model, f"{place}model").path
     if (picture := on_white(decode(unit.image, f"{place}image")) if unit.image else source) is None:

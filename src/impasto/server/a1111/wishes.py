@@ -76,7 +76,9 @@ def _sampling(body: Generation, options: Options, notes: list[str]) -> tuple[Sam
     except RequestError as error:
         raise RefusedError(404, str(error), field="sampler_name") from None
     automatic = body.scheduler.lower() in ("", "automatic")
-    scheduler = sampler.scheduler or AUTOMATIC_SCHEDULES.get(sampler.name) if automatic else find_schedule(body.scheduler)
+    scheduler = (
+        sampler.scheduler or AUTOMATIC_SCHEDULES.get(sampler.name) if automatic else find_schedule(body.scheduler)
+    )
     if sampler.name == "ddim" and body.eta == 1:
         sampler = find_sampler("euler_a")
         notes.append("DDIM with an eta of 1 is the same rule as Euler a, which runs in its place.")
@@ -122,7 +124,9 @@ def _hires(body: Generation, size: tuple[int, int], options: Options, collection
 
 
 def _hires_scale(body: Generation, size: tuple[int, int]) -> float:
-    targets = [(target, side) for target, side in zip((body.hr_resize_x, body.hr_resize_y), size, strict=True) if target]
+    targets = [
+        (target, side) for target, side in zip((body.hr_resize_x, body.hr_resize_y), size, strict=True) if target
+    ]
     if not targets:
         return body.hr_scale
     scale = math.ceil(max(target / side for target, side in targets) * 1e6) / 1e6  # up, since sides are rounded down

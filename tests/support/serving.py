@@ -1,0 +1,100 @@
+"""A real server on a free loopback port: in this process, or as `impasto serve`."""
+
+import base64
+import http.client
+import io
+import json
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+from PIL import Image
+
+QUICK = {"prompt": "a red circle", "width": 64, "height": 64, "steps": 2, "seed": 7}
+ENDLESS = {**QUICK, "width": 128, "height": 128, "steps": 500, "n_iter": 1000}
+
+
+@contextmanager
+def serving(models=None, *, devices=("cpu",), threads=1, max_batch=8, **config):
+    """Yields the URL and the service."""
+    from impasto.pipeline.setup import DeviceOptions
+    from impasto.server.collection import Collection
+    from impasto.server.config import Config, WorkOptions
+    from impasto.server.listening import Server, listen, url_of
+    from impasto.server.local import LocalPool
+    from impasto.server.service import Service
+
+    collection = Collection(models)
+    options = tuple(DeviceOptions(device, threads=threads if device == "cpu" else None) for device in devices)
+    work = WorkOptions(options, None, max_batch, collection.folders("LoRA"), collection.folders("embedding"))
+    service = Service(Config(**config), collection, LocalPool(work))
+    with listen("127.0.0.1", 0, may_expose=False) as listener:
+        server = Server(service, listener)
+        thread = threading.Thread(target=server.serve_until_stopped)
+        thread.start()
+        try:
+            yield url_of(listener), service
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextmanager
+def serving_command(*flags, **options):
+    """Yields the URL and the process, and ends it as Ctrl-C would."""
+    command = [sys.executable, "-m", "impasto", "serve", "--port", "0", *map(str, flags)]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
+    try:
+        announcement = next((line for line in process.stdout if line.startswith("Serving")), None)
+        assert announcement, "the server did not start"
+        yield announcement.split()[-1], process
+    finally:
+        process.send_signal(signal.SIGTERM if sys.platform == "win32" else signal.SIGINT)
+        try:
+            process.communicate(timeout=120)
+        finally:
+            process.kill()
+
+
+def connect(url):
+    return http.client.HTTPConnection(url.removeprefix("http://"), timeout=600)
+
+
+def send(connection, body, path="/sdapi/v1/txt2img"):
+    """Does not wait for the reply. Closing the connection abandons the request."""
+    connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+    return connection
+
+
+def reply(connection):
+    response = connection.getresponse()
+    return response.status, json.loads(response.read())
+
+
+def metric(url, sample):
+    """`sample` is a name with its labels, as /metrics spells them."""
+    connection = connect(url)
+    connection.request("GET", "/metrics")
+    lines = connection.getresponse().read().decode().splitlines()
+    connection.close()
+    return next((float(line.split()[-1]) for line in lines if line.startswith(f"{sample} ")), 0)
+
+
+def until(condition, patience=300):
+    deadline = time.monotonic() + patience
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+def to_base64(image, kind="PNG", **options):
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def from_base64(text):
+    return Image.open(io.BytesIO(base64.b64decode(text)))
