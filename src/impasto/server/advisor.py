@@ -6,10 +6,10 @@ from typing import Any
 
 from impasto.backends.base import Backend
 from impasto.pipeline.explaining import explain_passes
-from impasto.pipeline.usage import Usage
 from impasto.pipeline.forecast import forecast
 from impasto.pipeline.memory_report import report_memory
 from impasto.pipeline.setup import Model, Setup
+from impasto.pipeline.usage import Usage
 from impasto.server.config import WorkOptions
 from impasto.server.tasks import Question, Weights
 from impasto.text.prompts import CHUNK_TOKENS
