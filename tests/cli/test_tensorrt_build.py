@@ -156,7 +156,7 @@ def test_tensorrt_rtx_builds_the_demo_with_two_profiles(impasto, rtx):
     assert plan.stat().st_size > 8 << 20  # the weights alone
 
 
-@pytest.mark.parametrize("precision", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize("precision", ["f16", *(pytest.param(p, marks=pytest.mark.full) for p in ("bf16", "f32"))])
 def test_tensorrt_rtx_parses_the_unet_and_can_name_every_weight_for_a_refit(rtx, tmp_path, monkeypatch, precision):
     """It compiles such a network only beside a driver, so this stops at the last call."""
     from impasto.export.networks import bare_unet
@@ -170,3 +170,8 @@ def test_tensorrt_rtx_parses_the_unet_and_can_name_every_weight_for_a_refit(rtx,
     assert rtx.build(model, [], draft.weights).plan == b"reached"
     with pytest.raises(EngineError, match="There are no weights named absent"):
         rtx.build(model, [], ["absent"])
+
+
+def test_tensorrt_rtx_gives_its_reason_for_a_failure(rtx):
+    with pytest.raises(EngineError, match=r"could not (start|load the engine): .*Error"):
+        rtx.load(b"not a plan")
