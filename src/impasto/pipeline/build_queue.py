@@ -153,7 +153,7 @@ class _Queue:
 
     def _models(self, named: Location | None) -> Iterator[tuple[Location | None, Model]]:
         try:
-            collection = _collection(named)
+            collection = models_in(named)
         except ModelError as error:
             self._fail(str(named), error)
             return
@@ -188,7 +188,7 @@ def _check_names(profiles: Sequence[Profile]) -> None:
             )
 
 
-def _collection(named: Location | None) -> list[Path]:
+def models_in(named: Location | None) -> list[Path]:
     """The models in and below a folder of models. Empty if `named` is anything else."""
     root = Path(os.path.expanduser(named or ""))  # noqa: PTH111 (pathlib's fails on an unknown user)
     if not named or not os.path.isdir(root):  # noqa: PTH112 (pathlib's fails on a name that is too long)
