@@ -1,0 +1,88 @@
+# mypy: disable-error-code="import-not-found"
+"""The nodes, as ComfyUI wants them declared."""
+
+import logging
+from typing import Any, get_args
+
+import comfy.model_management
+import comfy.utils
+import torch
+
+from impasto.engines.presets import PRESETS
+from impasto.engines.store import EngineStore
+from impasto.errors import ModelError
+from impasto.graph.values import Precision
+from impasto.hosts.adapter import device_options
+from impasto.hosts.comfyui import accelerated
+from impasto.hosts.engine_desk import wanted_profiles
+from impasto.hosts.ldm import architecture_of, renamed, require_unet
+from impasto.hosts.tensors import HostTensor, UnsupportedError
+from impasto.pipeline.building import build
+from impasto.pipeline.events import Event, Note, Progress
+from impasto.pipeline.setup import Model, Setup
+from impasto.weights.checkpoint import Training
+
+_PRECISION = (["auto", *get_args(Precision)], {"tooltip": "auto is the type that ComfyUI would compute in."})
+_NO_PRESET = "none"
+_log = logging.getLogger("impasto")
+
+
+class ImpastoModel:
+    DESCRIPTION = "Runs the UNet of an SD 1, SD 2 or SDXL model on Impasto. The console names each pass's engine."
+    CATEGORY, FUNCTION, RETURN_TYPES = "Impasto", "run", ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"model": ("MODEL",), "precision": _PRECISION}}
+
+    def run(self, model: Any, precision: str = "auto") -> tuple[Any]:
+        return (accelerated(model, precision),)
+
+
+class ImpastoBuild:
+    DESCRIPTION = "Tunes engines for this model's architecture, once. Any checkpoint or LoRA of it then uses them."
+    CATEGORY, FUNCTION, RETURN_TYPES, OUTPUT_NODE = "Impasto", "run", ("MODEL",), True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        profiles = {"multiline": True, "tooltip": "One a line, such as name=hires,size=512:1024:1024,batch=1:1:4"}
+        return {
+            "required": {
+                "model": ("MODEL",),
+                "preset": ([*PRESETS, _NO_PRESET],),
+                "profiles": ("STRING", {"default": "", **profiles}),
+                "precision": _PRECISION,
+            }
+        }
+
+    def run(self, model: Any, preset: str, profiles: str = "", precision: str = "auto") -> dict[str, Any]:
+        wanted = wanted_profiles([] if preset == _NO_PRESET else [preset], profiles)
+        module, device = model.get_model_object("diffusion_model"), model.load_device
+        dtype = model.get_model_object("manual_cast_dtype") or model.model_dtype()
+        try:
+            require_unet(module)
+            tensors = renamed({name: HostTensor(weight, device) for name, weight in module.named_parameters()})
+            described = Model(architecture_of(module, tensors), Training())
+            setup = Setup.open(described, device_options(device, dtype, precision))
+        except UnsupportedError as error:
+            raise ModelError(f"No engine can be built, because {error}.") from None
+        store, bar, lines = EngineStore(), comfy.utils.ProgressBar(1), []
+        store.check_writable()
+
+        def report(event: Event) -> None:
+            comfy.model_management.throw_exception_if_processing_interrupted()
+            if isinstance(event, Progress):
+                bar.update_absolute(event.done, event.total)
+            elif isinstance(event, Note):
+                _log.warning("Impasto: %s", event.text)
+
+        with torch.inference_mode(False):
+            for profile in wanted:
+                engine, built = build(setup, profile, store, report)
+                lines.append(f"Engine {engine.name} [{profile.describe()}] is {'now' if built else 'already'} built.")
+                _log.info("Impasto: %s", lines[-1])
+        return {"ui": {"text": lines}, "result": (model,)}
+
+
+NODE_CLASS_MAPPINGS = {"ImpastoModel": ImpastoModel, "ImpastoBuild": ImpastoBuild}
+NODE_DISPLAY_NAME_MAPPINGS = {"ImpastoModel": "Impasto", "ImpastoBuild": "Impasto: Build Engines"}

@@ -1,0 +1,119 @@
+# mypy: disable-error-code="import-not-found"
+"""Runs Forge's UNet. Forge activates an `sd_unet` option but never calls it, so each pass gets a patcher of our own.
+
+That patcher's model is a shallow copy whose UNet has no weights. So Forge leaves the real ones on the CPU, keeps its
+scaling and its other extensions' wrappers, and frees our memory when it unloads the copy.
+"""
+
+import copy
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, cast
+from weakref import WeakKeyDictionary, ref
+
+import torch
+from backend import memory_management
+from backend.patcher.lora import merge_lora_to_weight
+from backend.sampling.sampling_function import sampling_prepare
+from torch import Tensor, nn
+
+from impasto.hosts.adapter import Adapter
+from impasto.hosts.ldm import LdmStandIn, require_unpatched
+from impasto.hosts.tensors import Change, UnsupportedError
+
+
+class _Seat(LdmStandIn):
+    def look_at(self, patcher: Any, model: Any) -> None:
+        require_unpatched(patcher.model_options.get("transformer_options", {}))
+        if any(name.startswith("diffusion_model") for name in patcher.object_patches):
+            raise UnsupportedError("an extension has replaced a part of it")
+        if any(type(control).__name__ == "ControlLora" for control in patcher.list_controlnets()):
+            raise UnsupportedError("a Control-LoRA borrows its weights")
+        self._loras, self._backup = patcher.lora_patches, model.lora_loader.backup
+        self.refresh(model.diffusion_model, patcher.load_device, list(patcher.lora_patches))
+
+    def source(self, name: str, weight: Tensor) -> tuple[Tensor, Change | None]:
+        key = f"diffusion_model.{name}"
+        weight = self._backup.get(key, weight)  # it is there if Forge has merged LoRAs into `weight`
+        if not (loras := [lora for lora, changed in self._loras.items() if key in changed]):
+            return weight, None
+        patches = [patch for lora in loras for patch in self._loras[lora][key]]
+        return weight, Change(loras, lambda base: merge_lora_to_weight(patches, base, key))
+
+
+class ForgeHook:
+    def __init__(self, make_adapter: Callable[[], Adapter]) -> None:
+        self._make_adapter = make_adapter
+        self._seats: WeakKeyDictionary[Any, _Seat] = WeakKeyDictionary()  # by model, so a dropped checkpoint is freed
+
+    def start_pass(self, objects: Any) -> None:
+        """`objects` are the forge_objects of the pass. Forge calls this twice for each."""
+        patcher, model = objects.unet, objects.unet.model
+        if isinstance(model.diffusion_model, _UNet):
+            return
+        if model not in self._seats:
+            self._seats[model] = _Seat(self._make_adapter())
+        seat = self._seats[model]
+        seat.begin()
+        with seat.declining():
+            seat.look_at(patcher, model)
+        if seat.declined:
+            return
+
+        loaded = memory_management.current_loaded_models
+        for index in reversed(range(len(loaded))):
+            other = loaded[index].model.model
+            if other is model or isinstance(getattr(other, "diffusion_model", None), _UNet):
+                stays = other is not model and other.diffusion_model.serves(model)
+                loaded.pop(index).model_unload(avoid_model_moving=stays)
+        light = copy.copy(model)
+        light._modules = {**model._modules, "diffusion_model": _UNet(seat, model, objects)}
+        light.lora_loader = SimpleNamespace(refresh=lambda **_: None)  # we merge them as we pack
+        objects.unet = _with_model(patcher, light)
+        size = sum(weight.numel() * max(2, weight.element_size()) for weight in model.parameters())
+        objects.unet.add_extra_preserved_memory_during_sampling(max(0, size - seat.adapter.held_bytes))
+
+    def release(self) -> None:
+        for seat in self._seats.values():
+            seat.adapter.release()
+
+
+def _with_model(patcher: Any, model: Any) -> Any:
+    clone = patcher.clone()
+    clone.model, clone.lora_loader = model, model.lora_loader
+    return clone
+
+
+class _UNet(nn.Module):
+    def __init__(self, seat: _Seat, model: Any, objects: Any) -> None:
+        super().__init__()
+        # In a namespace, so that torch does not take the model for a child.
+        self._host = SimpleNamespace(model=model, device=objects.unet.load_device, patcher=None)
+        self._seat, self._objects = seat, ref(objects)
+
+    def serves(self, model: Any) -> bool:
+        return self._host.model is model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_host"].model.diffusion_model, name)
+
+    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> "_UNet":
+        here = torch.empty(0, device=self._host.device)
+        if change(here).device != here.device:
+            self._seat.adapter.release()
+        return self
+
+    def forward(self, x: Tensor, timesteps: Any = None, context: Any = None, **options: Any) -> Any:
+        def work() -> Tensor:
+            seat.look_at(patcher, model)  # extensions that came after ours may have added to it
+            require_unpatched(options.get("transformer_options", {}))
+            return seat.predict(x, timesteps, context, options.get("y"), options.get("control"), x.dtype)
+
+        seat, model, patcher = self._seat, self._host.model, cast("Any", self._objects()).unet
+        if not seat.declined:
+            if (result := seat.attempt(model.diffusion_model, work)) is not None:
+                return result
+            self._host.patcher = _with_model(patcher, model)  # Forge unloads a patcher that nobody holds
+            self._host.patcher.extra_preserved_memory_during_sampling = 0
+            sampling_prepare(self._host.patcher, x)
+        return model.diffusion_model(x, timesteps, context=context, **options)

@@ -1,0 +1,64 @@
+"""Finds what has been done to a host's torch modules, and notices when more is."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from impasto.hosts.tensors import UnsupportedError, sample, version
+
+_OFTEN_EMPTY = ("_forward_hooks", "_forward_pre_hooks")
+
+
+def require_plain(module: nn.Module, is_known: Callable[[type], bool]) -> None:
+    """Refuse layers that compute anything but what their weights say. Hooks on `module` itself still run."""
+    for name, layer in module.named_modules():
+        if layer is module:
+            continue
+        if not is_known(type(layer)):
+            raise UnsupportedError(f"the layer {name} is a {type(layer).__name__}")
+        if layer._forward_hooks or layer._forward_pre_hooks or has_foreign_forward(layer):
+            raise UnsupportedError(f"the layer {name} is hooked")
+        if getattr(layer, "padding_mode", "zeros") != "zeros":
+            raise UnsupportedError("seamless tiling is on")
+
+
+def has_foreign_forward(layer: nn.Module) -> bool:
+    """Extensions that restore a method leave the original on the instance, and that is harmless."""
+    return "forward" in vars(layer) and getattr(layer.forward, "__func__", None) is not type(layer).forward
+
+
+class Watch:
+    """Tells whether a module has changed, cheaply enough to ask at every step. It reads nothing from a card.
+
+    It compares each layer's attributes with shallow copies, which Python does by identity and in C.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._live: list[Any] = []
+        for layer in module.modules():
+            self._live.append(vars(layer))
+            self._live += [
+                value
+                for name, value in vars(layer).items()
+                if isinstance(value, dict | list) and (value or name in _OFTEN_EMPTY or name[0] != "_")
+            ]
+        self._copies = [list(value) if isinstance(value, list) else dict(value) for value in self._live]
+        self._weights = list(module.parameters())
+        self._counted = [weight for weight in self._weights if version(weight) >= 0]
+        self._samples = [sample(weight).numpy() for weight in self._weights if weight.is_cpu and weight.ndim > 1]
+        self._stamp = self._take_stamp()
+
+    def changed(self) -> bool:
+        try:
+            return self._live != self._copies or self._take_stamp() != self._stamp
+        except (RuntimeError, ValueError):  # a tensor was replaced, and the two have no single answer to ==
+            return True
+
+    def _take_stamp(self) -> object:
+        return (
+            list(map(torch.Tensor.data_ptr, self._weights)),
+            [weight._version for weight in self._counted],
+            [values.tobytes() for values in self._samples],
+        )

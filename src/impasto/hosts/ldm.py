@@ -1,0 +1,105 @@
+"""The UNet of the original LDM code, of which ComfyUI, A1111 and Forge each have a descendant."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from impasto.hosts.adapter import Adapter, UNetInputs
+from impasto.hosts.layers import require_plain
+from impasto.hosts.stand_in import StandIn
+from impasto.hosts.tensors import Change, HostTensor, UnsupportedError, check_against
+from impasto.models.clip import CHUNK_LENGTH
+from impasto.models.config import ARCHITECTURES, CLIP_L, OPENCLIP_G, Architecture, UNetConfig, VaeConfig
+from impasto.models.unet import unet
+from impasto.weights.inference import infer_unet
+from impasto.weights.names import unet_names
+from impasto.weights.networks import UnusableError
+
+_LAYERS = {
+    *("Conv2d", "Dropout", "GroupNorm", "GroupNorm32", "Identity", "LayerNorm", "Linear", "SiLU"),
+    *("ModuleList", "Sequential", "TimestepEmbedSequential"),
+    *("Downsample", "ResBlock", "Upsample"),
+    *("BasicTransformerBlock", "CrossAttention", "MemoryEfficientCrossAttention", "SpatialTransformer"),
+    *("FeedForward", "GEGLU"),
+}
+_PATCH_OPTIONS = ("patches", "patches_replace", "block_modifiers", "block_inner_modifiers")
+
+Control = Mapping[str, list[Tensor | None]]
+
+
+class LdmStandIn(StandIn):
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__(adapter)
+        self._architecture = ARCHITECTURES["sd15"]
+
+    def source(self, name: str, weight: Tensor) -> tuple[Tensor, Change | None]:
+        """What the host makes the weight of, which by default is only the weight."""
+        return weight, None
+
+    def read(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
+        require_unet(module)
+        sources = {name: self.source(name, weight) for name, weight in module.named_parameters()}
+        tensors = renamed({name: HostTensor(base, device, change) for name, (base, change) in sources.items()})
+        self._architecture = architecture_of(module, tensors)
+        return tensors
+
+    def predict(
+        self,
+        x: Tensor,
+        timesteps: Tensor,
+        context: Tensor,
+        y: Tensor | None,
+        control: Control | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        """`dtype` is what the host would compute in."""
+        self.adapter.place(self._architecture, x.device, dtype)
+        residuals = _residuals(control, self._architecture.unet) if control else ()
+        return self.adapter.predict(UNetInputs(x, timesteps, context, y, residuals=residuals))
+
+
+def require_unet(module: nn.Module) -> None:
+    if not hasattr(module, "input_blocks"):
+        raise UnsupportedError("the model is not SD 1, SD 2 or SDXL")
+    require_plain(module, lambda kind: kind.__name__ in _LAYERS)
+
+
+def require_unpatched(options: Mapping[str, Any]) -> None:
+    """`options` are the host's transformer_options."""
+    for key, value in options.items():
+        if callable(value) or (key in _PATCH_OPTIONS and value):
+            names = [name for name in value if value[name]] if isinstance(value, dict) else [key]
+            if names:
+                raise UnsupportedError(f"the model is patched ({', '.join(map(str, names))})")
+
+
+def renamed(tensors: Mapping[str, HostTensor]) -> Mapping[str, HostTensor]:
+    return cast("Mapping[str, HostTensor]", unet_names(cast("Any", tensors)))
+
+
+def architecture_of(module: nn.Module, tensors: Mapping[str, HostTensor]) -> Architecture:
+    heads = {(layer.to_q.in_features, layer.heads) for layer in cast("Any", module).modules() if hasattr(layer, "to_q")}
+    sd1 = all(count == 8 for _, count in heads)
+    refiner = any(t.shape[1:] == (OPENCLIP_G.width,) for name, t in tensors.items() if "attn2.to_k" in name)
+    try:
+        config = infer_unet(
+            cast("Any", tensors), "sd1" if sd1 else "sd2", [OPENCLIP_G] if refiner else [CLIP_L, OPENCLIP_G]
+        )
+    except UnusableError:
+        raise UnsupportedError("the UNet is of an unknown design") from None
+    halves_match = all(len(level.up) == len(level.down) + 1 for level in config.levels)
+    if not halves_match or not heads <= {(level.channels, level.heads) for level in config.levels}:
+        raise UnsupportedError("the UNet is of an unknown design")
+    check_against([unet(config, 1, 8, 8, CHUNK_LENGTH)], tensors)
+    return Architecture("sdxl" if config.added_width else "sd1" if sd1 else "sd2", config, VaeConfig(), ())
+
+
+def _residuals(control: Control, config: UNetConfig) -> list[Tensor | None]:
+    """The host pops each list from its end, so a short one fills the deepest skips. The lists are left as they are."""
+    if any(residual is not None for residual in control.get("input", ())):
+        raise UnsupportedError("a T2I adapter adds to the UNet's first half")
+    skips = sum(len(level.up) for level in config.levels)
+    outputs: list[Tensor | None] = [*[None] * skips, *control.get("output", ())]
+    return [*outputs[-skips:], [None, *control.get("middle", ())][-1]]

@@ -1,0 +1,91 @@
+"""A host's weights as the back ends see weights."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from impasto.errors import ImpastoError
+from impasto.graph.graph import Graph
+from impasto.graph.tensors import StoredTensor
+
+_NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
+_BIT_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class UnsupportedError(ImpastoError):
+    """Something that only the host can do. The message is a clause that follows "because"."""
+
+
+class Change(NamedTuple):
+    """What the host would merge into a weight, such as its LoRAs."""
+
+    identity: object  # equal only for the same change
+    apply: Callable[[torch.Tensor], torch.Tensor]  # to a float32 copy on the working device, which it may alter
+
+
+class HostTensor(StoredTensor):
+    """Equal to an earlier one if the weight has not changed since. Where the host keeps it does not count."""
+
+    def __init__(self, tensor: torch.Tensor, device: torch.device, change: Change | None = None) -> None:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_floating_point():
+            raise UnsupportedError("the weights are quantised")
+        if tensor.is_meta:
+            raise UnsupportedError("the weights are offloaded")
+        self._tensor, self._device, self._change = tensor, device, change
+        self._type = tensor.dtype
+        if self._type not in _NUMPY_TYPES:
+            self._type = torch.float16 if tensor.element_size() == 1 else torch.float32
+        self.shape, self.dtype, self.size = tuple(tensor.shape), np.dtype(_NUMPY_TYPES[self._type]), tensor.numel()
+        self._stamp = (version(tensor), sample(tensor).cpu().numpy().tobytes(), change and change.identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HostTensor) and self._tensor is other._tensor and self._stamp == other._stamp
+
+    def __hash__(self) -> int:
+        return id(self._tensor)
+
+    @property
+    def resident(self) -> torch.Tensor:
+        """The weight with its change merged in. The host's tensor is left as it is."""
+        with torch.no_grad():
+            if self._change is None:
+                return self._tensor.detach().to(self._type)
+            return self._change.apply(self._tensor.to(self._device).to(torch.float32, copy=True)).to(self._type)
+
+    def read_into(self, out: NDArray[Any]) -> None:
+        as_torch(out).view(self.shape).copy_(self.resident)
+
+
+def as_torch(array: Any) -> torch.Tensor:
+    """The same memory."""
+    if isinstance(array, torch.Tensor):
+        return array
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts writes in place, but not those through `.data`, and none to a tensor made in inference mode."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def sample(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of the bits of about a hundred elements. Fusing a LoRA escapes `version`, but changes nearly all."""
+    values = tensor.detach()
+    values = values[:: max(1, len(values) // 4), : 32 if values.ndim == 2 else 8] if values.ndim > 1 else values[:128]
+    return values.view(_BIT_TYPES[values.element_size()])
+
+
+def check_against(graphs: list[Graph], tensors: Mapping[str, HostTensor]) -> None:
+    """A tensor too many is a layer that would not be run."""
+    shapes = {weight.names[0]: weight.shape for graph in graphs for weight in graph.weights}
+    if odd := sorted(shapes.keys() ^ tensors.keys()):
+        raise UnsupportedError(f"the model {'has' if odd[0] in tensors else 'lacks'} {odd[0]}")
+    for name, shape in shapes.items():
+        if tensors[name].shape not in (shape, (*shape, 1, 1)):
+            raise UnsupportedError(f"{name} has the shape {list(tensors[name].shape)}")

@@ -1,0 +1,265 @@
+"""The nodes, in a small imitation of ComfyUI's patcher, memory manager and sampler."""
+
+import copy
+import gc
+import json
+import logging
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+from support import ldm
+
+import impasto
+from impasto.engines.store import EngineStore
+
+
+class Chain:
+    def __init__(self, original, class_obj, wrappers, idx=0):
+        self.original, self.class_obj, self.wrappers, self.idx = original, class_obj, wrappers, idx
+
+    new_class_executor = classmethod(lambda cls, *given: cls(*given))
+
+    def execute(self, *given, **more):
+        if self.idx == len(self.wrappers):
+            return self.original(*given, **more)
+        return self.wrappers[self.idx](self, *given, **more)
+
+    def __call__(self, *given, **more):
+        return Chain(self.original, self.class_obj, self.wrappers, self.idx + 1).execute(*given, **more)
+
+
+def calculate_weight(patches, weight, key):
+    for strength, change in patches:
+        weight += strength * change
+    return weight
+
+
+class Patcher:
+    """Clones share the model, and the backups of the weights that the loaded one has merged its patches into."""
+
+    def __init__(self, model, load_device=torch.device("cpu"), offload_device=None, size=0):  # noqa: B008
+        self.model, self.load_device, self.offload_device, self.size = model, load_device, offload_device, size
+        self.patches, self.backup, self.listeners, self.patches_uuid = {}, {}, {}, object()
+        self.model_options = {"transformer_options": {}}
+        self.object_patches = self.hook_patches = self.weight_wrapper_patches = self.injections = {}
+        self.additional_models = {}
+
+    def clone(self):
+        clone = copy.copy(self)
+        clone.listeners, clone.model_options = dict(self.listeners), copy.deepcopy(self.model_options)
+        return clone
+
+    def with_lora(self, strength):
+        clone, changes = self.clone(), ldm.lora_changes(ldm.UNetModel())
+        clone.patches = {f"diffusion_model.{name}": [(strength, change)] for name, change in changes.items()}
+        clone.patches_uuid = object()
+        return clone
+
+    def add_wrapper_with_key(self, kind, key, function):
+        self.listeners[kind, key] = function
+
+    def remove_wrappers_with_key(self, kind, key):
+        self.listeners.pop((kind, key), None)
+
+    add_callback_with_key, remove_callbacks_with_key = add_wrapper_with_key, remove_wrappers_with_key
+
+    def add_callback(self, kind, function):
+        self.listeners[kind, None] = function
+
+    def listening(self, wanted):
+        return [function for (kind, _), function in self.listeners.items() if kind == wanted]
+
+    def get_model_object(self, name):
+        return getattr(self.model, name, None)
+
+    def model_dtype(self):
+        return torch.float32
+
+    def memory_required(self, shape):
+        return 0
+
+    def is_clone(self, other):
+        return self.model is other.model
+
+    def patch_model(self, load_weights=True):
+        for key, patches in self.patches.items() if load_weights else ():
+            weight = self.model.get_parameter(key)
+            self.backup[key] = SimpleNamespace(weight=weight.clone())
+            calculate_weight(patches, weight, key)
+
+    def unpatch_model(self, unpatch_weights=True):
+        while unpatch_weights and self.backup:
+            key, kept = self.backup.popitem()
+            self.model.get_parameter(key).copy_(kept.weight)
+
+
+class Comfy:
+    def __init__(self):
+        self.loaded = []
+
+    def load_models_gpu(self, patchers, memory_required=0):
+        for patcher in patchers:
+            self.loaded[:] = [entry for entry in self.loaded if not patcher.is_clone(entry.model)]
+            patcher.unpatch_model()
+            patcher.patch_model()
+            self.loaded.append(SimpleNamespace(model=patcher, model_unload=lambda p=patcher: self.unload(p)))
+
+    def unload(self, patcher):
+        patcher.unpatch_model()
+        for callback in patcher.listening("detach"):
+            callback(patcher, True)
+
+    def sample(self, patcher, *calls, conds=None):
+        """One job. Each call is (latent, timesteps, context, control, more transformer options)."""
+
+        def prepare(model, noise_shape, conds, model_options):
+            self.load_models_gpu([model])
+            return model.model, conds, []
+
+        with torch.inference_mode():
+            chain = Chain(prepare, None, patcher.listening("prepare"))
+            unet, results = chain.execute(patcher, None, conds or {}, model_options={})[0].diffusion_model, []
+            for x, time, context, *rest in calls:
+                control, more = [*rest, None, None][:2]
+                options = patcher.model_options["transformer_options"] | (more or {})
+                results.append(
+                    Chain(unet, unet, patcher.listening("unet")).execute(x, time, context, None, control, options)
+                )
+        for callback in patcher.listening("cleanup"):
+            callback(patcher)
+        return results if calls[1:] else results[0]
+
+
+@pytest.fixture
+def comfy(load_plugin, caplog):
+    caplog.set_level(logging.INFO, "impasto")
+    host = Comfy()
+    management = {
+        "current_loaded_models": host.loaded,
+        "load_models_gpu": host.load_models_gpu,
+        "loaded_models": lambda only_currently_used: [entry.model for entry in host.loaded],
+        "throw_exception_if_processing_interrupted": lambda: None,
+    }
+    extension = {
+        "CallbacksMP": SimpleNamespace(ON_CLEANUP="cleanup", ON_DETACH="detach"),
+        "WrappersMP": SimpleNamespace(PREPARE_SAMPLING="prepare", DIFFUSION_MODEL="unet"),
+        "WrapperExecutor": Chain,
+    }
+    modules = {
+        "comfy": {},
+        "comfy.lora": {"calculate_weight": calculate_weight},
+        "comfy.model_management": management,
+        "comfy.model_patcher": {"ModelPatcher": Patcher},
+        "comfy.patcher_extension": extension,
+        "comfy.utils": {"ProgressBar": MagicMock()},
+    }
+    host.nodes = load_plugin("comfyui/__init__.py", modules)["NODE_CLASS_MAPPINGS"]
+    host.node = lambda patcher: host.nodes["ImpastoModel"]().run(patcher, "auto")[0]
+    host.unet = ldm.UNetModel()
+    host.plain = Patcher(torch.nn.ModuleDict({"diffusion_model": host.unet}))
+    return host
+
+
+def test_a_lora_counts_once_before_or_after_the_node_and_another_strength_builds_nothing(comfy, work):
+    given = ldm.inputs()
+    assert ldm.error(comfy.sample(comfy.plain.with_lora(0.6), given), ldm.merged(0.6)(*given)) < 1e-5  # merges in place
+    assert ldm.error(ldm.merged(1.2)(*given), ldm.merged(0.6)(*given)) > 0.1
+    assert ldm.error(comfy.sample(comfy.node(comfy.plain.with_lora(0.6)), given), ldm.merged(0.6)(*given)) < 1e-4
+    work.clear()
+    assert ldm.error(comfy.sample(comfy.node(comfy.plain).with_lora(0.3), given), ldm.merged(0.3)(*given)) < 1e-4
+    assert ldm.error(comfy.sample(comfy.node(comfy.plain), given), ldm.UNetModel()(*given)) < 1e-4
+    assert work["pack"]
+    assert not work["bind"]
+    assert comfy.unet.calls == 1
+
+
+def test_the_sum_of_two_controlnets_with_an_entry_none(comfy):
+    first, second = ldm.control(seed=1), ldm.control(seed=2)
+    control = {place: [a + b for a, b in zip(first[place], second[place], strict=True)] for place in first}
+    control["output"][1] = None
+    short = {"output": first["output"][2:]}
+    calls = [(*ldm.inputs(), given) for given in (first, control, short, None)]
+    for got, (*given, control) in zip(comfy.sample(comfy.node(comfy.plain), *calls), calls, strict=True):
+        assert ldm.error(got, ldm.UNetModel()(*given, control=control)) < 1e-4
+    assert comfy.unet.calls == 0
+
+
+def test_residuals_that_cannot_be_added_are_said_to_be_and_the_host_adds_them_with_its_lora(comfy, caplog):
+    given, adapter = ldm.inputs(), {"input": [None, ldm.control()["output"][0]]}
+    patcher = comfy.node(comfy.plain).with_lora(0.6)
+    results = comfy.sample(patcher, given, (*given, adapter), given)
+    for got, control in zip(results, (None, adapter, None), strict=True):
+        assert ldm.error(got, ldm.merged(0.6)(*given, control=control)) < 1e-4
+    assert comfy.unet.calls == 2
+    assert caplog.text.count("own UNet runs this job, because a T2I adapter") == 1
+    assert ldm.error(comfy.sample(patcher, given), ldm.merged(0.6)(*given)) < 1e-4
+    assert comfy.unet.calls == 2
+
+
+@pytest.mark.parametrize("for_the_job", [True, False])
+def test_a_patch_is_not_dropped(comfy, caplog, for_the_job):
+    options, given = {"patches": {"input_block_patch": [torch.tanh]}}, ldm.inputs()
+    patcher = comfy.node(comfy.plain)
+    patcher.model_options["transformer_options"] = options if for_the_job else {}
+    got = comfy.sample(patcher, (*given, None, options))
+    assert ldm.error(got, ldm.UNetModel()(*given, transformer_options=options)) < 1e-5
+    assert "because the model is patched (input_block_patch)" in caplog.text
+
+
+def test_a_control_lora_gets_the_hosts_weights_loaded(comfy, caplog):
+    chained = SimpleNamespace(previous_controlnet=type("ControlLora", (), {})())
+    patcher = comfy.node(comfy.plain)
+    comfy.sample(patcher, ldm.inputs(), conds={"positive": [{"control": chained}]})
+    assert [entry.model for entry in comfy.loaded] == [patcher]
+    assert "Control-LoRA" in caplog.text
+
+
+def test_a_later_wrapper_still_runs(comfy):
+    patcher, given = comfy.node(comfy.plain), ldm.inputs()
+    patcher.add_wrapper_with_key("unet", "other", lambda executor, *arguments: -executor(*arguments))
+    assert ldm.error(comfy.sample(patcher, given), -ldm.UNetModel()(*given)) < 1e-4
+    assert comfy.unet.calls == 0
+
+
+def test_the_manager_holds_our_memory_in_place_of_the_hosts_and_can_free_it(comfy):
+    from impasto.hosts.comfyui import _seats
+
+    comfy.sample(comfy.plain, ldm.inputs())
+    comfy.sample(comfy.node(comfy.plain), ldm.inputs())
+    (entry,), adapter = comfy.loaded, _seats[comfy.unet].adapter
+    assert not list(entry.model.model.parameters())
+    assert entry.model.size == sum(weight.nbytes for weight in comfy.unet.parameters()) <= adapter.held_bytes
+    comfy.loaded.pop().model_unload()
+    assert adapter.held_bytes == 0
+
+    left = weakref.ref(adapter)
+    del entry, adapter, comfy.plain, comfy.unet
+    gc.collect()
+    assert left() is None
+
+
+def test_the_build_node_makes_an_engine_that_the_next_job_names(comfy, caplog):
+    build = comfy.nodes["ImpastoBuild"]().run
+    assert build(comfy.plain, "none", "name=tiny,size=64\n")["result"] == (comfy.plain,)
+    assert "already built" in build(comfy.plain, "none", "name=tiny,size=64")["ui"]["text"][0]
+    assert [engine.name for engine in EngineStore().scan()[0]] == ["tiny"]
+    comfy.sample(comfy.node(comfy.plain), ldm.inputs())
+    assert "64x64, 1 image, up to 75 tokens: engine tiny" in caplog.text
+    with pytest.raises(impasto.RequestError, match="Choose a preset"):
+        build(comfy.plain, "none", "")
+    with pytest.raises(impasto.ModelError, match="not SD 1, SD 2 or SDXL"):
+        build(Patcher(torch.nn.ModuleDict({"diffusion_model": torch.nn.Linear(2, 2)})), "512")
+
+
+def test_the_example_workflow_gives_our_nodes_values_that_they_offer(comfy):
+    (path,) = (Path(__file__).parents[2] / "plugins/comfyui/example_workflows").glob("*.json")
+    ours = [node for node in json.loads(path.read_text())["nodes"] if node["type"].startswith("Impasto")]
+    assert {node["type"] for node in ours} == comfy.nodes.keys()
+    for node in ours:
+        kinds = [kind for kind, *_ in comfy.nodes[node["type"]].INPUT_TYPES()["required"].values() if kind != "MODEL"]
+        for kind, value in zip(kinds, node["widgets_values"], strict=True):
+            assert isinstance(value, str) if kind == "STRING" else value in kind

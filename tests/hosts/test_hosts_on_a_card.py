@@ -1,0 +1,86 @@
+"""What only a card shows: the order of streams, that no step waits, and where the weights are."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from support import ldm
+
+import impasto
+from impasto.hosts.adapter import Adapter
+from impasto.hosts.ldm import LdmStandIn
+
+pytestmark = pytest.mark.gpu
+
+
+@contextmanager
+def never_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def devices(module):
+    return {weight.device.type for weight in module.parameters()}
+
+
+def test_calls_keep_their_place_in_the_hosts_stream_and_never_wait():
+    def call(x, time, context, control):
+        def work():
+            seat.refresh(unet, x.device, None)
+            return seat.predict(x, time, context, None, control, x.dtype)
+
+        return seat.attempt(unet, work)
+
+    oracle, unet, warned = ldm.UNetModel().half().float(), ldm.UNetModel().half().cuda(), []
+    seat = LdmStandIn(Adapter("auto", print, warned.append))
+    jobs = [(*ldm.inputs(size=16, seed=seed), ldm.control(size=16, seed=seed)) for seed in range(3)]
+    on_card = [
+        (x.cuda().half(), time.cuda(), context.cuda().half(), {k: [t.cuda().half() for t in v] for k, v in c.items()})
+        for x, time, context, c in jobs
+    ]
+    torch.cuda.synchronize()
+    with torch.inference_mode(), torch.autocast("cuda"), torch.cuda.stream(torch.cuda.Stream()):
+        assert call(*on_card[0]) is not None, warned
+        with never_waiting():
+            results = []
+            for x, time, context, control in on_card:
+                torch.cuda._sleep(50_000_000)  # so that the inputs are made long after the call is
+                results.append(call(x * 1, time, context * 1, control).float())
+    torch.cuda.synchronize()
+    for got, (*given, control) in zip(results, jobs, strict=True):
+        assert ldm.error(got.cpu(), oracle(*given, control=control)) < 5e-3
+    assert devices(unet) == {"cpu"}
+
+
+def test_a_pipeline_matches_with_a_lora_and_keeps_one_copy_on_the_card(caplog):
+    import peft
+    from support.oracles import seeded_pipeline
+
+    def picture():
+        generator = torch.Generator().manual_seed(0)
+        return pipe(
+            "a red circle", num_inference_steps=3, guidance_scale=2, generator=generator, output_type="pt"
+        ).images
+
+    pipe = impasto.accelerate(seeded_pipeline("sdxl", device="cuda", dtype=torch.float16))
+    bare = picture()
+    assert devices(pipe.unet) == devices(pipe.vae) == {"cpu"}
+    assert pipe.unet.device.type == pipe.vae.device.type == "cuda"
+    pipe.unet.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q", "to_v", "conv1"], init_lora_weights=False))
+    got = picture()
+
+    sizes = {"text_embeds": ldm.noise(2, 96).cuda().half(), "time_ids": torch.full((2, 6), 64.0).cuda().half()}
+    given = (ldm.noise(2, 4, 8, 8).cuda().half(), torch.tensor(500.0).cuda(), ldm.noise(2, 77, 192).cuda().half())
+    with torch.no_grad():
+        pipe.unet(*given, added_cond_kwargs=sizes)
+        with never_waiting():
+            pipe.unet(*given, added_cond_kwargs=sizes)
+    assert not [record for record in caplog.records if "own" in record.getMessage()]
+
+    impasto.restore(pipe)
+    assert devices(pipe.unet) == devices(pipe.vae) == {"cuda"}
+    want = picture()
+    assert ldm.error(got.float(), want.float()) < min(2e-2, ldm.error(bare.float(), want.float()) / 2)
