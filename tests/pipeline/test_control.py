@@ -22,7 +22,7 @@ from support.pipelines import (
     expected,
     force_economy,
     load,
-    on_every_device,
+    on_the_cpu_first,
     recast,
 )
 
@@ -68,7 +68,7 @@ def two(name="sd15", first=(), second=()):
     ]
 
 
-@on_every_device
+@on_the_cpu_first
 @pytest.mark.parametrize("name", ["sd15", "sdxl"])
 def test_a_batch_with_two_controlnets_equals_diffusers(name, device):
     pictures = got(name, device, control=two(name), steps=4, batch_size=2)
@@ -122,10 +122,11 @@ def test_it_runs_only_in_its_range_and_embeds_its_picture_once(monkeypatch):
     assert [runs.count(name) for name in ("step 0", "step 0 control 0", "hint 0")] == [10, 3, 1]
 
 
-@on_every_device
+@on_the_cpu_first
 def test_nothing_is_rebuilt_for_another_weight_picture_or_file(device):
     pipe = tiny("sd15", device)
-    first, plain = got("sd15", device, control=control()), got("sd15", device)
+    got("sd15", device, control=control())  # the arena grows to its largest
+    plain = got("sd15", device)
     first, watch = got("sd15", device, control=control()), Watch(pipe)
     others = [control(weight=0.5), control(picture=SECOND), control(seed=1), None]
     assert all(difference(got("sd15", device, control=other), first) > 0.5 for other in others)

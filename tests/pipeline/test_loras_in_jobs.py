@@ -10,7 +10,6 @@ from support.checkpoints import tiny_file, tiny_folder, tiny_pipeline
 from support.loras import embedding_vectors, lora_tensors, write_arrays, write_embedding, write_lora
 from support.pipelines import (
     CARD,
-    HOST_CUDA,
     LIMITS,
     PROMPT,
     QUICK,
@@ -20,7 +19,7 @@ from support.pipelines import (
     draw,
     expected,
     load,
-    on_every_device,
+    on_the_cpu_first,
     recast,
 )
 
@@ -60,17 +59,14 @@ def merged(name, path, weight, *, skipped=()):
     return recast(oracle, type(oracle), **parts)
 
 
-@pytest.mark.parametrize(
-    ("name", "device"),
-    [("sd15", "reference"), ("sd15", HOST_CUDA), ("sdxl", "cpu"), pytest.param("sdxl", "cuda", marks=CARD.marks)],
-)
-def test_a_tag_equals_weights_merged_once(name, device, tmp_path):
-    path = write_lora(tmp_path / "m.safetensors", architecture(name), "locon")
-    with load(tiny_folder(name), device, lora_dir=tmp_path) as pipe:
+@on_the_cpu_first
+def test_a_tag_equals_weights_merged_once(device, tmp_path):
+    path = write_lora(tmp_path / "m.safetensors", architecture("sdxl"), "locon")
+    with load(tiny_folder("sdxl"), device, lora_dir=tmp_path) as pipe:
         got, watch = draw(pipe, f"{PROMPT} <lora:m:0.6>", rng="cpu", **SMALL), Watch(pipe)
-        assert_same_picture(got, expected(merged(name, path, 0.6), **SMALL), pipe.precision)
+        assert_same_picture(got, expected(merged("sdxl", path, 0.6), **SMALL), pipe.precision)
         weaker = draw(pipe, f"<lora:m:0.3>{PROMPT}", rng="cpu", **SMALL)
-        assert_same_picture(weaker, expected(merged(name, path, 0.3), **SMALL), pipe.precision)
+        assert_same_picture(weaker, expected(merged("sdxl", path, 0.3), **SMALL), pipe.precision)
         assert watch.take() == []
     assert difference(got, weaker) > LIMITS["f16"]
 
@@ -82,7 +78,7 @@ def test_the_comparison_notices_a_layer_left_out(skipped, tmp_path):
     assert difference(got, expected(merged("sd15", path, 0.6, skipped=skipped), **SMALL)) > 10 * LIMITS["f32"]
 
 
-@on_every_device
+@on_the_cpu_first
 def test_swapping_builds_nothing_and_removal_restores_the_bits(device, folder):
     with load(tiny_file("sd15"), device, lora_dir=folder) as pipe:
         plain, watch = draw(pipe, **SMALL), Watch(pipe)

@@ -8,8 +8,6 @@ from PIL import Image, ImageDraw
 from support.addons import taesd_file, tiny_taesd
 from support.checkpoints import tiny_file, tiny_pipeline
 from support.pipelines import (
-    CARD,
-    HOST_CUDA,
     LIMITS,
     PROMPT,
     QUICK,
@@ -23,7 +21,7 @@ from support.pipelines import (
     expected,
     force_economy,
     load,
-    on_every_device,
+    on_the_cpu_first,
 )
 
 from impasto import Preview, RequestError
@@ -51,20 +49,12 @@ def inpainted(name, mask, **settings):
         return expected(tiny_pipeline(name), image=PICTURE, mask_image=mask, **SIZE, **settings)
 
 
-@pytest.mark.parametrize(
-    ("name", "device"),
-    [
-        ("sd15-inpaint", "reference"),
-        ("sd15-inpaint", HOST_CUDA),
-        ("sdxl-inpaint", "cpu"),
-        pytest.param("sd15-inpaint", "cuda", marks=CARD.marks),
-    ],
-)
-def test_an_inpainting_model_equals_diffusers(name, device):
-    repainted = np.concatenate([inpainted(name, MASK, steps=4, strength=0.75, seed=seed) for seed in (7, 8)])
+@on_the_cpu_first
+def test_an_inpainting_model_equals_diffusers(device):
+    repainted = np.concatenate([inpainted("sdxl-inpaint", MASK, steps=4, strength=0.75, seed=seed) for seed in (7, 8)])
     want = np.where(np.asarray(MASK)[..., None], repainted, PICTURE)
-    pictures = got(name, device, image=PICTURE, mask=MASK, steps=4, strength=0.5, batch_size=2)
-    assert_same_picture(pictures, want, tiny(name, device).precision)
+    pictures = got("sdxl-inpaint", device, image=PICTURE, mask=MASK, steps=4, strength=0.5, batch_size=2)
+    assert_same_picture(pictures, want, tiny("sdxl-inpaint", device).precision)
 
 
 def test_from_text_it_repaints_everything():
@@ -94,7 +84,7 @@ def refine(device="cpu", **settings):
     )
 
 
-@on_every_device
+@on_the_cpu_first
 def test_the_refiner_takes_over_as_in_diffusers(device):
     assert_same_picture(refine(device, refiner_switch=0.2), refined(0.2), tiny("sdxl", device).precision)
     watch = Watch(tiny("sdxl", device))
@@ -146,7 +136,7 @@ def watched(pipe, prompt=PROMPT, **settings):
     return result, [event for event in events if isinstance(event, Preview)]
 
 
-@on_every_device
+@on_the_cpu_first
 def test_taesd_decodes_and_previews(device):
     want = decoded(tiny_taesd(), expected(tiny_pipeline("sd15"), output_type="latent", **SIZE))
     pipe = tiny("sd15", device)

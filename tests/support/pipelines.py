@@ -21,6 +21,8 @@ HOST_CUDA = "cuda-on-host"  # the cuda back end with torch's CPU ops as its kern
 CARD = pytest.param("cuda", marks=pytest.mark.gpu)
 on_cpus = pytest.mark.parametrize("device", ["reference", "cpu"])
 on_every_device = pytest.mark.parametrize("device", ["reference", "cpu", HOST_CUDA, CARD])
+_SLOWER = [pytest.param(device, marks=pytest.mark.full) for device in ("reference", HOST_CUDA)]
+on_the_cpu_first = pytest.mark.parametrize("device", ["cpu", *_SLOWER, CARD])
 
 PROMPT = "a red fox in the snow"
 QUICK = {"width": 64, "height": 64, "steps": 2, "cfg_scale": 3, "seed": 7}
