@@ -20,6 +20,7 @@ from impasto.errors import (
 
 if TYPE_CHECKING:
     from impasto.engines.selection import Candidate, Selection, ShapeRange, select_profile
+    from impasto.hosts.api import accelerate, restore
     from impasto.pipeline.control import Control
     from impasto.pipeline.events import Note, Picture, Preview, Progress, Result
     from impasto.pipeline.pipeline import Pipeline
@@ -45,11 +46,14 @@ __all__ = [
     "ShapeRange",
     "Upscaler",
     "__version__",
+    "accelerate",
+    "restore",
     "select_profile",
 ]
 
 _LAZY = {
     "engines.selection": ("Candidate", "Selection", "ShapeRange", "select_profile"),
+    "hosts.api": ("accelerate", "restore"),
     "pipeline.control": ("Control",),
     "pipeline.events": ("Note", "Picture", "Preview", "Progress", "Result"),
     "pipeline.pipeline": ("Pipeline",),

@@ -62,7 +62,8 @@ def parameters(function):
 
 
 def test_the_public_surface_is_pinned_and_documented():
-    assert set(dir(impasto)) == {*ERRORS.split(), *RECORDS, "Pipeline", "Upscaler", "select_profile", "__version__"}
+    functions = ("accelerate", "restore", "select_profile")
+    assert set(dir(impasto)) == {*ERRORS.split(), *RECORDS, *functions, "Pipeline", "Upscaler", "__version__"}
     assert all(issubclass(getattr(impasto, name), ImpastoError) for name in ERRORS.split())
     assert {name: parameters(getattr(impasto, name)) for name in RECORDS} == RECORDS
     assert {name for name in dir(Pipeline) if name[0] != "_"} == {*METHODS, "device", "precision"}
