@@ -14,9 +14,10 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+import gpu_hosts
 import torch
 from gpu_cases import CASES, STEPS, Case
-from gpu_models import PROMPT, checkpoint, controlnet_tensors
+from gpu_models import NEGATIVE, PROMPT, checkpoint, controlnet_tensors
 from gpu_timing import burst_milliseconds, step_milliseconds, verdict
 from PIL import Image
 from support.loras import write_arrays
@@ -60,14 +61,12 @@ def stage(case: Case, choices: KernelChoices) -> UNetStage | VaeStage:
 
 def ours(case: Case, choices: KernelChoices) -> float:
     pipe = pipeline(case.model, case.variant)
-    job = partial(pipe.generate, PROMPT, width=case.width, height=case.height)
+    job = partial(pipe.generate, width=case.width, height=case.height)
     if case.kind == "job":  # a prompt of its own each time, so that its encoding is not remembered
-        sizes = {"width": case.width, "height": case.height, "steps": STEPS, "strict": True}
-        return burst_milliseconds(
-            lambda: pipe.generate(f"{PROMPT} {next(_JOBS)}", negative_prompt=f"blurry {next(_JOBS)}", **sizes)
-        )
+        job = partial(job, steps=STEPS, strict=True)
+        return burst_milliseconds(lambda: job(f"{PROMPT} {next(_JOBS)}", negative_prompt=f"{NEGATIVE} {next(_JOBS)}"))
     if case.kind == "control":
-        return step_milliseconds(partial(job, control=control(case)), 40 * 512**2 // (case.width * case.height))
+        return step_milliseconds(partial(job, PROMPT, control=control(case)), 40 * 512**2 // case.width**2)
     with pipe._setup.backend.active():
         return burst_milliseconds(repeatable_call(pipe._executor, stage(case, choices)))
 
@@ -123,19 +122,24 @@ def compare(name: str, peer: subprocess.Popen[str]) -> None:
 def main() -> None:
     names = sys.argv[1:] or list(CASES)
     peers = start_peers(names)
+    hosts = {name: gpu_hosts.start(name) for name in names if CASES[name].kind == "job"}
     try:
         for case in (CASES[name] for name in names if CASES[name].kind != "job"):  # load and compile meanwhile
             ours(case, KernelChoices())
         ready = {peer: peer.stdout.readline() for peer in dict.fromkeys(peers.values())}
+        hosts_ready = {name: host.stdout.readline() for name, host in hosts.items()}
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, float16, median of {ROUNDS} rounds")
         for name, peer in peers.items():
             if ready[peer]:
                 compare(name, peer)
+                if name in hosts:
+                    timer = partial(lambda peer, name: ask(peer, name)[0], peer, name)
+                    gpu_hosts.compare(name, hosts[name], hosts_ready[name], timer, float(ready[peer]), ROUNDS)
             else:
                 print(f"{name:16} the peer failed")
     finally:
-        for peer in peers.values():
-            peer.kill()
+        for process in (*peers.values(), *hosts.values()):
+            process.kill()
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from functools import partial
 
 import torch
 from gpu_cases import CASES, STEPS
-from gpu_models import PROMPT, diffusers_pipeline
+from gpu_models import NEGATIVE, PROMPT, diffusers_pipeline
 from gpu_timing import burst_milliseconds, verdict
 
 import impasto
@@ -57,7 +57,8 @@ def main(name: str, empty: str) -> None:
     case, home = CASES[name], os.environ["IMPASTO_HOME"]
     os.environ |= {"IMPASTO_HOME": empty, "TRITON_CACHE_DIR": empty}
     pipeline = diffusers_pipeline(case.model)
-    job = partial(pipeline, PROMPT, width=case.width, height=case.height, num_inference_steps=STEPS, guidance_scale=7)
+    settings = {"negative_prompt": NEGATIVE, "num_inference_steps": STEPS, "guidance_scale": 7}
+    job = partial(pipeline, PROMPT, width=case.width, height=case.height, **settings)
 
     began = time.perf_counter()
     impasto.accelerate(pipeline)

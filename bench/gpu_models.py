@@ -17,6 +17,7 @@ from impasto.weights.seeded import SeededTensor, seeded_tensors
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 PROMPT = "a lighthouse on a cliff at dusk, oil painting"
+NEGATIVE = "blurry, low contrast"
 _SDXL_UNET = {
     "block_out_channels": (320, 640, 1280),
     "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),

@@ -1,9 +1,10 @@
 """The peer of gpu.py, in a process of its own: diffusers under torch.compile, channels last, q/k/v fused, graphed.
 
-It prints a line when it has compiled, then times each case whose name it reads.
+It prints the seconds that compiling took, then times each case whose name it reads.
 """
 
 import sys
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,7 +14,7 @@ import torch
 import torch._inductor.config
 from diffusers.models.attention_processor import Attention, FusedAttnProcessor2_0
 from gpu_cases import CASES, STEPS, Case
-from gpu_models import PROMPT, diffusers_controlnet, diffusers_pipeline, diffusers_unet, diffusers_vae
+from gpu_models import NEGATIVE, PROMPT, diffusers_controlnet, diffusers_pipeline, diffusers_unet, diffusers_vae
 from gpu_timing import burst_milliseconds
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -26,7 +27,7 @@ class Graphed:
         self._forward = torch.compile(module.forward, fullgraph=True, dynamic=False)
         self._inputs: Any = None
         self.graph: torch.cuda.CUDAGraph | None = None
-        self.activation_bytes = 0
+        self.activation_bytes, self.compile_seconds = 0, 0.0
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if self._inputs is None:
@@ -35,7 +36,9 @@ class Graphed:
             if isinstance(target, torch.Tensor):
                 target.copy_(source)
         if self.graph is None:
-            return self._run()
+            began, result = time.perf_counter(), self._run()
+            self.compile_seconds = self.compile_seconds or time.perf_counter() - began
+            return result
         self.graph.replay()
         return self._result
 
@@ -93,9 +96,8 @@ def prepare(cases: dict[str, Case]) -> tuple[list[Graphed], Callable[..., object
     if any(case.kind == "job" for case in cases.values()):
         pipeline = diffusers_pipeline(first.model)
         networks = [graphed(pipeline.unet), graphed(pipeline.vae.decoder)]
-        job = partial(
-            pipeline, PROMPT, width=first.width, height=first.height, num_inference_steps=STEPS, guidance_scale=7
-        )
+        settings = {"negative_prompt": NEGATIVE, "num_inference_steps": STEPS, "guidance_scale": 7}
+        job = partial(pipeline, PROMPT, width=first.width, height=first.height, **settings)
         job(num_inference_steps=1)
         return networks, job
     if first.kind == "vae":
@@ -117,7 +119,7 @@ def main() -> None:
     torch._inductor.config.conv_1x1_as_mm = True
     networks, job = prepare({name: CASES[name] for name in sys.argv[1:]})
     torch.cuda.empty_cache()
-    print("ready", file=answers, flush=True)
+    print(sum(network.compile_seconds for network in networks), file=answers, flush=True)
     torch.backends.cudnn.benchmark = True
     for name in map(str.strip, sys.stdin):
         # cuDNN times its kernels only now that the card is idle. Its choices are kept per thread, hence a new one.
