@@ -26,6 +26,7 @@ struct Work {
 
 struct Partition {
   Index row_blocks, column_blocks;
+  Index halved = 0;  // this many of the last blocks become two tasks each, so that the threads finish closer together
 };
 
 // The cut that finishes soonest. It must not change a kernel's result, since it depends on the count of threads.

@@ -25,10 +25,14 @@ Partition partition(const Work& work, Index threads) {
     for (Index across = fewest.column_blocks; across <= std::min(work.columns, enough_tasks / down); ++across) {
       const double rows = double(work.rows) / double(down), columns = double(work.columns) / double(across);
       const double task = rows * columns + rows * work.row_cost + columns * work.column_cost;
-      const double time = task * (double(divide_up(down * across, threads)) + kLag);
+      // Halving the last round's tasks halves the lag, but their rows are prepared twice.
+      const double saved =
+          columns < 2 ? 0
+                      : std::max(0.0, kLag * (rows * columns + columns * work.column_cost) / 2 - rows * work.row_cost);
+      const double time = task * (double(divide_up(down * across, threads)) + kLag) - saved;
       if (time < best_time) {
         best_time = time;
-        best = {down, across};
+        best = {down, across, saved > 0 ? std::min(threads, down * across) : 0};
       }
     }
   }

@@ -246,14 +246,15 @@ void test_layer_norm(Suite& suite, const std::string& name, Fixture& f) {
   suite.check("layer norm " + name, op, f, op.out, plain::evaluate(op));
 }
 
-void test_attention(Suite& suite, const std::string& name, Fixture& f, Index queries, Index keys, Index head_size) {
+void test_attention(Suite& suite, const std::string& name, Fixture& f, Index queries, Index keys, Index head_size,
+                    float sharpness = 0) {
   const Index images = f.pick({1, 2}), heads = head_size > 100 ? 1 : f.pick({1, 2}), channels = heads * head_size;
   const Index gap = f.pick({0, 3});
   const auto view = [&](Index tokens, Index stride, float scale) {
     return f.activations((images * tokens - 1) * stride + channels, scale);
   };
   const Index q_stride = channels + gap, k_stride = channels + 2 * gap, v_stride = channels + 3 * gap;
-  const Attention op{view(queries, q_stride, float(f.pick({1, 10}))),
+  const Attention op{view(queries, q_stride, sharpness ? sharpness : float(f.pick({1, 10}))),
                      view(keys, k_stride, 1),
                      view(keys, v_stride, 1),
                      f.activations(images * queries * channels),
@@ -308,6 +309,7 @@ void test_large_shapes(Suite& suite, Storage storage) {
   test_attention(suite, "with many queries", f, 1100, 3, 5);
   test_attention(suite, "with as many queries as keys", f, 210, 210, 3);
   test_attention(suite, "with many keys", f, 3, 500, 80);
+  if (storage == Storage::f32) test_attention(suite, "whose peak leaps in later blocks", f, 40, 500, 7, 60);
   test_attention(suite, "with the widest head", f, 2, 97, kMaxHeadSize);
 }
 

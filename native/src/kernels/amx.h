@@ -78,7 +78,7 @@ struct TileRegisters {};
 // The upper 16 rows of a tile, and the lower ones too if `Both`.
 template <bool Both, class Tile>
 IMPASTO_NOINLINE void multiply_halves(Tile a, const float* b, Index depth, float* c, bool accumulate) {
-  static_assert(Tile::kRowStep == kChunk && Tile::step() == 1);
+  static_assert(Tile::kRowStep == kChunk && Tile::kStep == 1);
   float* const lower = c + kGrain * kPanel;
   accumulate ? amx_load<0>(c, kPanel) : amx_zero<0>();
   accumulate ? amx_load<1>(c + kLanes, kPanel) : amx_zero<1>();
@@ -116,6 +116,11 @@ IMPASTO_NOINLINE void multiply(Index rows, Tile a, const float* b, Index depth, 
   if (sums != c && accumulate) __builtin_memcpy(sums, c, bytes);
   (rows > kGrain ? multiply_halves<true, Tile> : multiply_halves<false, Tile>)(a, b, depth, sums, accumulate);
   if (sums != c) __builtin_memcpy(c, sums, bytes);
+}
+
+template <Index Rows, class Tile>
+IMPASTO_INLINE void multiply_tile(Tile a, const float* b, Index depth, float* c, bool accumulate) {
+  multiply(Rows, a, b, depth, c, accumulate);
 }
 
 }  // namespace

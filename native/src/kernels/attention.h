@@ -14,11 +14,15 @@ class AttentionTask {
  public:
   static constexpr Index kKeyBlock = 96 * kPerWord;  // whole tiles and whole chunks
 
+  static constexpr Index kValueTileFloats = staggered(TransposedTile::kStep * kKeyBlock / kPerWord + kLanes);
+
   // Queries and their sums share half of the scratch; keys and values have the rest.
   static Index max_panels(const Attention& op) {
     return min(1024 / kPanel, kScratchFloats / 2 / ((2 * round_up(op.head_size, kChunk) + 2) * kPanel));
   }
-  static_assert(kKeyBlock * (2 * kMaxHeadSize / kPerWord + kPanel) <= kScratchFloats / 2);
+  static_assert(kKeyBlock * (kMaxHeadSize / kPerWord + 2 * kPanel) +
+                    divide_up(kMaxHeadSize, kTileRows) * kValueTileFloats <=
+                kScratchFloats / 2);
 
   AttentionTask(const Attention& op, Index image, Index head, Range panels, float* scratch)
       : op_(op),
@@ -31,9 +35,10 @@ class AttentionTask {
         queries_{panels.begin * kPanel, min(panels.size * kPanel, op.queries - panels.begin * kPanel)},
         value_tiles_(TileSplit::at_most(round_up(size_, kGrain), kTileRows)),
         scores_(scratch),
-        keys_(scores_ + kKeyBlock * kPanel),
+        shares_(scores_ + kKeyBlock * kPanel),
+        keys_(shares_ + kKeyBlock * kPanel),
         values_(keys_ + kKeyBlock * round_up(depth_, kChunk)),
-        panels_(values_ + kKeyBlock / kPerWord * round_up(size_, 2 * kChunk)) {}
+        panels_(values_ + value_tiles_.parts * kValueTileFloats) {}
 
   void run() {
     [[maybe_unused]] const TileRegisters held;
@@ -53,7 +58,7 @@ class AttentionTask {
           prefetch_keys({keys.end() + index * kKeyBlock / panels, divide_up(kKeyBlock, panels)});
           score(each, key_tiles, first == 0, last);
           if (op_.causal) mask(each, keys);
-          soften(each, keys);
+          if (first == 0 || !soften_under_old_peak(each, keys)) soften(each, keys);
           gather(each, keys);
         }
         if (last) finish(each);
@@ -63,19 +68,20 @@ class AttentionTask {
 
  private:
   static constexpr Index kBatchRows = 4;
+  static constexpr float kLargestMass = 0x1p30f;
 
   // Queries are scaled beforehand, unless that would round them again.
   float query_scale() const { return kPerWord == 1 ? scale_ : 1; }
   template <class V>
-  IMPASTO_INLINE V share_of(const V& below_peak) const {
-    return kPerWord == 1 ? exp2(below_peak) : exp2(below_peak * scale_);
+  IMPASTO_INLINE V exponent_of(const V& above_peak) const {
+    return kPerWord == 1 ? above_peak : above_peak * scale_;
   }
 
   // The state of kPanel queries; every array is [...][kPanel].
   struct Panel {
     Range queries;
     float *q, *sums;     // [padded head size]
-    float *peak, *mass;  // the largest score so far, and the sum of 2^(score - peak)
+    float *peak, *mass;  // the largest score when it was last looked for, and the sum of 2^(score - peak)
   };
 
   Panel panel(Index index, Index slot) const {
@@ -144,26 +150,30 @@ class AttentionTask {
     }
   }
 
-  // Neighbouring keys share the words, and keys past the last are zero.
+  // Neighbouring keys share the words, and keys past the last are zero. Lanes past the head are never used, and
+  // reading on into the next head is faster than stopping.
   IMPASTO_INLINE Vec value_words(Range keys, Index word, Index channel) const {
     return words_of([&](Index n) {
-      const Index key = word * kPerWord + n;
-      return key < keys.size ? load({op_.v, op_.storage}, value_at(keys.begin + key) + channel, size_ - channel)
-                             : Vec{};
+      const Index key = word * kPerWord + n, left = op_.heads * size_ - channel_ - channel;
+      return key < keys.size ? load({op_.v, op_.storage}, value_at(keys.begin + key) + channel, left) : Vec{};
     });
   }
 
 #ifndef IMPASTO_AMX
-  TransposedTile value_tile(Index index) const { return {values_ + value_tiles_[index].begin, padded_size_}; }
+  TransposedTile value_tile(Index index) const { return {values_ + index * kValueTileFloats}; }
 
+  // Whole vectors are stored, and the next key overwrites the excess.
   IMPASTO_NOINLINE void read_values(Range keys) const {
     for (Index word = 0; word < key_depth(keys.size); ++word) {
-      for (Index i = 0; i < size_; i += kLanes) store(values_ + word * padded_size_ + i, value_words(keys, word, i));
+      for (Index index = 0; index < value_tiles_.parts; ++index) {
+        float* const to = values_ + index * kValueTileFloats + word * TransposedTile::kStep;
+        const Index first = value_tiles_[index].begin;
+        for (Index i = 0; i < kTileRows; i += kLanes) store(to + i, value_words(keys, word, first + i));
+      }
     }
   }
 #else
   // AMX cannot read a tile by columns.
-  static constexpr Index kValueTileFloats = kTileRows * kKeyBlock / kPerWord;
   CachedTile value_tile(Index index) const { return {{values_ + index * kValueTileFloats}}; }
 
   IMPASTO_NOINLINE void read_values(Range keys) const {
@@ -182,8 +192,19 @@ class AttentionTask {
   }
 #endif
 
+  // A whole block of keys. Heads are so shallow that a call for each tile would show.
+  IMPASTO_NOINLINE void score_block(const float* q) const {
+    const Index depth = depth_, step = key_tile(1) - keys_;
+    CachedTile keys{{keys_}};
+    for (float *c = scores_, *const end = c + kKeyBlock * kPanel; c != end;
+         c += kTileRows * kPanel, keys.data += step) {
+      multiply_tile<kTileRows>(keys, q, depth, c, false);
+    }
+  }
+
   // Between tiles, asks for the next panel's queries and for the lines that this one's results will go to.
   void score(const Panel& panel, const TileSplit& tiles, bool starting, bool finishing) const {
+    if (!starting && !finishing) return score_block(panel.q);
     const Index per_tile = divide_up(kPanel, tiles.parts);
     for (Index index = 0, lane = 0; index < tiles.parts; ++index) {
       for (; (starting || finishing) && lane < min(kPanel, (index + 1) * per_tile); ++lane) {
@@ -202,7 +223,40 @@ class AttentionTask {
     }
   }
 
-  // Turns scores into words of shares, and rescales what was summed under a lower peak.
+  // Turns one vector of queries' scores into words of shares, and returns their sum. `Capped` allows for scores so far
+  // above the peak that exp2 would wrap around.
+  template <bool Capped>
+  IMPASTO_INLINE Vec write_shares(Index lane, Index rows, Vec peak) const {
+    const float* const scores = scores_ + lane;
+    float* const words = shares_ + lane;
+    Vec mass{};
+    for (Index row = 0; row < rows; row += kBatchRows) {
+      const auto exponents = exponent_of(Batch<kBatchRows>::from(scores + row * kPanel, kPanel) - peak);
+      const auto shares = exp2(map([](Vec a) { return Capped ? min(a, splat(64)) : a; }, exponents));
+      IMPASTO_UNROLL
+      for (Index i = 0; i < kBatchRows; i += kPerWord) {
+        store(words + (row + i) / kPerWord * kPanel, words_of([&](Index n) { return shares.members[i + n]; }));
+      }
+      mass += shares.reduce([](Vec a, Vec b) { return a + b; });
+    }
+    return mass;
+  }
+
+  // The peak only has to keep the shares within range, so an old one mostly serves, and nothing needs rescaling.
+  // Returns false, with the panel unchanged, where it does not.
+  IMPASTO_NOINLINE bool soften_under_old_peak(const Panel& panel, Range keys) const {
+    if (keys.size < kKeyBlock) return false;
+    Vec masses[kPanelVectors], total{};
+    for (Index v = 0; v < kPanelVectors; ++v) {
+      masses[v] = write_shares<true>(v * kLanes, kKeyBlock, load(panel.peak + v * kLanes));
+      total += masses[v];
+    }
+    if (!(sum_lanes(total) < kLargestMass)) return false;
+    for (Index v = 0; v < kPanelVectors; ++v) store(panel.mass + v * kLanes, load(panel.mass + v * kLanes) + masses[v]);
+    return true;
+  }
+
+  // Finds the new peak, writes the shares, and rescales what was summed under a lower peak.
   IMPASTO_NOINLINE void soften(const Panel& panel, Range keys) const {
     using Rows = Batch<kBatchRows>;
     const auto larger = [](Vec a, Vec b) { return max(a, b); };
@@ -214,16 +268,8 @@ class AttentionTask {
       for (Index row = 0; row < rows; row += kBatchRows) {
         peaks = map(larger, peaks, Rows::from(scores + row * kPanel, kPanel));
       }
-      const Vec peak = peaks.reduce(larger), fade = share_of(load(panel.peak + lane) - peak);
-      Vec mass = load(panel.mass + lane) * fade;
-      for (Index row = 0; row < rows; row += kBatchRows) {
-        const Rows shares = share_of(Rows::from(scores + row * kPanel, kPanel) - peak);
-        IMPASTO_UNROLL
-        for (Index i = 0; i < kBatchRows; i += kPerWord) {
-          store(scores + (row + i) / kPerWord * kPanel, words_of([&](Index n) { return shares.members[i + n]; }));
-        }
-        mass += shares.reduce([](Vec a, Vec b) { return a + b; });
-      }
+      const Vec peak = peaks.reduce(larger), fade = exp2(exponent_of(load(panel.peak + lane) - peak));
+      const Vec mass = load(panel.mass + lane) * fade + write_shares<false>(lane, rows, peak);
       store(panel.peak + lane, peak);
       store(panel.mass + lane, mass);
       if (keys.begin == 0) continue;
@@ -235,7 +281,7 @@ class AttentionTask {
   void gather(const Panel& panel, Range keys) const {
     for (Index index = 0; index < value_tiles_.parts; ++index) {
       const Range tile = value_tiles_[index];
-      multiply(tile.size, value_tile(index), scores_, key_depth(keys.size), panel.sums + tile.begin * kPanel,
+      multiply(tile.size, value_tile(index), shares_, key_depth(keys.size), panel.sums + tile.begin * kPanel,
                keys.begin > 0);
     }
   }
@@ -263,7 +309,7 @@ class AttentionTask {
   const float scale_;
   const Range queries_;
   const TileSplit value_tiles_;
-  float *const scores_, *const keys_, *const values_, *const panels_;
+  float *const scores_, *const shares_, *const keys_, *const values_, *const panels_;
 };
 
 void attention(const Attention& op, ThreadPool& pool) {

@@ -51,8 +51,12 @@ template <class Function>
 void parallel_blocks(ThreadPool& pool, const Work& work, const Function& function) {
   const Partition cut = partition(work, thread_count(pool));
   const Split rows(work.rows, cut.row_blocks), columns(work.columns, cut.column_blocks);
-  parallel_for(pool, rows.parts * columns.parts, [&](Index task, float* scratch) {
-    function(rows[task / columns.parts], columns[task % columns.parts], scratch);
+  const Index whole = rows.parts * columns.parts - cut.halved;
+  parallel_for(pool, whole + 2 * cut.halved, [&](Index task, float* scratch) {
+    const Index block = task < whole ? task : whole + (task - whole) / 2;
+    const Range all = columns[block % columns.parts];
+    const Range part = task < whole ? Range{0, all.size} : Split(all.size, 2)[(task - whole) % 2];
+    function(rows[block / columns.parts], Range{all.begin + part.begin, part.size}, scratch);
   });
 }
 

@@ -82,14 +82,27 @@ const float* convert(Stored weights, Index chunks, Index taps, float* to) {
 
 // The last batch may run past the tile's rows. A second version of the loop for the rest might be rounded differently,
 // and which rows are left over depends on the count of threads.
-void write_tile(const Output& out, const Pixel* pixels, Index rows, Index first_channel, const float* sums) {
+void write_tile(const Output& output, const Pixel* pixels, Index rows, Index first_channel, const float* sums) {
+  const Output out = output;  // a copy that stores cannot alias
   using Rows = Batch<kWrittenRows>;
   const Index lanes = min(channels_per_panel(out), out.channels - first_channel);
   for (Index lane = 0; lane < lanes; lane += kLanes) {
     const Index channel = first_channel + lane, left = out.channels - channel;
+    const Vec bias = bias_at(out, channel, left);
+    // Most layers need only this, in a third of the instructions.
+    if (out.activation == Activation::none && out.storage == Storage::f32 && !out.image_bias && left >= kLanes) {
+      float* const to = static_cast<float*>(out.out) + channel;
+      const float* const residual = static_cast<const float*>(out.residual);
+      for (Index row = 0; row < rows; ++row) {
+        const Index at = pixels[row].index * out.channels;
+        const Vec x = load(sums + row * kPanel + lane) + bias;
+        store(to + at, residual ? x + load(residual + at + channel) : x);
+      }
+      continue;
+    }
     for (Index first = 0; first < rows; first += kWrittenRows) {
       const float* from = sums + first * kPanel + lane;
-      Rows x = Rows::from(from, kPanel) + bias_at(out, channel, left);
+      Rows x = Rows::from(from, kPanel) + bias;
       if (out.activation == Activation::geglu) {
         x = x * gelu(Rows::from(from + kPanel / 2, kPanel) + bias_at(out, out.channels + channel, left));
       } else {

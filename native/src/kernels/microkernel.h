@@ -11,41 +11,50 @@
 namespace impasto {
 namespace {
 
+// A core that also runs another thread is bound by the count of instructions, so the loop over the depth is unrolled
+// this far and keeps only two pointers. Unrolling a whole chunk measures slower, and so does prefetching the rows.
+constexpr Index kGroupSteps = kChunk / 2;
+
 // The left operand is read a word at a time, so it needs no transposing and may lie in several ways. Each gives the
-// start of a chunk of kChunk steps along the depth, and the distances between rows and between steps.
+// distances between rows and between steps, and walks along the depth a group of steps at a time. AMX takes chunks.
 
 // [chunk][row][kChunk]: written with whole vectors, read as one forward stream.
 struct PackedTile {
-  static constexpr Index kChunkFloats = kTileRows * kChunk, kRowStep = kChunk;
+  static constexpr Index kChunkFloats = kTileRows * kChunk, kRowStep = kChunk, kStep = 1;
   static constexpr bool kStreams = true;
   const float* chunk(Index index) const { return data + index * kChunkFloats; }
-  static constexpr Index step() { return 1; }
+  const float* group() const { return data; }
+  void advance() {
+    data += hop;
+    hop ^= kGroupSteps ^ (kChunkFloats - kGroupSteps);
+  }
   const float* data;
+  Index hop = kGroupSteps;
 };
 
-// A PackedTile that is known to be near, so that prefetching would only cost.
+// A PackedTile that is about to be read again, so that AMX should leave it in L1.
 struct CachedTile : PackedTile {
   static constexpr bool kStreams = false;
 };
 
 // As PackedTile, but each chunk lies where a table says.
 struct IndirectTile {
-  static constexpr Index kRowStep = kChunk;
+  static constexpr Index kRowStep = kChunk, kStep = 1;
   static constexpr bool kStreams = false;
   const float* chunk(Index index) const { return data + offsets[index]; }
-  static constexpr Index step() { return 1; }
+  const float* group() const { return data + offsets[groups / 2] + groups % 2 * kGroupSteps; }
+  void advance() { ++groups; }
   const float* data;
   const Index* offsets;
+  std::size_t groups = 0;
 };
 
-// Neighbouring columns of a row-major matrix.
+// [step][row]
 struct TransposedTile {
-  static constexpr Index kRowStep = 1;
-  static constexpr bool kStreams = false;
-  const float* chunk(Index index) const { return data + index * kChunk * stride; }
-  Index step() const { return stride; }
+  static constexpr Index kRowStep = 1, kStep = kTileRows;
+  const float* group() const { return data; }
+  void advance() { data += kGroupSteps * kStep; }
   const float* data;
-  Index stride;
 };
 
 #ifndef IMPASTO_AMX
@@ -80,9 +89,9 @@ IMPASTO_INLINE void flush(Vec (&sums)[Rows][kPanelVectors], float* c, bool add) 
   }
 }
 
+// `multiply`, below, inlined for a known count of rows.
 template <Index Rows, class Tile>
-IMPASTO_NOINLINE void multiply_rows(Tile a, const float* b, Index depth, float* c, bool accumulate) {
-  constexpr Index kStreamAhead = 2048;  // bytes: covers the latency of L3
+IMPASTO_INLINE void multiply_tile(Tile a, const float* b, Index depth, float* c, bool accumulate) {
   if (kNarrowSums && !accumulate) __builtin_memset(c, 0, sizeof(float) * Rows * kPanel);
   const bool resumed = accumulate && !kNarrowSums;
   Vec sums[Rows][kPanelVectors];
@@ -91,22 +100,25 @@ IMPASTO_NOINLINE void multiply_rows(Tile a, const float* b, Index depth, float* 
     IMPASTO_UNROLL
     for (Index v = 0; v < kPanelVectors; ++v) sums[row][v] = resumed ? load(c + row * kPanel + v * kLanes) : Vec{};
   }
-  Index chunk = 0;
-  for (; depth >= kChunk; depth -= kChunk, ++chunk) {
-    const float* from = a.chunk(chunk);
-    if constexpr (Tile::kStreams) {
-      IMPASTO_UNROLL
-      for (Index row = 0; row < kTileRows; ++row) prefetch(from, kStreamAhead + row * kLineBytes);
+  const float* const end = b + depth * kPanel;
+  bool ends_chunk = false;
+  for (const float* const last = b + (depth & -kGroupSteps) * kPanel; b != last;
+       b += kGroupSteps * kPanel, a.advance()) {
+    IMPASTO_UNROLL
+    for (Index k = 0; k < kGroupSteps; ++k) {
+      multiply_step<Rows, Tile::kRowStep>(a.group() + k * Tile::kStep, b + k * kPanel, sums);
     }
-#pragma GCC unroll 4
-    for (Index k = 0; k < kChunk; ++k, b += kPanel) multiply_step<Rows, Tile::kRowStep>(from + k * a.step(), b, sums);
-    if constexpr (kNarrowSums) flush(sums, c, true);
+    if (kNarrowSums && ends_chunk) flush(sums, c, true);
+    ends_chunk = !ends_chunk;
   }
-#pragma GCC unroll 2
-  for (Index k = 0; k < depth; ++k, b += kPanel) {
-    multiply_step<Rows, Tile::kRowStep>(a.chunk(chunk) + k * a.step(), b, sums);
-  }
-  if (!kNarrowSums || depth > 0) flush(sums, c, kNarrowSums);
+  for (Index k = 0; b != end; ++k, b += kPanel)
+    multiply_step<Rows, Tile::kRowStep>(a.group() + k * Tile::kStep, b, sums);
+  if (!kNarrowSums || depth % kChunk) flush(sums, c, kNarrowSums);
+}
+
+template <Index Rows, class Tile>
+IMPASTO_NOINLINE void multiply_rows(Tile a, const float* b, Index depth, float* c, bool accumulate) {
+  multiply_tile<Rows>(a, b, depth, c, accumulate);
 }
 
 // One tile: c[rows][kPanel] = a[rows][depth] * b[depth][kPanel], added to c if `accumulate`; rows <= kTileRows.

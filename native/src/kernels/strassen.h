@@ -1,4 +1,5 @@
-// A linear layer in seven eighths of the multiplications: one level of Strassen's method (1969).
+// A linear layer in seven eighths of the multiplications: one level of Strassen's method (1969) in Winograd's form
+// (1971), where each sum of weights is one block away from the sum before it.
 //
 // The 2 x 2 blocks are neighbouring pixels, neighbouring panels and the two halves of a pass over the depth, so a
 // result does not depend on where tasks begin. As in winograd.h, a task forms the seven sums of its inputs once per
@@ -71,7 +72,8 @@ class StrassenTask {
         for (Index at = 0; at < half * kChunk; at += kLanes) {
           const Vec a11 = load(values[0] + at), a12 = load(values[0] + half * kChunk + at);
           const Vec a21 = load(values[1] + at), a22 = load(values[1] + half * kChunk + at);
-          const Vec factors[kProducts] = {a11 + a22, a21 + a22, a11, a22, a11 + a12, a21 - a11, a12 - a22};
+          const Vec lower = a21 + a22, three = lower - a11;
+          const Vec factors[kProducts] = {a12 - three, a21 - a11, a11, lower, three, a22, a12};
           IMPASTO_UNROLL
           for (Index product = 0; product < kProducts; ++product) {
             store(to + product * kInputStep + at / kChunk * PackedTile::kChunkFloats + at % kChunk, factors[product]);
@@ -81,23 +83,19 @@ class StrassenTask {
     }
   }
 
-  // One product's sum of blocks of the weights.
-  IMPASTO_NOINLINE static void combine(const Stored (&panels)[2], Index size, Index product, float* to) {
+  // One product's sum of blocks of the weights: a block, less the sum before it in most cases.
+  IMPASTO_NOINLINE static void combine(const Stored (&panels)[2], Index size, Index product, float* sum) {
     const Stored b11 = panels[0], b21 = b11 + size, b12 = panels[1], b22 = b12 + size;
-    const struct {
-      Stored first, second;
-      float sign;
-    } terms[kProducts] = {{b11, b22, 1}, {b11, {}, 0},  {b12, b22, -1}, {b21, b11, -1},
-                          {b22, {}, 0},  {b11, b12, 1}, {b21, b22, 1}};
-    const auto term = terms[product];
+    const Stored blocks[kProducts] = {b22, b12, b11, b12, b22, b21, b21};
+    const void* const data = blocks[product].data;
     with_constant(b11.storage, [=](auto type) {
-      const Stored first{term.first.data, type.value}, second{term.second.data, type.value};
-      if (term.sign == 0) {
+      const Stored block{data, type.value};
+      if (product == 0 || product == 2 || product == 6) {
 #pragma GCC unroll 4
-        for (Index at = 0; at < size; at += kLanes) store(to + at, load(first, at));
+        for (Index at = 0; at < size; at += kLanes) store(sum + at, load(block, at));
       } else {
 #pragma GCC unroll 4
-        for (Index at = 0; at < size; at += kLanes) store(to + at, load(first, at) + term.sign * load(second, at));
+        for (Index at = 0; at < size; at += kLanes) store(sum + at, load(block, at) - load(sum + at));
       }
     });
   }
@@ -133,10 +131,11 @@ class StrassenTask {
       IMPASTO_UNROLL
       for (Index product = 0; product < kProducts; ++product) m[product] = load(sums + product * kSumsStep + at);
       const Index upper = at + at / kPanel * kPanel, lower = upper + kPanel;
-      store(results[0] + upper, (m[0] + m[3]) + (m[6] - m[4]));
-      store(results[1] + upper, m[2] + m[4]);
-      store(results[0] + lower, m[1] + m[3]);
-      store(results[1] + lower, (m[0] - m[1]) + (m[2] + m[5]));
+      const Vec shared = m[2] + m[4], shared_below = shared + m[1];
+      store(results[0] + upper, m[2] + m[6]);
+      store(results[1] + upper, shared + (m[3] + m[0]));
+      store(results[0] + lower, shared_below + m[5]);
+      store(results[1] + lower, shared_below + m[3]);
     }
     for (Index n = 0; n < 2; ++n) {
       const Index channel = first_channel + n * channels_per_panel(op_.output);

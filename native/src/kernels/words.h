@@ -27,7 +27,15 @@ constexpr bool kNarrowSums = false;
 #if !defined(IMPASTO_PAIRED)
 
 IMPASTO_INLINE Vec to_words(const Vec (&x)[1]) { return x[0]; }
-IMPASTO_INLINE Vec add_products(Vec sums, Vec a, Vec b) { return sums + a * b; }
+IMPASTO_INLINE Vec add_products(Vec sums, Vec a, Vec b) {
+#ifdef IMPASTO_AVX2
+  // Left to choose the instruction's form, GCC moves the sums from register to register until some spill.
+  __asm__("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
+#else
+  return sums + a * b;
+#endif
+}
 
 #elif defined(IMPASTO_MODEL)
 

@@ -21,7 +21,7 @@ from impasto.graph.tensors import Tensors
 from impasto.graph.values import Precision
 
 MAX_THREADS = 1024
-_KERNELS_VERSION = 2  # raise it when stored timings and kernel choices no longer hold
+_KERNELS_VERSION = 3  # raise it when stored timings and kernel choices no longer hold
 _RESERVE_BYTES = 96 << 20  # Python, NumPy, the tokenizer and the graphs
 
 
