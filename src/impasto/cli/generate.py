@@ -80,7 +80,7 @@ def generate(
     ] = None,
     refiner: options.Refiner = None,
     refiner_switch: Annotated[
-        float | None, Option(metavar="X", help="The share of the noise levels after which it does. Default: 0.8.")
+        float | None, Option(metavar="X", help="When it takes over, as a share of the timesteps. Default: 0.8.")
     ] = None,
     taesd: options.Taesd = None,
     prompt_list: Annotated[

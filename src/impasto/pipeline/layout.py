@@ -16,6 +16,8 @@ from impasto.pipeline.setup import Model, Setup, without_fp8
 from impasto.pipeline.stages import Guest, Stage, TextStage, UNetCall, UNetStage, UpscalerStage, VaeStage
 from impasto.pipeline.upscaling import enlarged_pixels, upscaler_stages
 
+_UNTUNED = KernelChoices()  # one object, so that stages compare without looking into it
+
 
 @dataclass(frozen=True)
 class Economy:
@@ -164,7 +166,7 @@ def refiner_setup(setup: Setup, settings: Settings) -> Setup | None:
 
 
 def _tuned(choice: Choice) -> KernelChoices:
-    return choice.engine.choices if choice.engine else KernelChoices()
+    return choice.engine.choices if choice.engine else _UNTUNED
 
 
 def text_stages(setup: Setup, clip_skip: int) -> list[TextStage]:
