@@ -1,7 +1,6 @@
 """The nodes, in a small imitation of ComfyUI's patcher, memory manager and sampler."""
 
 import copy
-import gc
 import json
 import logging
 import weakref
@@ -238,7 +237,6 @@ def test_the_manager_holds_our_memory_in_place_of_the_hosts_and_can_free_it(comf
 
     left = weakref.ref(adapter)
     del entry, adapter, comfy.plain, comfy.unet
-    gc.collect()
     assert left() is None
 
 

@@ -7,7 +7,7 @@ The pipeline, its UNet and its VAE stay the objects they are, and each gets a su
 import logging
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 from weakref import WeakKeyDictionary
 
 import torch
@@ -98,6 +98,13 @@ def _subclass(mixin: type, base: type) -> type:
     return type(base.__name__, (mixin, base), {"__module__": base.__module__})
 
 
+class _Job(NamedTuple):
+    """One call of a pipeline."""
+
+    undisturbed: bool  # no callback or other foreign code runs, which could change a LoRA between two steps
+    has_twins: Callable[[], bool]
+
+
 class _Part(StandIn):
     """While its weights wait on the CPU, a module goes on reporting, and changing, where and what they would be."""
 
@@ -106,8 +113,8 @@ class _Part(StandIn):
         self.network, self.title = ("vae", "VAE") if denoiser else ("unet", "UNet")
         self.architecture, self._denoiser = architecture, denoiser
         self.place: tuple[torch.device, torch.dtype] = (module.device, module.dtype)
-        self.parked = self.in_job = False
-        self.has_twins: Callable[[], bool] = bool
+        self.parked = False
+        self.job: _Job | None = None
         self._lora_scale = 1.0
 
     def read(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
@@ -143,10 +150,10 @@ class _Part(StandIn):
             self.adapter.place(self.architecture, device, dtype)
             return work()
 
-        if not (self.in_job and self.declined):
-            self.look_again()  # a callback may change a LoRA between any two steps
-        if not self.in_job:
+        if self.job is None:
             self.adapter.notice_engines()
+        if self.job is None or not (self.job.undisturbed or self.declined):
+            self.look_again()
         result = self.attempt(module, checked)
         if result is None:
             self.move_in(module)
@@ -159,15 +166,19 @@ _parts: "WeakKeyDictionary[Any, _Part]" = WeakKeyDictionary()  # a module's copy
 class _Pipeline:
     def __call__(self: Any, *arguments: Any, **options: Any) -> Any:
         parts = [_parts[module] for module in (self.unet, self.vae) if module is not None and module in _parts]
-        known = type(self).__name__ in _TWIN_PIPELINES and type(self).__module__.startswith("diffusers.pipelines.")
+        stock = type(self).__module__.startswith("diffusers.pipelines.")
+        job = _Job(
+            undisturbed=stock and not any(map(callable, (*arguments, *options.values()))),
+            has_twins=lambda: stock and type(self).__name__ in _TWIN_PIPELINES and self.do_classifier_free_guidance,
+        )
         for part in parts:
             part.begin()
-            part.in_job, part.has_twins = True, lambda: known and self.do_classifier_free_guidance
+            part.job = job
         try:
             return _plain(self).__call__(self, *arguments, **options)
         finally:
             for part in parts:
-                part.in_job, part.has_twins = False, bool
+                part.job = None
 
 
 class _Network:
@@ -222,7 +233,7 @@ def _inputs(part: _Part, sample: Tensor, timestep: Any, context: Tensor, options
     if config.added_width and extra.keys() >= {"text_embeds", "time_ids"}:
         sizes = sinusoids(extra["time_ids"], config.size_width, sample.device)
         added = torch.cat([extra["text_embeds"].float(), sizes.view(len(extra["text_embeds"]), -1)], 1)
-    return UNetInputs(sample, timestep, context, added, guidance, residuals, part.has_twins())
+    return UNetInputs(sample, timestep, context, added, guidance, residuals, bool(part.job and part.job.has_twins()))
 
 
 class _Vae(_Network):

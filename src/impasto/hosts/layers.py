@@ -30,7 +30,7 @@ def has_foreign_forward(layer: nn.Module) -> bool:
 
 
 class Watch:
-    """Tells whether a module has changed, cheaply enough to ask at every step. It reads nothing from a card.
+    """Tells whether a module has changed, in a few milliseconds. It reads nothing from a card.
 
     It compares each layer's attributes with shallow copies, which Python does by identity and in C.
     """
