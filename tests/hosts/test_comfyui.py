@@ -11,6 +11,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 from support import ldm
+from support.oracles import seeded_network
 
 import impasto
 from impasto.engines.store import EngineStore
@@ -53,7 +54,7 @@ class Patcher:
         return clone
 
     def with_lora(self, strength):
-        clone, changes = self.clone(), ldm.lora_changes(ldm.UNetModel())
+        clone, changes = self.clone(), ldm.lora_changes()
         clone.patches = {f"diffusion_model.{name}": [(strength, change)] for name, change in changes.items()}
         clone.patches_uuid = object()
         return clone
@@ -170,7 +171,7 @@ def test_a_lora_counts_once_before_or_after_the_node_and_another_strength_builds
     assert ldm.error(comfy.sample(comfy.node(comfy.plain.with_lora(0.6)), given), ldm.merged(0.6)(*given)) < 1e-4
     work.clear()
     assert ldm.error(comfy.sample(comfy.node(comfy.plain).with_lora(0.3), given), ldm.merged(0.3)(*given)) < 1e-4
-    assert ldm.error(comfy.sample(comfy.node(comfy.plain), given), ldm.UNetModel()(*given)) < 1e-4
+    assert ldm.error(comfy.sample(comfy.node(comfy.plain), given), ldm.merged(0)(*given)) < 1e-4
     assert work["pack"]
     assert not work["bind"]
     assert comfy.unet.calls == 1
@@ -183,7 +184,7 @@ def test_the_sum_of_two_controlnets_with_an_entry_none(comfy):
     short = {"output": first["output"][2:]}
     calls = [(*ldm.inputs(), given) for given in (first, control, short, None)]
     for got, (*given, control) in zip(comfy.sample(comfy.node(comfy.plain), *calls), calls, strict=True):
-        assert ldm.error(got, ldm.UNetModel()(*given, control=control)) < 1e-4
+        assert ldm.error(got, ldm.merged(0)(*given, control=control)) < 1e-4
     assert comfy.unet.calls == 0
 
 
@@ -205,7 +206,7 @@ def test_a_patch_is_not_dropped(comfy, caplog, for_the_job):
     patcher = comfy.node(comfy.plain)
     patcher.model_options["transformer_options"] = options if for_the_job else {}
     got = comfy.sample(patcher, (*given, None, options))
-    assert ldm.error(got, ldm.UNetModel()(*given, transformer_options=options)) < 1e-5
+    assert ldm.error(got, ldm.merged(0)(*given, transformer_options=options)) < 1e-5
     assert "because the model is patched (input_block_patch)" in caplog.text
 
 
@@ -220,7 +221,7 @@ def test_a_control_lora_gets_the_hosts_weights_loaded(comfy, caplog):
 def test_a_later_wrapper_still_runs(comfy):
     patcher, given = comfy.node(comfy.plain), ldm.inputs()
     patcher.add_wrapper_with_key("unet", "other", lambda executor, *arguments: -executor(*arguments))
-    assert ldm.error(comfy.sample(patcher, given), -ldm.UNetModel()(*given)) < 1e-4
+    assert ldm.error(comfy.sample(patcher, given), -ldm.merged(0)(*given)) < 1e-4
     assert comfy.unet.calls == 0
 
 
@@ -238,6 +239,20 @@ def test_the_manager_holds_our_memory_in_place_of_the_hosts_and_can_free_it(comf
     left = weakref.ref(adapter)
     del entry, adapter, comfy.plain, comfy.unet
     assert left() is None
+
+
+def test_the_vae_node_decodes_and_hands_another_design_back(comfy, caplog):
+    def node(module):
+        vae = SimpleNamespace(first_stage_model=module, patcher=Patcher(module), decode=lambda latent: "the host's")
+        vae.device, vae.output_device, vae.vae_dtype = torch.device("cpu"), "cpu", torch.float32
+        vae.process_output, vae.throw_exception_if_invalid = torch.sigmoid, lambda: None
+        return comfy.nodes["ImpastoVae"]().run(vae)[0]
+
+    oracle, latent = seeded_network("sd15", "vae"), ldm.noise(2, 4, 3, 4)
+    want = oracle.decode(latent).sample.sigmoid().movedim(1, -1)
+    assert ldm.error(node(ldm.vae_of(oracle)).decode(latent), want) < 1e-4
+    assert node(torch.nn.Linear(2, 2)).decode(latent) == "the host's"
+    assert "own VAE runs this job, because it is not of SD's design" in caplog.text
 
 
 def test_the_build_node_makes_an_engine_that_the_next_job_names(comfy, caplog):
@@ -258,6 +273,10 @@ def test_the_example_workflow_gives_our_nodes_values_that_they_offer(comfy):
     ours = [node for node in json.loads(path.read_text())["nodes"] if node["type"].startswith("Impasto")]
     assert {node["type"] for node in ours} == comfy.nodes.keys()
     for node in ours:
-        kinds = [kind for kind, *_ in comfy.nodes[node["type"]].INPUT_TYPES()["required"].values() if kind != "MODEL"]
+        kinds = [
+            kind
+            for kind, *_ in comfy.nodes[node["type"]].INPUT_TYPES()["required"].values()
+            if kind not in ("MODEL", "VAE")
+        ]
         for kind, value in zip(kinds, node["widgets_values"], strict=True):
             assert isinstance(value, str) if kind == "STRING" else value in kind

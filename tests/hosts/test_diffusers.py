@@ -43,6 +43,7 @@ def notes(caplog):
 
 
 INPAINT = {"image": PICTURE, "mask_image": MASK}
+RARER = ("lcm", "xl inpaint", "xl controlnet")
 JOBS = {
     "text": lambda: (own("sd15"), {"num_images_per_prompt": 2, "width": 72, "height": 56}),
     "lcm": lambda: (own("lcm"), {"guidance_scale": 1.125}),
@@ -65,7 +66,7 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", [pytest.param(job, marks=[pytest.mark.full] * (job in RARER)) for job in JOBS])
 def test_pictures_equal_the_plain_pipelines(job, notes):
     pipe, options = JOBS[job]()
     want = picture(pipe, **options)
@@ -142,7 +143,12 @@ class Muted(diffusers.models.attention_processor.AttnProcessor2_0):
     [
         (lambda unet: unet.enable_freeu(0.9, 0.2, 1.5, 1.6), {}, "FreeU is on"),
         (lambda unet: unet.set_attn_processor(Muted()), {}, "attention runs through Muted"),
-        (lambda unet: add_lora(unet, "d", use_dora=True), {}, "the adapter d is not a plain LoRA"),
+        pytest.param(
+            lambda unet: add_lora(unet, "d", use_dora=True),
+            {},
+            "the adapter d is not a plain LoRA",
+            marks=pytest.mark.full,
+        ),
         (
             lambda unet: None,
             {"encoder_attention_mask": torch.arange(77).expand(2, -1) < 9},

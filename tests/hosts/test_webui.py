@@ -9,6 +9,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 from support import ldm
+from support.oracles import seeded_network
 
 from impasto.engines.store import EngineStore
 from impasto.pipeline.setup import DeviceOptions
@@ -64,7 +65,7 @@ def a1111(load_plugin):
             layer.network_current_names = wanted
 
     def job(given, strength=None):
-        lora = {"name": "m", "te_multiplier": 1, "dyn_dim": None, "modules": ldm.lora_changes(ldm.UNetModel())}
+        lora = {"name": "m", "te_multiplier": 1, "dyn_dim": None, "modules": ldm.lora_changes()}
         loaded[:] = [SimpleNamespace(unet_multiplier=strength, **lora)] if strength else []
         script.process_batch(None)
         script.process_before_every_sampling(None)
@@ -105,7 +106,7 @@ def test_a1111_runs_a_job_with_a_hypernetwork_or_a_replaced_forward_itself(a1111
     hypernetworks.clear()
 
     original, a1111.unet.forward = a1111.unet.forward, lambda *given: -original(*given)
-    assert ldm.error(a1111.job(given), -ldm.UNetModel()(*given)) < 1e-5
+    assert ldm.error(a1111.job(given), -ldm.merged(0)(*given)) < 1e-5
     assert "has replaced its forward" in capsys.readouterr().out
     a1111.unet.forward = original
     a1111.job(given)
@@ -155,16 +156,16 @@ def forge(load_plugin):
     unet, loaded = ldm.UNetModel(), []
     model = torch.nn.ModuleDict({"diffusion_model": unet})
     model.lora_loader = LoraLoader(model)
-    engine = SimpleNamespace(forge_objects=None)
+    engine, vae = SimpleNamespace(forge_objects=None), MagicMock(device=CPU, output_device=CPU, vae_dtype=torch.float32)
 
     def sampling_prepare(patcher, x):
         loaded.append(SimpleNamespace(model=patcher, model_unload=lambda avoid_model_moving: None))
         patcher.lora_loader.refresh(lora_patches=patcher.lora_patches)
 
     def job(given, strength=None, *, steps=1, control=None, later=lambda patcher: None):
-        engine.forge_objects = objects = type("ForgeObjects", (), {"unet": UnetPatcher(model)})()
+        engine.forge_objects = objects = type("ForgeObjects", (), {"unet": UnetPatcher(model), "vae": vae})()
         if strength:
-            changes = ldm.lora_changes(ldm.UNetModel()).items()
+            changes = ldm.lora_changes().items()
             objects.unet.lora_patches["m", strength] = {f"diffusion_model.{k}": [(strength, c)] for k, c in changes}
         script.process_batch(None)
         for _ in range(2):
@@ -177,20 +178,25 @@ def forge(load_plugin):
 
     modules = {
         "backend": {},
-        "backend.memory_management": {"current_loaded_models": loaded},
+        "backend.memory_management": {
+            "current_loaded_models": loaded,
+            "load_models_gpu": MagicMock(),
+            "VAE_ALWAYS_TILED": False,
+        },
         "backend.patcher": {},
+        "backend.patcher.base": {"ModelPatcher": lambda *given: given},
         "backend.patcher.lora": {"merge_lora_to_weight": merge_lora_to_weight},
         "backend.sampling": {},
         "backend.sampling.sampling_function": {"sampling_prepare": sampling_prepare},
     }
     script = start(load_plugin, engine, modules)
     hook = sys.modules["modules.sd_unet"].current_unet.forge
-    return SimpleNamespace(unet=unet, job=job, loaded=loaded, adapter=lambda: hook._seats[model].adapter)
+    return SimpleNamespace(unet=unet, vae=vae, job=job, loaded=loaded, adapter=lambda: hook._seats[model].adapter)
 
 
 def test_forge_runs_every_step_on_the_engine_though_it_never_calls_the_option(forge, capsys):
     given, control = ldm.inputs(), ldm.control()
-    assert ldm.error(forge.job(given, steps=5, control=control), ldm.UNetModel()(*given, control=control)) < 1e-4
+    assert ldm.error(forge.job(given, steps=5, control=control), ldm.merged(0)(*given, control=control)) < 1e-4
     assert (forge.adapter().calls, forge.unet.calls) == (5, 0)
     assert capsys.readouterr().out.count("Impasto: 64x64") == 1
 
@@ -205,6 +211,15 @@ def test_forge_is_given_no_weights_to_load_and_frees_ours_when_it_unloads(forge)
     assert forge.adapter().held_bytes
     entry.model.model.to("meta")
     assert not forge.adapter().held_bytes
+
+
+def test_forge_decodes_through_its_wrapper(forge):
+    oracle, latent = seeded_network("sd15", "vae"), ldm.noise(1, 4, 3, 4)
+    forge.vae.first_stage_model = ldm.vae_of(oracle)
+    forge.job(ldm.inputs())
+    (wrapper,) = forge.vae.clone().patcher.set_model_vae_decode_wrapper.call_args.args
+    want = (oracle.decode(latent).sample / 2 + 0.5).clamp(0, 1).movedim(1, -1)
+    assert ldm.error(wrapper(None, latent), want) < 1e-4
 
 
 def test_forge_applies_a_lora_once_whoever_merged_last(forge, work, capsys):

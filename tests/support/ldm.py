@@ -1,6 +1,7 @@
 """A tiny UNet in plain torch, with the layers, names and control inputs that ComfyUI, A1111 and Forge give theirs."""
 
 import math
+from functools import cache
 
 import torch
 from torch import nn
@@ -165,21 +166,37 @@ def control(rows=2, size=8, seed=0):
     return {"input": [], "middle": [middle], "output": skips}
 
 
-def lora_changes(unet, seed=0):
+@cache
+def lora_changes():
     """Weight's name -> what a LoRA adds to it at strength 1."""
     return {
-        name: (noise(len(w), 2, seed=seed + n) @ noise(2, w[0].numel(), seed=seed + n + 1)).view(w.shape) * w.std() / 3
-        for n, (name, w) in enumerate(unet.named_parameters())
+        name: (noise(len(w), 2, seed=n) @ noise(2, w[0].numel(), seed=n + 1)).view(w.shape) * w.std() / 3
+        for n, (name, w) in enumerate(UNetModel().named_parameters())
         if name.endswith(("to_q.weight", "to_v.weight", "in_layers.2.weight"))
     }
 
 
-def merged(strength, **options):
-    """A fresh UNet with that LoRA merged once."""
-    unet = UNetModel(**options)
-    for name, change in lora_changes(unet).items():
+@cache
+def merged(strength):
+    """A UNet with that LoRA merged once. Shared between tests: do not change it."""
+    unet = UNetModel()
+    for name, change in lora_changes().items():
         unet.get_parameter(name).add_(change, alpha=strength)
     return unet
+
+
+def vae_of(oracle):
+    """A diffusers VAE's weights under LDM's names, in modules that cannot run."""
+    from support.checkpoints import ldm_vae
+
+    root = nn.Module()
+    for name, weight in ldm_vae(oracle).items():
+        *path, last = name.split(".")
+        layer = root
+        for step in path:
+            layer = layer._modules.setdefault(step, nn.Module())
+        layer.register_parameter(last, nn.Parameter(weight, requires_grad=False))
+    return root
 
 
 def error(got, want):

@@ -139,6 +139,13 @@ class Adapter:
             self.calls += 1
             return result
 
+    def missing_bytes(self, height: int, width: int) -> int:
+        """What decoding a latent of this size needs beyond what is held."""
+        assert self._executor
+        stages = (self._vae_stage(height, width, decodes=True),)
+        needed = self._executor.arena_bytes(stages) + self._executor.weights_bytes(stages, None)
+        return max(0, needed - self.held_bytes)
+
     def decode(self, latent: Tensor) -> Tensor:
         """An unscaled latent to pixels in about -1..1."""
         assert self._setup
@@ -238,7 +245,7 @@ class Adapter:
         with self._lock:
             assert self._setup
             height, width = (source if decodes else result).shape[2:]
-            stage = VaeStage(self._setup.vae_precision(self._setup.precision), height, width, decodes, self._tuned)
+            stage = self._vae_stage(height, width, decodes=decodes)
             wide = replace(stage, precision=wide_range(self._setup.backend, stage.precision))
             with self._turn():
                 self._run_vae(wide if self._overflows else stage, source, result)
@@ -247,6 +254,10 @@ class Adapter:
                     self.warn(f"This VAE overflows float16, so it runs in {wide.precision}.")
                     self._run_vae(wide, source, result)
             return result
+
+    def _vae_stage(self, height: int, width: int, *, decodes: bool) -> VaeStage:
+        assert self._setup
+        return VaeStage(self._setup.vae_precision(self._setup.precision), height, width, decodes, self._tuned)
 
     def _run_vae(self, stage: VaeStage, source: Tensor, result: Tensor) -> None:
         planned, program = self._ready(stage)

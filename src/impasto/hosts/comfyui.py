@@ -1,10 +1,11 @@
 # mypy: disable-error-code="import-not-found"
-"""Runs a ComfyUI model's UNet, through the wrappers that its ModelPatcher offers.
+"""Runs a ComfyUI model's UNet, through the wrappers that its ModelPatcher offers, and a VAE's decoder.
 
 ComfyUI's memory manager is given a placeholder to load in the model's stead. So the model's weights stay on the CPU,
 room is made for ours, and ours are freed when the manager evicts the placeholder.
 """
 
+import copy
 import logging
 import weakref
 from functools import partial
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.ldm import LdmStandIn, require_unpatched
+from impasto.hosts.ldm_decoder import LdmDecoder
 from impasto.hosts.tensors import Change, UnsupportedError
 
 _KEY = "impasto"
@@ -39,6 +41,36 @@ def accelerated(patcher: Any, precision: str) -> Any:
     return clone
 
 
+def with_our_decoder(vae: Any) -> Any:
+    """A copy. Encoding and tiled decoding are still ComfyUI's."""
+    seat, clone = LdmDecoder(_adapter("auto")), copy.copy(vae)
+    placeholder = _placeholder(vae.patcher, seat.adapter, 0)
+
+    def make_room(nbytes: int) -> None:
+        comfy.model_management.load_models_gpu([placeholder], memory_required=nbytes)
+
+    def decode(latent: Tensor, *more: Any, **options: Any) -> Any:
+        pixels = seat.decode(vae.first_stage_model, latent, vae.device, vae.vae_dtype, make_room)
+        if pixels is None:
+            return vae.decode(latent, *more, **options)
+        return vae.process_output(pixels.to(vae.output_device).float()).movedim(1, -1)
+
+    clone.decode = decode
+    return clone
+
+
+def _adapter(precision: str) -> Adapter:
+    return Adapter(precision, partial(_log.info, "Impasto: %s"), partial(_log.warning, "Impasto: %s"))
+
+
+def _placeholder(patcher: Any, adapter: Adapter, size: int) -> Any:
+    made = comfy.model_patcher.ModelPatcher(
+        _Placeholder(patcher.model), patcher.load_device, patcher.offload_device, size
+    )
+    made.add_callback(CallbacksMP.ON_DETACH, lambda _, evicted: adapter.release() if evicted else None)
+    return made
+
+
 class _Placeholder(nn.Module):
     """Has no weights, and answers what ComfyUI asks of a model as it makes room."""
 
@@ -54,14 +86,10 @@ class _Placeholder(nn.Module):
 
 class _Seat(LdmStandIn):
     def __init__(self, patcher: Any, precision: str) -> None:
-        adapter = Adapter(precision, partial(_log.info, "Impasto: %s"), partial(_log.warning, "Impasto: %s"))
-        super().__init__(adapter)
+        super().__init__(_adapter(precision))
         self.patcher: Any = None  # during a job
         size = sum(weight.numel() * max(2, weight.element_size()) for weight in patcher.model.parameters())
-        self.placeholder = comfy.model_patcher.ModelPatcher(
-            _Placeholder(patcher.model), patcher.load_device, patcher.offload_device, size
-        )
-        self.placeholder.add_callback(CallbacksMP.ON_DETACH, lambda _, evicted: adapter.release() if evicted else None)
+        self.placeholder = _placeholder(patcher, self.adapter, size)
 
     def source(self, name: str, weight: Tensor) -> tuple[Tensor, Change | None]:
         key = f"diffusion_model.{name}"

@@ -13,7 +13,7 @@ from impasto.engines.store import EngineStore
 from impasto.errors import ModelError
 from impasto.graph.values import Precision
 from impasto.hosts.adapter import device_options
-from impasto.hosts.comfyui import accelerated
+from impasto.hosts.comfyui import accelerated, with_our_decoder
 from impasto.hosts.engine_desk import wanted_profiles
 from impasto.hosts.ldm import architecture_of, renamed, require_unet
 from impasto.hosts.tensors import HostTensor, UnsupportedError
@@ -37,6 +37,19 @@ class ImpastoModel:
 
     def run(self, model: Any, precision: str = "auto") -> tuple[Any]:
         return (accelerated(model, precision),)
+
+
+class ImpastoVae:
+    DESCRIPTION = "Lets Impasto run VAE Decode for the VAE of SD 1, SD 2 or SDXL."
+    CATEGORY, FUNCTION, RETURN_TYPES = "Impasto", "run", ("VAE",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"vae": ("VAE",)}}
+
+    def run(self, vae: Any) -> tuple[Any]:
+        vae.throw_exception_if_invalid()
+        return (with_our_decoder(vae),)
 
 
 class ImpastoBuild:
@@ -84,5 +97,9 @@ class ImpastoBuild:
         return {"ui": {"text": lines}, "result": (model,)}
 
 
-NODE_CLASS_MAPPINGS = {"ImpastoModel": ImpastoModel, "ImpastoBuild": ImpastoBuild}
-NODE_DISPLAY_NAME_MAPPINGS = {"ImpastoModel": "Impasto", "ImpastoBuild": "Impasto: Build Engines"}
+NODE_CLASS_MAPPINGS = {"ImpastoModel": ImpastoModel, "ImpastoVae": ImpastoVae, "ImpastoBuild": ImpastoBuild}
+NODE_DISPLAY_NAME_MAPPINGS = {
+    "ImpastoModel": "Impasto",
+    "ImpastoVae": "Impasto VAE",
+    "ImpastoBuild": "Impasto: Build Engines",
+}

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-not-found"
-"""Runs Forge's UNet. Forge activates an `sd_unet` option but never calls it, so each pass gets a patcher of our own.
+"""Runs Forge's UNet and decoder. Forge activates an `sd_unet` option but never calls it, so each pass gets a patcher.
 
 That patcher's model is a shallow copy whose UNet has no weights. So Forge leaves the real ones on the CPU, keeps its
 scaling and its other extensions' wrappers, and frees our memory when it unloads the copy.
@@ -7,18 +7,21 @@ scaling and its other extensions' wrappers, and frees our memory when it unloads
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
 from weakref import WeakKeyDictionary, ref
 
 import torch
 from backend import memory_management
+from backend.patcher.base import ModelPatcher
 from backend.patcher.lora import merge_lora_to_weight
 from backend.sampling.sampling_function import sampling_prepare
 from torch import Tensor, nn
 
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.ldm import LdmStandIn, require_unpatched
+from impasto.hosts.ldm_decoder import LdmDecoder
 from impasto.hosts.tensors import Change, UnsupportedError
 
 
@@ -41,16 +44,36 @@ class _Seat(LdmStandIn):
         return weight, Change(loras, lambda base: merge_lora_to_weight(patches, base, key))
 
 
+class _Decoder(LdmDecoder):
+    def __init__(self, adapter: Adapter, vae: Any) -> None:
+        super().__init__(adapter)
+        self._placeholder = ModelPatcher(_Placeholder(adapter, vae.device), vae.device, vae.patcher.offload_device)
+
+    def wrapper(self, vae: Any) -> Callable[..., Any]:
+        """A function, which Forge's deep copies of a patcher's options leave as it is."""
+
+        def decode(own: Callable[[Tensor], Any], latent: Tensor) -> Any:
+            make_room = partial(memory_management.load_models_gpu, [self._placeholder])
+            pixels = self.decode(vae.first_stage_model, latent, vae.device, vae.vae_dtype, make_room)
+            if pixels is None:
+                return own(latent)
+            return ((pixels.to(vae.output_device).float() + 1) / 2).clamp_(0, 1).movedim(1, -1)
+
+        return decode
+
+
 class ForgeHook:
     def __init__(self, make_adapter: Callable[[], Adapter]) -> None:
         self._make_adapter = make_adapter
         self._seats: WeakKeyDictionary[Any, _Seat] = WeakKeyDictionary()  # by model, so a dropped checkpoint is freed
+        self._decoders: WeakKeyDictionary[Any, _Decoder] = WeakKeyDictionary()
 
     def start_pass(self, objects: Any) -> None:
         """`objects` are the forge_objects of the pass. Forge calls this twice for each."""
         patcher, model = objects.unet, objects.unet.model
         if isinstance(model.diffusion_model, _UNet):
             return
+        self._take_decoder(objects)
         if model not in self._seats:
             self._seats[model] = _Seat(self._make_adapter())
         seat = self._seats[model]
@@ -74,8 +97,17 @@ class ForgeHook:
         objects.unet.add_extra_preserved_memory_during_sampling(max(0, size - seat.adapter.held_bytes))
 
     def release(self) -> None:
-        for seat in self._seats.values():
+        for seat in (*self._seats.values(), *self._decoders.values()):
             seat.adapter.release()
+
+    def _take_decoder(self, objects: Any) -> None:
+        vae = objects.vae
+        if memory_management.VAE_ALWAYS_TILED or "model_vae_decode_wrapper" in vae.patcher.model_options:
+            return
+        if vae.first_stage_model not in self._decoders:
+            self._decoders[vae.first_stage_model] = _Decoder(self._make_adapter(), vae)
+        objects.vae = vae.clone()
+        objects.vae.patcher.set_model_vae_decode_wrapper(self._decoders[vae.first_stage_model].wrapper(vae))
 
 
 def _with_model(patcher: Any, model: Any) -> Any:
@@ -84,11 +116,25 @@ def _with_model(patcher: Any, model: Any) -> Any:
     return clone
 
 
-class _UNet(nn.Module):
-    def __init__(self, seat: _Seat, model: Any, objects: Any) -> None:
+class _Placeholder(nn.Module):
+    """Has no weights. Moving it off the device frees the adapter's memory."""
+
+    def __init__(self, adapter: Adapter, device: torch.device) -> None:
         super().__init__()
+        self._adapter, self._device = adapter, device
+
+    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> "_Placeholder":
+        here = torch.empty(0, device=self._device)
+        if change(here).device != here.device:
+            self._adapter.release()
+        return self
+
+
+class _UNet(_Placeholder):
+    def __init__(self, seat: _Seat, model: Any, objects: Any) -> None:
+        super().__init__(seat.adapter, objects.unet.load_device)
         # In a namespace, so that torch does not take the model for a child.
-        self._host = SimpleNamespace(model=model, device=objects.unet.load_device, patcher=None)
+        self._host = SimpleNamespace(model=model, patcher=None)
         self._seat, self._objects = seat, ref(objects)
 
     def serves(self, model: Any) -> bool:
@@ -96,12 +142,6 @@ class _UNet(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_host"].model.diffusion_model, name)
-
-    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> "_UNet":
-        here = torch.empty(0, device=self._host.device)
-        if change(here).device != here.device:
-            self._seat.adapter.release()
-        return self
 
     def forward(self, x: Tensor, timesteps: Any = None, context: Any = None, **options: Any) -> Any:
         def work() -> Tensor:

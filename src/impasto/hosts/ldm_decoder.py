@@ -1,0 +1,63 @@
+"""Decoding for the VAE of the original LDM code. Encoding, which is rarer, stays with the host."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from impasto.hosts.adapter import Adapter
+from impasto.hosts.layers import require_plain
+from impasto.hosts.stand_in import StandIn
+from impasto.hosts.tensors import HostTensor, UnsupportedError, check_against
+from impasto.models.config import ARCHITECTURES
+from impasto.models.vae import vae_decoder
+from impasto.weights.inference import infer_vae
+from impasto.weights.names import vae_names
+
+_LAYERS = {"AttnBlock", "Conv2d", "Dropout", "GroupNorm", "Module", "ModuleList", "ResnetBlock", "SiLU", "Upsample"}
+_OWN = ("decoder.", "post_quant_conv.")
+
+
+class LdmDecoder(StandIn):
+    network, title = "vae", "VAE"
+
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__(adapter)
+        self._architecture = ARCHITECTURES["sd15"]  # its UNet is never planned
+
+    def read(self, module: Any, device: torch.device) -> Mapping[str, HostTensor]:
+        weights = {name: weight for name, weight in module.named_parameters() if name.startswith(_OWN)}
+        if not {"post_quant_conv.weight", "decoder.mid.attn_1.q.weight"} <= weights.keys():
+            raise UnsupportedError("it is not of SD's design")
+        require_plain(module.decoder, lambda kind: kind.__name__ in _LAYERS)
+        named: Any = vae_names(cast("Any", {name: HostTensor(weight, device) for name, weight in weights.items()}))
+        self._architecture = replace(self._architecture, vae=infer_vae(named))
+        check_against([vae_decoder(self._architecture.vae, 1, 1, 1)], named)
+        return cast("Mapping[str, HostTensor]", named)
+
+    def move_out(self, module: nn.Module) -> None:
+        """The host loads its VAE only to use it, which it is not asked to."""
+
+    def decode(
+        self,
+        module: nn.Module,
+        latent: Tensor,
+        device: torch.device,
+        dtype: torch.dtype,
+        make_room: Callable[[int], None],
+    ) -> Tensor | None:
+        """Pixels in about -1..1, or None if the host has to decode. `make_room` gets the bytes that are needed."""
+
+        def work() -> Tensor:
+            self.refresh(module, device, None)
+            if latent.ndim != 4 or latent.shape[1] != self._architecture.vae.latent_channels:
+                raise UnsupportedError(f"the latent has the shape {list(latent.shape)}")
+            moved = latent.to(device, dtype)
+            self.adapter.place(self._architecture, moved.device, dtype)
+            make_room(self.adapter.missing_bytes(*latent.shape[2:]))
+            return self.adapter.decode(moved)
+
+        self.begin()
+        return self.attempt(module, work)
