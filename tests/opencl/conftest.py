@@ -1,16 +1,31 @@
 import pytest
 
+from impasto.backends.opencl.lowering import Form
 from impasto.backends.opencl.survey import survey
+
+USUAL_FORMS = [
+    Form(kind, kernel, "f32", ragged, stored)
+    for kind, kernel, stored in (
+        ("product", "direct plain", "float16"),
+        ("attention", "plain", ""),
+        *((kind, "opencl", "") for kind in ("copy", "group norm", "layer norm")),
+    )
+    for ragged in (False, True)
+]
 
 
 @pytest.fixture(scope="session")
 def kernel_cache(tmp_path_factory):
-    """PoCL takes up to minutes to optimise a kernel with barriers, and would do it again for each size of launch."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
-        patch.setenv("POCL_WORK_GROUP_SPECIALIZATION", "0")
+        patch.setenv("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or each kernel is compiled twice
         patch.setenv("POCL_CACHE_DIR", str(tmp_path_factory.mktemp("pocl")))
         yield tmp_path_factory.mktemp("kernels")
+
+
+@pytest.fixture
+def unoptimised(monkeypatch):
+    """PoCL takes up to minutes to optimise a tiled kernel."""
+    monkeypatch.setenv("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
 
 
 @pytest.fixture
@@ -21,6 +36,10 @@ def device(request, kernel_cache, monkeypatch):
     if not found:
         pytest.skip(f"no OpenCL {'CPU' if wants_cpu else 'GPU'}: {survey().problem}")
     monkeypatch.setenv("IMPASTO_HOME", str(kernel_cache))
+    if wants_cpu:
+        from impasto.backends.opencl.trials import Trials
+
+        Trials(found[0]).hold(USUAL_FORMS)  # in one process, which costs as much to start as a kernel to build
     return found[0]
 
 

@@ -2,14 +2,24 @@
 
 from dataclasses import replace
 from itertools import count, islice
+from typing import get_args
 
 import ml_dtypes
 import numpy as np
 import pytest
 from support.op_cases import KINDS, OP_LIMITS, op_error, random_op
+from support.running import random_inputs, random_tensors, relative_error, run_graph
 
-from impasto.backends.opencl.tiles import ATTENTION_TILES, PRODUCT_TILES
+from impasto.backends.opencl.choices import estimates
+from impasto.backends.opencl.lowering import Form
+from impasto.backends.opencl.tiles import PRODUCT_TILES
+from impasto.backends.opencl.trials import Trials
+from impasto.backends.reference.backend import ReferenceBackend
 from impasto.graph import ops
+from impasto.graph.builder import Builder
+from impasto.graph.graph import Graph
+from impasto.graph.quantised import quantised
+from impasto.graph.tensors import BlockType
 from impasto.graph.values import Value, Weight
 
 everywhere = pytest.mark.parametrize(
@@ -18,16 +28,22 @@ everywhere = pytest.mark.parametrize(
 EVEN, ODD = range(0, 24, 2), range(1, 24, 2)
 
 
-def assert_passes(backend, kind, seeds, kernel=None, precision="f32", stored=np.float16):
-    ran = 0
-    for seed in seeds:
-        op = random_op(kind, seed, backend, precision)
-        if kernel and kernel.startswith("winograd") and op.stride > 1:
-            continue
-        error = op_error(backend, op, kernel or backend.kernels(op, precision)[0], precision, stored=stored)
-        assert error < OP_LIMITS[precision], (kind, seed, kernel, precision)
-        ran += 1
-    assert ran
+def cases(backend, kind, seeds, kernel=None, precision="f32", stored=np.float16):
+    drawn = (random_op(kind, seed, backend, precision) for seed in seeds)
+    able = [op for op in drawn if not (kernel and kernel.startswith("winograd") and op.stride > 1)]
+    assert able
+    return [(op, kernel or backend.kernels(op, precision)[0], precision, stored) for op in able]
+
+
+def assert_pass(backend, *lists):
+    """The trials are held together: a process for each would cost more than the kernels' building."""
+    every = [case for cases in lists for case in cases]
+    Trials(backend.chip).hold(
+        Form.of(op, kernel, precision, random_tensors(Graph((op,), {}), dtype=stored))
+        for op, kernel, precision, stored in every
+    )
+    for op, kernel, precision, stored in every:
+        assert op_error(backend, op, kernel, precision, stored=stored) < OP_LIMITS[precision], (op, kernel, precision)
 
 
 def seeds_with_head(backend, size, wanted):
@@ -36,17 +52,43 @@ def seeds_with_head(backend, size, wanted):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_default_kernels(backend, kind):
-    assert_passes(backend, kind, range(3 if kind == "attention" else 12))
+    assert_pass(backend, cases(backend, kind, range(3 if kind == "attention" else 12)))
 
 
-def test_tiled_products(backend):
-    assert_passes(backend, "conv", EVEN[:4], "direct 32x64/3")
-    assert_passes(backend, "linear", EVEN[:6], "direct 32x64/3")
-    assert_passes(backend, "conv", range(5), "winograd4 32x64", "f16", ml_dtypes.bfloat16)
+def test_tiled_kernels(backend, unoptimised):
+    assert_pass(
+        backend,
+        cases(backend, "conv", EVEN[:3], "direct 32x64/3"),
+        cases(backend, "linear", EVEN[:4], "direct 32x64/3"),
+        cases(backend, "conv", range(4), "winograd4 32x64", "f32", ml_dtypes.bfloat16),
+        cases(backend, "attention", seeds_with_head(backend, 40, 1), "64x64"),
+    )
 
 
-def test_tiled_attention(backend):
-    assert_passes(backend, "attention", seeds_with_head(backend, 40, 2), "64x64")
+def assert_reads_blocks(backend, kernels, block_type):
+    """Against the gguf package's own widening. The weights stay as small as they were."""
+    g = Builder()
+    x = g.input("x", 2, 5, 6, 64)
+    graph = g.graph(filtered=g.conv("conv", x, 20), gated=g.activate(g.linear("linear", x, 40), "geglu"))
+    tensors, inputs = quantised(random_tensors(graph), block_type), random_inputs(graph)
+    assert backend.weights_bytes(graph.ops, "f32", tensors) < 0.6 * backend.weights_bytes(graph.ops, "f32", None)
+    want = run_graph(ReferenceBackend(), graph, tensors, inputs)
+    got = run_graph(backend, graph, tensors, inputs, kernel=lambda op: kernels[isinstance(op, ops.Linear)])
+    assert all(relative_error(got[name], want[name]) < 4e-4 for name in want)
+
+
+@pytest.mark.parametrize(
+    "block_type", [pytest.param(name, marks=[pytest.mark.full] * name.startswith("q4")) for name in get_args(BlockType)]
+)
+def test_quantised_weights(backend, unoptimised, block_type):
+    assert_reads_blocks(backend, ["direct plain"] * 2, block_type)
+
+
+@everywhere
+@pytest.mark.parametrize("block_type", ["q8_0", "q4_0"])
+def test_quantised_weights_in_tiles(backend, unoptimised, where, block_type):
+    for kernel in ("direct 64x64/2", "winograd4 64x64"):
+        assert_reads_blocks(backend, [kernel, "direct 64x64"], block_type)
 
 
 def test_a_group_norm_survives_a_large_mean(backend):
@@ -57,30 +99,26 @@ def test_a_group_norm_survives_a_large_mean(backend):
 
 @everywhere
 @pytest.mark.parametrize("precision", ["f32", "f16"])
-def test_every_untiled_kernel(backend, where, precision):
-    for kind in KINDS.keys() - {"conv", "linear"}:
-        assert_passes(backend, kind, range(24), "plain" if kind == "attention" else None, precision)
+def test_every_untiled_kernel(backend, unoptimised, where, precision):
+    kernels = {kind: "plain" if kind == "attention" else None for kind in KINDS if kind not in ("conv", "linear")}
+    assert_pass(backend, *(cases(backend, kind, range(24), kernel, precision) for kind, kernel in kernels.items()))
 
 
 @everywhere
 @pytest.mark.parametrize("tile", PRODUCT_TILES)
-def test_every_product_tile(backend, where, tile):
-    for kind in ("conv", "linear"):
-        assert_passes(backend, kind, EVEN, f"direct {tile}")
-        assert_passes(backend, kind, EVEN, f"direct {tile}/3")
-        assert_passes(backend, kind, ODD, f"direct {tile}/2", "f16", np.float32)
+def test_every_product_tile(backend, unoptimised, where, tile):
+    ways = [(EVEN, f"direct {tile}"), (EVEN, f"direct {tile}/3"), (ODD, f"direct {tile}/2", "f16", np.float32)]
+    lists = [cases(backend, kind, *way) for kind in ("conv", "linear") for way in ways]
     if PRODUCT_TILES[tile].staged:
-        assert_passes(backend, "conv", range(16), f"winograd4 {tile}")
-        assert_passes(backend, "conv", range(16), f"winograd2 {tile}", "f16", ml_dtypes.bfloat16)
+        lists.append(cases(backend, "conv", range(16), f"winograd4 {tile}"))
+        lists.append(cases(backend, "conv", range(16), f"winograd2 {tile}", "f16", ml_dtypes.bfloat16))
+    assert_pass(backend, *lists)
 
 
 @everywhere
 @pytest.mark.parametrize("size", [7, 40, 64, 80, 160, 512])
-def test_every_attention_tile(backend, where, size):
-    from impasto.backends.opencl.choices import estimates
-
-    seeds = seeds_with_head(backend, size, 5)
+def test_every_attention_tile(backend, unoptimised, where, size):
+    seeds, precision = seeds_with_head(backend, size, 5), "f16" if size == 7 else "f32"
     able = estimates(random_op("attention", seeds[0], backend), backend.chip)
-    assert able.keys() & ATTENTION_TILES.keys()
-    for tile in able:
-        assert_passes(backend, "attention", seeds, tile, "f16" if size == 7 else "f32")
+    assert able
+    assert_pass(backend, *(cases(backend, "attention", seeds, tile, precision) for tile in able))

@@ -118,7 +118,7 @@ def _cards() -> Iterator[Finding]:
 
 def _tensorrt() -> Iterator[Finding]:
     installed, found = tensorrt.describe()
-    yield Finding("TensorRT", "ok" if installed else "missing", found)
+    yield Finding("TensorRT", "ok", found) if installed else Finding("TensorRT", "missing", "not installed", found)
 
 
 def _opencl() -> Iterator[Finding]:

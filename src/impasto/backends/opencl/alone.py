@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - gives NumPy the name bfloat16
 import numpy as np
 from numpy.typing import NDArray
 
 from impasto.backends.opencl.context import Context, Place
 from impasto.backends.opencl.launching import Ready, prepare, start
 from impasto.backends.opencl.lowering import Form, Scratch, lower
+from impasto.backends.opencl.packing import QUANTISED, Piece
 from impasto.backends.opencl.port import Port, dtype_of
 from impasto.backends.opencl.scratch import scratch_bytes
-from impasto.backends.opencl.weights import OpenClWeights, Piece
+from impasto.backends.opencl.weights import OpenClWeights
 from impasto.backends.reference.kernels import evaluate
 from impasto.graph.ops import Op
-from impasto.graph.tensors import ArrayTensor, read_weight
+from impasto.graph.quantised import QuantisedTensor
+from impasto.graph.tensors import ArrayTensor, StoredTensor, read_weight
 from impasto.graph.values import Precision, Value
 
 _PERIOD = 65_521  # a prime: drawing every element of a large operand would take longer than the op
@@ -31,12 +32,13 @@ class Alone:
         def noise(shape: tuple[int, ...], scale: float, dtype: Any) -> NDArray[Any]:
             return np.resize((scale * random.standard_normal(min(_PERIOD, math.prod(shape)))).astype(dtype), shape)
 
-        self.tensors: dict[str, ArrayTensor] = {}
+        self.tensors: dict[str, StoredTensor] = {}
+        dtype = "float16" if stored in QUANTISED else stored
         for weight in op.weights.values():  # a stack's first part stands for all of it
-            self.tensors |= dict.fromkeys(weight.names, ArrayTensor(np.empty(0, stored)))
-            self.tensors[weight.names[0]] = ArrayTensor(
-                noise(weight.shape, math.prod(weight.shape[1:]) ** -0.5, stored)
-            )
+            tensor: StoredTensor = ArrayTensor(noise(weight.shape, math.prod(weight.shape[1:]) ** -0.5, dtype))
+            if stored in QUANTISED and len(weight.shape) > 1:
+                tensor = QuantisedTensor(tensor, "q8_0" if stored == "q8" else "q4_1")
+            self.tensors |= dict.fromkeys(weight.names, ArrayTensor(np.empty(0, dtype))) | {weight.names[0]: tensor}
         self._weights = OpenClWeights(self.tensors, context)
         self._weights.pack([op])
 

@@ -19,10 +19,11 @@ from impasto.backends.opencl.context import Context
 from impasto.backends.opencl.device import Device
 from impasto.backends.opencl.launching import start
 from impasto.backends.opencl.lowering import Form
+from impasto.backends.opencl.packing import uses
 from impasto.backends.opencl.program import Arena, OpenClProgram
 from impasto.backends.opencl.scratch import scratch_bytes
 from impasto.backends.opencl.trials import Failure, Trials
-from impasto.backends.opencl.weights import OpenClWeights, uses
+from impasto.backends.opencl.weights import OpenClWeights
 from impasto.errors import DeviceError
 from impasto.graph.ops import Linear, Op
 from impasto.graph.plan import Plan

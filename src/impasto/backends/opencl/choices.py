@@ -16,25 +16,25 @@ ONLY, PLAIN_PRODUCT, PLAIN_ATTENTION = "opencl", "direct plain", "plain"
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
 _LEAST_STEPS = 4  # in each part of a split product
-_MOST_OFFERED, _HOPELESS = 8, 2.0  # times the best estimate
-_FEW_REGISTERS_SUMS, _MOST_SUMS = 40, 160
+_MOST_OFFERED, _HOPELESS = 6, 1.6  # times the best estimate
+_FEW_REGISTERS_SUMS, _MOST_SUMS = 40, 112
 _SPILLING = 1.9  # how much slower a kernel is taken to be where its sums may not fit the registers
 
-# In cycles of one compute unit, which is taken to issue 128 threads' instructions in each.
-_LANES, _LAUNCH, _STEP_LATENCY, _BYTES_PER_CYCLE = 128, 6000, 400, 16
+# Of one compute unit, in cycles. These and the products' counts below are fitted to an H200's timings of SD 1.5.
+_LANES, _REGISTERS, _LAUNCH, _STEP_LATENCY, _BYTES_PER_CYCLE = 128, 65536, 17000, 450, 55
 
 
 def kernels(op: Op, device: Device, conv: ConvMode) -> list[str]:
-    """The likeliest first. The plain kernel is always among them: it wins where local memory is only a cache."""
+    """The likeliest first. On phones the plain kernel is among them, since local memory may be only a cache there."""
     if not isinstance(op, Conv | Linear | Attention):
         return [ONLY]
+    if device.is_cpu and not (conv == "winograd" and isinstance(op, Conv) and op.stride == op.pad == 1):
+        return simpler(op)[-1:]  # PoCL takes minutes to compile a tiled kernel
     costs = estimates(op, device, conv)
     ranked = sorted(costs, key=costs.__getitem__)[:_MOST_OFFERED]
     ranked = [name for name in ranked if costs[name] <= _HOPELESS * costs[ranked[0]]]
-    plain = simpler(op)[-1]
-    if ranked and ranked[0].startswith("winograd") and conv == "winograd":
-        return ranked
-    return [plain, *ranked] if device.is_cpu else [*ranked, plain]
+    forced = conv == "winograd" and any(name.startswith("winograd") for name in ranked)
+    return ranked if forced or (ranked and device.has_many_registers) else [*ranked, simpler(op)[-1]]
 
 
 def simpler(op: Op) -> list[str]:
@@ -68,40 +68,44 @@ def estimates(op: Conv | Linear | Attention, device: Device, conv: ConvMode = "a
 
 def _product_cycles(op: Conv | Linear, method: Method, device: Device) -> float:
     tile, (outputs, inputs) = method.tile, op.weight.shape[:2]
-    steps, rows, passes, others = ceil_div(inputs, tile.depth), op.out.rows, 1.0, 0.0
-    moving = sum(scratch.product_bytes(op, method, device.largest_allocation)) / (_BYTES_PER_CYCLE * device.units)
-    if method.side:
-        rows = scratch.squares_per_pass(op, method, device.largest_allocation)
-        passes, others = ceil_div(scratch.squares(op, method.side), rows), 2 * (_LAUNCH + moving)
-    else:
-        steps = ceil_div(steps * (9 if isinstance(op, Conv) else 1), method.splits)
-        others = (method.splits > 1) * (_LAUNCH + 2 * moving)
-
-    # One thread's instructions for one step.
+    steps, rows = ceil_div(inputs, tile.depth), op.out.rows
     input_loads, weight_loads = (
         ceil_div(n * tile.depth, 4 * tile.threads) for n in (tile.tile_rows, tile.tile_columns)
     )
-    step = tile.depth * (tile.sums + 4 * (tile.rows // 4 + tile.quads))
-    step += input_loads * (25 + (not method.side) * (20 * bool(op.affine) + 30 * op.silu))
-    step += weight_loads * (110 if method.side else 15)
+    instructions = 36 + tile.depth * (tile.sums + 0.65 * (tile.rows // 4 + tile.quads))  # of one thread in one step
+    registers = 51 + 1.5 * tile.sums + 3.8 * input_loads
+    if method.side:
+        rows = scratch.squares_per_pass(op, method, device.largest_allocation)
+        passes, launches = ceil_div(scratch.squares(op, method.side), rows), 3
+        instructions += 46 * input_loads + 170 * weight_loads
+        registers += 8.5 * weight_loads
+    else:
+        steps = ceil_div(steps * (9 if isinstance(op, Conv) else 1), method.splits)
+        passes, launches = 1, 1 + (method.splits > 1)
+        instructions += input_loads * (93 + 38 * (bool(op.affine) + op.silu)) + 11 * weight_loads
     groups = ceil_div(rows, tile.tile_rows) * ceil_div(outputs, tile.tile_columns) * method.parts
-    cycles = (steps + 2) * _step_cycles(step, groups, tile.threads, tile.sums, device)
-    return passes * (_LAUNCH + cycles + others)
+    step = _step_cycles(instructions, registers, groups, tile.threads, device) * _spilling(tile.sums, device)
+    moved = 2 * sum(scratch.product_bytes(op, method, device.largest_allocation))
+    return passes * (launches * _LAUNCH + (steps + 1.6) * step + moved / (_BYTES_PER_CYCLE * device.units))
 
 
 def _attention_cycles(op: Attention, tile: AttentionTile, device: Device) -> float:
     keys, columns = tile.tile_keys // tile.lanes, ceil_div(op.head_size, tile.lanes)
-    step = op.head_size * (tile.queries * keys + tile.queries + keys)
-    step += tile.tile_keys * (tile.queries * columns + tile.queries + 4 * (columns // 4 + columns % 4))
-    step += tile.queries * (8 * keys + 2 * tile.lanes + columns)
-    step += 5 * op.head_size * (tile.tile_queries + 2 * tile.tile_keys) // tile.threads
-    groups = op.q.images * op.heads * ceil_div(op.queries, tile.tile_queries)
-    sums = tile.sums(op.head_size) // 2  # scores and results are not worked on together
-    return ceil_div(op.keys, tile.tile_keys) * _step_cycles(step, groups, tile.threads, sums, device)
+    instructions = op.head_size * (tile.queries * keys + tile.queries + keys)
+    instructions += tile.tile_keys * (tile.queries * columns + tile.queries + 4 * (columns // 4 + columns % 4))
+    instructions += tile.queries * (8 * keys + 2 * tile.lanes + columns)
+    instructions += 5 * op.head_size * (tile.tile_queries + 2 * tile.tile_keys) // tile.threads
+    groups, sums = op.q.images * op.heads * ceil_div(op.queries, tile.tile_queries), tile.sums(op.head_size)
+    step = _step_cycles(instructions, 80 + 1.5 * sums, groups, tile.threads, device)
+    return ceil_div(op.keys, tile.tile_keys) * step * _spilling(sums // 2, device)  # half are idle at a time
 
 
-def _step_cycles(instructions: int, groups: int, threads: int, sums: int, device: Device) -> float:
-    """The busiest unit's. Its groups hide each other's waiting, as far as there are several."""
-    together = ceil_div(groups, device.units) * threads / _LANES
-    spills = sums > _FEW_REGISTERS_SUMS and not device.has_many_registers
-    return (max(together, 1) * instructions + _STEP_LATENCY + instructions / 4) * (_SPILLING if spills else 1)
+def _step_cycles(instructions: float, registers: float, groups: int, threads: int, device: Device) -> float:
+    """The busiest unit's. The groups that its registers hold at once hide each other's waiting."""
+    own = ceil_div(groups, device.units)
+    rounds = ceil_div(own, max(1, int(_REGISTERS / (registers * threads))))
+    return max(own * threads / _LANES, 1) * instructions + rounds * (_STEP_LATENCY + 0.36 * instructions)
+
+
+def _spilling(sums: int, device: Device) -> float:
+    return _SPILLING if sums > _FEW_REGISTERS_SUMS and not device.has_many_registers else 1.0

@@ -12,8 +12,8 @@ import pyopencl as cl
 from impasto.backends.opencl.context import Context, Place
 from impasto.backends.opencl.device import Device
 from impasto.backends.opencl.lowering import Launch, Scratch
+from impasto.backends.opencl.packing import Piece
 from impasto.backends.opencl.tiles import ceil_div
-from impasto.backends.opencl.weights import Piece
 from impasto.graph.values import Value
 
 Locate = Callable[[Value | Piece | Scratch], Place]

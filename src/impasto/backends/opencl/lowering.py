@@ -7,15 +7,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
-import ml_dtypes  # noqa: F401 - gives NumPy the name bfloat16
-import numpy as np
-
 from impasto.backends.opencl import scratch
 from impasto.backends.opencl.choices import PLAIN_ATTENTION
 from impasto.backends.opencl.device import Device
+from impasto.backends.opencl.packing import BITS, Piece, Use
 from impasto.backends.opencl.tiles import ATTENTION_TILES, PLAIN_COLUMNS, SMALL_GROUP, Method, ceil_div, padded
 from impasto.backends.opencl.variants import Variant
-from impasto.backends.opencl.weights import Piece, Use
 from impasto.graph import ops
 from impasto.graph.tensors import Tensors
 from impasto.graph.values import Precision, Value, Weight
@@ -58,7 +55,7 @@ class Form:
             case ops.Conv() | ops.Linear():
                 method = Method.named(kernel)
                 kernel = str(method._replace(splits=min(method.splits, 2)))
-                stored = Use.of(op, op.weight).dtype(tensors).name
+                stored = Use.of(op, op.weight).stored(tensors)
                 return Form("product", kernel, precision, ragged and not method.side, stored)
             case ops.Attention():
                 head = 0 if kernel == PLAIN_ATTENTION else op.head_size
@@ -187,13 +184,13 @@ class _Lowering:
         points_bytes, partials_bytes = scratch.product_bytes(op, method, self.device.largest_allocation)
         points, partials = Scratch(0), Scratch(points_bytes) if partials_bytes else None
 
-        tile, dtype = method.tile, np.dtype(self.form.stored)
-        constants = {**asdict(tile), "side": method.side, "weight_bits": 8 * dtype.itemsize}
-        constants |= {"bfloat": dtype.name == "bfloat16"} | ({"half": False} if method.side else {})
+        tile, stored = method.tile, self.form.stored
+        constants = {**asdict(tile), "side": method.side, "weight_bits": BITS[stored]}
+        constants |= {"bfloat": stored == "bfloat16"} | ({"half": False} if method.side else {})
         variant = self._variant("product", tile.threads, **constants)
 
         def multiply(operands: tuple[Argument, ...], rows: int, window: tuple[int, int, int]) -> Iterator[Launch]:
-            for piece in Use.of(op, op.weight).pieces(dtype, self.device.largest_allocation):
+            for piece in Use.of(op, op.weight).pieces(stored, self.device.largest_allocation):
                 columns = piece.end - piece.first
                 groups = ceil_div(rows, tile.tile_rows) * ceil_div(columns, tile.tile_columns) * method.parts
                 arguments = *operands, piece, partials, inputs, *window, piece.first, piece.end, outputs, method.parts

@@ -13,8 +13,9 @@ from impasto.backends.base import Program
 from impasto.backends.opencl.context import Context, Place
 from impasto.backends.opencl.launching import Ready, prepare, start
 from impasto.backends.opencl.lowering import Form, Scratch, lower
+from impasto.backends.opencl.packing import Piece
 from impasto.backends.opencl.port import Port
-from impasto.backends.opencl.weights import OpenClWeights, Piece
+from impasto.backends.opencl.weights import OpenClWeights
 from impasto.backends.reference.kernels import evaluate
 from impasto.graph.ops import Op
 from impasto.graph.plan import Call, Plan

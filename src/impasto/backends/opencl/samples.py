@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from impasto.backends.opencl.lowering import Form
+from impasto.backends.opencl.packing import QUANTISED
 from impasto.backends.opencl.tiles import Method
 from impasto.graph import ops
 from impasto.graph.values import Value, Weight
@@ -25,12 +26,12 @@ def _view(name: str, *shape: int) -> Value:
 
 def _products(form: Form, odd: int) -> Iterator[ops.Op]:
     method = Method.named(form.kernel)
-    inputs, outputs = 20 - odd, 12 - odd
+    inputs, few, outputs = *((64, 32) if form.stored in QUANTISED else (20 - odd, 4 - odd)), 12 - odd
     out = Value("out", (2, 5, 6, outputs))
     filters = {"weight": _weight("weight", outputs, inputs, 3, 3), "bias": _weight("bias", outputs)}
     yield ops.Conv(
         out=out,
-        x=Value("x", (2, 3, 3, 12 - 2 * odd)),
+        x=Value("x", (2, 3, 3, inputs - 8 - odd)),
         tail=Value("tail", (2, 3, 3, 8 + odd)),
         affine=Value("affine", (2, 2, inputs), float32=True),
         silu=True,
@@ -42,10 +43,8 @@ def _products(form: Form, odd: int) -> Iterator[ops.Op]:
     )
     if method.side:
         return
-    x, out = Value("x", (1, 5, 6, 4 - odd)), Value("out", (1, 2, 3, outputs))
-    yield ops.Conv(
-        out=out, x=x, stride=2, pad=0, weight=_weight("weight", outputs, 4 - odd, 3, 3), bias=filters["bias"]
-    )
+    x, out = Value("x", (1, 5, 6, few)), Value("out", (1, 2, 3, outputs))
+    yield ops.Conv(out=out, x=x, stride=2, pad=0, weight=_weight("weight", outputs, few, 3, 3), bias=filters["bias"])
     # One has a second tile of rows, and the other of columns.
     rows, columns = method.tile.tile_rows + 3, method.tile.tile_columns + 8 - 2 * odd
     x, out = Value("x", (1, rows, inputs)), Value("out", (1, rows, outputs))

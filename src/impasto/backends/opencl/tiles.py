@@ -42,7 +42,6 @@ class ProductTile:
 
 
 PRODUCT_TILES = {
-    "128x128": ProductTile(128, 128, 8, 8, 2),
     "128x64": ProductTile(128, 64, 16, 8, 2),
     "128x64s": ProductTile(128, 64, 8, 8, 2),
     "64x128": ProductTile(64, 128, 16, 8, 2),

@@ -21,11 +21,12 @@ from impasto.backends.opencl.child import ChildDiedError, ask, reply
 from impasto.backends.opencl.context import Context, cache_folder, digest
 from impasto.backends.opencl.device import Device
 from impasto.backends.opencl.lowering import Form, lower
+from impasto.backends.opencl.packing import QUANTISED
 from impasto.backends.opencl.samples import samples
 from impasto.backends.opencl.variants import Variant
 
 PATIENCE = 600.0  # seconds for one kernel
-_LIMITS = {"f32": 1e-4, "f16": 2e-3}
+_LIMIT, _HALF_LIMIT = 1e-4, 2e-3  # the reference reads quantised weights rounded to float16
 _FORMS_PER_CHILD, _MOST_CHILDREN = 3, 8
 _MOST_LOG = 2000
 
@@ -127,7 +128,7 @@ def examine(form: Form, context: Context) -> tuple[str, str] | None:
             gap = Alone(op, form.precision, form.stored or "float32", context).error(form.kernel)
         except cl.Error as error:
             return "it does not run", str(error)
-        if not gap < _LIMITS[form.precision]:
+        if not gap < (_HALF_LIMIT if form.precision == "f16" or form.stored in QUANTISED else _LIMIT):
             logs = (context.program(each).get_build_info(context.handle, cl.program_build_info.LOG) for each in needed)
             return f"it gives wrong numbers (a relative error of {gap:.1e})", "".join(logs)
     return None

@@ -1,6 +1,6 @@
 // Every matrix product: linear layers, convolution as an implicit GEMM, and the products inside Winograd.
 //
-// weights is [taps][inputs][weight_columns]: the columns from `first_column` to `end`, padded to whole quads. A group
+// weights has the columns from `first_column` to `end`, laid out as packing.py says. A group
 // works out TILE_ROWS x TILE_COLUMNS, and each of its threads ROWS x 4 QUADS in registers, DEPTH channels to a step.
 //
 // With STAGED, a step's operands pass through local memory, which is double-buffered: the next step's loads are in
@@ -12,6 +12,12 @@
 #if WEIGHT_BITS == 32
 typedef float4 weight_quad;
 #define widen_weights(stored) (stored)
+#elif WEIGHT_BITS == 8
+typedef uint weight_quad;
+#define widen_weights(codes) convert_float4(as_uchar4(codes))
+#elif WEIGHT_BITS == 4
+typedef ushort weight_quad;
+#define widen_weights(codes) convert_float4((uint4)(codes) >> (uint4)(0, 4, 8, 12) & (uint4)(15))
 #elif BFLOAT
 typedef uint2 weight_quad;
 INLINE float4 widen_weights(uint2 w) {
@@ -21,6 +27,16 @@ INLINE float4 widen_weights(uint2 w) {
 typedef uint2 weight_quad;
 #define widen_weights widen_halves
 #endif
+
+// Quantised weights are codes. 32 lines share their scales and offsets, which are therefore nearly always in the cache.
+#if WEIGHT_BITS <= 8
+INLINE float4 decode(float4 codes, uint4 map) { return codes * widen_halves(map.xy) + widen_halves(map.zw); }
+#define MAPS ((const global uint4 *)(weights + (SIDE ? 9 : taps) * inputs * weight_quads))
+#define WEIGHTS(stored, line, quad) decode(widen_weights(stored), MAPS[(line) / 32 * weight_quads + (quad)])
+#else
+#define WEIGHTS(stored, line, quad) widen_weights(stored)
+#endif
+#define LINE(k) (tap * inputs + min(depth + (k), inputs - 1))
 
 // Transformed filters would take four to eight times the memory of the 3x3 ones. So each point's are made from the
 // nine taps on their way to local memory, at the cost of a few more rows in the tile.
@@ -102,7 +118,7 @@ KERNEL product(SOURCE_ARGUMENTS(READS), RESULT_ARGUMENTS, READS(weights), UPDATE
       // Past the edges any valid address will do: those inputs become zeros, and those columns are not stored.
       EACH_INPUT loaded[i] = fetch(&s, max(pixels[i], 0), c < s.channels ? c : 0);
       EACH_WEIGHT {
-        int at = (tap * inputs + min(depth + WEIGHT_ROW(i), inputs - 1)) * weight_quads + own_quad;
+        int at = LINE(WEIGHT_ROW(i)) * weight_quads + own_quad;
 #if SIDE
         EACH(t, 9) loaded_weights[i][t] = shares[t] != 0.f ? weights[at + t * inputs * weight_quads] : (weight_quad)(0);
 #else
@@ -138,9 +154,9 @@ KERNEL product(SOURCE_ARGUMENTS(READS), RESULT_ARGUMENTS, READS(weights), UPDATE
       EACH_WEIGHT {
 #if SIDE
         float4 v = splat(0.f);
-        EACH(t, 9) v += shares[t] * widen_weights(loaded_weights[i][t]);
+        EACH(t, 9) v += shares[t] * WEIGHTS(loaded_weights[i][t], LINE(WEIGHT_ROW(i)) + t * inputs, own_quad);
 #else
-        float4 v = widen_weights(loaded_weights[i][0]);
+        float4 v = WEIGHTS(loaded_weights[i][0], LINE(WEIGHT_ROW(i)), own_quad);
 #endif
         weight_tiles[step & 1][THREAD + i * THREADS] = v;
       }
@@ -159,7 +175,7 @@ KERNEL product(SOURCE_ARGUMENTS(READS), RESULT_ARGUMENTS, READS(weights), UPDATE
     float4 factors[4][QUADS];
     EACH(k, 4) EACH(j, QUADS) {
       int own_quad = min((COLUMN(j) - first_column) / 4, weight_quads - 1);
-      factors[k][j] = widen_weights(weights[(tap * inputs + min(depth + k, inputs - 1)) * weight_quads + own_quad]);
+      factors[k][j] = WEIGHTS(weights[LINE(k) * weight_quads + own_quad], LINE(k), own_quad);
     }
     EACH(i, ROWS) if (pixels[i] >= 0) {
       float4 v = prologue(&s, widen(fetch(&s, pixels[i], depth)), images[i], depth);
