@@ -11,7 +11,7 @@ USUAL_FORMS = [
         *((kind, "opencl", "") for kind in ("copy", "group norm", "layer norm")),
     )
     for ragged in (False, True)
-]
+] + [Form("product", "direct plain", "f32", False, "q8")]
 
 
 @pytest.fixture(scope="session")

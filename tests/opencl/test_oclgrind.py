@@ -26,7 +26,7 @@ def complaints(forms, *edit, uninitialised=False):
 
 
 def test_the_kernels_with_barriers_are_clean():
-    forms = [("group norm", "opencl", "f32", True), ("layer norm", "opencl", "f32", True)]
+    forms = [("group norm", "opencl", "f32", False), ("layer norm", "opencl", "f32", True)]
     forms += [("attention", "32x32", "f32", False, "", 8), ("product", "direct 32x64/2", "f32", False, "float16")]
     assert not complaints(forms)
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 INSTALL = (
-    "In Termux, run `pkg install clang cmake ninja opencl-headers ocl-icd opencl-vendor-driver`, then "
-    "`pip install scikit-build-core nanobind` and `pip install --no-build-isolation pyopencl`."
+    "In Termux, run `pkg install clang cmake ninja patchelf opencl-headers ocl-icd opencl-vendor-driver`, then "
+    "`pip install scikit-build-core nanobind meson-python cython` and `pip install --no-build-isolation pyopencl`."
 )
 VENDOR_FOLDERS = (Path("/vendor/lib64"), Path("/system/vendor/lib64"))
 _LIBRARIES = ("libOpenCL.so", "egl/libGLES_mali.so", "libPVROCL.so")  # Adreno and most others, Mali, PowerVR

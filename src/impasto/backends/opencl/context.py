@@ -32,7 +32,7 @@ def digest(*parts: str) -> str:
 
 
 def cache_folder(device: Device) -> Path:
-    return home() / "opencl" / digest(str(_CACHE_VERSION), device.name, device.driver, device.version)[:16]
+    return home() / "opencl" / digest(str(_CACHE_VERSION), device.name, device.driver)[:16]
 
 
 class Context:
