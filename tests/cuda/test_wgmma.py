@@ -64,6 +64,14 @@ def test_attention(backend, size, queries, keys):
     check(backend, ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, heads=3), scale=2.0)
 
 
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+@pytest.mark.parametrize(("size", "heads"), [(40, 2), (64, 33), (160, 2)])
+def test_attention_whose_late_scores_dwarf_the_first(backend, size, heads, precision):
+    """Exponentials then overflow unless the maximum is raised. 33 heads make whole blocks and halved ones."""
+    q, k, v = (Value(name, (1, 1090, heads * size)) for name in "qkv")
+    check(backend, ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, heads=heads), precision, scale=3.5)
+
+
 @pytest.mark.parametrize("shape", [(3, 96, 64, 168, 12), (2, 32, 32, 200, 10), (3, 9, 7, 520, 4)], ids=str)
 def test_chains_with_fused_norms(backend, shape):
     """The first shape gives each block several tiles, the second allows a split, and the third has ragged rows."""

@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
@@ -21,8 +21,7 @@ _PROMPT_BLOCK = 80  # one chunk's 77 keys
 class Params(ctypes.Structure):
     _fields_ = (
         *((name, driver.TensorMap) for name in ("q", "k", "v", "out")),
-        ("queries", ctypes.c_int),
-        ("keys", ctypes.c_int),
+        *((name, ctypes.c_int) for name in ("queries", "keys", "heads", "whole")),
         ("scale", ctypes.c_float),
     )
 
@@ -33,10 +32,20 @@ class Blocking:
     keys: int
     stages: int
     resident: int
-    halves: int = 1  # blocks that share a head's columns
+    cluster: int = 1  # blocks that share a head's columns
+    halves: bool = False  # whether the last round's blocks are halved
+    guesses: bool = True  # whether the first block's maximum is kept while it serves
+
+    def tiles(self, op: Attention) -> int:
+        return op.q.images * op.heads * ceil_div(op.queries, 64 * self.groups)
+
+    def halved_tiles(self, op: Attention, card: Card) -> int:
+        at_once = self.resident * card.processors
+        last = self.tiles(op) % at_once
+        return last if self.halves and 2 * last <= at_once else 0
 
 
-WIDE_HEAD, WIDE = 512, Blocking(2, 64, 2, 1, halves=2)
+WIDE_HEAD, WIDE = 512, Blocking(2, 64, 2, 1, cluster=2)
 
 
 def kernels(op: Attention, precision: Precision, card: Card) -> list[Kernel]:
@@ -46,29 +55,32 @@ def kernels(op: Attention, precision: Precision, card: Card) -> list[Kernel]:
         found = [WIDE]
     elif op.q.shape != op.k.shape:
         stages, resident = 1 if op.keys <= _PROMPT_BLOCK else 2, 2 if op.head_size <= 80 else 1
-        found = [Blocking(groups, _PROMPT_BLOCK, stages, 2 * resident // groups) for groups in (2, 1)]
+        found = [Blocking(groups, _PROMPT_BLOCK, stages, 2 * resident // groups, guesses=False) for groups in (2, 1)]
     elif op.head_size <= 64:
         found = [Blocking(2, 128, 3, 2), Blocking(4, 128, 6, 1), Blocking(1, 128, 2, 3)]
+        if (halving := replace(found[0], halves=True)).halved_tiles(op, card):
+            found.insert(0, halving)
     else:
         found = [Blocking(2, 128 if op.head_size <= 128 else 64, 3, 1), Blocking(1, 64, 3, 1)]
 
     def rounds(blocking: Blocking) -> float:
         """The busiest processor's queries, dearer where few warpgroups share the keys. Unaligned heads load slowest."""
-        blocks = op.q.images * op.heads * ceil_div(op.queries, 64 * blocking.groups)
         loading = 0 if op.q.shape != op.k.shape and op.head_size % 64 == 0 else 0.8 if op.head_size % 64 else 0.6
-        return ceil_div(blocks, card.processors) * (blocking.groups + loading)
+        return ceil_div(blocking.tiles(op), card.processors) * (blocking.groups + loading)
 
     found.sort(key=rounds)
-    return [Kernel(f"wgmma {64 * b.groups}x{b.keys}", partial(_launches, b)) for b in found]
+    return [Kernel(f"wgmma {64 * b.groups}x{b.keys}{' halved' * b.halves}", partial(_launches, b)) for b in found]
 
 
 @cache
 def module(blocking: Blocking, head: int, dtype: torch.dtype) -> Module:
-    groups, keys, stages, head = blocking.groups, blocking.keys, blocking.stages, head // blocking.halves
+    groups, keys, stages, head = blocking.groups, blocking.keys, blocking.stages, head // blocking.cluster
     settings = {"HEAD": head, "BN": keys, "GROUPS": groups, "RESIDENT": blocking.resident, "STAGES": stages}
-    instructions = wgmma("first_scores", keys, dtype, adds=False) + wgmma("more_scores", keys, dtype)
-    instructions += wgmma("mix_values", head, dtype, from_registers=True)
-    wide = blocking.halves > 1
+    settings |= {"HALVES": blocking.halves, "GUESSES": blocking.guesses}
+    instructions = wgmma("mix_values", head, dtype, from_registers=True)
+    for width in (keys, keys // 2)[: 1 + blocking.halves]:
+        instructions += wgmma("first_scores", width, dtype, adds=False) + wgmma("more_scores", width, dtype)
+    wide = blocking.cluster > 1
     names = ["softmax.cuh", "wide_attention.cu" if wide else "attention.cu"]
     source = assemble(settings | {"BF16": dtype == torch.bfloat16}, instructions, names, Params)
     shared = ceil_div(head, 64) * 128 * (64 * groups + 2 * stages * keys) + 16 * stages
@@ -78,8 +90,10 @@ def module(blocking: Blocking, head: int, dtype: torch.dtype) -> Module:
 
 def _launches(blocking: Blocking, site: Site[Attention]) -> Iterator[Launch]:
     op, code = site.op, module(blocking, site.op.head_size, site.dtype)
-    grid = (ceil_div(op.queries, 64 * blocking.groups) * blocking.halves, op.heads, op.q.images)
-    yield ModuleLaunch(site.card, code, partial(_params, blocking, site), grid, blocking.halves)
+    grid: tuple[int, ...] = (blocking.tiles(op) + blocking.halved_tiles(op, site.card),)
+    if blocking.cluster > 1:
+        grid = (ceil_div(op.queries, 64 * blocking.groups) * blocking.cluster, op.heads, op.q.images)
+    yield ModuleLaunch(site.card, code, partial(_params, blocking, site), grid, blocking.cluster)
 
 
 def _params(blocking: Blocking, site: Site[Attention]) -> Params:
@@ -91,4 +105,5 @@ def _params(blocking: Blocking, site: Site[Attention]) -> Params:
         by_head = site[field].as_strided((op.q.images, tokens, heads, size), (tokens * stride, stride, size, 1))
         driver.map_boxes(getattr(params, field), by_head, 1, rows, 1)
     params.queries, params.keys, params.scale = op.queries, op.keys, math.log2(math.e) / math.sqrt(op.head_size)
+    params.heads, params.whole = op.heads, blocking.tiles(op) - blocking.halved_tiles(op, site.card)
     return params

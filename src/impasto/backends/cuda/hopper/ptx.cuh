@@ -59,6 +59,14 @@ INLINE void cluster_sync() {
 INLINE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 INLINE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
+// Whether `mine` holds in any of the threads.
+INLINE bool named_any(int id, int threads, bool mine) {
+  uint32 any;
+  asm volatile("{.reg .pred in, out; setp.ne.u32 in, %3, 0; bar.red.or.pred out, %1, %2, in; selp.u32 %0, 1, 0, out;}"
+               : "=r"(any) : "r"(id), "r"(threads), "r"(uint32(mine)) : "memory");
+  return __any_sync(~0u, any);  // tells the compiler that the warp agrees
+}
+
 INLINE void barrier_init(uint32 barrier, uint32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }

@@ -1,16 +1,19 @@
-// What the attention kernels share: their parameters, and a softmax that sees BN keys at a time.
+// What the attention kernels share: their parameters, and a softmax that sees a block of keys at a time.
 
 struct Params {  // mirrored in attention.py
   TensorMap q, k, v, out;
-  int queries, keys;
+  int queries, keys, heads;
+  int whole;  // blocks before those that are halved, see attention.cu
   float scale;  // with log2(e)
 };
 
 constexpr int RUNS = (HEAD + 63) / 64;  // of 64 columns
 constexpr int Q_RUN = GROUPS * 64 * 128, KEY_RUN = BN * 128;
 
-using Scores = float[BN / 2];
-using Shares = uint32[BN / 16][4];
+template <int KEYS>
+using Scores = float[KEYS / 2];
+template <int KEYS>
+using Shares = uint32[KEYS / 16][4];
 using Mixed = float[HEAD / 2];
 
 template <int N>
@@ -19,7 +22,8 @@ INLINE void pin(float (&values)[N]) {
   for (int i = 0; i < N; ++i) pin(values[i]);
 }
 
-INLINE void issue_scores(Scores& scores, uint64 q, uint64 k) {
+template <int N>
+INLINE void issue_scores(float (&scores)[N], uint64 q, uint64 k) {
   wgmma_begin();
   first_scores(scores, q, k);
 #pragma unroll
@@ -28,54 +32,75 @@ INLINE void issue_scores(Scores& scores, uint64 q, uint64 k) {
   wgmma_commit();
 }
 
-INLINE void issue_mix(Mixed& out, const Shares& shares, uint32 values) {
+template <int N>
+INLINE void issue_mix(Mixed& out, const uint32 (&shares)[N][4], uint32 values) {
   pin(out);
   wgmma_begin();
 #pragma unroll
-  for (int i = 0; i < BN / 16; ++i) mix_values(out, shares[i], operand_at(values, 1024, KEY_RUN) + i * 128);
+  for (int i = 0; i < N; ++i) mix_values(out, shares[i], operand_at(values, 1024, KEY_RUN) + i * 128);
   wgmma_commit();
 }
 
-// A thread has parts of two rows, 8 apart.
-struct Softmax {
-  float most[2] = {-1e30f, -1e30f}, total[2] = {}, decay[2];
-
-  // Replaces the scores by their exponentials. `left` counts the keys from this block on.
-  INLINE void take(Scores& scores, float scale, int left, int lane) {
-    if (left < BN) {
+// `left` counts the keys from this block on.
+template <int N>
+INLINE void mask(float (&scores)[N], int left, int lane) {
+  if (left >= 2 * N) return;
 #pragma unroll
-      for (int i = 0; i < BN / 2; ++i)
-        if (i / 4 * 8 + i % 2 >= left - lane % 4 * 2) scores[i] = -3e38f;
-    }
+  for (int i = 0; i < N; ++i)
+    if (i / 4 * 8 + i % 2 >= left - lane % 4 * 2) scores[i] = -3e38f;
+}
+
+template <int N>
+INLINE void narrow(uint32 (&shares)[N / 8][4], const float (&scores)[N]) {
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) shares[i / 4][i % 4] = pack(scores[2 * i], scores[2 * i + 1]);
+}
+
+// A thread has parts of two rows, 8 apart. Exponentials are taken of the differences from `most`.
+struct Softmax {
+  float most[2] = {-1e30f, -1e30f}, total[2] = {}, decay[2], sum[2];
+
+  // Raises `most` to these scores. What is mixed so far must then be rescaled.
+  template <int N>
+  INLINE void raise(const float (&scores)[N], float scale) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float even = scores[2 * row], odd = scores[2 * row + 1];
 #pragma unroll
-      for (int i = 4 + 2 * row; i < BN / 2; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+      for (int i = 4 + 2 * row; i < N; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
       float higher = fmaxf(even, odd);
       higher = fmaxf(higher, __shfl_xor_sync(~0u, higher, 1));
-      higher = fmaxf(most[row], scale * fmaxf(higher, __shfl_xor_sync(~0u, higher, 2)));
-      decay[row] = fast_exp2(most[row] - higher);
-      most[row] = higher, total[row] *= decay[row];
-    }
-#pragma unroll
-    for (int i = 0; i < BN / 4; ++i) {
-      float* two = scores + 2 * i;
-      two[0] = fast_exp2(fmaf(two[0], scale, -most[i % 2])), two[1] = fast_exp2(fmaf(two[1], scale, -most[i % 2]));
-      total[i % 2] += two[0] + two[1];
+      raise_to(row, scale * fmaxf(higher, __shfl_xor_sync(~0u, higher, 2)));
     }
   }
 
-  // Makes `out` and `shares` ready for the block that was taken last.
-  INLINE void prepare(Mixed& out, Shares& shares, const Scores& scores) const {
+  INLINE void raise_to(int row, float level) {
+    const float higher = fmaxf(most[row], level);
+    decay[row] = fast_exp2(most[row] - higher);
+    most[row] = higher, total[row] *= decay[row];
+  }
+
+  INLINE void rescale(Mixed& out) const {
 #pragma unroll
     for (int i = 0; i < HEAD / 2; ++i) out[i] *= decay[i / 2 % 2];
-#pragma unroll
-    for (int i = 0; i < BN / 4; ++i) shares[i / 4][i % 4] = pack(scores[2 * i], scores[2 * i + 1]);
   }
 
+  // In place. Their `sum` counts once it is committed.
+  template <int N>
+  INLINE void exponentiate(float (&scores)[N], float scale) {
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      float* two = scores + 2 * i;
+      two[0] = fast_exp2(fmaf(two[0], scale, -most[i % 2])), two[1] = fast_exp2(fmaf(two[1], scale, -most[i % 2]));
+      sum[i % 2] = i < 2 ? two[0] + two[1] : sum[i % 2] + (two[0] + two[1]);
+    }
+  }
+
+  INLINE bool overflows() const { return !(sum[0] + sum[1] < 60000.0f); }
+  INLINE void commit() { total[0] += sum[0], total[1] += sum[1]; }
+
   // A warp's result leaves through `rows`, the place of its queries.
-  INLINE void store(const Mixed& out, const Params& p, uint32 rows, int column, int query, int lane) {
+  INLINE void store(const Mixed& out, const Params& p, uint32 rows, int column, int head, int query, int image, int lane) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       total[row] += __shfl_xor_sync(~0u, total[row], 1);
@@ -91,7 +116,7 @@ struct Softmax {
     __syncwarp();
     if (lane == 0) {
 #pragma unroll
-      for (int run = 0; run < RUNS; ++run) store_box(rows + run * Q_RUN, p.out, column + 64 * run, blockIdx.y, query, blockIdx.z);
+      for (int run = 0; run < RUNS; ++run) store_box(rows + run * Q_RUN, p.out, column + 64 * run, head, query, image);
       await_stores();
     }
   }

@@ -54,14 +54,14 @@ struct Swap {
 
   INLINE int inbox() const { return INBOXES + warp * INBOX_BYTES + lane * 16; }
 
-  INLINE void send(const Scores& scores, uint32 block) const {
+  INLINE void send(const Scores<BN>& scores, uint32 block) const {
     if (lane == 0) barrier_expect(shared + ARRIVED + 8 * warp, INBOX_BYTES);
     barrier_wait(shared + READ + 8 * warp, ~block & 1);
 #pragma unroll
     for (int i = 0; i < BN / 8; ++i) send_remote(other + inbox() + 512 * i, scores + 4 * i, other + ARRIVED + 8 * warp);
   }
 
-  INLINE void receive(Scores& scores, uint32 block) const {
+  INLINE void receive(Scores<BN>& scores, uint32 block) const {
     barrier_wait(shared + ARRIVED + 8 * warp, block & 1);
 #pragma unroll
     for (int i = 0; i < BN / 8; ++i) {
@@ -81,8 +81,8 @@ INLINE void attend(const Params& p, const Rings& rings, const Swap& swap, int co
   const int warp = swap.warp, lane = swap.lane;
   const uint64 q = operand_at(rings.shared + warp / 4 * 8192);
   Mixed out = {};
-  Scores scores;
-  Shares shares;
+  Scores<BN> scores;
+  Shares<BN> shares;
   Softmax softmax;
   const auto score = [&](uint32 block) {
     issue_scores(scores, q, operand_at(rings.await(KEYS, block)));
@@ -93,13 +93,16 @@ INLINE void attend(const Params& p, const Rings& rings, const Swap& swap, int co
   };
   const auto weigh = [&](uint32 block) {
     swap.receive(scores, block);
-    softmax.take(scores, p.scale, p.keys - int(block * BN), lane);
+    mask(scores, p.keys - int(block * BN), lane);
+    softmax.raise(scores, p.scale);
+    softmax.exponentiate(scores, p.scale);
+    softmax.commit();
     swap.acknowledge();
   };
 
   score(0);
   weigh(0);
-  softmax.prepare(out, shares, scores);
+  narrow(shares, scores);
   uint32 block = 1;
 #pragma unroll 1
   for (; block * BN < p.keys; ++block) {
@@ -110,12 +113,13 @@ INLINE void attend(const Params& p, const Rings& rings, const Swap& swap, int co
     wgmma_wait<0>();
     pin(out);
     rings.release(VALUES, block - 1, lane);
-    softmax.prepare(out, shares, scores);
+    if (__any_sync(~0u, softmax.decay[0] != 1 || softmax.decay[1] != 1)) softmax.rescale(out);
+    narrow(shares, scores);
   }
   issue_mix(out, shares, rings.await(VALUES, block - 1));
   wgmma_wait<0>();
   pin(out);
-  softmax.store(out, p, rings.shared + warp * 2048, column, blockIdx.x / 2 * 128 + 16 * warp, lane);
+  softmax.store(out, p, rings.shared + warp * 2048, column, blockIdx.y, blockIdx.x / 2 * 128 + 16 * warp, blockIdx.z, lane);
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) attention(const __grid_constant__ Params p) {
