@@ -82,7 +82,20 @@ def _kept(path: Path, write: Callable[..., None], *arguments: Any) -> Path:
 def _write_checkpoint(path: Path, model: str) -> None:
     from support.checkpoints import seeded_file
 
-    seeded_file(model, path.parent)
+    _write_schedule(seeded_file(model, path.parent))
+
+
+def _write_schedule(path: Path) -> None:
+    """The seeded file's is all zeros. stable-diffusion.cpp reads it, and would be timed on NaN."""
+    import numpy as np
+
+    from impasto.weights.safetensors import SafetensorsFile
+
+    if tensor := SafetensorsFile(path).tensors.get("alphas_cumprod"):
+        betas = np.linspace(0.00085**0.5, 0.012**0.5, tensor.size) ** 2
+        with path.open("r+b") as stream:
+            stream.seek(tensor.offset)
+            stream.write(np.cumprod(1 - betas).astype(tensor.dtype).tobytes())
 
 
 def _write_openvino(path: Path, model: str, network: str, compressed: bool) -> None:

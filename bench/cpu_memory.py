@@ -11,17 +11,27 @@ import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
+from typing import Any, get_args
 
+import numpy as np
 from cpu_files import CACHE, IMPASTO, checkpoint, in_own_process
 from cpu_programs import Impasto, Work
 
 from impasto import Pipeline, Progress
 from impasto.backends.devices import open_backend
+from impasto.graph.tensors import BlockType
 
 MIB = 1 << 20
 THREADS = 2  # the targets are for two, and each has its own scratch
 DEVICE = ["--device", "cpu", "--precision", "f32", "-t", str(THREADS)]
 PROMPT = "a lighthouse at dusk"
+DEMO_PROMPTS = (
+    "a red circle and a blue square on a white background",
+    "a green triangle on a black background",
+    "a yellow star and a red square on a blue background",
+    "a white circle on a green background",
+    "an orange star on a white background",
+)
 
 TOLERANCE = 0.05
 OVERHEAD_MIB = 16  # graphs, plans and the file's header, as Python objects
@@ -58,8 +68,8 @@ def predicted_mib(model: object, network: str, size: int, *flags: str) -> dict[s
     return {part: answer[f"{part}_bytes"] / MIB for part in ("weights", "compute", "conditioning")}
 
 
-def whole_job(options: argparse.Namespace, flags: list[str], target_mib: int) -> None:
-    """From the start of the process to the saved picture, with an empty state folder."""
+def run_job(options: argparse.Namespace, flags: list[str]) -> tuple[float, float]:
+    """Seconds and peak MiB from the start of the process to the saved picture, with an empty state folder."""
     model = checkpoint(options.cache, "sd15")
     with tempfile.TemporaryDirectory() as folder:
         command = ["generate", PROMPT, "-m", str(model), "--steps", str(options.steps), "-o", f"{folder}/out.png"]
@@ -69,9 +79,42 @@ def whole_job(options: argparse.Namespace, flags: list[str], target_mib: int) ->
             _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("The job failed.")
-    seconds, peak = time.perf_counter() - start, usage.ru_maxrss / 1024
+    return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def whole_job(options: argparse.Namespace, flags: list[str], target_mib: int) -> None:
+    seconds, peak = run_job(options, flags)
     header(f"SD 1.5 at 512, {options.steps} steps", "Seconds", "Peak RSS, MiB", "Target")
     row(" ".join(flags) or "default", seconds, peak, f"{target_mib}, {verdict(peak <= target_mib)}")
+
+
+def quantised_job(options: argparse.Namespace) -> None:
+    """The two take turns, and each one's best time and highest peak count."""
+    flags = ["--type", "q8_0", "--max-memory", "1.5GiB"]
+    plain, quantised = zip(
+        *((run_job(options, []), run_job(options, flags)) for _ in range(options.rounds)), strict=True
+    )
+    header(f"SD 1.5 at 512, {options.steps} steps", "Seconds in each round", "Peak RSS, MiB")
+    for name, runs in ("float16", plain), (" ".join(flags), quantised):
+        row(name, ", ".join(f"{seconds:.1f}" for seconds, _ in runs), max(peak for _, peak in runs))
+    ratio = min(quantised)[0] / min(plain)[0]
+    print(f"\nUnder 1536 MiB: {verdict(all(peak <= 1536 for _, peak in quantised))}")
+    print(f"{ratio:.2f} times float16's time, and at most 1.10: {verdict(ratio <= 1.1)}")
+
+
+def types(options: argparse.Namespace) -> None:
+    """SD 1.5's size in each type, and how far the demo model's pictures lie from those of its own weights."""
+
+    def pictures(block_type: BlockType | None) -> list[Any]:
+        with Pipeline.load(None, device="cpu", precision="f32", threads=THREADS, type=block_type) as pipeline:
+            results = (pipeline.generate(prompt, seed=seed) for seed, prompt in enumerate(DEMO_PROMPTS))
+            return [np.asarray(result.images[0], np.float64) for result in results]
+
+    model, exact = checkpoint(options.cache, "sd15"), pictures(None)
+    header("Type", "SD 1.5's UNet, MiB", "The demo's PSNR, dB: median", "Lowest")
+    for block_type in get_args(BlockType):
+        psnr = [10 * np.log10(255**2 / np.mean((a - b) ** 2)) for a, b in zip(pictures(block_type), exact, strict=True)]
+        row(block_type, predicted_mib(model, "unet", 512, "--type", block_type)["weights"], np.median(psnr), min(psnr))
 
 
 def measure_growth(work: Work) -> float:
@@ -143,6 +186,8 @@ def buffers(options: argparse.Namespace) -> None:
 CHECKS = {
     "job": lambda options: whole_job(options, [], 3072),
     "capped-job": lambda options: whole_job(options, ["--max-memory", "2GiB"], 2048),
+    "quantised-job": quantised_job,
+    "types": types,
     "growth": growth,
     "steps": steps,
     "buffers": buffers,
@@ -153,6 +198,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="+", choices=CHECKS)
     parser.add_argument("--steps", type=int, default=20, help="of a whole job")
+    parser.add_argument("--rounds", type=int, default=2, help="of quantised-job")
     parser.add_argument("--cache", type=Path, default=CACHE, help="where the seeded checkpoint is kept")
     options = parser.parse_args()
     print(open_backend("cpu", threads=THREADS).description)

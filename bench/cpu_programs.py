@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -33,7 +33,6 @@ class Program(Protocol):
 class Impasto:
     precision: str = "f32"
     conv: str = "auto"
-    half_threads: bool = False
     home: Path | None = None  # a state folder that holds one engine
 
     def load(self, work: Work) -> Timed:
@@ -44,8 +43,7 @@ class Impasto:
         from impasto.pipeline.setup import DeviceOptions, Model, Setup
         from impasto.pipeline.stages import UNetCall, UNetStage, VaeStage
 
-        threads = max(1, work.threads // 2) if self.half_threads else work.threads
-        options = DeviceOptions("cpu", self.precision, threads, self.conv)
+        options = DeviceOptions("cpu", self.precision, work.threads, self.conv)
         setup = Setup.open(Model.named(cpu_files.checkpoint(work.cache, work.model)), options)
         choices, cells = KernelChoices(), work.size // 8
         if self.home:
@@ -113,10 +111,22 @@ class StableDiffusionCpp:
             verbose=False,
         )
 
+        [trial] = model.generate_image("a cat", width=64, height=64, sample_method="euler", sample_steps=1)
+        if all(darkest == lightest for darkest, lightest in trial.getextrema()):
+            raise RuntimeError(f"stable-diffusion.cpp draws a flat picture. Delete the checkpoint in {work.cache}.")
+
         def generate(**settings: Any) -> None:
             model.generate_image("a cat", width=work.size, height=work.size, sample_method="euler", **settings)
 
         return _paused_steps(generate) if work.network == "unet" else _logged_decode(generate)
+
+
+@dataclass(frozen=True)
+class HalfThreads:
+    program: Program
+
+    def load(self, work: Work) -> Timed:
+        return self.program.load(replace(work, threads=max(1, work.threads // 2)))
 
 
 def _timed(call: Callable[[], object]) -> Timed:

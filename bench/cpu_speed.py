@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import psutil
 from cpu_files import CACHE, IMPASTO, SPAWN
-from cpu_programs import Diffusers, Impasto, OpenVino, Program, StableDiffusionCpp, Timed, Work
+from cpu_programs import Diffusers, HalfThreads, Impasto, OpenVino, Program, StableDiffusionCpp, Timed, Work
 
 from impasto.backends.cpu.processor import usable_cpus
 from impasto.backends.devices import open_backend
@@ -55,15 +55,18 @@ def suites(home: Path) -> dict[str, Suite]:
         Entry("diffusers", Diffusers()),
         Entry("stable-diffusion.cpp", StableDiffusionCpp(), 7.0),
     ]
-    own = [
-        Entry("Impasto, im2col", Impasto(conv="im2col"), 1.3),
-        Entry("Impasto, half the threads", Impasto(half_threads=True), 1.8),
+    im2col = Entry("Impasto, im2col", Impasto(conv="im2col"), 1.3)
+    threads = [
+        Entry("Impasto, half the threads", HalfThreads(Impasto()), 1.8),
+        Entry("OpenVINO", OpenVino()),
+        Entry("OpenVINO, half the threads", HalfThreads(OpenVino())),
     ]
     bfloat16 = [Entry("Impasto, bfloat16", Impasto("bf16")), Entry("OpenVINO, bfloat16", OpenVino("bf16"), 1.0)]
     return {
         "step": Suite("sd15", "unet", [ours, *step]),
         "vae": Suite("sd15", "vae", [ours, built, *vae]),
-        "own": Suite("sd15", "unet", [ours, built, *own]),
+        "own": Suite("sd15", "unet", [ours, built, im2col]),
+        "threads": Suite("sd15", "unet", [ours, *threads]),
         "sdxl": Suite("sdxl", "unet", [ours, Entry("OpenVINO", OpenVino(compressed=True), 1.1)]),
         "bf16": Suite("sd15", "unet", bfloat16),
     }

@@ -57,11 +57,11 @@ def read_file(file: TensorFile, prediction: Prediction | None) -> Parts:
     notes += networks.unused_notes(unet, unet_tensors)
     if any(name.startswith("model_ema.diffusion_model") for name in file.tensors):
         notes.append("The file also holds EMA weights, which are not used.")
-    if quantised := sorted({tensor.stored for tensor in file.tensors.values() if tensor.quantisation}):
-        notes.append(
-            f"The {' and '.join(quantised)} weights are widened to float16 in memory, "
-            "so the model takes as much memory and time as a float16 one."
-        )
+    kept = {tensor.stored for tensor in file.tensors.values() if tensor.block_type}
+    widened = {tensor.stored for tensor in file.tensors.values() if tensor.quantisation} - kept
+    for types, where in (kept, ", except with --device cpu"), (widened, ""):
+        if types:
+            notes.append(f"The {' and '.join(sorted(types))} weights are widened to float16 in memory{where}.")
     return Parts("single file", family, unet, encoders, lambda: _vae(file), training, notes)
 
 
