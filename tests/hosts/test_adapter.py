@@ -57,7 +57,7 @@ def test_halves_that_are_equal_share_work_and_keep_their_order():
     host = Host(ldm.UNetModel(added=24))
     (x, time, _), context = ldm.inputs(2), ldm.noise(4, 77, ldm.CONTEXT)
     assert host.error(torch.cat([x, x]), torch.cat([time, time]), context, ldm.noise(4, 24), ldm.control(4)) < 1e-4
-    assert host.seat.adapter._stage.calls[0].paired
+    assert [key.paired for key in host.seat.adapter._ports] == [True]
 
 
 def test_a_prompt_that_is_changed_in_place_is_noticed():

@@ -1,11 +1,10 @@
 """Runs the UNet and the VAE on a host's tensors. On a card a UNet call only queues work: it never waits for any."""
 
-import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +13,11 @@ from impasto.engines.choices import KernelChoices
 from impasto.engines.choosing import Choice, Shape, choose
 from impasto.graph.tensors import Tensors
 from impasto.hosts.tensors import UnsupportedError, as_torch, version
+from impasto.hosts.unet_ports import UNetInputs, UNetPorts
 from impasto.models.clip import CHUNK_LENGTH
 from impasto.models.config import ARCHITECTURES, Architecture
-from impasto.models.unet import gain_name, residual_name
 from impasto.pipeline.catalogue import Catalogue
-from impasto.pipeline.executor import Bound, Executor
+from impasto.pipeline.executor import MOST_PROGRAMS, Bound, Executor
 from impasto.pipeline.setup import DeviceOptions, Model, Setup, wide_range
 from impasto.pipeline.stages import Stage, UNetCall, UNetStage, VaeStage
 from impasto.weights.checkpoint import Training
@@ -28,17 +27,16 @@ PRECISIONS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"
 Say = Callable[[str], None]
 
 
-@dataclass(frozen=True)
-class UNetInputs:
-    """As hosts hold them, channels first. Each has a row per row of `latent`, or one for all."""
+class _Key(NamedTuple):
+    """What tells two UNet stages apart, in a form that is quick to hash."""
 
-    latent: Tensor
-    timesteps: Tensor | float
-    context: Tensor
-    added: Tensor | None = None
-    guidance: Tensor | None = None
-    residuals: Sequence[Tensor | None] = ()  # for each skip connection in the order made, then for the middle
-    twins: bool = False  # whether the second half of the rows is known to repeat the first's latent, time and guidance
+    images: int
+    height: int
+    width: int
+    chunks: int
+    paired: bool
+    controlled: bool
+    engine: str | None
 
 
 def device_options(device: torch.device, dtype: torch.dtype, precision: str) -> DeviceOptions:
@@ -64,8 +62,11 @@ class Adapter:
         self._announced: set[Shape] = set()
         self._tuned = KernelChoices()  # the latest pass's, which also hold the VAE's
         self._overflows = False
-        self._stage: Stage | None = None  # whose ports are intact
-        self._context: tuple[Tensor, int, int] | None = None  # whose keys and values they hold
+        self._placed: object = None
+        self._ports: dict[_Key, UNetPorts] = {}
+        # Whose keys and values the arena holds: the ports, their first row, the context and its version.
+        self._prompt: tuple[UNetPorts, int, Tensor, int] | None = None
+        self._stream: torch.cuda.Stream | None = None
 
     @property
     def held_bytes(self) -> int:
@@ -73,25 +74,24 @@ class Adapter:
 
     def place(self, architecture: Architecture, device: torch.device, dtype: torch.dtype) -> None:
         """Comes before the first call. It costs nothing unless something differs from the last time."""
-        options = device_options(device, dtype, self.precision)
         with self._lock:
-            if self._setup and (self._setup.options, self._setup.model.architecture) == (options, architecture):
+            if self._placed == (architecture, device, dtype):
                 return
+            options = device_options(device, dtype, self.precision)
             self.release()
             self._setup = Setup.open(Model(architecture, Training()), options)
             self._executor, self._device = Executor(self._setup.planner, self._tensors), device
-            self._catalogue_is_fresh = False
+            self._placed, self._stream, self._catalogue_is_fresh = (architecture, device, dtype), None, False
 
     def use(self, network: str, tensors: Tensors) -> None:
         """Repacks, in place, those that are not equal to the ones before. With none, the network is freed."""
         with self._lock:
             self._tensors = self._tensors | {network: tensors}
-            self._context = None
+            self._forget_ports()
             self._overflows &= network != "vae"
             if self._executor:
                 with self._turn():
                     self._executor.switch(self._tensors)
-                self._stage = None
 
     def begin(self) -> None:
         """A new job, whose engines are named again."""
@@ -105,7 +105,7 @@ class Adapter:
     def release(self) -> None:
         """Free the device's memory. The next call packs the weights again."""
         with self._lock:
-            self._stage = self._context = None
+            self._forget_ports()
             if self._executor and self._executor.held_bytes:
                 with self._turn():
                     self._executor.release_all()
@@ -113,31 +113,33 @@ class Adapter:
 
     def predict(self, given: UNetInputs) -> Tensor:
         """The UNet's raw output, with the latent's rows and type."""
-        with self._lock:
+        with self._lock, torch.no_grad():
             assert self._setup
-            latent, model = given.latent, self._setup.model.architecture
-            rows, _, height, width = latent.shape
+            rows, _, height, width = given.latent.shape
             chunks, rest = divmod(given.context.shape[1], CHUNK_LENGTH)
             if rest or not chunks:
                 raise UnsupportedError(
                     f"the prompt has {given.context.shape[1]} rows, not a multiple of {CHUNK_LENGTH}"
                 )
-            per_image, scale = 2 - rows % 2, model.vae.scale
+            per_image, scale = 2 - rows % 2, self._setup.model.architecture.vae.scale
             choice = self._choose(Shape(width * scale, height * scale, rows // per_image, per_image, chunks))
             together = choice.images_per_call * per_image
             paired = per_image == 2 and together == rows and _has_twins(given)
             controlled = any(residual is not None for residual in given.residuals)
-            call = UNetCall(chunks, paired, self._tuned, residuals=controlled)
-            result = _empty(latent, rows, model.unet.out_channels, height, width)
-            with self._turn():
-                inputs = self._by_name(given, controlled)
-                for first in range(0, rows, together):
-                    part = result[first : first + together]
-                    images = len(part) // (1 + paired)
-                    stage = UNetStage(self._setup.precision, images, height, width, (call,), hosted=True)
-                    self._step(stage, inputs, given.context, first, part)
+            engine, parts = choice.engine.name if choice.engine else None, []
+            for first in range(0, rows, together):
+                images = min(together, rows - first) // (1 + paired)
+                key = _Key(images, height, width, chunks, paired, controlled, engine)
+                ports = self._ports.get(key) or self._bind(key)
+                self._join_host()  # a captured graph runs on any stream, so no step needs an event
+                if not self._holds(ports, given.context, first):
+                    self._prompt = None
+                    ports.project(given.context, first)
+                    kept = given.context.clone() if given.context.is_cpu else given.context
+                    self._prompt = (ports, first, kept, version(given.context))
+                parts.append(ports.step(given, first))
             self.calls += 1
-            return result
+            return torch.cat(parts) if parts[1:] else parts[0]
 
     def missing_bytes(self, height: int, width: int) -> int:
         """What decoding a latent of this size needs beyond what is held."""
@@ -169,6 +171,7 @@ class Adapter:
             self._catalogue_is_fresh = True
             if (catalogue := Catalogue.read(setup.target)) is not self._catalogue:
                 self._catalogue, self._choices = catalogue, {}
+                self._forget_ports()
                 for text in catalogue.notes:
                     self._say(text)
         if shape not in self._choices:
@@ -181,62 +184,23 @@ class Adapter:
         self._tuned = choice.engine.choices if choice.engine else KernelChoices()
         return choice
 
-    def _by_name(self, given: UNetInputs, controlled: bool) -> dict[str, Tensor | None]:
-        """Under the graph's names, channels last. None stands for zeros."""
+    def _bind(self, key: _Key) -> UNetPorts:
         assert self._setup
-        width = self._setup.model.architecture.unet.levels[0].channels
-        inputs: dict[str, Tensor | None] = {
-            "latent": given.latent.permute(0, 2, 3, 1),
-            "time": sinusoids(given.timesteps, width, self._device),
-        }
-        inputs |= {name: t for name, t in (("added", given.added), ("guidance", given.guidance)) if t is not None}
-        for index, residual in enumerate(given.residuals if controlled else ()):
-            inputs[residual_name(0, index)] = None if residual is None else residual.permute(0, 2, 3, 1)
-        return inputs
+        call = UNetCall(key.chunks, key.paired, self._tuned, residuals=key.controlled)
+        stage = UNetStage(self._setup.precision, key.images, key.height, key.width, (call,), hosted=True)
+        with self._turn():
+            ports = UNetPorts(self._ready(stage), key.paired)
+        self._ports[key] = ports
+        return ports
 
-    def _step(
-        self, stage: UNetStage, inputs: Mapping[str, Tensor | None], context: Tensor, first: int, result: Tensor
-    ) -> None:
-        """Compute the rows from `first` on into `result`."""
-        planned, program = self._ready(stage)
-        rows, paired, ports = len(result), stage.calls[0].paired, planned.inputs["step 0"]
-        if odd := [name for name in ("added", "guidance") if (name in ports) != (name in inputs)]:
-            raise UnsupportedError(f"the {odd[0]} conditioning is {'absent' if odd[0] in ports else 'not expected'}")
-        if not inputs.keys() <= ports.keys() or (stage.calls[0].residuals and _count(inputs) != _count(ports)):
-            raise UnsupportedError(f"there are {_count(inputs)} control residuals for {_count(ports)} places")
+    def _forget_ports(self) -> None:
+        self._ports, self._prompt = {}, None
 
-        def write(routine: str, name: str, values: Tensor | None) -> None:
-            port = as_torch(program.port(planned.inputs[routine][name]))
-            if values is None:
-                port.zero_()
-                return
-            if values.shape[1:] != port.shape[1:] or 1 != len(values) < first + len(port):
-                raise UnsupportedError(f"the input {name} has the shape {list(values.shape)}")
-            if len(values) > 1:
-                values = values[first : first + len(port)]
-                if paired and len(port) == rows:
-                    port, values = torch.unflatten(port, 0, (-1, 2)), _side_by_side(values)
-            port.copy_(values, non_blocking=True)
-
-        if not self._holds(context, first):
-            write("prompt 0", "context", context)
-            program.run("prompt 0")
-            self._context = (context.clone() if context.is_cpu else context, version(context), first)
-        for name, values in inputs.items():
-            write("step 0", name, values)
-        if stage.calls[0].residuals:
-            as_torch(program.port(ports[gain_name(0)])).fill_(1)
-        program.run("step 0")
-        output = as_torch(program.port(planned.graphs["step 0"].outputs["prediction"])).permute(0, 3, 1, 2)
-        if paired:
-            result, output = _side_by_side(result), torch.unflatten(output, 0, (-1, 2))
-        result.copy_(output)
-
-    def _holds(self, context: Tensor, first: int) -> bool:
-        """On a card, comparing would wait for it. A prompt that may be new is projected again, about 1% of a step."""
-        if self._context is None or self._context[2] != first:
+    def _holds(self, ports: UNetPorts, context: Tensor, first: int) -> bool:
+        """On a card, comparing would wait for it, so a prompt that may be new is projected again."""
+        if self._prompt is None or self._prompt[:2] != (ports, first):
             return False
-        held, counted, _ = self._context
+        held, counted = self._prompt[2:]
         if context.is_cpu:
             return held.is_cpu and held.dtype == context.dtype and torch.equal(held, context)
         return held is context and 0 <= counted == version(context)
@@ -269,20 +233,29 @@ class Adapter:
 
     def _ready(self, stage: Stage) -> Bound:
         assert self._executor
-        if stage != self._stage:
-            self._stage = self._context = None
-            self._executor.prepare([stage])
-            self._stage = stage
-            for text in self._executor.backend.take_notes():
-                self.warn(text)
+        backend, self._prompt = self._executor.backend, None
+        if self._executor.arena_bytes([stage]) > backend.arena_bytes or len(self._ports) >= MOST_PROGRAMS:
+            self._ports.clear()  # they would keep the old arena
+        self._executor.prepare([stage])
+        for text in backend.take_notes():
+            self.warn(text)
         return self._executor[stage]
+
+    def _join_host(self) -> torch.cuda.Stream | None:
+        """The host's stream, once it follows the one that last used the arena."""
+        if self._device.type != "cuda":
+            return None
+        stream = torch.cuda.current_stream(self._device)
+        if self._stream is not None and self._stream != stream:
+            stream.wait_stream(self._stream)
+        self._stream = stream
+        return stream
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """Our work, outside the host's torch modes, after what the host has queued and before what it queues next."""
+        """For packing, capturing and the VAE: outside the host's torch modes, on the back end's stream, in order."""
         assert self._setup
-        device = self._device
-        host = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        device, host = self._device, self._join_host()
         try:
             with (
                 torch.inference_mode(False),
@@ -303,21 +276,6 @@ class Adapter:
             raise UnsupportedError(f"{self._setup.backend.device} has too little free memory") from error
 
 
-def sinusoids(values: Tensor | float, width: int, device: torch.device) -> Tensor:
-    """[count, width] in float32: `timestep_embedding` on the device, where a host's timesteps are."""
-    frequencies = _frequencies(width // 2, device)
-    if isinstance(values, Tensor) and (values.numel() > 1 or not values.is_cpu):
-        angles = values.to(device, non_blocking=True).reshape(-1, 1).float() * frequencies
-    else:
-        angles = float(values) * frequencies
-    return torch.cat([angles.cos(), angles.sin()], 1)
-
-
-@lru_cache(16)
-def _frequencies(count: int, device: torch.device) -> Tensor:
-    return torch.exp(-math.log(10000) * torch.arange(count, dtype=torch.float32) / count)[None].to(device)
-
-
 def _empty(like: Tensor, *shape: int) -> Tensor:
     """On the host's stream, so that the host may free it. Made in inference mode, we could not write to it."""
     with torch.inference_mode(False):
@@ -330,12 +288,3 @@ def _has_twins(given: UNetInputs) -> bool:
         return given.twins
     shared = [t for t in (given.latent, given.timesteps, given.guidance) if isinstance(t, Tensor) and t.ndim]
     return all(len(t) == 1 or torch.equal(*t.chunk(2)) for t in shared)
-
-
-def _side_by_side(rows: Tensor) -> Tensor:
-    """Hosts send all first twins and then all second ones; the graph has each pair together."""
-    return torch.unflatten(rows, 0, (2, -1)).transpose(0, 1)
-
-
-def _count(names: Mapping[str, object]) -> int:
-    return sum(name.startswith("residual") for name in names)

@@ -18,10 +18,11 @@ from torch import Tensor, nn
 
 from impasto.errors import ModelError, RequestError
 from impasto.graph.values import Precision
-from impasto.hosts.adapter import Adapter, UNetInputs, sinusoids
+from impasto.hosts.adapter import Adapter
 from impasto.hosts.diffusers_weights import read_weights, settings_of
 from impasto.hosts.stand_in import StandIn
 from impasto.hosts.tensors import HostTensor, UnsupportedError, check_against
+from impasto.hosts.unet_ports import UNetInputs, sinusoids
 from impasto.models.clip import CHUNK_LENGTH
 from impasto.models.config import Architecture, VaeConfig
 from impasto.models.unet import unet

@@ -6,10 +6,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from impasto.hosts.adapter import Adapter, UNetInputs
+from impasto.hosts.adapter import Adapter
 from impasto.hosts.layers import require_plain
 from impasto.hosts.stand_in import StandIn
 from impasto.hosts.tensors import Change, HostTensor, UnsupportedError, check_against
+from impasto.hosts.unet_ports import UNetInputs
 from impasto.models.clip import CHUNK_LENGTH
 from impasto.models.config import ARCHITECTURES, CLIP_L, OPENCLIP_G, Architecture, UNetConfig, VaeConfig
 from impasto.models.unet import unet

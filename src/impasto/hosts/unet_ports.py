@@ -1,0 +1,109 @@
+"""One bound UNet call, with views of its ports in the host's layout.
+
+The views are made once, because a host may wait for the card at every step, and then each torch call before the launch
+leaves the card idle. A plain step makes six: the latent, three for the time, the launch and the result.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from impasto.hosts.tensors import UnsupportedError, as_torch
+from impasto.models.unet import gain_name, residual_name
+from impasto.pipeline.executor import Bound
+
+
+@dataclass(frozen=True)
+class UNetInputs:
+    """As hosts hold them, channels first. Each has a row per row of `latent`, or one for all."""
+
+    latent: Tensor
+    timesteps: Tensor | float
+    context: Tensor
+    added: Tensor | None = None
+    guidance: Tensor | None = None
+    residuals: Sequence[Tensor | None] = ()  # for each skip connection in the order made, then for the middle
+    twins: bool = False  # whether the second half of the rows is known to repeat the first's latent, time and guidance
+
+
+class UNetPorts:
+    """Its methods take a call's whole inputs, and use the rows from `first` on."""
+
+    def __init__(self, bound: Bound, paired: bool) -> None:
+        planned, self._program = bound
+        values = planned.inputs["prompt 0"] | planned.inputs["step 0"] | dict(planned.graphs["step 0"].outputs)
+        self._rows = values["prediction"].images
+        self._views: dict[str, Tensor] = {}
+        self._shapes: dict[str, tuple[int, torch.Size]] = {}  # the count of the host's rows, and the shape of each
+        for name, value in values.items():
+            view = as_torch(self._program.port(value))
+            view = view.permute(0, 3, 1, 2) if view.ndim == 4 else view
+            self._shapes[name] = len(view), view.shape[1:]
+            if paired and len(view) == self._rows:  # a host has all first twins first; the graph has pairs together
+                view = torch.unflatten(view, 0, (-1, 2)).transpose(0, 1)
+            self._views[name] = view
+        self._residuals = [name for index in range(len(values)) if (name := residual_name(0, index)) in values]
+        self._cosines, self._sines = self._views["time"].chunk(2, 1)
+        self._frequencies = frequencies(self._sines.shape[1], self._sines.device).expand(self._sines.shape)
+
+    def project(self, context: Tensor, first: int) -> None:
+        self._write("context", context, first)
+        self._program.run("prompt 0")
+
+    def step(self, given: UNetInputs, first: int) -> Tensor:
+        self._write("latent", given.latent, first)
+        angles = self._frequencies * self._times(given.timesteps, first)
+        torch.cos(angles, out=self._cosines)
+        torch.sin(angles, out=self._sines)
+        for name, values in (("added", given.added), ("guidance", given.guidance)):
+            if (values is None) == (name in self._views):
+                raise UnsupportedError(f"the {name} conditioning is {'absent' if values is None else 'not expected'}")
+            if values is not None:
+                self._write(name, values, first)
+        if self._residuals:
+            self._write_residuals(given.residuals, first)
+        self._program.run("step 0")
+        result = self._views["prediction"].to(given.latent.dtype, copy=True, memory_format=torch.contiguous_format)
+        return result.flatten(0, 1) if result.ndim == 5 else result
+
+    def _times(self, timesteps: Tensor | float, first: int) -> Tensor | float:
+        if not isinstance(timesteps, Tensor) or timesteps.ndim == 0:
+            return timesteps
+        if len(timesteps) > 1:
+            timesteps = timesteps[first : first + len(self._sines)]
+        return timesteps.to(self._sines.device, torch.float32, non_blocking=True)[:, None]
+
+    def _write_residuals(self, residuals: Sequence[Tensor | None], first: int) -> None:
+        if len(residuals) != len(self._residuals):
+            raise UnsupportedError(f"there are {len(residuals)} control residuals for {len(self._residuals)} places")
+        self._views[gain_name(0)].fill_(1)
+        for name, residual in zip(self._residuals, residuals, strict=True):
+            if residual is None:
+                self._views[name].zero_()
+            else:
+                self._write(name, residual, first)
+
+    def _write(self, name: str, values: Tensor, first: int) -> None:
+        view, (count, each), shape = self._views[name], self._shapes[name], values.shape
+        if shape[1:] != each or 1 != shape[0] < first + count:
+            raise UnsupportedError(f"the input {name} has the shape {list(shape)}")
+        if shape[0] > count:
+            values = values[first : first + count]
+        if shape[0] > 1 and view.ndim > len(shape):
+            values = values.reshape(view.shape)
+        view.copy_(values, non_blocking=True)
+
+
+def sinusoids(values: Tensor, width: int, device: torch.device) -> Tensor:
+    """[count, width] in float32: `timestep_embedding` on the device, where a host's numbers are."""
+    angles = values.to(device, non_blocking=True).reshape(-1, 1) * frequencies(width // 2, device)
+    return torch.cat([angles.cos(), angles.sin()], 1)
+
+
+@lru_cache(16)
+def frequencies(count: int, device: torch.device) -> Tensor:
+    return torch.exp(-math.log(10000) * torch.arange(count, dtype=torch.float32) / count)[None].to(device)
