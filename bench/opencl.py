@@ -75,7 +75,7 @@ def compare_kernels(calls, backend, precision, peak, peer):
     totals = defaultdict(Counter)
     for key, call in {signature(call.op): call for call in calls}.items():
         ours = backend.measure(call.op, [call.kernel], precision)[call.kernel]
-        theirs = min(peer.seconds(call.op).values(), default=ours) if peer else float("nan")
+        theirs = min(peer.seconds(call.op).values(), default=ours) if peer else 0
         done = call.op.flops * {"winograd2": 16 / 36, "winograd4": 36 / 144}.get(call.kernel.partition(" ")[0], 1)
         figures = {"calls": 1, "ours": ours, "theirs": theirs, "done": done}
         for row in (kind_of(call), "all"):
@@ -83,7 +83,8 @@ def compare_kernels(calls, backend, precision, peak, peer):
     print("| Kernel | Calls | ms | Share of the peak | CLBlast, ms |\n|---|---|---|---|---|")
     for kind, total in sorted(totals.items(), key=lambda item: -item[1]["ours"]):
         share = total["done"] / total["ours"] / peak
-        print(f"| {kind} | {total['calls']} | {1e3 * total['ours']:.1f} | {share:.0%} | {1e3 * total['theirs']:.1f} |")
+        theirs = f"{1e3 * total['theirs']:.1f}" if peer else ""
+        print(f"| {kind} | {total['calls']} | {1e3 * total['ours']:.1f} | {share:.0%} | {theirs} |")
 
 
 def print_buffers(backend):

@@ -88,3 +88,9 @@ def test_a_driver_that_crashes_as_it_loads_is_reported(tmp_path, monkeypatch):
     (tmp_path / "pyopencl.py").write_text("import os\nos._exit(139)")
     monkeypatch.syspath_prepend(tmp_path)
     assert "crashed" in survey._survey_drivers.__wrapped__().problem
+
+
+def test_a_driver_that_crashes_only_as_the_process_ends_is_used(device, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import atexit, os\natexit.register(os._exit, 139)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert device.name in [each.name for each in survey._survey_drivers.__wrapped__().devices]

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -33,7 +33,9 @@ def reply(message: Any) -> None:
     print(f"\n{_MARK}{json.dumps(message)}", flush=True)
 
 
-def ask(module: str, request: Any, patience: float, variables: Mapping[str, str] | None = None) -> Iterator[Any]:
+def ask(
+    module: str, request: Any, patience: float, variables: Mapping[str, str] | None = None
+) -> Generator[Any, None, None]:
     """The replies of the module's `serve(request)`. `patience` is the seconds allowed for each."""
     output, overdue = "", threading.Event()
     with tempfile.TemporaryFile() as given:

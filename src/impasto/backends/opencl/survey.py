@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -49,7 +50,8 @@ def _survey_drivers() -> Survey:
 
 def _look(variables: Mapping[str, str] | None = None) -> tuple[tuple[Device, ...], str]:
     try:
-        (answer,) = ask(__name__, None, _PATIENCE, variables)
+        with closing(ask(__name__, None, _PATIENCE, variables)) as replies:  # some drivers crash only on the way out
+            answer = next(replies, "the driver quit as it was loaded")
     except ChildDiedError as death:
         return (), f"the driver {death} as it was loaded"
     return ((), answer) if isinstance(answer, str) else (tuple(Device(**fields) for fields in answer), "")

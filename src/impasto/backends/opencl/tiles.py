@@ -36,10 +36,6 @@ class ProductTile:
     def threads(self) -> int:
         return self.tile_rows * self.tile_columns // self.sums
 
-    @property
-    def local_bytes(self) -> int:
-        return self.staged * 8 * self.depth * (self.tile_rows + 4 + self.tile_columns)
-
 
 PRODUCT_TILES = {
     "128x64": ProductTile(128, 64, 16, 8, 2),

@@ -6,6 +6,7 @@ A pass is remembered for the driver and the source. A failure is not, since its 
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -58,16 +59,20 @@ class Trials:
             return
         most = 2 if self._device.shares_host_memory else _MOST_CHILDREN  # a compiler can take hundreds of MiB
         children = max(1, min(len(new) // _FORMS_PER_CHILD, (os.cpu_count() or 1) // 2, most))
-        if children == 1:
-            self._hold_in_turn(new)
-            return
+        abandoned = threading.Event()
         with ThreadPoolExecutor(children) as pool:
-            list(pool.map(self._hold_in_turn, (new[first::children] for first in range(children))))
+            others = [pool.submit(self._hold_in_turn, new[first::children], abandoned) for first in range(1, children)]
+            try:
+                self._hold_in_turn(new[::children], abandoned)
+                for other in others:
+                    other.result()
+            finally:  # after Ctrl-C, no further trial is begun, and no kernel is blamed for its child's end
+                abandoned.set()
 
-    def _hold_in_turn(self, forms: Sequence[Form]) -> None:
+    def _hold_in_turn(self, forms: Sequence[Form], abandoned: threading.Event) -> None:
         """After a failure the child ends, since its context may be spoilt, and another takes the rest."""
         waiting = list(forms)
-        while waiting:
+        while waiting and not abandoned.is_set():
             request = {
                 "device": asdict(self._device),
                 "forms": list(map(asdict, waiting)),
@@ -76,6 +81,8 @@ class Trials:
             doing, failure = ["all", "opening the device"], None
             try:
                 for kind, *details in ask(__name__, request, PATIENCE, {"PYOPENCL_NO_CACHE": "1"}):
+                    if abandoned.is_set():
+                        return
                     if kind == "passed":
                         self._remember(waiting.pop(0))
                     elif kind == "failed":
@@ -84,7 +91,7 @@ class Trials:
                         doing = details
             except ChildDiedError as death:
                 failure = failure or Failure(doing[0], f"the driver {death} while {doing[1]}", death.output)
-            if waiting:
+            if waiting and not abandoned.is_set():
                 self._verdicts[waiting.pop(0)] = failure or Failure(doing[0], f"the driver quit while {doing[1]}")
 
     def _record(self, form: Form) -> Path:

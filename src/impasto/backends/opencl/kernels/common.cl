@@ -74,7 +74,8 @@ typedef float4 quad;
 // These take how many elements are `left` in the row, at least one. The rest read as zero and are not written.
 INLINE float4 load4(const global item *p, int left) {
 #if RAGGED
-  return (float4)(load1(p), left > 1 ? load1(p + 1) : 0.f, left > 2 ? load1(p + 2) : 0.f, left > 3 ? load1(p + 3) : 0.f);
+  return (float4)(load1(p), left > 1 ? load1(p + 1) : 0.f, left > 2 ? load1(p + 2) : 0.f,
+                  left > 3 ? load1(p + 3) : 0.f);
 #else
   return widen(*(const global quad *)p);
 #endif

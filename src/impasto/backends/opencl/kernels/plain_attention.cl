@@ -1,7 +1,7 @@
 // Attention with no local memory and no barrier. A thread takes one query and COLUMNS of its result, so a wider head
 // has its scores worked out more than once.
-KERNEL plain_attention(READS(q), READS(k), READS(v), UPDATES(out), int q_stride, int k_stride, int v_stride, int queries,
-                       int keys, int heads, int causal, float scale, int images, int size) {
+KERNEL plain_attention(READS(q), READS(k), READS(v), UPDATES(out), int q_stride, int k_stride, int v_stride,
+                       int queries, int keys, int heads, int causal, float scale, int images, int size) {
   const int index = (int)get_global_id(0), runs = CEIL_DIV(size, COLUMNS), query = index % queries;
   const int left = index / queries % runs * COLUMNS, head = index / queries / runs % heads;
   const int image = index / queries / runs / heads;

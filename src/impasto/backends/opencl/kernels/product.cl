@@ -1,10 +1,10 @@
 // Every matrix product: linear layers, convolution as an implicit GEMM, and the products inside Winograd.
 //
-// weights has the columns from `first_column` to `end`, laid out as packing.py says. A group
-// works out TILE_ROWS x TILE_COLUMNS, and each of its threads ROWS x 4 QUADS in registers, DEPTH channels to a step.
+// weights has the columns from `first_column` to `end`, laid out as packing.py says. A group works out
+// TILE_ROWS x TILE_COLUMNS, and each of its threads ROWS x 4 QUADS in registers, DEPTH channels to a step.
 //
 // With STAGED, a step's operands pass through local memory, which is double-buffered: the next step's loads are in
-// flight during this one's arithmetic, and a step needs one barrier. Without, there is neither local memory nor barrier.
+// flight during this one's arithmetic, and a step needs one barrier. Without, there is no local memory or barrier.
 //
 // There are `parts` products. They are runs of the depth, which keep a large device busy on a small result, or with
 // SIDE, Winograd's points. Their sums go to `partials`, [parts][rows][columns], and another kernel finishes them.
@@ -147,7 +147,8 @@ KERNEL product(SOURCE_ARGUMENTS(READS), RESULT_ARGUMENTS, READS(weights), UPDATE
     if (loading) {
       EACH_INPUT {
         float4 v = splat(0.f);
-        if (pixels[i] >= 0 && c < s.channels) v = SIDE ? widen(loaded[i]) : prologue(&s, widen(loaded[i]), images[i], c);
+        if (pixels[i] >= 0 && c < s.channels)
+          v = SIDE ? widen(loaded[i]) : prologue(&s, widen(loaded[i]), images[i], c);
         local float *to = (local float *)input_tiles[step & 1] + own_depth * PITCH + INPUT_ROW(i);
         to[0] = v.x, to[PITCH] = v.y, to[2 * PITCH] = v.z, to[3 * PITCH] = v.w;
       }
@@ -179,7 +180,8 @@ KERNEL product(SOURCE_ARGUMENTS(READS), RESULT_ARGUMENTS, READS(weights), UPDATE
     }
     EACH(i, ROWS) if (pixels[i] >= 0) {
       float4 v = prologue(&s, widen(fetch(&s, pixels[i], depth)), images[i], depth);
-      EACH(j, QUADS) sums[i][j] += v.x * factors[0][j] + v.y * factors[1][j] + v.z * factors[2][j] + v.w * factors[3][j];
+      EACH(j, QUADS)
+        sums[i][j] += v.x * factors[0][j] + v.y * factors[1][j] + v.z * factors[2][j] + v.w * factors[3][j];
     }
     depth += DEPTH;
     if (depth >= inputs) {
