@@ -101,7 +101,9 @@ class Jobs:
         job = Job(task, notes)
 
         def on_report(report: Report) -> None:
-            if isinstance(report, Started) and not job.began:
+            if isinstance(report, Started) and job.began:
+                self._metrics.retries.inc()
+            elif isinstance(report, Started):
                 self._metrics.wait.observe(time.monotonic() - job.accepted)
                 self._metrics.company.observe(report.company)
             job.take(report)

@@ -12,6 +12,7 @@ class Metrics:
         ProcessCollector(registry=own)
         self.responses = Counter("impasto_responses", "HTTP responses.", ("route", "status"), registry=own)
         self.jobs = Counter("impasto_jobs", "Accepted jobs that have ended.", ("outcome",), registry=own)
+        self.retries = Counter("impasto_retries", "Jobs that were started again.", registry=own)
         self.images = Counter("impasto_images", "Pictures made.", registry=own)
         self.waiting = Gauge("impasto_jobs_waiting", "Jobs in the queue.", registry=own)
         self.running = Gauge("impasto_jobs_running", "Jobs on a device.", registry=own)

@@ -1,0 +1,87 @@
+import shutil
+from contextlib import contextmanager
+
+import httpx
+import numpy as np
+import pytest
+from support.loras import write_arrays, write_embedding, write_lora
+from support.serving import ENDLESS, connect, send, serving, until
+
+import impasto
+from impasto.models.config import ControlNetConfig
+from impasto.models.controlnet import controlnet, hint_encoder
+from impasto.weights.loading import DEMO_FOLDER, open_checkpoint
+from impasto.weights.seeded import SeededTensor, seeded_tensors
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Laid out as A1111's models folder. `other` is the demo with another UNet bias."""
+    root = tmp_path_factory.mktemp("webui") / "models"
+    demo, checkpoints = open_checkpoint(None), root / "Stable-diffusion"
+    shutil.copytree(DEMO_FOLDER, checkpoints / "demo")
+    shutil.copytree(DEMO_FOLDER, other := checkpoints / "more" / "other")
+    unet = {name: tensor.read() for name, tensor in demo.unet.items()}
+    unet["conv_out.bias"] = unet["conv_out.bias"] + np.float16(0.2)
+    write_arrays(other / "unet" / "diffusion_pytorch_model.safetensors", unet)
+    (checkpoints / "torn.safetensors").write_bytes(b"\xff" * 64)
+    shutil.copytree(DEMO_FOLDER, root.parent / "outside")
+    write_lora(root / "Lora" / "ink.safetensors", demo.architecture)
+    write_embedding(root.parent / "embeddings" / "sparkle.safetensors", demo.architecture)
+    shutil.copy(other / "vae" / "diffusion_pytorch_model.safetensors", _made(root / "VAE") / "plain.safetensors")
+    control = ControlNetConfig(demo.architecture.unet, (8, 8, 8, 8))
+    seeded = seeded_tensors([hint_encoder(control, 1, 1, 1), controlnet(control, 1, 8, 8, 77)])
+    write_arrays(root / "ControlNet" / "edges.safetensors", {name: each.read() for name, each in seeded.items()})
+    shapes = {"body.0.weight": (8, 3, 3, 3), "body.0.bias": (8,), "body.1.weight": (8,)}
+    shapes |= {"body.2.weight": (12, 8, 3, 3), "body.2.bias": (12,)}
+    write_arrays(root / "ESRGAN" / "2x.safetensors", {n: SeededTensor(n, shape).read() for n, shape in shapes.items()})
+    return root
+
+
+def _made(folder):
+    folder.mkdir()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def served(models):
+    with serving(models, max_queue=12) as pair:
+        yield pair
+
+
+@pytest.fixture
+def url(served):
+    address, service = served
+    options = service.options
+    yield address
+    service.options = options
+    until(lambda: not service.jobs.all)
+
+
+@pytest.fixture
+def http(url):
+    with httpx.Client(base_url=url, timeout=600, trust_env=False, verify=False) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def pipe(models):
+    """The oracle: the same model without the server."""
+    folders = {"lora_dir": models / "Lora", "embedding_dir": models.parent / "embeddings"}
+    with impasto.Pipeline.load(models / "Stable-diffusion" / "demo", device="cpu", threads=1, **folders) as pipeline:
+        yield pipeline
+
+
+@pytest.fixture
+def busy(served, url):
+    """Keeps the device occupied for as long as the block lasts, so that requests gather in the queue."""
+
+    @contextmanager
+    def occupied():
+        connection = send(connect(url), ENDLESS)
+        try:
+            yield until(lambda: served[1].jobs.running)[0]
+        finally:
+            connection.close()
+
+    return occupied

@@ -1,0 +1,175 @@
+"""The page in Chromium. Any script error or breach of the content policy fails a test."""
+
+import base64
+import re
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image, PngImagePlugin
+from playwright.sync_api import expect, sync_playwright
+from support.serving import until
+
+MARKUP = "<img src=x onerror=alert(1)><b>bold"
+OFFLINE = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-domain-reliability",
+    "--disable-sync",
+    "--disable-gpu",
+    "--no-pings",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+expect.set_options(timeout=300_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=OFFLINE, timeout=300_000)
+
+
+@pytest.fixture
+def page(browser, url):
+    problems = []
+    with browser.new_context(viewport={"width": 1280, "height": 860}) as context:
+        page = context.new_page()
+        page.set_default_timeout(300_000)
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda m: m.type == "error" and "status of 4" not in m.text and problems.append(m.text))
+        page.on("request", lambda r: r.url.startswith((url, "blob:", "data:")) or problems.append(r.url))
+        page.goto(url)
+        expect(page.locator("#passes")).to_contain_text("256 × 256")  # noqa: RUF001
+        fill(page, {"Width": 64, "Height": 64, "Steps": 2})
+        yield page
+    assert not problems
+
+
+def field(page, label):
+    return page.get_by_role("spinbutton" if "rompt" not in label else "textbox", name=label, exact=True)
+
+
+def fill(page, values):
+    for label, value in values.items():
+        field(page, label).fill(str(value))
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def downloaded(page):
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download").click()
+    return Image.open(download.value.path())
+
+
+def drop(page, name, data):
+    script = """([name, text]) => {
+        const dataTransfer = new DataTransfer();
+        dataTransfer.items.add(new File([Uint8Array.from(atob(text), (c) => c.charCodeAt(0))], name));
+        document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true, cancelable: true }));
+    }"""
+    page.evaluate(script, [name, base64.b64encode(data).decode()])
+
+
+def test_generating_by_keyboard_then_stopping(page, pipe, served):
+    field(page, "Prompt").focus()
+    page.keyboard.type(MARKUP)
+    fill(page, {"Seed": (seed := 2**53 + 1)})
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#status")).to_contain_text(f"Seed {seed}")
+    expect(page.locator("#picture")).to_have_attribute("alt", MARKUP)
+    assert np.array_equal(downloaded(page), pipe.generate(MARKUP, width=64, height=64, steps=2, seed=seed).images[0])
+
+    fill(page, {"Steps": 500, "Images": 16})
+    button(page, "Generate").press("Enter")
+    expect(page.locator("#picture")).to_have_attribute("alt", "Preview")
+    expect(page.locator("#status")).to_have_text(re.compile(r"Sampling 64x64, \d+ of 500"))
+    (job,) = served[1].jobs.all
+    button(page, "Stop").press("Enter")
+    expect(page.locator("#status")).to_have_text("Stopped.")
+    expect(button(page, "Generate")).to_be_focused()
+    until(lambda: job.stopped)
+
+    page.reload()
+    expect(page.locator("#gallery img")).to_have_attribute("alt", MARKUP)
+    expect(field(page, "Prompt")).to_have_value(MARKUP)
+    fill(page, {"Steps": 501})
+    expect(page.locator("#passes")).to_contain_text("this server takes 500")
+
+
+def test_building_two_profiles_changes_the_choice(page):
+    fill(page, {"Width": 32, "Height": 32})
+    page.get_by_text("Hires fix").click()
+    page.get_by_label("Enlarge, then sample again").check()
+    tags = page.locator("#passes .tag")
+    expect(tags).to_have_text(["default kernels"] * 2)
+    expect(page.locator("#memory")).to_contain_text("Weights")
+
+    page.get_by_role("link", name="Engines").click()
+    page.get_by_label("more/other").check()
+    page.get_by_label("Profiles").fill("name=small,size=32:32:64\nname=large,size=32:64:64")
+    button(page, "Build").click()
+    expect(page.locator("#build-status")).to_have_text("2 engines are ready.")
+    expect(tags).to_have_text(["small", "large"])
+    expect(page.locator("#map .range")).to_have_count(2)
+    centres = [
+        sorted((round(box["x"] + box["width"] / 2), round(box["y"] + box["height"] / 2)) for box in boxes)
+        for boxes in ([each.bounding_box() for each in page.locator(f"#map .{kind}").all()] for kind in ("best", "request"))
+    ]
+    assert np.allclose(*centres, atol=1)
+
+    button(page, "Pin large").press("Enter")
+    expect(tags).to_have_text(["large", "large"])
+    expect(button(page, "Unpin large")).to_be_focused()
+    page.on("dialog", lambda dialog: dialog.accept())
+    button(page, "Remove large").click()
+    expect(tags).to_have_text(["small", "small"])
+
+    page.set_viewport_size({"width": 360, "height": 740})
+    for view in ("Engines", "Generate"):
+        page.get_by_role("link", name=view).click()
+        expect(page.locator(f"#{view.lower()}-view")).to_be_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_dropped_png_restores_its_settings_and_a_painted_mask_limits_the_change(page, tmp_path):
+    settings = "Steps: 3, Sampler: DPM++ 2M Karras, CFG scale: 4.5, Seed: 11, Size: 96x64, Model: other, ENSD: 1"
+    info = PngImagePlugin.PngInfo()
+    info.add_text("parameters", f"{MARKUP}\nNegative prompt: grey\n{settings}")
+    Image.new("RGB", (96, 64), "blue").save(path := tmp_path / "old.png", pnginfo=info)
+    drop(page, f"{MARKUP}.png", path.read_bytes())
+    expect(page.locator("#status")).to_have_text(f"Restored the settings of {MARKUP}.png. Not restored: ENSD: 1.")
+
+    page.locator("#source-file").set_input_files({"name": MARKUP, "mimeType": "image/png", "buffer": path.read_bytes()})
+    expect(page.locator("#source-state")).to_have_text(MARKUP)
+    box = page.locator("#mask").bounding_box()
+    page.locator("#mask").click(position={"x": box["width"] / 4, "y": box["height"] / 2})
+    button(page, "Generate").click()
+    picture = downloaded(page)
+    expected = "Steps: 3, Sampler: DPM++ 2M, Schedule type: Karras, CFG scale: 4.5, Seed: 11, Size: 96x64, Model: other"
+    assert picture.info["parameters"].startswith(f"{MARKUP}\nNegative prompt: grey\n{expected}")
+    changed = np.any(np.asarray(picture) != (0, 0, 255), axis=-1)
+    assert changed[32, 24] and not changed[:, 48:].any()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no file can have such a name")
+def test_a_models_name_stays_text(page, models):
+    (path := models / "Stable-diffusion" / f"{MARKUP}.ckpt").write_bytes(b"torn")
+    try:
+        page.reload()
+        page.get_by_role("combobox", name="Model").select_option(path.name)
+        expect(page.locator("#passes")).to_contain_text(MARKUP)
+        page.get_by_role("link", name="Engines").click()
+        page.get_by_label("demo").uncheck()
+        page.get_by_label(path.name, exact=True).check()
+        button(page, "Build").click()
+        expect(page.locator("#build-log")).to_contain_text(MARKUP)
+        expect(page.locator("main img[src=x]")).to_have_count(0)
+    finally:
+        path.unlink()

@@ -1,0 +1,66 @@
+import json
+import shutil
+import socket
+import sys
+from types import SimpleNamespace
+
+import pytest
+from support.serving import QUICK, connect, from_base64, metric, reply, send, serving_command, until
+
+from impasto.cli.main import main
+from impasto.server.collection import Collection
+from impasto.server.refusals import RefusedError
+from impasto.weights.hashing import model_hash
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--host", "0.0.0.0"], "--api-auth"),  # refused before anything is bound
+        (["--api-auth", "ann:"], "USER:PASSWORD"),
+        (["--allow-origin", "*"], "one site"),
+        (["--models", "absent"], "no folder absent"),
+        (["--device", "abacus"], "abacus"),
+        (["--replicas", "2"], "--ray"),
+        (["--ray", "--replicas", "3:1"], "1:4"),
+    ],
+)
+def test_bad_flags_stop_the_start(flags, said, capsys):
+    assert main(["serve", "--port", "0", *flags]) == 1
+    assert said in capsys.readouterr().err
+
+
+def test_a_port_in_use_is_explained(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", "--port", str(taken.getsockname()[1])]) == 1
+    assert "another --host or --port" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+def test_the_command_serves_saves_and_hands_over_its_pictures_on_ctrl_c(tmp_path):
+    with serving_command("--device", "cpu", "-t", 1, "--outputs", tmp_path) as (url, process):
+        assert url.startswith("http://127.0.0.1:")
+        answer = reply(send(connect(url), QUICK | {"save_images": True}))[1]
+        (saved,) = tmp_path.glob("*/*-7.png")
+        assert from_base64(answer["images"][0]).fp.getvalue() == saved.read_bytes()
+        assert metric(url, 'impasto_jobs_total{outcome="done"}') == 1
+        long = send(connect(url), QUICK | {"n_iter": 1000, "save_images": True, "seed": 100})
+        until(lambda: list(tmp_path.glob("*/*-101.png")))
+    assert json.loads(reply(long)[1]["info"])["all_seeds"][:1] == [100]
+    assert process.returncode == 130
+
+
+def test_checkpoints_go_by_a1111s_names(tmp_path):
+    for name in ("a/base.safetensors", "b/base.safetensors", "v1.5.ckpt", "Lora/ink.safetensors"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    collection = Collection(tmp_path, "v1.5")
+    assert [each.name for each in collection.entries("checkpoint")] == ["v1.5", "a_base", "b_base"]
+    assert collection.first.title == "v1.5.ckpt"
+    digest = model_hash(SimpleNamespace(path=tmp_path / "b/base.safetensors"))
+    for name in ("b_base", "b\\base.safetensors", f"b/base.safetensors [{digest}]", digest):
+        assert collection.find("checkpoint", name).title == f"b/base.safetensors [{digest}]"
+    with pytest.raises(RefusedError, match="could be"):
+        collection.find("checkpoint", "base")
+    shutil.copy(tmp_path / "v1.5.ckpt", tmp_path / "new.ckpt")
+    assert collection.find("checkpoint", "new").file == "new.ckpt"
