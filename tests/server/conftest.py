@@ -8,8 +8,9 @@ from support.loras import write_arrays, write_embedding, write_lora
 from support.serving import ENDLESS, connect, send, serving, until
 
 import impasto
-from impasto.models.config import ControlNetConfig
+from impasto.models.config import ControlNetConfig, VaeConfig
 from impasto.models.controlnet import controlnet, hint_encoder
+from impasto.models.vae import vae_decoder, vae_encoder
 from impasto.weights.loading import DEMO_FOLDER, open_checkpoint
 from impasto.weights.seeded import SeededTensor, seeded_tensors
 
@@ -28,19 +29,20 @@ def models(tmp_path_factory):
     shutil.copytree(DEMO_FOLDER, root.parent / "outside")
     write_lora(root / "Lora" / "ink.safetensors", demo.architecture)
     write_embedding(root.parent / "embeddings" / "sparkle.safetensors", demo.architecture)
-    shutil.copy(other / "vae" / "diffusion_pytorch_model.safetensors", _made(root / "VAE") / "plain.safetensors")
+    vae = VaeConfig(channels=(32,) * 4, blocks=1)
+    _write_seeded(root / "VAE" / "plain.safetensors", vae_decoder(vae, 1, 8, 8), vae_encoder(vae, 1, 64, 64))
     control = ControlNetConfig(demo.architecture.unet, (8, 8, 8, 8))
-    seeded = seeded_tensors([hint_encoder(control, 1, 1, 1), controlnet(control, 1, 8, 8, 77)])
-    write_arrays(root / "ControlNet" / "edges.safetensors", {name: each.read() for name, each in seeded.items()})
-    shapes = {"body.0.weight": (8, 3, 3, 3), "body.0.bias": (8,), "body.1.weight": (8,)}
-    shapes |= {"body.2.weight": (12, 8, 3, 3), "body.2.bias": (12,)}
+    graphs = hint_encoder(control, 1, 1, 1), controlnet(control, 1, 8, 8, 77)
+    _write_seeded(root / "ControlNet" / "edges.safetensors", *graphs)
+    shapes = {"body.1.weight": (8,), "body.3.weight": (8,)}
+    for layer, channels in {0: (8, 3), 2: (8, 8), 4: (12, 8)}.items():
+        shapes |= {f"body.{layer}.weight": (*channels, 3, 3), f"body.{layer}.bias": channels[:1]}
     write_arrays(root / "ESRGAN" / "2x.safetensors", {n: SeededTensor(n, shape).read() for n, shape in shapes.items()})
     return root
 
 
-def _made(folder):
-    folder.mkdir()
-    return folder
+def _write_seeded(path, *graphs):
+    write_arrays(path, {name: tensor.read() for name, tensor in seeded_tensors(graphs).items()})
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +82,8 @@ def busy(served, url):
     def occupied():
         connection = send(connect(url), ENDLESS)
         try:
-            yield until(lambda: served[1].jobs.running)[0]
+            until(lambda: any(job.sampling for job in served[1].jobs.running))
+            yield
         finally:
             connection.close()
 

@@ -22,7 +22,8 @@ OFFLINE = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-expect.set_options(timeout=300_000)
+PATIENCE = 40_000
+expect.set_options(timeout=PATIENCE)
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def browser():
     if not (program := shutil.which("chromium")):
         pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=OFFLINE, timeout=300_000)
+        yield playwright.chromium.launch(executable_path=program, args=OFFLINE, timeout=PATIENCE)
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def page(browser, url):
     problems = []
     with browser.new_context(viewport={"width": 1280, "height": 860}) as context:
         page = context.new_page()
-        page.set_default_timeout(300_000)
+        page.set_default_timeout(PATIENCE)
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda m: m.type == "error" and "status of 4" not in m.text and problems.append(m.text))
         page.on("request", lambda r: r.url.startswith((url, "blob:", "data:")) or problems.append(r.url))
@@ -112,7 +113,7 @@ def test_building_two_profiles_changes_the_choice(page):
     expect(page.locator("#memory")).to_contain_text("Weights")
 
     page.get_by_role("link", name="Engines").click()
-    page.get_by_label("more/other").check()
+    page.get_by_role("checkbox", name="more/other").check()
     page.get_by_label("Profiles").fill("name=small,size=32:32:64\nname=large,size=32:64:64")
     button(page, "Build").click()
     expect(page.locator("#build-status")).to_have_text("2 engines are ready.")
@@ -120,7 +121,9 @@ def test_building_two_profiles_changes_the_choice(page):
     expect(page.locator("#map .range")).to_have_count(2)
     centres = [
         sorted((round(box["x"] + box["width"] / 2), round(box["y"] + box["height"] / 2)) for box in boxes)
-        for boxes in ([each.bounding_box() for each in page.locator(f"#map .{kind}").all()] for kind in ("best", "request"))
+        for boxes in (
+            [each.bounding_box() for each in page.locator(f"#map .{kind}").all()] for kind in ("best", "request")
+        )
     ]
     assert np.allclose(*centres, atol=1)
 
@@ -166,8 +169,8 @@ def test_a_models_name_stays_text(page, models):
         page.get_by_role("combobox", name="Model").select_option(path.name)
         expect(page.locator("#passes")).to_contain_text(MARKUP)
         page.get_by_role("link", name="Engines").click()
-        page.get_by_label("demo").uncheck()
-        page.get_by_label(path.name, exact=True).check()
+        page.get_by_role("checkbox", name="demo").uncheck()
+        page.get_by_role("checkbox", name=path.name).check()
         button(page, "Build").click()
         expect(page.locator("#build-log")).to_contain_text(MARKUP)
         expect(page.locator("main img[src=x]")).to_have_count(0)

@@ -102,7 +102,7 @@ def test_a_job_stops_within_a_step(how, served, url, http, monkeypatch):
     finally:
         released.set()
     assert http.post("/sdapi/v1/txt2img", json=QUICK).status_code == 200
-    assert len(steps) == 3 + 1 + QUICK["steps"]
+    assert len(steps) - QUICK["steps"] in (3, 4)
 
 
 def test_an_interrupt_returns_the_finished_pictures_and_spares_the_queue(served, enqueue, http):

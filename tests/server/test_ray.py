@@ -43,6 +43,7 @@ def cluster(models):
             "PYTHONPATH": os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")])),
             "OUTSIDE_LOG": str(outside),
             "RAY_TMPDIR": folder,
+            "HOME": folder,  # Ray keeps a token there
             "IMPASTO_HOME": f"{folder}/home",
         }
         flags = ("--ray", "--replicas", 2, "--device", "cpu", "-t", 1, "--max-batch", 2, "--models", models)

@@ -20,6 +20,7 @@ from impasto.weights.hashing import model_hash
         (["--api-auth", "ann:"], "USER:PASSWORD"),
         (["--allow-origin", "*"], "one site"),
         (["--models", "absent"], "no folder absent"),
+        (["-m", __file__], "test_serve_command.py"),
         (["--device", "abacus"], "abacus"),
         (["--replicas", "2"], "--ray"),
         (["--ray", "--replicas", "3:1"], "1:4"),
@@ -55,7 +56,7 @@ def test_checkpoints_go_by_a1111s_names(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
     collection = Collection(tmp_path, "v1.5")
-    assert [each.name for each in collection.entries("checkpoint")] == ["v1.5", "a_base", "b_base"]
+    assert [each.name for each in collection.entries("checkpoint")] == ["a_base", "b_base", "v1.5"]
     assert collection.first.title == "v1.5.ckpt"
     digest = model_hash(SimpleNamespace(path=tmp_path / "b/base.safetensors"))
     for name in ("b_base", "b\\base.safetensors", f"b/base.safetensors [{digest}]", digest):

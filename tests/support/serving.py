@@ -83,7 +83,7 @@ def metric(url, sample):
     return next((float(line.split()[-1]) for line in lines if line.startswith(f"{sample} ")), 0)
 
 
-def until(condition, patience=300):
+def until(condition, patience=120):
     deadline = time.monotonic() + patience
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never happened"

@@ -83,6 +83,7 @@ def serve(
     from impasto.server.listening import Server, listen, url_of
     from impasto.server.local import LocalPool
     from impasto.server.service import Service
+    from impasto.weights.loading import open_checkpoint
 
     if replicas and not ray:
         raise RequestError("--replicas is for --ray. Without Ray, repeat --device.")
@@ -94,6 +95,8 @@ def serve(
         check_writable(outputs / "picture.png")
     with listen(host, port, may_expose=bool(api_auth) or no_auth) as listener:
         collection = Collection(models and models.expanduser(), model)
+        if model is not None:
+            open_checkpoint(collection.first.path, need_vae=False)  # one that was asked for has to work
         work = WorkOptions(
             tuple(options.device_options(name, precision, threads, conv, block_type) for name in devices or ["auto"]),
             None if max_memory is None else parse_bytes(max_memory),

@@ -80,6 +80,9 @@ class RayPool:
             per_node = -(-most // max(1, len(nodes)))
             device = replace(device, threads=device.threads or max(1, min(nodes, default=1) // per_node))
             resources = {"num_cpus": device.threads or 1}
+        room = cards if on_cards else sum(cores // resources["num_cpus"] for cores in nodes)
+        if self._is_own and fewest > room:  # another cluster may grow, but for this one Ray would wait for ever
+            raise DeviceError(f"This machine has room for {room} replicas, not {fewest}. Lower --replicas or -t.")
         scaling = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": options.max_batch / 2}
         deployment = serve.deployment(
             _replica_class(),
@@ -147,6 +150,7 @@ def _connect(address: str) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address == LOCAL:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps Ray on loopback
+        os.environ.setdefault("RAY_worker_niceness", "0")  # noqa: SIM112 (replicas would yield to every other program)
     import ray
 
     if address != LOCAL:

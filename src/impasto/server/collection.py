@@ -8,12 +8,12 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from impasto.errors import ModelError, RequestError
-from impasto.pipeline.build_queue import _collection as models_in
+from impasto.errors import ImpastoError, ModelError, RequestError
+from impasto.pipeline.build_queue import models_in
 from impasto.server.refusals import RefusedError
 from impasto.weights.finding import listing
 from impasto.weights.hashing import known_sha256
-from impasto.weights.loading import locate
+from impasto.weights.loading import locate, open_checkpoint
 
 Kind = Literal["checkpoint", "VAE", "LoRA", "embedding", "ControlNet", "upscaler"]
 
@@ -65,16 +65,7 @@ class Collection:
         self._extra: list[Entry] = []
         self._listed: dict[Kind, list[Entry]] = {}
         entries = self.entries("checkpoint")
-        self.first = entries[0]
-        if model is not None:
-            try:
-                self.first = self.find("checkpoint", model)
-            except RefusedError:
-                name, path = locate(model)
-                known = (entry for entry in entries if entry.path == path.resolve())
-                self.first = next(known, Entry(path.name if path.is_file() else name, path))
-                self._extra = [] if self.first in entries else [self.first]
-                self.entries("checkpoint")
+        self.first = next(filter(_opens, entries), entries[0]) if model is None else self._adopt(model)
 
     @property
     def private_folders(self) -> list[Path]:
@@ -91,7 +82,8 @@ class Collection:
     def entries(self, kind: Kind) -> list[Entry]:
         """Read afresh."""
         if kind == "checkpoint":
-            found = [*self._extra, *self._checkpoints()] or [Entry("demo", None)]
+            own = sorted(self._checkpoints(), key=lambda entry: entry.file.casefold())
+            found = [*self._extra, *own] or [Entry("demo", None)]
         else:
             found = [Entry(file.place + file.suffix, Path(file.path)) for file in listing(self.folders(kind))]
         self._listed[kind] = found
@@ -107,6 +99,15 @@ class Collection:
         more = f" and {len(files) - len(close)} more" if len(files) > len(close) else ""
         raise RefusedError(404, f"There is no {kind} called {name[:200]!r}. {advice}{more}.", field=field)
 
+    def _adopt(self, model: str) -> Entry:
+        with suppress(RefusedError):
+            return self.find("checkpoint", model)
+        name, path = locate(model)
+        if known := next((entry for entry in self._listed["checkpoint"] if entry.path == path.resolve()), None):
+            return known
+        self._extra = [Entry(path.name if path.is_file() else name, path)]
+        return self.entries("checkpoint")[0]
+
     def _checkpoints(self) -> Iterator[Entry]:
         if self._root is None:
             return
@@ -117,6 +118,15 @@ class Collection:
                     parts = path.relative_to(folder).parts or (path.name,)
                     if folder != self._root or parts[0].lower() not in others:
                         yield Entry("/".join(parts), path)
+
+
+def _opens(entry: Entry) -> bool:
+    """People keep VAEs and unfinished downloads among their checkpoints."""
+    try:
+        open_checkpoint(entry.path)
+    except ImpastoError:
+        return False
+    return True
 
 
 def _matching(name: str, entries: list[Entry]) -> Entry | None:

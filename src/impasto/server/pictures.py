@@ -36,7 +36,8 @@ def encode(picture: Picture, finish: Finish) -> Encoded:
     image, text = finish.patch.apply(picture.image) if finish.patch else picture.image, picture.parameters
     if finish.recorded:
         prompt, negative, fields = parse_parameters(text)
-        text = format_parameters(prompt, negative, {**fields, **finish.recorded, "Version": fields.pop("Version")})
+        last = {"Version": fields.pop("Version")}
+        text = format_parameters(prompt, negative, {**fields, **finish.recorded, **last})
     if finish.folder:
         data = save_png(image, text, finish.folder / time.strftime(f"%Y-%m-%d/%H%M%S-{picture.seed}.png")).read_bytes()
     elif finish.format == "png":
