@@ -4,6 +4,7 @@ latency: what a request costs beyond making the picture and encoding its PNG.
 mixed: 1,000 requests from eight clients, a tenth of them bad or abandoned. None may be lost, and memory must stay flat.
 """
 
+import base64
 import json
 import os
 import random
@@ -14,46 +15,50 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median, quantiles
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
 
 import impasto
+from impasto.pipeline.autoencoder import Autoencoder
 from impasto.pipeline.saving import encode_png
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from support.serving import connect, from_base64, metric, reply, send, serving_command, to_base64, until
+from support.serving import connect, from_base64, metric, reply, send, serving, serving_command, to_base64, until
 
 MOST_MILLISECONDS = 10
+WARM_UPS, PAIRS = 3, 50
 MOST_GROWTH = 16 << 20
 REQUESTS, ROUNDS, CLIENTS = 1000, 10, 8
 
 
 def latency():
-    """The same job in this process and through the server, in turn. The client's time runs until it has the reply."""
-    met = True
-    with (
-        serving_command("--device", "cpu", "-t", 1) as (url, _),
-        impasto.Pipeline.load(device="cpu", threads=1) as pipe,
-    ):
+    """The same 20-step job through the API and through the server, in turn, until the client has the whole reply.
+
+    A large job's time varies by more than is being measured. So the job is small, and its decoder's result is swapped
+    for a picture of full size, with grain so that it compresses like a photograph.
+    """
+    met, settings = True, {"width": 32, "height": 32, "steps": 20}
+    with serving() as (url, _), impasto.Pipeline.load(device="cpu", threads=1) as pipe:
         connection = connect(url)
-        for size, steps, pairs in ((64, 20, 100), (256, 2, 100), (512, 1, 40)):
-            settings, times = {"width": size, "height": size, "steps": steps}, []
-            for seed in range(pairs + 3):
-                began = time.perf_counter()
-                result = pipe.generate("a red circle", seed=seed, **settings)
-                encode_png(result.images[0], result.parameters[0])
-                middle = time.perf_counter()
-                response = send(connection, {"prompt": "a red circle", "seed": seed, **settings}).getresponse()
-                response.read()
-                times.append((1000 * (middle - began), 1000 * (time.perf_counter() - middle)))
-                assert response.status == 200
-            low, added, high = quantiles([served - direct for direct, served in times[3:]], n=4)
+        for size in (512, 1024):
+            pixels, times = np.random.default_rng(0).normal(128, 4, (size, size, 3)).astype(np.uint8), []
+            with patch.object(Autoencoder, "decode", return_value=pixels):
+                for seed in range(WARM_UPS + PAIRS):
+                    began = time.perf_counter()
+                    result = pipe.generate("a red circle", seed=seed, **settings)
+                    png = encode_png(result.images[0], result.parameters[0])
+                    middle = time.perf_counter()
+                    answer = send(connection, {"prompt": "a red circle", "seed": seed, **settings}).getresponse().read()
+                    times.append((1000 * (middle - began), 1000 * (time.perf_counter() - middle)))
+                    assert base64.b64decode(json.loads(answer)["images"][0]) == png
+            low, added, high = quantiles([served - direct for direct, served in times[WARM_UPS:]], n=4)
             met &= added <= MOST_MILLISECONDS
             print(
-                f"{size}x{size}, {steps} steps: {median(direct for direct, _ in times):.1f} ms in process; "
-                f"the server adds {added:.1f} ms (quartiles {low:.1f} and {high:.1f})",
+                f"{size}x{size}, a PNG of {len(png) >> 10} KiB: {median(direct for direct, _ in times):.1f} ms through "
+                f"the API; the server adds {added:.1f} ms (quartiles {low:.1f} and {high:.1f})",
                 flush=True,
             )
     return met

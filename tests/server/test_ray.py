@@ -12,11 +12,15 @@ import psutil
 import pytest
 from support.serving import ENDLESS, QUICK, connect, from_base64, metric, reply, send, serving_command, until
 
-# Run by every Python process of the cluster. It refuses, and writes down, any address but loopback.
+# Run by every Python process of the cluster. It refuses, and writes down, any address but loopback, and notes
+# each time that a replica opens a checkpoint.
 _WATCHDOG = """
 import os, sys
 
 def audit(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("model_index.json") and "worker" in sys.argv[0]:
+        with open(os.environ["OPENED_LOG"], "a") as log:
+            print(arguments[0], file=log)
     if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
         host = arguments[1][0]
     elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
@@ -38,17 +42,18 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="ends the server
 def cluster(models):
     with tempfile.TemporaryDirectory() as folder:  # a short path, since Ray keeps sockets in it
         Path(folder, "sitecustomize.py").write_text(_WATCHDOG)
-        outside = Path(folder, "outside.log")
+        outside, opened = Path(folder, "outside.log"), Path(folder, "opened.log")
         variables = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")])),
             "OUTSIDE_LOG": str(outside),
+            "OPENED_LOG": str(opened),
             "RAY_TMPDIR": folder,
             "HOME": folder,  # Ray keeps a token there
             "IMPASTO_HOME": f"{folder}/home",
         }
         flags = ("--ray", "--replicas", 2, "--device", "cpu", "-t", 1, "--max-batch", 2, "--models", models)
         with serving_command(*flags, env=variables) as (url, process):
-            yield url, psutil.Process(process.pid)
+            yield url, psutil.Process(process.pid), opened
             children = psutil.Process(process.pid).children(recursive=True)
         assert not outside.exists(), outside.read_text()
         until(lambda: not any(map(_lives, children)))
@@ -62,7 +67,7 @@ def _lives(process):
 
 
 def test_routes_work_through_the_replicas(cluster):
-    url, _ = cluster
+    url, *_ = cluster
     with httpx.Client(base_url=url, timeout=600, trust_env=False, verify=False) as http:
         builds = [send(connect(url), {"profiles": ["name=small,size=32"]}, "/impasto/v1/builds") for _ in range(2)]
         events = [json.loads(line) for connection in builds for line in connection.getresponse()]
@@ -77,8 +82,22 @@ def test_routes_work_through_the_replicas(cluster):
         assert json.loads(reply(endless)[1]["info"])["interrupted"]
 
 
+def test_requests_go_to_the_replica_that_holds_their_checkpoint(cluster):
+    url, _, opened = cluster
+
+    def loads_in_a_round():
+        before = opened.read_text().count("\n")
+        for name in ("demo", "other") * 5:
+            body = QUICK | {"width": 32, "height": 32, "steps": 1, "override_settings": {"sd_model_checkpoint": name}}
+            assert reply(send(connect(url), body))[0] == 200
+        return opened.read_text().count("\n") - before
+
+    assert loads_in_a_round() > 0
+    assert any(loads_in_a_round() == 0 for _ in range(8))  # the router takes a moment to learn who holds what
+
+
 def test_killing_a_replica_loses_no_accepted_request(cluster, pipe):
-    url, server = cluster
+    url, server, _ = cluster
     replicas = [
         each for each in server.children(recursive=True) if _lives(each) and "ServeReplica" in each.cmdline()[0]
     ]

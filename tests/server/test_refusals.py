@@ -29,6 +29,7 @@ REFUSED = [
             "width": "wide",
             "batch_size": 0,
             "init_images": [PICTURE],
+            "mask": PICTURE,
         }.items()
     ),
     ({"sampler_name": "Euler a", "eta": 0.5}, 422, "eta"),

@@ -74,7 +74,7 @@ def serve(
     """Serve a web page, A1111's API and OpenAI's."""
     for extra in ("server", "ray")[: 1 + bool(ray)]:
         if not all(map(find_spec, _NEEDS[extra])):
-            raise ImpastoError(f"This needs more packages: pip install 'impasto[{extra}]'")
+            raise ImpastoError(f'This needs more packages. In the source folder, run: pip install ".[{extra}]"')
     from impasto.pipeline.saving import check_writable
     from impasto.server.clerk import weights_of
     from impasto.server.cluster import RayPool

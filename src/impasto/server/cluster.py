@@ -150,7 +150,7 @@ def _connect(address: str) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address == LOCAL:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps Ray on loopback
-        os.environ.setdefault("RAY_worker_niceness", "0")  # noqa: SIM112 (replicas would yield to every other program)
+        os.environ.setdefault("RAY_worker_niceness", "0")
     import ray
 
     if address != LOCAL:

@@ -1,11 +1,12 @@
 """The routes that make pictures, follow them and change settings."""
 
 import asyncio
+import base64
 import json
 import time
 from typing import Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
 from impasto.pipeline.infotext import parse_parameters
@@ -14,7 +15,7 @@ from impasto.server.a1111.bodies import Generation
 from impasto.server.a1111.wishes import read_wish
 from impasto.server.clerk import Wish
 from impasto.server.jobs import Job
-from impasto.server.refusals import Json, RefusedError, unsupported, without_folders
+from impasto.server.refusals import RefusedError, without_folders
 from impasto.server.service import Served, Service
 from impasto.server.tasks import Drawing, Encoded
 
@@ -44,15 +45,14 @@ async def start(body: Generation, service: Service, client: Request) -> Job:
 
 
 @router.post("/txt2img", response_model=Generated)
-async def txt2img(body: Generation, service: Served, client: Request) -> Json:
-    for name in ("init_images", "mask"):
-        if getattr(body, name):
-            raise unsupported(name, "...", "Send it to /sdapi/v1/img2img.")
+async def txt2img(body: Generation, service: Served, client: Request) -> Response:
+    if body.init_images:
+        raise RefusedError(422, "txt2img takes no init_images. Send them to /sdapi/v1/img2img.", field="init_images")
     return await _generate(body, service, client)
 
 
 @router.post("/img2img", response_model=Generated)
-async def img2img(body: Generation, service: Served, client: Request) -> Json:
+async def img2img(body: Generation, service: Served, client: Request) -> Response:
     if not body.init_images:
         raise RefusedError(404, "init_images is missing. Send a picture in base64.", field="init_images")
     return await _generate(body, service, client)
@@ -128,12 +128,14 @@ async def png_info(body: Inspected, service: Served) -> dict[str, Any]:
     return await service.clerk.do(read)
 
 
-async def _generate(body: Generation, service: Service, client: Request) -> Json:
+async def _generate(body: Generation, service: Service, client: Request) -> Response:
     job = await start(body, service, client)
     made = await job.result()
-    images = [pictures.as_base64(each.data) for each in made] if body.send_images else []
     notes = without_folders("".join(f"{note}\n" for note in job.notes), service.collection.private_folders)
-    return Json({"images": images, "parameters": body.echo(), "info": json.dumps(_info(job, made, notes))})
+    rest = json.dumps({"parameters": body.echo(), "info": json.dumps(_info(job, made, notes))})
+    # Base64 needs no escaping, and a JSON encoder would hold the GIL for milliseconds a picture to find that out.
+    images = b",".join(b'"%b"' % base64.b64encode(each.data) for each in made if body.send_images)
+    return Response(b'{"images": [%b], %b' % (images, rest[1:].encode()), media_type="application/json")
 
 
 def _info(job: Job, made: list[Encoded], notes: str) -> dict[str, Any]:

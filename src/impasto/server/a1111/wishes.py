@@ -30,6 +30,8 @@ _STOCHASTIC = (*_ANCESTRAL, "dpm++sde", "dpm++2m_sde", "dpm++3m_sde")
 def read_wish(body: Generation, options: Options, collection: Collection, outputs: Path | None) -> Wish:
     """`options` already hold the body's overrides."""
     body.refuse_others()
+    if body.mask and not body.init_images:
+        raise RefusedError(422, "A mask was sent without init_images. Send both, to img2img.", field="mask")
     notes: list[str] = []
     width, height = size = (body.width // SIZE_STEP * SIZE_STEP, body.height // SIZE_STEP * SIZE_STEP)
     check_size(*size)

@@ -52,15 +52,15 @@ function row(engine, index) {
   return html(
     "li",
     {},
-    html("span", { class: "swatch", style: usable ? tint(index) : {} }),
     html(
       "div",
-      {},
+      { class: "title" },
+      html("span", { class: "swatch", style: usable ? tint(index) : {} }),
       html("p", {}, html("b", {}, name), tags),
-      html("p", { class: "quiet" }, `${span(width)} × ${span(height)}, best at ${width.opt} × ${height.opt}`),
-      html("p", { class: "quiet" }, `Batch ${span(batch)} · ${span(tokens)} tokens · ${bytes(engine.memory_bytes)}`),
-      !usable && html("p", { class: "quiet" }, `For ${engine.architecture} in ${engine.precision} on ${engine.device}`),
+      html("div", { class: "buttons" }, button(engine.pinned ? "Unpin" : "Pin"), button("Remove")),
     ),
-    html("div", { class: "buttons" }, button(engine.pinned ? "Unpin" : "Pin"), button("Remove")),
+    html("p", { class: "quiet" }, `${span(width)} × ${span(height)}, best at ${width.opt} × ${height.opt}`),
+    html("p", { class: "quiet" }, `Batch ${span(batch)} · ${span(tokens)} tokens · ${bytes(engine.memory_bytes)}`),
+    !usable && html("p", { class: "quiet" }, `For ${engine.architecture} in ${engine.precision} on ${engine.device}`),
   );
 }

@@ -5,7 +5,7 @@ import { $, bytes, html, tint } from "./dom.js";
 import * as settings from "./settings.js";
 
 const PAUSE = 200; // milliseconds after the last key
-const PARTS = { Weights: "weights", Compute: "compute", Conditioning: "conditioning", Reserve: "reserve" };
+const PARTS = { Weights: tint(0), Compute: tint(1), Conditioning: tint(2), Reserve: { "--tint": "var(--edge)" } };
 let asking, timer, listener;
 
 export const showNotes = (notes) => $("notes").replaceChildren(...notes.map((note) => html("li", {}, note)));
@@ -32,25 +32,22 @@ export async function refresh() {
 function pass({ width, height, engine, candidates, images_per_call }, index) {
   const others = candidates.filter((candidate) => candidate.name !== engine);
   const miss = others.length ? "no engine covers this size" : "no engine is built";
-  const why = engine ? candidates[0].reason : miss;
+  const why = engine ? candidates[0].reason : miss; // the winner comes first
   const split = images_per_call < settings.fields.batch_size.value && `; ${images_per_call} at a time`;
   const reasons = others.map(({ name, reason }) => html("li", {}, html("b", {}, name), `: ${reason}`));
+  const reason = [why[0].toUpperCase() + why.slice(1), split];
   return html(
     "div",
     {},
-    html(
-      "p",
-      { class: "pass" },
-      html("span", {}, `Pass ${index + 1} · ${width} × ${height}`),
-      html("span", { class: "tag" }, engine ?? "default kernels"),
-      html("span", { class: "quiet" }, why, split),
-    ),
-    others.length > 0 && html("details", {}, html("summary", {}, "Why not the others"), html("ul", { class: "quiet" }, reasons)),
+    html("p", {}, `Pass ${index + 1} · ${width} × ${height} `, html("span", { class: "tag" }, engine ?? "default kernels")),
+    others.length
+      ? html("details", { class: "quiet" }, html("summary", { title: "Why not the others" }, reason), html("ul", {}, reasons))
+      : html("p", { class: "quiet" }, reason),
   );
 }
 
 function showMemory(usage) {
-  const parts = Object.entries(PARTS).map(([name, key], index) => ({ name, size: usage[`${key}_bytes`], style: tint(index) }));
+  const parts = Object.entries(PARTS).map(([name, style]) => ({ name, style, size: usage[`${name.toLowerCase()}_bytes`] }));
   const used = parts.filter(({ size }) => size);
   $("memory").replaceChildren(
     html("p", { class: "total" }, bytes(usage.total_bytes)),
