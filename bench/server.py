@@ -29,7 +29,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support.serving import connect, from_base64, metric, reply, send, serving, serving_command, to_base64, until
 
 MOST_MILLISECONDS = 10
-WARM_UPS, PAIRS = 3, 50
+WARM_UPS, PAIRS = 3, 60
 MOST_GROWTH = 16 << 20
 REQUESTS, ROUNDS, CLIENTS = 1000, 10, 8
 

@@ -35,7 +35,8 @@ def audit(event, arguments):
 sys.addaudithook(audit)
 """
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="ends the server with SIGINT")
+# Starting Ray costs as much as all other tests of the server, and it gives up on a machine that is short of CPU.
+pytestmark = [pytest.mark.full, pytest.mark.skipif(sys.platform == "win32", reason="ends the server with SIGINT")]
 
 
 @pytest.fixture(scope="module")

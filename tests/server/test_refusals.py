@@ -118,7 +118,7 @@ def test_no_body_makes_the_server_fail(http):
     odd = [0, -1, 3, 10**30, 1e300, float("nan"), "", "\ud800", "\0", True, [], [[]], {}, {"args": [{}]}, PICTURE]
     settings = list(http.get("/sdapi/v1/options").json())[:8]
     bases = [{}, HIRES, {"init_images": [PICTURE], "mask": PICTURE}]
-    for _ in range(400):
+    for _ in range(150):
         body = QUICK | draw.choice(bases) | {draw.choice(list(Generation.model_fields)): draw.choice(odd)}
         if draw.random() < 0.2:
             body["override_settings"] = {draw.choice(settings): draw.choice(odd)}

@@ -220,6 +220,3 @@ def _other_kind(path: Path) -> str | None:
     except (ImpastoError, OSError):
         return None
     return None if kind is CHECKPOINT else kind.phrase
-
-
-_collection = models_in

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from functools import lru_cache
 from typing import TypeVar
 
 from impasto.errors import RequestError
@@ -13,13 +13,15 @@ from impasto.pipeline.ordering import take_order
 from impasto.pipeline.request import Request, Settings
 from impasto.pipeline.sampling import Sampling
 from impasto.pipeline.setup import Model
-from impasto.pipeline.shelf import Shelf, stamp
+from impasto.pipeline.shelf import stamp
 from impasto.server import config
 from impasto.server.collection import Collection, Entry
 from impasto.server.refusals import RefusedError
 from impasto.server.tasks import Drawing, Finish, Weights
 from impasto.weights.checkpoint import Checkpoint
-from impasto.weights.loading import DEMO_FOLDER, open_checkpoint
+from impasto.weights.loading import open_checkpoint
+
+_MOST_OPEN = 8
 
 T = TypeVar("T")
 
@@ -41,8 +43,8 @@ class Clerk:
     def __init__(self, collection: Collection) -> None:
         self.collection = collection
         self._library = Library(collection.folders("LoRA"), collection.folders("embedding"))
-        self._checkpoints = Shelf()
-        self._thread = ThreadPoolExecutor(1, "impasto-clerk")  # one, since shelves are not for several
+        self._open = lru_cache(_MOST_OPEN)(_open)
+        self._thread = ThreadPoolExecutor(1, "impasto-clerk")  # one, since a library is not for several
 
     async def do(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
@@ -51,18 +53,18 @@ class Clerk:
         self._thread.shutdown(cancel_futures=True)
 
     def checkpoint(self, model: Entry, vae: Entry | None = None) -> Checkpoint:
-        weights = weights_of(model, vae)
-        return self._checkpoints.open(_open, model.path or DEMO_FOLDER, weights)
+        return self._open(weights_of(model, vae))
 
     def check(self, wish: Wish) -> Drawing:
-        checkpoint = self.checkpoint(wish.model, wish.vae)
+        weights = weights_of(wish.model, wish.vae)
+        checkpoint = self._open(weights)
         order = take_order(wish.request, checkpoint, self._library)
         settings = order.settings
         _check_limits(settings, wish.finish)
         for index in range(len(settings.sizes)):
             Sampling(Model.of(checkpoint), settings, index)  # some schedules limit the steps
         return Drawing(
-            weights=weights_of(wish.model, wish.vae),
+            weights=weights,
             request=replace(wish.request, seed=settings.seed, count=settings.count),
             finish=replace(wish.finish, recorded={**wish.finish.recorded, "VAE": wish.vae.file})
             if wish.vae
@@ -79,7 +81,7 @@ def weights_of(model: Entry, vae: Entry | None = None) -> Weights:
     return Weights(*paths, hash(tuple(stamp(path) for path in paths if path)))
 
 
-def _open(_: Path, weights: Weights) -> Checkpoint:
+def _open(weights: Weights) -> Checkpoint:
     return open_checkpoint(weights.model, vae=weights.vae)
 
 

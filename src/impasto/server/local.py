@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from impasto.pipeline.events import Picture
+from impasto.pipeline.events import Note, Picture, Preview, Progress
 from impasto.server import pictures
 from impasto.server.advisor import Advisor
 from impasto.server.backlog import Backlog, Ticket
@@ -15,6 +16,8 @@ from impasto.server.tasks import Drawing, OnReport, Question, Task
 from impasto.server.worker import Worker
 
 _MOST_ENCODERS = 8
+# Progress is fetched this often. Woken at every step, the loop would take the GIL from the worker each time.
+_PROGRESS_SECONDS = 0.1
 
 
 class LocalPool:
@@ -26,24 +29,34 @@ class LocalPool:
         self._advising = ThreadPoolExecutor(1, "impasto-advisor")
 
     async def run(self, task: Task, on_report: OnReport) -> None:
-        loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Any]()
+        loop, inbox, arrived = asyncio.get_running_loop(), deque[Any](), asyncio.Event()
 
         def send(item: object) -> None:
             if isinstance(item, Picture) and isinstance(task, Drawing):
                 item = self._encoders.submit(pictures.encode, item, task.finish)
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(inbox.put_nowait, item)
+            inbox.append(item)
+            if not isinstance(item, Progress | Preview | Note):
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(arrived.set)
 
         self._backlog.put(ticket := Ticket(task, send))
-        item = None
         try:
-            while (item := await inbox.get()) is not None:
-                if isinstance(item, Exception):
-                    raise item
-                on_report(await asyncio.shield(asyncio.wrap_future(item)) if isinstance(item, Future) else item)
+            await arrived.wait()
+            while True:
+                arrived.clear()
+                while inbox:
+                    if (item := inbox[0]) is None:
+                        return
+                    if isinstance(item, Exception):
+                        raise item
+                    on_report(await asyncio.shield(asyncio.wrap_future(item)) if isinstance(item, Future) else item)
+                    inbox.popleft()
+                timer = loop.call_later(_PROGRESS_SECONDS, arrived.set)
+                await arrived.wait()
+                timer.cancel()
         except asyncio.CancelledError:
             self._backlog.withdraw(ticket)
-            for late in (item, *(inbox.get_nowait() for _ in range(inbox.qsize()))):
+            for late in inbox.copy():
                 if isinstance(late, Future):  # a finished picture is not thrown away
                     on_report(await asyncio.wrap_future(late))
             raise

@@ -134,8 +134,8 @@ async def _generate(body: Generation, service: Service, client: Request) -> Resp
     notes = without_folders("".join(f"{note}\n" for note in job.notes), service.collection.private_folders)
     rest = json.dumps({"parameters": body.echo(), "info": json.dumps(_info(job, made, notes))})
     # Base64 needs no escaping, and a JSON encoder would hold the GIL for milliseconds a picture to find that out.
-    images = b",".join(b'"%b"' % base64.b64encode(each.data) for each in made if body.send_images)
-    return Response(b'{"images": [%b], %b' % (images, rest[1:].encode()), media_type="application/json")
+    images = [part for each in made if body.send_images for part in (b",", b'"', base64.b64encode(each.data), b'"')]
+    return Response(b"".join([b'{"images": [', *images[1:], b"], ", rest[1:].encode()]), media_type="application/json")
 
 
 def _info(job: Job, made: list[Encoded], notes: str) -> dict[str, Any]:
