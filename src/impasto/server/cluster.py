@@ -169,4 +169,7 @@ def _connect(address: str) -> None:
     # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which asks the clouds'
     # metadata addresses where it is running. No setting prevents that. If the method is renamed, this fails loudly.
     with patch.object(Node, "start_api_server", without_dashboard):
-        ray.init(LOCAL, include_dashboard=False, logging_level=logging.WARNING)
+        try:
+            ray.init(LOCAL, include_dashboard=False, logging_level=logging.WARNING)
+        except Exception as error:  # Ray raises the bare class
+            raise DeviceError(f"Ray did not start: {error}\nIt gives up on a busy machine, so try again.") from error
