@@ -1,5 +1,7 @@
 """ControlNets and TAESD against diffusers, and upscalers against spandrel, on every back end."""
 
+from functools import cache
+
 import pytest
 import torch
 from support import addons
@@ -10,6 +12,7 @@ from support.comparisons import (
     compare_tiny_encoder,
     compare_unet,
     compare_upscaler,
+    miswired_error,
     worst_error,
 )
 from support.running import LIMITS
@@ -23,6 +26,7 @@ from impasto.models.upscaler import upscaler
 from impasto.weights.loading import open_checkpoint, open_controlnet, open_tiny_vae, open_upscaler
 
 
+@cache
 def architecture(name):
     return open_checkpoint(tiny_file(name)).architecture
 
@@ -104,6 +108,14 @@ def test_upscalers(check, kind, scale):
 )
 def test_every_naming_and_scale_of_upscaler(kind, scale):
     assert upscaler_case(kind, scale).error(open_backend("reference")) < LIMITS["f32"]
+
+
+def test_a_compact_upscaler_of_the_published_depth(check, tmp_path):
+    tensors = addons.upscaler_tensors("compact", 4, 16, 32)
+    module, path = addons.spandrel_module("compact", tensors), write_tensors(tmp_path / "deep.safetensors", tensors)
+    comparison = compare_upscaler(module, open_upscaler(path), 9, 7)
+    assert miswired_error(comparison, module) > LIMITS["bf16"]
+    check(comparison)
 
 
 def test_a_dense_block_copies_less_than_half_of_what_it_concatenates():

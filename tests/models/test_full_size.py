@@ -16,6 +16,7 @@ from support.comparisons import (
     compare_encoder,
     compare_unet,
     compare_upscaler,
+    miswired_error,
 )
 from support.oracles import network_names, seeded_network
 from support.running import LIMITS
@@ -80,7 +81,9 @@ def test_upscaler(device, kind, blocks, tmp_path, request):
     request.addfinalizer(backend.close)
     tensors = upscaler_tensors(kind, 4, 64, blocks)
     module, addon = spandrel_module(kind, tensors), open_upscaler(write_tensors(tmp_path / "up.safetensors", tensors))
-    assert not failing(backend, kind, module, {"upscaler": compare_upscaler(module, addon, 48, 40)})
+    case = compare_upscaler(module, addon, 48, 40)
+    assert miswired_error(case, module) > LIMITS["bf16"]
+    assert not failing(backend, kind, module, {"upscaler": case})
 
 
 def failing(backend, name, module, cases, on_a_card="f16"):

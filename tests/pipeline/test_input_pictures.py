@@ -8,6 +8,7 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
+from support.caps import capped
 
 from impasto import RequestError
 from impasto.pipeline.pictures import read_picture
@@ -177,12 +178,13 @@ def test_an_impossible_size_is_refused(size, says):
 def test_a_mutated_file_is_read_or_refused(kind, tmp_path, monkeypatch):
     monkeypatch.setattr("impasto.pipeline.pictures.MAX_PIXELS", 100_000)
     chance, original, outcomes = random.Random(kind), saved(kind), set()
-    for _ in range(60):
-        data = bytearray(original)
-        data[chance.randrange(chance.choice([60, len(data)]))] = chance.randrange(256)
-        (path := tmp_path / "mutated").write_bytes(data[: chance.choice([None, None, chance.randrange(len(data))])])
-        try:
-            outcomes.add(read_picture(path, "image").mode)
-        except RequestError:
-            outcomes.add("refused")
+    with capped(range(60)) as cases:
+        for _ in cases:
+            data = bytearray(original)
+            data[chance.randrange(chance.choice([60, len(data)]))] = chance.randrange(256)
+            (path := tmp_path / "mutated").write_bytes(data[: chance.choice([None, None, chance.randrange(len(data))])])
+            try:
+                outcomes.add(read_picture(path, "image").mode)
+            except RequestError:
+                outcomes.add("refused")
     assert {"refused"} <= outcomes <= {"refused", "RGBA"}

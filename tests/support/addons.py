@@ -103,6 +103,8 @@ def upscaler_tensors(kind="realesrgan", scale=4, channels=16, blocks=2):
             tensor -= 0.75  # PReLU's slopes
         elif re.search(r"conv[1-5]\.(0\.)?weight", key) and "upconv" not in key:
             tensor *= 2  # a dense block's result is scaled down twice
+        elif kind == "compact" and tensor.ndim == 4:
+            tensor *= 1.35  # makes up for the PReLU, or little of the first layers would reach the last
     weight, bias = list(tensors.values())[-2:]
     weight /= 4  # so that few pixels are clipped
     bias.fill_(0 if kind == "compact" else 0.5)

@@ -173,6 +173,15 @@ def compare_upscaler(module, addon, height, width, *, images=1):
     return Comparison(graph, addon.tensors, {"pixels": upscaler_input(config, pixels)}, oracle, select)
 
 
+def miswired_error(comparison, module):
+    """How far the oracle moves when its first layer's output channels are reversed."""
+    weight, expected = next(module.parameters()), comparison.expected
+    weight.copy_(weight.flip(0))
+    error = worst_error(comparison.ask_oracle(), expected)
+    weight.copy_(weight.flip(0))
+    return error
+
+
 def compare_clip(module, checkpoint, index, *, skip=1, normed=True):
     """`skip` counts layers from the end, as A1111's clip skip does."""
     config, tensors = checkpoint.architecture.text_encoders[index], checkpoint.text_encoders[index]

@@ -1,12 +1,12 @@
 """Checks that the tests of every file format share."""
 
 import random
-import tracemalloc
 
 import numpy as np
 
 from impasto.errors import ModelError
 from impasto.weights.formats import open_file
+from support.caps import capped
 
 
 def assert_same_model(got, want):
@@ -32,9 +32,8 @@ def mutations(original, count, places=None):
 def assert_each_opens_or_is_refused(path, contents):
     """What opens can be read whole, the rest gets a short ModelError, both happen, and neither takes much memory."""
     outcomes = set()
-    tracemalloc.start()
-    try:
-        for data in contents:
+    with capped(contents, traced_bytes=20 << 20) as cases:
+        for data in cases:
             path.write_bytes(data)
             try:
                 file = open_file(path)
@@ -44,8 +43,4 @@ def assert_each_opens_or_is_refused(path, contents):
                 continue
             assert all(tensor.read().shape == tensor.shape for tensor in file.tensors.values() if tensor.is_readable)
             outcomes.add("opened")
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
     assert outcomes == {"opened", "refused"}
-    assert peak < 20 << 20

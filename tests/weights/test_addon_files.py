@@ -3,13 +3,13 @@
 import json
 import random
 import re
-import tracemalloc
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from support import addons
+from support.caps import capped
 from support.checkpoints import tiny_file, tiny_folder, write_layout
 from support.formats import mutations
 
@@ -165,9 +165,8 @@ def test_mutated_files_load_or_are_refused(openers, tmp_path, kind):
             yield path
 
     outcomes = set()
-    tracemalloc.start()
-    try:
-        for _ in mutated():
+    with capped(mutated(), traced_bytes=20 << 20) as cases:
+        for _ in cases:
             try:
                 addon = openers[kind](path)
             except ModelError as error:
@@ -177,8 +176,4 @@ def test_mutated_files_load_or_are_refused(openers, tmp_path, kind):
             for graph in graphs_of(kind, addon.config):
                 assert all(read_weight(weight, addon.tensors).shape == weight.shape for weight in graph.weights)
             outcomes.add("loaded")
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
     assert outcomes == {"loaded", "refused"}
-    assert peak < 20 << 20

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from support.caps import capped
 from support.checkpoints import read_layout, tiny_folder, tiny_pipeline
 from support.formats import mutations
 from support.loras import embedding_vectors, lora_tensors, write_arrays, write_embedding
@@ -126,11 +127,12 @@ def test_mutations(tmp_path, suffix, count):
     path, small = tmp_path / f"ink{suffix}", replace(SD15, text_encoders=(replace(SD15.text_encoders[0], width=16),))
     save_as_a1111(path, *embedding_vectors(small)) if suffix == ".pt" else write_embedding(path, small)
     outcomes = set()
-    for number, data in enumerate(mutations(path.read_bytes(), count)):
-        path.write_bytes(data)
-        os.utime(path, (number, number))
-        found, notes = find_embeddings(["ink"], [tmp_path], small)
-        assert len(found) + len(notes) == 1 and all(path.name in note and len(note) < 400 for note in notes)
-        assert all(np.isfinite(e.vectors[0]).all() and e.vectors[0].shape[1] == 16 for e in found)
-        outcomes.add(bool(found))
+    with capped(enumerate(mutations(path.read_bytes(), count))) as cases:
+        for number, data in cases:
+            path.write_bytes(data)
+            os.utime(path, (number, number))
+            found, notes = find_embeddings(["ink"], [tmp_path], small)
+            assert len(found) + len(notes) == 1 and all(path.name in note and len(note) < 400 for note in notes)
+            assert all(np.isfinite(e.vectors[0]).all() and e.vectors[0].shape[1] == 16 for e in found)
+            outcomes.add(bool(found))
     assert outcomes == {True, False}

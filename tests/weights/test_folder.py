@@ -8,6 +8,7 @@ import shutil
 import diffusers
 import numpy as np
 import pytest
+from support.caps import capped
 from support.checkpoints import tiny_folder, tiny_pipeline
 
 from impasto.errors import ModelError
@@ -145,15 +146,16 @@ def test_mutated_configs_open_or_give_a_model_error(tmp_path):
     folder = linked_copy(tiny_folder("sdxl"), tmp_path / "model")
     junk = [None, True, False, 0, 1, 2, 3, -1, 7.5, 10**30, float("nan"), "", "x", [], {}, [1], [0] * 3, [[]] * 3, [{}]]
     paths, draw, outcomes = [*sorted(folder.rglob("*.json")), *[folder / UNET] * 8], random.Random(0), set()
-    for _ in range(300):
-        path = draw.choice(paths)
-        original = path.read_text()
-        edit(path, **{draw.choice(sorted(json.loads(original))): draw.choice(junk)})
-        try:
-            outcomes.add(bool(open_checkpoint(folder)))
-        except ModelError:
-            outcomes.add(False)
-        path.write_text(original)
+    with capped(range(300)) as cases:
+        for _ in cases:
+            path = draw.choice(paths)
+            original = path.read_text()
+            edit(path, **{draw.choice(sorted(json.loads(original))): draw.choice(junk)})
+            try:
+                outcomes.add(bool(open_checkpoint(folder)))
+            except ModelError:
+                outcomes.add(False)
+            path.write_text(original)
     assert outcomes == {True, False}
 
 

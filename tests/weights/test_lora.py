@@ -1,12 +1,12 @@
 import json
 import os
 import random
-import tracemalloc
 from functools import cache
 
 import ml_dtypes
 import numpy as np
 import pytest
+from support.caps import capped
 from support.checkpoints import read_layout, read_map, write_layout
 from support.formats import mutations
 from support.loras import KINDS, lora_tensors, write_arrays, write_lora
@@ -285,9 +285,8 @@ def one_of_each_kind():
 
 def assert_each_merges_or_is_refused(paths):
     outcomes = set()
-    tracemalloc.start()
-    try:
-        for path in paths:
+    with capped(paths, traced_bytes=30 << 20) as cases:
+        for path in cases:
             try:
                 for tensor in changed(apply_loras(demo(), [LoraUse(path)])[0])[0].values():
                     assert tensor.read().shape == tensor.base.shape
@@ -295,10 +294,7 @@ def assert_each_merges_or_is_refused(paths):
             except ModelError as error:
                 assert path.name in str(error) and len(str(error)) < 400 and "\n" not in str(error)
                 outcomes.add("refused")
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert outcomes == {"merged", "refused"} and peak < 30 << 20
+    assert outcomes == {"merged", "refused"}
 
 
 @pytest.mark.filterwarnings("error")

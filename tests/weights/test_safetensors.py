@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from support.caps import capped
 from support.checkpoints import write_layout, write_tensors
 
 from impasto.errors import ModelError
@@ -181,14 +182,15 @@ def opens(path):
 def test_mutated_bytes(path):
     original, draw, outcomes = path.read_bytes(), random.Random(0), set()
     header_end = 8 + int.from_bytes(original[:8], "little")
-    for _ in range(1000):
-        data = bytearray(original)
-        for _ in range(draw.randint(1, 3)):
-            place = draw.randrange(header_end)
-            new = draw.choice([draw.randrange(256), *b'0123456789-"[]{},e'])
-            data[place : place + draw.choice([1, 1, 1, 0, 2])] = [new]
-        path.write_bytes(data)
-        outcomes.add(opens(path))
+    with capped(range(1000)) as cases:
+        for _ in cases:
+            data = bytearray(original)
+            for _ in range(draw.randint(1, 3)):
+                place = draw.randrange(header_end)
+                new = draw.choice([draw.randrange(256), *b'0123456789-"[]{},e'])
+                data[place : place + draw.choice([1, 1, 1, 0, 2])] = [new]
+            path.write_bytes(data)
+            outcomes.add(opens(path))
     assert outcomes == {True, False}
 
 
@@ -196,11 +198,12 @@ def test_mutated_fields(path):
     junk = [None, True, -1, 0, 8, 1.5, 1 << 70, "", "F64", "F4", "\ud800", [], {}, [0], [8, 0], [0, 8], [-8, 0], [[2]]]
     junk += [[True, 2], [2.0], [0, 1 << 47, 1 << 47], [0, 0], [0, 1 << 40]]
     draw, outcomes = random.Random(1), set()
-    for _ in range(1500):
-        entry = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
-        header = {"t": entry, "__metadata__": {"k": "v"}}
-        for _ in range(draw.randint(1, 2)):
-            target = draw.choice([entry, entry, entry, header])
-            target[draw.choice(list(target))] = draw.choice(junk)
-        outcomes.add(opens(write_header(path, header, bytes(8))))
+    with capped(range(1500)) as cases:
+        for _ in cases:
+            entry = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
+            header = {"t": entry, "__metadata__": {"k": "v"}}
+            for _ in range(draw.randint(1, 2)):
+                target = draw.choice([entry, entry, entry, header])
+                target[draw.choice(list(target))] = draw.choice(junk)
+            outcomes.add(opens(write_header(path, header, bytes(8))))
     assert outcomes == {True, False}
