@@ -3,6 +3,7 @@
 import hashlib
 import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,13 +50,14 @@ def test_controls_take_their_flags_in_order_and_are_repeated(impasto, tiny, tmp_
         Control(second, "線.jpg", weight=1.5, start=0.25, end=0.75),
     ]
     assert np.array_equal(pixels, load(tiny, "cpu").generate("a fox", control=controls, **SETTINGS).images[0])
-    assert parse_fields(fields["ControlNet 1"])["Model"] == "глубина v1.1 [fp16]"
+    digest = hashlib.sha256(second.read_bytes()[0x100000:0x110000]).hexdigest()[:8]
+    assert parse_fields(fields["ControlNet 1"])["Model"] == f"глубина v1.1 [fp16] [{digest}]"
 
     _, again, _, notes = made(impasto, "generate", "--from", path, *files)
     assert np.array_equal(again, pixels) and "ControlNet" not in notes and "Not repeated" not in notes
     _, _, fields, notes = made(impasto, "generate", "--from", path, *files[:5], "--control-weight", "2")
     assert "Weight: 2.0" in fields["ControlNet 0"] and "Guidance End: 0.75" in fields["ControlNet 0"]
-    assert "ControlNet глубина v1.1 [fp16]. Pass it and its picture with --control." in notes
+    assert f"ControlNet глубина v1.1 [fp16] [{digest}]. Pass it and its picture with --control." in notes
 
 
 def test_what_a1111_recorded_of_a_controlnet_is_used_or_named(impasto, tiny):
@@ -66,6 +68,7 @@ def test_what_a1111_recorded_of_a_controlnet_is_used_or_named(impasto, tiny):
     _, _, fields, notes = made(impasto, *words)
     assert "Weight: 0.6" in fields["ControlNet 0"]
     assert "Not repeated for depth [cfd03158]: Module: depth_midas." in notes
+    assert "made with the ControlNet depth [cfd03158], not control-sd15-0 [" in notes
 
 
 @pytest.mark.parametrize(
@@ -74,6 +77,11 @@ def test_what_a1111_recorded_of_a_controlnet_is_used_or_named(impasto, tiny):
         ("--control-weight 1", 1, "without a ControlNet"),
         ("--control a b --control-end 1 --control-end 1", 1, "given 2 times and --control 1"),
         ("--control a", 1, "takes two values"),
+        ("--control a --control-weight 1", 2, "takes two values"),
+        ("--control=a.pth b.png", 1, "no file or folder a.pth"),
+        ("--lora absent.safetensors:0.5", 1, "There is no LoRA file absent.safetensors."),
+        ("--lora a --lora a:2", 1, "names a twice"),
+        ("--type F16", 1, "Unknown type 'f16'. Choose from: q8_0, q5_0, q5_1, q4_0, q4_1, or pass it to --precision"),
         ("--control", 2, "--control"),
         ("--lora-dir absent", 1, "There is no folder absent"),
         ("--type q3_k", 1, "Unknown type 'q3_k'"),
@@ -88,16 +96,34 @@ def test_bad_values_are_named(impasto, flags, status, message):
 def test_loras_embeddings_and_type_are_recorded_and_repeated(impasto, tiny, tmp_path):
     architecture = open_checkpoint(tiny).architecture
     data = write_lora(tmp_path / "my loras" / "ink" / "墨 1.5.safetensors", architecture).read_bytes()
-    write_embedding(tmp_path / "my loras" / "bad-hands.safetensors", architecture)
+    embedding = write_embedding(tmp_path / "my loras" / "Bad-Hands.safetensors", architecture)
     files = ("-m", tiny, "--lora-dir", "my loras", "--embedding-dir", "my loras")
     words = ("generate", "a fox <lora:墨 1.5:0.6>", "-n", "bad-hands", *QUICK)
     path, pixels, fields, notes = made(impasto, *words, *files, "--type", "q4_0")
     digest = hashlib.sha256(data[8 + int.from_bytes(data[:8], "little") :]).hexdigest()
     assert fields["Lora hashes"] == f"墨 1.5: {digest[:12]}"
     assert "quantised to q4_0, which changes the picture" in notes
-    assert np.array_equal(made(impasto, "generate", "--from", path, *files)[1], pixels)
-    for fewer in (files, (*files[:4], "--type", "q4_0"), (*files[:2], *files[4:], "--type", "q4_0")):
-        assert not np.array_equal(made(impasto, *words, *fewer)[1], pixels)
+    assert fields["TI hashes"] == f"Bad-Hands: {hashlib.sha256(embedding.read_bytes()).hexdigest()[:12]}"
+    assert not np.array_equal(made(impasto, *words, *files)[1], pixels)
+
+    def repeated(*flags):
+        _, again, _, notes = made(impasto, "generate", "--from", path, *flags)
+        return np.array_equal(again, pixels), [note for note in notes.splitlines() if "made with" in note]
+
+    assert repeated(*files) == repeated(*files, "--lora", "my loras/ink/墨 1.5.safetensors:0.6") == (True, [])
+    same, [note] = repeated(*files[:4])
+    assert not same and "the embedding Bad-Hands" in note and "--embedding-dir" in note
+    write_lora(tmp_path / "my loras" / "墨 1.5.safetensors", architecture, seed=1)
+    same, [note] = repeated(*files)
+    assert not same and f"the LoRA 墨 1.5 [{digest[:12]}], and the file of that name is another" in note
+
+
+@pytest.mark.parametrize(("tag", "message"), [("sofft", "Did you mean 'soft'"), ("soft:x", "'x'"), ("xl", "for SDXL")])
+def test_a_list_with_a_bad_lora_makes_no_picture(impasto, tiny, tag, message):
+    for name, model in (("soft", tiny), ("xl", tiny_file("sdxl"))):
+        write_lora(f"{name}.safetensors", open_checkpoint(model).architecture, rank=1)
+    Path("list.txt").write_text(f"a fox <lora:soft>\na cat <lora:{tag}>")
+    assert message in impasto.refused("generate", "--prompts", "list.txt", "-m", tiny, "--lora-dir", ".", *CPU, *QUICK)
 
 
 def test_a_refiner_an_upscaler_and_taesd_are_asked_for_again(impasto):

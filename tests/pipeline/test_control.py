@@ -29,6 +29,7 @@ from support.pipelines import (
 from impasto import Control, ModelError, RequestError
 from impasto.models.canny import canny
 from impasto.pipeline.infotext import parse_fields, parse_parameters
+from impasto.pipeline.request import Request
 
 SIZE = {"width": 56, "height": 40}
 FIRST, SECOND = blots(56, 40, seed=1), blots(56, 40, seed=2)
@@ -101,6 +102,13 @@ def test_image_to_image():
     assert_same_picture(got(control=control(weight=0.8), image=SECOND, steps=4, strength=0.5), want)
 
 
+def test_a_picture_of_the_images_size_loses_the_same_edges():
+    photo = blots(61, 46)
+    settings = tiny("sd15", "cpu")._order(Request(image=photo, control=control(picture=photo))).settings
+    assert np.array_equal(np.rint(255 * settings.controls[0].hint(56, 40)[0]), np.asarray(photo)[3:43, 2:58])
+    assert np.array_equal(settings.source.picture, np.asarray(photo)[3:43, 2:58])
+
+
 def test_hires_fix_finds_the_edges_at_each_size():
     def edges(*size):
         return Image.fromarray(canny(np.asarray(FIRST.resize(size, Image.Resampling.LANCZOS)), 50, 120)).convert("RGB")
@@ -140,7 +148,7 @@ def test_parameters_and_notes():
     result = tiny("sd15", "cpu").generate(PROMPT, control=[given], **QUICK)
     unit = parse_fields(parse_parameters(result.parameters[0])[2]["ControlNet 0"])
     recorded = [unit[key] for key in ("Module", "Weight", "Threshold A", "Guidance Start", "Guidance End", "Model")]
-    assert recorded == ["canny", "0.8", "100", "0.1", "0.6", given.model.stem]
+    assert recorded[:5] == ["canny", "0.8", "100", "0.1", "0.6"] and recorded[5].startswith(f"{given.model.stem} [")
     assert [any(words in note for note in result.notes) for words in ("is cropped", "has no effect")] == [True, True]
 
 

@@ -1,6 +1,9 @@
 """LoRAs and embeddings as a job takes them: by tag or by path, swapped in place, and gone without a trace."""
 
 import copy
+import os
+import shutil
+from functools import cache
 
 import numpy as np
 import pytest
@@ -23,13 +26,16 @@ from support.pipelines import (
     recast,
 )
 
-from impasto import ModelError, Progress, RequestError
-from impasto.pipeline.infotext import parse_parameters
+from impasto import ModelError, NumericError, Progress, RequestError
+from impasto.pipeline.infotext import parse_hashes, parse_parameters
+from impasto.pipeline.request import Request
 from impasto.weights.loading import open_checkpoint
+from impasto.weights.lora import LoraUse
 
 SMALL = {"width": 32, "height": 32}
 
 
+@cache
 def architecture(name="sd15"):
     return open_checkpoint(tiny_file(name)).architecture
 
@@ -118,7 +124,9 @@ def test_weights_are_copied_only_when_the_set_changes(tmp_path, monkeypatch):
     assert np.array_equal(np.stack(result.images), first)
     assert parse_parameters(result.parameters[0])[0] == "a <lora:m:0.5>"
 
-    write_lora(tmp_path / "new", architecture(), text=False, seed=5).replace(path)
+    new, old = write_lora(tmp_path / "new", architecture(), text=False, seed=5), path.stat()
+    os.utime(new, ns=(old.st_atime_ns, old.st_mtime_ns))  # as for two files from one archive
+    new.replace(path)
     assert difference(draw(pipe, "a", loras={"m": 0.5}, **SMALL), first) > 1
 
 
@@ -151,14 +159,71 @@ def test_a_lora_outlives_switching_releasing_and_errors(folder, tmp_path):
 
 def test_without_a_folder_a_tag_is_noted_and_names_no_file(folder):
     pipe = load(tiny_file("sd15"), "cpu")
-    result = pipe.generate(f"{PROMPT}<lora:{folder / 'a.safetensors'}:1>", **QUICK)
-    assert any("is ignored" in note and "--lora-dir" in note for note in result.notes)
+    result = pipe.generate(f"{PROMPT}<lora:{folder / 'a.safetensors'}:1><lora:a:1:MIDD>", **QUICK)
+    missing, malformed = (note for note in result.notes if "tag is ignored" in note)
+    assert "'MIDD' is not a number" in malformed and ("--lora-dir" in missing or os.name == "nt")
     assert np.array_equal(np.stack(result.images), draw(pipe))
     for loras, message in [(["a"], "must be a dict"), ({"a": 1}, "no LoRA file a"), ({folder: "1"}, "LoRA weight")]:
         with pytest.raises(RequestError, match=message):
             draw(pipe, loras=loras)
     with pytest.raises(RequestError, match="There is no folder"):
         load(None, "cpu", lora_dir=folder / "absent")
+
+
+def test_files_beside_the_checkpoint_are_used_and_named(tmp_path):
+    (models := tmp_path / "models" / "Stable-diffusion").mkdir(parents=True)
+    model = shutil.copy(tiny_file("sd15"), models / "m.safetensors")
+    lora = write_lora(tmp_path / "models" / "Lora" / "ink.safetensors", architecture())
+    write_embedding(tmp_path / "embeddings" / "Zork.safetensors", architecture())
+    pipe, request = load(model, "cpu"), Request(prompt="zork <lora:ink:0.5><lora:gone>")
+    order = pipe._order(request)
+    assert order.loras == (LoraUse(lora, 0.5, 0.5),) and order.sides[0][0].embeddings
+    found, missing, words = order.notes
+    assert str(lora) in found and "no LoRA called 'gone'" in missing and words.endswith("embeddings: Zork.")
+
+    pipe.switch(tiny_file("sd15"))
+    for order in (pipe._order(request), load(model, "cpu", lora_dir=[], embedding_dir=[])._order(request)):
+        assert order.loras == order.embeddings == () and len(order.notes) == 2
+
+
+def test_the_recorded_prompt_finds_loras_that_share_a_name(tmp_path):
+    names = ["a/twin", "b/twin", "ink/pytorch_lora_weights"]
+    paths = [write_lora(tmp_path / f"{name}.safetensors", architecture(), seed=n) for n, name in enumerate(names)]
+    pipe, loras = (
+        load(tiny_file("sd15"), "cpu", lora_dir=tmp_path),
+        dict(zip(paths, [0.5, (1, -0.5), 200], strict=True)),
+    )
+    order = pipe._order(Request(prompt="a", loras=loras))
+    assert order.prompt == "a <lora:a/twin:0.5> <lora:b/twin:1:-0.5> <lora:ink:200>"
+    for again in (pipe._order(Request(prompt=order.prompt, loras=given)) for given in (None, loras)):
+        assert (again.prompt, again.loras, again.notes) == (order.prompt, order.loras, ())
+    overruled = pipe._order(Request(prompt="<lora:ink:0.3>", loras={paths[2]: 1}))
+    assert overruled.loras == (LoraUse(paths[2]),) and "<lora:ink:0.3> is ignored" in overruled.notes[0]
+
+    result = pipe.generate("<lora:a/twin><lora:b/twin>", **QUICK | SMALL)
+    hashes = dict(parse_hashes(parse_parameters(result.parameters[0])[2]["Lora hashes"]))
+    assert list(hashes) == names[:2] and len(set(hashes.values())) == 2
+
+
+def test_a_bundled_embedding_acts_like_its_own_file_while_its_lora_is_in_use(tmp_path):
+    bundle = {"bundle_emb.Zork.string_to_param.*": embedding_vectors(architecture())[0]}
+    write_arrays(tmp_path / "loras" / "ink.safetensors", lora_tensors(architecture()) | bundle)
+    write_embedding(tmp_path / "own" / "blip.safetensors", architecture())
+    pipe = load(tiny_file("sd15"), "cpu", lora_dir=tmp_path / "loras", embedding_dir=tmp_path / "own")
+    result = pipe.generate("a zork <lora:ink:0.5>", **QUICK | SMALL)
+    assert np.array_equal(np.stack(result.images), draw(pipe, "a blip <lora:ink:0.5>", **SMALL))
+    assert parse_parameters(result.parameters[0])[2]["TI hashes"] == "Zork: ink"
+    assert difference(draw(pipe, "a zork", **SMALL), draw(pipe, "a blip", **SMALL)) > 1
+
+
+@pytest.mark.parametrize(("key", "network"), [("lora_unet", "UNet"), ("lora_te", "text encoder")])
+def test_a_damaged_lora_is_named_and_leaves_no_trace_in_quantised_weights(key, network, tmp_path):
+    tensors, pipe = lora_tensors(architecture()), load(tiny_file("sd15"), "cpu", type="q8_0")
+    tensors[next(name for name in tensors if name.startswith(key) and "lora_up" in name)].flat[0] = np.nan
+    plain = draw(pipe, **SMALL)
+    with pytest.raises(NumericError, match=f"The {network} produced NaN.* Try without the LoRA bad,"):
+        draw(pipe, loras={write_arrays(tmp_path / "bad.safetensors", tensors): 1}, **SMALL)
+    assert np.array_equal(draw(pipe, **SMALL), plain)
 
 
 @pytest.mark.parametrize("name", ["sd15", "sdxl"])

@@ -5,8 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from impasto.errors import RequestError
-from impasto.text.lora_tags import LoraTag, lora_tags
+from impasto.text.lora_tags import LoraTag, format_tag, parse_tag, written_tags
 from impasto.text.prompts import parse_prompt, unsupported_syntax
+
+
+def lora_tags(prompt):
+    return [parse_tag(written) for written in written_tags(prompt)]
 
 
 @pytest.mark.parametrize(
@@ -27,6 +31,7 @@ def test_forms(tag, want):
     assert lora_tags(f"a (cat {tag}) <3") == [LoraTag(*want)]
     assert parse_prompt(f"a (cat {tag}) <3") == parse_prompt("a (cat ) <3")
     assert unsupported_syntax(tag) == []
+    assert parse_tag(format_tag(*want)) == LoraTag(*want)
 
 
 @pytest.mark.parametrize(
@@ -44,6 +49,12 @@ def test_what_has_no_effect_is_noted():
     assert unsupported_syntax(text) == [f"In {text}, 8:lbw=MIDD is ignored: only te and unet are supported."]
     [note] = unsupported_syntax("<lora:a:1>", negative=True)
     assert note.startswith("<lora:a:1> is ignored in the negative prompt")
+
+
+@pytest.mark.parametrize("slip", ["<lora:a:0.5", "< lora:a:0.5>", "<lyco :a>", "<lora:>", "<lora:a <lora:b>"])
+def test_a_tag_with_a_slip_is_not_passed_over_in_silence(slip):
+    [note] = unsupported_syntax(f"a cat {slip}")
+    assert "is read as plain words" in note
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)

@@ -1,12 +1,14 @@
 import os
 import unicodedata
+from pathlib import Path
 
 import pytest
 from support.loras import write_arrays
 
 from impasto.errors import RequestError
 from impasto.weights import finding
-from impasto.weights.finding import files_in, find_file
+from impasto.weights.finding import LoraFinder, listing
+from impasto.weights.usual_folders import folders_beside
 
 FILES = [
     "ink wash 1.5.safetensors",
@@ -23,6 +25,14 @@ FILES = [
     "._InkV1.5.safetensors",
     ".trash/binned.safetensors",
 ]
+
+
+def find_file(name, folders):
+    return LoraFinder(folders).find(name)
+
+
+def files_in(folders):
+    return [Path(file.path) for file in listing(folders)]
 
 
 @pytest.fixture
@@ -95,6 +105,33 @@ def test_the_first_folder_wins_and_none_is_explained(folder):
         find_file("twin", [])
     with pytest.raises(RequestError, match="no such folder"):
         find_file("twin", [folder / "missing"])
+
+
+def test_every_file_has_a_name_that_finds_it(folder):
+    finder = LoraFinder([folder])
+    names = {finder.name_of(path): path for path in files_in([folder])}
+    assert len(names) == len(finder._files) and all(finder.find(name) == path for name, path in names.items())
+    assert {"InkV1.5", "styles/twin"} <= names.keys()
+    assert finder.name_of(Path("elsewhere", "ink", "adapter_model.safetensors")) == "ink"
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "loras", "embeddings"),
+    [
+        ("a1111/models/Stable-diffusion/sub/m.ckpt", ["a1111/models/Lora"], ["a1111/embeddings"]),
+        ("comfy/models/checkpoints/m.ckpt", ["comfy/models/loras"], ["comfy/models/embeddings"]),
+        ("comfy/models/m.ckpt", ["comfy/models/loras"], []),
+        ("comfy/m.ckpt", [], []),
+        ("gone/checkpoints/m.ckpt", [], []),
+    ],
+)
+def test_the_usual_folders_beside_a_checkpoint(tmp_path, checkpoint, loras, embeddings):
+    for made in ("Stable-diffusion", "Lora", "../embeddings"):
+        (tmp_path / "a1111" / "models" / made).mkdir(parents=True)
+    for made in ("loras", "embeddings", "../embeddings"):
+        (tmp_path / "comfy" / "models" / made).mkdir(parents=True)
+    for kind, want in (("LoRA", loras), ("embedding", embeddings)):
+        assert folders_beside(tmp_path / checkpoint, kind) == tuple(tmp_path / each for each in want)
 
 
 @pytest.mark.skipif(os.name == "nt", reason="links need a privilege, and there are no named pipes")

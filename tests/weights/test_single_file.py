@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers.loaders import single_file_utils
+from support.caps import capped
 from support.checkpoints import (
     ldm_vae,
     single_file_tensors,
@@ -128,6 +129,13 @@ def test_what_sd2_predicts(edited, metadata, sidecar, prediction, guessed):
     assert any("--prediction v" in note for note in checkpoint.notes) == guessed
 
 
+def test_a_yaml_reads_the_same_however_it_was_saved(edited):
+    path = edited("sd21")
+    for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252"):
+        path.with_suffix(".yaml").write_bytes("parameterization: v\r\n\r\n# café\r\n".encode(encoding))
+        assert open_checkpoint(path).training.prediction == "v", encoding
+
+
 @pytest.mark.parametrize(("spread", "prediction"), [(0.085, "eps"), (0.095, "v")])
 def test_the_sd2_rule_reads_the_last_self_attentions_norm(tmp_path, spread, prediction):
     tensors = single_file_tensors(tiny_pipeline("sd21"))
@@ -209,24 +217,25 @@ def test_mutated_names_and_shapes_open_or_give_a_model_error(tmp_path):
     file, draw, outcomes = SafetensorsFile(tiny_file("sdxl")), random.Random(0), set()
     telling = ("0.0.weight", "out.2", "conv_in", "token_emb", "text_projection", "in_proj", "time_embed", ".op.")
     keys = [*file.tensors, *(key for key in file.tensors if any(word in key for word in telling) for _ in range(20))]
-    for _ in range(150):
-        layout = {key: (tensor.stored, tensor.shape) for key, tensor in file.tensors.items()}
-        key = draw.choice(keys)
-        parts = key.split(".")
-        place = draw.randrange(len(parts))
-        match draw.randrange(3):
-            case 0:
-                layout[key] = ("F16", [draw.choice([0, 1, 3, 64]) for _ in range(draw.randrange(4))])
-            case 1:
-                parts[place] = draw.choice(["", "7", "99", "9" * 5000, "\u00b2", "conv", "op"])
-                layout[".".join(parts)] = layout[key]
-            case 2:
-                layout = {k: entry for k, entry in layout.items() if not k.startswith(".".join(parts[: place + 1]))}
-        try:
-            outcomes.add(bool(open_checkpoint(write_layout(tmp_path / "m.safetensors", layout))))
-        except ModelError as error:
-            assert len(str(error)) < 400
-            outcomes.add(False)
+    with capped(range(150)) as cases:
+        for _ in cases:
+            layout = {key: (tensor.stored, tensor.shape) for key, tensor in file.tensors.items()}
+            key = draw.choice(keys)
+            parts = key.split(".")
+            place = draw.randrange(len(parts))
+            match draw.randrange(3):
+                case 0:
+                    layout[key] = ("F16", [draw.choice([0, 1, 3, 64]) for _ in range(draw.randrange(4))])
+                case 1:
+                    parts[place] = draw.choice(["", "7", "99", "9" * 5000, "\u00b2", "conv", "op"])
+                    layout[".".join(parts)] = layout[key]
+                case 2:
+                    layout = {k: entry for k, entry in layout.items() if not k.startswith(".".join(parts[: place + 1]))}
+            try:
+                outcomes.add(bool(open_checkpoint(write_layout(tmp_path / "m.safetensors", layout))))
+            except ModelError as error:
+                assert len(str(error)) < 400
+                outcomes.add(False)
     assert outcomes == {True, False}
 
 

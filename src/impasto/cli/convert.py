@@ -1,7 +1,6 @@
 """`impasto convert`."""
 
 import os
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -13,9 +12,6 @@ from impasto.errors import RequestError
 
 if TYPE_CHECKING:
     from impasto.weights.checkpoint import Prediction
-    from impasto.weights.lora import LoraUse
-
-_WEIGHTED = re.compile(r"(.*?)((?::[^:/\\]*)*)", re.DOTALL)  # a drive's colon is followed by a separator
 
 
 def convert(
@@ -26,10 +22,7 @@ def convert(
         str, Option("--type", metavar="NAME", help="f16 or, for GGUF, q8_0, q5_0, q5_1, q4_0 or q4_1.")
     ] = "f16",
     vae: options.Vae = None,
-    loras: Annotated[
-        list[str] | None,
-        Option("--lora", metavar="FILE[:WEIGHT]", help="Merge this LoRA in. FILE:TEXT:UNET sets two weights. Repeats."),
-    ] = None,
+    loras: options.Loras = None,
     prediction: Annotated[
         str | None, Option("--prediction", metavar="KIND", help="eps or v, where the model does not say or is wrong.")
     ] = None,
@@ -37,6 +30,7 @@ def convert(
     as_json: options.Json = False,
 ) -> None:
     """Write a model as one float16 safetensors file or as GGUF."""
+    from impasto.cli.loras import parse_lora
     from impasto.cli.progress import Display
     from impasto.pipeline.events import Note, Progress
     from impasto.weights import converting
@@ -44,9 +38,10 @@ def convert(
 
     if named is not None and model is not None:
         raise RequestError("Two models are named. Convert one at a time, and name the output with -o.")
-    target, stored_type = _path(output), stored_type.lower()
+    target = Path(os.path.expanduser(output))  # noqa: PTH111 (pathlib's fails on an unknown user)
+    stored_type = stored_type.lower()
     converting.check_target(target, stored_type, overwrite=force)
-    uses = [_lora(text) for text in loras or ()]
+    uses = [parse_lora(text) for text in loras or ()]
     source = model if named is None else named
     checkpoint = open_checkpoint(source, vae=vae, prediction=cast("Prediction | None", prediction))
     with Display() as display:
@@ -62,17 +57,3 @@ def convert(
         console.emit({"path": str(target), "type": stored_type, "bytes": size, "notes": display.notes})
     else:
         console.say(f"{target} ({format_bytes(size)})")
-
-
-def _lora(text: str) -> "LoraUse":
-    from impasto.text.lora_tags import strengths
-    from impasto.weights.lora import LoraUse
-
-    parts = _WEIGHTED.fullmatch(text)
-    if not parts or os.path.isfile(_path(text)):  # noqa: PTH113 (pathlib's fails on a name that is too long)
-        return LoraUse(_path(text))
-    return LoraUse(_path(parts[1]), *strengths(parts[2].split(":")[1:], f"--lora {text}"))
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's fails on an unknown user)

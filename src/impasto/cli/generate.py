@@ -61,8 +61,10 @@ def generate(
         float | None, Option(metavar="X", help="How much of the picture may change, from 0 to 1. Default: 0.75.")
     ] = None,
     mask: Annotated[str | None, Option(metavar="FILE", help="Repaint the picture only where this is white.")] = None,
+    loras: options.Loras = None,
     lora_dir: Annotated[
-        list[str] | None, Option(metavar="DIR", help="Where <lora:name:weight> is looked for, with subfolders.")
+        list[str] | None,
+        Option(metavar="DIR", help="Where <lora:name:weight> is looked for. Default: beside the model."),
     ] = None,
     embedding_dir: Annotated[
         list[str] | None, Option(metavar="DIR", help="Embeddings here are used where a prompt has their file's name.")
@@ -103,6 +105,7 @@ def generate(
 ) -> None:
     """Make pictures from a prompt, and print their paths."""
     from impasto.cli.controls import given_controls
+    from impasto.cli.loras import given_loras
     from impasto.cli.outputs import Outputs
     from impasto.cli.progress import Display
     from impasto.cli.prompt_list import read_prompts
@@ -123,6 +126,7 @@ def generate(
     else:
         context.fail("Missing argument 'PROMPT'")
     given = _given(context) | {"control": given_controls(context.params, recipe.controls if recipe else None)}
+    given["loras"] = given_loras(loras or ())
     settings, notes = recipe.settings(given) if recipe else (given, [])
     seeds: list[int] = []
     passes: list[PassReport] = []
@@ -142,16 +146,17 @@ def generate(
             conv=cast("ConvMode", conv),
             max_memory=max_memory,
             type=cast("BlockType | None", block_type or (recipe and recipe.block_type)),
-            lora_dir=lora_dir,
-            embedding_dir=embedding_dir,
+            lora_dir=lora_dir or None,
+            embedding_dir=embedding_dir or None,
         )
         with pipeline, outputs:
+            pipeline._check_loras(prompts[1:], settings["loras"])
             for each in prompts:
                 outputs.name_after(each)
                 result = pipeline.generate(each, on_event=outputs, keep_images=False, **settings)
                 seeds += result.seeds
                 passes += result.passes
-                for text in recipe.model_notes(result.parameters[0]) if recipe else ():
+                for text in recipe.file_notes(result.parameters[0]) if recipe else ():
                     outputs(Note(text))
     if as_json:
         console.emit(

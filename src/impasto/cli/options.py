@@ -1,6 +1,6 @@
 """The flags that several commands share. The pipeline checks their values, so its messages are the API's too."""
 
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Option
@@ -51,7 +51,14 @@ Device = Annotated[
 Precision = Annotated[str, Option("--precision", metavar="NAME", help="auto, f32, f16, bf16 or fp8.")]
 Conv = Annotated[str, Option("--conv", metavar="MODE", help="On the CPU and OpenCL: auto, winograd, direct or im2col.")]
 Type = Annotated[
-    str | None, Option("--type", metavar="NAME", help="Quantise the weights on load: q8_0, q5_0, q5_1, q4_0 or q4_1.")
+    str | None,
+    Option(
+        "--type", metavar="NAME", parser=str.lower, help="Quantise the weights on load: q8_0, q5_0, q5_1, q4_0 or q4_1."
+    ),
+]
+Loras = Annotated[
+    list[str] | None,
+    Option("--lora", metavar="FILE[:WEIGHT]", help="A LoRA. FILE:TEXT:UNET sets two weights. It may be repeated."),
 ]
 Threads = Annotated[
     int | None, Option("-t", "--threads", metavar="N", help="CPU threads. Default: all that are usable.")
@@ -69,8 +76,12 @@ class WithControls(TyperCommand):
         words: list[str] = []
         rest = iter(args)
         for word in rest:
-            if word == "--control":
-                words += [each for value in islice(rest, 2) for each in (word, value)] or [word]
+            flag, _, joined = word.partition("=")
+            if flag == "--control":
+                values = list(islice(chain([joined] if joined else [], rest), 2))
+                if any(value.startswith("--") for value in values):
+                    ctx.fail("--control takes two values. Write --control MODEL IMAGE")
+                words += [each for value in values for each in (flag, value)] or [flag]
             else:
                 words += [word, *rest] if word == "--" else [word]
         return super().parse_args(ctx, words)

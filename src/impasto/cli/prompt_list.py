@@ -1,10 +1,9 @@
 """A text file of prompts, one to a line."""
 
-import codecs
 import os
-import re
 from pathlib import Path
 
+from impasto._text import decode_text
 from impasto.errors import RequestError
 from impasto.text.prompts import parse_prompt
 
@@ -25,7 +24,7 @@ def read_prompts(path: str) -> list[str]:
     if (text := _decode(data)) is None:
         raise RequestError(f"{name} is not text in UTF-8 or UTF-16. Save it as UTF-8.")
     # Files that were joined have a byte order mark inside.
-    lines = (line.lstrip("\ufeff").strip() for line in re.split(r"\r\n?|\n", text))
+    lines = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
     prompts = {number: line for number, line in enumerate(lines, 1) if line}
     if not 1 <= len(prompts) <= MAX_PROMPTS:
         raise RequestError(f"{name} has {len(prompts):,} prompts. Give 1 to {MAX_PROMPTS:,}, one to a line.")
@@ -38,14 +37,8 @@ def read_prompts(path: str) -> list[str]:
 
 
 def _decode(data: bytes) -> str | None:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in data:  # with no mark, the zero halves of spaces and Latin letters show the order
-        encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
-    else:
-        encoding = "utf-8"
     try:
-        text = data.decode(encoding)
+        text = decode_text(data)
     except UnicodeDecodeError:
         return None
     return None if "\0" in text else text

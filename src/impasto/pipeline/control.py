@@ -16,6 +16,7 @@ from impasto.pipeline.checking import check_location, real
 from impasto.pipeline.pictures import GivenPicture, on_white, read_picture
 from impasto.pipeline.shelf import Shelf
 from impasto.weights.checkpoint import Addon
+from impasto.weights.hashing import controlnet_hash
 from impasto.weights.loading import Location, open_controlnet
 
 MAX_CONTROLS = 8
@@ -41,6 +42,7 @@ class Control:
 @dataclass(frozen=True)
 class OpenControl:
     addon: Addon[ControlNetConfig]
+    digest: str | None
     picture: Image.Image  # RGB, as it was given
     weight: float
     start: float
@@ -89,10 +91,9 @@ def _open(control: Control, architecture: Architecture, shelf: Shelf) -> OpenCon
     if start >= end:
         raise RequestError(f"A ControlNet's start, {start:g}, must be below its end, {end:g}.")
     thresholds = _thresholds(control.preprocessor)
+    addon = shelf.open(open_controlnet, control.model, architecture)
     picture = on_white(read_picture(control.image, "control picture"))
-    return OpenControl(
-        shelf.open(open_controlnet, control.model, architecture), picture, weight, start, end, thresholds
-    )
+    return OpenControl(addon, controlnet_hash(addon.path), picture, weight, start, end, thresholds)
 
 
 def _thresholds(preprocessor: object) -> tuple[int, int] | None:

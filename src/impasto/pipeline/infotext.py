@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from impasto.errors import RequestError
 
@@ -10,6 +10,7 @@ MAX_CHARACTERS = 1_000_000
 
 _FEWEST_FIELDS = 3  # a last line with fewer is part of the prompt
 _FIELD = re.compile(r'\b(\w[\w \-/]{0,63}): *("(?:\\.|[^\\"])*"|[^,]*)(?:,|$)')
+_TITLE = re.compile(r"(.*?)(?: \[([0-9a-f]{8,64})\])?", re.DOTALL)
 _NEGATIVE = re.compile(r"(?:\A|\n)Negative prompt: ?")
 # A prompt's own line that looks like the marker is indented by one more space, which changes no token.
 _LOOKALIKE = re.compile(r"^(?= *Negative prompt:)", re.MULTILINE)
@@ -41,6 +42,31 @@ def parse_parameters(text: str) -> tuple[str, str, dict[str, str]]:
 def parse_fields(line: str) -> dict[str, str]:
     """Of a value that holds fields of its own, as a ControlNet's does."""
     return {key: _unquote(value.strip()) for key, value in _FIELD.findall(line)}
+
+
+def plain(name: str) -> str:
+    """For a field within a field, which readers split at commas and colons."""
+    return name.replace(",", "").replace(":", "")
+
+
+def format_hashes(files: Iterable[tuple[str, str | None]]) -> str | None:
+    """From names and hashes. Two files may have one name."""
+    return ", ".join(dict.fromkeys(f"{plain(name)}: {plain(digest)}" for name, digest in files if digest)) or None
+
+
+def parse_hashes(value: str) -> list[tuple[str, str]]:
+    pairs = (pair.partition(":") for pair in value.split(","))
+    return [(name.strip(), digest.strip()) for name, _, digest in pairs if digest]
+
+
+def title(name: str, digest: str | None) -> str:
+    return f"{name} [{digest}]" if digest else name
+
+
+def parse_title(value: str) -> tuple[str, str | None]:
+    match = _TITLE.fullmatch(value)
+    assert match
+    return match[1], match[2]
 
 
 def _quote(value: str) -> str:

@@ -18,6 +18,7 @@ from impasto.pipeline.autoencoder import Autoencoder, signed
 from impasto.pipeline.denoiser import Conditioning
 from impasto.pipeline.events import OnEvent, PassReport, Picture, Preview, Progress
 from impasto.pipeline.layout import Layout
+from impasto.pipeline.loras import NamedLora
 from impasto.pipeline.ordering import Order
 from impasto.pipeline.prompting import Encoding, Encodings, condition
 from impasto.pipeline.request import Settings
@@ -53,11 +54,12 @@ class Job:
         self._settings, self._layout, self._passes = settings, layout, passes
         self._backend, self._on_event, self._vae = setup.backend, runner.on_event, Autoencoder(runner, setup.model)
         self._seconds, self._steps_done = [0.0] * len(passes), [0] * len(passes)
+        self._loras: Sequence[NamedLora] = ()
         self._conditionings: dict[tuple[Order, int], list[list[Conditioning]]] = {}  # by pass: for each of its models
 
     def run(self, subjects: Sequence[Subject], parameters: Callable[[Subject], str]) -> list[PassReport]:
         """Reports each picture as an event."""
-        layout = self._layout
+        layout, self._loras = self._layout, subjects[0].order.named_loras
         if not layout.economy.release:
             self._runner.prepare(*layout.stages)
         batches = [
@@ -187,6 +189,9 @@ class Job:
         advice = "Its weights are probably damaged, so download the model again"
         if {"f16", "fp8"} & {self._setup.precision, self._layout.sampling[0].precision}:
             advice = f"Pass --precision {wide_range(self._backend, 'f16')}; if that does not help, the file is damaged"
-        if self._settings.controls or any(order.loras for order, _ in self._conditionings):
-            advice += ", or a LoRA or ControlNet is damaged or has too high a weight"
+        suspects = [f"the LoRA {lora.name}" for lora in self._loras]
+        suspects += [f"the ControlNet {control.addon.name}" for control in self._settings.controls if network == "UNet"]
+        if suspects:
+            named = " or ".join(list(dict.fromkeys(suspects))[:4])
+            advice = f"Try without {named}, which may be damaged or too strong. Otherwise: {advice}"
         raise NumericError(f"The {network} produced NaN or infinity, so there is no picture. {advice}.")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from impasto.errors import RequestError
 from impasto.graph.tensors import Tensors
@@ -16,17 +16,23 @@ from impasto.pipeline.shelf import Shelf, stamp
 from impasto.weights.checkpoint import Checkpoint
 from impasto.weights.hashing import lora_hash, model_hash
 from impasto.weights.lora import LoraUse, apply_loras
+from impasto.weights.usual_folders import folders_beside
 
 Folders = Location | Sequence[Location] | None
 _Patched = tuple[dict[str, Tensors], list[str]]
 
 
 class Library:
-    def __init__(self, lora_dir: Folders = (), embedding_dir: Folders = ()) -> None:
+    def __init__(self, lora_dir: Folders = None, embedding_dir: Folders = None) -> None:
+        """None stands for the usual folders beside whichever checkpoint is in use."""
         self.lora_folders, self.embedding_folders = _folders("LoRA", lora_dir), _folders("embedding", embedding_dir)
         self.shelf = Shelf()
         self._patched: tuple[Checkpoint, Hashable, _Patched] | None = None
         self._hashes: dict[tuple[Path, Hashable], Future[str | None]] = {}
+
+    def folders(self, kind: Literal["LoRA", "embedding"], checkpoint: Checkpoint) -> tuple[Path, ...]:
+        given = self.lora_folders if kind == "LoRA" else self.embedding_folders
+        return folders_beside(checkpoint.path, kind) if given is None else given
 
     def tensors(self, checkpoint: Checkpoint, loras: Sequence[LoraUse]) -> _Patched:
         """By network, and notes. For the same LoRAs as last time they are the very same, so nothing is swapped."""
@@ -49,8 +55,10 @@ class Library:
         self._patched, self._hashes = None, {}
 
 
-def _folders(kind: str, given: Folders) -> tuple[Path, ...]:
-    named: Sequence[Any] = given if isinstance(given, list | tuple) else [] if given is None else [given]
+def _folders(kind: str, given: Folders) -> tuple[Path, ...] | None:
+    if given is None:
+        return None
+    named: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     for folder in named:
         check_location(f"{kind} folder", folder)
         if not os.path.isdir(os.path.expanduser(folder)):  # noqa: PTH111, PTH112 (pathlib's fail on some names)

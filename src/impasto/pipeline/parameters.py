@@ -5,7 +5,7 @@ from pathlib import Path
 
 from impasto._version import __version__
 from impasto.pipeline.control import OpenControl
-from impasto.pipeline.infotext import format_parameters
+from impasto.pipeline.infotext import format_hashes, format_parameters, plain, title
 from impasto.pipeline.ordering import Order
 from impasto.pipeline.setup import Setup
 from impasto.sampling.schedules import schedule_label
@@ -38,20 +38,14 @@ def parameters_text(setup: Setup, order: Order, seed: int, hash_of: Callable[[Pa
             "Hires upscaler": upscaler.name if upscaler else "Lanczos" if settings.via_pixels else "Latent",
         }
     if settings.refiner:
-        digest = hash_of(settings.refiner.path)
-        fields["Refiner"] = f"{settings.refiner.name} [{digest}]" if digest else settings.refiner.name
+        fields["Refiner"] = title(settings.refiner.name, hash_of(settings.refiner.path))
         fields["Refiner switch at"] = f"{settings.refiner_switch:.10g}"
-    loras = {_plain(use.path.stem): hash_of(use.path) for use in order.loras}
-    fields["Lora hashes"] = ", ".join(f"{name}: {digest}" for name, digest in loras.items() if digest) or None
+    fields["Lora hashes"] = format_hashes((name, hash_of(use.path)) for name, use in order.named_loras)
+    fields["TI hashes"] = format_hashes((each.name, each.digest) for each in order.embeddings)
     fields["Weight type"] = setup.options.type
     fields["VAE Decoder"] = "TAESD" if "taesd" in settings.addons else None
     fields |= {f"ControlNet {number}": _control(control) for number, control in enumerate(settings.controls)}
     return format_parameters(order.prompt, request.negative_prompt, fields | {"Version": f"Impasto {__version__}"})
-
-
-def _plain(name: str) -> str:
-    """For a field within a field, which readers split at commas and colons."""
-    return name.replace(",", "").replace(":", "")
 
 
 def _control(control: OpenControl) -> str:
@@ -59,7 +53,7 @@ def _control(control: OpenControl) -> str:
     low, high = control.thresholds or (None, None)
     fields = {
         "Module": "canny" if control.thresholds else "none",
-        "Model": _plain(control.addon.name),
+        "Model": title(plain(control.addon.name), control.digest),
         "Weight": control.weight,
         "Resize Mode": "Crop and Resize",
         "Threshold A": low,

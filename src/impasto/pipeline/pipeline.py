@@ -22,6 +22,7 @@ from impasto.pipeline.fitting import fit
 from impasto.pipeline.job import Job, Subject
 from impasto.pipeline.layout import Layout, lay_out, refiner_setup
 from impasto.pipeline.library import Folders, Library
+from impasto.pipeline.loras import LoraSearch
 from impasto.pipeline.ordering import Order, take_order
 from impasto.pipeline.parameters import parameters_text
 from impasto.pipeline.prompting import Encodings
@@ -56,8 +57,8 @@ class Pipeline:
         conv: ConvMode = "auto",
         max_memory: int | str | None = None,
         type: BlockType | None = None,
-        lora_dir: Folders = (),
-        embedding_dir: Folders = (),
+        lora_dir: Folders = None,
+        embedding_dir: Folders = None,
     ) -> Pipeline:
         """`model` is a checkpoint file, a diffusers folder, a hub id, or None for the demo model.
 
@@ -160,6 +161,11 @@ class Pipeline:
         """Checks a request against the present checkpoint, and opens the files that it names."""
         with self._using():
             return take_order(request, self._checkpoint, self._library)
+
+    def _check_loras(self, prompts: Sequence[str], given: object) -> None:
+        """So that a list of prompts does not stop half way."""
+        with self._using():
+            LoraSearch(self._checkpoint, self._library).check(prompts, given)
 
     def _fulfil(self, orders: Sequence[tuple[Order, OnEvent]], batch_size: int | None = None) -> list[PassReport]:
         """Runs orders that have one `key` as one job, in batches of `batch_size`; by default, all in one.

@@ -1,14 +1,14 @@
 """From the parameters in a PNG back to the settings that made it."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, get_args
 
 from impasto.errors import RequestError
 from impasto.graph.tensors import BlockType
-from impasto.pipeline.infotext import parse_fields, parse_parameters
+from impasto.pipeline.infotext import parse_fields, parse_hashes, parse_parameters, parse_title, plain, title
 from impasto.pipeline.pictures import read_picture
 from impasto.pipeline.request import UPSCALERS
 from impasto.sampling.samplers import find_sampler
@@ -128,13 +128,36 @@ class Recipe:
             notes.append("Another program made the picture, so the result may differ from it.")
         return {**settings, **given}, notes
 
-    def model_notes(self, parameters: str) -> list[str]:
-        """Whether the picture with these parameters came from another model. Hashes decide, where both have one."""
-        new = parse_parameters(parameters)[2]
-        key = "Model hash" if "Model hash" in new and "Model hash" in self.fields else "Model"
-        if self.fields.get(key, self.fields.get("Model hash")) in (None, new[key]):
-            return []
-        return [f"The picture was made with the model {_model(self.fields)}, not {_model(new)}. Name it with -m."]
+    def file_notes(self, parameters: str) -> list[str]:
+        """On each file that is not the one that made the picture, given the parameters of the repeat."""
+        new = Recipe(*parse_parameters(parameters))
+        notes = [*self._model_notes(new), *self._prompt_notes(new)]
+        networks = [("refiner", self.fields.get("Refiner"), new.fields.get("Refiner"))]
+        units = zip(self._units.values(), new._units.values(), strict=False)
+        networks += [("ControlNet", then.get("Model"), now.get("Model")) for then, now in units]
+        for kind, then, now in networks:
+            if then and now and _differ(parse_title(then), parse_title(now)):
+                notes.append(f"The picture was made with the {kind} {then[:100]}, not {now}.")
+        return notes
+
+    def _model_notes(self, new: "Recipe") -> Iterator[str]:
+        then, now = ((each.fields.get("Model", "")[:100], each.fields.get("Model hash")) for each in (self, new))
+        if any(then) and _differ(then, now):
+            recorded = title(*then).strip()[:170]
+            yield f"The picture was made with the model {recorded}, not {title(*now)}. Name it with -m."
+
+    def _prompt_notes(self, new: "Recipe") -> Iterator[str]:
+        """A LoRA that is missing has its note already, but a missing embedding passes for words."""
+        words = plain(f"{new.prompt}\n{new.negative_prompt}").replace("\\", "").casefold()
+        for kind, field in (("LoRA", "Lora hashes"), ("embedding", "TI hashes")):
+            used = parse_hashes(new.fields.get(field, ""))
+            for name, digest in parse_hashes(self.fields.get(field, ""))[:_MOST_LISTED]:
+                own = [other for called, other in used if called.casefold() == name.casefold()]
+                made = f"The picture was made with the {kind} {title(name[:100], digest[:64])}"
+                if own and digest not in own:
+                    yield f"{made}, and the file of that name is another: [{own[0]}]."
+                elif not own and kind == "embedding" and name.casefold() in words:
+                    yield f"{made}. Pass its folder with --embedding-dir."
 
 
 def _control(unit: Mapping[str, str]) -> dict[str, Any]:
@@ -149,6 +172,6 @@ def _control(unit: Mapping[str, str]) -> dict[str, Any]:
     return settings
 
 
-def _model(fields: Mapping[str, str]) -> str:
-    name, digest = fields.get("Model", "")[:100], fields.get("Model hash", "")[:64]
-    return f"{name} [{digest}]".strip() if digest else name
+def _differ(then: tuple[str, str | None], now: tuple[str, str | None]) -> bool:
+    """Two files' names and hashes. The hashes decide, where both have one."""
+    return then[1] != now[1] if then[1] and now[1] else then[0] != now[0]

@@ -56,7 +56,7 @@ class Request:
     image: GivenPicture | None = None
     strength: float | None = None
     mask: GivenPicture | None = None
-    loras: Mapping[Location, float] | None = None
+    loras: Mapping[Location, float | tuple[float, float]] | None = None
     control: Control | Sequence[Control] | None = None
     refiner: Location | None = None
     refiner_switch: float | None = None
@@ -136,11 +136,15 @@ def settle(request: Request, architecture: Architecture, training: Training, she
         notes.append("This is a refiner, which is made to finish a picture. Give it one with -i, or use --refiner.")
     hires_steps = whole("hires steps", request.hires_steps, 0, MAX_STEPS, default=0) or steps
     controls = open_controls(request.control, architecture, shelf)
+    if source:  # a control picture is usually made from the image, so it loses the same edges
+        controls = tuple(replace(each, picture=source.trimmed_alike(each.picture)) for each in controls)
     run = [source.steps_run(steps) if source else steps, hires_steps][: len(sizes)]
     notes += (note for control in controls for note in control.notes(sizes[0], run))
     addons = {f"controlnet {n}": control.addon for n, control in enumerate(controls, 1)} | _addons(request, shelf)
     if "taesd" in addons:
         notes.append(f"{addons['taesd'].name} decodes in place of the VAE, which is faster and loses fine detail.")
+    if refiner := _refiner(request, architecture, shelf):
+        notes += (f"{refiner.name}: {note}" for note in refiner.notes)
     return Settings(
         request=replace(request, hires_strength=strength),
         sizes=sizes,
@@ -158,7 +162,7 @@ def settle(request: Request, architecture: Architecture, training: Training, she
         source=source,
         controls=controls,
         addons=addons,
-        refiner=_refiner(request, architecture, shelf),
+        refiner=refiner,
         refiner_switch=real("refiner switch", request.refiner_switch, 0, 1, default=DEFAULT_REFINER_SWITCH),
         preview_every=whole("preview every", request.preview_every, 1, MAX_STEPS, default=int("previewer" in addons)),
         notes=tuple(notes),

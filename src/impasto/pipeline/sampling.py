@@ -72,6 +72,11 @@ class Sampling:
             self._switch = next((i for i, t in enumerate(self._timesteps) if round(t, 3) < cutoff), len(calls))
             if self._switch == len(calls):
                 self.notes.append("The refiner has no effect: no step comes after its switch. Lower --refiner-switch.")
+            elif not self._switch:
+                self.notes.append(
+                    "The refiner takes every step of its pass, so the model, LoRAs and ControlNets do not act there. "
+                    "Raise --refiner-switch."
+                )
         self._steering: list[Steering] = []
         self._canvas: Array | None = None
         self._kept: Floats | None = None

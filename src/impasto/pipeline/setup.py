@@ -72,7 +72,8 @@ class DeviceOptions:
 
     def open(self) -> Backend:
         if self.type not in (None, *(types := get_args(BlockType))):
-            raise RequestError(f"Unknown type {str(self.type)[:60]!r}. Choose from: {', '.join(types)}.")
+            other = ", or pass it to --precision" if self.type in get_args(Precision) else ""
+            raise RequestError(f"Unknown type {str(self.type)[:60]!r}. Choose from: {', '.join(types)}{other}.")
         if self.precision not in (names := ("auto", *get_args(Precision))):
             raise RequestError(f"Unknown precision {self.precision!r}. Choose from: {', '.join(names)}.")
         backend = open_backend(self.device, threads=self.threads, conv=self.conv)

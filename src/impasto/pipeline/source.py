@@ -23,10 +23,14 @@ class Source:
     mask: Image.Image | None  # grey, white where it is repainted
     strength: float
     notes: tuple[str, ...]
+    trimmed_from: Size | None
 
     def steps_run(self, steps: int) -> int:
         """How many of a schedule's last steps are run, as in A1111."""
         return int(min(self.strength, _MOST_STRENGTH) * steps) + 1
+
+    def trimmed_alike(self, other: Image.Image) -> Image.Image:
+        return _middle(other, self.picture.size) if other.size == self.trimmed_from else other
 
     def restore(self, result: Image.Image) -> Image.Image:
         """The VAE changes every pixel a little, so those outside the mask are taken from the picture."""
@@ -57,10 +61,7 @@ def open_source(
         notes.append(f"The model is made for about {native}x{native}. A smaller width or height is much faster.")
 
     def fitted(picture: Image.Image, method: Image.Resampling) -> Image.Image:
-        if not trimmed:
-            return ImageOps.fit(picture, size, method)
-        left, top = (picture.width - size[0]) // 2, (picture.height - size[1]) // 2
-        return picture.crop((left, top, left + size[0], top + size[1]))
+        return _middle(picture, size) if trimmed else ImageOps.fit(picture, size, method)
 
     repainted = None
     if mask is not None:
@@ -68,7 +69,13 @@ def open_source(
         repainted, notes = fitted(whole, Image.Resampling.BILINEAR), notes + said
         if np.asarray(repainted).max() < HALF:
             raise RequestError("The mask marks nothing to repaint. Paint the parts that should change white.")
-    return Source(fitted(on_white(original), Image.Resampling.LANCZOS), repainted, strength, tuple(notes))
+    picture = fitted(on_white(original), Image.Resampling.LANCZOS)
+    return Source(picture, repainted, strength, tuple(notes), original.size if trimmed else None)
+
+
+def _middle(picture: Image.Image, size: Size) -> Image.Image:
+    left, top = (picture.width - size[0]) // 2, (picture.height - size[1]) // 2
+    return picture.crop((left, top, left + size[0], top + size[1]))
 
 
 def _size(own: Size, width: int | None, height: int | None, step: int) -> Size:

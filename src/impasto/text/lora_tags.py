@@ -10,6 +10,7 @@ MAX_LORAS = 64
 MAX_STRENGTH = 1000
 
 _TAG = re.compile(r"<(lora|lyco|hypernet):([^<>]+)>", re.IGNORECASE)
+_BROKEN_TAG = re.compile(r"< *(lora|lyco) *:[^<>\n]{0,60}>?", re.IGNORECASE)
 _POSITIONS = ("te", "unet")
 
 
@@ -20,12 +21,27 @@ class LoraTag:
     unet: float = 1.0
 
 
-def lora_tags(prompt: str) -> list[LoraTag]:
-    """In the order written. `<lora:name:a>` is a for both strengths; `:a:b` and `:te=a:unet=b` set them apart."""
-    tags = [tag for tag in _TAG.finditer(prompt) if _is_lora(tag)]
+def written_tags(prompt: str) -> list[str]:
+    """The LoRA tags, in order."""
+    tags = [tag[0] for tag in _TAG.finditer(prompt) if _is_lora(tag)]
     if len(tags) > MAX_LORAS:
         raise RequestError(f"The prompt has {len(tags):,} LoRA tags. Use at most {MAX_LORAS}.")
-    return [_parsed(tag) for tag in tags]
+    return tags
+
+
+def parse_tag(written: str) -> LoraTag:
+    """`<lora:name:a>` is a for both strengths; `:a:b` and `:te=a:unet=b` set them apart."""
+    if not (name := tag_name(written)):
+        raise RequestError(f"{written[:200]} names no LoRA. Write it as <lora:name:0.8>.")
+    return LoraTag(name, *strengths(written[:-1].split(":")[2:], written))
+
+
+def tag_name(written: str) -> str:
+    return written[:-1].split(":")[1].strip()
+
+
+def format_tag(name: str, text: float, unet: float) -> str:
+    return f"<lora:{name}:{text:.10g}{'' if unet == text else f':{unet:.10g}'}>"
 
 
 def without_tags(prompt: str) -> str:
@@ -43,6 +59,8 @@ def ignored_tags(prompt: str, *, negative: bool) -> list[str]:
             notes.append(f"{shown} is ignored in the negative prompt. Put it in the prompt, with a weight below 0.")
         elif others := _sorted(tag[2].split(":")[1:])[1]:
             notes.append(f"In {shown}, {':'.join(others)[:100]} is ignored: only te and unet are supported.")
+    if broken := _BROKEN_TAG.search(without_tags(prompt)):
+        notes.append(f"{broken[0][:200]!r} is read as plain words. Write a tag as <lora:name:0.8>.")
     return list(dict.fromkeys(notes))
 
 
@@ -68,13 +86,6 @@ def _sorted(fields: Sequence[str]) -> tuple[dict[str, str], list[str]]:
         elif equals:
             others.append(field)
     return written, others
-
-
-def _parsed(tag: re.Match[str]) -> LoraTag:
-    name, *fields = tag[2].split(":")
-    if not name.strip():
-        raise RequestError(f"{tag[0][:200]} names no LoRA. Write it as <lora:name:0.8>.")
-    return LoraTag(name.strip(), *strengths(fields, tag[0]))
 
 
 def _strength(written: str, where: str) -> float:

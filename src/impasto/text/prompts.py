@@ -44,6 +44,7 @@ class Embedding:
 
     name: str
     vectors: tuple[NDArray[np.float32], ...]  # [count, width] for each text encoder; the count is at most 75
+    digest: str | None = None  # what a PNG knows it by
 
     def __len__(self) -> int:
         return len(self.vectors[0])
@@ -82,7 +83,7 @@ _Word = tuple[int | str, float]  # a token or an embedding's name, and its weigh
 
 
 def parse_prompt(text: str, embeddings: Sequence[Embedding] = ()) -> list[Chunk]:
-    """At least one chunk. Network tags are left out; see `lora_tags`."""
+    """At least one chunk. Network tags are left out; see lora_tags.py."""
     _check_length(text)
     chunks = []
     by_name = {embedding.name: embedding for embedding in embeddings}

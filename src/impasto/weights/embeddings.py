@@ -1,17 +1,19 @@
 """Textual-inversion files: which of them a prompt calls for, and their vectors."""
 
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from impasto.errors import ModelError
 from impasto.models.config import Architecture
 from impasto.text.prompts import CHUNK_TOKENS, Embedding, names_in
 from impasto.weights.finding import listing
 from impasto.weights.formats import open_file
+from impasto.weights.hashing import embedding_hash
 from impasto.weights.kinds import kind_of
 from impasto.weights.lora_file import Lora, open_lora
 from impasto.weights.tensor_file import FileTensor
@@ -21,7 +23,7 @@ _SDXL_KEYS = ("clip_l", "clip_g")
 _FAMILIES = {(768,): "SD 1", (1024,): "SD 2", (768, 1280): "SDXL", (1280,): "the SDXL refiner"}
 
 _Widths = tuple[int, ...]  # of the model's text encoders
-_Opener = Callable[[str, _Widths], Embedding]
+_Opener = Callable[[_Widths], Embedding]
 
 
 def find_embeddings(
@@ -33,7 +35,7 @@ def find_embeddings(
     """
     texts = list(texts)
     letters = _letters(" ".join(texts))
-    candidates: list[tuple[str, _Opener]] = [(file.name, partial(_in_file, file.path)) for file in listing(folders)]
+    candidates: list[tuple[str, _Opener]] = [(f.name, partial(_in_file, f.path, f.name)) for f in listing(folders)]
     for lora in map(open_lora, loras):
         candidates += [(name, partial(_in_lora, lora, name)) for name in lora.embeddings]
     # Far quicker than tokenizing every name.
@@ -46,7 +48,7 @@ def find_embeddings(
     while openers and (names := set().union(*(names_in(text, openers) for text in texts)) - found.keys()):
         for name in sorted(names):
             try:
-                found[name] = openers[name](name, widths)
+                found[name] = openers[name](widths)
             except ModelError as error:
                 notes.append(f"{error} Its name is read as plain words.")
                 del openers[name]
@@ -58,24 +60,26 @@ def _in_file(path: str, name: str, widths: _Widths) -> Embedding:
         status = Path(path).stat()
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-    return _in_unchanged_file(Path(path).absolute(), status.st_size, status.st_mtime_ns, name, widths)
+    return _in_unchanged_file(Path(path).absolute(), (status.st_ino, status.st_size, status.st_mtime_ns), name, widths)
 
 
 @lru_cache(_KEPT)
-def _in_unchanged_file(path: Path, size: int, modified: int, name: str, widths: _Widths) -> Embedding:
+def _in_unchanged_file(path: Path, stamp: Hashable, name: str, widths: _Widths) -> Embedding:
     """The same object every time, so that prompts that use it compare equal."""
     file = open_file(path)
     if not (tensors := _vectors(file.tensors)) and (kind := kind_of(file)).name != "embedding":
         raise ModelError(f"{path.name} is {kind.phrase}, and cannot be used as an embedding.")
-    return _read(path.name, tensors, name, widths)
+    return Embedding(name, _read(path.name, tensors, widths), embedding_hash(path))
 
 
 @lru_cache(_KEPT)
-def _in_lora(lora: Lora, key: str, name: str, widths: _Widths) -> Embedding:
-    return _read(f"{key[:100]!r} in {lora.file.path.name}", _vectors(lora.embeddings[key]), name, widths)
+def _in_lora(lora: Lora, name: str, widths: _Widths) -> Embedding:
+    """As in A1111, the LoRA's name stands in for a hash."""
+    path = lora.file.path
+    return Embedding(name, _read(f"{name[:100]!r} in {path.name}", _vectors(lora.embeddings[name]), widths), path.stem)
 
 
-def _read(source: str, tensors: list[FileTensor], name: str, widths: _Widths) -> Embedding:
+def _read(source: str, tensors: list[FileTensor], widths: _Widths) -> tuple[NDArray[np.float32], ...]:
     if not tensors:
         raise ModelError(f"{source} has a layout that is not known, and cannot be used as an embedding.")
     own = tuple(tensor.shape[-1] for tensor in tensors)
@@ -92,7 +96,7 @@ def _read(source: str, tensors: list[FileTensor], name: str, widths: _Widths) ->
         vectors = tuple(tensor.read().astype(np.float32).reshape(count, -1) for tensor in tensors)
     if not all(np.isfinite(part).all() for part in vectors):
         raise ModelError(f"{source} is damaged: it holds NaN or infinity.")
-    return Embedding(name, vectors)
+    return vectors
 
 
 def _vectors(named: Mapping[str, FileTensor]) -> list[FileTensor]:

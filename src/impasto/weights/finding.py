@@ -6,7 +6,8 @@ import re
 import unicodedata
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from contextlib import suppress
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,22 +31,37 @@ class Listed(NamedTuple):
     path: str
 
 
-def find_file(name: str, folders: Sequence[Path], what: str = "LoRA") -> Path:
-    """`name` is a file's name or its path within a folder, with or without the suffix. Case matters only in a tie."""
-    files = listing(folders)
-    wanted = _composed(name.replace("\\", "/"))
-    for found in _candidates(wanted, files):
+class LoraFinder:
+    """Over the files that the folders hold when it is first asked."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.folders = folders
+        self._matches = cache(lambda name: next(filter(None, _candidates(name, self._files)), []))
+
+    @cached_property
+    def _files(self) -> list[Listed]:
+        return listing(self.folders)
+
+    def find(self, name: str) -> Path:
+        """By a file's name or its path within a folder, with or without the suffix. Case matters only in a tie."""
+        found = self._matches(wanted := _composed(name.replace("\\", "/")))
         if len(places := list(dict.fromkeys(file.place for file in found))) > 1:
             raise RequestError(
-                f"{len(places)} {what} files are called {name[:200]!r}. Write one of: {', '.join(places[:5])}."
+                f"{len(places)} LoRA files are called {name[:200]!r}. Write one of: {', '.join(places[:5])}."
             )
-        if found:
-            return Path(found[0].path)
-    raise RequestError(f"There is no {what} called {name[:200]!r}{_advice(wanted, files, folders, what)}")
+        if not found:
+            raise RequestError(f"There is no LoRA called {name[:200]!r}{_advice(wanted, self._files, self.folders)}")
+        return Path(found[0].path)
 
-
-def files_in(folders: Sequence[Path]) -> list[Path]:
-    return [Path(file.path) for file in listing(folders)]
+    def name_of(self, path: Path) -> str:
+        """The shortest that finds this file. For one outside the folders, the name that it would have there."""
+        own = _name(path.parent.name, _composed(path.stem))
+        for file in (file for file in self._files if file.name == own and path.samefile(file.path)):
+            for name in (file.name, file.place, file.place + file.suffix):
+                with suppress(RequestError):
+                    if path.samefile(self.find(name)):
+                        return name
+        return own
 
 
 def listing(folders: Sequence[Path]) -> list[Listed]:
@@ -56,10 +72,14 @@ def listing(folders: Sequence[Path]) -> list[Listed]:
         for within, entry in _walk(folder):
             stem, dot, ending = _composed(entry.name).rpartition(".")
             if (dot + ending).lower() in SUFFIXES:
-                name = within[-1] if within and stem in _TRAINERS_NAMES else stem
+                name = _name(within[-1] if within else "", stem)
                 own.append(Listed(name, "/".join((*within, stem)), dot + ending, entry.path))
         files += sorted(own, key=lambda file: (file.place.count("/"), file.place, SUFFIXES.index(file.suffix.lower())))
     return files
+
+
+def _name(folder: str, stem: str) -> str:
+    return _composed(folder) if folder and stem in _TRAINERS_NAMES else stem
 
 
 def _candidates(name: str, files: list[Listed]) -> Iterator[list[Listed]]:
@@ -127,15 +147,15 @@ def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _advice(name: str, files: list[Listed], folders: Sequence[Path], what: str) -> str:
+def _advice(name: str, files: list[Listed], folders: Sequence[Path]) -> str:
     from difflib import get_close_matches
 
     if not folders:
-        return f": no folder was given. Pass --{what.lower()}-dir."
+        return ": no folder was given. Pass --lora-dir."
     where = ", ".join(f"{folder}{'' if folder.is_dir() else ' (no such folder)'}" for folder in folders)
     names = {file.name.casefold(): file.name for file in files}
     key = name.rpartition("/")[2].casefold()[:200]
     close = get_close_matches(key, names, 3) or [other for other in names if key and key in other][:3]
     if close:
         return f" in {where}. Did you mean {' or '.join(repr(names[other]) for other in close)}?"
-    return f" in {where}. Put the file there, or pass its folder with --{what.lower()}-dir."
+    return f" in {where}. Put the file there, or pass its folder with --lora-dir."

@@ -1,4 +1,4 @@
-"""The short hashes by which A1111 and Civitai know a checkpoint or a LoRA."""
+"""The short hashes by which A1111 and Civitai know each kind of model."""
 
 import hashlib
 import json
@@ -11,6 +11,7 @@ from impasto.weights.checkpoint import Checkpoint
 
 _FORMAT = 1
 _BLOCK_BYTES = 1 << 20
+_SAMPLE_START, _SAMPLE_BYTES = 1 << 20, 1 << 16
 
 
 def model_hash(checkpoint: Checkpoint) -> str | None:
@@ -21,6 +22,18 @@ def model_hash(checkpoint: Checkpoint) -> str | None:
 def lora_hash(path: Path) -> str | None:
     """Twelve digits. A safetensors file's header is left out, so that editing its metadata keeps the hash."""
     return _sha256(path, 12, with_header=False)
+
+
+def embedding_hash(path: Path) -> str | None:
+    return _sha256(path, 12, with_header=True)
+
+
+def controlnet_hash(path: Path) -> str | None:
+    """Eight digits, of 64 KiB of the file: A1111's ControlNet extension still uses its first kind of hash."""
+    with suppress(OSError), path.open("rb") as stream:
+        stream.seek(_SAMPLE_START)
+        return hashlib.sha256(stream.read(_SAMPLE_BYTES)).hexdigest()[:8]
+    return None
 
 
 def known_sha256(path: Path) -> str | None:

@@ -30,9 +30,14 @@ LORA = Kind(
     "lora",
     "a LoRA",
     r"[._]lora[._](down|up|A|B)\.|\.(hada_w1_a|lokr_w1|oft_diag|oft_blocks)",
-    "It changes a model and cannot draw alone: pass the checkpoint that it was made for with -m.",
+    _PASS_WITH.format("--lora"),
 )
-EMBEDDING = Kind("embedding", "an embedding", r"\n(emb_params|string_to_param|clip_[lg]\n|<[^\n<>]{1,100}>\n)")
+EMBEDDING = Kind(
+    "embedding",
+    "an embedding",
+    r"\n(emb_params|string_to_param|clip_[lg]\n|<[^\n<>]{1,100}>\n)",
+    "Write its name in a prompt, and pass its folder with --embedding-dir and a checkpoint with -m.",
+)
 CONTROLNET = Kind(
     "controlnet", "a ControlNet", r"input_hint_block\.|controlnet_cond_embedding\.", _PASS_WITH.format("--control")
 )

@@ -5,7 +5,7 @@ import json
 import math
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -56,11 +56,11 @@ def open_lora(path: Path) -> Lora:
         raise ModelError(f"Cannot read the LoRA {path}: {getattr(error, 'strerror', error)}.") from error
     if not path.is_file():
         raise ModelError(f"{path} is not a file. Name the LoRA's .safetensors file.")
-    return _opened(path.absolute(), status.st_size, status.st_mtime_ns)
+    return _opened(path.absolute(), (status.st_ino, status.st_size, status.st_mtime_ns))
 
 
 @lru_cache(_FILES_KEPT)
-def _opened(path: Path, size: int, modified: int) -> Lora:
+def _opened(path: Path, stamp: Hashable) -> Lora:
     file = open_file(path)
     modules: dict[str, dict[str, FileTensor]] = {}
     embeddings: dict[str, dict[str, FileTensor]] = {}

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from impasto._text import decode_text
 from impasto.models.config import Family, UNetConfig
 from impasto.weights.checkpoint import Prediction, Training
 from impasto.weights.networks import Network
@@ -61,8 +62,8 @@ def _stated_prediction(file: TensorFile) -> Prediction | None:
     with suppress(OSError):
         if sidecar.is_file():
             with sidecar.open("rb") as stream:
-                text = stream.read(_SIDECAR_BYTES)
-            return "v" if re.search(rb"""(?m)^[ \t]*parameterization:[ \t]*["']?v\b""", text) else "eps"
+                text = decode_text(stream.read(_SIDECAR_BYTES), errors="replace")
+            return "v" if re.search(r"""(?m)^[ \t]*parameterization:[ \t]*["']?v\b""", text) else "eps"
     return None
 
 

@@ -1,0 +1,86 @@
+"""The LoRAs that a request names, by tag or by path."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from impasto.errors import RequestError
+from impasto.pipeline.checking import check_location, real
+from impasto.pipeline.library import Library
+from impasto.text.lora_tags import MAX_LORAS, MAX_STRENGTH, format_tag, parse_tag, tag_name, written_tags
+from impasto.weights.checkpoint import Checkpoint
+from impasto.weights.finding import LoraFinder
+from impasto.weights.lora import LoraUse, apply_loras
+
+
+class NamedLora(NamedTuple):
+    name: str  # what a tag calls it
+    use: LoraUse
+
+
+class LoraSearch:
+    """It lists the folders once, and only if a name has to be looked up."""
+
+    def __init__(self, checkpoint: Checkpoint, library: Library) -> None:
+        self._checkpoint = checkpoint
+        self._guessing, self._insisting = library.lora_folders is None, bool(library.lora_folders)
+        self._finder = LoraFinder(library.folders("LoRA", checkpoint))
+        self.notes: list[str] = []
+
+    def of_request(self, prompt: str, given: object) -> tuple[list[NamedLora], str]:
+        """The LoRAs, and the prompt with a tag for each of those that are `given` apart from it.
+
+        Those replace tags of their name, so that a prompt from a PNG does not apply them twice.
+        """
+        if given is not None and not isinstance(given, Mapping):
+            kind = type(given).__name__
+            raise RequestError(f'The loras must be a dict such as {{"ink.safetensors": 0.8}}, not {kind}.')
+        if len(given or {}) > MAX_LORAS:
+            raise RequestError(f"{len(given or {}):,} LoRAs were given, and the most is {MAX_LORAS}.")
+        others = [self._given(*each) for each in (given or {}).items()]
+        tags = [format_tag(name, use.text, use.unet) for name, use in others]
+        for written in written_tags(prompt):
+            if tag_name(written) in (lora.name for lora in others):
+                prompt = prompt.replace(written, "").rstrip()
+                if written not in tags:
+                    self.notes.append(f"{written[:200]} is ignored: that LoRA is also given apart from the prompt.")
+        return [*self._tagged(prompt), *others], " ".join([prompt, *tags])
+
+    def check(self, prompts: Iterable[str], given: object) -> None:
+        """Raises for any LoRA that would stop one of these prompts' jobs."""
+        for path in dict.fromkeys(lora.use.path for prompt in prompts for lora in self.of_request(prompt, given)[0]):
+            apply_loras(self._checkpoint, [LoraUse(path)])
+
+    def _tagged(self, prompt: str) -> list[NamedLora]:
+        """Prompts are copied with their tags, so a bad one stops only a user who has said where the LoRAs are."""
+        found = []
+        for written in written_tags(prompt):
+            try:
+                tag = parse_tag(written)
+                found.append(NamedLora(tag.name, LoraUse(self._find(tag.name), tag.text, tag.unet)))
+            except RequestError as error:
+                if self._insisting:
+                    raise
+                self.notes.append(f"A LoRA tag is ignored. {error}")
+        return found
+
+    def _given(self, location: str | os.PathLike[str], strength: object) -> NamedLora:
+        check_location("LoRA", location)
+        pair = strength if isinstance(strength, tuple | list) and len(strength) == 2 else (strength, strength)
+        text, unet = (real("LoRA weight", each, -MAX_STRENGTH, MAX_STRENGTH, default=1) for each in pair)
+        written = os.path.expanduser(location)  # noqa: PTH111 (pathlib's fails on an unknown user)
+        if os.path.isfile(written):  # noqa: PTH113 (pathlib's fails on a name that is too long)
+            name = self._finder.name_of(path := Path(written).absolute())
+        elif self._finder.folders and isinstance(location, str):
+            name, path = location, self._find(location)
+        else:
+            raise RequestError(f"There is no LoRA file {written[:300]}. Give its path, or its name and --lora-dir.")
+        return NamedLora(re.sub("[:<>]", "_", name), LoraUse(path, text, unet))
+
+    def _find(self, name: str) -> Path:
+        path = self._finder.find(name)
+        if self._guessing:
+            self.notes.append(f"The LoRA {name} is {path}.")
+        return path
