@@ -113,7 +113,7 @@ def test_every_naming_and_scale_of_upscaler(kind, scale):
 def test_a_compact_upscaler_of_the_published_depth(check, tmp_path):
     tensors = addons.upscaler_tensors("compact", 4, 16, 32)
     module, path = addons.spandrel_module("compact", tensors), write_tensors(tmp_path / "deep.safetensors", tensors)
-    comparison = compare_upscaler(module, open_upscaler(path), 9, 7)
+    comparison = compare_upscaler(module, open_upscaler(path), 16, 14)
     assert miswired_error(comparison, module) > LIMITS["bf16"]
     check(comparison)
 

@@ -88,11 +88,11 @@ def test_importing_the_package_imports_nothing_heavy():
 @on_every_device
 def test_a_batch_matches_single_runs_and_pixels_repeat(device):
     with load(None, device) as pipe, load(None, device) as second:
-        batch = draw(pipe, sampler="euler_a", steps=4, batch_size=2)
-        singles = np.concatenate([draw(pipe, sampler="euler_a", steps=4, seed=seed) for seed in (7, 8)])
+        batch = draw(pipe, sampler="euler_a", steps=3, batch_size=2)
+        singles = np.concatenate([draw(pipe, sampler="euler_a", steps=3, seed=seed) for seed in (7, 8)])
         assert_same_picture(batch, singles, pipe.precision)
-        assert np.array_equal(draw(second, sampler="euler_a", steps=4, count=2), singles)
-        assert np.array_equal(draw(pipe, sampler="euler_a", steps=4, batch_size=2), batch)
+        assert np.array_equal(draw(second, sampler="euler_a", steps=3, count=2), singles)
+        assert np.array_equal(draw(pipe, sampler="euler_a", steps=3, batch_size=2), batch)
 
 
 def test_events_come_in_order_and_match_the_result(pipe):
