@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.pipeline.build_queue import models_in
@@ -14,18 +14,8 @@ from impasto.server.refusals import RefusedError
 from impasto.weights.finding import listing
 from impasto.weights.hashing import known_sha256
 from impasto.weights.loading import locate, open_checkpoint
+from impasto.weights.usual_folders import FOLDERS, Kind, folders_under
 
-Kind = Literal["checkpoint", "VAE", "LoRA", "embedding", "ControlNet", "upscaler"]
-
-# A1111's folders, then ComfyUI's.
-_FOLDERS: dict[Kind, tuple[str, ...]] = {
-    "checkpoint": ("stable-diffusion", "checkpoints", "diffusers"),
-    "VAE": ("vae",),
-    "LoRA": ("lora", "lycoris", "loras"),
-    "embedding": ("embeddings",),
-    "ControlNet": ("controlnet",),
-    "upscaler": ("esrgan", "realesrgan", "upscale_models"),
-}
 _TITLE = re.compile(r"(.*) \[[0-9a-f]{8,64}\]", re.DOTALL)
 
 
@@ -72,12 +62,7 @@ class Collection:
         return [*filter(None, [self._root]), *(entry.path.parent for entry in self._extra if entry.path)]
 
     def folders(self, kind: Kind) -> tuple[Path, ...]:
-        if self._root is None:
-            return ()
-        found = [path for path in sorted(self._root.iterdir()) if path.name.lower() in _FOLDERS[kind]]
-        if kind == "embedding" and (self._root / "Stable-diffusion").is_dir():
-            found.append(self._root.parent / "embeddings")  # A1111 keeps them beside its models folder
-        return tuple(path for path in found if path.is_dir())
+        return () if self._root is None else folders_under(self._root, kind)
 
     def entries(self, kind: Kind) -> list[Entry]:
         """Read afresh."""
@@ -111,7 +96,7 @@ class Collection:
     def _checkpoints(self) -> Iterator[Entry]:
         if self._root is None:
             return
-        others = {name for kind, names in _FOLDERS.items() if kind != "checkpoint" for name in names}
+        others = {name for kind, names in FOLDERS.items() if kind != "checkpoint" for name in names}
         for folder in self.folders("checkpoint") or (self._root,):
             with suppress(ModelError):  # it holds none
                 for path in models_in(folder) or [folder]:
