@@ -65,13 +65,13 @@ def _adapter(precision: str) -> Adapter:
 
 def _placeholder(patcher: Any, adapter: Adapter, size: int) -> Any:
     made = comfy.model_patcher.ModelPatcher(
-        _Placeholder(patcher.model), patcher.load_device, patcher.offload_device, size
+        ImpastoMemory(patcher.model), patcher.load_device, patcher.offload_device, size
     )
     made.add_callback(CallbacksMP.ON_DETACH, lambda _, evicted: adapter.release() if evicted else None)
     return made
 
 
-class _Placeholder(nn.Module):
+class ImpastoMemory(nn.Module):
     """Has no weights, and answers what ComfyUI asks of a model as it makes room."""
 
     def __init__(self, model: Any) -> None:

@@ -47,7 +47,7 @@ class _Seat(LdmStandIn):
 class _Decoder(LdmDecoder):
     def __init__(self, adapter: Adapter, vae: Any) -> None:
         super().__init__(adapter)
-        self._placeholder = ModelPatcher(_Placeholder(adapter, vae.device), vae.device, vae.patcher.offload_device)
+        self._placeholder = ModelPatcher(ImpastoMemory(adapter, vae.device), vae.device, vae.patcher.offload_device)
 
     def wrapper(self, vae: Any) -> Callable[..., Any]:
         """A function, which Forge's deep copies of a patcher's options leave as it is."""
@@ -116,21 +116,21 @@ def _with_model(patcher: Any, model: Any) -> Any:
     return clone
 
 
-class _Placeholder(nn.Module):
+class ImpastoMemory(nn.Module):
     """Has no weights. Moving it off the device frees the adapter's memory."""
 
     def __init__(self, adapter: Adapter, device: torch.device) -> None:
         super().__init__()
         self._adapter, self._device = adapter, device
 
-    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> "_Placeholder":
+    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> "ImpastoMemory":
         here = torch.empty(0, device=self._device)
         if change(here).device != here.device:
             self._adapter.release()
         return self
 
 
-class _UNet(_Placeholder):
+class _UNet(ImpastoMemory):
     def __init__(self, seat: _Seat, model: Any, objects: Any) -> None:
         super().__init__(seat.adapter, objects.unet.load_device)
         # In a namespace, so that torch does not take the model for a child.
