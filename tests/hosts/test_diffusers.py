@@ -43,7 +43,6 @@ def notes(caplog):
 
 
 INPAINT = {"image": PICTURE, "mask_image": MASK}
-RARER = ("lcm", "xl inpaint", "xl controlnet")
 JOBS = {
     "text": lambda: (own("sd15"), {"num_images_per_prompt": 2, "width": 72, "height": 56}),
     "lcm": lambda: (own("lcm"), {"guidance_scale": 1.125}),
@@ -66,7 +65,7 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("job", [pytest.param(job, marks=[pytest.mark.full] * (job in RARER)) for job in JOBS])
+@pytest.mark.parametrize("job", JOBS)
 def test_pictures_equal_the_plain_pipelines(job, notes):
     pipe, options = JOBS[job]()
     want = picture(pipe, **options)
