@@ -1,6 +1,12 @@
+import os
 from collections import Counter
 
 import pytest
+import torch
+
+# Triton reads this when it is imported, which diffusers may do. On a card the same tests compile the kernels.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 # Files that take longest start first, so that no worker is left alone with one at the end.
 SLOW_FIRST = (

@@ -16,7 +16,7 @@ _COMPILERS = ("triton==3.6.0", "nvidia-cuda-nvrtc==13.0.*")
 _ORACLES = ("k-diffusion==0.1.1.post1", "spandrel==0.4.*")  # the parts used need none of their heavy dependencies
 _NATIVE_TOOLS = {"asan": ("c++",), "tsan": ("c++",), "aarch64": ("aarch64-linux-gnu-g++", "qemu-aarch64")}
 _LINTERS = {"ruff check": ("ruff", "check"), "ruff format": ("ruff", "format", "--check"), "mypy": ("mypy",)}
-_MARKERS = {"full": "full and not tensorrt", "gpu": "gpu and not tensorrt", "tensorrt": "tensorrt"}
+_MARKERS = {"full": "full and not gpu and not tensorrt", "gpu": "gpu and not tensorrt", "tensorrt": "tensorrt"}
 _WORKERS = ("-n", "auto", "--maxprocesses", "4")  # each holds its own torch and models
 _STARTED = time.monotonic()
 

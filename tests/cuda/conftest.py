@@ -1,13 +1,7 @@
-import os
-
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-
-# Triton reads this when a kernel is defined. On a card the kernels are compiled, and the same tests run there.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)

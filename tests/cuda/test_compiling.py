@@ -12,19 +12,26 @@ from support.cards import imaginary_card
 
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.hopper import attention, nvrtc, product
-from impasto.backends.cuda.hopper.tiling import TILES
+from impasto.backends.cuda.hopper.tiling import TILES, Tile
+from impasto.backends.cuda.kernel import FP8
 from impasto.backends.cuda.shared_objects import find_library
 from impasto.models.config import ARCHITECTURES
 from impasto.pipeline.stages import Planner, UNetCall, UNetStage, VaeStage
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most that one block can have
+F16, BF16 = torch.float16, torch.bfloat16
+# Between them, these take every branch of the sources.
 HOPPER = {
-    **{f"product {tile}": (product.module, tile) for tile in TILES},
-    **{
-        f"attention {head} {blocking}": (attention.module, blocking, head)
-        for head, blocking in [(40, attention.Blocking(4, 128, 6, 1)), (160, attention.Blocking(2, 80, 2, 1))]
-    },
+    "together": (product.module, Tile(80, 1, False), BF16),
+    "alternating": (product.module, Tile(160, 2, True), F16),
+    "fp8": (product.module, Tile(128, 1, False), FP8),
+    "halo": (product.module, Tile(128, 2, True, halo=True), BF16),
+    "thin": (product.module, Tile(8, 1, False, halo=True), F16),
+    "halved attention": (attention.module, attention.Blocking(2, 128, 3, 2, halves=True), 40, F16),
+    "cross-attention": (attention.module, attention.Blocking(2, 80, 2, 1, guesses=False), 160, BF16),
+    "wide attention": (attention.module, attention.WIDE, attention.WIDE_HEAD, BF16),
 }
+EVERY_TILE = [pytest.param((product.module, tile, F16), id=str(tile), marks=pytest.mark.full) for tile in TILES]
 
 
 @pytest.fixture(scope="module", params=["dealt", pytest.param("all", marks=pytest.mark.full)])
@@ -49,12 +56,12 @@ def test_triton_kernels_fit(triton_needs, capability):
     assert not {kernel: nbytes for kernel, nbytes in needs.items() if nbytes > SHARED_KIB[capability] << 10}
 
 
-@pytest.mark.parametrize("name", HOPPER)
-def test_hopper_kernels_compile(name):
+@pytest.mark.parametrize("kernel", [*(pytest.param(kernel, id=name) for name, kernel in HOPPER.items()), *EVERY_TILE])
+def test_hopper_kernels_compile(kernel):
     if find_library("nvrtc") is None:
         pytest.skip("NVRTC is not installed")
-    make, *settings = HOPPER[name]
-    module = make(*settings, torch.bfloat16 if len(name) % 2 else torch.float16)
+    make, *settings = kernel
+    module = make(*settings)
     assert nvrtc.cubin(module.source).startswith(b"\x7fELF")
     assert module.shared_bytes <= SHARED_KIB[90] << 10
 

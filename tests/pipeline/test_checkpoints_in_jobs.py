@@ -130,6 +130,7 @@ def test_a_failed_switch_leaves_the_old_checkpoint(device, other, monkeypatch):
         with pytest.raises(ModelError, match="There is no file"):
             pipe.switch(other.with_name("absent.safetensors"))
         monkeypatch.setattr(FileTensor, "read_into", fail_in_the_unet)
+        monkeypatch.setattr("impasto.weights.gathering._PLAIN_TYPES", ())  # so that cuda reads through it too
         with pytest.raises(ModelError, match="disk is gone"):
             pipe.switch(other)
         assert np.array_equal(draw(pipe), original(device))
