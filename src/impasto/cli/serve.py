@@ -16,7 +16,7 @@ from impasto.errors import ImpastoError, RequestError
 if TYPE_CHECKING:
     from impasto.server.config import Access
 
-_NEEDS = {"server": ("fastapi", "uvicorn", "prometheus_client"), "ray": ("ray",)}
+_NEEDS = {"server": ("fastapi", "uvicorn", "prometheus_client", "pybase64"), "ray": ("ray",)}
 
 
 class Command(TyperCommand):

@@ -1,9 +1,9 @@
 """Pictures on their way in and out."""
 
-import base64
 import io
 import time
 
+import pybase64  # the standard library takes milliseconds a picture, holding the GIL
 from PIL import Image
 
 from impasto.pipeline.events import Picture
@@ -20,7 +20,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 def decode(text: str, field: str) -> Image.Image:
     """From base64 or a data URI to upright RGBA."""
     try:
-        data = base64.b64decode("".join(text.rpartition(",")[2].split()), validate=True)
+        data = pybase64.b64decode("".join(text.rpartition(",")[2].split()), validate=True)
         picture = Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.DecompressionBombError:
         picture = None
@@ -49,7 +49,7 @@ def encode(picture: Picture, finish: Finish) -> Encoded:
 
 
 def as_base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+    return pybase64.b64encode_as_string(data)
 
 
 def preview_base64(image: Image.Image) -> str:

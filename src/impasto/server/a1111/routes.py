@@ -1,12 +1,12 @@
 """The routes that make pictures, follow them and change settings."""
 
 import asyncio
-import base64
 import json
 import time
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from pybase64 import b64encode
 from pydantic import BaseModel
 
 from impasto.pipeline.infotext import parse_parameters
@@ -134,7 +134,7 @@ async def _generate(body: Generation, service: Service, client: Request) -> Resp
     notes = without_folders("".join(f"{note}\n" for note in job.notes), service.collection.private_folders)
     rest = json.dumps({"parameters": body.echo(), "info": json.dumps(_info(job, made, notes))})
     # Base64 needs no escaping, and a JSON encoder would hold the GIL for milliseconds a picture to find that out.
-    images = [part for each in made if body.send_images for part in (b",", b'"', base64.b64encode(each.data), b'"')]
+    images = [part for each in made if body.send_images for part in (b",", b'"', b64encode(each.data), b'"')]
     return Response(b"".join([b'{"images": [', *images[1:], b"], ", rest[1:].encode()]), media_type="application/json")
 
 
