@@ -12,8 +12,12 @@ MOMENT_RUN = 64
 ALIGNMENT = 256  # what cuBLASLt and cuDNN ask for; a multiple of every CPU's cache line
 
 
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
 
 
 @dataclass(frozen=True, eq=False)

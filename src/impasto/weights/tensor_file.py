@@ -69,7 +69,7 @@ class FileTensor(StoredTensor):
     quantisation: Encoding | None = None
 
     def __post_init__(self) -> None:
-        self.strides = self.strides or _row_major(self.shape)
+        self.strides = self.strides or row_major(self.shape)
 
     @property
     def is_readable(self) -> bool:
@@ -97,7 +97,7 @@ class FileTensor(StoredTensor):
 
     @property
     def is_contiguous(self) -> bool:
-        axes = zip(self.shape, self.strides, _row_major(self.shape), strict=True)
+        axes = zip(self.shape, self.strides, row_major(self.shape), strict=True)
         return not self.size or all(length == 1 or step == plain for length, step, plain in axes)
 
     def split(self, parts: int) -> list[FileTensor]:
@@ -237,5 +237,5 @@ def is_shape(lengths: list[Any] | tuple[Any, ...]) -> bool:
     return len(lengths) <= MAX_AXES and are_counts(*lengths) and are_counts(math.prod(filter(None, lengths)))
 
 
-def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -5,12 +5,12 @@ from impasto.backends.cuda.completing import completed
 from impasto.backends.cuda.hopper import attention as wgmma_attention
 from impasto.backends.cuda.hopper import product as wgmma
 from impasto.backends.cuda.hopper.tiling import fits_halo
-from impasto.backends.cuda.kernel import Kernel, ceil_div
+from impasto.backends.cuda.kernel import Kernel
 from impasto.backends.cuda.library import cublas, cudnn_graphs, torch_ops
 from impasto.backends.cuda.packing import GATE_BLOCK
 from impasto.backends.cuda.product import Product
 from impasto.graph import ops
-from impasto.graph.values import MOMENT_RUN, Precision
+from impasto.graph.values import MOMENT_RUN, Precision, ceil_div
 
 _LEAST_CARRIED_PIXELS = 1024  # below this one program holds a whole group, and reads it once anyway
 
@@ -55,12 +55,12 @@ def candidates(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
     """The default first."""
     if isinstance(op, ops.Conv | ops.Linear):
         return _products(op, precision, card) or [last_resort(op, precision)]
-    found = wgmma_attention.kernels(op, precision, card) if isinstance(op, ops.Attention) and card.hopper else []
-    if found and isinstance(op, ops.Attention):
+    if isinstance(op, ops.Attention) and card.hopper and (found := wgmma_attention.kernels(op, precision, card)):
         if op.head_size < wgmma_attention.WIDE_HEAD:
             return found
         products = _triton(op, precision, card)  # ahead where too few queries leave processors idle
         return products + found if op.q.rows < 48 * card.processors else found + products
+    found = []
     if isinstance(op, ops.Attention) and card.cudnn and card.capability >= (8, 0):
         found += cudnn_graphs.attention_kernels(op, precision)
     if card.triton:

@@ -87,10 +87,6 @@ class Kernel:
     scratch_bytes: int = 0
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 

@@ -20,6 +20,7 @@ from impasto.backends.host import free_host_bytes
 from impasto.graph.tensors import StoredTensor
 from impasto.graph.values import aligned
 from impasto.weights.gathering import read_together
+from impasto.weights.tensor_file import row_major
 
 _BATCH_BYTES = 64 << 20  # torch rounds pinned blocks up to a power of two
 _BATCH_TENSORS = 128
@@ -53,8 +54,8 @@ class _Block:
     def views(self, memory: torch.Tensor) -> dict[StoredTensor, torch.Tensor]:
         typed = {dtype: memory.view(kind) for dtype, kind in _TORCH_TYPES.items()} if self.nbytes else {}
         return {
-            tensor: typed[tensor.dtype].as_strided(tensor.shape, _strides(tensor), offset // tensor.dtype.itemsize)
-            for tensor, offset in self.offsets.items()
+            t: typed[t.dtype].as_strided(t.shape, row_major(t.shape), offset // t.dtype.itemsize)
+            for t, offset in self.offsets.items()
         }
 
 
@@ -131,7 +132,3 @@ def _is_resident(tensor: StoredTensor) -> bool:
 
 def _nbytes(tensor: StoredTensor) -> int:
     return math.prod(tensor.shape) * tensor.dtype.itemsize
-
-
-def _strides(tensor: StoredTensor) -> list[int]:
-    return [math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]

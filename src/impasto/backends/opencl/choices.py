@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from impasto.backends.opencl import scratch
 from impasto.backends.opencl.device import Device
-from impasto.backends.opencl.tiles import ATTENTION_TILES, PRODUCT_TILES, AttentionTile, Method, ceil_div
+from impasto.backends.opencl.tiles import ATTENTION_TILES, PRODUCT_TILES, AttentionTile, Method
 from impasto.graph.ops import Attention, Conv, Linear, Op
+from impasto.graph.values import ceil_div
 
 if TYPE_CHECKING:
     from impasto.backends.devices import ConvMode

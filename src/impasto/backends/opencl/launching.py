@@ -13,8 +13,7 @@ from impasto.backends.opencl.context import Context, Place
 from impasto.backends.opencl.device import Device
 from impasto.backends.opencl.lowering import Launch, Scratch
 from impasto.backends.opencl.packing import Piece
-from impasto.backends.opencl.tiles import ceil_div
-from impasto.graph.values import Value
+from impasto.graph.values import Value, ceil_div
 
 Locate = Callable[[Value | Piece | Scratch], Place]
 _NOT_GIVEN = 0xFFFFFFFF  # as in common.cl

@@ -11,11 +11,11 @@ from impasto.backends.opencl import scratch
 from impasto.backends.opencl.choices import PLAIN_ATTENTION
 from impasto.backends.opencl.device import Device
 from impasto.backends.opencl.packing import BITS, Piece, Use
-from impasto.backends.opencl.tiles import ATTENTION_TILES, PLAIN_COLUMNS, SMALL_GROUP, Method, ceil_div, padded
+from impasto.backends.opencl.tiles import ATTENTION_TILES, PLAIN_COLUMNS, SMALL_GROUP, Method, padded
 from impasto.backends.opencl.variants import Variant
 from impasto.graph import ops
 from impasto.graph.tensors import Tensors
-from impasto.graph.values import Precision, Value, Weight
+from impasto.graph.values import Precision, Value, Weight, ceil_div
 
 _ACTIVATIONS = (None, "silu", "quick_gelu", "gelu", "geglu")  # as in fused.cl
 _ROW_LANES = 16

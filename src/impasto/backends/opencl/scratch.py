@@ -1,8 +1,8 @@
 """What each kernel needs in the arena while it runs."""
 
-from impasto.backends.opencl.tiles import Method, ceil_div, padded
+from impasto.backends.opencl.tiles import Method, padded
 from impasto.graph import ops
-from impasto.graph.values import aligned
+from impasto.graph.values import aligned, ceil_div
 
 _SLICE_PIXELS, _SLICE_FLOATS = 16, 1 << 18  # a group norm's slices: the least pixels in one, and the most sums in all
 

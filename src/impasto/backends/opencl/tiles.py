@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from impasto.graph.values import ceil_div
+
 LOCAL_BYTES = 32_000  # drivers keep a little of the 32 KB that OpenCL promises
 SMALL_GROUP = 64  # every driver we know of takes this many threads for any kernel
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def padded(channels: int) -> int:

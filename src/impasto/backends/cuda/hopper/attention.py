@@ -11,9 +11,9 @@ import torch
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.hopper import driver
 from impasto.backends.cuda.hopper.modules import Module, ModuleLaunch, assemble, wgmma
-from impasto.backends.cuda.kernel import Kernel, Launch, Site, ceil_div, heads_are_aligned
+from impasto.backends.cuda.kernel import Kernel, Launch, Site, heads_are_aligned
 from impasto.graph.ops import Attention
-from impasto.graph.values import Precision
+from impasto.graph.values import Precision, ceil_div
 
 _PROMPT_BLOCK = 80  # one chunk's 77 keys
 

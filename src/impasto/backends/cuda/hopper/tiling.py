@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from impasto.backends.cuda.kernel import ceil_div
 from impasto.backends.cuda.product import Product
+from impasto.graph.values import ceil_div
 
 PATCH = (16, 8)  # lines and pixels of a tile in halo.cuh
 _SHARED_BYTES = 227 * 1024

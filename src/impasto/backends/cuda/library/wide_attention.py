@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from impasto.backends.cuda.kernel import DTYPES, Deferred, Kernel, Launch, Site, ceil_div
+from impasto.backends.cuda.kernel import DTYPES, Deferred, Kernel, Launch, Site
 from impasto.backends.cuda.library.cublas import Matmul
 from impasto.backends.cuda.portable import rows
 from impasto.graph.ops import Attention
-from impasto.graph.values import Precision
+from impasto.graph.values import Precision, ceil_div
 
 _MOST_SCORES = 1 << 26  # 384 MiB in all, which is under the decoder's own peak at every size that needs that many
 _WORKSPACE = 16 << 20

@@ -10,10 +10,10 @@ from functools import partial
 import triton
 import triton.language as tl
 
-from impasto.backends.cuda.kernel import Kernel, Launch, Site, ceil_div, power_of_two
+from impasto.backends.cuda.kernel import Kernel, Launch, Site, power_of_two
 from impasto.backends.cuda.portable.common import TritonLaunch, await_inputs
 from impasto.graph.ops import Attention
-from impasto.graph.values import Precision
+from impasto.graph.values import Precision, ceil_div
 
 WIDEST_HEAD = 256
 

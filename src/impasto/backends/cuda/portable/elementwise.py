@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import triton
 import triton.language as tl
 
-from impasto.backends.cuda.kernel import Kernel, Launch, Site, ceil_div
+from impasto.backends.cuda.kernel import Kernel, Launch, Site
 from impasto.backends.cuda.portable.common import TritonLaunch, activate, await_inputs, load_joined
 from impasto.graph import ops
-from impasto.graph.values import Precision
+from impasto.graph.values import Precision, ceil_div
 
 _ROWS, _COLUMNS = 32, 64
 

@@ -17,10 +17,10 @@ import triton
 import triton.language as tl
 
 from impasto.backends.cuda.card import Card
-from impasto.backends.cuda.kernel import Kernel, Launch, Site, ceil_div, power_of_two
+from impasto.backends.cuda.kernel import Kernel, Launch, Site, power_of_two
 from impasto.backends.cuda.portable.common import TritonLaunch, activate, await_inputs, load_joined
 from impasto.graph.ops import GroupNorm, GroupOp
-from impasto.graph.values import MOMENT_RUN, Precision, aligned
+from impasto.graph.values import MOMENT_RUN, Precision, aligned, ceil_div
 
 _COLUMNS = 64  # channels per program: one 128-byte line of 16-bit values
 _MOST_RUNS = 256

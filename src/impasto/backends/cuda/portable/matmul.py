@@ -6,12 +6,12 @@ from functools import partial
 import triton
 import triton.language as tl
 
-from impasto.backends.cuda.kernel import Kernel, Launch, Site, ceil_div
+from impasto.backends.cuda.kernel import Kernel, Launch, Site
 from impasto.backends.cuda.packing import GATE_BLOCK
 from impasto.backends.cuda.portable.common import TritonLaunch, activate, await_inputs
 from impasto.backends.cuda.product import Product
 from impasto.graph.ops import Conv, Linear
-from impasto.graph.values import Precision
+from impasto.graph.values import Precision, ceil_div
 
 
 @triton.jit

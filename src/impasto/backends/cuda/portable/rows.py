@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 
 from impasto.backends.cuda.card import Card
-from impasto.backends.cuda.kernel import Kernel, Launch, Site, ceil_div, power_of_two
+from impasto.backends.cuda.kernel import Kernel, Launch, Site, power_of_two
 from impasto.backends.cuda.portable.common import TritonLaunch, await_inputs
 from impasto.graph.ops import LayerNorm, Op
-from impasto.graph.values import MOMENT_RUN, Precision
+from impasto.graph.values import MOMENT_RUN, Precision, ceil_div
 
 
 @triton.jit(do_not_specialize=["rows"])
