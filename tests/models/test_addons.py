@@ -13,6 +13,7 @@ from support.comparisons import (
     compare_unet,
     compare_upscaler,
     miswired_error,
+    miswiring_errors,
     worst_error,
 )
 from support.running import LIMITS
@@ -145,11 +146,6 @@ def test_the_comparison_fails_when_any_layer_is_miswired(module, prefix, case):
     module = module()
     comparison = case(module)
     ours = comparison.run(open_backend("reference"))
-    errors = {}
-    for name, weight in module.named_parameters():
-        if name.startswith(prefix) and name.endswith("weight"):
-            weight.copy_(weight.flip(0))
-            errors[name] = worst_error(ours, comparison.ask_oracle())
-            weight.copy_(weight.flip(0))
+    errors = miswiring_errors(comparison, ours, module, prefix)
     quietest = min(errors, key=errors.get)
     assert worst_error(ours, comparison.expected) < LIMITS["f32"] and errors[quietest] > LIMITS["f16"], quietest

@@ -8,7 +8,14 @@ import torch
 from diffusers import LatentConsistencyModelPipeline
 from diffusers.models.embeddings import get_timestep_embedding
 from support.checkpoints import tiny_file, tiny_folder, tiny_pipeline, write_folder
-from support.comparisons import compare_clip, compare_decoder, compare_encoder, compare_unet, worst_error
+from support.comparisons import (
+    compare_clip,
+    compare_decoder,
+    compare_encoder,
+    compare_unet,
+    miswiring_errors,
+    worst_error,
+)
 from support.oracles import network_names, seeded_network, seeded_pipeline
 from support.running import LIMITS
 
@@ -110,12 +117,7 @@ def test_the_comparison_fails_when_any_layer_is_miswired(network, prefixes, comp
     comparison = compare(module, open_checkpoint(tiny_file("sdxl")))
     ours = comparison.run(open_backend("reference"))
     assert worst_error(ours, comparison.expected) < LIMITS["f32"]
-    errors = {}
-    for name, weight in module.named_parameters():
-        if name.startswith(prefixes) and name.endswith("weight"):
-            weight.copy_(weight.flip(0))
-            errors[name] = worst_error(ours, comparison.ask_oracle())
-            weight.copy_(weight.flip(0))
+    errors = miswiring_errors(comparison, ours, module, prefixes)
     quietest = min(errors, key=errors.get)
     assert errors[quietest] > LIMITS["f16"], quietest
 

@@ -225,3 +225,14 @@ def _without_tf32():
         yield
     finally:
         torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def miswiring_errors(comparison, ours, module, prefixes):
+    """By layer: how far `ours` is from the oracle once that layer's output channels are reversed in it."""
+    errors = {}
+    for name, weight in module.named_parameters():
+        if name.startswith(prefixes) and name.endswith("weight"):
+            weight.copy_(weight.flip(0))
+            errors[name] = worst_error(ours, comparison.ask_oracle())
+            weight.copy_(weight.flip(0))
+    return errors
