@@ -14,7 +14,7 @@ from support.running import random_inputs, random_tensors, run_graph
 
 from impasto.backends.cpu import extension
 from impasto.backends.cpu.backend import CpuBackend
-from impasto.backends.cpu.processor import usable_cpus
+from impasto.backends.cpu.processor import processor_name, usable_cpus
 from impasto.errors import DeviceError, ModelError, RequestError
 from impasto.graph.builder import Builder
 from impasto.graph.ops import Conv
@@ -70,7 +70,13 @@ def conv(side, channels, **options):
 
 def test_a_forced_mode_narrows_the_kernels_and_the_fingerprint():
     backends = {mode: CpuBackend(1, mode) for mode in ("auto", "winograd", "direct", "im2col")}
-    assert len({backend.fingerprint for backend in backends.values()}) == 4
+    stored_under = (
+        f"cpu {processor_name()}, {extension.choose_isa().name}, 1 thread"  # users' engines hang on this wording
+    )
+    assert [backend.fingerprint for backend in backends.values()] == [
+        stored_under,
+        *(f"{stored_under}, {mode} convolution" for mode in ("winograd", "direct", "im2col")),
+    ]
     assert sorted(backends["winograd"].kernels(conv(8, 8), "f32")) == ["winograd2", "winograd4", "winograd6"]
     assert backends["winograd"].kernels(conv(8, 8, stride=2), "f32") == ["direct"]
     assert backends["direct"].kernels(conv(8, 8), "f32") == ["direct"]

@@ -1,6 +1,9 @@
 """Which engine runs each pass, and what moving between them costs. Sizes are an eighth of SD's."""
 
 import shlex
+import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +24,7 @@ from support.pipelines import (
 )
 
 from impasto import EngineError, Progress
+from impasto.engines.choices import KernelChoices
 from impasto.engines.profile import parse_profile
 from impasto.engines.store import EngineStore
 from impasto.pipeline import executor
@@ -116,6 +120,28 @@ def test_a_named_engine_beats_a_pin_and_a_pin_beats_the_closest(pipe):
     assert engines_of(pipe, engine="named") == ["named"]
     with pytest.raises(EngineError, match="No engine named 'absent'"):
         engines_of(pipe, engine="absent")
+
+
+def test_an_engine_and_a_pin_of_the_first_release_still_serve_a_job(home):
+    shutil.copytree(Path(__file__).parents[1] / "samples" / "engines" / "v1-demo", home / "engines")
+    with load(None, "reference") as demo:
+        store_engine(demo, "name=closer,size=32")
+        assert engines_of(demo, width=32, height=32) == ["kept"]
+
+
+def test_new_kernels_keep_engines_and_pins_and_are_timed_again(pipe, monkeypatch):
+    backend, watch = pipe._setup.backend, Watch(pipe)
+    built, store = build_engine(pipe, "name=old,size=32"), EngineStore()
+    store.save(replace(built, choices=KernelChoices(dict.fromkeys(built.choices, "a kernel that is gone"))))
+    store.pin("old")
+    watch.take()
+    build_engine(pipe, "name=a,size=32")
+    assert "measure" not in watch.take()
+
+    monkeypatch.setattr(backend, "kernels_version", backend.kernels_version + 1)
+    assert engines_of(pipe, width=32, height=32) == ["old"]
+    build_engine(pipe, "name=b,size=32")
+    assert "measure" in watch.take()
 
 
 def test_a_damaged_engine_is_named_and_skipped(pipe):

@@ -29,10 +29,11 @@ def as_pixels(values: NDArray[np.float32]) -> NDArray[np.uint8] | None:
 class Weights(ABC):
     """One network's weights on a device. Each is packed when a plan first needs it, and only once."""
 
+    _packed_bytes = 0  # a running total: it is asked for at every job, and there are thousands of weights
+
     @property
-    @abstractmethod
     def nbytes(self) -> int:
-        """Of what is packed so far."""
+        return self._packed_bytes
 
     @abstractmethod
     def replace(self, tensors: Tensors) -> bool:
@@ -67,7 +68,8 @@ class Program(ABC):
 class Backend(ABC):
     device: str  # as --device spells it
     description: str  # for people: the chip and what is used of it
-    fingerprint: str  # engines and timings carry over only between back ends with the same one
+    fingerprint: str  # engines and pins are stored under it, so no release may reword it
+    kernels_version = 1  # raising it drops stored timings. Engines stay: a choice that is gone gives way to the default
     precisions: tuple[Precision, ...]  # the first is what "auto" means
     largest_allocation: int | None = None  # where a device limits one buffer: plans are cut to it
 

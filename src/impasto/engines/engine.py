@@ -14,7 +14,7 @@ from impasto.models.config import ARCHITECTURES, UNetConfig
 @dataclass(frozen=True, order=True)
 class Target:
     architecture: str  # from `architecture_key`
-    device: str  # the back end's fingerprint, which includes the version of its kernels
+    device: str  # the back end's fingerprint
     precision: str
 
     def __str__(self) -> str:

@@ -278,7 +278,7 @@ def _check_place(path: Path, expected: Path) -> None:
 
 def _narrow(targets: list[Target], architecture: str | None, device: str | None, precision: str | None) -> list[Target]:
     targets = [t for t in targets if architecture in (None, t.architecture) and precision in (None, t.precision)]
-    # The whole description wins, or "kernels 1" could never be told from "kernels 10".
+    # The whole description wins, or "RTX 4070" could never be told from "RTX 4070 Ti".
     exact = [target for target in targets if target.device == device]
     return exact or [target for target in targets if (device or "").lower() in target.device.lower()]
 

@@ -65,9 +65,10 @@ def _tuned(setup: Setup, profile: Profile, progress: Callable[[int, int], None],
         backend.compile([(op, kernel) for (_, kernel), op in wanted.items()], precision)
 
     winners: dict[Signature, str] = {}
+    timed_on = f"{backend.fingerprint}, kernels {backend.kernels_version}"
     for precision in dict.fromkeys(stage.precision for stage in best):
         ops = [op for stage in best if stage.precision == precision for op in planner.plan(stage).ops]
-        winners |= tune(backend, ops, precision, TimingCache(backend.fingerprint, precision, fresh=fresh), progress)
+        winners |= tune(backend, ops, precision, TimingCache(timed_on, precision, fresh=fresh), progress)
     choices = KernelChoices(winners)
 
     tuned = (replace(unet, calls=(replace(unet.calls[0], choices=choices),)) for unet, _ in corners)

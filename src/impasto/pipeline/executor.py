@@ -53,7 +53,6 @@ class Executor:
         self.planner, self.backend, self._block_type = planner, planner.backend, block_type
         self._take(tensors or {})
         self._weights: dict[Slot, Weights] = {}
-        self._sizes: dict[Slot, int] = {}  # a back end adds up thousands of weights to say this
         self._programs: OrderedDict[Stage, Bound] = OrderedDict()
 
     def __getitem__(self, stage: Stage) -> Bound:
@@ -61,7 +60,7 @@ class Executor:
 
     @property
     def held_bytes(self) -> int:
-        return self.backend.arena_bytes + sum(map(self._size, self._weights))
+        return self.backend.arena_bytes + self._packed_bytes(self._weights)
 
     def arena_bytes(self, stages: Sequence[Stage]) -> int:
         return max(self.planner.plan(stage).plan.arena_bytes for stage in stages)
@@ -88,7 +87,7 @@ class Executor:
         if room is not None and (self.held_bytes > room or not all(stage in self._programs for stage in stages)):
             needed = {slot for stage in stages for slot in self.planner.plan(stage).slots}
             idle = [slot for slot in self._weights if slot not in needed]
-            if self.weights_bytes(tuple(stages), None) + sum(map(self._size, idle)) + arena > room:
+            if self.weights_bytes(tuple(stages), None) + self._packed_bytes(idle) + arena > room:
                 self._release(idle)
                 arena = self.arena_bytes(stages)
         if arena != self.backend.arena_bytes:
@@ -130,7 +129,6 @@ class Executor:
         for slot, routines in planned.slots.items():
             if slot not in self._weights:
                 self._weights[slot] = self.backend.load(self._stored(slot, self.tensors[slot.network]), slot.precision)
-            self._sizes.pop(slot, None)
             own = plan if len(planned.slots) == 1 else replace(plan, routines={n: plan.routines[n] for n in routines})
             programs.append(self.backend.bind(own, self._weights[slot]))
         return Bound(planned, programs[0] if len(programs) == 1 else _Ensemble(plan, programs))
@@ -138,10 +136,8 @@ class Executor:
     def _stored(self, slot: Slot, tensors: Tensors) -> Tensors:
         return quantised(tensors, self._block_type) if self._block_type and _takes_blocks(slot) else tensors
 
-    def _size(self, slot: Slot) -> int:
-        if slot not in self._sizes:
-            self._sizes[slot] = self._weights[slot].nbytes
-        return self._sizes[slot]
+    def _packed_bytes(self, slots: Collection[Slot]) -> int:
+        return sum(self._weights[slot].nbytes for slot in slots)
 
     def _take(self, tensors: Mapping[str, Tensors]) -> None:
         self.tensors = dict(tensors)
@@ -152,7 +148,6 @@ class Executor:
             del self._programs[stage]
         for slot in slots:
             self._weights.pop(slot, None)
-            self._sizes.pop(slot, None)
 
 
 def _drop_locals(error: BaseException | None) -> None:

@@ -21,7 +21,6 @@ from impasto.graph.tensors import Tensors
 from impasto.graph.values import Precision
 
 MAX_THREADS = 1024
-_KERNELS_VERSION = 3  # raise it when stored timings and kernel choices no longer hold
 _RESERVE_BYTES = 96 << 20  # Python, NumPy, the tokenizer and the graphs
 
 
@@ -37,7 +36,7 @@ class CpuBackend(Backend):
         self.threads = threads or min(usable_cpus(), MAX_THREADS)
         chip = f"{processor_name()}, {self._isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
         self.description = chip if conv == "auto" else f"{chip}, {conv} convolution"
-        self.fingerprint = f"cpu {_KERNELS_VERSION}: {self.description}"
+        self.fingerprint = f"cpu {self.description}"
         self._arena = native.allocate(0)
 
     @cached_property

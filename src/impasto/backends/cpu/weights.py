@@ -79,10 +79,6 @@ class CpuWeights(Weights):
         self._tensors, self._device, self._panel_width = tensors, device, panel_width
         self._packed: dict[Use, tuple[Packing, NDArray[np.uint8]]] = {}
 
-    @property
-    def nbytes(self) -> int:
-        return sum(packing.nbytes for packing, _ in self._packed.values())
-
     def address(self, op: Op, weight: Weight) -> int:
         return self._packed[Use.of(op, weight)][1].ctypes.data
 
@@ -96,12 +92,13 @@ class CpuWeights(Weights):
         for use in new:
             if not _fits(use.weight, self._tensors):
                 raise ModelError(f"{use.weight.names[0]} is not of the size that the model's configuration calls for.")
-        rest = native.allocate(sum(packing.nbytes for packing in new.values()))
-        placed = {}
+        nbytes = sum(packing.nbytes for packing in new.values())
+        placed, rest = {}, native.allocate(nbytes)
         for use, packing in new.items():
             placed[use], rest = (packing, rest[: packing.nbytes]), rest[packing.nbytes :]
         self._fill(placed.values())
         self._packed |= placed
+        self._packed_bytes += nbytes
 
     def replace(self, tensors: Tensors) -> bool:
         changed = [place for use, place in self._packed.items() if differs(use.weight, self._tensors, tensors)]

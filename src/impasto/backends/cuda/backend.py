@@ -27,7 +27,6 @@ from impasto.graph.signature import Signature, signature
 from impasto.graph.tensors import Tensors
 from impasto.graph.values import Precision
 
-KERNEL_VERSION = 1  # raise it when kernels change enough that old timings mislead
 _MOST_REMEMBERED_OPS = 4096
 
 
@@ -35,7 +34,7 @@ class CudaBackend(Backend):
     def __init__(self, card: Card) -> None:
         self.card, self.device = card, str(card.device)
         self.description = f"{card.name}, compute capability {card.capability[0]}.{card.capability[1]}"
-        self.fingerprint = f"cuda {card.name}, kernels {KERNEL_VERSION}"
+        self.fingerprint = f"cuda {card.name}"
         self.precisions = ("f16", "bf16", "f32") if card.capability >= (8, 0) else ("f16", "f32")
         if card.capability >= (8, 9) and card.triton:
             self.precisions += ("fp8",)

@@ -28,14 +28,9 @@ class CudaWeights(Weights):
     def __init__(self, tensors: Tensors, precision: Precision, device: torch.device, uploader: Uploader) -> None:
         self._tensors, self._precision, self._device, self._uploader = tensors, precision, device, uploader
         self._packed: dict[Packing, Placed] = {}
-        self._nbytes = 0
 
     def __getitem__(self, op: Op) -> Placed:
         return self._packed[Packing.of(op)]
-
-    @property
-    def nbytes(self) -> int:
-        return self._nbytes
 
     def pack(self, ops: Iterable[Op]) -> None:
         """Pack what is not packed yet, into one allocation."""
@@ -50,7 +45,7 @@ class CudaWeights(Weights):
             offset += size
         self._fill(placed, None)
         self._packed |= placed
-        self._nbytes += offset
+        self._packed_bytes += offset
 
     def replace(self, tensors: Tensors) -> bool:
         old, self._tensors = self._tensors, tensors

@@ -33,7 +33,6 @@ from impasto.graph.values import ALIGNMENT, Precision
 if TYPE_CHECKING:
     from impasto.backends.devices import ConvMode
 
-_KERNELS_VERSION = 1  # raise it when stored timings and kernel choices no longer hold
 _RESERVE_BYTES = 256 << 20  # Python, the driver and its programs
 _MAX_CALLS, _ENOUGH_SECONDS = 4, 0.05  # per kernel that is timed, whichever comes first
 _GAP_SECONDS = 2e-6  # between two launches, at best
@@ -46,7 +45,7 @@ class OpenClBackend(Backend):
         self.chip, self._conv = device, conv
         self.device = f"opencl:{device.index}"
         self.description = f"{device.name}, {device.driver}" + ("" if conv == "auto" else f", {conv} convolution")
-        self.fingerprint = f"opencl {_KERNELS_VERSION}: {self.description}"
+        self.fingerprint = f"opencl {self.description}"
         self.largest_allocation: int = device.largest_allocation // ALIGNMENT * ALIGNMENT
         self._trials = Trials(device)
         self._arena: Arena | None = None

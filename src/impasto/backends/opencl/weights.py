@@ -25,10 +25,6 @@ class OpenClWeights(Weights):
         self.buffers: dict[Piece, Any] = {}
         self._packed: set[Use] = set()
 
-    @property
-    def nbytes(self) -> int:
-        return sum(buffer.size for buffer in self.buffers.values())
-
     def pack(self, ops: Iterable[Op]) -> None:
         new = [use for use in uses(ops) if use not in self._packed]
         for use in new:
@@ -67,6 +63,7 @@ class OpenClWeights(Weights):
     def _upload(self, piece: Piece, packed: Future[NDArray[Any]]) -> None:
         if piece not in self.buffers:
             self.buffers[piece] = self._context.allocate(packed.result().nbytes)
+            self._packed_bytes += self.buffers[piece].size
         self._context.write(self.buffers[piece], 0, packed.result())
 
 

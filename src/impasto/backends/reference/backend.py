@@ -25,11 +25,8 @@ class ReferenceWeights(Weights):
     def __getitem__(self, weight: Weight) -> NDArray[np.float32]:
         if weight not in self._arrays:
             self._arrays[weight] = read_weight(weight, self._tensors, np.empty(weight.size, np.float32))
+            self._packed_bytes += self._arrays[weight].nbytes
         return self._arrays[weight]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._arrays.values())
 
     def replace(self, tensors: Tensors) -> bool:
         self._tensors = tensors
@@ -57,7 +54,7 @@ class ReferenceProgram(Program):
 class ReferenceBackend(Backend):
     device = "reference"
     description = "NumPy"
-    fingerprint = "reference 1"
+    fingerprint = "reference"
     precisions = ("f32",)
 
     def __init__(self) -> None:
