@@ -8,7 +8,7 @@ from support.running import random_tensors
 
 from impasto.graph.passes import optimise
 from impasto.graph.patches import Hadamard, LowRank, PatchedTensor
-from impasto.graph.tensors import ArrayTensor
+from impasto.graph.tensors import ArrayTensor, ResidentTensor
 
 GRAPH = normed_chain(1, 32, 32, 16, groups=2)
 
@@ -21,7 +21,7 @@ class Counted(ArrayTensor):
         super().read_into(out)
 
 
-class Resident(ArrayTensor):
+class Resident(ArrayTensor, ResidentTensor):
     def __init__(self, array):
         super().__init__(array)
         self.held = torch.from_numpy(array.copy())

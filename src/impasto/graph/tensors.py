@@ -50,6 +50,15 @@ class ArrayTensor(StoredTensor):
         out.reshape(self.shape)[...] = self._array
 
 
+class ResidentTensor(StoredTensor):
+    """One that another program holds as a torch tensor, perhaps on a card already."""
+
+    @property
+    @abstractmethod
+    def resident(self) -> Any:
+        """A back end that can take this does not read the tensor. It may not write to it."""
+
+
 Tensors = Mapping[str, StoredTensor]  # one network's, under the names that its graph uses
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from impasto.errors import ImpastoError
 from impasto.graph.graph import Graph
-from impasto.graph.tensors import StoredTensor
+from impasto.graph.tensors import ResidentTensor
 
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
 _BIT_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -27,7 +27,7 @@ class Change(NamedTuple):
     apply: Callable[[torch.Tensor], torch.Tensor]  # to a float32 copy on the working device, which it may alter
 
 
-class HostTensor(StoredTensor):
+class HostTensor(ResidentTensor):
     """Equal to an earlier one if the weight has not changed since. Where the host keeps it does not count."""
 
     def __init__(self, tensor: torch.Tensor, device: torch.device, change: Change | None = None) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from impasto.backends.host import free_host_bytes
-from impasto.graph.tensors import StoredTensor
+from impasto.graph.tensors import ResidentTensor, StoredTensor
 from impasto.graph.values import aligned
 from impasto.weights.gathering import read_together
 from impasto.weights.tensor_file import row_major
@@ -73,10 +73,7 @@ class Uploader:
         self._kept: WeakKeyDictionary[StoredTensor, torch.Tensor] = WeakKeyDictionary()
 
     def upload(self, groups: Sequence[Sequence[StoredTensor]]) -> Generator[list[torch.Tensor], None, None]:
-        """Each group's tensors on the card, not to be written to.
-
-        One whose class has the property `resident`, a torch tensor, is taken from there and not read.
-        """
+        """Each group's tensors on the card, not to be written to."""
         on_card = self._device.type == "cuda"
 
         def read(batch: _Batch) -> tuple[_Batch, torch.Tensor, torch.Tensor]:
@@ -105,8 +102,8 @@ class Uploader:
             getattr(torch._C, "_host_emptyCache", lambda: None)()
 
     def _on_card(self, tensor: StoredTensor, arrived: dict[StoredTensor, torch.Tensor]) -> torch.Tensor:
-        if _is_resident(tensor):
-            return torch.as_tensor(tensor.resident.detach(), device=self._device)  # type: ignore[attr-defined]
+        if isinstance(tensor, ResidentTensor):
+            return torch.as_tensor(tensor.resident.detach(), device=self._device)
         return arrived[tensor] if tensor in arrived else self._kept[tensor].to(self._device, non_blocking=True)
 
     def _batches(self, groups: Sequence[Sequence[StoredTensor]]) -> Iterator[_Batch]:
@@ -114,7 +111,7 @@ class Uploader:
         room = ((free_host_bytes() or 0) + held) * _KEPT_SHARE - held
         batch = _Batch()
         for group in groups:
-            unread = [t for t in group if not _is_resident(t) and t not in self._kept]
+            unread = [t for t in group if not isinstance(t, ResidentTensor) and t not in self._kept]
             nbytes = batch.passing.nbytes + batch.staying.nbytes + sum(aligned(_nbytes(t)) for t in unread)
             if batch.groups and (nbytes > _BATCH_BYTES or len(batch.passing.offsets) > _BATCH_TENSORS):
                 yield batch
@@ -124,10 +121,6 @@ class Uploader:
                 stays = tensor in self._read and (room := room - _nbytes(tensor)) >= 0
                 (batch.staying if stays else batch.passing).add(tensor)
         yield batch
-
-
-def _is_resident(tensor: StoredTensor) -> bool:
-    return hasattr(type(tensor), "resident")
 
 
 def _nbytes(tensor: StoredTensor) -> int:
