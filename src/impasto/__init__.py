@@ -19,10 +19,10 @@ from impasto.errors import (
 )
 
 if TYPE_CHECKING:
-    from impasto.engines.selection import Candidate, Selection, ShapeRange, select_profile
+    from impasto.engines.selection import Candidate, Miss, Selection, ShapeRange, Verdict, select_profile
     from impasto.hosts.api import accelerate, restore
     from impasto.pipeline.control import Control
-    from impasto.pipeline.events import Note, Picture, Preview, Progress, Result
+    from impasto.pipeline.events import Event, Note, PassReport, Picture, Preview, Progress, Result
     from impasto.pipeline.pipeline import Pipeline
     from impasto.pipeline.upscaler import Upscaler
 
@@ -31,11 +31,14 @@ __all__ = [
     "Control",
     "DeviceError",
     "EngineError",
+    "Event",
     "ImpastoError",
+    "Miss",
     "ModelError",
     "Note",
     "NumericError",
     "OutOfMemoryError",
+    "PassReport",
     "Picture",
     "Pipeline",
     "Preview",
@@ -45,6 +48,7 @@ __all__ = [
     "Selection",
     "ShapeRange",
     "Upscaler",
+    "Verdict",
     "__version__",
     "accelerate",
     "restore",
@@ -52,10 +56,10 @@ __all__ = [
 ]
 
 _LAZY = {
-    "engines.selection": ("Candidate", "Selection", "ShapeRange", "select_profile"),
+    "engines.selection": ("Candidate", "Miss", "Selection", "ShapeRange", "Verdict", "select_profile"),
     "hosts.api": ("accelerate", "restore"),
     "pipeline.control": ("Control",),
-    "pipeline.events": ("Note", "Picture", "Preview", "Progress", "Result"),
+    "pipeline.events": ("Event", "Note", "PassReport", "Picture", "Preview", "Progress", "Result"),
     "pipeline.pipeline": ("Pipeline",),
     "pipeline.upscaler": ("Upscaler",),
 }

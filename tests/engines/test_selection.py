@@ -6,7 +6,7 @@ from decimal import Decimal, localcontext
 import pytest
 
 from impasto.engines import selection
-from impasto.engines.selection import Candidate, Miss, ShapeRange, select_profile
+from impasto.engines.selection import Candidate, Miss, ShapeRange, Verdict, select_profile
 
 
 def brute_force(shapes, candidates):
@@ -69,9 +69,10 @@ def test_rounding_does_not_break_a_tie():
 
 def test_every_failing_axis_is_reported():
     only = Candidate("only", {"x": ShapeRange((2, 8, 8), (2, 8, 8), (4, 16, 16))}, 5)
-    winner, [verdict] = select_profile({"x": (1, 16, 17)}, [only])
+    selection = select_profile({"x": (1, 16, 17)}, [only])
+    winner, [verdict] = selection.winner, selection.verdicts
     assert winner is None
-    assert verdict == ("only", False, None, 5, (Miss("x", 0, 1, 2, 4), Miss("x", 2, 17, 8, 16)))
+    assert verdict == Verdict("only", False, None, 5, (Miss("x", 0, 1, 2, 4), Miss("x", 2, 17, 8, 16)))
 
 
 def test_a_scalar_input_adds_no_distance():

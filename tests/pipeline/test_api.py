@@ -32,6 +32,9 @@ RECORDS = {
     "ShapeRange": "min opt max",
     "Candidate": "name ranges memory_bytes",
     "Selection": "winner verdicts",
+    "Verdict": "name covers distance memory_bytes misses",
+    "Miss": "input axis value min max",
+    "PassReport": "width height engine seconds",
 }
 METHODS = {
     "load": "model device precision vae prediction threads conv max_memory type lora_dir embedding_dir",
@@ -62,8 +65,8 @@ def parameters(function):
 
 
 def test_the_public_surface_is_pinned_and_documented():
-    functions = ("accelerate", "restore", "select_profile")
-    assert set(dir(impasto)) == {*ERRORS.split(), *RECORDS, *functions, "Pipeline", "Upscaler", "__version__"}
+    others = ("accelerate", "restore", "select_profile", "Event", "Pipeline", "Upscaler", "__version__")
+    assert set(dir(impasto)) == {*ERRORS.split(), *RECORDS, *others}
     assert all(issubclass(getattr(impasto, name), ImpastoError) for name in ERRORS.split())
     assert {name: parameters(getattr(impasto, name)) for name in RECORDS} == RECORDS
     assert {name for name in dir(Pipeline) if name[0] != "_"} == {*METHODS, "device", "precision"}

@@ -43,7 +43,7 @@ def upscale(
         )
         with upscaler, outputs:
             for image in images:
-                larger = upscaler.upscale(image, scale, outputs)
+                larger = upscaler.upscale(image, scale, on_event=outputs)
                 outputs.save(larger, larger.info.get("parameters", ""), f"{Path(image).stem}-upscaled")
     if as_json:
         console.emit({"images": [str(path.absolute()) for path in outputs.paths], "notes": display.notes})

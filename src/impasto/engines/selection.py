@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 # Distances this close are equal. Rounding leaves about 1e-16; one more row of an SDXL context makes 5e-4.
@@ -22,7 +23,8 @@ class Candidate(NamedTuple):
     memory_bytes: int = 0
 
 
-class Miss(NamedTuple):
+@dataclass(frozen=True)
+class Miss:
     """An axis of an input whose length, `value`, is outside a candidate's `min` and `max`."""
 
     input: str
@@ -32,7 +34,8 @@ class Miss(NamedTuple):
     max: int
 
 
-class Verdict(NamedTuple):
+@dataclass(frozen=True)
+class Verdict:
     name: str
     covers: bool
     distance: float | None  # None unless it covers
@@ -40,7 +43,8 @@ class Verdict(NamedTuple):
     misses: tuple[Miss, ...]
 
 
-class Selection(NamedTuple):
+@dataclass(frozen=True)
+class Selection:
     winner: str | None
     verdicts: tuple[Verdict, ...]  # the winner, the others that cover from best to worst, then the rest by name
 

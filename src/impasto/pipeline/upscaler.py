@@ -33,7 +33,8 @@ class Upscaler:
     def __init__(self, addon: Addon[UpscalerConfig], options: DeviceOptions, max_memory: int | None) -> None:
         backend = options.open()
         self.name, self.scale = addon.name, addon.config.scale
-        self._guest, self._precision = Guest("upscaler", addon.config), options.precision_on(backend)
+        self.device, self.precision = backend.device, options.precision_on(backend)
+        self._guest = Guest("upscaler", addon.config)
         planner = Planner(ARCHITECTURES["sd15"], backend)  # a guest's stage is the same for every architecture
         self._executor = Executor(planner, {self._guest.network: addon.tensors})
         self._max_memory, self._lock, self._busy, self._closed = max_memory, threading.RLock(), False, False
@@ -54,12 +55,14 @@ class Upscaler:
         cap = None if max_memory is None else parse_bytes(str(max_memory))
         return cls(open_upscaler(model), DeviceOptions(device, precision, threads, conv), cap)
 
-    def upscale(self, image: GivenPicture, scale: float | None = None, on_event: OnEvent | None = None) -> Image.Image:
+    def upscale(
+        self, image: GivenPicture, scale: float | None = None, *, on_event: OnEvent | None = None
+    ) -> Image.Image:
         """By default to the network's own scale. Transparency is kept, and enlarged with Lanczos."""
         picture = read_picture(image, "image")
         factor = real("scale", scale, 1, MAX_SCALE, default=self.scale)
         target = (int(picture.width * factor), int(picture.height * factor))
-        stages = upscaler_stages(self._guest, self._precision, picture.size, target, None)
+        stages = upscaler_stages(self._guest, self.precision, picture.size, target, None)
         if (largest := max(enlarged_pixels(stages, picture.size), target[0] * target[1])) > MAX_PIXELS:
             raise RequestError(f"That would make {largest:,} pixels, and the most is {MAX_PIXELS:,}. Shrink the image.")
         report = on_event or (lambda event: None)
@@ -103,7 +106,7 @@ class Upscaler:
         """The stages with the largest tiles that fit, and the room for weights and arena."""
         limits, obstacle = Limits.of(self._executor, self._max_memory), None
         for tile in _TILES:
-            stages = upscaler_stages(self._guest, self._precision, size, target, tile)
+            stages = upscaler_stages(self._guest, self.precision, size, target, tile)
             usage = usage_of(self._executor, stages, pixels)
             if limits.allow(usage):
                 if obstacle:
