@@ -97,12 +97,27 @@ class Patcher:
             self.model.get_parameter(key).copy_(kept.weight)
 
 
+class Vae:
+    device, output_device, vae_dtype, process_output = torch.device("cpu"), "cpu", torch.float32, torch.sigmoid
+
+    def __init__(self, module):
+        self.first_stage_model, self.patcher = module, Patcher(module)
+
+    def throw_exception_if_invalid(self):
+        pass
+
+    def decode(self, latent):
+        return self.first_stage_model
+
+
 class Comfy:
     def __init__(self):
         self.loaded = []
 
     def load_models_gpu(self, patchers, memory_required=0):
         for patcher in patchers:
+            if hasattr(wrapper := patcher.model_options.get("model_function_wrapper"), "to"):
+                wrapper.to(patcher.load_device)
             self.loaded[:] = [entry for entry in self.loaded if not patcher.is_clone(entry.model)]
             patcher.unpatch_model()
             patcher.patch_model()
@@ -112,6 +127,10 @@ class Comfy:
         patcher.unpatch_model()
         for callback in patcher.listening("detach"):
             callback(patcher, True)
+
+    def unload_all_models(self):
+        while self.loaded:
+            self.loaded.pop().model_unload()
 
     def sample(self, patcher, *calls, conds=None):
         """One job. Each call is (latent, timesteps, context, control, more transformer options)."""
@@ -141,6 +160,7 @@ def comfy(load_plugin, caplog):
     management = {
         "current_loaded_models": host.loaded,
         "load_models_gpu": host.load_models_gpu,
+        "unload_all_models": host.unload_all_models,
         "loaded_models": lambda only_currently_used: [entry.model for entry in host.loaded],
         "throw_exception_if_processing_interrupted": lambda: None,
     }
@@ -159,6 +179,7 @@ def comfy(load_plugin, caplog):
     }
     host.nodes = load_plugin("comfyui/__init__.py", modules)["NODE_CLASS_MAPPINGS"]
     host.node = lambda patcher: host.nodes["ImpastoModel"]().run(patcher, "auto")[0]
+    host.vae_node = lambda vae: host.nodes["ImpastoVae"]().run(vae)[0]
     host.unet = ldm.UNetModel()
     host.plain = Patcher(torch.nn.ModuleDict({"diffusion_model": host.unet}))
     return host
@@ -225,6 +246,46 @@ def test_a_later_wrapper_still_runs(comfy):
     assert comfy.unet.calls == 0
 
 
+def test_a_later_wrapper_of_the_preparation_sees_the_real_model_and_may_pass_options_by_position(comfy):
+    def wrapper(executor, model, shape, conds, model_options):
+        seen.append(model)
+        return executor(model, shape, conds, model_options)
+
+    patcher, seen = comfy.node(comfy.plain), []
+    patcher.add_wrapper_with_key("prepare", "other", wrapper)
+    comfy.sample(patcher, ldm.inputs())
+    assert (seen, comfy.unet.calls) == ([patcher], 0)
+
+
+def test_a_function_wrapper_is_moved_to_the_device_and_does_not_keep_the_model_alive(comfy):
+    patcher, moves = comfy.node(comfy.plain), []
+    patcher.model_options["model_function_wrapper"] = SimpleNamespace(to=moves.append, model=patcher.model)
+    comfy.sample(patcher, ldm.inputs())
+    assert moves == [patcher.load_device]
+    left = weakref.ref(comfy.unet)
+    del patcher, comfy.plain, comfy.unet
+    assert left() is None
+
+
+def test_a_layer_that_is_hooked_once_sampling_has_begun_is_not_dropped(comfy, caplog):
+    def wrapper(executor, *arguments):
+        with comfy.unet.out.register_forward_hook(lambda layer, given, result: -result):
+            return executor(*arguments)
+
+    patcher, given = comfy.node(comfy.plain), ldm.inputs()
+    patcher.add_wrapper_with_key("unet", "other", wrapper)
+    assert ldm.error(comfy.sample(patcher, given), -ldm.merged(0)(*given)) < 1e-5
+    assert "the layer out is hooked" in caplog.text
+
+
+def test_a_model_that_is_shared_among_cards_stays_the_hosts(comfy, caplog):
+    patcher = comfy.node(comfy.plain)
+    patcher.additional_models = {"multigpu": [comfy.plain.clone()]}
+    comfy.sample(patcher, ldm.inputs())
+    assert [entry.model for entry in comfy.loaded] == [patcher]
+    assert "several cards" in caplog.text
+
+
 def test_the_manager_holds_our_memory_in_place_of_the_hosts_and_can_free_it(comfy):
     from impasto.hosts.comfyui import _seats
 
@@ -242,23 +303,38 @@ def test_the_manager_holds_our_memory_in_place_of_the_hosts_and_can_free_it(comf
 
 
 def test_the_vae_node_decodes_and_hands_another_design_back(comfy, caplog):
-    def node(module):
-        vae = SimpleNamespace(first_stage_model=module, patcher=Patcher(module), decode=lambda latent: "the host's")
-        vae.device, vae.output_device, vae.vae_dtype = torch.device("cpu"), "cpu", torch.float32
-        vae.process_output, vae.throw_exception_if_invalid = torch.sigmoid, lambda: None
-        return comfy.nodes["ImpastoVae"]().run(vae)[0]
-
     oracle, latent = seeded_network("sd15", "vae"), ldm.noise(2, 4, 3, 4)
     want = oracle.decode(latent).sample.sigmoid().movedim(1, -1)
-    assert ldm.error(node(ldm.vae_of(oracle)).decode(latent), want) < 1e-4
-    assert node(torch.nn.Linear(2, 2)).decode(latent) == "the host's"
+    assert ldm.error(comfy.vae_node(comfy.vae_node(Vae(ldm.vae_of(oracle)))).decode(latent), want) < 1e-4
+    other = torch.nn.Linear(2, 2)
+    assert comfy.vae_node(Vae(other)).decode(latent) is other
     assert "own VAE runs this job, because it is not of SD's design" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("alter", "reason"),
+    [
+        (lambda vae: setattr(vae.first_stage_model.decoder.conv_in, "padding_mode", "circular"), "seamless tiling"),
+        (lambda vae: setattr(vae.first_stage_model.decoder, "forward", print), "the layer decoder is hooked"),
+        (lambda vae: setattr(vae.first_stage_model, "decode", print), "its decoding has been replaced"),
+        (lambda vae: vae.patcher.patches.update({"decoder.conv_in.weight": []}), "another node has patched it"),
+    ],
+)
+def test_what_a_later_node_does_to_its_copy_of_the_vae_is_not_dropped(comfy, caplog, alter, reason):
+    vae = copy.deepcopy(comfy.vae_node(Vae(ldm.vae_of(seeded_network("sd15", "vae")))))
+    alter(vae)
+    assert vae.decode(ldm.noise(1, 4, 3, 4)) is vae.first_stage_model
+    assert f"own VAE runs this job, because {reason}" in caplog.text
 
 
 def test_the_build_node_makes_an_engine_that_the_next_job_names(comfy, caplog):
     build = comfy.nodes["ImpastoBuild"]().run
+    comfy.load_models_gpu([comfy.plain])
     assert build(comfy.plain, "none", "name=tiny,size=64\n")["result"] == (comfy.plain,)
+    assert not comfy.loaded  # tuning had the room
+    comfy.load_models_gpu([comfy.plain])
     assert "already built" in build(comfy.plain, "none", "name=tiny,size=64")["ui"]["text"][0]
+    assert comfy.loaded
     assert [engine.name for engine in EngineStore().scan()[0]] == ["tiny"]
     comfy.sample(comfy.node(comfy.plain), ldm.inputs())
     assert "64x64, 1 image, up to 75 tokens: engine tiny" in caplog.text

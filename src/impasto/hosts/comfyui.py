@@ -7,9 +7,10 @@ room is made for ours, and ours are freed when the manager evicts the placeholde
 
 import copy
 import logging
-import weakref
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import comfy.lora
 import comfy.model_management
@@ -19,23 +20,28 @@ from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP
 from torch import Tensor, nn
 
 from impasto.hosts.adapter import Adapter
-from impasto.hosts.ldm import LdmStandIn, require_unpatched
+from impasto.hosts.ldm import LdmStandIn, require_unet, require_unpatched
 from impasto.hosts.ldm_decoder import LdmDecoder
 from impasto.hosts.tensors import Change, UnsupportedError
 
 _KEY = "impasto"
+_BYTES_PER_WEIGHT = {"f32": 4, "f16": 2, "bf16": 2, "fp8": 2}  # at most
 _log = logging.getLogger("impasto")
+
+# By the host's module, which all clones share, so that what we hold goes when it does.
+_seats: "WeakKeyDictionary[Any, _Seat]" = WeakKeyDictionary()
+_decoders: "WeakKeyDictionary[Any, _Decoder]" = WeakKeyDictionary()
 
 
 def accelerated(patcher: Any, precision: str) -> Any:
     """A clone. LoRAs and patches may be added before or after: they are looked at when sampling starts."""
     clone = patcher.clone()
-    for kind, wrapper in (
+    for kind, ours in (
         (WrappersMP.PREPARE_SAMPLING, partial(_prepare, precision)),
-        (WrappersMP.DIFFUSION_MODEL, _call),
+        (WrappersMP.DIFFUSION_MODEL, _forward),
     ):
         clone.remove_wrappers_with_key(kind, _KEY)
-        clone.add_wrapper_with_key(kind, _KEY, wrapper)
+        clone.add_wrapper_with_key(kind, _KEY, partial(_after_the_others, ours))
     clone.remove_callbacks_with_key(CallbacksMP.ON_CLEANUP, _KEY)
     clone.add_callback_with_key(CallbacksMP.ON_CLEANUP, _KEY, _finish)
     return clone
@@ -43,40 +49,22 @@ def accelerated(patcher: Any, precision: str) -> Any:
 
 def with_our_decoder(vae: Any) -> Any:
     """A copy. Encoding and tiled decoding are still ComfyUI's."""
-    seat, clone = LdmDecoder(_adapter("auto")), copy.copy(vae)
-    placeholder = _placeholder(vae.patcher, seat.adapter, 0)
-
-    def make_room(nbytes: int) -> None:
-        comfy.model_management.load_models_gpu([placeholder], memory_required=nbytes)
-
-    def decode(latent: Tensor, *more: Any, **options: Any) -> Any:
-        pixels = seat.decode(vae.first_stage_model, latent, vae.device, vae.vae_dtype, make_room)
-        if pixels is None:
-            return vae.decode(latent, *more, **options)
-        return vae.process_output(pixels.to(vae.output_device).float()).movedim(1, -1)
-
-    clone.decode = decode
+    clone = copy.copy(vae)
+    clone.__class__ = _decoding_with_ours(vae.__class__)
     return clone
 
 
-def _adapter(precision: str) -> Adapter:
-    return Adapter(precision, partial(_log.info, "Impasto: %s"), partial(_log.warning, "Impasto: %s"))
-
-
-def _placeholder(patcher: Any, adapter: Adapter, size: int) -> Any:
-    made = comfy.model_patcher.ModelPatcher(
-        ImpastoMemory(patcher.model), patcher.load_device, patcher.offload_device, size
-    )
-    made.add_callback(CallbacksMP.ON_DETACH, lambda _, evicted: adapter.release() if evicted else None)
-    return made
+def computing_type(patcher: Any) -> Any:
+    """The weights' own torch type, unless ComfyUI casts them as it goes."""
+    return patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()
 
 
 class ImpastoMemory(nn.Module):
-    """Has no weights, and answers what ComfyUI asks of a model as it makes room."""
+    """Has no weights, and answers what ComfyUI asks of a model as it makes room. The console shows its name."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self._model = weakref.ref(model)
+        self._model = ref(model)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("get_dtype", "memory_required", "extra_conds_shapes"):
@@ -87,52 +75,90 @@ class ImpastoMemory(nn.Module):
 class _Seat(LdmStandIn):
     def __init__(self, patcher: Any, precision: str) -> None:
         super().__init__(_adapter(precision))
-        self.patcher: Any = None  # during a job
-        size = sum(weight.numel() * max(2, weight.element_size()) for weight in patcher.model.parameters())
-        self.placeholder = _placeholder(patcher, self.adapter, size)
+        self.placeholder = _placeholder(patcher, self.adapter)
+        self.job: Callable[[], Any] | None = None  # weakly, its patcher: ComfyUI does not end every job that fails
+        self.is_first_call = True
+
+    def look_at(self, patcher: Any, module: nn.Module, conds: Any) -> None:
+        self.begin()
+        self.job, self.is_first_call = None, True
+        self._patches, self._backup = patcher.patches, patcher.backup
+        with self.declining():
+            _require_only_weights_changed(patcher, conds)
+            self.refresh(module, patcher.load_device, patcher.patches_uuid)
+        del self._patches, self._backup
 
     def source(self, name: str, weight: Tensor) -> tuple[Tensor, Change | None]:
         key = f"diffusion_model.{name}"
-        if key in self.patcher.backup:  # some clone's LoRAs are merged into `weight`
-            weight = self.patcher.backup[key].weight
-        if not (patches := list(self.patcher.patches.get(key, ()))):
+        if key in self._backup:  # some clone's LoRAs are merged into `weight`
+            weight = self._backup[key].weight
+        if not (patches := list(self._patches.get(key, ()))):
             return weight, None
         return weight, Change([*map(id, patches)], lambda base: comfy.lora.calculate_weight(patches, base, key))
 
+    def load_for(self, patcher: Any, module: nn.Module, load: Callable[[Any], Any]) -> Any:
+        """`load` gets the placeholder, which for that time has all that ComfyUI would load beside the weights."""
+        placeholder = self.placeholder
+        if not placeholder.size:
+            width = _BYTES_PER_WEIGHT.get(self.adapter.precision) or computing_type(patcher).itemsize
+            placeholder.size = width * sum(weight.numel() for weight in module.parameters())
+        placeholder.model.model_loaded_weight_memory = placeholder.size if self.adapter.held_bytes else 0
+        own = placeholder.model_options, placeholder.additional_models
+        placeholder.model_options, placeholder.additional_models = patcher.model_options, patcher.additional_models
+        try:
+            return load(placeholder)
+        finally:  # they may refer to the model, which would then never be freed
+            placeholder.model_options, placeholder.additional_models = own
 
-_seats: "weakref.WeakKeyDictionary[Any, _Seat]" = weakref.WeakKeyDictionary()  # by UNet, which all clones share
+
+class _Decoder(LdmDecoder):
+    def __init__(self, patcher: Any) -> None:
+        super().__init__(_adapter("auto"))
+        self._placeholder = _placeholder(patcher, self.adapter)
+
+    def make_room(self, nbytes: int) -> None:
+        comfy.model_management.load_models_gpu([self._placeholder], memory_required=nbytes)
 
 
-def _prepare(precision: str, executor: Any, patcher: Any, noise_shape: Any, conds: Any, **options: Any) -> Any:
+def _adapter(precision: str) -> Adapter:
+    return Adapter(precision, partial(_log.info, "Impasto: %s"), partial(_log.warning, "Impasto: %s"))
+
+
+def _placeholder(patcher: Any, adapter: Adapter) -> Any:
+    made = comfy.model_patcher.ModelPatcher(ImpastoMemory(patcher.model), patcher.load_device, patcher.offload_device)
+    made.add_callback(CallbacksMP.ON_DETACH, lambda _, evicted: adapter.release() if evicted else None)
+    return made
+
+
+def _after_the_others(ours: Callable[..., Any], executor: Any, *arguments: Any, **options: Any) -> Any:
+    """Ours stands in for the function itself, so wrappers that were added later have to come first too."""
+    last, later = partial(ours, executor), executor.wrappers[executor.idx + 1 :]
+    return WrapperExecutor.new_class_executor(last, executor.class_obj, later).execute(*arguments, **options)
+
+
+def _prepare(precision: str, executor: Any, patcher: Any, shape: Any, conds: Any, *more: Any, **options: Any) -> Any:
+    def load(loaded: Any) -> Any:
+        return executor.original(loaded, shape, conds, *more, **options)
+
     model, module = patcher.model, patcher.get_model_object("diffusion_model")
     if module not in _seats or _seats[module].adapter.precision != precision:
         _seats[module] = _Seat(patcher, precision)
     seat = _seats[module]
-    seat.begin()
-    try:
-        seat.patcher = patcher
-        with seat.declining():
-            _require_only_weights_changed(patcher, conds)
-            seat.refresh(module, patcher.load_device, patcher.patches_uuid)
-    finally:
-        seat.patcher = None
+    seat.look_at(patcher, module, conds)
     if seat.declined:
-        return executor(patcher, noise_shape, conds, **options)
+        return load(patcher)
 
-    loaded = comfy.model_management.current_loaded_models
-    for index in reversed(range(len(loaded))):
-        if patcher.is_clone(loaded[index].model):
-            loaded.pop(index).model_unload()
+    entries = comfy.model_management.current_loaded_models
+    for index in reversed(range(len(entries))):
+        if patcher.is_clone(entries[index].model):
+            entries.pop(index).model_unload()
     patcher.unpatch_model(unpatch_weights=False)
     patcher.patch_model(load_weights=False)
-    placeholder = seat.placeholder
-    placeholder.additional_models = patcher.additional_models
-    placeholder.model.model_loaded_weight_memory = placeholder.size if seat.adapter.held_bytes else 0
-    _, *rest = executor(placeholder, noise_shape, conds, **options)
+    _, *rest = seat.load_for(patcher, module, load)
     for part in model.children():
         if part is not module:
             part.to(patcher.load_device)  # the table of noise levels
-    seat.patcher = patcher
+    seat.job = ref(patcher)
     return (model, *rest)
 
 
@@ -143,6 +169,8 @@ def _require_only_weights_changed(patcher: Any, conds: Any) -> None:
     replaced = [name for name in patcher.object_patches if name.startswith("diffusion_model")]
     if replaced or patcher.injections or "torch_compile_kwargs" in patcher.model_options:
         raise UnsupportedError("another node has replaced a part of it")
+    if patcher.additional_models.get("multigpu"):
+        raise UnsupportedError("it is shared among several cards")
     for cond in (cond for group in conds.values() for cond in group):
         control = cond.get("control")
         while control is not None:
@@ -152,20 +180,12 @@ def _require_only_weights_changed(patcher: Any, conds: Any) -> None:
 
 
 def _finish(patcher: Any) -> None:
-    if seat := _seats.get(patcher.model.diffusion_model):
-        seat.patcher = None
-
-
-def _call(executor: Any, *arguments: Any, **options: Any) -> Any:
-    """Wrappers that were added after ours still come first, since ours ends the chain."""
-    last = partial(_forward, executor.class_obj, executor.original)
-    later = executor.wrappers[executor.idx + 1 :]
-    return WrapperExecutor.new_class_executor(last, executor.class_obj, later).execute(*arguments, **options)
+    if seat := _seats.get(patcher.get_model_object("diffusion_model")):
+        seat.job = None
 
 
 def _forward(
-    module: nn.Module,
-    own: Any,
+    executor: Any,
     x: Tensor,
     timesteps: Any = None,
     context: Any = None,
@@ -174,18 +194,45 @@ def _forward(
     transformer_options: Any = None,
     **more: Any,
 ) -> Any:
-    seat, transformer_options = _seats.get(module), transformer_options or {}
-    if seat and seat.patcher is not None and not seat.declined:
+    module, transformer_options = executor.class_obj, transformer_options or {}
+    seat = _seats.get(module)
+    if seat and seat.job and not seat.declined and (patcher := seat.job()) is not None:
 
         def work() -> Tensor:
             require_unpatched(transformer_options)
+            if seat.is_first_call:
+                seat.is_first_call = False
+                require_unet(module)  # some nodes hook layers only once sampling has begun
             return seat.predict(x, timesteps, context, y, control, x.dtype)
 
         if (result := seat.attempt(module, work)) is not None:
             return result
         in_use = comfy.model_management.loaded_models(only_currently_used=True)
         comfy.model_management.load_models_gpu(
-            [seat.patcher, *(other for other in in_use if other is not seat.placeholder)],
-            memory_required=seat.patcher.memory_required(torch.Size(x.shape)),
+            [patcher, *(other for other in in_use if other not in (None, seat.placeholder))],
+            memory_required=patcher.memory_required(torch.Size(x.shape)),
         )
-    return own(x, timesteps, context, y, control, transformer_options, **more)
+    return executor.original(x, timesteps, context, y, control, transformer_options, **more)
+
+
+@cache
+def _decoding_with_ours(own: Any) -> Any:
+    """A subclass, so that a node that copies the VAE and alters the copy gets that copy decoded."""
+
+    def decode(vae: Any, latent: Tensor, *more: Any, **options: Any) -> Any:
+        module = vae.first_stage_model
+        if module not in _decoders:
+            _decoders[module] = _Decoder(vae.patcher)
+        seat, pixels = _decoders[module], None
+        if vae.patcher.patches or vae.patcher.object_patches:
+            seat.begin()
+            seat.decline("another node has patched it")
+        else:
+            pixels = seat.decode(module, latent, vae.device, vae.vae_dtype, seat.make_room)
+        if pixels is None:
+            return own.decode(vae, latent, *more, **options)
+        return vae.process_output(pixels.to(vae.output_device).float()).movedim(1, -1)
+
+    if hasattr(own, "decodes_with_impasto"):
+        return own
+    return type(own.__name__, (own,), {"decode": decode, "decodes_with_impasto": True})

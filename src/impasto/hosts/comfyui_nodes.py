@@ -13,7 +13,7 @@ from impasto.engines.store import EngineStore
 from impasto.errors import ModelError
 from impasto.graph.values import Precision
 from impasto.hosts.adapter import device_options
-from impasto.hosts.comfyui import accelerated, with_our_decoder
+from impasto.hosts.comfyui import accelerated, computing_type, with_our_decoder
 from impasto.hosts.engine_desk import wanted_profiles
 from impasto.hosts.ldm import architecture_of, renamed, require_unet
 from impasto.hosts.tensors import HostTensor, UnsupportedError
@@ -22,7 +22,10 @@ from impasto.pipeline.events import Event, Note, Progress
 from impasto.pipeline.setup import Model, Setup
 from impasto.weights.checkpoint import Training
 
-_PRECISION = (["auto", *get_args(Precision)], {"tooltip": "auto is the type that ComfyUI would compute in."})
+_PRECISION = (
+    ["auto", *get_args(Precision)],
+    {"tooltip": "auto is the type that ComfyUI would compute in. An engine serves the precision it was built for."},
+)
 _NO_PRESET = "none"
 _log = logging.getLogger("impasto")
 
@@ -62,7 +65,10 @@ class ImpastoBuild:
         return {
             "required": {
                 "model": ("MODEL",),
-                "preset": ([*PRESETS, _NO_PRESET],),
+                "preset": (
+                    [*PRESETS, _NO_PRESET],
+                    {"tooltip": "Sizes to tune for: 512 or hires for SD 1, sdxl for SDXL."},
+                ),
                 "profiles": ("STRING", {"default": "", **profiles}),
                 "precision": _PRECISION,
             }
@@ -71,12 +77,11 @@ class ImpastoBuild:
     def run(self, model: Any, preset: str, profiles: str = "", precision: str = "auto") -> dict[str, Any]:
         wanted = wanted_profiles([] if preset == _NO_PRESET else [preset], profiles)
         module, device = model.get_model_object("diffusion_model"), model.load_device
-        dtype = model.get_model_object("manual_cast_dtype") or model.model_dtype()
         try:
             require_unet(module)
             tensors = renamed({name: HostTensor(weight, device) for name, weight in module.named_parameters()})
             described = Model(architecture_of(module, tensors), Training())
-            setup = Setup.open(described, device_options(device, dtype, precision))
+            setup = Setup.open(described, device_options(device, computing_type(model), precision))
         except UnsupportedError as error:
             raise ModelError(f"No engine can be built, because {error}.") from None
         store, bar, lines = EngineStore(), comfy.utils.ProgressBar(1), []
@@ -89,6 +94,8 @@ class ImpastoBuild:
             elif isinstance(event, Note):
                 _log.warning("Impasto: %s", event.text)
 
+        if any((found := store.find(setup.target, p.name)) is None or found.profile != p for p in wanted):
+            comfy.model_management.unload_all_models()  # ComfyUI fills the card with models it may want again
         with torch.inference_mode(False):
             for profile in wanted:
                 engine, built = build(setup, profile, store, report)

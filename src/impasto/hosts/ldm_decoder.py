@@ -16,7 +16,10 @@ from impasto.models.vae import vae_decoder
 from impasto.weights.inference import infer_vae
 from impasto.weights.names import vae_names
 
-_LAYERS = {"AttnBlock", "Conv2d", "Dropout", "GroupNorm", "Module", "ModuleList", "ResnetBlock", "SiLU", "Upsample"}
+_LAYERS = {
+    *("Conv2d", "Dropout", "GroupNorm", "Module", "ModuleList", "SiLU"),
+    *("AttnBlock", "Decoder", "ResnetBlock", "Upsample"),
+}
 _OWN = ("decoder.", "post_quant_conv.")
 
 
@@ -31,7 +34,10 @@ class LdmDecoder(StandIn):
         weights = {name: weight for name, weight in module.named_parameters() if name.startswith(_OWN)}
         if not {"post_quant_conv.weight", "decoder.mid.attn_1.q.weight"} <= weights.keys():
             raise UnsupportedError("it is not of SD's design")
-        require_plain(module.decoder, lambda kind: kind.__name__ in _LAYERS)
+        if "decode" in vars(module):
+            raise UnsupportedError("its decoding has been replaced")
+        parts = nn.ModuleDict({"decoder": module.decoder, "post_quant_conv": module.post_quant_conv})
+        require_plain(parts, lambda kind: kind.__name__ in _LAYERS)
         named: Any = vae_names(cast("Any", {name: HostTensor(weight, device) for name, weight in weights.items()}))
         self._architecture = replace(self._architecture, vae=infer_vae(named))
         check_against([vae_decoder(self._architecture.vae, 1, 1, 1)], named)
@@ -48,7 +54,7 @@ class LdmDecoder(StandIn):
         dtype: torch.dtype,
         make_room: Callable[[int], None],
     ) -> Tensor | None:
-        """Pixels in about -1..1, or None if the host has to decode. `make_room` gets the bytes that are needed."""
+        """Pixels in about -1..1, where the latent is, or None if the host has to decode. `make_room` gets bytes."""
 
         def work() -> Tensor:
             self.refresh(module, device, None)
@@ -57,7 +63,8 @@ class LdmDecoder(StandIn):
             moved = latent.to(device, dtype)
             self.adapter.place(self._architecture, moved.device, dtype)
             make_room(self.adapter.missing_bytes(*latent.shape[2:]))
-            return self.adapter.decode(moved)
+            # Room was made for one picture, and an animation has hundreds.
+            return torch.cat([self.adapter.decode(image).to(latent.device) for image in moved.split(1)])
 
         self.begin()
         return self.attempt(module, work)
