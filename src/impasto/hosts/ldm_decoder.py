@@ -64,7 +64,7 @@ class LdmDecoder(StandIn):
             self.adapter.place(self._architecture, moved.device, dtype)
             make_room(self.adapter.missing_bytes(*latent.shape[2:]))
             # Room was made for one picture, and an animation has hundreds.
-            return torch.cat([self.adapter.decode(image).to(latent.device) for image in moved.split(1)])
+            return torch.cat([self.adapter.decode(image).to(latent.device) for image in moved[:, None]])
 
         self.begin()
         return self.attempt(module, work)
