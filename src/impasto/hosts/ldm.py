@@ -24,6 +24,7 @@ _LAYERS = {
     *("Downsample", "ResBlock", "Upsample"),
     *("BasicTransformerBlock", "CrossAttention", "MemoryEfficientCrossAttention", "SpatialTransformer"),
     *("FeedForward", "GEGLU"),
+    "ComfyAttention",  # weightless: it only picks the kernel
 }
 _PATCH_OPTIONS = ("patches", "patches_replace", "block_modifiers", "block_inner_modifiers")
 
