@@ -26,7 +26,11 @@ def require_plain(module: nn.Module, is_known: Callable[[type], bool]) -> None:
 
 def has_foreign_forward(layer: nn.Module) -> bool:
     """Extensions that restore a method leave the original on the instance, and that is harmless."""
-    return "forward" in vars(layer) and getattr(layer.forward, "__func__", None) is not type(layer).forward
+    return any(
+        getattr(vars(layer)[name], "__func__", layer) is not getattr(type(layer), name, None)
+        for name in ("forward", "_conv_forward")  # tiling extensions replace the second
+        if name in vars(layer)
+    )
 
 
 class Watch:

@@ -54,7 +54,10 @@ class HostTensor(ResidentTensor):
         with torch.no_grad():
             if self._change is None:
                 return self._tensor.detach().to(self._type)
-            return self._change.apply(self._tensor.to(self._device).to(torch.float32, copy=True)).to(self._type)
+            changed = self._change.apply(self._tensor.to(self._device).to(torch.float32, copy=True))
+        if changed.shape != self.shape:
+            raise UnsupportedError("a LoRA changes the shape of a weight")
+        return changed.to(self._type)
 
     def read_into(self, out: NDArray[Any]) -> None:
         as_torch(out).view(self.shape).copy_(self.resident)
