@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import pickle
 import weakref
 
 import diffusers
@@ -16,7 +17,7 @@ from support.oracles import seeded_network
 from support.running import relative_error
 
 import impasto
-from impasto.hosts.diffusers_pipeline import _parts
+from impasto.hosts.diffusers_networks import parts
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8))
 MASK = Image.fromarray(np.tri(64, dtype=np.uint8) * 255)
@@ -25,9 +26,9 @@ MASK = Image.fromarray(np.tri(64, dtype=np.uint8) * 255)
 def own(name, kind=None, **replaced):
     """A pipeline whose UNet and VAE the test may change."""
     shared = tiny_pipeline(name)
-    parts = shared.components | {part: copy.deepcopy(getattr(shared, part)) for part in ("unet", "vae")} | replaced
+    given = shared.components | {part: copy.deepcopy(getattr(shared, part)) for part in ("unet", "vae")} | replaced
     extra = {"add_watermarker": False} if name == "sdxl" else {"requires_safety_checker": False}
-    pipe = (getattr(diffusers, kind) if kind else type(shared))(**parts, **extra)
+    pipe = (getattr(diffusers, kind) if kind else type(shared))(**given, **extra)
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
@@ -71,8 +72,8 @@ def test_pictures_equal_the_plain_pipelines(job, notes):
     want = picture(pipe, **options)
     assert impasto.accelerate(pipe) is pipe
     assert 0 < relative_error(picture(pipe, **options), want) < 1e-4
-    assert _parts[pipe.unet].adapter.calls == pipe.num_timesteps
-    assert _parts[pipe.vae].parked
+    assert parts[pipe.unet].adapter.calls == pipe.num_timesteps
+    assert parts[pipe.vae].parked
     assert not notes()
 
 
@@ -163,7 +164,7 @@ def test_what_cannot_be_applied_runs_in_diffusers_with_one_note(change, options,
         assert torch.equal(call(ours, **options), call(plain, **options))
     (note,) = notes()
     assert reason in note
-    assert _parts[ours].adapter.held_bytes == 0
+    assert parts[ours].adapter.held_bytes == 0
 
 
 def test_gradients_and_tiling_are_left_to_diffusers(notes):
@@ -193,8 +194,10 @@ def test_conversions_wait_until_the_weights_are_used_again_and_restore_undoes_al
     pipe.vae.float()
     picture(pipe)
     assert not work["pack"]
+    assert pipe.vae.double().state_dict()["quant_conv.weight"].dtype == torch.float64
+    pipe.vae.float()
 
-    adapter = _parts[pipe.unet].adapter
+    adapter = parts[pipe.unet].adapter
     assert impasto.restore(impasto.restore(pipe)) is pipe
     assert adapter.held_bytes == 0
     assert [type(part) for part in (pipe, pipe.unet, pipe.vae)] == kinds
@@ -209,10 +212,42 @@ def test_a_saved_or_copied_model_is_a_plain_one_and_a_dropped_one_frees_all(tmp_
     want = call(tiny_pipeline("sd15").unet)
     pipe.unet.save_pretrained(tmp_path)
     assert torch.equal(call(diffusers.AutoModel.from_pretrained(str(tmp_path))), want)
-    assert torch.equal(call(copy.deepcopy(pipe.unet)), want)
-    adapter = weakref.ref(_parts[pipe.unet].adapter)
+    for twin in (copy.deepcopy(pipe.unet), pickle.loads(pickle.dumps(pipe.unet))):
+        assert type(twin) is diffusers.UNet2DConditionModel
+        assert torch.equal(call(twin), want)
+    assert type(type(pipe.vae).from_config(pipe.vae.config)) is diffusers.AutoencoderKL
+    adapter = weakref.ref(parts[pipe.unet].adapter)
     del pipe
     assert adapter() is None
+
+
+def test_from_pipe_shares_the_accelerated_networks():
+    def other(pipe):
+        made = diffusers.StableDiffusionImg2ImgPipeline.from_pipe(pipe)
+        return picture(made, image=PICTURE, strength=0.6)
+
+    pipe = impasto.accelerate(own("sd15"))
+    assert relative_error(other(pipe), other(own("sd15"))) < 1e-4
+    assert parts[pipe.unet].adapter.calls == 1
+
+
+@pytest.mark.parametrize("network", ["unet", "vae"])
+def test_a_network_that_is_put_in_later_is_taken_over(network):
+    pipe, new = impasto.accelerate(own("sd15")), seeded_network("sd15", network, seed=1)
+    want = picture(own("sd15", **{network: new}))
+    picture(pipe)
+    setattr(pipe, network, new)
+    assert relative_error(picture(pipe), want) < 1e-4
+    assert parts[new].parked
+
+
+def test_one_that_cannot_be_is_named_once(notes):
+    pipe = impasto.accelerate(own("sd15"))
+    pipe.unet = seeded_network("sd15", "unet", center_input_sample=True)
+    want = picture(own("sd15", unet=pipe.unet))
+    assert all(relative_error(picture(pipe), want) < 1e-4 for _ in range(2))
+    (note,) = notes()
+    assert "center_input_sample = true is not supported" in note
 
 
 def test_refusals_say_what_to_do():
