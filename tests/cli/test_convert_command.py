@@ -11,7 +11,8 @@ from impasto.weights.loading import open_checkpoint
 
 def test_a_converted_model_draws_the_same_picture(impasto):
     report = impasto.json("convert", "-o", "demo.gguf", "--type", "Q8_0")
-    assert (report["path"], report["type"], report["bytes"]) == ("demo.gguf", "q8_0", Path("demo.gguf").stat().st_size)
+    written = Path("demo.gguf").absolute()
+    assert (report["path"], report["type"], report["bytes"]) == (str(written), "q8_0", written.stat().st_size)
     job = ("generate", "a red circle", "-W", 64, "-H", 64, "--steps", 2, "-s", 1, "-t", 1)
     paths = [impasto.json(*job, *model)["images"][0] for model in ((), ("-m", "demo.gguf"))]
     original, converted = (np.asarray(Image.open(path), float) for path in paths)

@@ -64,7 +64,8 @@ def test_a_whole_job_holds_all_weights_and_the_largest_buffer_and_reads_none(imp
     monkeypatch.setattr(FileTensor, "read_into", lambda *_: pytest.fail("a weight was read"))
     found = impasto.json("memory", *CPU)
     parts = found["networks"].values()
-    assert list(found["networks"]) == ["text encoder 1", "unet", "vae"]
+    assert list(found["networks"]) == ["text_encoder", "unet", "vae"]
+    assert found["networks"].keys() == impasto.json("inspect")["networks"].keys()
     assert found["weights_bytes"] == sum(part["weights_bytes"] for part in parts)
     assert found["arena_bytes"] == max(part["arena_bytes"] for part in parts)
     kinds = ("weights", "compute", "conditioning", "reserve")

@@ -25,6 +25,7 @@ def one_second_a_call(monkeypatch):
 def test_bench_times_a_step_and_each_op(impasto):
     found = impasto.json("bench", *SMALL, "--ops")
     assert found["milliseconds"] > 0 and found["engine"] is None
+    assert found["device"] == "cpu" and "thread" in found["hardware"]
     times = [op["milliseconds"] for op in found["ops"]]
     assert times == sorted(times, reverse=True) and times[-1] > 0
     assert [op["share"] for op in found["ops"]] == pytest.approx([time / sum(times) for time in times])

@@ -92,7 +92,7 @@ def test_a_quantised_model_equals_its_widened_values_in_safetensors(path, name, 
             widened[key] = torch.from_numpy(gguf.dequantize(blocks, kind)).half().reshape(tensor.shape)
     checkpoint = open_checkpoint(write(path, stored))
     assert_same_model(checkpoint, open_checkpoint(write_tensors(path.with_suffix(".safetensors"), widened)))
-    assert any(f"{kind.name} weights are widened to float16 in memory, except" in note for note in checkpoint.notes)
+    assert any(f"{kind.name} weights stay quantised on the CPU" in note for note in checkpoint.notes)
     assert describe(path)["networks"]["unet"]["types"].keys() == {kind.name, "F16"}
 
 

@@ -14,7 +14,9 @@ _UNREMARKABLE = ("weight", "bias", "gain", "stride=1", "pad=1")  # words of near
 
 def bench(
     model: options.ModelOrArchitecture = None,
-    network: Annotated[str, Option(metavar="NAME", help="unet (one step) or vae (one decode).")] = "unet",
+    network: Annotated[
+        str, Option(metavar="NAME", parser=str.lower, help="unet (one step) or vae (one decode).")
+    ] = "unet",
     ops: Annotated[bool, Option("--ops", help="Also time each op by itself.")] = False,
     width: options.Width = None,
     height: options.Height = None,
@@ -58,7 +60,8 @@ def bench(
                 "width": job.layout.passes[0].width,
                 "height": job.layout.passes[0].height,
                 "engine": job.engine,
-                "device": setup.backend.description,
+                "device": setup.backend.device,
+                "hardware": setup.backend.description,
                 "precision": timing.precision,
                 **({"ops": timed_ops} if ops else {}),
                 "notes": [*job.notes, *display.notes],

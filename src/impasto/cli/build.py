@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from impasto.pipeline.setup import DeviceOptions
 
 _MOST_NAMED = 3
-_EXAMPLE = "name=hires,size=512:1024:1024,batch=1:1:4,tokens=75:75:150"
+_EXAMPLE = "size=512:768:1024,batch=1:1:4"
 
 
 def build(
@@ -23,7 +23,7 @@ def build(
         list[str] | None,
         Argument(
             metavar="[MODEL]...",
-            help="Checkpoints, diffusers folders, folders of checkpoints, or sd15, sd21 and sdxl. Default: the demo.",
+            help="A checkpoint, a diffusers folder, a folder of checkpoints, or sd15, sd21 or sdxl. Default: the demo.",
         ),
     ] = None,
     more_models: Annotated[list[str] | None, Option("-m", "--model", metavar="MODEL", help="Another MODEL.")] = None,
@@ -32,7 +32,12 @@ def build(
         Option("--preset", metavar="NAME", help="512, 768, 1024, 256-512, 512-768, 768-1024, hires or sdxl."),
     ] = None,
     specs: Annotated[
-        list[str] | None, Option("--profile", metavar="SPEC", help=f"Ranges as min:opt:max, such as {_EXAMPLE}")
+        list[str] | None,
+        Option(
+            "--profile",
+            metavar="SPEC",
+            help=f"Ranges as min:opt:max, such as {_EXAMPLE}. The other keys are width, height, tokens and name.",
+        ),
     ] = None,
     force: Annotated[bool, Option("--force", help="Tune again what is already built.")] = False,
     no_refit: Annotated[
@@ -54,7 +59,7 @@ def build(
     from impasto.pipeline.build_queue import Order
 
     profiles = (*(profile for name in presets or () for profile in preset(name)), *map(parse_profile, specs or ()))
-    named: Sequence[str | None] = [*(models or ()), *(more_models or ())]
+    named: Sequence[str | None] = options.matching_files([*(models or ()), *(more_models or ())])
     orders = [Order(model, profiles) for model in named or [None]]
     chosen = options.device_options(device, precision, threads, conv)
     run_orders(orders, chosen, force=force, refit=not no_refit, as_json=as_json)

@@ -1,7 +1,5 @@
 """`impasto convert`."""
 
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Argument, Option
@@ -19,13 +17,12 @@ def convert(
     named: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as -m.")] = None,
     model: options.Model = None,
     stored_type: Annotated[
-        str, Option("--type", metavar="NAME", help="f16 or, for GGUF, q8_0, q5_0, q5_1, q4_0 or q4_1.")
+        str,
+        Option("--type", metavar="NAME", parser=str.lower, help="f16 or, for GGUF, q8_0, q5_0, q5_1, q4_0 or q4_1."),
     ] = "f16",
     vae: options.Vae = None,
     loras: options.Loras = None,
-    prediction: Annotated[
-        str | None, Option("--prediction", metavar="KIND", help="eps or v, where the model does not say or is wrong.")
-    ] = None,
+    prediction: options.Prediction = None,
     force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -38,8 +35,7 @@ def convert(
 
     if named is not None and model is not None:
         raise RequestError("Two models are named. Convert one at a time, and name the output with -o.")
-    target = Path(os.path.expanduser(output))  # noqa: PTH111 (pathlib's fails on an unknown user)
-    stored_type = stored_type.lower()
+    target = options.user_path(output)
     converting.check_target(target, stored_type, overwrite=force)
     uses = [parse_lora(text) for text in loras or ()]
     source = model if named is None else named
@@ -54,6 +50,6 @@ def convert(
             display(Note(text))
     size = target.stat().st_size
     if as_json:
-        console.emit({"path": str(target), "type": stored_type, "bytes": size, "notes": display.notes})
+        console.emit({"path": str(target.absolute()), "type": stored_type, "bytes": size, "notes": display.notes})
     else:
         console.say(f"{target} ({format_bytes(size)})")

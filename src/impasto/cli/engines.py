@@ -1,7 +1,6 @@
 """`impasto engines list|remove|pin|unpin|import`."""
 
 from itertools import groupby
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -19,12 +18,15 @@ app = typer.Typer(rich_markup_mode=None)
 _Name = Annotated[str, Argument(metavar="NAME", help="As `impasto engines list` shows it.")]
 _Model = Annotated[
     str | None,
-    Option("-m", "--model", metavar="MODEL", help="Where the name is shared: a model, or an architecture as listed."),
+    Option("-m", "--model", metavar="MODEL", help="If engines share the name: a model, or an architecture as listed."),
 ]
 _Device = Annotated[
-    str | None, Option("--device", metavar="TEXT", help="Where the name is shared: any part of the device as listed.")
+    str | None, Option("--device", metavar="TEXT", help="If they share it: any part of the device as listed.")
 ]
-_Precision = Annotated[str | None, Option("--precision", metavar="NAME", help="Where the name is shared.")]
+_Precision = Annotated[
+    str | None,
+    Option("--precision", metavar="NAME", parser=str.lower, help="If they share it: the precision as listed."),
+]
 
 
 @app.callback(invoke_without_command=True)
@@ -56,7 +58,7 @@ def list_engines(as_json: options.Json = False) -> None:
         show_plans(own)
 
 
-@app.command()
+@app.command(cls=options.Command)
 def remove(
     name: _Name,
     model: _Model = None,
@@ -73,7 +75,7 @@ def remove(
         console.say(f"Removed {engine.name} ({engine.target}). Its profile was {engine.profile.spec()}")
 
 
-@app.command()
+@app.command(cls=options.Command)
 def pin(
     name: _Name,
     model: _Model = None,
@@ -81,7 +83,7 @@ def pin(
     precision: _Precision = None,
     as_json: options.Json = False,
 ) -> None:
-    """Prefer an engine wherever it covers the job."""
+    """Prefer an engine wherever it covers a pass."""
     store = _store()
     engine = store.pin(name, architecture=_architecture(store, model), device=device, precision=precision)
     if as_json:
@@ -90,7 +92,7 @@ def pin(
         console.say(f"Pinned {engine.name} ({engine.target}). It now runs all of: {engine.profile.describe()}.")
 
 
-@app.command()
+@app.command(cls=options.Command)
 def unpin(
     name: Annotated[str | None, Argument(metavar="[NAME]", help="Default: every pin.")] = None,
     model: _Model = None,
@@ -109,7 +111,7 @@ def unpin(
         console.say("\n".join(f"Unpinned {n} ({target})." for target, n in dropped.items()) or "Nothing was pinned.")
 
 
-@app.command("import")
+@app.command("import", cls=options.Command)
 def import_profiles(
     registry: Annotated[str, Argument(metavar="FILE", help="models/Unet-trt/model.json in the WebUI's folder.")],
     build: Annotated[bool, Option("--build", help="Run the commands instead of printing them.")] = False,
@@ -126,7 +128,7 @@ def import_profiles(
     from impasto.engines.nvidia import import_registry
     from impasto.pipeline.build_queue import Order
 
-    imported = import_registry(Path(registry))
+    imported = import_registry(options.user_path(registry))
     chosen = options.device_options(device, precision, threads, conv)
     orders = [
         Order(name, tuple(dict.fromkeys(item.profile for item in imported if item.architecture == name)))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 from typer import Argument, Context, Option
 
 from impasto.cli import console, options
-from impasto.errors import ModelError
+from impasto.errors import ModelError, RequestError
 
 if TYPE_CHECKING:
     from impasto.backends.devices import ConvMode
@@ -15,14 +15,17 @@ if TYPE_CHECKING:
     from impasto.weights.checkpoint import Prediction
 
 _SAMPLERS = "euler, euler_a, heun, dpm2, dpm++2s_a, dpm++2m, dpm++sde, dpm++2m_sde, dpm++3m_sde, unipc, ddim or lcm"
+_SCHEDULERS = "normal, karras, exponential, sgm_uniform, ays, trailing, leading or lcm"
 
 
 def generate(
     context: Context,
     prompt: Annotated[
-        str | None, Argument(metavar="PROMPT", help="What to draw, in A1111's syntax. Put it in quotes.")
+        str | None, Argument(metavar="[PROMPT]", help="What to draw, in A1111's syntax. Put it in quotes.")
     ] = None,
-    negative_prompt: Annotated[str, Option("-n", "--negative", metavar="TEXT", help="What to steer away from.")] = "",
+    negative_prompt: Annotated[
+        str, Option("-n", "--negative", "--negative-prompt", metavar="TEXT", help="What to steer away from.")
+    ] = "",
     model: options.Model = None,
     output: Annotated[
         str | None,
@@ -43,12 +46,11 @@ def generate(
         str | None, Option(metavar="NAME", help=f"{_SAMPLERS}; or A1111's name. Default: euler, or the model's own.")
     ] = None,
     scheduler: Annotated[
-        str | None,
-        Option(
-            metavar="NAME", help="normal, karras, exponential, sgm_uniform or ays. Default: normal, or the model's own."
-        ),
+        str | None, Option(metavar="NAME", help=f"{_SCHEDULERS}. Default: normal, or the model's own.")
     ] = None,
-    rng: Annotated[str, Option(metavar="NAME", help="philox (as on NVIDIA cards) or cpu (as torch's).")] = "philox",
+    rng: Annotated[
+        str, Option(metavar="NAME", parser=str.lower, help="The noise of a seed: philox (A1111's NV) or cpu (torch's).")
+    ] = "philox",
     clip_skip: Annotated[int, Option(metavar="N", help="2 leaves out the text encoder's last layer.")] = 1,
     hires_scale: options.HiresScale = None,
     hires_steps: Annotated[int | None, Option(metavar="N", help="Of the second pass. Default: --steps.")] = None,
@@ -64,7 +66,7 @@ def generate(
     loras: options.Loras = None,
     lora_dir: Annotated[
         list[str] | None,
-        Option(metavar="DIR", help="Where <lora:name:weight> is looked for. Default: beside the model."),
+        Option(metavar="DIR", help="Where <lora:name:weight> is looked for. Default: found from the model's folder."),
     ] = None,
     embedding_dir: Annotated[
         list[str] | None, Option(metavar="DIR", help="Embeddings here are used where a prompt has their file's name.")
@@ -92,7 +94,7 @@ def generate(
         str | None, Option("--from", metavar="PNG", help="Take the prompt and settings from a picture. Flags win.")
     ] = None,
     vae: options.Vae = None,
-    prediction: Annotated[str | None, Option(metavar="KIND", help="eps or v. Default: what the model says.")] = None,
+    prediction: options.Prediction = None,
     engine: options.Engine = None,
     strict: Annotated[bool, Option("--strict", help="Fail before the first step if a pass has no engine.")] = False,
     device: options.Device = "auto",
@@ -128,6 +130,10 @@ def generate(
     given = _given(context) | {"control": given_controls(context.params, recipe.controls if recipe else None)}
     given["loras"] = given_loras(loras or ())
     settings, notes = recipe.settings(given) if recipe else (given, [])
+    if "hires_scale" not in settings and (idle := sorted(given.keys() & {"hires_strength", "hires_upscaler"})):
+        raise RequestError(
+            f"--{idle[0].replace('_', '-')} was given without a hires scale. Add one, such as --hires-scale 2."
+        )
     seeds: list[int] = []
     passes: list[PassReport] = []
     if model in ARCHITECTURES and not os.path.lexists(model):

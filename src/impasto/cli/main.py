@@ -9,6 +9,10 @@ from contextlib import suppress
 from impasto.errors import ImpastoError
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+_EXTRA_ARGUMENTS = {
+    "generate": "Put the prompt in quotes.",
+    **dict.fromkeys(("bench", "explain", "export", "memory", "serve"), "Name a model with -m."),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -50,8 +54,11 @@ def _misuse(error: Exception) -> str:
     message = error.format_message()[:400].rstrip()  # type: ignore[attr-defined]
     stop = "" if message.endswith((".", "?", "?)")) else "."
     command = context.command_path if context else "impasto"
-    if command.endswith("generate") and "extra argument" in message:
-        return f"{message}{stop} Put the prompt in quotes."
+    name = command.rpartition(" ")[2]
+    if name == "generate" and (flag := getattr(error, "option_name", None)) in ("-p", "--prompt"):
+        return f'No such option: {flag}. The prompt needs no flag: impasto generate "a red circle"'
+    if "extra argument" in message and name in _EXTRA_ARGUMENTS:
+        return f"{message}{stop} {_EXTRA_ARGUMENTS[name]}"
     return f"{message}{stop} See `{command} --help`."
 
 

@@ -1,7 +1,6 @@
 """`impasto memory`."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -18,7 +17,9 @@ _CONDITIONING = "keys, values and embeddings that all steps share"
 
 def memory(
     model: options.ModelOrArchitecture = None,
-    network: Annotated[str | None, Option(metavar="NAME", help="unet or vae. Default: the whole job.")] = None,
+    network: Annotated[
+        str | None, Option(metavar="NAME", parser=str.lower, help="unet or vae. Default: the whole job.")
+    ] = None,
     plot: Annotated[str | None, Option(metavar="FILE", help="Draw the buffers' lifetimes into this .png file.")] = None,
     width: options.Width = None,
     height: options.Height = None,
@@ -48,10 +49,11 @@ def memory(
     from impasto.pipeline.request import Request
     from impasto.pipeline.saving import check_writable, save_png
 
-    if plot is not None:
-        if Path(plot).suffix.lower() != ".png":
+    target = None if plot is None else options.user_path(plot)
+    if target:
+        if target.suffix.lower() != ".png":
             raise RequestError(f"Cannot write {plot}: the plot is a PNG. Name a .png file.")
-        check_writable(Path(plot))
+        check_writable(target)
     setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type), vae)
     request = Request(
         width=width,
@@ -71,19 +73,19 @@ def memory(
     report = report_memory(job, network)
 
     saved = None
-    if plot is not None:
+    if target:
         from impasto.pipeline.lifetime_plot import draw_lifetimes
 
         title = job.describe(report.largest.network)
         picture = draw_lifetimes(setup.planner.plan(report.largest).plan, title, job.describe_device())
-        if (saved := save_png(picture, title, Path(plot))) != Path(plot):
+        if (saved := save_png(picture, title, target)) != target:
             console.note(f"{plot} exists and is kept, so the plot is saved as {saved.name}.")
 
     if as_json:
         console.emit(
             {
                 **_fields(report.usage),
-                "networks": {name: _fields(usage) for name, usage in report.networks.items()},
+                "networks": {_key(name): _fields(usage) for name, usage in report.networks.items()},
                 "engine": job.engine,
                 "plot": saved and str(saved.absolute()),
                 "notes": job.notes,
@@ -102,6 +104,11 @@ def memory(
         console.table(("Network", "Weights", "Compute buffer", "Conditioning"), rows, right={1, 2, 3})
     if saved:
         console.say(f"\nPlot: {saved}")
+
+
+def _key(network: str) -> str:
+    """As in `inspect`'s JSON, and in a diffusers folder."""
+    return network.replace("text encoder 1", "text encoder").replace(" ", "_")
 
 
 def _fields(usage: "Usage") -> dict[str, object]:

@@ -1,6 +1,10 @@
 """The flags that several commands share. The pipeline checks their values, so its messages are the API's too."""
 
+import glob
+import os
+from collections.abc import Iterable
 from itertools import chain, islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Option
@@ -48,8 +52,14 @@ Engine = Annotated[str | None, Option("--engine", metavar="NAME", help="Use this
 Device = Annotated[
     str, Option("--device", metavar="NAME", help="auto, cpu, cuda[:N], opencl[:N], tensorrt or reference.")
 ]
-Precision = Annotated[str, Option("--precision", metavar="NAME", help="auto, f32, f16, bf16 or fp8.")]
-Conv = Annotated[str, Option("--conv", metavar="MODE", help="On the CPU and OpenCL: auto, winograd, direct or im2col.")]
+Precision = Annotated[str, Option("--precision", metavar="NAME", parser=str.lower, help="auto, f32, f16, bf16 or fp8.")]
+Conv = Annotated[
+    str,
+    Option("--conv", metavar="NAME", parser=str.lower, help="On the CPU and OpenCL: auto, winograd, direct or im2col."),
+]
+Prediction = Annotated[
+    str | None, Option("--prediction", metavar="NAME", parser=str.lower, help="eps or v. Default: what the model says.")
+]
 Type = Annotated[
     str | None,
     Option(
@@ -69,7 +79,24 @@ MaxMemory = Annotated[
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON value.")]
 
 
-class WithControls(TyperCommand):
+class Command(TyperCommand):
+    """Shows an argument as its metavar spells it. Each release of typer adds other brackets, and a Python type."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(each.metavar or "" for each in self.params if each.param_type_name == "argument")]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for each in self.get_params(ctx):
+            if record := each.get_help_record(ctx):
+                name = (each.metavar or "").strip("[].") if each.param_type_name == "argument" else record[0]
+                sections.setdefault(f"{each.param_type_name.title()}s", []).append((name, record[1]))
+        for title, rows in sorted(sections.items()):
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+
+class WithControls(Command):
     """typer has no flag that takes two values and may be repeated, so it is shown `--control` before each value."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -85,6 +112,21 @@ class WithControls(TyperCommand):
             else:
                 words += [word, *rest] if word == "--" else [word]
         return super().parse_args(ctx, words)
+
+
+def user_path(text: str) -> Path:
+    """Windows' shells leave ~ as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's fails on an unknown user)
+
+
+def matching_files(words: Iterable[str]) -> list[str]:
+    """They leave * and ? too. A word that names a file, or matches none, stays. Brackets are part of a name."""
+    found: list[str] = []
+    for word in words:
+        path = str(user_path(word))
+        matches = glob.glob(path.replace("[", "[[]")) if {"*", "?"} & set(word) else []  # noqa: PTH207 (it may be absolute)
+        found += sorted(matches) if matches and not os.path.lexists(path) else [word]
+    return found
 
 
 def device_options(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from PIL.Image import Image
 
-from impasto.cli import console
+from impasto.cli import console, options
 from impasto.cli.progress import Display
 from impasto.errors import RequestError
 from impasto.pipeline.events import Event, Note, Picture
@@ -27,13 +27,15 @@ class Outputs:
         """Raises if nothing could be saved there."""
         self.paths: list[Path] = []
         self._display, self._announce = display, announce
-        self._place = Path(os.path.expanduser(output or ""))  # noqa: PTH111 (pathlib's fails on an unknown user)
+        self._place = options.user_path(output or "")
         self.name_after(prompt)
         self._is_folder = (
             "." not in self._place.name or (output or "").endswith(("/", os.sep)) or os.path.isdir(self._place)  # noqa: PTH112 (pathlib's fails on a name that is too long)
         )
         if not self._is_folder and self._place.suffix.lower() != ".png":
-            raise RequestError(f"Cannot write {output}: pictures are saved as PNG. Name a .png file, or a folder.")
+            raise RequestError(
+                f"Cannot write {output}: pictures are saved as PNG. Name a .png file, or a folder with a / at its end."
+            )
         check_writable(self._path(f"{self._stem}-0"))
         self._worker = ThreadPoolExecutor(1)
         self._waiting: deque[tuple[Path, Future[Path]]] = deque()

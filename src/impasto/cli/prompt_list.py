@@ -1,9 +1,7 @@
 """A text file of prompts, one to a line."""
 
-import os
-from pathlib import Path
-
 from impasto._text import decode_text
+from impasto.cli.options import user_path
 from impasto.errors import RequestError
 from impasto.text.prompts import parse_prompt
 
@@ -15,7 +13,7 @@ def read_prompts(path: str) -> list[str]:
     """All are checked now, so that a long list does not stop half way."""
     name = path[:300]
     try:
-        with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111 (pathlib's fails on an unknown user)
+        with user_path(path).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise RequestError(f"Cannot read the prompts in {name}: {error.strerror}.") from error

@@ -29,8 +29,12 @@ def upscale(
     """Enlarge pictures with an ESRGAN network, and print their paths."""
     from impasto.cli.outputs import Outputs
     from impasto.cli.progress import Display
+    from impasto.pipeline.pictures import read_picture
     from impasto.pipeline.upscaler import Upscaler
 
+    images = options.matching_files(images)
+    for image in images[1:]:  # so that a long list does not stop half way
+        read_picture(image, "image")
     with Display() as display:
         outputs = Outputs(output, "", display, announce=not as_json)
         upscaler = Upscaler.load(

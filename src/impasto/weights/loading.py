@@ -110,6 +110,11 @@ def locate(model: Location | None, want: hub.Want = "model") -> tuple[str, Path]
         raise ModelError(f"Cannot read {given[:300]}: {error.strerror}.") from error
     if is_hub_id:
         return given, hub.fetch(given, want)
+    if given.lower().startswith(("http://", "https://")):
+        raise ModelError(
+            f"{given[:300]} is a web address. Download the file and name that, "
+            "or name a diffusers repository on Hugging Face as owner/name."
+        )
     raise ModelError(f"There is no file or folder {given[:300]}. {_suggestion(path, want)}")
 
 

@@ -136,7 +136,9 @@ def _other_family(lora: Lora, checkpoint: Checkpoint) -> ModelError | None:
     model = _PROMPT_WIDTHS.get(checkpoint.architecture.unet.context_width)
     if (made_for := _made_for(lora)) in (None, model):
         return None
-    way_out = f"is {model}. Use a LoRA for {model}" if model else "is not. Use a LoRA that was made for it"
+    way_out = (
+        f"is {model}. Use a LoRA for {model}" if model else "has another architecture. Use a LoRA that was made for it"
+    )
     return ModelError(f"{lora.file.path.name} is a LoRA for {made_for}, and {checkpoint.name} {way_out}.")
 
 

@@ -2,7 +2,7 @@
 
 from impasto.errors import ModelError
 from impasto.models.clip import TOKEN_TABLE
-from impasto.models.config import OPENCLIP_H, Family, VaeConfig
+from impasto.models.config import FAMILY_NAMES, OPENCLIP_H, Family, VaeConfig
 from impasto.weights import networks
 from impasto.weights.checkpoint import Prediction
 from impasto.weights.inference import infer_clip, infer_unet, infer_vae, standard_encoders
@@ -52,16 +52,17 @@ def read_file(file: TensorFile, prediction: Prediction | None) -> Parts:
     training = record.correct("training", training)
     if unet_config.levels[0].channels not in _PUBLISHED_CHANNELS and not record.sections:
         notes.append(
-            f"The sizes are not the published ones; the counts of heads and groups are taken to be {family}'s."
+            "The UNet has unusual sizes, and a single file does not record its attention heads or norm groups, "
+            f"so those of {FAMILY_NAMES[family]} are assumed. If pictures are wrong, use the model's diffusers folder."
         )
     notes += networks.unused_notes(unet, unet_tensors)
     if any(name.startswith("model_ema.diffusion_model") for name in file.tensors):
         notes.append("The file also holds EMA weights, which are not used.")
     kept = {tensor.stored for tensor in file.tensors.values() if tensor.block_type}
     widened = {tensor.stored for tensor in file.tensors.values() if tensor.quantisation} - kept
-    for types, where in (kept, ", except with --device cpu"), (widened, ""):
+    for types, fate in (kept, "stay quantised on the CPU and OpenCL; elsewhere they are"), (widened, "are"):
         if types:
-            notes.append(f"The {' and '.join(sorted(types))} weights are widened to float16 in memory{where}.")
+            notes.append(f"The {' and '.join(sorted(types))} weights {fate} widened to float16 in memory.")
     return Parts("single file", family, unet, encoders, lambda: _vae(file), training, notes)
 
 
