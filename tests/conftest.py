@@ -1,4 +1,5 @@
 import os
+import signal
 from collections import Counter
 
 import pytest
@@ -7,6 +8,9 @@ import torch
 # Triton reads this when it is imported, which diffusers may do. On a card the same tests compile the kernels.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A shell's background jobs ignore Ctrl-C, and the tests that press it would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Files that take longest start first, so that no worker is left alone with one at the end.
 SLOW_FIRST = (
