@@ -34,6 +34,8 @@ class Chain:
 
 def calculate_weight(patches, weight, key):
     for strength, change in patches:
+        if change.shape != weight.shape:
+            weight = torch.nn.functional.pad(weight, (0, 0, 0, 0, 0, change.shape[1] - weight.shape[1]))
         weight += strength * change
     return weight
 
@@ -89,7 +91,8 @@ class Patcher:
         for key, patches in self.patches.items() if load_weights else ():
             weight = self.model.get_parameter(key)
             self.backup[key] = SimpleNamespace(weight=weight.clone())
-            calculate_weight(patches, weight, key)
+            with torch.inference_mode(False):
+                weight.data = calculate_weight(patches, weight.clone(), key)
 
     def unpatch_model(self, unpatch_weights=True):
         while unpatch_weights and self.backup:
@@ -278,6 +281,21 @@ def test_a_layer_that_is_hooked_once_sampling_has_begun_is_not_dropped(comfy, ca
     assert "the layer out is hooked" in caplog.text
 
 
+def test_a_patch_that_gives_the_unet_more_inputs_is_the_hosts_to_apply(comfy, caplog):
+    patcher, (x, *rest) = comfy.node(comfy.plain), ldm.inputs()
+    patcher.patches = {"diffusion_model.input_blocks.0.0.weight": [(1, torch.zeros(2 * ldm.WIDTH, 8, 3, 3))]}
+    assert ldm.error(comfy.sample(patcher, (torch.cat([x, x], 1), *rest)), ldm.merged(0)(x, *rest)) < 1e-5
+    assert "changes the shape of a weight" in caplog.text
+
+
+def test_the_part_that_only_picks_an_attention_kernel_is_no_reason_to_hand_back(comfy):
+    comfy.unet.middle_block[1].transformer_blocks[0].attn1.comfy_attention = type(
+        "ComfyAttention", (torch.nn.Module,), {}
+    )()
+    comfy.sample(comfy.node(comfy.plain), ldm.inputs())
+    assert comfy.unet.calls == 0
+
+
 def test_a_model_that_is_shared_among_cards_stays_the_hosts(comfy, caplog):
     patcher = comfy.node(comfy.plain)
     patcher.additional_models = {"multigpu": [comfy.plain.clone()]}
@@ -315,6 +333,7 @@ def test_the_vae_node_decodes_and_hands_another_design_back(comfy, caplog):
     ("alter", "reason"),
     [
         (lambda vae: setattr(vae.first_stage_model.decoder.conv_in, "padding_mode", "circular"), "seamless tiling"),
+        (lambda vae: setattr(vae.first_stage_model.post_quant_conv, "_conv_forward", print), "the layer post_quant"),
         (lambda vae: setattr(vae.first_stage_model.decoder, "forward", print), "the layer decoder is hooked"),
         (lambda vae: setattr(vae.first_stage_model, "decode", print), "its decoding has been replaced"),
         (lambda vae: vae.patcher.patches.update({"decoder.conv_in.weight": []}), "another node has patched it"),
