@@ -2,6 +2,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.loras import write_lora
@@ -9,6 +10,8 @@ from support.onnx_models import session, unet_error
 from support.running import LIMITS
 
 from impasto.export import folder, writing
+from impasto.pipeline.layout import text_stages
+from impasto.pipeline.request import Request, settle
 from impasto.weights.loading import open_checkpoint
 from impasto.weights.lora import LoraUse, apply_loras
 
@@ -26,10 +29,13 @@ def test_the_demo_is_exported_without_torch(impasto):
 def test_a_lora_is_merged_at_its_strength(impasto):
     demo = open_checkpoint(None)
     lora = write_lora(Path("ink.safetensors"), demo.architecture)
-    words = ("export", "-o", "out", "--network", "unet", "--control-inputs", "--lora", "ink.safetensors:0.5")
-    (model,) = impasto.json(*words)["models"]
+    words = ("export", "-o", "out", "--network", "unet", "--control-inputs", "--lora", "ink.safetensors:2:0.5")
+    (model,) = impasto.json(*words, "--prediction", "eps")["models"]
+    assert model["files"] == [str(Path("out/unet.onnx").absolute())]
     assert model["inputs"]["residual_2"] == ["batch", 64, "height_over_2", "width_over_2"]
     exported = session(model["files"][0])
+    facts = {"prediction": "eps", "latent_scale": str(demo.training.latent_scale)}
+    assert exported.get_modelmeta().custom_metadata_map == facts
     merged, _ = apply_loras(demo, [LoraUse(lora, 0.5, 0.5)])
     right, wrong = (unet_error(exported, demo.architecture, c.unet, 1, 7, 6, 77, control=True) for c in (merged, demo))
     assert right < LIMITS["f32"] < wrong / 10
@@ -48,6 +54,19 @@ def test_sdxl_keeps_its_vae_in_float32(impasto, monkeypatch):
         "vae_decoder.onnx": "tensor(float)",
         "vae_encoder.onnx": "tensor(float)",
     }
+
+
+@pytest.mark.parametrize("family", ["sd1", "sd2", "sdxl"])
+def test_clip_skip_leaves_out_the_layers_that_generate_does(family):
+    demo = open_checkpoint(None)
+    checkpoint = replace(demo, architecture=replace(demo.architecture, family=family))
+    setup = SimpleNamespace(architecture=checkpoint.architecture, precision="f32")
+    setup.model = setup
+    for clip_skip in (1, 2, 3):
+        (part,) = folder.parts_of(checkpoint, ["text"], "f32", clip_skip=clip_skip)
+        settings = settle(Request(clip_skip=clip_skip), checkpoint.architecture, checkpoint.training)
+        (stage,) = text_stages(setup, settings.clip_skip)
+        assert sum(name.endswith("mlp.fc1.weight") for name in part.draft.weights) == stage.layers
 
 
 def test_an_export_is_replaced_whole_or_not_at_all(impasto, monkeypatch):
@@ -87,7 +106,7 @@ def test_a_model_of_the_users_own_is_kept(impasto):
         (["--network", "vae", "--control-inputs"], "Add --network unet"),
         (["--clip-skip", "99"], "this model takes 1 to"),
         (["--lora", "absent.safetensors"], "absent.safetensors"),
-        (["--lora", "ink.safetensors:nan"], "strength"),
+        (["--lora", "ink.safetensors:nan"], "not a number"),
     ],
 )
 def test_refusals(impasto, words, message):

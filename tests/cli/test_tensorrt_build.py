@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import fake_tensorrt
+from support.signals import feeling_ctrl_c
 
 from impasto.backends.tensorrt import card, library
 from impasto.engines.store import EngineStore
@@ -98,7 +99,8 @@ def test_a_failed_or_stopped_build_leaves_the_store_as_it_was(impasto, world):
             time.sleep(0.01)
 
     world.while_building = until_stopped
-    assert impasto.run(*BUILD, *LARGE).status == 130
+    with feeling_ctrl_c():
+        assert impasto.run(*BUILD, *LARGE).status == 130
     assert {path: path.read_bytes() for path in EngineStore().root.glob("*.*")} == before
 
 
@@ -149,9 +151,13 @@ def real_rtx():
     return library.Library(fake_tensorrt.real)
 
 
-def test_tensorrt_rtx_builds_the_demo_with_two_profiles(impasto, rtx):
-    small, large = impasto.json(*BUILD, *SMALL, *LARGE)["engines"]
-    assert small["device"].startswith("TensorRT-RTX 1.") and 1 << 20 < small["memory_bytes"] < large["memory_bytes"]
+@pytest.mark.parametrize("beside", [card.Identity("RTX 2060", (7, 5)), pytest.param(None, marks=pytest.mark.full)])
+def test_tensorrt_rtx_builds_the_demo_with_two_profiles(impasto, rtx, monkeypatch, beside):
+    """A plan for Turing is for one kind of card, and so takes less time than one for all the others."""
+    monkeypatch.setattr(card, "identify", lambda: beside)
+    small, large = impasto.json(*BUILD, "--no-refit", "--profile", "name=small,size=64,tokens=75", *LARGE)["engines"]
+    assert small["device"].startswith("TensorRT-RTX 1.") and ("Turing" in small["device"]) == bool(beside)
+    assert 1 << 20 < small["memory_bytes"] < large["memory_bytes"]
     (plan,) = plans()
     assert plan.stat().st_size > 8 << 20  # the weights alone
 

@@ -25,14 +25,11 @@ def complaints(forms, *edit, uninitialised=False):
     return done.stderr
 
 
-def test_the_kernels_with_barriers_are_clean():
-    forms = [("group norm", "opencl", "f32", False), ("layer norm", "opencl", "f32", True)]
-    forms += [("attention", "32x32", "f32", False, "", 8), ("product", "direct 32x64/2", "f32", False, "float16")]
-    assert not complaints(forms)
-
-
-def test_a_missing_barrier_is_noticed():
-    assert "data race" in complaints([("layer norm", "opencl", "f32", False)], "common", "value;\n  SYNC;", "value;")
+def test_the_kernels_with_barriers_are_clean_and_a_missing_barrier_is_noticed():
+    forms = [("attention", "32x32", "f32", False, "", 8), ("product", "direct 32x64/2", "f32", False, "float16")]
+    forms += [("group norm", "opencl", "f32", False), ("layer norm", "opencl", "f32", True)]
+    sound, edited = complaints(forms, "common", "value;\n  SYNC;", "value;").split("Edited.\n")
+    assert not sound and "data race" in edited
 
 
 @pytest.mark.full

@@ -9,6 +9,7 @@ from support.opencl import H100, PHONE, recorded_allocations
 from support.running import LIMITS, random_inputs, random_tensors, relative_error, run_graph
 
 import impasto
+from impasto.backends.opencl import choices
 from impasto.backends.opencl.backend import OpenClBackend
 from impasto.backends.opencl.device import Device
 from impasto.backends.opencl.packing import uses
@@ -109,6 +110,12 @@ def test_the_compute_buffer_meets_the_cpus_limits(chip):
     for key, stage in stages.items():
         plan = Planner(ARCHITECTURES[key[0]], OpenClBackend(chip)).plan(stage).plan
         assert plan.arena_bytes - plan.conditioning_bytes <= limits[key] * MIB, key
+
+
+def test_remembered_choices_are_those_of_the_cost_model():
+    backend = OpenClBackend(H100)
+    planned = Planner(ARCHITECTURES["sd15"], backend).plan(UNetStage("f32", 1, 9, 12, (UNetCall(1, True),)))
+    assert all(call.kernel == choices.kernels(call.op, H100, "auto")[0] for call in planned.plan.calls())
 
 
 def test_long_launches_are_cut_up(backend, monkeypatch):

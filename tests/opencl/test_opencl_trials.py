@@ -12,11 +12,9 @@ from impasto.backends.opencl.context import Context, cache_folder
 from impasto.backends.opencl.lowering import Form, lower
 from impasto.backends.opencl.samples import samples
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 @pytest.fixture
-def spoil(monkeypatch):
+def spoil(monkeypatch, unoptimised):
     def edit(name, old, new):
         assert old in variants.sources()[name]
         monkeypatch.setitem(variants.sources(), name, variants.sources()[name].replace(old, new))
@@ -36,7 +34,7 @@ def note_from(device, kind, kernel):
 
 def test_a_simpler_kernel_takes_over_from_one_that_does_not_build(device, spoil):
     spoil("attention", "fmax(high, exchange[i * DOWN + down][other])", "no_sub_group_reduce_max(high)")
-    note = note_from(replace(device, version="OpenCL 2.0"), "attention", "32x32")
+    note = note_from(device, "attention", "32x32")
     assert "kernel attention [" in note and "does not build" in note
     assert "attention.cl:" in note and "no_sub_group_reduce_max" in note
     assert "The simpler kernel 'plain' takes over" in note
@@ -77,7 +75,8 @@ def test_what_passed_once_is_neither_tried_nor_compiled_again(backend, monkeypat
     monkeypatch.setattr(trials, "ask", None)
     monkeypatch.setattr(Context, "_compile", None)
     assert op_error(backend, random_op("layer_norm", 0, backend), "opencl", "f32") < OP_LIMITS["f32"]
-    assert cache_folder(replace(backend.chip, driver="newer")) != cache_folder(backend.chip)
+    for update in ({"driver": "newer"}, {"version": "OpenCL 3.0 v1.r44p0"}):
+        assert cache_folder(replace(backend.chip, **update)) != cache_folder(backend.chip)
 
 
 def test_a_damaged_binary_is_replaced(backend):

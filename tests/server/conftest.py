@@ -1,16 +1,18 @@
 import shutil
+import time
 from contextlib import contextmanager
 
 import httpx
 import numpy as np
 import pytest
 from support.loras import write_arrays, write_embedding, write_lora
-from support.serving import ENDLESS, connect, send, serving, until
+from support.serving import ENDLESS, QUICK, connect, send, serving, until
 
 import impasto
 from impasto.models.config import ControlNetConfig, VaeConfig
 from impasto.models.controlnet import controlnet, hint_encoder
 from impasto.models.vae import vae_decoder, vae_encoder
+from impasto.pipeline.sampling import Sampling
 from impasto.weights.loading import DEMO_FOLDER, open_checkpoint
 from impasto.weights.seeded import SeededTensor, seeded_tensors
 
@@ -75,12 +77,27 @@ def pipe(models):
 
 
 @pytest.fixture
-def busy(served, url):
+def blocker(monkeypatch):
+    """A request that holds its device until it is stopped."""
+    run = Sampling.run
+
+    def idling(sampling, *arguments):
+        while sampling.steps == ENDLESS["steps"]:  # steps that cost nothing
+            time.sleep(0.02)
+            yield None
+        yield from run(sampling, *arguments)
+
+    monkeypatch.setattr(Sampling, "run", idling)
+    return QUICK | {"steps": ENDLESS["steps"]}
+
+
+@pytest.fixture
+def busy(served, url, blocker):
     """Keeps the device occupied for as long as the block lasts, so that requests gather in the queue."""
 
     @contextmanager
     def occupied():
-        connection = send(connect(url), ENDLESS)
+        connection = send(connect(url), blocker)
         try:
             until(lambda: any(job.sampling for job in served[1].jobs.running))
             yield

@@ -7,9 +7,11 @@ import sd_parsers
 import webuiapi
 from PIL import Image, ImageDraw
 from support.pictures import describe
-from support.serving import QUICK, from_base64
+from support.serving import QUICK, from_base64, to_base64
 
 import impasto
+from impasto.server.a1111.bodies import Generation
+from impasto.server.a1111.routes import wish_of
 
 DIRECT = {"width": 64, "height": 64, "steps": 2, "seed": 7, "sampler": "euler_a"}  # webuiapi's default sampler
 
@@ -67,6 +69,10 @@ def test_webuiapi_draws_what_is_asked_and_sd_parsers_reads_it(api):
             {"hires_scale": 1.5, "hires_upscaler": "lanczos", "hires_steps": 1},
         ),
         (
+            {"enable_hr": True, "hr_scale": 1.5, "hr_upscaler": "None"},
+            {"hires_scale": 1.5, "hires_upscaler": "lanczos"},
+        ),
+        (
             {"override_settings": {"CLIP_stop_at_last_layers": 2.0, "randn_source": "CPU"}},
             {"clip_skip": 2, "rng": "cpu"},
         ),
@@ -92,6 +98,19 @@ def test_addons_are_named_and_act(api, pipe, models):
     files = {"hires_upscaler": models / "ESRGAN/2x.safetensors", "refiner": models / "Stable-diffusion/more/other"}
     want = pipe.generate(QUICK["prompt"], **DIRECT, **files, hires_scale=1.5, hires_strength=0.75, refiner_switch=0.5)
     assert same(got.image, want.images[0])
+
+
+@pytest.mark.parametrize(("more", "colours"), [({}, 1), ({"inpaint_crop_input_image": False}, 2)])
+def test_a_control_picture_is_cut_to_the_part_that_is_repainted(served, more, colours):
+    """It is twice as large as the picture, and its yellow square covers just the masked area and its surroundings."""
+    control, mask = scene((128, 128)).resize((256, 256), Image.Resampling.NEAREST), Image.new("L", (128, 128))
+    ImageDraw.Draw(mask).rectangle((16, 16, 31, 31), 255)
+    unit = {"model": "edges", "image": to_base64(control)} | more
+    sent = {"init_images": [to_base64(Image.new("RGB", (128, 128)))], "mask": to_base64(mask), "mask_blur": 0}
+    body = Generation(**QUICK, **sent, alwayson_scripts={"controlnet": {"args": [unit]}})
+    (taken,) = wish_of(body, served[1]).request.control
+    assert len(taken.image.getcolors()) == colours
+    assert taken.image.getpixel((32, 32)) == (255, 255, 0)
 
 
 def test_img2img_stretches_by_default(api, pipe):
@@ -121,7 +140,11 @@ def test_lists_and_switching_models(api, models):
     assert [each["model_name"] for each in api.get_sd_vae()] == ["plain.safetensors"]
     assert list(api.get_embeddings()["loaded"]) == ["sparkle"]
     assert api.controlnet_model_list() == ["edges"]
-    assert api.get_hypernetworks() == api.get_prompt_styles() == []
+    assert api.controlnet_version() == 3
+    assert api.get_hypernetworks() == api.get_prompt_styles() == api.get_realesrgan_models() == []
+    assert api.skip() is None
+    with pytest.raises(RuntimeError, match=r"404.*does not support /sdapi/v1/extra-single-image.*impasto upscale"):
+        api.extra_single_image(scene())
     assert api.get_progress()["progress"] == api.get_progress()["state"]["job_count"] == 0
 
     first = api.txt2img(**QUICK).image
@@ -147,6 +170,9 @@ def test_openai_draws(client, pipe):
     want = pipe.generate("a star", width=64, height=32, seed=5, steps=2, batch_size=2).images
     assert all(same(from_base64(got.b64_json), image) for got, image in zip(made.data, want, strict=True))
     assert [model.id for model in client.models.list()] == ["demo", "more_other", "torn"]
+    assert client.models.retrieve("more/other").id == "more_other"
+    with pytest.raises(openai.NotFoundError, match="Use /sdapi/v1/img2img"):
+        client.images.edit(image=b"", prompt="a star")
 
     asked = {"response_format": "url", "output_format": "webp", "quality": "standard", "user": "someone"}
     (linked,) = client.images.generate(prompt="a star", size="32x32", extra_body={"steps": 1}, **asked).data

@@ -54,6 +54,9 @@ def test_only_an_allowed_site_passes_the_browsers_preflight(guarded):
 def test_every_route_but_health_needs_the_password(guarded):
     paths = guarded.get("/openapi.json", auth=("bob", "a:b")).json()["paths"]
     assert {"/sdapi/v1/txt2img", "/v1/images/generations", "/impasto/v1/builds", "/metrics"} < paths.keys()
+    streamed = paths["/impasto/v1/generate"]["post"]["responses"]
+    assert (list(streamed), list(streamed["200"]["content"])) == (["200", "4XX"], ["application/x-ndjson"])
+    assert guarded.head("/health").status_code == 200
     for path in (*paths, "/", "/openapi.json"):
         assert guarded.get(path).status_code == (200 if path == "/health" else 401)
     for wrong in ("Basic YW5uOndyb25n", "Basic !", "Bearer", "Bearer ann", "Digest ann"):

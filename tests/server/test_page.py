@@ -4,12 +4,15 @@ import base64
 import re
 import shutil
 import sys
+import time
 
 import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 from playwright.sync_api import expect, sync_playwright
 from support.serving import until
+
+from impasto.pipeline.sampling import Sampling
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
 OFFLINE = [
@@ -22,31 +25,49 @@ OFFLINE = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+# Chromium's own toolbar is a page too, and costs as much to load as ours.
+LEAN = [
+    "--disable-features=InitialWebUI,PreloadTopChromeWebUI,WebUIOmniboxPopup,WebUIOmniboxAimPopup,WebUIReloadButton,"
+    "SpareRendererForSitePerProcess",
+    "--disable-software-rasterizer",
+    "--in-process-gpu",
+]
 PATIENCE = 120_000
 expect.set_options(timeout=PATIENCE)
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One for all tests, since a new one costs more than most of them."""
     if not (program := shutil.which("chromium")):
         pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=OFFLINE, timeout=PATIENCE)
+        browser = playwright.chromium.launch(executable_path=program, args=OFFLINE + LEAN, timeout=PATIENCE)
+        page = browser.new_page()
+        page.set_default_timeout(PATIENCE)
+        yield page
+        browser.close()
 
 
 @pytest.fixture
-def page(browser, url):
+def page(tab, url):
     problems = []
-    with browser.new_context(viewport={"width": 1280, "height": 860}) as context:
-        page = context.new_page()
-        page.set_default_timeout(PATIENCE)
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda m: m.type == "error" and "status of 4" not in m.text and problems.append(m.text))
-        page.on("request", lambda r: r.url.startswith((url, "blob:", "data:")) or problems.append(r.url))
-        page.goto(url)
-        expect(page.locator("#passes")).to_contain_text("256 × 256")  # noqa: RUF001
-        fill(page, {"Width": 64, "Height": 64, "Steps": 2})
-        yield page
+    listeners = {
+        "pageerror": lambda error: problems.append(error),
+        "console": lambda m: m.type == "error" and "status of 4" not in m.text and problems.append(m.text),
+        "request": lambda r: r.url.startswith((url, "blob:", "data:")) or problems.append(r.url),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    tab.set_viewport_size({"width": 1280, "height": 860})
+    tab.goto(url)
+    expect(tab.locator("#passes")).to_contain_text("256 × 256")  # noqa: RUF001
+    fill(tab, {"Width": 64, "Height": 64, "Steps": 2})
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    tab.goto(f"{url}/health")
+    tab.evaluate("localStorage.clear(); indexedDB.deleteDatabase('impasto'); null")
     assert not problems
 
 
@@ -78,16 +99,18 @@ def drop(page, name, data):
     page.evaluate(script, [name, base64.b64encode(data).decode()])
 
 
-def test_generating_by_keyboard_then_stopping(page, pipe, served):
+def test_generating_by_keyboard_then_stopping(page, pipe, served, monkeypatch):
     field(page, "Prompt").focus()
-    page.keyboard.type(MARKUP)
+    page.keyboard.insert_text(MARKUP)
     fill(page, {"Seed": (seed := 2**53 + 1)})
     page.keyboard.press("Control+Enter")
     expect(page.locator("#status")).to_contain_text(f"Seed {seed}")
     expect(page.locator("#picture")).to_have_attribute("alt", MARKUP)
     assert np.array_equal(downloaded(page), pipe.generate(MARKUP, width=64, height=64, steps=2, seed=seed).images[0])
 
-    fill(page, {"Steps": 500, "Images": 16})
+    run = Sampling.run  # paced, or it would take a whole core for as long as the browser takes to look
+    monkeypatch.setattr(Sampling, "run", lambda *arguments: (time.sleep(0.1) or x for x in run(*arguments)))
+    fill(page, {"Steps": 500})
     button(page, "Generate").press("Enter")
     expect(page.locator("#picture")).to_have_attribute("alt", "Preview")
     expect(page.locator("#status")).to_have_text(re.compile(r"Sampling 64x64, \d+ of 500"))
@@ -130,7 +153,7 @@ def test_building_two_profiles_changes_the_choice(page):
     button(page, "Pin large").press("Enter")
     expect(tags).to_have_text(["large", "large"])
     expect(button(page, "Unpin large")).to_be_focused()
-    page.on("dialog", lambda dialog: dialog.accept())
+    page.once("dialog", lambda dialog: dialog.accept())
     button(page, "Remove large").click()
     expect(tags).to_have_text(["small", "small"])
 
@@ -161,18 +184,20 @@ def test_a_dropped_png_restores_its_settings_and_a_painted_mask_limits_the_chang
     assert changed[32, 24] and not changed[:, 48:].any()
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="no file can have such a name")
-def test_a_models_name_stays_text(page, models):
+@pytest.fixture
+def marked_up(models):
     (path := models / "Stable-diffusion" / f"{MARKUP}.ckpt").write_bytes(b"torn")
-    try:
-        page.reload()
-        page.get_by_role("combobox", name="Model").select_option(path.name)
-        expect(page.locator("#passes")).to_contain_text(MARKUP)
-        page.get_by_role("link", name="Engines").click()
-        page.get_by_role("checkbox", name="demo").uncheck()
-        page.get_by_role("checkbox", name=path.name).check()
-        button(page, "Build").click()
-        expect(page.locator("#build-log")).to_contain_text(MARKUP)
-        expect(page.locator("main img[src=x]")).to_have_count(0)
-    finally:
-        path.unlink()
+    yield path.name
+    path.unlink()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no file can have such a name")
+def test_a_models_name_stays_text(marked_up, page):
+    page.get_by_role("combobox", name="Model").select_option(marked_up)
+    expect(page.locator("#passes")).to_contain_text(MARKUP)
+    page.get_by_role("link", name="Engines").click()
+    page.get_by_role("checkbox", name="demo").uncheck()
+    page.get_by_role("checkbox", name=marked_up).check()
+    button(page, "Build").click()
+    expect(page.locator("#build-log")).to_contain_text(MARKUP)
+    expect(page.locator("main img[src=x]")).to_have_count(0)

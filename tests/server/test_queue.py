@@ -1,5 +1,6 @@
 """Batching, the bound, stopping, and failures."""
 
+import itertools
 import json
 import random
 import threading
@@ -8,12 +9,20 @@ import numpy as np
 import pytest
 from support.serving import ENDLESS, QUICK, connect, from_base64, metric, reply, send, serving, until
 
-from impasto import NumericError
+from impasto import DeviceError, NumericError
 from impasto.pipeline.job import Job
 from impasto.pipeline.request import Request
+from impasto.pipeline.sampling import Sampling
 from impasto.server import pictures
 from impasto.server.backlog import Backlog, Ticket
 from impasto.server.tasks import Drawing, Finish, Weights
+
+FAULTS = {
+    13: NumericError("Unlucky."),
+    14: DeviceError("The driver failed."),
+    15: MemoryError("a secret"),
+    16: ZeroDivisionError("a secret"),
+}
 
 
 @pytest.fixture
@@ -29,13 +38,13 @@ def enqueue(served, url):
 
 @pytest.fixture
 def batches(monkeypatch):
-    """The seeds of each job that runs. A job that holds seed 13 or 666 fails."""
+    """The seeds of each job that runs. A job that holds a seed of FAULTS fails."""
     seen, run = [], Job.run
 
     def recorded(self, subjects, *rest):
         seen.append(seeds := [subject.seed for subject in subjects])
-        if len(seeds) < 10 and {13, 666} & set(seeds):
-            raise NumericError("Unlucky.") if 13 in seeds else ZeroDivisionError("a secret")
+        if len(seeds) < 10 and (unlucky := FAULTS.keys() & seeds):
+            raise FAULTS[unlucky.pop()]
         return run(self, subjects, *rest)
 
     monkeypatch.setattr(Job, "run", recorded)
@@ -74,8 +83,6 @@ def test_a_full_queue_refuses_and_recovers(busy, enqueue, http, url):
 @pytest.mark.parametrize("how", ["interrupt", "hang up"])
 def test_a_job_stops_within_a_step(how, served, url, http, monkeypatch):
     """The worker is held after its third step until the stop has arrived."""
-    from impasto.pipeline.sampling import Sampling
-
     steps, run, held, released = [], Sampling.run, threading.Event(), threading.Event()
 
     def gated(*arguments):
@@ -115,6 +122,31 @@ def test_an_interrupt_returns_the_finished_pictures_and_spares_the_queue(served,
     assert len(reply(next_up)[1]["images"]) == 1
 
 
+@pytest.mark.parametrize(("actions", "seeds"), [(["skip"], [7, 8, 11, 12]), (["skip", "stop"], [7, 8])])
+def test_a_skip_gives_up_one_batch(actions, seeds, served, enqueue, http, url, monkeypatch):
+    """The worker is held in the second of three batches."""
+    run, calls, held, released = Sampling.run, itertools.count(), threading.Event(), threading.Event()
+
+    def gated(*arguments):
+        if next(calls) == 1:
+            held.set()
+            released.wait()
+        return run(*arguments)
+
+    monkeypatch.setattr(Sampling, "run", gated)
+    retries = metric(url, "impasto_retries_total")
+    try:
+        connection = enqueue({"batch_size": 2, "n_iter": 3})
+        assert held.wait(300)
+        for action in actions:
+            assert http.post("/sdapi/v1/skip" if action == "skip" else "/sdapi/v1/interrupt").status_code == 200
+    finally:
+        released.set()
+    info = json.loads(reply(connection)[1]["info"])
+    assert (info["seed"], info["all_seeds"], info["interrupted"]) == (7, seeds, "stop" in actions)
+    assert metric(url, "impasto_retries_total") == retries
+
+
 def test_one_that_leaves_a_batch_or_the_queue_harms_no_other(served, busy, enqueue, batches):
     with busy():
         early, leaver, stayer = (enqueue({"seed": seed, "steps": 40}) for seed in (1, 2, 3))
@@ -126,7 +158,7 @@ def test_one_that_leaves_a_batch_or_the_queue_harms_no_other(served, busy, enque
     assert batches[1:] == [[2, 3]]
 
 
-@pytest.mark.parametrize(("seed", "said"), [(13, "Unlucky."), (666, "ZeroDivisionError")])
+@pytest.mark.parametrize(("seed", "said"), [(13, "Unlucky."), (16, "ZeroDivisionError")])
 def test_a_failure_is_only_its_own_requests(busy, enqueue, batches, seed, said):
     with busy():
         bad, good = enqueue({"seed": seed}), enqueue({"seed": 1})
@@ -134,6 +166,15 @@ def test_a_failure_is_only_its_own_requests(busy, enqueue, batches, seed, said):
     assert status == 500 and said in refusal["detail"] and "secret" not in refusal["detail"]
     assert len(reply(good)[1]["images"]) == 1
     assert batches[1:] == [[seed, 1], [seed], [1]]
+
+
+def test_a_failure_of_the_device_or_the_server_is_told_and_counted(http, url, batches, monkeypatch):
+    for seed, status, said in ((14, 500, "The driver failed."), (15, 507, "out of memory")):
+        response = http.post("/sdapi/v1/txt2img", json=QUICK | {"seed": seed})
+        assert (response.status_code, said in response.json()["detail"]) == (status, True)
+    monkeypatch.setattr(pictures, "decode", None)
+    assert "TypeError" in http.post("/sdapi/v1/png-info", json={"image": ""}).json()["detail"]
+    assert metric(url, 'impasto_responses_total{route="/sdapi/v1/png-info",status="500"}') == 1
 
 
 def test_the_device_goes_on_while_pictures_are_encoded(enqueue, batches, monkeypatch):
@@ -145,12 +186,12 @@ def test_the_device_goes_on_while_pictures_are_encoded(enqueue, batches, monkeyp
         assert [reply(connection)[0] for connection in connections] == [200, 200]
 
 
-def test_two_devices_work_at_once():
+def test_two_devices_work_at_once(blocker):
     with serving(devices=("cpu", "cpu")) as (url, service):
-        blocker = send(connect(url), ENDLESS)
+        holding = send(connect(url), blocker)
         until(lambda: service.jobs.running)
         assert reply(send(connect(url), QUICK))[0] == 200
-        blocker.close()
+        holding.close()
 
 
 def test_batches_are_alike_bounded_and_fair():

@@ -47,6 +47,8 @@ REFUSED = [
     ({"save_images": True, "send_images": False}, 422, "--outputs"),
     ({"override_settings": {"sd_model_checkpoint": "torn"}}, 422, "torn.safetensors"),
     ({"prompt": "<lora:absent>"}, 422, "absent"),
+    ({"cfg_scale": 1, "negative_prompt": "x" * 20_001}, 422, "negative_prompt"),
+    ({"init_images": [255] * 64 * 64 * 9}, 413, "base64"),
     ({"steps": 501}, 422, "500"),
     ({"batch_size": 65}, 422, "64"),
     ({"n_iter": 1025}, 422, "1,024"),
@@ -69,7 +71,8 @@ def test_fields_at_neutral_values_pass_and_change_nothing(http):
         **dict.fromkeys(("sampler_name", "tiling", "eta", "script_name", "hr_upscaler", "refiner_checkpoint")),
         **{"styles": [], "subseed": 5, "seed_resize_from_h": -1, "s_tmax": 999, "s_noise": 1.0, "hr_prompt": "unused"},
         **{"hr_additional_modules": [], "save_images": True, "clip_skip": 1, "unheard_of": False},
-        "override_settings": {"sd_vae": "Automatic", "eta_noise_seed_delta": 31337, "samples_save": True},
+        "override_settings": {"sd_vae": "Automatic", "eta_noise_seed_delta": 31337, "samples_save": True}
+        | {"sd_model_checkpoint": ""},
         "alwayson_scripts": {"ADetailer": {"args": [False]}, "controlnet": {"args": [UNIT | {"enabled": False}]}},
     }
     plain, wordy = (http.post("/sdapi/v1/txt2img", json=QUICK | more).json() for more in ({}, neutral))

@@ -5,7 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support.serving import QUICK, connect, from_base64, metric, reply, send, serving_command, until
+from support.serving import QUICK, connect, from_base64, metric, reply, send, serving, serving_command, until
 
 from impasto.cli.main import main
 from impasto.server.collection import Collection
@@ -19,7 +19,8 @@ from impasto.weights.hashing import model_hash
         (["--host", "0.0.0.0"], "--api-auth"),  # refused before anything is bound
         (["--api-auth", "ann:"], "USER:PASSWORD"),
         (["--allow-origin", "*"], "one site"),
-        (["--models", "absent"], "no folder absent"),
+        (["--models", "absent"], "absent. Give --models"),
+        (["--models", "~nobody-has-this-name"], "no folder"),
         (["-m", __file__], "test_serve_command.py"),
         (["--device", "abacus"], "abacus"),
         (["--replicas", "2"], "--ray"),
@@ -45,10 +46,29 @@ def test_the_command_serves_saves_and_hands_over_its_pictures_on_ctrl_c(tmp_path
         (saved,) = tmp_path.glob("*/*-7.png")
         assert from_base64(answer["images"][0]).fp.getvalue() == saved.read_bytes()
         assert metric(url, 'impasto_jobs_total{outcome="done"}') == 1
-        long = send(connect(url), QUICK | {"n_iter": 1000, "save_images": True, "seed": 100})
+        long = send(connect(url), QUICK | {"n_iter": 200, "save_images": True, "seed": 100})
         until(lambda: list(tmp_path.glob("*/*-101.png")))
+        waiting = send(connect(url), QUICK)
+        until(lambda: metric(url, "impasto_jobs_waiting"))
+    assert reply(waiting)[0] == 503
     assert json.loads(reply(long)[1]["info"])["all_seeds"][:1] == [100]
     assert process.returncode == 130
+
+
+def test_folders_that_change_under_a_running_server(tmp_path, models):
+    def draw(**more):
+        return reply(send(connect(url), QUICK | {"prompt": "a <lora:ink:1>", "width": 32, "height": 32} | more))
+
+    (outputs := tmp_path / "outputs").touch()
+    with serving(tmp_path, outputs=outputs) as (url, _):
+        status, refusal = draw()
+        assert status == 422 and "<lora:ink:1>" in refusal["detail"]
+        unsaved = draw(prompt="a", save_images=True, send_images=False)[1]
+        assert "could not be saved" in unsaved["info"] and str(tmp_path) not in unsaved["info"]
+        shutil.copytree(models / "Lora", tmp_path / "Lora")
+        (patched,) = draw()[1]["images"]
+        assert from_base64(patched).tobytes() != from_base64(unsaved["images"][0]).tobytes()
+        assert "Lora hashes" in from_base64(patched).info["parameters"]
 
 
 def test_checkpoints_go_by_a1111s_names(tmp_path):
@@ -65,3 +85,7 @@ def test_checkpoints_go_by_a1111s_names(tmp_path):
         collection.find("checkpoint", "base")
     shutil.copy(tmp_path / "v1.5.ckpt", tmp_path / "new.ckpt")
     assert collection.find("checkpoint", "new").file == "new.ckpt"
+    (tmp_path / "new.ckpt").rename(tmp_path / "a/new.ckpt")
+    assert collection.find("checkpoint", "new").file == "a/new.ckpt"
+    with pytest.raises(RefusedError, match="no checkpoint called"):
+        collection.find("checkpoint", "new.ckpt")

@@ -1,6 +1,7 @@
 """Run under oclgrind: every kernel's trial, with each operand in a buffer of just its size.
 
-The argument is a JSON list of forms. A second names a source, and a third and fourth an edit to make in it.
+The argument is a JSON list of forms. A second names a source, and a third and fourth an edit to make in it; the last
+form then runs once more, edited, after a line that says so.
 """
 
 import json
@@ -14,14 +15,17 @@ from impasto.backends.opencl.trials import examine
 
 if __name__ == "__main__":
     forms, *edit = sys.argv[1:]
-    if edit:
-        name, old, new = edit
-        assert old in variants.sources()[name]
-        variants.sources()[name] = variants.sources()[name].replace(old, new)
     context = Context(describe(0, handles()[0]))
     # The simulator confuses a new buffer with a freed one that had its number, so none is freed.
     kept, allocate = [], context.allocate
     context.allocate = lambda nbytes: kept.append(allocate(nbytes)) or kept[-1]
     assert "Oclgrind" in context.device.name
     for fields in json.loads(forms):
-        assert (problem := examine(Form(*fields), context)) is None or edit, (fields, problem)
+        assert (problem := examine(Form(*fields), context)) is None, (fields, problem)
+    if edit:
+        name, old, new = edit
+        assert old in variants.sources()[name]
+        variants.sources()[name] = variants.sources()[name].replace(old, new)
+        print("Edited.", file=sys.stderr, flush=True)
+        context._programs.clear()
+        examine(Form(*fields), context)

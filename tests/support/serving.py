@@ -13,6 +13,8 @@ from contextlib import contextmanager
 
 from PIL import Image
 
+from support.signals import feeling_ctrl_c
+
 QUICK = {"prompt": "a red circle", "width": 64, "height": 64, "steps": 2, "seed": 7}
 ENDLESS = {**QUICK, "width": 128, "height": 128, "steps": 500, "n_iter": 1000}
 
@@ -29,7 +31,7 @@ def serving(models=None, *, devices=("cpu",), threads=1, max_batch=8, **config):
 
     collection = Collection(models)
     options = tuple(DeviceOptions(device, threads=threads if device == "cpu" else None) for device in devices)
-    work = WorkOptions(options, None, max_batch, collection.folders("LoRA"), collection.folders("embedding"))
+    work = WorkOptions(options, None, max_batch)
     service = Service(Config(**config), collection, LocalPool(work))
     with listen("127.0.0.1", 0, may_expose=False) as listener:
         server = Server(service, listener)
@@ -46,7 +48,8 @@ def serving(models=None, *, devices=("cpu",), threads=1, max_batch=8, **config):
 def serving_command(*flags, **options):
     """Yields the URL and the process, and ends it as Ctrl-C would."""
     command = [sys.executable, "-m", "impasto", "serve", "--port", "0", *map(str, flags)]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
+    with feeling_ctrl_c():
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
     try:
         announcement = next((line for line in process.stdout if line.startswith("Serving")), None)
         assert announcement, "the server did not start"

@@ -1,5 +1,6 @@
 """`--device tensorrt`. With the fake, the UNet runs in ONNX Runtime and the rest on the cuda back end's CPU kernels."""
 
+import shutil
 from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
@@ -43,9 +44,20 @@ def world():
         yield world
 
 
-def test_a_hires_job_takes_two_profiles_of_one_engine_and_equals_the_reference(world):
-    build()
-    world.loads = 0
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch, fake_tensorrt.installed():
+        patch.setenv("IMPASTO_HOME", str(folder := tmp_path_factory.mktemp("built")))
+        build()
+    return folder
+
+
+@pytest.fixture
+def built(store, home):
+    shutil.copytree(store, home, dirs_exist_ok=True)
+
+
+def test_a_hires_job_takes_two_profiles_of_one_engine_and_equals_the_reference(built, world):
     result = load().generate("a red circle", **HIRES)
     assert difference(result, "a red circle", **HIRES) < 0.03
     assert [each.engine for each in result.passes] == ["small", "large"]
@@ -54,8 +66,7 @@ def test_a_hires_job_takes_two_profiles_of_one_engine_and_equals_the_reference(w
     assert any("has not been tried on hardware" in note for note in result.notes)
 
 
-def test_a_lora_is_a_refit_and_a_further_job_is_not(world, tmp_path):
-    build()
+def test_a_lora_is_a_refit_and_a_further_job_is_not(built, world, tmp_path):
     write_lora(tmp_path / "ink.safetensors", open_checkpoint(None).architecture, text=False)
     pipe, prompt = load(lora_dir=tmp_path), f"{LONG}<lora:ink:1>"
     plain = pipe.generate(LONG, **QUICK)
@@ -64,11 +75,10 @@ def test_a_lora_is_a_refit_and_a_further_job_is_not(world, tmp_path):
     changed = pipe.generate(prompt, **QUICK)
     assert difference(changed, prompt, tmp_path, **QUICK) < 0.03
     assert np.abs(np.stack(changed.images).astype(int) - np.stack(plain.images)).mean() > 1
-    assert (world.builds, world.refits) == (1, 2)
+    assert (world.builds, world.refits) == (0, 2)
 
 
-def test_an_engine_that_drops_a_bias_is_refused_until_the_weights_are_built_in(world, tmp_path):
-    build()
+def test_an_engine_that_drops_a_bias_is_refused_until_the_weights_are_built_in(built, world, tmp_path):
     write_lora(tmp_path / "ink.safetensors", open_checkpoint(None).architecture)
     pipe, bias = load(lora_dir=tmp_path), {"time_embedding.linear_2.bias"}
     world.hidden = bias
@@ -88,8 +98,7 @@ def test_an_engine_that_drops_a_bias_is_refused_until_the_weights_are_built_in(w
         pipe.generate("a red circle <lora:ink:1>", **QUICK)
 
 
-def test_the_runner_chooses_as_the_pipeline_does(world):
-    build()
+def test_the_runner_chooses_as_the_pipeline_does(built, world):
     engines = EngineStore().scan()[0]
     runner = Runner(engines[0].compiled[0].path, select_by=["latent", "context"])
     chosen = set()
@@ -101,7 +110,7 @@ def test_the_runner_chooses_as_the_pipeline_does(world):
     assert chosen == {0, 1}
 
 
-def test_what_it_cannot_do_is_refused_by_name(world):
+def test_what_it_cannot_do_is_refused_by_name(store, world, home):
     pipe = load()
     with pytest.raises(impasto.EngineError, match=r"(?s)no engine is built\. tensorrt runs only.*--device tensorrt"):
         pipe.generate("a red circle", **QUICK)
@@ -109,15 +118,14 @@ def test_what_it_cannot_do_is_refused_by_name(world):
     for changes, name in (({"controls": (None,)}, "a ControlNet"), ({"hosted": True}, "inside another program")):
         with pytest.raises(impasto.DeviceError, match=f"tensorrt cannot run {name}"):
             pipe._setup.planner.plan(replace(stage, **changes))
-    build()
+    shutil.copytree(store, home, dirs_exist_ok=True)
     path = EngineStore().scan()[0][0].compiled[0].path
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(impasto.EngineError, match=r"is damaged.*--force"):
         pipe.generate("a red circle", **QUICK)
 
 
-def test_the_arena_holds_the_workspace_that_was_recorded(world):
-    build()
+def test_the_arena_holds_the_workspace_that_was_recorded(built, world):
     (file,) = EngineStore().scan()[0][0].compiled
     planner = load()._setup.planner
     small, large = (

@@ -60,6 +60,11 @@ def test_the_named_inputs_rank_the_profiles_that_cover_them_all(world):
         Runner(plan(), select_by=["y"])
 
 
+def test_it_takes_any_buffer_one_name_and_arrays(world):
+    runner = Runner(bytearray(plan()), select_by="shift")
+    assert runner({"x": np.ones((1, 16)), "shift": np.ones((1, 1), np.float32)})["y"].tolist() == [[4.0] * 16]
+
+
 def test_it_chooses_as_select_profile_does(world):
     draw = random.Random(0)
     profiles = [{"x": sorted((1, 8 * draw.randint(1, 6)) for _ in range(3)), "shift": [(1, 1)] * 3} for _ in range(12)]

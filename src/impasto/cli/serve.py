@@ -1,5 +1,6 @@
 """`impasto serve`."""
 
+import os
 import re
 import socket
 from importlib.util import find_spec
@@ -89,20 +90,18 @@ def serve(
         raise RequestError("--replicas is for --ray. Without Ray, repeat --device.")
     if ray and devices and (len(devices) > 1 or ":" in devices[0]):
         raise RequestError("Ray hands out the devices. Give --device only their kind, such as cuda, and --replicas.")
-    config = Config(_access(api_auth, host, hosts or [], origins or []), max_queue, outputs and outputs.absolute())
+    config = Config(_access(api_auth, host, hosts or [], origins or []), max_queue, _folder(outputs))
     counts = _replicas(replicas) if replicas else None
-    if outputs:
-        check_writable(outputs / "picture.png")
+    if config.outputs:
+        check_writable(config.outputs / "picture.png")
     with listen(host, port, may_expose=bool(api_auth) or no_auth) as listener:
-        collection = Collection(models and models.expanduser(), model)
+        collection = Collection(_folder(models), model)
         if model is not None:
             open_checkpoint(collection.first.path, need_vae=False)  # one that was asked for has to work
         work = WorkOptions(
             tuple(options.device_options(name, precision, threads, conv, block_type) for name in devices or ["auto"]),
             None if max_memory is None else parse_bytes(max_memory),
             max_batch,
-            collection.folders("LoRA"),
-            collection.folders("embedding"),
         )
         pool = RayPool(ray, work, weights_of(collection.first), counts) if ray else LocalPool(work)
         server = Server(Service(config, collection, pool), listener)
@@ -110,6 +109,10 @@ def serve(
             console.note("There is only the demo model, which draws coloured shapes. Name yours with --models DIR.")
         console.say(f"Serving {collection.first.file} at {url_of(listener)}")
         server.serve_until_stopped()
+
+
+def _folder(given: Path | None) -> Path | None:
+    return given and Path(os.path.expanduser(given)).absolute()  # noqa: PTH111 (pathlib's fails on an unknown user)
 
 
 def _access(api_auth: str | None, host: str, hosts: list[str], origins: list[str]) -> "Access":

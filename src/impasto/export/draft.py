@@ -40,6 +40,7 @@ class Draft:
         self.name, self.dtype = name, DTYPES[precision]
         self.inputs: dict[str, Dims] = {}
         self.weights: dict[str, Slot] = {}
+        self.metadata: dict[str, str] = {}
         self.scope = ""  # what new nodes are named after
         self._graph = onnx.GraphProto(name=name)
         self._uses: Counter[str] = Counter()
@@ -88,10 +89,12 @@ class Draft:
     def model(self) -> onnx.ModelProto:
         """Without the weights. The operator set is the oldest that will do: 22 gave convolutions bfloat16."""
         opsets = [helper.make_opsetid("", 22 if self.dtype == DTYPES["bf16"] else 17)]
-        return helper.make_model(
+        model = helper.make_model(
             self._graph,
             opset_imports=opsets,
             ir_version=helper.find_min_ir_version_for(opsets),
             producer_name="impasto",
             producer_version=__version__,
         )
+        helper.set_model_props(model, self.metadata)
+        return model

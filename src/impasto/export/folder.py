@@ -38,7 +38,15 @@ def parts_of(
         raise RequestError(f"ONNX models cannot be written in {precision!r}. Choose from: {', '.join(DTYPES)}.")
     if control and "unet" not in chosen:
         raise RequestError("--control-inputs is for the UNet, which --network leaves out. Add --network unet.")
-    return list(_parts(checkpoint, chosen, next(p for p in DTYPES if p == precision), control, clip_skip))
+    parts = list(_parts(checkpoint, chosen, next(p for p in DTYPES if p == precision), control, clip_skip))
+    for part in parts:
+        part.draft.metadata = {key: str(value) for key, value in facts_of(checkpoint).items()}
+    return parts
+
+
+def facts_of(checkpoint: Checkpoint) -> dict[str, str | float]:
+    """What a program that runs the models has to know, and cannot see in them."""
+    return {"prediction": checkpoint.training.prediction, "latent_scale": checkpoint.training.latent_scale}
 
 
 def _parts(
@@ -46,8 +54,7 @@ def _parts(
 ) -> Iterator[Part]:
     architecture = checkpoint.architecture
     is_sdxl = architecture.family == "sdxl"
-    most = 2 if is_sdxl else architecture.text_encoders[0].layers
-    if not 1 <= clip_skip <= most:
+    if not 1 <= clip_skip <= (most := architecture.text_encoders[0].layers):
         raise RequestError(f"--clip-skip is {clip_skip}; this model takes 1 to {most}.")
     if "unet" in chosen:
         yield Part(networks.unet_model(architecture, precision, control=control), checkpoint.unet, precision)
@@ -56,9 +63,10 @@ def _parts(
         for half in (networks.decoder_model, networks.encoder_model):
             yield Part(half(architecture.vae, safe), checkpoint.vae, safe)
     if "text" in chosen:
+        skipped = {"sd1": clip_skip - 1, "sd2": 0, "sdxl": 1}[architecture.family]  # SD 2's config lacks its last layer
         for index, config in enumerate(architecture.text_encoders):
             name, tensors = "text_encoder" + f"_{index + 1}" * (index > 0), checkpoint.text_encoders[index]
-            layers = config.layers - (1 if is_sdxl else clip_skip - 1)
+            layers = config.layers - skipped
             draft = networks.text_model(name, config, precision, tensors, layers=layers, normed=not is_sdxl)
             yield Part(draft, tensors, precision)
 

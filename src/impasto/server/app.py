@@ -8,10 +8,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from impasto._version import __version__
 from impasto.errors import ImpastoError
-from impasto.server import openai, routes
+from impasto.server import absent, openai, routes
 from impasto.server.a1111 import lists
 from impasto.server.a1111 import routes as a1111
 from impasto.server.guards import Guard
@@ -23,10 +24,13 @@ _PAGE = {path.name: path for path in (Path(__file__).parent / "web").iterdir()}
 # Not the system's table: on Windows that often calls JavaScript plain text, which browsers then refuse to run.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
+_REFUSED = "Refused. The cause is the text in `detail`, or under /v1 in `error.message`."
+
 _router = APIRouter(tags=["Operations"])
 
 
 @_router.get("/health")
+@_router.head("/health", include_in_schema=False)
 async def health() -> dict[str, str]:
     """Needs no password."""
     return {"status": "ok"}
@@ -45,21 +49,19 @@ def page(name: str = "index.html") -> Response:
     return Response(_PAGE[name].read_bytes(), media_type=_TYPES[_PAGE[name].suffix])
 
 
-def make_app(service: Service) -> FastAPI:
+def make_app(service: Service) -> ASGIApp:
     async def refuse(request: Request, error: Exception) -> Response:
         return respond(as_refusal(error), request.scope["path"], service.collection.private_folders)
 
     # FastAPI's pages of documentation load their scripts from another site, so only /openapi.json is served.
     app = FastAPI(title="Impasto", version=__version__, docs_url=None, redoc_url=None, default_response_class=Json)
     app.state.service = service
-    for router in (a1111.router, openai.router, routes.router, lists.router, _router):
-        app.include_router(router)
+    for router in (a1111.router, openai.router, routes.router, lists.router, absent.router, _router):
+        app.include_router(router, responses={"4XX": {"description": _REFUSED}})
     for kind in (HTTPException, RequestValidationError, ImpastoError, Exception):
         app.add_exception_handler(kind, refuse)
-    app.add_middleware(Guard, service.config.access)
+    # Wrapped, not added: FastAPI answers an unexpected error from outside all middleware that it is given.
+    guarded: ASGIApp = Guard(app, service.config.access)
     if origins := service.config.access.origins:  # outside the guard, since a browser's first question has no password
-        app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=("*",), allow_headers=("*",), allow_credentials=True
-        )
-    app.add_middleware(Counting, service.metrics)
-    return app
+        guarded = CORSMiddleware(guarded, origins, allow_methods=("*",), allow_headers=("*",), allow_credentials=True)
+    return Counting(guarded, service.metrics)

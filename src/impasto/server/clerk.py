@@ -17,7 +17,9 @@ from impasto.pipeline.shelf import stamp
 from impasto.server import config
 from impasto.server.collection import Collection, Entry
 from impasto.server.refusals import RefusedError
-from impasto.server.tasks import Drawing, Finish, Weights
+from impasto.server.tasks import Drawing, Finish, Folders, Weights
+from impasto.text.lora_tags import written_tags
+from impasto.text.prompts import MAX_CHARACTERS
 from impasto.weights.checkpoint import Checkpoint
 from impasto.weights.loading import open_checkpoint
 
@@ -42,7 +44,7 @@ class Clerk:
 
     def __init__(self, collection: Collection) -> None:
         self.collection = collection
-        self._library = Library(collection.folders("LoRA"), collection.folders("embedding"))
+        self._library = lru_cache(1)(Library)
         self._open = lru_cache(_MOST_OPEN)(_open)
         self._thread = ThreadPoolExecutor(1, "impasto-clerk")  # one, since a library is not for several
 
@@ -58,7 +60,9 @@ class Clerk:
     def check(self, wish: Wish) -> Drawing:
         weights = weights_of(wish.model, wish.vae)
         checkpoint = self._open(weights)
-        order = take_order(wish.request, checkpoint, self._library)
+        folders = Folders(self.collection.folders("LoRA"), self.collection.folders("embedding"))
+        _check_prompts(wish.request, folders)
+        order = take_order(wish.request, checkpoint, self._library(*folders))
         settings = order.settings
         _check_limits(settings, wish.finish)
         for index in range(len(settings.sizes)):
@@ -73,6 +77,7 @@ class Clerk:
             sizes=settings.sizes,
             chunks=tuple(map(len, order.sides)),
             key=None if order.key is order or settings.count > settings.batch_size else order.key,
+            folders=folders,
         )
 
 
@@ -88,6 +93,16 @@ def _open(weights: Weights) -> Checkpoint:
 def check_size(width: int, height: int) -> None:
     if width * height > config.MAX_PIXELS:
         raise RefusedError(422, f"{width}x{height} is above this server's {config.MAX_PIXELS:,} pixels. Ask for less.")
+
+
+def _check_prompts(request: Request, folders: Folders) -> None:
+    """For what the pipeline lets pass: a negative prompt that it does not read, and tags with nowhere to look."""
+    for name in ("prompt", "negative_prompt"):
+        if (length := len(getattr(request, name))) > MAX_CHARACTERS:
+            raise RefusedError(422, f"{name} has {length:,} characters. Shorten it to {MAX_CHARACTERS:,}.", field=name)
+    if not folders.loras and (tags := written_tags(request.prompt)):
+        text = f"The server has no LoRAs. Drop {tags[0][:200]}, or put its file in a folder Lora within --models."
+        raise RefusedError(422, text, field="prompt")
 
 
 def _check_limits(settings: Settings, finish: Finish) -> None:

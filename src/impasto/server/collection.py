@@ -75,8 +75,11 @@ class Collection:
         return found
 
     def find(self, kind: Kind, name: str, field: str | None = None) -> Entry:
-        """By title, file, name or hash. The folders are read again only for a name that is not known."""
-        if found := _matching(name, self._listed.get(kind, [])) or _matching(name, self.entries(kind)):
+        """By title, file, name or hash. The folders are read again only for a name that is not known, or is gone."""
+        known = _matching(name, self._listed.get(kind, []))
+        if known and known.path and known.path.exists():
+            return known
+        if found := _matching(name, self.entries(kind)):
             return found
         files = [entry.file for entry in self._listed[kind]]
         close = get_close_matches(name[:200], files, 3) or files[:5]

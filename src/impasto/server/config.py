@@ -6,6 +6,7 @@ from pathlib import Path
 from impasto.pipeline.setup import DeviceOptions
 
 MAX_BODY_BYTES = 64 << 20
+MAX_BODY_ITEMS = 32_768  # counted by commas; millions would hold the event loop for minutes
 MAX_PIXELS = 4096 * 4096  # of one picture that is made
 MAX_INPUT_PIXELS = 8192 * 8192  # of one picture that is sent
 MAX_TOTAL_PIXELS = 128 * 1024 * 1024  # of all that a request makes, since its reply is held in memory
@@ -21,8 +22,6 @@ class WorkOptions:
     devices: tuple[DeviceOptions, ...] = (DeviceOptions(),)
     max_memory: int | None = None
     max_batch: int = 8  # images of several requests that run together
-    lora_folders: tuple[Path, ...] = ()
-    embedding_folders: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)

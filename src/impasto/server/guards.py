@@ -1,4 +1,4 @@
-"""Who may call: the Host, Origin and password checks, and the limit on a body."""
+"""Who may call: the Host, Origin and password checks, and the limits on a body."""
 
 import base64
 import hmac
@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from impasto._units import format_bytes
-from impasto.server.config import MAX_BODY_BYTES, Access
+from impasto.server.config import MAX_BODY_BYTES, MAX_BODY_ITEMS, Access
 from impasto.server.refusals import RefusedError, respond
 
 _POLICY = (
@@ -33,12 +33,15 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        received = 0
+        nbytes = items = 0
 
         async def counting() -> Message:
-            nonlocal received
+            nonlocal nbytes, items
             message = await receive()
-            _check_length(received := received + len(message.get("body", b"")))
+            part = message.get("body", b"")
+            _check_length(nbytes := nbytes + len(part))
+            if (items := items + part.count(b",")) > MAX_BODY_ITEMS:
+                raise RefusedError(413, f"A body has at most {MAX_BODY_ITEMS:,} items. Send pictures in base64.")
             return message
 
         async def marking(message: Message) -> None:

@@ -1,6 +1,7 @@
 """The accepted requests: how many there may be, how far each is, and how one is stopped."""
 
 import asyncio
+import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ class Job:
         self.pictures: dict[int, Encoded] = {}  # by seed, so that a second try adds none twice
         self.built: BuildReport | None = None
         self.failure: RefusedError | None = None
-        self.stopped = False
+        self.stopped = self.skipping = False
         self.changed, self.ended = asyncio.Event(), asyncio.Event()
         self.runner: asyncio.Future[None] | None = None
         self._passes: dict[str, float] = {}
@@ -43,7 +44,12 @@ class Job:
 
     def stop(self) -> None:
         if self.runner and not self.stopped:
-            self.stopped = self.runner.cancel()
+            self.stopped = self.skipping or self.runner.cancel()
+
+    def skip(self) -> None:
+        """Gives up the batch that is being made, and not those after it."""
+        if self.runner and not self.stopped and not self.skipping:
+            self.skipping = self.runner.cancel()
 
     async def result(self) -> list[Encoded]:
         """If it was stopped, the pictures that were finished by then."""
@@ -67,6 +73,8 @@ class Job:
                     self.preview = report
             case Encoded():
                 self.pictures[report.seed] = report
+                if report.unsaved:
+                    self.notes["A picture could not be saved, so it is only sent. The server's log says why."] = None
             case BuildReport():
                 self.built = report
         self.changed.set()
@@ -76,7 +84,7 @@ class Jobs:
     def __init__(self, pool: Pool, capacity: int, metrics: Metrics) -> None:
         self._pool, self._capacity, self._metrics = pool, capacity, metrics
         self.all: list[Job] = []  # the oldest first
-        self._arriving = 0
+        self._arriving, self._closed = 0, False
         metrics.running.set_function(lambda: len(self.running))
         metrics.waiting.set_function(lambda: len(self.all) - len(self.running))
 
@@ -98,36 +106,62 @@ class Jobs:
 
     def start(self, task: Task, client: Request, notes: tuple[str, ...] = ()) -> Job:
         """It stops when the client leaves."""
+        if self._closed:
+            raise _stopping()
         job = Job(task, notes)
-
-        def on_report(report: Report) -> None:
-            if isinstance(report, Started) and job.began:
-                self._metrics.retries.inc()
-            elif isinstance(report, Started):
-                self._metrics.wait.observe(time.monotonic() - job.accepted)
-                self._metrics.company.observe(report.company)
-            job.take(report)
 
         async def watch() -> None:
             while (await client.receive())["type"] != "http.disconnect":
                 pass
             job.stop()
 
-        def end(runner: asyncio.Future[None]) -> None:
-            watcher.cancel()
-            job.runner = None
-            self.all.remove(job)
-            if not runner.cancelled() and (error := runner.exception()):
-                job.failure = as_refusal(error)
-            self._metrics.jobs.labels("failed" if job.failure else "stopped" if job.stopped else "done").inc()
-            self._metrics.images.inc(len(job.pictures))
-            if job.began:
-                self._metrics.run.observe(time.monotonic() - job.began)
-            job.ended.set()
-            job.changed.set()
-
         self.all.append(job)
-        watcher = asyncio.ensure_future(watch())
-        job.runner = asyncio.ensure_future(self._pool.run(task, on_report))
-        job.runner.add_done_callback(end)
+        self._run(job, task, asyncio.ensure_future(watch()))
         return job
+
+    def close(self) -> None:
+        """Clients get the pictures that are finished, as after an interrupt. Those with none are told to try again."""
+        self._closed = True
+        for job in self.all:
+            job.stop()
+
+    def _run(self, job: Job, task: Task, watcher: asyncio.Future[None]) -> None:
+        """`task` is the job's, or what a skip has left of it."""
+        tries = itertools.count()
+
+        def on_report(report: Report) -> None:
+            if isinstance(report, Started):
+                self._metrics.retries.inc(next(tries) > 0)
+                if not job.began:
+                    self._metrics.wait.observe(time.monotonic() - job.accepted)
+                    self._metrics.company.observe(report.company)
+            job.take(report)
+
+        def on_end(runner: asyncio.Future[None]) -> None:
+            skipped, job.skipping = job.skipping and runner.cancelled() and not job.stopped, False
+            if skipped and isinstance(task, Drawing) and (rest := task.after_batch(job.pictures)):
+                self._run(job, rest, watcher)
+            else:
+                watcher.cancel()
+                self._end(job, None if runner.cancelled() else runner.exception())
+
+        job.runner = asyncio.ensure_future(self._pool.run(task, on_report))
+        job.runner.add_done_callback(on_end)
+
+    def _end(self, job: Job, error: BaseException | None) -> None:
+        job.runner = None
+        self.all.remove(job)
+        self._metrics.jobs.labels("failed" if error else "stopped" if job.stopped else "done").inc()
+        self._metrics.images.inc(len(job.pictures))
+        if job.began:
+            self._metrics.run.observe(time.monotonic() - job.began)
+        if error:
+            job.failure = as_refusal(error)
+        elif self._closed and job.stopped and not job.pictures:
+            job.failure = _stopping()
+        job.ended.set()
+        job.changed.set()
+
+
+def _stopping() -> RefusedError:
+    return RefusedError(503, "The server is stopping. Send the request again once it is back.")

@@ -55,7 +55,5 @@ class Server(uvicorn.Server):
             self._service.pool.close()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Clients get the pictures that are finished, as after an interrupt."""
-        for job in self._service.jobs.all:
-            job.stop()
+        self._service.jobs.close()
         await super().shutdown(sockets)

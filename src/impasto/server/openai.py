@@ -9,6 +9,7 @@ from pydantic import Field
 from impasto.pipeline import request as pipeline
 from impasto.server import pictures
 from impasto.server.clerk import Wish
+from impasto.server.collection import Entry
 from impasto.server.fields import Fields
 from impasto.server.refusals import Json, RefusedError
 from impasto.server.service import Served, Service
@@ -41,10 +42,10 @@ class ImageGeneration(Fields):
 
 @router.post("/images/generations")
 async def generate_images(body: ImageGeneration, service: Served, client: Request) -> Json:
-    """The server keeps no pictures, so a `url` is a data URI."""
+    """The server keeps no pictures, so a `url` is a data URI. After an interrupt there may be fewer than `n`."""
     job = await service.draw(lambda: _wish(body, service), client)
     made = [pictures.as_base64(each.data) for each in await job.result()]
-    if len(made) < body.n:
+    if not made:
         raise RefusedError(409, "The job was interrupted.", headers={"X-Should-Retry": "false"})
     prefix = f"data:image/{body.output_format};base64," if body.response_format == "url" else ""
     assert isinstance(job.task, Drawing)
@@ -60,9 +61,16 @@ async def generate_images(body: ImageGeneration, service: Served, client: Reques
 
 @router.get("/models")
 def list_models(service: Served) -> dict[str, Any]:
-    entries = service.collection.entries("checkpoint")
-    models = [{"id": entry.name, "object": "model", "created": 0, "owned_by": "impasto"} for entry in entries]
-    return {"object": "list", "data": models}
+    return {"object": "list", "data": [_model(entry) for entry in service.collection.entries("checkpoint")]}
+
+
+@router.get("/models/{model:path}")
+def get_model(model: str, service: Served) -> dict[str, Any]:
+    return _model(service.collection.find("checkpoint", model, "model"))
+
+
+def _model(entry: Entry) -> dict[str, Any]:
+    return {"id": entry.name, "object": "model", "created": 0, "owned_by": "impasto"}
 
 
 def _wish(body: ImageGeneration, service: Service) -> Wish:

@@ -6,12 +6,13 @@ import time
 import pybase64  # the standard library takes milliseconds a picture, holding the GIL
 from PIL import Image
 
+from impasto.errors import RequestError
 from impasto.pipeline.events import Picture
 from impasto.pipeline.infotext import format_parameters, parse_parameters
 from impasto.pipeline.pictures import read_picture
 from impasto.pipeline.saving import encode_png, save_png
 from impasto.server.config import MAX_INPUT_PIXELS
-from impasto.server.refusals import RefusedError
+from impasto.server.refusals import RefusedError, log
 from impasto.server.tasks import Encoded, Finish
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
@@ -39,13 +40,17 @@ def encode(picture: Picture, finish: Finish) -> Encoded:
         last = {"Version": fields.pop("Version")}
         text = format_parameters(prompt, negative, {**fields, **finish.recorded, **last})
     if finish.folder:
-        data = save_png(image, text, finish.folder / time.strftime(f"%Y-%m-%d/%H%M%S-{picture.seed}.png")).read_bytes()
-    elif finish.format == "png":
+        try:
+            path = save_png(image, text, finish.folder / time.strftime(f"%Y-%m-%d/%H%M%S-{picture.seed}.png"))
+            return Encoded(path.read_bytes(), picture.seed, text)
+        except (RequestError, OSError) as error:  # the client still gets the picture
+            log.warning("%s", error)
+    if finish.format == "png":
         data = encode_png(image, text)
     else:
         image.save(buffer := io.BytesIO(), finish.format, quality=finish.quality)
         data = buffer.getvalue()
-    return Encoded(data, picture.seed, text)
+    return Encoded(data, picture.seed, text, unsaved=bool(finish.folder))
 
 
 def as_base64(data: bytes) -> str:

@@ -11,11 +11,11 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from impasto.errors import EngineError, ModelError, NumericError, OutOfMemoryError, RequestError
+from impasto.errors import EngineError, ImpastoError, ModelError, OutOfMemoryError, RequestError
 
 log = logging.getLogger("impasto.server")
 
-_STATUSES = {RequestError: 422, ModelError: 422, EngineError: 422, NumericError: 500, OutOfMemoryError: 507}
+_STATUSES = {RequestError: 422, ModelError: 422, EngineError: 422, OutOfMemoryError: 507, ImpastoError: 500}
 _MOST_PROBLEMS = 8
 
 
@@ -47,6 +47,8 @@ def as_refusal(error: BaseException) -> RefusedError:
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
             return RefusedError(status, str(error))
+    if isinstance(error, MemoryError):
+        return RefusedError(507, "The server ran out of memory. Ask for a smaller size or batch.")
     log.error("A request failed.", exc_info=error)
     return RefusedError(500, f"The request failed with {type(error).__name__}. The server's log says where.")
 

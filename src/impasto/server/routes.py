@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
-from starlette.responses import StreamingResponse
 
 from impasto._version import __version__
 from impasto.engines.engine import Engine
@@ -21,11 +20,21 @@ from impasto.server.a1111 import routes as a1111
 from impasto.server.a1111.bodies import Generation
 from impasto.server.refusals import RefusedError, without_folders
 from impasto.server.service import Served, Service
-from impasto.server.streaming import stream
+from impasto.server.streaming import Lines, stream
 from impasto.server.tasks import Building, Question
 
 router = APIRouter(prefix="/impasto/v1", tags=["Impasto"])
 _MOST_PROFILES = 64
+_LIMITS = {
+    "body_bytes": config.MAX_BODY_BYTES,
+    "body_items": config.MAX_BODY_ITEMS,
+    "input_pixels": config.MAX_INPUT_PIXELS,
+    "pixels": config.MAX_PIXELS,
+    "total_pixels": config.MAX_TOTAL_PIXELS,
+    "steps": config.MAX_STEPS,
+    "batch_size": config.MAX_BATCH_SIZE,
+    "images": config.MAX_IMAGES,
+}
 
 
 class Builds(BaseModel):
@@ -66,17 +75,16 @@ async def info(service: Served, model: str = "") -> dict[str, Any]:
             "scheduler": schedule_label(settings.scheduler),
         }
 
-    limits = {name[4:].lower(): value for name, value in vars(config).items() if name.startswith("MAX_")}
     return {
         "version": __version__,
         "model": await service.clerk.do(usual),
         "presets": {name: [profile.describe() for profile in profiles] for name, profiles in PRESETS.items()},
-        "limits": {**limits, "queue": service.config.max_queue},
+        "limits": {**_LIMITS, "queue": service.config.max_queue},
     }
 
 
-@router.post("/generate")
-async def generate(body: Generation, service: Served, client: Request) -> StreamingResponse:
+@router.post("/generate", response_class=Lines)
+async def generate(body: Generation, service: Served, client: Request) -> Lines:
     """txt2img or img2img, with its progress, previews and pictures as lines of JSON. Hang up to stop it."""
     return stream(await a1111.start(body, service, client), service)
 
@@ -93,8 +101,8 @@ async def memory(body: Generation, service: Served) -> dict[str, Any]:
     return await _ask("memory", body, service)
 
 
-@router.post("/builds")
-async def build(body: Builds, service: Served, client: Request) -> StreamingResponse:
+@router.post("/builds", response_class=Lines)
+async def build(body: Builds, service: Served, client: Request) -> Lines:
     """Builds every profile once for each architecture among the models, and reports in lines of JSON."""
 
     def task() -> Building:

@@ -13,7 +13,11 @@ from impasto.server.refusals import without_folders
 from impasto.server.service import Service
 
 
-def stream(job: Job, service: Service) -> StreamingResponse:
+class Lines(StreamingResponse):
+    media_type = "application/x-ndjson"
+
+
+def stream(job: Job, service: Service) -> Lines:
     async def lines() -> AsyncIterator[str]:
         teller, ended = _Teller(job, service), False
         while not ended:
@@ -24,7 +28,7 @@ def stream(job: Job, service: Service) -> StreamingResponse:
             if not ended:
                 await job.changed.wait()
 
-    return StreamingResponse(lines(), media_type="application/x-ndjson", headers={"X-Accel-Buffering": "no"})
+    return Lines(lines(), headers={"X-Accel-Buffering": "no"})
 
 
 class _Teller:

@@ -1,9 +1,9 @@
 """What is asked of a device, and what it reports. All of it can be pickled, and so can travel through Ray."""
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from impasto.pipeline import build_queue
 from impasto.pipeline.events import Note, Preview, Progress
@@ -18,6 +18,13 @@ class Weights:
     model: Path | None  # None for the demo
     vae: Path | None = None
     version: int = 0  # differs once a file has changed
+
+
+class Folders(NamedTuple):
+    """Where a prompt's names are looked up."""
+
+    loras: tuple[Path, ...] = ()
+    embeddings: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,16 @@ class Drawing:
     sizes: tuple[tuple[int, int], ...]  # each pass's
     chunks: tuple[int, ...]  # of the prompt and, if guided, the negative
     key: Hashable  # drawings with the same weights and key can share a batch; None if this one cannot
+    folders: Folders = field(default_factory=Folders)
+
+    def after_batch(self, finished: Collection[int]) -> "Drawing | None":
+        """What follows the batch that is being made, once the pictures with these seeds are finished."""
+        first, size = self.request.seed, self.request.batch_size
+        assert first is not None
+        passed = (sum(seed >= first for seed in finished) // size + 1) * size
+        if (count := self.count - passed) <= 0:
+            return None
+        return replace(self, request=replace(self.request, seed=first + passed, count=count), count=count)
 
 
 @dataclass(frozen=True)
@@ -67,6 +84,7 @@ class Encoded:
     data: bytes
     seed: int
     parameters: str
+    unsaved: bool = False  # it was to be saved, and could not be
 
 
 Task = Drawing | Building

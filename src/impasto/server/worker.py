@@ -6,14 +6,14 @@ from contextlib import suppress
 from functools import partial
 
 from impasto.engines.store import EngineStore
-from impasto.errors import ImpastoError
+from impasto.errors import DeviceError, ImpastoError
 from impasto.pipeline.build_queue import build_all
 from impasto.pipeline.events import Event, Picture
 from impasto.pipeline.pipeline import Pipeline
 from impasto.pipeline.setup import DeviceOptions
 from impasto.server.backlog import Backlog, Ticket
 from impasto.server.config import WorkOptions
-from impasto.server.tasks import Building, Drawing, Started, Weights
+from impasto.server.tasks import Building, Drawing, Folders, Started, Weights
 
 
 class _AbandonedError(Exception):
@@ -28,6 +28,7 @@ class Worker:
         backend.close()
         self._pipeline: Pipeline | None = None
         self._held: Weights | None = None
+        self._folders = Folders()
         self.thread = threading.Thread(target=self._serve, name=f"impasto-{self._name}", daemon=True)
         self.thread.start()
 
@@ -51,7 +52,7 @@ class Worker:
             pass
         except Exception as error:
             failure = error
-            if not isinstance(error, ImpastoError):  # what state it left is unknown
+            if isinstance(error, DeviceError) or not isinstance(error, ImpastoError):  # what state it left is unknown
                 self._unload()
         for ticket in batch:
             if failure and len(batch) > 1 and not ticket.closed:
@@ -60,7 +61,7 @@ class Worker:
 
     def _draw(self, batch: Sequence[Ticket]) -> None:
         tasks = [ticket.task for ticket in batch if isinstance(ticket.task, Drawing)]
-        pipeline = self._load(tasks[0].weights)
+        pipeline = self._load(tasks[0].weights, tasks[0].folders)
         orders = [
             (pipeline._order(task.request), partial(self._relay, batch, ticket))
             for task, ticket in zip(tasks, batch, strict=True)
@@ -77,8 +78,11 @@ class Worker:
         if self._backlog.closed or all(each.closed for each in batch):
             raise _AbandonedError
 
-    def _load(self, weights: Weights) -> Pipeline:
+    def _load(self, weights: Weights, folders: Folders) -> Pipeline:
         device, options = self._device, self._options
+        if folders != self._folders:  # a pipeline keeps those that it was loaded with
+            self._unload()
+            self._folders = folders
         if self._pipeline is None:
             self._pipeline = Pipeline.load(
                 weights.model,
@@ -89,8 +93,8 @@ class Worker:
                 conv=device.conv,
                 type=device.type,
                 max_memory=options.max_memory,
-                lora_dir=options.lora_folders,
-                embedding_dir=options.embedding_folders,
+                lora_dir=folders.loras,
+                embedding_dir=folders.embeddings,
             )
         elif weights != self._held:
             self._held = None

@@ -27,6 +27,7 @@ from impasto.backends.opencl.weights import OpenClWeights
 from impasto.errors import DeviceError
 from impasto.graph.ops import Linear, Op
 from impasto.graph.plan import Plan
+from impasto.graph.signature import Signature, signature
 from impasto.graph.tensors import Tensors
 from impasto.graph.values import ALIGNMENT, Precision
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 _RESERVE_BYTES = 256 << 20  # Python, the driver and its programs
 _MAX_CALLS, _ENOUGH_SECONDS = 4, 0.05  # per kernel that is timed, whichever comes first
+_MOST_OFFERS = 4096  # that are remembered; a server sees sizes without end
 _GAP_SECONDS = 2e-6  # between two launches, at best
 
 
@@ -52,6 +54,7 @@ class OpenClBackend(Backend):
         self._loaded: WeakSet[OpenClWeights] = WeakSet()
         self._told: set[tuple[Failure, str | None]] = set()
         self._notes: list[str] = []
+        self._offered: dict[Signature, Sequence[str]] = {}
 
     @cached_property
     def context(self) -> Context:
@@ -64,7 +67,11 @@ class OpenClBackend(Backend):
         return not any(value.moments for value in (op.out, *op.operands.values()))
 
     def kernels(self, op: Op, precision: Precision) -> Sequence[str]:
-        return choices.kernels(op, self.chip, self._conv)
+        if (key := signature(op)) not in self._offered:  # the cost model would be half of a plan's time
+            if len(self._offered) == _MOST_OFFERS:
+                self._offered.clear()
+            self._offered[key] = tuple(choices.kernels(op, self.chip, self._conv))
+        return self._offered[key]
 
     def scratch_bytes(self, op: Op, kernel: str, precision: Precision) -> int:
         return scratch_bytes(op, kernel, self.chip.largest_allocation)

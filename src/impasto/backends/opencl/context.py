@@ -32,7 +32,8 @@ def digest(*parts: str) -> str:
 
 
 def cache_folder(device: Device) -> Path:
-    return home() / "opencl" / digest(str(_CACHE_VERSION), device.name, device.driver)[:16]
+    """Mali's drivers name their release in the device's version."""
+    return home() / "opencl" / digest(str(_CACHE_VERSION), device.name, device.driver, device.version)[:16]
 
 
 class Context:

@@ -48,7 +48,7 @@ class Runner:
 
     def __init__(
         self,
-        engine: str | os.PathLike[str] | bytes,
+        engine: str | os.PathLike[str] | bytes | bytearray | memoryview,
         *,
         select_by: Collection[str] | None = None,
         cache: str | os.PathLike[str] | None = None,
@@ -59,7 +59,8 @@ class Runner:
         self._cache, kernels = None if cache is None else Path(cache), None
         with suppress(OSError):
             kernels = self._cache.read_bytes() if self._cache else None
-        self._engine = library.load(engine if isinstance(engine, bytes) else _read(Path(engine)), kernels)
+        plan = _read(Path(engine)) if isinstance(engine, str | os.PathLike) else memoryview(engine)
+        self._engine = library.load(plan, kernels)
         for port in self._engine.ports:
             if not port.plain or port.dtype not in _DTYPES:
                 raise EngineError(
@@ -68,7 +69,8 @@ class Runner:
                 )
         self._dtypes = {port.name: _DTYPES[port.dtype] for port in self._engine.ports}
         self._inputs = [port.name for port in self._engine.ports if port.is_input]
-        self._ranked_by = self._inputs if select_by is None else list(select_by)
+        named = [select_by] if isinstance(select_by, str) else select_by
+        self._ranked_by = self._inputs if named is None else list(named)
         if unknown := set(self._ranked_by) - set(self._inputs):
             raise RequestError(f"The engine has no input {min(unknown)!r} to select by. It has: {self._listed()}.")
         digits = len(str(self._engine.profiles - 1))  # so that the first by name is the first by number
@@ -88,7 +90,7 @@ class Runner:
         return self._select(shapes, self.profiles)
 
     def __call__(
-        self, inputs: Mapping[str, torch.Tensor], *, profile: int | None = None, workspace: torch.Tensor | None = None
+        self, inputs: Mapping[str, Any], *, profile: int | None = None, workspace: torch.Tensor | None = None
     ) -> dict[str, torch.Tensor]:
         """Start the engine, and return its outputs, which are ready in the stream's order.
 
@@ -98,6 +100,7 @@ class Runner:
 
         if profile is not None and not 0 <= profile < len(self.profiles):
             raise RequestError(f"The engine has no profile {profile}; it has {span(0, len(self.profiles) - 1)}.")
+        inputs = {name: torch.as_tensor(given) for name, given in inputs.items()}
         shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
         number = self._select(shapes, self.profiles if profile is None else [self.profiles[profile]])
         memory = self._memory(number, workspace)

@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter
 
+from impasto.pipeline.control import MAX_CONTROLS
 from impasto.sampling.samplers import SAMPLERS
 from impasto.sampling.schedules import SCHEDULES, schedule_label
 from impasto.server.a1111.scripts import MODULES
@@ -98,6 +99,17 @@ def preprocessors() -> dict[str, list[str]]:
     return {"module_list": list(MODULES)}
 
 
+@router.get("/controlnet/version")
+def controlnet_version() -> dict[str, int]:
+    """Of the extension's API. Clients ask it to learn whether there is one."""
+    return {"version": 3}
+
+
+@router.get("/controlnet/settings")
+def controlnet_settings() -> dict[str, int]:
+    return {"control_net_unit_count": MAX_CONTROLS}
+
+
 def _none() -> Rows:
     """Impasto has none of these."""
     return []
@@ -107,7 +119,7 @@ def _refresh() -> None:
     """There is nothing to do, since every list is read afresh."""
 
 
-for _name in ("hypernetworks", "face-restorers", "prompt-styles", "script-info", "extensions"):
+for _name in ("hypernetworks", "face-restorers", "realesrgan-models", "prompt-styles", "script-info", "extensions"):
     router.add_api_route(f"/sdapi/v1/{_name}", _none, name=_name)
 for _name in ("refresh-checkpoints", "refresh-vae", "refresh-loras", "refresh-embeddings"):
     router.add_api_route(f"/sdapi/v1/{_name}", _refresh, name=_name, methods=["POST"])

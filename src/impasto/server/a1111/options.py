@@ -88,7 +88,7 @@ class Options:
 def _change(key: str, value: Any, collection: Collection) -> dict[str, Any]:
     match key:
         case "sd_model_checkpoint":
-            return {"model": collection.find("checkpoint", _text(key, value), key)}
+            return {"model": collection.find("checkpoint", value, key)} if _text(key, value) else {}
         case "sd_vae":
             return {"vae": None if value in _OWN_VAE else collection.find("VAE", _text(key, value), key)}
         case "CLIP_stop_at_last_layers":

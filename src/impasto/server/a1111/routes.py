@@ -70,7 +70,7 @@ async def progress(service: Served, skip_current_image: bool = False) -> dict[st
         "progress": max(done, 0.01) if jobs.all else 0.0,  # clients take 0 to mean idle
         "eta_relative": elapsed / done - elapsed if done else 0.0,
         "state": {
-            "skipped": False,
+            "skipped": bool(job and job.skipping),
             "interrupted": bool(job and job.stopped),
             "stopping_generation": False,
             "job": doing,
@@ -88,10 +88,16 @@ async def progress(service: Served, skip_current_image: bool = False) -> dict[st
 @router.post("/interrupt")
 async def interrupt(service: Served) -> dict[str, Any]:
     """Stops the pictures that are being made. Their requests return those that were finished."""
-    for job in service.jobs.running:
-        if isinstance(job.task, Drawing):
-            job.stop()
+    for job in _drawing(service):
+        job.stop()
     return {}
+
+
+@router.post("/skip")
+async def skip(service: Served) -> None:
+    """Gives up the batch that is being made. A request with `n_iter` goes on with its next."""
+    for job in _drawing(service):
+        job.skip()
 
 
 @router.get("/options")
@@ -125,7 +131,12 @@ async def png_info(body: Inspected, service: Served) -> dict[str, Any]:
         parameters = {"Prompt": prompt, "Negative prompt": negative, **fields} if text else {}
         return {"info": text, "items": items, "parameters": parameters}
 
-    return await service.clerk.do(read)
+    with service.jobs.place():
+        return await service.clerk.do(read)
+
+
+def _drawing(service: Service) -> list[Job]:
+    return [job for job in service.jobs.running if isinstance(job.task, Drawing)]
 
 
 async def _generate(body: Generation, service: Service, client: Request) -> Response:
@@ -134,7 +145,8 @@ async def _generate(body: Generation, service: Service, client: Request) -> Resp
     notes = without_folders("".join(f"{note}\n" for note in job.notes), service.collection.private_folders)
     rest = json.dumps({"parameters": body.echo(), "info": json.dumps(_info(job, made, notes))})
     # Base64 needs no escaping, and a JSON encoder would hold the GIL for milliseconds a picture to find that out.
-    images = [part for each in made if body.send_images for part in (b",", b'"', b64encode(each.data), b'"')]
+    sent = [each for each in made if body.send_images or each.unsaved]
+    images = [part for each in sent for part in (b",", b'"', b64encode(each.data), b'"')]
     return Response(b"".join([b'{"images": [', *images[1:], b"], ", rest[1:].encode()]), media_type="application/json")
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from PIL import Image
 from pydantic import AliasChoices, Field, ValidationError
 
 from impasto.pipeline.control import MAX_CONTROLS, Control
 from impasto.pipeline.pictures import on_white
+from impasto.server.a1111.sources import Source
 from impasto.server.collection import Collection
 from impasto.server.fields import Fields
 from impasto.server.framing import Resize, Size, resized
@@ -38,13 +38,14 @@ class _Unit(Fields):
     threshold_b: float = -1
     processor_res: int = -1
     pixel_perfect: bool = False
+    inpaint_crop_input_image: bool = True
 
 
 def controls(
     scripts: Mapping[str, Mapping[str, list[Any]]],
     collection: Collection,
     size: Size,
-    source: Image.Image | None,
+    source: Source,
     notes: list[str],
 ) -> list[Control]:
     found: list[Control] = []
@@ -66,9 +67,7 @@ def controls(
     return found
 
 
-def _control(
-    unit: _Unit, place: str, collection: Collection, size: Size, source: Image.Image | None, notes: list[str]
-) -> Control:
+def _control(unit: _Unit, place: str, collection: Collection, size: Size, source: Source, notes: list[str]) -> Control:
     unit.refuse_others(place)
     if (module := unit.module.lower()) not in MODULES:
         raise unsupported(f"{place}module", unit.module, "Use canny, or send the finished map with none.")
@@ -84,9 +83,12 @@ def _control(
         )
         module = f"canny:{low}:{high}"
     model = collection.find("ControlNet", unit.model, f"{place}model").path
-    if (picture := on_white(decode(unit.image, f"{place}image")) if unit.image else source) is None:
+    if (picture := on_white(decode(unit.image, f"{place}image")) if unit.image else source.picture) is None:
         raise RefusedError(422, f"{place}image is missing. Send the ControlNet's picture.", field=f"{place}image")
-    if (how := _RESIZES[unit.resize_mode]) is not Resize.CROP:  # the pipeline crops, at each pass's size
+    how, patch = _RESIZES[unit.resize_mode], source.patch
+    if patch and unit.image and unit.inpaint_crop_input_image:  # it is of the whole, and the job makes only a part
+        picture = resized(resized(picture, patch.whole.size, how).crop(patch.box), size, Resize.STRETCH)
+    elif how is not Resize.CROP:  # the pipeline crops, at each pass's size
         picture = resized(picture, size, how)
     assert model is not None
     start, end = unit.guidance_start, unit.guidance_end

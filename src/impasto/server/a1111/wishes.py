@@ -57,7 +57,7 @@ def read_wish(body: Generation, options: Options, collection: Collection, output
         image=source.picture,
         mask=source.mask,
         strength=body.denoising_strength if source.picture else None,
-        control=controls(body.alwayson_scripts, collection, size, source.picture, notes) or None,
+        control=controls(body.alwayson_scripts, collection, size, source, notes) or None,
         refiner=_refiner(body, collection) if refines else None,
         refiner_switch=body.refiner_switch_at if refines else None,
         preview_every=options.preview_steps if options.previews and options.preview_steps > 0 else None,
@@ -111,7 +111,8 @@ def _hires(body: Generation, size: tuple[int, int], options: Options, collection
     for name, values in same.items():
         if getattr(body, name) not in values:
             raise unsupported(name, getattr(body, name), "The second pass has the settings of the first.")
-    upscaler: str | Path | None = (body.hr_upscaler or "Latent").lower()
+    name = body.hr_upscaler.lower()
+    upscaler: str | Path | None = {"": "latent", "none": "lanczos"}.get(name, name)  # A1111's "None" is Lanczos too
     if upscaler not in UPSCALERS:
         try:
             upscaler = collection.find("upscaler", body.hr_upscaler).path
