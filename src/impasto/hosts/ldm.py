@@ -55,11 +55,13 @@ class LdmStandIn(StandIn):
         y: Tensor | None,
         control: Control | None,
         dtype: torch.dtype,
+        *,
+        twins: bool = False,
     ) -> Tensor:
         """`dtype` is what the host would compute in."""
         self.adapter.place(self._architecture, x.device, dtype)
         residuals = _residuals(control, self._architecture.unet) if control else ()
-        return self.adapter.predict(UNetInputs(x, timesteps, context, y, residuals=residuals))
+        return self.adapter.predict(UNetInputs(x, timesteps, context, y, residuals=residuals, twins=twins))
 
 
 def require_unet(module: nn.Module) -> None:
