@@ -2,7 +2,10 @@
 
 import copy
 import sys
+from collections import defaultdict
 from contextlib import nullcontext
+from functools import wraps
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -15,46 +18,100 @@ from impasto.engines.store import EngineStore
 from impasto.pipeline.setup import DeviceOptions
 from impasto.weights.loading import DEMO_FOLDER
 
-CPU = torch.device("cpu")
+CPU, CARD = torch.device("cpu"), torch.device("meta")  # nothing runs on that card, but weights can be seen to move
+
+
+def host(name):
+    return sys.modules[f"modules.{name}"]
+
+
+def fire(event, *arguments):
+    for callback in host("script_callbacks").callback_map[f"callbacks_{event}"]:
+        callback(*arguments)
 
 
 def start(load_plugin, model, more_modules):
     """Loads the extension and activates its option as "Automatic" does. Returns its script."""
-    model.sd_checkpoint_info, listers = SimpleNamespace(model_name="mix"), []
+
+    def get_unet_option():
+        name = host("shared").sd_model.sd_checkpoint_info.model_name
+        return next(option for option in options if option.model_name == name)
+
+    def apply_unet():
+        host("sd_unet").current_unet = host("sd_unet").current_unet or get_unet_option().create_unet()
+
+    model.sd_checkpoint_info, callbacks, options = SimpleNamespace(model_name="mix"), defaultdict(list), []
+    events = ("list_unets", "ui_tabs", "model_loaded", "cfg_denoiser")
     modules = {
         "gradio": vars(SimpleNamespace(Progress=MagicMock())),
         "modules": {},
         "modules.call_queue": {"queue_lock": nullcontext()},
         "modules.devices": {"device": CPU, "dtype_unet": torch.float32},
-        "modules.script_callbacks": {"on_list_unets": listers.append, "on_ui_tabs": lambda callback: None},
+        "modules.extensions": {"active": list},
+        "modules.lowvram": {"module_in_gpu": None},
+        "modules.script_callbacks": {
+            "callback_map": callbacks,
+            **{f"on_{event}": callbacks[f"callbacks_{event}"].append for event in events},
+        },
         "modules.scripts": {"Script": object},
+        "modules.sd_hijack_unet": {"th": SimpleNamespace()},
         "modules.sd_models": {},
-        "modules.sd_unet": {"SdUnet": torch.nn.Module, "SdUnetOption": object, "current_unet": None},
-        "modules.shared": {"sd_model": model, "loaded_hypernetworks": [], "opts": SimpleNamespace()},
+        "modules.sd_unet": {
+            "SdUnet": torch.nn.Module,
+            "SdUnetOption": object,
+            "current_unet": None,
+            "get_unet_option": get_unet_option,
+            "apply_unet": apply_unet,
+        },
+        "modules.shared": {
+            "sd_model": model,
+            "loaded_hypernetworks": [],
+            "opts": SimpleNamespace(),
+            "cmd_opts": SimpleNamespace(lowvram=False),
+        },
     }
-    script, options = load_plugin("webui/scripts/impasto_unet.py", modules | more_modules)["PassMarker"](), []
-    for lister in listers:
-        lister(options)
-    (option,) = (option for option in options if option.model_name == "mix")
-    sys.modules["modules.sd_unet"].current_unet = option.create_unet()
+    script = load_plugin("webui/scripts/impasto_unet.py", modules | more_modules)["PassMarker"]()
+    fire("list_unets", options)
+    apply_unet()
     return script
 
 
 class HijackedUNet(ldm.UNetModel):
     def forward(self, *given, **more):
-        if unet := sys.modules["modules.sd_unet"].current_unet:
+        if unet := host("sd_unet").current_unet:
             return unet.forward(*given, **more)
         for layer in self.modules():
             sys.modules["networks"].network_apply_weights(layer)
         return super().forward(*given, **more)
 
 
-@pytest.fixture
-def a1111(load_plugin):
-    """It merges LoRAs into a layer, in place, only when that layer is called."""
-    unet, loaded = HijackedUNet(), []
+def checkpoint(unet):
     for name, layer in unet.named_modules():
         layer.network_layer_name = f"{name}.weight"
+    model = torch.nn.ModuleDict({"model": torch.nn.ModuleDict({"diffusion_model": unet})})
+    model.lowvram, model.sd_checkpoint_info = False, SimpleNamespace(model_name="other")
+    return model
+
+
+class Denoiser:
+    """Each pass has its own, and `p` is the job."""
+
+    def __init__(self, p=None):
+        self.p = p or MagicMock()
+
+    def start_step(self):
+        fire("cfg_denoiser", SimpleNamespace(denoiser=self))
+
+    @torch.no_grad()
+    def step(self, given, **more):
+        self.start_step()
+        return host("shared").sd_model.model.diffusion_model(*given, **more)
+
+
+@pytest.fixture
+def a1111(load_plugin):
+    """It merges LoRAs into a layer, in place, only when that layer is called. Its jobs run no scripts."""
+    unet, loaded = HijackedUNet(), []
 
     def apply_weights(layer):
         wanted = tuple((net.name, net.te_multiplier, net.unet_multiplier, net.dyn_dim) for net in loaded)
@@ -64,53 +121,144 @@ def a1111(load_plugin):
                 layer.weight += net.unet_multiplier * net.modules.get(layer.network_layer_name, 0)
             layer.network_current_names = wanted
 
-    def job(given, strength=None):
+    def job(given, strength=None, **more):
         lora = {"name": "m", "te_multiplier": 1, "dyn_dim": None, "modules": ldm.lora_changes()}
         loaded[:] = [SimpleNamespace(unet_multiplier=strength, **lora)] if strength else []
-        script.process_batch(None)
-        script.process_before_every_sampling(None)
-        return unet(*given)
+        return Denoiser().step(given, **more)
 
-    model = SimpleNamespace(model=SimpleNamespace(diffusion_model=unet), lowvram=False)
-    script = start(
-        load_plugin, model, {"networks": {"loaded_networks": loaded, "network_apply_weights": apply_weights}}
-    )
-    return SimpleNamespace(unet=unet, job=job, script=script, ours=sys.modules["modules.sd_unet"].current_unet)
+    def adapter():
+        return host("sd_unet").current_unet.a1111.seat().adapter
+
+    model = checkpoint(unet)
+    start(load_plugin, model, {"networks": {"loaded_networks": loaded, "network_apply_weights": apply_weights}})
+    return SimpleNamespace(unet=unet, model=model, job=job, adapter=adapter)
 
 
 def test_a1111_applies_a_lora_once_and_another_strength_builds_nothing(a1111, work):
-    given = ldm.inputs()
+    given, adapter = ldm.inputs(), a1111.adapter()
     for strength in (0.6, 0.6, 0.3, 0):
         assert ldm.error(a1111.job(given, strength), ldm.merged(strength)(*given)) < 1e-4
-    assert (work["bind"], a1111.unet.calls, a1111.ours.a1111.adapter.calls) == (1, 0, 4)
-    a1111.ours.deactivate()
-    assert a1111.ours.a1111.adapter.held_bytes == 0
+    assert (work["bind"], a1111.unet.calls, adapter.calls) == (1, 0, 4)
+    host("sd_unet").current_unet.deactivate()
+    assert adapter.held_bytes == 0
+    assert "_apply" not in vars(a1111.unet)
 
 
-def test_a1111s_console_names_each_pass(a1111, capsys):
-    a1111.job(ldm.inputs())
-    a1111.unet(*ldm.inputs())
-    a1111.script.before_hr(None)
-    a1111.unet(*ldm.inputs(size=16))
-    assert capsys.readouterr().out.splitlines() == [
+def test_a1111s_console_names_each_pass_and_tells_once_of_odd_sides(a1111, capsys):
+    first = Denoiser()
+    second = Denoiser(first.p)
+    for denoiser, size in ((first, 8), (first, 8), (second, 7), (second, 7)):
+        denoiser.step(ldm.inputs(size=size))
+    *passes, note = capsys.readouterr().out.splitlines()
+    assert passes == [
         f"Impasto: {size}, 1 image, up to 75 tokens: no engine is built, so default kernels run."
-        for size in ("64x64", "128x128")
+        for size in ("64x64", "56x56")
     ]
+    assert "not a multiple of 16" in note
+
+
+def test_a1111_is_followed_to_a_checkpoint_that_it_had_kept_and_to_a_refiner(a1111):
+    given, y, first = ldm.inputs(), ldm.noise(2, 2816), a1111.adapter()
+    a1111.job(given)
+    other = HijackedUNet(added=2816, seed=1)
+    want, host("shared").sd_model = ldm.UNetModel.forward(other, *given, y), checkpoint(other)
+    assert ldm.error(a1111.job(given, y=y), want) < 1e-4
+    assert (first.held_bytes, other.calls) == (0, 1)
+
+    host("sd_unet").current_unet.deactivate()
+    host("sd_unet").current_unet, host("shared").sd_model = None, a1111.model
+    fire("model_loaded", a1111.model)
+    assert host("sd_unet").current_unet
 
 
 def test_a1111_runs_a_job_with_a_hypernetwork_or_a_replaced_forward_itself(a1111, capsys):
-    given, hypernetworks = ldm.inputs(), sys.modules["modules.shared"].loaded_hypernetworks
-    hypernetworks.append(object())
+    given, first = ldm.inputs(), Denoiser()
+    host("shared").loaded_hypernetworks.append(object())
     assert ldm.error(a1111.job(given, 0.6), ldm.merged(0.6)(*given)) < 1e-5
     assert "because a hypernetwork" in capsys.readouterr().out
-    hypernetworks.clear()
+    first.step(given)
+    Denoiser(first.p).step(given)
+    assert capsys.readouterr().out.count("because a hypernetwork") == 1
+    host("shared").loaded_hypernetworks.clear()
 
     original, a1111.unet.forward = a1111.unet.forward, lambda *given: -original(*given)
     assert ldm.error(a1111.job(given), -ldm.merged(0)(*given)) < 1e-5
     assert "has replaced its forward" in capsys.readouterr().out
     a1111.unet.forward = original
     a1111.job(given)
-    assert a1111.unet.calls == 2
+    assert a1111.unet.calls == 4
+
+
+def test_a1111_trains_on_its_own_unet(a1111):
+    x, times, context = ldm.inputs()
+    assert a1111.unet(x, times, context.requires_grad_()).requires_grad
+
+
+def test_a1111_gets_a_job_back_only_while_hypertile_or_freeu_is_on(a1111, monkeypatch, capsys):
+    given, layer = ldm.inputs(), a1111.unet.input_blocks[1][1].transformer_blocks[0].attn1
+    tile, freeu = SimpleNamespace(forward=layer.forward, enabled=True), SimpleNamespace(enable=False)
+    wrapper = wraps(tile.forward)(lambda *given: tile.forward(*given))
+    vars(layer).update({"__webui_hypertile_params": tile, "forward": wrapper})
+    host("sd_hijack_unet").th.cat = torch.cat
+    monkeypatch.setitem(sys.modules, "lib_free_u.global_state", SimpleNamespace(instance=freeu))
+    for tile.enabled, freeu.enable, told in ((1, 0, "Hypertile"), (0, 0, "64x64"), (0, 1, "FreeU")):
+        a1111.job(given)
+        assert told in capsys.readouterr().out
+    assert (a1111.unet.calls, layer.forward) == (2, wrapper)
+
+
+def test_a1111_gets_a_job_back_when_an_extension_patches_a_class_or_hooks_between_steps(a1111, monkeypatch, capsys):
+    given, denoiser = ldm.inputs(), Denoiser()
+    host("script_callbacks").callback_map["callbacks_cfg_denoised"].append(print)
+    denoiser.step(given)
+    hook = a1111.unet.out.register_forward_hook(lambda layer, given, result: -result)
+    assert ldm.error(denoiser.step(given), -ldm.merged(0)(*given)) < 1e-5
+    hook.remove()
+
+    extension = SimpleNamespace(name="louder", path=str(Path(__file__).parent), is_builtin=False)
+    host("extensions").active = lambda: [extension]
+    monkeypatch.setattr(HijackedUNet, "forward", ldm.UNetModel.forward)
+    monkeypatch.setattr(ldm.Downsample, "forward", lambda layer, x: 2 * layer.op(x))
+    with torch.no_grad():
+        Denoiser().start_step()
+        host("sd_unet").current_unet.forward(*given)
+    assert "louder has replaced Downsample.forward" in capsys.readouterr().out
+
+
+def test_a1111_moving_its_model_keeps_the_unet_off_the_card_and_frees_ours(a1111):
+    a1111.job(ldm.inputs())
+    host("devices").device = CARD
+    a1111.model.to(CARD)
+    assert a1111.adapter().held_bytes
+    assert not on_card(a1111.unet)
+    assert a1111.model.half().model.diffusion_model.out[2].weight.dtype == torch.float16
+    host("devices").device = CPU
+    a1111.model.to("meta")
+    assert not a1111.adapter().held_bytes
+
+
+def on_card(unet):
+    return {name.split(".")[0] for name, weight in unet.named_parameters() if weight.device == CARD}
+
+
+@pytest.mark.parametrize(
+    ("flag", "moved"),
+    [("", "all"), ("medvram, fetched", "all"), ("medvram", set()), ("lowvram", {"out"})],
+)
+def test_a1111_finds_the_weights_where_it_left_them_when_it_gets_a_job_back(a1111, flag, moved):
+    host("devices").device, host("shared").cmd_opts.lowvram, a1111.model.lowvram = CARD, flag == "lowvram", bool(flag)
+    host("lowvram").module_in_gpu = a1111.model.model if "fetched" in flag else None
+    a1111.unet.forward = print
+    Denoiser().start_step()
+    assert on_card(a1111.unet) == (set(a1111.unet._modules) if moved == "all" else moved)
+
+
+def test_a1111_gets_back_a_model_whose_forward_never_asks_the_option(a1111, capsys):
+    sd3 = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    host("devices").device, host("shared").sd_model = CARD, checkpoint(sd3)
+    Denoiser().start_step()
+    assert on_card(sd3)
+    assert "not SD 1, SD 2 or SDXL" in capsys.readouterr().out
 
 
 def merge_lora_to_weight(patches, weight, key):
@@ -167,7 +315,6 @@ def forge(load_plugin):
         if strength:
             changes = ldm.lora_changes().items()
             objects.unet.lora_patches["m", strength] = {f"diffusion_model.{k}": [(strength, c)] for k, c in changes}
-        script.process_batch(None)
         for _ in range(2):
             script.process_before_every_sampling(SimpleNamespace(sd_model=engine))
         objects.unet = objects.unet.clone()
@@ -190,7 +337,7 @@ def forge(load_plugin):
         "backend.sampling.sampling_function": {"sampling_prepare": sampling_prepare},
     }
     script = start(load_plugin, engine, modules)
-    hook = sys.modules["modules.sd_unet"].current_unet.forge
+    hook = host("sd_unet").current_unet.forge
     return SimpleNamespace(unet=unet, vae=vae, job=job, loaded=loaded, adapter=lambda: hook._seats[model].adapter)
 
 

@@ -2,57 +2,194 @@
 """Runs A1111's UNet. A1111 moves its own to the CPU and calls ours for as long as the `sd_unet` option is chosen."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+from weakref import ref
 
 import torch
-from modules import devices, sd_unet, shared
+from modules import devices, extensions, lowvram, script_callbacks, sd_hijack_unet, sd_unet, shared
 from torch import Tensor, nn
 
+from impasto.hosts.adapter import Adapter
 from impasto.hosts.layers import has_foreign_forward
 from impasto.hosts.ldm import LdmStandIn
 from impasto.hosts.tensors import HostTensor, UnsupportedError
 
+_HYPERTILE = "__webui_hypertile_params"
 
-class A1111StandIn(LdmStandIn):
-    def start_pass(self) -> None:
-        self.begin()
-        if has_foreign_forward(_host_unet()):  # then `forward` may never be called
-            self.decline("an extension, such as ControlNet, has replaced its forward")
-            _move_in()
 
-    def read(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
-        _merge_loras(module, device)
-        return super().read(module, device)
+class A1111Hook:
+    """Follows the loaded checkpoint. If it keeps several, A1111 changes over without telling the option."""
+
+    def __init__(self, make_adapter: Callable[[], Adapter]) -> None:
+        self._make_adapter = make_adapter
+        self._seat: _Seat | None = None
+
+    def seat(self) -> "_Seat":
+        if self._seat is None or self._seat.model is not shared.sd_model:
+            self.release()
+            self._seat = _Seat(self._make_adapter(), shared.sd_model)
+        return self._seat
+
+    def release(self) -> None:
+        if self._seat:
+            self._seat.leave()
+        self._seat = None
+
+
+class _Seat(LdmStandIn):
+    def __init__(self, adapter: Adapter, model: Any) -> None:
+        super().__init__(adapter)
+        self.model, self._module = model, model.model.diffusion_model
+        self._job: Callable[[], object] = lambda: None  # weak references, once a step has run
+        self._pass: Callable[[], object] = lambda: None
+        self._told_of_sides = False
+        self._module._apply = self._host_moves
+
+    def leave(self) -> None:
+        self.adapter.release()
+        del self._module._apply
+        if self.model is shared.sd_model:
+            self._move_in()
+
+    def start_step(self, denoiser: Any) -> None:
+        """Passes are told by their denoisers, because jobs that extensions start often run no scripts."""
+        if self._job() is not denoiser.p:
+            self.begin()
+        elif self._pass() is not denoiser:
+            self.look_again()
+            self.adapter.begin()
+        self._job, self._pass = ref(denoiser.p), ref(denoiser)
+        if not self.declined:
+            with self.declining():
+                _require_called(self._module)
 
     def forward(self, x: Tensor, timesteps: Tensor, context: Tensor, *more: Any, **options: Any) -> Any:
         def work() -> Tensor:
-            if shared.loaded_hypernetworks:
-                raise UnsupportedError("a hypernetwork is in use")
-            if _loras() and getattr(shared.opts, "lora_functional", False):
-                raise UnsupportedError("LoRAs are set to use the old method")
+            if torch.is_grad_enabled():  # never while sampling
+                raise UnsupportedError("training needs gradients")
+            if _others_act_between_steps():
+                self.look_again()
+            if not self._looked:
+                _require_unpatched(module)
             self.refresh(module, x.device, _loras())
-            return self.predict(x, timesteps, context, more[0] if more else options.get("y"), None, devices.dtype_unet)
+            y = more[0] if more else options.get("y")
+            result = self.predict(x, timesteps, context, y, None, devices.dtype_unet)
+            self._tell_of_sides(x)
+            return result
 
-        module = _host_unet()
-        if not self.declined:
-            if (result := self.attempt(module, work)) is not None:
-                return result
-            _move_in()
+        module = self._module
+        if (result := self.attempt(module, work)) is not None:
+            return result
         ours, sd_unet.current_unet = sd_unet.current_unet, None
         try:
             return type(module).forward(module, x, timesteps, context, *more, **options)
         finally:
             sd_unet.current_unet = ours
 
+    def read(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
+        _merge_loras(module, device)
+        with _without_hypertile(module):
+            return super().read(module, device)
 
-def _host_unet() -> Any:
-    return shared.sd_model.model.diffusion_model
+    def decline(self, reason: str) -> None:
+        super().decline(reason)
+        self._move_in()
+
+    def move_out(self, module: nn.Module) -> None:
+        type(self._module)._apply(module, Tensor.cpu)
+
+    def _move_in(self) -> None:
+        """To where A1111 takes the weights to be."""
+        if shared.cmd_opts.lowvram:  # its hooks fetch the other parts
+            for name, part in self._module.named_children():
+                if name in ("label_emb", "out"):
+                    part.to(devices.device)
+        elif not self.model.lowvram or lowvram.module_in_gpu is self.model.model:
+            self._module.to(devices.device)
+
+    def _host_moves(self, change: Callable[[Tensor], Tensor], *more: Any, **options: Any) -> Any:
+        """A1111 moves the whole model, at every job with --medvram. Our copy leaves the card in place of its own."""
+        here, there = torch.empty(0, device="cpu"), torch.empty(0, device=devices.device)
+        arrived = change(here)
+        if not self.declined and here.device != arrived.device == there.device and arrived.dtype == here.dtype:
+            return self._module
+        if change(there).device != there.device:
+            self.adapter.release()
+        return type(self._module)._apply(self._module, change, *more, **options)
+
+    def _tell_of_sides(self, latent: Tensor) -> None:
+        """To meet an odd skip connection A1111 crops after the upsampler's filter, and other programs before it."""
+        cells = 2 ** (len(self._architecture.unet.levels) - 1)
+        if not self._told_of_sides and any(side % cells for side in latent.shape[2:]):
+            self._told_of_sides = True
+            self.adapter.warn(
+                f"Where a side is not a multiple of {cells * self._architecture.vae.scale}, the picture differs from "
+                "A1111's own: the edges are treated as in diffusers, ComfyUI and Forge."
+            )
 
 
-def _move_in() -> None:
-    if not shared.sd_model.lowvram:  # else A1111's own hooks do it
-        _host_unet().to(devices.device)
+def _require_called(module: nn.Module) -> None:
+    """Else A1111 runs the module without asking us, though it has moved the weights off the card."""
+    if not hasattr(module, "input_blocks"):
+        raise UnsupportedError("the model is not SD 1, SD 2 or SDXL")
+    if has_foreign_forward(module):
+        raise UnsupportedError("an extension, such as ControlNet, has replaced its forward")
+    _require_own_class(type(module))
+
+
+def _require_unpatched(module: nn.Module) -> None:
+    """What A1111 and its extensions do that the layers do not show."""
+    if shared.cmd_opts.lowvram:
+        raise UnsupportedError("--lowvram keeps most of it off the card")
+    if shared.loaded_hypernetworks:
+        raise UnsupportedError("a hypernetwork is in use")
+    if _loras() and getattr(shared.opts, "lora_functional", False):
+        raise UnsupportedError("LoRAs are set to use the old method")
+    if "cat" in vars(sd_hijack_unet.th):  # FreeU's patch is there even while it is off
+        freeu = getattr(sys.modules.get("lib_free_u.global_state"), "instance", None)
+        if getattr(freeu, "enable", True):
+            raise UnsupportedError("an extension, such as FreeU, changes its skip connections")
+    layers = list(module.modules())
+    if any(vars(layer)[_HYPERTILE].enabled for layer in layers if _HYPERTILE in vars(layer)):
+        raise UnsupportedError("Hypertile is on")
+    if any(type(layer).__name__ == "ToMeBlock" for layer in layers):
+        raise UnsupportedError("token merging is on")
+    for kind in dict.fromkeys(map(type, layers)):
+        _require_own_class(kind)
+
+
+def _require_own_class(kind: Any) -> None:
+    """A1111 patches these classes itself, for LoRAs and attention kernels, so what counts is whose code it is."""
+    file = getattr(getattr(kind.forward, "__code__", None), "co_filename", "")
+    for extension in extensions.active():
+        if not extension.is_builtin and file.startswith(extension.path) and Path(file).is_relative_to(extension.path):
+            raise UnsupportedError(f"the extension {extension.name} has replaced {kind.__name__}.forward")
+
+
+def _others_act_between_steps() -> bool:
+    """Such an extension, as for PAG, may hook a layer at any call. One of the callbacks is ours."""
+    callbacks = script_callbacks.callback_map
+    return len(callbacks["callbacks_cfg_denoiser"]) + len(callbacks["callbacks_cfg_denoised"]) > 1
+
+
+@contextmanager
+def _without_hypertile(module: nn.Module) -> Iterator[None]:
+    """Once it has been on, its wrappers stay, and only call what they wrap."""
+    wrappers = {
+        layer: layer.forward
+        for layer in module.modules()
+        if _HYPERTILE in vars(layer) and getattr(layer.forward, "__wrapped__", None) is vars(layer)[_HYPERTILE].forward
+    }
+    try:
+        for layer in wrappers:
+            vars(layer)["forward"] = vars(layer)[_HYPERTILE].forward
+        yield
+    finally:
+        for layer, wrapper in wrappers.items():
+            vars(layer)["forward"] = wrapper
 
 
 def _loaded_networks() -> list[Any]:

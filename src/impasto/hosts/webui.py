@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-not-found"
-"""The extension for A1111 and Forge: an `sd_unet` option, a script that marks the passes, and a tab."""
+"""The extension for A1111 and Forge: an `sd_unet` option, hooks that mark the passes, and a tab."""
 
 from typing import Any
 
@@ -14,6 +14,24 @@ LABEL = "Impasto"
 def register() -> None:
     script_callbacks.on_list_unets(lambda options: options.append(_Option()))
     script_callbacks.on_ui_tabs(lambda: [(make_tab(), LABEL, "impasto")])
+    script_callbacks.on_model_loaded(_on_model_loaded)
+    script_callbacks.on_cfg_denoiser(_on_step)
+
+
+def _is_forge(model: Any) -> bool:
+    return hasattr(model, "forge_objects")
+
+
+def _on_model_loaded(model: Any) -> None:
+    """A1111 turns the option off to load a model of another design, such as SDXL's refiner, until the job ends."""
+    if not _is_forge(model) and isinstance(sd_unet.get_unet_option(), _Option):
+        sd_unet.apply_unet()
+        sd_unet.current_unet.a1111.seat()  # frees the last checkpoint's memory
+
+
+def _on_step(step: Any) -> None:
+    if isinstance(unet := sd_unet.current_unet, _Unet) and unet.a1111:
+        unet.a1111.seat().start_step(step.denoiser)
 
 
 def _say(text: str) -> None:
@@ -41,38 +59,34 @@ class _Unet(sd_unet.SdUnet):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.forge = self.a1111 = None
-        if hasattr(shared.sd_model, "forge_objects"):
+        if _is_forge(shared.sd_model):
             from impasto.hosts.forge import ForgeHook
 
             self.forge = ForgeHook(_make_adapter)
         else:
-            from impasto.hosts.a1111 import A1111StandIn
+            from impasto.hosts.a1111 import A1111Hook
 
-            self.a1111 = A1111StandIn(_make_adapter())
+            self.a1111 = A1111Hook(_make_adapter)
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         assert self.a1111
-        return self.a1111.forward(*arguments, **options)
+        return self.a1111.seat().forward(*arguments, **options)
 
     def deactivate(self) -> None:
         if self.forge:
             self.forge.release()
         if self.a1111:
-            self.a1111.adapter.release()
+            self.a1111.release()
 
 
 class PassMarker(scripts.Script):  # type: ignore[misc]
+    """For Forge, which has to be given a pass's patcher before the first step."""
+
     def title(self) -> str:
         return LABEL
 
     def show(self, is_img2img: bool) -> Any:
         return scripts.AlwaysVisible
-
-    def process_batch(self, p: Any, *arguments: Any, **options: Any) -> None:
-        if isinstance(unet := sd_unet.current_unet, _Unet) and unet.a1111:
-            unet.a1111.start_pass()
-
-    before_hr = process_batch
 
     def process_before_every_sampling(self, p: Any, *arguments: Any, **options: Any) -> None:
         if isinstance(unet := sd_unet.current_unet, _Unet) and unet.forge:

@@ -37,6 +37,7 @@ def make_tab() -> Any:
         for action, button in actions.items():
             button.click(partial(_manage, action), [chosen], shown)
         refresh.click(partial(_shown, ""), [], shown)
+        tab.load(partial(_shown, ""), [], shown)  # else a reloaded page shows the engines of the host's start
     return tab
 
 
@@ -52,9 +53,9 @@ def _build(titles: list[str], presets: list[str], specs: str, progress: Any = gr
 
 def _options() -> DeviceOptions:
     """Those that jobs will run with. Forge decides on a type for each model."""
-    dtype = devices.dtype_unet
-    if patcher := getattr(getattr(shared.sd_model, "forge_objects", None), "unet", None):
-        dtype = patcher.model.computation_dtype
+    model = shared.sd_model  # A1111 loads it now if it has not yet, and only then sets the type
+    patcher = getattr(getattr(model, "forge_objects", None), "unet", None)
+    dtype = patcher.model.computation_dtype if patcher else devices.dtype_unet
     return device_options(devices.device, dtype, "auto")
 
 
