@@ -144,7 +144,7 @@ class Comfy:
 
         with torch.inference_mode():
             chain = Chain(prepare, None, patcher.listening("prepare"))
-            unet, results = chain.execute(patcher, None, conds or {}, model_options={})[0].diffusion_model, []
+            unet, results = chain.execute(patcher, (1, 4, 8, 8), conds or {}, model_options={})[0].diffusion_model, []
             for x, time, context, *rest in calls:
                 control, more = [*rest, None, None][:2]
                 options = patcher.model_options["transformer_options"] | (more or {})
@@ -169,7 +169,7 @@ def comfy(load_plugin, caplog):
     }
     extension = {
         "CallbacksMP": SimpleNamespace(ON_CLEANUP="cleanup", ON_DETACH="detach"),
-        "WrappersMP": SimpleNamespace(PREPARE_SAMPLING="prepare", DIFFUSION_MODEL="unet"),
+        "WrappersMP": SimpleNamespace(PREPARE_SAMPLING="prepare", DIFFUSION_MODEL="unet", APPLY_MODEL="apply"),
         "WrapperExecutor": Chain,
     }
     modules = {
@@ -240,6 +240,21 @@ def test_a_control_lora_gets_the_hosts_weights_loaded(comfy, caplog):
     comfy.sample(patcher, ldm.inputs(), conds={"positive": [{"control": chained}]})
     assert [entry.model for entry in comfy.loaded] == [patcher]
     assert "Control-LoRA" in caplog.text
+
+
+def test_rows_count_as_twins_only_where_comfyui_is_sure_to_have_repeated_the_latent(comfy, monkeypatch):
+    def twins(size=8, prompts=(1, 0), wrappers=None, **model_options):
+        patcher = comfy.node(comfy.plain)
+        patcher.model_options |= model_options
+        options = {"cond_or_uncond": prompts, "wrappers": wrappers or {"unet": {"impasto": []}}}
+        return bool(comfy.sample(patcher, (*ldm.inputs(size=size), None, options)))
+
+    monkeypatch.setattr("impasto.hosts.adapter.Adapter.predict", lambda _, given: torch.tensor(given.twins))
+    assert twins()
+    assert not twins(prompts=(0,))  # two images and no guidance
+    assert not twins(size=4)  # two areas
+    assert not twins(wrappers={"apply": {"other": []}})
+    assert not twins(model_function_wrapper=print)
 
 
 def test_a_later_wrapper_still_runs(comfy):

@@ -8,7 +8,7 @@ room is made for ours, and ours are freed when the manager evicts the placeholde
 import copy
 import logging
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.ldm import LdmStandIn, require_unet, require_unpatched
 from impasto.hosts.ldm_decoder import LdmDecoder
+from impasto.hosts.subclassing import extend, plain
 from impasto.hosts.tensors import Change, UnsupportedError
 
 _KEY = "impasto"
@@ -50,7 +51,7 @@ def accelerated(patcher: Any, precision: str) -> Any:
 def with_our_decoder(vae: Any) -> Any:
     """A copy. Encoding and tiled decoding are still ComfyUI's."""
     clone = copy.copy(vae)
-    clone.__class__ = _decoding_with_ours(vae.__class__)
+    extend(clone, _OurDecoding)
     return clone
 
 
@@ -78,6 +79,7 @@ class _Seat(LdmStandIn):
         self.placeholder = _placeholder(patcher, self.adapter)
         self.job: Callable[[], Any] | None = None  # weakly, its patcher: ComfyUI does not end every job that fails
         self.is_first_call = True
+        self.noise_shape: tuple[int, ...] = ()
 
     def look_at(self, patcher: Any, module: nn.Module, conds: Any) -> None:
         self.begin()
@@ -120,6 +122,22 @@ class _Decoder(LdmDecoder):
         comfy.model_management.load_models_gpu([self._placeholder], memory_required=nbytes)
 
 
+class _OurDecoding:
+    """A part of the VAE's class, so that a node that copies the VAE and alters the copy gets that copy decoded."""
+
+    def decode(self: Any, latent: Tensor, *more: Any, **options: Any) -> Any:
+        module = self.first_stage_model
+        if module not in _decoders:
+            _decoders[module] = _Decoder(self.patcher)
+        seat = _decoders[module]
+        if self.patcher.patches or self.patcher.object_patches:
+            seat.begin()
+            seat.decline("another node has patched it")
+        elif (pixels := seat.decode(module, latent, self.device, self.vae_dtype, seat.make_room)) is not None:
+            return self.process_output(pixels.to(self.output_device).float()).movedim(1, -1)
+        return plain(self).decode(self, latent, *more, **options)
+
+
 def _adapter(precision: str) -> Adapter:
     return Adapter(precision, partial(_log.info, "Impasto: %s"), partial(_log.warning, "Impasto: %s"))
 
@@ -158,7 +176,7 @@ def _prepare(precision: str, executor: Any, patcher: Any, shape: Any, conds: Any
     for part in model.children():
         if part is not module:
             part.to(patcher.load_device)  # the table of noise levels
-    seat.job = ref(patcher)
+    seat.job, seat.noise_shape = ref(patcher), tuple(shape)
     return (model, *rest)
 
 
@@ -203,7 +221,8 @@ def _forward(
             if seat.is_first_call:
                 seat.is_first_call = False
                 require_unet(module)  # some nodes hook layers only once sampling has begun
-            return seat.predict(x, timesteps, context, y, control, x.dtype)
+            twins = _has_twins(patcher, seat.noise_shape, x, transformer_options)
+            return seat.predict(x, timesteps, context, y, control, x.dtype, twins=twins)
 
         if (result := seat.attempt(module, work)) is not None:
             return result
@@ -215,24 +234,17 @@ def _forward(
     return executor.original(x, timesteps, context, y, control, transformer_options, **more)
 
 
-@cache
-def _decoding_with_ours(own: Any) -> Any:
-    """A subclass, so that a node that copies the VAE and alters the copy gets that copy decoded."""
+def _has_twins(patcher: Any, noise_shape: tuple[int, ...], x: Tensor, options: Any) -> bool:
+    """Whether `x` is sure to be one latent twice. Comparing its halves would wait for the card.
 
-    def decode(vae: Any, latent: Tensor, *more: Any, **options: Any) -> Any:
-        module = vae.first_stage_model
-        if module not in _decoders:
-            _decoders[module] = _Decoder(vae.patcher)
-        seat, pixels = _decoders[module], None
-        if vae.patcher.patches or vae.patcher.object_patches:
-            seat.begin()
-            seat.decline("another node has patched it")
-        else:
-            pixels = seat.decode(module, latent, vae.device, vae.vae_dtype, seat.make_room)
-        if pixels is None:
-            return own.decode(vae, latent, *more, **options)
-        return vae.process_output(pixels.to(vae.output_device).float()).movedim(1, -1)
-
-    if hasattr(own, "decodes_with_impasto"):
-        return own
-    return type(own.__name__, (own,), {"decode": decode, "decodes_with_impasto": True})
+    ComfyUI repeats the latent for each prompt. An area or an inpainting model's further channels change its shape.
+    """
+    wrappers = options.get("wrappers", {})
+    between = {key for kind in (WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL) for key in wrappers.get(kind, ())}
+    return (
+        len(options.get("cond_or_uncond", ())) == 2
+        and x.shape == (2 * noise_shape[0], *noise_shape[1:])
+        and between <= {_KEY}
+        and "model_function_wrapper" not in patcher.model_options
+        and patcher.object_patches.keys() <= {"model_sampling", "manual_cast_dtype"}
+    )
