@@ -15,6 +15,7 @@ from support import ldm
 from support.oracles import seeded_network
 
 from impasto.engines.store import EngineStore
+from impasto.hosts.adapter import Adapter
 from impasto.pipeline.setup import DeviceOptions
 from impasto.weights.loading import DEMO_FOLDER
 
@@ -66,7 +67,7 @@ def start(load_plugin, model, more_modules):
         "modules.shared": {
             "sd_model": model,
             "loaded_hypernetworks": [],
-            "opts": SimpleNamespace(),
+            "opts": SimpleNamespace(batch_cond_uncond=True),
             "cmd_opts": SimpleNamespace(lowvram=False),
         },
     }
@@ -99,8 +100,9 @@ class Denoiser:
     def __init__(self, p=None):
         self.p = p or MagicMock()
 
-    def start_step(self):
-        fire("cfg_denoiser", SimpleNamespace(denoiser=self))
+    def start_step(self, rows=2, prompts=(1, 77), negatives=(1, 154)):
+        shown = {"x": (rows, 4, 8, 8), "text_cond": prompts, "text_uncond": negatives}
+        fire("cfg_denoiser", SimpleNamespace(denoiser=self, **{name: torch.empty(s) for name, s in shown.items()}))
 
     @torch.no_grad()
     def step(self, given, **more):
@@ -187,6 +189,23 @@ def test_a1111_runs_a_job_with_a_hypernetwork_or_a_replaced_forward_itself(a1111
     a1111.unet.forward = original
     a1111.job(given)
     assert a1111.unet.calls == 4
+
+
+@pytest.fixture
+def twins(monkeypatch):
+    """What each call says of its rows, which is all that is known on a card."""
+    said = []
+    monkeypatch.setattr(Adapter, "predict", lambda adapter, given: said.append(given.twins) or given.latent)
+    return said
+
+
+@torch.no_grad()
+def test_a1111_has_twins_only_in_a_whole_step_with_one_prompt_an_image(a1111, twins):
+    plain, with_and, longer = ((2, (1, 77), (1, 77)), (4, (3, 77), (1, 77)), (2, (1, 154), (1, 77)))
+    for step, call in ((plain, (2, 8)), (with_and, (4, 8)), (longer, (2, 8)), (plain, (1, 8)), (plain, (2, 4))):
+        Denoiser().start_step(*step)
+        a1111.unet(*ldm.inputs(*call))
+    assert twins == [True, False, False, False, False]
 
 
 def test_a1111_trains_on_its_own_unet(a1111):
@@ -310,7 +329,7 @@ def forge(load_plugin):
         loaded.append(SimpleNamespace(model=patcher, model_unload=lambda avoid_model_moving: None))
         patcher.lora_loader.refresh(lora_patches=patcher.lora_patches)
 
-    def job(given, strength=None, *, steps=1, control=None, later=lambda patcher: None):
+    def job(given, strength=None, *, steps=1, prompts=1, control=None, later=lambda patcher: None):
         engine.forge_objects = objects = type("ForgeObjects", (), {"unet": UnetPatcher(model), "vae": vae})()
         if strength:
             changes = ldm.lora_changes().items()
@@ -320,7 +339,9 @@ def forge(load_plugin):
         objects.unet = objects.unet.clone()
         later(objects.unet)
         sampling_prepare(objects.unet, given[0])
-        more = {"context": given[2], "control": control, **objects.unet.model_options}
+        fire("cfg_denoiser", SimpleNamespace(x=given[0][::prompts]))
+        passed = objects.unet.model_options["transformer_options"] | {"cond_or_uncond": [0] * prompts}
+        more = {"context": given[2], "control": control, "transformer_options": passed}
         return [objects.unet.model.diffusion_model(*given[:2], **more) for _ in range(steps)][-1]
 
     modules = {
@@ -346,6 +367,13 @@ def test_forge_runs_every_step_on_the_engine_though_it_never_calls_the_option(fo
     assert ldm.error(forge.job(given, steps=5, control=control), ldm.merged(0)(*given, control=control)) < 1e-4
     assert (forge.adapter().calls, forge.unet.calls) == (5, 0)
     assert capsys.readouterr().out.count("Impasto: 64x64") == 1
+
+
+def test_forge_has_twins_only_for_two_prompts_and_no_wrapper(forge, twins):
+    forge.job(ldm.inputs(), prompts=2)
+    forge.job(ldm.inputs(4), prompts=4)
+    forge.job(ldm.inputs(), prompts=2, later=lambda patcher: patcher.model_options.update(model_function_wrapper=print))
+    assert twins == [True, False, False]
 
 
 def test_forge_is_given_no_weights_to_load_and_frees_ours_when_it_unloads(forge):

@@ -45,6 +45,7 @@ class _Seat(LdmStandIn):
         self.model, self._module = model, model.model.diffusion_model
         self._job: Callable[[], object] = lambda: None  # weak references, once a step has run
         self._pass: Callable[[], object] = lambda: None
+        self._twins: tuple[int, ...] | None = None
         self._told_of_sides = False
         self._module._apply = self._host_moves
 
@@ -54,8 +55,9 @@ class _Seat(LdmStandIn):
         if self.model is shared.sd_model:
             self._move_in()
 
-    def start_step(self, denoiser: Any) -> None:
+    def start_step(self, step: Any) -> None:
         """Passes are told by their denoisers, because jobs that extensions start often run no scripts."""
+        denoiser, self._twins = step.denoiser, _twins_of(step)
         if self._job() is not denoiser.p:
             self.begin()
         elif self._pass() is not denoiser:
@@ -76,7 +78,8 @@ class _Seat(LdmStandIn):
                 _require_unpatched(module)
             self.refresh(module, x.device, _loras())
             y = more[0] if more else options.get("y")
-            result = self.predict(x, timesteps, context, y, None, devices.dtype_unet)
+            twins = self._twins == (len(x), *x.shape[2:])
+            result = self.predict(x, timesteps, context, y, None, devices.dtype_unet, twins=twins)
             self._tell_of_sides(x)
             return result
 
@@ -167,6 +170,13 @@ def _require_own_class(kind: Any) -> None:
     for extension in extensions.active():
         if not extension.is_builtin and file.startswith(extension.path) and Path(file).is_relative_to(extension.path):
             raise UnsupportedError(f"the extension {extension.name} has replaced {kind.__name__}.forward")
+
+
+def _twins_of(step: Any) -> tuple[int, ...] | None:
+    """The rows and sides of the step's one call, if that is sure to be one latent twice. Comparing would wait."""
+    prompts, negatives = step.text_cond.shape, step.text_uncond.shape
+    at_once = prompts == negatives and len(step.x) == 2 * prompts[0] and shared.opts.batch_cond_uncond
+    return (len(step.x), *step.x.shape[2:]) if at_once and not _others_act_between_steps() else None
 
 
 def _others_act_between_steps() -> bool:

@@ -26,6 +26,13 @@ from impasto.hosts.tensors import Change, UnsupportedError
 
 
 class _Seat(LdmStandIn):
+    twins_shape: tuple[int, ...] = ()
+
+    def has_twins(self, patcher: Any, x: Tensor, options: Any) -> bool:
+        """Forge repeats the step's latent for each prompt. Comparing the halves would wait for the card."""
+        direct = "model_function_wrapper" not in patcher.model_options and not patcher.object_patches
+        return direct and len(options.get("cond_or_uncond", ())) == 2 and x.shape == self.twins_shape
+
     def look_at(self, patcher: Any, model: Any) -> None:
         require_unpatched(patcher.model_options.get("transformer_options", {}))
         if any(name.startswith("diffusion_model") for name in patcher.object_patches):
@@ -96,6 +103,10 @@ class ForgeHook:
         size = sum(weight.numel() * max(2, weight.element_size()) for weight in model.parameters())
         objects.unet.add_extra_preserved_memory_during_sampling(max(0, size - seat.adapter.held_bytes))
 
+    def start_step(self, latent: Tensor) -> None:
+        for seat in self._seats.values():
+            seat.twins_shape = (2 * len(latent), *latent.shape[1:])
+
     def release(self) -> None:
         for seat in (*self._seats.values(), *self._decoders.values()):
             seat.adapter.release()
@@ -146,8 +157,9 @@ class _UNet(ImpastoMemory):
     def forward(self, x: Tensor, timesteps: Any = None, context: Any = None, **options: Any) -> Any:
         def work() -> Tensor:
             seat.look_at(patcher, model)  # extensions that came after ours may have added to it
-            require_unpatched(options.get("transformer_options", {}))
-            return seat.predict(x, timesteps, context, options.get("y"), options.get("control"), x.dtype)
+            require_unpatched(passed := options.get("transformer_options", {}))
+            twins = seat.has_twins(patcher, x, passed)
+            return seat.predict(x, timesteps, context, options.get("y"), options.get("control"), x.dtype, twins=twins)
 
         seat, model, patcher = self._seat, self._host.model, cast("Any", self._objects()).unet
         if not seat.declined:

@@ -30,8 +30,11 @@ def _on_model_loaded(model: Any) -> None:
 
 
 def _on_step(step: Any) -> None:
-    if isinstance(unet := sd_unet.current_unet, _Unet) and unet.a1111:
-        unet.a1111.seat().start_step(step.denoiser)
+    if isinstance(unet := sd_unet.current_unet, _Unet):
+        if unet.a1111:
+            unet.a1111.seat().start_step(step)
+        if unet.forge:
+            unet.forge.start_step(step.x)
 
 
 def _say(text: str) -> None:
