@@ -46,7 +46,7 @@ def open_card(request):
     if request.param == "card":
         card = find_card(0)
         return lambda hopper=False, triton=True: CudaBackend(
-            replace(card, hopper=hopper and card.hopper, triton=triton)
+            replace(card, hopper=hopper and card.hopper, triton=triton, nvrtc=triton)
         )
     if torch.cuda.is_available():
         pytest.skip("the kernels are compiled for the card")

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from support.cards import imaginary_card
 
 from impasto.backends.cuda import missing
 
@@ -11,3 +12,21 @@ def test_a_card_older_than_torchs_build_is_not_chosen(capability, usable, monkey
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_86", "sm_90a", "sm_120", "compute_120"])
     assert (missing() is None) == usable
+
+
+@pytest.mark.parametrize(
+    ("capability", "release", "sources", "says"),
+    [
+        ((9, 0), "2.11.0", {}, None),
+        ((8, 6), "2.11.0", {"cudnn": True}, None),
+        ((8, 6), "2.10.0", {}, 'pip install "nvidia-cudnn-frontend'),
+        ((8, 6), "2.10.0", {"triton": False}, "pip install triton"),
+        ((8, 6), "2.3.1+cu121", {"triton": False}, "torch 2.3.1+cu121 is older"),
+        ((7, 5), "2.11.0", {"triton": False}, "older than the RTX 30"),
+        ((9, 0), "2.11.0", {"cudnn": True, "hopper": False}, "NVRTC is missing"),
+    ],
+)
+def test_only_what_would_help_is_asked_for_and_never_another_torch(capability, release, sources, says, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", release)
+    notes = imaginary_card(capability, nvrtc=True, **sources).shortcomings()
+    assert [says in note and "[cuda]" not in note for note in notes] == [True] * (says is not None)

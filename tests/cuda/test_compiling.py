@@ -11,7 +11,7 @@ import torch
 from support.cards import imaginary_card
 
 from impasto.backends.cuda.backend import CudaBackend
-from impasto.backends.cuda.hopper import attention, nvrtc, product
+from impasto.backends.cuda.hopper import attention, product
 from impasto.backends.cuda.hopper.tiling import TILES, Tile
 from impasto.backends.cuda.kernel import FP8
 from impasto.backends.cuda.shared_objects import find_library
@@ -62,7 +62,7 @@ def test_hopper_kernels_compile(kernel):
         pytest.skip("NVRTC is not installed")
     make, *settings = kernel
     module = make(*settings)
-    assert nvrtc.cubin(module.source).startswith(b"\x7fELF")
+    assert module.cubin().startswith(b"\x7fELF")
     assert module.shared_bytes <= SHARED_KIB[90] << 10
 
 

@@ -26,6 +26,7 @@ from impasto.pipeline.stages import Planner, UNetCall, UNetStage, VaeStage
 pytestmark = pytest.mark.gpu
 
 FP8_OP_LIMIT = 1e-2  # tensor cores sum FP8 products with fewer bits, which also tips some FP8 results over
+NO_TRITON = {"hopper": False, "triton": False, "cudnn": False}
 STAGES = {
     "sd15 512": UNetStage("f16", 1, 64, 64, (UNetCall(1, True),)),
     "sd21 768": UNetStage("f16", 1, 96, 96, (UNetCall(2, True),)),
@@ -66,9 +67,12 @@ def results(kernel, site):
     return found
 
 
-@pytest.mark.parametrize("name", STAGES)
-def test_candidates_agree_with_torch_and_repeat(name):
-    backend, faults = open_backend("cuda"), []
+@pytest.mark.parametrize(
+    ("name", "lacking"),
+    [*((name, {}) for name in STAGES), *((name, NO_TRITON) for name in STAGES if "fp8" not in name)],
+)
+def test_candidates_agree_with_torch_and_repeat(name, lacking):
+    backend, faults = CudaBackend(replace(open_backend("cuda").card, **lacking)), []
     work = {signature(op): op for op in Planner(ARCHITECTURES[name.split()[0]], backend).plan(STAGES[name]).ops}
     with backend.active():
         backend.compile([(op, kernel) for op in work.values() for kernel in backend.kernels(op, "f16")], "f16")
@@ -86,11 +90,11 @@ def test_candidates_agree_with_torch_and_repeat(name):
     assert not faults, "\n".join(faults)
 
 
-@pytest.mark.parametrize("hopper", [True, False])
-def test_a_picture_with_over_two_billion_values_in_one_tensor(hopper):
+@pytest.mark.parametrize("lacking", [{}, {"hopper": False}, NO_TRITON])
+def test_a_picture_with_over_two_billion_values_in_one_tensor(lacking):
     """Past 32-bit indices. Only the last lines are checked, because an overflow would show there."""
-    card = open_backend("cuda").card
-    backend = CudaBackend(replace(card, hopper=hopper and card.hopper))
+    card = replace(open_backend("cuda").card, **lacking)
+    backend = CudaBackend(card)
     g = Builder()
     graph = g.graph(out=g.conv("conv", g.silu(g.group_norm("norm", g.input("x", 1, 4224, 2048, 256), 32, 1e-6)), 256))
     fused = optimise(graph, lambda op: backend.accepts(op, "f16"))

@@ -1,6 +1,7 @@
 """What a card can do, and which sources of kernels are installed for it."""
 
 import re
+import sys
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -8,7 +9,6 @@ from importlib.util import find_spec
 
 import torch
 
-from impasto.backends.cuda import INSTALL
 from impasto.backends.cuda.shared_objects import find_library
 from impasto.errors import DeviceError
 
@@ -26,6 +26,7 @@ class Card:
     cublas: bool
     hopper: bool  # whether our wgmma kernels are used
     clusters: tuple[int, ...] = ()  # with `hopper`: how many clusters of 1 to 8 blocks fit at once, a block a processor
+    nvrtc: bool = False
 
     @property
     def overlaps_launches(self) -> bool:
@@ -33,14 +34,23 @@ class Card:
         return self.capability >= (9, 0)
 
     def shortcomings(self) -> list[str]:
+        """The remedies name one package each: Impasto's extra would also raise the torch that a host pins."""
+        notes = []
         if self.capability < (8, 0):
-            return [f"{self.name} is older than the RTX 30 series, so slower library kernels stand in for Impasto's."]
-        if not self.triton and _release(torch.__version__) < (2, 10):  # a host's pin, which is not ours to raise
-            return [f"torch {torch.__version__} is older than 2.10, so slower library kernels stand in for Impasto's."]
-        needed = {"Triton": self.triton, "cuDNN's front end": self.cudnn}
-        needed["NVRTC"] = self.hopper or not self.triton or self.capability != (9, 0)
-        absent = [name for name, found in needed.items() if not found]
-        return [f"{name} is missing or does not work, so slower kernels stand in. Run {INSTALL}." for name in absent]
+            notes.append(f"{self.name} is older than the RTX 30 series, so Impasto's fastest kernels cannot run.")
+        elif not self.triton and _release(torch.__version__) < (2, 10):
+            notes.append(f"torch {torch.__version__} is older than 2.10, so Impasto's fastest kernels cannot run.")
+        elif not self.triton:
+            notes.append(_missing("Triton 3.6", "triton-windows" if sys.platform == "win32" else "triton"))
+        elif not self.cudnn and not self.hopper:
+            notes.append(_missing("cuDNN's front end", '"nvidia-cudnn-frontend==1.18.*"'))
+        if not self.nvrtc or (self.triton and self.capability == (9, 0) and not self.hopper):
+            notes.append("NVRTC is missing or does not work, so slower kernels stand in. Install torch again.")
+        return notes
+
+
+def _missing(name: str, package: str) -> str:
+    return f"{name} is missing or does not work, so slower kernels stand in. Run: pip install {package}"
 
 
 def find_card(index: int) -> Card:
@@ -61,6 +71,7 @@ def find_card(index: int) -> Card:
         cublas=find_library("cublasLt") is not None,
         hopper=bool(clusters),
         clusters=clusters,
+        nvrtc=find_library("nvrtc") is not None,
     )
 
 
@@ -78,7 +89,7 @@ def _release(version: str) -> tuple[int, ...]:
 @cache
 def _clusters(index: int) -> tuple[int, ...]:
     """A cluster stays within one group of processors, and cards of one name differ in which of them are disabled."""
-    from impasto.backends.cuda.hopper import driver, nvrtc
+    from impasto.backends.cuda import driver, nvrtc
 
     try:
         with torch.cuda.device(index):

@@ -1,5 +1,6 @@
 """Which fusions a card takes, which kernels can run an op, and which of them is the default."""
 
+from impasto.backends.cuda.basic import norms, pointwise, products
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.completing import completed
 from impasto.backends.cuda.hopper import attention as wgmma_attention
@@ -58,13 +59,15 @@ def candidates(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
     if isinstance(op, ops.Attention) and card.hopper and (found := wgmma_attention.kernels(op, precision, card)):
         if op.head_size < wgmma_attention.WIDE_HEAD:
             return found
-        products = _triton(op, precision, card)  # ahead where too few queries leave processors idle
-        return products + found if op.q.rows < 48 * card.processors else found + products
+        others = _triton(op, precision, card)  # ahead where too few queries leave processors idle
+        return others + found if op.q.rows < 48 * card.processors else found + others
     found = []
     if isinstance(op, ops.Attention) and card.cudnn and card.capability >= (8, 0):
         found += cudnn_graphs.attention_kernels(op, precision)
     if card.triton:
         found += _triton(op, precision, card)
+    elif card.nvrtc:
+        found += _basic(op, precision, card)
     return found or [last_resort(op, precision)]
 
 
@@ -86,6 +89,19 @@ def _triton(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
     return elementwise.kernels(op, precision)
 
 
+def _basic(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
+    if any(value.float32 for field, value in {"out": op.out, **op.operands}.items() if field != "gain"):
+        return []
+    match op:
+        case ops.Conv():
+            return products.conv_kernels(op, precision)
+        case ops.Linear():
+            return products.linear_kernels(op, precision) if card.cublas else []
+        case ops.GroupNorm() | ops.LayerNorm():
+            return norms.kernels(op)
+    return pointwise.kernels(op)
+
+
 def _products(op: ops.Conv | ops.Linear, precision: Precision, card: Card) -> list[Kernel]:
     found = [
         completed(wgmma.kernel(tiling), op, precision, has={"moments", *["affine"] * tiling.tile.halo})
@@ -101,4 +117,7 @@ def _products(op: ops.Conv | ops.Linear, precision: Precision, card: Card) -> li
         from impasto.backends.cuda.portable import matmul
 
         others += [completed(kernel, op, precision) for kernel in matmul.kernels(op, precision)]
+    # Beside Triton, no room is kept for the temporaries of these convolutions.
+    if card.nvrtc and not found and (isinstance(op, ops.Linear) or not card.triton):
+        others += [completed(kernel, op, precision) for kernel in _basic(op, precision, card)]
     return found + others

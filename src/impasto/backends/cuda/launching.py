@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 
@@ -16,16 +16,21 @@ def compile_all(launches: Iterable[Launch], card: Card) -> None:
     pending = [launch for launch in launches if isinstance(launch, CompiledLaunch)]
     if not pending:
         return
-    import triton
-
     workers = min(16, os.cpu_count() or 1)
     with ThreadPoolExecutor(workers, initializer=torch.cuda.set_device, initargs=(card.device,)) as pool:
-        with triton.AsyncCompileMode(pool, ignore_errors=True):
+        with _triton_compiling_in(pool) if card.triton else nullcontext():
             for launch in pending:
                 with suppress(Exception):
                     launch.compile(pool)
         distinct = {launch.binary: launch for launch in pending}
         list(pool.map(lambda launch: launch.load(), distinct.values()))
+
+
+def _triton_compiling_in(pool: Executor) -> AbstractContextManager[object]:
+    import triton
+
+    mode: AbstractContextManager[object] = triton.AsyncCompileMode(pool, ignore_errors=True)
+    return mode
 
 
 def capture(launches: Iterable[Launch], pool: tuple[int, int] | None = None) -> torch.cuda.CUDAGraph:

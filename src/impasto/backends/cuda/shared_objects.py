@@ -11,9 +11,11 @@ import torch
 @cache
 def find_library(name: str) -> ctypes.CDLL | None:
     major = (torch.version.cuda or "13").partition(".")[0]
+    # Older wheels of torch hold the libraries themselves, some with a hash in the name.
+    patterns = (f"lib{name}.so.{major}*", f"lib{name}-{'[0-9a-f]' * 8}.so.{major}*", f"{name}64_{major}*.dll")
     package = Path(torch.__file__).parent
     for folder in (*package.parent.glob("nvidia/*/lib"), package / "lib"):
-        for path in (*folder.glob(f"lib{name}.so.{major}"), *folder.glob(f"{name}64_{major}*.dll")):
+        for path in (path for pattern in patterns for path in sorted(folder.glob(pattern), key=lambda p: len(p.name))):
             with suppress(OSError):
                 for companion in folder.glob(f"lib{name}-builtins.so.{major}*"):  # NVRTC opens it by its bare name
                     ctypes.CDLL(str(companion))

@@ -8,10 +8,11 @@ from functools import cache, partial
 
 import torch
 
+from impasto.backends.cuda import driver
 from impasto.backends.cuda.card import Card
-from impasto.backends.cuda.hopper import driver
-from impasto.backends.cuda.hopper.modules import Module, ModuleLaunch, assemble, wgmma
+from impasto.backends.cuda.hopper.sources import assemble, wgmma
 from impasto.backends.cuda.kernel import Kernel, Launch, Site, heads_are_aligned
+from impasto.backends.cuda.modules import Module, ModuleLaunch
 from impasto.graph.ops import Attention
 from impasto.graph.values import Precision, ceil_div
 

@@ -7,11 +7,12 @@ from functools import cache, partial
 
 import torch
 
+from impasto.backends.cuda import driver
 from impasto.backends.cuda.card import Card
-from impasto.backends.cuda.hopper import driver
-from impasto.backends.cuda.hopper.modules import Module, ModuleLaunch, assemble, wgmma
+from impasto.backends.cuda.hopper.sources import assemble, wgmma
 from impasto.backends.cuda.hopper.tiling import PATCH, Tile, Tiling, ranked
 from impasto.backends.cuda.kernel import FP8, Kernel, Launch, Site
+from impasto.backends.cuda.modules import Module, ModuleLaunch
 from impasto.backends.cuda.product import Product
 from impasto.graph.ops import Conv, Linear
 from impasto.graph.values import Precision

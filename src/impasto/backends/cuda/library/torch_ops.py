@@ -1,9 +1,10 @@
-"""Every op in plain torch: the last resort, for old cards and for when another kernel fails to build.
+"""Every op in plain torch: the last resort, for what no other kernel takes and for when one fails to build.
 
 Its temporaries come from torch's allocator, not from the arena. Ops run in bands, so those have a fixed bound.
 """
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from itertools import product
 
 import torch
@@ -20,9 +21,13 @@ _ROW_FIELDS = ("x", "tail", "y", "residual", "out")
 _Band = dict[str, torch.Tensor]
 
 
+def exact_cudnn() -> AbstractContextManager[None]:
+    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+
+
 def _launches(site: Site[ops.Op]) -> Iterator[Launch]:
     def launch() -> None:
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        with exact_cudnn():
             _run(site)
 
     yield launch

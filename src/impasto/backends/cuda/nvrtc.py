@@ -1,24 +1,24 @@
-"""Compiles CUDA C++ for Hopper, and keeps the result on disk. It needs no card, and several threads may use it."""
+"""Compiles CUDA C++, and keeps the result on disk. It needs no card, and several threads may use it."""
 
 import ctypes
 
 from impasto.backends.cuda import kernel_cache
 from impasto.backends.cuda.shared_objects import checked, library
 
-_OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17")
+HOPPER = "90a"
 
 
-def cubin(source: str) -> bytes:
-    nvrtc = library("nvrtc")
+def cubin(source: str, architecture: str = HOPPER) -> bytes:
+    nvrtc, options = library("nvrtc"), (f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17")
     major, minor = ctypes.c_int(), ctypes.c_int()
     checked(nvrtc, "nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
-    path = kernel_cache.path_for((source, _OPTIONS, major.value, minor.value), ".cubin")
+    path = kernel_cache.path_for((source, options, major.value, minor.value), ".cubin")
     if (binary := kernel_cache.read(path)) is None:
-        kernel_cache.write(path, binary := _compile(nvrtc, source))
+        kernel_cache.write(path, binary := _compile(nvrtc, source, options))
     return binary
 
 
-def _compile(nvrtc: ctypes.CDLL, source: str) -> bytes:
+def _compile(nvrtc: ctypes.CDLL, source: str, options: tuple[bytes, ...]) -> bytes:
     program = ctypes.c_void_p()
     checked(nvrtc, "nvrtcCreateProgram", ctypes.byref(program), source.encode(), b"impasto.cu", 0, None, None)
 
@@ -30,7 +30,7 @@ def _compile(nvrtc: ctypes.CDLL, source: str) -> bytes:
         return buffer.raw
 
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), (ctypes.c_char_p * len(_OPTIONS))(*_OPTIONS)):
+        if nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
             raise RuntimeError(f"NVRTC: {fetch('ProgramLog').decode(errors='replace')}")
         return fetch("CUBIN")
     finally:

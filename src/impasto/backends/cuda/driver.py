@@ -59,7 +59,7 @@ class Function:
         return count.value
 
     def _config(self, grid: tuple[int, ...], cluster: int, overlap: bool) -> _LaunchConfig:
-        attributes = [_Attribute(_PROGRAMMATIC_SERIALIZATION, (int(overlap),))]
+        attributes = [_Attribute(_PROGRAMMATIC_SERIALIZATION, (1,))] if overlap else []
         if cluster > 1:
             attributes.append(_Attribute(_CLUSTER_DIMENSION, (cluster, 1, 1)))
         stream, array = torch.cuda.current_stream().cuda_stream, (_Attribute * len(attributes))(*attributes)

@@ -1,27 +1,12 @@
-"""From a kernel's settings to its source, its binary and a launch."""
+"""From a kernel's settings to its source."""
 
 import ctypes
-from collections.abc import Callable, Mapping
-from concurrent.futures import Executor, Future
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Mapping
 from importlib.resources import files
 
 import torch
 
-from impasto.backends.cuda.card import Card
-from impasto.backends.cuda.hopper import driver, nvrtc
-from impasto.backends.cuda.kernel import FP8, CompiledLaunch
-
-
-@dataclass(frozen=True, eq=False)
-class Module:
-    """One compilation. Whoever makes these caches them, so they are compared by identity."""
-
-    function: str
-    source: str
-    threads: int
-    shared_bytes: int
+from impasto.backends.cuda.kernel import FP8
 
 
 def assemble(settings: Mapping[str, int], instructions: str, names: list[str], params: type[ctypes.Structure]) -> str:
@@ -51,34 +36,3 @@ def wgmma(name: str, columns: int, dtype: torch.dtype, *, adds: bool = True, fro
     instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind} {{{sums}}}, {operands};"
     body = f'asm volatile("{instruction}" : {outputs} : {inputs});'
     return f"INLINE void {name}(float (&sums)[{count}], {a}, uint64 b) {{ {body} }}\n"
-
-
-_compiling: dict[Module, Future[bytes]] = {}
-
-
-@cache
-def _loaded(module: Module, device: torch.device) -> driver.Function:
-    binary = _compiling[module].result() if module in _compiling else nvrtc.cubin(module.source)
-    return driver.Function(binary, module.function, module.threads, module.shared_bytes)
-
-
-class ModuleLaunch(CompiledLaunch):
-    def __init__(
-        self,
-        card: Card,
-        module: Module,
-        params: Callable[[], ctypes.Structure],
-        grid: tuple[int, ...],
-        cluster: int = 1,
-    ) -> None:
-        self.module, self._card, self._params, self._grid, self._cluster = module, card, params, grid, cluster
-        self._made: ctypes.Structure | None = None
-
-    def compile(self, pool: Executor) -> None:
-        if self.module not in _compiling:
-            _compiling[self.module] = pool.submit(nvrtc.cubin, self.module.source)
-
-    def __call__(self) -> None:
-        self._made = self._made or self._params()
-        function = _loaded(self.module, self._card.device)
-        function.launch(self._made, self._grid, self._cluster, overlap=self._card.overlaps_launches)

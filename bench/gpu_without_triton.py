@@ -1,0 +1,89 @@
+"""The kernels for where Triton is missing, beside what runs there otherwise: python bench/gpu_without_triton.py
+
+torch.compile needs Triton too, so the peer is uncompiled diffusers, in the faster of two memory formats. It is also
+timed as a CUDA graph, which leaves only the card's own time, as on a card too slow to wait for Python.
+"""
+
+import os
+import statistics
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from gpu_cases import CASES, Case
+from gpu_models import checkpoint, diffusers_unet, diffusers_vae
+from gpu_timing import burst_milliseconds
+
+from impasto.backends.cuda.backend import CudaBackend
+from impasto.backends.cuda.card import find_card
+from impasto.pipeline.measuring import repeatable_call
+from impasto.pipeline.pipeline import Pipeline
+from impasto.pipeline.setup import DeviceOptions, Model, Setup
+from impasto.pipeline.stages import UNetCall, UNetStage, VaeStage
+
+NAMES = ("sd15-step", "sd15-batch-1024", "sdxl-step", "vae-1024")
+ROUNDS = 3
+Timer = Callable[[], float]
+
+
+def ours(case: Case, **card: bool) -> Timer:
+    backend = CudaBackend(replace(find_card(0), hopper=False, triton=False, cudnn=False, **card))
+    pipe = Pipeline(Setup.open(Model.of(checkpoint(case.model)), DeviceOptions("cuda", "f16"), backend), None)
+    cells = (case.height // 8, case.width // 8)
+    stage = (
+        VaeStage("f16", *cells) if case.kind == "vae" else UNetStage("f16", case.images, *cells, (UNetCall(1, True),))
+    )
+
+    def timer() -> float:
+        with backend.active():
+            milliseconds = burst_milliseconds(repeatable_call(pipe._executor, stage))
+        assert not [note for note in backend.take_notes() if "takes over" in note]
+        return milliseconds
+
+    return timer
+
+
+def peer(case: Case, layout: torch.memory_format) -> tuple[Timer, Timer]:
+    """Plain, and graphed."""
+
+    def noise(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=torch.float16, device="cuda")
+
+    rows, cells = 2 * case.images, (case.height // 8, case.width // 8)
+    if case.kind == "vae":
+        call = partial(diffusers_vae().decoder.to(memory_format=layout), noise(1, 4, *cells))
+    else:
+        unet = diffusers_unet(case.model).to(memory_format=layout)
+        unet.fuse_qkv_projections()
+        added = {"text_embeds": noise(rows, 1280), "time_ids": noise(rows, 6)} if case.model == "sdxl" else None
+        inputs = (noise(rows, 4, *cells), noise(1) + 500, noise(rows, 77, unet.config.cross_attention_dim))
+        call = partial(unet, *inputs, added_cond_kwargs=added)
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    return partial(burst_milliseconds, call), partial(burst_milliseconds, graph.replay)
+
+
+def compare(name: str) -> None:
+    case = CASES[name]
+    timers = [ours(case), *peer(case, torch.contiguous_format), *peer(case, torch.channels_last)]
+    rounds = [[timer() for timer in timers] for _ in range(1 + ROUNDS)][1:]
+    own, *theirs = map(statistics.median, zip(*rounds, strict=True))
+    plain, graphed = min(theirs[::2]), min(theirs[1::2])
+    print(
+        f"{name:16} Impasto {own:7.2f} ms; diffusers {plain:7.2f} ms: {plain / own:.2f}x; "
+        f"graphed {graphed:7.2f} ms: {graphed / own:.2f}x",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, float16, median of {ROUNDS} rounds")
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["IMPASTO_HOME"] = home
+        for name in NAMES:
+            compare(name)

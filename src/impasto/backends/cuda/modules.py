@@ -1,0 +1,59 @@
+"""From a CUDA C++ source to its binary and a launch."""
+
+import ctypes
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from impasto.backends.cuda import driver, nvrtc
+from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.kernel import CompiledLaunch
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    """One compilation. Whoever makes these caches them, so they are compared by identity."""
+
+    function: str
+    source: str
+    threads: int
+    shared_bytes: int
+    architecture: str = nvrtc.HOPPER
+    overlaps: bool = True  # it waits for the kernel before it by itself, so it may start early
+
+    def cubin(self) -> bytes:
+        return nvrtc.cubin(self.source, self.architecture)
+
+
+_compiling: dict[Module, Future[bytes]] = {}
+
+
+@cache
+def _loaded(module: Module, device: torch.device) -> driver.Function:
+    binary = _compiling[module].result() if module in _compiling else module.cubin()
+    return driver.Function(binary, module.function, module.threads, module.shared_bytes)
+
+
+class ModuleLaunch(CompiledLaunch):
+    def __init__(
+        self,
+        card: Card,
+        module: Module,
+        params: Callable[[], ctypes.Structure],
+        grid: tuple[int, ...],
+        cluster: int = 1,
+    ) -> None:
+        self.module, self._card, self._params, self._grid, self._cluster = module, card, params, grid, cluster
+        self._made: ctypes.Structure | None = None
+
+    def compile(self, pool: Executor) -> None:
+        if self.module not in _compiling:
+            _compiling[self.module] = pool.submit(self.module.cubin)
+
+    def __call__(self) -> None:
+        self._made = self._made or self._params()
+        overlap = self.module.overlaps and self._card.overlaps_launches
+        _loaded(self.module, self._card.device).launch(self._made, self._grid, self._cluster, overlap=overlap)
