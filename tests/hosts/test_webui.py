@@ -159,6 +159,13 @@ def test_a1111s_console_names_each_pass_and_tells_once_of_odd_sides(a1111, capsy
     assert "not a multiple of 16" in note
 
 
+def test_the_console_sends_users_to_the_tab_since_the_command_is_not_installed(a1111, monkeypatch, capsys):
+    a1111.job(ldm.inputs())
+    monkeypatch.setattr("impasto.hosts.adapter.ARCHITECTURES", [a1111.adapter()._setup.target.architecture])
+    a1111.job(ldm.inputs())
+    assert "in the Impasto tab, build the profile name=64x64,size=64," in capsys.readouterr().out
+
+
 def test_a1111_is_followed_to_a_checkpoint_that_it_had_kept_and_to_a_refiner(a1111):
     given, y, first = ldm.inputs(), ldm.noise(2, 2816), a1111.adapter()
     a1111.job(given)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from impasto.engines.choices import KernelChoices
 from impasto.engines.choosing import Choice, Shape, choose
+from impasto.engines.profile import Profile
 from impasto.graph.tensors import Tensors
 from impasto.hosts.tensors import UnsupportedError, as_torch, version
 from impasto.hosts.unet_ports import UNetInputs, UNetPorts
@@ -48,10 +49,15 @@ def device_options(device: torch.device, dtype: torch.dtype, precision: str) -> 
 
 
 class Adapter:
-    """The packed weights, the arena and the programs of one model. `say` gets each pass's engine, `warn` all else."""
+    """The packed weights, the arena and the programs of one model. `say` gets each pass's engine, `warn` all else.
 
-    def __init__(self, precision: str, say: Say, warn: Say) -> None:
-        self.precision, self.warn, self._say = precision, warn, say
+    `how_to_build` words the advice for a size that has no engine, where the `impasto` command is not at hand.
+    """
+
+    def __init__(
+        self, precision: str, say: Say, warn: Say, how_to_build: Callable[[Profile], str] | None = None
+    ) -> None:
+        self.precision, self.warn, self._say, self._how_to_build = precision, warn, say, how_to_build
         self.calls = 0  # of the UNet
         self._lock = threading.RLock()
         self._setup: Setup | None = None
@@ -180,7 +186,8 @@ class Adapter:
         if shape not in self._announced:
             self._announced.add(shape)
             profile = choice.suggested_profile if setup.target.architecture in ARCHITECTURES else None
-            self._say(choice.summary + (f"\nTo tune for it: {setup.build_command(profile)}" if profile else ""))
+            advise = self._how_to_build or setup.build_command
+            self._say(choice.summary + (f"\nTo tune for it: {advise(profile)}" if profile else ""))
         self._tuned = choice.engine.choices if choice.engine else KernelChoices()
         return choice
 

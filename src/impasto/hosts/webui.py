@@ -42,7 +42,7 @@ def _say(text: str) -> None:
 
 
 def _make_adapter() -> Adapter:
-    return Adapter("auto", _say, _say)
+    return Adapter("auto", _say, _say, lambda profile: f"in the {LABEL} tab, build the profile {profile.spec()}")
 
 
 class _Option(sd_unet.SdUnetOption):  # type: ignore[misc]
