@@ -12,6 +12,10 @@ def parse_bytes(text: str) -> int:
     match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d{1,15})?)\s*([kmgt]?)(i?b?)\s*", text.lower())
     if not match:
         raise RequestError(f"{text[:40]!r} is not an amount of memory. Write it like 3GiB or 1500MiB.")
+    if not (match[2] or match[3]) and float(match[1]) < 1024:
+        raise RequestError(
+            f"{match[1]} has no unit, so it would mean bytes. Write it like {match[1]}GiB or {match[1]}MiB."
+        )
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** _POWERS[match[2]])
 
 

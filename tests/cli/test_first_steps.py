@@ -60,12 +60,18 @@ def test_a_mistake_is_named(impasto, words, status, message):
 
 
 def test_names_are_read_in_any_case(impasto):
-    names = ("--precision", "F16", "--conv", "Direct", "--rng", "CPU", "--prediction", "V")
+    names = ("--device", "CPU", "--precision", "FP16", "--conv", "Direct", "--rng", "CPU", "--prediction", "V")
     made = impasto.json("generate", "fox", "--negative-prompt", "blur", "--steps", 1, *SMALL, *names)
     with Image.open(made["images"][0]) as image:
         assert "Negative prompt: blur\n" in image.info["parameters"] and "RNG: CPU" in image.info["parameters"]
     assert (made["device"], made["precision"]) == ("cpu", "f16")
     assert "--conv direct" in made["notes"][-1]  # in the command that would tune for it
+
+
+def test_a_named_engine_that_was_built_for_another_device_is_said_to_be(impasto, home):
+    shutil.copytree(ROOT / "tests" / "samples" / "engines" / "v1-demo", home / "engines")
+    message = impasto.refused("explain", "--engine", "kept", *SMALL, "--precision", "f16")
+    assert "No engine named 'kept'" in message and "kept: built for f32 on" in message
 
 
 def test_a_tilde_is_the_home_folder(impasto, tmp_path, monkeypatch):

@@ -52,6 +52,14 @@ def test_a_list_reads_the_same_however_it_was_saved(encoding, mark, newline, tmp
     assert read_prompts(str(path)) == ["红色 circle", "#1 café \N{FOX FACE}", "a (star:1.2)"]
 
 
+@pytest.mark.parametrize(
+    "prompt", ["красная окружность", "白色背景上的红色圆圈 和 蓝色正方形"], ids=["Russian", "Chinese"]
+)
+def test_unmarked_utf16_is_known_by_a_single_space(prompt, tmp_path):
+    (path := tmp_path / "list.txt").write_bytes(prompt.encode("utf-16-le"))
+    assert read_prompts(str(path)) == [prompt]
+
+
 def test_a_list_is_run_with_one_load(impasto, monkeypatch):
     loads, load = [], api.Pipeline.load
     monkeypatch.setattr(api.Pipeline, "load", lambda *given, **options: loads.append(1) or load(*given, **options))
@@ -69,13 +77,14 @@ def test_a_list_is_run_with_one_load(impasto, monkeypatch):
     ("data", "says"),
     [
         (b"\r\n \r\n", "has 0 prompts"),
+        (b"a red circle, on white\0\nun caf\xc3\xa9 \n", "is not text"),
         (b"a\n" * 10_001, "has 10,001 prompts"),
         (b"a" * (17 << 20), "larger than 16 MiB"),
         ("café".encode("cp1252"), "Save it as UTF-8"),
         ("café".encode("utf-32"), "Save it as UTF-8"),
         (b"fine\n\n(a:5000)", "list.txt, line 3: The prompt has a weight"),
     ],
-    ids=["empty", "long", "large", "cp1252", "utf-32", "bad prompt"],
+    ids=["empty", "stray zero", "long", "large", "cp1252", "utf-32", "bad prompt"],
 )
 def test_a_bad_list_is_refused_before_the_model_is_opened(impasto, data, says):
     Path("list.txt").write_bytes(data)

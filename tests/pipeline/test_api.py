@@ -186,6 +186,12 @@ def test_a_wrong_setting_is_refused_before_anything_is_loaded(wrong, message):
         ({"max_memory": "plenty"}, RequestError, "not an amount of memory"),
         ({"type": "q3"}, RequestError, "Unknown type 'q3'"),
         ({"max_memory": -1}, RequestError, "not an amount of memory"),
+        ({"max_memory": 3}, RequestError, "Write it like 3GiB"),
+        ({"device": 0}, RequestError, 'device must be text, such as "cuda:0", not 0'),
+        ({"precision": np.float16}, RequestError, "precision must be text"),
+        ({"threads": "2"}, RequestError, "threads must be a whole number"),
+        ({"model": 3}, RequestError, "path or hub id, not by int"),
+        ({"vae": b"a"}, RequestError, "path or hub id, not by bytes"),
     ],
 )
 def test_a_wrong_option_is_refused(wrong, kind, message):

@@ -49,7 +49,7 @@ def generate(
         str | None, Option(metavar="NAME", help=f"{_SCHEDULERS}. Default: normal, or the model's own.")
     ] = None,
     rng: Annotated[
-        str, Option(metavar="NAME", parser=str.lower, help="The noise of a seed: philox (A1111's NV) or cpu (torch's).")
+        str, Option(metavar="NAME", help="The noise of a seed: philox (A1111's NV) or cpu (torch's).")
     ] = "philox",
     clip_skip: Annotated[int, Option(metavar="N", help="2 leaves out the text encoder's last layer.")] = 1,
     hires_scale: options.HiresScale = None,

@@ -85,7 +85,7 @@ def memory(
         console.emit(
             {
                 **_fields(report.usage),
-                "networks": {_key(name): _fields(usage) for name, usage in report.networks.items()},
+                "networks": {name: _fields(usage) for name, usage in report.networks.items()},
                 "engine": job.engine,
                 "plot": saved and str(saved.absolute()),
                 "notes": job.notes,
@@ -104,11 +104,6 @@ def memory(
         console.table(("Network", "Weights", "Compute buffer", "Conditioning"), rows, right={1, 2, 3})
     if saved:
         console.say(f"\nPlot: {saved}")
-
-
-def _key(network: str) -> str:
-    """As in `inspect`'s JSON, and in a diffusers folder."""
-    return network.replace("text encoder 1", "text encoder").replace(" ", "_")
 
 
 def _fields(usage: "Usage") -> dict[str, object]:

@@ -52,19 +52,13 @@ Engine = Annotated[str | None, Option("--engine", metavar="NAME", help="Use this
 Device = Annotated[
     str, Option("--device", metavar="NAME", help="auto, cpu, cuda[:N], opencl[:N], tensorrt or reference.")
 ]
-Precision = Annotated[str, Option("--precision", metavar="NAME", parser=str.lower, help="auto, f32, f16, bf16 or fp8.")]
-Conv = Annotated[
-    str,
-    Option("--conv", metavar="NAME", parser=str.lower, help="On the CPU and OpenCL: auto, winograd, direct or im2col."),
-]
+Precision = Annotated[str, Option("--precision", metavar="NAME", help="auto, f32, f16, bf16 or fp8.")]
+Conv = Annotated[str, Option("--conv", metavar="NAME", help="On the CPU and OpenCL: auto, winograd, direct or im2col.")]
 Prediction = Annotated[
-    str | None, Option("--prediction", metavar="NAME", parser=str.lower, help="eps or v. Default: what the model says.")
+    str | None, Option("--prediction", metavar="NAME", help="eps or v. Default: what the model says.")
 ]
 Type = Annotated[
-    str | None,
-    Option(
-        "--type", metavar="NAME", parser=str.lower, help="Quantise the weights on load: q8_0, q5_0, q5_1, q4_0 or q4_1."
-    ),
+    str | None, Option("--type", metavar="NAME", help="Quantise the weights on load: q8_0, q5_0, q5_1, q4_0 or q4_1.")
 ]
 Loras = Annotated[
     list[str] | None,

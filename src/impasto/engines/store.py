@@ -242,7 +242,8 @@ class EngineStore:
         listing = "".join(f"\n  {target}" for target in matches or named)
         if matches:
             raise EngineError(
-                f"{len(matches)} engines are named {name!r}; say which by architecture, device or precision:{listing}"
+                f"{len(matches)} engines are named {name!r}; say which by architecture (-m), "
+                f"--device or --precision:{listing}"
             )
         if named:
             raise EngineError(f"No engine named {name!r} has that architecture, device and precision. It has:{listing}")

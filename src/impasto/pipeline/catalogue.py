@@ -7,6 +7,7 @@ from pathlib import Path
 
 from impasto.engines.engine import Engine, Target
 from impasto.engines.store import EngineStore
+from impasto.errors import EngineError
 from impasto.pipeline.shelf import stamp
 
 
@@ -23,6 +24,11 @@ class Catalogue:
         """The store's files are parsed again only when one of them has changed."""
         root = EngineStore().root
         return _read(root, target, stamp(root, depth=1))
+
+    def check_name(self, name: str | None) -> None:
+        """An engine that is asked for may be among the skipped, and the notes say why."""
+        if self.notes and name is not None and all(engine.name != name for engine in self.engines):
+            raise EngineError("\n".join([f"No engine named {name[:80]!r} can be used.", *self.notes]))
 
 
 @lru_cache(8)

@@ -100,6 +100,7 @@ def lay_out(setup: Setup, settings: Settings, chunks: Sequence[int], catalogue: 
     refiner, fallback = refiner_setup(setup, settings), not isinstance(setup.backend, RunsCompiled)
 
     def choices_for(width: int, height: int, images: int, among: Catalogue, forced: str | None) -> tuple[Choice, ...]:
+        among.check_name(forced)
         shapes = (Shape(width, height, images, 1 + paired, length) for length in lengths)
         return tuple(choose(among.engines, s, forced=forced, pinned=among.pinned, fallback=fallback) for s in shapes)
 

@@ -104,7 +104,7 @@ def settle(request: Request, architecture: Architecture, training: Training, she
         value = getattr(request, name)
         if not isinstance(value, str) and (value is not None or getattr(Request, name) is not None):
             raise RequestError(f"The {name.replace('_', ' ')} must be text, not {type(value).__name__}.")
-    if request.rng not in RNGS:
+    if request.rng.lower() not in RNGS:
         raise RequestError(f"Unknown rng {request.rng[:60]!r}. Choose {' or '.join(RNGS)}.")
 
     embedded, distilled = bool(architecture.unet.guidance_width), training.distillation
@@ -146,7 +146,7 @@ def settle(request: Request, architecture: Architecture, training: Training, she
     if refiner := _refiner(request, architecture, shelf):
         notes += (f"{refiner.name}: {note}" for note in refiner.notes)
     return Settings(
-        request=replace(request, hires_strength=strength),
+        request=replace(request, hires_strength=strength, rng=request.rng.lower()),
         sizes=sizes,
         steps=steps,
         hires_steps=hires_steps,

@@ -1,9 +1,11 @@
 """An architecture on a device at a precision: all that planning, building and explaining need. It holds no weights."""
 
 import os
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from typing import get_args
 
 from impasto._shell import command_line
@@ -21,6 +23,8 @@ from impasto.weights.checkpoint import Checkpoint, Training
 from impasto.weights.loading import DEMO_FOLDER, open_checkpoint
 
 Location = str | os.PathLike[str]
+_EXAMPLES = {"device": "cuda:0", "precision": "f16", "conv": "winograd", "type": "q8_0"}
+_SPELLINGS = {"fp32": "f32", "float32": "f32", "fp16": "f16", "float16": "f16", "bfloat16": "bf16"}
 _NATIVE_SIZES = {"sd15": 512, "sd21": 768, "sdxl": 1024}
 
 
@@ -69,6 +73,16 @@ class DeviceOptions:
     threads: int | None = None
     conv: ConvMode = "auto"
     type: BlockType | None = None  # what weights are quantised to as they are loaded
+
+    def __post_init__(self) -> None:
+        """Names are read in any case, and a precision also as torch and diffusers spell it."""
+        for field, example in _EXAMPLES.items():
+            if isinstance(name := getattr(self, field), str):
+                object.__setattr__(self, field, _SPELLINGS.get(name.lower(), name.lower()))
+            elif name is not None or field != "type":
+                raise RequestError(f'The {field} must be text, such as "{example}", not {reprlib.repr(name)}.')
+        if self.threads is not None and (isinstance(self.threads, bool) or not isinstance(self.threads, Integral)):
+            raise RequestError(f"The threads must be a whole number, not {reprlib.repr(self.threads)}.")
 
     def open(self) -> Backend:
         if self.type not in (None, *(types := get_args(BlockType))):

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from impasto.errors import ModelError, RequestError
 from impasto.models.config import Architecture, ControlNetConfig, TinyVaeConfig, UpscalerConfig, VaeConfig
@@ -35,6 +36,8 @@ def open_checkpoint(
     `vae` and `prediction` replace the model's own. Without `need_vae`, a model that has none gets the standard VAE's
     config and no tensors.
     """
+    if isinstance(prediction, str):
+        prediction = cast(Prediction, prediction.lower())
     if prediction not in (None, "eps", "v"):
         raise RequestError(f"Unknown prediction {prediction!r}. Choose from: eps, v.")
     chosen_vae = None if vae is None else open_vae(vae)  # first, so that a slip here costs no download
@@ -94,6 +97,8 @@ def locate(model: Location | None, want: hub.Want = "model") -> tuple[str, Path]
     """A name for people, and the file or folder, which is downloaded if need be. What exists here always wins."""
     if model is None:
         return "demo", DEMO_FOLDER
+    if not isinstance(model, str | os.PathLike):
+        raise RequestError(f"A model is named by its path or hub id, not by {type(model).__name__}.")
     if not (given := os.fspath(model)):
         raise ModelError("The model's name is empty. Name a checkpoint file, a diffusers folder or a hub id.")
     try:
