@@ -2,8 +2,10 @@
 
 import _thread
 import json
+import math
 import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,11 @@ from support.signals import feeling_ctrl_c
 from impasto.backends.tensorrt import card, library
 from impasto.engines.store import EngineStore
 from impasto.errors import EngineError
+from impasto.export.networks import bare_unet, traced_unet
+from impasto.export.writing import write_model
+from impasto.pipeline.setup import Model
 from impasto.weights.loading import DEMO_FOLDER, open_checkpoint
+from impasto.weights.seeded import seeded_tensors
 
 BUILD = ("build", "--device", "tensorrt")
 SMALL, LARGE = ("--profile", "name=small,size=64:64:128"), ("--profile", "name=large,size=128:256:256,batch=1:1:2")
@@ -151,23 +157,30 @@ def real_rtx():
     return library.Library(fake_tensorrt.real)
 
 
-@pytest.mark.parametrize("beside", [card.Identity("RTX 2060", (7, 5)), pytest.param(None, marks=pytest.mark.full)])
-def test_tensorrt_rtx_builds_the_demo_with_two_profiles(impasto, rtx, monkeypatch, beside):
-    """A plan for Turing is for one kind of card, and so takes less time than one for all the others."""
-    monkeypatch.setattr(card, "identify", lambda: beside)
-    small, large = impasto.json(*BUILD, "--no-refit", "--profile", "name=small,size=64,tokens=75", *LARGE)["engines"]
-    assert small["device"].startswith("TensorRT-RTX 1.") and ("Turing" in small["device"]) == bool(beside)
-    assert 1 << 20 < small["memory_bytes"] < large["memory_bytes"]
+@pytest.fixture
+def abridged(monkeypatch):
+    """The demo with one of each kind of block. Each transformer takes TensorRT seconds, and the demo has ten."""
+    demo = open_checkpoint(None)
+    level = replace(demo.architecture.unet.levels[0], down=(0,), up=(0, 0))
+    config = replace(demo.architecture.unet, levels=(level, level))
+    architecture, tensors = replace(demo.architecture, unet=config), seeded_tensors([traced_unet(config)])
+    monkeypatch.setattr(Model, "named", lambda name: Model.of(replace(demo, architecture=architecture, unet=tensors)))
+
+
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_tensorrt_rtx_builds_the_demo_with_two_profiles(impasto, rtx, request, whole):
+    if not whole:
+        request.getfixturevalue("abridged")
+    small, large = impasto.json(*BUILD, *SMALL, *LARGE)["engines"]
+    assert small["device"].startswith("TensorRT-RTX 1.") and 1 << 20 < small["memory_bytes"] < large["memory_bytes"]
     (plan,) = plans()
-    assert plan.stat().st_size > 8 << 20  # the weights alone
+    weights = Model.named(None).checkpoint.unet.values()
+    assert plan.stat().st_size > sum(2 * math.prod(each.shape) for each in weights)
 
 
 @pytest.mark.parametrize("precision", ["f16", *(pytest.param(p, marks=pytest.mark.full) for p in ("bf16", "f32"))])
 def test_tensorrt_rtx_parses_the_unet_and_can_name_every_weight_for_a_refit(rtx, tmp_path, monkeypatch, precision):
     """It compiles such a network only beside a driver, so this stops at the last call."""
-    from impasto.export.networks import bare_unet
-    from impasto.export.writing import write_model
-
     demo = open_checkpoint(None)
     draft = bare_unet(demo.architecture.unet, precision)
     write_model(model := tmp_path / "unet.onnx", draft, demo.unet)

@@ -55,13 +55,13 @@ def test_default_kernels(backend, kind):
     assert_pass(backend, cases(backend, kind, range(3 if kind == "attention" else 12)))
 
 
-def test_tiled_products(backend, unoptimised):
-    """Tiled attention's numbers are checked under Oclgrind."""
+def test_tiled_kernels(backend, unoptimised):
     assert_pass(
         backend,
         cases(backend, "conv", EVEN[:3], "direct 32x64/3"),
         cases(backend, "linear", EVEN[:4], "direct 32x64/3"),
         cases(backend, "conv", range(4), "winograd4 32x64", "f32", ml_dtypes.bfloat16),
+        cases(backend, "attention", seeds_with_head(backend, 40, 1), "64x64"),
     )
 
 

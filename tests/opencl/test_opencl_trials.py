@@ -79,6 +79,15 @@ def test_what_passed_once_is_neither_tried_nor_compiled_again(backend, monkeypat
         assert cache_folder(replace(backend.chip, **update)) != cache_folder(backend.chip)
 
 
+def test_a_damaged_binary_never_reaches_the_driver(backend, tmp_path, monkeypatch):
+    sound = next(cache_folder(backend.chip).glob("layer_norm-*.bin"))
+    (torn := tmp_path / "torn.bin").write_bytes(sound.read_bytes()[:-1])
+    assert backend.context._load(sound)
+    monkeypatch.setattr(trials.cl, "Program", None)
+    assert backend.context._load(torn) is None
+
+
+@pytest.mark.full
 def test_a_damaged_binary_is_replaced(backend):
     paths = list(cache_folder(backend.chip).glob("layer_norm-*.bin"))
     for path in paths:

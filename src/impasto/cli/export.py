@@ -1,7 +1,5 @@
 """`impasto export`."""
 
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Option
@@ -51,7 +49,7 @@ def export(
         notes.append("SDXL's VAE overflows float16, so it is written in float32.")
     if clip_skip > 2 and checkpoint.architecture.family != "sd1":
         notes.append("Clip skip has no effect on SD 2 and SDXL, which always use the layer before the last.")
-    folder = Path(os.path.expanduser(output)).absolute()  # noqa: PTH111 (pathlib's fails on an unknown user)
+    folder = options.user_path(output).absolute()
     with Display() as display:
         for text in (*checkpoint.notes, *notes):
             display(Note(text))

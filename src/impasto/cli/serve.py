@@ -1,6 +1,5 @@
 """`impasto serve`."""
 
-import os
 import re
 import socket
 from importlib.util import find_spec
@@ -112,7 +111,7 @@ def serve(
 
 
 def _folder(given: Path | None) -> Path | None:
-    return given and Path(os.path.expanduser(given)).absolute()  # noqa: PTH111 (pathlib's fails on an unknown user)
+    return given and options.user_path(str(given)).absolute()
 
 
 def _access(api_auth: str | None, host: str, hosts: list[str], origins: list[str]) -> "Access":

@@ -1,15 +1,13 @@
 """Answers on engines and memory. It has a back end of its own with no weights, so it never waits for a job."""
 
-from dataclasses import asdict
 from functools import cached_property, lru_cache
 from typing import Any
 
 from impasto.backends.base import Backend
-from impasto.pipeline.explaining import explain_passes
+from impasto.pipeline.answers import explanation_json, memory_json
 from impasto.pipeline.forecast import forecast
 from impasto.pipeline.memory_report import report_memory
 from impasto.pipeline.setup import Model, Setup
-from impasto.pipeline.usage import Usage
 from impasto.server.config import WorkOptions
 from impasto.server.tasks import Question, Weights
 from impasto.text.prompts import CHUNK_TOKENS
@@ -28,15 +26,7 @@ class Advisor:
         job = forecast(
             setup, drawing.request, tokens=tokens, negative_tokens=negative, max_memory=self._options.max_memory
         )
-        if question.topic == "memory":
-            report = report_memory(job)
-            networks = {name: _fields(usage) for name, usage in report.networks.items()}
-            return {**_fields(report.usage), "networks": networks, "engine": job.engine, "notes": job.notes}
-        passes = [
-            {**first.as_json(), "other_calls": [call.as_json() for call in others]}
-            for first, *others in explain_passes(job)
-        ]
-        return {**asdict(setup.target), "passes": passes, "notes": job.notes}
+        return memory_json(job, report_memory(job)) if question.topic == "memory" else explanation_json(job)
 
     @cached_property
     def _backend(self) -> Backend:
@@ -45,7 +35,3 @@ class Advisor:
     def _open(self, weights: Weights) -> Setup:
         model = Model.of(open_checkpoint(weights.model, vae=weights.vae))
         return Setup.open(model, self._options.devices[0], self._backend)
-
-
-def _fields(usage: Usage) -> dict[str, Any]:
-    return {**asdict(usage), "total_bytes": usage.total_bytes}
