@@ -46,7 +46,7 @@ def test_sdxl_keeps_its_vae_in_float32(impasto, monkeypatch):
     architecture = replace(demo.architecture, family="sdxl", text_encoders=demo.architecture.text_encoders * 2)
     sdxl = replace(demo, architecture=architecture, text_encoders=demo.text_encoders * 2)
     monkeypatch.setattr("impasto.weights.loading.open_checkpoint", lambda *model, **options: sdxl)
-    report = impasto.json("export", "-o", "out", "--precision", "f16", "--network", "vae", "--network", "text")
+    report = impasto.json("export", "-o", "out", "--precision", "FP16", "--network", "VAE", "--network", "text")
     assert "overflows float16" in report["notes"][-1]
     assert {name: session(Path("out", name)).get_outputs()[0].type for name in names()} == {
         "text_encoder.onnx": "tensor(float16)",

@@ -179,7 +179,7 @@ def test_an_old_or_absent_tensorrt_is_named(monkeypatch):
     with fake_tensorrt.installed(version="8.6.1"), pytest.raises(impasto.DeviceError, match=r"8\.6\.1 is too old"):
         Runner(plan())
     monkeypatch.setattr(library, "MODULES", ("no_such_tensorrt", "json"))
-    with pytest.raises(impasto.DeviceError, match="pip install tensorrt"):
+    with pytest.raises(impasto.DeviceError, match=r"pip install .*\[tensorrt\]"):
         Runner(plan())
 
 

@@ -24,23 +24,26 @@ def export(
     control: Annotated[bool, Option("--control-inputs", help="Let the UNet take a ControlNet's residuals.")] = False,
     clip_skip: Annotated[int, Option("--clip-skip", metavar="N", help="2 leaves out the last text layer.")] = 1,
     vae: options.Vae = None,
-    prediction: Annotated[str | None, Option(metavar="KIND", help="eps or v. Default: what the model says.")] = None,
+    prediction: options.Prediction = None,
     as_json: options.Json = False,
 ) -> None:
     """Write a model's networks as ONNX, for any batch, size and prompt length."""
     from impasto.export import require_onnx
 
-    if kind != "onnx":
+    if kind.lower() != "onnx":
         raise RequestError(f"Unknown format {kind!r}. Only onnx is exported; `impasto convert` writes checkpoints.")
     require_onnx()
     from impasto.cli.loras import parse_lora
     from impasto.cli.progress import Display
     from impasto.export.folder import NETWORKS, facts_of, parts_of, write_folder
     from impasto.pipeline.events import Note, Progress
+    from impasto.pipeline.setup import DeviceOptions
     from impasto.weights.loading import open_checkpoint
     from impasto.weights.lora import apply_loras
 
-    wanted, precision = chosen or NETWORKS, "f32" if precision == "auto" else precision
+    wanted = [name.lower() for name in chosen or NETWORKS]
+    precision = DeviceOptions(precision=precision).precision
+    precision = "f32" if precision == "auto" else precision
     uses = [parse_lora(text) for text in loras or ()]
     opened = open_checkpoint(model, vae=vae, prediction=cast("Prediction | None", prediction), need_vae="vae" in wanted)
     checkpoint, notes = apply_loras(opened, uses)

@@ -44,7 +44,8 @@ def open_library() -> "Library":
             if not (isinstance(error, ModuleNotFoundError) and error.name == name):
                 raise DeviceError(f"{name} is installed but does not load ({error}). Install it again.") from error
     raise DeviceError(
-        "TensorRT is not installed. Run: pip install tensorrt, or for RTX cards: pip install tensorrt-rtx."
+        'TensorRT is not installed. In the source folder, run: pip install ".[tensorrt]", or for RTX cards '
+        '".[tensorrt-rtx]".'
     )
 
 
