@@ -14,6 +14,7 @@ from support import ldm
 from support.oracles import seeded_network
 
 import impasto
+from impasto.engines.profile import parse_profile
 from impasto.engines.store import EngineStore
 
 
@@ -376,6 +377,13 @@ def test_the_build_node_makes_an_engine_that_the_next_job_names(comfy, caplog):
         build(comfy.plain, "none", "")
     with pytest.raises(impasto.ModelError, match="not SD 1, SD 2 or SDXL"):
         build(Patcher(torch.nn.ModuleDict({"diffusion_model": torch.nn.Linear(2, 2)})), "512")
+
+
+def test_a_size_with_no_engine_is_told_what_to_give_the_build_node(comfy, caplog, monkeypatch):
+    monkeypatch.setattr("impasto.hosts.adapter.ARCHITECTURES", MagicMock(__contains__=lambda _, name: True))
+    comfy.sample(comfy.node(comfy.plain), ldm.inputs())
+    _, _, advice = caplog.text.partition("give the Build Engines node the profile ")
+    assert parse_profile(advice.split()[0]).describe().startswith("64x64, 1 image")
 
 
 def test_the_example_workflow_gives_our_nodes_values_that_they_offer(comfy):

@@ -139,7 +139,8 @@ class _OurDecoding:
 
 
 def _adapter(precision: str) -> Adapter:
-    return Adapter(precision, partial(_log.info, "Impasto: %s"), partial(_log.warning, "Impasto: %s"))
+    say, warn = partial(_log.info, "Impasto: %s"), partial(_log.warning, "Impasto: %s")
+    return Adapter(precision, say, warn, lambda profile: f"give the Build Engines node the profile {profile.spec()}")
 
 
 def _placeholder(patcher: Any, adapter: Adapter) -> Any:
