@@ -1,6 +1,5 @@
 """`impasto explain`."""
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from impasto._units import format_bytes
@@ -29,6 +28,7 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Say which engine each pass would use, and why."""
+    from impasto.pipeline.answers import explanation_json
     from impasto.pipeline.explaining import explain_passes
     from impasto.pipeline.forecast import forecast, open_setup
     from impasto.pipeline.request import Request
@@ -40,13 +40,11 @@ def explain(
     job = forecast(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
     for text in job.notes:
         console.note(text)
-    passes = explain_passes(job)
     if as_json:
-        fields = [{**first.as_json(), "other_calls": [call.as_json() for call in others]} for first, *others in passes]
-        console.emit({**asdict(setup.target), "passes": fields, "notes": job.notes})
+        console.emit(explanation_json(job))
         return
     console.say(str(setup.target))
-    for number, calls in enumerate(passes, 1):
+    for number, calls in enumerate(explain_passes(job), 1):
         for index, call in enumerate(calls):
             console.paragraph(f"\nPass {number}{', another call' * (index > 0)}, {call.summary}")
             _show(call)

@@ -1,6 +1,5 @@
 """`impasto memory`."""
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -44,6 +43,7 @@ def memory(
 ) -> None:
     """Say how much memory a job would take, without loading weights."""
     from impasto.cli.controls import given_controls
+    from impasto.pipeline.answers import memory_json
     from impasto.pipeline.forecast import forecast, open_setup
     from impasto.pipeline.memory_report import report_memory
     from impasto.pipeline.request import Request
@@ -82,15 +82,7 @@ def memory(
             console.note(f"{plot} exists and is kept, so the plot is saved as {saved.name}.")
 
     if as_json:
-        console.emit(
-            {
-                **_fields(report.usage),
-                "networks": {name: _fields(usage) for name, usage in report.networks.items()},
-                "engine": job.engine,
-                "plot": saved and str(saved.absolute()),
-                "notes": job.notes,
-            }
-        )
+        console.emit({**memory_json(job, report), "plot": saved and str(saved.absolute())})
         return
     console.say(f"{job.describe(network)}\n{job.describe_device()}\n")
     _show(report.usage, threads_bytes=setup.backend.fixed_scratch_bytes, assumed=setup.model.checkpoint is None)
@@ -104,10 +96,6 @@ def memory(
         console.table(("Network", "Weights", "Compute buffer", "Conditioning"), rows, right={1, 2, 3})
     if saved:
         console.say(f"\nPlot: {saved}")
-
-
-def _fields(usage: "Usage") -> dict[str, object]:
-    return {**asdict(usage), "total_bytes": usage.total_bytes}
 
 
 def _show(usage: "Usage", *, threads_bytes: int, assumed: bool) -> None:

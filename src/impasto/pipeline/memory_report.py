@@ -24,12 +24,7 @@ def report_memory(job: Forecast, network: str | None = None) -> MemoryReport:
     for stage in stages:
         for slot in executor.planner.plan(stage).slots:
             homes.setdefault(slot.network, []).append(stage)
-    networks = {_public_name(name): usage_of(executor, own, network=name) for name, own in homes.items()}
+    networks = {name: usage_of(executor, own, network=name) for name, own in homes.items()}
     usage = usage_of(executor, stages) if network else job_usage(executor, job.layout)
     largest = next(stage for stage in stages if executor.arena_bytes([stage]) == usage.arena_bytes)
     return MemoryReport(usage, networks, largest)
-
-
-def _public_name(network: str) -> str:
-    """As in `inspect`, and in a diffusers folder."""
-    return network.replace("text encoder 1", "text encoder").replace(" ", "_")
