@@ -24,7 +24,7 @@ def chart(rows: list[tuple[str, float, float]]) -> str:
             f'<rect x="{LEFT + aim * UNIT - 1:.1f}" y="{y - 2}" width="2" height="23"/>',
             f'<text x="{LEFT + max(ratio, aim) * UNIT + 8:.1f}" y="{y + 14}">{ratio:.2f}x</text>',
         ]
-    key = "Grey is the peer's speed, blue what Impasto adds, and the tick the aim."
+    key = "Grey is the peer's speed, blue what Impasto adds, and the tick the target."
     shapes.append(f'<text x="{LEFT}" y="{bottom + 18}" fill="#59636e">{key}</text>')
     style = 'font-family="system-ui, sans-serif" font-size="13" fill="#1c2128"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + 34}" {style}>'

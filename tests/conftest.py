@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from collections import Counter
@@ -11,6 +12,9 @@ if not torch.cuda.is_available():
 
 # A shell's background jobs ignore Ctrl-C, and the tests that press it would wait for ever.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# With torch and diffusers loaded, collecting at Python's usual pace takes a twentieth of the tests' time.
+gc.set_threshold(50_000, 10, 50)
 
 # Files that take longest start first, so that no worker is left alone with one at the end.
 SLOW_FIRST = (

@@ -8,7 +8,7 @@ from support.op_cases import KINDS, OP_LIMITS, op_error, random_op
 from support.running import random_inputs, random_tensors, run_graph
 
 from impasto.backends.cpu.backend import CpuBackend
-from impasto.backends.cpu.program import DTYPES
+from impasto.backends.cpu.program import dtype_of
 from impasto.errors import ModelError
 from impasto.graph import ops
 from impasto.graph.graph import Graph
@@ -58,7 +58,7 @@ def test_op_suite_in_16_bits(isa, kind, precision):
 @pytest.mark.parametrize("precision", ["f16", "bf16"])
 def test_16_bit_results_are_rounded_as_numpy_rounds(isa, precision):
     """Every number of the type, plus a half, a quarter and three quarters of a step: ties, subnormals and overflow."""
-    dtype, shape = DTYPES[precision], (3, 1 << 16)
+    dtype, shape = dtype_of(precision), (3, 1 << 16)
     with np.errstate(all="ignore"):
         x, following = ((np.arange(1 << 16) + n).astype(np.uint16).view(dtype).astype(np.float32) for n in (0, 1))
         step = np.where(np.isinf(following), x - np.roll(x, 1), following - x)
@@ -128,7 +128,7 @@ def test_nan_reaches_the_result(isa, kind):
             inputs, value = random_inputs(graph), op.operands[field]
             inputs[value.name].flat[value.start] = np.nan
             for kernel in every_kernel(op):
-                got = run_op(op, inputs, random_tensors(graph), kernel, precision=list(DTYPES)[seed % 3])
+                got = run_op(op, inputs, random_tensors(graph), kernel, precision=("f32", "f16", "bf16")[seed % 3])
                 assert np.isnan(got).any(), (seed, field, kernel)
 
 

@@ -51,7 +51,7 @@ def triton_needs(request, tmp_path_factory):
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_triton_kernels_fit(triton_needs, capability):
     needs = triton_needs[str(capability)]
-    assert len(needs) > 10
+    assert len(needs) > 8
     assert any(kernel.startswith("_matmul:fp8") for kernel in needs) == (capability in (89, 120))  # 90 has its own
     assert not {kernel: nbytes for kernel, nbytes in needs.items() if nbytes > SHARED_KIB[capability] << 10}
 

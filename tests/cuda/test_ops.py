@@ -26,7 +26,9 @@ def precision_for(backend, seed):
 
 
 @pytest.mark.parametrize("triton", [True, False], ids=["triton", "torch"])
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.full) for n in range(6, 10))])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[] if n in (0, 1, 2, 5) else pytest.mark.full) for n in range(10)]
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kernel_equals_the_reference(open_card, kind, seed, triton):
     backend = open_card(triton=triton)

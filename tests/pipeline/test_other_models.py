@@ -120,7 +120,7 @@ def test_what_is_said_of_a_refiner():
     result = tiny("sdxl").generate(PROMPT, refiner_switch=1, hires_scale=1, **given)
     fields = parse_parameters(result.parameters[0])[2]
     assert fields["Refiner"].startswith("sdxl-refiner [") and fields["Refiner switch at"] == "1"
-    for words in ("The refiner has no", "Refiner, ", "sdxl-refiner: The sizes are not"):
+    for words in ("The refiner has no", "Refiner, ", "sdxl-refiner: The UNet has unusual sizes"):
         assert any(note.startswith(words) for note in result.notes), words
     assert "The refiner takes every step" in "".join(tiny("sdxl").generate(PROMPT, refiner_switch=0, **given).notes)
     with pytest.raises(RequestError, match="cannot refine this sd1 model"):

@@ -2,9 +2,9 @@
 
     python -m support.compile_kernels sd15 f16 dealt 80 86
 
-Shared memory is settled early, so it is had for every block shape on every card. Making machine code takes three times
-as long. With `all` that too is done for each; with `dealt`, a kernel's block shapes are dealt out among the cards, so
-that every card gets at least one and every shape goes to some card.
+With `all`, machine code is made for every block shape on every card. With `dealt`, a kernel's block shapes are dealt
+out among the cards, so that every card gets at least one and every shape goes to some card. Shared memory is settled in
+a quarter of the time, so the other shapes are taken that far, except where 8.6 stands for the card.
 
 It is a program of its own because Triton chooses between compiling and interpreting once per process.
 """
@@ -29,6 +29,8 @@ from impasto.models.config import ARCHITECTURES
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder
 from support.cards import imaginary_card
+
+LIKE_86 = (80, 89)  # the same instructions but for FP8, and no less shared memory
 
 
 class Driver:
@@ -111,7 +113,8 @@ def needs(name, precision, capability, hand, hands):
     for _, group in groupby(sorted(distinct), key=lambda shape: shape.split()[0]):
         shapes = list(group)
         dealt = shapes[hand % len(shapes) :: hands]
-        yield from ((shape, shared_bytes(distinct[shape], finish=shape in dealt)) for shape in shapes)
+        wanted = [shape for shape in shapes if shape in dealt or capability not in LIKE_86 or ":fp8" in shape]
+        yield from ((shape, shared_bytes(distinct[shape], finish=shape in dealt)) for shape in wanted)
 
 
 def main(name, precision, extent, *capabilities):

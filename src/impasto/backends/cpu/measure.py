@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from impasto.backends.cpu.extension import native
-from impasto.backends.cpu.program import DTYPES, CpuProgram, scratch_bytes
+from impasto.backends.cpu.program import CpuProgram, dtype_of, scratch_bytes
 from impasto.backends.cpu.weights import CpuWeights
 from impasto.graph.graph import Graph
 from impasto.graph.ops import Conv, Op
@@ -75,7 +75,7 @@ def measure(
     weights = CpuWeights(tensors, device, panel_width)
     plans = {kernel: _plan(op, kernel, precision) for kernel in kernels}
     arena = native.allocate(max((plan.arena_bytes for plan in plans.values()), default=0))
-    _fill(arena.view(DTYPES[precision]), 1)
+    _fill(arena.view(dtype_of(precision)), 1)
     programs = {kernel: CpuProgram(plan, weights, arena, device) for kernel, plan in plans.items()}
 
     # In a step, weights come from memory. Writing through a larger block pushes them out of the caches.

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,7 +16,13 @@ from impasto.graph import ops
 from impasto.graph.plan import Call, Plan
 from impasto.graph.values import Precision, Value, Weight
 
-DTYPES: dict[Precision, Any] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+
+def dtype_of(precision: Precision) -> Any:
+    if precision != "bf16":
+        return {"f32": np.float32, "f16": np.float16}[precision]
+    import ml_dtypes  # it takes about a second
+
+    return ml_dtypes.bfloat16
 
 
 def scratch_bytes(op: ops.Op) -> int:
@@ -58,7 +63,7 @@ class CpuProgram(Program):
                     self._routines[name].append(lowered)
 
     def port(self, value: Value) -> Any:
-        dtype = DTYPES["f32" if value.float32 else self.plan.precision]
+        dtype = dtype_of("f32" if value.float32 else self.plan.precision)
         whole = np.ndarray(value.root.shape, dtype, self._arena, self.plan.offset(value.root))
         return whole[..., value.start : value.start + value.channels]
 
