@@ -3,6 +3,7 @@ import pytest
 from impasto.backends.opencl.lowering import Form
 from impasto.backends.opencl.survey import survey
 
+# Every kernel moves ragged quads by the same functions, and no network has a ragged norm or attention.
 USUAL_FORMS = [
     Form(kind, kernel, "f32", ragged, stored)
     for kind, kernel, stored in (
@@ -11,6 +12,7 @@ USUAL_FORMS = [
         *((kind, "opencl", "") for kind in ("copy", "group norm", "layer norm")),
     )
     for ragged in (False, True)
+    if not ragged or kind in ("product", "copy")
 ] + [Form("product", "direct plain", "f32", False, "q8")]
 
 

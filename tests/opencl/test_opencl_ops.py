@@ -52,7 +52,12 @@ def seeds_with_head(backend, size, wanted):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_default_kernels(backend, kind):
-    assert_pass(backend, cases(backend, kind, range(3 if kind == "attention" else 12)))
+    """Ragged norms and attention are left to test_every_untiled_kernel."""
+    drawn = cases(backend, kind, range(4 if kind == "attention" else 12))
+    if kind in ("attention", "group_norm", "layer_norm"):
+        drawn = [case for case in drawn if not Form.of(*case[:3], None).ragged]
+    assert len(drawn) > 1
+    assert_pass(backend, drawn)
 
 
 def test_tiled_kernels(backend, unoptimised):

@@ -32,6 +32,11 @@ LEAN = [
     "--disable-software-rasterizer",
     "--in-process-gpu",
 ]
+FORGET = """async () => {
+    const archive = await import("/web/archive.js");
+    await Promise.all((await archive.all()).map(archive.forget));
+    localStorage.clear();
+}"""
 PATIENCE = 120_000
 expect.set_options(timeout=PATIENCE)
 
@@ -66,8 +71,7 @@ def page(tab, url):
     yield tab
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
-    tab.goto(f"{url}/health")
-    tab.evaluate("localStorage.clear(); indexedDB.deleteDatabase('impasto'); null")
+    tab.evaluate(FORGET)
     assert not problems
 
 
