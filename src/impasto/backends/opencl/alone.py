@@ -33,6 +33,8 @@ class Alone:
             return np.resize((scale * random.standard_normal(min(_PERIOD, math.prod(shape)))).astype(dtype), shape)
 
         self.tensors: dict[str, StoredTensor] = {}
+        if stored == "bfloat16":
+            import ml_dtypes  # noqa: F401 - gives NumPy that name, and takes a second that other trials need not pay
         dtype = "float16" if stored in QUANTISED else stored
         for weight in op.weights.values():  # a stack's first part stands for all of it
             tensor: StoredTensor = ArrayTensor(noise(weight.shape, math.prod(weight.shape[1:]) ** -0.5, dtype))

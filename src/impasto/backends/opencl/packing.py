@@ -11,7 +11,6 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401 - gives NumPy the name bfloat16
 import numpy as np
 from numpy.typing import NDArray
 
