@@ -5,7 +5,6 @@ import json
 import math
 import shutil
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,11 +14,10 @@ from support.signals import feeling_ctrl_c
 from impasto.backends.tensorrt import card, library
 from impasto.engines.store import EngineStore
 from impasto.errors import EngineError
-from impasto.export.networks import bare_unet, traced_unet
+from impasto.export.networks import bare_unet
 from impasto.export.writing import write_model
 from impasto.pipeline.setup import Model
 from impasto.weights.loading import DEMO_FOLDER, open_checkpoint
-from impasto.weights.seeded import seeded_tensors
 
 BUILD = ("build", "--device", "tensorrt")
 SMALL, LARGE = ("--profile", "name=small,size=64:64:128"), ("--profile", "name=large,size=128:256:256,batch=1:1:2")
@@ -157,20 +155,7 @@ def real_rtx():
     return library.Library(fake_tensorrt.real)
 
 
-@pytest.fixture
-def abridged(monkeypatch):
-    """The demo with one of each kind of block. Each transformer takes TensorRT seconds, and the demo has ten."""
-    demo = open_checkpoint(None)
-    level = replace(demo.architecture.unet.levels[0], down=(0,), up=(0, 0))
-    config = replace(demo.architecture.unet, levels=(level, level))
-    architecture, tensors = replace(demo.architecture, unet=config), seeded_tensors([traced_unet(config)])
-    monkeypatch.setattr(Model, "named", lambda name: Model.of(replace(demo, architecture=architecture, unet=tensors)))
-
-
-@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.full)])
-def test_tensorrt_rtx_builds_the_demo_with_two_profiles(impasto, rtx, request, whole):
-    if not whole:
-        request.getfixturevalue("abridged")
+def test_tensorrt_rtx_builds_the_demo_with_two_profiles(impasto, rtx):
     small, large = impasto.json(*BUILD, *SMALL, *LARGE)["engines"]
     assert small["device"].startswith("TensorRT-RTX 1.") and 1 << 20 < small["memory_bytes"] < large["memory_bytes"]
     (plan,) = plans()
