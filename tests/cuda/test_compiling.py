@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -54,6 +55,20 @@ def test_triton_kernels_fit(triton_needs, capability):
     assert len(needs) > 8
     assert any(kernel.startswith("_matmul:fp8") for kernel in needs) == (capability in (89, 120))  # 90 has its own
     assert not {kernel: nbytes for kernel, nbytes in needs.items() if nbytes > SHARED_KIB[capability] << 10}
+
+
+def test_no_kernel_keeps_a_launcher_that_a_pools_thread_loaded(monkeypatch):
+    triton = pytest.importorskip("triton")
+    from impasto.backends.cuda.portable.common import TritonLaunch
+
+    driver, run = mock.Mock(), mock.PropertyMock()
+    monkeypatch.setattr(triton.runtime, "driver", driver)
+    launch = TritonLaunch(imaginary_card((9, 0)), None, (1,))
+    launch.binary = mock.Mock(spec=["src", "metadata"])
+    type(launch.binary).run = run
+    launch.link()
+    driver.active.launcher_cls.assert_called_once_with(launch.binary.src, launch.binary.metadata)
+    run.assert_not_called()
 
 
 @pytest.mark.parametrize("kernel", [*(pytest.param(kernel, id=name) for name, kernel in HOPPER.items()), *EVERY_TILE])

@@ -33,7 +33,7 @@ class CompiledLaunch:
         """Start compiling. A failure shows when the launch is called."""
         raise NotImplementedError
 
-    def load(self) -> None:
+    def link(self) -> None:
         """Called from a pool's thread once compiling has ended."""
 
     def __call__(self) -> None:

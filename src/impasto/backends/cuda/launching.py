@@ -23,7 +23,7 @@ def compile_all(launches: Iterable[Launch], card: Card) -> None:
                 with suppress(Exception):
                     launch.compile(pool)
         distinct = {launch.binary: launch for launch in pending}
-        list(pool.map(lambda launch: launch.load(), distinct.values()))
+        list(pool.map(lambda launch: launch.link(), distinct.values()))
 
 
 def _triton_compiling_in(pool: Executor) -> AbstractContextManager[object]:

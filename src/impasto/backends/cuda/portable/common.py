@@ -22,10 +22,14 @@ class TritonLaunch(CompiledLaunch):
         # Runs in the pool because the caller has entered triton.AsyncCompileMode with it.
         self.binary = self.kernel.warmup(*self.arguments, grid=self.grid, **self.constants)
 
-    def load(self) -> None:
+    def link(self) -> None:
+        """Builds the launcher into Triton's cache with the host's C compiler, and drops it.
+
+        All launchers are modules of one name, so threads that load them at once can each get the other's.
+        """
         with suppress(Exception):
             compiled = self.binary.result() if hasattr(self.binary, "result") else self.binary
-            _ = compiled.run  # builds the launcher with the host's C compiler, once
+            triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
     def __call__(self) -> None:
         self.kernel[self.grid](*self.arguments, **self.constants)
