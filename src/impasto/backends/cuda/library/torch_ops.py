@@ -15,7 +15,7 @@ from impasto.backends.cuda.packing import GATE_BLOCK
 from impasto.graph import ops
 
 BAND = 1 << 22  # elements
-TEMPORARY_BYTES = 64 * BAND  # a few float32 bands, and cuDNN's workspace for a band and the largest filter
+TEMPORARY_BYTES = 416 << 20  # a few bands and cuDNN's workspace, in the graphs' pool and again outside it; measured
 _ROW_FIELDS = ("x", "tail", "y", "residual", "out")
 
 _Band = dict[str, torch.Tensor]
