@@ -320,6 +320,11 @@ int main(int argc, char** argv) {
   impasto::Suite suite({argv + std::min(argc, 2), argv + argc});
   const int seeds = argc > 1 ? std::atoi(argv[1]) : 200;
   for (int seed = 0; seed < seeds; ++seed) impasto::test_random_shapes(suite, unsigned(seed));
-  for (int storage = 0; storage < 3; ++storage) impasto::test_large_shapes(suite, impasto::Storage(storage));
+#ifdef __SANITIZE_THREAD__
+  constexpr int kStorages = 1;  // work is shared out alike in all
+#else
+  constexpr int kStorages = 3;
+#endif
+  for (int storage = 0; storage < kStorages; ++storage) impasto::test_large_shapes(suite, impasto::Storage(storage));
   return suite.report();
 }

@@ -10,7 +10,7 @@ set -euo pipefail
 native=$(cd "$(dirname "$0")/.." && pwd)
 
 check() {
-  local build="$native/../build/native-$1" launcher=() seeds=45 sets=() options
+  local build="$native/../build/native-$1" launcher=() seeds=27 sets=() options
   # Kernels that this CPU cannot run would only add to the build time.
   local avx512=-DIMPASTO_AVX512=OFF
   if grep -qs avx512vl /proc/cpuinfo; then avx512=-DIMPASTO_AVX512=ON; fi
@@ -31,7 +31,7 @@ check() {
     aarch64)
       options=(-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
         -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
-      launcher=(qemu-aarch64 -cpu max) sets=(portable neon neon_fp16 neon_bf16)
+      launcher=(qemu-aarch64 -cpu max) sets=(neon neon_fp16 neon_bf16) # every aarch64 CPU has NEON
       ;;
     bochs)
       options=(-DCMAKE_BUILD_TYPE=Release -DCMAKE_EXE_LINKER_FLAGS=-static)

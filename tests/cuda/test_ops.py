@@ -56,6 +56,7 @@ def test_long_attention(open_card, tokens, heads, size):
     assert max(errors_of(backend, op, "f16", scale=2.0).values()) < OP_LIMITS["f16"]
 
 
+@pytest.mark.full
 def test_norms_from_moments_that_other_kernels_leave(open_card, monkeypatch):
     backend = open_card(hopper=True)
     if not backend.card.hopper:

@@ -7,6 +7,7 @@ import torch
 
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.library import torch_ops
 
 
 class HostCard(Card):
@@ -18,11 +19,26 @@ def imaginary_card(capability, kind=Card, device="meta", **sources):
     return replace(card, clusters=(132, 66, 39, 30, 22, 17, 15, 15), **sources)
 
 
+class _WideProducts:
+    """torch.nn.functional, but for products: most CPUs take several times as long over them in float16."""
+
+    def __getattr__(self, name):
+        function = getattr(torch.nn.functional, name)
+
+        def widened(x, *more):
+            if not x.is_cpu:
+                return function(x, *more)
+            return function(*(each.float() if torch.is_tensor(each) else each for each in (x, *more))).to(x.dtype)
+
+        return widened if name in ("conv2d", "linear") else function
+
+
 class InterpretedBackend(CudaBackend):
     """Needs TRITON_INTERPRET=1 before the kernels are imported. With `hopper`, it takes Hopper's fusions."""
 
     def __init__(self, *, hopper=False, triton=True):
         super().__init__(imaginary_card((9, 0), HostCard, "cpu", hopper=hopper, triton=triton))
+        torch_ops.functional = _WideProducts()
 
     def upload(self, array):
         return torch.from_numpy(array.copy())
