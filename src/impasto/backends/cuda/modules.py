@@ -1,10 +1,11 @@
 """From a CUDA C++ source to its binary and a launch."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from functools import cache
+from importlib.resources import files
 
 import torch
 
@@ -26,6 +27,17 @@ class Module:
 
     def cubin(self) -> bytes:
         return nvrtc.cubin(self.source, self.architecture)
+
+
+def read_source(path: str) -> str:
+    """By its path within this package."""
+    return files(__package__).joinpath(path).read_text("utf-8")
+
+
+def join_source(settings: Mapping[str, int], texts: Iterable[str], params_bytes: str) -> str:
+    """It compiles only if the kernel's Params is as large as Python's mirror of it."""
+    defines = (f"#define {name} {int(value)}" for name, value in settings.items())
+    return "\n".join((*defines, *texts, f"static_assert(sizeof(Params) == {params_bytes});"))
 
 
 _compiling: dict[Module, Future[bytes]] = {}

@@ -3,12 +3,11 @@
 import ctypes
 from ctypes import c_uint32, c_void_p
 from functools import cache
-from importlib.resources import files
 
 import torch
 
 from impasto.backends.cuda.card import Card
-from impasto.backends.cuda.modules import Module
+from impasto.backends.cuda.modules import Module, join_source, read_source
 from impasto.graph.ops import Op
 
 THREADS = 256
@@ -39,8 +38,6 @@ def module(
 ) -> Module:
     types = {"F16": dtype == torch.float16, "BF16": dtype == torch.bfloat16}
     settings = {**types, "LANES": run, "THREADS": THREADS, "ACROSS": ACROSS}
-    defines = [f"#define {name} {int(value)}" for name, value in settings.items()]
-    texts = [files(__package__).joinpath(name).read_text("utf-8") for name in ("half.cuh", "values.cuh", file)]
-    mirrored = f"static_assert(sizeof(Params) == {ctypes.sizeof(params)});"
-    architecture = "".join(map(str, card.capability))
-    return Module(function, "\n".join([*defines, *texts, mirrored]), THREADS, 0, architecture, overlaps=False)
+    texts = (read_source(f"basic/{name}") for name in ("half.cuh", "values.cuh", file))
+    source = join_source(settings, texts, str(ctypes.sizeof(params)))
+    return Module(function, source, THREADS, 0, "".join(map(str, card.capability)), overlaps=False)

@@ -2,20 +2,16 @@
 
 import ctypes
 from collections.abc import Mapping
-from importlib.resources import files
 
 import torch
 
 from impasto.backends.cuda.kernel import FP8
+from impasto.backends.cuda.modules import join_source, read_source
 
 
 def assemble(settings: Mapping[str, int], instructions: str, names: list[str], params: type[ctypes.Structure]) -> str:
-    def read(name: str) -> str:
-        return files(__package__).joinpath(name).read_text("utf-8")
-
-    defines = (f"#define {name} {int(value)}" for name, value in settings.items())
-    mirrored = f"static_assert(sizeof(Params) == ({ctypes.sizeof(params)} + 63) / 64 * 64);"
-    return "\n".join((*defines, read("ptx.cuh"), instructions, *map(read, names), mirrored))
+    ptx, *texts = (read_source(f"hopper/{name}") for name in ("ptx.cuh", *names))
+    return join_source(settings, (ptx, instructions, *texts), f"({ctypes.sizeof(params)} + 63) / 64 * 64")
 
 
 def wgmma(name: str, columns: int, dtype: torch.dtype, *, adds: bool = True, from_registers: bool = False) -> str:
