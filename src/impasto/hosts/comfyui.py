@@ -9,7 +9,7 @@ import copy
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary, ref
 
 import comfy.lora
@@ -19,6 +19,7 @@ import torch
 from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP
 from torch import Tensor, nn
 
+from impasto.graph.values import ITEM_BYTES, Precision
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.ldm import LdmStandIn, require_unet, require_unpatched
 from impasto.hosts.ldm_decoder import LdmDecoder
@@ -26,7 +27,6 @@ from impasto.hosts.subclassing import extend, plain
 from impasto.hosts.tensors import Change, UnsupportedError
 
 _KEY = "impasto"
-_BYTES_PER_WEIGHT = {"f32": 4, "f16": 2, "bf16": 2, "fp8": 2}  # at most
 _log = logging.getLogger("impasto")
 
 # By the host's module, which all clones share, so that what we hold goes when it does.
@@ -102,7 +102,7 @@ class _Seat(LdmStandIn):
         """`load` gets the placeholder, which for that time has all that ComfyUI would load beside the weights."""
         placeholder = self.placeholder
         if not placeholder.size:
-            width = _BYTES_PER_WEIGHT.get(self.adapter.precision) or computing_type(patcher).itemsize
+            width = ITEM_BYTES.get(cast(Precision, self.adapter.precision)) or computing_type(patcher).itemsize
             placeholder.size = width * sum(weight.numel() for weight in module.parameters())
         placeholder.model.model_loaded_weight_memory = placeholder.size if self.adapter.held_bytes else 0
         own = placeholder.model_options, placeholder.additional_models
