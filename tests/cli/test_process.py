@@ -150,7 +150,6 @@ def test_ctrl_c_keeps_the_finished_pictures():
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
     ) as process:
         try:
             first = process.stdout.readline()

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 from support import fake_tensorrt
-from support.signals import feeling_ctrl_c
 
 from impasto.backends.tensorrt import card, library
 from impasto.engines.store import EngineStore
@@ -103,8 +102,7 @@ def test_a_failed_or_stopped_build_leaves_the_store_as_it_was(impasto, world):
             time.sleep(0.01)
 
     world.while_building = until_stopped
-    with feeling_ctrl_c():
-        assert impasto.run(*BUILD, *LARGE).status == 130
+    assert impasto.run(*BUILD, *LARGE).status == 130
     assert {path: path.read_bytes() for path in EngineStore().root.glob("*.*")} == before
 
 

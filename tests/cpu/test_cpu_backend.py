@@ -261,13 +261,9 @@ def test_ctrl_c_stops_a_routine_between_ops():
             pass
         signal.raise_signal(signal.SIGINT)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
-    try:
-        threading.Thread(target=interrupt, daemon=True).start()
-        with pytest.raises(KeyboardInterrupt):
-            program.run("main")
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        program.run("main")
     assert not last.any()
 
 
