@@ -6,6 +6,11 @@ import time
 from pathlib import Path
 
 
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """With ~ expanded, which Windows' shells leave as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's fails on an unknown user)
+
+
 def home() -> Path:
     """The folder for engines and caches: IMPASTO_HOME, or the user's cache folder."""
     if chosen := os.environ.get("IMPASTO_HOME"):

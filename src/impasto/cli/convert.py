@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Argument, Option
 
+from impasto._files import user_path
 from impasto._units import format_bytes
 from impasto.cli import console, options
 from impasto.errors import RequestError
@@ -35,7 +36,7 @@ def convert(
 
     if named is not None and model is not None:
         raise RequestError("Two models are named. Convert one at a time, and name the output with -o.")
-    target = options.user_path(output)
+    target = user_path(output)
     converting.check_target(target, stored_type, overwrite=force)
     uses = [parse_lora(text) for text in loras or ()]
     source = model if named is None else named

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from impasto._files import user_path
 from impasto._units import format_bytes
 from impasto.cli import console, options
 from impasto.cli.build import engine_fields, run_orders, show_plans
@@ -128,7 +129,7 @@ def import_profiles(
     from impasto.engines.nvidia import import_registry
     from impasto.pipeline.build_queue import Order
 
-    imported = import_registry(options.user_path(registry))
+    imported = import_registry(user_path(registry))
     chosen = options.device_options(device, precision, threads, conv)
     orders = [
         Order(name, tuple(dict.fromkeys(item.profile for item in imported if item.architecture == name)))

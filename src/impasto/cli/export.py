@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Option
 
+from impasto._files import user_path
 from impasto._units import format_bytes
 from impasto.cli import console, options
 from impasto.errors import RequestError
@@ -52,7 +53,7 @@ def export(
         notes.append("SDXL's VAE overflows float16, so it is written in float32.")
     if clip_skip > 2 and checkpoint.architecture.family != "sd1":
         notes.append("Clip skip has no effect on SD 2 and SDXL, which always use the layer before the last.")
-    folder = options.user_path(output).absolute()
+    folder = user_path(output).absolute()
     with Display() as display:
         for text in (*checkpoint.notes, *notes):
             display(Note(text))

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from impasto._files import user_path
 from impasto._units import format_bytes
 from impasto.cli import console, options
 from impasto.errors import RequestError
@@ -49,7 +50,7 @@ def memory(
     from impasto.pipeline.request import Request
     from impasto.pipeline.saving import check_writable, save_png
 
-    target = None if plot is None else options.user_path(plot)
+    target = None if plot is None else user_path(plot)
     if target:
         if target.suffix.lower() != ".png":
             raise RequestError(f"Cannot write {plot}: the plot is a PNG. Name a .png file.")

@@ -4,11 +4,12 @@ import glob
 import os
 from collections.abc import Iterable
 from itertools import chain, islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Option
 from typer.core import TyperCommand
+
+from impasto._files import user_path
 
 if TYPE_CHECKING:
     from impasto.backends.devices import ConvMode
@@ -108,13 +109,8 @@ class WithControls(Command):
         return super().parse_args(ctx, words)
 
 
-def user_path(text: str) -> Path:
-    """Windows' shells leave ~ as it is."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's fails on an unknown user)
-
-
 def matching_files(words: Iterable[str]) -> list[str]:
-    """They leave * and ? too. A word that names a file, or matches none, stays. Brackets are part of a name."""
+    """Windows' shells leave * and ?. A word that names a file, or matches none, stays. Brackets are part of a name."""
     found: list[str] = []
     for word in words:
         path = str(user_path(word))

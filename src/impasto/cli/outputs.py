@@ -10,7 +10,8 @@ from pathlib import Path
 
 from PIL.Image import Image
 
-from impasto.cli import console, options
+from impasto._files import user_path
+from impasto.cli import console
 from impasto.cli.progress import Display
 from impasto.errors import RequestError
 from impasto.pipeline.events import Event, Note, Picture
@@ -27,7 +28,7 @@ class Outputs:
         """Raises if nothing could be saved there."""
         self.paths: list[Path] = []
         self._display, self._announce = display, announce
-        self._place = options.user_path(output or "")
+        self._place = user_path(output or "")
         self.name_after(prompt)
         self._is_folder = (
             "." not in self._place.name or (output or "").endswith(("/", os.sep)) or os.path.isdir(self._place)  # noqa: PTH112 (pathlib's fails on a name that is too long)

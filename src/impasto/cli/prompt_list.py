@@ -1,7 +1,7 @@
 """A text file of prompts, one to a line."""
 
+from impasto._files import user_path
 from impasto._text import decode_text
-from impasto.cli.options import user_path
 from impasto.errors import RequestError
 from impasto.text.prompts import parse_prompt
 

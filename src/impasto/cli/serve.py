@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 from typer.core import TyperCommand
 
+from impasto._files import user_path
 from impasto._units import parse_bytes
 from impasto.cli import console, options
 from impasto.errors import ImpastoError, RequestError
@@ -111,7 +112,7 @@ def serve(
 
 
 def _folder(given: Path | None) -> Path | None:
-    return given and options.user_path(str(given)).absolute()
+    return given and user_path(given).absolute()
 
 
 def _access(api_auth: str | None, host: str, hosts: list[str], origins: list[str]) -> "Access":

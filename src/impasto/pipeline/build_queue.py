@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from impasto._files import user_path
 from impasto.engines.engine import Engine, Target, architecture_key
 from impasto.engines.profile import Profile, Range
 from impasto.engines.store import EngineStore
@@ -190,7 +191,7 @@ def _check_names(profiles: Sequence[Profile]) -> None:
 
 def models_in(named: Location | None) -> list[Path]:
     """The models in and below a folder of models. Empty if `named` is anything else."""
-    root = Path(os.path.expanduser(named or ""))  # noqa: PTH111 (pathlib's fails on an unknown user)
+    root = user_path(named or "")
     if not named or not os.path.isdir(root):  # noqa: PTH112 (pathlib's fails on a name that is too long)
         return []
     found, entries, visited = [], 0, set()

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from impasto._files import user_path
 from impasto.errors import RequestError
 from impasto.graph.tensors import Tensors
 from impasto.pipeline.checking import check_location
@@ -63,7 +64,7 @@ def _folders(kind: str, given: Folders) -> tuple[Path, ...] | None:
         check_location(f"{kind} folder", folder)
         if not os.path.isdir(os.path.expanduser(folder)):  # noqa: PTH111, PTH112 (pathlib's fail on some names)
             raise RequestError(f"There is no folder {os.fspath(folder)[:300]}. Name the folder of your {kind}s.")
-    return tuple(Path(os.path.expanduser(folder)).absolute() for folder in named)  # noqa: PTH111
+    return tuple(user_path(folder).absolute() for folder in named)
 
 
 def _meanwhile(digest: Callable[[], str | None]) -> Future[str | None]:

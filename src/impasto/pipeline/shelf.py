@@ -4,9 +4,9 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
+from impasto._files import user_path
 from impasto.weights.loading import Location
 
 _MOST_OPEN = 24
@@ -36,7 +36,7 @@ class Shelf:
 def stamp(location: Location, depth: int = 2) -> Hashable:
     """Changes whenever a file does, or a file of a folder down to this depth. None if there is no such thing."""
     with suppress(OSError, ValueError):
-        path = Path(os.path.expanduser(location))  # noqa: PTH111 (pathlib's fails on an unknown user)
+        path = user_path(location)
         if depth and path.is_dir():
             return frozenset((entry.name, stamp(entry, depth - 1)) for entry in path.iterdir())
         status = path.stat()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
+from impasto._files import user_path
 from impasto.errors import ModelError, RequestError
 from impasto.models.config import Architecture, ControlNetConfig, TinyVaeConfig, UpscalerConfig, VaeConfig
 from impasto.weights import configs, hub, kinds
@@ -103,7 +104,7 @@ def locate(model: Location | None, want: hub.Want = "model") -> tuple[str, Path]
         raise ModelError("The model's name is empty. Name a checkpoint file, a diffusers folder or a hub id.")
     try:
         # Links are not resolved: in the hub's cache they lead to files that are named by their hash.
-        path = Path(os.path.expanduser(given)).absolute()  # noqa: PTH111 (pathlib's fails on an unknown user)
+        path = user_path(given).absolute()
         if path.name == "model_index.json" and path.is_file():
             path = path.parent
         if path.is_dir():
