@@ -89,7 +89,7 @@ def _write_schedule(path: Path) -> None:
     """The seeded file's is all zeros. stable-diffusion.cpp reads it, and would be timed on NaN."""
     import numpy as np
 
-    from impasto.weights.safetensors import SafetensorsFile
+    from impasto.tensors.files.safetensors import SafetensorsFile
 
     if tensor := SafetensorsFile(path).tensors.get("alphas_cumprod"):
         betas = np.linspace(0.00085**0.5, 0.012**0.5, tensor.size) ** 2

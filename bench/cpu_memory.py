@@ -18,8 +18,8 @@ from cpu_files import CACHE, IMPASTO, checkpoint, in_own_process
 from cpu_programs import Impasto, Work
 
 from impasto import Pipeline, Progress
-from impasto.backends.devices import open_backend
-from impasto.graph.tensors import BlockType
+from impasto.graph.weight import BlockType
+from impasto.pipeline.devices import open_backend
 
 MIB = 1 << 20
 THREADS = 2  # the targets are for two, and each has its own scratch
@@ -119,7 +119,7 @@ def types(options: argparse.Namespace) -> None:
 
 def measure_growth(work: Work) -> float:
     """How far RSS peaks above its level before loading."""
-    import impasto.pipeline.measuring  # noqa: F401  (code is not part of the growth)
+    import impasto.reports.op_times  # noqa: F401  (code is not part of the growth)
 
     open_backend("cpu")
     [before] = own_kib("status", "VmRSS")

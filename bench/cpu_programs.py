@@ -36,21 +36,21 @@ class Impasto:
     home: Path | None = None  # a state folder that holds one engine
 
     def load(self, work: Work) -> Timed:
-        from impasto.engines.choices import KernelChoices
         from impasto.engines.store import EngineStore
-        from impasto.pipeline.executor import Executor
-        from impasto.pipeline.measuring import repeatable_call
-        from impasto.pipeline.setup import DeviceOptions, Model, Setup
-        from impasto.pipeline.stages import UNetCall, UNetStage, VaeStage
+        from impasto.engines.tuned_kernels import KernelChoices
+        from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
+        from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
+        from impasto.reports.op_times import repeatable_call
+        from impasto.runtime.executor import Executor
 
         options = DeviceOptions("cpu", self.precision, work.threads, self.conv)
-        setup = Setup.open(Model.named(cpu_files.checkpoint(work.cache, work.model)), options)
+        setup = ModelOnDevice.open(Model.named(cpu_files.checkpoint(work.cache, work.model)), options)
         choices, cells = KernelChoices(), work.size // 8
         if self.home:
             [engine], _ = EngineStore(self.home / "engines").usable(setup.target)
             choices = engine.choices
         if work.network == "unet":
-            stage = UNetStage(setup.precision, 1, cells, cells, (UNetCall(1, True, choices),))
+            stage = DenoiserStage(setup.precision, 1, cells, cells, (DenoiserCall(1, True, choices),))
         else:
             stage = VaeStage(setup.precision, cells, cells, choices=choices)
         return _timed(repeatable_call(Executor(setup.planner, setup.model.tensors), stage))

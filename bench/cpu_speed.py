@@ -22,7 +22,7 @@ from cpu_files import CACHE, IMPASTO, SPAWN
 from cpu_programs import Diffusers, HalfThreads, Impasto, OpenVino, Program, StableDiffusionCpp, Timed, Work
 
 from impasto.backends.cpu.processor import usable_cpus
-from impasto.backends.devices import open_backend
+from impasto.pipeline.devices import open_backend
 
 PEERS = ("diffusers", "torch", "openvino", "stable_diffusion_cpp_python")
 BUSY_CORES = 0.1  # a time is marked if other processes took more than this meanwhile

@@ -25,14 +25,14 @@ from support.loras import write_arrays
 from impasto import Control
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.card import find_card
-from impasto.engines.choices import KernelChoices
 from impasto.engines.profile import Profile, Range
 from impasto.engines.store import EngineStore
-from impasto.pipeline.building import build
-from impasto.pipeline.measuring import repeatable_call
+from impasto.engines.tuned_kernels import KernelChoices
+from impasto.pipeline.builds.tune import build
+from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
 from impasto.pipeline.pipeline import Pipeline
-from impasto.pipeline.setup import DeviceOptions, Model, Setup
-from impasto.pipeline.stages import UNetCall, UNetStage, VaeStage
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
+from impasto.reports.op_times import repeatable_call
 
 ROUNDS = 5
 _JOBS = itertools.count()
@@ -42,7 +42,7 @@ _JOBS = itertools.count()
 def pipeline(model: str, variant: str = "") -> Pipeline:
     options = DeviceOptions("cuda", "fp8" if variant == "fp8" else "f16")
     backend = CudaBackend(replace(find_card(0), hopper=False)) if variant == "portable" else None
-    return Pipeline(Setup.open(Model.of(checkpoint(model)), options, backend), None)
+    return Pipeline(ModelOnDevice.open(Model.of(checkpoint(model)), options, backend), None)
 
 
 @cache
@@ -52,11 +52,13 @@ def control(case: Case) -> Control:
     return Control(path, Image.effect_noise((case.width, case.height), 64))
 
 
-def stage(case: Case, choices: KernelChoices) -> UNetStage | VaeStage:
+def stage(case: Case, choices: KernelChoices) -> DenoiserStage | VaeStage:
     cells = (case.height // 8, case.width // 8)
     if case.kind == "vae":
         return VaeStage("f16", *cells, choices=choices)
-    return UNetStage("fp8" if case.variant == "fp8" else "f16", case.images, *cells, (UNetCall(1, True, choices),))
+    return DenoiserStage(
+        "fp8" if case.variant == "fp8" else "f16", case.images, *cells, (DenoiserCall(1, True, choices),)
+    )
 
 
 def ours(case: Case, choices: KernelChoices) -> float:

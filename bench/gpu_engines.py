@@ -18,11 +18,11 @@ from gpu_timing import burst_milliseconds, verdict
 import impasto
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.program import CudaProgram
-from impasto.engines.choices import KernelChoices
-from impasto.engines.choosing import Shape, choose
+from impasto.engines.choose_engine import Shape, choose
 from impasto.engines.store import EngineStore
-from impasto.pipeline.measuring import repeatable_call
-from impasto.pipeline.stages import UNetCall, UNetStage
+from impasto.engines.tuned_kernels import KernelChoices
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage
+from impasto.reports.op_times import repeatable_call
 
 PROFILES = [
     f"name={name},size={size},batch=1:1:4" for name, size in (("base", "512:512:768"), ("hires", "512:1024:1024"))
@@ -148,7 +148,8 @@ def table(pipe: impasto.Pipeline) -> None:
             engine.name: engine.choices for engine in engines if engine.name in covering
         }
         stages = {
-            name: UNetStage("f16", images, size // 8, size // 8, (UNetCall(1, True, c),)) for name, c in options.items()
+            name: DenoiserStage("f16", images, size // 8, size // 8, (DenoiserCall(1, True, c),))
+            for name, c in options.items()
         }
         with pipe._setup.backend.active():
             rounds = [

@@ -11,11 +11,11 @@ from gpu_models import checkpoint, diffusers_unet
 from support.running import random_inputs, relative_error, run_graph
 
 import impasto
-from impasto.backends.devices import open_backend
 from impasto.graph.passes import optimise
 from impasto.models.config import ARCHITECTURES
 from impasto.models.embeddings import timestep_embedding
 from impasto.models.unet import unet
+from impasto.pipeline.devices import open_backend
 
 PICTURES = 32
 

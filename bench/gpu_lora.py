@@ -12,8 +12,8 @@ from gpu_timing import step_milliseconds, verdict
 from support.loras import write_lora
 
 from impasto.models.config import ARCHITECTURES
+from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
 from impasto.pipeline.pipeline import Pipeline
-from impasto.pipeline.setup import DeviceOptions, Model, Setup
 
 FILES = 6
 
@@ -22,7 +22,7 @@ def swaps(model: str, size: int, most: float, folder: Path) -> None:
     paths = [folder / f"{model}-{number}.safetensors" for number in range(FILES)]
     for number, path in enumerate(paths):
         write_lora(path, ARCHITECTURES[model], rank=32, seed=number)
-    with Pipeline(Setup.open(Model.of(checkpoint(model)), DeviceOptions("cuda")), None) as pipe:
+    with Pipeline(ModelOnDevice.open(Model.of(checkpoint(model)), DeviceOptions("cuda")), None) as pipe:
         job = partial(pipe.generate, PROMPT, width=size, height=size, steps=1)
 
         def swap(loras: dict[Path, float]) -> float:

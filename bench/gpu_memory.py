@@ -17,8 +17,8 @@ from gpu_timing import verdict
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.card import find_card
 from impasto.pipeline.fitting import Fit, fit
+from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
 from impasto.pipeline.pipeline import Pipeline
-from impasto.pipeline.setup import DeviceOptions, Model, Setup
 
 MIB = 1 << 20
 JOBS = 300
@@ -31,7 +31,7 @@ def used_bytes() -> int:
 
 def load(model: str, cap: int | None = None, **card: bool) -> Pipeline:
     backend = CudaBackend(replace(find_card(0), **card))
-    return Pipeline(Setup.open(Model.of(checkpoint(model)), DeviceOptions("cuda"), backend), cap)
+    return Pipeline(ModelOnDevice.open(Model.of(checkpoint(model)), DeviceOptions("cuda"), backend), cap)
 
 
 def peak(model: str, size: int, cap: int | None, idle: int, **card: bool) -> None:

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from impasto.graph.tensors import Tensors
+from impasto.checkpoints.checkpoint import Checkpoint, Training
 from impasto.models.clip import CHUNK_LENGTH, POSITION_TABLE, TOKEN_TABLE, clip
 from impasto.models.config import ARCHITECTURES
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder, vae_encoder
-from impasto.weights.checkpoint import Checkpoint, Training
-from impasto.weights.seeded import SeededTensor, seeded_tensors
+from impasto.tensors.seeded import SeededTensor, seeded_tensors
+from impasto.tensors.stored import Tensors
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 

@@ -45,7 +45,7 @@ def main():
     with ExitStack() as stack:
         os.environ.setdefault("IMPASTO_HOME", stack.enter_context(tempfile.TemporaryDirectory()))
         if dry:
-            from impasto.weights.loading import open_checkpoint
+            from impasto.checkpoints.loading import open_checkpoint
 
             model = open_checkpoint(None)
         else:

@@ -18,10 +18,10 @@ from gpu_timing import burst_milliseconds
 
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.card import find_card
-from impasto.pipeline.measuring import repeatable_call
+from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
 from impasto.pipeline.pipeline import Pipeline
-from impasto.pipeline.setup import DeviceOptions, Model, Setup
-from impasto.pipeline.stages import UNetCall, UNetStage, VaeStage
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
+from impasto.reports.op_times import repeatable_call
 
 NAMES = ("sd15-step", "sd15-batch-1024", "sdxl-step", "vae-1024")
 ROUNDS = 3
@@ -30,10 +30,12 @@ Timer = Callable[[], float]
 
 def ours(case: Case, **card: bool) -> Timer:
     backend = CudaBackend(replace(find_card(0), hopper=False, triton=False, cudnn=False, **card))
-    pipe = Pipeline(Setup.open(Model.of(checkpoint(case.model)), DeviceOptions("cuda", "f16"), backend), None)
+    pipe = Pipeline(ModelOnDevice.open(Model.of(checkpoint(case.model)), DeviceOptions("cuda", "f16"), backend), None)
     cells = (case.height // 8, case.width // 8)
     stage = (
-        VaeStage("f16", *cells) if case.kind == "vae" else UNetStage("f16", case.images, *cells, (UNetCall(1, True),))
+        VaeStage("f16", *cells)
+        if case.kind == "vae"
+        else DenoiserStage("f16", case.images, *cells, (DenoiserCall(1, True),))
     )
 
     def timer() -> float:

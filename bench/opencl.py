@@ -12,16 +12,16 @@ from pathlib import Path
 
 from opencl_peer import ClBlast
 
-from impasto.backends.devices import open_backend
 from impasto.engines.timings import TimingCache
 from impasto.engines.tuning import tune
 from impasto.graph.ops import Attention, Conv, Linear
 from impasto.graph.signature import signature
-from impasto.pipeline.executor import Executor
-from impasto.pipeline.measuring import median_seconds, repeatable_call
-from impasto.pipeline.setup import Model
-from impasto.pipeline.stages import Planner, UNetCall, UNetStage, VaeStage
-from impasto.weights.seeded import seeded_tensors
+from impasto.pipeline.devices import open_backend
+from impasto.pipeline.model import Model
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, Planner, VaeStage
+from impasto.reports.op_times import median_seconds, repeatable_call
+from impasto.runtime.executor import Executor
+from impasto.tensors.seeded import seeded_tensors
 
 CASES = {"sd15-step": 512, "sd15-decode": 512, "sdxl-step": 1024, "demo-step": 32}
 BUFFERS = [("sd15", 256), ("sd15", 384), ("sd15", 512), ("sdxl", 256), ("sdxl", 384), ("sdxl", 512), ("sdxl", 1024)]
@@ -40,7 +40,7 @@ def time_case(name, backend, precision, cache):
     """Prints the times with default and with tuned kernels, and returns the tuned calls."""
     model, network = name.split("-")
     planner, cells = planner_for(model, backend), CASES[name] // 8
-    stage = UNetStage(precision, 1, cells, cells, (UNetCall(1, True),))
+    stage = DenoiserStage(precision, 1, cells, cells, (DenoiserCall(1, True),))
     if network == "decode":
         stage = VaeStage(precision, cells, cells)
     executor = Executor(planner, {stage.network: seeded_tensors(planner.networks(stage))})
@@ -53,7 +53,9 @@ def time_case(name, backend, precision, cache):
     start = time.perf_counter()
     choices = tune(backend, [call.op for call in step_calls(planner, stage)], precision, cache)
     built = time.perf_counter() - start
-    stage = replace(stage, **{"choices": choices} if network == "decode" else {"calls": (UNetCall(1, True, choices),)})
+    stage = replace(
+        stage, **{"choices": choices} if network == "decode" else {"calls": (DenoiserCall(1, True, choices),)}
+    )
     seconds, calls = median_seconds(executor, repeatable_call(executor, stage)), step_calls(planner, stage)
     rate = sum(call.op.flops for call in calls) / seconds / 1e12
     print(f"{name} {precision}: {1e3 * seconds:.1f} ms tuned, {rate:.1f} TFLOP/s; tuning took {built:.1f} s")
@@ -88,7 +90,7 @@ def compare_kernels(calls, backend, precision, peak, peer):
 
 
 def print_buffers(backend):
-    stages = [(m, f"{m} {n}", UNetStage("f32", 1, n // 8, n // 8, (UNetCall(1, False),))) for m, n in BUFFERS]
+    stages = [(m, f"{m} {n}", DenoiserStage("f32", 1, n // 8, n // 8, (DenoiserCall(1, False),))) for m, n in BUFFERS]
     for model, label, stage in [*stages, ("sd15", "VAE 512", VaeStage("f32", 64, 64))]:
         plan = planner_for(model, backend).plan(stage).plan
         print(f"compute buffer, {label}: {(plan.arena_bytes - plan.conditioning_bytes) / 2**20:.1f} MiB")

@@ -21,8 +21,8 @@ import numpy as np
 from PIL import Image
 
 import impasto
-from impasto.pipeline.autoencoder import Autoencoder
-from impasto.pipeline.saving import encode_png
+from impasto.pipeline.images.autoencoder import Autoencoder
+from impasto.pipeline.images.save import encode_png
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 

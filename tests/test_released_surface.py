@@ -10,9 +10,9 @@ import typer
 from PIL import Image
 from support.loras import write_arrays
 
+from impasto.checkpoints.loading import DEMO_FOLDER
 from impasto.cli.app import app
 from impasto.cli.main import main
-from impasto.weights.loading import DEMO_FOLDER
 
 SAMPLES = Path(__file__).parent / "samples"
 KEYED_BY_DATA = {"networks", "types", "metadata", "inputs"}
@@ -49,14 +49,13 @@ def fields(value, path=""):
 
 
 def test_json_fields(tmp_path, monkeypatch, capsys):
-    from impasto.pipeline import benchmark, diagnosis, measuring
 
     pytest.importorskip("onnx")
     monkeypatch.chdir(tmp_path)
-    for module in (benchmark, measuring):
-        monkeypatch.setattr(module, "median_seconds", lambda *_, **__: 1.0)
+    for module in ("bench", "op_times"):
+        monkeypatch.setattr(f"impasto.reports.{module}.median_seconds", lambda *_, **__: 1.0)
     for slow in ("_package", "_cards", "_tensorrt", "_opencl"):
-        monkeypatch.setattr(diagnosis, slow, lambda *_: ())
+        monkeypatch.setattr(f"impasto.reports.doctor.{slow}", lambda *_: ())
     Image.new("RGB", (8, 8)).save("a.png")
     Path("model.json").write_bytes((SAMPLES / "engines" / "model.json").read_bytes())
     shapes = {"body.1.weight": (8,), "body.3.weight": (8,)}

@@ -21,7 +21,7 @@ from impasto.errors import (
 if TYPE_CHECKING:
     from impasto.engines.selection import Candidate, Miss, Selection, ShapeRange, Verdict, select_profile
     from impasto.hosts.api import accelerate, restore
-    from impasto.pipeline.control import Control
+    from impasto.pipeline.conditioning.controlnet import Control
     from impasto.pipeline.events import Event, Note, PassReport, Picture, Preview, Progress, Result
     from impasto.pipeline.pipeline import Pipeline
     from impasto.pipeline.upscaler import Upscaler
@@ -58,7 +58,7 @@ __all__ = [
 _LAZY = {
     "engines.selection": ("Candidate", "Miss", "Selection", "ShapeRange", "Verdict", "select_profile"),
     "hosts.api": ("accelerate", "restore"),
-    "pipeline.control": ("Control",),
+    "pipeline.conditioning.controlnet": ("Control",),
     "pipeline.events": ("Event", "Note", "PassReport", "Picture", "Preview", "Progress", "Result"),
     "pipeline.pipeline": ("Pipeline",),
     "pipeline.upscaler": ("Upscaler",),

@@ -3,12 +3,27 @@
 import os
 import secrets
 import time
+from collections.abc import Hashable
+from contextlib import suppress
 from pathlib import Path
 
+Location = str | os.PathLike[str]
 
-def user_path(text: str | os.PathLike[str]) -> Path:
+
+def user_path(text: Location) -> Path:
     """With ~ expanded, which Windows' shells leave as it is."""
     return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's fails on an unknown user)
+
+
+def stamp(location: Location, depth: int = 2) -> Hashable:
+    """Changes whenever a file does, or a file of a folder down to this depth. None if there is no such thing."""
+    with suppress(OSError, ValueError):
+        path = user_path(location)
+        if depth and path.is_dir():
+            return frozenset((entry.name, stamp(entry, depth - 1)) for entry in path.iterdir())
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
 
 
 def home() -> Path:

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 from support.loras import write_lora
 
-from impasto.weights.formats import open_file
-from impasto.weights.loading import open_checkpoint
+from impasto.checkpoints.loading import open_checkpoint
+from impasto.tensors.files.readers import open_file
 
 
 def test_a_converted_model_draws_the_same_picture(impasto):

@@ -10,7 +10,7 @@ from support.checkpoints import single_file_tensors, tiny_folder, tiny_pipeline
 
 from impasto._shell import command_line
 from impasto.errors import OutOfMemoryError
-from impasto.pipeline import build_queue
+from impasto.pipeline.builds import queue
 
 CPU = ("--device", "cpu", "-t", "1")
 REFERENCE = ("--device", "reference")
@@ -204,14 +204,14 @@ def test_a_folder_without_a_model_is_a_failure(impasto, lora, folder):
 
 
 def test_a_profile_that_fails_does_not_stop_the_next(impasto, monkeypatch):
-    build = build_queue.build
+    build = queue.build
 
     def small_device(setup, profile, *arguments, **options):
         if profile.width.opt > 64:
             raise OutOfMemoryError("It ran out of memory.")
         return build(setup, profile, *arguments, **options)
 
-    monkeypatch.setattr(build_queue, "build", small_device)
+    monkeypatch.setattr("impasto.pipeline.builds.queue.build", small_device)
     done = impasto.run("build", *profiles("size=128", "size=64"), *REFERENCE)
     assert (done.status, names(impasto)) == (1, ["64x64"]) and "Cannot build 128x128" in done.err
 

@@ -9,11 +9,11 @@ from support.loras import write_lora
 from support.onnx_models import session, unet_error
 from support.running import LIMITS
 
+from impasto.checkpoints.loading import open_checkpoint
+from impasto.checkpoints.lora.apply import LoraUse, apply_loras
 from impasto.export import folder, writing
 from impasto.pipeline.layout import text_stages
 from impasto.pipeline.request import Request, settle
-from impasto.weights.loading import open_checkpoint
-from impasto.weights.lora import LoraUse, apply_loras
 
 
 def names(path="out"):
@@ -45,7 +45,7 @@ def test_sdxl_keeps_its_vae_in_float32(impasto, monkeypatch):
     demo = open_checkpoint(None)
     architecture = replace(demo.architecture, family="sdxl", text_encoders=demo.architecture.text_encoders * 2)
     sdxl = replace(demo, architecture=architecture, text_encoders=demo.text_encoders * 2)
-    monkeypatch.setattr("impasto.weights.loading.open_checkpoint", lambda *model, **options: sdxl)
+    monkeypatch.setattr("impasto.checkpoints.loading.open_checkpoint", lambda *model, **options: sdxl)
     report = impasto.json("export", "-o", "out", "--precision", "FP16", "--network", "VAE", "--network", "text")
     assert "overflows float16" in report["notes"][-1]
     assert {name: session(Path("out", name)).get_outputs()[0].type for name in names()} == {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from impasto.weights.tensor_file import FileTensor
+from impasto.tensors.files.tensor_file import FileTensor
 
 MIB = 1 << 20
 CPU = ("--device", "cpu", "--precision", "f32", "-t", "2")

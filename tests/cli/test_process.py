@@ -14,10 +14,10 @@ import pytest
 from PIL import Image
 
 from impasto import __version__
-from impasto.backends import devices
 from impasto.cli.app import app
 from impasto.engines.presets import PRESETS
 from impasto.engines.store import EngineStore
+from impasto.pipeline import devices
 
 COMMAND = (sys.executable, "-m", "impasto")
 CPU = ("--device", "cpu", "-t", "1")

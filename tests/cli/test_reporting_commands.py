@@ -7,19 +7,18 @@ import pytest
 
 from impasto.backends.cpu import extension
 from impasto.backends.cpu.backend import CpuBackend
-from impasto.pipeline import benchmark, measuring
 
 SMALL = ("--device", "cpu", "-t", "1", "-W", "64", "-H", "64")
 
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(measuring, "_SECONDS", 0.01)
+    monkeypatch.setattr("impasto.reports.op_times._SECONDS", 0.01)
 
 
 @pytest.fixture
 def one_second_a_call(monkeypatch):
-    monkeypatch.setattr(benchmark, "median_seconds", lambda executor, call: (call(), 1.0)[1])
+    monkeypatch.setattr("impasto.reports.bench.median_seconds", lambda executor, call: (call(), 1.0)[1])
 
 
 def test_bench_times_a_step_and_each_op(impasto):

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 from support import fake_tensorrt
 
-from impasto.backends.tensorrt import card, library
+from impasto.checkpoints.loading import DEMO_FOLDER, open_checkpoint
 from impasto.engines.store import EngineStore
 from impasto.errors import EngineError
 from impasto.export.networks import bare_unet
 from impasto.export.writing import write_model
-from impasto.pipeline.setup import Model
-from impasto.weights.loading import DEMO_FOLDER, open_checkpoint
+from impasto.pipeline.model import Model
+from impasto.tensorrt import card, library
 
 BUILD = ("build", "--device", "tensorrt")
 SMALL, LARGE = ("--profile", "name=small,size=64:64:128"), ("--profile", "name=large,size=128:256:256,batch=1:1:2")
@@ -142,7 +142,7 @@ def test_the_stored_sample_opens_whole():
 
 @pytest.fixture
 def rtx(monkeypatch, real_rtx):
-    monkeypatch.setattr("impasto.pipeline.compiling.open_library", lambda: real_rtx)
+    monkeypatch.setattr("impasto.pipeline.builds.tensorrt.open_library", lambda: real_rtx)
     monkeypatch.setattr(card, "identify", lambda: None)
     return real_rtx
 

@@ -15,8 +15,8 @@ from support.loras import write_embedding, write_lora
 from support.pipelines import blots, load
 
 from impasto import Control, Upscaler
-from impasto.pipeline.infotext import parse_fields, parse_parameters
-from impasto.weights.loading import open_checkpoint
+from impasto.checkpoints.loading import open_checkpoint
+from impasto.pipeline.png_text.syntax import parse_fields, parse_parameters
 
 CPU = ("--device", "cpu", "--precision", "f32", "-t", "1")
 QUICK = ("-W", "32", "-H", "32", "--steps", "4", "-s", "7")

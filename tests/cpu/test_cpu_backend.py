@@ -21,11 +21,12 @@ from impasto.graph.ops import Conv
 from impasto.graph.passes import optimise
 from impasto.graph.passes.hoist import hoist
 from impasto.graph.plan import make_plan
-from impasto.graph.tensors import ArrayTensor
-from impasto.graph.values import Value, Weight
+from impasto.graph.values import Value
+from impasto.graph.weight import Weight
 from impasto.models.config import ARCHITECTURES
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder
+from impasto.tensors.stored import ArrayTensor
 
 MIB = 1 << 20
 

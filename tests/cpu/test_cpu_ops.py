@@ -12,8 +12,9 @@ from impasto.backends.cpu.program import dtype_of
 from impasto.errors import ModelError
 from impasto.graph import ops
 from impasto.graph.graph import Graph
-from impasto.graph.tensors import ArrayTensor
-from impasto.graph.values import Value, Weight
+from impasto.graph.values import Value
+from impasto.graph.weight import Weight
+from impasto.tensors.stored import ArrayTensor
 
 STORED = (np.float16, np.float32, ml_dtypes.bfloat16)
 LIMIT = OP_LIMITS["f32"]

@@ -11,11 +11,12 @@ from support.running import random_inputs, run_graph
 from impasto.backends.cpu.backend import CpuBackend
 from impasto.graph import ops
 from impasto.graph.graph import Graph
-from impasto.graph.patches import Patch, PatchedTensor
-from impasto.graph.quantised import QuantisedTensor, quantised
-from impasto.graph.tensors import ArrayTensor, BlockType, assumed_tensors
-from impasto.graph.values import Value, Weight
-from impasto.weights.gguf import GgufFile
+from impasto.graph.values import Value
+from impasto.graph.weight import BlockType, Weight
+from impasto.tensors.files.gguf import GgufFile
+from impasto.tensors.patches import Patch, PatchedTensor
+from impasto.tensors.quantised import QuantisedTensor, quantised
+from impasto.tensors.stored import ArrayTensor, assumed_tensors
 
 TYPES = get_args(BlockType)
 

@@ -21,11 +21,12 @@ from impasto.backends.cuda.card import find_card
 from impasto.backends.cuda.modules import ModuleLaunch
 from impasto.backends.cuda.timing import empty_site
 from impasto.graph import ops
-from impasto.graph.values import Value, Weight
+from impasto.graph.values import Value
+from impasto.graph.weight import Weight
 from impasto.models.config import ARCHITECTURES
-from impasto.pipeline.stages import Planner, UNetCall, UNetStage, VaeStage
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, Planner, VaeStage
 
-STAGES = (UNetStage("f16", 1, 128, 128, (UNetCall(1, True),)), VaeStage("f16", 128, 128))
+STAGES = (DenoiserStage("f16", 1, 128, 128, (DenoiserCall(1, True),)), VaeStage("f16", 128, 128))
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,9 @@ def emulate(tmp_path_factory):
     @cache
     def loaded(module, device):
         library, barriers = tmp_path_factory.mktemp("kernel") / "kernel.so", int(module.function != "pointwise")
-        source = module.source.replace(files("impasto.backends.cuda.basic").joinpath("half.cuh").read_text(), "")
+        source = module.source.replace(
+            files("impasto.backends.cuda.nvrtc_kernels").joinpath("half.cuh").read_text(), ""
+        )
         call = f"emulate({module.function}, *params, THREADS, {barriers}, grid)"
         source += f'\nextern "C" void run(Params* params, unsigned* grid) {{ {call}; }}'
         shim = Path(__file__).parents[1] / "support" / "emulated_cuda.h"
@@ -78,7 +81,7 @@ def checked_error(backend, op, precision, **options):
     [*((kind, 64 << 20) for kind in KINDS if kind != "attention"), ("conv", 3000), ("linear", 3000)],
 )
 def test_every_kernel_equals_the_reference(backend, monkeypatch, kind, band_bytes):
-    monkeypatch.setattr("impasto.backends.cuda.basic.products.BAND_BYTES", band_bytes)
+    monkeypatch.setattr("impasto.backends.cuda.nvrtc_kernels.products.BAND_BYTES", band_bytes)
     on_card, cases = backend.device.startswith("cuda"), []
     for seed in range(500):
         precision = ("f16", "f32", "bf16")[seed // 2 % 3] if on_card or seed % 2 == 0 else "f16"

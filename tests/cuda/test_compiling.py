@@ -17,7 +17,7 @@ from impasto.backends.cuda.hopper.tiling import TILES, Tile
 from impasto.backends.cuda.kernel import FP8
 from impasto.backends.cuda.shared_objects import find_library
 from impasto.models.config import ARCHITECTURES
-from impasto.pipeline.stages import Planner, UNetCall, UNetStage, VaeStage
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, Planner, VaeStage
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most that one block can have
 F16, BF16 = torch.float16, torch.bfloat16
@@ -59,7 +59,7 @@ def test_triton_kernels_fit(triton_needs, capability):
 
 def test_no_kernel_keeps_a_launcher_that_a_pools_thread_loaded(monkeypatch):
     triton = pytest.importorskip("triton")
-    from impasto.backends.cuda.portable.common import TritonLaunch
+    from impasto.backends.cuda.triton_kernels.common import TritonLaunch
 
     driver, run = mock.Mock(), mock.PropertyMock()
     monkeypatch.setattr(triton.runtime, "driver", driver)
@@ -85,8 +85,8 @@ def test_hopper_kernels_compile(kernel):
 @pytest.mark.parametrize(
     ("model", "stage", "peer_mib"),
     [
-        ("sd15", UNetStage("f16", 1, 64, 64, (UNetCall(1, True),)), 95),
-        ("sdxl", UNetStage("f16", 1, 128, 128, (UNetCall(1, True),)), 339),
+        ("sd15", DenoiserStage("f16", 1, 64, 64, (DenoiserCall(1, True),)), 95),
+        ("sdxl", DenoiserStage("f16", 1, 128, 128, (DenoiserCall(1, True),)), 339),
         ("sd15", VaeStage("f16", 64, 64), 320),
         ("sd15", VaeStage("f16", 128, 128), 1280),
     ],

@@ -9,7 +9,7 @@ from support.running import random_inputs, random_tensors, relative_error, run_g
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.graph.builder import Builder
 from impasto.graph.passes import optimise
-from impasto.graph.tensors import ArrayTensor
+from impasto.tensors.stored import ArrayTensor
 
 
 def block(rows, channels):
@@ -35,7 +35,7 @@ def test_the_error_is_that_of_rounding_whatever_the_sizes(open_card, monkeypatch
     if "fp8" not in backend.precisions:
         pytest.xfail("needs a card with FP8")
     if kernels == "torch":
-        monkeypatch.setattr("impasto.backends.cuda.catalogue._products", lambda *arguments: [])
+        monkeypatch.setattr("impasto.backends.cuda.dispatch._products", lambda *arguments: [])
     graph = block(300, 336) if on_card else block(9, 48)
     tensors = {
         name: ArrayTensor(tensor.read() * np.float16(1 if name.startswith("norm") else strength))

@@ -9,7 +9,8 @@ from support.running import LIMITS, random_inputs, random_tensors, relative_erro
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.graph import ops
 from impasto.graph.passes import optimise
-from impasto.graph.values import Value, Weight
+from impasto.graph.values import Value
+from impasto.graph.weight import Weight
 
 
 def errors_of(backend, op, precision, **options):
@@ -79,6 +80,6 @@ def test_a_kernel_that_fails_is_replaced_with_a_note(open_card, monkeypatch):
     def refuse(self):
         raise RuntimeError("out of resources")
 
-    monkeypatch.setattr("impasto.backends.cuda.portable.common.TritonLaunch.__call__", refuse)
+    monkeypatch.setattr("impasto.backends.cuda.triton_kernels.common.TritonLaunch.__call__", refuse)
     assert op_error(backend, op, "triton", "f16") < OP_LIMITS["f16"]
     assert "Kernel triton failed for out (out of resources); torch takes over" in backend.take_notes()[-1]

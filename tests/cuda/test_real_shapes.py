@@ -11,28 +11,28 @@ import torch
 from support.op_cases import OP_LIMITS
 from support.running import random_tensors, relative_error, run_graph
 
-from impasto.backends.cuda import catalogue
+from impasto.backends.cuda import dispatch
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.timing import sample_sites
-from impasto.backends.devices import open_backend
 from impasto.graph.builder import Builder
 from impasto.graph.passes import optimise
 from impasto.graph.plan import make_plan
 from impasto.graph.signature import signature
 from impasto.models.config import ARCHITECTURES
 from impasto.models.vae import vae_decoder
-from impasto.pipeline.stages import Planner, UNetCall, UNetStage, VaeStage
+from impasto.pipeline.devices import open_backend
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, Planner, VaeStage
 
 pytestmark = pytest.mark.gpu
 
 FP8_OP_LIMIT = 1e-2  # tensor cores sum FP8 products with fewer bits, which also tips some FP8 results over
 NO_TRITON = {"hopper": False, "triton": False, "cudnn": False}
 STAGES = {
-    "sd15 512": UNetStage("f16", 1, 64, 64, (UNetCall(1, True),)),
-    "sd21 768": UNetStage("f16", 1, 96, 96, (UNetCall(2, True),)),
-    "sdxl 832x1216": UNetStage("f16", 1, 152, 104, (UNetCall(1, True),)),
-    "sdxl fp8": UNetStage("fp8", 1, 128, 128, (UNetCall(1, True),)),
-    "sd15 fp8": UNetStage("fp8", 1, 72, 64, (UNetCall(1, True),)),
+    "sd15 512": DenoiserStage("f16", 1, 64, 64, (DenoiserCall(1, True),)),
+    "sd21 768": DenoiserStage("f16", 1, 96, 96, (DenoiserCall(2, True),)),
+    "sdxl 832x1216": DenoiserStage("f16", 1, 152, 104, (DenoiserCall(1, True),)),
+    "sdxl fp8": DenoiserStage("fp8", 1, 128, 128, (DenoiserCall(1, True),)),
+    "sd15 fp8": DenoiserStage("fp8", 1, 72, 64, (DenoiserCall(1, True),)),
     "sd15 vae 768": VaeStage("f16", 96, 96),
 }
 
@@ -42,7 +42,7 @@ def error(got, want):
 
 
 def with_true_moments(site):
-    from impasto.backends.cuda.portable.rows import moments
+    from impasto.backends.cuda.triton_kernels.rows import moments
 
     for field, value in site.op.operands.items():
         if value.moments:
@@ -77,7 +77,7 @@ def test_candidates_agree_with_torch_and_repeat(name, lacking):
     with backend.active():
         backend.compile([(op, kernel) for op in work.values() for kernel in backend.kernels(op, "f16")], "f16")
         for key, op in work.items():
-            kernels, plain = catalogue.candidates(op, "f16", backend.card), catalogue.last_resort(op, "f16")
+            kernels, plain = dispatch.candidates(op, "f16", backend.card), dispatch.last_resort(op, "f16")
             room = max(kernel.scratch_bytes for kernel in (*kernels, plain))
             site = with_true_moments(sample_sites(op, "f16", backend.card, room, 1)[0])
             want = results(plain, site)

@@ -8,7 +8,7 @@ from support.op_cases import KINDS, OP_LIMITS, op_error, random_op
 @pytest.mark.parametrize("kind", KINDS)
 def test_bands_join_without_seams(open_card, monkeypatch, kind, band):
     monkeypatch.setattr("impasto.backends.cuda.library.torch_ops.BAND", band)
-    monkeypatch.setattr("impasto.backends.cuda.catalogue._products", lambda *arguments: [])
+    monkeypatch.setattr("impasto.backends.cuda.dispatch._products", lambda *arguments: [])
     backend = open_card(triton=False)
     for seed in range(12 if kind == "conv" else 3):
         op = random_op(kind, seed, backend, "f32")

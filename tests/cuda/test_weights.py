@@ -7,8 +7,8 @@ from support.graphs import normed_chain
 from support.running import random_tensors
 
 from impasto.graph.passes import optimise
-from impasto.graph.patches import Hadamard, LowRank, PatchedTensor
-from impasto.graph.tensors import ArrayTensor, ResidentTensor
+from impasto.tensors.patches import Hadamard, LowRank, PatchedTensor
+from impasto.tensors.stored import ArrayTensor, ResidentTensor
 
 GRAPH = normed_chain(1, 32, 32, 16, groups=2)
 

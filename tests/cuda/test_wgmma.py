@@ -8,10 +8,11 @@ from support.running import LIMITS, random_inputs, random_tensors, relative_erro
 
 from impasto.backends.cuda.hopper.product import supports
 from impasto.backends.cuda.hopper.tiling import TILES, Tiling
-from impasto.backends.devices import open_backend
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.graph import ops
-from impasto.graph.values import Value, Weight
+from impasto.graph.values import Value
+from impasto.graph.weight import Weight
+from impasto.pipeline.devices import open_backend
 
 pytestmark = pytest.mark.gpu
 

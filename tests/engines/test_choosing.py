@@ -3,7 +3,7 @@ import random
 import pytest
 from support.engines import engine
 
-from impasto.engines.choosing import Shape, choose
+from impasto.engines.choose_engine import Shape, choose
 from impasto.errors import EngineError
 
 SMALL = engine("name=small,size=512:512:768,batch=1:1:4")

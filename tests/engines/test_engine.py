@@ -1,7 +1,7 @@
 from dataclasses import dataclass, replace
 
-from impasto.engines.choices import KernelChoices
 from impasto.engines.engine import architecture_key
+from impasto.engines.tuned_kernels import KernelChoices
 from impasto.graph.signature import Signature
 from impasto.models.config import ARCHITECTURES, Level, UNetConfig
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support.engines import TARGET, engine
 
-from impasto.engines.choosing import Shape, choose
+from impasto.engines.choose_engine import Shape, choose
 from impasto.engines.records import MAX_RECORD_BYTES, digest
 from impasto.engines.store import EngineStore
 from impasto.errors import EngineError

@@ -9,7 +9,8 @@ from impasto.engines.timings import TimingCache
 from impasto.engines.tuning import tune
 from impasto.graph.ops import Linear
 from impasto.graph.signature import Signature, signature
-from impasto.graph.values import Value, Weight
+from impasto.graph.values import Value
+from impasto.graph.weight import Weight
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "engines"
 

@@ -11,12 +11,12 @@ from support.running import LIMITS, random_inputs, random_tensors, relative_erro
 
 from impasto.errors import ModelError
 from impasto.export import networks, writing
-from impasto.export.draft import DTYPES, Draft
+from impasto.export.onnx_graph import DTYPES, OnnxGraph
 from impasto.graph.builder import Builder
-from impasto.graph.tensors import ArrayTensor
 from impasto.models.clip import POSITION_TABLE, TOKEN_TABLE, clip
 from impasto.models.config import Architecture, ClipConfig, Level, UNetConfig, VaeConfig
 from impasto.models.vae import vae_decoder, vae_encoder
+from impasto.tensors.stored import ArrayTensor
 from impasto.text.tokenizer import EOS
 
 LEVELS = (Level(16, 2, (1,), (0, 1)), Level(24, 3, (0,), (2, 0)), Level(32, 1, (0,), (0, 0)))
@@ -106,7 +106,7 @@ def rarer_ops(*shape):
 
 def test_the_ops_and_layouts_that_those_networks_lack(written):
     tensors = random_tensors(rarer_ops(1, 4, 4))
-    model = session(written(networks.graph_model(Draft("x", "f32"), rarer_ops(1, 4096, 4096)), tensors))
+    model = session(written(networks.graph_model(OnnxGraph("x", "f32"), rarer_ops(1, 4096, 4096)), tensors))
     assert graph_error(model, rarer_ops(2, 5, 3), tensors) < LIMITS["f32"]
 
 
@@ -119,7 +119,7 @@ def test_bfloat16(written):
         return g.graph(y=g.silu(g.linear("product", g.layer_norm("norm", g.input("x", *shape, 8)), 8)))
 
     tensors, inputs = random_tensors(small(1, 1)), random_inputs(small(2, 5))
-    model = ReferenceEvaluator(str(written(networks.graph_model(Draft("x", "bf16"), small(1, 1)), tensors)))
+    model = ReferenceEvaluator(str(written(networks.graph_model(OnnxGraph("x", "bf16"), small(1, 1)), tensors)))
     (got,) = model.run(None, {"x": inputs["x"].astype(DTYPES["bf16"])})
     assert relative_error(got, reference(small(2, 5), tensors, inputs)["y"]) < LIMITS["bf16"]
 

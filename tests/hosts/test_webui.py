@@ -14,10 +14,10 @@ import torch
 from support import ldm
 from support.oracles import seeded_network
 
+from impasto.checkpoints.loading import DEMO_FOLDER
 from impasto.engines.store import EngineStore
 from impasto.hosts.adapter import Adapter
-from impasto.pipeline.setup import DeviceOptions
-from impasto.weights.loading import DEMO_FOLDER
+from impasto.pipeline.model import DeviceOptions
 
 CPU, CARD = torch.device("cpu"), torch.device("meta")  # nothing runs on that card, but weights can be seen to move
 
@@ -415,10 +415,10 @@ def test_forge_applies_a_lora_once_whoever_merged_last(forge, work, capsys):
 
 
 def test_the_tabs_actions_build_many_and_list_pin_and_remove(tmp_path):
-    from impasto.hosts import engine_desk
+    from impasto.hosts import engine_actions
 
     def build(files, presets, specs):
-        return engine_desk.build_engines(files, presets, specs, lambda: DeviceOptions("reference"), progress.append)
+        return engine_actions.build_engines(files, presets, specs, lambda: DeviceOptions("reference"), progress.append)
 
     progress, broken = [], tmp_path / "broken.safetensors"
     broken.write_bytes(b"not a checkpoint")
@@ -427,12 +427,12 @@ def test_the_tabs_actions_build_many_and_list_pin_and_remove(tmp_path):
     assert "broken.safetensors" in outcome
     assert outcome.count(": built in") == 2
     assert progress
-    _, (a, b), _ = engine_desk.listing()
-    assert engine_desk.manage("Pin", b).startswith("Pinned b")
-    assert [(row[0], row[-1]) for row in engine_desk.listing()[0]] == [("a", ""), ("b", "yes")]
-    assert engine_desk.manage("Unpin", a).startswith("No pin matches")
-    assert engine_desk.manage("Remove", a).startswith("Removed a")
-    assert engine_desk.manage("Remove", a) == "Choose an engine from the list."
+    _, (a, b), _ = engine_actions.listing()
+    assert engine_actions.manage("Pin", b).startswith("Pinned b")
+    assert [(row[0], row[-1]) for row in engine_actions.listing()[0]] == [("a", ""), ("b", "yes")]
+    assert engine_actions.manage("Unpin", a).startswith("No pin matches")
+    assert engine_actions.manage("Remove", a).startswith("Removed a")
+    assert engine_actions.manage("Remove", a) == "Choose an engine from the list."
     assert [engine.name for engine in EngineStore().scan()[0]] == ["b"]
     assert build([], ["512"], "") == "Choose at least one checkpoint."
     assert "Unknown preset" in build([str(DEMO_FOLDER)], ["huge"], "")

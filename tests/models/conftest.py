@@ -1,7 +1,7 @@
 import pytest
 from support.running import LIMITS
 
-from impasto.backends.devices import open_backend
+from impasto.pipeline.devices import open_backend
 
 TARGETS = [
     "reference-f32",

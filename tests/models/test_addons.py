@@ -18,13 +18,13 @@ from support.comparisons import (
 )
 from support.running import LIMITS
 
-from impasto.backends.devices import open_backend
+from impasto.checkpoints.loading import open_checkpoint, open_controlnet, open_tiny_vae, open_upscaler
 from impasto.graph import ops
 from impasto.graph.passes import optimise
 from impasto.models.config import UpscalerConfig
 from impasto.models.controlnet import controlnet
 from impasto.models.upscaler import upscaler
-from impasto.weights.loading import open_checkpoint, open_controlnet, open_tiny_vae, open_upscaler
+from impasto.pipeline.devices import open_backend
 
 
 @cache

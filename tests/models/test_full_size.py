@@ -21,9 +21,9 @@ from support.comparisons import (
 from support.oracles import network_names, seeded_network
 from support.running import LIMITS
 
-from impasto.backends.devices import open_backend
+from impasto.checkpoints.loading import open_checkpoint, open_controlnet, open_upscaler
 from impasto.models.config import ARCHITECTURES
-from impasto.weights.loading import open_checkpoint, open_controlnet, open_upscaler
+from impasto.pipeline.devices import open_backend
 
 on_each_device = pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.full), pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -19,9 +19,9 @@ from support.comparisons import (
 from support.oracles import network_names, seeded_network, seeded_pipeline
 from support.running import LIMITS
 
-from impasto.backends.devices import open_backend
+from impasto.checkpoints.loading import open_checkpoint
 from impasto.models.embeddings import guidance_embedding, timestep_embedding
-from impasto.weights.loading import open_checkpoint
+from impasto.pipeline.devices import open_backend
 
 
 @pytest.mark.parametrize(

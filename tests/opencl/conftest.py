@@ -1,7 +1,7 @@
 import pytest
 
+from impasto.backends.opencl.discovery import survey
 from impasto.backends.opencl.lowering import Form
-from impasto.backends.opencl.survey import survey
 
 # Every kernel moves ragged quads by the same functions, and no network has a ragged norm or attention.
 USUAL_FORMS = [
@@ -39,7 +39,7 @@ def device(request, kernel_cache, monkeypatch):
         pytest.skip(f"no OpenCL {'CPU' if wants_cpu else 'GPU'}: {survey().problem}")
     monkeypatch.setenv("IMPASTO_HOME", str(kernel_cache))
     if wants_cpu:
-        from impasto.backends.opencl.trials import Trials
+        from impasto.backends.opencl.self_test import Trials
 
         Trials(found[0]).hold(USUAL_FORMS)  # in one process, which costs as much to start as a kernel to build
     return found[0]

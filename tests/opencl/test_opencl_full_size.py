@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 from support.running import LIMITS
 
-from impasto.graph.tensors import ArrayTensor
 from impasto.models.config import ARCHITECTURES
+from impasto.tensors.stored import ArrayTensor
 
 pytestmark = pytest.mark.gpu
 CELLS = {"sd15": 64, "sdxl": 128}

@@ -17,10 +17,10 @@ from impasto.backends.reference.backend import ReferenceBackend
 from impasto.errors import OutOfMemoryError
 from impasto.graph.builder import Builder
 from impasto.graph.plan import make_plan
-from impasto.graph.tensors import ArrayTensor
 from impasto.models.config import ARCHITECTURES, VaeConfig
 from impasto.models.vae import vae_decoder
-from impasto.pipeline.stages import Planner, UNetCall, UNetStage, VaeStage
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, Planner, VaeStage
+from impasto.tensors.stored import ArrayTensor
 
 MIB = 1 << 20
 
@@ -91,7 +91,7 @@ def test_a_value_that_no_buffer_holds_is_refused(device):
 def test_sd15_at_512_needs_no_buffer_above_a_phones_limit(limit):
     """test_opencl_full_size.py runs the same decode."""
     planner = Planner(ARCHITECTURES["sd15"], OpenClBackend(replace(PHONE, largest_allocation=limit)))
-    for stage in (VaeStage("f32", 64, 64), UNetStage("f32", 1, 64, 64, (UNetCall(1, True),))):
+    for stage in (VaeStage("f32", 64, 64), DenoiserStage("f32", 1, 64, 64, (DenoiserCall(1, True),))):
         planned = planner.plan(stage)
         buffers = [buffer for routine in planned.plan.routines.values() for buffer in routine.buffers]
         assert all(buffer.offset // limit == (buffer.end - 1) // limit for buffer in buffers)
@@ -105,7 +105,7 @@ def test_sd15_at_512_needs_no_buffer_above_a_phones_limit(limit):
 @pytest.mark.parametrize("chip", [H100, pytest.param(PHONE, marks=pytest.mark.full)], ids=lambda chip: chip.name)
 def test_the_compute_buffer_meets_the_cpus_limits(chip):
     limits = {("sd15", 256): 22, ("sd15", 384): 40, ("sd15", 512): 64, ("sdxl", 384): 40, ("sdxl", 1024): 210}
-    stages = {key: UNetStage("f32", 1, key[1] // 8, key[1] // 8, (UNetCall(1, False),)) for key in limits}
+    stages = {key: DenoiserStage("f32", 1, key[1] // 8, key[1] // 8, (DenoiserCall(1, False),)) for key in limits}
     limits["sd15", "vae"], stages["sd15", "vae"] = 540, VaeStage("f32", 64, 64)
     for key, stage in stages.items():
         plan = Planner(ARCHITECTURES[key[0]], OpenClBackend(chip)).plan(stage).plan
@@ -114,7 +114,7 @@ def test_the_compute_buffer_meets_the_cpus_limits(chip):
 
 def test_remembered_choices_are_those_of_the_cost_model():
     backend = OpenClBackend(H100)
-    planned = Planner(ARCHITECTURES["sd15"], backend).plan(UNetStage("f32", 1, 9, 12, (UNetCall(1, True),)))
+    planned = Planner(ARCHITECTURES["sd15"], backend).plan(DenoiserStage("f32", 1, 9, 12, (DenoiserCall(1, True),)))
     assert all(call.kernel == choices.kernels(call.op, H100, "auto")[0] for call in planned.plan.calls())
 
 

@@ -12,15 +12,15 @@ from support.running import random_inputs, random_tensors, relative_error, run_g
 
 from impasto.backends.opencl.choices import estimates
 from impasto.backends.opencl.lowering import Form
+from impasto.backends.opencl.self_test import Trials
 from impasto.backends.opencl.tiles import PRODUCT_TILES
-from impasto.backends.opencl.trials import Trials
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.graph import ops
 from impasto.graph.builder import Builder
 from impasto.graph.graph import Graph
-from impasto.graph.quantised import quantised
-from impasto.graph.tensors import BlockType
-from impasto.graph.values import Value, Weight
+from impasto.graph.values import Value
+from impasto.graph.weight import BlockType, Weight
+from impasto.tensors.quantised import quantised
 
 everywhere = pytest.mark.parametrize(
     "where", [pytest.param("pocl", marks=pytest.mark.full), pytest.param("gpu", marks=pytest.mark.gpu)]

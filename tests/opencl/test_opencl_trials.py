@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 from support.op_cases import OP_LIMITS, op_error, random_op
 
-from impasto.backends.opencl import trials, variants
+from impasto.backends.opencl import self_test, variants
 from impasto.backends.opencl.backend import OpenClBackend
 from impasto.backends.opencl.child import ChildDiedError, ask
 from impasto.backends.opencl.context import Context, cache_folder
 from impasto.backends.opencl.lowering import Form, lower
-from impasto.backends.opencl.samples import samples
+from impasto.backends.opencl.self_test_cases import samples
 
 
 @pytest.fixture
@@ -67,12 +67,12 @@ def test_the_work_group_limit_is_asked_per_kernel(device, monkeypatch):
         def get_work_group_info(self, what, device):
             return 32
 
-    monkeypatch.setattr(trials.cl, "Kernel", Cramped)
-    assert "allows it 32" in trials.examine(Form("copy", "opencl", "f32", False), Context(device))[0]
+    monkeypatch.setattr(self_test.cl, "Kernel", Cramped)
+    assert "allows it 32" in self_test.examine(Form("copy", "opencl", "f32", False), Context(device))[0]
 
 
 def test_what_passed_once_is_neither_tried_nor_compiled_again(backend, monkeypatch):
-    monkeypatch.setattr(trials, "ask", None)
+    monkeypatch.setattr("impasto.backends.opencl.self_test.ask", None)
     monkeypatch.setattr(Context, "_compile", None)
     assert op_error(backend, random_op("layer_norm", 0, backend), "opencl", "f32") < OP_LIMITS["f32"]
     for update in ({"driver": "newer"}, {"version": "OpenCL 3.0 v1.r44p0"}):
@@ -83,7 +83,7 @@ def test_a_damaged_binary_never_reaches_the_driver(backend, tmp_path, monkeypatc
     sound = next(cache_folder(backend.chip).glob("layer_norm-*.bin"))
     (torn := tmp_path / "torn.bin").write_bytes(sound.read_bytes()[:-1])
     assert backend.context._load(sound)
-    monkeypatch.setattr(trials.cl, "Program", None)
+    monkeypatch.setattr(self_test.cl, "Program", None)
     assert backend.context._load(torn) is None
 
 
@@ -105,5 +105,5 @@ def test_a_trial_covers_every_variant_that_an_op_runs(kind):
         op, precision = random_op(kind, seed, backend), backend.precisions[seed % 3 == 0]
         for kernel in backend.kernels(op, precision):
             form = Form.of(op, kernel, precision, None)
-            assert {each.variant for each in lower(op, kernel, form, H100)} <= set(trials.variants_of(form, H100))
+            assert {each.variant for each in lower(op, kernel, form, H100)} <= set(self_test.variants_of(form, H100))
             assert {Form.of(sample, form.kernel, precision, None) for sample in samples(form)} == {form}

@@ -24,7 +24,7 @@ from support.pipelines import (
 )
 from support.users_checkpoint import oracle_for
 
-from impasto.weights.loading import DEMO_FOLDER
+from impasto.checkpoints.loading import DEMO_FOLDER
 
 
 @cache

@@ -16,8 +16,8 @@ from support.pipelines import PROMPT, QUICK, Watch, assert_same_picture, draw, l
 
 import impasto
 from impasto import DeviceError, ImpastoError, ModelError, Note, Picture, Pipeline, Progress, RequestError, Upscaler
-from impasto.pipeline.infotext import parse_parameters
-from impasto.pipeline.parameters import parameters_text
+from impasto.pipeline.png_text.syntax import parse_parameters
+from impasto.pipeline.png_text.write import parameters_text
 from impasto.pipeline.request import Request
 
 DOCS = Path(__file__).parents[2] / "docs" / "python.md"
@@ -208,7 +208,7 @@ VALUES = st.sampled_from([None, True, 0, 1, 2, 64, 0.5, 10**400, np.int64(8), np
 )
 def test_any_settings_are_settled_or_refused_briefly(pipe, changes):
     try:
-        order = pipe._order(Request(**{"hires_scale": 2} | changes))
+        order = pipe._prepare(Request(**{"hires_scale": 2} | changes))
     except (RequestError, ModelError) as error:
         assert len(str(error)) < 250
     else:

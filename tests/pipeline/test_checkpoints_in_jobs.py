@@ -116,7 +116,7 @@ def test_switching_between_a_float16_file_and_a_float32_folder(other):
 
 @pytest.mark.parametrize("device", ["reference", "cpu", HOST_CUDA])
 def test_a_failed_switch_leaves_the_old_checkpoint(device, other, monkeypatch):
-    from impasto.weights.tensor_file import FileTensor
+    from impasto.tensors.files.tensor_file import FileTensor
 
     read_into = FileTensor.read_into
 
@@ -130,7 +130,7 @@ def test_a_failed_switch_leaves_the_old_checkpoint(device, other, monkeypatch):
         with pytest.raises(ModelError, match="There is no file"):
             pipe.switch(other.with_name("absent.safetensors"))
         monkeypatch.setattr(FileTensor, "read_into", fail_in_the_unet)
-        monkeypatch.setattr("impasto.weights.gathering._PLAIN_TYPES", ())  # so that cuda reads through it too
+        monkeypatch.setattr("impasto.tensors.files.batched_read._PLAIN_TYPES", ())  # so that cuda reads through it too
         with pytest.raises(ModelError, match="disk is gone"):
             pipe.switch(other)
         assert np.array_equal(draw(pipe), original(device))

@@ -28,7 +28,7 @@ from support.pipelines import (
 
 from impasto import Control, ModelError, RequestError
 from impasto.models.canny import canny
-from impasto.pipeline.infotext import parse_fields, parse_parameters
+from impasto.pipeline.png_text.syntax import parse_fields, parse_parameters
 from impasto.pipeline.request import Request
 
 SIZE = {"width": 56, "height": 40}
@@ -104,7 +104,7 @@ def test_image_to_image():
 
 def test_a_picture_of_the_images_size_loses_the_same_edges():
     photo = blots(61, 46)
-    settings = tiny("sd15", "cpu")._order(Request(image=photo, control=control(picture=photo))).settings
+    settings = tiny("sd15", "cpu")._prepare(Request(image=photo, control=control(picture=photo))).settings
     assert np.array_equal(np.rint(255 * settings.controls[0].hint(56, 40)[0]), np.asarray(photo)[3:43, 2:58])
     assert np.array_equal(settings.source.picture, np.asarray(photo)[3:43, 2:58])
 

@@ -24,15 +24,15 @@ from support.pipelines import (
 )
 
 from impasto import EngineError, Progress
-from impasto.engines.choices import KernelChoices
+from impasto.engines.available import AvailableEngines
 from impasto.engines.profile import parse_profile
 from impasto.engines.store import EngineStore
-from impasto.pipeline import executor
-from impasto.pipeline.building import build
-from impasto.pipeline.catalogue import Catalogue
-from impasto.pipeline.layout import Economy, lay_out
+from impasto.engines.tuned_kernels import KernelChoices
+from impasto.pipeline.builds.tune import build
+from impasto.pipeline.layout import MemorySavings, lay_out
+from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
 from impasto.pipeline.request import Request, settle
-from impasto.pipeline.setup import DeviceOptions, Model, Setup
+from impasto.runtime import executor
 
 
 def engines_of(pipe, prompt=PROMPT, **settings):
@@ -153,10 +153,14 @@ def test_a_damaged_engine_is_named_and_skipped(pipe):
 
 
 def test_a_hires_size_is_not_rounded_to_64(pipe):
-    setup = Setup.open(Model.named("sd15"), DeviceOptions("reference"))
+    setup = ModelOnDevice.open(Model.named("sd15"), DeviceOptions("reference"))
     request = Request(width=1344, height=768, hires_scale=1.5)
     layout = lay_out(
-        setup, settle(request, setup.model.architecture, setup.model.training), [1, 1], Catalogue(), Economy()
+        setup,
+        settle(request, setup.model.architecture, setup.model.training),
+        [1, 1],
+        AvailableEngines(),
+        MemorySavings(),
     )
     assert [(8 * stage.width, 8 * stage.height) for stage in layout.sampling] == [(1344, 768), (2016, 1152)]
     assert draw(pipe, width=112, height=64, steps=1, hires_scale=1.5).shape == (1, 96, 168, 3)

@@ -25,8 +25,8 @@ from support.pipelines import (
 from support.users_checkpoint import oracle_for
 
 from impasto import OutOfMemoryError, Progress
-from impasto.pipeline.infotext import parse_parameters
-from impasto.weights.loading import DEMO_FOLDER
+from impasto.checkpoints.loading import DEMO_FOLDER
+from impasto.pipeline.png_text.syntax import parse_parameters
 
 BLOTS = Image.fromarray(np.random.default_rng(1).integers(0, 256, (5, 7, 3), np.uint8)).resize((56, 40))
 OWN_SIZE = {"width": None, "height": None}

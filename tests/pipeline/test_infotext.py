@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from impasto.errors import RequestError
-from impasto.pipeline.infotext import format_parameters, parse_parameters
+from impasto.pipeline.png_text.syntax import format_parameters, parse_parameters
 
 AWKWARD = st.sampled_from(["Negative prompt:", "\n", "\r\n", " ", '"', "\\", ", ", ": ", "Steps: 1, Seed: 2, Size: 3"])
 TEXT = st.lists(st.one_of(AWKWARD, st.text(max_size=4)), max_size=8).map("".join)

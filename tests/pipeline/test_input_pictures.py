@@ -11,8 +11,8 @@ from PIL import Image, ImageOps
 from support.caps import capped
 
 from impasto import RequestError
-from impasto.pipeline.pictures import read_picture
-from impasto.pipeline.source import open_source
+from impasto.pipeline.images.read import read_picture
+from impasto.pipeline.images.source import open_source
 
 RGB = np.random.default_rng(0).integers(0, 256, (16, 24, 3), np.uint8)
 GREY = RGB[..., 0]
@@ -176,7 +176,7 @@ def test_an_impossible_size_is_refused(size, says):
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"])
 def test_a_mutated_file_is_read_or_refused(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr("impasto.pipeline.pictures.MAX_PIXELS", 100_000)
+    monkeypatch.setattr("impasto.pipeline.images.read.MAX_PIXELS", 100_000)
     chance, original, outcomes = random.Random(kind), saved(kind), set()
     with capped(range(60)) as cases:
         for _ in cases:

@@ -27,10 +27,10 @@ from support.pipelines import (
 )
 
 from impasto import ModelError, NumericError, Progress, RequestError
-from impasto.pipeline.infotext import parse_hashes, parse_parameters
+from impasto.checkpoints.loading import open_checkpoint
+from impasto.checkpoints.lora.apply import LoraUse
+from impasto.pipeline.png_text.syntax import parse_hashes, parse_parameters
 from impasto.pipeline.request import Request
-from impasto.weights.loading import open_checkpoint
-from impasto.weights.lora import LoraUse
 
 SMALL = {"width": 32, "height": 32}
 
@@ -176,13 +176,13 @@ def test_files_beside_the_checkpoint_are_used_and_named(tmp_path):
     lora = write_lora(tmp_path / "models" / "Lora" / "ink.safetensors", architecture())
     write_embedding(tmp_path / "embeddings" / "Zork.safetensors", architecture())
     pipe, request = load(model, "cpu"), Request(prompt="zork <lora:ink:0.5><lora:gone>")
-    order = pipe._order(request)
+    order = pipe._prepare(request)
     assert order.loras == (LoraUse(lora, 0.5, 0.5),) and order.sides[0][0].embeddings
     found, missing, words = order.notes
     assert str(lora) in found and "no LoRA called 'gone'" in missing and words.endswith("embeddings: Zork.")
 
     pipe.switch(tiny_file("sd15"))
-    for order in (pipe._order(request), load(model, "cpu", lora_dir=[], embedding_dir=[])._order(request)):
+    for order in (pipe._prepare(request), load(model, "cpu", lora_dir=[], embedding_dir=[])._prepare(request)):
         assert order.loras == order.embeddings == () and len(order.notes) == 2
 
 
@@ -193,11 +193,11 @@ def test_the_recorded_prompt_finds_loras_that_share_a_name(tmp_path):
         load(tiny_file("sd15"), "cpu", lora_dir=tmp_path),
         dict(zip(paths, [0.5, (1, -0.5), 200], strict=True)),
     )
-    order = pipe._order(Request(prompt="a", loras=loras))
+    order = pipe._prepare(Request(prompt="a", loras=loras))
     assert order.prompt == "a <lora:a/twin:0.5> <lora:b/twin:1:-0.5> <lora:ink:200>"
-    for again in (pipe._order(Request(prompt=order.prompt, loras=given)) for given in (None, loras)):
+    for again in (pipe._prepare(Request(prompt=order.prompt, loras=given)) for given in (None, loras)):
         assert (again.prompt, again.loras, again.notes) == (order.prompt, order.loras, ())
-    overruled = pipe._order(Request(prompt="<lora:ink:0.3>", loras={paths[2]: 1}))
+    overruled = pipe._prepare(Request(prompt="<lora:ink:0.3>", loras={paths[2]: 1}))
     assert overruled.loras == (LoraUse(paths[2]),) and "<lora:ink:0.3> is ignored" in overruled.notes[0]
 
     result = pipe.generate("<lora:a/twin><lora:b/twin>", **QUICK | SMALL)

@@ -27,19 +27,19 @@ from support.pipelines import (
 )
 
 from impasto import ImpastoError, OutOfMemoryError, Progress
-from impasto.pipeline.catalogue import Catalogue
-from impasto.pipeline.executor import Executor
+from impasto.engines.available import AvailableEngines
 from impasto.pipeline.fitting import fit
-from impasto.pipeline.layout import Economy, lay_out
+from impasto.pipeline.images.tiling import in_tiles
+from impasto.pipeline.layout import MemorySavings, lay_out
+from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
 from impasto.pipeline.request import Request, settle
-from impasto.pipeline.setup import DeviceOptions, Model, Setup
-from impasto.pipeline.tiling import in_tiles
+from impasto.runtime.executor import Executor
 
 
 def fitter(setup, **request):
     """From a cap to what the job would do under it."""
     settings = settle(Request(**request), setup.model.architecture, setup.model.training)
-    layouts = cache(partial(lay_out, setup, settings, [1, 1], Catalogue()))
+    layouts = cache(partial(lay_out, setup, settings, [1, 1], AvailableEngines()))
     return partial(fit, setup, Executor(setup.planner, setup.model.tensors), settings, layouts, within_free=False)
 
 
@@ -54,11 +54,11 @@ def descend(fit_under):
 
 
 def given_up(economy):
-    return [name for name, value in vars(economy).items() if value != getattr(Economy, name)]
+    return [name for name, value in vars(economy).items() if value != getattr(MemorySavings, name)]
 
 
 def test_what_costs_only_time_is_given_up_first():
-    setup = Setup.open(Model.named("sd15"), DeviceOptions("cpu", "f32", threads=2))
+    setup = ModelOnDevice.open(Model.named("sd15"), DeviceOptions("cpu", "f32", threads=2))
     fits = descend(fitter(setup, batch_size=2))
     order = list(dict.fromkeys(name for each in fits for name in given_up(each.layout.economy)))
     assert order[:5] == ["release", "most_images", "in_turn", "hoisted", "narrow"]
@@ -70,7 +70,7 @@ def test_what_costs_only_time_is_given_up_first():
 
 
 def test_tiles_come_last_and_shrink():
-    setup = Setup.open(Model.named(None), DeviceOptions("cpu", "f32", threads=2))
+    setup = ModelOnDevice.open(Model.named(None), DeviceOptions("cpu", "f32", threads=2))
     economies = [each.layout.economy for each in descend(fitter(setup, width=1024, height=1024))]
     tiles = [economy.tile for economy in economies if economy.tile]
     assert tiles == sorted(tiles, reverse=True)
@@ -152,16 +152,16 @@ def test_what_the_device_has_free_is_a_limit_too(monkeypatch):
 
 
 def test_a_limit_on_one_buffer_is_met_or_named(monkeypatch):
-    setup = Setup.open(Model.named(None), DeviceOptions("reference"))
+    setup = ModelOnDevice.open(Model.named(None), DeviceOptions("reference"))
     largest = fitter(setup, width=512, height=512)(None).usage.largest_bytes
     monkeypatch.setattr(setup.backend, "largest_allocation", largest // 2)
-    fitted = fitter(Setup.open(setup.model, setup.options, setup.backend), width=512, height=512)(None)
+    fitted = fitter(ModelOnDevice.open(setup.model, setup.options, setup.backend), width=512, height=512)(None)
     assert fitted.usage.largest_bytes <= largest // 2
     assert given_up(fitted.layout.economy) == ["tile"]
     assert fitted.notes[0].startswith("The job would need one buffer of")
     monkeypatch.setattr(setup.backend, "largest_allocation", 1 << 16)
     with pytest.raises(OutOfMemoryError, match=r"one buffer of .* reference allows 0\.1 MiB\. Choose a smaller size"):
-        fitter(Setup.open(setup.model, setup.options, setup.backend), width=64, height=64)(None)
+        fitter(ModelOnDevice.open(setup.model, setup.options, setup.backend), width=64, height=64)(None)
 
 
 def test_a_build_too_large_for_the_device_is_refused_before_tuning(monkeypatch):

@@ -10,7 +10,7 @@ from support.pipelines import LIMITS, difference, draw, expected, load, with_sch
 from support.running import LIMITS as NETWORK_LIMITS
 from support.users_checkpoint import oracle_for
 
-from impasto.weights.loading import DEMO_FOLDER, open_checkpoint
+from impasto.checkpoints.loading import DEMO_FOLDER, open_checkpoint
 
 
 def pytest_generate_tests(metafunc):

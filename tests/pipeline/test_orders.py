@@ -32,7 +32,9 @@ def test_orders_in_one_batch_get_what_they_would_alone(name, device, economy, mo
         alone = [pipe.generate(**SHARED | own) for own in OWN]
         force_economy(monkeypatch, **economy)
         seen = [[] for _ in OWN]
-        pipe._fulfil([(pipe._order(Request(**SHARED | own)), log.append) for own, log in zip(OWN, seen, strict=True)])
+        pipe._run_batch(
+            [(pipe._prepare(Request(**SHARED | own)), log.append) for own, log in zip(OWN, seen, strict=True)]
+        )
         assert max(getattr(stage, "images", 0) for stage in pipe._executor._programs) == economy.get("most_images", 4)
         for events, result in zip(seen, alone, strict=True):
             pictures = [event for event in events if isinstance(event, Picture)]
@@ -45,13 +47,13 @@ def test_only_orders_of_one_shape_and_setting_share_a_key():
     pipe = load(tiny_file("sd15"), "reference")
 
     def order(**change):
-        return pipe._order(Request(**SHARED | change))
+        return pipe._prepare(Request(**SHARED | change))
 
     assert {order().key} == {order(prompt="b", negative_prompt="c", seed=1, count=3, batch_size=2).key}
     changes = [{}, {"width": 40}, {"steps": 3}, {"cfg_scale": 2}, {"prompt": "a " * 80}, {"image": blots(32, 32)}]
     assert len({order(**change).key for change in changes}) == len(changes)
     with pytest.raises(ValueError, match="one key"):
-        pipe._fulfil([(order(), print), (order(steps=3), print)])
+        pipe._run_batch([(order(), print), (order(steps=3), print)])
 
 
 def test_a_chunk_is_encoded_once(monkeypatch):

@@ -25,10 +25,10 @@ from support.pipelines import (
 )
 
 from impasto import Preview, RequestError
-from impasto.pipeline.forecast import forecast
-from impasto.pipeline.infotext import parse_parameters
-from impasto.pipeline.memory_report import report_memory
+from impasto.pipeline.png_text.syntax import parse_parameters
 from impasto.pipeline.request import Request
+from impasto.reports.dry_run import dry_run
+from impasto.reports.memory import report_memory
 
 SIZE = {"width": 56, "height": 40}
 PICTURE, MASK = blots(56, 40), Image.new("L", (56, 40))
@@ -98,7 +98,7 @@ def test_the_comparison_notices_swapped_scores(monkeypatch):
 
 
 def test_under_a_cap_the_refiner_takes_the_models_memory():
-    job = forecast(tiny("sdxl")._setup, Request(refiner=tiny_file("sdxl-refiner"), **SIZE))
+    job = dry_run(tiny("sdxl")._setup, Request(refiner=tiny_file("sdxl-refiner"), **SIZE))
     report = report_memory(job)
     both = report.networks["unet"].weights_bytes + report.networks["refiner unet"].weights_bytes
     spare = report.usage.weights_bytes - both + 1

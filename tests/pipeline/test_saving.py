@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from impasto.errors import RequestError
-from impasto.pipeline.infotext import parse_parameters
-from impasto.pipeline.saving import check_writable, save_png
+from impasto.pipeline.images.save import check_writable, save_png
+from impasto.pipeline.png_text.syntax import parse_parameters
 
 IMAGE = Image.radial_gradient("L").resize((16, 8)).convert("RGB")
 

@@ -22,8 +22,7 @@ from support.pipelines import (
 )
 
 from impasto import ImpastoError, OutOfMemoryError, Progress, RequestError, Upscaler
-from impasto.pipeline import upscaling
-from impasto.pipeline.usage import usage_of
+from impasto.runtime.usage import usage_of
 
 
 def by_torch(picture, kind="realesrgan", scale=4):
@@ -53,11 +52,11 @@ def test_tiles_leave_no_seam(kind, scale, monkeypatch):
 
     picture, events = blots(123, 77), []
     want = by_torch(picture, kind, scale)
-    monkeypatch.setattr(upscaling, "LARGEST_TILE", 64)
+    monkeypatch.setattr("impasto.pipeline.images.upscale.LARGEST_TILE", 64)
     assert worst() <= 2
     assert events[-1] == Progress("Upscaling", 6, 6)
-    monkeypatch.setattr(upscaling, "_OVERLAP", 0)
-    monkeypatch.setattr(upscaling, "_MARGIN", 0)
+    monkeypatch.setattr("impasto.pipeline.images.upscale._OVERLAP", 0)
+    monkeypatch.setattr("impasto.pipeline.images.upscale._MARGIN", 0)
     assert worst() > 10
 
 

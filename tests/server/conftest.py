@@ -9,12 +9,12 @@ from support.loras import write_arrays, write_embedding, write_lora
 from support.serving import ENDLESS, QUICK, connect, send, serving, until
 
 import impasto
+from impasto.checkpoints.loading import DEMO_FOLDER, open_checkpoint
 from impasto.models.config import ControlNetConfig, VaeConfig
 from impasto.models.controlnet import controlnet, hint_encoder
 from impasto.models.vae import vae_decoder, vae_encoder
-from impasto.pipeline.sampling import Sampling
-from impasto.weights.loading import DEMO_FOLDER, open_checkpoint
-from impasto.weights.seeded import SeededTensor, seeded_tensors
+from impasto.pipeline.sampling_pass import SamplingPass
+from impasto.tensors.seeded import SeededTensor, seeded_tensors
 
 
 @pytest.fixture(scope="session")
@@ -79,7 +79,7 @@ def pipe(models):
 @pytest.fixture
 def blocker(monkeypatch):
     """A request that holds its device until it is stopped."""
-    run = Sampling.run
+    run = SamplingPass.run
 
     def idling(sampling, *arguments):
         while sampling.steps == ENDLESS["steps"]:  # steps that cost nothing
@@ -87,7 +87,7 @@ def blocker(monkeypatch):
             yield None
         yield from run(sampling, *arguments)
 
-    monkeypatch.setattr(Sampling, "run", idling)
+    monkeypatch.setattr(SamplingPass, "run", idling)
     return QUICK | {"steps": ENDLESS["steps"]}
 
 

@@ -3,7 +3,7 @@ import random
 import numpy as np
 from PIL import Image
 
-from impasto.server.framing import Resize, feathered, filled, patch_around, resized
+from impasto.server.resize import Resize, feathered, filled, patch_around, resized
 
 
 def test_a_patch_holds_the_mask_and_has_the_jobs_proportions_where_it_can():

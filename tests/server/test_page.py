@@ -12,7 +12,7 @@ from PIL import Image, PngImagePlugin
 from playwright.sync_api import expect, sync_playwright
 from support.serving import until
 
-from impasto.pipeline.sampling import Sampling
+from impasto.pipeline.sampling_pass import SamplingPass
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
 OFFLINE = [
@@ -112,8 +112,8 @@ def test_generating_by_keyboard_then_stopping(page, pipe, served, monkeypatch):
     expect(page.locator("#picture")).to_have_attribute("alt", MARKUP)
     assert np.array_equal(downloaded(page), pipe.generate(MARKUP, width=64, height=64, steps=2, seed=seed).images[0])
 
-    run = Sampling.run  # paced, or it would take a whole core for as long as the browser takes to look
-    monkeypatch.setattr(Sampling, "run", lambda *arguments: (time.sleep(0.1) or x for x in run(*arguments)))
+    run = SamplingPass.run  # paced, or it would take a whole core for as long as the browser takes to look
+    monkeypatch.setattr(SamplingPass, "run", lambda *arguments: (time.sleep(0.1) or x for x in run(*arguments)))
     fill(page, {"Steps": 500})
     button(page, "Generate").press("Enter")
     expect(page.locator("#picture")).to_have_attribute("alt", "Preview")

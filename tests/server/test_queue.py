@@ -12,9 +12,9 @@ from support.serving import ENDLESS, QUICK, connect, from_base64, metric, reply,
 from impasto import DeviceError, NumericError
 from impasto.pipeline.job import Job
 from impasto.pipeline.request import Request
-from impasto.pipeline.sampling import Sampling
+from impasto.pipeline.sampling_pass import SamplingPass
 from impasto.server import pictures
-from impasto.server.backlog import Backlog, Ticket
+from impasto.server.batch_queue import Backlog, Ticket
 from impasto.server.tasks import Drawing, Finish, Weights
 
 FAULTS = {
@@ -83,7 +83,7 @@ def test_a_full_queue_refuses_and_recovers(busy, enqueue, http, url):
 @pytest.mark.parametrize("how", ["interrupt", "hang up"])
 def test_a_job_stops_within_a_step(how, served, url, http, monkeypatch):
     """The worker is held after its third step until the stop has arrived."""
-    steps, run, held, released = [], Sampling.run, threading.Event(), threading.Event()
+    steps, run, held, released = [], SamplingPass.run, threading.Event(), threading.Event()
 
     def gated(*arguments):
         for latents in run(*arguments):
@@ -93,7 +93,7 @@ def test_a_job_stops_within_a_step(how, served, url, http, monkeypatch):
                 held.set()
                 released.wait()
 
-    monkeypatch.setattr(Sampling, "run", gated)
+    monkeypatch.setattr(SamplingPass, "run", gated)
     connection = send(connect(url), ENDLESS | {"n_iter": 1, "override_settings": {"show_progress_every_n_steps": 1}})
     try:
         assert held.wait(300)
@@ -125,7 +125,7 @@ def test_an_interrupt_returns_the_finished_pictures_and_spares_the_queue(served,
 @pytest.mark.parametrize(("actions", "seeds"), [(["skip"], [7, 8, 11, 12]), (["skip", "stop"], [7, 8])])
 def test_a_skip_gives_up_one_batch(actions, seeds, served, enqueue, http, url, monkeypatch):
     """The worker is held in the second of three batches."""
-    run, calls, held, released = Sampling.run, itertools.count(), threading.Event(), threading.Event()
+    run, calls, held, released = SamplingPass.run, itertools.count(), threading.Event(), threading.Event()
 
     def gated(*arguments):
         if next(calls) == 1:
@@ -133,7 +133,7 @@ def test_a_skip_gives_up_one_batch(actions, seeds, served, enqueue, http, url, m
             released.wait()
         return run(*arguments)
 
-    monkeypatch.setattr(Sampling, "run", gated)
+    monkeypatch.setattr(SamplingPass, "run", gated)
     retries = metric(url, "impasto_retries_total")
     try:
         connection = enqueue({"batch_size": 2, "n_iter": 3})

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 from support.serving import QUICK, connect, from_base64, metric, reply, send, serving, serving_command, until
 
+from impasto.checkpoints.hashing import model_hash
 from impasto.cli.main import main
-from impasto.server.collection import Collection
-from impasto.server.refusals import RefusedError
-from impasto.weights.hashing import model_hash
+from impasto.server.http_errors import RefusedError
+from impasto.server.model_index import Collection
 
 
 @pytest.mark.parametrize(

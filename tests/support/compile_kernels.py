@@ -19,9 +19,9 @@ from triton._C.libtriton import ir, nvidia, passes
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptx_version_from_options
 
-from impasto.backends.cuda import catalogue
-from impasto.backends.cuda.portable.common import TritonLaunch
+from impasto.backends.cuda import dispatch
 from impasto.backends.cuda.timing import empty_site
+from impasto.backends.cuda.triton_kernels.common import TritonLaunch
 from impasto.graph.passes import optimise
 from impasto.graph.signature import signature
 from impasto.models.clip import clip
@@ -51,12 +51,12 @@ def launches(card, name, precision):
     architecture = ARCHITECTURES[name]
     graphs = [unet(architecture.unet, 1, side, side, 77, paired=True) for side in (64, 33)]
     graphs += [vae_decoder(architecture.vae, 1, 64, 64), clip(architecture.text_encoders[-1], 2, 2, normed=True)]
-    accepts = partial(catalogue.accepts, precision=precision, card=card)
+    accepts = partial(dispatch.accepts, precision=precision, card=card)
     fused = [optimise(graph, accepts) for graph in graphs]
     if card.capability >= (8, 9):
         fused.append(optimise(graphs[0], accepts, fp8=True))
     for op in {signature(op): op for graph in fused for op in graph.ops}.values():
-        for kernel in catalogue.candidates(op, precision, card):
+        for kernel in dispatch.candidates(op, precision, card):
             site = empty_site(op, precision, card, kernel.scratch_bytes)
             yield from (launch for launch in kernel.launches(site) if isinstance(launch, TritonLaunch))
 

@@ -1,8 +1,8 @@
 """Engines made without tuning, for tests of what stores and chooses them."""
 
-from impasto.engines.choices import KernelChoices
 from impasto.engines.engine import Engine, Target
 from impasto.engines.profile import Range, parse_profile
+from impasto.engines.tuned_kernels import KernelChoices
 from impasto.graph.signature import Signature
 
 TARGET = Target("sd15", "Test chip, kernels 1", "f32")

@@ -17,7 +17,7 @@ import pytest
 import torch
 from onnx import numpy_helper
 
-from impasto.backends.tensorrt import card, library
+from impasto.tensorrt import card, library
 from support.onnx_models import session
 
 real = pytest.importorskip("tensorrt_rtx_bindings")

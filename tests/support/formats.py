@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 from impasto.errors import ModelError
-from impasto.weights.formats import open_file
+from impasto.tensors.files.readers import open_file
 from support.caps import capped
 
 

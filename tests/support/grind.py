@@ -11,7 +11,7 @@ from impasto.backends.opencl import variants
 from impasto.backends.opencl.context import Context
 from impasto.backends.opencl.device import describe, handles
 from impasto.backends.opencl.lowering import Form
-from impasto.backends.opencl.trials import examine
+from impasto.backends.opencl.self_test import examine
 
 if __name__ == "__main__":
     forms, *edit = sys.argv[1:]

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from impasto.families.sd.ldm_names import ldm_unet_modules
 from impasto.models.clip import clip
 from impasto.models.unet import unet
-from impasto.weights.ldm_names import ldm_unet_modules
 
 KINDS = ("lora", "locon", "tucker", "loha", "lokr", "dora", "diff")
 _STORED = {"float16": "F16", "float32": "F32", "float64": "F64", "bfloat16": "BF16", "int64": "I64", "int32": "I32"}

@@ -9,7 +9,8 @@ import numpy as np
 from impasto.backends.reference.kernels import evaluate
 from impasto.graph import ops
 from impasto.graph.graph import Graph
-from impasto.graph.values import Value, Weight
+from impasto.graph.values import Value
+from impasto.graph.weight import Weight
 from support.running import random_inputs, random_tensors, relative_error, run_graph
 
 OP_LIMITS = {"f32": 2e-5, "f16": 1.5e-3, "bf16": 1.2e-2}

@@ -19,7 +19,7 @@ import diffusers
 import torch
 import transformers
 
-from impasto.graph.tensors import ArrayTensor
+from impasto.tensors.stored import ArrayTensor
 from support.shared import shared_file
 
 FAMILIES = {"sd15": "sd1", "sd21": "sd2", "sdxl": "sdxl", "lcm": "sd1", "ssd-1b": "sdxl", "bk-sdm": "sd1"}

@@ -10,12 +10,12 @@ import torch
 from PIL import Image
 
 import impasto
-from impasto.engines.choices import KernelChoices
 from impasto.engines.engine import Engine
 from impasto.engines.profile import Range, parse_profile
 from impasto.engines.store import EngineStore
-from impasto.pipeline.building import build
-from impasto.pipeline.layout import Economy, lay_out
+from impasto.engines.tuned_kernels import KernelChoices
+from impasto.pipeline.builds.tune import build
+from impasto.pipeline.layout import MemorySavings, lay_out
 
 HOST_CUDA = "cuda-on-host"  # the cuda back end with torch's CPU ops as its kernels
 CARD = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -38,7 +38,7 @@ def load(model, device, **options):
         return impasto.Pipeline.load(model, device=device, **options)
     from support.cards import InterpretedBackend
 
-    with mock.patch("impasto.pipeline.setup.open_backend", return_value=InterpretedBackend(triton=False)):
+    with mock.patch("impasto.pipeline.model.open_backend", return_value=InterpretedBackend(triton=False)):
         return impasto.Pipeline.load(model, **options)
 
 
@@ -107,7 +107,9 @@ def blots(width, height, seed=1):
 
 def force_economy(monkeypatch, **economy):
     """Jobs give up exactly this."""
-    monkeypatch.setattr("impasto.pipeline.pipeline.lay_out", lambda *given: lay_out(*given[:-1], Economy(**economy)))
+    monkeypatch.setattr(
+        "impasto.pipeline.pipeline.lay_out", lambda *given: lay_out(*given[:-1], MemorySavings(**economy))
+    )
 
 
 def build_engine(pipe, spec):

@@ -4,7 +4,7 @@ import numpy as np
 
 from impasto.graph.passes import optimise
 from impasto.graph.plan import make_plan
-from impasto.graph.tensors import ArrayTensor
+from impasto.tensors.stored import ArrayTensor
 
 # Relative L2 error of one network call against float32.
 LIMITS = {"f32": 1e-4, "f16": 5e-3, "bf16": 2e-2}

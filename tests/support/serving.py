@@ -22,11 +22,11 @@ ENDLESS = {**QUICK, "width": 128, "height": 128, "steps": 500, "n_iter": 1000}
 @contextmanager
 def serving(models=None, *, devices=("cpu",), threads=1, max_batch=8, **config):
     """Yields the URL and the service."""
-    from impasto.pipeline.setup import DeviceOptions
-    from impasto.server.collection import Collection
+    from impasto.pipeline.model import DeviceOptions
     from impasto.server.config import Config, WorkOptions
     from impasto.server.listening import Server, listen, url_of
     from impasto.server.local import LocalPool
+    from impasto.server.model_index import Collection
     from impasto.server.service import Service
 
     collection = Collection(models)

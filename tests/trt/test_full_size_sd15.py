@@ -11,10 +11,10 @@ from support.checkpoints import seeded_file
 from support.onnx_models import graph_error, reference, run, session, unet_error
 from support.running import LIMITS, relative_error
 
+from impasto.checkpoints.loading import open_checkpoint
 from impasto.cli.main import main
 from impasto.models.clip import POSITION_TABLE, TOKEN_TABLE, clip
 from impasto.models.vae import vae_decoder, vae_encoder
-from impasto.weights.loading import open_checkpoint
 
 pytestmark = pytest.mark.full
 

@@ -14,16 +14,15 @@ from support.loras import write_lora
 from support.tensorrt_jobs import HIRES, LONG, QUICK, build, difference, load
 
 import impasto
-from impasto.backends.tensorrt import card
-from impasto.backends.tensorrt.backend import TensorRTBackend
-from impasto.backends.tensorrt.compiler import Compiler
-from impasto.backends.tensorrt.library import open_library
-from impasto.engines.choosing import Shape, choose
+from impasto.checkpoints.loading import open_checkpoint
+from impasto.engines.choose_engine import Shape, choose
 from impasto.engines.profile import unet_shapes
 from impasto.engines.store import EngineStore
-from impasto.pipeline.stages import UNetCall, UNetStage
-from impasto.tensorrt import Runner
-from impasto.weights.loading import open_checkpoint
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage
+from impasto.tensorrt import Runner, card
+from impasto.tensorrt.backend import TensorRTBackend
+from impasto.tensorrt.compiler import Compiler
+from impasto.tensorrt.library import open_library
 
 
 class OnHost(TensorRTBackend):
@@ -40,7 +39,7 @@ def world():
     def open_on_host():
         return OnHost(Compiler(open_library()), imaginary_card((9, 0), HostCard, "cpu", hopper=False, triton=False))
 
-    with fake_tensorrt.installed() as world, mock.patch("impasto.backends.tensorrt.open_tensorrt", open_on_host):
+    with fake_tensorrt.installed() as world, mock.patch("impasto.tensorrt.device.open_tensorrt", open_on_host):
         yield world
 
 
@@ -114,7 +113,7 @@ def test_what_it_cannot_do_is_refused_by_name(store, world, home):
     pipe = load()
     with pytest.raises(impasto.EngineError, match=r"(?s)no engine is built\. tensorrt runs only.*--device tensorrt"):
         pipe.generate("a red circle", **QUICK)
-    stage = UNetStage("f32", 1, 4, 4, (UNetCall(1, True),))
+    stage = DenoiserStage("f32", 1, 4, 4, (DenoiserCall(1, True),))
     for changes, name in (({"controls": (None,)}, "a ControlNet"), ({"hosted": True}, "inside another program")):
         with pytest.raises(impasto.DeviceError, match=f"tensorrt cannot run {name}"):
             pipe._setup.planner.plan(replace(stage, **changes))
@@ -129,7 +128,9 @@ def test_the_arena_holds_the_workspace_that_was_recorded(built, world):
     (file,) = EngineStore().scan()[0][0].compiled
     planner = load()._setup.planner
     small, large = (
-        planner.plan(UNetStage("f32", 1, 4, 4, (UNetCall(1, True, compiled=(replace(file, memory_bytes=n),)),))).plan
+        planner.plan(
+            DenoiserStage("f32", 1, 4, 4, (DenoiserCall(1, True, compiled=(replace(file, memory_bytes=n),)),))
+        ).plan
         for n in (1 << 30, 2 << 30)
     )
     assert large.arena_bytes - small.arena_bytes == 1 << 30 and small.arena_bytes > 1 << 30

@@ -4,7 +4,7 @@ import pytest
 from support.loras import write_lora
 from support.tensorrt_jobs import HIRES, LONG, build, difference, load
 
-from impasto.weights.loading import open_checkpoint
+from impasto.checkpoints.loading import open_checkpoint
 
 
 @pytest.mark.tensorrt

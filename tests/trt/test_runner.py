@@ -10,8 +10,7 @@ from support import fake_tensorrt
 from support.fake_tensorrt import aligned_empty, plan_of
 
 import impasto
-from impasto.backends.tensorrt import library
-from impasto.tensorrt import Runner
+from impasto.tensorrt import Runner, library
 
 PROFILES = [
     {"x": [(1, 8), (1, 16), (2, 32)], "shift": [(1, 1), (1, 1), (2, 1)]},

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from impasto.backends.compiled import CompiledRoutines
 from impasto.graph.ops import Op
-from impasto.graph.plan import Plan
-from impasto.graph.tensors import Tensors
+from impasto.graph.plan import Plan, RoutineKey
 from impasto.graph.values import Precision, Value
+from impasto.graph.weight import WeightFormat
+from impasto.tensors.stored import Tensors
 
 # A float32 array on the device, outside the arena. It supports indexing, and +, - and * with its own kind or a float.
 Array = Any
+ConvMode = Literal["auto", "winograd", "direct", "im2col"]
 
 
 def as_pixels(values: NDArray[np.float32]) -> NDArray[np.uint8] | None:
@@ -54,7 +57,7 @@ class Program(ABC):
         """An input or output as an array that lies in the arena and has the plan's precision."""
 
     @abstractmethod
-    def run(self, routine: str) -> None:
+    def run(self, routine: RoutineKey) -> None:
         """Start a routine. It may still be running on return; later calls wait their turn."""
 
     def write(self, value: Value, array: Array) -> None:
@@ -71,6 +74,8 @@ class Backend(ABC):
     fingerprint: str  # engines and pins are stored under it, so no release may reword it
     kernels_version = 1  # raising it drops stored timings. Engines stay: a choice that is gone gives way to the default
     precisions: tuple[Precision, ...]  # the first is what "auto" means
+    weight_formats: Collection[WeightFormat] = ()  # those that it keeps as they are stored; others become floats
+    runs_only_engines = False  # whether a denoiser runs compiled whole, by another library, and so needs an engine
     largest_allocation: int | None = None  # where a device limits one buffer: plans are cut to it
 
     # Planning. None of it allocates or touches the device.
@@ -90,6 +95,10 @@ class Backend(ABC):
     def storage(self, precision: Precision) -> Precision:
         """The precision that activations are stored in when arithmetic has this one."""
         return precision
+
+    def adopt(self, plan: Plan, compiled: CompiledRoutines) -> Plan:
+        """With `runs_only_engines`: the plan, with these routines marked to run compiled and room in its arena for that."""
+        return plan
 
     @property
     def fixed_scratch_bytes(self) -> int:

@@ -1,12 +1,11 @@
 """What differs for a back end whose UNet is compiled whole, ahead of the job, by another library."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from impasto.graph.graph import Graph
-from impasto.graph.plan import Plan
+from impasto.graph.plan import RoutineKey
 
 
 @dataclass(frozen=True)
@@ -22,10 +21,5 @@ class Compiled:
     model: str = ""  # whose they are, for people
 
 
-class RunsCompiled(ABC):
-    @abstractmethod
-    def adopt(self, plan: Plan, steps: Mapping[str, tuple[Graph, tuple[Compiled, ...]]]) -> Plan:
-        """The plan, with these routines marked to run compiled, and with room in its arena for that.
-
-        Each step is a whole UNet, not hoisted. With it come its engine's files: none, if no engine covers it.
-        """
+# Each routine's graph, which is a whole denoiser, and its engine's files: none, if no engine covers it.
+CompiledRoutines = Mapping[RoutineKey, tuple[Graph, tuple[Compiled, ...]]]

@@ -7,7 +7,7 @@ from typer import Option
 from impasto.cli import console, options
 
 if TYPE_CHECKING:
-    from impasto.pipeline.measuring import OpTime
+    from impasto.reports.op_times import OpTime
 
 _UNREMARKABLE = ("weight", "bias", "gain", "stride=1", "pad=1")  # words of nearly every op's signature
 
@@ -39,13 +39,13 @@ def bench(
     The time is the median of several runs after a warm-up. An architecture's name gets random weights.
     """
     from impasto.cli.progress import Display
-    from impasto.pipeline.benchmark import run_benchmark
-    from impasto.pipeline.forecast import forecast, open_setup
     from impasto.pipeline.request import Request
+    from impasto.reports.bench import run_benchmark
+    from impasto.reports.dry_run import dry_run, open_setup
 
     setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type), vae)
     request = Request(width=width, height=height, batch_size=batch_size, cfg_scale=cfg_scale, engine=engine)
-    job = forecast(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
+    job = dry_run(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
     for text in job.notes:
         console.note(text)
     with Display() as display:

@@ -11,8 +11,8 @@ from impasto.cli import console, options
 
 if TYPE_CHECKING:
     from impasto.engines.engine import Engine
-    from impasto.pipeline.build_queue import Finished, Order
-    from impasto.pipeline.setup import DeviceOptions
+    from impasto.pipeline.builds.queue import BuildRequest, Finished
+    from impasto.pipeline.model import DeviceOptions
 
 _MOST_NAMED = 3
 _EXAMPLE = "size=512:768:1024,batch=1:1:4"
@@ -56,17 +56,17 @@ def build(
     """
     from impasto.engines.presets import preset
     from impasto.engines.profile import parse_profile
-    from impasto.pipeline.build_queue import Order
+    from impasto.pipeline.builds.queue import BuildRequest
 
     profiles = (*(profile for name in presets or () for profile in preset(name)), *map(parse_profile, specs or ()))
     named: Sequence[str | None] = options.matching_files([*(models or ()), *(more_models or ())])
-    orders = [Order(model, profiles) for model in named or [None]]
+    orders = [BuildRequest(model, profiles) for model in named or [None]]
     chosen = options.device_options(device, precision, threads, conv)
     run_orders(orders, chosen, force=force, refit=not no_refit, as_json=as_json)
 
 
 def run_orders(
-    orders: Sequence["Order"],
+    orders: Sequence["BuildRequest"],
     device: "DeviceOptions",
     *,
     force: bool = False,
@@ -76,7 +76,7 @@ def run_orders(
 ) -> None:
     from impasto.cli.progress import Display
     from impasto.engines.store import EngineStore
-    from impasto.pipeline.build_queue import build_all
+    from impasto.pipeline.builds.queue import build_all
 
     with Display() as display:
         report = build_all(orders, device, EngineStore(), display, force=force, refit=refit)

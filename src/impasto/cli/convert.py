@@ -10,7 +10,7 @@ from impasto.cli import console, options
 from impasto.errors import RequestError
 
 if TYPE_CHECKING:
-    from impasto.weights.checkpoint import Prediction
+    from impasto.checkpoints.checkpoint import Prediction
 
 
 def convert(
@@ -28,16 +28,16 @@ def convert(
     as_json: options.Json = False,
 ) -> None:
     """Write a model as one float16 safetensors file or as GGUF."""
+    from impasto.checkpoints import convert
+    from impasto.checkpoints.loading import open_checkpoint
     from impasto.cli.loras import parse_lora
     from impasto.cli.progress import Display
     from impasto.pipeline.events import Note, Progress
-    from impasto.weights import converting
-    from impasto.weights.loading import open_checkpoint
 
     if named is not None and model is not None:
         raise RequestError("Two models are named. Convert one at a time, and name the output with -o.")
     target = user_path(output)
-    converting.check_target(target, stored_type, overwrite=force)
+    convert.check_target(target, stored_type, overwrite=force)
     uses = [parse_lora(text) for text in loras or ()]
     source = model if named is None else named
     checkpoint = open_checkpoint(source, vae=vae, prediction=cast("Prediction | None", prediction))
@@ -46,7 +46,7 @@ def convert(
         def progress(done: int, total: int) -> None:
             display(Progress(f"Writing {target.name}, MiB", done >> 20, max(total >> 20, 1)))
 
-        notes = converting.convert(checkpoint, target, stored_type, uses, overwrite=force, progress=progress)
+        notes = convert.convert(checkpoint, target, stored_type, uses, overwrite=force, progress=progress)
         for text in (*checkpoint.notes, *notes):
             display(Note(text))
     size = target.stat().st_size

@@ -7,7 +7,7 @@ from impasto.cli import console, options
 
 def doctor(as_json: options.Json = False) -> None:
     """Say what is installed, what is missing and how to get it."""
-    from impasto.pipeline.diagnosis import diagnose
+    from impasto.reports.doctor import diagnose
 
     diagnosis = diagnose()
     if as_json:

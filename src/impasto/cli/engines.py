@@ -127,12 +127,12 @@ def import_profiles(
     Prints the commands that build them, one for each architecture.
     """
     from impasto.engines.nvidia import import_registry
-    from impasto.pipeline.build_queue import Order
+    from impasto.pipeline.builds.queue import BuildRequest
 
     imported = import_registry(user_path(registry))
     chosen = options.device_options(device, precision, threads, conv)
     orders = [
-        Order(name, tuple(dict.fromkeys(item.profile for item in imported if item.architecture == name)))
+        BuildRequest(name, tuple(dict.fromkeys(item.profile for item in imported if item.architecture == name)))
         for name in dict.fromkeys(item.architecture for item in imported)
         if name
     ]
@@ -169,6 +169,6 @@ def _architecture(store: "EngineStore", model: str | None) -> str | None:
     if model is None or any(engine.target.architecture == model for engine in store.scan()[0]):
         return model
     from impasto.engines.engine import architecture_key
-    from impasto.pipeline.setup import Model
+    from impasto.pipeline.model import Model
 
     return architecture_key(Model.named(model).architecture.unet)

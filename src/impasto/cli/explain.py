@@ -6,7 +6,7 @@ from impasto._units import format_bytes
 from impasto.cli import console, options
 
 if TYPE_CHECKING:
-    from impasto.pipeline.explaining import Explanation
+    from impasto.reports.explain import Explanation
 
 
 def explain(
@@ -28,16 +28,16 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Say which engine each pass would use, and why."""
-    from impasto.pipeline.answers import explanation_json
-    from impasto.pipeline.explaining import explain_passes
-    from impasto.pipeline.forecast import forecast, open_setup
     from impasto.pipeline.request import Request
+    from impasto.reports.dry_run import dry_run, open_setup
+    from impasto.reports.explain import explain_passes
+    from impasto.reports.json import explanation_json
 
     setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type))
     request = Request(
         width=width, height=height, batch_size=batch_size, cfg_scale=cfg_scale, hires_scale=hires_scale, engine=engine
     )
-    job = forecast(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
+    job = dry_run(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
     for text in job.notes:
         console.note(text)
     if as_json:

@@ -10,7 +10,7 @@ from impasto.cli import console, options
 from impasto.errors import RequestError
 
 if TYPE_CHECKING:
-    from impasto.weights.checkpoint import Prediction
+    from impasto.checkpoints.checkpoint import Prediction
 
 
 def export(
@@ -34,13 +34,13 @@ def export(
     if kind.lower() != "onnx":
         raise RequestError(f"Unknown format {kind!r}. Only onnx is exported; `impasto convert` writes checkpoints.")
     require_onnx()
+    from impasto.checkpoints.loading import open_checkpoint
+    from impasto.checkpoints.lora.apply import apply_loras
     from impasto.cli.loras import parse_lora
     from impasto.cli.progress import Display
     from impasto.export.folder import NETWORKS, facts_of, parts_of, write_folder
     from impasto.pipeline.events import Note, Progress
-    from impasto.pipeline.setup import DeviceOptions
-    from impasto.weights.loading import open_checkpoint
-    from impasto.weights.lora import apply_loras
+    from impasto.pipeline.model import DeviceOptions
 
     wanted = [name.lower() for name in chosen or NETWORKS]
     precision = DeviceOptions(precision=precision).precision

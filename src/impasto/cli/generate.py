@@ -10,9 +10,9 @@ from impasto.cli import console, options
 from impasto.errors import ModelError, RequestError
 
 if TYPE_CHECKING:
-    from impasto.backends.devices import ConvMode
-    from impasto.graph.tensors import BlockType
-    from impasto.weights.checkpoint import Prediction
+    from impasto.backends.base import ConvMode
+    from impasto.checkpoints.checkpoint import Prediction
+    from impasto.graph.weight import BlockType
 
 _SAMPLERS = "euler, euler_a, heun, dpm2, dpm++2s_a, dpm++2m, dpm++sde, dpm++2m_sde, dpm++3m_sde, unipc, ddim or lcm"
 _SCHEDULERS = "normal, karras, exponential, sgm_uniform, ays, trailing, leading or lcm"
@@ -114,7 +114,7 @@ def generate(
     from impasto.models.config import ARCHITECTURES
     from impasto.pipeline.events import Note, PassReport
     from impasto.pipeline.pipeline import Pipeline
-    from impasto.pipeline.repeating import Recipe
+    from impasto.pipeline.png_text.restore import Recipe
 
     if prompt is not None and prompt_list is not None:
         context.fail("Give either PROMPT or --prompts, not both")

@@ -18,7 +18,7 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Say what a model file or folder holds, from its headers."""
-    from impasto.weights.describe import describe
+    from impasto.reports.describe import describe
 
     if named is not None and model is not None:
         raise RequestError("Two models are named. Inspect one at a time.")

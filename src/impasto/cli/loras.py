@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from impasto.checkpoints.lora.apply import LoraUse
 from impasto.errors import RequestError
 from impasto.text.lora_tags import strengths
-from impasto.weights.lora import LoraUse
 
 _WEIGHTED = re.compile(r"(.*?)((?::[^:/\\]*)*)", re.DOTALL)  # a drive's colon is followed by a separator
 

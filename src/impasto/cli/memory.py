@@ -10,7 +10,7 @@ from impasto.cli import console, options
 from impasto.errors import RequestError
 
 if TYPE_CHECKING:
-    from impasto.pipeline.usage import Usage
+    from impasto.runtime.usage import Usage
 
 _CONDITIONING = "keys, values and embeddings that all steps share"
 
@@ -44,11 +44,11 @@ def memory(
 ) -> None:
     """Say how much memory a job would take, without loading weights."""
     from impasto.cli.controls import given_controls
-    from impasto.pipeline.answers import memory_json
-    from impasto.pipeline.forecast import forecast, open_setup
-    from impasto.pipeline.memory_report import report_memory
+    from impasto.pipeline.images.save import check_writable, save_png
     from impasto.pipeline.request import Request
-    from impasto.pipeline.saving import check_writable, save_png
+    from impasto.reports.dry_run import dry_run, open_setup
+    from impasto.reports.json import memory_json
+    from impasto.reports.memory import report_memory
 
     target = None if plot is None else user_path(plot)
     if target:
@@ -68,14 +68,14 @@ def memory(
         refiner=refiner,
         taesd=taesd,
     )
-    job = forecast(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
+    job = dry_run(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
     for text in job.notes:
         console.note(text)
     report = report_memory(job, network)
 
     saved = None
     if target:
-        from impasto.pipeline.lifetime_plot import draw_lifetimes
+        from impasto.reports.plot import draw_lifetimes
 
         title = job.describe(report.largest.network)
         picture = draw_lifetimes(setup.planner.plan(report.largest).plan, title, job.describe_device())

@@ -15,7 +15,7 @@ from impasto.cli import console
 from impasto.cli.progress import Display
 from impasto.errors import RequestError
 from impasto.pipeline.events import Event, Note, Picture
-from impasto.pipeline.saving import check_writable, save_png
+from impasto.pipeline.images.save import check_writable, save_png
 
 _MOST_WAITING = 8  # pictures; with a disk slower than the device, the job waits
 _NAME_LENGTH = 40  # characters of the prompt, which at four bytes each stay within any file system's limit

@@ -76,15 +76,15 @@ def serve(
     for extra in ("server", "ray")[: 1 + bool(ray)]:
         if not all(map(find_spec, _NEEDS[extra])):
             raise ImpastoError(f'This needs more packages. In the source folder, run: pip install ".[{extra}]"')
-    from impasto.pipeline.saving import check_writable
-    from impasto.server.clerk import weights_of
+    from impasto.checkpoints.loading import open_checkpoint
+    from impasto.pipeline.images.save import check_writable
     from impasto.server.cluster import RayPool
-    from impasto.server.collection import Collection
     from impasto.server.config import Config, WorkOptions
     from impasto.server.listening import Server, listen, url_of
     from impasto.server.local import LocalPool
+    from impasto.server.model_index import Collection
     from impasto.server.service import Service
-    from impasto.weights.loading import open_checkpoint
+    from impasto.server.validation import weights_of
 
     if replicas and not ray:
         raise RequestError("--replicas is for --ray. Without Ray, repeat --device.")

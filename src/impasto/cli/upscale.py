@@ -8,7 +8,7 @@ from typer import Argument, Option
 from impasto.cli import console, options
 
 if TYPE_CHECKING:
-    from impasto.backends.devices import ConvMode
+    from impasto.backends.base import ConvMode
 
 
 def upscale(
@@ -29,7 +29,7 @@ def upscale(
     """Enlarge pictures with an ESRGAN network, and print their paths."""
     from impasto.cli.outputs import Outputs
     from impasto.cli.progress import Display
-    from impasto.pipeline.pictures import read_picture
+    from impasto.pipeline.images.read import read_picture
     from impasto.pipeline.upscaler import Upscaler
 
     images = options.matching_files(images)

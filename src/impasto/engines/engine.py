@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 
 from impasto.backends.compiled import Compiled
-from impasto.engines.choices import KernelChoices
 from impasto.engines.profile import Profile, Range
+from impasto.engines.tuned_kernels import KernelChoices
 from impasto.models.config import ARCHITECTURES, UNetConfig
 
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from impasto._files import home, write_atomically
 from impasto.backends.compiled import Compiled
-from impasto.engines.choices import KernelChoices
 from impasto.engines.engine import Engine, Target
 from impasto.engines.profile import Range, parse_profile
 from impasto.engines.records import (
@@ -25,6 +24,7 @@ from impasto.engines.records import (
     typed,
     write_record,
 )
+from impasto.engines.tuned_kernels import KernelChoices
 from impasto.errors import EngineError
 
 _REMEDIES = {"engine": "Build it again, or delete the file.", "pin": "Pin the engine again, or delete the file."}

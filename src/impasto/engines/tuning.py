@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from impasto.backends.base import Backend
-from impasto.engines.choices import KernelChoices
 from impasto.engines.timings import TimingCache
+from impasto.engines.tuned_kernels import KernelChoices
 from impasto.graph.ops import Op
 from impasto.graph.signature import Signature, signature
 from impasto.graph.values import Precision

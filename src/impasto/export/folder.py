@@ -10,28 +10,28 @@ from typing import NamedTuple
 import onnx
 
 from impasto._units import format_bytes
+from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.errors import RequestError
 from impasto.export import networks
-from impasto.export.draft import DTYPES, Draft
+from impasto.export.onnx_graph import DTYPES, OnnxGraph
 from impasto.export.writing import data_path, weights_bytes, write_model
-from impasto.graph.tensors import Tensors
 from impasto.graph.values import Precision
-from impasto.weights.checkpoint import Checkpoint
+from impasto.tensors.stored import Tensors
 
 NETWORKS = ("unet", "vae", "text")
 # A model's first fields are its IR version, in two bytes, and its producer.
 _SIGNATURE: bytes = onnx.ModelProto(producer_name="impasto").SerializeToString()
 
 
-class Part(NamedTuple):
-    draft: Draft
+class OnnxModel(NamedTuple):
+    draft: OnnxGraph
     tensors: Tensors
     precision: Precision
 
 
 def parts_of(
     checkpoint: Checkpoint, chosen: Collection[str], precision: str, *, control: bool = False, clip_skip: int = 1
-) -> list[Part]:
+) -> list[OnnxModel]:
     if unknown := set(chosen) - set(NETWORKS):
         raise RequestError(f"Unknown network {min(unknown)!r}. Choose from: {', '.join(NETWORKS)}.")
     if precision not in DTYPES:
@@ -51,27 +51,27 @@ def facts_of(checkpoint: Checkpoint) -> dict[str, str | float]:
 
 def _parts(
     checkpoint: Checkpoint, chosen: Collection[str], precision: Precision, control: bool, clip_skip: int
-) -> Iterator[Part]:
+) -> Iterator[OnnxModel]:
     architecture = checkpoint.architecture
     is_sdxl = architecture.family == "sdxl"
     if not 1 <= clip_skip <= (most := architecture.text_encoders[0].layers):
         raise RequestError(f"--clip-skip is {clip_skip}; this model takes 1 to {most}.")
     if "unet" in chosen:
-        yield Part(networks.unet_model(architecture, precision, control=control), checkpoint.unet, precision)
+        yield OnnxModel(networks.unet_model(architecture, precision, control=control), checkpoint.unet, precision)
     if "vae" in chosen:
         safe: Precision = "f32" if is_sdxl and precision == "f16" else precision  # SDXL's overflows float16
         for half in (networks.decoder_model, networks.encoder_model):
-            yield Part(half(architecture.vae, safe), checkpoint.vae, safe)
+            yield OnnxModel(half(architecture.vae, safe), checkpoint.vae, safe)
     if "text" in chosen:
         skipped = {"sd1": clip_skip - 1, "sd2": 0, "sdxl": 1}[architecture.family]  # SD 2's config lacks its last layer
         for index, config in enumerate(architecture.text_encoders):
             name, tensors = "text_encoder" + f"_{index + 1}" * (index > 0), checkpoint.text_encoders[index]
             layers = config.layers - skipped
             draft = networks.text_model(name, config, precision, tensors, layers=layers, normed=not is_sdxl)
-            yield Part(draft, tensors, precision)
+            yield OnnxModel(draft, tensors, precision)
 
 
-def write_folder(folder: Path, parts: list[Part], progress: Callable[[str, int, int], None]) -> list[list[Path]]:
+def write_folder(folder: Path, parts: list[OnnxModel], progress: Callable[[str, int, int], None]) -> list[list[Path]]:
     """Each part's files: the model, then its data if that is apart. Only Impasto's own exports are replaced."""
     paths = [folder / f"{part.draft.name}.onnx" for part in parts]
     if folder.exists() and not folder.is_dir():

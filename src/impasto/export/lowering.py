@@ -10,18 +10,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from impasto.export.draft import FLOAT32, Draft
+from impasto.export.onnx_graph import FLOAT32, OnnxGraph
 from impasto.graph import ops
 from impasto.graph.graph import Graph
-from impasto.graph.values import Value, Weight
+from impasto.graph.values import Value
+from impasto.graph.weight import Weight
 
 
-def lower(draft: Draft, graph: Graph, inputs: Mapping[str, str]) -> dict[str, str]:
+def lower(draft: OnnxGraph, graph: Graph, inputs: Mapping[str, str]) -> dict[str, str]:
     """The tensor of each output, given that of each input. Pictures come and go as planes.
 
     Pictures that are equally large in `graph` are taken to be so at every size, so trace it where its levels differ.
     """
-    lowering = _Lowering(draft, graph)
+    lowering = _OnnxLowering(draft, graph)
     for value in graph.inputs:
         lowering.keep(value, inputs[value.name], planes=_is_picture(value))
     for op in graph.ops:
@@ -34,8 +35,8 @@ def _is_picture(value: Value) -> bool:
     return len(value.shape) == 4
 
 
-class _Lowering:
-    def __init__(self, draft: Draft, graph: Graph) -> None:
+class _OnnxLowering:
+    def __init__(self, draft: OnnxGraph, graph: Graph) -> None:
         self._draft, self._node, self._readers = draft, draft.node, graph.readers()
         self._forms: dict[Value, dict[bool, str]] = {}  # by whether it is planes; the one that was made comes first
         self._first_of_size: dict[tuple[int, ...], str] = {}

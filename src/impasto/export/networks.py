@@ -7,15 +7,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from impasto.export.draft import FLOAT32, Dims, Draft, element_type
 from impasto.export.lowering import lower
+from impasto.export.onnx_graph import FLOAT32, Dims, OnnxGraph, element_type
 from impasto.graph.graph import Graph
-from impasto.graph.tensors import Tensors
 from impasto.graph.values import Precision, Value
 from impasto.models.clip import CHUNK_LENGTH, POSITION_TABLE, TOKEN_TABLE, clip
 from impasto.models.config import Architecture, ClipConfig, UNetConfig, VaeConfig
 from impasto.models.unet import gain_name, unet
 from impasto.models.vae import vae_decoder, vae_encoder
+from impasto.tensors.stored import Tensors
 from impasto.text.tokenizer import EOS
 
 _TRACED_SIDE = 1 << 12  # any size at which all levels differ
@@ -25,13 +25,13 @@ def traced_unet(config: UNetConfig, *, control: bool = False) -> Graph:
     return unet(config, 1, _TRACED_SIDE, _TRACED_SIDE, CHUNK_LENGTH, controls=int(control))
 
 
-def bare_unet(config: UNetConfig, precision: Precision) -> Draft:
+def bare_unet(config: UNetConfig, precision: Precision) -> OnnxGraph:
     """With the graph's own inputs, for an engine that the pipeline feeds as it does any other back end."""
-    return graph_model(Draft("unet", precision), traced_unet(config))
+    return graph_model(OnnxGraph("unet", precision), traced_unet(config))
 
 
-def unet_model(architecture: Architecture, precision: Precision, *, control: bool = False) -> Draft:
-    draft, config = Draft("unet", precision), architecture.unet
+def unet_model(architecture: Architecture, precision: Precision, *, control: bool = False) -> OnnxGraph:
+    draft, config = OnnxGraph("unet", precision), architecture.unet
     draft.scope = "inputs"
     feeds = {"time": _sinusoids(draft, draft.input("timestep", ["batch"], FLOAT32), config.levels[0].channels)}
     if config.added_width:
@@ -45,19 +45,19 @@ def unet_model(architecture: Architecture, precision: Precision, *, control: boo
     return graph_model(draft, traced_unet(config, control=control), feeds)
 
 
-def decoder_model(config: VaeConfig, precision: Precision) -> Draft:
-    return graph_model(Draft("vae_decoder", precision), vae_decoder(config, 1, _TRACED_SIDE, _TRACED_SIDE))
+def decoder_model(config: VaeConfig, precision: Precision) -> OnnxGraph:
+    return graph_model(OnnxGraph("vae_decoder", precision), vae_decoder(config, 1, _TRACED_SIDE, _TRACED_SIDE))
 
 
-def encoder_model(config: VaeConfig, precision: Precision) -> Draft:
-    return graph_model(Draft("vae_encoder", precision), vae_encoder(config, 1, _TRACED_SIDE, _TRACED_SIDE))
+def encoder_model(config: VaeConfig, precision: Precision) -> OnnxGraph:
+    return graph_model(OnnxGraph("vae_encoder", precision), vae_encoder(config, 1, _TRACED_SIDE, _TRACED_SIDE))
 
 
 def text_model(
     name: str, config: ClipConfig, precision: Precision, tensors: Tensors, *, layers: int, normed: bool
-) -> Draft:
+) -> OnnxGraph:
     """`tensors` are asked only how long the tables are."""
-    draft = Draft(name, precision)
+    draft = OnnxGraph(name, precision)
     node, draft.scope = draft.node, "inputs"
     ids = draft.input("ids", ["batch", CHUNK_LENGTH], np.int64)
     words, places = (draft.weight(table, tensors[table].shape) for table in (TOKEN_TABLE, POSITION_TABLE))
@@ -74,7 +74,7 @@ def text_model(
     return draft
 
 
-def graph_model(draft: Draft, graph: Graph, feeds: Mapping[str, str] | None = None) -> Draft:
+def graph_model(draft: OnnxGraph, graph: Graph, feeds: Mapping[str, str] | None = None) -> OnnxGraph:
     """The inputs that nothing `feeds` become the model's."""
     feeds = feeds or {}
     inputs = {
@@ -94,7 +94,7 @@ def _dims(value: Value) -> Dims:
     return ["batch", value.channels, *(name + scale * (side != _TRACED_SIDE) for name in ("height", "width"))]
 
 
-def _sinusoids(draft: Draft, values: str, width: int) -> str:
+def _sinusoids(draft: OnnxGraph, values: str, width: int) -> str:
     """As `timestep_embedding`, along a new last axis. In float32, since float16 cannot tell 999 from 999.2."""
     frequencies = draft.constant(10000.0 ** (-np.arange(width // 2) / (width // 2)), FLOAT32)
     angles = draft.node("Mul", draft.node("Unsqueeze", values, draft.integers(-1)), frequencies)

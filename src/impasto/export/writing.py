@@ -11,8 +11,8 @@ import onnx
 from numpy.typing import NDArray
 
 from impasto.errors import ModelError
-from impasto.export.draft import Draft, Slot, element_type
-from impasto.graph.tensors import StoredTensor, Tensors
+from impasto.export.onnx_graph import Initialiser, OnnxGraph, element_type
+from impasto.tensors.stored import StoredTensor, Tensors
 
 MAX_INLINE_BYTES = 2_000_000_000  # protocol buffers end at 2 GiB; the rest is room for the nodes
 _DATA_ALIGNMENT = 1 << 16  # Windows maps files at multiples of this, and other systems at a divisor of it
@@ -23,7 +23,7 @@ def data_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
-def weights_bytes(draft: Draft) -> int:
+def weights_bytes(draft: OnnxGraph) -> int:
     return sum(map(_nbytes, draft.weights.values()))
 
 
@@ -36,7 +36,7 @@ def converted(name: str, tensor: StoredTensor, dtype: np.dtype[Any]) -> NDArray[
 
 
 def write_model(
-    path: Path, draft: Draft, tensors: Tensors, on_tensor: Callable[[int, int], None] = lambda done, total: None
+    path: Path, draft: OnnxGraph, tensors: Tensors, on_tensor: Callable[[int, int], None] = lambda done, total: None
 ) -> None:
     """Weights that do not fit in the file go to `data_path(path)`. Write in a folder of your own, then move them."""
 
@@ -100,7 +100,7 @@ def _field_start(number: int, length: int) -> bytes:
     return bytes([*encoded, length])
 
 
-def _nbytes(slot: Slot) -> int:
+def _nbytes(slot: Initialiser) -> int:
     return math.prod(slot.shape) * slot.dtype.itemsize
 
 

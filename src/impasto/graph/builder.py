@@ -2,22 +2,46 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 from impasto.graph import ops
 from impasto.graph.graph import Graph
-from impasto.graph.values import Value, Weight
+from impasto.graph.values import Rate, Value
+from impasto.graph.weight import Weight
+
+
+class Tap(NamedTuple):
+    """A named point of a network, at which a conditioner may change the value that flows on."""
+
+    name: str
+    number: int  # among the network's taps of that name
+
+
+# Gets a builder for the graph, the tap and its value. Returns the value to go on with: at other taps, the same one.
+Rewrite = Callable[["Builder", Tap, Value], Value]
 
 
 class Builder:
-    def __init__(self, path: str = "", emitted: list[ops.Op] | None = None) -> None:
-        self._path = path
+    def __init__(self, path: str = "", emitted: list[ops.Op] | None = None, rewrites: Sequence[Rewrite] = ()) -> None:
+        self._path, self._rewrites = path, rewrites
         self._ops = [] if emitted is None else emitted
 
     def __truediv__(self, name: str) -> Builder:
         """A builder for the same graph whose weights lie under `name`."""
-        return Builder(self._name(name), self._ops)
+        return Builder(self._name(name), self._ops, self._rewrites)
 
-    def input(self, name: str, *shape: int) -> Value:
-        return Value(name, shape)
+    def input(self, name: str, *shape: int, rate: Rate = Rate.STEP) -> Value:
+        return Value(name, shape, rate=rate)
+
+    def gain(self, name: str) -> Value:
+        """An input of one float32 number, for `add_scaled`."""
+        return Value(name, (1, 1), float32=True)
+
+    def tap(self, name: str, x: Value, number: int = 0) -> Value:
+        for rewrite in self._rewrites:
+            x = rewrite(self, Tap(name, number), x)
+        return x
 
     def graph(self, **outputs: Value) -> Graph:
         return Graph((), outputs).with_ops(self._ops)

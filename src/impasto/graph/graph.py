@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from impasto.graph.ops import Op
-from impasto.graph.values import Value, Weight
+from impasto.graph.values import Value
+from impasto.graph.weight import Weight
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
-from impasto.graph.values import Value, Weight
+from impasto.graph.values import Value
+from impasto.graph.weight import Weight
 
 # gelu is the exact (erf) form. geglu halves the channels: the first half times gelu of the second.
 Activation = Literal["silu", "gelu", "quick_gelu", "geglu"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -10,6 +10,8 @@ from itertools import accumulate
 from impasto.graph.graph import Graph
 from impasto.graph.ops import Op
 from impasto.graph.values import Precision, Value, aligned
+
+RoutineKey = Hashable  # whoever makes a plan names its routines; back ends only look them up
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Plan:
     """
 
     precision: Precision
-    routines: Mapping[str, Routine]
+    routines: Mapping[RoutineKey, Routine]
     offsets: Mapping[Value, int]
     ports: tuple[Value, ...]
     conditioning_bytes: int  # the part of the arena that holds hoisted results
@@ -89,7 +91,7 @@ class Plan:
 
 
 def make_plan(
-    graphs: Mapping[str, Graph],
+    graphs: Mapping[RoutineKey, Graph],
     precision: Precision,
     choose: Callable[[Op], tuple[str, int]],
     conditioning: Collection[Value] = (),

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from impasto.graph.ops import Attention, Op
-from impasto.graph.values import Value, Weight
+from impasto.graph.values import Value
+from impasto.graph.weight import Weight
 
 
 class Signature(NamedTuple):

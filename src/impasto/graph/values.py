@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Literal
 
 Precision = Literal["f32", "f16", "bf16", "fp8"]  # fp8 is f16, but for the operands of the UNet's large linears
@@ -18,6 +19,15 @@ def ceil_div(count: int, size: int) -> int:
 
 def aligned(nbytes: int) -> int:
     return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
+
+
+class Rate(IntEnum):
+    """How often a network's input changes. Work that depends only on slower inputs is hoisted out of the step."""
+
+    JOB = 0
+    PROMPT = 1
+    TIMESTEP = 2  # at every step too, but known before sampling starts
+    STEP = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +52,7 @@ class Value:
     start: int = 0
     moments: Literal["channel", "row"] | None = None
     fp8: bool = False
+    rate: Rate = Rate.STEP  # only an input's counts; `hoist` works out the others'
 
     @property
     def images(self) -> int:
@@ -86,24 +97,3 @@ class Value:
 
     def with_images(self, images: int) -> Value:
         return replace(self, shape=(images, *self.shape[1:]))
-
-
-@dataclass(frozen=True)
-class Weight:
-    """Stored tensors, named as diffusers and transformers name them, stacked along their first axis.
-
-    `shape` is the stack's, in PyTorch's order. A file may hold a matrix as a 1x1 filter: only the count of elements
-    has to agree. How the elements are laid out on a device is the back end's business.
-    """
-
-    names: tuple[str, ...]
-    shape: tuple[int, ...]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @staticmethod
-    def stack(parts: list[Weight]) -> Weight:
-        names = tuple(name for part in parts for name in part.names)
-        return Weight(names, (sum(part.shape[0] for part in parts), *parts[0].shape[1:]))

@@ -9,19 +9,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from impasto.engines.choices import KernelChoices
-from impasto.engines.choosing import Choice, Shape, choose
+from impasto.checkpoints.checkpoint import Training
+from impasto.engines.available import AvailableEngines
+from impasto.engines.choose_engine import Choice, Shape, choose
 from impasto.engines.profile import Profile
-from impasto.graph.tensors import Tensors
+from impasto.engines.tuned_kernels import KernelChoices
 from impasto.hosts.tensors import UnsupportedError, as_torch, version
 from impasto.hosts.unet_ports import UNetInputs, UNetPorts
 from impasto.models.clip import CHUNK_LENGTH
 from impasto.models.config import ARCHITECTURES, Architecture
-from impasto.pipeline.catalogue import Catalogue
-from impasto.pipeline.executor import MOST_PROGRAMS, Bound, Executor
-from impasto.pipeline.setup import DeviceOptions, Model, Setup, wide_range
-from impasto.pipeline.stages import Stage, UNetCall, UNetStage, VaeStage
-from impasto.weights.checkpoint import Training
+from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice, wide_range
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, Stage, VaeStage
+from impasto.runtime.executor import MOST_PROGRAMS, Bound, Executor
+from impasto.tensors.stored import Tensors
 
 PRECISIONS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
@@ -60,10 +60,10 @@ class Adapter:
         self.precision, self.warn, self._say, self._how_to_build = precision, warn, say, how_to_build
         self.calls = 0  # of the UNet
         self._lock = threading.RLock()
-        self._setup: Setup | None = None
+        self._setup: ModelOnDevice | None = None
         self._executor: Executor | None = None
         self._tensors: dict[str, Tensors] = {"unet": {}, "vae": {}}
-        self._catalogue, self._catalogue_is_fresh = Catalogue(), False
+        self._catalogue, self._catalogue_is_fresh = AvailableEngines(), False
         self._choices: dict[Shape, Choice] = {}
         self._announced: set[Shape] = set()
         self._tuned = KernelChoices()  # the latest pass's, which also hold the VAE's
@@ -85,7 +85,7 @@ class Adapter:
                 return
             options = device_options(device, dtype, self.precision)
             self.release()
-            self._setup = Setup.open(Model(architecture, Training()), options)
+            self._setup = ModelOnDevice.open(Model(architecture, Training()), options)
             self._executor, self._device = Executor(self._setup.planner, self._tensors), device
             self._placed, self._stream, self._catalogue_is_fresh = (architecture, device, dtype), None, False
 
@@ -175,7 +175,7 @@ class Adapter:
         setup = self._setup
         if not self._catalogue_is_fresh:
             self._catalogue_is_fresh = True
-            if (catalogue := Catalogue.read(setup.target)) is not self._catalogue:
+            if (catalogue := AvailableEngines.read(setup.target)) is not self._catalogue:
                 self._catalogue, self._choices = catalogue, {}
                 self._forget_ports()
                 for text in catalogue.notes:
@@ -193,8 +193,8 @@ class Adapter:
 
     def _bind(self, key: _Key) -> UNetPorts:
         assert self._setup
-        call = UNetCall(key.chunks, key.paired, self._tuned, residuals=key.controlled)
-        stage = UNetStage(self._setup.precision, key.images, key.height, key.width, (call,), hosted=True)
+        call = DenoiserCall(key.chunks, key.paired, self._tuned, residuals=key.controlled)
+        stage = DenoiserStage(self._setup.precision, key.images, key.height, key.width, (call,), hosted=True)
         with self._turn():
             ports = UNetPorts(self._ready(stage), key.paired)
         self._ports[key] = ports

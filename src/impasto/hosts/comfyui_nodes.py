@@ -8,19 +8,19 @@ import comfy.model_management
 import comfy.utils
 import torch
 
+from impasto.checkpoints.checkpoint import Training
 from impasto.engines.presets import PRESETS
 from impasto.engines.store import EngineStore
 from impasto.errors import ModelError
 from impasto.graph.values import Precision
 from impasto.hosts.adapter import device_options
 from impasto.hosts.comfyui import accelerated, computing_type, with_our_decoder
-from impasto.hosts.engine_desk import wanted_profiles
+from impasto.hosts.engine_actions import wanted_profiles
 from impasto.hosts.ldm import architecture_of, renamed, require_unet
 from impasto.hosts.tensors import HostTensor, UnsupportedError
-from impasto.pipeline.building import build
+from impasto.pipeline.builds.tune import build
 from impasto.pipeline.events import Event, Note, Progress
-from impasto.pipeline.setup import Model, Setup
-from impasto.weights.checkpoint import Training
+from impasto.pipeline.model import Model, ModelOnDevice
 
 _PRECISION = (
     ["auto", *get_args(Precision)],
@@ -81,7 +81,7 @@ class ImpastoBuild:
             require_unet(module)
             tensors = renamed({name: HostTensor(weight, device) for name, weight in module.named_parameters()})
             described = Model(architecture_of(module, tensors), Training())
-            setup = Setup.open(described, device_options(device, computing_type(model), precision))
+            setup = ModelOnDevice.open(described, device_options(device, computing_type(model), precision))
         except UnsupportedError as error:
             raise ModelError(f"No engine can be built, because {error}.") from None
         store, bar, lines = EngineStore(), comfy.utils.ProgressBar(1), []

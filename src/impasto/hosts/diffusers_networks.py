@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.diffusers_weights import read_weights
-from impasto.hosts.stand_in import StandIn
 from impasto.hosts.subclassing import plain, reduced
+from impasto.hosts.takeover import StandIn
 from impasto.hosts.tensors import HostTensor, UnsupportedError, check_against
 from impasto.hosts.unet_ports import UNetInputs, sinusoids
 from impasto.models.clip import CHUNK_LENGTH

@@ -9,13 +9,13 @@ from typing import Any, get_args
 from weakref import WeakKeyDictionary, WeakSet
 
 from impasto.errors import ModelError, RequestError
+from impasto.families.sd.configs import unet_config, vae_config
 from impasto.graph.values import Precision
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.diffusers_networks import Job, Network, Part, UNet, Vae, parts
 from impasto.hosts.diffusers_weights import settings_of
 from impasto.hosts.subclassing import extend, plain, reduced
 from impasto.models.config import Architecture, VaeConfig
-from impasto.weights.configs import unet_config, vae_config
 
 _log = logging.getLogger("impasto")
 # With guidance, these are known to send the same latents twice.

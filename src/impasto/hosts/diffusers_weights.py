@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from impasto.families.common.json_config import JsonConfig
 from impasto.hosts.layers import require_plain
 from impasto.hosts.tensors import Change, HostTensor, UnsupportedError
-from impasto.weights.settings import Settings
 
 _PACKAGES = ("torch.nn.", "diffusers.models.", "peft.tuners.lora.")
 _PROCESSORS = {
@@ -24,8 +24,8 @@ _PROCESSORS = {
 _COPIES = (".to_qkv.", ".to_kv.")  # fuse_qkv_projections keeps the originals beside these
 
 
-def settings_of(module: Any, title: str) -> Settings:
-    settings = Settings(Path(f"The pipeline's {title}"), optional=True)
+def settings_of(module: Any, title: str) -> JsonConfig:
+    settings = JsonConfig(Path(f"The pipeline's {title}"), optional=True)
     settings.values = json.loads(module.to_json_string())
     return settings
 

@@ -6,17 +6,17 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from impasto.families.common.validate import UnusableError
+from impasto.families.sd.infer_config import infer_unet
+from impasto.families.sd.key_names import unet_names
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.layers import require_plain
-from impasto.hosts.stand_in import StandIn
+from impasto.hosts.takeover import StandIn
 from impasto.hosts.tensors import Change, HostTensor, UnsupportedError, check_against
 from impasto.hosts.unet_ports import UNetInputs
 from impasto.models.clip import CHUNK_LENGTH
 from impasto.models.config import ARCHITECTURES, CLIP_L, OPENCLIP_G, Architecture, UNetConfig, VaeConfig
 from impasto.models.unet import unet
-from impasto.weights.inference import infer_unet
-from impasto.weights.names import unet_names
-from impasto.weights.networks import UnusableError
 
 _LAYERS = {
     *("Conv2d", "Dropout", "GroupNorm", "GroupNorm32", "Identity", "LayerNorm", "Linear", "SiLU"),

@@ -7,14 +7,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from impasto.families.sd.infer_config import infer_vae
+from impasto.families.sd.key_names import vae_names
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.layers import require_plain
-from impasto.hosts.stand_in import StandIn
+from impasto.hosts.takeover import StandIn
 from impasto.hosts.tensors import HostTensor, UnsupportedError, check_against
 from impasto.models.config import ARCHITECTURES
 from impasto.models.vae import vae_decoder
-from impasto.weights.inference import infer_vae
-from impasto.weights.names import vae_names
 
 _LAYERS = {
     *("Conv2d", "Dropout", "GroupNorm", "Module", "ModuleList", "SiLU"),

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from impasto.errors import ImpastoError
 from impasto.graph.graph import Graph
-from impasto.graph.tensors import ResidentTensor
+from impasto.tensors.stored import ResidentTensor
 
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
 _BIT_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from impasto.hosts.tensors import UnsupportedError, as_torch
 from impasto.models.unet import gain_name, residual_name
-from impasto.pipeline.executor import Bound
+from impasto.runtime.executor import Bound
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ import gradio as gr
 from modules import call_queue, devices, sd_models, shared
 
 from impasto.engines.presets import PRESETS
-from impasto.hosts import engine_desk
+from impasto.hosts import engine_actions
 from impasto.hosts.adapter import device_options
-from impasto.pipeline.setup import DeviceOptions
+from impasto.pipeline.model import DeviceOptions
 
 
 def make_tab() -> Any:
-    rows, labels, problems = engine_desk.listing()
+    rows, labels, problems = engine_actions.listing()
     with gr.Blocks(analytics_enabled=False) as tab:
         gr.Markdown("An engine makes a range of sizes faster, for every checkpoint and LoRA of one architecture.")
         checkpoints = gr.Dropdown(list(sd_models.checkpoints_list), label="Checkpoints", multiselect=True)
@@ -23,7 +23,7 @@ def make_tab() -> Any:
         build = gr.Button("Build", variant="primary", elem_id="impasto_build")
         outcome = gr.Textbox(problems, label="Outcome", lines=3, interactive=False, elem_id="impasto_outcome")
         table = gr.Dataframe(
-            rows or None, headers=list(engine_desk.COLUMNS), interactive=False, elem_id="impasto_table"
+            rows or None, headers=list(engine_actions.COLUMNS), interactive=False, elem_id="impasto_table"
         )
         with gr.Row():
             chosen = gr.Dropdown(labels, label="Engine", scale=4)
@@ -45,7 +45,7 @@ def _build(titles: list[str], presets: list[str], specs: str, progress: Any = gr
     known = sd_models.checkpoints_list
     files = [known[title].filename for title in titles or () if title in known]
     with call_queue.queue_lock:  # a job on the same card would spoil the timings
-        outcome = engine_desk.build_engines(
+        outcome = engine_actions.build_engines(
             files, presets or (), specs or "", _options, lambda e: progress(e.done / max(1, e.total), desc=e.task)
         )
     return _shown(outcome)
@@ -60,14 +60,14 @@ def _options() -> DeviceOptions:
 
 
 def _manage(action: str, chosen: str | None) -> list[Any]:
-    return _shown(engine_desk.manage(action, chosen))
+    return _shown(engine_actions.manage(action, chosen))
 
 
 def _shown(outcome: str) -> list[Any]:
-    rows, labels, problems = engine_desk.listing()
+    rows, labels, problems = engine_actions.listing()
     return [
         f"{outcome}\n{problems}".strip(),
-        rows or [[""] * len(engine_desk.COLUMNS)],
+        rows or [[""] * len(engine_actions.COLUMNS)],
         gr.update(choices=labels, value=None),
         gr.update(choices=list(sd_models.checkpoints_list)),
     ]

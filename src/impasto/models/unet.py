@@ -29,7 +29,7 @@ def unet(
     x = g.conv("conv_in", latent, config.levels[0].channels)
     features = blocks.encode(g, g.repeat(x) if paired else x)
     for control in range(controls):
-        gain = Value(gain_name(control), (1, 1), float32=True)
+        gain = g.gain(gain_name(control))
         features = [
             g.add_scaled(x, g.input(residual_name(control, index), *x.shape), gain=gain)
             for index, x in enumerate(features)

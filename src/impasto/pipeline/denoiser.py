@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from impasto.backends.base import Array, Backend
 from impasto.models.unet import gain_name
-from impasto.pipeline.executor import Bound
 from impasto.pipeline.stages import TIME_BLOCK
+from impasto.runtime.executor import Bound
 from impasto.sampling.prediction import scalings
 
 Floats = NDArray[np.float32]

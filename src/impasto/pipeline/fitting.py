@@ -6,12 +6,12 @@ from typing import Any
 
 from impasto._units import format_bytes
 from impasto.errors import EngineError, OutOfMemoryError
-from impasto.pipeline.executor import Executor
-from impasto.pipeline.layout import Economy, Layout
+from impasto.pipeline.layout import Layout, MemorySavings
+from impasto.pipeline.model import ModelOnDevice
 from impasto.pipeline.request import Settings
-from impasto.pipeline.setup import Setup
 from impasto.pipeline.stages import UpscalerStage, VaeStage
-from impasto.pipeline.usage import Limits, Usage, usage_of
+from impasto.runtime.executor import Executor
+from impasto.runtime.usage import Limits, Usage, usage_of
 
 _TILES = (128, 96, 64, 48, 32)  # latent cells; below 32, the tiles' colours drift apart
 
@@ -36,10 +36,10 @@ def _phase_usages(executor: Executor, layout: Layout) -> list[Usage]:
 
 
 def fit(
-    setup: Setup,
+    setup: ModelOnDevice,
     executor: Executor,
     settings: Settings,
-    lay_out: Callable[[Economy], Layout],
+    lay_out: Callable[[MemorySavings], Layout],
     max_memory: int | None,
     *,
     within_free: bool = True,
@@ -47,11 +47,11 @@ def fit(
     """The first layout that fits the cap, what the device has free, and the largest buffer that it gives."""
     limits = Limits.of(executor, max_memory, within_free=within_free)
 
-    def attempt(economy: Economy) -> tuple[Layout, Usage]:
+    def attempt(economy: MemorySavings) -> tuple[Layout, Usage]:
         layout = lay_out(economy)
         return layout, job_usage(executor, layout)
 
-    layout, usage = attempt(Economy())
+    layout, usage = attempt(MemorySavings())
     if limits.allow(usage):
         return Fit(layout, usage, limits.room(usage), [])
 
@@ -82,11 +82,11 @@ def fit(
     return Fit(layout, usage, usage.total_bytes - overhead, [note])  # what is kept must not belie the note
 
 
-def _economy(steps: Sequence[dict[str, Any]]) -> Economy:
-    return Economy(**{name: value for step in steps for name, value in step.items()})
+def _economy(steps: Sequence[dict[str, Any]]) -> MemorySavings:
+    return MemorySavings(**{name: value for step in steps for name, value in step.items()})
 
 
-def _sacrifices(setup: Setup, settings: Settings) -> Iterator[dict[str, Any]]:
+def _sacrifices(setup: ModelOnDevice, settings: Settings) -> Iterator[dict[str, Any]]:
     """In order: those that cost only time, then those that change the picture a little."""
     yield {"release": True}
     images = settings.batch_size

@@ -13,29 +13,30 @@ from PIL import Image
 
 from impasto.backends.base import Array
 from impasto.errors import NumericError
-from impasto.pipeline import hires, inpainting
-from impasto.pipeline.autoencoder import Autoencoder, signed
+from impasto.pipeline.conditioning import inpainting
 from impasto.pipeline.denoiser import Conditioning
 from impasto.pipeline.events import OnEvent, PassReport, Picture, Preview, Progress
+from impasto.pipeline.images import hires
+from impasto.pipeline.images.autoencoder import Autoencoder, signed
+from impasto.pipeline.images.upscale import enlarge
 from impasto.pipeline.layout import Layout
 from impasto.pipeline.loras import NamedLora
-from impasto.pipeline.ordering import Order
+from impasto.pipeline.model import Model, ModelOnDevice, wide_range
+from impasto.pipeline.prepare import PreparedRequest
 from impasto.pipeline.prompting import Encoding, Encodings, condition
 from impasto.pipeline.request import Settings
-from impasto.pipeline.runner import Runner
-from impasto.pipeline.sampling import Draw, Sampling, channels_last
-from impasto.pipeline.setup import Model, Setup, wide_range
+from impasto.pipeline.sampling_pass import NoiseBatch, SamplingPass, channels_last
+from impasto.pipeline.stage_runner import StageRunner
 from impasto.pipeline.stages import TextStage
-from impasto.pipeline.upscaling import enlarge
 from impasto.sampling.noise import NoiseStream
 
 Floats = NDArray[np.float32]
 
 
-class Subject(NamedTuple):
+class ImageSpec(NamedTuple):
     """One image."""
 
-    order: Order
+    order: PreparedRequest
     seed: int
     on_event: OnEvent  # for its previews and its picture
 
@@ -43,21 +44,23 @@ class Subject(NamedTuple):
 class Job:
     def __init__(
         self,
-        setup: Setup,
-        runner: Runner,
+        setup: ModelOnDevice,
+        runner: StageRunner,
         encodings: Encodings,
         settings: Settings,
         layout: Layout,
-        passes: Sequence[Sampling],
+        passes: Sequence[SamplingPass],
     ) -> None:
         self._setup, self._runner, self._encodings = setup, runner, encodings
         self._settings, self._layout, self._passes = settings, layout, passes
         self._backend, self._on_event, self._vae = setup.backend, runner.on_event, Autoencoder(runner, setup.model)
         self._seconds, self._steps_done = [0.0] * len(passes), [0] * len(passes)
         self._loras: Sequence[NamedLora] = ()
-        self._conditionings: dict[tuple[Order, int], list[list[Conditioning]]] = {}  # by pass: for each of its models
+        self._conditionings: dict[
+            tuple[PreparedRequest, int], list[list[Conditioning]]
+        ] = {}  # by pass: for each of its models
 
-    def run(self, subjects: Sequence[Subject], parameters: Callable[[Subject], str]) -> list[PassReport]:
+    def run(self, subjects: Sequence[ImageSpec], parameters: Callable[[ImageSpec], str]) -> list[PassReport]:
         """Reports each picture as an event."""
         layout, self._loras = self._layout, subjects[0].order.named_loras
         if not layout.economy.release:
@@ -85,7 +88,7 @@ class Job:
             for each, engine, seconds in zip(self._passes, engines, self._seconds, strict=True)
         ]
 
-    def _condition(self, orders: Sequence[Order]) -> None:
+    def _condition(self, orders: Sequence[PreparedRequest]) -> None:
         encoders = zip(self._passes[-1].models, (self._layout.text, self._layout.refiner_text), strict=False)
         encoded = [self._encode(model, stages, orders) for model, stages in encoders]
         for index, each in enumerate(self._passes):
@@ -96,10 +99,10 @@ class Job:
                 ]
 
     def _encode(
-        self, model: Model, stages: Sequence[TextStage], orders: Sequence[Order]
-    ) -> dict[Order, list[list[Encoding]]]:
+        self, model: Model, stages: Sequence[TextStage], orders: Sequence[PreparedRequest]
+    ) -> dict[PreparedRequest, list[list[Encoding]]]:
         """For each order's prompt and negative, each encoder's result. An encoder does all its work in one go."""
-        results: dict[Order, list[list[Encoding]]] = {order: [[] for _ in order.sides] for order in orders}
+        results: dict[PreparedRequest, list[list[Encoding]]] = {order: [[] for _ in order.sides] for order in orders}
         for stage in stages:
             for order in orders:
                 blank = model.training.zero_empty_negative and not order.settings.request.negative_prompt.strip()
@@ -127,7 +130,7 @@ class Job:
             each.take_pictures(self._runner, canvas, encoded)
         return encoded
 
-    def _draws(self, batch: Sequence[Subject]) -> list[list[Draw]]:
+    def _draws(self, batch: Sequence[ImageSpec]) -> list[list[NoiseBatch]]:
         """For each pass, its groups'."""
         channels, draws = self._setup.model.architecture.vae.latent_channels, []
         for each in self._layout.passes:
@@ -136,11 +139,13 @@ class Job:
                 images = slice(first, first := first + group.stage.images)
                 seeds, shape = [one.seed for one in batch[images]], (channels, group.stage.height, group.stage.width)
                 stream = NoiseStream(seeds, shape, self._settings.request.rng)
-                own.append(Draw(group, images, stream, channels_last(stream)))
+                own.append(NoiseBatch(group, images, stream, channels_last(stream)))
             draws.append(own)
         return draws
 
-    def _sample(self, index: int, batch: Sequence[Subject], draws: Sequence[Draw], start: Array | None) -> Floats:
+    def _sample(
+        self, index: int, batch: Sequence[ImageSpec], draws: Sequence[NoiseBatch], start: Array | None
+    ) -> Floats:
         each, groups = self._passes[index], self._layout.passes[index].groups
 
         def show(place: int, image: Image.Image, done: int) -> None:
@@ -173,7 +178,7 @@ class Job:
         fitted = (np.asarray(Image.fromarray(each).resize(sizes[1], Image.Resampling.LANCZOS)) for each in pictures)
         return self._backend.upload(np.stack([self._vae.encode(layout.encoders[1], signed(each)) for each in fitted]))
 
-    def _deliver(self, batch: Sequence[Subject], latents: Floats, parameters: Callable[[Subject], str]) -> None:
+    def _deliver(self, batch: Sequence[ImageSpec], latents: Floats, parameters: Callable[[ImageSpec], str]) -> None:
         source = self._settings.source
         for done, (latent, subject) in enumerate(zip(latents, batch, strict=True)):
             self._on_event(Progress("Decoding", done, len(batch)))

@@ -5,22 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from impasto.backends.compiled import RunsCompiled
-from impasto.engines.choices import KernelChoices
-from impasto.engines.choosing import Choice, Shape, choose
+from impasto.engines.available import AvailableEngines
+from impasto.engines.choose_engine import Choice, Shape, choose
+from impasto.engines.tuned_kernels import KernelChoices
 from impasto.graph.values import Precision
 from impasto.models.config import TinyVaeConfig
-from impasto.pipeline.catalogue import Catalogue
+from impasto.pipeline.images.upscale import enlarged_pixels, upscaler_stages
+from impasto.pipeline.model import Model, ModelOnDevice, without_fp8
 from impasto.pipeline.request import Settings
-from impasto.pipeline.setup import Model, Setup, without_fp8
-from impasto.pipeline.stages import Guest, Stage, TextStage, UNetCall, UNetStage, UpscalerStage, VaeStage
-from impasto.pipeline.upscaling import enlarged_pixels, upscaler_stages
+from impasto.pipeline.stages import AuxNetwork, DenoiserCall, DenoiserStage, Stage, TextStage, UpscalerStage, VaeStage
 
 _UNTUNED = KernelChoices()  # one object, so that stages compare without looking into it
 
 
 @dataclass(frozen=True)
-class Economy:
+class MemorySavings:
     """What a job gives up to use less memory. By default, nothing."""
 
     release: bool = False  # only one network is in memory at a time
@@ -35,7 +34,7 @@ class Economy:
 class Group:
     """Images that go through the UNet together."""
 
-    stage: UNetStage
+    stage: DenoiserStage
     choices: tuple[Choice, ...]  # one per call, the prompt's first
     refining: "Group | None" = None  # the same images in the refiner
 
@@ -55,7 +54,7 @@ class Pass:
 
 @dataclass(frozen=True)
 class Layout:
-    economy: Economy
+    economy: MemorySavings
     batches: list[int]
     text: list[TextStage]
     refiner_text: list[TextStage]
@@ -71,7 +70,7 @@ class Layout:
         return [group for each in self.passes for groups in each.groups.values() for group in groups]
 
     @property
-    def sampling(self) -> list[UNetStage]:
+    def sampling(self) -> list[DenoiserStage]:
         return list(dict.fromkeys(group.stage for group in self.groups))
 
     @property
@@ -87,7 +86,9 @@ class Layout:
         return tuple(stage for phase in self.phases for stage in phase)
 
 
-def lay_out(setup: Setup, settings: Settings, chunks: Sequence[int], catalogue: Catalogue, economy: Economy) -> Layout:
+def lay_out(
+    setup: ModelOnDevice, settings: Settings, chunks: Sequence[int], catalogue: AvailableEngines, economy: MemorySavings
+) -> Layout:
     """`chunks` are the prompt's and, if the job is guided, the negative's."""
     architecture, scale = setup.model.architecture, setup.model.architecture.vae.scale
     precision: Precision = "f16" if economy.narrow else setup.precision
@@ -95,18 +96,22 @@ def lay_out(setup: Setup, settings: Settings, chunks: Sequence[int], catalogue: 
     batches = [min(size, settings.count - first) for first in range(0, settings.count, size)]
     paired = len(chunks) == 2 and chunks[0] == chunks[1] and not economy.in_turn
     lengths = chunks[:1] if paired else chunks
-    guests: dict[str, Guest[Any]] = {name: Guest(name, addon.config) for name, addon in settings.addons.items()}
+    guests: dict[str, AuxNetwork[Any]] = {
+        name: AuxNetwork(name, addon.config) for name, addon in settings.addons.items()
+    }
     controls = tuple(guest for name, guest in guests.items() if name.startswith("controlnet"))
-    refiner, fallback = refiner_setup(setup, settings), not isinstance(setup.backend, RunsCompiled)
+    refiner, fallback = refiner_setup(setup, settings), not setup.backend.runs_only_engines
 
-    def choices_for(width: int, height: int, images: int, among: Catalogue, forced: str | None) -> tuple[Choice, ...]:
+    def choices_for(
+        width: int, height: int, images: int, among: AvailableEngines, forced: str | None
+    ) -> tuple[Choice, ...]:
         among.check_name(forced)
         shapes = (Shape(width, height, images, 1 + paired, length) for length in lengths)
         return tuple(choose(among.engines, s, forced=forced, pinned=among.pinned, fallback=fallback) for s in shapes)
 
-    def calls(choices: Sequence[Choice]) -> tuple[UNetCall, ...]:
+    def calls(choices: Sequence[Choice]) -> tuple[DenoiserCall, ...]:
         return tuple(
-            UNetCall(n, paired, _tuned(choice), compiled=choice.engine.compiled if choice.engine else ())
+            DenoiserCall(n, paired, _tuned(choice), compiled=choice.engine.compiled if choice.engine else ())
             for n, choice in zip(lengths, choices, strict=True)
         )
 
@@ -120,18 +125,21 @@ def lay_out(setup: Setup, settings: Settings, chunks: Sequence[int], catalogue: 
                 if all(choice.images_per_call == together for choice in choices):
                     break
             shape = (together, height // scale, width // scale, calls(choices), economy.hoisted)
-            stage, refining = UNetStage(precision, *shape, controls=controls, previewer=guests.get("previewer")), None
+            stage, refining = (
+                DenoiserStage(precision, *shape, controls=controls, previewer=guests.get("previewer")),
+                None,
+            )
             if refiner and last:  # it takes over a group in mid-run, so it cannot split one
-                own = choices_for(width, height, together, Catalogue.read(refiner.target), None)
+                own = choices_for(width, height, together, AvailableEngines.read(refiner.target), None)
                 if any(choice.images_per_call < together for choice in own):
-                    own = choices_for(width, height, together, Catalogue(), None)
-                guest = Guest("refiner unet", refiner.model.architecture.unet)
+                    own = choices_for(width, height, together, AvailableEngines(), None)
+                guest = AuxNetwork("refiner unet", refiner.model.architecture.unet)
                 refining = Group(replace(stage, calls=calls(own), guest=guest, controls=()), own)
             groups.append(Group(stage, choices, refining))
             images -= together
         return groups
 
-    def vae(of: Pass, *, decodes: bool = True, guest: Guest[TinyVaeConfig] | None = None) -> VaeStage:
+    def vae(of: Pass, *, decodes: bool = True, guest: AuxNetwork[TinyVaeConfig] | None = None) -> VaeStage:
         height, width = (min(side // scale, economy.tile or side) for side in (of.height, of.width))
         own = without_fp8(precision) if guest else setup.vae_precision(precision)
         return VaeStage(own, height, width, decodes, _tuned(of.choices[0]), guest)
@@ -161,7 +169,7 @@ def lay_out(setup: Setup, settings: Settings, chunks: Sequence[int], catalogue: 
     )
 
 
-def refiner_setup(setup: Setup, settings: Settings) -> Setup | None:
+def refiner_setup(setup: ModelOnDevice, settings: Settings) -> ModelOnDevice | None:
     """It names the refiner's engines. Its stages are guests of the checkpoint's own planner."""
     return replace(setup, model=Model.of(settings.refiner)) if settings.refiner else None
 
@@ -170,7 +178,7 @@ def _tuned(choice: Choice) -> KernelChoices:
     return choice.engine.choices if choice.engine else _UNTUNED
 
 
-def text_stages(setup: Setup, clip_skip: int) -> list[TextStage]:
+def text_stages(setup: ModelOnDevice, clip_skip: int) -> list[TextStage]:
     architecture = setup.model.architecture
     skipped, normed = (1, False) if architecture.family == "sdxl" else (clip_skip - 1, True)
     return [
@@ -179,11 +187,11 @@ def text_stages(setup: Setup, clip_skip: int) -> list[TextStage]:
     ]
 
 
-def _refiner_text(base: Setup, refiner: Setup, clip_skip: int) -> list[TextStage]:
+def _refiner_text(base: ModelOnDevice, refiner: ModelOnDevice, clip_skip: int) -> list[TextStage]:
     """Its encoders are of the kind of the base model's last, so they take those parts of an embedding."""
     architecture = refiner.model.architecture
     first = len(base.model.architecture.text_encoders) - len(architecture.text_encoders)
     return [
-        replace(s, encoder=first + s.encoder, guest=Guest(f"refiner {s.network}", s.config(architecture)))
+        replace(s, encoder=first + s.encoder, guest=AuxNetwork(f"refiner {s.network}", s.config(architecture)))
         for s in text_stages(refiner, clip_skip)
     ]

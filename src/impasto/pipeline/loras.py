@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from impasto.checkpoints.checkpoint import Checkpoint
+from impasto.checkpoints.lookup import LoraFinder
+from impasto.checkpoints.lora.apply import LoraUse, apply_loras
 from impasto.errors import RequestError
-from impasto.pipeline.checking import check_location, real
-from impasto.pipeline.library import Library
+from impasto.pipeline.checks import check_location, real
+from impasto.pipeline.user_files import UserFiles
 from impasto.text.lora_tags import MAX_LORAS, MAX_STRENGTH, format_tag, parse_tag, tag_name, written_tags
-from impasto.weights.checkpoint import Checkpoint
-from impasto.weights.finding import LoraFinder
-from impasto.weights.lora import LoraUse, apply_loras
 
 
 class NamedLora(NamedTuple):
@@ -23,7 +23,7 @@ class NamedLora(NamedTuple):
 class LoraSearch:
     """It lists the folders once, and only if a name has to be looked up."""
 
-    def __init__(self, checkpoint: Checkpoint, library: Library) -> None:
+    def __init__(self, checkpoint: Checkpoint, library: UserFiles) -> None:
         self._checkpoint = checkpoint
         self._guessing, self._insisting = library.lora_folders is None, bool(library.lora_folders)
         self._finder = LoraFinder(library.folders("LoRA", checkpoint))

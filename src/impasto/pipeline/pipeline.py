@@ -10,38 +10,38 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
+from impasto._files import Location
 from impasto._units import parse_bytes
-from impasto.backends.compiled import RunsCompiled
-from impasto.backends.devices import ConvMode
+from impasto.backends.base import ConvMode
+from impasto.checkpoints.checkpoint import Checkpoint, Prediction
+from impasto.checkpoints.loading import open_checkpoint
+from impasto.engines.available import AvailableEngines
 from impasto.engines.profile import MAX_BATCH
 from impasto.errors import EngineError, ImpastoError, RequestError
-from impasto.graph.tensors import BlockType
-from impasto.pipeline.catalogue import Catalogue
+from impasto.graph.weight import BlockType
 from impasto.pipeline.events import Event, Note, OnEvent, PassReport, Picture, Result
 from impasto.pipeline.fitting import fit
-from impasto.pipeline.job import Job, Subject
+from impasto.pipeline.job import ImageSpec, Job
 from impasto.pipeline.layout import Layout, lay_out, refiner_setup
-from impasto.pipeline.library import Folders, Library
 from impasto.pipeline.loras import LoraSearch
-from impasto.pipeline.ordering import Order, take_order
-from impasto.pipeline.parameters import parameters_text
+from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
+from impasto.pipeline.png_text.write import parameters_text
+from impasto.pipeline.prepare import PreparedRequest, prepare_request
 from impasto.pipeline.prompting import Encodings
 from impasto.pipeline.request import Request, Settings
-from impasto.pipeline.runner import Runner
-from impasto.pipeline.sampling import Sampling
-from impasto.pipeline.setup import DeviceOptions, Location, Model, Setup
-from impasto.weights.checkpoint import Checkpoint, Prediction
-from impasto.weights.loading import open_checkpoint
+from impasto.pipeline.sampling_pass import SamplingPass
+from impasto.pipeline.stage_runner import StageRunner
+from impasto.pipeline.user_files import Folders, UserFiles
 
 
 class Pipeline:
     """One checkpoint on one device. Make it with `load`. Calls from several threads run one after another."""
 
-    def __init__(self, setup: Setup, max_memory: int | None, library: Library | None = None) -> None:
+    def __init__(self, setup: ModelOnDevice, max_memory: int | None, library: UserFiles | None = None) -> None:
         self._setup, self._max_memory = setup, max_memory
         self._executor = setup.executor()
         self._lock = threading.RLock()
-        self._library, self._encodings = library or Library(), Encodings()
+        self._library, self._encodings = library or UserFiles(), Encodings()
         self._closed = self._busy = False
 
     @classmethod
@@ -65,10 +65,12 @@ class Pipeline:
         The files are checked now and read by the first job, so they have to stay where they are.
         """
         cap = None if max_memory is None else parse_bytes(str(max_memory))
-        library = Library(lora_dir, embedding_dir)
+        library = UserFiles(lora_dir, embedding_dir)
         checkpoint = open_checkpoint(model, vae=vae, prediction=prediction)
         return cls(
-            Setup.open(Model.of(checkpoint), DeviceOptions(device, precision, threads, conv, type)), cap, library
+            ModelOnDevice.open(Model.of(checkpoint), DeviceOptions(device, precision, threads, conv, type)),
+            cap,
+            library,
         )
 
     @property
@@ -105,7 +107,7 @@ class Pipeline:
                 on_event(event)
 
         with self._using():
-            order = take_order(Request(prompt=prompt, **settings), self._checkpoint, self._library)
+            order = prepare_request(Request(prompt=prompt, **settings), self._checkpoint, self._library)
             return replace(result, passes=self._run([(order, report)], order.settings.batch_size))
 
     def switch(
@@ -120,7 +122,7 @@ class Pipeline:
                 self._setup = replace(self._setup, model=new)
             else:
                 self._executor.release_all()
-                self._setup = Setup.open(new, self._setup.options, self._setup.backend)
+                self._setup = ModelOnDevice.open(new, self._setup.options, self._setup.backend)
                 self._executor = self._setup.executor()
             self._encodings.clear()
 
@@ -157,17 +159,19 @@ class Pipeline:
             finally:
                 self._busy = False
 
-    def _order(self, request: Request) -> Order:
+    def _prepare(self, request: Request) -> PreparedRequest:
         """Checks a request against the present checkpoint, and opens the files that it names."""
         with self._using():
-            return take_order(request, self._checkpoint, self._library)
+            return prepare_request(request, self._checkpoint, self._library)
 
     def _check_loras(self, prompts: Sequence[str], given: object) -> None:
         """So that a list of prompts does not stop half way."""
         with self._using():
             LoraSearch(self._checkpoint, self._library).check(prompts, given)
 
-    def _fulfil(self, orders: Sequence[tuple[Order, OnEvent]], batch_size: int | None = None) -> list[PassReport]:
+    def _run_batch(
+        self, orders: Sequence[tuple[PreparedRequest, OnEvent]], batch_size: int | None = None
+    ) -> list[PassReport]:
         """Runs orders that have one `key` as one job, in batches of `batch_size`; by default, all in one.
 
         Each gets its own pictures, previews and notes, and all of them the job's notes and progress.
@@ -182,7 +186,7 @@ class Pipeline:
         assert self._setup.model.checkpoint is not None
         return self._setup.model.checkpoint
 
-    def _run(self, orders: Sequence[tuple[Order, OnEvent]], batch_size: int) -> list[PassReport]:
+    def _run(self, orders: Sequence[tuple[PreparedRequest, OnEvent]], batch_size: int) -> list[PassReport]:
         def report(event: Event) -> None:
             for _, on_event in orders:
                 on_event(event)
@@ -190,10 +194,10 @@ class Pipeline:
         setup, executor, checkpoint, first = self._setup, self._executor, self._checkpoint, orders[0][0]
         count = sum(order.settings.count for order, _ in orders)
         settings = replace(first.settings, count=count, batch_size=min(count, batch_size))
-        passes = [Sampling(setup.model, settings, index) for index in range(len(settings.sizes))]
+        passes = [SamplingPass(setup.model, settings, index) for index in range(len(settings.sizes))]
         tensors, lora_notes = self._library.tensors(checkpoint, first.loras)
         executor.switch(tensors | settings.guests)
-        catalogue = Catalogue.read(setup.target)
+        catalogue = AvailableEngines.read(setup.target)
         layouts = partial(lay_out, setup, settings, [len(side) for side in first.sides], catalogue)
         fitted = fit(setup, executor, settings, layouts, self._max_memory)
 
@@ -205,10 +209,10 @@ class Pipeline:
         for text in list(_engine_notes(setup, settings, fitted.layout)):
             report(Note(text))
         hashes = self._library.hashes([each for each in (checkpoint, settings.refiner) if each], first.loras)
-        job = Job(setup, Runner(executor, fitted.room, report), self._encodings, settings, fitted.layout, passes)
+        job = Job(setup, StageRunner(executor, fitted.room, report), self._encodings, settings, fitted.layout, passes)
         return job.run(
             [
-                Subject(order, order.settings.seed + i, own)
+                ImageSpec(order, order.settings.seed + i, own)
                 for order, own in orders
                 for i in range(order.settings.count)
             ],
@@ -216,14 +220,14 @@ class Pipeline:
         )
 
 
-def _engine_notes(setup: Setup, settings: Settings, layout: Layout) -> Iterator[str]:
+def _engine_notes(setup: ModelOnDevice, settings: Settings, layout: Layout) -> Iterator[str]:
     found = [(f"Pass {n}", setup, choice) for n, each in enumerate(layout.passes, 1) for choice in each.choices]
     if refiner := refiner_setup(setup, settings):
         choices = {c.summary: c for group in layout.groups if group.refining for c in group.refining.choices}
         found += [("Refiner", refiner, choice) for choice in choices.values()]
     for name, owner, choice in found:
         cure = f"\nTo tune for it: {owner.build_command(choice.suggested_profile)}" if choice.suggested_profile else ""
-        if isinstance(setup.backend, RunsCompiled) and choice.engine is None:
+        if setup.backend.runs_only_engines and choice.engine is None:
             raise EngineError(f"{name}, {choice.summary} {setup.backend.device} runs only engines.{cure}")
         if settings.request.strict and choice.engine is None:
             reason = choice.summary.replace(", so default kernels run", "")

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from impasto.graph.tensors import Tensors
 from impasto.models.clip import CHUNK_LENGTH, POSITION_TABLE, TOKEN_TABLE
 from impasto.models.config import ClipConfig, UNetConfig
 from impasto.models.embeddings import guidance_embedding, timestep_embedding
 from impasto.pipeline.denoiser import Conditioning
-from impasto.pipeline.runner import Runner
+from impasto.pipeline.stage_runner import StageRunner
 from impasto.pipeline.stages import TextStage
+from impasto.tensors.stored import Tensors
 from impasto.text.prompts import Chunk, apply_emphasis
 from impasto.text.tokenizer import EOS
 
@@ -40,7 +40,7 @@ class Encodings:
     def __init__(self) -> None:
         self._kept: OrderedDict[tuple[TextStage, Chunk], tuple[Tensors, Encoding]] = OrderedDict()
 
-    def of(self, runner: Runner, stage: TextStage, prompt: Sequence[Chunk]) -> Encoding:
+    def of(self, runner: StageRunner, stage: TextStage, prompt: Sequence[Chunk]) -> Encoding:
         """One prompt through one text encoder."""
         tensors, encodings = runner.executor.tensors[stage.network], []
         for chunk in prompt:
@@ -57,7 +57,7 @@ class Encodings:
         self._kept.clear()
 
 
-def _encode(runner: Runner, stage: TextStage, tensors: Tensors, chunk: Chunk) -> Encoding:
+def _encode(runner: StageRunner, stage: TextStage, tensors: Tensors, chunk: Chunk) -> Encoding:
     backend, (planned, program) = runner.backend, runner.ready(stage)
     ids = chunk.ids(stage.config(runner.executor.planner.architecture).pad_token)
     distinct, places = np.unique(ids, return_inverse=True)

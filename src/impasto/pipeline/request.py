@@ -6,21 +6,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from impasto._files import Location
+from impasto.checkpoints.checkpoint import Addon, Checkpoint, Training
+from impasto.checkpoints.loading import open_checkpoint, open_tiny_vae, open_upscaler
 from impasto.engines.profile import MAX_BATCH, MAX_SIZE, SIZE_STEP
 from impasto.errors import RequestError
-from impasto.graph.tensors import Tensors
 from impasto.models.config import Architecture
-from impasto.pipeline.checking import check_location, real, whole
-from impasto.pipeline.control import Control, OpenControl, open_controls
-from impasto.pipeline.pictures import GivenPicture
-from impasto.pipeline.setup import Location, Model
-from impasto.pipeline.shelf import Shelf
-from impasto.pipeline.source import DEFAULT_STRENGTH, Source, open_source
+from impasto.pipeline.checks import check_location, real, whole
+from impasto.pipeline.conditioning.controlnet import Control, OpenControl, open_controls
+from impasto.pipeline.file_cache import FileCache
+from impasto.pipeline.images.read import GivenPicture
+from impasto.pipeline.images.source import DEFAULT_STRENGTH, Source, open_source
+from impasto.pipeline.model import Model
 from impasto.sampling.noise import MAX_SEED, RNGS
 from impasto.sampling.samplers import Sampler, find_sampler
 from impasto.sampling.schedules import find_schedule
-from impasto.weights.checkpoint import Addon, Checkpoint, Training
-from impasto.weights.loading import open_checkpoint, open_tiny_vae, open_upscaler
+from impasto.tensors.stored import Tensors
 
 MAX_COUNT = 10_000
 MAX_STEPS = 999
@@ -98,8 +99,10 @@ class Settings:
         return guests | {network: addon.tensors for network, addon in self.addons.items()}
 
 
-def settle(request: Request, architecture: Architecture, training: Training, shelf: Shelf | None = None) -> Settings:
-    shelf = shelf or Shelf()
+def settle(
+    request: Request, architecture: Architecture, training: Training, shelf: FileCache | None = None
+) -> Settings:
+    shelf = shelf or FileCache()
     for name in ("prompt", "negative_prompt", "rng", "sampler", "scheduler", "engine"):
         value = getattr(request, name)
         if not isinstance(value, str) and (value is not None or getattr(Request, name) is not None):
@@ -169,7 +172,7 @@ def settle(request: Request, architecture: Architecture, training: Training, she
     )
 
 
-def _addons(request: Request, shelf: Shelf) -> dict[str, Addon[Any]]:
+def _addons(request: Request, shelf: FileCache) -> dict[str, Addon[Any]]:
     addons: dict[str, Addon[Any]] = {}
     for network, location in (("taesd", request.taesd), ("previewer", request.previewer)):
         if location is not None:
@@ -185,7 +188,7 @@ def _addons(request: Request, shelf: Shelf) -> dict[str, Addon[Any]]:
     return addons
 
 
-def _refiner(request: Request, base: Architecture, shelf: Shelf) -> Checkpoint | None:
+def _refiner(request: Request, base: Architecture, shelf: FileCache) -> Checkpoint | None:
     if request.refiner is None:
         if request.refiner_switch is not None:
             raise RequestError("A refiner switch was given without a refiner. Add one with --refiner.")

@@ -8,8 +8,8 @@ from functools import cached_property, lru_cache, partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from impasto.backends.base import Backend
-from impasto.backends.compiled import Compiled, RunsCompiled
-from impasto.engines.choices import KernelChoices
+from impasto.backends.compiled import Compiled
+from impasto.engines.tuned_kernels import KernelChoices
 from impasto.errors import DeviceError
 from impasto.graph.graph import Graph
 from impasto.graph.ops import Op
@@ -33,7 +33,7 @@ ConfigT = TypeVar("ConfigT")
 
 
 @dataclass(frozen=True)
-class Guest(Generic[ConfigT]):
+class AuxNetwork(Generic[ConfigT]):
     """A network that is not the checkpoint's own. It is named for its place in a job and not for its file, so that
     another file of the same configuration takes over its memory and its programs."""
 
@@ -81,7 +81,7 @@ class TextStage:
     encoder: int
     layers: int
     normed: bool
-    guest: Guest[ClipConfig] | None = None
+    guest: AuxNetwork[ClipConfig] | None = None
 
     @property
     def network(self) -> str:
@@ -96,7 +96,7 @@ class TextStage:
 
 
 @dataclass(frozen=True)
-class UNetCall:
+class DenoiserCall:
     chunks: int
     paired: bool  # whether it carries the prompt's and the negative's rows together
     choices: KernelChoices = field(default_factory=KernelChoices)
@@ -105,7 +105,7 @@ class UNetCall:
 
 
 @dataclass(frozen=True)
-class UNetStage:
+class DenoiserStage:
     """All that runs while sampling, which has to share one plan to leave the conditioning in the arena whole.
 
     Call i has the routine "step i", and "step i control c" for each ControlNet, which also has "hint c".
@@ -115,11 +115,11 @@ class UNetStage:
     images: int
     height: int  # in latent cells, as in the VAE's stages
     width: int
-    calls: tuple[UNetCall, ...]
+    calls: tuple[DenoiserCall, ...]
     hoisted: bool = True
-    guest: Guest[UNetConfig] | None = None  # in place of the checkpoint's UNet
-    controls: tuple[Guest[ControlNetConfig], ...] = ()
-    previewer: Guest[TinyVaeConfig] | None = None
+    guest: AuxNetwork[UNetConfig] | None = None  # in place of the checkpoint's UNet
+    controls: tuple[AuxNetwork[ControlNetConfig], ...] = ()
+    previewer: AuxNetwork[TinyVaeConfig] | None = None
     hosted: bool = False  # another program samples, so the timesteps are not known ahead
 
     @property
@@ -142,7 +142,7 @@ class UNetStage:
             parts.append(Part(Slot(self.previewer.network, self.precision), "preview", graph))
         return parts
 
-    def _call(self, model: Architecture, index: int, call: UNetCall, ports: dict[str, Value]) -> Iterator[Part]:
+    def _call(self, model: Architecture, index: int, call: DenoiserCall, ports: dict[str, Value]) -> Iterator[Part]:
         """The calls take turns, so `ports` holds one set of residuals for them all."""
 
         def part(network: str, name: str, graph: Graph) -> Part:
@@ -171,7 +171,7 @@ class VaeStage:
     width: int
     decodes: bool = True
     choices: KernelChoices = field(default_factory=KernelChoices)
-    guest: Guest[TinyVaeConfig] | None = None  # in place of the checkpoint's decoder
+    guest: AuxNetwork[TinyVaeConfig] | None = None  # in place of the checkpoint's decoder
 
     @property
     def network(self) -> str:
@@ -193,7 +193,7 @@ class UpscalerStage:
     precision: Precision
     height: int  # of a tile, in pixels
     width: int
-    guest: Guest[UpscalerConfig]
+    guest: AuxNetwork[UpscalerConfig]
 
     @property
     def network(self) -> str:
@@ -251,14 +251,14 @@ def _with(graph: Graph, values: Mapping[Value, Value]) -> Graph:
 
 
 def _plan(architecture: Architecture, backend: Backend, stage: Stage) -> Planned:
-    if not (isinstance(backend, RunsCompiled) and isinstance(stage, UNetStage)):
+    if not (backend.runs_only_engines and isinstance(stage, DenoiserStage)):
         return _plan_parts(architecture, backend, stage)
     if stage.controls or stage.hosted:
         what = "a ControlNet" if stage.controls else "inside another program's sampler"
         raise DeviceError(f"{backend.device} cannot run {what}. Use the device cuda for that.")
     planned = _plan_parts(architecture, backend, replace(stage, hoisted=False))
     steps = {f"step {i}": (planned.graphs[f"step {i}"], call.compiled) for i, call in enumerate(stage.calls)}
-    return replace(planned, plan=backend.adopt(planned.plan, steps))
+    return replace(planned, plan=backend.adopt(planned.plan, dict(steps.items())))
 
 
 def _plan_parts(architecture: Architecture, backend: Backend, stage: Stage) -> Planned:
@@ -293,5 +293,5 @@ def _plan_parts(architecture: Architecture, backend: Backend, stage: Stage) -> P
     early = [graph for name, graph in graphs.items() if name.startswith(("prompt", "time"))]
     conditioning = {value for graph in early for value in (*graph.inputs, *graph.outputs.values())}
     conditioning |= {value for outputs in handed.values() for value in outputs.values()}
-    plan = make_plan(graphs, backend.storage(precision), choose, conditioning, backend.largest_allocation)
+    plan = make_plan(dict(graphs.items()), backend.storage(precision), choose, conditioning, backend.largest_allocation)
     return Planned(graphs, plan, handed, slots)

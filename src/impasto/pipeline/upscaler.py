@@ -7,21 +7,22 @@ import threading
 import numpy as np
 from PIL import Image
 
+from impasto._files import Location
 from impasto._units import parse_bytes
-from impasto.backends.devices import ConvMode
+from impasto.backends.base import ConvMode
+from impasto.checkpoints.checkpoint import Addon
+from impasto.checkpoints.loading import open_upscaler
 from impasto.errors import ImpastoError, OutOfMemoryError, RequestError
 from impasto.models.config import ARCHITECTURES, UpscalerConfig
-from impasto.pipeline.checking import check_location, real
+from impasto.pipeline.checks import check_location, real
 from impasto.pipeline.events import Note, OnEvent
-from impasto.pipeline.executor import Executor
-from impasto.pipeline.pictures import MAX_PIXELS, GivenPicture, on_white, read_picture
-from impasto.pipeline.runner import Runner
-from impasto.pipeline.setup import DeviceOptions, Location
-from impasto.pipeline.stages import Guest, Planner, UpscalerStage
-from impasto.pipeline.upscaling import LARGEST_TILE, Size, enlarge, enlarged_pixels, upscaler_stages
-from impasto.pipeline.usage import Limits, usage_of
-from impasto.weights.checkpoint import Addon
-from impasto.weights.loading import open_upscaler
+from impasto.pipeline.images.read import MAX_PIXELS, GivenPicture, on_white, read_picture
+from impasto.pipeline.images.upscale import LARGEST_TILE, Size, enlarge, enlarged_pixels, upscaler_stages
+from impasto.pipeline.model import DeviceOptions
+from impasto.pipeline.stage_runner import StageRunner
+from impasto.pipeline.stages import AuxNetwork, Planner, UpscalerStage
+from impasto.runtime.executor import Executor
+from impasto.runtime.usage import Limits, usage_of
 
 MAX_SCALE = 16
 _TILES = (LARGEST_TILE, 192, 128, 96)
@@ -34,7 +35,7 @@ class Upscaler:
         backend = options.open()
         self.name, self.scale = addon.name, addon.config.scale
         self.device, self.precision = backend.device, options.precision_on(backend)
-        self._guest = Guest("upscaler", addon.config)
+        self._guest = AuxNetwork("upscaler", addon.config)
         planner = Planner(ARCHITECTURES["sd15"], backend)  # a guest's stage is the same for every architecture
         self._executor = Executor(planner, {self._guest.network: addon.tensors})
         self._max_memory, self._lock, self._busy, self._closed = max_memory, threading.RLock(), False, False
@@ -75,7 +76,7 @@ class Upscaler:
                 with self._executor.active():
                     stages, room = self._fit(picture.size, target, largest, report)
                     for stage in stages:
-                        pixels = enlarge(Runner(self._executor, room, report), stage, pixels)
+                        pixels = enlarge(StageRunner(self._executor, room, report), stage, pixels)
             finally:
                 self._busy = False
         result = Image.fromarray(pixels).resize(target, Image.Resampling.LANCZOS)

@@ -12,12 +12,12 @@ from starlette.types import ASGIApp
 
 from impasto._version import __version__
 from impasto.errors import ImpastoError
-from impasto.server import absent, openai, routes
+from impasto.server import openai, routes, unsupported_routes
 from impasto.server.a1111 import lists
 from impasto.server.a1111 import routes as a1111
 from impasto.server.guards import Guard
+from impasto.server.http_errors import Json, as_refusal, respond
 from impasto.server.metrics import Counting
-from impasto.server.refusals import Json, as_refusal, respond
 from impasto.server.service import Served, Service
 
 _PAGE = {path.name: path for path in (Path(__file__).parent / "web").iterdir()}
@@ -56,7 +56,7 @@ def make_app(service: Service) -> ASGIApp:
     # FastAPI's pages of documentation load their scripts from another site, so only /openapi.json is served.
     app = FastAPI(title="Impasto", version=__version__, docs_url=None, redoc_url=None, default_response_class=Json)
     app.state.service = service
-    for router in (a1111.router, openai.router, routes.router, lists.router, absent.router, _router):
+    for router in (a1111.router, openai.router, routes.router, lists.router, unsupported_routes.router, _router):
         app.include_router(router, responses={"4XX": {"description": _REFUSED}})
     for kind in (HTTPException, RequestValidationError, ImpastoError, Exception):
         app.add_exception_handler(kind, refuse)

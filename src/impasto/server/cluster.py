@@ -10,8 +10,8 @@ from typing import Any
 from impasto._files import home
 from impasto.errors import DeviceError, ImpastoError
 from impasto.server.config import WorkOptions
+from impasto.server.http_errors import RefusedError
 from impasto.server.local import LocalPool
-from impasto.server.refusals import RefusedError
 from impasto.server.tasks import Drawing, OnReport, Question, Report, Task, Weights
 
 LOCAL = "local"

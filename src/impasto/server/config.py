@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from impasto.pipeline.setup import DeviceOptions
+from impasto.pipeline.model import DeviceOptions
 
 MAX_BODY_BYTES = 64 << 20
 MAX_BODY_ITEMS = 32_768  # counted by commas; millions would hold the event loop for minutes

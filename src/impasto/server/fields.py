@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from impasto.server.refusals import unsupported
+from impasto.server.http_errors import unsupported
 
 
 class Fields(BaseModel):

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from impasto._units import format_bytes
 from impasto.server.config import MAX_BODY_BYTES, MAX_BODY_ITEMS, Access
-from impasto.server.refusals import RefusedError, respond
+from impasto.server.http_errors import RefusedError, respond
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob: data:; connect-src 'self'; "

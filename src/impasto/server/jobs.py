@@ -9,10 +9,10 @@ from contextlib import contextmanager
 
 from starlette.requests import Request
 
-from impasto.pipeline.build_queue import BuildReport
+from impasto.pipeline.builds.queue import BuildReport
 from impasto.pipeline.events import Note, Preview, Progress
+from impasto.server.http_errors import RefusedError, as_refusal
 from impasto.server.metrics import Metrics
-from impasto.server.refusals import RefusedError, as_refusal
 from impasto.server.tasks import Drawing, Encoded, Pool, Report, Started, Task
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from impasto.pipeline.events import Note, Picture, Preview, Progress
 from impasto.server import pictures
-from impasto.server.advisor import Advisor
-from impasto.server.backlog import Backlog, Ticket
+from impasto.server.batch_queue import Backlog, Ticket
 from impasto.server.config import WorkOptions
+from impasto.server.estimates import Advisor
 from impasto.server.tasks import Drawing, OnReport, Question, Task
 from impasto.server.worker import Worker
 

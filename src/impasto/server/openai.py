@@ -8,12 +8,12 @@ from pydantic import Field
 
 from impasto.pipeline import request as pipeline
 from impasto.server import pictures
-from impasto.server.clerk import Wish
-from impasto.server.collection import Entry
 from impasto.server.fields import Fields
-from impasto.server.refusals import Json, RefusedError
+from impasto.server.http_errors import Json, RefusedError
+from impasto.server.model_index import Entry
 from impasto.server.service import Served, Service
 from impasto.server.tasks import Drawing, Finish, Format
+from impasto.server.validation import Wish
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
 _MOST_AT_ONCE = 4

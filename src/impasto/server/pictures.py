@@ -8,11 +8,11 @@ from PIL import Image
 
 from impasto.errors import RequestError
 from impasto.pipeline.events import Picture
-from impasto.pipeline.infotext import format_parameters, parse_parameters
-from impasto.pipeline.pictures import read_picture
-from impasto.pipeline.saving import encode_png, save_png
+from impasto.pipeline.images.read import read_picture
+from impasto.pipeline.images.save import encode_png, save_png
+from impasto.pipeline.png_text.syntax import format_parameters, parse_parameters
 from impasto.server.config import MAX_INPUT_PIXELS
-from impasto.server.refusals import RefusedError, log
+from impasto.server.http_errors import RefusedError, log
 from impasto.server.tasks import Encoded, Finish
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")

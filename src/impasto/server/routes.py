@@ -13,12 +13,12 @@ from impasto.engines.presets import PRESETS, preset
 from impasto.engines.profile import parse_profile
 from impasto.engines.store import EngineStore
 from impasto.pipeline import request as pipeline
-from impasto.pipeline.build_queue import Order
+from impasto.pipeline.builds.queue import BuildRequest
 from impasto.sampling.schedules import schedule_label
 from impasto.server import config
 from impasto.server.a1111 import routes as a1111
 from impasto.server.a1111.bodies import Generation
-from impasto.server.refusals import RefusedError, without_folders
+from impasto.server.http_errors import RefusedError, without_folders
 from impasto.server.service import Served, Service
 from impasto.server.streaming import Lines, stream
 from impasto.server.tasks import Building, Question
@@ -108,7 +108,7 @@ async def build(body: Builds, service: Served, client: Request) -> Lines:
     def task() -> Building:
         profiles = (*(each for name in body.presets for each in preset(name[:80])), *map(parse_profile, body.profiles))
         entries = [service.collection.find("checkpoint", name, "models") for name in dict.fromkeys(body.models)]
-        return Building(tuple(Order(e.path, profiles) for e in entries or [service.options.model]), body.force)
+        return Building(tuple(BuildRequest(e.path, profiles) for e in entries or [service.options.model]), body.force)
 
     with service.jobs.place():
         return stream(service.jobs.start(await service.clerk.do(task), client), service)

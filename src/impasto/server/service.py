@@ -6,12 +6,12 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from impasto.server.a1111.options import Options
-from impasto.server.clerk import Clerk, Wish
-from impasto.server.collection import Collection
 from impasto.server.config import Config
 from impasto.server.jobs import Job, Jobs
 from impasto.server.metrics import Metrics
+from impasto.server.model_index import Collection
 from impasto.server.tasks import Drawing, Pool
+from impasto.server.validation import Clerk, Wish
 
 
 class Service:

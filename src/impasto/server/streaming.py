@@ -8,8 +8,8 @@ from typing import Any
 from starlette.responses import StreamingResponse
 
 from impasto.server import pictures
+from impasto.server.http_errors import without_folders
 from impasto.server.jobs import Job
-from impasto.server.refusals import without_folders
 from impasto.server.service import Service
 
 

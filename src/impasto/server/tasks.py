@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
-from impasto.pipeline import build_queue
+from impasto.pipeline.builds import queue
 from impasto.pipeline.events import Note, Preview, Progress
 from impasto.pipeline.request import Request
-from impasto.server.framing import Patch
+from impasto.server.resize import Patch
 
 Format = Literal["png", "jpeg", "webp"]
 
@@ -61,7 +61,7 @@ class Drawing:
 
 @dataclass(frozen=True)
 class Building:
-    orders: tuple[build_queue.Order, ...]
+    orders: tuple[queue.BuildRequest, ...]
     force: bool
 
 
@@ -88,7 +88,7 @@ class Encoded:
 
 
 Task = Drawing | Building
-Report = Started | Note | Progress | Preview | Encoded | build_queue.BuildReport
+Report = Started | Note | Progress | Preview | Encoded | queue.BuildReport
 OnReport = Callable[[Report], None]
 
 

@@ -7,11 +7,11 @@ from functools import partial
 
 from impasto.engines.store import EngineStore
 from impasto.errors import DeviceError, ImpastoError
-from impasto.pipeline.build_queue import build_all
+from impasto.pipeline.builds.queue import build_all
 from impasto.pipeline.events import Event, Picture
+from impasto.pipeline.model import DeviceOptions
 from impasto.pipeline.pipeline import Pipeline
-from impasto.pipeline.setup import DeviceOptions
-from impasto.server.backlog import Backlog, Ticket
+from impasto.server.batch_queue import Backlog, Ticket
 from impasto.server.config import WorkOptions
 from impasto.server.tasks import Building, Drawing, Folders, Started, Weights
 
@@ -63,10 +63,10 @@ class Worker:
         tasks = [ticket.task for ticket in batch if isinstance(ticket.task, Drawing)]
         pipeline = self._load(tasks[0].weights, tasks[0].folders)
         orders = [
-            (pipeline._order(task.request), partial(self._relay, batch, ticket))
+            (pipeline._prepare(task.request), partial(self._relay, batch, ticket))
             for task, ticket in zip(tasks, batch, strict=True)
         ]
-        pipeline._fulfil(orders, tasks[0].request.batch_size if len(tasks) == 1 else None)
+        pipeline._run_batch(orders, tasks[0].request.batch_size if len(tasks) == 1 else None)
 
     def _relay(self, batch: Sequence[Ticket], ticket: Ticket, event: Event) -> None:
         if not ticket.closed:

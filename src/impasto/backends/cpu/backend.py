@@ -4,27 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import get_args
 
-from impasto.backends.base import Backend, Program, Weights
+from impasto.backends.base import Backend, ConvMode, Program, Weights
 from impasto.backends.cpu.choices import conv_kernels, linear_kernels
 from impasto.backends.cpu.extension import choose_isa, native
 from impasto.backends.cpu.measure import measure
 from impasto.backends.cpu.processor import processor_name, usable_cpus
 from impasto.backends.cpu.program import CpuProgram, scratch_bytes
 from impasto.backends.cpu.weights import CpuWeights, Packing, uses
-from impasto.backends.devices import ConvMode
-from impasto.backends.host import free_host_bytes
+from impasto.backends.host_memory import free_host_bytes
 from impasto.errors import DeviceError, RequestError
 from impasto.graph.ops import Conv, Linear, Op
 from impasto.graph.plan import Plan
-from impasto.graph.tensors import Tensors
 from impasto.graph.values import Precision
+from impasto.graph.weight import BlockType
+from impasto.tensors.stored import Tensors
 
 MAX_THREADS = 1024
 _RESERVE_BYTES = 96 << 20  # Python, NumPy, the tokenizer and the graphs
 
 
 class CpuBackend(Backend):
+    weight_formats = get_args(BlockType)
     device = "cpu"
 
     def __init__(self, threads: int | None = None, conv: ConvMode = "auto") -> None:

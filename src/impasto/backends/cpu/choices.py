@@ -1,6 +1,6 @@
 """Which kernels may run a convolution or a linear layer, and which is likely to be fastest."""
 
-from impasto.backends.devices import ConvMode
+from impasto.backends.base import ConvMode
 from impasto.graph.ops import Conv, Linear
 from impasto.graph.values import Precision
 

@@ -17,8 +17,8 @@ from impasto.backends.cpu.weights import CpuWeights
 from impasto.graph.graph import Graph
 from impasto.graph.ops import Conv, Op
 from impasto.graph.plan import Plan, make_plan
-from impasto.graph.tensors import StoredTensor
 from impasto.graph.values import Precision, Value
+from impasto.tensors.stored import StoredTensor
 
 _MAX_CALLS, _ENOUGH_SECONDS = 3, 0.05  # per kernel, whichever comes first
 _ENOUGH_PIXELS = 4096  # per thread: a hundred of the largest squares

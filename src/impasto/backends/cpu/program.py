@@ -13,8 +13,9 @@ from impasto.backends.cpu.extension import native
 from impasto.backends.cpu.weights import CpuWeights
 from impasto.errors import ModelError
 from impasto.graph import ops
-from impasto.graph.plan import Call, Plan
-from impasto.graph.values import Precision, Value, Weight
+from impasto.graph.plan import Call, Plan, RoutineKey
+from impasto.graph.values import Precision, Value
+from impasto.graph.weight import Weight
 
 
 def dtype_of(precision: Precision) -> Any:
@@ -71,7 +72,7 @@ class CpuProgram(Program):
         with np.errstate(over="ignore"):  # what float16 cannot hold is reported where results are checked
             super().write(value, array)
 
-    def run(self, routine: str) -> None:
+    def run(self, routine: RoutineKey) -> None:
         self._device.run(self._routines[routine])
 
     def _lower(self, call: Call) -> Iterator[Any]:

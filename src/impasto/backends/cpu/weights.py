@@ -13,9 +13,9 @@ from impasto.backends.base import Weights
 from impasto.backends.cpu.extension import native
 from impasto.errors import ModelError
 from impasto.graph.ops import Conv, Linear, Op
-from impasto.graph.quantised import QuantisedTensor
-from impasto.graph.tensors import BlockType, Tensors, differs, read_weight, stored_dtype
-from impasto.graph.values import Weight
+from impasto.graph.weight import BlockType, Weight
+from impasto.tensors.quantised import QuantisedTensor
+from impasto.tensors.stored import Tensors, differs, read_weight, stored_dtype
 
 _STORAGE = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _LINE_BYTES = 64

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from impasto.backends.base import Array, Backend, Program, Weights
-from impasto.backends.cuda import catalogue, timing
+from impasto.backends.cuda import dispatch, timing
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.kernel import Kernel, Launch, Site
 from impasto.backends.cuda.launching import capture, compile_all
@@ -24,8 +24,8 @@ from impasto.errors import DeviceError
 from impasto.graph.ops import Op
 from impasto.graph.plan import Plan
 from impasto.graph.signature import Signature, signature
-from impasto.graph.tensors import Tensors
 from impasto.graph.values import Precision
+from impasto.tensors.stored import Tensors
 
 _MOST_REMEMBERED_OPS = 4096
 
@@ -46,7 +46,7 @@ class CudaBackend(Backend):
         self._candidates: dict[tuple[Signature, Precision], dict[str, Kernel]] = {}
 
     def accepts(self, op: Op, precision: Precision) -> bool:
-        return catalogue.accepts(op, precision, self.card)
+        return dispatch.accepts(op, precision, self.card)
 
     def kernels(self, op: Op, precision: Precision) -> Sequence[str]:
         return list(self._kernels(op, precision))
@@ -161,7 +161,7 @@ class CudaBackend(Backend):
         if key not in self._candidates:
             if len(self._candidates) >= _MOST_REMEMBERED_OPS:
                 self._candidates.clear()
-            self._candidates[key] = {kernel.name: kernel for kernel in catalogue.candidates(op, precision, self.card)}
+            self._candidates[key] = {kernel.name: kernel for kernel in dispatch.candidates(op, precision, self.card)}
         return self._candidates[key]
 
     def _compile_launches(self, launches: Iterable[Launch]) -> None:
@@ -178,7 +178,7 @@ class CudaBackend(Backend):
     def _tried(self, draft: list[Launch], chosen: str, site: Site[Op], precision: Precision) -> list[Launch]:
         """Run an op's launches once, which loads their code. If that fails, the next source of kernels takes over."""
         sources: dict[str, Kernel] = {}
-        for kernel in (*self._kernels(site.op, precision).values(), catalogue.last_resort(site.op, precision)):
+        for kernel in (*self._kernels(site.op, precision).values(), dispatch.last_resort(site.op, precision)):
             sources.setdefault(_source(kernel.name), kernel)
         stand_ins = [kernel for source, kernel in sources.items() if source != _source(chosen)]
         while True:

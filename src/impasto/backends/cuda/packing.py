@@ -10,7 +10,8 @@ import torch
 
 from impasto.backends.cuda.kernel import DTYPES, FP8, FP8_MAX
 from impasto.graph.ops import Conv, Linear, Op
-from impasto.graph.values import Precision, Weight, aligned
+from impasto.graph.values import Precision, aligned
+from impasto.graph.weight import Weight
 
 GATE_BLOCK = 8  # a tensor core's thread holds the same columns of every run of 8
 _DEVIATIONS = 12  # FP8 has room for a GEGLU whose value and gate both lie this far out, on its strongest rows

@@ -9,7 +9,7 @@ from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.kernel import Site, tensors_at
 from impasto.backends.cuda.weights import CudaWeights
 from impasto.graph.ops import Op
-from impasto.graph.plan import Plan
+from impasto.graph.plan import Plan, RoutineKey
 from impasto.graph.values import Value
 
 
@@ -17,10 +17,10 @@ class CudaProgram(Program):
     def __init__(self, plan: Plan, weights: CudaWeights, arena: torch.Tensor, card: Card) -> None:
         self.plan, self._weights, self._arena, self._card = plan, weights, arena, card
         self._tensors: dict[Value, dict[str, torch.Tensor]] = {}
-        self.replays: dict[str, Callable[[], None]] = {}
+        self.replays: dict[RoutineKey, Callable[[], None]] = {}
         self.held: list[object] = []  # what the graphs point into, other than the arena and the weights
 
-    def sites(self, routine: str) -> Iterator[Site[Op]]:
+    def sites(self, routine: RoutineKey) -> Iterator[Site[Op]]:
         for call in self.plan.routines[routine].calls:
             tensors = dict(self._weights[call.op])
             for field, value in {"out": call.op.out, **call.op.operands}.items():
@@ -31,7 +31,7 @@ class CudaProgram(Program):
     def port(self, value: Value) -> torch.Tensor:
         return self._placed(value)[""]
 
-    def run(self, routine: str) -> None:
+    def run(self, routine: RoutineKey) -> None:
         self.replays[routine]()
 
     def read(self, value: Value) -> Array:

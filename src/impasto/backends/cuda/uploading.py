@@ -16,11 +16,11 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from impasto.backends.host import free_host_bytes
-from impasto.graph.tensors import ResidentTensor, StoredTensor
+from impasto.backends.host_memory import free_host_bytes
 from impasto.graph.values import aligned
-from impasto.weights.gathering import read_together
-from impasto.weights.tensor_file import row_major
+from impasto.tensors.files.batched_read import read_together
+from impasto.tensors.files.tensor_file import row_major
+from impasto.tensors.stored import ResidentTensor, StoredTensor
 
 _BATCH_BYTES = 64 << 20  # torch rounds pinned blocks up to a power of two
 _BATCH_TENSORS = 128

@@ -12,9 +12,9 @@ from impasto.backends.base import Weights
 from impasto.backends.cuda.packing import Packing, Placed
 from impasto.backends.cuda.uploading import Uploader
 from impasto.graph.ops import Op
-from impasto.graph.patches import LowRank, PatchedTensor
-from impasto.graph.tensors import StoredTensor, Tensors, differs
 from impasto.graph.values import Precision
+from impasto.tensors.patches import LowRank, PatchedTensor
+from impasto.tensors.stored import StoredTensor, Tensors, differs
 
 
 class _Write(NamedTuple):

@@ -8,11 +8,11 @@ from impasto.backends.base import Backend
 from impasto.errors import DeviceError
 
 if TYPE_CHECKING:
-    from impasto.backends.devices import ConvMode
+    from impasto.backends.base import ConvMode
 
 
 def open_opencl(index: int = 0, conv: ConvMode = "auto") -> Backend:
-    from impasto.backends.opencl.survey import survey
+    from impasto.backends.opencl.discovery import survey
 
     found = survey()
     if not found.devices:

@@ -6,15 +6,14 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 from weakref import WeakSet
 
 import pyopencl as cl
 
 from impasto.backends.base import Backend, Program, Weights
-from impasto.backends.host import free_host_bytes
+from impasto.backends.host_memory import free_host_bytes
 from impasto.backends.opencl import choices
-from impasto.backends.opencl.alone import Alone
 from impasto.backends.opencl.context import Context
 from impasto.backends.opencl.device import Device
 from impasto.backends.opencl.launching import start
@@ -22,17 +21,19 @@ from impasto.backends.opencl.lowering import Form
 from impasto.backends.opencl.packing import uses
 from impasto.backends.opencl.program import Arena, OpenClProgram
 from impasto.backends.opencl.scratch import scratch_bytes
-from impasto.backends.opencl.trials import Failure, Trials
+from impasto.backends.opencl.self_test import Failure, Trials
+from impasto.backends.opencl.single_op import Alone
 from impasto.backends.opencl.weights import OpenClWeights
 from impasto.errors import DeviceError
 from impasto.graph.ops import Linear, Op
 from impasto.graph.plan import Plan
 from impasto.graph.signature import Signature, signature
-from impasto.graph.tensors import Tensors
 from impasto.graph.values import ALIGNMENT, Precision
+from impasto.graph.weight import BlockType
+from impasto.tensors.stored import Tensors
 
 if TYPE_CHECKING:
-    from impasto.backends.devices import ConvMode
+    from impasto.backends.base import ConvMode
 
 _RESERVE_BYTES = 256 << 20  # Python, the driver and its programs
 _MAX_CALLS, _ENOUGH_SECONDS = 4, 0.05  # per kernel that is timed, whichever comes first
@@ -41,6 +42,7 @@ _GAP_SECONDS = 2e-6  # between two launches, at best
 
 
 class OpenClBackend(Backend):
+    weight_formats = get_args(BlockType)
     precisions = ("f32", "f16")
 
     def __init__(self, device: Device, conv: ConvMode = "auto") -> None:

@@ -11,7 +11,7 @@ from impasto.graph.ops import Attention, Conv, Linear, Op
 from impasto.graph.values import ceil_div
 
 if TYPE_CHECKING:
-    from impasto.backends.devices import ConvMode
+    from impasto.backends.base import ConvMode
 
 ONLY, PLAIN_PRODUCT, PLAIN_ATTENTION = "opencl", "direct plain", "plain"
 

@@ -14,8 +14,9 @@ from impasto.backends.opencl.packing import BITS, Piece, Use
 from impasto.backends.opencl.tiles import ATTENTION_TILES, PLAIN_COLUMNS, SMALL_GROUP, Method, padded
 from impasto.backends.opencl.variants import Variant
 from impasto.graph import ops
-from impasto.graph.tensors import Tensors
-from impasto.graph.values import Precision, Value, Weight, ceil_div
+from impasto.graph.values import Precision, Value, ceil_div
+from impasto.graph.weight import Weight
+from impasto.tensors.stored import Tensors
 
 _ACTIVATIONS = (None, "silu", "quick_gelu", "gelu", "geglu")  # as in fused.cl
 _ROW_LANES = 16

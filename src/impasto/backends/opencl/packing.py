@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from impasto.backends.opencl.tiles import padded
 from impasto.graph.ops import Linear, Op
-from impasto.graph.tensors import BLOCK_ELEMENTS, StoredTensor, Tensors, read_weight, stored_dtype
-from impasto.graph.values import Weight
+from impasto.graph.weight import BLOCK_ELEMENTS, Weight
+from impasto.tensors.stored import StoredTensor, Tensors, read_weight, stored_dtype
 
 BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "q8": 8, "q4": 4}
 QUANTISED = ("q8", "q4")

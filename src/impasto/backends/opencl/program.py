@@ -18,9 +18,9 @@ from impasto.backends.opencl.port import Port
 from impasto.backends.opencl.weights import OpenClWeights
 from impasto.backends.reference.kernels import evaluate
 from impasto.graph.ops import Op
-from impasto.graph.plan import Call, Plan
-from impasto.graph.tensors import read_weight
+from impasto.graph.plan import Call, Plan, RoutineKey
 from impasto.graph.values import Value
+from impasto.tensors.stored import read_weight
 
 
 class Arena:
@@ -42,7 +42,7 @@ class OpenClProgram(Program):
         # Kernels do not keep their arguments alive, so the weights and the arena are kept here.
         self.plan, self._weights, self._arena, self._context = plan, weights, arena, context
         weights.pack(op for op, kernel in kernels.items() if kernel)
-        self._routines: dict[str, list[Any]] = {
+        self._routines: dict[RoutineKey, list[Any]] = {
             name: [step for call in routine.calls for step in self._steps(call, kernels[call.op])]
             for name, routine in plan.routines.items()
         }
@@ -50,7 +50,7 @@ class OpenClProgram(Program):
     def port(self, value: Value) -> Any:
         return Port.of(value, self.plan.precision, self._context, self._arena.place(self.plan.offset(value.root)))
 
-    def run(self, routine: str) -> None:
+    def run(self, routine: RoutineKey) -> None:
         for on_host, steps in groupby(self._routines[routine], lambda step: isinstance(step, Op)):
             if on_host:
                 for op in steps:

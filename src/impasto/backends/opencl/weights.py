@@ -15,8 +15,8 @@ from impasto.backends.opencl.context import Context
 from impasto.backends.opencl.packing import Piece, Use, pack, uses
 from impasto.errors import ModelError
 from impasto.graph.ops import Op
-from impasto.graph.tensors import Tensors, differs
-from impasto.graph.values import Weight
+from impasto.graph.weight import Weight
+from impasto.tensors.stored import Tensors, differs
 
 
 class OpenClWeights(Weights):

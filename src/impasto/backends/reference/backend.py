@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from impasto.backends.base import Backend, Program, Weights
-from impasto.backends.host import free_host_bytes
+from impasto.backends.host_memory import free_host_bytes
 from impasto.backends.reference.kernels import evaluate
 from impasto.graph.ops import Op
-from impasto.graph.plan import Plan
-from impasto.graph.tensors import Tensors, read_weight
-from impasto.graph.values import Precision, Value, Weight
+from impasto.graph.plan import Plan, RoutineKey
+from impasto.graph.values import Precision, Value
+from impasto.graph.weight import Weight
+from impasto.tensors.stored import Tensors, read_weight
 
 
 class ReferenceWeights(Weights):
@@ -44,7 +45,7 @@ class ReferenceProgram(Program):
         whole = np.ndarray(value.root.shape, np.float32, self._arena, self.plan.offset(value.root))
         return whole[..., value.start : value.start + value.channels]
 
-    def run(self, routine: str) -> None:
+    def run(self, routine: RoutineKey) -> None:
         for call in self.plan.routines[routine].calls:
             given = {field: self.port(value) for field, value in call.op.operands.items()}
             given |= {field: self._weights[weight] for field, weight in call.op.weights.items()}

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from impasto.graph.graph import Graph
 from impasto.graph.ops import Activate, Linear, Op
-from impasto.graph.values import Value, Weight
+from impasto.graph.values import Value
+from impasto.graph.weight import Weight
 
 
 def merge_duplicates(graph: Graph) -> Graph:

@@ -4,11 +4,11 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from impasto.pipeline.control import MAX_CONTROLS
+from impasto.pipeline.conditioning.controlnet import MAX_CONTROLS
 from impasto.sampling.samplers import SAMPLERS
 from impasto.sampling.schedules import SCHEDULES, schedule_label
 from impasto.server.a1111.scripts import MODULES
-from impasto.server.a1111.wishes import AUTOMATIC_SCHEDULES
+from impasto.server.a1111.translate import AUTOMATIC_SCHEDULES
 from impasto.server.service import Served
 
 router = APIRouter(tags=["A1111"])

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from impasto.pipeline.checking import whole
-from impasto.server.collection import Collection, Entry
-from impasto.server.refusals import RefusedError, unsupported
+from impasto.pipeline.checks import whole
+from impasto.server.http_errors import RefusedError, unsupported
+from impasto.server.model_index import Collection, Entry
 
 _FIXED: dict[str, Any] = {
     "samples_format": "png",

@@ -9,15 +9,15 @@ from fastapi import APIRouter, Request, Response
 from pybase64 import b64encode
 from pydantic import BaseModel
 
-from impasto.pipeline.infotext import parse_parameters
+from impasto.pipeline.png_text.syntax import parse_parameters
 from impasto.server import pictures
 from impasto.server.a1111.bodies import Generation
-from impasto.server.a1111.wishes import read_wish
-from impasto.server.clerk import Wish
+from impasto.server.a1111.translate import read_wish
+from impasto.server.http_errors import RefusedError, without_folders
 from impasto.server.jobs import Job
-from impasto.server.refusals import RefusedError, without_folders
 from impasto.server.service import Served, Service
 from impasto.server.tasks import Drawing, Encoded
+from impasto.server.validation import Wish
 
 router = APIRouter(prefix="/sdapi/v1", tags=["A1111"])
 

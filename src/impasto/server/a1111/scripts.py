@@ -5,14 +5,14 @@ from typing import Any, ClassVar
 
 from pydantic import AliasChoices, Field, ValidationError
 
-from impasto.pipeline.control import MAX_CONTROLS, Control
-from impasto.pipeline.pictures import on_white
+from impasto.pipeline.conditioning.controlnet import MAX_CONTROLS, Control
+from impasto.pipeline.images.read import on_white
 from impasto.server.a1111.sources import Source
-from impasto.server.collection import Collection
 from impasto.server.fields import Fields
-from impasto.server.framing import Resize, Size, resized
+from impasto.server.http_errors import RefusedError, invalid, unsupported
+from impasto.server.model_index import Collection
 from impasto.server.pictures import decode
-from impasto.server.refusals import RefusedError, invalid, unsupported
+from impasto.server.resize import Resize, Size, resized
 
 MODULES = ("none", "canny")
 _RESIZES: dict[int | str, Resize] = {

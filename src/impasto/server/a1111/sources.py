@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from PIL import Image, ImageOps
 
-from impasto.pipeline.inpainting import read_mask
-from impasto.pipeline.pictures import on_white
+from impasto.pipeline.conditioning.inpainting import read_mask
+from impasto.pipeline.images.read import on_white
 from impasto.server.a1111.bodies import Generation
-from impasto.server.framing import Patch, Resize, Size, feathered, filled, patch_around, resized
+from impasto.server.http_errors import unsupported
 from impasto.server.pictures import decode
-from impasto.server.refusals import unsupported
+from impasto.server.resize import Patch, Resize, Size, feathered, filled, patch_around, resized
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 
 from impasto.backends.cuda.kernel import DTYPES, Deferred, Kernel, Launch, Site
 from impasto.backends.cuda.library.cublas import Matmul
-from impasto.backends.cuda.portable import rows
+from impasto.backends.cuda.triton_kernels import rows
 from impasto.graph.ops import Attention
 from impasto.graph.values import Precision, ceil_div
 

@@ -1,0 +1,123 @@
+"""Which fusions a card takes, which kernels can run an op, and which of them is the default."""
+
+from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.hopper import attention as wgmma_attention
+from impasto.backends.cuda.hopper import product as wgmma
+from impasto.backends.cuda.hopper.tiling import fits_halo
+from impasto.backends.cuda.kernel import Kernel
+from impasto.backends.cuda.library import cublas, cudnn_graphs, torch_ops
+from impasto.backends.cuda.nvrtc_kernels import norms, pointwise, products
+from impasto.backends.cuda.packing import GATE_BLOCK
+from impasto.backends.cuda.product import Product
+from impasto.backends.cuda.unfuse import completed
+from impasto.graph import ops
+from impasto.graph.values import MOMENT_RUN, Precision, ceil_div
+
+_LEAST_CARRIED_PIXELS = 1024  # below this one program holds a whole group, and reads it once anyway
+
+
+def accepts(op: ops.Op, precision: Precision, card: Card) -> bool:
+    if isinstance(op, ops.GroupOp):
+        able = card.hopper or isinstance(op, ops.GroupNorm)
+        return able and (not op.x.moments or op.out.channels % (2 * op.groups) == 0)
+    if not isinstance(op, ops.Conv | ops.Linear):
+        return True
+    ours = card.hopper and wgmma.supports(op, precision)
+    if (op.affine and not (ours and _suits_halo(op, card))) or (op.out.moments and not (ours and _can_carry(op))):
+        return False
+    if isinstance(op, ops.Linear):
+        if op.fp8 and (op.tail or op.x.channels % 16 or op.out.channels % 16 or op.activation not in (None, "geglu")):
+            return False
+        if op.norm_gain and (not (ours or op.fp8) or op.tail or op.residual or op.out.moments):
+            return False
+        return not (op.activation and op.residual) and (op.activation != "geglu" or op.out.channels % GATE_BLOCK == 0)
+    doubled = op.out.rows == 4 * op.x.rows and not (op.residual or op.image_bias)
+    return (doubled or not op.upsample) and (ours or not op.image_bias)
+
+
+def _suits_halo(op: ops.Conv | ops.Linear, card: Card) -> bool:
+    """That kernel cannot split its depth, so it needs nearly a tile per processor."""
+    product = Product.of(op)
+    tiles = product.rows // 128 * ceil_div(product.columns, 160)
+    return fits_halo(product) and product.side == 3 and tiles >= 0.9 * card.processors
+
+
+def _can_carry(op: ops.Conv | ops.Linear) -> bool:
+    if isinstance(op, ops.Linear) and (op.activation or op.norm_gain):
+        return False
+    if op.out.moments == "row":
+        return isinstance(op, ops.Linear)
+    pixels = op.out.rows // op.out.images
+    tiled = pixels // 4 if isinstance(op, ops.Conv) and op.upsample else pixels
+    return pixels >= _LEAST_CARRIED_PIXELS and tiled % (2 * MOMENT_RUN) == 0
+
+
+def candidates(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
+    """The default first."""
+    if isinstance(op, ops.Conv | ops.Linear):
+        return _products(op, precision, card) or [last_resort(op, precision)]
+    if isinstance(op, ops.Attention) and card.hopper and (found := wgmma_attention.kernels(op, precision, card)):
+        if op.head_size < wgmma_attention.WIDE_HEAD:
+            return found
+        others = _triton(op, precision, card)  # ahead where too few queries leave processors idle
+        return others + found if op.q.rows < 48 * card.processors else found + others
+    found = []
+    if isinstance(op, ops.Attention) and card.cudnn and card.capability >= (8, 0):
+        found += cudnn_graphs.attention_kernels(op, precision)
+    if card.triton:
+        found += _triton(op, precision, card)
+    elif card.nvrtc:
+        found += _basic(op, precision, card)
+    return found or [last_resort(op, precision)]
+
+
+def last_resort(op: ops.Op, precision: Precision) -> Kernel:
+    return completed(torch_ops.KERNEL, op, precision)
+
+
+def _triton(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
+    from impasto.backends.cuda.library import wide_attention
+    from impasto.backends.cuda.triton_kernels import attention, elementwise, group_norm, rows
+
+    match op:
+        case ops.Attention():
+            return attention.kernels(op, precision) or (wide_attention.kernels(op, precision) if card.cublas else [])
+        case ops.GroupOp():
+            return group_norm.kernels(op, precision)
+        case ops.LayerNorm():
+            return rows.kernels(op, precision)
+    return elementwise.kernels(op, precision)
+
+
+def _basic(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
+    if any(value.float32 for field, value in {"out": op.out, **op.operands}.items() if field != "gain"):
+        return []
+    match op:
+        case ops.Conv():
+            return products.conv_kernels(op, precision)
+        case ops.Linear():
+            return products.linear_kernels(op, precision) if card.cublas else []
+        case ops.GroupNorm() | ops.LayerNorm():
+            return norms.kernels(op)
+    return pointwise.kernels(op)
+
+
+def _products(op: ops.Conv | ops.Linear, precision: Precision, card: Card) -> list[Kernel]:
+    found = [
+        completed(wgmma.kernel(tiling), op, precision, has={"moments", *["affine"] * tiling.tile.halo})
+        for tiling in (wgmma.tilings(op, precision, card) if card.hopper else ())
+    ]
+    ready = []
+    if isinstance(op, ops.Linear) and card.cublas and not op.fp8:
+        ready = cublas.kernels(op, precision)
+    if isinstance(op, ops.Conv) and card.cudnn and not found:
+        ready = cudnn_graphs.conv_kernels(op, precision)
+    others = [completed(kernel, op, precision) for kernel in ready]
+    if card.triton and not found:
+        from impasto.backends.cuda.triton_kernels import matmul
+
+        others += [completed(kernel, op, precision) for kernel in matmul.kernels(op, precision)]
+    # Beside Triton, no room is kept for the temporaries of these convolutions.
+    if card.nvrtc and not found and (isinstance(op, ops.Linear) or not card.triton):
+        others += [completed(kernel, op, precision) for kernel in _basic(op, precision, card)]
+    return found + others

@@ -1,0 +1,47 @@
+"""Lets any kernel run an op with the fusions that were made for Hopper's, by small launches before and after it."""
+
+from collections.abc import Iterator, Set
+from dataclasses import replace
+from functools import partial
+
+from impasto.backends.cuda.kernel import FP8, Kernel, Launch, Site
+from impasto.graph import ops
+from impasto.graph.values import Precision, Value, aligned
+
+
+def completed(kernel: Kernel, op: ops.Op, precision: Precision, *, has: Set[str] = frozenset()) -> Kernel:
+    """`has` names what the kernel does itself: "affine", and "moments", both to read and to write."""
+    prepared = _prepared_input(op, has)
+    extra = aligned(prepared.data_bytes(precision)) if prepared else 0
+    return Kernel(kernel.name, partial(_launches, kernel, has), kernel.scratch_bytes + extra)
+
+
+def _prepared_input(op: ops.Op, has: Set[str]) -> Value | None:
+    if not isinstance(op, ops.Conv | ops.Linear):
+        return None
+    prepared = Value(op.x.name, (*op.x.shape[:-1], op.weight.shape[1]))
+    if isinstance(op, ops.Linear) and op.norm_gain and (op.fp8 or "moments" not in has):
+        return replace(prepared, fp8=op.fp8)
+    return prepared if op.affine and "affine" not in has else None
+
+
+def _launches(kernel: Kernel, has: Set[str], site: Site[ops.Op]) -> Iterator[Launch]:
+    op = site.op
+    if (prepared := _prepared_input(op, has)) and isinstance(op, ops.Conv | ops.Linear):
+        from impasto.backends.cuda.triton_kernels import group_norm, rows
+
+        normed, site = site.carve(FP8 if prepared.fp8 else site.dtype, *prepared.shape)
+        if isinstance(op, ops.Linear) and op.norm_gain:
+            yield rows.layer_norm(site.card, site["x"], normed, op.norm_eps)
+            op = replace(op, norm_gain=None, norm_bias=None)
+        else:
+            yield group_norm.apply(site.card, site["x"], site.get("tail"), site["affine"], normed, silu=op.silu)
+        tensors = {field: tensor for field, tensor in site.tensors.items() if field not in ("tail", "affine")}
+        site = replace(
+            site, op=replace(op, x=prepared, tail=None, affine=None, silu=False), tensors=tensors | {"x": normed}
+        )
+    yield from kernel.launches(site)
+    if op.out.moments and "moments" not in has:
+        from impasto.backends.cuda.triton_kernels import rows
+
+        yield rows.moments(site)

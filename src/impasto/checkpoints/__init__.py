@@ -1,0 +1,1 @@
+"""Private. Opening what the user names: models, add-ons, LoRAs and embeddings."""

@@ -1,0 +1,161 @@
+"""Writes a model as one float16 safetensors file, or as the GGUF file that stable-diffusion.cpp loads."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from impasto._units import format_bytes
+from impasto.checkpoints.checkpoint import Checkpoint, Training
+from impasto.checkpoints.loading import open_checkpoint
+from impasto.checkpoints.lora.apply import LoraUse, apply_loras
+from impasto.errors import ModelError, RequestError
+from impasto.families.sd.ldm_layout import ldm_entries
+from impasto.families.sd.record import record_metadata
+from impasto.families.sd.training import LATENT_SCALES
+from impasto.tensors.files.readers import open_file
+from impasto.tensors.files.tensor_file import FileTensor
+from impasto.tensors.files.writing import BLOCK, TYPES, Entry, write_gguf, write_safetensors
+
+_WRITERS = {".safetensors": write_safetensors, ".gguf": write_gguf}
+# Few bytes, and their errors reach every pixel. stable-diffusion.cpp's converter spares the first three too.
+_NEVER_QUANTISED = ("embedding", "time_embed.", "label_emb.", "text_projection")
+_STALE_METADATA = ("general.", "impasto.", "modelspec.hash", "sshs_", "format")
+
+
+def check_target(target: Path, stored_type: str, *, overwrite: bool) -> None:
+    """Cheap, so that a slip shows before a model is downloaded."""
+    if stored_type not in TYPES:
+        raise RequestError(f"Unknown type {stored_type[:20]!r}. Choose from: {', '.join(TYPES)}.")
+    if target.suffix.lower() not in _WRITERS:
+        raise RequestError(f"The output's suffix says which format to write: end {target} in .safetensors or .gguf.")
+    if stored_type != "f16" and target.suffix.lower() != ".gguf":
+        raise RequestError(f"Only GGUF holds {stored_type} weights. Name the output {target.stem}.gguf.")
+    with _writing(target):
+        if target.exists() and not target.is_file():
+            raise RequestError(f"{target} exists and is not a file. Name another output.")
+        if target.exists() and not overwrite:
+            raise RequestError(f"{target} exists. Name another output, or pass --force to replace it.")
+
+
+def convert(
+    checkpoint: Checkpoint,
+    target: Path,
+    stored_type: str = "f16",
+    loras: Sequence[LoraUse] = (),
+    *,
+    overwrite: bool = False,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> list[str]:
+    """Returns notes. `target` appears whole or not at all, and only once it has been opened again as the same model."""
+    check_target(target, stored_type, overwrite=overwrite)
+    merged, notes = apply_loras(checkpoint, loras)
+    suffix = target.suffix.lower()
+    entries = [_typed(entry, stored_type) for entry in ldm_entries(merged)] + _markers(merged.training, suffix)
+    done, total = 0, sum(entry.nbytes for entry in entries)
+
+    def written(entry: Entry) -> None:
+        nonlocal done
+        done += entry.nbytes
+        progress(done, total)
+
+    with _writing(target):
+        sources = _sources(checkpoint)
+        _require_apart(target, {*(tensor.file.path for tensor in sources), *(use.path for use in loras)})
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if (free := shutil.disk_usage(target.parent).free) < total:
+            raise RequestError(
+                f"{target} needs {format_bytes(total)} and its disk has {format_bytes(free)} free. "
+                "Make room, or write it elsewhere."
+            )
+        with _replacing(target) as partial:
+            _WRITERS[suffix](partial, entries, _metadata(checkpoint, loras, suffix), written)
+            _require_same_model(partial, checkpoint)
+    if stored_type != "f16" and any(tensor.quantisation for tensor in sources):
+        notes.append("The model was quantised already, and the errors add up. Convert the original if you have it.")
+    return notes + _portability_notes(checkpoint)
+
+
+def _typed(entry: Entry, stored_type: str) -> Entry:
+    """stable-diffusion.cpp takes only matrices quantised, in blocks along their rows."""
+    suits = len(entry.shape) == 2 and entry.shape[1] % BLOCK == 0
+    spared = any(part in entry.key for part in _NEVER_QUANTISED)
+    return replace(entry, type=stored_type) if suits and not spared else entry
+
+
+def _markers(training: Training, suffix: str) -> list[Entry]:
+    """Only their presence counts. By custom they are empty, which not every GGUF reader allows."""
+    present = {"v_pred": training.prediction == "v", "ztsnr": training.zero_terminal_snr}
+    return [Entry(key, (1,) if suffix == ".gguf" else (0,)) for key, is_present in present.items() if is_present]
+
+
+def _metadata(checkpoint: Checkpoint, loras: Sequence[LoraUse], suffix: str) -> dict[str, str]:
+    """The source's is kept, for it may name the author and the licence."""
+    own = open_file(checkpoint.path).metadata if checkpoint.path.is_file() else {}
+    metadata = {key: value for key, value in own.items() if key and not key.startswith(_STALE_METADATA)}
+    metadata["modelspec.prediction_type"] = "v" if checkpoint.training.prediction == "v" else "epsilon"
+    metadata |= record_metadata(checkpoint.architecture, checkpoint.training)
+    tags = (f"<lora:{use.path.stem}:{use.text:g}:{use.unet:g}>" for use in loras)
+    if merged := " ".join(filter(None, (own.get("impasto.merged"), *tags))):
+        metadata["impasto.merged"] = merged
+    if suffix == ".gguf":
+        metadata["general.architecture"] = checkpoint.architecture.family
+    return {_encodable(key): _encodable(value) for key, value in metadata.items()}
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def _sources(checkpoint: Checkpoint) -> list[FileTensor]:
+    networks = (checkpoint.unet, checkpoint.vae, *checkpoint.text_encoders)
+    return [tensor for tensors in networks for tensor in tensors.values() if isinstance(tensor, FileTensor)]
+
+
+def _require_apart(target: Path, sources: Iterable[Path]) -> None:
+    if target.exists() and any(target.samefile(source) for source in sources):
+        raise RequestError(f"{target} is one of the files being read, and is never written over. Name another output.")
+
+
+def _require_same_model(path: Path, checkpoint: Checkpoint) -> None:
+    try:
+        if open_checkpoint(path).architecture == checkpoint.architecture:
+            return
+    except ModelError:
+        pass
+    raise ModelError(f"{checkpoint.name} is of a design that a single file cannot describe. Keep using it as it is.")
+
+
+def _portability_notes(checkpoint: Checkpoint) -> list[str]:
+    architecture, training = checkpoint.architecture, checkpoint.training
+    notes = []
+    if training.prediction == "v" and architecture.family == "sd1":
+        notes.append("Other programs read the mark of v-prediction only in SDXL files, so tell them yourself.")
+    usual = Training(latent_scale=LATENT_SCALES[architecture.family])
+    fields = ("beta_schedule", "beta_start", "beta_end", "train_steps", "latent_scale")
+    if unusual := [name for name in fields if getattr(training, name) != getattr(usual, name)]:
+        notes.append(f"The model has its own {' and '.join(unusual)}, which only Impasto reads from the file.")
+    return notes
+
+
+@contextmanager
+def _writing(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RequestError(f"Cannot write {target}: {error.strerror or error}. Name another output.") from error
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    partial = target.with_name(f".{secrets.token_hex(6)}.tmp")
+    try:
+        yield partial
+        with partial.open("rb+") as stream:
+            os.fsync(stream.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

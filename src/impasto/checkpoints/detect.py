@@ -1,0 +1,102 @@
+"""Tells from its tensors' names what a file is, so that the wrong file gets the right error."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from impasto.errors import ModelError
+from impasto.tensors.files.tensor_file import TensorFile
+
+_PASS_A_CHECKPOINT = "Pass a whole SD 1, SD 2 or SDXL checkpoint with -m."
+_PASS_WITH = "Pass it with {}, and a checkpoint with -m."
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    phrase: str
+    pattern: str  # searched for in the names, each of which follows a line break
+    advice: str = _PASS_A_CHECKPOINT
+
+
+CHECKPOINT = Kind("checkpoint", "a checkpoint", r"\nmodel\.diffusion_model\.(input_blocks\.0\.0|conv_in)\.weight")
+VAE = Kind(
+    "vae",
+    "a VAE",
+    r"\n(first_stage_model\.)?decoder\.conv_in\.weight",
+    _PASS_WITH.format("--vae"),
+)
+LORA = Kind(
+    "lora",
+    "a LoRA",
+    r"[._]lora[._](down|up|A|B)\.|\.(hada_w1_a|lokr_w1|oft_diag|oft_blocks)",
+    _PASS_WITH.format("--lora"),
+)
+EMBEDDING = Kind(
+    "embedding",
+    "an embedding",
+    r"\n(emb_params|string_to_param|clip_[lg]\n|<[^\n<>]{1,100}>\n)",
+    "Write its name in a prompt, and pass its folder with --embedding-dir and a checkpoint with -m.",
+)
+CONTROLNET = Kind(
+    "controlnet", "a ControlNet", r"input_hint_block\.|controlnet_cond_embedding\.", _PASS_WITH.format("--control")
+)
+TINY_VAE = Kind(
+    "tiny vae",
+    "a tiny VAE (TAESD)",
+    r"\n((taesd_)?(de|en)coder\.(layers\.)?)?3\.conv\.4\.weight",
+    _PASS_WITH.format("--taesd"),
+)
+UPSCALER = Kind(
+    "upscaler",
+    "an upscaler",
+    r"\.(rdb|RDB)1\.conv1\.|\n(params(_ema)?\.)?body\.0\.weight",
+    _PASS_WITH.format("--hires-upscaler"),
+)
+
+_OTHER_CONTROLS = {
+    "a Control-LoRA": r"\nlora_controlnet\n",
+    "a Union ControlNet": r"\n(control_model\.)?(task_embedding\n|control_add_embedding\.)",
+    "a difference ControlNet": r"\ndifference\n",
+    "a ControlNet-LLLite": r"\nlllite_unet_",
+    "a ControlNet of another family": r"\ncontrolnet_(blocks|x_embedder)\.",
+    "a T2I adapter": r"\n(adapter\.)?body\.0\.(resnets\.0\.|body\.0\.)?block1\.",
+    "an IP adapter": r"\nip_adapter[./]",
+}
+
+# The first match wins: a checkpoint may carry a LoRA or a ControlNet, and a ControlNet holds half of a UNet.
+_KINDS = (
+    CHECKPOINT,
+    *(Kind("other control", f"{what}, which is not supported", pattern) for what, pattern in _OTHER_CONTROLS.items()),
+    LORA,
+    CONTROLNET,
+    Kind("sd3", "an SD 3 model, a family that is not supported", r"joint_blocks\.|pos_embed\.proj\."),
+    Kind("flux", "a Flux model, a family that is not supported", r"double_blocks\.|single_transformer_blocks\."),
+    Kind("other model", "a model of a family that is not supported", r"\nmodel\.diffusion_model\.|adaln_single\."),
+    Kind(
+        "unet",
+        "a UNet without its text encoder",
+        r"\n(time_embedding\.linear_1|time_embed\.0)\.weight",
+        "Pass the whole checkpoint, or the diffusers folder that holds model_index.json, with -m.",
+    ),
+    VAE,
+    Kind("text encoder", "a text encoder", r"token_embedding\.weight|\nencoder\.block\.0\."),
+    EMBEDDING,
+    TINY_VAE,
+    UPSCALER,
+)
+_UNKNOWN = Kind("unknown", "a file of tensors that Impasto does not recognise", "")
+
+
+def kind_of(file: TensorFile) -> Kind:
+    return kind_of_names(file.tensors)
+
+
+def kind_of_names(tensors: Iterable[str]) -> Kind:
+    names = "\n" + "\n".join(tensors) + "\n"
+    return next((kind for kind in _KINDS if re.search(kind.pattern, names)), _UNKNOWN)
+
+
+def require_checkpoint(file: TensorFile) -> None:
+    if (kind := kind_of(file)) is not CHECKPOINT:
+        raise ModelError(f"{file.path.name} is {kind.phrase}. {kind.advice}")

@@ -1,0 +1,119 @@
+"""Textual-inversion files: which of them a prompt calls for, and their vectors."""
+
+import unicodedata
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from impasto.checkpoints.detect import kind_of
+from impasto.checkpoints.hashing import embedding_hash
+from impasto.checkpoints.lookup import listing
+from impasto.checkpoints.lora.file import Lora, open_lora
+from impasto.errors import ModelError
+from impasto.models.config import Architecture
+from impasto.tensors.files.readers import open_file
+from impasto.tensors.files.tensor_file import FileTensor
+from impasto.text.prompts import CHUNK_TOKENS, Embedding, names_in
+
+_KEPT = 256
+_SDXL_KEYS = ("clip_l", "clip_g")
+_FAMILIES = {(768,): "SD 1", (1024,): "SD 2", (768, 1280): "SDXL", (1280,): "the SDXL refiner"}
+
+_Widths = tuple[int, ...]  # of the model's text encoders
+_Opener = Callable[[_Widths], Embedding]
+
+
+def find_embeddings(
+    texts: Iterable[str], folders: Sequence[Path], architecture: Architecture, loras: Sequence[Path] = ()
+) -> tuple[list[Embedding], list[str]]:
+    """The embeddings whose names the texts hold, and a note for each that cannot be used. No other is opened.
+
+    They are files in the `folders` or, failing that, come bundled in one of the `loras` in use.
+    """
+    texts = list(texts)
+    letters = _letters(" ".join(texts))
+    candidates: list[tuple[str, _Opener]] = [(f.name, partial(_in_file, f.path, f.name)) for f in listing(folders)]
+    for lora in map(open_lora, loras):
+        candidates += [(name, partial(_in_lora, lora, name)) for name in lora.embeddings]
+    # Far quicker than tokenizing every name.
+    openers = {name.lower(): opener for name, opener in reversed(candidates) if _letters(name) in letters}
+
+    widths = tuple(encoder.width for encoder in architecture.text_encoders)
+    found: dict[str, Embedding] = {}
+    notes = []
+    # Leaving one out may uncover a shorter name inside its own.
+    while openers and (names := set().union(*(names_in(text, openers) for text in texts)) - found.keys()):
+        for name in sorted(names):
+            try:
+                found[name] = openers[name](widths)
+            except ModelError as error:
+                notes.append(f"{error} Its name is read as plain words.")
+                del openers[name]
+    return list(found.values()), notes
+
+
+def _in_file(path: str, name: str, widths: _Widths) -> Embedding:
+    try:
+        status = Path(path).stat()
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    return _in_unchanged_file(Path(path).absolute(), (status.st_ino, status.st_size, status.st_mtime_ns), name, widths)
+
+
+@lru_cache(_KEPT)
+def _in_unchanged_file(path: Path, stamp: Hashable, name: str, widths: _Widths) -> Embedding:
+    """The same object every time, so that prompts that use it compare equal."""
+    file = open_file(path)
+    if not (tensors := _vectors(file.tensors)) and (kind := kind_of(file)).name != "embedding":
+        raise ModelError(f"{path.name} is {kind.phrase}, and cannot be used as an embedding.")
+    return Embedding(name, _read(path.name, tensors, widths), embedding_hash(path))
+
+
+@lru_cache(_KEPT)
+def _in_lora(lora: Lora, name: str, widths: _Widths) -> Embedding:
+    """As in A1111, the LoRA's name stands in for a hash."""
+    path = lora.file.path
+    return Embedding(name, _read(f"{name[:100]!r} in {path.name}", _vectors(lora.embeddings[name]), widths), path.stem)
+
+
+def _read(source: str, tensors: list[FileTensor], widths: _Widths) -> tuple[NDArray[np.float32], ...]:
+    if not tensors:
+        raise ModelError(f"{source} has a layout that is not known, and cannot be used as an embedding.")
+    own = tuple(tensor.shape[-1] for tensor in tensors)
+    if own[1:] == widths:  # the refiner has only the second of SDXL's text encoders
+        tensors = tensors[1:]
+    elif own != widths:
+        raise ModelError(f"{source} is an embedding for {_family(own)}, and the model is {_family(widths)}.")
+    counts = {tensor.size // tensor.shape[-1] for tensor in tensors}
+    if len(counts) > 1:
+        raise ModelError(f"{source} is damaged: its clip_l and clip_g hold different numbers of vectors.")
+    if (count := counts.pop()) > CHUNK_TOKENS:
+        raise ModelError(f"{source} holds {count:,} vectors, and a chunk of a prompt has room for {CHUNK_TOKENS}.")
+    with np.errstate(all="ignore"):
+        vectors = tuple(tensor.read().astype(np.float32).reshape(count, -1) for tensor in tensors)
+    if not all(np.isfinite(part).all() for part in vectors):
+        raise ModelError(f"{source} is damaged: it holds NaN or infinity.")
+    return vectors
+
+
+def _vectors(named: Mapping[str, FileTensor]) -> list[FileTensor]:
+    """One for each encoder. A1111 nests it in string_to_param, kohya calls it emb_params, diffusers by its word."""
+    named = {key: tensor for key, tensor in named.items() if key.startswith("string_to_param")} or named
+    by_ending = {key.rpartition("/")[2]: tensor for key, tensor in named.items()}
+    if all(key in by_ending for key in _SDXL_KEYS):
+        found = [by_ending[key] for key in _SDXL_KEYS]
+    else:
+        found = list(named.values()) if len(named) == 1 else []
+    return found if all(tensor.is_readable and tensor.size and len(tensor.shape) in (1, 2) for tensor in found) else []
+
+
+def _family(widths: _Widths) -> str:
+    return _FAMILIES.get(widths, f"one with text encoders {' and '.join(map(str, widths))} wide")
+
+
+def _letters(text: str) -> str:
+    """Without what the tokenizer and the prompt's syntax pass over."""
+    return "".join(unicodedata.normalize("NFC", text).lower().replace("\\", "").split())

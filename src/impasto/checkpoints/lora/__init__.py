@@ -1,0 +1,1 @@
+"""LoRA files, and the patches that they make on a checkpoint."""

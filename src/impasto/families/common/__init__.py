@@ -1,0 +1,1 @@
+"""What several families share: checks, configs, and the networks that they have in common."""

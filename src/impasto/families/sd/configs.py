@@ -1,0 +1,193 @@
+"""From the configs of diffusers and transformers to ours. An option that would change the result is never ignored."""
+
+from dataclasses import replace
+
+from impasto.checkpoints.checkpoint import Training
+from impasto.families.common.json_config import JsonConfig
+from impasto.families.common.validate import MAX_BLOCKS, MAX_LAYERS, MAX_LEVELS, VOCABULARY
+from impasto.models.clip import CHUNK_LENGTH
+from impasto.models.config import ClipConfig, ControlNetConfig, Level, UNetConfig, VaeConfig
+
+_UNET_FIXED = {
+    "_class_name": "UNet2DConditionModel",
+    "attention_type": "default",
+    "center_input_sample": False,
+    "class_embed_type": None,
+    "class_embeddings_concat": False,
+    "conv_in_kernel": 3,
+    "conv_out_kernel": 3,
+    "cross_attention_norm": None,
+    "downsample_padding": 1,
+    "dual_cross_attention": False,
+    "encoder_hid_dim": None,
+    "encoder_hid_dim_type": None,
+    "flip_sin_to_cos": True,
+    "freq_shift": 0,
+    "mid_block_only_cross_attention": False,
+    "mid_block_scale_factor": 1,
+    "num_attention_heads": None,  # diffusers refuses it too
+    "num_class_embeds": None,
+    "only_cross_attention": False,
+    "resnet_out_scale_factor": 1,
+    "resnet_skip_time_act": False,
+    "resnet_time_scale_shift": "default",
+    "time_embedding_act_fn": None,
+    "time_embedding_type": "positional",
+    "timestep_post_act": None,
+}
+_VAE_FIXED = {
+    "_class_name": "AutoencoderKL",
+    "down_block_types": "DownEncoderBlock2D",
+    "in_channels": 3,
+    "latents_mean": None,
+    "latents_std": None,
+    "mid_block_add_attention": True,
+    "out_channels": 3,
+    "shift_factor": 0,
+    "up_block_types": "UpDecoderBlock2D",
+    "use_post_quant_conv": True,
+    "use_quant_conv": True,
+}
+_CONTROLNET_FIXED = {**_UNET_FIXED, "_class_name": "ControlNetModel", "global_pool_conditions": False}
+del _CONTROLNET_FIXED["num_attention_heads"]
+_TINY_VAE_FIXED = {"act_fn": "relu", "scaling_factor": 1, "shift_factor": 0, "upsample_fn": "nearest"}
+_SCHEDULER_FIXED = {"trained_betas": None, "snr_shift_scale": 1, "use_flow_sigmas": False, "timestep_type": "discrete"}
+_SILU = ("silu", "swish")
+_PAD_TOKENS = {"!": 0, "<|endoftext|>": VOCABULARY - 1}
+
+
+def unet_config(settings: JsonConfig) -> UNetConfig:
+    settings.require(_UNET_FIXED)
+    settings.choice("act_fn", "silu", _SILU)
+    channels = settings.counts("block_out_channels", [320, 640, 1280, 1280], MAX_LEVELS)
+    count = len(channels)
+
+    def per_level(key: str, default: int, limit: int = 1 << 20) -> list[int]:
+        return [settings.as_count(key, n, limit) for n in settings.spread(key, settings.get(key, default), count)]
+
+    def depths(side: str, key: str, layers: list[object], blocks: list[int]) -> list[tuple[int, ...]]:
+        """Transformer layers after each residual block of each level, in the order that the levels run."""
+        plain, crossed = f"{side}Block2D", f"CrossAttn{side}Block2D"
+        default = [crossed, crossed, crossed, plain][:: 1 if side == "Down" else -1]
+        types = settings.get(types_key := f"{side.lower()}_block_types", default)
+        if not isinstance(types, list) or len(types) != count or any(kind not in (plain, crossed) for kind in types):
+            raise settings.refusal(types_key)
+        return [
+            (0,) * size
+            if kind == plain
+            else tuple(settings.as_count(key, n, MAX_LAYERS) for n in settings.spread(key, given, size))
+            for kind, given, size in zip(types, layers, blocks, strict=True)
+        ]
+
+    blocks = per_level("layers_per_block", 2, MAX_BLOCKS)
+    key, reverse_key = "transformer_layers_per_block", "reverse_transformer_layers_per_block"
+    layers = settings.spread(key, settings.get(key, 1), count)
+    reverse = settings.spread(reverse_key, settings.get(reverse_key, layers[::-1]), count)
+    down = depths("Down", key, layers, blocks)
+    up = depths("Up", reverse_key, reverse, [size + 1 for size in reversed(blocks)])[::-1]
+
+    middle: tuple[int, ...]
+    match settings.values.get("mid_block_type", "UNetMidBlock2DCrossAttn"):  # here null does not mean the default
+        case None:
+            middle = ()
+        case "UNetMidBlock2D":
+            middle = (0,)
+        case "UNetMidBlock2DCrossAttn":
+            middle = (settings.as_count(key, settings.spread(key, layers[-1], 1)[0], MAX_LAYERS), 0)
+        case _:
+            raise settings.refusal("mid_block_type")
+
+    if len(set(context := per_level("cross_attention_dim", 1280))) > 1:
+        raise settings.refusal("cross_attention_dim")
+    added = settings.choice("addition_embed_type", None, (None, "text_time"))
+    heads = per_level("attention_head_dim", 8)  # despite its name, the count of heads
+    return UNetConfig(
+        tuple(map(Level, channels, heads, down, up)),
+        middle,
+        context_width=context[0],
+        time_width=settings.count("time_embedding_dim", 4 * channels[0]),
+        in_channels=settings.count("in_channels", 4),
+        out_channels=settings.count("out_channels", 4),
+        groups=settings.count("norm_num_groups", 32),
+        eps=settings.number("norm_eps", 1e-5),
+        added_width=settings.count("projection_class_embeddings_input_dim", 0) if added else 0,
+        size_width=settings.count("addition_time_embed_dim", 0) if added else 0,
+        guidance_width=settings.count("time_cond_proj_dim", 0),
+    )
+
+
+def controlnet_config(settings: JsonConfig, inferred: ControlNetConfig) -> ControlNetConfig:
+    """Adds what a folder says and the tensors do not."""
+    settings.require(_CONTROLNET_FIXED)
+    settings.choice("act_fn", "silu", _SILU)
+    encoder = inferred.encoder
+    key = "num_attention_heads" if settings.get("num_attention_heads") else "attention_head_dim"
+    heads = settings.spread(key, settings.get(key, [level.heads for level in encoder.levels]), len(encoder.levels))
+    levels = (replace(level, heads=settings.as_count(key, n)) for level, n in zip(encoder.levels, heads, strict=True))
+    groups, eps = settings.count("norm_num_groups", encoder.groups), settings.number("norm_eps", encoder.eps)
+    return replace(
+        inferred,
+        encoder=replace(encoder, levels=tuple(levels), groups=groups, eps=eps),
+        bgr=settings.choice("controlnet_conditioning_channel_order", "rgb", ("rgb", "bgr")) == "bgr",
+    )
+
+
+def require_plain_tiny_vae(settings: JsonConfig) -> None:
+    settings.require(_TINY_VAE_FIXED)
+
+
+def vae_config(settings: JsonConfig) -> VaeConfig:
+    settings.require(_VAE_FIXED)
+    settings.choice("act_fn", "silu", _SILU)
+    return VaeConfig(
+        tuple(settings.counts("block_out_channels", [64], MAX_LEVELS)),
+        blocks=settings.count("layers_per_block", 1),
+        latent_channels=settings.count("latent_channels", 4),
+        groups=settings.count("norm_num_groups", 32),
+    )
+
+
+def clip_config(settings: JsonConfig, tokenizer: list[JsonConfig], standard: ClipConfig) -> ClipConfig:
+    """`tokenizer` holds the files that may name the padding token; `standard` is the family's own encoder."""
+    settings.require({"model_type": "clip_text_model", "max_position_embeddings": CHUNK_LENGTH})
+    settings.require({"use_attention_mask": False})
+    if settings.count("vocab_size", VOCABULARY) < VOCABULARY:
+        raise settings.refusal("vocab_size")
+    config = ClipConfig(
+        width=settings.count("hidden_size", 512),
+        heads=settings.count("num_attention_heads", 8),
+        hidden_width=settings.count("intermediate_size", 2048),
+        layers=settings.count("num_hidden_layers", 12),
+        activation=settings.choice("hidden_act", "quick_gelu", ("gelu", "quick_gelu")),
+        pad_token=standard.pad_token,
+        projection_width=settings.count("projection_dim", 512) if standard.projection_width else 0,
+        eps=settings.number("layer_norm_eps", 1e-5),
+    )
+    for source in tokenizer:
+        if token := source.get("pad_token"):
+            text = str(token.get("content") if isinstance(token, dict) else token)
+            if text not in _PAD_TOKENS:
+                raise source.refusal("pad_token")
+            return replace(config, pad_token=_PAD_TOKENS[text])
+    return config
+
+
+def noise_schedule(settings: JsonConfig) -> Training:
+    """The parts of a scheduler's config that describe the training. The rest describe a sampler, which users choose."""
+    if str(settings.get("_class_name")).startswith(("EDM", "FlowMatch")):
+        raise settings.refusal("_class_name")
+    settings.require(_SCHEDULER_FIXED)
+    predicted = settings.choice("prediction_type", "epsilon", ("epsilon", "v_prediction"))
+    usual = Training()
+    if (steps := settings.count("num_train_timesteps", usual.train_steps)) < 2:
+        raise settings.refusal("num_train_timesteps")
+    return Training(
+        prediction="eps" if predicted == "epsilon" else "v",
+        zero_terminal_snr=bool(settings.choice("rescale_betas_zero_snr", False, (False, True))),
+        beta_schedule=settings.choice(
+            "beta_schedule", usual.beta_schedule, ("scaled_linear", "linear", "squaredcos_cap_v2")
+        ),
+        beta_start=settings.number("beta_start", usual.beta_start, below=1),
+        beta_end=settings.number("beta_end", usual.beta_end, below=1),
+        train_steps=steps,
+    )

@@ -1,0 +1,80 @@
+"""A checkpoint's tensors as the original single files name and shape them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from impasto.checkpoints.checkpoint import Checkpoint
+from impasto.families.common.validate import VOCABULARY
+from impasto.families.sd.ldm_names import ldm_unet_modules, ldm_vae_module, openclip_name
+from impasto.models.clip import CHUNK_LENGTH, POSITION_TABLE, TOKEN_TABLE, clip
+from impasto.models.config import Architecture, ClipConfig
+from impasto.tensors.files.writing import Entry
+from impasto.tensors.stored import Tensors
+
+_OPENCLIP = ".model."  # how the prefix of an encoder with OpenCLIP's names ends
+
+
+def ldm_entries(checkpoint: Checkpoint) -> list[Entry]:
+    architecture = checkpoint.architecture
+    entries = [*_unet(checkpoint), *_vae(checkpoint)]
+    encoders = zip(_encoder_prefixes(architecture), architecture.text_encoders, checkpoint.text_encoders, strict=True)
+    for prefix, config, tensors in encoders:
+        # SD 2's files hold a last layer that never runs.
+        own = _encoder(replace(config, layers=config.layers + (architecture.family == "sd2")), tensors)
+        own = _as_openclip(own) if prefix.endswith(_OPENCLIP) else own
+        entries += [replace(entry, key=prefix + entry.key) for entry in own]
+    return entries
+
+
+def _encoder_prefixes(architecture: Architecture) -> list[str]:
+    if architecture.family != "sdxl":
+        return ["cond_stage_model" + (".transformer.text_model." if architecture.family == "sd1" else _OPENCLIP)]
+    first = ["conditioner.embedders.0.transformer.text_model."] if architecture.text_encoders[1:] else []
+    return [*first, f"conditioner.embedders.{len(first)}{_OPENCLIP}"]
+
+
+def _unet(checkpoint: Checkpoint) -> Iterator[Entry]:
+    architecture = checkpoint.architecture
+    modules = ldm_unet_modules(architecture.unet, {name.rpartition(".")[0] for name in checkpoint.unet})
+    filters = ("conv_shortcut", *(("proj_in", "proj_out") if architecture.family == "sd1" else ()))
+    for name, tensor in checkpoint.unet.items():
+        module, _, parameter = name.rpartition(".")
+        shape = _shape(tensor.shape, as_filter=module.endswith(filters))
+        yield Entry(f"model.diffusion_model.{modules[module]}.{parameter}", shape, (tensor,))
+
+
+def _vae(checkpoint: Checkpoint) -> Iterator[Entry]:
+    for name, tensor in checkpoint.vae.items():
+        module, _, parameter = name.rpartition(".")
+        key = f"first_stage_model.{ldm_vae_module(checkpoint.architecture.vae, module)}.{parameter}"
+        yield Entry(key, _shape(tensor.shape, as_filter=True), (tensor,))
+
+
+def _shape(shape: tuple[int, ...], *, as_filter: bool) -> tuple[int, ...]:
+    """A matrix and a 1x1 filter are one thing to the graphs, but not to other programs."""
+    if len(shape) == 1 or shape[2:] not in ((), (1, 1)):
+        return shape
+    return (*shape[:2], 1, 1) if as_filter else shape[:2]
+
+
+def _encoder(config: ClipConfig, tensors: Tensors) -> list[Entry]:
+    """Layers that never run may be absent from the source. Other programs expect them, and get zeros."""
+    shapes: dict[str, tuple[int, ...]] = {
+        TOKEN_TABLE: (VOCABULARY, config.width),
+        POSITION_TABLE: (CHUNK_LENGTH, config.width),
+        **{weight.names[0]: weight.shape for weight in clip(config, 1, config.layers, normed=True).weights},
+    }
+    return [Entry(name, shape, (tensors[name],) if name in tensors else ()) for name, shape in shapes.items()]
+
+
+def _as_openclip(entries: list[Entry]) -> list[Entry]:
+    stacks: dict[str, list[Entry]] = {}
+    for entry in entries:  # in the graph's order, so q, k, v
+        stacks.setdefault(openclip_name(entry.key), []).append(entry)
+    renamed = []
+    for key, stack in stacks.items():
+        shape = (len(stack) * stack[0].shape[0], *stack[0].shape[1:])
+        transposed = key == "text_projection"  # x @ W, where a linear layer computes x @ W.T
+        parts = tuple(part for entry in stack for part in entry.parts)
+        renamed.append(Entry(key, shape[::-1] if transposed else shape, parts, transposed))
+    return renamed

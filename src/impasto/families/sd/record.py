@@ -1,0 +1,107 @@
+"""What a model's tensors do not show, as `impasto convert` records it in a file's metadata.
+
+Shapes are left out: merging tools copy metadata to a new file, whose shapes may differ.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from impasto.checkpoints.checkpoint import Training
+from impasto.errors import ModelError
+from impasto.models.config import Architecture, ClipConfig, UNetConfig, VaeConfig
+from impasto.tensors.files.tensor_file import TensorFile
+
+FORMAT = 1
+FORMAT_KEY, RECORD_KEY = "impasto.format", "impasto.model"
+
+T = TypeVar("T", UNetConfig, VaeConfig, ClipConfig, Training)
+Check = Callable[[Any], bool]
+
+
+def _count(low: int, high: int) -> Check:
+    return lambda value: type(value) is int and low <= value <= high
+
+
+def _number(below: float) -> Check:
+    return lambda value: type(value) in (int, float) and 0 < value < below
+
+
+def _choice(*choices: object) -> Check:
+    return lambda value: value in choices
+
+
+_PARTS = _count(1, 4096)
+_ENCODER = {
+    "heads": _PARTS,
+    "activation": _choice("gelu", "quick_gelu"),
+    "pad_token": _count(0, 49407),
+    "eps": _number(1),
+}
+_FIELDS: dict[str, dict[str, Check]] = {
+    "unet": {"groups": _PARTS, "eps": _number(1)},
+    "levels": {f"heads_{number}": _PARTS for number in range(8)},
+    "vae": {"groups": _PARTS},
+    "text_encoder_0": _ENCODER,
+    "text_encoder_1": _ENCODER,
+    # The prediction and zero terminal SNR have markers that other programs read too.
+    "training": {
+        "beta_schedule": _choice("scaled_linear", "linear", "squaredcos_cap_v2"),
+        "beta_start": _number(1),
+        "beta_end": _number(1),
+        "train_steps": _count(2, 1 << 20),
+        "latent_scale": _number(1 << 20),
+        "native_size": _count(8, 1 << 20),
+        "distillation": _choice("turbo", "lcm"),
+        "zero_empty_negative": _choice(False, True),
+    },
+}
+
+
+@dataclass(frozen=True)
+class Record:
+    """Each method corrects what was inferred. The record of a file that another program wrote is empty."""
+
+    sections: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def unet_heads(self, level: int) -> int:
+        """0 if it is not recorded."""
+        return int(self.sections.get("levels", {}).get(f"heads_{level}", 0))
+
+    def encoder_heads(self, index: int) -> int:
+        return int(self.sections.get(f"text_encoder_{index}", {}).get("heads", 0))
+
+    def correct(self, section: str, inferred: T) -> T:
+        return replace(inferred, **self.sections.get(section, {}))
+
+
+NO_RECORD = Record()
+
+
+def record_metadata(architecture: Architecture, training: Training) -> dict[str, str]:
+    sources: dict[str, object] = {"unet": architecture.unet, "vae": architecture.vae, "training": training}
+    sources |= {f"text_encoder_{index}": config for index, config in enumerate(architecture.text_encoders)}
+    sections = {
+        section: {name: value for name in _FIELDS[section] if (value := getattr(source, name)) is not None}
+        for section, source in sources.items()
+    }
+    sections["levels"] = {f"heads_{number}": level.heads for number, level in enumerate(architecture.unet.levels)}
+    return {FORMAT_KEY: str(FORMAT), RECORD_KEY: json.dumps(sections)}
+
+
+def read_record(file: TensorFile) -> Record:
+    if (version := file.metadata.get(FORMAT_KEY)) is None:
+        return NO_RECORD
+    if version != str(FORMAT):
+        raise ModelError(
+            f"{file.path.name} is in Impasto's format {version[:20]!a}, and this release reads format {FORMAT}. "
+            "Upgrade Impasto, or convert the original again."
+        )
+    try:
+        sections = json.loads(file.metadata[RECORD_KEY])
+        if all(_FIELDS[section][name](value) for section, own in sections.items() for name, value in own.items()):
+            return Record(sections)
+    except (KeyError, AttributeError, ValueError, RecursionError):
+        pass
+    raise ModelError(f"{file.path.name} is damaged: its {RECORD_KEY} makes no sense. Convert the original again.")

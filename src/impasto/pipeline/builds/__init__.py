@@ -1,0 +1,1 @@
+"""Building engines for models and profiles."""

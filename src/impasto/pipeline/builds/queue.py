@@ -1,0 +1,225 @@
+"""Many models and profiles in one go: each engine is built once, and a bad file stops nothing but itself."""
+
+import os
+import time
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from impasto._files import Location, user_path
+from impasto.checkpoints.detect import CHECKPOINT, kind_of
+from impasto.engines.engine import Engine, Target, architecture_key
+from impasto.engines.profile import Profile, Range
+from impasto.engines.store import EngineStore
+from impasto.errors import ImpastoError, ModelError, RequestError
+from impasto.pipeline.builds.tune import build
+from impasto.pipeline.events import Event, Note, OnEvent, Progress
+from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
+from impasto.tensors.files.readers import SUFFIXES, open_file
+
+MAX_FOLDER_ENTRIES = 100_000  # far above any collection of models, far below a whole disk
+_NO_MODELS = "It holds no checkpoint file and no diffusers folder. Name a folder that does."
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    model: Location | None  # as for -m, or an architecture's name, or a folder of checkpoints
+    profiles: tuple[Profile, ...] = ()  # none: the model's native size
+
+
+class Finished(NamedTuple):
+    engine: Engine
+    built: bool  # False if it was there already
+    seconds: float
+    models: list[str]  # those that asked for it
+
+
+class BuildFailure(NamedTuple):
+    subject: str  # a file, or a profile for an architecture
+    message: str
+
+
+@dataclass
+class BuildReport:
+    engines: list[Finished] = field(default_factory=list)
+    failures: list[BuildFailure] = field(default_factory=list)
+
+
+class Maker(Protocol):
+    """A way to make engines. It is given models without their weights, so that a collection need not stay open."""
+
+    def batch(self, model: Model, location: Location | None, profile: Profile) -> Hashable:
+        """Equal for the profiles that are made together, and once for all their models."""
+
+    def make(
+        self, model: Model, location: Location | None, profiles: Sequence[Profile], on_event: OnEvent
+    ) -> list[tuple[Engine, bool]]:
+        """Each profile's engine, and whether it had to be built."""
+
+    def close(self) -> None: ...
+
+
+def build_all(
+    orders: Sequence[BuildRequest],
+    options: DeviceOptions,
+    store: EngineStore,
+    on_event: OnEvent,
+    *,
+    force: bool = False,
+    refit: bool = True,
+) -> BuildReport:
+    """Raises, before any work, for what would spoil all of it. Other failures are in the report, and in a note."""
+    for order in orders:
+        _check_names(order.profiles)
+    store.check_writable()
+    maker: Maker
+    if options.device == "tensorrt":
+        from impasto.pipeline.builds.tensorrt import TensorRTMaker
+
+        maker = TensorRTMaker(options, store, on_event, force=force, refit=refit)
+    elif refit:
+        maker = _Tuner(options, store, force)
+    else:
+        raise RequestError("--no-refit is for --device tensorrt; other engines hold no weights. Drop it.")
+    with closing(maker):
+        queue = _Queue(maker, on_event)
+        for order in orders:
+            queue.add(order)
+        return queue.run()
+
+
+class _Tuner:
+    def __init__(self, options: DeviceOptions, store: EngineStore, force: bool) -> None:
+        self._options, self._backend, self._store, self._force = options, options.open(), store, force
+        self._setups: dict[Target, ModelOnDevice] = {}
+
+    def batch(self, model: Model, location: Location | None, profile: Profile) -> Hashable:
+        return self._setup(model).target, profile
+
+    def make(
+        self, model: Model, location: Location | None, profiles: Sequence[Profile], on_event: OnEvent
+    ) -> list[tuple[Engine, bool]]:
+        return [build(self._setup(model), profile, self._store, on_event, force=self._force) for profile in profiles]
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def _setup(self, model: Model) -> ModelOnDevice:
+        setup = ModelOnDevice.open(model, self._options, self._backend)
+        return self._setups.setdefault(setup.target, setup)
+
+
+class _BuildBatch(NamedTuple):
+    model: Model
+    location: Location | None
+    wanted: dict[Profile, list[str]]  # with the models that asked for it
+
+
+class _Queue:
+    def __init__(self, maker: Maker, on_event: OnEvent) -> None:
+        self._maker, self._on_event = maker, on_event
+        self._report = BuildReport()
+        self._batches: dict[Hashable, _BuildBatch] = {}
+
+    def add(self, order: BuildRequest) -> None:
+        for location, model in self._models(order.model):
+            bare = Model(model.architecture, model.training)
+            name = model.checkpoint.name if model.checkpoint else architecture_key(model.architecture.unet)
+            native = Range.static(model.training.native_size)
+            for profile in dict.fromkeys(order.profiles or [Profile("", native, native)]):
+                batch = self._batches.setdefault(
+                    self._maker.batch(bare, location, profile), _BuildBatch(bare, location, {})
+                )
+                batch.wanted.setdefault(profile, []).append(name)
+
+    def run(self) -> BuildReport:
+        for number, (model, location, wanted) in enumerate(self._batches.values(), 1):
+            names = " and ".join(profile.name for profile in wanted)
+            subject = f"{names} for {architecture_key(model.architecture.unet)}"
+            report = partial(self._relay, f"Engine {number} of {len(self._batches)}, {subject}")
+            report(Progress("", 0, 1))
+            began = time.perf_counter()
+            try:
+                made = self._maker.make(model, location, list(wanted), report)
+            except ImpastoError as error:
+                self._fail(subject, error)
+            else:
+                seconds = time.perf_counter() - began
+                self._report.engines += (Finished(*pair, seconds, wanted[pair[0].profile]) for pair in made)
+        return self._report
+
+    def _relay(self, task: str, event: Event) -> None:
+        self._on_event(replace(event, task=task) if isinstance(event, Progress) else event)
+
+    def _models(self, named: Location | None) -> Iterator[tuple[Location | None, Model]]:
+        try:
+            collection = models_in(named)
+        except ModelError as error:
+            self._fail(str(named), error)
+            return
+        locations: Sequence[Location | None] = collection or [named]
+        passed_over = 0
+        for done, location in enumerate(locations):
+            if collection:
+                self._on_event(Progress(f"Reading {named}", done, len(collection)))
+            try:
+                yield location, Model.named(location)
+            except ImpastoError as error:
+                if collection and (kind := _other_kind(collection[done])):
+                    self._on_event(Note(f"Passed over {location}, which is {kind}."))
+                    passed_over += 1
+                else:
+                    self._fail("the demo model" if location is None else os.fspath(location) or '""', error)
+        if passed_over == len(locations):
+            self._fail(str(named), ModelError(_NO_MODELS))
+
+    def _fail(self, subject: str, error: ImpastoError) -> None:
+        self._report.failures.append(BuildFailure(subject, str(error)))
+        self._on_event(Note(f"Cannot build {subject}: {error}"))
+
+
+def _check_names(profiles: Sequence[Profile]) -> None:
+    first: dict[str, Profile] = {}
+    for profile in profiles:
+        if first.setdefault(profile.name, profile) != profile:
+            raise RequestError(
+                f"Two different profiles are named {profile.name}, and one would replace the other. Rename one:\n"
+                f"  {first[profile.name].spec()}\n  {profile.spec()}"
+            )
+
+
+def models_in(named: Location | None) -> list[Path]:
+    """The models in and below a folder of models. Empty if `named` is anything else."""
+    root = user_path(named or "")
+    if not named or not os.path.isdir(root):  # noqa: PTH112 (pathlib's fails on a name that is too long)
+        return []
+    found, entries, visited = [], 0, set()
+    for folder, subfolders, files in os.walk(root, followlinks=True):
+        if (entries := entries + len(subfolders) + len(files)) > MAX_FOLDER_ENTRIES:
+            raise ModelError(f"It holds over {MAX_FOLDER_ENTRIES:,} files and folders. Name the folder of the models.")
+        if (real := os.path.realpath(folder)) in visited:  # links can form a loop
+            subfolders.clear()
+        elif "model_index.json" in files or Path(folder, "unet", "config.json").is_file():
+            found.append(Path(folder))
+            subfolders.clear()
+        else:
+            subfolders[:] = sorted(name for name in subfolders if name[0] != ".")
+            found += [
+                Path(folder, name) for name in sorted(files) if name[0] != "." and name.lower().endswith(SUFFIXES)
+            ]
+        visited.add(real)
+    if not found:
+        raise ModelError(_NO_MODELS)
+    return [] if found == [root] else found
+
+
+def _other_kind(path: Path) -> str | None:
+    """People keep VAEs and LoRAs beside their checkpoints, and a sound one there is no failure."""
+    try:
+        kind = kind_of(open_file(path))
+    except (ImpastoError, OSError):
+        return None
+    return None if kind is CHECKPOINT else kind.phrase

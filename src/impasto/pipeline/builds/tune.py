@@ -1,0 +1,105 @@
+"""Turning a profile into an engine: time the candidates at its opt, and compile what its whole range can need."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from impasto._units import format_bytes
+from impasto.engines.engine import Engine
+from impasto.engines.profile import SIZE_STEP, Profile, Range
+from impasto.engines.store import EngineStore
+from impasto.engines.timings import TimingCache
+from impasto.engines.tuned_kernels import KernelChoices
+from impasto.engines.tuning import tune
+from impasto.errors import OutOfMemoryError
+from impasto.graph.ops import Op
+from impasto.graph.signature import Signature, signature
+from impasto.graph.values import Precision
+from impasto.pipeline.events import Note, OnEvent, Progress
+from impasto.pipeline.layout import text_stages
+from impasto.pipeline.model import ModelOnDevice
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, Stage, VaeStage
+
+
+def build(
+    setup: ModelOnDevice, profile: Profile, store: EngineStore, on_event: OnEvent, *, force: bool = False
+) -> tuple[Engine, bool]:
+    """The engine, and whether it had to be built."""
+    waiting = Note(f"Another process is building {profile.name}; waiting for it.")
+    with store.building(setup.target, profile.name, on_wait=lambda: on_event(waiting)):
+        found = store.find(setup.target, profile.name)
+        if found and found.profile == profile and not force:
+            return found, False
+        if found and found.profile != profile:
+            on_event(Note(f"Replacing engine {profile.name}, which was {found.profile.spec()}"))
+        try:
+            with setup.backend.active():
+                engine = _tuned(
+                    setup, profile, lambda *counts: on_event(Progress(f"Tuning {profile.name}", *counts)), force
+                )
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                f"{setup.backend.device} ran out of memory while tuning {profile.name}. Lower the profile's opt."
+            ) from error
+        for text in setup.backend.take_notes():
+            on_event(Note(text))
+        return store.save(engine), True
+
+
+def _tuned(setup: ModelOnDevice, profile: Profile, progress: Callable[[int, int], None], fresh: bool) -> Engine:
+    backend, planner, architecture = setup.backend, setup.planner, setup.model.architecture
+    corners = [
+        _stages(setup, *corner)
+        for corner in zip(profile.width, profile.height, profile.batch, profile.chunks, strict=True)
+    ]
+    best = corners[1]
+    _check_room(setup, profile, best)
+
+    work: dict[Precision, dict[tuple[Signature, str], Op]] = {}
+    stages: list[Stage] = [*best, *_samples(setup, profile), *text_stages(setup, 1)]
+    for stage in stages:
+        wanted = work.setdefault(stage.precision, {})
+        for op in {signature(op): op for op in planner.plan(stage).ops}.values():
+            kernels = backend.kernels(op, stage.precision)
+            wanted |= {(signature(op), kernel): op for kernel in (kernels if stage in best else kernels[:1])}
+    for precision, wanted in work.items():
+        backend.compile([(op, kernel) for (_, kernel), op in wanted.items()], precision)
+
+    winners: dict[Signature, str] = {}
+    timed_on = f"{backend.fingerprint}, kernels {backend.kernels_version}"
+    for precision in dict.fromkeys(stage.precision for stage in best):
+        ops = [op for stage in best if stage.precision == precision for op in planner.plan(stage).ops]
+        winners |= tune(backend, ops, precision, TimingCache(timed_on, precision, fresh=fresh), progress)
+    choices = KernelChoices(winners)
+
+    tuned = (replace(unet, calls=(replace(unet.calls[0], choices=choices),)) for unet, _ in corners)
+    memory = Range(*(planner.plan(stage).plan.arena_bytes + backend.fixed_scratch_bytes for stage in tuned))
+    return Engine(profile, setup.target, architecture.unet.context_width, architecture.vae.scale, choices, memory)
+
+
+def _check_room(setup: ModelOnDevice, profile: Profile, best: Sequence[Stage]) -> None:
+    """A system that overcommits kills the process where a card would raise, so this is asked before tuning."""
+    needed, free = max(setup.planner.plan(stage).plan.arena_bytes for stage in best), setup.backend.free_bytes()
+    if free is not None and needed > free:
+        raise OutOfMemoryError(
+            f"Tuning {profile.name} needs {format_bytes(needed)} at its opt, and {setup.backend.device} has "
+            f"{format_bytes(free)} free. Lower the profile's opt."
+        )
+
+
+def _stages(
+    setup: ModelOnDevice, width: int, height: int, images: int, chunks: int, *, paired: bool = True
+) -> tuple[DenoiserStage, VaeStage]:
+    rows, columns = (max(1, side // setup.model.architecture.vae.scale) for side in (height, width))
+    unet = DenoiserStage(setup.precision, images, rows, columns, (DenoiserCall(chunks, paired),))
+    return unet, VaeStage(setup.vae_precision(setup.precision), rows, columns)
+
+
+def _samples(setup: ModelOnDevice, profile: Profile) -> Iterator[Stage]:
+    """Kernels take sizes at run time, but which ones run depends on how large and how even the sizes are."""
+    low, high = (profile.width.min, profile.height.min), (profile.width.max, profile.height.max)
+    yield from _stages(setup, *low, profile.batch.min, profile.chunks.min, paired=False)
+    yield from _stages(setup, *high, profile.batch.max, profile.chunks.max)
+    if low != high:
+        for sides, step in ((low, SIZE_STEP), (high, -SIZE_STEP), (high, -8 * SIZE_STEP)):
+            width, height = (min(max(side + step, a), b) for side, a, b in zip(sides, low, high, strict=True))
+            yield from _stages(setup, width, height, profile.batch.min, profile.chunks.min)

@@ -1,0 +1,1 @@
+"""Conditioners: what steers the denoiser beside the prompt. Each is one file."""

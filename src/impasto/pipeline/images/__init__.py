@@ -1,0 +1,1 @@
+"""Pictures on their way into and out of a job."""

@@ -1,0 +1,1 @@
+"""The `parameters` text in a PNG: its syntax, writing it, and restoring settings from it."""

@@ -1,0 +1,72 @@
+"""Making stages ready for a job, and running those that turn one picture into another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from impasto.backends.base import Array, Backend
+from impasto.errors import NumericError
+from impasto.pipeline.events import Note, OnEvent, Progress
+from impasto.pipeline.model import wide_range
+from impasto.pipeline.stages import Stage, UpscalerStage, VaeStage
+from impasto.runtime.executor import Bound, Executor
+
+ResultT = TypeVar("ResultT", bound=NDArray[Any])
+
+
+@dataclass
+class StageRunner:
+    """One job's use of an executor: stages are made ready within its room, and the waits are reported."""
+
+    executor: Executor
+    room: int | None
+    on_event: OnEvent
+    _overflowing: set[str] = field(default_factory=set)
+
+    @property
+    def backend(self) -> Backend:
+        return self.executor.backend
+
+    def prepare(self, *stages: Stage) -> None:
+        loaded = []
+
+        def on_bind(stage: Stage) -> None:
+            loaded.append(stage)
+            self.on_event(Progress("Preparing", stages.index(stage), len(stages)))
+
+        self.executor.prepare(stages, self.room, on_bind)
+        if loaded:
+            self.on_event(Progress("Preparing", len(stages), len(stages)))
+        for text in self.backend.take_notes():
+            self.on_event(Note(text))
+
+    def ready(self, stage: Stage) -> Bound:
+        self.prepare(stage)
+        return self.executor[stage]
+
+    def call(self, bound: Bound, image: NDArray[np.float32], routine: str = "main") -> Array:
+        """A routine of one input and one output, on one image."""
+        (source,), (result,) = bound.planned.inputs[routine].values(), bound.planned.graphs[routine].outputs.values()
+        bound.program.write(source, self.backend.upload(image[None]))
+        bound.program.run(routine)
+        return bound.program.read(result)[0]
+
+    def finite(
+        self, stage: VaeStage | UpscalerStage, attempt: Callable[[Bound], ResultT | None], name: str, cure: str
+    ) -> ResultT:
+        """`attempt` gives None for a result that is not finite. It is then made again with a wider range."""
+        wide = replace(stage, precision=wide_range(self.backend, stage.precision))
+        if stage.network not in self._overflowing and wide != stage:
+            if (result := attempt(self.ready(stage))) is not None:
+                return result
+            self._overflowing.add(stage.network)
+            self.on_event(Note(f"This {name} overflows float16, so it runs in {wide.precision}."))
+        if (result := attempt(self.ready(wide))) is None:
+            raise NumericError(
+                f"The {name} produced NaN or infinity in {wide.precision}, so there is no picture. "
+                f"Its weights are probably damaged: {cure}."
+            )
+        return result

@@ -1,0 +1,1 @@
+"""Private. What `explain`, `memory`, `bench`, `inspect` and `doctor` report."""

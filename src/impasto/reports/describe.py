@@ -1,0 +1,102 @@
+"""What `impasto inspect` says about a file or folder."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from impasto._files import Location
+from impasto.checkpoints import detect
+from impasto.checkpoints.checkpoint import Checkpoint
+from impasto.checkpoints.loading import locate, open_checkpoint, open_controlnet, open_tiny_vae, open_upscaler, open_vae
+from impasto.checkpoints.lora.file import open_lora
+from impasto.checkpoints.tiny_vae import halves_in
+from impasto.errors import ModelError
+from impasto.families.sd.controlnet import controlnet_family
+from impasto.families.sd.folder import file_names, folder_tensors, weight_files
+from impasto.families.sd.key_names import Named
+from impasto.tensors.files.readers import open_file
+from impasto.tensors.files.tensor_file import FileTensor, TensorFile
+from impasto.tensors.stored import StoredTensor
+
+_UNKNOWNS = dict.fromkeys(("family", "design", "prediction", "zero_terminal_snr", "native_size", "distillation"))
+
+
+def describe(model: Location | None) -> dict[str, Any]:
+    """JSON-ready, always with the same keys. A sound file that cannot be the model has the reason among its notes."""
+    name, path = locate(model, "anything")
+    if path.is_dir() and ((path / "unet").is_dir() or not weight_files(file_names(path))):
+        return _checkpoint(open_checkpoint(model, need_vae=False))
+    tensors = folder_tensors(path) if path.is_dir() else open_file(path).tensors
+    kind = detect.kind_of_names(tensors)
+    notes = [f"{name if path.is_dir() else path.name} is {kind.phrase}. {kind.advice}"]
+    try:
+        if kind is detect.CHECKPOINT:
+            return _checkpoint(open_checkpoint(model, need_vae=False))
+        design = _design(kind, path, tensors)
+    except ModelError as error:
+        design, notes = {}, [str(error)]
+    layout = "diffusers folder" if path.is_dir() else "single file"
+    head = {"name": name, "path": str(path), "kind": kind.name, "usable": False, "layout": layout}
+    return {**head, **_UNKNOWNS, **design, **_contents({kind.name: tensors.values()}), "notes": notes}
+
+
+def _design(kind: detect.Kind, path: Path, tensors: Named) -> dict[str, Any]:
+    """Opens what is not a checkpoint as a job would, so that what is wrong with it shows."""
+    if kind is detect.CONTROLNET:
+        return {"family": controlnet_family(open_controlnet(path, None).config)}
+    if kind is detect.TINY_VAE:
+        for half in halves_in(tensors):
+            open_tiny_vae(path, half)
+        return {"design": " and ".join(halves_in(tensors))}
+    if kind is detect.UPSCALER:
+        config = open_upscaler(path).config
+        return {"design": f"{config.scale}x {'ESRGAN' if config.growth else 'compact'}, {config.blocks} blocks"}
+    if kind is detect.LORA and path.is_file():
+        counts = Counter(layer.network for layer in open_lora(path).layers)
+        return {"design": "changes layers: " + ", ".join(f"{count} in {name}" for name, count in counts.most_common())}
+    if kind is detect.EMBEDDING:
+        shapes = [(1, *t.shape)[-2:] for t in tensors.values() if t.is_readable and len(t.shape) in (1, 2)]
+        return {"design": " and ".join(f"{rows} x {width}" for rows, width in shapes[:2]) or None}
+    if kind is detect.VAE:
+        open_vae(path)
+    return {}
+
+
+def _checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
+    training, architecture = checkpoint.training, checkpoint.architecture
+    names = ("text_encoder_2",) if architecture.is_refiner else ("text_encoder", "text_encoder_2")
+    encoders = dict(zip(names, checkpoint.text_encoders, strict=False))
+    networks = {"unet": checkpoint.unet, "vae": checkpoint.vae, **encoders}
+    return {
+        "name": checkpoint.name,
+        "path": str(checkpoint.path),
+        "kind": detect.CHECKPOINT.name,
+        "usable": True,
+        "layout": checkpoint.layout,
+        "family": architecture.family,
+        "design": "refiner" if architecture.is_refiner else "inpainting" if architecture.is_inpainting else None,
+        "prediction": training.prediction,
+        "zero_terminal_snr": training.zero_terminal_snr,
+        "native_size": training.native_size,
+        "distillation": training.distillation,
+        **_contents({name: tensors.values() for name, tensors in networks.items() if tensors}),
+        "notes": [*checkpoint.notes, *([] if checkpoint.vae else ["There is no VAE: pass one with --vae."])],
+    }
+
+
+def _contents(networks: dict[str, Iterable[StoredTensor]]) -> dict[str, Any]:
+    used: dict[TensorFile, set[str]] = {}
+    summaries = {}
+    for name, tensors in networks.items():
+        types: Counter[str] = Counter()
+        for tensor in tensors:
+            assert isinstance(tensor, FileTensor)
+            types[tensor.stored] += tensor.size
+            used.setdefault(tensor.file, set()).add(tensor.key)
+        summaries[name] = {"parameters": types.total(), "types": dict(types.most_common())}
+    return {
+        "networks": summaries,
+        "ignored": sorted(key for file, keys in used.items() for key in file.tensors.keys() - keys),
+        "metadata": {key: value for file in used for key, value in file.metadata.items()},
+    }

@@ -1,0 +1,83 @@
+"""A job laid out as `generate` would lay it out, but not run. Explaining, memory reports and timing start here."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from impasto._files import Location
+from impasto._units import parse_bytes
+from impasto.checkpoints.loading import open_checkpoint
+from impasto.engines.available import AvailableEngines
+from impasto.engines.profile import MAX_TOKENS, chunks_for
+from impasto.errors import RequestError
+from impasto.pipeline.fitting import fit
+from impasto.pipeline.layout import Layout, MemorySavings, lay_out
+from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
+from impasto.pipeline.request import Request, Settings, settle
+
+NETWORKS = ("unet", "vae")
+
+
+@dataclass(frozen=True)
+class DryRun:
+    setup: ModelOnDevice
+    settings: Settings
+    layout: Layout
+    notes: list[str]
+
+    @property
+    def engine(self) -> str | None:
+        """Of the last pass, whose choices the decoder uses too."""
+        engine = self.layout.passes[-1].choices[0].engine
+        return engine.name if engine else None
+
+    def describe(self, network: str | None = None) -> str:
+        checkpoint, images = self.setup.model.checkpoint, self.settings.batch_size
+        name = checkpoint.name if checkpoint else self.setup.target.architecture
+        sizes = [f"{width}x{height}" for width, height in self.settings.sizes]
+        if network == "vae":
+            return f"{name} VAE, {sizes[-1]}, one image at a time"
+        batch = f"{images} image{'s' * (images > 1)}, {'guided' if self.settings.guided else 'unguided'}"
+        part = {None: "", "unet": " UNet"}.get(network, f" {network}")
+        return f"{name}{part}, {' then '.join(sizes)}, {batch}"
+
+    def describe_device(self) -> str:
+        kernels = f"engine {self.engine}" if self.engine else "default kernels"
+        return f"{self.setup.precision} on {self.setup.backend.description}; {kernels}"
+
+
+def open_setup(model: Location | None, options: DeviceOptions, vae: Location | None = None) -> ModelOnDevice:
+    """`model` may also be the name of an architecture."""
+    named = Model.named(model)
+    if vae is not None:
+        if named.checkpoint is None:
+            raise RequestError(f"--vae needs a checkpoint, and {model} names an architecture. Drop it or name a file.")
+        named = Model.of(open_checkpoint(model, vae=vae))
+    return ModelOnDevice.open(named, options)
+
+
+def dry_run(
+    setup: ModelOnDevice,
+    request: Request,
+    *,
+    tokens: int = 75,
+    negative_tokens: int = 0,
+    max_memory: int | str | None = None,
+) -> DryRun:
+    """The counts of tokens stand in for the request's prompts. What the device has free right now plays no part."""
+    for flag, count in (("--tokens", tokens), ("--negative-tokens", negative_tokens)):
+        if not 0 <= count <= MAX_TOKENS:
+            raise RequestError(f"{flag} must be from 0 to {MAX_TOKENS}, not {count}.")
+    settings = settle(request, setup.model.architecture, setup.model.training)
+    chunks = [chunks_for(tokens), chunks_for(negative_tokens)][: 1 + settings.guided]
+    catalogue = AvailableEngines.read(setup.target)
+    layouts = partial(lay_out, setup, settings, chunks, catalogue)
+    if max_memory is None and setup.backend.largest_allocation is None:
+        return DryRun(setup, settings, layouts(MemorySavings()), [*settings.notes, *catalogue.notes])
+    cap = parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory
+    fitted = fit(setup, setup.executor(settings.guests), settings, layouts, cap, within_free=False)
+    return DryRun(setup, settings, fitted.layout, [*settings.notes, *catalogue.notes, *fitted.notes])
+
+
+def check_network(network: str) -> None:
+    if network not in NETWORKS:
+        raise RequestError(f"Unknown network {network[:60]!r}. Choose {' or '.join(NETWORKS)}.")

@@ -1,0 +1,30 @@
+"""The memory of a job or of one of its networks, from plans and file headers alone."""
+
+from dataclasses import dataclass
+
+from impasto.pipeline.fitting import job_usage
+from impasto.pipeline.stages import Stage
+from impasto.reports.dry_run import DryRun, check_network
+from impasto.runtime.usage import Usage, usage_of
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    usage: Usage
+    networks: dict[str, Usage]  # each one's weights, with the buffers of the stages that it runs in
+    largest: Stage  # the one whose plan sizes the arena
+
+
+def report_memory(job: DryRun, network: str | None = None) -> MemoryReport:
+    if network is not None:
+        check_network(network)
+    executor = job.setup.executor(job.settings.guests)
+    stages = [stage for stage in job.layout.stages if network in (None, stage.network)]
+    homes: dict[str, list[Stage]] = {}
+    for stage in stages:
+        for slot in executor.planner.plan(stage).slots:
+            homes.setdefault(slot.network, []).append(stage)
+    networks = {name: usage_of(executor, own, network=name) for name, own in homes.items()}
+    usage = usage_of(executor, stages) if network else job_usage(executor, job.layout)
+    largest = next(stage for stage in stages if executor.arena_bytes([stage]) == usage.arena_bytes)
+    return MemoryReport(usage, networks, largest)

@@ -1,0 +1,99 @@
+"""How much memory stages take, and the limits that they have to stay within."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from impasto._units import format_bytes
+from impasto.pipeline.stages import Stage
+from impasto.runtime.executor import Executor
+
+_PIXEL_BYTES = 48  # a picture in float32, and the temporaries that turn it into bytes
+
+
+@dataclass(frozen=True)
+class Usage:
+    weights_bytes: int
+    compute_bytes: int  # the arena, but for the next field, and every thread's scratch
+    conditioning_bytes: int
+    reserve_bytes: int  # estimated: the process or the driver, and pictures on their way out
+    arena_bytes: int
+    largest_bytes: int  # of one buffer
+    peak: str  # the network and op at which most is in use
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weights_bytes + self.compute_bytes + self.conditioning_bytes + self.reserve_bytes
+
+    @property
+    def overhead_bytes(self) -> int:
+        """All that is neither weights nor arena."""
+        return self.total_bytes - self.weights_bytes - self.arena_bytes
+
+
+@dataclass(frozen=True)
+class Limits:
+    device: str
+    total: int | None
+    capped: bool  # whether `total` is the user's cap, and not what is free
+    buffer: int | None
+
+    @staticmethod
+    def of(executor: Executor, max_memory: int | None, *, within_free: bool = True) -> "Limits":
+        backend, totals = executor.backend, [] if max_memory is None else [max_memory]
+        if within_free and (free := backend.free_bytes()) is not None:
+            totals.append(free + executor.held_bytes + backend.reserve_bytes)
+        total = min(totals, default=None)
+        return Limits(backend.device, total, total == max_memory, backend.largest_allocation)
+
+    def allow(self, usage: Usage) -> bool:
+        return not self.excess(usage) and (self.total is None or usage.total_bytes <= self.total)
+
+    def excess(self, usage: Usage) -> int:
+        """Of its largest buffer."""
+        return 0 if self.buffer is None else max(0, usage.largest_bytes - self.buffer)
+
+    def room(self, usage: Usage) -> int | None:
+        return None if self.total is None else self.total - usage.overhead_bytes
+
+    def obstacle(self, usage: Usage) -> str:
+        if self.excess(usage):
+            sizes = format_bytes(usage.largest_bytes), self.device, format_bytes(self.buffer or 0)
+            return "The job would need one buffer of {} and {} allows {}".format(*sizes)
+        return f"The job would take {format_bytes(usage.total_bytes)} and {self._told}"
+
+    def refusal(self, size: tuple[int, int], least: Usage) -> str:
+        if self.excess(least):
+            return f"{self.obstacle(least)}. Choose a smaller size than {size[0]}x{size[1]}."
+        mebibytes = -(-least.total_bytes // (1 << 20))
+        way_out = (
+            f"Pass --max-memory {mebibytes}MiB or more" if self.capped else "Close other programs, use another --device"
+        )
+        smaller = "size" if least.compute_bytes > least.weights_bytes else "model"
+        return (
+            f"{size[0]}x{size[1]} needs at least {format_bytes(least.total_bytes)}, and {self._told}.\n"
+            f"  weights  {format_bytes(least.weights_bytes)}\n"
+            f"  working  {format_bytes(least.compute_bytes + least.conditioning_bytes)}  (peak at {least.peak})\n"
+            f"  reserve  {format_bytes(least.reserve_bytes)}  (estimated)\n"
+            f"{way_out}, or choose a smaller {smaller}."
+        )
+
+    @property
+    def _told(self) -> str:
+        amount = format_bytes(self.total or 0)
+        return f"--max-memory allows {amount}" if self.capped else f"{self.device} has {amount} for it"
+
+
+def usage_of(executor: Executor, stages: Sequence[Stage], pixels: int = 0, network: str | None = None) -> Usage:
+    """Of stages that are ready together. With `network`, only its weights are counted."""
+    largest = max(stages, key=lambda stage: executor.arena_bytes([stage]))
+    planned, backend = executor.planner.plan(largest), executor.backend
+    plan = planned.plan
+    return Usage(
+        weights_bytes=executor.weights_bytes(tuple(stages), network),
+        compute_bytes=plan.arena_bytes - plan.conditioning_bytes + backend.fixed_scratch_bytes,
+        conditioning_bytes=plan.conditioning_bytes,
+        reserve_bytes=backend.reserve_bytes + _PIXEL_BYTES * pixels,
+        arena_bytes=plan.arena_bytes,
+        largest_bytes=max(executor.planner.plan(stage).largest_bytes for stage in stages),
+        peak=planned.peak,
+    )

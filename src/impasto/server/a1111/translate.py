@@ -1,0 +1,139 @@
+"""From an A1111 body to what the pipeline is asked."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from impasto.engines.profile import SIZE_STEP
+from impasto.errors import RequestError
+from impasto.pipeline.request import UPSCALERS, Request
+from impasto.sampling.samplers import Sampler, find_sampler
+from impasto.sampling.schedules import find_schedule
+from impasto.server.a1111.bodies import Generation
+from impasto.server.a1111.options import Options
+from impasto.server.a1111.scripts import controls
+from impasto.server.a1111.sources import Source, read_source
+from impasto.server.http_errors import RefusedError, unsupported
+from impasto.server.model_index import Collection
+from impasto.server.tasks import Finish
+from impasto.server.validation import Wish, check_size
+
+# What the "Automatic" schedule is for these samplers. The others take the model's.
+AUTOMATIC_SCHEDULES = {
+    **dict.fromkeys(("dpm2", "dpm++2s_a", "dpm++2m", "dpm++sde"), "karras"),
+    **dict.fromkeys(("dpm++2m_sde", "dpm++3m_sde"), "exponential"),
+}
+_ANCESTRAL = ("euler_a", "dpm++2s_a")
+_STOCHASTIC = (*_ANCESTRAL, "dpm++sde", "dpm++2m_sde", "dpm++3m_sde")
+
+
+def read_wish(body: Generation, options: Options, collection: Collection, outputs: Path | None) -> Wish:
+    """`options` already hold the body's overrides."""
+    body.refuse_others()
+    if body.mask and not body.init_images:
+        raise RefusedError(422, "A mask was sent without init_images. Send both, to img2img.", field="mask")
+    notes: list[str] = []
+    width, height = size = (body.width // SIZE_STEP * SIZE_STEP, body.height // SIZE_STEP * SIZE_STEP)
+    check_size(*size)
+    if size != (body.width, body.height):
+        notes.append(f"The size is rounded down to {width}x{height}.")
+    sampler, scheduler = _sampling(body, options, notes)
+    source = read_source(body, size) if body.init_images else Source()
+    refines = body.refiner_checkpoint not in ("", "None", "none")
+    request = Request(
+        prompt=body.prompt,
+        negative_prompt=body.negative_prompt,
+        width=width,
+        height=height,
+        steps=body.steps,
+        cfg_scale=body.cfg_scale,
+        seed=body.seed,
+        count=body.batch_size * body.n_iter,
+        batch_size=body.batch_size,
+        sampler=sampler.name,
+        scheduler=scheduler,
+        rng=options.rng,
+        clip_skip=body.clip_skip or options.clip_skip,
+        image=source.picture,
+        mask=source.mask,
+        strength=body.denoising_strength if source.picture else None,
+        control=controls(body.alwayson_scripts, collection, size, source, notes) or None,
+        refiner=_refiner(body, collection) if refines else None,
+        refiner_switch=body.refiner_switch_at if refines else None,
+        preview_every=options.preview_steps if options.previews and options.preview_steps > 0 else None,
+        **(_hires(body, size, options, collection) if body.enable_hr else {}),
+    )
+    saves = body.save_images and not body.do_not_save_samples
+    if saves and outputs is None:
+        if not body.send_images:
+            raise unsupported("save_images", True, "Start the server with --outputs DIR, or send send_images = true.")
+        notes.append("The server keeps no copy, since it was started without --outputs.")
+    finish = Finish(patch=source.patch, recorded=source.recorded, folder=outputs if saves else None)
+    return Wish(options.model, options.vae, request, finish, (*notes, *source.notes))
+
+
+def _sampling(body: Generation, options: Options, notes: list[str]) -> tuple[Sampler, str | None]:
+    try:
+        sampler = find_sampler(body.sampler_name or body.sampler_index or "Euler")
+    except RequestError as error:
+        raise RefusedError(404, str(error), field="sampler_name") from None
+    automatic = body.scheduler.lower() in ("", "automatic")
+    scheduler = (
+        sampler.scheduler or AUTOMATIC_SCHEDULES.get(sampler.name) if automatic else find_schedule(body.scheduler)
+    )
+    if sampler.name == "ddim" and body.eta == 1:
+        sampler = find_sampler("euler_a")
+        notes.append("DDIM with an eta of 1 is the same rule as Euler a, which runs in its place.")
+    elif (sampler.name in _STOCHASTIC or sampler.name == "ddim") and body.eta not in (None, sampler.name != "ddim"):
+        raise unsupported("eta", body.eta)
+    if options.seed_delta and sampler.name in (*_ANCESTRAL, "lcm"):
+        raise unsupported("eta_noise_seed_delta", options.seed_delta, "Set it to 0, or use a sampler like Euler.")
+    return sampler, scheduler
+
+
+def _refiner(body: Generation, collection: Collection) -> Path:
+    if (path := collection.find("checkpoint", body.refiner_checkpoint, "refiner_checkpoint").path) is None:
+        raise unsupported("refiner_checkpoint", body.refiner_checkpoint)
+    return path
+
+
+def _hires(body: Generation, size: tuple[int, int], options: Options, collection: Collection) -> dict[str, Any]:
+    if body.init_images:
+        raise unsupported("enable_hr", True, "With init_images, give a larger width and height instead.")
+    same = {
+        "hr_checkpoint_name": ("", "Use same checkpoint", options.model.title, options.model.file, options.model.name),
+        "hr_sampler_name": ("", "Use same sampler", body.sampler_name or body.sampler_index),
+        "hr_scheduler": ("", "Use same scheduler", body.scheduler),
+        "hr_prompt": ("", body.prompt),
+        "hr_negative_prompt": ("", body.negative_prompt),
+        "hr_cfg": (None, body.cfg_scale),
+    }
+    for name, values in same.items():
+        if getattr(body, name) not in values:
+            raise unsupported(name, getattr(body, name), "The second pass has the settings of the first.")
+    name = body.hr_upscaler.lower()
+    upscaler: str | Path | None = {"": "latent", "none": "lanczos"}.get(name, name)  # A1111's "None" is Lanczos too
+    if upscaler not in UPSCALERS:
+        try:
+            upscaler = collection.find("upscaler", body.hr_upscaler).path
+        except RefusedError:
+            raise unsupported("hr_upscaler", body.hr_upscaler, "Use Latent, or one of /sdapi/v1/upscalers.") from None
+    return {
+        "hires_scale": _hires_scale(body, size),
+        "hires_steps": body.hr_second_pass_steps or None,
+        "hires_strength": body.denoising_strength,
+        "hires_upscaler": upscaler,
+    }
+
+
+def _hires_scale(body: Generation, size: tuple[int, int]) -> float:
+    targets = [
+        (target, side) for target, side in zip((body.hr_resize_x, body.hr_resize_y), size, strict=True) if target
+    ]
+    if not targets:
+        return body.hr_scale
+    scale = math.ceil(max(target / side for target, side in targets) * 1e6) / 1e6  # up, since sides are rounded down
+    if any(int(side * scale) // SIZE_STEP != target // SIZE_STEP for target, side in targets):
+        way_out = f"The second pass keeps the proportions of {size[0]}x{size[1]}, so give only hr_resize_x."
+        raise unsupported("hr_resize_y", body.hr_resize_y, way_out)
+    return scale

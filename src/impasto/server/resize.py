@@ -1,0 +1,82 @@
+"""A1111's ways of bringing a picture and its mask to a job's size, and of putting the result back."""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from PIL import Image, ImageFilter, ImageOps
+
+from impasto.errors import RequestError
+from impasto.pipeline.conditioning.inpainting import HALF
+
+Size = tuple[int, int]
+Box = tuple[int, int, int, int]
+_LANCZOS = Image.Resampling.LANCZOS
+
+
+class Resize(IntEnum):
+    STRETCH = 0
+    CROP = 1
+    EXTEND = 2  # the edge's pixels are repeated
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The job repaints only `box` of a larger picture."""
+
+    whole: Image.Image
+    box: Box
+    mask: Image.Image  # of the box
+
+    def apply(self, result: Image.Image) -> Image.Image:
+        patched = self.whole.copy()
+        patched.paste(result.resize(self.mask.size, _LANCZOS), self.box, self.mask)
+        return patched
+
+
+def resized(picture: Image.Image, size: Size, how: Resize) -> Image.Image:
+    if how is Resize.STRETCH:
+        return picture.resize(size, _LANCZOS)
+    if how is Resize.CROP:
+        return ImageOps.fit(picture, size, _LANCZOS)
+    scale = min(size[0] / picture.width, size[1] / picture.height)
+    inner = picture.resize((max(1, round(picture.width * scale)), max(1, round(picture.height * scale))), _LANCZOS)
+    pixels, spare = np.asarray(inner), (size[1] - inner.height, size[0] - inner.width)
+    margins = [(each // 2, each - each // 2) for each in spare] + [(0, 0)] * (pixels.ndim - 2)
+    return Image.fromarray(np.pad(pixels, margins, "edge"))
+
+
+def feathered(mask: Image.Image, blur: tuple[int, int]) -> Image.Image:
+    """The soft edge lies outside what was marked, so that all of that is still replaced."""
+    if not any(blur):
+        return mask
+    return mask.filter(ImageFilter.GaussianBlur(blur)).point(lambda level: min(255, 2 * level))
+
+
+def patch_around(whole: Image.Image, mask: Image.Image, padding: int, size: Size) -> Patch:
+    """The marked area and its padding, grown to the proportions of `size` as far as the picture allows."""
+    if (marked := mask.getbbox()) is None:
+        raise RequestError("The mask marks nothing to repaint. Paint the parts that should change white.")
+    spans = [(max(0, marked[axis] - padding), min(whole.size[axis], marked[axis + 2] + padding)) for axis in (0, 1)]
+    scale = max((end - start) / side for (start, end), side in zip(spans, size, strict=True))
+    corners = []
+    for (start, end), side, room in zip(spans, size, whole.size, strict=True):
+        length = min(room, max(end - start, round(side * scale)))
+        first = min(max(0, (start + end - length) // 2), room - length)
+        corners.append((first, first + length))
+    box = (corners[0][0], corners[1][0], corners[0][1], corners[1][1])
+    return Patch(whole, box, mask.crop(box))
+
+
+def filled(picture: Image.Image, mask: Image.Image) -> Image.Image:
+    """What is wholly marked takes the colours around it, so that nothing of it shows through."""
+    hole = mask.point(lambda level: 255 * (level > HALF + HALF // 2))
+    known = picture.convert("RGBA")
+    known.putalpha(ImageOps.invert(hole))
+    known, wash = known.convert("RGBa"), Image.new("RGBA", (1, 1), "grey")
+    for level in reversed(range(1, math.ceil(math.log2(max(picture.size))) + 1)):  # from one pixel to half the size
+        layer = known.reduce(1 << level).convert("RGBA")
+        layer.putalpha(layer.getchannel("A").point(lambda alpha: min(255, 4 * alpha)))
+        wash = Image.alpha_composite(wash.resize(layer.size, Image.Resampling.BILINEAR), layer)
+    return Image.composite(wash.resize(picture.size, Image.Resampling.BILINEAR).convert("RGB"), picture, hole)

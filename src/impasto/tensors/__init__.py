@@ -1,0 +1,1 @@
+"""Private. Stored tensors: their formats, the patches on them, and the files that hold them."""

@@ -1,0 +1,59 @@
+"""Tensors that are quantised as they are loaded."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from impasto.graph.weight import BLOCK_ELEMENTS, BlockType
+from impasto.tensors.patches import PatchedTensor
+from impasto.tensors.stored import StoredTensor, Tensors
+
+_FEWEST_OUTPUTS = 16  # a network's last layer has fewer: it is tiny, and nothing averages its errors out
+
+
+@dataclass(unsafe_hash=True)
+class QuantisedTensor(StoredTensor):
+    """Reading it quantises and widens in NumPy. A back end may instead read `base` and quantise that itself."""
+
+    base: StoredTensor
+    block_type: BlockType
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = self.base.shape, np.dtype(np.float16)
+
+    def read_blocks(self) -> NDArray[np.uint8]:
+        import gguf
+
+        rows = np.ascontiguousarray(np.moveaxis(self.base.read(), 1, -1), np.float32).reshape(-1, self.shape[1])
+        with np.errstate(all="ignore"):  # infinity and NaN are looked for in results
+            return gguf.quantize(rows, gguf.GGMLQuantizationType[self.block_type.upper()]).reshape(-1)
+
+    def read_into(self, out: NDArray[Any]) -> None:
+        import gguf
+
+        inputs_last = np.moveaxis(out.reshape(self.shape), 1, -1)
+        with np.errstate(all="ignore"):
+            values = gguf.dequantize(self.read_blocks(), gguf.GGMLQuantizationType[self.block_type.upper()])
+            inputs_last[...] = values.reshape(inputs_last.shape)
+
+
+def quantised(tensors: Tensors, block_type: BlockType) -> Tensors:
+    """A network's matrices and filters in this type, where they can be. Reads nothing.
+
+    Apply it after any patches: a small change to values that are quantised already would be rounded away.
+    """
+    return {
+        name: QuantisedTensor(tensor, block_type) if _gains(name, tensor, block_type) else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def _gains(name: str, tensor: StoredTensor, block_type: BlockType) -> bool:
+    if len(tensor.shape) < 2 or tensor.shape[0] < _FEWEST_OUTPUTS or tensor.shape[1] % BLOCK_ELEMENTS:
+        return False
+    if name.endswith("embedding.weight"):  # a table, of which only a prompt's rows are ever read
+        return False
+    unpatched = tensor.base if isinstance(tensor, PatchedTensor) else tensor
+    return unpatched.block_type != block_type

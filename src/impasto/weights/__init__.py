@@ -1,1 +1,0 @@
-"""Private. Reading users' model files. Nothing in a file is ever executed."""
