@@ -1,13 +1,13 @@
 """How a back end sees a checkpoint: named tensors that it reads when it packs them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from impasto.graph.weight import BlockType, Weight
+from impasto.graph.weight import BLOCK_ELEMENTS, BlockType, Weight, WeightFormat
 
 
 class StoredTensor(ABC):
@@ -72,6 +72,21 @@ def assumed_tensors(weights: Iterable[Weight]) -> Tensors:
         name: _AssumedTensor((len(range(index, weight.shape[0], len(weight.names))), *weight.shape[1:]))
         for weight in weights
         for index, name in enumerate(weight.names)
+    }
+
+
+def formats_of(tensors: Tensors, kept: Collection[WeightFormat]) -> dict[str, WeightFormat]:
+    """The format of each tensor that can stay as it is stored on a back end that keeps the formats `kept`.
+
+    The result is for `assign_formats`. Blocks must not straddle rows, so the second axis has to hold whole ones.
+    """
+    return {
+        name: stored
+        for name, tensor in tensors.items()
+        if (stored := tensor.block_type)
+        and stored in kept
+        and len(tensor.shape) > 1
+        and tensor.shape[1] % BLOCK_ELEMENTS == 0
     }
 
 
