@@ -23,12 +23,12 @@ def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def checkpoint(cache: Path, model: str) -> Path:
-    """A full-size float16 single file."""
+    """The path of a full-size seeded checkpoint, as a float16 single file."""
     return _kept(cache / f"{model}.safetensors", _write_checkpoint, model)
 
 
 def openvino_model(cache: Path, model: str, network: str, *, compressed: bool) -> Path:
-    """`compressed` stores the weights in float16, in which they are exact."""
+    """A network's file in OpenVINO's format. `compressed` stores the weights in float16, in which they are exact."""
     name = f"{model}-{network}-{'f16' if compressed else 'f32'}.xml"
     return _kept(cache / name, _write_openvino, model, network, compressed)
 
@@ -53,7 +53,7 @@ def torch_network(model: str, network: str) -> Any:
 
 
 def network_inputs(model: str, network: str, size: int) -> list[Any]:
-    """Both rows of a guided step, or one latent to decode."""
+    """A network's inputs: both rows of a guided step, or one latent to decode."""
     import numpy as np
 
     def normal(*shape: int) -> Any:
@@ -86,7 +86,7 @@ def _write_checkpoint(path: Path, model: str) -> None:
 
 
 def _write_schedule(path: Path) -> None:
-    """The seeded file's is all zeros. stable-diffusion.cpp reads it, and would be timed on NaN."""
+    """Writes a real noise schedule over the seeded file's zeros, with which stable-diffusion.cpp would run on NaN."""
     import numpy as np
 
     from impasto.tensors.files.safetensors import SafetensorsFile

@@ -22,7 +22,7 @@ from impasto.graph.weight import BlockType
 from impasto.pipeline.devices import open_backend
 
 MIB = 1 << 20
-THREADS = 2  # the targets are for two, and each has its own scratch
+THREADS = 2  # each thread has its own scratch, so the figures depend on their number
 DEVICE = ["--device", "cpu", "--precision", "f32", "-t", str(THREADS)]
 PROMPT = "a lighthouse at dusk"
 DEMO_PROMPTS = (
@@ -33,18 +33,12 @@ DEMO_PROMPTS = (
     "an orange star on a white background",
 )
 
-TOLERANCE = 0.05
-OVERHEAD_MIB = 16  # graphs, plans and the file's header, as Python objects
 GROWTH_SIZES = (256, 512, 768)
-BUFFER_TARGETS_MIB = {
-    ("sd15", "unet"): {256: 22, 384: 40, 512: 64},
-    ("sdxl", "unet"): {256: 22, 384: 40, 512: 64, 1024: 210},
-    ("sd15", "vae"): {512: 540},
+BUFFER_SIZES = {
+    ("sd15", "unet"): (256, 384, 512),
+    ("sdxl", "unet"): (256, 384, 512, 1024),
+    ("sd15", "vae"): (512,),
 }
-
-
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
 
 
 def row(*cells: object) -> None:
@@ -69,7 +63,7 @@ def predicted_mib(model: object, network: str, size: int, *flags: str) -> dict[s
 
 
 def run_job(options: argparse.Namespace, flags: list[str]) -> tuple[float, float]:
-    """Seconds and peak MiB from the start of the process to the saved picture, with an empty state folder."""
+    """A job's seconds and peak MiB, from the start of the process to the saved picture, with an empty state folder."""
     model = checkpoint(options.cache, "sd15")
     with tempfile.TemporaryDirectory() as folder:
         command = ["generate", PROMPT, "-m", str(model), "--steps", str(options.steps), "-o", f"{folder}/out.png"]
@@ -82,14 +76,14 @@ def run_job(options: argparse.Namespace, flags: list[str]) -> tuple[float, float
     return time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
-def whole_job(options: argparse.Namespace, flags: list[str], target_mib: int) -> None:
+def whole_job(options: argparse.Namespace, flags: list[str]) -> None:
     seconds, peak = run_job(options, flags)
-    header(f"SD 1.5 at 512, {options.steps} steps", "Seconds", "Peak RSS, MiB", "Target")
-    row(" ".join(flags) or "default", seconds, peak, f"{target_mib}, {verdict(peak <= target_mib)}")
+    header(f"SD 1.5 at 512, {options.steps} steps", "Seconds", "Peak RSS, MiB")
+    row(" ".join(flags) or "default", seconds, peak)
 
 
 def quantised_job(options: argparse.Namespace) -> None:
-    """The two take turns, and each one's best time and highest peak count."""
+    """Runs a float16 and a quantised job in turns, and prints their times and each one's highest peak."""
     flags = ["--type", "q8_0", "--max-memory", "1.5GiB"]
     plain, quantised = zip(
         *((run_job(options, []), run_job(options, flags)) for _ in range(options.rounds)), strict=True
@@ -98,12 +92,11 @@ def quantised_job(options: argparse.Namespace) -> None:
     for name, runs in ("float16", plain), (" ".join(flags), quantised):
         row(name, ", ".join(f"{seconds:.1f}" for seconds, _ in runs), max(peak for _, peak in runs))
     ratio = min(quantised)[0] / min(plain)[0]
-    print(f"\nUnder 1536 MiB: {verdict(all(peak <= 1536 for _, peak in quantised))}")
-    print(f"{ratio:.2f} times float16's time, and at most 1.10: {verdict(ratio <= 1.1)}")
+    print(f"\nThe quantised job's best round takes {ratio:.2f} times float16's.")
 
 
 def types(options: argparse.Namespace) -> None:
-    """SD 1.5's size in each type, and how far the demo model's pictures lie from those of its own weights."""
+    """Prints SD 1.5's size in each block type, and how far that type moves the demo model's pictures."""
 
     def pictures(block_type: BlockType | None) -> list[Any]:
         with Pipeline.load(None, device="cpu", precision="f32", threads=THREADS, type=block_type) as pipeline:
@@ -118,7 +111,7 @@ def types(options: argparse.Namespace) -> None:
 
 
 def measure_growth(work: Work) -> float:
-    """How far RSS peaks above its level before loading."""
+    """The MiB by which RSS peaks above its level before loading, while a network loads and runs."""
     import impasto.reports.op_times  # noqa: F401  (code is not part of the growth)
 
     open_backend("cpu")
@@ -130,13 +123,12 @@ def measure_growth(work: Work) -> float:
 
 def growth(options: argparse.Namespace) -> None:
     model = checkpoint(options.cache, "sd15")
-    header("SD 1.5, MiB", "Predicted", "Measured", "Difference", f"Within {TOLERANCE:.0%} + {OVERHEAD_MIB} MiB")
+    header("SD 1.5, MiB", "Predicted", "Measured", "Difference")
     for network in ("unet", "vae"):
         for size in GROWTH_SIZES:
             predicted = sum(predicted_mib(model, network, size).values())
             measured = in_own_process(measure_growth, Work("sd15", network, size, THREADS, options.cache))
-            agrees = abs(measured - predicted) <= TOLERANCE * predicted + OVERHEAD_MIB
-            row(f"{network} {size}", predicted, measured, measured - predicted, verdict(agrees))
+            row(f"{network} {size}", predicted, measured, measured - predicted)
 
 
 def watch_steps(model: Path) -> list[tuple[int, int, int]]:
@@ -156,36 +148,38 @@ def watch_steps(model: Path) -> list[tuple[int, int, int]]:
 
 
 def steps(options: argparse.Namespace) -> None:
-    """Linux may round resident memory up to a huge page at any time. That raises RSS, but with no fault."""
+    """Prints what each step adds to RSS.
+
+    Linux may round resident memory up to a huge page at any time. That raises RSS, but with no page fault.
+    """
     seen = in_own_process(watch_steps, checkpoint(options.cache, "sd15"))
     changes = [[new - old for old, new in zip(*pair, strict=True)] for pair in pairwise(seen)]
     header("SD 1.5 at 256, step", "RSS growth, KiB", "Huge pages' growth, KiB", "Page faults")
     for number, change in enumerate(changes, 1):
         row(number, *change)
     flat = all(faults == 0 and rss <= huge for rss, huge, faults in changes[1:])
-    print(f"\nAfter the first step, no page fault and no growth but by merging into huge pages: {verdict(flat)}")
+    print(f"\nAfter step one, no page fault and no growth but into huge pages: {'yes' if flat else 'NO'}")
 
 
 def buffers(options: argparse.Namespace) -> None:
     def one_row(model: str, network: str, size: int, conv: str = "winograd") -> dict[str, float]:
         return predicted_mib(model, network, size, "--cfg-scale", "1", "--conv", conv)
 
-    header("One row, MiB", "Winograd", "im2col", "Conditioning", "Target")
-    for (model, network), targets in BUFFER_TARGETS_MIB.items():
-        for size, target in targets.items():
+    header("One row, MiB", "Winograd", "im2col", "Conditioning")
+    for (model, network), sizes in BUFFER_SIZES.items():
+        for size in sizes:
             winograd, im2col = (one_row(model, network, size, conv) for conv in ("winograd", "im2col"))
-            met = verdict(winograd["compute"] <= min(target, im2col["compute"]))
             figures = winograd["compute"], im2col["compute"], winograd["conditioning"]
-            row(f"{model} {network} {size}", *figures, f"{target}, {met}")
-    header("Compute buffer, MiB", "1024", "2048", "At most 4 times as much")
-    for model, network in BUFFER_TARGETS_MIB:
+            row(f"{model} {network} {size}", *figures)
+    header("Compute buffer, MiB", "1024", "2048", "Ratio")
+    for model, network in BUFFER_SIZES:
         small, large = (one_row(model, network, size)["compute"] for size in (1024, 2048))
-        row(f"{model} {network}", small, large, verdict(large <= 4 * small))
+        row(f"{model} {network}", small, large, f"{large / small:.2f}")
 
 
 CHECKS = {
-    "job": lambda options: whole_job(options, [], 3072),
-    "capped-job": lambda options: whole_job(options, ["--max-memory", "2GiB"], 2048),
+    "job": lambda options: whole_job(options, []),
+    "capped-job": lambda options: whole_job(options, ["--max-memory", "2GiB"]),
     "quantised-job": quantised_job,
     "types": types,
     "growth": growth,

@@ -1,4 +1,4 @@
-"""Impasto and its peers behind one interface: `load` returns a function that runs once and gives the seconds taken."""
+"""The programs that cpu_speed.py times. Each one's `load` returns a function that runs once and gives its seconds."""
 
 import queue
 import re
@@ -91,7 +91,7 @@ class OpenVino:
 
 @dataclass(frozen=True)
 class StableDiffusionCpp:
-    """It runs only whole jobs, so a step is timed between two progress reports and a decode by its own log."""
+    """stable-diffusion.cpp runs only whole jobs, so its progress reports time a step and its log a decode."""
 
     weights: str = "default"
     flash_attention: bool = True
@@ -139,7 +139,7 @@ def _timed(call: Callable[[], object]) -> Timed:
 
 
 def _paused_steps(generate: Callable[..., None]) -> Timed:
-    """One long job, held in its progress callback between steps."""
+    """Starts one long job, and holds it in its progress callback between steps."""
     reached: queue.Queue[int] = queue.Queue()
     resume, steps = threading.Semaphore(0), 100
 

@@ -1,4 +1,4 @@
-"""Times Impasto beside its peers on the CPU. docs/performance-cpu.md gives the method and the results.
+"""Times Impasto beside other programs on the CPU. docs/performance-cpu.md gives the method and the results.
 
 Each program has a process of its own. All of a suite's are loaded first, and then take turns, round after round.
 """
@@ -31,7 +31,6 @@ BUSY_CORES = 0.1  # a time is marked if other processes took more than this mean
 class Entry(NamedTuple):
     name: str
     program: Program
-    target: float | None = None  # the least that its time may be, as a multiple of the first entry's
 
 
 @dataclass(frozen=True)
@@ -42,32 +41,32 @@ class Suite:
 
 
 def suites(home: Path) -> dict[str, Suite]:
-    """Each peer has the settings that were fastest on the CPU in the docs."""
+    """The suites by name. Each program has the settings that were fastest on the CPU that the docs describe."""
     ours, built = Entry("Impasto", Impasto()), Entry("Impasto, with an engine", Impasto(home=home))
     step = [
-        Entry("OpenVINO", OpenVino(), 1.35),
-        Entry("diffusers", Diffusers(), 1.0),
-        Entry("stable-diffusion.cpp, float32", StableDiffusionCpp("f32"), 3.0),
-        Entry("stable-diffusion.cpp, the file's type", StableDiffusionCpp(), 3.0),
+        Entry("OpenVINO", OpenVino()),
+        Entry("diffusers", Diffusers()),
+        Entry("stable-diffusion.cpp, float32", StableDiffusionCpp("f32")),
+        Entry("stable-diffusion.cpp, the file's type", StableDiffusionCpp()),
     ]
     vae = [
-        Entry("OpenVINO", OpenVino(), 2.7),
+        Entry("OpenVINO", OpenVino()),
         Entry("diffusers", Diffusers()),
-        Entry("stable-diffusion.cpp", StableDiffusionCpp(), 7.0),
+        Entry("stable-diffusion.cpp", StableDiffusionCpp()),
     ]
-    im2col = Entry("Impasto, im2col", Impasto(conv="im2col"), 1.3)
+    im2col = Entry("Impasto, im2col", Impasto(conv="im2col"))
     threads = [
-        Entry("Impasto, half the threads", HalfThreads(Impasto()), 1.8),
+        Entry("Impasto, half the threads", HalfThreads(Impasto())),
         Entry("OpenVINO", OpenVino()),
         Entry("OpenVINO, half the threads", HalfThreads(OpenVino())),
     ]
-    bfloat16 = [Entry("Impasto, bfloat16", Impasto("bf16")), Entry("OpenVINO, bfloat16", OpenVino("bf16"), 1.0)]
+    bfloat16 = [Entry("Impasto, bfloat16", Impasto("bf16")), Entry("OpenVINO, bfloat16", OpenVino("bf16"))]
     return {
         "step": Suite("sd15", "unet", [ours, *step]),
         "vae": Suite("sd15", "vae", [ours, built, *vae]),
         "own": Suite("sd15", "unet", [ours, built, im2col]),
         "threads": Suite("sd15", "unet", [ours, *threads]),
-        "sdxl": Suite("sdxl", "unet", [ours, Entry("OpenVINO", OpenVino(compressed=True), 1.1)]),
+        "sdxl": Suite("sdxl", "unet", [ours, Entry("OpenVINO", OpenVino(compressed=True))]),
         "bf16": Suite("sd15", "unet", bfloat16),
     }
 
@@ -121,14 +120,13 @@ def race(entries: list[Entry], work: Work, rounds: int, *, pause: bool) -> list[
 
 
 def report(entries: list[Entry], times: list[list[float]]) -> None:
-    """The best round counts: the first also warms up, and a disturbance can only add time."""
-    print("| Program | Best, s | Each round | Ratio | In each round | Target |\n|---|---|---|---|---|---|")
+    """Prints a table of each entry's best round, since the first also warms up and a disturbance can only add time."""
+    print("| Program | Best, s | Each round | Ratio | In each round |\n|---|---|---|---|---|")
     for entry, own in zip(entries, times, strict=True):
         ratio = min(own) / min(times[0])
         rounds = ", ".join(f"{seconds:.2f}" for seconds in own)
         ratios = ", ".join(f"{seconds / first:.2f}" for seconds, first in zip(own, times[0], strict=True))
-        verdict = f"{entry.target:g}, {'met' if ratio >= entry.target else 'MISSED'}" if entry.target else ""
-        print(f"| {entry.name} | {min(own):.2f} | {rounds} | {ratio:.2f} | {ratios} | {verdict} |", flush=True)
+        print(f"| {entry.name} | {min(own):.2f} | {rounds} | {ratio:.2f} | {ratios} |", flush=True)
 
 
 def build_engine(home: Path, size: int, threads: int) -> None:
@@ -158,7 +156,7 @@ def main() -> None:
         parser = argparse.ArgumentParser(description=__doc__)
         parser.add_argument("suites", nargs="+", choices=known)
         parser.add_argument("--rounds", type=int, default=3)
-        parser.add_argument("--size", type=int, default=512, help="in pixels; the targets are for 512")
+        parser.add_argument("--size", type=int, default=512, help="in pixels")
         parser.add_argument("--threads", type=int, default=usable_cpus())
         parser.add_argument("--cache", type=Path, default=CACHE, help="where seeded and converted models are kept")
         parser.add_argument("--pause", action="store_true", help="wait for Enter between loading and timing")

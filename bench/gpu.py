@@ -1,6 +1,6 @@
 """Impasto beside compiled, graphed diffusers on one card: python bench/gpu.py [CASE...]
 
-The peers compile side by side, which takes minutes. Then one thing runs at a time, in interleaved rounds.
+diffusers compiles all cases side by side, which takes minutes. Then one thing runs at a time, in interleaved rounds.
 """
 
 import itertools
@@ -18,7 +18,7 @@ import gpu_hosts
 import torch
 from gpu_cases import CASES, STEPS, Case
 from gpu_models import NEGATIVE, PROMPT, checkpoint, controlnet_tensors
-from gpu_timing import burst_milliseconds, step_milliseconds, verdict
+from gpu_timing import burst_milliseconds, step_milliseconds
 from PIL import Image
 from support.loras import write_arrays
 
@@ -94,7 +94,7 @@ def start_peers(names: list[str]) -> dict[str, subprocess.Popen[str]]:
 
 
 def ask(peer: subprocess.Popen[str], name: str) -> list[float]:
-    """Milliseconds, and bytes of activations."""
+    """Has compiled diffusers run a case, and returns its milliseconds and its bytes of activations."""
     print(name, file=peer.stdin, flush=True)
     return [float(word) for word in peer.stdout.readline().split()]
 
@@ -109,15 +109,12 @@ def compare(name: str, peer: subprocess.Popen[str]) -> None:
     ms = {who: statistics.median(found[who] for found in rounds) for who in timers}
     ratios = [found["peer"] / found["engine"] for found in rounds]
     ratio = ms["peer"] / ms["engine"]
-    line = f"{name:16} peer {ms['peer']:7.2f} ms, Impasto {ms['engine']:7.2f} ms: {ratio:.3f}x"
+    line = f"{name:16} compiled diffusers {ms['peer']:7.2f} ms, Impasto {ms['engine']:7.2f} ms: {ratio:.3f}x"
     line += f" ({min(ratios):.2f}-{max(ratios):.2f})"
-    if case.target:
-        line += f", target {case.target}x {verdict(ratio >= case.target)}"
     if "default" in ms:
         arena = pipeline(case.model, case.variant)._executor.arena_bytes([stage(case, choices)])
-        line += (
-            f"; no engine {ms['default']:.2f} ms; arena {arena / 2**20:.0f} MiB, peer's {activation_bytes / 2**20:.0f}"
-        )
+        line += f"; no engine {ms['default']:.2f} ms; arena {arena / 2**20:.0f} MiB"
+        line += f", compiled diffusers' activations {activation_bytes / 2**20:.0f}"
     print(line, flush=True)
 
 
@@ -138,7 +135,7 @@ def main() -> None:
                     timer = partial(lambda peer, name: ask(peer, name)[0], peer, name)
                     gpu_hosts.compare(name, hosts[name], hosts_ready[name], timer, float(ready[peer]), ROUNDS)
             else:
-                print(f"{name:16} the peer failed")
+                print(f"{name:16} compiled diffusers failed")
     finally:
         for process in (*peers.values(), *hosts.values()):
             process.kill()

@@ -38,7 +38,7 @@ CONTENDERS = {
 
 
 def seeded_model(name: str) -> Any:
-    """ComfyUI's loader takes diffusers' names, which are also Impasto's."""
+    """A seeded UNet as ComfyUI's model. ComfyUI's loader takes diffusers' names, which are also Impasto's."""
     import comfy.model_management
     import comfy.sd
     import torch
@@ -73,7 +73,7 @@ def sampler(name: str, who: str) -> Callable[[], Any]:
 
 
 def serve(comfyui: str, name: str, who: str) -> None:
-    """Prints the seconds of its first job, then a job's milliseconds and peak bytes for each line that it reads."""
+    """Prints a contender's first job's seconds, then a job's milliseconds and peak bytes for each line read."""
     answers, sys.stdout = sys.stdout, sys.stderr
     sys.path.insert(0, comfyui)
     sys.argv[1:] = CONTENDERS[who].flags
@@ -108,7 +108,10 @@ def ask(process: subprocess.Popen[str]) -> list[float]:
 
 
 def compare(name: str, processes: dict[str, subprocess.Popen[str]], firsts: dict[str, str | None]) -> None:
-    """`firsts` has each one's first line: empty if it failed, None if it was not waited for."""
+    """Times the contenders in turns and prints the results.
+
+    `firsts` has each contender's first line: empty if it failed, None if it was not waited for.
+    """
     rounds = [{who: ask(process) for who, process in processes.items() if firsts[who]} for _ in range(ROUNDS)]
     times = {who: [found[who][0] for found in rounds] for who in rounds[0]}
     ours = statistics.median(times.get(OURS, [float("nan")]))

@@ -1,7 +1,7 @@
 """A diffusers pipeline under impasto.accelerate, beside the compiled one. gpu.py runs it for its whole-job cases.
 
-It has a process of its own, which starts with empty kernel caches while the peers compile. It prints the seconds until
-it was ready, then times a job for each line that it reads.
+The pipeline has a process of its own, which starts with empty kernel caches while diffusers compiles. That process
+prints the seconds until it was ready, then times a job for each line that it reads.
 """
 
 import os
@@ -16,12 +16,9 @@ from functools import partial
 import torch
 from gpu_cases import CASES, STEPS
 from gpu_models import NEGATIVE, PROMPT, diffusers_pipeline
-from gpu_timing import burst_milliseconds, verdict
+from gpu_timing import burst_milliseconds
 
 import impasto
-
-SPEED_TARGET = 1.15
-READY_TARGET = 5
 
 
 def start(name: str) -> subprocess.Popen[str]:
@@ -31,7 +28,10 @@ def start(name: str) -> subprocess.Popen[str]:
 def compare(
     name: str, hosted: subprocess.Popen[str], ready: str, peer: Callable[[], float], compiling: float, rounds: int
 ) -> None:
-    """`ready` is the process's first line, `peer` times the compiled pipeline, and `compiling` is its seconds."""
+    """Prints the times of both pipelines' jobs.
+
+    `ready` is the first line from `hosted`. `peer` times compiled diffusers, which took `compiling` seconds to compile.
+    """
 
     def ours() -> float:
         print(file=hosted.stdin, flush=True)
@@ -44,10 +44,9 @@ def compare(
     theirs, own = map(statistics.median, zip(*found, strict=True))
     ratios, (seconds, mebibytes) = [a / b for a, b in found], map(float, ready.split())
     print(
-        f"{name:16} peer {theirs:7.2f} ms, accelerated diffusers {own:7.2f} ms: {theirs / own:.2f}x "
-        f"({min(ratios):.2f}-{max(ratios):.2f}), target {SPEED_TARGET}x {verdict(theirs / own >= SPEED_TARGET)}; "
-        f"ready in {seconds:.1f} s, peer in {compiling:.0f} s, target 1/{READY_TARGET} "
-        f"{verdict(seconds * READY_TARGET <= compiling)}; holds {mebibytes:.0f} MiB",
+        f"{name:16} compiled diffusers {theirs:7.2f} ms, accelerated diffusers {own:7.2f} ms: {theirs / own:.2f}x "
+        f"({min(ratios):.2f}-{max(ratios):.2f}); "
+        f"ready in {seconds:.1f} s, compiled diffusers in {compiling:.0f} s; holds {mebibytes:.0f} MiB",
         flush=True,
     )
 

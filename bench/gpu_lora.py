@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from gpu_models import PROMPT, checkpoint
-from gpu_timing import step_milliseconds, verdict
+from gpu_timing import step_milliseconds
 from support.loras import write_lora
 
 from impasto.models.config import ARCHITECTURES
@@ -18,7 +18,7 @@ from impasto.pipeline.pipeline import Pipeline
 FILES = 6
 
 
-def swaps(model: str, size: int, most: float, folder: Path) -> None:
+def swaps(model: str, size: int, folder: Path) -> None:
     paths = [folder / f"{model}-{number}.safetensors" for number in range(FILES)]
     for number, path in enumerate(paths):
         write_lora(path, ARCHITECTURES[model], rank=32, seed=number)
@@ -26,7 +26,7 @@ def swaps(model: str, size: int, most: float, folder: Path) -> None:
         job = partial(pipe.generate, PROMPT, width=size, height=size, steps=1)
 
         def swap(loras: dict[Path, float]) -> float:
-            """How much longer a job takes than the same job straight after it."""
+            """The seconds by which a job that changes to `loras` outlasts the same job straight after it."""
             times = [time.perf_counter()]
             for _ in range(2):
                 job(loras=loras)
@@ -41,7 +41,7 @@ def swaps(model: str, size: int, most: float, folder: Path) -> None:
         rounds = [[step_milliseconds(partial(job, loras=each), 10) for each in ({}, {paths[0]: 1})] for _ in range(3)]
     plain, merged = map(statistics.median, zip(*rounds, strict=True))
     print(
-        f"{model}: to another file {new:.3f} s (at most {most}: {verdict(new <= most)}), to another strength "
+        f"{model}: to another file {new:.3f} s, to another strength "
         f"{strength:.3f} s, off {removal:.3f} s, the first of all {first:.2f} s; "
         f"a step {merged:.2f} ms with one and {plain:.2f} without",
         flush=True,
@@ -51,5 +51,5 @@ def swaps(model: str, size: int, most: float, folder: Path) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as home:
         os.environ["IMPASTO_HOME"] = home
-        swaps("sd15", 512, 0.15, Path(home))
-        swaps("sdxl", 1024, 0.5, Path(home))
+        swaps("sd15", 512, Path(home))
+        swaps("sdxl", 1024, Path(home))

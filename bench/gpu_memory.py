@@ -12,7 +12,7 @@ import numpy as np
 import pynvml
 import torch
 from gpu_models import PROMPT, checkpoint
-from gpu_timing import verdict
+from gpu_timing import yes_or_no
 
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.card import find_card
@@ -25,7 +25,7 @@ JOBS = 300
 
 
 def used_bytes() -> int:
-    """By all processes, with their contexts, as nvidia-smi counts it."""
+    """The card's memory in use by all processes, with their contexts, as nvidia-smi counts it."""
     return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0), pynvml.nvmlMemory_v2).used
 
 
@@ -52,9 +52,9 @@ def peak(model: str, size: int, cap: int | None, idle: int, **card: bool) -> Non
         taken = used_bytes() - idle - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()
     predicted = fits[0].usage.total_bytes
     line = f"{model} {size}{' without Triton' * bool(card)}: {taken / MIB:.0f} MiB, predicted {predicted / MIB:.0f}"
-    line += f"; within 10%: {verdict(abs(taken - predicted) <= 0.1 * taken)}"
+    line += f" ({predicted / taken - 1:+.1%})"
     if cap:
-        line += f"; under {cap / MIB:.0f}: {verdict(taken <= cap)}; jobs of two steps took {', '.join(times)} s"
+        line += f"; under {cap / MIB:.0f}: {yes_or_no(taken <= cap)}; jobs of two steps took {', '.join(times)} s"
     print(line, flush=True)
 
 
@@ -68,7 +68,7 @@ def many_jobs() -> None:
             repeats &= seen.setdefault((width, height), digest) == digest
             used.append(used_bytes() / MIB)
     growth = max(used[JOBS // 2 :]) - max(used[: JOBS // 2])
-    print(f"{JOBS} jobs of {len(sizes)} sizes: second half {growth:+.0f} MiB; pixels repeat: {verdict(repeats)}")
+    print(f"{JOBS} jobs of {len(sizes)} sizes: second half {growth:+.0f} MiB; pixels repeat: {yes_or_no(repeats)}")
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
-"""The peer of gpu.py, in a process of its own: diffusers under torch.compile, channels last, q/k/v fused, graphed.
+"""Compiled diffusers for gpu.py, in a process of its own: torch.compile, channels last, q/k/v fused, graphed.
 
-It prints the seconds that compiling took, then times each case whose name it reads.
+The process prints the seconds that compiling took, then times each case whose name it reads.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""One way of timing, for Impasto and its peers alike."""
+"""One way of timing, for Impasto and the programs that it is compared with."""
 
 import time
 from collections.abc import Callable
@@ -9,7 +9,7 @@ BURST_SECONDS = 0.25  # long enough for the card to settle at the clock that its
 
 
 def burst_milliseconds(call: Callable[[], object]) -> float:
-    """The mean over calls queued back to back, as a sampler queues them."""
+    """The mean time of `call`, with calls queued back to back, as a sampler queues them."""
 
     def timed(calls: int) -> float:
         torch.cuda.synchronize()
@@ -35,5 +35,5 @@ def step_milliseconds(generate: Callable[..., object], steps: int) -> float:
     return 1e3 * (times[-1] - times[2]) / steps
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
+def yes_or_no(fact: bool) -> str:
+    return "yes" if fact else "NO"

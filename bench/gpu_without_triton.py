@@ -1,6 +1,6 @@
 """The kernels for where Triton is missing, beside what runs there otherwise: python bench/gpu_without_triton.py
 
-torch.compile needs Triton too, so the peer is uncompiled diffusers, in the faster of two memory formats. It is also
+torch.compile needs Triton too, so diffusers runs uncompiled, in the faster of two memory formats. diffusers is also
 timed as a CUDA graph, which leaves only the card's own time, as on a card too slow to wait for Python.
 """
 
@@ -48,7 +48,7 @@ def ours(case: Case, **card: bool) -> Timer:
 
 
 def peer(case: Case, layout: torch.memory_format) -> tuple[Timer, Timer]:
-    """Plain, and graphed."""
+    """Timers for uncompiled diffusers: called plainly, and as a CUDA graph."""
 
     def noise(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=torch.float16, device="cuda")

@@ -72,7 +72,7 @@ def kind_of(call):
 
 
 def compare_kernels(calls, backend, precision, peak, peer):
-    """Each distinct op by itself. The share counts multiplications that are done, so Winograd gains nothing in it."""
+    """Times each distinct op alone. Its share of the peak counts multiplications done, not those Winograd saves."""
     counts = Counter(signature(call.op) for call in calls)
     totals = defaultdict(Counter)
     for key, call in {signature(call.op): call for call in calls}.items():

@@ -1,4 +1,4 @@
-"""CLBlast's time for an op, in float32. It is given its favourite layout, and no prologue, epilogue or softmax."""
+"""CLBlast's time for an op, in float32. CLBlast gets its favourite layout, and no prologue, epilogue or softmax."""
 
 import ctypes
 import ctypes.util
@@ -22,7 +22,7 @@ class ClBlast:
         self.library, self.context = ctypes.CDLL(path), context
 
     def seconds(self, op):
-        """By method; empty for an op that CLBlast does not have."""
+        """CLBlast's seconds for an op, by method; empty for an op that CLBlast does not have."""
         return {name: self._time(run) for name, run in self._methods(op).items()}
 
     def _methods(self, op):
@@ -86,7 +86,7 @@ class ClBlast:
             raise RuntimeError(f"CLBlast's {routine} returned {status}")
 
     def _time(self, run):
-        """The better of two rounds, after a call that compiles."""
+        """The seconds of one call in the better of two rounds, after a call that compiles."""
         rounds = []
         for calls in (1, CALLS, CALLS):
             self.context.queue.finish()

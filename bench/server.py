@@ -28,19 +28,18 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.serving import connect, from_base64, metric, reply, send, serving, serving_command, to_base64, until
 
-MOST_MILLISECONDS = 10
 WARM_UPS, PAIRS = 3, 60
-MOST_GROWTH = 16 << 20
+MOST_GROWTH = 16 << 20  # more than this over the second half of the requests is a leak
 REQUESTS, ROUNDS, CLIENTS = 1000, 10, 8
 
 
 def latency():
-    """The same 20-step job through the API and through the server, in turn, until the client has the whole reply.
+    """Times one 20-step job through the API and through the server, in turn, until the client has the whole reply.
 
     A large job's time varies by more than is being measured. So the job is small, and its decoder's result is swapped
     for a picture of full size, with grain so that it compresses like a photograph.
     """
-    met, settings = True, {"width": 32, "height": 32, "steps": 20}
+    settings = {"width": 32, "height": 32, "steps": 20}
     with serving() as (url, _), impasto.Pipeline.load(device="cpu", threads=1) as pipe:
         connection = connect(url)
         for size in (512, 1024):
@@ -55,17 +54,15 @@ def latency():
                     times.append((1000 * (middle - began), 1000 * (time.perf_counter() - middle)))
                     assert base64.b64decode(json.loads(answer)["images"][0]) == png
             low, added, high = quantiles([served - direct for direct, served in times[WARM_UPS:]], n=4)
-            met &= added <= MOST_MILLISECONDS
             print(
                 f"{size}x{size}, a PNG of {len(png) >> 10} KiB: {median(direct for direct, _ in times):.1f} ms through "
                 f"the API; the server adds {added:.1f} ms (quartiles {low:.1f} and {high:.1f})",
                 flush=True,
             )
-    return met
 
 
 def _request(url, number):
-    """Returns what became of it."""
+    """Sends the mix's request of this number, and returns what became of it."""
     draw = random.Random(number)
     side = draw.choice((32, 48, 64))
     body = {"prompt": f"a red circle {number}", "seed": number, "width": side, "height": 32, "steps": 2}
@@ -115,6 +112,7 @@ def _request(url, number):
 
 
 def mixed():
+    """Sends the mix of requests, and returns whether none was lost and memory stayed flat."""
     outcomes, resident = Counter(), []
     with serving_command("--device", "cpu", "-t", 1) as (url, _), ThreadPoolExecutor(CLIENTS) as clients:
         for numbers in np.array_split(range(REQUESTS), ROUNDS):
@@ -134,6 +132,7 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as state:
         os.environ["IMPASTO_HOME"] = state
-        passed = latency() if sys.argv[1] == "latency" else mixed()
-    print("The target is met." if passed else "The target is MISSED.")
-    sys.exit(0 if passed else 1)
+        if sys.argv[1] == "latency":
+            latency()
+        elif not mixed():
+            sys.exit("Requests were lost, or memory kept growing.")

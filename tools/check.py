@@ -43,13 +43,13 @@ def announce(name: str, passed: bool, printed: str = "") -> bool:
 
 
 def check(environment: Environment, name: str, *command: str) -> bool:
-    """Its output comes in one piece at its end."""
+    """Runs a command, prints its output in one piece at its end, and returns whether it passed."""
     done = environment.capture(*command, cwd=ROOT)
     return announce(name, done.returncode == 0, done.stdout)
 
 
 def check_native(environment: Environment, mode: str, installing: list[Future[None]]) -> bool:
-    """Starts as soon as its tools are there, and yields the cores to the set-up and to pytest."""
+    """Runs one mode of the native tests as soon as its tools are there, yielding the cores to the set-up and pytest."""
     tools = ("bash", "cmake", "nice", "nm", *_NATIVE_TOOLS[mode])
 
     def ready() -> bool:

@@ -91,7 +91,11 @@ def random_caption(scene: Scene, rng: random.Random) -> tuple[list[str], Scene]:
 
 
 def scene_tensors(scenes: list[Scene]) -> tuple[Tensor, Tensor]:
-    """colours [n, 3, rgb] in -1..1 (background, first, second) and kinds [n, 2]: places in SHAPES, -1 for none."""
+    """Scenes as two tensors.
+
+    The colours [n, 3, rgb] are in -1..1: background, first and second shape. The kinds [n, 2] are places in SHAPES, or
+    -1 for none.
+    """
     colours = [[COLOURS[c] for c in (s.background, s.shapes[0][0], s.shapes[-1][0])] for s in scenes]
     kinds = [[*(SHAPES.index(shape) for _, shape in s.shapes), -1][:2] for s in scenes]
     return torch.tensor(colours) / 127.5 - 1, torch.tensor(kinds)

@@ -33,7 +33,7 @@ def say(text: str) -> None:
 
 class Environment:
     def __init__(self, name: str, *, inherit: bool = False) -> None:
-        """With `inherit`, packages that this Python already has are used as they are."""
+        """`name` is the environment's folder. With `inherit`, it also uses the packages that this Python has."""
         self.folder, self._inherit = ROOT / name, inherit
         self.programs = self.folder / ("Scripts" if sysconfig.get_platform().startswith("win") else "bin")
         self.python = str(self.programs / "python")
@@ -42,7 +42,7 @@ class Environment:
 
     @property
     def is_current(self) -> bool:
-        """Python sources are used in place, so only the dependencies and the C++ can be out of date."""
+        """Whether the dependencies and the C++ are up to date. Python sources are used in place."""
         return self._stamp.is_file() and self._stamp.read_text() == _digest()
 
     def create(self) -> None:
@@ -53,7 +53,7 @@ class Environment:
             sys.exit("Python cannot make a virtual environment. On Debian and Ubuntu: apt install python3-venv")
 
     def pip(self, *arguments: str) -> str:
-        """Returns pip's output, which is shown only if it fails."""
+        """Runs pip and returns its output, which is shown only if pip fails."""
         done = self.capture(self.python, "-m", "pip", "--disable-pip-version-check", *arguments)
         if done.returncode:
             sys.exit(f"{done.stdout}\npip {' '.join(arguments)} failed.")
@@ -70,7 +70,10 @@ class Environment:
         }
 
     def prefer_uv(self) -> None:
-        """uv installs gigabytes several times faster. It looks where pip would, but cannot see inherited packages."""
+        """Has uv do the installing where it can, since it is several times faster than pip.
+
+        uv is told to look where pip would. It cannot see inherited packages.
+        """
         if self._inherit or _ONLY_PIP & self.pip_settings.keys():
             return
         if self.capture(self.python, "-m", "pip", "install", "--only-binary=uv", "uv").returncode == 0:
@@ -91,7 +94,7 @@ class Environment:
         return self.pip("install", "--no-compile", *arguments)  # most modules are never imported
 
     def install_impasto(self, extras: str = "", *others: str, strict: bool = False) -> None:
-        """With `strict`, a compiler warning is an error, and so is ending up without the CPU kernels."""
+        """Installs this checkout. With `strict`, a compiler warning is an error, and so are missing CPU kernels."""
         say("Installing Impasto and compiling its CPU kernels.")
         settings = ["cmake.define.IMPASTO_WERROR=ON"] * strict + ["cmake.args=-TClangCL"] * (sys.platform == "win32")
         options = [f"--config-settings={setting}" for setting in settings]
@@ -107,7 +110,7 @@ class Environment:
         say(f"{problem} The next run tries again.")
 
     def run(self, *command: str, cwd: Path | None = None, **variables: str) -> int:
-        """With the environment's programs first on the path. Returns the exit status."""
+        """Runs a command with the environment's programs first on the path, and returns its exit status."""
         child = subprocess.Popen(command, cwd=cwd, env=self._variables() | variables)
         try:
             return child.wait()
@@ -115,7 +118,7 @@ class Environment:
             sys.exit(child.wait() or 130)
 
     def capture(self, *command: str, cwd: Path | None = None, **variables: str) -> subprocess.CompletedProcess[str]:
-        """As `run`, but all that it prints is kept in the result's `stdout`."""
+        """Runs a command as `run` does, but keeps all that it prints in the result's `stdout`."""
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
         return subprocess.run(command, cwd=cwd, env=self._variables() | variables, **streams)
 

@@ -28,7 +28,7 @@ def missing_packages() -> list[str]:
 
 
 def install_packages() -> None:
-    """Exits if one is still missing, since its tests would skip."""
+    """Installs the missing packages, and exits if one is still missing, since its tests would skip."""
     if not (wanted := missing_packages()):
         return
     say(f"Installing {', '.join(wanted)}.")
