@@ -11,7 +11,7 @@ PLUGINS = Path(__file__).resolve().parents[2] / "plugins"
 
 @pytest.fixture
 def load_plugin(monkeypatch):
-    """Runs a file under plugins/ against stand-ins for the host's modules, given as {module: {name: value}}."""
+    """Runs a file under plugins/ against imitations of the host's modules, given as {module: {name: value}}."""
     before = set(sys.modules)
 
     def load(path, modules):
@@ -25,7 +25,7 @@ def load_plugin(monkeypatch):
         return runpy.run_path(str(PLUGINS / path))
 
     yield load
-    for name in ("a1111", "comfyui", "comfyui_nodes", "forge", "webui", "webui_tab"):  # they hold those stand-ins
+    for name in ("a1111", "comfyui", "comfyui_nodes", "forge", "webui", "webui_tab"):  # they hold those imitations
         if f"impasto.hosts.{name}" not in before:
             sys.modules.pop(f"impasto.hosts.{name}", None)
 

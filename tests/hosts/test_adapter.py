@@ -4,32 +4,32 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import ldm
+from support import internals, ldm
 from support.engines import engine
 
 from impasto.engines.store import EngineStore
 from impasto.hosts.adapter import Adapter
-from impasto.hosts.layers import Watch
-from impasto.hosts.ldm import LdmStandIn
+from impasto.hosts.layers import ChangeDetector
+from impasto.hosts.ldm import LdmUNetTakeover
 
 
 class Host:
     def __init__(self, unet=None, precision="auto"):
         self.unet, self.said, self.warned = unet or ldm.UNetModel(), [], []
-        self.seat = LdmStandIn(Adapter(precision, self.said.append, self.warned.append))
+        self.takeover = LdmUNetTakeover(Adapter(precision, self.said.append, self.warned.append))
 
     def __call__(self, x, timesteps, context, y=None, control=None):
         def work():
-            self.seat.refresh(self.unet, x.device, None)
-            return self.seat.predict(x, timesteps, context, y, control, x.dtype)
+            self.takeover.refresh(self.unet, x.device, None)
+            return self.takeover.predict(x, timesteps, context, y, control, x.dtype)
 
-        return self.seat.attempt(self.unet, work)
+        return self.takeover.attempt(self.unet, work)
 
     def error(self, *given):
         return ldm.error(self(*given), self.unet(*given))
 
     def save(self, spec):
-        target = self.seat.adapter._setup.target
+        target = self.takeover.adapter._setup.target
         return EngineStore().save(replace(engine(spec, target), context_width=ldm.CONTEXT))
 
 
@@ -57,7 +57,7 @@ def test_halves_that_are_equal_share_work_and_keep_their_order():
     host = Host(ldm.UNetModel(added=24))
     (x, time, _), context = ldm.inputs(2), ldm.noise(4, 77, ldm.CONTEXT)
     assert host.error(torch.cat([x, x]), torch.cat([time, time]), context, ldm.noise(4, 24), ldm.control(4)) < 1e-4
-    assert [key.paired for key in host.seat.adapter._ports] == [True]
+    assert internals.bound_calls_paired(host.takeover.adapter) == [True]
 
 
 def test_a_prompt_that_is_changed_in_place_is_noticed():
@@ -74,7 +74,7 @@ def test_each_call_gets_the_engine_for_its_own_shape_and_a_batch_is_split_to_fit
     host(*ldm.inputs())
     host.save("name=small,size=64")
     host.save("name=large,size=64:128:128")
-    host.seat.begin()
+    host.takeover.begin()
     host.said.clear()
     for size, rows in ((8, 2), (8, 2), (16, 2), (8, 6)):
         assert host.error(*ldm.inputs(rows, size), None, ldm.control(rows, size)) < 1e-4
@@ -83,7 +83,7 @@ def test_each_call_gets_the_engine_for_its_own_shape_and_a_batch_is_split_to_fit
     assert "split into calls of 1 image" in host.said[2]
 
     EngineStore().pin("large")
-    host.seat.begin()
+    host.takeover.begin()
     host(*ldm.inputs())
     assert "engine large" in host.said[-1]
 
@@ -101,12 +101,12 @@ def test_only_changed_weights_are_packed_again_and_nothing_is_bound(work):
     host, given = Host(), ldm.inputs()
     host(*given)
     work.clear()
-    host.seat.begin()
+    host.takeover.begin()
     host(*given)
     assert not work
     host.unet.out[2].weight.data += 0.01  # as peft fuses, which torch does not count as a write
     host.unet.time_embed[0].bias[-1] += 1
-    host.seat.begin()
+    host.takeover.begin()
     assert host.error(*given) < 1e-4
     assert work == {"pack": 2}
 
@@ -131,15 +131,15 @@ CHANGES = {
 def test_a_changed_layer_sends_the_job_to_the_host_with_one_note_and_frees_our_memory(reason):
     host, given = Host(), ldm.inputs()
     host(*given)
-    watch = Watch(host.unet)
-    assert not watch.changed()
+    detector = ChangeDetector(host.unet)
+    assert not detector.changed()
     CHANGES[reason](host.unet)
-    assert watch.changed()
-    host.seat.begin()
+    assert detector.changed()
+    host.takeover.begin()
     assert host(*given) is None
     assert host(*given) is None
     assert host.warned == [f"The host's own UNet runs this job, because {reason}."]
-    assert host.seat.adapter.held_bytes == 0
+    assert host.takeover.adapter.held_bytes == 0
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_inputs_that_do_not_fit_go_to_the_host_and_the_next_job_comes_back(given
     host = Host()
     assert host(*given) is None
     assert reason in host.warned[0]
-    host.seat.begin()
+    host.takeover.begin()
     assert host.error(*ldm.inputs()) < 1e-4
 
 

@@ -10,7 +10,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from support import ldm
+from support import internals, ldm
 from support.oracles import seeded_network
 
 import impasto
@@ -243,19 +243,19 @@ def test_a_control_lora_gets_the_hosts_weights_loaded(comfy, caplog):
     assert "Control-LoRA" in caplog.text
 
 
-def test_rows_count_as_twins_only_where_comfyui_is_sure_to_have_repeated_the_latent(comfy, monkeypatch):
-    def twins(size=8, prompts=(1, 0), wrappers=None, **model_options):
+def test_rows_count_as_equal_halves_only_where_comfyui_is_sure_to_have_repeated_the_latent(comfy, monkeypatch):
+    def equal_halves(size=8, prompts=(1, 0), wrappers=None, **model_options):
         patcher = comfy.node(comfy.plain)
         patcher.model_options |= model_options
         options = {"cond_or_uncond": prompts, "wrappers": wrappers or {"unet": {"impasto": []}}}
         return bool(comfy.sample(patcher, (*ldm.inputs(size=size), None, options)))
 
-    monkeypatch.setattr("impasto.hosts.adapter.Adapter.predict", lambda _, given: torch.tensor(given.twins))
-    assert twins()
-    assert not twins(prompts=(0,))  # two images and no guidance
-    assert not twins(size=4)  # two areas
-    assert not twins(wrappers={"apply": {"other": []}})
-    assert not twins(model_function_wrapper=print)
+    monkeypatch.setattr("impasto.hosts.adapter.Adapter.predict", lambda _, given: torch.tensor(given.equal_halves))
+    assert equal_halves()
+    assert not equal_halves(prompts=(0,))  # two images and no guidance
+    assert not equal_halves(size=4)  # two areas
+    assert not equal_halves(wrappers={"apply": {"other": []}})
+    assert not equal_halves(model_function_wrapper=print)
 
 
 def test_a_later_wrapper_still_runs(comfy):
@@ -321,11 +321,9 @@ def test_a_model_that_is_shared_among_cards_stays_the_hosts(comfy, caplog):
 
 
 def test_the_manager_holds_our_memory_in_place_of_the_hosts_and_can_free_it(comfy):
-    from impasto.hosts.comfyui import _seats
-
     comfy.sample(comfy.plain, ldm.inputs())
     comfy.sample(comfy.node(comfy.plain), ldm.inputs())
-    (entry,), adapter = comfy.loaded, _seats[comfy.unet].adapter
+    (entry,), adapter = comfy.loaded, internals.comfyui_adapter(comfy.unet)
     assert not list(entry.model.model.parameters())
     assert entry.model.size == sum(weight.nbytes for weight in comfy.unet.parameters()) <= adapter.held_bytes
     comfy.loaded.pop().model_unload()

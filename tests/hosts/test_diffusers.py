@@ -17,7 +17,7 @@ from support.oracles import seeded_network
 from support.running import relative_error
 
 import impasto
-from impasto.hosts.diffusers_networks import parts
+from impasto.hosts.diffusers_networks import takeovers
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8))
 MASK = Image.fromarray(np.tri(64, dtype=np.uint8) * 255)
@@ -72,8 +72,8 @@ def test_pictures_equal_the_plain_pipelines(job, notes):
     want = picture(pipe, **options)
     assert impasto.accelerate(pipe) is pipe
     assert 0 < relative_error(picture(pipe, **options), want) < 1e-4
-    assert parts[pipe.unet].adapter.calls == pipe.num_timesteps
-    assert parts[pipe.vae].parked
+    assert takeovers[pipe.unet].adapter.calls == pipe.num_timesteps
+    assert takeovers[pipe.vae].offloaded
     assert not notes()
 
 
@@ -164,7 +164,7 @@ def test_what_cannot_be_applied_runs_in_diffusers_with_one_note(change, options,
         assert torch.equal(call(ours, **options), call(plain, **options))
     (note,) = notes()
     assert reason in note
-    assert parts[ours].adapter.held_bytes == 0
+    assert takeovers[ours].adapter.held_bytes == 0
 
 
 def test_gradients_and_tiling_are_left_to_diffusers(notes):
@@ -197,7 +197,7 @@ def test_conversions_wait_until_the_weights_are_used_again_and_restore_undoes_al
     assert pipe.vae.double().state_dict()["quant_conv.weight"].dtype == torch.float64
     pipe.vae.float()
 
-    adapter = parts[pipe.unet].adapter
+    adapter = takeovers[pipe.unet].adapter
     assert impasto.restore(impasto.restore(pipe)) is pipe
     assert adapter.held_bytes == 0
     assert [type(part) for part in (pipe, pipe.unet, pipe.vae)] == kinds
@@ -216,7 +216,7 @@ def test_a_saved_or_copied_model_is_a_plain_one_and_a_dropped_one_frees_all(tmp_
         assert type(twin) is diffusers.UNet2DConditionModel
         assert torch.equal(call(twin), want)
     assert type(type(pipe.vae).from_config(pipe.vae.config)) is diffusers.AutoencoderKL
-    adapter = weakref.ref(parts[pipe.unet].adapter)
+    adapter = weakref.ref(takeovers[pipe.unet].adapter)
     del pipe
     assert adapter() is None
 
@@ -228,7 +228,7 @@ def test_from_pipe_shares_the_accelerated_networks():
 
     pipe = impasto.accelerate(own("sd15"))
     assert relative_error(other(pipe), other(own("sd15"))) < 1e-4
-    assert parts[pipe.unet].adapter.calls == 1
+    assert takeovers[pipe.unet].adapter.calls == 1
 
 
 @pytest.mark.parametrize("network", ["unet", "vae"])
@@ -238,7 +238,7 @@ def test_a_network_that_is_put_in_later_is_taken_over(network):
     picture(pipe)
     setattr(pipe, network, new)
     assert relative_error(picture(pipe), want) < 1e-4
-    assert parts[new].parked
+    assert takeovers[new].offloaded
 
 
 def test_one_that_cannot_be_is_named_once(notes):

@@ -8,7 +8,7 @@ from support import ldm
 
 import impasto
 from impasto.hosts.adapter import Adapter
-from impasto.hosts.ldm import LdmStandIn
+from impasto.hosts.ldm import LdmUNetTakeover
 
 pytestmark = pytest.mark.gpu
 
@@ -29,13 +29,13 @@ def devices(module):
 def test_calls_keep_their_place_in_the_hosts_stream_and_never_wait():
     def call(x, time, context, control):
         def work():
-            seat.refresh(unet, x.device, None)
-            return seat.predict(x, time, context, None, control, x.dtype)
+            takeover.refresh(unet, x.device, None)
+            return takeover.predict(x, time, context, None, control, x.dtype)
 
-        return seat.attempt(unet, work)
+        return takeover.attempt(unet, work)
 
     oracle, unet, warned = ldm.UNetModel().half().float(), ldm.UNetModel().half().cuda(), []
-    seat = LdmStandIn(Adapter("auto", print, warned.append))
+    takeover = LdmUNetTakeover(Adapter("auto", print, warned.append))
     jobs = [(*ldm.inputs(size=16, seed=seed), ldm.control(size=16, seed=seed)) for seed in range(3)]
     on_card = [
         (x.cuda().half(), time.cuda(), context.cuda().half(), {k: [t.cuda().half() for t in v] for k, v in c.items()})

@@ -11,7 +11,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from support import ldm
+from support import internals, ldm
 from support.oracles import seeded_network
 
 from impasto.checkpoints.loading import DEMO_FOLDER
@@ -129,7 +129,7 @@ def a1111(load_plugin):
         return Denoiser().step(given, **more)
 
     def adapter():
-        return host("sd_unet").current_unet.a1111.seat().adapter
+        return host("sd_unet").current_unet.a1111.takeover().adapter
 
     model = checkpoint(unet)
     start(load_plugin, model, {"networks": {"loaded_networks": loaded, "network_apply_weights": apply_weights}})
@@ -199,20 +199,20 @@ def test_a1111_runs_a_job_with_a_hypernetwork_or_a_replaced_forward_itself(a1111
 
 
 @pytest.fixture
-def twins(monkeypatch):
+def equal_halves(monkeypatch):
     """What each call says of its rows, which is all that is known on a card."""
     said = []
-    monkeypatch.setattr(Adapter, "predict", lambda adapter, given: said.append(given.twins) or given.latent)
+    monkeypatch.setattr(Adapter, "predict", lambda adapter, given: said.append(given.equal_halves) or given.latent)
     return said
 
 
 @torch.no_grad()
-def test_a1111_has_twins_only_in_a_whole_step_with_one_prompt_an_image(a1111, twins):
+def test_a1111_has_equal_halves_only_in_a_whole_step_with_one_prompt_an_image(a1111, equal_halves):
     plain, with_and, longer = ((2, (1, 77), (1, 77)), (4, (3, 77), (1, 77)), (2, (1, 154), (1, 77)))
     for step, call in ((plain, (2, 8)), (with_and, (4, 8)), (longer, (2, 8)), (plain, (1, 8)), (plain, (2, 4))):
         Denoiser().start_step(*step)
         a1111.unet(*ldm.inputs(*call))
-    assert twins == [True, False, False, False, False]
+    assert equal_halves == [True, False, False, False, False]
 
 
 def test_a1111_trains_on_its_own_unet(a1111):
@@ -366,7 +366,9 @@ def forge(load_plugin):
     }
     script = start(load_plugin, engine, modules)
     hook = host("sd_unet").current_unet.forge
-    return SimpleNamespace(unet=unet, vae=vae, job=job, loaded=loaded, adapter=lambda: hook._seats[model].adapter)
+    return SimpleNamespace(
+        unet=unet, vae=vae, job=job, loaded=loaded, adapter=lambda: internals.forge_adapter(hook, model)
+    )
 
 
 def test_forge_runs_every_step_on_the_engine_though_it_never_calls_the_option(forge, capsys):
@@ -376,11 +378,11 @@ def test_forge_runs_every_step_on_the_engine_though_it_never_calls_the_option(fo
     assert capsys.readouterr().out.count("Impasto: 64x64") == 1
 
 
-def test_forge_has_twins_only_for_two_prompts_and_no_wrapper(forge, twins):
+def test_forge_has_equal_halves_only_for_two_prompts_and_no_wrapper(forge, equal_halves):
     forge.job(ldm.inputs(), prompts=2)
     forge.job(ldm.inputs(4), prompts=4)
     forge.job(ldm.inputs(), prompts=2, later=lambda patcher: patcher.model_options.update(model_function_wrapper=print))
-    assert twins == [True, False, False]
+    assert equal_halves == [True, False, False]
 
 
 def test_forge_is_given_no_weights_to_load_and_frees_ours_when_it_unloads(forge):

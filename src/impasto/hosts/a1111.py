@@ -14,83 +14,85 @@ from torch import Tensor, nn
 
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.layers import has_foreign_forward
-from impasto.hosts.ldm import LdmStandIn
+from impasto.hosts.ldm import LdmUNetTakeover
 from impasto.hosts.tensors import HostTensor, UnsupportedError
 
 _HYPERTILE = "__webui_hypertile_params"
 
 
 class A1111Hook:
-    """Follows the loaded checkpoint. If it keeps several, A1111 changes over without telling the option."""
+    """Keeps a takeover for the loaded checkpoint. A1111 switches between cached ones without telling the option."""
 
     def __init__(self, make_adapter: Callable[[], Adapter]) -> None:
         self._make_adapter = make_adapter
-        self._seat: _Seat | None = None
+        self._takeover: _A1111Takeover | None = None
 
-    def seat(self) -> "_Seat":
-        if self._seat is None or self._seat.model is not shared.sd_model:
+    def takeover(self) -> "_A1111Takeover":
+        if self._takeover is None or self._takeover.model is not shared.sd_model:
             self.release()
-            self._seat = _Seat(self._make_adapter(), shared.sd_model)
-        return self._seat
+            self._takeover = _A1111Takeover(self._make_adapter(), shared.sd_model)
+        return self._takeover
 
     def release(self) -> None:
-        if self._seat:
-            self._seat.leave()
-        self._seat = None
+        if self._takeover:
+            self._takeover.close()
+        self._takeover = None
 
 
-class _Seat(LdmStandIn):
+class _A1111Takeover(LdmUNetTakeover):
     def __init__(self, adapter: Adapter, model: Any) -> None:
         super().__init__(adapter)
         self.model, self._module = model, model.model.diffusion_model
-        self._job: Callable[[], object] = lambda: None  # weak references, once a step has run
+        # These become weak references to the running job and pass, once a step has run.
+        self._job: Callable[[], object] = lambda: None
         self._pass: Callable[[], object] = lambda: None
-        self._twins: tuple[int, ...] | None = None
-        self._told_of_sides = False
-        self._module._apply = self._host_moves
+        self._doubled_shape: tuple[int, ...] | None = None
+        self._warned_of_odd_sides = False
+        self._module._apply = self._intercept_move
 
-    def leave(self) -> None:
+    def close(self) -> None:
+        """Free Impasto's memory and give the module back to A1111."""
         self.adapter.release()
         del self._module._apply
         if self.model is shared.sd_model:
-            self._move_in()
+            self._reload()
 
     def start_step(self, step: Any) -> None:
-        """Passes are told by their denoisers, because jobs that extensions start often run no scripts."""
-        denoiser, self._twins = step.denoiser, _twins_of(step)
+        """Notice a new job or pass by its denoiser, because jobs that extensions start often run no scripts."""
+        denoiser, self._doubled_shape = step.denoiser, _doubled_shape(step)
         if self._job() is not denoiser.p:
             self.begin()
         elif self._pass() is not denoiser:
-            self.look_again()
+            self.recheck()
             self.adapter.begin()
         self._job, self._pass = ref(denoiser.p), ref(denoiser)
         if not self.declined:
             with self.declining():
-                _require_called(self._module)
+                _require_option_is_used(self._module)
 
     def forward(self, x: Tensor, timesteps: Tensor, context: Tensor, *more: Any, **options: Any) -> Any:
         def work() -> Tensor:
-            if torch.is_grad_enabled():  # never while sampling
+            if torch.is_grad_enabled():  # gradients are never on while sampling
                 raise UnsupportedError("training needs gradients")
-            if _others_act_between_steps():
-                self.look_again()
-            if not self._looked:
+            if _extensions_act_between_steps():
+                self.recheck()
+            if not self._checked:
                 _require_unpatched(module)
-            self.refresh(module, x.device, _loras())
+            self.refresh(module, x.device, _lora_settings())
             y = more[0] if more else options.get("y")
-            twins = self._twins == (len(x), *x.shape[2:])
-            result = self.predict(x, timesteps, context, y, None, devices.dtype_unet, twins=twins)
-            self._tell_of_sides(x)
+            equal_halves = self._doubled_shape == (len(x), *x.shape[2:])
+            result = self.predict(x, timesteps, context, y, None, devices.dtype_unet, equal_halves=equal_halves)
+            self._warn_of_odd_sides(x)
             return result
 
         module = self._module
         if (result := self.attempt(module, work)) is not None:
             return result
-        ours, sd_unet.current_unet = sd_unet.current_unet, None
+        option, sd_unet.current_unet = sd_unet.current_unet, None
         try:
             return type(module).forward(module, x, timesteps, context, *more, **options)
         finally:
-            sd_unet.current_unet = ours
+            sd_unet.current_unet = option
 
     def read(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
         _merge_loras(module, device)
@@ -99,22 +101,25 @@ class _Seat(LdmStandIn):
 
     def decline(self, reason: str) -> None:
         super().decline(reason)
-        self._move_in()
+        self._reload()
 
-    def move_out(self, module: nn.Module) -> None:
+    def offload(self, module: nn.Module) -> None:
         type(self._module)._apply(module, Tensor.cpu)
 
-    def _move_in(self) -> None:
-        """To where A1111 takes the weights to be."""
-        if shared.cmd_opts.lowvram:  # its hooks fetch the other parts
+    def _reload(self) -> None:
+        """Move the host's weights back to where A1111 believes them to be."""
+        if shared.cmd_opts.lowvram:  # A1111's hooks fetch the other parts
             for name, part in self._module.named_children():
                 if name in ("label_emb", "out"):
                     part.to(devices.device)
         elif not self.model.lowvram or lowvram.module_in_gpu is self.model.model:
             self._module.to(devices.device)
 
-    def _host_moves(self, change: Callable[[Tensor], Tensor], *more: Any, **options: Any) -> Any:
-        """A1111 moves the whole model, at every job with --medvram. Our copy leaves the card in place of its own."""
+    def _intercept_move(self, change: Callable[[Tensor], Tensor], *more: Any, **options: Any) -> Any:
+        """Replaces the module's `_apply`, since A1111 moves the whole model, at every job with --medvram.
+
+        A move onto the card is skipped while Impasto runs the UNet. A move off it frees Impasto's memory.
+        """
         here, there = torch.empty(0, device="cpu"), torch.empty(0, device=devices.device)
         arrived = change(here)
         if not self.declined and here.device != arrived.device == there.device and arrived.dtype == here.dtype:
@@ -123,33 +128,36 @@ class _Seat(LdmStandIn):
             self.adapter.release()
         return type(self._module)._apply(self._module, change, *more, **options)
 
-    def _tell_of_sides(self, latent: Tensor) -> None:
-        """To meet an odd skip connection A1111 crops after the upsampler's filter, and other programs before it."""
+    def _warn_of_odd_sides(self, latent: Tensor) -> None:
+        """Warn once of a size that gives a skip connection an odd side.
+
+        A1111 then crops after the upsampler's filter, and other programs before it.
+        """
         cells = 2 ** (len(self._architecture.unet.levels) - 1)
-        if not self._told_of_sides and any(side % cells for side in latent.shape[2:]):
-            self._told_of_sides = True
+        if not self._warned_of_odd_sides and any(side % cells for side in latent.shape[2:]):
+            self._warned_of_odd_sides = True
             self.adapter.warn(
                 f"Where a side is not a multiple of {cells * self._architecture.vae.scale}, the picture differs from "
                 "A1111's own: the edges are treated as in diffusers, ComfyUI and Forge."
             )
 
 
-def _require_called(module: nn.Module) -> None:
-    """Else A1111 runs the module without asking us, though it has moved the weights off the card."""
+def _require_option_is_used(module: nn.Module) -> None:
+    """Refuse a module that A1111 would run without calling the option, though it has moved the weights off the card."""
     if not hasattr(module, "input_blocks"):
         raise UnsupportedError("the model is not SD 1, SD 2 or SDXL")
     if has_foreign_forward(module):
         raise UnsupportedError("an extension, such as ControlNet, has replaced its forward")
-    _require_own_class(type(module))
+    _require_stock_class(type(module))
 
 
 def _require_unpatched(module: nn.Module) -> None:
-    """What A1111 and its extensions do that the layers do not show."""
+    """Refuse the changes by A1111 and its extensions that `require_unet` cannot see in the layers."""
     if shared.cmd_opts.lowvram:
         raise UnsupportedError("--lowvram keeps most of it off the card")
     if shared.loaded_hypernetworks:
         raise UnsupportedError("a hypernetwork is in use")
-    if _loras() and getattr(shared.opts, "lora_functional", False):
+    if _lora_settings() and getattr(shared.opts, "lora_functional", False):
         raise UnsupportedError("LoRAs are set to use the old method")
     if "cat" in vars(sd_hijack_unet.th):  # FreeU's patch is there even while it is off
         freeu = getattr(sys.modules.get("lib_free_u.global_state"), "instance", None)
@@ -161,33 +169,39 @@ def _require_unpatched(module: nn.Module) -> None:
     if any(type(layer).__name__ == "ToMeBlock" for layer in layers):
         raise UnsupportedError("token merging is on")
     for kind in dict.fromkeys(map(type, layers)):
-        _require_own_class(kind)
+        _require_stock_class(kind)
 
 
-def _require_own_class(kind: Any) -> None:
-    """A1111 patches these classes itself, for LoRAs and attention kernels, so what counts is whose code it is."""
+def _require_stock_class(kind: Any) -> None:
+    """Refuse a layer class whose `forward` is an extension's.
+
+    A1111 patches these classes itself, for LoRAs and attention kernels, so what counts is whose code it is.
+    """
     file = getattr(getattr(kind.forward, "__code__", None), "co_filename", "")
     for extension in extensions.active():
         if not extension.is_builtin and file.startswith(extension.path) and Path(file).is_relative_to(extension.path):
             raise UnsupportedError(f"the extension {extension.name} has replaced {kind.__name__}.forward")
 
 
-def _twins_of(step: Any) -> tuple[int, ...] | None:
-    """The rows and sides of the step's one call, if that is sure to be one latent twice. Comparing would wait."""
+def _doubled_shape(step: Any) -> tuple[int, ...] | None:
+    """The rows and sides of the step's one call, if that is sure to be one latent twice.
+
+    Comparing the halves would wait for the card.
+    """
     prompts, negatives = step.text_cond.shape, step.text_uncond.shape
     at_once = prompts == negatives and len(step.x) == 2 * prompts[0] and shared.opts.batch_cond_uncond
-    return (len(step.x), *step.x.shape[2:]) if at_once and not _others_act_between_steps() else None
+    return (len(step.x), *step.x.shape[2:]) if at_once and not _extensions_act_between_steps() else None
 
 
-def _others_act_between_steps() -> bool:
-    """Such an extension, as for PAG, may hook a layer at any call. One of the callbacks is ours."""
+def _extensions_act_between_steps() -> bool:
+    """Whether an extension, such as PAG, has a step callback beside ours. It may then hook a layer at any call."""
     callbacks = script_callbacks.callback_map
     return len(callbacks["callbacks_cfg_denoiser"]) + len(callbacks["callbacks_cfg_denoised"]) > 1
 
 
 @contextmanager
 def _without_hypertile(module: nn.Module) -> Iterator[None]:
-    """Once it has been on, its wrappers stay, and only call what they wrap."""
+    """Take Hypertile's wrappers off for a while. They stay after it is turned off, and only call what they wrap."""
     wrappers = {
         layer: layer.forward
         for layer in module.modules()
@@ -203,18 +217,18 @@ def _without_hypertile(module: nn.Module) -> Iterator[None]:
 
 
 def _loaded_networks() -> list[Any]:
-    """`networks` is A1111's LoRA extension, which can be turned off."""
+    """The active LoRAs. They are in `networks`, A1111's LoRA extension, which can be turned off."""
     return list(getattr(sys.modules.get("networks"), "loaded_networks", ()))
 
 
-def _loras() -> tuple[object, ...]:
+def _lora_settings() -> tuple[object, ...]:
     return tuple((net.name, net.te_multiplier, net.unet_multiplier, net.dyn_dim) for net in _loaded_networks())
 
 
 def _merge_loras(module: nn.Module, device: torch.device) -> None:
-    """A1111 merges as each layer is called, so it is asked to do that now. It knows what a layer already has."""
+    """Have A1111 merge its LoRAs now, and not as each layer is called. It knows what a layer already has."""
     merge = getattr(sys.modules.get("networks"), "network_apply_weights", None)
-    loras, networks = _loras(), _loaded_networks()
+    loras, networks = _lora_settings(), _loaded_networks()
     for layer in module.modules() if merge else ():
         if isinstance(layer, nn.Linear | nn.Conv2d | nn.GroupNorm | nn.LayerNorm):
             name, home = getattr(layer, "network_layer_name", None), layer.weight.device

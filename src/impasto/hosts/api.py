@@ -1,4 +1,4 @@
-"""The public functions. They can be imported without torch and diffusers, which whoever has a pipeline has too."""
+"""`impasto.accelerate` and `impasto.restore`, which import torch and diffusers only when they are called."""
 
 from typing import TypeVar
 

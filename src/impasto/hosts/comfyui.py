@@ -21,67 +21,59 @@ from torch import Tensor, nn
 
 from impasto.graph.values import ITEM_BYTES, Precision
 from impasto.hosts.adapter import Adapter
-from impasto.hosts.ldm import LdmStandIn, require_unet, require_unpatched
-from impasto.hosts.ldm_decoder import LdmDecoder
-from impasto.hosts.subclassing import extend, plain
-from impasto.hosts.tensors import Change, UnsupportedError
+from impasto.hosts.ldm import LdmUNetTakeover, require_unet, require_unpatched
+from impasto.hosts.ldm_decoder import LdmVaeTakeover
+from impasto.hosts.placeholder import ImpastoMemory
+from impasto.hosts.subclassing import extend, original_class
+from impasto.hosts.tensors import HostPatch, UnsupportedError
 
 _KEY = "impasto"
 _log = logging.getLogger("impasto")
 
-# By the host's module, which all clones share, so that what we hold goes when it does.
-_seats: "WeakKeyDictionary[Any, _Seat]" = WeakKeyDictionary()
-_decoders: "WeakKeyDictionary[Any, _Decoder]" = WeakKeyDictionary()
+# The key is the host's module, which all clones share, so Impasto's memory is freed with that module.
+_unet_takeovers: "WeakKeyDictionary[Any, _ComfyUNetTakeover]" = WeakKeyDictionary()
+_vae_takeovers: "WeakKeyDictionary[Any, _ComfyVaeTakeover]" = WeakKeyDictionary()
 
 
-def accelerated(patcher: Any, precision: str) -> Any:
-    """A clone. LoRAs and patches may be added before or after: they are looked at when sampling starts."""
+def accelerated_model(patcher: Any, precision: str) -> Any:
+    """A clone of the patcher whose UNet Impasto runs.
+
+    LoRAs and patches may be added before or after: they are read when sampling starts.
+    """
     clone = patcher.clone()
-    for kind, ours in (
+    for kind, wrapper in (
         (WrappersMP.PREPARE_SAMPLING, partial(_prepare, precision)),
         (WrappersMP.DIFFUSION_MODEL, _forward),
     ):
         clone.remove_wrappers_with_key(kind, _KEY)
-        clone.add_wrapper_with_key(kind, _KEY, partial(_after_the_others, ours))
+        clone.add_wrapper_with_key(kind, _KEY, partial(_run_innermost, wrapper))
     clone.remove_callbacks_with_key(CallbacksMP.ON_CLEANUP, _KEY)
-    clone.add_callback_with_key(CallbacksMP.ON_CLEANUP, _KEY, _finish)
+    clone.add_callback_with_key(CallbacksMP.ON_CLEANUP, _KEY, _end_job)
     return clone
 
 
-def with_our_decoder(vae: Any) -> Any:
-    """A copy. Encoding and tiled decoding are still ComfyUI's."""
+def accelerated_vae(vae: Any) -> Any:
+    """A copy of the VAE that Impasto decodes for. Encoding and tiled decoding are still ComfyUI's."""
     clone = copy.copy(vae)
-    extend(clone, _OurDecoding)
+    extend(clone, _AcceleratedDecoding)
     return clone
 
 
-def computing_type(patcher: Any) -> Any:
-    """The weights' own torch type, unless ComfyUI casts them as it goes."""
+def compute_dtype(patcher: Any) -> Any:
+    """The torch type that ComfyUI computes in: the weights' own, unless it casts them as it goes."""
     return patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()
 
 
-class ImpastoMemory(nn.Module):
-    """Has no weights, and answers what ComfyUI asks of a model as it makes room. The console shows its name."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self._model = ref(model)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("get_dtype", "memory_required", "extra_conds_shapes"):
-            return getattr(self._model(), name)
-        return super().__getattr__(name)
-
-
-class _Seat(LdmStandIn):
+class _ComfyUNetTakeover(LdmUNetTakeover):
     def __init__(self, patcher: Any, precision: str) -> None:
         super().__init__(_adapter(precision))
         self.placeholder = _placeholder(patcher, self.adapter)
-        self.job: Callable[[], Any] | None = None  # weakly, its patcher: ComfyUI does not end every job that fails
+        # The running job's patcher. The reference is weak, because ComfyUI does not end every job that fails.
+        self.job: Callable[[], Any] | None = None
         self.is_first_call = True
         self.noise_shape: tuple[int, ...] = ()
 
-    def look_at(self, patcher: Any, module: nn.Module, conds: Any) -> None:
+    def start_job(self, patcher: Any, module: nn.Module, conds: Any) -> None:
         self.begin()
         self.job, self.is_first_call = None, True
         self._patches, self._backup = patcher.patches, patcher.backup
@@ -90,30 +82,30 @@ class _Seat(LdmStandIn):
             self.refresh(module, patcher.load_device, patcher.patches_uuid)
         del self._patches, self._backup
 
-    def source(self, name: str, weight: Tensor) -> tuple[Tensor, Change | None]:
+    def source(self, name: str, weight: Tensor) -> tuple[Tensor, HostPatch | None]:
         key = f"diffusion_model.{name}"
         if key in self._backup:  # some clone's LoRAs are merged into `weight`
             weight = self._backup[key].weight
         if not (patches := list(self._patches.get(key, ()))):
             return weight, None
-        return weight, Change([*map(id, patches)], lambda base: comfy.lora.calculate_weight(patches, base, key))
+        return weight, HostPatch([*map(id, patches)], lambda base: comfy.lora.calculate_weight(patches, base, key))
 
     def load_for(self, patcher: Any, module: nn.Module, load: Callable[[Any], Any]) -> Any:
-        """`load` gets the placeholder, which for that time has all that ComfyUI would load beside the weights."""
+        """Call `load` on the placeholder, lending it all that ComfyUI would load for `patcher` beside the weights."""
         placeholder = self.placeholder
         if not placeholder.size:
-            width = ITEM_BYTES.get(cast(Precision, self.adapter.precision)) or computing_type(patcher).itemsize
+            width = ITEM_BYTES.get(cast(Precision, self.adapter.precision)) or compute_dtype(patcher).itemsize
             placeholder.size = width * sum(weight.numel() for weight in module.parameters())
         placeholder.model.model_loaded_weight_memory = placeholder.size if self.adapter.held_bytes else 0
         own = placeholder.model_options, placeholder.additional_models
         placeholder.model_options, placeholder.additional_models = patcher.model_options, patcher.additional_models
         try:
             return load(placeholder)
-        finally:  # they may refer to the model, which would then never be freed
+        finally:  # the patcher's options may refer to the model, which would then never be freed
             placeholder.model_options, placeholder.additional_models = own
 
 
-class _Decoder(LdmDecoder):
+class _ComfyVaeTakeover(LdmVaeTakeover):
     def __init__(self, patcher: Any) -> None:
         super().__init__(_adapter("auto"))
         self._placeholder = _placeholder(patcher, self.adapter)
@@ -122,20 +114,20 @@ class _Decoder(LdmDecoder):
         comfy.model_management.load_models_gpu([self._placeholder], memory_required=nbytes)
 
 
-class _OurDecoding:
-    """A part of the VAE's class, so that a node that copies the VAE and alters the copy gets that copy decoded."""
+class _AcceleratedDecoding:
+    """A mixin for the VAE's class, so that a node that copies the VAE and alters the copy gets that copy decoded."""
 
     def decode(self: Any, latent: Tensor, *more: Any, **options: Any) -> Any:
         module = self.first_stage_model
-        if module not in _decoders:
-            _decoders[module] = _Decoder(self.patcher)
-        seat = _decoders[module]
+        if module not in _vae_takeovers:
+            _vae_takeovers[module] = _ComfyVaeTakeover(self.patcher)
+        takeover = _vae_takeovers[module]
         if self.patcher.patches or self.patcher.object_patches:
-            seat.begin()
-            seat.decline("another node has patched it")
-        elif (pixels := seat.decode(module, latent, self.device, self.vae_dtype, seat.make_room)) is not None:
+            takeover.begin()
+            takeover.decline("another node has patched it")
+        elif (pixels := takeover.decode(module, latent, self.device, self.vae_dtype, takeover.make_room)) is not None:
             return self.process_output(pixels.to(self.output_device).float()).movedim(1, -1)
-        return plain(self).decode(self, latent, *more, **options)
+        return original_class(self).decode(self, latent, *more, **options)
 
 
 def _adapter(precision: str) -> Adapter:
@@ -144,27 +136,31 @@ def _adapter(precision: str) -> Adapter:
 
 
 def _placeholder(patcher: Any, adapter: Adapter) -> Any:
-    made = comfy.model_patcher.ModelPatcher(ImpastoMemory(patcher.model), patcher.load_device, patcher.offload_device)
-    made.add_callback(CallbacksMP.ON_DETACH, lambda _, evicted: adapter.release() if evicted else None)
-    return made
+    placeholder = comfy.model_patcher.ModelPatcher(
+        ImpastoMemory(model=patcher.model), patcher.load_device, patcher.offload_device
+    )
+    placeholder.add_callback(CallbacksMP.ON_DETACH, lambda _, evicted: adapter.release() if evicted else None)
+    return placeholder
 
 
-def _after_the_others(ours: Callable[..., Any], executor: Any, *arguments: Any, **options: Any) -> Any:
-    """Ours stands in for the function itself, so wrappers that were added later have to come first too."""
-    last, later = partial(ours, executor), executor.wrappers[executor.idx + 1 :]
+def _run_innermost(wrapper: Callable[..., Any], executor: Any, *arguments: Any, **options: Any) -> Any:
+    """Run `wrapper` inside all others, even those added later, because it replaces the wrapped function."""
+    last, later = partial(wrapper, executor), executor.wrappers[executor.idx + 1 :]
     return WrapperExecutor.new_class_executor(last, executor.class_obj, later).execute(*arguments, **options)
 
 
 def _prepare(precision: str, executor: Any, patcher: Any, shape: Any, conds: Any, *more: Any, **options: Any) -> Any:
+    """Wraps ComfyUI's preparation for sampling, to load the placeholder in place of the model's weights."""
+
     def load(loaded: Any) -> Any:
         return executor.original(loaded, shape, conds, *more, **options)
 
     model, module = patcher.model, patcher.get_model_object("diffusion_model")
-    if module not in _seats or _seats[module].adapter.precision != precision:
-        _seats[module] = _Seat(patcher, precision)
-    seat = _seats[module]
-    seat.look_at(patcher, module, conds)
-    if seat.declined:
+    if module not in _unet_takeovers or _unet_takeovers[module].adapter.precision != precision:
+        _unet_takeovers[module] = _ComfyUNetTakeover(patcher, precision)
+    takeover = _unet_takeovers[module]
+    takeover.start_job(patcher, module, conds)
+    if takeover.declined:
         return load(patcher)
 
     entries = comfy.model_management.current_loaded_models
@@ -173,11 +169,11 @@ def _prepare(precision: str, executor: Any, patcher: Any, shape: Any, conds: Any
             entries.pop(index).model_unload()
     patcher.unpatch_model(unpatch_weights=False)
     patcher.patch_model(load_weights=False)
-    _, *rest = seat.load_for(patcher, module, load)
+    _, *rest = takeover.load_for(patcher, module, load)
     for part in model.children():
         if part is not module:
             part.to(patcher.load_device)  # the table of noise levels
-    seat.job, seat.noise_shape = ref(patcher), tuple(shape)
+    takeover.job, takeover.noise_shape = ref(patcher), tuple(shape)
     return (model, *rest)
 
 
@@ -198,9 +194,9 @@ def _require_only_weights_changed(patcher: Any, conds: Any) -> None:
             control = control.previous_controlnet
 
 
-def _finish(patcher: Any) -> None:
-    if seat := _seats.get(patcher.get_model_object("diffusion_model")):
-        seat.job = None
+def _end_job(patcher: Any) -> None:
+    if takeover := _unet_takeovers.get(patcher.get_model_object("diffusion_model")):
+        takeover.job = None
 
 
 def _forward(
@@ -213,29 +209,30 @@ def _forward(
     transformer_options: Any = None,
     **more: Any,
 ) -> Any:
+    """Wraps the UNet's forward. If Impasto declines in mid-job, the host's weights are loaded and it carries on."""
     module, transformer_options = executor.class_obj, transformer_options or {}
-    seat = _seats.get(module)
-    if seat and seat.job and not seat.declined and (patcher := seat.job()) is not None:
+    takeover = _unet_takeovers.get(module)
+    if takeover and takeover.job and not takeover.declined and (patcher := takeover.job()) is not None:
 
         def work() -> Tensor:
             require_unpatched(transformer_options)
-            if seat.is_first_call:
-                seat.is_first_call = False
+            if takeover.is_first_call:
+                takeover.is_first_call = False
                 require_unet(module)  # some nodes hook layers only once sampling has begun
-            twins = _has_twins(patcher, seat.noise_shape, x, transformer_options)
-            return seat.predict(x, timesteps, context, y, control, x.dtype, twins=twins)
+            equal_halves = _has_equal_halves(patcher, takeover.noise_shape, x, transformer_options)
+            return takeover.predict(x, timesteps, context, y, control, x.dtype, equal_halves=equal_halves)
 
-        if (result := seat.attempt(module, work)) is not None:
+        if (result := takeover.attempt(module, work)) is not None:
             return result
         in_use = comfy.model_management.loaded_models(only_currently_used=True)
         comfy.model_management.load_models_gpu(
-            [patcher, *(other for other in in_use if other not in (None, seat.placeholder))],
+            [patcher, *(other for other in in_use if other not in (None, takeover.placeholder))],
             memory_required=patcher.memory_required(torch.Size(x.shape)),
         )
     return executor.original(x, timesteps, context, y, control, transformer_options, **more)
 
 
-def _has_twins(patcher: Any, noise_shape: tuple[int, ...], x: Tensor, options: Any) -> bool:
+def _has_equal_halves(patcher: Any, noise_shape: tuple[int, ...], x: Tensor, options: Any) -> bool:
     """Whether `x` is sure to be one latent twice. Comparing its halves would wait for the card.
 
     ComfyUI repeats the latent for each prompt. An area or an inpainting model's further channels change its shape.

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-not-found"
-"""The nodes, as ComfyUI wants them declared."""
+"""Impasto's nodes for ComfyUI. Workflows store their class names."""
 
 import logging
 from typing import Any, get_args
@@ -14,9 +14,9 @@ from impasto.engines.store import EngineStore
 from impasto.errors import ModelError
 from impasto.graph.values import Precision
 from impasto.hosts.adapter import device_options
-from impasto.hosts.comfyui import accelerated, computing_type, with_our_decoder
-from impasto.hosts.engine_actions import wanted_profiles
-from impasto.hosts.ldm import architecture_of, renamed, require_unet
+from impasto.hosts.comfyui import accelerated_model, accelerated_vae, compute_dtype
+from impasto.hosts.engine_actions import requested_profiles
+from impasto.hosts.ldm import architecture_of, require_unet, with_graph_names
 from impasto.hosts.tensors import HostTensor, UnsupportedError
 from impasto.pipeline.builds.tune import build
 from impasto.pipeline.events import Event, Note, Progress
@@ -39,7 +39,7 @@ class ImpastoModel:
         return {"required": {"model": ("MODEL",), "precision": _PRECISION}}
 
     def run(self, model: Any, precision: str = "auto") -> tuple[Any]:
-        return (accelerated(model, precision),)
+        return (accelerated_model(model, precision),)
 
 
 class ImpastoVae:
@@ -52,7 +52,7 @@ class ImpastoVae:
 
     def run(self, vae: Any) -> tuple[Any]:
         vae.throw_exception_if_invalid()
-        return (with_our_decoder(vae),)
+        return (accelerated_vae(vae),)
 
 
 class ImpastoBuild:
@@ -75,13 +75,13 @@ class ImpastoBuild:
         }
 
     def run(self, model: Any, preset: str, profiles: str = "", precision: str = "auto") -> dict[str, Any]:
-        wanted = wanted_profiles([] if preset == _NO_PRESET else [preset], profiles)
+        requested = requested_profiles([] if preset == _NO_PRESET else [preset], profiles)
         module, device = model.get_model_object("diffusion_model"), model.load_device
         try:
             require_unet(module)
-            tensors = renamed({name: HostTensor(weight, device) for name, weight in module.named_parameters()})
+            tensors = with_graph_names({name: HostTensor(weight, device) for name, weight in module.named_parameters()})
             described = Model(architecture_of(module, tensors), Training())
-            setup = ModelOnDevice.open(described, device_options(device, computing_type(model), precision))
+            setup = ModelOnDevice.open(described, device_options(device, compute_dtype(model), precision))
         except UnsupportedError as error:
             raise ModelError(f"No engine can be built, because {error}.") from None
         store, bar, lines = EngineStore(), comfy.utils.ProgressBar(1), []
@@ -94,10 +94,10 @@ class ImpastoBuild:
             elif isinstance(event, Note):
                 _log.warning("Impasto: %s", event.text)
 
-        if any((found := store.find(setup.target, p.name)) is None or found.profile != p for p in wanted):
+        if any((found := store.find(setup.target, p.name)) is None or found.profile != p for p in requested):
             comfy.model_management.unload_all_models()  # ComfyUI fills the card with models it may want again
         with torch.inference_mode(False):
-            for profile in wanted:
+            for profile in requested:
                 engine, built = build(setup, profile, store, report)
                 lines.append(f"Engine {engine.name} [{profile.describe()}] is {'now' if built else 'already'} built.")
                 _log.info("Impasto: %s", lines[-1])

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.diffusers_weights import read_weights
-from impasto.hosts.subclassing import plain, reduced
-from impasto.hosts.takeover import StandIn
+from impasto.hosts.subclassing import original_class, reduce_to_original
+from impasto.hosts.takeover import Takeover
 from impasto.hosts.tensors import HostTensor, UnsupportedError, check_against
 from impasto.hosts.unet_ports import UNetInputs, sinusoids
 from impasto.models.clip import CHUNK_LENGTH
@@ -22,23 +22,28 @@ from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder, vae_encoder
 
 
-class Job(NamedTuple):
+class PipelineCall(NamedTuple):
     """One call of a pipeline."""
 
     undisturbed: bool  # no callback or other foreign code runs, which could change a LoRA between two steps
-    has_twins: Callable[[], bool]
+    has_equal_halves: Callable[[], bool]
 
 
-class Part(StandIn):
-    """While its weights wait on the CPU, a module goes on reporting, and changing, where and what they would be."""
+class DiffusersTakeover(Takeover):
+    """Runs one UNet or VAE of diffusers.
 
-    def __init__(self, adapter: Adapter, architecture: Architecture, module: Any, denoiser: "Part | None") -> None:
+    While its weights wait on the CPU, the module goes on reporting, and changing, the device and type in `placement`.
+    """
+
+    def __init__(
+        self, adapter: Adapter, architecture: Architecture, module: Any, denoiser: "DiffusersTakeover | None"
+    ) -> None:
         super().__init__(adapter)
         self.network, self.title = ("vae", "VAE") if denoiser else ("unet", "UNet")
         self.architecture, self._denoiser = architecture, denoiser
-        self.place: tuple[torch.device, torch.dtype] = (module.device, module.dtype)
-        self.parked = False
-        self.job: Job | None = None
+        self.placement: tuple[torch.device, torch.dtype] = (module.device, module.dtype)
+        self.offloaded = False
+        self.call: PipelineCall | None = None
         self._lora_scale = 1.0
 
     def read(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
@@ -50,32 +55,34 @@ class Part(StandIn):
         check_against(graphs, tensors)
         return tensors
 
-    def move_out(self, module: nn.Module) -> None:
-        self.parked = False
-        place = self.place
-        super().move_out(module)
-        self.parked, self.place = True, place
+    def offload(self, module: nn.Module) -> None:
+        self.offloaded = False
+        placement = self.placement
+        super().offload(module)
+        self.offloaded, self.placement = True, placement
 
-    def move_in(self, module: Any) -> None:
-        if self.parked:
-            self._convert(module, *self.place)
-            self.parked = False
+    def reload(self, module: Any) -> None:
+        if self.offloaded:
+            self._convert(module, *self.placement)
+            self.offloaded = False
 
-    def settle_type(self, module: Any) -> None:
-        """Make the conversion that was put off, before anyone takes or replaces the weights."""
-        if self.parked and next(module.parameters()).dtype != self.place[1]:
-            self._convert(module, torch.device("cpu"), self.place[1])
+    def apply_pending_dtype(self, module: Any) -> None:
+        """Make the cast that was put off while the weights were offloaded, before anyone takes or replaces them."""
+        if self.offloaded and next(module.parameters()).dtype != self.placement[1]:
+            self._convert(module, torch.device("cpu"), self.placement[1])
 
     def _convert(self, module: Any, device: torch.device, dtype: torch.dtype) -> None:
         with torch.inference_mode(next(module.parameters()).is_inference()):
-            plain(module)._apply(module, lambda t: t.to(device, dtype if t.is_floating_point() else None))
+            original_class(module)._apply(module, lambda t: t.to(device, dtype if t.is_floating_point() else None))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, module: Any, given: Tensor, lora_scale: float, work: Callable[[], Tensor]) -> Tensor | None:
+        """The result of `work`, or None if diffusers has to run the module, whose weights are then back in place."""
+
         def checked() -> Tensor:
             if torch.is_grad_enabled() and (module.training or given.requires_grad):
                 raise UnsupportedError("gradients are wanted")
-            device, dtype = (self._denoiser or self).place
+            device, dtype = (self._denoiser or self).placement
             if given.device != device:
                 raise UnsupportedError(f"its input is on {given.device} and the UNet on {device}")
             self._lora_scale = lora_scale
@@ -83,67 +90,74 @@ class Part(StandIn):
             self.adapter.place(self.architecture, device, dtype)
             return work()
 
-        if self.job is None:
-            self.adapter.notice_engines()
-        if self.job is None or not (self.job.undisturbed or self.declined):
-            self.look_again()
+        if self.call is None:
+            self.adapter.rescan_engines()
+        if self.call is None or not (self.call.undisturbed or self.declined):
+            self.recheck()
         result = self.attempt(module, checked)
         if result is None:
-            self.move_in(module)
+            self.reload(module)
         return result
 
 
-parts: "WeakKeyDictionary[Any, Part]" = WeakKeyDictionary()
+takeovers: "WeakKeyDictionary[Any, DiffusersTakeover]" = WeakKeyDictionary()
 
 
-class Network:
+class AcceleratedModule:
+    """A mixin that hides from diffusers that a module's weights are offloaded."""
+
     @property
     def device(self) -> torch.device:
-        return parts[self].place[0] if parts[self].parked else super().device  # type: ignore[misc]
+        return takeovers[self].placement[0] if takeovers[self].offloaded else super().device  # type: ignore[misc]
 
     @property
     def dtype(self) -> torch.dtype:
-        return parts[self].place[1] if parts[self].parked else super().dtype  # type: ignore[misc]
+        return takeovers[self].placement[1] if takeovers[self].offloaded else super().dtype  # type: ignore[misc]
 
     def _apply(self, change: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Any:
-        """Every `to`, `half` and `cuda` comes here. SDXL's pipelines convert their VAE twice for each picture."""
-        part = parts[self]
-        probe = change(torch.empty(0, device=part.place[0], dtype=part.place[1]))
-        if probe.device != part.place[0] and part.parked:
-            part.adapter.release()
-        part.place = (probe.device, probe.dtype)
-        return self if part.parked else plain(self)._apply(self, change, *arguments, **options)
+        """Record a `to`, `half` or `cuda`, and put it off if the weights are offloaded.
+
+        SDXL's pipelines cast their VAE twice for each picture.
+        """
+        takeover = takeovers[self]
+        probe = change(torch.empty(0, device=takeover.placement[0], dtype=takeover.placement[1]))
+        if probe.device != takeover.placement[0] and takeover.offloaded:
+            takeover.adapter.release()
+        takeover.placement = (probe.device, probe.dtype)
+        return self if takeover.offloaded else original_class(self)._apply(self, change, *arguments, **options)
 
     def state_dict(self, *arguments: Any, **options: Any) -> Any:
-        parts[self].settle_type(self)
-        return plain(self).state_dict(self, *arguments, **options)
+        takeovers[self].apply_pending_dtype(self)
+        return original_class(self).state_dict(self, *arguments, **options)
 
     def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
-        parts[self].settle_type(self)
-        return plain(self).load_state_dict(self, *arguments, **options)
+        takeovers[self].apply_pending_dtype(self)
+        return original_class(self).load_state_dict(self, *arguments, **options)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A copy runs as diffusers made it, so it needs its weights in their place."""
-        parts[self].move_in(self)
-        return reduced(self)
+        """Reload the weights first, because a copy or a pickle is a plain diffusers module."""
+        takeovers[self].reload(self)
+        return reduce_to_original(self)
 
 
-class UNet(Network):
+class AcceleratedUNet(AcceleratedModule):
     def forward(
         self: Any, sample: Tensor, timestep: Any, encoder_hidden_states: Tensor, *more: Any, **options: Any
     ) -> Any:
         def work() -> Tensor:
             if more:
                 raise UnsupportedError("it was given more than three arguments by position")
-            return part.adapter.predict(_inputs(part, sample, timestep, encoder_hidden_states, options))
+            return takeover.adapter.predict(_inputs(takeover, sample, timestep, encoder_hidden_states, options))
 
-        part, scale = parts[self], (options.get("cross_attention_kwargs") or {}).get("scale", 1.0)
-        if (result := part.run(self, sample, scale, work)) is None:
-            return plain(self).forward(self, sample, timestep, encoder_hidden_states, *more, **options)
+        takeover, scale = takeovers[self], (options.get("cross_attention_kwargs") or {}).get("scale", 1.0)
+        if (result := takeover.run(self, sample, scale, work)) is None:
+            return original_class(self).forward(self, sample, timestep, encoder_hidden_states, *more, **options)
         return UNet2DConditionOutput(sample=result) if options.get("return_dict", True) else (result,)
 
 
-def _inputs(part: Part, sample: Tensor, timestep: Any, context: Tensor, options: Mapping[str, Any]) -> UNetInputs:
+def _inputs(
+    takeover: DiffusersTakeover, sample: Tensor, timestep: Any, context: Tensor, options: Mapping[str, Any]
+) -> UNetInputs:
     given = {name: value for name, value in options.items() if value is not None and name != "return_dict"}
     given |= {name: True for name in given.pop("cross_attention_kwargs", ()) if name != "scale"}
     guidance, extra = given.pop("timestep_cond", None), given.pop("added_cond_kwargs", {})
@@ -152,24 +166,26 @@ def _inputs(part: Part, sample: Tensor, timestep: Any, context: Tensor, options:
         residuals = [*given.pop("down_block_additional_residuals"), given.pop("mid_block_additional_residual")]
     if given:
         raise UnsupportedError(f"it was given {', '.join(given)}")
-    added, config = None, part.architecture.unet
+    added, config = None, takeover.architecture.unet
     if config.added_width and extra.keys() >= {"text_embeds", "time_ids"}:
         sizes = sinusoids(extra["time_ids"], config.size_width, sample.device)
         added = torch.cat([extra["text_embeds"].float(), sizes.view(len(extra["text_embeds"]), -1)], 1)
-    return UNetInputs(sample, timestep, context, added, guidance, residuals, bool(part.job and part.job.has_twins()))
+    return UNetInputs(
+        sample, timestep, context, added, guidance, residuals, bool(takeover.call and takeover.call.has_equal_halves())
+    )
 
 
-class Vae(Network):
+class AcceleratedVae(AcceleratedModule):
     def decode(self: Any, z: Tensor, return_dict: bool = True, generator: Any = None) -> Any:
         pixels = self._through_impasto(z, self.tile_latent_min_size, Adapter.decode)
         if pixels is None:
-            return plain(self).decode(self, z.to(self.dtype), return_dict, generator)
+            return original_class(self).decode(self, z.to(self.dtype), return_dict, generator)
         return DecoderOutput(sample=pixels) if return_dict else (pixels,)
 
     def encode(self: Any, x: Tensor, return_dict: bool = True) -> Any:
         moments = self._through_impasto(x, self.tile_sample_min_size, Adapter.encode)
         if moments is None:
-            return plain(self).encode(self, x, return_dict)
+            return original_class(self).encode(self, x, return_dict)
         distribution = DiagonalGaussianDistribution(moments)
         return AutoencoderKLOutput(latent_dist=distribution) if return_dict else (distribution,)
 
@@ -180,7 +196,7 @@ class Vae(Network):
             if self.use_tiling and max(given.shape[2:]) > tile:
                 raise UnsupportedError("tiling is on")
             # A pipeline that widens its VAE takes the type from a weight, which we left as it was.
-            return run(parts[self].adapter, given.to(self.dtype))
+            return run(takeovers[self].adapter, given.to(self.dtype))
 
-        result: Tensor | None = parts[self].run(self, given, 1.0, work)
+        result: Tensor | None = takeovers[self].run(self, given, 1.0, work)
         return result

@@ -1,4 +1,4 @@
-"""What `impasto.accelerate` and `impasto.restore` do.
+"""The work of `impasto.accelerate` and `impasto.restore`.
 
 The pipeline, its UNet and its VAE stay the objects they are, and each gets a subclass for a class. So loading a LoRA,
 saving and `from_pipe` work as before, and undoing it is putting the classes back.
@@ -12,21 +12,28 @@ from impasto.errors import ModelError, RequestError
 from impasto.families.sd.configs import unet_config, vae_config
 from impasto.graph.values import Precision
 from impasto.hosts.adapter import Adapter
-from impasto.hosts.diffusers_networks import Job, Network, Part, UNet, Vae, parts
+from impasto.hosts.diffusers_networks import (
+    AcceleratedModule,
+    AcceleratedUNet,
+    AcceleratedVae,
+    DiffusersTakeover,
+    PipelineCall,
+    takeovers,
+)
 from impasto.hosts.diffusers_weights import settings_of
-from impasto.hosts.subclassing import extend, plain, reduced
+from impasto.hosts.subclassing import extend, original_class, reduce_to_original
 from impasto.models.config import Architecture, VaeConfig
 
 _log = logging.getLogger("impasto")
-# With guidance, these are known to send the same latents twice.
-_TWIN_PIPELINES = {
+# With guidance, these pipelines are known to send the same latents twice.
+_DOUBLING_PIPELINES = {
     f"StableDiffusion{family}{control}{task}Pipeline"
     for family in ("", "XL")
     for control in ("", "ControlNet")
     for task in ("", "Img2Img")
 }
-_precisions: "WeakKeyDictionary[Any, str]" = WeakKeyDictionary()  # of the accelerated pipelines
-_refused: "WeakSet[Any]" = WeakSet()  # networks that stay the host's, as has been said
+_precisions: "WeakKeyDictionary[Any, str]" = WeakKeyDictionary()  # each accelerated pipeline's precision
+_unsupported: "WeakSet[Any]" = WeakSet()  # networks that stay in diffusers, and have been warned of
 
 
 def take_over(pipe: Any, precision: str) -> None:
@@ -37,25 +44,25 @@ def take_over(pipe: Any, precision: str) -> None:
         raise ModelError("The pipeline's UNet is compiled. Use either torch.compile or impasto.accelerate.")
     if hasattr(denoiser, "_hf_hook"):
         raise ModelError("The pipeline offloads its models. Call pipe.remove_all_hooks() and pipe.to(device) first.")
-    if denoiser not in parts or parts[denoiser].adapter.precision != precision or _has_new_network(pipe):
+    if denoiser not in takeovers or takeovers[denoiser].adapter.precision != precision or _has_new_network(pipe):
         config = unet_config(settings_of(denoiser, "UNet"))
         _free_networks(pipe)
         autoencoder = _supported_vae(vae := getattr(pipe, "vae", None))
         architecture = Architecture("sdxl" if config.added_width else "sd1", config, autoencoder or VaeConfig(), ())
         adapter = Adapter(precision, _log.info, _log.warning)
-        parts[denoiser] = first = Part(adapter, architecture, denoiser, None)
-        extend(denoiser, UNet)
+        takeovers[denoiser] = unet_takeover = DiffusersTakeover(adapter, architecture, denoiser, None)
+        extend(denoiser, AcceleratedUNet)
         if autoencoder:
-            parts[vae] = Part(adapter, architecture, vae, first)
-            extend(vae, Vae)
+            takeovers[vae] = DiffusersTakeover(adapter, architecture, vae, unet_takeover)
+            extend(vae, AcceleratedVae)
     _precisions[pipe] = precision
-    extend(pipe, _Pipeline)
+    extend(pipe, _AcceleratedPipeline)
 
 
 def hand_back(pipe: Any) -> None:
     _free_networks(pipe)
     if _precisions.pop(pipe, None):
-        pipe.__class__ = plain(pipe)
+        pipe.__class__ = original_class(pipe)
 
 
 def _networks(pipe: Any) -> list[Any]:
@@ -64,15 +71,15 @@ def _networks(pipe: Any) -> list[Any]:
 
 
 def _has_new_network(pipe: Any) -> bool:
-    return any(module not in parts and module not in _refused for module in _networks(pipe))
+    return any(module not in takeovers and module not in _unsupported for module in _networks(pipe))
 
 
 def _free_networks(pipe: Any) -> None:
     for module in _networks(pipe):
-        if isinstance(module, Network):
-            parts[module].adapter.release()
-            parts.pop(module).move_in(module)
-            module.__class__ = plain(module)
+        if isinstance(module, AcceleratedModule):
+            takeovers[module].adapter.release()
+            takeovers.pop(module).reload(module)
+            module.__class__ = original_class(module)
 
 
 def _supported_vae(vae: Any) -> VaeConfig | None:
@@ -85,38 +92,40 @@ def _supported_vae(vae: Any) -> VaeConfig | None:
             return vae_config(settings_of(vae, "VAE"))
         except ModelError as error:
             reason = str(error).partition(" Use a plain")[0]
-    _refused.add(getattr(vae, "_orig_mod", vae))
+    _unsupported.add(getattr(vae, "_orig_mod", vae))
     _log.warning("The host's own VAE decodes. %s", reason)
     return None
 
 
 def _follow_replacements(pipe: Any) -> None:
-    """`pipe.vae = other` is how users change a VAE."""
+    """Take over a network that was put in since the last call. `pipe.vae = other` is how users change a VAE."""
     if _has_new_network(pipe):
         try:
             take_over(pipe, _precisions[pipe])
         except ModelError as error:
-            _refused.update(module for module in _networks(pipe) if module not in parts)
+            _unsupported.update(module for module in _networks(pipe) if module not in takeovers)
             _log.warning("The pipeline's new network runs in diffusers. %s", error)
 
 
-class _Pipeline:
+class _AcceleratedPipeline:
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return reduced(self)
+        return reduce_to_original(self)
 
     def __call__(self: Any, *arguments: Any, **options: Any) -> Any:
         _follow_replacements(self)
-        ours = [parts[module] for module in _networks(self) if module in parts]
+        active = [takeovers[module] for module in _networks(self) if module in takeovers]
         stock = type(self).__module__.startswith("diffusers.pipelines.")
-        job = Job(
+        call = PipelineCall(
             undisturbed=stock and not any(map(callable, (*arguments, *options.values()))),
-            has_twins=lambda: stock and type(self).__name__ in _TWIN_PIPELINES and self.do_classifier_free_guidance,
+            has_equal_halves=lambda: (
+                stock and type(self).__name__ in _DOUBLING_PIPELINES and self.do_classifier_free_guidance
+            ),
         )
-        for part in ours:
-            part.begin()
-            part.job = job
+        for takeover in active:
+            takeover.begin()
+            takeover.call = call
         try:
-            return plain(self).__call__(self, *arguments, **options)
+            return original_class(self).__call__(self, *arguments, **options)
         finally:
-            for part in ours:
-                part.job = None
+            for takeover in active:
+                takeover.call = None

@@ -15,8 +15,8 @@ from impasto.pipeline.model import DeviceOptions
 COLUMNS = ("Engine", "Covers", "Memory", "Built for", "Pinned")
 
 
-def wanted_profiles(presets: Sequence[str], specs: str) -> tuple[Profile, ...]:
-    """`specs` has a profile on each line."""
+def requested_profiles(presets: Sequence[str], specs: str) -> tuple[Profile, ...]:
+    """The presets' profiles and those in `specs`, which has one on each line, without repeats."""
     written = [parse_profile(line.strip()) for line in specs.splitlines() if line.strip()]
     if not presets and not written:
         raise RequestError("Choose a preset, or write a profile such as size=512:768:1024.")
@@ -41,7 +41,7 @@ def build_engines(
     if not files:
         return "Choose at least one checkpoint."
     try:
-        profiles = wanted_profiles(presets, specs)
+        profiles = requested_profiles(presets, specs)
         finished = build_all([BuildRequest(file, profiles) for file in files], options(), EngineStore(), report).engines
     except ImpastoError as error:
         return "\n".join([*lines, str(error)])
@@ -56,20 +56,16 @@ def label(engine: Engine) -> str:
 
 
 def listing() -> tuple[list[list[str]], list[str], str]:
-    """The table's rows, each engine's label, and what is said of damaged files."""
+    """The table's rows, each engine's label, and the messages about damaged files."""
     store = EngineStore()
     engines, problems = store.scan()
-    rows = [
-        [
-            e.name,
-            e.profile.describe(),
-            format_bytes(e.memory_bytes),
-            str(e.target),
-            "yes" * (store.pinned(e.target) == e.name),
-        ]
-        for e in engines
-    ]
+    rows = [_table_row(engine, store) for engine in engines]
     return rows, [label(engine) for engine in engines], "\n".join(map(str, problems))
+
+
+def _table_row(engine: Engine, store: EngineStore) -> list[str]:
+    pinned = "yes" if store.pinned(engine.target) == engine.name else ""
+    return [engine.name, engine.profile.describe(), format_bytes(engine.memory_bytes), str(engine.target), pinned]
 
 
 def manage(action: str, chosen: str | None) -> str:
@@ -78,9 +74,8 @@ def manage(action: str, chosen: str | None) -> str:
     engine = next((engine for engine in store.scan()[0] if label(engine) == chosen), None)
     if engine is None:
         return "Choose an engine from the list."
-    act, done = {"Pin": (store.pin, "Pinned"), "Unpin": (store.unpin, "Unpinned"), "Remove": (store.remove, "Removed")}[
-        action
-    ]
+    actions = {"Pin": (store.pin, "Pinned"), "Unpin": (store.unpin, "Unpinned"), "Remove": (store.remove, "Removed")}
+    act, done = actions[action]
     target = engine.target
     try:
         act(engine.name, architecture=target.architecture, device=target.device, precision=target.precision)

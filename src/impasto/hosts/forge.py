@@ -17,23 +17,27 @@ from backend import memory_management
 from backend.patcher.base import ModelPatcher
 from backend.patcher.lora import merge_lora_to_weight
 from backend.sampling.sampling_function import sampling_prepare
-from torch import Tensor, nn
+from torch import Tensor
 
 from impasto.hosts.adapter import Adapter
-from impasto.hosts.ldm import LdmStandIn, require_unpatched
-from impasto.hosts.ldm_decoder import LdmDecoder
-from impasto.hosts.tensors import Change, UnsupportedError
+from impasto.hosts.ldm import LdmUNetTakeover, require_unpatched
+from impasto.hosts.ldm_decoder import LdmVaeTakeover
+from impasto.hosts.placeholder import Conversion, ImpastoMemory
+from impasto.hosts.tensors import HostPatch, UnsupportedError
 
 
-class _Seat(LdmStandIn):
-    twins_shape: tuple[int, ...] = ()
+class _ForgeUNetTakeover(LdmUNetTakeover):
+    doubled_shape: tuple[int, ...] = ()
 
-    def has_twins(self, patcher: Any, x: Tensor, options: Any) -> bool:
-        """Forge repeats the step's latent for each prompt. Comparing the halves would wait for the card."""
+    def has_equal_halves(self, patcher: Any, x: Tensor, options: Any) -> bool:
+        """Whether `x` is sure to be one latent twice. Comparing its halves would wait for the card.
+
+        Forge repeats the step's latent for each prompt.
+        """
         direct = "model_function_wrapper" not in patcher.model_options and not patcher.object_patches
-        return direct and len(options.get("cond_or_uncond", ())) == 2 and x.shape == self.twins_shape
+        return direct and len(options.get("cond_or_uncond", ())) == 2 and x.shape == self.doubled_shape
 
-    def look_at(self, patcher: Any, model: Any) -> None:
+    def read_patcher(self, patcher: Any, model: Any) -> None:
         require_unpatched(patcher.model_options.get("transformer_options", {}))
         if any(name.startswith("diffusion_model") for name in patcher.object_patches):
             raise UnsupportedError("an extension has replaced a part of it")
@@ -42,28 +46,29 @@ class _Seat(LdmStandIn):
         self._loras, self._backup = patcher.lora_patches, model.lora_loader.backup
         self.refresh(model.diffusion_model, patcher.load_device, list(patcher.lora_patches))
 
-    def source(self, name: str, weight: Tensor) -> tuple[Tensor, Change | None]:
+    def source(self, name: str, weight: Tensor) -> tuple[Tensor, HostPatch | None]:
         key = f"diffusion_model.{name}"
-        weight = self._backup.get(key, weight)  # it is there if Forge has merged LoRAs into `weight`
+        weight = self._backup.get(key, weight)  # a backup means that Forge has merged LoRAs into `weight`
         if not (loras := [lora for lora, changed in self._loras.items() if key in changed]):
             return weight, None
         patches = [patch for lora in loras for patch in self._loras[lora][key]]
-        return weight, Change(loras, lambda base: merge_lora_to_weight(patches, base, key))
+        return weight, HostPatch(loras, lambda base: merge_lora_to_weight(patches, base, key))
 
 
-class _Decoder(LdmDecoder):
+class _ForgeVaeTakeover(LdmVaeTakeover):
     def __init__(self, adapter: Adapter, vae: Any) -> None:
         super().__init__(adapter)
-        self._placeholder = ModelPatcher(ImpastoMemory(adapter, vae.device), vae.device, vae.patcher.offload_device)
+        memory = ImpastoMemory(on_move=partial(_release_if_leaving, adapter, vae.device))
+        self._placeholder = ModelPatcher(memory, vae.device, vae.patcher.offload_device)
 
     def wrapper(self, vae: Any) -> Callable[..., Any]:
-        """A function, which Forge's deep copies of a patcher's options leave as it is."""
+        """The decode wrapper. It is a function, which Forge's deep copies of a patcher's options leave as it is."""
 
-        def decode(own: Callable[[Tensor], Any], latent: Tensor) -> Any:
+        def decode(original: Callable[[Tensor], Any], latent: Tensor) -> Any:
             make_room = partial(memory_management.load_models_gpu, [self._placeholder])
             pixels = self.decode(vae.first_stage_model, latent, vae.device, vae.vae_dtype, make_room)
             if pixels is None:
-                return own(latent)
+                return original(latent)
             return ((pixels.to(vae.output_device).float() + 1) / 2).clamp_(0, 1).movedim(1, -1)
 
         return decode
@@ -72,53 +77,54 @@ class _Decoder(LdmDecoder):
 class ForgeHook:
     def __init__(self, make_adapter: Callable[[], Adapter]) -> None:
         self._make_adapter = make_adapter
-        self._seats: WeakKeyDictionary[Any, _Seat] = WeakKeyDictionary()  # by model, so a dropped checkpoint is freed
-        self._decoders: WeakKeyDictionary[Any, _Decoder] = WeakKeyDictionary()
+        # The keys are the host's models, so a checkpoint that it drops is freed.
+        self._unet_takeovers: WeakKeyDictionary[Any, _ForgeUNetTakeover] = WeakKeyDictionary()
+        self._vae_takeovers: WeakKeyDictionary[Any, _ForgeVaeTakeover] = WeakKeyDictionary()
 
     def start_pass(self, objects: Any) -> None:
-        """`objects` are the forge_objects of the pass. Forge calls this twice for each."""
+        """Put Impasto's UNet and decoder into `objects`, the pass's forge_objects. Forge calls this twice a pass."""
         patcher, model = objects.unet, objects.unet.model
-        if isinstance(model.diffusion_model, _UNet):
+        if isinstance(model.diffusion_model, _ProxyUNet):
             return
-        self._take_decoder(objects)
-        if model not in self._seats:
-            self._seats[model] = _Seat(self._make_adapter())
-        seat = self._seats[model]
-        seat.begin()
-        with seat.declining():
-            seat.look_at(patcher, model)
-        if seat.declined:
+        self._take_over_vae(objects)
+        if model not in self._unet_takeovers:
+            self._unet_takeovers[model] = _ForgeUNetTakeover(self._make_adapter())
+        takeover = self._unet_takeovers[model]
+        takeover.begin()
+        with takeover.declining():
+            takeover.read_patcher(patcher, model)
+        if takeover.declined:
             return
 
         loaded = memory_management.current_loaded_models
         for index in reversed(range(len(loaded))):
             other = loaded[index].model.model
-            if other is model or isinstance(getattr(other, "diffusion_model", None), _UNet):
+            if other is model or isinstance(getattr(other, "diffusion_model", None), _ProxyUNet):
                 stays = other is not model and other.diffusion_model.serves(model)
                 loaded.pop(index).model_unload(avoid_model_moving=stays)
-        light = copy.copy(model)
-        light._modules = {**model._modules, "diffusion_model": _UNet(seat, model, objects)}
-        light.lora_loader = SimpleNamespace(refresh=lambda **_: None)  # we merge them as we pack
-        objects.unet = _with_model(patcher, light)
+        proxy = copy.copy(model)
+        proxy._modules = {**model._modules, "diffusion_model": _ProxyUNet(takeover, model, objects)}
+        proxy.lora_loader = SimpleNamespace(refresh=lambda **_: None)  # LoRAs are merged as weights are packed
+        objects.unet = _with_model(patcher, proxy)
         size = sum(weight.numel() * max(2, weight.element_size()) for weight in model.parameters())
-        objects.unet.add_extra_preserved_memory_during_sampling(max(0, size - seat.adapter.held_bytes))
+        objects.unet.add_extra_preserved_memory_during_sampling(max(0, size - takeover.adapter.held_bytes))
 
     def start_step(self, latent: Tensor) -> None:
-        for seat in self._seats.values():
-            seat.twins_shape = (2 * len(latent), *latent.shape[1:])
+        for takeover in self._unet_takeovers.values():
+            takeover.doubled_shape = (2 * len(latent), *latent.shape[1:])
 
     def release(self) -> None:
-        for seat in (*self._seats.values(), *self._decoders.values()):
-            seat.adapter.release()
+        for takeover in (*self._unet_takeovers.values(), *self._vae_takeovers.values()):
+            takeover.adapter.release()
 
-    def _take_decoder(self, objects: Any) -> None:
+    def _take_over_vae(self, objects: Any) -> None:
         vae = objects.vae
         if memory_management.VAE_ALWAYS_TILED or "model_vae_decode_wrapper" in vae.patcher.model_options:
             return
-        if vae.first_stage_model not in self._decoders:
-            self._decoders[vae.first_stage_model] = _Decoder(self._make_adapter(), vae)
+        if vae.first_stage_model not in self._vae_takeovers:
+            self._vae_takeovers[vae.first_stage_model] = _ForgeVaeTakeover(self._make_adapter(), vae)
         objects.vae = vae.clone()
-        objects.vae.patcher.set_model_vae_decode_wrapper(self._decoders[vae.first_stage_model].wrapper(vae))
+        objects.vae.patcher.set_model_vae_decode_wrapper(self._vae_takeovers[vae.first_stage_model].wrapper(vae))
 
 
 def _with_model(patcher: Any, model: Any) -> Any:
@@ -127,26 +133,21 @@ def _with_model(patcher: Any, model: Any) -> Any:
     return clone
 
 
-class ImpastoMemory(nn.Module):
-    """Has no weights. Moving it off the device frees the adapter's memory."""
-
-    def __init__(self, adapter: Adapter, device: torch.device) -> None:
-        super().__init__()
-        self._adapter, self._device = adapter, device
-
-    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> "ImpastoMemory":
-        here = torch.empty(0, device=self._device)
-        if change(here).device != here.device:
-            self._adapter.release()
-        return self
+def _release_if_leaving(adapter: Adapter, device: torch.device, change: Conversion) -> None:
+    """Free the adapter's memory if `change` moves tensors off the device, which is how Forge unloads a model."""
+    probe = torch.empty(0, device=device)
+    if change(probe).device != probe.device:
+        adapter.release()
 
 
-class _UNet(ImpastoMemory):
-    def __init__(self, seat: _Seat, model: Any, objects: Any) -> None:
-        super().__init__(seat.adapter, objects.unet.load_device)
-        # In a namespace, so that torch does not take the model for a child.
+class _ProxyUNet(ImpastoMemory):
+    """The weightless UNet that Forge loads and calls. It reads its attributes from the real one."""
+
+    def __init__(self, takeover: _ForgeUNetTakeover, model: Any, objects: Any) -> None:
+        super().__init__(on_move=partial(_release_if_leaving, takeover.adapter, objects.unet.load_device))
+        # The namespace keeps torch from registering the model as a child.
         self._host = SimpleNamespace(model=model, patcher=None)
-        self._seat, self._objects = seat, ref(objects)
+        self._takeover, self._objects = takeover, ref(objects)
 
     def serves(self, model: Any) -> bool:
         return self._host.model is model
@@ -156,14 +157,16 @@ class _UNet(ImpastoMemory):
 
     def forward(self, x: Tensor, timesteps: Any = None, context: Any = None, **options: Any) -> Any:
         def work() -> Tensor:
-            seat.look_at(patcher, model)  # extensions that came after ours may have added to it
+            takeover.read_patcher(patcher, model)  # extensions that came after ours may have added to the patcher
             require_unpatched(passed := options.get("transformer_options", {}))
-            twins = seat.has_twins(patcher, x, passed)
-            return seat.predict(x, timesteps, context, options.get("y"), options.get("control"), x.dtype, twins=twins)
+            equal_halves = takeover.has_equal_halves(patcher, x, passed)
+            return takeover.predict(
+                x, timesteps, context, options.get("y"), options.get("control"), x.dtype, equal_halves=equal_halves
+            )
 
-        seat, model, patcher = self._seat, self._host.model, cast("Any", self._objects()).unet
-        if not seat.declined:
-            if (result := seat.attempt(model.diffusion_model, work)) is not None:
+        takeover, model, patcher = self._takeover, self._host.model, cast("Any", self._objects()).unet
+        if not takeover.declined:
+            if (result := takeover.attempt(model.diffusion_model, work)) is not None:
                 return result
             self._host.patcher = _with_model(patcher, model)  # Forge unloads a patcher that nobody holds
             self._host.patcher.extra_preserved_memory_during_sampling = 0

@@ -1,4 +1,4 @@
-"""Finds what has been done to a host's torch modules, and notices when more is."""
+"""Finds hooks and patches on a host's torch modules, and notices when a module changes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from torch import nn
 
 from impasto.hosts.tensors import UnsupportedError, sample, version
 
-_OFTEN_EMPTY = ("_forward_hooks", "_forward_pre_hooks")
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 
 
 def require_plain(module: nn.Module, is_known: Callable[[type], bool]) -> None:
@@ -25,7 +25,10 @@ def require_plain(module: nn.Module, is_known: Callable[[type], bool]) -> None:
 
 
 def has_foreign_forward(layer: nn.Module) -> bool:
-    """Extensions that restore a method leave the original on the instance, and that is harmless."""
+    """Whether the instance overrides its class's forward.
+
+    Extensions that restore a method leave the original on the instance, and that does not count.
+    """
     return any(
         getattr(vars(layer)[name], "__func__", layer) is not getattr(type(layer), name, None)
         for name in ("forward", "_conv_forward")  # tiling extensions replace the second
@@ -33,7 +36,7 @@ def has_foreign_forward(layer: nn.Module) -> bool:
     )
 
 
-class Watch:
+class ChangeDetector:
     """Tells whether a module has changed, in a few milliseconds. It reads nothing from a card.
 
     It compares each layer's attributes with shallow copies, which Python does by identity and in C.
@@ -46,11 +49,11 @@ class Watch:
             self._live += [
                 value
                 for name, value in vars(layer).items()
-                if isinstance(value, dict | list) and (value or name in _OFTEN_EMPTY or name[0] != "_")
+                if isinstance(value, dict | list) and (value or name in _HOOK_TABLES or name[0] != "_")
             ]
         self._copies = [list(value) if isinstance(value, list) else dict(value) for value in self._live]
         self._weights = list(module.parameters())
-        self._counted = [weight for weight in self._weights if version(weight) >= 0]
+        self._versioned = [weight for weight in self._weights if version(weight) >= 0]
         self._samples = [sample(weight).numpy() for weight in self._weights if weight.is_cpu and weight.ndim > 1]
         self._stamp = self._take_stamp()
 
@@ -63,6 +66,6 @@ class Watch:
     def _take_stamp(self) -> object:
         return (
             list(map(torch.Tensor.data_ptr, self._weights)),
-            [weight._version for weight in self._counted],
+            [weight._version for weight in self._versioned],
             [values.tobytes() for values in self._samples],
         )

@@ -11,8 +11,8 @@ from impasto.families.sd.infer_config import infer_unet
 from impasto.families.sd.key_names import unet_names
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.layers import require_plain
-from impasto.hosts.takeover import StandIn
-from impasto.hosts.tensors import Change, HostTensor, UnsupportedError, check_against
+from impasto.hosts.takeover import Takeover
+from impasto.hosts.tensors import HostPatch, HostTensor, UnsupportedError, check_against
 from impasto.hosts.unet_ports import UNetInputs
 from impasto.models.clip import CHUNK_LENGTH
 from impasto.models.config import ARCHITECTURES, CLIP_L, OPENCLIP_G, Architecture, UNetConfig, VaeConfig
@@ -24,26 +24,26 @@ _LAYERS = {
     *("Downsample", "ResBlock", "Upsample"),
     *("BasicTransformerBlock", "CrossAttention", "MemoryEfficientCrossAttention", "SpatialTransformer"),
     *("FeedForward", "GEGLU"),
-    "ComfyAttention",  # weightless: it only picks the kernel
+    "ComfyAttention",  # this layer has no weights, and only picks the kernel
 }
 _PATCH_OPTIONS = ("patches", "patches_replace", "block_modifiers", "block_inner_modifiers")
 
 Control = Mapping[str, list[Tensor | None]]
 
 
-class LdmStandIn(StandIn):
+class LdmUNetTakeover(Takeover):
     def __init__(self, adapter: Adapter) -> None:
         super().__init__(adapter)
         self._architecture = ARCHITECTURES["sd15"]
 
-    def source(self, name: str, weight: Tensor) -> tuple[Tensor, Change | None]:
-        """What the host makes the weight of, which by default is only the weight."""
+    def source(self, name: str, weight: Tensor) -> tuple[Tensor, HostPatch | None]:
+        """The base tensor and the patch that the host makes a weight of. By default there is no patch."""
         return weight, None
 
     def read(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
         require_unet(module)
         sources = {name: self.source(name, weight) for name, weight in module.named_parameters()}
-        tensors = renamed({name: HostTensor(base, device, change) for name, (base, change) in sources.items()})
+        tensors = with_graph_names({name: HostTensor(base, device, patch) for name, (base, patch) in sources.items()})
         self._architecture = architecture_of(module, tensors)
         return tensors
 
@@ -56,12 +56,14 @@ class LdmStandIn(StandIn):
         control: Control | None,
         dtype: torch.dtype,
         *,
-        twins: bool = False,
+        equal_halves: bool = False,
     ) -> Tensor:
-        """`dtype` is what the host would compute in."""
+        """Run the UNet on the arguments of LDM's forward. `dtype` is the type that the host would compute in."""
         self.adapter.place(self._architecture, x.device, dtype)
         residuals = _residuals(control, self._architecture.unet) if control else ()
-        return self.adapter.predict(UNetInputs(x, timesteps, context, y, residuals=residuals, twins=twins))
+        return self.adapter.predict(
+            UNetInputs(x, timesteps, context, y, residuals=residuals, equal_halves=equal_halves)
+        )
 
 
 def require_unet(module: nn.Module) -> None:
@@ -71,7 +73,7 @@ def require_unet(module: nn.Module) -> None:
 
 
 def require_unpatched(options: Mapping[str, Any]) -> None:
-    """`options` are the host's transformer_options."""
+    """Refuse a job whose `options`, the host's transformer_options, patch the model."""
     for key, value in options.items():
         if callable(value) or (key in _PATCH_OPTIONS and value):
             names = [name for name in value if value[name]] if isinstance(value, dict) else [key]
@@ -79,7 +81,7 @@ def require_unpatched(options: Mapping[str, Any]) -> None:
                 raise UnsupportedError(f"the model is patched ({', '.join(map(str, names))})")
 
 
-def renamed(tensors: Mapping[str, HostTensor]) -> Mapping[str, HostTensor]:
+def with_graph_names(tensors: Mapping[str, HostTensor]) -> Mapping[str, HostTensor]:
     return cast("Mapping[str, HostTensor]", unet_names(cast("Any", tensors)))
 
 
@@ -101,7 +103,10 @@ def architecture_of(module: nn.Module, tensors: Mapping[str, HostTensor]) -> Arc
 
 
 def _residuals(control: Control, config: UNetConfig) -> list[Tensor | None]:
-    """The host pops each list from its end, so a short one fills the deepest skips. The lists are left as they are."""
+    """The control residual of each skip connection, then the middle block's. The host's lists are left as they are.
+
+    The host pops each list from its end, so a short one fills the deepest skips.
+    """
     if any(residual is not None for residual in control.get("input", ())):
         raise UnsupportedError("a T2I adapter adds to the UNet's first half")
     skips = sum(len(level.up) for level in config.levels)

@@ -11,7 +11,7 @@ from impasto.families.sd.infer_config import infer_vae
 from impasto.families.sd.key_names import vae_names
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.layers import require_plain
-from impasto.hosts.takeover import StandIn
+from impasto.hosts.takeover import Takeover
 from impasto.hosts.tensors import HostTensor, UnsupportedError, check_against
 from impasto.models.config import ARCHITECTURES
 from impasto.models.vae import vae_decoder
@@ -23,7 +23,7 @@ _LAYERS = {
 _OWN = ("decoder.", "post_quant_conv.")
 
 
-class LdmDecoder(StandIn):
+class LdmVaeTakeover(Takeover):
     network, title = "vae", "VAE"
 
     def __init__(self, adapter: Adapter) -> None:
@@ -43,8 +43,8 @@ class LdmDecoder(StandIn):
         check_against([vae_decoder(self._architecture.vae, 1, 1, 1)], named)
         return cast("Mapping[str, HostTensor]", named)
 
-    def move_out(self, module: nn.Module) -> None:
-        """The host loads its VAE only to use it, which it is not asked to."""
+    def offload(self, module: nn.Module) -> None:
+        """Do nothing: the host loads its VAE onto the card only when it decodes itself."""
 
     def decode(
         self,
@@ -54,7 +54,10 @@ class LdmDecoder(StandIn):
         dtype: torch.dtype,
         make_room: Callable[[int], None],
     ) -> Tensor | None:
-        """Pixels in about -1..1, where the latent is, or None if the host has to decode. `make_room` gets bytes."""
+        """Pixels in about -1..1 on the latent's device, or None if the host has to decode.
+
+        `make_room` is called with the bytes that the host should free first.
+        """
 
         def work() -> Tensor:
             self.refresh(module, device, None)

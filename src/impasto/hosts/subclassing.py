@@ -4,8 +4,8 @@ from functools import cache
 from typing import Any
 
 
-class _Alias(type):
-    """Its classes equal their base, because diffusers' `from_pipe` refuses a component of any other type."""
+class _EqualToBase(type):
+    """A metaclass whose classes equal their base, because diffusers' `from_pipe` refuses any other type."""
 
     def __eq__(cls, other: object) -> bool:
         return other is cls or other is cls.__bases__[1]
@@ -14,7 +14,7 @@ class _Alias(type):
         return hash(cls.__bases__[1])
 
     def __call__(cls, *arguments: Any, **options: Any) -> Any:
-        """`type(pipe)(**pipe.components)` makes a plain one."""
+        """Make an instance of the base, so that `type(pipe)(**pipe.components)` is a plain pipeline."""
         return cls.__bases__[1](*arguments, **options)
 
 
@@ -23,19 +23,19 @@ def extend(instance: Any, mixin: type) -> None:
         instance.__class__ = _subclass(mixin, instance.__class__)
 
 
-def plain(instance: object) -> Any:
-    """The class that it had before."""
+def original_class(instance: object) -> Any:
+    """The class that the instance had before `extend`."""
     return type(instance).__bases__[1]
 
 
-def reduced(instance: object) -> tuple[Any, ...]:
-    """For `__reduce_ex__`: copies and pickles get the plain class."""
-    return object.__new__, (plain(instance),), object.__reduce_ex__(instance, 2)[2]
+def reduce_to_original(instance: object) -> tuple[Any, ...]:
+    """A result for `__reduce_ex__` that gives copies and pickles the original class."""
+    return object.__new__, (original_class(instance),), object.__reduce_ex__(instance, 2)[2]
 
 
 @cache
 def _subclass(mixin: type, base: Any) -> type:
-    """Under the base's name, which diffusers writes into saved models."""
-    alias = type("Alias", (_Alias, type(base)), {})
-    made: type = alias(base.__name__, (mixin, base), {"__module__": base.__module__})
-    return made
+    """The subclass of `mixin` and `base`. It keeps the base's name, which diffusers writes into saved models."""
+    alias = type("Alias", (_EqualToBase, type(base)), {})
+    subclass: type = alias(base.__name__, (mixin, base), {"__module__": base.__module__})
+    return subclass

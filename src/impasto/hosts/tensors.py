@@ -1,4 +1,4 @@
-"""A host's weights as the back ends see weights."""
+"""Presents a host's torch weights as the tensors that the back ends pack."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -20,27 +20,27 @@ class UnsupportedError(ImpastoError):
     """Something that only the host can do. The message is a clause that follows "because"."""
 
 
-class Change(NamedTuple):
-    """What the host would merge into a weight, such as its LoRAs."""
+class HostPatch(NamedTuple):
+    """A change that the host would merge into a weight, such as its LoRAs."""
 
-    identity: object  # equal only for the same change
-    apply: Callable[[torch.Tensor], torch.Tensor]  # to a float32 copy on the working device, which it may alter
+    identity: object  # equal only for the same patch
+    apply: Callable[[torch.Tensor], torch.Tensor]  # gets a float32 copy on the working device, which it may alter
 
 
 class HostTensor(ResidentTensor):
-    """Equal to an earlier one if the weight has not changed since. Where the host keeps it does not count."""
+    """A host's weight. It equals an earlier one if the weight has not changed since, wherever the host has moved it."""
 
-    def __init__(self, tensor: torch.Tensor, device: torch.device, change: Change | None = None) -> None:
+    def __init__(self, tensor: torch.Tensor, device: torch.device, patch: HostPatch | None = None) -> None:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_floating_point():
             raise UnsupportedError("the weights are quantised")
         if tensor.is_meta:
             raise UnsupportedError("the weights are offloaded")
-        self._tensor, self._device, self._change = tensor, device, change
+        self._tensor, self._device, self._patch = tensor, device, patch
         self._type = tensor.dtype
         if self._type not in _NUMPY_TYPES:
             self._type = torch.float16 if tensor.element_size() == 1 else torch.float32
         self.shape, self.dtype, self.size = tuple(tensor.shape), np.dtype(_NUMPY_TYPES[self._type]), tensor.numel()
-        self._stamp = (version(tensor), sample(tensor).cpu().numpy().tobytes(), change and change.identity)
+        self._stamp = (version(tensor), sample(tensor).cpu().numpy().tobytes(), patch and patch.identity)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, HostTensor) and self._tensor is other._tensor and self._stamp == other._stamp
@@ -50,21 +50,21 @@ class HostTensor(ResidentTensor):
 
     @property
     def resident(self) -> torch.Tensor:
-        """The weight with its change merged in. The host's tensor is left as it is."""
+        """The weight with its patch merged in. The host's tensor is left as it is."""
         with torch.no_grad():
-            if self._change is None:
+            if self._patch is None:
                 return self._tensor.detach().to(self._type)
-            changed = self._change.apply(self._tensor.to(self._device).to(torch.float32, copy=True))
-        if changed.shape != self.shape:
+            patched = self._patch.apply(self._tensor.to(self._device).to(torch.float32, copy=True))
+        if patched.shape != self.shape:
             raise UnsupportedError("a LoRA changes the shape of a weight")
-        return changed.to(self._type)
+        return patched.to(self._type)
 
     def read_into(self, out: NDArray[Any]) -> None:
         as_torch(out).view(self.shape).copy_(self.resident)
 
 
 def as_torch(array: Any) -> torch.Tensor:
-    """The same memory."""
+    """A torch view of the array's memory."""
     if isinstance(array, torch.Tensor):
         return array
     if array.dtype == ml_dtypes.bfloat16:
@@ -73,7 +73,7 @@ def as_torch(array: Any) -> torch.Tensor:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """Counts writes in place, but not those through `.data`, and none to a tensor made in inference mode."""
+    """The tensor's count of writes in place, which misses those through `.data`. It is -1 for an inference tensor."""
     return -1 if tensor.is_inference() else tensor._version
 
 
@@ -85,7 +85,7 @@ def sample(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def check_against(graphs: list[Graph], tensors: Mapping[str, HostTensor]) -> None:
-    """A tensor too many is a layer that would not be run."""
+    """Refuse tensors whose names or shapes differ from the graphs' weights. An extra one is a layer left unrun."""
     shapes = {weight.names[0]: weight.shape for graph in graphs for weight in graph.weights}
     if odd := sorted(shapes.keys() ^ tensors.keys()):
         raise UnsupportedError(f"the model {'has' if odd[0] in tensors else 'lacks'} {odd[0]}")

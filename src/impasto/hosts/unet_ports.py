@@ -19,19 +19,20 @@ from impasto.runtime.executor import Bound
 
 @dataclass(frozen=True)
 class UNetInputs:
-    """As hosts hold them, channels first. Each has a row per row of `latent`, or one for all."""
+    """A UNet call's inputs as hosts hold them, channels first. Each has a row per row of `latent`, or one for all."""
 
     latent: Tensor
     timesteps: Tensor | float
     context: Tensor
     added: Tensor | None = None
     guidance: Tensor | None = None
-    residuals: Sequence[Tensor | None] = ()  # for each skip connection in the order made, then for the middle
-    twins: bool = False  # whether the second half of the rows is known to repeat the first's latent, time and guidance
+    residuals: Sequence[Tensor | None] = ()  # one for each skip connection in order, then the middle block's
+    # Whether the second half of the rows is known to repeat the first's latent, time and guidance.
+    equal_halves: bool = False
 
 
 class UNetPorts:
-    """Its methods take a call's whole inputs, and use the rows from `first` on."""
+    """Runs a bound UNet program. Each method takes a call's whole inputs, and uses the rows from `first` on."""
 
     def __init__(self, bound: Bound, paired: bool) -> None:
         planned, self._program = bound
@@ -43,7 +44,7 @@ class UNetPorts:
             view = as_torch(self._program.port(value))
             view = view.permute(0, 3, 1, 2) if view.ndim == 4 else view
             self._shapes[name] = len(view), view.shape[1:]
-            if paired and len(view) == self._rows:  # a host has all first twins first; the graph has pairs together
+            if paired and len(view) == self._rows:  # a host has two halves; the graph has each pair together
                 view = torch.unflatten(view, 0, (-1, 2)).transpose(0, 1)
             self._views[name] = view
         self._residuals = [name for index in range(len(values)) if (name := residual_name(0, index)) in values]
@@ -54,20 +55,20 @@ class UNetPorts:
         self._write("context", context, first)
         self._program.run("prompt 0")
 
-    def step(self, given: UNetInputs, first: int) -> Tensor:
-        self._write("latent", given.latent, first)
-        angles = self._frequencies * self._times(given.timesteps, first)
+    def step(self, inputs: UNetInputs, first: int) -> Tensor:
+        self._write("latent", inputs.latent, first)
+        angles = self._frequencies * self._times(inputs.timesteps, first)
         torch.cos(angles, out=self._cosines)
         torch.sin(angles, out=self._sines)
-        for name, values in (("added", given.added), ("guidance", given.guidance)):
+        for name, values in (("added", inputs.added), ("guidance", inputs.guidance)):
             if (values is None) == (name in self._views):
                 raise UnsupportedError(f"the {name} conditioning is {'absent' if values is None else 'not expected'}")
             if values is not None:
                 self._write(name, values, first)
         if self._residuals:
-            self._write_residuals(given.residuals, first)
+            self._write_residuals(inputs.residuals, first)
         self._program.run("step 0")
-        result = self._views["prediction"].to(given.latent.dtype, copy=True, memory_format=torch.contiguous_format)
+        result = self._views["prediction"].to(inputs.latent.dtype, copy=True, memory_format=torch.contiguous_format)
         return result.flatten(0, 1) if result.ndim == 5 else result
 
     def _times(self, timesteps: Tensor | float, first: int) -> Tensor | float:
@@ -99,7 +100,7 @@ class UNetPorts:
 
 
 def sinusoids(values: Tensor, width: int, device: torch.device) -> Tensor:
-    """[count, width] in float32: `timestep_embedding` on the device, where a host's numbers are."""
+    """`timestep_embedding` in torch, as [count, width] in float32, for values that a host keeps on the device."""
     angles = values.to(device, non_blocking=True).reshape(-1, 1) * frequencies(width // 2, device)
     return torch.cat([angles.cos(), angles.sin()], 1)
 

@@ -12,7 +12,7 @@ LABEL = "Impasto"
 
 
 def register() -> None:
-    script_callbacks.on_list_unets(lambda options: options.append(_Option()))
+    script_callbacks.on_list_unets(lambda options: options.append(_UNetOption()))
     script_callbacks.on_ui_tabs(lambda: [(make_tab(), LABEL, "impasto")])
     script_callbacks.on_model_loaded(_on_model_loaded)
     script_callbacks.on_cfg_denoiser(_on_step)
@@ -23,42 +23,45 @@ def _is_forge(model: Any) -> bool:
 
 
 def _on_model_loaded(model: Any) -> None:
-    """A1111 turns the option off to load a model of another design, such as SDXL's refiner, until the job ends."""
-    if not _is_forge(model) and isinstance(sd_unet.get_unet_option(), _Option):
+    """Turn the option back on.
+
+    A1111 turns it off to load a model of another design, such as SDXL's refiner, until the job ends.
+    """
+    if not _is_forge(model) and isinstance(sd_unet.get_unet_option(), _UNetOption):
         sd_unet.apply_unet()
-        sd_unet.current_unet.a1111.seat()  # frees the last checkpoint's memory
+        sd_unet.current_unet.a1111.takeover()  # frees the last checkpoint's memory
 
 
 def _on_step(step: Any) -> None:
-    if isinstance(unet := sd_unet.current_unet, _Unet):
+    if isinstance(unet := sd_unet.current_unet, _WebUiUNet):
         if unet.a1111:
-            unet.a1111.seat().start_step(step)
+            unet.a1111.takeover().start_step(step)
         if unet.forge:
             unet.forge.start_step(step.x)
 
 
-def _say(text: str) -> None:
+def _print(text: str) -> None:
     print(f"Impasto: {text}", flush=True)
 
 
 def _make_adapter() -> Adapter:
-    return Adapter("auto", _say, _say, lambda profile: f"in the {LABEL} tab, build the profile {profile.spec()}")
+    return Adapter("auto", _print, _print, lambda profile: f"in the {LABEL} tab, build the profile {profile.spec()}")
 
 
-class _Option(sd_unet.SdUnetOption):  # type: ignore[misc]
+class _UNetOption(sd_unet.SdUnetOption):  # type: ignore[misc]
     label = LABEL
 
     @property
     def model_name(self) -> str | None:
-        """Whichever is loaded, so that "Automatic" chooses us: one option serves every checkpoint."""
+        """The loaded checkpoint's name, so that "Automatic" chooses Impasto: one option serves every checkpoint."""
         info = getattr(shared.sd_model, "sd_checkpoint_info", None)
         return info and info.model_name
 
-    def create_unet(self) -> "_Unet":
-        return _Unet()
+    def create_unet(self) -> "_WebUiUNet":
+        return _WebUiUNet()
 
 
-class _Unet(sd_unet.SdUnet):  # type: ignore[misc]
+class _WebUiUNet(sd_unet.SdUnet):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.forge = self.a1111 = None
@@ -73,7 +76,7 @@ class _Unet(sd_unet.SdUnet):  # type: ignore[misc]
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         assert self.a1111
-        return self.a1111.seat().forward(*arguments, **options)
+        return self.a1111.takeover().forward(*arguments, **options)
 
     def deactivate(self) -> None:
         if self.forge:
@@ -83,7 +86,7 @@ class _Unet(sd_unet.SdUnet):  # type: ignore[misc]
 
 
 class PassMarker(scripts.Script):  # type: ignore[misc]
-    """For Forge, which has to be given a pass's patcher before the first step."""
+    """A script that marks the start of each pass, because Forge needs the pass's patcher before the first step."""
 
     def title(self) -> str:
         return LABEL
@@ -92,5 +95,5 @@ class PassMarker(scripts.Script):  # type: ignore[misc]
         return scripts.AlwaysVisible
 
     def process_before_every_sampling(self, p: Any, *arguments: Any, **options: Any) -> None:
-        if isinstance(unet := sd_unet.current_unet, _Unet) and unet.forge:
+        if isinstance(unet := sd_unet.current_unet, _WebUiUNet) and unet.forge:
             unet.forge.start_pass(p.sd_model.forge_objects)

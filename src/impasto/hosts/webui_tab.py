@@ -32,12 +32,12 @@ def make_tab() -> Any:
         for field in (checkpoints, presets, specs, outcome, chosen):
             field.do_not_save_to_config = True
 
-        shown = [outcome, table, chosen, checkpoints]
-        build.click(_build, [checkpoints, presets, specs], shown)
+        outputs = [outcome, table, chosen, checkpoints]
+        build.click(_build, [checkpoints, presets, specs], outputs)
         for action, button in actions.items():
-            button.click(partial(_manage, action), [chosen], shown)
-        refresh.click(partial(_shown, ""), [], shown)
-        tab.load(partial(_shown, ""), [], shown)  # else a reloaded page shows the engines of the host's start
+            button.click(partial(_manage, action), [chosen], outputs)
+        refresh.click(partial(_outputs, ""), [], outputs)
+        tab.load(partial(_outputs, ""), [], outputs)  # else a reloaded page shows the engines of the host's start
     return tab
 
 
@@ -48,11 +48,11 @@ def _build(titles: list[str], presets: list[str], specs: str, progress: Any = gr
         outcome = engine_actions.build_engines(
             files, presets or (), specs or "", _options, lambda e: progress(e.done / max(1, e.total), desc=e.task)
         )
-    return _shown(outcome)
+    return _outputs(outcome)
 
 
 def _options() -> DeviceOptions:
-    """Those that jobs will run with. Forge decides on a type for each model."""
+    """The device options that jobs will run with. Forge decides on a type for each model."""
     model = shared.sd_model  # A1111 loads it now if it has not yet, and only then sets the type
     patcher = getattr(getattr(model, "forge_objects", None), "unet", None)
     dtype = patcher.model.computation_dtype if patcher else devices.dtype_unet
@@ -60,10 +60,11 @@ def _options() -> DeviceOptions:
 
 
 def _manage(action: str, chosen: str | None) -> list[Any]:
-    return _shown(engine_actions.manage(action, chosen))
+    return _outputs(engine_actions.manage(action, chosen))
 
 
-def _shown(outcome: str) -> list[Any]:
+def _outputs(outcome: str) -> list[Any]:
+    """New values for the outcome, the table and the two drop-down lists."""
     rows, labels, problems = engine_actions.listing()
     return [
         f"{outcome}\n{problems}".strip(),

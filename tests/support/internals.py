@@ -1,0 +1,18 @@
+"""The one place where tests reach into private attributes, so that a refactoring has one file to follow."""
+
+
+def bound_calls_paired(adapter):
+    """For each UNet program that a host's adapter has bound, whether it shares work between the halves of its rows."""
+    return [key.paired for key in adapter._ports]
+
+
+def comfyui_adapter(unet):
+    """The adapter that runs this UNet of ComfyUI's."""
+    from impasto.hosts.comfyui import _unet_takeovers  # the module needs ComfyUI, or an imitation of it
+
+    return _unet_takeovers[unet].adapter
+
+
+def forge_adapter(hook, model):
+    """The adapter that runs the UNet of this model of Forge's."""
+    return hook._unet_takeovers[model].adapter
