@@ -156,8 +156,8 @@ def test_memory_counts_every_network_of_the_job(impasto):
     words = ("memory", "-m", tiny_file("sdxl"), "-W", "32", "-H", "32", "--hires-scale", "2", *CPU)
     files = ("--refiner", tiny_file("sdxl-refiner"), "--taesd", taesd_file(), "--hires-upscaler", upscaler_file())
     plain, full = impasto.json(*words), impasto.json(*words, *files, "--control", controlnet_file("sdxl"), "hint.png")
-    guests = {"controlnet_1", "refiner_unet", "refiner_text_encoder", "taesd", "upscaler"}
-    assert full["networks"].keys() - plain["networks"].keys() == guests
+    extra_networks = {"controlnet_1", "refiner_unet", "refiner_text_encoder", "taesd", "upscaler"}
+    assert full["networks"].keys() - plain["networks"].keys() == extra_networks
     assert full["weights_bytes"] == sum(each["weights_bytes"] for each in full["networks"].values())
     assert full["networks"]["unet"]["compute_bytes"] > plain["networks"]["unet"]["compute_bytes"]
     assert impasto.json(*words, "--type", "q8_0")["weights_bytes"] < plain["weights_bytes"]

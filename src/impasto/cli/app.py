@@ -1,4 +1,4 @@
-"""The commands, by name."""
+"""The typer application, in which each command is registered."""
 
 from typing import Annotated
 
@@ -42,15 +42,15 @@ def impasto(
         console.say(context.get_help())
 
 
-app.command(cls=options.WithControls)(generate.generate)
-app.command(cls=options.Command)(upscale.upscale)
-app.command(cls=options.Command)(build.build)
-app.command(cls=options.Command)(export.export)
+app.command(cls=options.ControlNetCommand)(generate.generate)
+app.command(cls=options.PlainHelpCommand)(upscale.upscale)
+app.command(cls=options.PlainHelpCommand)(build.build)
+app.command(cls=options.PlainHelpCommand)(export.export)
 app.add_typer(engines.app, name="engines")
-app.command(cls=options.Command)(explain.explain)
-app.command(cls=options.WithControls)(memory.memory)
-app.command(cls=options.Command)(bench.bench)
-app.command(cls=options.Command)(inspect.inspect)
-app.command(cls=options.Command)(convert.convert)
-app.command(cls=serve.Command)(serve.serve)
-app.command(cls=options.Command)(doctor.doctor)
+app.command(cls=options.PlainHelpCommand)(explain.explain)
+app.command(cls=options.ControlNetCommand)(memory.memory)
+app.command(cls=options.PlainHelpCommand)(bench.bench)
+app.command(cls=options.PlainHelpCommand)(inspect.inspect)
+app.command(cls=options.PlainHelpCommand)(convert.convert)
+app.command(cls=serve.ServeCommand)(serve.serve)
+app.command(cls=options.PlainHelpCommand)(doctor.doctor)

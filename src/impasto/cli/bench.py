@@ -9,7 +9,7 @@ from impasto.cli import console, options
 if TYPE_CHECKING:
     from impasto.reports.op_times import OpTime
 
-_UNREMARKABLE = ("weight", "bias", "gain", "stride=1", "pad=1")  # words of nearly every op's signature
+_COMMON_WORDS = ("weight", "bias", "gain", "stride=1", "pad=1")  # nearly every op's signature has these
 
 
 def bench(
@@ -50,8 +50,8 @@ def bench(
         console.note(text)
     with Display() as display:
         timing = run_benchmark(job, network, display, ops=ops)
-    summed = sum(op.seconds for op in timing.ops)
-    timed_ops = [_fields(op, summed) for op in timing.ops]
+    ops_seconds = sum(op.seconds for op in timing.ops)
+    timed_ops = [_op_fields(op, ops_seconds) for op in timing.ops]
     if as_json:
         console.emit(
             {
@@ -70,30 +70,34 @@ def bench(
         return
     console.say(f"{job.describe(network)}\n{job.describe_device()}")
     if ops:
-        console.say()
-        headings = ("ms", "Share", "Calls", "GFLOP/s", "GB/s", "Kernel", "Size", "Op")
-        console.table(headings, map(_row, timed_ops), right=range(5))
-        console.paragraph(
-            f"\n{1e3 * summed:.2f} ms in all, each op timed by itself. Rates count the textbook method's work."
-        )
+        _show_ops(timed_ops, ops_seconds)
     console.say(f"{1e3 * timing.seconds:.2f} ms a {'step' if network == 'unet' else 'decode'} (median)")
 
 
-def _fields(op: "OpTime", summed: float) -> dict[str, Any]:
+def _show_ops(ops: list[dict[str, Any]], ops_seconds: float) -> None:
+    console.say()
+    headings = ("ms", "Share", "Calls", "GFLOP/s", "GB/s", "Kernel", "Size", "Op")
+    console.table(headings, map(_op_row, ops), right=range(5))
+    console.paragraph(
+        f"\n{1e3 * ops_seconds:.2f} ms in all, each op timed by itself. Rates count the textbook method's work."
+    )
+
+
+def _op_fields(op: "OpTime", ops_seconds: float) -> dict[str, Any]:
     return {
         "op": op.op,
         "size": op.size,
         "kernel": op.kernel,
         "count": op.count,
         "milliseconds": 1e3 * op.seconds,
-        "share": op.seconds / summed if summed else 0.0,
+        "share": op.seconds / ops_seconds if ops_seconds else 0.0,
         "gflops": op.flops / op.seconds / 1e9 if op.seconds and op.flops else None,
         "gigabytes_per_second": op.nbytes / op.seconds / 1e9 if op.seconds else None,
     }
 
 
-def _row(op: dict[str, Any]) -> tuple[str, ...]:
+def _op_row(op: dict[str, Any]) -> tuple[str, ...]:
     rates = ("-" if rate is None else f"{rate:.1f}" for rate in (op["gflops"], op["gigabytes_per_second"]))
     size = "x".join(map(str, op["size"]))
-    name = " ".join(word for word in op["op"].split() if word not in _UNREMARKABLE)
+    name = " ".join(word for word in op["op"].split() if word not in _COMMON_WORDS)
     return f"{op['milliseconds']:.3f}", f"{op['share']:.1%}", str(op["count"]), *rates, op["kernel"], size, name

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from impasto.pipeline.builds.queue import BuildRequest, Finished
     from impasto.pipeline.model import DeviceOptions
 
-_MOST_NAMED = 3
+_MOST_MODELS_SHOWN = 3
 _EXAMPLE = "size=512:768:1024,batch=1:1:4"
 
 
@@ -60,13 +60,13 @@ def build(
 
     profiles = (*(profile for name in presets or () for profile in preset(name)), *map(parse_profile, specs or ()))
     named: Sequence[str | None] = options.matching_files([*(models or ()), *(more_models or ())])
-    orders = [BuildRequest(model, profiles) for model in named or [None]]
-    chosen = options.device_options(device, precision, threads, conv)
-    run_orders(orders, chosen, force=force, refit=not no_refit, as_json=as_json)
+    requests = [BuildRequest(model, profiles) for model in named or [None]]
+    device_options = options.device_options(device, precision, threads, conv)
+    run_builds(requests, device_options, force=force, refit=not no_refit, as_json=as_json)
 
 
-def run_orders(
-    orders: Sequence["BuildRequest"],
+def run_builds(
+    requests: Sequence["BuildRequest"],
     device: "DeviceOptions",
     *,
     force: bool = False,
@@ -74,12 +74,13 @@ def run_orders(
     as_json: bool,
     **more_json: Any,
 ) -> None:
+    """Build the engines and print the outcome. The exit status is 1 if any failed. `more_json` is added to --json."""
     from impasto.cli.progress import Display
     from impasto.engines.store import EngineStore
     from impasto.pipeline.builds.queue import build_all
 
     with Display() as display:
-        report = build_all(orders, device, EngineStore(), display, force=force, refit=refit)
+        report = build_all(requests, device, EngineStore(), display, force=force, refit=refit)
     if as_json:
         engines = [
             {**engine_fields(item.engine), "built": item.built, "seconds": item.seconds, "models": item.models}
@@ -88,19 +89,19 @@ def run_orders(
         failures = [failure._asdict() for failure in report.failures]
         console.emit({"engines": engines, "failures": failures, "notes": display.notes, **more_json})
     else:
-        _show(report.engines)
+        _show_engines(report.engines)
     if report.failures:
         subjects = ", ".join(failure.subject for failure in report.failures)
         console.error(f"Not built, for the reason{'s' * (len(report.failures) > 1)} above: {subjects}")
         raise typer.Exit(1)
 
 
-def _show(finished: Sequence["Finished"]) -> None:
+def _show_engines(finished: Sequence["Finished"]) -> None:
     for target in dict.fromkeys(item.engine.target for item in finished):
         own = [item for item in finished if item.engine.target == target]
         models = list(dict.fromkeys(model for item in own for model in item.models))
-        more = f" and {len(models) - _MOST_NAMED} more" * (len(models) > _MOST_NAMED)
-        console.paragraph(f"\nFor {', '.join(models[:_MOST_NAMED])}{more} ({target})")
+        more = f" and {len(models) - _MOST_MODELS_SHOWN} more" * (len(models) > _MOST_MODELS_SHOWN)
+        console.paragraph(f"\nFor {', '.join(models[:_MOST_MODELS_SHOWN])}{more} ({target})")
         rows = [
             (
                 engine.name,
@@ -115,6 +116,7 @@ def _show(finished: Sequence["Finished"]) -> None:
 
 
 def show_plans(engines: Sequence["Engine"]) -> None:
+    """Print the TensorRT plan files of these engines. Other engines have none."""
     for file in {file.path: file for engine in engines for file in engine.compiled}.values():
         size = format_bytes(file.path.stat().st_size) if file.path.exists() else "missing"
         weights = f"with the weights of {file.model}" if file.weights else "refitted for each checkpoint"
@@ -122,7 +124,7 @@ def show_plans(engines: Sequence["Engine"]) -> None:
 
 
 def engine_fields(engine: "Engine") -> dict[str, Any]:
-    """For --json."""
+    """An engine as --json shows it."""
     return {
         "name": engine.name,
         "profile": engine.profile.spec(),

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, TextIO
 if TYPE_CHECKING:
     from rich.console import Console
 
-# Control characters but the line break, the marks that reorder text, and bytes of a file's name that are not text.
+# These are printed escaped: control characters other than the line break, marks that reorder text, and the bytes of a
+# file's name that are not text.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_UNWRAPPED = 100_000  # columns: in a file or a pipe, a row stays one line
+_UNWRAPPED_COLUMNS = 100_000  # the width given to a file or a pipe, so that a row stays one line
 
 
 def printable(text: str) -> str:
@@ -23,20 +24,22 @@ def terminal(*, stderr: bool = False) -> "Console":
     from rich.console import Console
 
     stream = sys.stderr if stderr else sys.stdout
-    width = None if stream and stream.isatty() else _UNWRAPPED
+    width = None if stream and stream.isatty() else _UNWRAPPED_COLUMNS
     return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
 
 
 def say(text: str = "") -> None:
-    """Never broken into lines, so that a command or a path can be copied whole."""
+    """Print a result without wrapping it, so that a command or a path can be copied whole."""
     print(printable(text), flush=True)
 
 
 def paragraph(text: str) -> None:
+    """Print a result, wrapped to the terminal's width."""
     print(_wrapped(text, sys.stdout), flush=True)
 
 
 def note(text: str) -> None:
+    """Print a remark to stderr."""
     print(_wrapped(text, sys.stderr), file=sys.stderr, flush=True)
 
 
@@ -49,7 +52,7 @@ def error(text: str) -> None:
 
 
 def _wrapped(text: str, stream: TextIO | None) -> str:
-    """Between words, and only on a terminal. A line that spells a profile is there to be copied, and stays whole."""
+    """Wrap text between words if the stream is a terminal. A line with a profile stays whole, to be copied."""
     if not (stream and stream.isatty()):
         return printable(text)
     width = terminal(stderr=stream is sys.stderr).width
@@ -58,12 +61,12 @@ def _wrapped(text: str, stream: TextIO | None) -> str:
 
 
 def emit(value: object) -> None:
-    """The one value of a --json command. It is ASCII, so it is the same in every encoding."""
+    """Print the one value of a --json command. The text is ASCII, so it is the same in every encoding."""
     print(json.dumps(value, indent=2), flush=True)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, right: Collection[int] = ()) -> None:
-    """`right` are the columns of numbers. Headings that are all empty are left out."""
+    """Print a table, with the columns in `right` aligned right. If all headings are empty, they are left out."""
     from rich.table import Table
     from rich.text import Text
 

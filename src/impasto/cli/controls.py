@@ -1,4 +1,4 @@
-"""From `--control` and the flags that go with it to the API's controls."""
+"""Turns `--control` and the flags that go with it into the API's `Control` objects."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,12 +8,15 @@ from impasto.pipeline.conditioning.controlnet import Control
 
 
 def given_controls(params: Mapping[str, Any], recorded: Mapping[int, Mapping[str, Any]] | None = None) -> list[Control]:
-    """`params` are a command's. `recorded` holds each control's settings from a picture, and flags win over them."""
+    """The ControlNets that a command's parameters ask for.
+
+    `recorded` holds each one's settings as read from a picture. Flags take precedence over those.
+    """
     files = params["control"] or ()
     if len(files) % 2:
         raise RequestError("--control takes two values. Write --control MODEL IMAGE.")
     pairs = list(zip(files[::2], files[1::2], strict=True))
-    own = [dict((recorded or {}).get(number, {})) for number in range(len(pairs))]
+    all_settings = [dict((recorded or {}).get(number, {})) for number in range(len(pairs))]
     for name in ("weight", "start", "end", "preprocessor"):
         values = list(params.get(f"control_{name}") or ())
         if values and not pairs:
@@ -23,6 +26,6 @@ def given_controls(params: Mapping[str, Any], recorded: Mapping[int, Mapping[str
                 f"--control-{name} was given {len(values)} times and --control {len(pairs)}. "
                 "Give it once for all, or once for each."
             )
-        for settings, value in zip(own, values * len(pairs), strict=False):
+        for settings, value in zip(all_settings, values * len(pairs), strict=False):
             settings[name] = value
-    return [Control(*pair, **settings) for pair, settings in zip(pairs, own, strict=True)]
+    return [Control(*pair, **settings) for pair, settings in zip(pairs, all_settings, strict=True)]

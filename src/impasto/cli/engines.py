@@ -1,5 +1,6 @@
 """`impasto engines list|remove|pin|unpin|import`."""
 
+from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,9 +10,10 @@ from typer import Argument, Option
 from impasto._files import user_path
 from impasto._units import format_bytes
 from impasto.cli import console, options
-from impasto.cli.build import engine_fields, run_orders, show_plans
+from impasto.cli.build import engine_fields, run_builds, show_plans
 
 if TYPE_CHECKING:
+    from impasto.engines.nvidia import ImportedProfile
     from impasto.engines.store import EngineStore
 
 app = typer.Typer(rich_markup_mode=None)
@@ -59,7 +61,7 @@ def list_engines(as_json: options.Json = False) -> None:
         show_plans(own)
 
 
-@app.command(cls=options.Command)
+@app.command(cls=options.PlainHelpCommand)
 def remove(
     name: _Name,
     model: _Model = None,
@@ -76,7 +78,7 @@ def remove(
         console.say(f"Removed {engine.name} ({engine.target}). Its profile was {engine.profile.spec()}")
 
 
-@app.command(cls=options.Command)
+@app.command(cls=options.PlainHelpCommand)
 def pin(
     name: _Name,
     model: _Model = None,
@@ -93,7 +95,7 @@ def pin(
         console.say(f"Pinned {engine.name} ({engine.target}). It now runs all of: {engine.profile.describe()}.")
 
 
-@app.command(cls=options.Command)
+@app.command(cls=options.PlainHelpCommand)
 def unpin(
     name: Annotated[str | None, Argument(metavar="[NAME]", help="Default: every pin.")] = None,
     model: _Model = None,
@@ -112,7 +114,7 @@ def unpin(
         console.say("\n".join(f"Unpinned {n} ({target})." for target, n in dropped.items()) or "Nothing was pinned.")
 
 
-@app.command("import", cls=options.Command)
+@app.command("import", cls=options.PlainHelpCommand)
 def import_profiles(
     registry: Annotated[str, Argument(metavar="FILE", help="models/Unet-trt/model.json in the WebUI's folder.")],
     build: Annotated[bool, Option("--build", help="Run the commands instead of printing them.")] = False,
@@ -130,16 +132,29 @@ def import_profiles(
     from impasto.pipeline.builds.queue import BuildRequest
 
     imported = import_registry(user_path(registry))
-    chosen = options.device_options(device, precision, threads, conv)
-    orders = [
+    device_options = options.device_options(device, precision, threads, conv)
+    requests = [
         BuildRequest(name, tuple(dict.fromkeys(item.profile for item in imported if item.architecture == name)))
         for name in dict.fromkeys(item.architecture for item in imported)
         if name
     ]
+    _summarise_import(imported, sum(len(request.profiles) for request in requests))
+    profiles = [{**item._asdict(), "profile": item.profile.spec()} for item in imported]
+    commands = [device_options.build_command(request.model, request.profiles) for request in requests]
+    if build:
+        run_builds(requests, device_options, as_json=as_json, profiles=profiles, commands=commands)
+    elif as_json:
+        console.emit({"profiles": profiles, "commands": commands})
+    else:
+        for command in commands:
+            console.say(command)
+
+
+def _summarise_import(imported: Sequence["ImportedProfile"], profiles: int) -> None:
     console.note(
         f"{console.counted(len(imported), 'engine')} of "
         f"{console.counted(len({item.checkpoint for item in imported}), 'checkpoint')} come to "
-        f"{console.counted(sum(len(order.profiles) for order in orders), 'profile')}. "
+        f"{console.counted(profiles, 'profile')}. "
         "An engine serves every checkpoint of its architecture."
     )
     for item in imported:
@@ -148,15 +163,6 @@ def import_profiles(
                 f"Left out {item.checkpoint}: its inputs are not those of SD 1, SD 2 or SDXL text to image. "
                 f"Its profile is {item.profile.spec()}"
             )
-    profiles = [{**item._asdict(), "profile": item.profile.spec()} for item in imported]
-    commands = [chosen.build_command(order.model, order.profiles) for order in orders]
-    if build:
-        run_orders(orders, chosen, as_json=as_json, profiles=profiles, commands=commands)
-    elif as_json:
-        console.emit({"profiles": profiles, "commands": commands})
-    else:
-        for command in commands:
-            console.say(command)
 
 
 def _store() -> "EngineStore":
@@ -166,6 +172,7 @@ def _store() -> "EngineStore":
 
 
 def _architecture(store: "EngineStore", model: str | None) -> str | None:
+    """The architecture's key that -m stands for. It may be given as the list shows it, or by a model."""
     if model is None or any(engine.target.architecture == model for engine in store.scan()[0]):
         return model
     from impasto.engines.engine import architecture_key

@@ -47,10 +47,10 @@ def explain(
     for number, calls in enumerate(explain_passes(job), 1):
         for index, call in enumerate(calls):
             console.paragraph(f"\nPass {number}{', another call' * (index > 0)}, {call.summary}")
-            _show(call)
+            _show_candidates(call)
 
 
-def _show(call: "Explanation") -> None:
+def _show_candidates(call: "Explanation") -> None:
     if call.candidates:
         rows = [
             (

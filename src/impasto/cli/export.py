@@ -1,6 +1,8 @@
 """`impasto export`."""
 
-from typing import TYPE_CHECKING, Annotated, cast
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Option
 
@@ -11,6 +13,7 @@ from impasto.errors import RequestError
 
 if TYPE_CHECKING:
     from impasto.checkpoints.checkpoint import Prediction
+    from impasto.export.folder import OnnxModel
 
 
 def export(
@@ -58,13 +61,19 @@ def export(
         for text in (*checkpoint.notes, *notes):
             display(Note(text))
         written = write_folder(folder, parts, lambda name, *counts: display(Progress(f"Writing {name}", *counts)))
+    _report(parts, written, {**facts_of(checkpoint), "notes": display.notes}, as_json=as_json)
+
+
+def _report(
+    parts: Sequence["OnnxModel"], written: Sequence[Sequence[Path]], more_json: dict[str, Any], *, as_json: bool
+) -> None:
     sizes = [sum(path.stat().st_size for path in files) for files in written]
     if as_json:
         models = [
             {"files": list(map(str, files)), "bytes": size, "precision": part.precision, "inputs": part.draft.inputs}
             for part, files, size in zip(parts, written, sizes, strict=True)
         ]
-        console.emit({"models": models, **facts_of(checkpoint), "notes": display.notes})
+        console.emit({"models": models, **more_json})
     else:
         for files, size in zip(written, sizes, strict=True):
             console.say(f"{' with '.join(map(str, files))} ({format_bytes(size)})")

@@ -1,6 +1,7 @@
 """`impasto generate`."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -12,7 +13,11 @@ from impasto.errors import ModelError, RequestError
 if TYPE_CHECKING:
     from impasto.backends.base import ConvMode
     from impasto.checkpoints.checkpoint import Prediction
+    from impasto.cli.outputs import Outputs
     from impasto.graph.weight import BlockType
+    from impasto.pipeline.events import PassReport
+    from impasto.pipeline.pipeline import Pipeline
+    from impasto.pipeline.png_text.restore import Recipe
 
 _SAMPLERS = "euler, euler_a, heun, dpm2, dpm++2s_a, dpm++2m, dpm++sde, dpm++2m_sde, dpm++3m_sde, unipc, ddim or lcm"
 _SCHEDULERS = "normal, karras, exponential, sgm_uniform, ays, trailing, leading or lcm"
@@ -106,38 +111,18 @@ def generate(
     as_json: options.Json = False,
 ) -> None:
     """Make pictures from a prompt, and print their paths."""
-    from impasto.cli.controls import given_controls
-    from impasto.cli.loras import given_loras
     from impasto.cli.outputs import Outputs
     from impasto.cli.progress import Display
-    from impasto.cli.prompt_list import read_prompts
-    from impasto.models.config import ARCHITECTURES
-    from impasto.pipeline.events import Note, PassReport
+    from impasto.pipeline.events import Note
     from impasto.pipeline.pipeline import Pipeline
     from impasto.pipeline.png_text.restore import Recipe
 
     if prompt is not None and prompt_list is not None:
         context.fail("Give either PROMPT or --prompts, not both")
     recipe = None if repeated is None else Recipe.read(repeated)
-    if prompt_list is not None:
-        prompts = read_prompts(prompt_list)
-    elif prompt is not None:
-        prompts = [prompt]
-    elif recipe:
-        prompts = [recipe.prompt]
-    else:
-        context.fail("Missing argument 'PROMPT'")
-    given = _given(context) | {"control": given_controls(context.params, recipe.controls if recipe else None)}
-    given["loras"] = given_loras(loras or ())
-    settings, notes = recipe.settings(given) if recipe else (given, [])
-    if "hires_scale" not in settings and (idle := sorted(given.keys() & {"hires_strength", "hires_upscaler"})):
-        raise RequestError(
-            f"--{idle[0].replace('_', '-')} was given without a hires scale. Add one, such as --hires-scale 2."
-        )
-    seeds: list[int] = []
-    passes: list[PassReport] = []
-    if model in ARCHITECTURES and not os.path.lexists(model):
-        raise ModelError(f"{model} names an architecture, which has no weights. Pass a checkpoint with -m.")
+    prompts = _prompts(context, prompt, prompt_list, recipe)
+    settings, notes = _job_settings(context, recipe)
+    _require_weights(model)
     with Display() as display:
         outputs = Outputs(output, prompts[0], display, announce=not as_json)
         for text in notes:
@@ -156,36 +141,95 @@ def generate(
             embedding_dir=embedding_dir or None,
         )
         with pipeline, outputs:
-            pipeline._check_loras(prompts[1:], settings["loras"])
-            for each in prompts:
-                outputs.name_after(each)
-                result = pipeline.generate(each, on_event=outputs, keep_images=False, **settings)
-                seeds += result.seeds
-                passes += result.passes
-                for text in recipe.file_notes(result.parameters[0]) if recipe else ():
-                    outputs(Note(text))
+            seeds, passes = _run_jobs(pipeline, prompts, settings, recipe, outputs)
     if as_json:
-        console.emit(
-            {
-                "images": [str(path.absolute()) for path in outputs.paths],
-                "seeds": seeds,
-                "passes": [asdict(each) for each in passes],
-                "device": pipeline.device,
-                "precision": pipeline.precision,
-                "notes": display.notes,
-            }
-        )
+        console.emit({**_json_fields(pipeline, outputs, seeds, passes), "notes": display.notes})
     else:
-        seconds = sum(each.seconds for each in passes)
-        console.note(
-            f"Sampled {console.counted(len(seeds), 'image')} in {seconds:.2f} s on {pipeline.device} "
-            f"({pipeline.precision}), from seed {seeds[0]}."
+        console.note(_summary(pipeline, seeds, passes))
+
+
+def _prompts(context: Context, prompt: str | None, prompt_list: str | None, recipe: "Recipe | None") -> list[str]:
+    """The prompts of --prompts, or else PROMPT, or else the prompt of the picture given with --from."""
+    from impasto.cli.prompt_list import read_prompts
+
+    if prompt_list is not None:
+        return read_prompts(prompt_list)
+    if prompt is not None:
+        return [prompt]
+    if recipe:
+        return [recipe.prompt]
+    context.fail("Missing argument 'PROMPT'")
+
+
+def _job_settings(context: Context, recipe: "Recipe | None") -> tuple[dict[str, Any], list[str]]:
+    """The keywords for `Pipeline.generate`, and notes on the settings of --from that cannot be repeated."""
+    from impasto.cli.controls import given_controls
+    from impasto.cli.loras import given_loras
+
+    given = _explicit_settings(context)
+    given["control"] = given_controls(context.params, recipe.controls if recipe else None)
+    given["loras"] = given_loras(context.params["loras"] or ())
+    settings, notes = recipe.settings(given) if recipe else (given, [])
+    if "hires_scale" not in settings and (unused := sorted(given.keys() & {"hires_strength", "hires_upscaler"})):
+        raise RequestError(
+            f"--{unused[0].replace('_', '-')} was given without a hires scale. Add one, such as --hires-scale 2."
         )
+    return settings, notes
 
 
-def _given(context: Context) -> dict[str, Any]:
-    """The job's settings that are on the command line, even at their default. Parameters have the settings' names."""
+def _explicit_settings(context: Context) -> dict[str, Any]:
+    """The settings that are written on the command line, even if at their default values.
+
+    The command's parameters have the names of `Request`'s fields, of which the first is the prompt.
+    """
     from impasto.pipeline.request import Request
 
     sources = {field.name: context.get_parameter_source(field.name) for field in fields(Request)[1:]}
     return {name: context.params[name] for name, source in sources.items() if source and source.name != "DEFAULT"}
+
+
+def _require_weights(model: str | None) -> None:
+    """Refuse an architecture's name, which other commands take for -m."""
+    from impasto.models.config import ARCHITECTURES
+
+    if model in ARCHITECTURES and not os.path.lexists(model):
+        raise ModelError(f"{model} names an architecture, which has no weights. Pass a checkpoint with -m.")
+
+
+def _run_jobs(
+    pipeline: "Pipeline", prompts: Sequence[str], settings: dict[str, Any], recipe: "Recipe | None", outputs: "Outputs"
+) -> tuple[list[int], list["PassReport"]]:
+    """Run one job for each prompt, and return the seeds and the passes of them all."""
+    from impasto.pipeline.events import Note
+
+    seeds: list[int] = []
+    passes: list[PassReport] = []
+    pipeline._check_loras(prompts[1:], settings["loras"])  # so that a long list does not stop half way
+    for prompt in prompts:
+        outputs.name_after(prompt)
+        result = pipeline.generate(prompt, on_event=outputs, keep_images=False, **settings)
+        seeds += result.seeds
+        passes += result.passes
+        for text in recipe.file_notes(result.parameters[0]) if recipe else ():
+            outputs(Note(text))
+    return seeds, passes
+
+
+def _json_fields(
+    pipeline: "Pipeline", outputs: "Outputs", seeds: Sequence[int], passes: Sequence["PassReport"]
+) -> dict[str, Any]:
+    return {
+        "images": [str(path.absolute()) for path in outputs.paths],
+        "seeds": seeds,
+        "passes": [asdict(each) for each in passes],
+        "device": pipeline.device,
+        "precision": pipeline.precision,
+    }
+
+
+def _summary(pipeline: "Pipeline", seeds: Sequence[int], passes: Sequence["PassReport"]) -> str:
+    seconds = sum(each.seconds for each in passes)
+    return (
+        f"Sampled {console.counted(len(seeds), 'image')} in {seconds:.2f} s on {pipeline.device} "
+        f"({pipeline.precision}), from seed {seeds[0]}."
+    )

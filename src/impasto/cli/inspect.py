@@ -9,7 +9,8 @@ from impasto.cli import console, options
 from impasto.errors import RequestError
 from impasto.models.config import FAMILY_NAMES
 
-_MOST_ENTRIES, _MOST_CHARACTERS = 12, 100  # of metadata, which may hold a whole thumbnail; --json has it all
+# These limit the metadata that is shown, which may hold a whole thumbnail. --json has it all.
+_MOST_ENTRIES, _MOST_CHARACTERS = 12, 100
 
 
 def inspect(

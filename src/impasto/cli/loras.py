@@ -1,4 +1,4 @@
-"""`--lora FILE[:WEIGHT]`."""
+"""Parses `--lora FILE[:WEIGHT]`."""
 
 import os
 import re
@@ -9,7 +9,8 @@ from impasto.checkpoints.lora.apply import LoraUse
 from impasto.errors import RequestError
 from impasto.text.lora_tags import strengths
 
-_WEIGHTED = re.compile(r"(.*?)((?::[^:/\\]*)*)", re.DOTALL)  # a drive's colon is followed by a separator
+# A path, then its weights. A Windows drive's colon starts no weight, because a separator follows it.
+_WEIGHTED = re.compile(r"(.*?)((?::[^:/\\]*)*)", re.DOTALL)
 
 
 def parse_lora(text: str) -> LoraUse:
@@ -21,7 +22,7 @@ def parse_lora(text: str) -> LoraUse:
 
 
 def given_loras(texts: Iterable[str]) -> dict[str, tuple[float, float]]:
-    """As the API takes them."""
+    """Each LoRA's path with its text encoder's and UNet's weights, as the API takes them."""
     given = {}
     for use in map(parse_lora, texts):
         if (location := str(use.path)) in given:

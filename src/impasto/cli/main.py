@@ -9,7 +9,7 @@ from contextlib import suppress
 from impasto.errors import ImpastoError
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
-_EXTRA_ARGUMENTS = {
+_EXTRA_ARGUMENT_HINTS = {
     "generate": "Put the prompt in quotes.",
     **dict.fromkeys(("bench", "explain", "export", "memory", "serve"), "Name a model with -m."),
 }
@@ -42,14 +42,14 @@ def _run(arguments: list[str]) -> int:
     except Exception as error:
         if sys.flags.dev_mode:
             raise
-        # typer exports only this one of its usage errors; its base class is that of them all.
+        # BadParameter is the only usage error that typer exports. Its base class is the base of them all.
         misused = isinstance(error, typer.BadParameter.__mro__[1])
         with suppress(OSError):
-            console.error(_misuse(error) if misused else _failure(error))
+            console.error(_usage_message(error) if misused else _failure_message(error))
         return MISUSED if misused else FAILED
 
 
-def _misuse(error: Exception) -> str:
+def _usage_message(error: Exception) -> str:
     context = getattr(error, "ctx", None)
     message = error.format_message()[:400].rstrip()  # type: ignore[attr-defined]
     stop = "" if message.endswith((".", "?", "?)")) else "."
@@ -57,12 +57,12 @@ def _misuse(error: Exception) -> str:
     name = command.rpartition(" ")[2]
     if name == "generate" and (flag := getattr(error, "option_name", None)) in ("-p", "--prompt"):
         return f'No such option: {flag}. The prompt needs no flag: impasto generate "a red circle"'
-    if "extra argument" in message and name in _EXTRA_ARGUMENTS:
-        return f"{message}{stop} {_EXTRA_ARGUMENTS[name]}"
+    if "extra argument" in message and name in _EXTRA_ARGUMENT_HINTS:
+        return f"{message}{stop} {_EXTRA_ARGUMENT_HINTS[name]}"
     return f"{message}{stop} See `{command} --help`."
 
 
-def _failure(error: Exception) -> str:
+def _failure_message(error: Exception) -> str:
     if isinstance(error, ImpastoError):
         return str(error)
     if isinstance(error, MemoryError):
@@ -77,7 +77,7 @@ def _failure(error: Exception) -> str:
 
 
 def _abandon_unwritable_output() -> None:
-    """Or Python would try again on its way out, and complain at length."""
+    """Discard output that cannot be written, or Python would try again as it exits and print a long complaint."""
     for stream in (sys.stdout, sys.stderr):
         try:
             if stream:

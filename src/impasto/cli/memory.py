@@ -1,5 +1,6 @@
 """`impasto memory`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -10,6 +11,8 @@ from impasto.cli import console, options
 from impasto.errors import RequestError
 
 if TYPE_CHECKING:
+    from impasto.reports.dry_run import DryRun
+    from impasto.reports.memory import MemoryReport
     from impasto.runtime.usage import Usage
 
 _CONDITIONING = "keys, values and embeddings that all steps share"
@@ -44,17 +47,13 @@ def memory(
 ) -> None:
     """Say how much memory a job would take, without loading weights."""
     from impasto.cli.controls import given_controls
-    from impasto.pipeline.images.save import check_writable, save_png
     from impasto.pipeline.request import Request
     from impasto.reports.dry_run import dry_run, open_setup
     from impasto.reports.json import memory_json
     from impasto.reports.memory import report_memory
 
-    target = None if plot is None else user_path(plot)
-    if target:
-        if target.suffix.lower() != ".png":
-            raise RequestError(f"Cannot write {plot}: the plot is a PNG. Name a .png file.")
-        check_writable(target)
+    if plot is not None:
+        _check_plot_path(plot)
     setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type), vae)
     request = Request(
         width=width,
@@ -72,37 +71,54 @@ def memory(
     for text in job.notes:
         console.note(text)
     report = report_memory(job, network)
-
-    saved = None
-    if target:
-        from impasto.reports.plot import draw_lifetimes
-
-        title = job.describe(report.largest.network)
-        picture = draw_lifetimes(setup.planner.plan(report.largest).plan, title, job.describe_device())
-        if (saved := save_png(picture, title, target)) != target:
-            console.note(f"{plot} exists and is kept, so the plot is saved as {saved.name}.")
-
+    saved = None if plot is None else _save_plot(job, report, plot)
     if as_json:
         console.emit({**memory_json(job, report), "plot": saved and str(saved.absolute())})
         return
     console.say(f"{job.describe(network)}\n{job.describe_device()}\n")
-    _show(report.usage, threads_bytes=setup.backend.fixed_scratch_bytes, assumed=setup.model.checkpoint is None)
+    _show_usage(
+        report.usage, threads_bytes=setup.backend.fixed_scratch_bytes, assumes_float16=setup.model.checkpoint is None
+    )
     if len(report.networks) > 1:
-        shared = "One is in memory at a time" if job.layout.economy.release else "They share one compute buffer"
-        console.say(f"\nBy network. {shared}.")
-        rows = [
-            (name, *map(format_bytes, (each.weights_bytes, each.compute_bytes, each.conditioning_bytes)))
-            for name, each in report.networks.items()
-        ]
-        console.table(("Network", "Weights", "Compute buffer", "Conditioning"), rows, right={1, 2, 3})
+        _show_networks(report, one_at_a_time=job.layout.economy.release)
     if saved:
         console.say(f"\nPlot: {saved}")
 
 
-def _show(usage: "Usage", *, threads_bytes: int, assumed: bool) -> None:
+def _check_plot_path(plot: str) -> None:
+    from impasto.pipeline.images.save import check_writable
+
+    if (target := user_path(plot)).suffix.lower() != ".png":
+        raise RequestError(f"Cannot write {plot}: the plot is a PNG. Name a .png file.")
+    check_writable(target)
+
+
+def _save_plot(job: "DryRun", report: "MemoryReport", plot: str) -> Path:
+    """Draw the buffers of the job's largest stage, and return where the picture was saved."""
+    from impasto.pipeline.images.save import save_png
+    from impasto.reports.plot import draw_lifetimes
+
+    title, target = job.describe(report.largest.network), user_path(plot)
+    picture = draw_lifetimes(job.setup.planner.plan(report.largest).plan, title, job.describe_device())
+    if (saved := save_png(picture, title, target)) != target:
+        console.note(f"{plot} exists and is kept, so the plot is saved as {saved.name}.")
+    return saved
+
+
+def _show_networks(report: "MemoryReport", *, one_at_a_time: bool) -> None:
+    shared = "One is in memory at a time" if one_at_a_time else "They share one compute buffer"
+    console.say(f"\nBy network. {shared}.")
+    rows = [
+        (name, *map(format_bytes, (each.weights_bytes, each.compute_bytes, each.conditioning_bytes)))
+        for name, each in report.networks.items()
+    ]
+    console.table(("Network", "Weights", "Compute buffer", "Conditioning"), rows, right={1, 2, 3})
+
+
+def _show_usage(usage: "Usage", *, threads_bytes: int, assumes_float16: bool) -> None:
     scratch = f"with {format_bytes(threads_bytes)} of scratch for the threads" if threads_bytes else ""
     rows = [
-        ("Weights", usage.weights_bytes, "from a float16 file" if assumed else ""),
+        ("Weights", usage.weights_bytes, "from a float16 file" if assumes_float16 else ""),
         ("Compute buffer", usage.compute_bytes, scratch),
         ("Conditioning", usage.conditioning_bytes, _CONDITIONING if usage.conditioning_bytes else "none at the peak"),
         ("Reserve", usage.reserve_bytes, "estimated: process or driver, and finished pictures"),

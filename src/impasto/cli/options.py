@@ -42,7 +42,7 @@ HiresScale = Annotated[
     float | None, Option("--hires-scale", metavar="X", help="Enlarge by this much, and sample a second pass.")
 ]
 HiresUpscaler = Annotated[str, Option("--hires-upscaler", metavar="NAME", help="latent, lanczos or an ESRGAN file.")]
-Control = Annotated[  # models and pictures in turn: see WithControls
+Control = Annotated[  # the list holds models and pictures in turn: see ControlNetCommand
     list[str] | None,
     Option("--control", metavar="MODEL IMAGE", help="A ControlNet and its picture. It may be repeated."),
 ]
@@ -74,8 +74,8 @@ MaxMemory = Annotated[
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON value.")]
 
 
-class Command(TyperCommand):
-    """Shows an argument as its metavar spells it. Each release of typer adds other brackets, and a Python type."""
+class PlainHelpCommand(TyperCommand):
+    """A command whose help shows each argument as its metavar. Each release of typer decorates them differently."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return ["[OPTIONS]", *(each.metavar or "" for each in self.params if each.param_type_name == "argument")]
@@ -91,8 +91,11 @@ class Command(TyperCommand):
                 formatter.write_dl(rows)
 
 
-class WithControls(Command):
-    """typer has no flag that takes two values and may be repeated, so it is shown `--control` before each value."""
+class ControlNetCommand(PlainHelpCommand):
+    """A command that takes `--control MODEL IMAGE`.
+
+    typer has no flag that takes two values and may be repeated, so it is given `--control` before each value.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         words: list[str] = []
@@ -110,7 +113,10 @@ class WithControls(Command):
 
 
 def matching_files(words: Iterable[str]) -> list[str]:
-    """Windows' shells leave * and ?. A word that names a file, or matches none, stays. Brackets are part of a name."""
+    """Expand * and ? in file names, which Windows' shells do not.
+
+    A word that names a file, or matches none, is kept as it is. Brackets count as part of a name.
+    """
     found: list[str] = []
     for word in words:
         path = str(user_path(word))

@@ -12,16 +12,16 @@ from impasto.pipeline.events import Event, Note, Progress
 if TYPE_CHECKING:
     from rich.progress import TaskID
 
-_QUIET_SECONDS = 5.0  # between plain lines, but for a task's first and last
+_QUIET_SECONDS = 5.0  # the least time between plain lines, other than a task's first and last
 
 
 class Display:
-    """An event handler. It keeps the notes, for --json."""
+    """An event handler that shows progress and notes. It also keeps the notes, for --json."""
 
     def __init__(self) -> None:
         self.notes: list[str] = []
         live = sys.stderr and sys.stderr.isatty() and not console.terminal(stderr=True).is_dumb_terminal
-        self._view = _Bars() if live else _Lines()
+        self._view = _ProgressBar() if live else _ProgressLines()
 
     def __enter__(self) -> Display:
         return self
@@ -42,7 +42,9 @@ class Display:
         self._view.clear()
 
 
-class _Lines:
+class _ProgressLines:
+    """Shows progress as occasional plain lines, for a file or a pipe."""
+
     def __init__(self) -> None:
         self._begun: set[str] = set()
         self._ended: set[str] = set()
@@ -62,8 +64,8 @@ class _Lines:
         pass
 
 
-class _Bars:
-    """One line, for the task in hand. The others keep their clocks, since batches come back to them."""
+class _ProgressBar:
+    """Shows one bar, for the current task. Hidden tasks keep their clocks, because later batches return to them."""
 
     def __init__(self) -> None:
         from rich import progress

@@ -1,4 +1,4 @@
-"""A text file of prompts, one to a line."""
+"""Reads the file of `--prompts`, which has one prompt on each line."""
 
 from impasto._files import user_path
 from impasto._text import decode_text
@@ -10,7 +10,7 @@ MAX_PROMPTS = 10_000
 
 
 def read_prompts(path: str) -> list[str]:
-    """All are checked now, so that a long list does not stop half way."""
+    """The file's prompts. All are checked now, so that a long list does not stop half way."""
     name = path[:300]
     try:
         with user_path(path).open("rb") as file:

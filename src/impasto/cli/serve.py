@@ -17,11 +17,11 @@ from impasto.errors import ImpastoError, RequestError
 if TYPE_CHECKING:
     from impasto.server.config import Access
 
-_NEEDS = {"server": ("fastapi", "uvicorn", "prometheus_client", "pybase64"), "ray": ("ray",)}
+_EXTRAS = {"server": ("fastapi", "uvicorn", "prometheus_client", "pybase64"), "ray": ("ray",)}
 
 
-class Command(TyperCommand):
-    """typer has no annotation for a flag whose value may be left out."""
+class ServeCommand(TyperCommand):
+    """Reads a bare `--ray` as `--ray=local`. typer has no annotation for a flag whose value may be left out."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         following = [*args[1:], "-"]
@@ -73,9 +73,9 @@ def serve(
     max_memory: options.MaxMemory = None,
 ) -> None:
     """Serve a web page, A1111's API and OpenAI's."""
-    for extra in ("server", "ray")[: 1 + bool(ray)]:
-        if not all(map(find_spec, _NEEDS[extra])):
-            raise ImpastoError(f'This needs more packages. In the source folder, run: pip install ".[{extra}]"')
+    _require_extra("server")
+    if ray:
+        _require_extra("ray")
     from impasto.checkpoints.loading import open_checkpoint
     from impasto.pipeline.images.save import check_writable
     from impasto.server.cluster import RayPool
@@ -97,7 +97,7 @@ def serve(
     with listen(host, port, may_expose=bool(api_auth) or no_auth) as listener:
         collection = Collection(_folder(models), model)
         if model is not None:
-            open_checkpoint(collection.first.path, need_vae=False)  # one that was asked for has to work
+            open_checkpoint(collection.first.path, need_vae=False)  # a model named with -m has to open
         work = WorkOptions(
             tuple(options.device_options(name, precision, threads, conv, block_type) for name in devices or ["auto"]),
             None if max_memory is None else parse_bytes(max_memory),
@@ -111,6 +111,11 @@ def serve(
         server.serve_until_stopped()
 
 
+def _require_extra(extra: str) -> None:
+    if not all(map(find_spec, _EXTRAS[extra])):
+        raise ImpastoError(f'This needs more packages. In the source folder, run: pip install ".[{extra}]"')
+
+
 def _folder(given: Path | None) -> Path | None:
     return given and user_path(given).absolute()
 
@@ -122,13 +127,14 @@ def _access(api_auth: str | None, host: str, hosts: list[str], origins: list[str
     if not all(re.fullmatch("[^:]+:.+", pair) for pair in credentials):
         raise RequestError("--api-auth takes USER:PASSWORD, with neither empty. Commas separate several.")
     sites = tuple(origin.lower().rstrip("/") for origin in origins)
-    if odd := [site for site in sites if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/*\s]+", site)]:
-        raise RequestError(f"--allow-origin takes one site, such as https://example.com, not {odd[0]!r}.")
-    own = [] if host in ("127.0.0.1", "::1", "localhost") else [host, socket.gethostname()]
-    return Access(credentials, (*own, *hosts), sites)
+    if malformed := [site for site in sites if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/*\s]+", site)]:
+        raise RequestError(f"--allow-origin takes one site, such as https://example.com, not {malformed[0]!r}.")
+    own_names = [] if host in ("127.0.0.1", "::1", "localhost") else [host, socket.gethostname()]
+    return Access(credentials, (*own_names, *hosts), sites)
 
 
 def _replicas(text: str) -> tuple[int, int]:
+    """The fewest and the most replicas that --replicas allows."""
     if found := re.fullmatch(r"(\d{1,4})(?::(\d{1,4}))?", text):
         fewest, most = int(found[1]), int(found[2] or found[1])
         if fewest <= most and most:

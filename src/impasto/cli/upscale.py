@@ -33,7 +33,7 @@ def upscale(
     from impasto.pipeline.upscaler import Upscaler
 
     images = options.matching_files(images)
-    for image in images[1:]:  # so that a long list does not stop half way
+    for image in images[1:]:  # all are checked now, so that a long list does not stop half way
         read_picture(image, "image")
     with Display() as display:
         outputs = Outputs(output, "", display, announce=not as_json)
