@@ -11,7 +11,7 @@ from support.running import LIMITS, random_inputs, random_tensors, relative_erro
 import impasto
 from impasto.backends.opencl import choices
 from impasto.backends.opencl.backend import OpenClBackend
-from impasto.backends.opencl.device import Device
+from impasto.backends.opencl.device import OpenClDevice
 from impasto.backends.opencl.packing import uses
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.errors import OutOfMemoryError
@@ -123,7 +123,7 @@ def test_long_launches_are_cut_up(backend, monkeypatch):
 
     offsets, enqueue = [], cl.enqueue_nd_range_kernel
     monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda *given: offsets.append(given[4]) or enqueue(*given))
-    monkeypatch.setattr(Device, "flops_per_launch", 5e4)
+    monkeypatch.setattr(OpenClDevice, "flops_per_launch", 5e4)
     assert_decodes(backend)
     assert sum(map(bool, offsets)) > len(offsets) / 2
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def free_host_bytes() -> int | None:
-    """None where the system does not say. The core has no psutil, which phones cannot always build."""
+    """The host's free memory, or None if unknown. The core has no psutil, which phones cannot always build."""
     if sys.platform == "win32":
         status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, whose first field is its size
         ctypes.windll.kernel32.GlobalMemoryStatusEx(status)

@@ -18,7 +18,7 @@ from impasto.families.sd.record import record_metadata
 from impasto.families.sd.training import LATENT_SCALES
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.tensor_file import FileTensor
-from impasto.tensors.files.writing import BLOCK, TYPES, Entry, write_gguf, write_safetensors
+from impasto.tensors.files.writing import BLOCK, TYPES, TensorEntry, write_gguf, write_safetensors
 
 _WRITERS = {".safetensors": write_safetensors, ".gguf": write_gguf}
 # Few bytes, and their errors reach every pixel. stable-diffusion.cpp's converter spares the first three too.
@@ -57,7 +57,7 @@ def convert(
     entries = [_typed(entry, stored_type) for entry in ldm_entries(merged)] + _markers(merged.training, suffix)
     done, total = 0, sum(entry.nbytes for entry in entries)
 
-    def written(entry: Entry) -> None:
+    def written(entry: TensorEntry) -> None:
         nonlocal done
         done += entry.nbytes
         progress(done, total)
@@ -79,17 +79,17 @@ def convert(
     return notes + _portability_notes(checkpoint)
 
 
-def _typed(entry: Entry, stored_type: str) -> Entry:
+def _typed(entry: TensorEntry, stored_type: str) -> TensorEntry:
     """stable-diffusion.cpp takes only matrices quantised, in blocks along their rows."""
     suits = len(entry.shape) == 2 and entry.shape[1] % BLOCK == 0
     spared = any(part in entry.key for part in _NEVER_QUANTISED)
     return replace(entry, type=stored_type) if suits and not spared else entry
 
 
-def _markers(training: Training, suffix: str) -> list[Entry]:
+def _markers(training: Training, suffix: str) -> list[TensorEntry]:
     """Only their presence counts. By custom they are empty, which not every GGUF reader allows."""
     present = {"v_pred": training.prediction == "v", "ztsnr": training.zero_terminal_snr}
-    return [Entry(key, (1,) if suffix == ".gguf" else (0,)) for key, is_present in present.items() if is_present]
+    return [TensorEntry(key, (1,) if suffix == ".gguf" else (0,)) for key, is_present in present.items() if is_present]
 
 
 def _metadata(checkpoint: Checkpoint, loras: Sequence[LoraUse], suffix: str) -> dict[str, str]:

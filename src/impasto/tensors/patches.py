@@ -14,7 +14,7 @@ _NORM_EPSILON = float(np.finfo(np.float32).eps)
 
 
 class Patch(ABC):
-    """Patches that make the same change compare equal."""
+    """A change to a weight. Patches that make the same change compare equal."""
 
     factors: Mapping[str, StoredTensor]
 
@@ -26,7 +26,7 @@ class Patch(ABC):
 
 @dataclass(unsafe_hash=True)
 class PatchedTensor(StoredTensor):
-    """Reading it merges on the host. A back end may instead read `base` and apply the patches on its device."""
+    """A tensor under patches. Reading it merges on the host; a back end may instead merge on its device."""
 
     base: StoredTensor
     patches: tuple[Patch, ...]
@@ -69,7 +69,7 @@ class LowRank(Addition):
 
 
 class Tucker(Addition):
-    """up [out, r, 1...], mid [r, s, kernel...] and down [s, in, 1...]."""
+    """LoCon with a core: up [out, r, 1...], mid [r, s, kernel...] and down [s, in, 1...]."""
 
     def change(self, factors: Mapping[str, Any]) -> Any:
         return _tucker(_matrix(factors["up"]) * self.scale, factors["mid"], _matrix(factors["down"]))

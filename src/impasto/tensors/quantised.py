@@ -15,7 +15,7 @@ _FEWEST_OUTPUTS = 16  # a network's last layer has fewer: it is tiny, and nothin
 
 @dataclass(unsafe_hash=True)
 class QuantisedTensor(StoredTensor):
-    """Reading it quantises and widens in NumPy. A back end may instead read `base` and quantise that itself."""
+    """A tensor that is quantised in NumPy as it is read. A back end may instead quantise `base` itself."""
 
     base: StoredTensor
     block_type: BlockType

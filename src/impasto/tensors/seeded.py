@@ -21,7 +21,7 @@ def _pool(halvings: int, mean: float) -> NDArray[np.float16]:
 
 
 class SeededTensor(StoredTensor):
-    """Random, because zeros draw less power and run faster; scaled so that activations stay near 1."""
+    """A random weight, scaled so that activations stay near 1. Zeros would draw less power and run faster."""
 
     def __init__(self, name: str, shape: tuple[int, ...]) -> None:
         self.shape, self.dtype, self._name = shape, np.dtype(np.float16), name
@@ -43,5 +43,5 @@ class SeededTensor(StoredTensor):
 
 
 def seeded_tensors(graphs: Iterable[Graph]) -> Tensors:
-    """For graphs as the builder made them, before any pass has stacked their weights."""
+    """Random tensors for graphs as the builder made them, before any pass has stacked their weights."""
     return {w.names[0]: SeededTensor(w.names[0], w.shape) for graph in graphs for w in graph.weights}

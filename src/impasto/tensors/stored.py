@@ -47,12 +47,12 @@ class ArrayTensor(StoredTensor):
 
 
 class ResidentTensor(StoredTensor):
-    """One that another program holds as a torch tensor, perhaps on a card already."""
+    """A tensor that another program holds as a torch tensor, perhaps on a card already."""
 
     @property
     @abstractmethod
     def resident(self) -> Any:
-        """A back end that can take this does not read the tensor. It may not write to it."""
+        """The torch tensor. A back end that can take it does not call `read`, and may not write to it."""
 
 
 Tensors = Mapping[str, StoredTensor]  # one network's, under the names that its graph uses

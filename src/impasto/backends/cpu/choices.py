@@ -2,7 +2,7 @@
 
 from impasto.backends.base import ConvMode
 from impasto.graph.ops import Conv, Linear
-from impasto.graph.values import Precision
+from impasto.graph.values import Precision, ceil_div
 
 _WINOGRAD_SIDES = {"winograd2": 2, "winograd4": 4, "winograd6": 6}
 
@@ -32,7 +32,7 @@ def linear_kernels(op: Linear, isa: str, precision: Precision) -> list[str]:
 
 
 def conv_kernels(op: Conv, mode: ConvMode, isa: str, precision: Precision) -> list[str]:
-    """The likeliest first. Winograd needs a stride of 1; where it is forced and cannot apply, direct stands in."""
+    """The kernels for a convolution, likeliest first. Winograd needs a stride of 1; elsewhere direct stands in."""
     if mode in ("direct", "im2col"):
         return [mode]
     costs = {kernel: _winograd_cost(op, side) for kernel, side in _WINOGRAD_SIDES.items() if op.stride == 1}
@@ -41,7 +41,7 @@ def conv_kernels(op: Conv, mode: ConvMode, isa: str, precision: Precision) -> li
     costs["direct"] = costs["im2col"] = 9 * (op.out.rows + _FILTER_SQUARES) / _SPEEDUPS.get((isa, precision), 1)
     if (isa, precision) == ("amx", "bf16"):
         width = op.out.shape[2]
-        costs["direct"] *= -(-width // _AMX_ROWS) * _AMX_ROWS / width
+        costs["direct"] *= ceil_div(width, _AMX_ROWS) * _AMX_ROWS / width
     ranked = sorted(costs, key=costs.__getitem__)
     return [kernel for kernel in ranked if costs[kernel] <= _HOPELESS * costs[ranked[0]]]
 
@@ -49,7 +49,7 @@ def conv_kernels(op: Conv, mode: ConvMode, isa: str, precision: Precision) -> li
 def _winograd_cost(op: Conv, side: int) -> float:
     """Time per pair of channels, in float32 multiplications."""
     images, height, width, _ = op.out.shape
-    squares = images * -(-height // side) * -(-width // side)
+    squares = images * ceil_div(height, side) * ceil_div(width, side)
     points = side + 1 if op.upsample and height % 2 == width % 2 == 0 else side + 2
     transforms = sum(_TRANSFORM_CHANNELS / max(channels, 16) for channels in op.weight.shape[:2])  # 16: the padding
     return points**2 * (squares + _FILTER_SQUARES) * (1 + transforms) * _LARGER_SQUARES**side

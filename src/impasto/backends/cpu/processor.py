@@ -23,7 +23,7 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """In CPUs, for each control group that holds this process, in version 2 or version 1."""
+    """The quota, in CPUs, of each control group that holds this process, in version 2 or version 1."""
     mount = root / "sys/fs/cgroup"
     for line in _text(root / "proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")

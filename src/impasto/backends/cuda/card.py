@@ -34,7 +34,7 @@ class Card:
         return self.capability >= (9, 0)
 
     def shortcomings(self) -> list[str]:
-        """The remedies name one package each: Impasto's extra would also raise the torch that a host pins."""
+        """Notes on what is missing. Each names one package: Impasto's extra would also raise a host's torch."""
         notes = []
         if self.capability < (8, 0):
             notes.append(f"{self.name} is older than the RTX 30 series, so Impasto's fastest kernels cannot run.")

@@ -36,7 +36,7 @@ def accepts(op: ops.Op, precision: Precision, card: Card) -> bool:
 
 
 def _suits_halo(op: ops.Conv | ops.Linear, card: Card) -> bool:
-    """That kernel cannot split its depth, so it needs nearly a tile per processor."""
+    """The halo kernel cannot split its depth, so it needs nearly a tile per processor."""
     product = Product.of(op)
     tiles = product.rows // 128 * ceil_div(product.columns, 160)
     return fits_halo(product) and product.side == 3 and tiles >= 0.9 * card.processors
@@ -53,7 +53,7 @@ def _can_carry(op: ops.Conv | ops.Linear) -> bool:
 
 
 def candidates(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
-    """The default first."""
+    """The kernels that can run an op, the default first."""
     if isinstance(op, ops.Conv | ops.Linear):
         return _products(op, precision, card) or [last_resort(op, precision)]
     if isinstance(op, ops.Attention) and card.hopper and (found := wgmma_attention.kernels(op, precision, card)):

@@ -34,7 +34,7 @@ class CompiledLaunch:
         raise NotImplementedError
 
     def link(self) -> None:
-        """Called from a pool's thread once compiling has ended."""
+        """Finish the binary. A pool's thread calls this once compiling has ended."""
 
     def __call__(self) -> None:
         raise NotImplementedError

@@ -12,7 +12,7 @@ from impasto.backends.cuda.kernel import CompiledLaunch, Launch
 
 
 def compile_all(launches: Iterable[Launch], card: Card) -> None:
-    """Failures are left for the first call of each launch to raise."""
+    """Compile launches in parallel. Failures are left for the first call of each launch to raise."""
     pending = [launch for launch in launches if isinstance(launch, CompiledLaunch)]
     if not pending:
         return
@@ -34,7 +34,7 @@ def _triton_compiling_in(pool: Executor) -> AbstractContextManager[object]:
 
 
 def capture(launches: Iterable[Launch], pool: tuple[int, int] | None = None) -> torch.cuda.CUDAGraph:
-    """On the current stream. torch.cuda.graph would also collect garbage and empty the cache, which takes longer."""
+    """Capture launches on the current stream. torch.cuda.graph is slower: it collects garbage and empties the cache."""
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
     try:

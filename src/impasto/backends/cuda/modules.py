@@ -30,12 +30,12 @@ class Module:
 
 
 def read_source(path: str) -> str:
-    """By its path within this package."""
+    """The text of a source file, given its path within this package."""
     return files(__package__).joinpath(path).read_text("utf-8")
 
 
 def join_source(settings: Mapping[str, int], texts: Iterable[str], params_bytes: str) -> str:
-    """It compiles only if the kernel's Params is as large as Python's mirror of it."""
+    """The whole source, which compiles only if the kernel's Params is as large as Python's mirror of it."""
     defines = (f"#define {name} {int(value)}" for name, value in settings.items())
     return "\n".join((*defines, *texts, f"static_assert(sizeof(Params) == {params_bytes});"))
 

@@ -61,7 +61,7 @@ class Packing:
         return placed
 
     def write(self, stored: Placed, placed: Placed) -> None:
-        """From whole weights in their own shapes, which are left as they are."""
+        """Fill `placed` from whole weights in their own shapes, which are left as they are."""
         if self.layout in ("filter", "folded"):
             placed["bias"].copy_(stored["bias"])
             (_fold if self.layout == "folded" else torch.Tensor.copy_)(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from impasto.graph.ops import Activation, Conv, Linear
+from impasto.graph.values import ceil_div
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class Product:
 
     @property
     def chunks(self) -> int:
-        """Of 64 channels, in one tap."""
-        return -(-self.channels // 64) + -(-self.tail_channels // 64)
+        """The count of 64-channel runs in one tap."""
+        return ceil_div(self.channels, 64) + ceil_div(self.tail_channels, 64)
 
     @staticmethod
     def of(op: Conv | Linear) -> "Product":

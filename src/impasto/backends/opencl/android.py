@@ -15,7 +15,7 @@ _LIBRARIES = ("libOpenCL.so", "egl/libGLES_mali.so", "libPVROCL.so")  # Adreno a
 
 
 def is_android() -> bool:
-    """Before 3.13, Python calls it Linux."""
+    """Whether this is Android, which Python calls Linux before 3.13."""
     return hasattr(sys, "getandroidapilevel") or "TERMUX_VERSION" in os.environ
 
 
@@ -25,7 +25,7 @@ def vendor_libraries() -> list[Path]:
 
 
 def fix(works_with: Callable[[Mapping[str, str]], bool]) -> str:
-    """For when no driver loads. Each known way to reach one is tried, and the first that works is spelt out."""
+    """Advice for when no driver loads. Each known way to reach one is tried, and the first that works is given."""
     libraries = vendor_libraries()
     if not libraries:
         folders = " or ".join(map(str, VENDOR_FOLDERS))
@@ -46,7 +46,7 @@ def _termux_copy() -> Path:
 
 
 def _ways(libraries: list[Path]) -> Iterator[dict[str, str]]:
-    """The least intrusive first: the vendor's folder also has libraries that shadow Termux's own.
+    """Ways to reach a driver, the least intrusive first: the vendor's folder has libraries that shadow Termux's.
 
     Some Adreno drivers cannot be reached through a loader, and have to take its place on the library path.
     """

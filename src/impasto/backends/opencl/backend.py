@@ -15,7 +15,7 @@ from impasto.backends.base import Backend, Program, Weights
 from impasto.backends.host_memory import free_host_bytes
 from impasto.backends.opencl import choices
 from impasto.backends.opencl.context import Context
-from impasto.backends.opencl.device import Device
+from impasto.backends.opencl.device import OpenClDevice
 from impasto.backends.opencl.launching import start
 from impasto.backends.opencl.lowering import Form
 from impasto.backends.opencl.packing import uses
@@ -45,7 +45,7 @@ class OpenClBackend(Backend):
     weight_formats = get_args(BlockType)
     precisions = ("f32", "f16")
 
-    def __init__(self, device: Device, conv: ConvMode = "auto") -> None:
+    def __init__(self, device: OpenClDevice, conv: ConvMode = "auto") -> None:
         self.chip, self._conv = device, conv
         self.device = f"opencl:{device.index}"
         self.description = f"{device.name}, {device.driver}" + ("" if conv == "auto" else f", {conv} convolution")
@@ -82,7 +82,7 @@ class OpenClBackend(Backend):
         return sum(use.nbytes(tensors) for use in uses(ops))
 
     def free_bytes(self) -> int | None:
-        """OpenCL does not say what other programs hold of a card's memory."""
+        """The device's memory less our own use: OpenCL does not say what other programs hold of it."""
         on_device = self.chip.memory_bytes - self.arena_bytes - sum(weights.nbytes for weights in self._loaded)
         if not self.chip.shares_host_memory:
             return on_device - _RESERVE_BYTES

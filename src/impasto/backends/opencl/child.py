@@ -29,7 +29,7 @@ class ChildDiedError(Exception):
 
 
 def reply(message: Any) -> None:
-    """For the child to call."""
+    """Send a message from the child to its parent."""
     print(f"\n{_MARK}{json.dumps(message)}", flush=True)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from impasto.backends.opencl import scratch
-from impasto.backends.opencl.device import Device
+from impasto.backends.opencl.device import OpenClDevice
 from impasto.backends.opencl.tiles import ATTENTION_TILES, PRODUCT_TILES, AttentionTile, Method
 from impasto.graph.ops import Attention, Conv, Linear, Op
 from impasto.graph.values import ceil_div
@@ -25,8 +25,8 @@ _SPILLING = 1.9  # how much slower a kernel is taken to be where its sums may no
 _LANES, _REGISTERS, _LAUNCH, _STEP_LATENCY, _BYTES_PER_CYCLE = 128, 65536, 17000, 450, 55
 
 
-def kernels(op: Op, device: Device, conv: ConvMode) -> list[str]:
-    """The likeliest first. On phones the plain kernel is among them, since local memory may be only a cache there."""
+def kernels(op: Op, device: OpenClDevice, conv: ConvMode) -> list[str]:
+    """An op's kernels, likeliest first. Phones get the plain one too: their local memory may be only a cache."""
     if not isinstance(op, Conv | Linear | Attention):
         return [ONLY]
     if device.is_cpu and not (conv == "winograd" and isinstance(op, Conv) and op.stride == op.pad == 1):
@@ -45,7 +45,7 @@ def simpler(op: Op) -> list[str]:
     return [PLAIN_ATTENTION] if isinstance(op, Attention) else []
 
 
-def estimates(op: Conv | Linear | Attention, device: Device, conv: ConvMode = "auto") -> dict[str, float]:
+def estimates(op: Conv | Linear | Attention, device: OpenClDevice, conv: ConvMode = "auto") -> dict[str, float]:
     """Cycles for every tiled kernel that can run the op."""
     if isinstance(op, Attention):
         return {
@@ -67,7 +67,7 @@ def estimates(op: Conv | Linear | Attention, device: Device, conv: ConvMode = "a
     return {str(method): _product_cycles(op, method, device) for method in methods}
 
 
-def _product_cycles(op: Conv | Linear, method: Method, device: Device) -> float:
+def _product_cycles(op: Conv | Linear, method: Method, device: OpenClDevice) -> float:
     tile, (outputs, inputs) = method.tile, op.weight.shape[:2]
     steps, rows = ceil_div(inputs, tile.depth), op.out.rows
     input_loads, weight_loads = (
@@ -90,7 +90,7 @@ def _product_cycles(op: Conv | Linear, method: Method, device: Device) -> float:
     return passes * (launches * _LAUNCH + (steps + 1.6) * step + moved / (_BYTES_PER_CYCLE * device.units))
 
 
-def _attention_cycles(op: Attention, tile: AttentionTile, device: Device) -> float:
+def _attention_cycles(op: Attention, tile: AttentionTile, device: OpenClDevice) -> float:
     keys, columns = tile.tile_keys // tile.lanes, ceil_div(op.head_size, tile.lanes)
     instructions = op.head_size * (tile.queries * keys + tile.queries + keys)
     instructions += tile.tile_keys * (tile.queries * columns + tile.queries + 4 * (columns // 4 + columns % 4))
@@ -101,12 +101,12 @@ def _attention_cycles(op: Attention, tile: AttentionTile, device: Device) -> flo
     return ceil_div(op.keys, tile.tile_keys) * step * _spilling(sums // 2, device)  # half are idle at a time
 
 
-def _step_cycles(instructions: float, registers: float, groups: int, threads: int, device: Device) -> float:
-    """The busiest unit's. The groups that its registers hold at once hide each other's waiting."""
+def _step_cycles(instructions: float, registers: float, groups: int, threads: int, device: OpenClDevice) -> float:
+    """Cycles per step on the busiest unit. The groups that its registers hold at once hide each other's waiting."""
     own = ceil_div(groups, device.units)
     rounds = ceil_div(own, max(1, int(_REGISTERS / (registers * threads))))
     return max(own * threads / _LANES, 1) * instructions + rounds * (_STEP_LATENCY + 0.36 * instructions)
 
 
-def _spilling(sums: int, device: Device) -> float:
+def _spilling(sums: int, device: OpenClDevice) -> float:
     return _SPILLING if sums > _FEW_REGISTERS_SUMS and not device.has_many_registers else 1.0

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from impasto._files import home, write_atomically
 from impasto._units import format_bytes
-from impasto.backends.opencl.device import Device, handles
+from impasto.backends.opencl.device import OpenClDevice, handles
 from impasto.backends.opencl.variants import Variant
 from impasto.errors import OutOfMemoryError
 
@@ -31,13 +31,13 @@ def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
 
 
-def cache_folder(device: Device) -> Path:
-    """Mali's drivers name their release in the device's version."""
+def cache_folder(device: OpenClDevice) -> Path:
+    """Where a driver's binaries are kept. Mali's drivers name their release in the device's version."""
     return home() / "opencl" / digest(str(_CACHE_VERSION), device.name, device.driver, device.version)[:16]
 
 
 class Context:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: OpenClDevice) -> None:
         self.device, self.handle = device, handles()[device.index]
         self._context = cl.Context([self.handle])
         self.queue = cl.CommandQueue(self._context)
@@ -72,7 +72,7 @@ class Context:
         )
 
     def program(self, variant: Variant) -> Any:
-        """From the cache of binaries, or else from source. Only a trial's process may be the first to build one."""
+        """The built variant, from a cached binary or from source. Only a trial may be the first to build one."""
         if variant not in self._programs:
             source = variant.source
             path = cache_folder(self.device) / f"{variant.kernel}-{digest(source, *_OPTIONS)}.bin"

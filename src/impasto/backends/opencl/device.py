@@ -10,7 +10,7 @@ _MOST_BYTES = (4 << 30) - (1 << 20)  # the kernels' offsets have 32 bits
 
 
 @dataclass(frozen=True)
-class Device:
+class OpenClDevice:
     index: int
     name: str
     driver: str
@@ -31,12 +31,12 @@ class Device:
 
     @property
     def has_many_registers(self) -> bool:
-        """Enough for 64 sums a thread. Phones' and Intel's GPUs have 64 to 128 in all."""
+        """Whether a thread can hold 64 sums. Phones' and Intel's GPUs have 64 to 128 in all."""
         return self.vendor_id in (_NVIDIA, _AMD) and not self.is_cpu
 
     @property
     def flops_per_launch(self) -> float:
-        """At most a tenth of a second's worth, far below any display's watchdog. CPUs have none.
+        """The most work in one launch: a tenth of a second's, far below any display's watchdog. CPUs have none.
 
         No GPU's compute unit does less than 16 a cycle, and some phones report a clock of 1 MHz.
         """
@@ -57,8 +57,8 @@ def handles() -> list[Any]:
     return sorted(usable, key=lambda handle: (_is_cpu(handle), _shares_host_memory(handle)))
 
 
-def describe(index: int, handle: Any) -> Device:
-    return Device(
+def describe(index: int, handle: Any) -> OpenClDevice:
+    return OpenClDevice(
         index=index,
         name=handle.name.strip(),
         driver=f"{handle.platform.name.strip()} {handle.driver_version.strip()}",

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 from impasto.backends.opencl import android
 from impasto.backends.opencl.child import ChildDiedError, ask, reply
-from impasto.backends.opencl.device import Device, describe, handles
+from impasto.backends.opencl.device import OpenClDevice, describe, handles
 
 _PATIENCE = 120.0
 _INSTALL = "Run `pip install pyopencl`."
@@ -27,7 +27,7 @@ _DRIVERS = {
 
 @dataclass(frozen=True)
 class Survey:
-    devices: tuple[Device, ...] = ()
+    devices: tuple[OpenClDevice, ...] = ()
     problem: str | None = None
     fix: str | None = None
 
@@ -48,13 +48,13 @@ def _survey_drivers() -> Survey:
     return Survey((), problem, _DRIVERS.get(sys.platform, _DRIVERS["linux"]))
 
 
-def _look(variables: Mapping[str, str] | None = None) -> tuple[tuple[Device, ...], str]:
+def _look(variables: Mapping[str, str] | None = None) -> tuple[tuple[OpenClDevice, ...], str]:
     try:
         with closing(ask(__name__, None, _PATIENCE, variables)) as replies:  # some drivers crash only on the way out
             answer = next(replies, "the driver quit as it was loaded")
     except ChildDiedError as death:
         return (), f"the driver {death} as it was loaded"
-    return ((), answer) if isinstance(answer, str) else (tuple(Device(**fields) for fields in answer), "")
+    return ((), answer) if isinstance(answer, str) else (tuple(OpenClDevice(**fields) for fields in answer), "")
 
 
 def serve(request: None) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pyopencl as cl
 
 from impasto.backends.opencl.context import Context, Place
-from impasto.backends.opencl.device import Device
+from impasto.backends.opencl.device import OpenClDevice
 from impasto.backends.opencl.lowering import Launch, Scratch
 from impasto.backends.opencl.packing import Piece
 from impasto.graph.values import Value, ceil_div
@@ -29,8 +29,8 @@ class Ready(NamedTuple):
     flops: float
 
 
-def start(launches: Iterable[Ready], queue: Any, device: Device) -> list[Any]:
-    """Returns their events. Drivers submit what lies between two flushes as one job, and a watchdog times jobs."""
+def start(launches: Iterable[Ready], queue: Any, device: OpenClDevice) -> list[Any]:
+    """Enqueue launches and return their events. What lies between two flushes is one job to a driver's watchdog."""
     events, most, unflushed = [], device.flops_per_launch, 0.0
     for kernel, size, group, offset, flops in launches:
         if unflushed + flops > most:
@@ -43,7 +43,7 @@ def start(launches: Iterable[Ready], queue: Any, device: Device) -> list[Any]:
 
 
 def prepare(launches: Iterable[Launch], context: Context, locate: Locate) -> Iterator[Ready]:
-    """The caller keeps the buffers alive."""
+    """Set the launches' arguments. The caller keeps the buffers alive."""
     for variant, groups, arguments, flops in launches:
         kernel, values = cl.Kernel(context.program(variant), variant.kernel), []
         for argument in arguments:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from impasto.backends.opencl import scratch
 from impasto.backends.opencl.choices import PLAIN_ATTENTION
-from impasto.backends.opencl.device import Device
+from impasto.backends.opencl.device import OpenClDevice
 from impasto.backends.opencl.packing import BITS, Piece, Use
 from impasto.backends.opencl.tiles import ATTENTION_TILES, PLAIN_COLUMNS, SMALL_GROUP, Method, padded
 from impasto.backends.opencl.variants import Variant
@@ -70,7 +70,7 @@ class Form:
         return Form("copy", kernel, precision, ragged)
 
 
-def lower(op: ops.Op, kernel: str, form: Form, device: Device) -> list[Launch]:
+def lower(op: ops.Op, kernel: str, form: Form, device: OpenClDevice) -> list[Launch]:
     return list(_Lowering(op, form, device).launches(kernel))
 
 
@@ -101,7 +101,7 @@ def _result(
 class _Lowering:
     op: ops.Op
     form: Form
-    device: Device
+    device: OpenClDevice
 
     def launches(self, kernel: str) -> Iterator[Launch]:
         match op := self.op:
@@ -150,7 +150,7 @@ class _Lowering:
         return Variant(kernel, threads, tuple((name.upper(), int(n)) for name, n in (common | constants).items()))
 
     def _each(self, kernel: str, count: int, arguments: tuple[Argument, ...], **constants: int) -> Launch:
-        """Of a kernel whose `count` threads work alone."""
+        """The launch of a kernel whose `count` threads work alone."""
         return Launch(
             self._variant(kernel, **constants), ceil_div(count, SMALL_GROUP), arguments, _MOVING_FLOPS * count
         )

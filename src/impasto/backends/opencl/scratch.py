@@ -8,7 +8,7 @@ _SLICE_PIXELS, _SLICE_FLOATS = 16, 1 << 18  # a group norm's slices: the least p
 
 
 def budget(op: ops.Conv | ops.Linear, largest_allocation: int) -> int:
-    """For a product. Much less would leave a large GPU idle, and more would raise the networks' peaks."""
+    """The scratch that a product may use. Much less would leave a large GPU idle; more would raise the peak."""
     per_image = min(24 << 20, (8 << 20) + 3 * op.out.data_bytes("f32") // op.out.images)
     return min(per_image * op.out.images, largest_allocation)
 
@@ -19,7 +19,7 @@ def squares(op: ops.Op, side: int) -> int:
 
 
 def squares_per_pass(op: ops.Conv | ops.Linear, method: Method, largest_allocation: int) -> int:
-    """Winograd takes as many as the budget holds, in whole tiles and in passes of about one size."""
+    """How many squares Winograd takes at once: what the budget holds, in whole tiles and passes of about one size."""
     outputs, inputs = op.weight.shape[:2]
     most = max(1, (budget(op, largest_allocation) - 512) // (4 * method.parts * (padded(inputs) + padded(outputs))))
     count, rows = squares(op, method.side), method.tile.tile_rows
@@ -30,7 +30,7 @@ def squares_per_pass(op: ops.Conv | ops.Linear, method: Method, largest_allocati
 
 
 def product_bytes(op: ops.Conv | ops.Linear, method: Method, largest_allocation: int) -> tuple[int, int]:
-    """Of Winograd's transformed input, and of the partial sums that follow it."""
+    """The bytes of Winograd's transformed input, and of the partial sums that follow it."""
     outputs, inputs = (4 * method.parts * padded(channels) for channels in op.weight.shape[:2])
     if method.side:
         count = squares_per_pass(op, method, largest_allocation)

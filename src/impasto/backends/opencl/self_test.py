@@ -19,7 +19,7 @@ import pyopencl as cl
 from impasto.backends.opencl import variants
 from impasto.backends.opencl.child import ChildDiedError, ask, reply
 from impasto.backends.opencl.context import Context, cache_folder, digest
-from impasto.backends.opencl.device import Device
+from impasto.backends.opencl.device import OpenClDevice
 from impasto.backends.opencl.lowering import Form, lower
 from impasto.backends.opencl.packing import QUANTISED
 from impasto.backends.opencl.self_test_cases import samples
@@ -38,12 +38,12 @@ class Failure(NamedTuple):
     log: str = ""
 
 
-def variants_of(form: Form, device: Device) -> list[Variant]:
+def variants_of(form: Form, device: OpenClDevice) -> list[Variant]:
     return list(dict.fromkeys(each.variant for op in samples(form) for each in lower(op, form.kernel, form, device)))
 
 
 class Trials:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: OpenClDevice) -> None:
         self._device = device
         self._verdicts: dict[Form, Failure | None] = {}
 
@@ -52,7 +52,7 @@ class Trials:
         return self._verdicts[form]
 
     def hold(self, forms: Iterable[Form]) -> None:
-        """Try those that have no verdict, in several processes where there are many."""
+        """Try the forms that have no verdict, in several processes where there are many."""
         new = [form for form in dict.fromkeys(forms) if form not in self._verdicts]
         self._verdicts |= {form: None for form in new if self._record(form).exists()}
         if not (new := [form for form in new if form not in self._verdicts]):
@@ -107,7 +107,7 @@ class Trials:
 
 def serve(request: dict[str, Any]) -> None:
     variants.sources().update(request["sources"])  # what passes is what the parent runs, even across an upgrade
-    context = Context(Device(**request["device"]))
+    context = Context(OpenClDevice(**request["device"]))
     for fields in request["forms"]:
         if problem := examine(Form(**fields), context):
             reply(["failed", problem[0], problem[1][:_MOST_LOG]])

@@ -27,7 +27,7 @@ class ProductTile:
 
     @property
     def sums(self) -> int:
-        """In each thread's registers."""
+        """The count of sums in each thread's registers."""
         return 4 * self.rows * self.quads
 
     @property
@@ -86,7 +86,7 @@ class AttentionTile:
         return self.tile_queries // self.queries * self.lanes
 
     def sums(self, head: int) -> int:
-        """In each thread's registers: scores and results."""
+        """The count of scores and results in each thread's registers."""
         return self.queries * (self.tile_keys // self.lanes + ceil_div(head, self.lanes))
 
     @cache  # noqa: B019 - there are a handful, and they live for good

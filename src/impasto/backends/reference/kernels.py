@@ -139,7 +139,7 @@ def _activate(x: Tensor, activation: ops.Activation) -> Tensor:
 
 
 def _erf(x: Tensor) -> Tensor:
-    """NumPy has none. Abramowitz and Stegun's formula 7.1.26 is within 1.5e-7."""
+    """The error function, which NumPy lacks. Abramowitz and Stegun's formula 7.1.26 is within 1.5e-7."""
     t = 1 / (1 + 0.3275911 * np.abs(x))
     series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
     return np.asarray(np.sign(x) * (1 - series * np.exp(-x * x)))

@@ -8,13 +8,13 @@ from impasto.families.common.validate import VOCABULARY
 from impasto.families.sd.ldm_names import ldm_unet_modules, ldm_vae_module, openclip_name
 from impasto.models.clip import CHUNK_LENGTH, POSITION_TABLE, TOKEN_TABLE, clip
 from impasto.models.config import Architecture, ClipConfig
-from impasto.tensors.files.writing import Entry
+from impasto.tensors.files.writing import TensorEntry
 from impasto.tensors.stored import Tensors
 
 _OPENCLIP = ".model."  # how the prefix of an encoder with OpenCLIP's names ends
 
 
-def ldm_entries(checkpoint: Checkpoint) -> list[Entry]:
+def ldm_entries(checkpoint: Checkpoint) -> list[TensorEntry]:
     architecture = checkpoint.architecture
     entries = [*_unet(checkpoint), *_vae(checkpoint)]
     encoders = zip(_encoder_prefixes(architecture), architecture.text_encoders, checkpoint.text_encoders, strict=True)
@@ -33,21 +33,21 @@ def _encoder_prefixes(architecture: Architecture) -> list[str]:
     return [*first, f"conditioner.embedders.{len(first)}{_OPENCLIP}"]
 
 
-def _unet(checkpoint: Checkpoint) -> Iterator[Entry]:
+def _unet(checkpoint: Checkpoint) -> Iterator[TensorEntry]:
     architecture = checkpoint.architecture
     modules = ldm_unet_modules(architecture.unet, {name.rpartition(".")[0] for name in checkpoint.unet})
     filters = ("conv_shortcut", *(("proj_in", "proj_out") if architecture.family == "sd1" else ()))
     for name, tensor in checkpoint.unet.items():
         module, _, parameter = name.rpartition(".")
         shape = _shape(tensor.shape, as_filter=module.endswith(filters))
-        yield Entry(f"model.diffusion_model.{modules[module]}.{parameter}", shape, (tensor,))
+        yield TensorEntry(f"model.diffusion_model.{modules[module]}.{parameter}", shape, (tensor,))
 
 
-def _vae(checkpoint: Checkpoint) -> Iterator[Entry]:
+def _vae(checkpoint: Checkpoint) -> Iterator[TensorEntry]:
     for name, tensor in checkpoint.vae.items():
         module, _, parameter = name.rpartition(".")
         key = f"first_stage_model.{ldm_vae_module(checkpoint.architecture.vae, module)}.{parameter}"
-        yield Entry(key, _shape(tensor.shape, as_filter=True), (tensor,))
+        yield TensorEntry(key, _shape(tensor.shape, as_filter=True), (tensor,))
 
 
 def _shape(shape: tuple[int, ...], *, as_filter: bool) -> tuple[int, ...]:
@@ -57,18 +57,18 @@ def _shape(shape: tuple[int, ...], *, as_filter: bool) -> tuple[int, ...]:
     return (*shape[:2], 1, 1) if as_filter else shape[:2]
 
 
-def _encoder(config: ClipConfig, tensors: Tensors) -> list[Entry]:
+def _encoder(config: ClipConfig, tensors: Tensors) -> list[TensorEntry]:
     """Layers that never run may be absent from the source. Other programs expect them, and get zeros."""
     shapes: dict[str, tuple[int, ...]] = {
         TOKEN_TABLE: (VOCABULARY, config.width),
         POSITION_TABLE: (CHUNK_LENGTH, config.width),
         **{weight.names[0]: weight.shape for weight in clip(config, 1, config.layers, normed=True).weights},
     }
-    return [Entry(name, shape, (tensors[name],) if name in tensors else ()) for name, shape in shapes.items()]
+    return [TensorEntry(name, shape, (tensors[name],) if name in tensors else ()) for name, shape in shapes.items()]
 
 
-def _as_openclip(entries: list[Entry]) -> list[Entry]:
-    stacks: dict[str, list[Entry]] = {}
+def _as_openclip(entries: list[TensorEntry]) -> list[TensorEntry]:
+    stacks: dict[str, list[TensorEntry]] = {}
     for entry in entries:  # in the graph's order, so q, k, v
         stacks.setdefault(openclip_name(entry.key), []).append(entry)
     renamed = []
@@ -76,5 +76,5 @@ def _as_openclip(entries: list[Entry]) -> list[Entry]:
         shape = (len(stack) * stack[0].shape[0], *stack[0].shape[1:])
         transposed = key == "text_projection"  # x @ W, where a linear layer computes x @ W.T
         parts = tuple(part for entry in stack for part in entry.parts)
-        renamed.append(Entry(key, shape[::-1] if transposed else shape, parts, transposed))
+        renamed.append(TensorEntry(key, shape[::-1] if transposed else shape, parts, transposed))
     return renamed

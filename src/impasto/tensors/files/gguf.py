@@ -67,7 +67,7 @@ class GgufFile(TensorFile):
 
 @cache
 def _tensor_type(number: int) -> tuple[str, StorageType | None]:
-    """Its name and, if it is quantised in a way that can be widened, how."""
+    """A GGUF type's name and, if it is quantised in a way that can be widened, how."""
     import gguf
 
     try:
@@ -104,7 +104,7 @@ class _Header:
         return self._bytes(*self.numbers("Q")).decode(errors="replace")
 
     def value(self, kind: int, depth: int = 0) -> object:
-        """Lists are passed over."""
+        """The next value of the metadata. Lists are passed over."""
         self._values += 1
         if self._values > MAX_VALUES:
             raise _HeaderError(f"has more values than the limit of {MAX_VALUES:,}")

@@ -42,7 +42,7 @@ class Object:
 
 @dataclass(eq=False, repr=False, slots=True)
 class Reference:
-    """To something that is kept outside the pickle."""
+    """A reference to something that is kept outside the pickle."""
 
     identity: Any
 

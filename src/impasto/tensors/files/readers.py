@@ -19,7 +19,7 @@ _READERS: dict[bytes, type[TensorFile]] = {
 
 
 def open_file(path: Path) -> TensorFile:
-    """Safetensors has no signature, so its reader gets the rest, and says what is wrong with them."""
+    """Open a file by its signature. Safetensors has none, so its reader gets the rest and says what is wrong."""
     start = b""
     with suppress(OSError), path.open("rb") as stream:
         start = stream.read(max(map(len, _READERS)))

@@ -11,7 +11,7 @@ MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 class SafetensorsFile(TensorFile):
-    """Tensors may be misaligned or empty, and bytes that no tensor claims are allowed."""
+    """A safetensors file. Tensors may be misaligned or empty, and bytes that no tensor claims are allowed."""
 
     def _index(self, stream: BinaryIO) -> dict[str, FileTensor]:
         length = self._header_length(stream.read(512))

@@ -147,7 +147,7 @@ class FileTensor(StoredTensor):
         return self.quantisation or _float_encoding(self.stored)
 
     def _fill(self, stream: io.FileIO, start: int, out: NDArray[Any]) -> None:
-        """Elements from `start` on, into the flat array `out`."""
+        """Read the elements from `start` on into the flat array `out`."""
         _, block_bytes, block_elements, decode = self._encoding
         at_once = _CONVERTED_AT_ONCE if decode else max(out.size, 1)
         for done in range(0, out.size, at_once):
@@ -164,7 +164,7 @@ class FileTensor(StoredTensor):
 
 
 class TensorFile(ABC):
-    """Opening one reads and checks its index of tensors, and none of their data."""
+    """A file of tensors. Opening it reads and checks their index, and none of their data."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
@@ -207,7 +207,7 @@ class TensorFile(ABC):
             raise ModelError(f"{self.path.name} holds too many tensors; the limit is {MAX_TENSORS:,}.")
 
     def _check_spans(self, start: int, spans: Iterable[tuple[int, int]]) -> None:
-        """Each tensor's own run of bytes, counted from `start`."""
+        """Check each tensor's own run of bytes, which is counted from `start`."""
         spans = sorted(spans)
         if any(after[0] < before[1] for before, after in pairwise(span for span in spans if span[0] < span[1])):
             raise self._damaged("two tensors overlap")

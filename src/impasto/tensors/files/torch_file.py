@@ -23,7 +23,7 @@ _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_paramet
 
 
 class TorchFile(TensorFile):
-    """Tensors in nested dicts are named `outer/inner`. All else in the pickle is passed over."""
+    """A pickled file. Tensors in nested dicts are named `outer/inner`. All else in the pickle is passed over."""
 
     def _tensors(self, root: Any, find: FindStorage) -> dict[str, FileTensor]:
         found = _weights(root)
@@ -61,7 +61,7 @@ class TorchFile(TensorFile):
 
 
 def stored_type(name: str) -> str:
-    """Of a storage's class or a dtype."""
+    """The stored type that a storage's class or a dtype stands for."""
     last = name[-100:].rpartition(".")[2]
     return _TYPES.get(last, last)
 

@@ -26,7 +26,7 @@ class TorchLegacyFile(TorchFile):
     def _storages(
         self, stream: BinaryIO, start: int, order: Any, references: list[Reference]
     ) -> dict[str, tuple[int, int]]:
-        """They follow each other, so finding one takes the sizes of all before it, weights or not."""
+        """Find the storages. They follow each other, so that takes the sizes of them all, weights or not."""
         sizes = {}
         for reference in references:
             match reference.identity:

@@ -37,7 +37,7 @@ class TorchZipFile(TorchFile):
             raise self._damaged(f"its pickle {error}") from error
 
     def _members(self, stream: BinaryIO) -> dict[str, "ZipInfo"]:
-        """By their names within the top folder, which is called what the file was first called."""
+        """The archive's members by name within its top folder, which is called what the file was first called."""
         import zipfile
 
         try:

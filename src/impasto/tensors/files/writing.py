@@ -20,7 +20,7 @@ _AT_ONCE = 1 << 20  # elements that are checked or quantised together
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     """A tensor to write: its `parts` end to end, or zeros if it has none."""
 
     key: str
@@ -38,10 +38,12 @@ class Entry:
         return math.prod(gguf.quant_shape_to_byte_shape(self.shape, _ggml_type(self.type)))
 
 
-OnWritten = Callable[[Entry], None]
+OnWritten = Callable[[TensorEntry], None]
 
 
-def write_safetensors(path: Path, entries: Sequence[Entry], metadata: Mapping[str, str], written: OnWritten) -> None:
+def write_safetensors(
+    path: Path, entries: Sequence[TensorEntry], metadata: Mapping[str, str], written: OnWritten
+) -> None:
     header: dict[str, Any] = {"__metadata__": {**metadata, "format": "pt"}}
     size = 0
     for entry in entries:
@@ -55,7 +57,7 @@ def write_safetensors(path: Path, entries: Sequence[Entry], metadata: Mapping[st
             stream.write(array.data)
 
 
-def write_gguf(path: Path, entries: Sequence[Entry], metadata: Mapping[str, str], written: OnWritten) -> None:
+def write_gguf(path: Path, entries: Sequence[TensorEntry], metadata: Mapping[str, str], written: OnWritten) -> None:
     import gguf
 
     writer = gguf.GGUFWriter(path, metadata["general.architecture"])
@@ -74,14 +76,14 @@ def write_gguf(path: Path, entries: Sequence[Entry], metadata: Mapping[str, str]
         writer.close()
 
 
-def _encoded(entries: Iterable[Entry], written: OnWritten) -> Iterator[NDArray[Any]]:
+def _encoded(entries: Iterable[TensorEntry], written: OnWritten) -> Iterator[NDArray[Any]]:
     for entry in entries:
         yield _halves(entry) if entry.type == "f16" else _quantised(_halves(entry), entry)
         written(entry)
 
 
-def _halves(entry: Entry) -> NDArray[np.float16]:
-    """Flat. A part that is longer than the entry is cut."""
+def _halves(entry: TensorEntry) -> NDArray[np.float16]:
+    """An entry's values as flat float16. A part that is longer than the entry is cut."""
     if not entry.parts:
         return np.zeros(math.prod(entry.shape), np.float16)
     with np.errstate(over="ignore"):
@@ -97,7 +99,7 @@ def _halves(entry: Entry) -> NDArray[np.float16]:
     return flat
 
 
-def _quantised(flat: NDArray[np.float16], entry: Entry) -> NDArray[np.uint8]:
+def _quantised(flat: NDArray[np.float16], entry: TensorEntry) -> NDArray[np.uint8]:
     import gguf
 
     kind = _ggml_type(entry.type)

@@ -19,7 +19,7 @@ from impasto.graph.values import Precision, ceil_div
 _PROMPT_BLOCK = 80  # one chunk's 77 keys
 
 
-class Params(ctypes.Structure):
+class AttentionParams(ctypes.Structure):
     _fields_ = (
         *((name, driver.TensorMap) for name in ("q", "k", "v", "out")),
         *((name, ctypes.c_int) for name in ("queries", "keys", "heads", "whole")),
@@ -83,7 +83,7 @@ def module(blocking: Blocking, head: int, dtype: torch.dtype) -> Module:
         instructions += wgmma("first_scores", width, dtype, adds=False) + wgmma("more_scores", width, dtype)
     wide = blocking.cluster > 1
     names = ["softmax.cuh", "wide_attention.cu" if wide else "attention.cu"]
-    source = assemble(settings | {"BF16": dtype == torch.bfloat16}, instructions, names, Params)
+    source = assemble(settings | {"BF16": dtype == torch.bfloat16}, instructions, names, AttentionParams)
     shared = ceil_div(head, 64) * 128 * (64 * groups + 2 * stages * keys) + 16 * stages
     inboxes = 64 * groups * keys * 4 + 256  # with their barriers
     return Module("attention", source, 128 * (groups + wide), shared + inboxes * wide)
@@ -97,8 +97,8 @@ def _launches(blocking: Blocking, site: Site[Attention]) -> Iterator[Launch]:
     yield ModuleLaunch(site.card, code, partial(_params, blocking, site), grid, blocking.cluster)
 
 
-def _params(blocking: Blocking, site: Site[Attention]) -> Params:
-    op, params = site.op, driver.aligned_structure(Params)
+def _params(blocking: Blocking, site: Site[Attention]) -> AttentionParams:
+    op, params = site.op, driver.aligned_structure(AttentionParams)
     for field, rows in (("q", 64 * blocking.groups), ("k", blocking.keys), ("v", blocking.keys), ("out", 16)):
         tokens, stride = op.keys if field in ("k", "v") else op.queries, getattr(op, field).stride
         heads = 1 if field in ("k", "v") else op.heads

@@ -26,7 +26,7 @@ _INTEGERS = f"{_SIZES} bias_stride gated silu has_residual paired early units cl
 _DIVISORS = "cluster splits chunks inner across line lines pixels"
 
 
-class Params(ctypes.Structure):
+class ProductParams(ctypes.Structure):
     _fields_ = (
         *((name, driver.TensorMap) for name in ("x", "tail", "weight", "residual")),
         *((name, ctypes.c_void_p) for name in _POINTERS.split()),
@@ -71,7 +71,7 @@ def module(tile: Tile, dtype: torch.dtype) -> Module:
     settings |= {"STAGES": tile.stages, "BF16": dtype == torch.bfloat16, "FP8": dtype == FP8}
     names = ["work.cuh", "halo.cuh" if tile.halo else "gathered.cuh", "epilogue.cuh", "product.cu"]
     return Module(
-        "product", assemble(settings, wgmma("wgmma", tile.columns, dtype), names, Params), 384, tile.shared_bytes
+        "product", assemble(settings, wgmma("wgmma", tile.columns, dtype), names, ProductParams), 384, tile.shared_bytes
     )
 
 
@@ -84,8 +84,8 @@ def _launches(tiling: Tiling, site: Site[Conv | Linear]) -> Iterator[Launch]:
     yield ModuleLaunch(site.card, code, params, (clusters * tiling.cluster,), tiling.cluster)
 
 
-def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> Params:
-    op, product, params = site.op, _product(site.op), driver.aligned_structure(Params)
+def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> ProductParams:
+    op, product, params = site.op, _product(site.op), driver.aligned_structure(ProductParams)
     _map_tensors(params, tiling, site)
     for field in ("out", "bias", "image_bias", "affine", "scales", "x.scale", "out.scale"):
         setattr(params, field.replace(".", "_"), site.address(field))
@@ -121,7 +121,7 @@ def divisor(value: int) -> tuple[int, int, int]:
     return value, (1 << shift) // value + 1, shift
 
 
-def _map_tensors(params: Params, tiling: Tiling, site: Site[Conv | Linear]) -> None:
+def _map_tensors(params: ProductParams, tiling: Tiling, site: Site[Conv | Linear]) -> None:
     op, tile = site.op, tiling.tile
     driver.map_boxes(params.weight, site["weight"].flatten(1), tile.columns // (1 + tiling.paired))
     for field in ("x", "tail", "residual"):
