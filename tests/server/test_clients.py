@@ -11,7 +11,7 @@ from support.serving import QUICK, from_base64, to_base64
 
 import impasto
 from impasto.server.a1111.bodies import Generation
-from impasto.server.a1111.routes import wish_of
+from impasto.server.a1111.routes import parse_body
 
 DIRECT = {"width": 64, "height": 64, "steps": 2, "seed": 7, "sampler": "euler_a"}  # webuiapi's default sampler
 
@@ -108,7 +108,7 @@ def test_a_control_picture_is_cut_to_the_part_that_is_repainted(served, more, co
     unit = {"model": "edges", "image": to_base64(control)} | more
     sent = {"init_images": [to_base64(Image.new("RGB", (128, 128)))], "mask": to_base64(mask), "mask_blur": 0}
     body = Generation(**QUICK, **sent, alwayson_scripts={"controlnet": {"args": [unit]}})
-    (taken,) = wish_of(body, served[1]).request.control
+    (taken,) = parse_body(body, served[1]).request.control
     assert len(taken.image.getcolors()) == colours
     assert taken.image.getpixel((32, 32)) == (255, 255, 0)
 

@@ -14,8 +14,8 @@ from impasto.pipeline.job import Job
 from impasto.pipeline.request import Request
 from impasto.pipeline.sampling_pass import SamplingPass
 from impasto.server import pictures
-from impasto.server.batch_queue import Backlog, Ticket
-from impasto.server.tasks import Drawing, Finish, Weights
+from impasto.server.batch_queue import BatchQueue, Ticket
+from impasto.server.tasks import GenerateTask, ModelRef, OutputOptions
 
 FAULTS = {
     13: NumericError("Unlucky."),
@@ -197,18 +197,20 @@ def test_two_devices_work_at_once(blocker):
 def test_batches_are_alike_bounded_and_fair():
     draw = random.Random(0)
     for _ in range(300):
-        backlog, waiting = Backlog(most := draw.choice((1, 4, 6, 8))), []
+        queue, waiting = BatchQueue(most := draw.choice((1, 4, 6, 8))), []
         for _ in range(draw.randint(1, 20)):
             weights, count, key = (
-                Weights(None, version=draw.randrange(2)),
+                ModelRef(None, version=draw.randrange(2)),
                 draw.choice((1, 1, 2, 3, 9)),
                 draw.choice("ab") if draw.random() < 0.8 else None,
             )
-            waiting.append(Ticket(Drawing(weights, Request(), Finish(), count, ((64, 64),), (1,), key), print))
-            backlog.put(waiting[-1])
+            waiting.append(
+                Ticket(GenerateTask(weights, Request(), OutputOptions(), count, ((64, 64),), (1,), key), print)
+            )
+            queue.put(waiting[-1])
         while waiting:
-            batch, first = backlog.take(None), waiting[0].task
-            alike = [each for each in waiting if (each.task.weights, each.task.key) == (first.weights, first.key)]
+            batch, first = queue.take(None), waiting[0].task
+            alike = [each for each in waiting if (each.task.model_ref, each.task.key) == (first.model_ref, first.key)]
             assert batch and batch == alike[: len(batch)]
             if len(batch) > 1:
                 images = sum(each.task.count for each in batch)

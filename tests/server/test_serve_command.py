@@ -10,7 +10,7 @@ from support.serving import QUICK, connect, from_base64, metric, reply, send, se
 from impasto.checkpoints.hashing import model_hash
 from impasto.cli.main import main
 from impasto.server.http_errors import RefusedError
-from impasto.server.model_index import Collection
+from impasto.server.model_index import ModelIndex
 
 
 @pytest.mark.parametrize(
@@ -75,17 +75,17 @@ def test_checkpoints_go_by_a1111s_names(tmp_path):
     for name in ("a/base.safetensors", "b/base.safetensors", "v1.5.ckpt", "Lora/ink.safetensors"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
-    collection = Collection(tmp_path, "v1.5")
-    assert [each.name for each in collection.entries("checkpoint")] == ["a_base", "b_base", "v1.5"]
-    assert collection.first.title == "v1.5.ckpt"
+    model_index = ModelIndex(tmp_path, "v1.5")
+    assert [each.name for each in model_index.entries("checkpoint")] == ["a_base", "b_base", "v1.5"]
+    assert model_index.first.title == "v1.5.ckpt"
     digest = model_hash(SimpleNamespace(path=tmp_path / "b/base.safetensors"))
     for name in ("b_base", "b\\base.safetensors", f"b/base.safetensors [{digest}]", digest):
-        assert collection.find("checkpoint", name).title == f"b/base.safetensors [{digest}]"
+        assert model_index.find("checkpoint", name).title == f"b/base.safetensors [{digest}]"
     with pytest.raises(RefusedError, match="could be"):
-        collection.find("checkpoint", "base")
+        model_index.find("checkpoint", "base")
     shutil.copy(tmp_path / "v1.5.ckpt", tmp_path / "new.ckpt")
-    assert collection.find("checkpoint", "new").file == "new.ckpt"
+    assert model_index.find("checkpoint", "new").file == "new.ckpt"
     (tmp_path / "new.ckpt").rename(tmp_path / "a/new.ckpt")
-    assert collection.find("checkpoint", "new").file == "a/new.ckpt"
+    assert model_index.find("checkpoint", "new").file == "a/new.ckpt"
     with pytest.raises(RefusedError, match="no checkpoint called"):
-        collection.find("checkpoint", "new.ckpt")
+        model_index.find("checkpoint", "new.ckpt")

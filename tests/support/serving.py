@@ -23,16 +23,16 @@ ENDLESS = {**QUICK, "width": 128, "height": 128, "steps": 500, "n_iter": 1000}
 def serving(models=None, *, devices=("cpu",), threads=1, max_batch=8, **config):
     """Yields the URL and the service."""
     from impasto.pipeline.model import DeviceOptions
-    from impasto.server.config import Config, WorkOptions
+    from impasto.server.config import ServerConfig, WorkerOptions
     from impasto.server.listening import Server, listen, url_of
     from impasto.server.local import LocalPool
-    from impasto.server.model_index import Collection
+    from impasto.server.model_index import ModelIndex
     from impasto.server.service import Service
 
-    collection = Collection(models)
+    model_index = ModelIndex(models)
     options = tuple(DeviceOptions(device, threads=threads if device == "cpu" else None) for device in devices)
-    work = WorkOptions(options, None, max_batch)
-    service = Service(Config(**config), collection, LocalPool(work))
+    work = WorkerOptions(options, None, max_batch)
+    service = Service(ServerConfig(**config), model_index, LocalPool(work))
     with listen("127.0.0.1", 0, may_expose=False) as listener:
         server = Server(service, listener)
         thread = threading.Thread(target=server.serve_until_stopped)

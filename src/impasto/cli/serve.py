@@ -79,35 +79,35 @@ def serve(
     from impasto.checkpoints.loading import open_checkpoint
     from impasto.pipeline.images.save import check_writable
     from impasto.server.cluster import RayPool
-    from impasto.server.config import Config, WorkOptions
+    from impasto.server.config import ServerConfig, WorkerOptions
     from impasto.server.listening import Server, listen, url_of
     from impasto.server.local import LocalPool
-    from impasto.server.model_index import Collection
+    from impasto.server.model_index import ModelIndex
     from impasto.server.service import Service
-    from impasto.server.validation import weights_of
+    from impasto.server.validation import model_ref_of
 
     if replicas and not ray:
         raise RequestError("--replicas is for --ray. Without Ray, repeat --device.")
     if ray and devices and (len(devices) > 1 or ":" in devices[0]):
         raise RequestError("Ray hands out the devices. Give --device only their kind, such as cuda, and --replicas.")
-    config = Config(_access(api_auth, host, hosts or [], origins or []), max_queue, _folder(outputs))
+    config = ServerConfig(_access(api_auth, host, hosts or [], origins or []), max_queue, _folder(outputs))
     counts = _replicas(replicas) if replicas else None
     if config.outputs:
         check_writable(config.outputs / "picture.png")
     with listen(host, port, may_expose=bool(api_auth) or no_auth) as listener:
-        collection = Collection(_folder(models), model)
+        model_index = ModelIndex(_folder(models), model)
         if model is not None:
-            open_checkpoint(collection.first.path, need_vae=False)  # a model named with -m has to open
-        work = WorkOptions(
+            open_checkpoint(model_index.first.path, need_vae=False)  # a model named with -m has to open
+        work = WorkerOptions(
             tuple(options.device_options(name, precision, threads, conv, block_type) for name in devices or ["auto"]),
             None if max_memory is None else parse_bytes(max_memory),
             max_batch,
         )
-        pool = RayPool(ray, work, weights_of(collection.first), counts) if ray else LocalPool(work)
-        server = Server(Service(config, collection, pool), listener)
-        if collection.first.path is None:
+        pool = RayPool(ray, work, model_ref_of(model_index.first), counts) if ray else LocalPool(work)
+        server = Server(Service(config, model_index, pool), listener)
+        if model_index.first.path is None:
             console.note("There is only the demo model, which draws coloured shapes. Name yours with --models DIR.")
-        console.say(f"Serving {collection.first.file} at {url_of(listener)}")
+        console.say(f"Serving {model_index.first.file} at {url_of(listener)}")
         server.serve_until_stopped()
 
 

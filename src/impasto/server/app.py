@@ -1,4 +1,4 @@
-"""The routes, the page and the guards as one application."""
+"""Assembles the routes, the page and the middleware into one application."""
 
 from pathlib import Path
 
@@ -15,13 +15,13 @@ from impasto.errors import ImpastoError
 from impasto.server import openai, routes, unsupported_routes
 from impasto.server.a1111 import lists
 from impasto.server.a1111 import routes as a1111
-from impasto.server.guards import Guard
-from impasto.server.http_errors import Json, as_refusal, respond
-from impasto.server.metrics import Counting
-from impasto.server.service import Served, Service
+from impasto.server.guards import GuardMiddleware
+from impasto.server.http_errors import AsciiJsonResponse, as_refusal, respond
+from impasto.server.metrics import MetricsMiddleware
+from impasto.server.service import Service, ServiceDep
 
 _PAGE = {path.name: path for path in (Path(__file__).parent / "web").iterdir()}
-# Not the system's table: on Windows that often calls JavaScript plain text, which browsers then refuse to run.
+# The system's table is not used: on Windows it often calls JavaScript plain text, which browsers refuse to run.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 _REFUSED = "Refused. The cause is the text in `detail`, or under /v1 in `error.message`."
@@ -32,12 +32,12 @@ _router = APIRouter(tags=["Operations"])
 @_router.get("/health")
 @_router.head("/health", include_in_schema=False)
 async def health() -> dict[str, str]:
-    """Needs no password."""
+    """Whether the server is up. This route needs no password."""
     return {"status": "ok"}
 
 
 @_router.get("/metrics")
-async def metrics(service: Served) -> Response:
+async def metrics(service: ServiceDep) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
@@ -51,17 +51,20 @@ def page(name: str = "index.html") -> Response:
 
 def make_app(service: Service) -> ASGIApp:
     async def refuse(request: Request, error: Exception) -> Response:
-        return respond(as_refusal(error), request.scope["path"], service.collection.private_folders)
+        return respond(as_refusal(error), request.scope["path"], service.model_index.private_folders)
 
     # FastAPI's pages of documentation load their scripts from another site, so only /openapi.json is served.
-    app = FastAPI(title="Impasto", version=__version__, docs_url=None, redoc_url=None, default_response_class=Json)
+    app = FastAPI(
+        title="Impasto", version=__version__, docs_url=None, redoc_url=None, default_response_class=AsciiJsonResponse
+    )
     app.state.service = service
     for router in (a1111.router, openai.router, routes.router, lists.router, unsupported_routes.router, _router):
         app.include_router(router, responses={"4XX": {"description": _REFUSED}})
     for kind in (HTTPException, RequestValidationError, ImpastoError, Exception):
         app.add_exception_handler(kind, refuse)
-    # Wrapped, not added: FastAPI answers an unexpected error from outside all middleware that it is given.
-    guarded: ASGIApp = Guard(app, service.config.access)
-    if origins := service.config.access.origins:  # outside the guard, since a browser's first question has no password
+    # The guard wraps the application, because FastAPI answers an unexpected error from outside all added middleware.
+    guarded: ASGIApp = GuardMiddleware(app, service.config.access)
+    # CORS goes outside the guard, because a browser's preflight request has no password.
+    if origins := service.config.access.origins:
         guarded = CORSMiddleware(guarded, origins, allow_methods=("*",), allow_headers=("*",), allow_credentials=True)
-    return Counting(guarded, service.metrics)
+    return MetricsMiddleware(guarded, service.metrics)

@@ -7,17 +7,20 @@ from dataclasses import dataclass, field
 
 from impasto.pipeline.builds.queue import BuildReport
 from impasto.pipeline.events import Event
-from impasto.server.tasks import Drawing, Started, Task, Weights
+from impasto.server.tasks import GenerateTask, ModelRef, Task, TaskStarted
 
 MOST_SHARED_PIXELS = 4 * 1024 * 1024  # a larger batch is no faster, and the arena would keep its size
 
 
 @dataclass(eq=False)
 class Ticket:
+    """A task in the queue, with the means to report back to whoever waits for it."""
+
     task: Task
-    send: Callable[[Event | Started | BuildReport | Exception | None], None]  # None or an error comes last
-    closed: bool = False  # it has ended, or its client has left
-    seeds: set[int] = field(default_factory=set)  # of the pictures that have been sent
+    # The last item sent is None or an error.
+    send: Callable[[Event | TaskStarted | BuildReport | Exception | None], None]
+    closed: bool = False  # whether the task has ended, or its client has left
+    seeds: set[int] = field(default_factory=set)  # the seeds of the pictures that have been sent
 
     def close(self, error: Exception | None = None) -> None:
         if not self.closed:
@@ -25,13 +28,13 @@ class Ticket:
             self.send(error)
 
 
-class Backlog:
-    """First come, first served: only a task that can join the oldest one's batch goes ahead of its turn."""
+class BatchQueue:
+    """A first-come, first-served queue. Only a task that can join the oldest one's batch goes ahead of its turn."""
 
     def __init__(self, max_batch: int) -> None:
         self._max_batch = max_batch
         self._tickets: list[Ticket] = []
-        self._idle: list[Weights | None] = []  # what each waiting worker holds
+        self._idle: list[ModelRef | None] = []  # the model that each waiting worker has loaded
         self._changed = threading.Condition()
         self.closed = False
 
@@ -52,12 +55,12 @@ class Backlog:
             self.closed = True
             self._changed.notify_all()
 
-    def take(self, held: Weights | None) -> list[Ticket]:
-        """Waits for a batch. Empty once the backlog is closed."""
+    def take(self, loaded: ModelRef | None) -> list[Ticket]:
+        """Wait for the next batch for a worker that has `loaded` this model. It is empty once the queue closes."""
         with self._changed:
-            self._idle.append(held)
-            self._changed.wait_for(lambda: self.closed or self._is_for(held))
-            self._idle.remove(held)
+            self._idle.append(loaded)
+            self._changed.wait_for(lambda: self.closed or self._may_take(loaded))
+            self._idle.remove(loaded)
             if self.closed:
                 return []
             batch = self._batch()
@@ -65,26 +68,27 @@ class Backlog:
             self._changed.notify_all()
             return batch
 
-    def _is_for(self, held: Weights | None) -> bool:
-        """A worker that holds the oldest task's weights has the first claim on it."""
+    def _may_take(self, loaded: ModelRef | None) -> bool:
+        """Whether this worker may take the oldest task. An idle worker that has its model loaded goes first."""
         if not self._tickets:
             return False
         task = self._tickets[0].task
-        return not isinstance(task, Drawing) or task.weights == held or task.weights not in self._idle
+        return not isinstance(task, GenerateTask) or task.model_ref == loaded or task.model_ref not in self._idle
 
     def _batch(self) -> list[Ticket]:
+        """The oldest task, and the later ones that can run with it."""
         first = self._tickets[0].task
-        if not isinstance(first, Drawing) or first.key is None:
+        if not isinstance(first, GenerateTask) or first.key is None:
             return self._tickets[:1]
         room = min(self._max_batch, MOST_SHARED_PIXELS // math.prod(first.sizes[-1]))
         gathered, best, images = [], self._tickets[:1], 0
         for ticket in self._tickets:
             task = ticket.task
-            if isinstance(task, Drawing) and (task.weights, task.key) == (first.weights, first.key):
+            if isinstance(task, GenerateTask) and (task.model_ref, task.key) == (first.model_ref, first.key):
                 if (images := images + task.count) > room:
                     break
                 gathered.append(ticket)
-                # Each size of batch is planned and captured once, which takes longer than a job. So there are few.
+                # Few batch sizes are used, because planning and capturing a new one takes longer than a job.
                 if images.bit_count() == 1 or images == room:
                     best = gathered.copy()
         return best

@@ -5,41 +5,42 @@ import logging
 import os
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from impasto._files import home
 from impasto.errors import DeviceError, ImpastoError
-from impasto.server.config import WorkOptions
+from impasto.pipeline.model import DeviceOptions
+from impasto.server.config import WorkerOptions
 from impasto.server.http_errors import RefusedError
 from impasto.server.local import LocalPool
-from impasto.server.tasks import Drawing, OnReport, Question, Report, Task, Weights
+from impasto.server.tasks import EstimateRequest, GenerateTask, ModelRef, OnReport, Report, Task
 
 LOCAL = "local"
 _APPLICATION = "impasto"
-_MOST_TRIES = 3  # a request that itself kills replicas must not go on doing so
+_MOST_TRIES = 3  # limited, in case it is the request that kills the replicas
 
 
-def _model_id(weights: Weights) -> str:
-    return f"{weights.model} {weights.vae}"
+def _model_id(model_ref: ModelRef) -> str:
+    return f"{model_ref.model} {model_ref.vae}"
 
 
 def _replica_class() -> Any:
     from ray import serve
 
     class Replica:
-        async def __init__(self, options: WorkOptions, first: Weights, state: str) -> None:  # type: ignore[misc]
-            os.environ["IMPASTO_HOME"] = state  # one store, whose locks have each engine built once
+        async def __init__(self, options: WorkerOptions, first: ModelRef, state: str) -> None:  # type: ignore[misc]
+            os.environ["IMPASTO_HOME"] = state  # all share one store, whose locks prevent duplicate builds
             self._pool = LocalPool(options)
             await self._advertise(_model_id(first))  # so that the first requests spread over all replicas
 
         @serve.multiplexed(max_num_models_per_replica=1)  # type: ignore[untyped-decorator]
         async def _advertise(self, model_id: str) -> str:
-            """Tells the router what this replica holds. The worker does the loading."""
+            """Tell Ray's router which model this replica holds. The worker does the loading."""
             return model_id
 
         async def run(self, task: Task) -> AsyncIterator[Report | ImpastoError]:
-            if isinstance(task, Drawing):
-                await self._advertise(_model_id(task.weights))
+            if isinstance(task, GenerateTask):
+                await self._advertise(_model_id(task.model_ref))
             reports = asyncio.Queue[Report | None]()
             running = asyncio.ensure_future(self._pool.run(task, reports.put_nowait))
             running.add_done_callback(lambda _: reports.put_nowait(None))
@@ -48,39 +49,53 @@ def _replica_class() -> Any:
                     yield report
                 await running
             except ImpastoError as error:
-                yield error  # raised, it would come back wrapped in a traceback
+                yield error  # if raised, the error would arrive wrapped in a traceback
             finally:
                 running.cancel()
 
-        async def answer(self, question: Question) -> dict[str, Any] | ImpastoError:
+        async def estimate(self, request: EstimateRequest) -> dict[str, Any] | ImpastoError:
             try:
-                return await self._pool.answer(question)
+                return await self._pool.estimate(request)
             except ImpastoError as error:
                 return error
 
     return Replica
 
 
+class _ReplicaPlacement(NamedTuple):
+    device: DeviceOptions  # each replica's device, with its share of the threads
+    resources: dict[str, int]  # what each replica asks of Ray
+    fewest: int
+    most: int
+    room: int  # how many replicas the cluster can hold now
+
+
+def _place_replicas(device: DeviceOptions, replicas: tuple[int, int] | None) -> _ReplicaPlacement:
+    """Divide the cluster's cards, or else its cores, among the replicas."""
+    import ray
+
+    cards = int(ray.cluster_resources().get("GPU", 0))
+    on_cards = device.device.startswith(("cuda", "tensorrt")) or (device.device == "auto" and cards > 0)
+    nodes = [int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
+    if not (usual := cards if on_cards else len(nodes)) and not replicas:
+        raise DeviceError(f"The Ray cluster has no {'GPU' if on_cards else 'CPU'}. Pass another --device.")
+    fewest, most = replicas or (usual, usual)
+    if on_cards:
+        return _ReplicaPlacement(device, {"num_gpus": 1, "num_cpus": 0}, fewest, most, cards)
+    per_node = -(-most // max(1, len(nodes)))
+    threads = device.threads or max(1, min(nodes, default=1) // per_node)
+    room = sum(cores // threads for cores in nodes)
+    return _ReplicaPlacement(replace(device, threads=threads), {"num_cpus": threads}, fewest, most, room)
+
+
 class RayPool:
-    def __init__(self, address: str, options: WorkOptions, first: Weights, replicas: tuple[int, int] | None) -> None:
-        """`replicas` are the fewest and the most. By default there is one for each card, or else for each node."""
+    def __init__(self, address: str, options: WorkerOptions, first: ModelRef, replicas: tuple[int, int] | None) -> None:
+        """`replicas` has the fewest and the most. By default there is one for each card, or else for each node."""
         _connect(address)
-        import ray
         from ray import serve
 
         self._is_own = address == LOCAL
-        device, cards = options.devices[0], int(ray.cluster_resources().get("GPU", 0))
-        on_cards = device.device.startswith(("cuda", "tensorrt")) or (device.device == "auto" and cards > 0)
-        nodes = [int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
-        if not (usual := cards if on_cards else len(nodes)) and not replicas:
-            raise DeviceError(f"The Ray cluster has no {'GPU' if on_cards else 'CPU'}. Pass another --device.")
-        fewest, most = replicas or (usual, usual)
-        resources = {"num_gpus": 1, "num_cpus": 0}
-        if not on_cards:
-            per_node = -(-most // max(1, len(nodes)))
-            device = replace(device, threads=device.threads or max(1, min(nodes, default=1) // per_node))
-            resources = {"num_cpus": device.threads or 1}
-        room = cards if on_cards else sum(cores // resources["num_cpus"] for cores in nodes)
+        device, resources, fewest, most, room = _place_replicas(options.devices[0], replicas)
         if self._is_own and fewest > room:  # another cluster may grow, but for this one Ray would wait for ever
             raise DeviceError(f"This machine has room for {room} replicas, not {fewest}. Lower --replicas or -t.")
         scaling = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": options.max_batch / 2}
@@ -94,7 +109,7 @@ class RayPool:
             **({"num_replicas": most} if fewest == most else {"autoscaling_config": scaling}),
         )
         application = deployment.bind(replace(options, devices=(device,)), first, str(home().absolute()))
-        # Requests enter through this process and its guards, so Ray's own HTTP proxy would only be a second door.
+        # Ray's own HTTP proxy is off, so that every request passes this process's guard.
         serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
         try:
             self._handle = serve.run(application, name=_APPLICATION, route_prefix=None)
@@ -103,7 +118,7 @@ class RayPool:
             raise DeviceError(f"Ray could not start the replicas: {str(error).strip().splitlines()[-1]}") from error
 
     async def run(self, task: Task, on_report: OnReport) -> None:
-        model_id = _model_id(task.weights) if isinstance(task, Drawing) else ""
+        model_id = _model_id(task.model_ref) if isinstance(task, GenerateTask) else ""
         handle = self._handle.options(stream=True, multiplexed_model_id=model_id)
 
         async def attempt() -> None:
@@ -117,13 +132,13 @@ class RayPool:
                 reports.cancel()
                 raise
 
-        await _persisting(attempt)
+        await _with_retries(attempt)
 
-    async def answer(self, question: Question) -> dict[str, Any]:
-        answer: dict[str, Any] | ImpastoError = await _persisting(lambda: self._handle.answer.remote(question))
-        if isinstance(answer, ImpastoError):
-            raise answer
-        return answer
+    async def estimate(self, request: EstimateRequest) -> dict[str, Any]:
+        result: dict[str, Any] | ImpastoError = await _with_retries(lambda: self._handle.estimate.remote(request))
+        if isinstance(result, ImpastoError):
+            raise result
+        return result
 
     def close(self) -> None:
         import ray
@@ -134,8 +149,8 @@ class RayPool:
         ray.shutdown()
 
 
-async def _persisting(attempt: Any) -> Any:
-    """Serve reroutes what a dead replica had not begun. What it had begun is sent again here."""
+async def _with_retries(attempt: Any) -> Any:
+    """Send a request again if its replica dies. Ray Serve reroutes only those that the replica had not begun."""
     from ray.exceptions import RayActorError
 
     for _ in range(_MOST_TRIES):

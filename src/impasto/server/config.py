@@ -6,22 +6,22 @@ from pathlib import Path
 from impasto.pipeline.model import DeviceOptions
 
 MAX_BODY_BYTES = 64 << 20
-MAX_BODY_ITEMS = 32_768  # counted by commas; millions would hold the event loop for minutes
-MAX_PIXELS = 4096 * 4096  # of one picture that is made
-MAX_INPUT_PIXELS = 8192 * 8192  # of one picture that is sent
-MAX_TOTAL_PIXELS = 128 * 1024 * 1024  # of all that a request makes, since its reply is held in memory
+MAX_BODY_ITEMS = 32_768  # items are counted by commas; parsing millions would hold the event loop for minutes
+MAX_PIXELS = 4096 * 4096  # in one picture that is made
+MAX_INPUT_PIXELS = 8192 * 8192  # in one picture that a client sends
+MAX_TOTAL_PIXELS = 128 * 1024 * 1024  # in all of a request's pictures, since its reply is held in memory
 MAX_STEPS = 500
 MAX_BATCH_SIZE = 64
 MAX_IMAGES = 1024
 
 
 @dataclass(frozen=True)
-class WorkOptions:
-    """All that a worker needs. It travels to Ray's replicas."""
+class WorkerOptions:
+    """A worker's settings. They are pickled and sent to Ray's replicas."""
 
     devices: tuple[DeviceOptions, ...] = (DeviceOptions(),)
     max_memory: int | None = None
-    max_batch: int = 8  # images of several requests that run together
+    max_batch: int = 8  # the most images that different requests put into one batch
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Access:
 
 
 @dataclass(frozen=True)
-class Config:
+class ServerConfig:
     access: Access = Access()
-    max_queue: int = 64  # requests that wait or run
-    outputs: Path | None = None  # for A1111's save_images
+    max_queue: int = 64  # the most requests that may wait or run
+    outputs: Path | None = None  # the folder for A1111's save_images

@@ -8,11 +8,11 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from impasto.server.http_errors import unsupported
 
 
-class Fields(BaseModel):
+class RequestBody(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False, protected_namespaces=())
 
-    HARMLESS: ClassVar[Collection[str]] = ()  # no value of these changes a picture
-    NEUTRAL: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # the values at which these change nothing
+    HARMLESS: ClassVar[Collection[str]] = ()  # fields that never change a picture
+    NEUTRAL: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # fields, with the values at which they change nothing
 
     @model_validator(mode="before")
     @classmethod
@@ -20,7 +20,7 @@ class Fields(BaseModel):
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
     def refuse_others(self, within: str = "") -> None:
-        """A field that nobody here knows passes only if it is empty, zero or false."""
+        """Refuse the undeclared fields that could change a picture. An unknown one must be empty, zero or false."""
         for name, value in (self.model_extra or {}).items():
             if name in self.NEUTRAL:
                 if value not in self.NEUTRAL[name]:

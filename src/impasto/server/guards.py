@@ -1,4 +1,4 @@
-"""Who may call: the Host, Origin and password checks, and the limits on a body."""
+"""Middleware that checks a request's Host, Origin and password, and limits the size of its body."""
 
 import base64
 import hmac
@@ -25,7 +25,7 @@ _HEADERS = [
 ]
 
 
-class Guard:
+class GuardMiddleware:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
         self._hosts = {"localhost", *(host.lower() for host in access.hosts)}
@@ -35,7 +35,7 @@ class Guard:
             return await self._app(scope, receive, send)
         nbytes = items = 0
 
-        async def counting() -> Message:
+        async def receive_within_limits() -> Message:
             nonlocal nbytes, items
             message = await receive()
             part = message.get("body", b"")
@@ -44,7 +44,7 @@ class Guard:
                 raise RefusedError(413, f"A body has at most {MAX_BODY_ITEMS:,} items. Send pictures in base64.")
             return message
 
-        async def marking(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", ()), *_HEADERS]
             await send(message)
@@ -57,11 +57,11 @@ class Guard:
                 self._check_password(headers.get("authorization", ""))
             _check_length(int(headers.get("content-length", 0)))
         except RefusedError as refusal:
-            return await respond(refusal, scope["path"])(scope, receive, marking)
-        await self._app(scope, counting, marking)
+            return await respond(refusal, scope["path"])(scope, receive, send_with_headers)
+        await self._app(scope, receive_within_limits, send_with_headers)
 
     def _check_host(self, host: str) -> None:
-        """Another site can point its own name at this machine, but it cannot do that with an address."""
+        """Accept known names and any address. Another site can point its own name at this machine, but no address."""
         with suppress(ValueError):
             name = urlsplit(f"//{host}").hostname or ""
             if name in self._hosts or ipaddress.ip_address(name):
@@ -73,7 +73,7 @@ class Guard:
             return
         if origin:
             foreign = origin.partition("://")[2] != headers["host"].lower()
-        else:  # browsers leave it out for pictures, scripts and links
+        else:  # browsers send no Origin for pictures, scripts and links
             foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site") and not opens_page
         if foreign:
             raise RefusedError(403, "Other sites' pages may not call this server. Start it with --allow-origin URL.")

@@ -1,4 +1,4 @@
-"""From any error to an HTTP status and a body in the form that the client expects."""
+"""Turns any error into an HTTP status and a body in the form that the client expects."""
 
 import json
 import logging
@@ -19,9 +19,9 @@ _STATUSES = {RequestError: 422, ModelError: 422, EngineError: 422, OutOfMemoryEr
 _MOST_PROBLEMS = 8
 
 
-class Json(JSONResponse):
+class AsciiJsonResponse(JSONResponse):
     def render(self, content: Any) -> bytes:
-        """As ASCII, since UTF-8 cannot hold the lone surrogates of some prompts and file names."""
+        """Write ASCII, because UTF-8 cannot hold the lone surrogates of some prompts and file names."""
         return json.dumps(content, separators=(",", ":")).encode()
 
 
@@ -54,7 +54,7 @@ def as_refusal(error: BaseException) -> RefusedError:
 
 
 def invalid(problems: Sequence[Mapping[str, Any]], within: str = "") -> RefusedError:
-    """From pydantic's findings."""
+    """The error for the problems that pydantic found. `within` is the path of the enclosing field."""
     found = {}
     for problem in problems[:_MOST_PROBLEMS]:
         place = [within, *(str(part)[:60] for part in problem["loc"] if part not in ("body", "query"))]
@@ -64,18 +64,18 @@ def invalid(problems: Sequence[Mapping[str, Any]], within: str = "") -> RefusedE
     return RefusedError(422, " ".join(f"{name}: {text}." for name, text in found.items()), field=next(iter(found)))
 
 
-def respond(refusal: RefusedError, path: str, private: Sequence[Path] = ()) -> Json:
+def respond(refusal: RefusedError, path: str, private: Sequence[Path] = ()) -> AsciiJsonResponse:
     status, text = refusal.status_code, without_folders(refusal.detail, private)
     if not path.startswith("/v1/"):
-        body = {"error": "HTTPException", "detail": text, "body": "", "errors": text}  # A1111's four
-        return Json(body, status, refusal.headers)
+        body = {"error": "HTTPException", "detail": text, "body": "", "errors": text}  # as A1111's errors
+        return AsciiJsonResponse(body, status, refusal.headers)
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     error = {"message": text, "type": kind, "param": refusal.field, "code": None}
-    return Json({"error": error}, 400 if status == 422 else status, refusal.headers)
+    return AsciiJsonResponse({"error": error}, 400 if status == 422 else status, refusal.headers)
 
 
 def without_folders(text: str, folders: Sequence[Path]) -> str:
-    """Clients know models by name, and have no use for the layout of the server's disks."""
+    """Shorten these folders' paths to their names, so that clients do not learn the layout of the server's disks."""
     for folder in folders:
         if folder.name:
             text = text.replace(f"{folder}{os.sep}", f"{folder.name}/")

@@ -13,11 +13,11 @@ from impasto.pipeline.builds.queue import BuildReport
 from impasto.pipeline.events import Note, Preview, Progress
 from impasto.server.http_errors import RefusedError, as_refusal
 from impasto.server.metrics import Metrics
-from impasto.server.tasks import Drawing, Encoded, Pool, Report, Started, Task
+from impasto.server.tasks import DevicePool, EncodedPicture, GenerateTask, Report, Task, TaskStarted
 
 
-class Job:
-    """Only the latest progress and preview are kept, so a client that reads slowly costs no memory."""
+class ServerJob:
+    """An accepted request. Only its latest progress and preview are kept, so a slow client costs no memory."""
 
     def __init__(self, task: Task, notes: tuple[str, ...]) -> None:
         self.task, self.notes = task, dict.fromkeys(notes)
@@ -26,7 +26,7 @@ class Job:
         self.progress: Progress | None = None
         self.sampling: Progress | None = None
         self.preview: Preview | None = None
-        self.pictures: dict[int, Encoded] = {}  # by seed, so that a second try adds none twice
+        self.pictures: dict[int, EncodedPicture] = {}  # keyed by seed, so that a retry adds none twice
         self.built: BuildReport | None = None
         self.failure: RefusedError | None = None
         self.stopped = self.skipping = False
@@ -36,8 +36,8 @@ class Job:
 
     @property
     def fraction(self) -> float:
-        """A pass counts by its pixels."""
-        if not isinstance(self.task, Drawing):
+        """The share of the job that is done. Each pass is weighted by its pixels."""
+        if not isinstance(self.task, GenerateTask):
             return self.progress.done / max(1, self.progress.total) if self.progress else 0.0
         areas = [math.prod(size) for size in dict.fromkeys(self.task.sizes)]
         return sum(share * area for share, area in zip(self._passes.values(), areas, strict=False)) / sum(areas)
@@ -47,20 +47,20 @@ class Job:
             self.stopped = self.skipping or self.runner.cancel()
 
     def skip(self) -> None:
-        """Gives up the batch that is being made, and not those after it."""
+        """Give up the batch that is being made, and go on with those after it."""
         if self.runner and not self.stopped and not self.skipping:
             self.skipping = self.runner.cancel()
 
-    async def result(self) -> list[Encoded]:
-        """If it was stopped, the pictures that were finished by then."""
+    async def result(self) -> list[EncodedPicture]:
+        """Wait for the job's pictures. A job that was stopped has those that were finished by then."""
         await self.ended.wait()
         if self.failure:
             raise self.failure
         return [self.pictures[seed] for seed in sorted(self.pictures)]
 
-    def take(self, report: Report) -> None:
+    def record(self, report: Report) -> None:
         match report:
-            case Started():
+            case TaskStarted():
                 self.began = self.began or time.monotonic()
             case Note():
                 self.notes[report.text] = None
@@ -69,9 +69,9 @@ class Job:
                 if report.task.startswith("Sampling"):
                     self.sampling, self._passes[report.task] = report, report.done / report.total
             case Preview():
-                if self.preview is None or self.preview.done != report.done:  # the first of a batch
+                if self.preview is None or self.preview.done != report.done:  # keep a batch's first
                     self.preview = report
-            case Encoded():
+            case EncodedPicture():
                 self.pictures[report.seed] = report
                 if report.unsaved:
                     self.notes["A picture could not be saved, so it is only sent. The server's log says why."] = None
@@ -80,21 +80,21 @@ class Job:
         self.changed.set()
 
 
-class Jobs:
-    def __init__(self, pool: Pool, capacity: int, metrics: Metrics) -> None:
+class JobRegistry:
+    def __init__(self, pool: DevicePool, capacity: int, metrics: Metrics) -> None:
         self._pool, self._capacity, self._metrics = pool, capacity, metrics
-        self.all: list[Job] = []  # the oldest first
+        self.all: list[ServerJob] = []  # the oldest first
         self._arriving, self._closed = 0, False
         metrics.running.set_function(lambda: len(self.running))
         metrics.waiting.set_function(lambda: len(self.all) - len(self.running))
 
     @property
-    def running(self) -> list[Job]:
+    def running(self) -> list[ServerJob]:
         return [job for job in self.all if job.began]
 
     @contextmanager
-    def place(self) -> Iterator[None]:
-        """Held while a request is checked, so that a full server refuses before it decodes a picture."""
+    def reserve(self) -> Iterator[None]:
+        """Hold a place in the queue while a request is checked, so that a full server refuses before decoding."""
         if len(self.all) + self._arriving >= self._capacity:
             text = f"The queue is full, with {self._capacity} requests. Try again shortly."
             raise RefusedError(429, text, headers={"Retry-After": "1"})
@@ -104,11 +104,11 @@ class Jobs:
         finally:
             self._arriving -= 1
 
-    def start(self, task: Task, client: Request, notes: tuple[str, ...] = ()) -> Job:
-        """It stops when the client leaves."""
+    def start(self, task: Task, client: Request, notes: tuple[str, ...] = ()) -> ServerJob:
+        """Start a job, which stops if its client disconnects."""
         if self._closed:
             raise _stopping()
-        job = Job(task, notes)
+        job = ServerJob(task, notes)
 
         async def watch() -> None:
             while (await client.receive())["type"] != "http.disconnect":
@@ -120,26 +120,26 @@ class Jobs:
         return job
 
     def close(self) -> None:
-        """Clients get the pictures that are finished, as after an interrupt. Those with none are told to try again."""
+        """Stop all jobs. Clients get their finished pictures, and those with none are told to try again."""
         self._closed = True
         for job in self.all:
             job.stop()
 
-    def _run(self, job: Job, task: Task, watcher: asyncio.Future[None]) -> None:
-        """`task` is the job's, or what a skip has left of it."""
+    def _run(self, job: ServerJob, task: Task, watcher: asyncio.Future[None]) -> None:
+        """Run `task`, which is the job's own or the part of it that follows a skipped batch."""
         tries = itertools.count()
 
         def on_report(report: Report) -> None:
-            if isinstance(report, Started):
+            if isinstance(report, TaskStarted):
                 self._metrics.retries.inc(next(tries) > 0)
                 if not job.began:
                     self._metrics.wait.observe(time.monotonic() - job.accepted)
-                    self._metrics.company.observe(report.company)
-            job.take(report)
+                    self._metrics.batch_requests.observe(report.batch_requests)
+            job.record(report)
 
         def on_end(runner: asyncio.Future[None]) -> None:
             skipped, job.skipping = job.skipping and runner.cancelled() and not job.stopped, False
-            if skipped and isinstance(task, Drawing) and (rest := task.after_batch(job.pictures)):
+            if skipped and isinstance(task, GenerateTask) and (rest := task.after_batch(job.pictures)):
                 self._run(job, rest, watcher)
             else:
                 watcher.cancel()
@@ -148,7 +148,7 @@ class Jobs:
         job.runner = asyncio.ensure_future(self._pool.run(task, on_report))
         job.runner.add_done_callback(on_end)
 
-    def _end(self, job: Job, error: BaseException | None) -> None:
+    def _end(self, job: ServerJob, error: BaseException | None) -> None:
         job.runner = None
         self.all.remove(job)
         self._metrics.jobs.labels("failed" if error else "stopped" if job.stopped else "done").inc()

@@ -1,4 +1,4 @@
-"""The socket, and the server's life on it."""
+"""Opens the listening socket, and runs uvicorn on it."""
 
 import ipaddress
 import socket
@@ -14,7 +14,7 @@ _GRACE_SECONDS = 5
 
 def listen(host: str, port: int, *, may_expose: bool) -> socket.socket:
     try:
-        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 if it has one
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # prefers IPv4
         if not may_expose and not ipaddress.ip_address(address[0]).is_loopback:
             raise RequestError(
                 f"On {host}, anyone who can reach this machine could use the server. "
@@ -24,7 +24,7 @@ def listen(host: str, port: int, *, may_expose: bool) -> socket.socket:
     except (OSError, UnicodeError) as error:
         cause = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
         raise RequestError(f"Cannot listen on {host}, port {port}: {cause}. Pass another --host or --port.") from error
-    # Connections inherit it. asyncio sets it only on sockets of its own making, and a reply would wait 40 ms.
+    # Connections inherit this option, without which a reply waits 40 ms. asyncio sets it only on sockets that it makes.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -51,7 +51,7 @@ class Server(uvicorn.Server):
         try:
             self.run([self._listener])
         finally:
-            self._service.clerk.close()
+            self._service.validator.close()
             self._service.pool.close()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

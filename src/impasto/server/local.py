@@ -1,4 +1,4 @@
-"""This process's devices, as the event loop sees them."""
+"""The pool of this process's devices. It connects the event loop to the workers' threads."""
 
 import asyncio
 import os
@@ -9,37 +9,37 @@ from typing import Any
 
 from impasto.pipeline.events import Note, Picture, Preview, Progress
 from impasto.server import pictures
-from impasto.server.batch_queue import Backlog, Ticket
-from impasto.server.config import WorkOptions
-from impasto.server.estimates import Advisor
-from impasto.server.tasks import Drawing, OnReport, Question, Task
+from impasto.server.batch_queue import BatchQueue, Ticket
+from impasto.server.config import WorkerOptions
+from impasto.server.estimates import Estimator
+from impasto.server.tasks import EstimateRequest, GenerateTask, OnReport, Task
 from impasto.server.worker import Worker
 
 _MOST_ENCODERS = 8
-# Progress is fetched this often. Woken at every step, the loop would take the GIL from the worker each time.
+# Progress is polled this often. If every step woke the event loop, it would take the GIL from the worker each time.
 _PROGRESS_SECONDS = 0.1
 
 
 class LocalPool:
-    def __init__(self, options: WorkOptions) -> None:
-        self._backlog, self._advisor = Backlog(options.max_batch), Advisor(options)
-        self._workers = [Worker(device, options, self._backlog) for device in options.devices]
-        # Pillow compresses without the GIL, so these run beside each other and beside the device's next batch.
+    def __init__(self, options: WorkerOptions) -> None:
+        self._queue, self._estimator = BatchQueue(options.max_batch), Estimator(options)
+        self._workers = [Worker(device, options, self._queue) for device in options.devices]
+        # Pillow compresses without the GIL, so the encoders overlap each other and the device's next batch.
         self._encoders = ThreadPoolExecutor(min(_MOST_ENCODERS, os.cpu_count() or 1), "impasto-encoder")
-        self._advising = ThreadPoolExecutor(1, "impasto-advisor")
+        self._estimating = ThreadPoolExecutor(1, "impasto-estimator")
 
     async def run(self, task: Task, on_report: OnReport) -> None:
         loop, inbox, arrived = asyncio.get_running_loop(), deque[Any](), asyncio.Event()
 
         def send(item: object) -> None:
-            if isinstance(item, Picture) and isinstance(task, Drawing):
-                item = self._encoders.submit(pictures.encode, item, task.finish)
+            if isinstance(item, Picture) and isinstance(task, GenerateTask):
+                item = self._encoders.submit(pictures.encode, item, task.output)
             inbox.append(item)
             if not isinstance(item, Progress | Preview | Note):
                 with suppress(RuntimeError):  # the loop has closed
                     loop.call_soon_threadsafe(arrived.set)
 
-        self._backlog.put(ticket := Ticket(task, send))
+        self._queue.put(ticket := Ticket(task, send))
         try:
             await arrived.wait()
             while True:
@@ -55,20 +55,20 @@ class LocalPool:
                 await arrived.wait()
                 timer.cancel()
         except asyncio.CancelledError:
-            self._backlog.withdraw(ticket)
+            self._queue.withdraw(ticket)
             for late in inbox.copy():
                 if isinstance(late, Future):  # a finished picture is not thrown away
                     on_report(await asyncio.wrap_future(late))
             raise
         finally:
-            self._backlog.withdraw(ticket)
+            self._queue.withdraw(ticket)
 
-    async def answer(self, question: Question) -> dict[str, Any]:
-        return await asyncio.wrap_future(self._advising.submit(self._advisor.answer, question))
+    async def estimate(self, request: EstimateRequest) -> dict[str, Any]:
+        return await asyncio.wrap_future(self._estimating.submit(self._estimator.estimate, request))
 
     def close(self) -> None:
-        self._backlog.close()
+        self._queue.close()
         for worker in self._workers:
             worker.thread.join()
         self._encoders.shutdown()
-        self._advising.shutdown(cancel_futures=True)
+        self._estimating.shutdown(cancel_futures=True)

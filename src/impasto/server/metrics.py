@@ -18,19 +18,21 @@ class Metrics:
         self.running = Gauge("impasto_jobs_running", "Jobs on a device.", registry=own)
         self.wait = Histogram("impasto_wait_seconds", "A job's time in the queue.", buckets=_SECONDS, registry=own)
         self.run = Histogram("impasto_run_seconds", "A job's time after that.", buckets=_SECONDS, registry=own)
-        self.company = Histogram(
+        self.batch_requests = Histogram(
             "impasto_batch_requests", "Requests in a job's batch.", buckets=(1, 2, 4, 8, 16), registry=own
         )
 
 
-class Counting:
+class MetricsMiddleware:
+    """Counts the responses by route and status."""
+
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counted(message: Message) -> None:
             if message["type"] == "http.response.start":
-                # The route's pattern and not the path, or clients could make labels without end.
+                # The label is the route's pattern. With the path, clients could create labels without end.
                 self._metrics.responses.labels(getattr(scope.get("route"), "path", "other"), message["status"]).inc()
             await send(message)
 

@@ -19,8 +19,8 @@ from impasto.server.http_errors import RefusedError
 _TITLE = re.compile(r"(.*) \[[0-9a-f]{8,64}\]", re.DOTALL)
 
 
-class Entry(NamedTuple):
-    file: str  # its path within its folder, with /
+class ModelEntry(NamedTuple):
+    file: str  # the path within the folder of its kind, with forward slashes
     path: Path | None  # None for the demo model
 
     @property
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
     @property
     def sha256(self) -> str | None:
-        """Known once the file has been used."""
+        """The file's hash, which is known only once the file has been used."""
         return known_sha256(self.path) if self.path else None
 
     @property
@@ -46,14 +46,14 @@ class Entry(NamedTuple):
         return self.path.suffix if self.path and self.path.is_file() else ""
 
 
-class Collection:
+class ModelIndex:
     def __init__(self, root: Path | None, model: str | None = None) -> None:
         """`model` is the first checkpoint in use: one of the folder's, or anything else that -m takes."""
         if root is not None and not os.path.isdir(root):  # noqa: PTH112 (pathlib's fails on a name that is too long)
             raise RequestError(f"There is no folder {str(root)[:300]}. Give --models the folder of your models.")
         self._root = root and root.resolve()
-        self._extra: list[Entry] = []
-        self._listed: dict[Kind, list[Entry]] = {}
+        self._extra: list[ModelEntry] = []
+        self._listed: dict[Kind, list[ModelEntry]] = {}
         entries = self.entries("checkpoint")
         self.first = next(filter(_opens, entries), entries[0]) if model is None else self._adopt(model)
 
@@ -64,18 +64,18 @@ class Collection:
     def folders(self, kind: Kind) -> tuple[Path, ...]:
         return () if self._root is None else folders_under(self._root, kind)
 
-    def entries(self, kind: Kind) -> list[Entry]:
-        """Read afresh."""
+    def entries(self, kind: Kind) -> list[ModelEntry]:
+        """The models of one kind, read from the folders again."""
         if kind == "checkpoint":
             own = sorted(self._checkpoints(), key=lambda entry: entry.file.casefold())
-            found = [*self._extra, *own] or [Entry("demo", None)]
+            found = [*self._extra, *own] or [ModelEntry("demo", None)]
         else:
-            found = [Entry(file.place + file.suffix, Path(file.path)) for file in listing(self.folders(kind))]
+            found = [ModelEntry(file.place + file.suffix, Path(file.path)) for file in listing(self.folders(kind))]
         self._listed[kind] = found
         return found
 
-    def find(self, kind: Kind, name: str, field: str | None = None) -> Entry:
-        """By title, file, name or hash. The folders are read again only for a name that is not known, or is gone."""
+    def find(self, kind: Kind, name: str, field: str | None = None) -> ModelEntry:
+        """Find a model by title, file, name or hash. The folders are read again only if it is unknown or gone."""
         known = _matching(name, self._listed.get(kind, []))
         if known and known.path and known.path.exists():
             return known
@@ -87,29 +87,30 @@ class Collection:
         more = f" and {len(files) - len(close)} more" if len(files) > len(close) else ""
         raise RefusedError(404, f"There is no {kind} called {name[:200]!r}. {advice}{more}.", field=field)
 
-    def _adopt(self, model: str) -> Entry:
+    def _adopt(self, model: str) -> ModelEntry:
+        """The entry for the model given with -m. It is added to the index if it lies outside the folders."""
         with suppress(RefusedError):
             return self.find("checkpoint", model)
         name, path = locate(model)
         if known := next((entry for entry in self._listed["checkpoint"] if entry.path == path.resolve()), None):
             return known
-        self._extra = [Entry(path.name if path.is_file() else name, path)]
+        self._extra = [ModelEntry(path.name if path.is_file() else name, path)]
         return self.entries("checkpoint")[0]
 
-    def _checkpoints(self) -> Iterator[Entry]:
+    def _checkpoints(self) -> Iterator[ModelEntry]:
         if self._root is None:
             return
         others = {name for kind, names in FOLDERS.items() if kind != "checkpoint" for name in names}
         for folder in self.folders("checkpoint") or (self._root,):
-            with suppress(ModelError):  # it holds none
+            with suppress(ModelError):  # the folder holds no models
                 for path in models_in(folder) or [folder]:
                     parts = path.relative_to(folder).parts or (path.name,)
                     if folder != self._root or parts[0].lower() not in others:
-                        yield Entry("/".join(parts), path)
+                        yield ModelEntry("/".join(parts), path)
 
 
-def _opens(entry: Entry) -> bool:
-    """People keep VAEs and unfinished downloads among their checkpoints."""
+def _opens(entry: ModelEntry) -> bool:
+    """Whether the entry is a usable checkpoint. People keep VAEs and unfinished downloads among theirs."""
     try:
         open_checkpoint(entry.path)
     except ImpastoError:
@@ -117,7 +118,7 @@ def _opens(entry: Entry) -> bool:
     return True
 
 
-def _matching(name: str, entries: list[Entry]) -> Entry | None:
+def _matching(name: str, entries: list[ModelEntry]) -> ModelEntry | None:
     wanted = (titled[1] if (titled := _TITLE.fullmatch(name)) else name).replace("\\", "/")
     for spelling in ("file", "name", "stem"):
         if found := [entry for entry in entries if getattr(entry, spelling) == wanted]:

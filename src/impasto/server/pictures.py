@@ -1,4 +1,4 @@
-"""Pictures on their way in and out."""
+"""Decodes the pictures that clients send, and encodes those that they get."""
 
 import io
 import time
@@ -13,13 +13,13 @@ from impasto.pipeline.images.save import encode_png, save_png
 from impasto.pipeline.png_text.syntax import format_parameters, parse_parameters
 from impasto.server.config import MAX_INPUT_PIXELS
 from impasto.server.http_errors import RefusedError, log
-from impasto.server.tasks import Encoded, Finish
+from impasto.server.tasks import EncodedPicture, OutputOptions
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 
 def decode(text: str, field: str) -> Image.Image:
-    """From base64 or a data URI to upright RGBA."""
+    """Decode base64 or a data URI to an upright RGBA picture."""
     try:
         data = pybase64.b64decode("".join(text.rpartition(",")[2].split()), validate=True)
         picture = Image.open(io.BytesIO(data), formats=_FORMATS)
@@ -33,24 +33,24 @@ def decode(text: str, field: str) -> Image.Image:
     return read_picture(picture, field)
 
 
-def encode(picture: Picture, finish: Finish) -> Encoded:
-    image, text = finish.patch.apply(picture.image) if finish.patch else picture.image, picture.parameters
-    if finish.recorded:
+def encode(picture: Picture, output: OutputOptions) -> EncodedPicture:
+    image, text = output.region.apply(picture.image) if output.region else picture.image, picture.parameters
+    if output.recorded:
         prompt, negative, fields = parse_parameters(text)
         last = {"Version": fields.pop("Version")}
-        text = format_parameters(prompt, negative, {**fields, **finish.recorded, **last})
-    if finish.folder:
+        text = format_parameters(prompt, negative, {**fields, **output.recorded, **last})
+    if output.folder:
         try:
-            path = save_png(image, text, finish.folder / time.strftime(f"%Y-%m-%d/%H%M%S-{picture.seed}.png"))
-            return Encoded(path.read_bytes(), picture.seed, text)
+            path = save_png(image, text, output.folder / time.strftime(f"%Y-%m-%d/%H%M%S-{picture.seed}.png"))
+            return EncodedPicture(path.read_bytes(), picture.seed, text)
         except (RequestError, OSError) as error:  # the client still gets the picture
             log.warning("%s", error)
-    if finish.format == "png":
+    if output.format == "png":
         data = encode_png(image, text)
     else:
-        image.save(buffer := io.BytesIO(), finish.format, quality=finish.quality)
+        image.save(buffer := io.BytesIO(), output.format, quality=output.quality)
         data = buffer.getvalue()
-    return Encoded(data, picture.seed, text, unsaved=bool(finish.folder))
+    return EncodedPicture(data, picture.seed, text, unsaved=bool(output.folder))
 
 
 def as_base64(data: bytes) -> str:

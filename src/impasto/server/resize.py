@@ -22,12 +22,12 @@ class Resize(IntEnum):
 
 
 @dataclass(frozen=True)
-class Patch:
-    """The job repaints only `box` of a larger picture."""
+class InpaintRegion:
+    """The part of a larger picture that a job repaints, for A1111's "Only masked"."""
 
     whole: Image.Image
     box: Box
-    mask: Image.Image  # of the box
+    mask: Image.Image  # the mask within the box
 
     def apply(self, result: Image.Image) -> Image.Image:
         patched = self.whole.copy()
@@ -48,13 +48,13 @@ def resized(picture: Image.Image, size: Size, how: Resize) -> Image.Image:
 
 
 def feathered(mask: Image.Image, blur: tuple[int, int]) -> Image.Image:
-    """The soft edge lies outside what was marked, so that all of that is still replaced."""
+    """Blur the mask's edge outward, so that all that was marked is still replaced."""
     if not any(blur):
         return mask
     return mask.filter(ImageFilter.GaussianBlur(blur)).point(lambda level: min(255, 2 * level))
 
 
-def patch_around(whole: Image.Image, mask: Image.Image, padding: int, size: Size) -> Patch:
+def region_around(whole: Image.Image, mask: Image.Image, padding: int, size: Size) -> InpaintRegion:
     """The marked area and its padding, grown to the proportions of `size` as far as the picture allows."""
     if (marked := mask.getbbox()) is None:
         raise RequestError("The mask marks nothing to repaint. Paint the parts that should change white.")
@@ -66,17 +66,17 @@ def patch_around(whole: Image.Image, mask: Image.Image, padding: int, size: Size
         first = min(max(0, (start + end - length) // 2), room - length)
         corners.append((first, first + length))
     box = (corners[0][0], corners[1][0], corners[0][1], corners[1][1])
-    return Patch(whole, box, mask.crop(box))
+    return InpaintRegion(whole, box, mask.crop(box))
 
 
 def filled(picture: Image.Image, mask: Image.Image) -> Image.Image:
-    """What is wholly marked takes the colours around it, so that nothing of it shows through."""
+    """Fill the fully masked area with the colours around it, so that nothing of it shows through."""
     hole = mask.point(lambda level: 255 * (level > HALF + HALF // 2))
     known = picture.convert("RGBA")
     known.putalpha(ImageOps.invert(hole))
-    known, wash = known.convert("RGBa"), Image.new("RGBA", (1, 1), "grey")
+    known, fill = known.convert("RGBa"), Image.new("RGBA", (1, 1), "grey")
     for level in reversed(range(1, math.ceil(math.log2(max(picture.size))) + 1)):  # from one pixel to half the size
         layer = known.reduce(1 << level).convert("RGBA")
         layer.putalpha(layer.getchannel("A").point(lambda alpha: min(255, 4 * alpha)))
-        wash = Image.alpha_composite(wash.resize(layer.size, Image.Resampling.BILINEAR), layer)
-    return Image.composite(wash.resize(picture.size, Image.Resampling.BILINEAR).convert("RGB"), picture, hole)
+        fill = Image.alpha_composite(fill.resize(layer.size, Image.Resampling.BILINEAR), layer)
+    return Image.composite(fill.resize(picture.size, Image.Resampling.BILINEAR).convert("RGB"), picture, hole)

@@ -19,9 +19,9 @@ from impasto.server import config
 from impasto.server.a1111 import routes as a1111
 from impasto.server.a1111.bodies import Generation
 from impasto.server.http_errors import RefusedError, without_folders
-from impasto.server.service import Served, Service
-from impasto.server.streaming import Lines, stream
-from impasto.server.tasks import Building, Question
+from impasto.server.service import Service, ServiceDep
+from impasto.server.streaming import JsonLinesResponse, stream
+from impasto.server.tasks import BuildTask, EstimateRequest
 
 router = APIRouter(prefix="/impasto/v1", tags=["Impasto"])
 _MOST_PROFILES = 64
@@ -47,7 +47,7 @@ class Builds(BaseModel):
 
 
 class EngineName(BaseModel):
-    """The other fields are needed only where several engines share the name."""
+    """An engine's name. The other fields are needed only where several engines share it."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -58,12 +58,12 @@ class EngineName(BaseModel):
 
 
 @router.get("/info")
-async def info(service: Served, model: str = "") -> dict[str, Any]:
+async def info(service: ServiceDep, model: str = "") -> dict[str, Any]:
     """The limits, the presets, and the usual settings of a checkpoint: by default, of the one in use."""
 
     def usual() -> dict[str, Any]:
-        entry = service.collection.find("checkpoint", model, "model") if model else service.options.model
-        checkpoint = service.clerk.checkpoint(entry)
+        entry = service.model_index.find("checkpoint", model, "model") if model else service.options.model
+        checkpoint = service.validator.checkpoint(entry)
         settings = pipeline.settle(pipeline.Request(), checkpoint.architecture, checkpoint.training)
         return {
             "name": entry.file,
@@ -77,41 +77,41 @@ async def info(service: Served, model: str = "") -> dict[str, Any]:
 
     return {
         "version": __version__,
-        "model": await service.clerk.do(usual),
+        "model": await service.validator.run(usual),
         "presets": {name: [profile.describe() for profile in profiles] for name, profiles in PRESETS.items()},
         "limits": {**_LIMITS, "queue": service.config.max_queue},
     }
 
 
-@router.post("/generate", response_class=Lines)
-async def generate(body: Generation, service: Served, client: Request) -> Lines:
+@router.post("/generate", response_class=JsonLinesResponse)
+async def generate(body: Generation, service: ServiceDep, client: Request) -> JsonLinesResponse:
     """txt2img or img2img, with its progress, previews and pictures as lines of JSON. Hang up to stop it."""
     return stream(await a1111.start(body, service, client), service)
 
 
 @router.post("/explain")
-async def explain(body: Generation, service: Served) -> dict[str, Any]:
+async def explain(body: Generation, service: ServiceDep) -> dict[str, Any]:
     """Which engine each pass of this request would use, and why."""
-    return await _ask("explain", body, service)
+    return await _estimate("explain", body, service)
 
 
 @router.post("/memory")
-async def memory(body: Generation, service: Served) -> dict[str, Any]:
+async def memory(body: Generation, service: ServiceDep) -> dict[str, Any]:
     """How much memory this request would take."""
-    return await _ask("memory", body, service)
+    return await _estimate("memory", body, service)
 
 
-@router.post("/builds", response_class=Lines)
-async def build(body: Builds, service: Served, client: Request) -> Lines:
+@router.post("/builds", response_class=JsonLinesResponse)
+async def build(body: Builds, service: ServiceDep, client: Request) -> JsonLinesResponse:
     """Builds every profile once for each architecture among the models, and reports in lines of JSON."""
 
-    def task() -> Building:
+    def task() -> BuildTask:
         profiles = (*(each for name in body.presets for each in preset(name[:80])), *map(parse_profile, body.profiles))
-        entries = [service.collection.find("checkpoint", name, "models") for name in dict.fromkeys(body.models)]
-        return Building(tuple(BuildRequest(e.path, profiles) for e in entries or [service.options.model]), body.force)
+        entries = [service.model_index.find("checkpoint", name, "models") for name in dict.fromkeys(body.models)]
+        return BuildTask(tuple(BuildRequest(e.path, profiles) for e in entries or [service.options.model]), body.force)
 
-    with service.jobs.place():
-        return stream(service.jobs.start(await service.clerk.do(task), client), service)
+    with service.jobs.reserve():
+        return stream(service.jobs.start(await service.validator.run(task), client), service)
 
 
 @router.get("/engines")
@@ -122,7 +122,7 @@ def list_engines() -> list[dict[str, Any]]:
 
 @router.post("/engines/{action}")
 async def change_engine(action: Literal["pin", "unpin", "remove"], body: EngineName) -> list[dict[str, Any]]:
-    """Returns the engines as they are afterwards."""
+    """Pins, unpins or removes an engine, and returns all engines as they are afterwards."""
     store = EngineStore()
     if not any(engine["name"] == body.name for engine in await asyncio.to_thread(list_engines)):
         raise RefusedError(404, f"No engine is named {body.name[:100]!r}.", field="name")
@@ -130,20 +130,20 @@ async def change_engine(action: Literal["pin", "unpin", "remove"], body: EngineN
     return await asyncio.to_thread(list_engines)
 
 
-async def _ask(topic: Literal["explain", "memory"], body: Generation, service: Service) -> dict[str, Any]:
-    with service.jobs.place():
-        drawing = await service.clerk.do(lambda: service.clerk.check(a1111.wish_of(body, service)))
-        answer = await service.pool.answer(Question(topic, drawing))
-    public: dict[str, Any] = _public(answer, service)
+async def _estimate(topic: Literal["explain", "memory"], body: Generation, service: Service) -> dict[str, Any]:
+    with service.jobs.reserve():
+        task = await service.validator.run(lambda: service.validator.validate(a1111.parse_body(body, service)))
+        result = await service.pool.estimate(EstimateRequest(topic, task))
+    public: dict[str, Any] = _without_private_paths(result, service)
     return public
 
 
-def _public(value: Any, service: Service) -> Any:
+def _without_private_paths(value: Any, service: Service) -> Any:
     if isinstance(value, dict):
-        return {key: _public(item, service) for key, item in value.items()}
+        return {key: _without_private_paths(item, service) for key, item in value.items()}
     if isinstance(value, list):
-        return [_public(item, service) for item in value]
-    return without_folders(value, service.collection.private_folders) if isinstance(value, str) else value
+        return [_without_private_paths(item, service) for item in value]
+    return without_folders(value, service.model_index.private_folders) if isinstance(value, str) else value
 
 
 def _engine(engine: Engine, store: EngineStore) -> dict[str, Any]:

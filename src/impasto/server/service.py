@@ -1,34 +1,36 @@
-"""All that the routes share."""
+"""The state that all routes share."""
 
 from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import Depends, Request
 
-from impasto.server.a1111.options import Options
-from impasto.server.config import Config
-from impasto.server.jobs import Job, Jobs
+from impasto.server.a1111.options import A1111Options
+from impasto.server.config import ServerConfig
+from impasto.server.jobs import JobRegistry, ServerJob
 from impasto.server.metrics import Metrics
-from impasto.server.model_index import Collection
-from impasto.server.tasks import Drawing, Pool
-from impasto.server.validation import Clerk, Wish
+from impasto.server.model_index import ModelIndex
+from impasto.server.tasks import DevicePool, GenerateTask
+from impasto.server.validation import ParsedRequest, RequestValidator
 
 
 class Service:
-    def __init__(self, config: Config, collection: Collection, pool: Pool) -> None:
-        self.config, self.collection, self.pool = config, collection, pool
-        self.metrics, self.clerk = Metrics(), Clerk(collection)
-        self.jobs = Jobs(pool, config.max_queue, self.metrics)
-        self.options = Options(collection.first)
+    def __init__(self, config: ServerConfig, model_index: ModelIndex, pool: DevicePool) -> None:
+        self.config, self.model_index, self.pool = config, model_index, pool
+        self.metrics, self.validator = Metrics(), RequestValidator(model_index)
+        self.jobs = JobRegistry(pool, config.max_queue, self.metrics)
+        self.options = A1111Options(model_index.first)
 
-    async def draw(self, make_wish: Callable[[], Wish], client: Request) -> Job:
-        def checked() -> tuple[Drawing, tuple[str, ...]]:
-            wish = make_wish()
-            return self.clerk.check(wish), wish.notes
+    async def start_job(self, parse: Callable[[], ParsedRequest], client: Request) -> ServerJob:
+        """Parse and validate a request on the validator's thread, and start its job."""
 
-        with self.jobs.place():
-            drawing, notes = await self.clerk.do(checked)
-            return self.jobs.start(drawing, client, notes)
+        def checked() -> tuple[GenerateTask, tuple[str, ...]]:
+            parsed = parse()
+            return self.validator.validate(parsed), parsed.notes
+
+        with self.jobs.reserve():
+            task, notes = await self.validator.run(checked)
+            return self.jobs.start(task, client, notes)
 
 
 async def _service(request: Request) -> Service:
@@ -36,4 +38,4 @@ async def _service(request: Request) -> Service:
     return service
 
 
-Served = Annotated[Service, Depends(_service)]
+ServiceDep = Annotated[Service, Depends(_service)]

@@ -1,4 +1,4 @@
-"""A job's news as lines of JSON."""
+"""Streams a job's notes, progress and pictures as lines of JSON."""
 
 import json
 from collections.abc import AsyncIterator, Iterator
@@ -9,44 +9,44 @@ from starlette.responses import StreamingResponse
 
 from impasto.server import pictures
 from impasto.server.http_errors import without_folders
-from impasto.server.jobs import Job
+from impasto.server.jobs import ServerJob
 from impasto.server.service import Service
 
 
-class Lines(StreamingResponse):
+class JsonLinesResponse(StreamingResponse):
     media_type = "application/x-ndjson"
 
 
-def stream(job: Job, service: Service) -> Lines:
+def stream(job: ServerJob, service: Service) -> JsonLinesResponse:
     async def lines() -> AsyncIterator[str]:
-        teller, ended = _Teller(job, service), False
+        reporter, ended = _JobReporter(job, service), False
         while not ended:
             job.changed.clear()
             ended = job.ended.is_set()
-            if news := "".join(json.dumps(item) + "\n" for item in teller.news()):
-                yield news
+            if text := "".join(json.dumps(item) + "\n" for item in reporter.new_messages()):
+                yield text
             if not ended:
                 await job.changed.wait()
 
-    return Lines(lines(), headers={"X-Accel-Buffering": "no"})
+    return JsonLinesResponse(lines(), headers={"X-Accel-Buffering": "no"})
 
 
-class _Teller:
-    """Knows what the client has been told."""
+class _JobReporter:
+    """Turns a job's state into the messages that the client has not been sent yet."""
 
-    def __init__(self, job: Job, service: Service) -> None:
+    def __init__(self, job: ServerJob, service: Service) -> None:
         self._job, self._service = job, service
         self._notes = self._pictures = 0
         self._progress: object = ()
         self._preview: object = None
 
-    def news(self) -> Iterator[dict[str, Any]]:
+    def new_messages(self) -> Iterator[dict[str, Any]]:
         job, progress = self._job, self._job.progress
         for text in islice(job.notes, self._notes, None):
-            yield {"type": "note", "text": self._public(text)}
+            yield {"type": "note", "text": self._without_private_paths(text)}
         if progress is not self._progress:
             counts = {"done": progress.done, "total": progress.total} if progress else {"done": 0, "total": 1}
-            task = self._public(progress.task) if progress else "Waiting"
+            task = self._without_private_paths(progress.task) if progress else "Waiting"
             yield {"type": "progress", "task": task, **counts, "fraction": job.fraction}
         if job.preview and job.preview is not self._preview:
             yield {"type": "preview", "image": pictures.preview_base64(job.preview.image)}
@@ -64,11 +64,19 @@ class _Teller:
             names = {"name": engine.name, "architecture": engine.target.architecture}
             yield {"type": "engine", **names, "built": built, "seconds": seconds}
         for subject, message in job.built.failures if job.built else ():
-            yield {"type": "failure", "subject": self._public(subject), "text": self._public(message)}
+            yield {
+                "type": "failure",
+                "subject": self._without_private_paths(subject),
+                "text": self._without_private_paths(message),
+            }
         if job.failure:
-            yield {"type": "error", "status": job.failure.status_code, "text": self._public(job.failure.detail)}
+            yield {
+                "type": "error",
+                "status": job.failure.status_code,
+                "text": self._without_private_paths(job.failure.detail),
+            }
         else:
             yield {"type": "done", "interrupted": job.stopped}
 
-    def _public(self, text: str) -> str:
-        return without_folders(text, self._service.collection.private_folders)
+    def _without_private_paths(self, text: str) -> str:
+        return without_folders(text, self._service.model_index.private_folders)

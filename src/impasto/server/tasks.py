@@ -1,4 +1,4 @@
-"""What is asked of a device, and what it reports. All of it can be pickled, and so can travel through Ray."""
+"""The tasks that a device is given, and its reports. All can be pickled, so that Ray can send them."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,49 +8,51 @@ from typing import Any, Literal, NamedTuple, Protocol
 from impasto.pipeline.builds import queue
 from impasto.pipeline.events import Note, Preview, Progress
 from impasto.pipeline.request import Request
-from impasto.server.resize import Patch
+from impasto.server.resize import InpaintRegion
 
 Format = Literal["png", "jpeg", "webp"]
 
 
 @dataclass(frozen=True)
-class Weights:
+class ModelRef:
+    """The files of a checkpoint and its VAE. Two references are equal only while the files are unchanged."""
+
     model: Path | None  # None for the demo
     vae: Path | None = None
-    version: int = 0  # differs once a file has changed
+    version: int = 0  # a hash of the files' stamps
 
 
-class Folders(NamedTuple):
-    """Where a prompt's names are looked up."""
+class PromptFolders(NamedTuple):
+    """The folders in which the LoRAs and embeddings of a prompt are looked up."""
 
     loras: tuple[Path, ...] = ()
     embeddings: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
-class Finish:
+class OutputOptions:
     """What happens to a picture between the device and the client."""
 
     format: Format = "png"
     quality: int = 100  # for JPEG and WebP
-    patch: Patch | None = None
-    recorded: Mapping[str, object] = field(default_factory=dict)  # further fields for its parameters
-    folder: Path | None = None  # where it is also saved
+    region: InpaintRegion | None = None
+    recorded: Mapping[str, object] = field(default_factory=dict)  # further fields for the picture's parameters
+    folder: Path | None = None  # where the picture is also saved
 
 
 @dataclass(frozen=True)
-class Drawing:
-    weights: Weights
-    request: Request  # with its seed and count settled, so that a second try gives the same pictures
-    finish: Finish
+class GenerateTask:
+    model_ref: ModelRef
+    request: Request  # its seed and count are settled, so that a retry gives the same pictures
+    output: OutputOptions
     count: int
-    sizes: tuple[tuple[int, int], ...]  # each pass's
-    chunks: tuple[int, ...]  # of the prompt and, if guided, the negative
-    key: Hashable  # drawings with the same weights and key can share a batch; None if this one cannot
-    folders: Folders = field(default_factory=Folders)
+    sizes: tuple[tuple[int, int], ...]  # the width and height of each pass
+    chunks: tuple[int, ...]  # the chunks of the prompt and, with guidance, of the negative prompt
+    key: Hashable  # tasks with the same model and key can share a batch; None if this one cannot
+    folders: PromptFolders = field(default_factory=PromptFolders)
 
-    def after_batch(self, finished: Collection[int]) -> "Drawing | None":
-        """What follows the batch that is being made, once the pictures with these seeds are finished."""
+    def after_batch(self, finished: Collection[int]) -> "GenerateTask | None":
+        """The rest of this task after its current batch, given the seeds of the pictures that are finished."""
         first, size = self.request.seed, self.request.batch_size
         assert first is not None
         passed = (sum(seed >= first for seed in finished) // size + 1) * size
@@ -60,44 +62,44 @@ class Drawing:
 
 
 @dataclass(frozen=True)
-class Building:
-    orders: tuple[queue.BuildRequest, ...]
+class BuildTask:
+    requests: tuple[queue.BuildRequest, ...]
     force: bool
 
 
 @dataclass(frozen=True)
-class Question:
-    """Answered from plans alone, without waiting for the device."""
+class EstimateRequest:
+    """A request for a task's engines or memory. It is answered from plans alone, without waiting for the device."""
 
     topic: Literal["explain", "memory"]
-    drawing: Drawing
+    task: GenerateTask
 
 
 @dataclass(frozen=True)
-class Started:
+class TaskStarted:
     device: str
-    company: int  # requests in its batch, itself included
+    batch_requests: int  # the requests in the task's batch, itself included
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedPicture:
     data: bytes
     seed: int
     parameters: str
-    unsaved: bool = False  # it was to be saved, and could not be
+    unsaved: bool = False  # whether saving it failed
 
 
-Task = Drawing | Building
-Report = Started | Note | Progress | Preview | Encoded | queue.BuildReport
+Task = GenerateTask | BuildTask
+Report = TaskStarted | Note | Progress | Preview | EncodedPicture | queue.BuildReport
 OnReport = Callable[[Report], None]
 
 
-class Pool(Protocol):
-    """The devices: this process's, or a Ray cluster's."""
+class DevicePool(Protocol):
+    """The devices that run tasks: this process's, or a Ray cluster's."""
 
     async def run(self, task: Task, on_report: OnReport) -> None:
-        """Cancelling it stops the task within a step."""
+        """Run a task to its end. Cancelling the call stops the task within a step."""
 
-    async def answer(self, question: Question) -> dict[str, Any]: ...
+    async def estimate(self, request: EstimateRequest) -> dict[str, Any]: ...
 
     def close(self) -> None: ...

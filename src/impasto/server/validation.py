@@ -18,8 +18,8 @@ from impasto.pipeline.sampling_pass import SamplingPass
 from impasto.pipeline.user_files import UserFiles
 from impasto.server import config
 from impasto.server.http_errors import RefusedError
-from impasto.server.model_index import Collection, Entry
-from impasto.server.tasks import Drawing, Finish, Folders, Weights
+from impasto.server.model_index import ModelEntry, ModelIndex
+from impasto.server.tasks import GenerateTask, ModelRef, OutputOptions, PromptFolders
 from impasto.text.lora_tags import written_tags
 from impasto.text.prompts import MAX_CHARACTERS
 
@@ -29,65 +29,66 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Wish:
+class ParsedRequest:
     """A client's request in the pipeline's terms."""
 
-    model: Entry
-    vae: Entry | None
+    model: ModelEntry
+    vae: ModelEntry | None
     request: Request
-    finish: Finish = field(default_factory=Finish)
+    output: OutputOptions = field(default_factory=OutputOptions)
     notes: tuple[str, ...] = ()
 
 
-class Clerk:
-    """It reads files and pictures, so its methods are called through `do`."""
+class RequestValidator:
+    """Checks requests. Its methods read files and pictures, so they are called on its own thread, through `run`."""
 
-    def __init__(self, collection: Collection) -> None:
-        self.collection = collection
-        self._library = lru_cache(1)(UserFiles)
+    def __init__(self, model_index: ModelIndex) -> None:
+        self.model_index = model_index
+        self._user_files = lru_cache(1)(UserFiles)
         self._open = lru_cache(_MOST_OPEN)(_open)
-        self._thread = ThreadPoolExecutor(1, "impasto-clerk")  # one, since a library is not for several
+        self._thread = ThreadPoolExecutor(1, "impasto-validator")  # one thread, since UserFiles is not thread-safe
 
-    async def do(self, work: Callable[[], T]) -> T:
+    async def run(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    def checkpoint(self, model: Entry, vae: Entry | None = None) -> Checkpoint:
-        return self._open(weights_of(model, vae))
+    def checkpoint(self, model: ModelEntry, vae: ModelEntry | None = None) -> Checkpoint:
+        return self._open(model_ref_of(model, vae))
 
-    def check(self, wish: Wish) -> Drawing:
-        weights = weights_of(wish.model, wish.vae)
-        checkpoint = self._open(weights)
-        folders = Folders(self.collection.folders("LoRA"), self.collection.folders("embedding"))
-        _check_prompts(wish.request, folders)
-        order = prepare_request(wish.request, checkpoint, self._library(*folders))
-        settings = order.settings
-        _check_limits(settings, wish.finish)
+    def validate(self, parsed: ParsedRequest) -> GenerateTask:
+        model_ref = model_ref_of(parsed.model, parsed.vae)
+        checkpoint = self._open(model_ref)
+        folders = PromptFolders(self.model_index.folders("LoRA"), self.model_index.folders("embedding"))
+        _check_prompts(parsed.request, folders)
+        prepared = prepare_request(parsed.request, checkpoint, self._user_files(*folders))
+        settings = prepared.settings
+        _check_limits(settings, parsed.output)
         for index in range(len(settings.sizes)):
             SamplingPass(Model.of(checkpoint), settings, index)  # some schedules limit the steps
-        return Drawing(
-            weights=weights,
-            request=replace(wish.request, seed=settings.seed, count=settings.count),
-            finish=replace(wish.finish, recorded={**wish.finish.recorded, "VAE": wish.vae.file})
-            if wish.vae
-            else wish.finish,
+        output = parsed.output
+        if parsed.vae:
+            output = replace(output, recorded={**output.recorded, "VAE": parsed.vae.file})
+        return GenerateTask(
+            model_ref=model_ref,
+            request=replace(parsed.request, seed=settings.seed, count=settings.count),
+            output=output,
             count=settings.count,
             sizes=settings.sizes,
-            chunks=tuple(map(len, order.sides)),
-            key=None if order.key is order or settings.count > settings.batch_size else order.key,
+            chunks=tuple(map(len, prepared.sides)),
+            key=None if prepared.key is prepared or settings.count > settings.batch_size else prepared.key,
             folders=folders,
         )
 
 
-def weights_of(model: Entry, vae: Entry | None = None) -> Weights:
+def model_ref_of(model: ModelEntry, vae: ModelEntry | None = None) -> ModelRef:
     paths = model.path, vae and vae.path
-    return Weights(*paths, hash(tuple(stamp(path) for path in paths if path)))
+    return ModelRef(*paths, hash(tuple(stamp(path) for path in paths if path)))
 
 
-def _open(weights: Weights) -> Checkpoint:
-    return open_checkpoint(weights.model, vae=weights.vae)
+def _open(model_ref: ModelRef) -> Checkpoint:
+    return open_checkpoint(model_ref.model, vae=model_ref.vae)
 
 
 def check_size(width: int, height: int) -> None:
@@ -95,8 +96,8 @@ def check_size(width: int, height: int) -> None:
         raise RefusedError(422, f"{width}x{height} is above this server's {config.MAX_PIXELS:,} pixels. Ask for less.")
 
 
-def _check_prompts(request: Request, folders: Folders) -> None:
-    """For what the pipeline lets pass: a negative prompt that it does not read, and tags with nowhere to look."""
+def _check_prompts(request: Request, folders: PromptFolders) -> None:
+    """Refuse what the pipeline lets pass: an overlong negative prompt that it ignores, and tags with no folder."""
     for name in ("prompt", "negative_prompt"):
         if (length := len(getattr(request, name))) > MAX_CHARACTERS:
             raise RefusedError(422, f"{name} has {length:,} characters. Shorten it to {MAX_CHARACTERS:,}.", field=name)
@@ -105,14 +106,14 @@ def _check_prompts(request: Request, folders: Folders) -> None:
         raise RefusedError(422, text, field="prompt")
 
 
-def _check_limits(settings: Settings, finish: Finish) -> None:
+def _check_limits(settings: Settings, output: OutputOptions) -> None:
     check_size(*settings.sizes[-1])
     counts = {
         "steps": (max(settings.steps, settings.hires_steps), config.MAX_STEPS),
         "images in a batch": (settings.batch_size, config.MAX_BATCH_SIZE),
         "images": (settings.count, config.MAX_IMAGES),
     }
-    width, height = finish.patch.whole.size if finish.patch else settings.sizes[-1]
+    width, height = output.region.whole.size if output.region else settings.sizes[-1]
     counts["pixels in all"] = (settings.count * width * height, config.MAX_TOTAL_PIXELS)
     for what, (asked, most) in counts.items():
         if asked > most:

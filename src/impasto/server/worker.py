@@ -11,9 +11,9 @@ from impasto.pipeline.builds.queue import build_all
 from impasto.pipeline.events import Event, Picture
 from impasto.pipeline.model import DeviceOptions
 from impasto.pipeline.pipeline import Pipeline
-from impasto.server.batch_queue import Backlog, Ticket
-from impasto.server.config import WorkOptions
-from impasto.server.tasks import Building, Drawing, Folders, Started, Weights
+from impasto.server.batch_queue import BatchQueue, Ticket
+from impasto.server.config import WorkerOptions
+from impasto.server.tasks import BuildTask, GenerateTask, ModelRef, PromptFolders, TaskStarted
 
 
 class _AbandonedError(Exception):
@@ -21,72 +21,73 @@ class _AbandonedError(Exception):
 
 
 class Worker:
-    def __init__(self, device: DeviceOptions, options: WorkOptions, backlog: Backlog) -> None:
-        self._device, self._options, self._backlog = device, options, backlog
-        backend = device.open()  # a device that is not there stops the start, and not every job
+    def __init__(self, device: DeviceOptions, options: WorkerOptions, queue: BatchQueue) -> None:
+        self._device, self._options, self._queue = device, options, queue
+        backend = device.open()  # a missing device then fails at start-up, and not in every job
         self._name = backend.device
         backend.close()
         self._pipeline: Pipeline | None = None
-        self._held: Weights | None = None
-        self._folders = Folders()
+        self._loaded: ModelRef | None = None
+        self._folders = PromptFolders()
         self.thread = threading.Thread(target=self._serve, name=f"impasto-{self._name}", daemon=True)
         self.thread.start()
 
     def _serve(self) -> None:
-        while batch := self._backlog.take(self._held):
-            self._attempt(batch)
-            del batch  # its pictures are not kept while the worker idles
+        while batch := self._queue.take(self._loaded):
+            self._run(batch)
+            del batch  # or its pictures would stay in memory while the worker idles
         self._unload()
 
-    def _attempt(self, batch: Sequence[Ticket]) -> None:
+    def _run(self, batch: Sequence[Ticket]) -> None:
         failure = None
         for ticket in batch:
-            ticket.send(Started(self._name, len(batch)))
+            ticket.send(TaskStarted(self._name, len(batch)))
         try:
-            if isinstance(task := batch[0].task, Building):
+            if isinstance(task := batch[0].task, BuildTask):
                 report = partial(self._relay, batch, batch[0])
-                batch[0].send(build_all(task.orders, self._device, EngineStore(), report, force=task.force))
+                batch[0].send(build_all(task.requests, self._device, EngineStore(), report, force=task.force))
             else:
-                self._draw(batch)
+                self._generate(batch)
         except _AbandonedError:
             pass
         except Exception as error:
             failure = error
-            if isinstance(error, DeviceError) or not isinstance(error, ImpastoError):  # what state it left is unknown
+            if isinstance(error, DeviceError) or not isinstance(error, ImpastoError):  # the state is now unknown
                 self._unload()
         for ticket in batch:
             if failure and len(batch) > 1 and not ticket.closed:
-                self._attempt([ticket])  # one request's fault must not fail those that it happened to run with
+                self._run([ticket])  # one request's fault must not fail those that it happened to run with
             ticket.close(failure)
 
-    def _draw(self, batch: Sequence[Ticket]) -> None:
-        tasks = [ticket.task for ticket in batch if isinstance(ticket.task, Drawing)]
-        pipeline = self._load(tasks[0].weights, tasks[0].folders)
-        orders = [
+    def _generate(self, batch: Sequence[Ticket]) -> None:
+        tasks = [ticket.task for ticket in batch if isinstance(ticket.task, GenerateTask)]
+        pipeline = self._load(tasks[0].model_ref, tasks[0].folders)
+        prepared = [
             (pipeline._prepare(task.request), partial(self._relay, batch, ticket))
             for task, ticket in zip(tasks, batch, strict=True)
         ]
-        pipeline._run_batch(orders, tasks[0].request.batch_size if len(tasks) == 1 else None)
+        pipeline._run_batch(prepared, tasks[0].request.batch_size if len(tasks) == 1 else None)
 
     def _relay(self, batch: Sequence[Ticket], ticket: Ticket, event: Event) -> None:
+        """Send an event to one ticket, and stop the batch if nobody waits for any of it."""
         if not ticket.closed:
             ticket.send(event)
-            if isinstance(event, Picture) and isinstance(ticket.task, Drawing):
+            if isinstance(event, Picture) and isinstance(ticket.task, GenerateTask):
                 ticket.seeds.add(event.seed)
                 if len(ticket.seeds) == ticket.task.count:
-                    ticket.close()  # it need not wait while the others' pictures are decoded
-        if self._backlog.closed or all(each.closed for each in batch):
+                    ticket.close()  # this client need not wait while the others' pictures are decoded
+        if self._queue.closed or all(each.closed for each in batch):
             raise _AbandonedError
 
-    def _load(self, weights: Weights, folders: Folders) -> Pipeline:
+    def _load(self, model_ref: ModelRef, folders: PromptFolders) -> Pipeline:
         device, options = self._device, self._options
-        if folders != self._folders:  # a pipeline keeps those that it was loaded with
+        if folders != self._folders:  # a pipeline keeps the folders that it was loaded with
             self._unload()
             self._folders = folders
         if self._pipeline is None:
             self._pipeline = Pipeline.load(
-                weights.model,
-                vae=weights.vae,
+                model_ref.model,
+                vae=model_ref.vae,
                 device=device.device,
                 precision=device.precision,
                 threads=device.threads,
@@ -96,14 +97,14 @@ class Worker:
                 lora_dir=folders.loras,
                 embedding_dir=folders.embeddings,
             )
-        elif weights != self._held:
-            self._held = None
-            self._pipeline.switch(weights.model, vae=weights.vae)
-        self._held = weights
+        elif model_ref != self._loaded:
+            self._loaded = None
+            self._pipeline.switch(model_ref.model, vae=model_ref.vae)
+        self._loaded = model_ref
         return self._pipeline
 
     def _unload(self) -> None:
-        pipeline, self._pipeline, self._held = self._pipeline, None, None
+        pipeline, self._pipeline, self._loaded = self._pipeline, None, None
         with suppress(Exception):
             if pipeline:
                 pipeline.close()

@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from impasto.engines.profile import MAX_SIZE, SIZE_STEP
-from impasto.server.fields import Fields
+from impasto.server.fields import RequestBody
 
 Side = Annotated[int, Field(ge=SIZE_STEP, le=MAX_SIZE)]
-Target = Annotated[int, Field(ge=0, le=MAX_SIZE)]
+OptionalSide = Annotated[int, Field(ge=0, le=MAX_SIZE)]
 Blur = Annotated[int, Field(ge=0, le=256)]
 
 _HARMLESS = (
@@ -29,7 +29,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Generation(Fields):
+class Generation(RequestBody):
     """One body for both routes, as clients send each the other's fields. An empty `init_images` means txt2img."""
 
     HARMLESS: ClassVar = _HARMLESS
@@ -63,8 +63,8 @@ class Generation(Fields):
     hr_scale: float = 2
     hr_upscaler: str = "Latent"
     hr_second_pass_steps: int = 0
-    hr_resize_x: Target = 0
-    hr_resize_y: Target = 0
+    hr_resize_x: OptionalSide = 0
+    hr_resize_y: OptionalSide = 0
     hr_checkpoint_name: str = ""
     hr_sampler_name: str = ""
     hr_scheduler: str = ""
@@ -80,10 +80,10 @@ class Generation(Fields):
     mask_blur_y: Blur = 4
     inpainting_fill: Literal[0, 1, 2, 3] = 0
     inpaint_full_res: bool = True
-    inpaint_full_res_padding: Target = 0
+    inpaint_full_res_padding: OptionalSide = 0
     inpainting_mask_invert: bool = False
 
     def echo(self) -> dict[str, Any]:
-        """For the reply's `parameters`. Pictures are not sent back."""
+        """The fields that the reply repeats as `parameters`. Pictures are not sent back."""
         hidden = {"init_images", "mask", "alwayson_scripts", "override_settings"}
         return {name: getattr(self, name) for name in type(self).model_fields if name not in hidden}

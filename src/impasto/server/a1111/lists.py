@@ -9,15 +9,15 @@ from impasto.sampling.samplers import SAMPLERS
 from impasto.sampling.schedules import SCHEDULES, schedule_label
 from impasto.server.a1111.scripts import MODULES
 from impasto.server.a1111.translate import AUTOMATIC_SCHEDULES
-from impasto.server.service import Served
+from impasto.server.service import ServiceDep
 
 router = APIRouter(tags=["A1111"])
 Rows = list[dict[str, Any]]
 
 
 @router.get("/sdapi/v1/sd-models")
-def checkpoints(service: Served) -> Rows:
-    """A file's hash is known once it has been used."""
+def checkpoints(service: ServiceDep) -> Rows:
+    """The checkpoints. A file's hash is known once it has been used."""
     return [
         {
             "title": entry.title,
@@ -27,7 +27,7 @@ def checkpoints(service: Served) -> Rows:
             "filename": entry.file,
             "config": None,
         }
-        for entry in service.collection.entries("checkpoint")
+        for entry in service.model_index.entries("checkpoint")
     ]
 
 
@@ -51,8 +51,8 @@ def schedulers() -> Rows:
 
 
 @router.get("/sdapi/v1/upscalers")
-def upscalers(service: Served) -> Rows:
-    names = ["Lanczos", *(entry.name for entry in service.collection.entries("upscaler"))]
+def upscalers(service: ServiceDep) -> Rows:
+    names = ["Lanczos", *(entry.name for entry in service.model_index.entries("upscaler"))]
     return [{"name": name, "model_name": None, "model_path": None, "model_url": None, "scale": None} for name in names]
 
 
@@ -62,21 +62,21 @@ def latent_upscalers() -> Rows:
 
 
 @router.get("/sdapi/v1/sd-vae")
-def vaes(service: Served) -> Rows:
-    return [{"model_name": entry.file, "filename": entry.file} for entry in service.collection.entries("VAE")]
+def vaes(service: ServiceDep) -> Rows:
+    return [{"model_name": entry.file, "filename": entry.file} for entry in service.model_index.entries("VAE")]
 
 
 @router.get("/sdapi/v1/loras")
-def loras(service: Served) -> Rows:
-    entries = service.collection.entries("LoRA")
+def loras(service: ServiceDep) -> Rows:
+    entries = service.model_index.entries("LoRA")
     return [{"name": entry.stem, "alias": entry.stem, "path": entry.file, "metadata": {}} for entry in entries]
 
 
 @router.get("/sdapi/v1/embeddings")
-def embeddings(service: Served) -> dict[str, Any]:
-    """The files are not opened, so their details are null."""
+def embeddings(service: ServiceDep) -> dict[str, Any]:
+    """The embeddings. Their files are not opened, so their details are null."""
     details = dict.fromkeys(("step", "sd_checkpoint", "sd_checkpoint_name", "shape", "vectors"))
-    return {"loaded": {entry.stem: details for entry in service.collection.entries("embedding")}, "skipped": {}}
+    return {"loaded": {entry.stem: details for entry in service.model_index.entries("embedding")}, "skipped": {}}
 
 
 @router.get("/sdapi/v1/scripts")
@@ -90,8 +90,8 @@ def flags() -> dict[str, Any]:
 
 
 @router.get("/controlnet/model_list")
-def controlnets(service: Served) -> dict[str, list[str]]:
-    return {"model_list": [entry.name for entry in service.collection.entries("ControlNet")]}
+def controlnets(service: ServiceDep) -> dict[str, list[str]]:
+    return {"model_list": [entry.name for entry in service.model_index.entries("ControlNet")]}
 
 
 @router.get("/controlnet/module_list")
@@ -101,7 +101,7 @@ def preprocessors() -> dict[str, list[str]]:
 
 @router.get("/controlnet/version")
 def controlnet_version() -> dict[str, int]:
-    """Of the extension's API. Clients ask it to learn whether there is one."""
+    """The version of the ControlNet extension's API. Clients ask for it to learn whether the extension is there."""
     return {"version": 3}
 
 

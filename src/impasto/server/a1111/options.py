@@ -7,7 +7,7 @@ from typing import Any
 
 from impasto.pipeline.checks import whole
 from impasto.server.http_errors import RefusedError, unsupported
-from impasto.server.model_index import Collection, Entry
+from impasto.server.model_index import ModelEntry, ModelIndex
 
 _FIXED: dict[str, Any] = {
     "samples_format": "png",
@@ -38,20 +38,20 @@ _FIXED: dict[str, Any] = {
     "return_mask": False,
     "return_mask_composite": False,
 }
-# About files, the screen and caches.
+# These settings concern only files, the screen and caches.
 _HARMLESS = re.compile(
     r"(outdir|save|samples|grid|show|live_preview|add|directories|ui)_\w+|return_grid|enable_pnginfo|do_not_show_images"
     r"|sd_checkpoint_hash|sd_(vae_)?checkpoint_cache|sd_checkpoints_\w+|control_net_(no_detectmap|unit_count)"
-    r"|forge_additional_modules"  # sent beside sd_vae by clients that serve Forge too; checked below
+    r"|forge_additional_modules"  # clients that also serve Forge send it beside sd_vae; checked below
 )
 _RNGS = {"GPU": "philox", "NV": "philox", "CPU": "cpu"}
 _OWN_VAE = ("Automatic", "None", "auto", "")
 
 
 @dataclass(frozen=True)
-class Options:
-    model: Entry
-    vae: Entry | None = None
+class A1111Options:
+    model: ModelEntry
+    vae: ModelEntry | None = None
     clip_skip: int = 1
     randn_source: str = "GPU"
     seed_delta: int = 0
@@ -75,22 +75,22 @@ class Options:
             **_FIXED,
         }
 
-    def changed(self, given: Mapping[str, Any], collection: Collection) -> "Options":
+    def changed(self, given: Mapping[str, Any], model_index: ModelIndex) -> "A1111Options":
         if (modules := given.get("forge_additional_modules")) and modules != [given.get("sd_vae")]:
             raise unsupported("forge_additional_modules", modules, "Name a VAE with sd_vae.")
         changes: dict[str, Any] = {}
         for key, value in given.items():
             if value is not None:
-                changes |= _change(key, value, collection)
+                changes |= _change(key, value, model_index)
         return replace(self, **changes)
 
 
-def _change(key: str, value: Any, collection: Collection) -> dict[str, Any]:
+def _change(key: str, value: Any, model_index: ModelIndex) -> dict[str, Any]:
     match key:
         case "sd_model_checkpoint":
-            return {"model": collection.find("checkpoint", value, key)} if _text(key, value) else {}
+            return {"model": model_index.find("checkpoint", value, key)} if _text(key, value) else {}
         case "sd_vae":
-            return {"vae": None if value in _OWN_VAE else collection.find("VAE", _text(key, value), key)}
+            return {"vae": None if value in _OWN_VAE else model_index.find("VAE", _text(key, value), key)}
         case "CLIP_stop_at_last_layers":
             return {"clip_skip": _whole(key, value, 1, 12)}
         case "randn_source":
@@ -118,6 +118,6 @@ def _text(key: str, value: object) -> str:
 
 
 def _whole(key: str, value: object, least: int, most: int) -> int:
-    """A1111 keeps a slider's value as a float, and clients send it back so."""
+    """A setting's whole number. A1111 keeps a slider's value as a float, and clients send that back."""
     exact = int(value) if isinstance(value, float) and value.is_integer() else value
     return whole(f"setting {key}", exact, least, most, default=least)

@@ -12,12 +12,12 @@ from pydantic import BaseModel
 from impasto.pipeline.png_text.syntax import parse_parameters
 from impasto.server import pictures
 from impasto.server.a1111.bodies import Generation
-from impasto.server.a1111.translate import read_wish
+from impasto.server.a1111.translate import translate_body
 from impasto.server.http_errors import RefusedError, without_folders
-from impasto.server.jobs import Job
-from impasto.server.service import Served, Service
-from impasto.server.tasks import Drawing, Encoded
-from impasto.server.validation import Wish
+from impasto.server.jobs import ServerJob
+from impasto.server.service import Service, ServiceDep
+from impasto.server.tasks import EncodedPicture, GenerateTask
+from impasto.server.validation import ParsedRequest
 
 router = APIRouter(prefix="/sdapi/v1", tags=["A1111"])
 
@@ -32,35 +32,35 @@ class Inspected(BaseModel):
     image: str
 
 
-def wish_of(body: Generation, service: Service) -> Wish:
-    options = service.options.changed(body.override_settings, service.collection)
-    return read_wish(body, options, service.collection, service.config.outputs)
+def parse_body(body: Generation, service: Service) -> ParsedRequest:
+    options = service.options.changed(body.override_settings, service.model_index)
+    return translate_body(body, options, service.model_index, service.config.outputs)
 
 
-async def start(body: Generation, service: Service, client: Request) -> Job:
-    job = await service.draw(lambda: wish_of(body, service), client)
+async def start(body: Generation, service: Service, client: Request) -> ServerJob:
+    job = await service.start_job(lambda: parse_body(body, service), client)
     if not body.override_settings_restore_afterwards:
         await set_options(body.override_settings, service)
     return job
 
 
 @router.post("/txt2img", response_model=Generated)
-async def txt2img(body: Generation, service: Served, client: Request) -> Response:
+async def txt2img(body: Generation, service: ServiceDep, client: Request) -> Response:
     if body.init_images:
         raise RefusedError(422, "txt2img takes no init_images. Send them to /sdapi/v1/img2img.", field="init_images")
     return await _generate(body, service, client)
 
 
 @router.post("/img2img", response_model=Generated)
-async def img2img(body: Generation, service: Served, client: Request) -> Response:
+async def img2img(body: Generation, service: ServiceDep, client: Request) -> Response:
     if not body.init_images:
         raise RefusedError(404, "init_images is missing. Send a picture in base64.", field="init_images")
     return await _generate(body, service, client)
 
 
 @router.get("/progress")
-async def progress(service: Served, skip_current_image: bool = False) -> dict[str, Any]:
-    """Of the oldest job that runs."""
+async def progress(service: ServiceDep, skip_current_image: bool = False) -> dict[str, Any]:
+    """The progress of the oldest running job."""
     jobs = service.jobs
     job = next(iter(jobs.running), None)
     steps, done, preview = (job.sampling, job.fraction, job.preview) if job else (None, 0.0, None)
@@ -81,45 +81,45 @@ async def progress(service: Served, skip_current_image: bool = False) -> dict[st
             "sampling_steps": steps.total if steps else 0,
         },
         "current_image": pictures.preview_base64(preview.image) if preview and not skip_current_image else None,
-        "textinfo": without_folders(doing, service.collection.private_folders) or None,
+        "textinfo": without_folders(doing, service.model_index.private_folders) or None,
     }
 
 
 @router.post("/interrupt")
-async def interrupt(service: Served) -> dict[str, Any]:
+async def interrupt(service: ServiceDep) -> dict[str, Any]:
     """Stops the pictures that are being made. Their requests return those that were finished."""
-    for job in _drawing(service):
+    for job in _generating_jobs(service):
         job.stop()
     return {}
 
 
 @router.post("/skip")
-async def skip(service: Served) -> None:
+async def skip(service: ServiceDep) -> None:
     """Gives up the batch that is being made. A request with `n_iter` goes on with its next."""
-    for job in _drawing(service):
+    for job in _generating_jobs(service):
         job.skip()
 
 
 @router.get("/options")
-async def get_options(service: Served) -> dict[str, Any]:
+async def get_options(service: ServiceDep) -> dict[str, Any]:
     return await asyncio.to_thread(service.options.as_json)
 
 
 @router.post("/options")
-async def set_options(given: dict[str, Any], service: Served) -> None:
-    """All of them are taken, or none."""
+async def set_options(given: dict[str, Any], service: ServiceDep) -> None:
+    """Changes settings. If any is refused, none is changed."""
 
     def change() -> None:
-        options = service.options.changed(given, service.collection)
+        options = service.options.changed(given, service.model_index)
         if (options.model, options.vae) != (service.options.model, service.options.vae):
-            service.clerk.checkpoint(options.model, options.vae)
+            service.validator.checkpoint(options.model, options.vae)
         service.options = options
 
-    await service.clerk.do(change)
+    await service.validator.run(change)
 
 
 @router.post("/png-info")
-async def png_info(body: Inspected, service: Served) -> dict[str, Any]:
+async def png_info(body: Inspected, service: ServiceDep) -> dict[str, Any]:
     def read() -> dict[str, Any]:
         info = pictures.decode(body.image, "image").info
         items = {key: value for key, value in info.items() if isinstance(key, str) and isinstance(value, str)}
@@ -131,18 +131,18 @@ async def png_info(body: Inspected, service: Served) -> dict[str, Any]:
         parameters = {"Prompt": prompt, "Negative prompt": negative, **fields} if text else {}
         return {"info": text, "items": items, "parameters": parameters}
 
-    with service.jobs.place():
-        return await service.clerk.do(read)
+    with service.jobs.reserve():
+        return await service.validator.run(read)
 
 
-def _drawing(service: Service) -> list[Job]:
-    return [job for job in service.jobs.running if isinstance(job.task, Drawing)]
+def _generating_jobs(service: Service) -> list[ServerJob]:
+    return [job for job in service.jobs.running if isinstance(job.task, GenerateTask)]
 
 
 async def _generate(body: Generation, service: Service, client: Request) -> Response:
     job = await start(body, service, client)
     made = await job.result()
-    notes = without_folders("".join(f"{note}\n" for note in job.notes), service.collection.private_folders)
+    notes = without_folders("".join(f"{note}\n" for note in job.notes), service.model_index.private_folders)
     rest = json.dumps({"parameters": body.echo(), "info": json.dumps(_info(job, made, notes))})
     # Base64 needs no escaping, and a JSON encoder would hold the GIL for milliseconds a picture to find that out.
     sent = [each for each in made if body.send_images or each.unsaved]
@@ -150,8 +150,8 @@ async def _generate(body: Generation, service: Service, client: Request) -> Resp
     return Response(b"".join([b'{"images": [', *images[1:], b"], ", rest[1:].encode()]), media_type="application/json")
 
 
-def _info(job: Job, made: list[Encoded], notes: str) -> dict[str, Any]:
-    assert isinstance(job.task, Drawing)
+def _info(job: ServerJob, made: list[EncodedPicture], notes: str) -> dict[str, Any]:
+    assert isinstance(job.task, GenerateTask)
     request, (width, height) = job.task.request, job.task.sizes[0]
     fields = parse_parameters(made[0].parameters)[2] if made else {}
     return {

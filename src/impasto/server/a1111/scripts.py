@@ -7,10 +7,10 @@ from pydantic import AliasChoices, Field, ValidationError
 
 from impasto.pipeline.conditioning.controlnet import MAX_CONTROLS, Control
 from impasto.pipeline.images.read import on_white
-from impasto.server.a1111.sources import Source
-from impasto.server.fields import Fields
+from impasto.server.a1111.sources import Img2ImgInput
+from impasto.server.fields import RequestBody
 from impasto.server.http_errors import RefusedError, invalid, unsupported
-from impasto.server.model_index import Collection
+from impasto.server.model_index import ModelIndex
 from impasto.server.pictures import decode
 from impasto.server.resize import Resize, Size, resized
 
@@ -22,7 +22,7 @@ _RESIZES: dict[int | str, Resize] = {
 _USUAL_RESOLUTION = 512
 
 
-class _Unit(Fields):
+class _ControlNetUnit(RequestBody):
     HARMLESS: ClassVar = ("low_vram", "lowvram", "save_detected_map")
     NEUTRAL: ClassVar = {"control_mode": ("Balanced", 0), "hr_option": ("Both", 0)}
 
@@ -43,9 +43,9 @@ class _Unit(Fields):
 
 def controls(
     scripts: Mapping[str, Mapping[str, list[Any]]],
-    collection: Collection,
+    model_index: ModelIndex,
     size: Size,
-    source: Source,
+    source: Img2ImgInput,
     notes: list[str],
 ) -> list[Control]:
     found: list[Control] = []
@@ -57,17 +57,19 @@ def controls(
             continue
         for number, given in enumerate(arguments):
             try:
-                unit = _Unit.model_validate(given)
+                unit = _ControlNetUnit.model_validate(given)
             except ValidationError as error:
                 raise invalid(error.errors(), f"{place}.{number}") from None
             if unit.enabled and (unit.model.lower(), unit.module.lower()) != ("none", "none"):
                 if len(found) == MAX_CONTROLS:
                     raise RefusedError(422, f"{place} has more than {MAX_CONTROLS} units. Send fewer.", field=place)
-                found.append(_control(unit, f"{place}.{number}.", collection, size, source, notes))
+                found.append(_control(unit, f"{place}.{number}.", model_index, size, source, notes))
     return found
 
 
-def _control(unit: _Unit, place: str, collection: Collection, size: Size, source: Source, notes: list[str]) -> Control:
+def _control(
+    unit: _ControlNetUnit, place: str, model_index: ModelIndex, size: Size, source: Img2ImgInput, notes: list[str]
+) -> Control:
     unit.refuse_others(place)
     if (module := unit.module.lower()) not in MODULES:
         raise unsupported(f"{place}module", unit.module, "Use canny, or send the finished map with none.")
@@ -82,12 +84,13 @@ def _control(unit: _Unit, place: str, collection: Collection, size: Size, source
             int(own) if own >= 0 else usual for own, usual in ((unit.threshold_a, 100), (unit.threshold_b, 200))
         )
         module = f"canny:{low}:{high}"
-    model = collection.find("ControlNet", unit.model, f"{place}model").path
+    model = model_index.find("ControlNet", unit.model, f"{place}model").path
     if (picture := on_white(decode(unit.image, f"{place}image")) if unit.image else source.picture) is None:
         raise RefusedError(422, f"{place}image is missing. Send the ControlNet's picture.", field=f"{place}image")
-    how, patch = _RESIZES[unit.resize_mode], source.patch
-    if patch and unit.image and unit.inpaint_crop_input_image:  # it is of the whole, and the job makes only a part
-        picture = resized(resized(picture, patch.whole.size, how).crop(patch.box), size, Resize.STRETCH)
+    how, region = _RESIZES[unit.resize_mode], source.region
+    # The control picture covers the whole source, of which the job repaints only a region.
+    if region and unit.image and unit.inpaint_crop_input_image:
+        picture = resized(resized(picture, region.whole.size, how).crop(region.box), size, Resize.STRETCH)
     elif how is not Resize.CROP:  # the pipeline crops, at each pass's size
         picture = resized(picture, size, how)
     assert model is not None

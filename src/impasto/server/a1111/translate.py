@@ -1,4 +1,4 @@
-"""From an A1111 body to what the pipeline is asked."""
+"""Translates the body of an A1111 request into the pipeline's terms."""
 
 import math
 from pathlib import Path
@@ -10,13 +10,13 @@ from impasto.pipeline.request import UPSCALERS, Request
 from impasto.sampling.samplers import Sampler, find_sampler
 from impasto.sampling.schedules import find_schedule
 from impasto.server.a1111.bodies import Generation
-from impasto.server.a1111.options import Options
+from impasto.server.a1111.options import A1111Options
 from impasto.server.a1111.scripts import controls
-from impasto.server.a1111.sources import Source, read_source
+from impasto.server.a1111.sources import Img2ImgInput, read_source
 from impasto.server.http_errors import RefusedError, unsupported
-from impasto.server.model_index import Collection
-from impasto.server.tasks import Finish
-from impasto.server.validation import Wish, check_size
+from impasto.server.model_index import ModelIndex
+from impasto.server.tasks import OutputOptions
+from impasto.server.validation import ParsedRequest, check_size
 
 # What the "Automatic" schedule is for these samplers. The others take the model's.
 AUTOMATIC_SCHEDULES = {
@@ -27,8 +27,10 @@ _ANCESTRAL = ("euler_a", "dpm++2s_a")
 _STOCHASTIC = (*_ANCESTRAL, "dpm++sde", "dpm++2m_sde", "dpm++3m_sde")
 
 
-def read_wish(body: Generation, options: Options, collection: Collection, outputs: Path | None) -> Wish:
-    """`options` already hold the body's overrides."""
+def translate_body(
+    body: Generation, options: A1111Options, model_index: ModelIndex, outputs: Path | None
+) -> ParsedRequest:
+    """The request that a body stands for. `options` must already hold the body's overrides."""
     body.refuse_others()
     if body.mask and not body.init_images:
         raise RefusedError(422, "A mask was sent without init_images. Send both, to img2img.", field="mask")
@@ -38,7 +40,7 @@ def read_wish(body: Generation, options: Options, collection: Collection, output
     if size != (body.width, body.height):
         notes.append(f"The size is rounded down to {width}x{height}.")
     sampler, scheduler = _sampling(body, options, notes)
-    source = read_source(body, size) if body.init_images else Source()
+    source = read_source(body, size) if body.init_images else Img2ImgInput()
     refines = body.refiner_checkpoint not in ("", "None", "none")
     request = Request(
         prompt=body.prompt,
@@ -57,22 +59,28 @@ def read_wish(body: Generation, options: Options, collection: Collection, output
         image=source.picture,
         mask=source.mask,
         strength=body.denoising_strength if source.picture else None,
-        control=controls(body.alwayson_scripts, collection, size, source, notes) or None,
-        refiner=_refiner(body, collection) if refines else None,
+        control=controls(body.alwayson_scripts, model_index, size, source, notes) or None,
+        refiner=_refiner(body, model_index) if refines else None,
         refiner_switch=body.refiner_switch_at if refines else None,
         preview_every=options.preview_steps if options.previews and options.preview_steps > 0 else None,
-        **(_hires(body, size, options, collection) if body.enable_hr else {}),
+        **(_hires(body, size, options, model_index) if body.enable_hr else {}),
     )
-    saves = body.save_images and not body.do_not_save_samples
-    if saves and outputs is None:
+    output = OutputOptions(region=source.region, recorded=source.recorded, folder=_save_folder(body, outputs, notes))
+    return ParsedRequest(options.model, options.vae, request, output, (*notes, *source.notes))
+
+
+def _save_folder(body: Generation, outputs: Path | None, notes: list[str]) -> Path | None:
+    """The folder in which the server keeps a copy of this request's pictures, if it keeps one."""
+    if not body.save_images or body.do_not_save_samples:
+        return None
+    if outputs is None:
         if not body.send_images:
             raise unsupported("save_images", True, "Start the server with --outputs DIR, or send send_images = true.")
         notes.append("The server keeps no copy, since it was started without --outputs.")
-    finish = Finish(patch=source.patch, recorded=source.recorded, folder=outputs if saves else None)
-    return Wish(options.model, options.vae, request, finish, (*notes, *source.notes))
+    return outputs
 
 
-def _sampling(body: Generation, options: Options, notes: list[str]) -> tuple[Sampler, str | None]:
+def _sampling(body: Generation, options: A1111Options, notes: list[str]) -> tuple[Sampler, str | None]:
     try:
         sampler = find_sampler(body.sampler_name or body.sampler_index or "Euler")
     except RequestError as error:
@@ -91,13 +99,13 @@ def _sampling(body: Generation, options: Options, notes: list[str]) -> tuple[Sam
     return sampler, scheduler
 
 
-def _refiner(body: Generation, collection: Collection) -> Path:
-    if (path := collection.find("checkpoint", body.refiner_checkpoint, "refiner_checkpoint").path) is None:
+def _refiner(body: Generation, model_index: ModelIndex) -> Path:
+    if (path := model_index.find("checkpoint", body.refiner_checkpoint, "refiner_checkpoint").path) is None:
         raise unsupported("refiner_checkpoint", body.refiner_checkpoint)
     return path
 
 
-def _hires(body: Generation, size: tuple[int, int], options: Options, collection: Collection) -> dict[str, Any]:
+def _hires(body: Generation, size: tuple[int, int], options: A1111Options, model_index: ModelIndex) -> dict[str, Any]:
     if body.init_images:
         raise unsupported("enable_hr", True, "With init_images, give a larger width and height instead.")
     same = {
@@ -115,7 +123,7 @@ def _hires(body: Generation, size: tuple[int, int], options: Options, collection
     upscaler: str | Path | None = {"": "latent", "none": "lanczos"}.get(name, name)  # A1111's "None" is Lanczos too
     if upscaler not in UPSCALERS:
         try:
-            upscaler = collection.find("upscaler", body.hr_upscaler).path
+            upscaler = model_index.find("upscaler", body.hr_upscaler).path
         except RefusedError:
             raise unsupported("hr_upscaler", body.hr_upscaler, "Use Latent, or one of /sdapi/v1/upscalers.") from None
     return {
@@ -132,7 +140,7 @@ def _hires_scale(body: Generation, size: tuple[int, int]) -> float:
     ]
     if not targets:
         return body.hr_scale
-    scale = math.ceil(max(target / side for target, side in targets) * 1e6) / 1e6  # up, since sides are rounded down
+    scale = math.ceil(max(target / side for target, side in targets) * 1e6) / 1e6  # rounded up, since sides round down
     if any(int(side * scale) // SIZE_STEP != target // SIZE_STEP for target, side in targets):
         way_out = f"The second pass keeps the proportions of {size[0]}x{size[1]}, so give only hr_resize_x."
         raise unsupported("hr_resize_y", body.hr_resize_y, way_out)

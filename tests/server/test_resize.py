@@ -3,7 +3,7 @@ import random
 import numpy as np
 from PIL import Image
 
-from impasto.server.resize import Resize, feathered, filled, patch_around, resized
+from impasto.server.resize import Resize, feathered, filled, region_around, resized
 
 
 def test_a_patch_holds_the_mask_and_has_the_jobs_proportions_where_it_can():
@@ -13,7 +13,7 @@ def test_a_patch_holds_the_mask_and_has_the_jobs_proportions_where_it_can():
         (left, right), (top, bottom) = (sorted(draw.sample(range(side + 1), 2)) for side in whole.size)
         mask, size = Image.new("L", whole.size), (8 * draw.randint(1, 9), 8 * draw.randint(1, 9))
         mask.paste(255, (left, top, right, bottom))
-        patch = patch_around(whole, mask, draw.randint(0, 9), size)
+        patch = region_around(whole, mask, draw.randint(0, 9), size)
         assert np.array_equal(np.asarray(patch.apply(Image.new("RGB", size, "white")))[..., 0], np.asarray(mask))
         assert min(patch.box) >= 0 and patch.box[2] <= whole.width and patch.box[3] <= whole.height
         if patch.mask.width < whole.width and patch.mask.height < whole.height:
