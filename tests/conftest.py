@@ -67,6 +67,27 @@ def home(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(scope="session")
+def kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or each kernel is compiled twice
+        patch.setenv("POCL_CACHE_DIR", str(tmp_path_factory.mktemp("pocl")))
+        yield tmp_path_factory.mktemp("kernels")
+
+
+@pytest.fixture
+def opencl_device(request, kernel_cache, monkeypatch):
+    """A GPU for the tests that are marked so, and PoCL for the others. Their kernels are built once for all."""
+    from impasto.backends.opencl.discovery import survey
+
+    wants_cpu = not request.node.get_closest_marker("gpu")
+    found = [device for device in survey().devices if device.is_cpu == wants_cpu]
+    if not found:
+        pytest.skip(f"no OpenCL {'CPU' if wants_cpu else 'GPU'}: {survey().problem}")
+    monkeypatch.setenv("IMPASTO_HOME", str(kernel_cache))
+    return found[0]
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """Whoever asks for the GPU tests wants them run: a skip would read as a pass."""

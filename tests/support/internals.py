@@ -16,3 +16,10 @@ def comfyui_adapter(unet):
 def forge_adapter(hook, model):
     """The adapter that runs the UNet of this model of Forge's."""
     return hook._unet_takeovers[model].adapter
+
+
+def encoding_to(latent):
+    """A context in which every picture encodes to this latent: [height, width, 4], times the model's latent scale."""
+    from unittest import mock
+
+    return mock.patch("impasto.pipeline.images.autoencoder.Autoencoder.encode", return_value=latent)
