@@ -22,9 +22,10 @@ def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def checkpoint(cache: Path, model: str) -> Path:
-    """The path of a full-size seeded checkpoint, as a float16 single file."""
-    return _kept(cache / f"{model}.safetensors", _write_checkpoint, model)
+def checkpoint(cache: Path, model: str, *, device: str = "cpu") -> Path:
+    """The path of a full-size seeded checkpoint, as a float16 single file. Each `device` draws other weights."""
+    folder = cache if device == "cpu" else cache / device
+    return _kept(folder / f"{model}.safetensors", _write_checkpoint, model, device)
 
 
 def openvino_model(cache: Path, model: str, network: str, *, compressed: bool) -> Path:
@@ -79,10 +80,10 @@ def _kept(path: Path, write: Callable[..., None], *arguments: Any) -> Path:
     return path
 
 
-def _write_checkpoint(path: Path, model: str) -> None:
+def _write_checkpoint(path: Path, model: str, device: str) -> None:
     from support.checkpoints import seeded_file
 
-    _write_schedule(seeded_file(model, path.parent))
+    _write_schedule(seeded_file(model, path.parent, device=device))
 
 
 def _write_schedule(path: Path) -> None:
