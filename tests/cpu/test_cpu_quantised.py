@@ -6,7 +6,8 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-from support.running import random_inputs, run_graph
+from support.internals import packed_places
+from support.running import in_formats, random_inputs, run_graph
 
 from impasto.backends.cpu.backend import CpuBackend
 from impasto.graph import ops
@@ -60,14 +61,18 @@ def as_multiplied(op, tensors):
     return run(op, tensors, inputs={"x": np.eye(op.x.channels)}).T
 
 
+def as_kept(op, tensors):
+    return in_formats(CpuBackend(1), Graph((op,), {}), tensors).ops
+
+
 def packed(op, tensors):
     weights = CpuBackend(2).load(tensors, "f32")
-    weights.pack([op])
+    weights.pack(as_kept(op, tensors))
     return weights
 
 
 def bits(weights):
-    return [memory.tobytes() for _, memory in weights._packed.values()]
+    return [memory.tobytes() for _, memory in packed_places(weights)]
 
 
 @pytest.mark.parametrize("stored", [np.float32, np.float16, ml_dtypes.bfloat16])
@@ -95,11 +100,11 @@ def test_a_stack_from_a_file_keeps_its_blocks(isa, block_type, tmp_path):
     assert (third.block_type, third.transposed().block_type) == (block_type, None)
 
 
-def test_mixed_types_are_widened_and_a_file_can_be_quantised_again(tmp_path):
+def test_mixed_types_keep_their_values_and_a_file_can_be_quantised_again(tmp_path):
     arrays = {"a": normal(32, 64), "b": normal(32, 64, seed=1)}
     tensors, op = in_file(tmp_path, arrays, ["q8_0", "q4_0"]), linear(64, 64, ("a", "b"))
     a, b = round_trip(arrays["a"], "q8_0"), round_trip(arrays["b"], "q4_0")
-    np.testing.assert_array_equal(as_multiplied(op, tensors), np.vstack([a, b]))
+    np.testing.assert_array_equal(np.vstack([as_multiplied(linear(32, 64, (n,)), tensors) for n in "ab"]), [*a, *b])
     for block_type, want in ("q4_0", b), ("q5_1", round_trip(b, "q5_1")):
         got = as_multiplied(op, quantised(tensors, block_type))
         np.testing.assert_array_equal(got, np.vstack([round_trip(a, block_type), want]))
@@ -136,7 +141,7 @@ def test_memory_is_predicted_without_a_file():
     op = linear(128, 64, ("a", "b"))
     real = quantised({name: ArrayTensor(normal(64, 64)) for name in "ab"}, "q8_0")
     assumed = quantised(assumed_tensors([op.weight]), "q8_0")
-    assert CpuBackend(1).weights_bytes([op], "f32", assumed) == packed(op, real).nbytes == 128 * 2 * 34
+    assert CpuBackend(1).weights_bytes(as_kept(op, assumed), "f32", assumed) == packed(op, real).nbytes == 128 * 2 * 34
 
 
 class Shift(Patch):
@@ -158,7 +163,7 @@ class Counted(ArrayTensor):
 def test_a_patch_repacks_only_its_weight_and_its_removal_restores_the_bits():
     base = {"w": Counted(normal(32, 64)), "other": Counted(normal(32, 64))}
     weights = packed(linear(32, 64), quantised(base, "q4_0"))
-    weights.pack([linear(32, 64, ("other",))])
+    weights.pack(as_kept(linear(32, 64, ("other",)), weights.tensors))
     before, patched = bits(weights), quantised(base | {"w": PatchedTensor(base["w"], (Shift(),))}, "q4_0")
     assert weights.replace(patched)
     assert before[0] != bits(weights)[0] == bits(packed(linear(32, 64), patched))[0]

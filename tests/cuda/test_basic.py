@@ -19,7 +19,7 @@ from impasto.backends.cuda import shared_objects
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.card import find_card
 from impasto.backends.cuda.modules import ModuleLaunch
-from impasto.backends.cuda.timing import empty_site
+from impasto.backends.cuda.sample_sites import empty_site
 from impasto.graph import ops
 from impasto.graph.values import Value
 from impasto.graph.weight import Weight

@@ -13,7 +13,7 @@ from support.running import random_tensors, relative_error, run_graph
 
 from impasto.backends.cuda import dispatch
 from impasto.backends.cuda.backend import CudaBackend
-from impasto.backends.cuda.timing import sample_sites
+from impasto.backends.cuda.sample_sites import sample_sites
 from impasto.graph.builder import Builder
 from impasto.graph.passes import optimise
 from impasto.graph.plan import make_plan

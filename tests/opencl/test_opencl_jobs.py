@@ -12,8 +12,9 @@ import impasto
 from impasto.backends.opencl import choices
 from impasto.backends.opencl.backend import OpenClBackend
 from impasto.backends.opencl.device import OpenClDevice
-from impasto.backends.opencl.packing import uses
+from impasto.backends.opencl.packing import pieces
 from impasto.backends.reference.backend import ReferenceBackend
+from impasto.backends.weight_store import weight_uses
 from impasto.errors import OutOfMemoryError
 from impasto.graph.builder import Builder
 from impasto.graph.plan import make_plan
@@ -95,10 +96,10 @@ def test_sd15_at_512_needs_no_buffer_above_a_phones_limit(limit):
         planned = planner.plan(stage)
         buffers = [buffer for routine in planned.plan.routines.values() for buffer in routine.buffers]
         assert all(buffer.offset // limit == (buffer.end - 1) // limit for buffer in buffers)
-        for use in uses(planned.ops):
+        for use in weight_uses(planned.ops):
             assert all(
-                (piece.end - piece.first) * use.column_bytes("float32") <= limit
-                for piece in use.pieces("float32", limit)
+                (piece.end - piece.first) * 4 * use.weight.size // use.weight.shape[0] <= limit
+                for piece in pieces(use, "float32", limit)
             )
 
 

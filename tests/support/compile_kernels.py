@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptx_version_from_options
 
 from impasto.backends.cuda import dispatch
-from impasto.backends.cuda.timing import empty_site
+from impasto.backends.cuda.sample_sites import empty_site
 from impasto.backends.cuda.triton_kernels.common import TritonLaunch
 from impasto.graph.passes import optimise
 from impasto.graph.signature import signature

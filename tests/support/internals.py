@@ -23,3 +23,8 @@ def encoding_to(latent):
     from unittest import mock
 
     return mock.patch("impasto.pipeline.images.autoencoder.Autoencoder.encode", return_value=latent)
+
+
+def packed_places(weights):
+    """Where a weight store has put each unit, in the order of packing."""
+    return list(weights._places.values())

@@ -3,8 +3,9 @@
 import numpy as np
 
 from impasto.graph.passes import optimise
+from impasto.graph.passes.formats import assign_formats
 from impasto.graph.plan import make_plan
-from impasto.tensors.stored import ArrayTensor
+from impasto.tensors.stored import ArrayTensor, formats_of
 
 # Relative L2 error of one network call against float32.
 LIMITS = {"f32": 1e-4, "f16": 5e-3, "bf16": 2e-2}
@@ -37,8 +38,14 @@ def random_inputs(graph, seed=0):
     return {value.name: random.standard_normal(value.shape, np.float32) for value in inputs}
 
 
+def in_formats(backend, graph, tensors):
+    """The graph with its weights in the formats that the back end keeps of these tensors."""
+    return assign_formats(graph, formats_of(tensors, backend.weight_formats))
+
+
 def run_graph(backend, graph, tensors, inputs, precision="f32", *, passes=True, kernel=None):
     """The graph's outputs by name. `kernel(op)` picks a kernel; the default is the back end's."""
+    graph = in_formats(backend, graph, tensors)
     if passes:
         graph = optimise(graph, lambda op: backend.accepts(op, precision))
 

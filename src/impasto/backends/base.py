@@ -32,18 +32,17 @@ def as_pixels(values: NDArray[np.float32]) -> NDArray[np.uint8] | None:
 class Weights(ABC):
     """One network's weights on a device. Each is packed when a plan first needs it, and only once."""
 
-    _packed_bytes = 0  # a running total: it is asked for at every job, and there are thousands of weights
-
     @property
+    @abstractmethod
     def nbytes(self) -> int:
-        return self._packed_bytes
+        """The memory that the weights packed so far take."""
 
     @abstractmethod
     def replace(self, tensors: Tensors) -> bool:
         """Repack in place from another checkpoint of the same architecture, so that bound programs stay valid.
 
         A tensor that equals the one it replaces (see `differs`) need not be read again. Returns False, having changed
-        nothing, if the new tensors need another layout.
+        nothing, if the new tensors need another layout, or are not in the formats that were packed.
         """
 
 
@@ -74,7 +73,7 @@ class Backend(ABC):
     fingerprint: str  # engines and pins are stored under it, so no release may reword it
     kernels_version = 1  # raising it drops stored timings. Engines stay: a choice that is gone gives way to the default
     precisions: tuple[Precision, ...]  # the first is what "auto" means
-    weight_formats: Collection[WeightFormat] = ()  # those that it keeps as they are stored; others become floats
+    weight_formats: Collection[WeightFormat] = ()  # the formats that it keeps as stored; others become floats
     runs_only_engines = False  # whether a denoiser runs compiled whole, by another library, and so needs an engine
     largest_allocation: int | None = None  # where a device limits one buffer: plans are cut to it
 
@@ -97,17 +96,17 @@ class Backend(ABC):
         return precision
 
     def adopt(self, plan: Plan, compiled: CompiledRoutines) -> Plan:
-        """With `runs_only_engines`: the plan, with these routines marked to run compiled and room in its arena for that."""
+        """The plan, with these routines marked to run compiled and room for that. It serves `runs_only_engines`."""
         return plan
 
     @property
     def fixed_scratch_bytes(self) -> int:
-        """Scratch outside the arena, every thread's, whatever the plan."""
+        """The scratch that all threads together hold outside the arena, whatever the plan."""
         return 0
 
     @abstractmethod
     def weights_bytes(self, ops: Iterable[Op], precision: Precision, tensors: Tensors | None) -> int:
-        """What these ops' weights take once packed. Without `tensors`, a float16 file is assumed."""
+        """What these ops' weights take once packed in their formats. Without `tensors`, floats count as float16."""
 
     # Memory.
 
@@ -132,7 +131,7 @@ class Backend(ABC):
 
     @abstractmethod
     def load(self, tensors: Tensors, precision: Precision) -> Weights:
-        """Reads nothing yet. The memory is freed when the result and its programs are dropped."""
+        """A store for these tensors, which reads nothing yet. Dropping it and its programs frees its memory."""
 
     @abstractmethod
     def bind(self, plan: Plan, weights: Weights) -> Program:
@@ -142,11 +141,11 @@ class Backend(ABC):
         return array
 
     def download(self, array: Array) -> NDArray[np.float32]:
-        """Waits for the work that the array depends on."""
+        """The array on the host, once the work that it depends on is done."""
         return np.asarray(array)
 
     def download_pixels(self, array: Array) -> NDArray[np.uint8] | None:
-        """`as_pixels`, where the array is."""
+        """The result of `as_pixels`, worked out where the array is."""
         return as_pixels(self.download(array))
 
     def fence(self) -> Callable[[], None]:
@@ -155,7 +154,7 @@ class Backend(ABC):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Surrounds all use of the device, in any thread. Running out of memory leaves it as a MemoryError."""
+        """A context for all use of the device, in any thread. Running out of memory leaves it as a MemoryError."""
         yield
 
     # Tuning.

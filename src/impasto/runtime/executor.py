@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 
 from impasto.backends.base import Array, Program, Weights
 from impasto.errors import OutOfMemoryError
+from impasto.graph.graph import Graph
+from impasto.graph.ops import Op
+from impasto.graph.passes.formats import assign_formats
 from impasto.graph.plan import Plan, RoutineKey
 from impasto.graph.values import Value
-from impasto.graph.weight import BlockType
+from impasto.graph.weight import BlockType, WeightFormat
 from impasto.pipeline.stages import Planned, Planner, Slot, Stage
 from impasto.tensors.quantised import quantised
-from impasto.tensors.stored import Tensors, assumed_tensors
+from impasto.tensors.stored import Tensors, assumed_tensors, formats_of
 
 MOST_PROGRAMS = 24
 
@@ -113,7 +116,8 @@ class Executor:
         try:
             for slot in slots:
                 old, new = self.tensors[slot.network], changed[slot.network]
-                if not (_same_sizes(old, new) and self._weights[slot].replace(self._stored(slot, new))):
+                fits = _same_sizes(old, new) and self._formats(slot, old) == self._formats(slot, new)
+                if not (fits and self._weights[slot].replace(self._stored(slot, new))):
                     self._release([slot])
         except BaseException:  # half of each is neither: read the old ones again when they are needed
             self._release(slots)
@@ -131,11 +135,15 @@ class Executor:
             if slot not in self._weights:
                 self._weights[slot] = self.backend.load(self._stored(slot, self.tensors[slot.network]), slot.precision)
             own = plan if len(planned.slots) == 1 else replace(plan, routines={n: plan.routines[n] for n in routines})
+            own = _plan_in_formats(own, self._formats(slot, self.tensors[slot.network]))
             programs.append(self.backend.bind(own, self._weights[slot]))
         return Bound(planned, programs[0] if len(programs) == 1 else _Ensemble(plan, programs))
 
     def _stored(self, slot: Slot, tensors: Tensors) -> Tensors:
         return quantised(tensors, self._block_type) if self._block_type and _takes_blocks(slot) else tensors
+
+    def _formats(self, slot: Slot, tensors: Tensors) -> Mapping[str, WeightFormat]:
+        return formats_of(self._stored(slot, tensors), self.backend.weight_formats)
 
     def _packed_bytes(self, slots: Collection[Slot]) -> int:
         return sum(self._weights[slot].nbytes for slot in slots)
@@ -163,6 +171,21 @@ def _takes_blocks(slot: Slot) -> bool:
     return slot.network not in ("vae", "taesd", "previewer", "upscaler")
 
 
+def _in_formats(ops: Sequence[Op], formats: Mapping[str, WeightFormat]) -> Sequence[Op]:
+    """Planned ops with their weights' formats. A stack whose parts differ in format is widened."""
+    graph = Graph(tuple(ops), {})
+    mixed = {w.names[0] for w in graph.weights if len(set(map(formats.get, w.names))) > 1} if formats else set()
+    return assign_formats(graph, {name: format for name, format in formats.items() if name not in mixed}).ops
+
+
+def _plan_in_formats(plan: Plan, formats: Mapping[str, WeightFormat]) -> Plan:
+    if not formats:
+        return plan
+    ops = iter(_in_formats([call.op for call in plan.calls()], formats))
+    calls = {key: tuple(replace(call, op=next(ops)) for call in each.calls) for key, each in plan.routines.items()}
+    return replace(plan, routines={key: replace(each, calls=calls[key]) for key, each in plan.routines.items()})
+
+
 def _same_sizes(old: Tensors, new: Tensors) -> bool:
     return all(name in new and math.prod(new[name].shape) == math.prod(tensor.shape) for name, tensor in old.items())
 
@@ -181,5 +204,6 @@ def _weights_bytes(
         own = tensors.get(slot.network) or None
         if block_type and _takes_blocks(slot):
             own = quantised(own or assumed_tensors(weight for op in ops for weight in op.weights.values()), block_type)
-        total += planner.backend.weights_bytes(ops, slot.precision, own)
+        formats = formats_of(own or {}, planner.backend.weight_formats)
+        total += planner.backend.weights_bytes(_in_formats(ops, formats), slot.precision, own)
     return total

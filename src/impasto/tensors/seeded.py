@@ -1,4 +1,4 @@
-"""Stand-in weights, for timing an architecture without a checkpoint."""
+"""Stand-in weights and activations, for timing without a checkpoint."""
 
 import math
 import zlib
@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from impasto.graph.graph import Graph
 from impasto.tensors.stored import StoredTensor, Tensors
@@ -20,19 +20,31 @@ def _pool(halvings: int, mean: float) -> NDArray[np.float16]:
     return np.random.default_rng(0).normal(mean, 0.5**halvings, 2 * _POOL).astype(np.float16)
 
 
+def _repeat(period: NDArray[np.float16], out: NDArray[Any]) -> None:
+    flat = out.reshape(-1)
+    values = period[: flat.size].astype(out.dtype, copy=False)
+    for start in range(0, flat.size, _POOL):
+        flat[start : start + _POOL] = values[: flat.size - start]
+
+
+def fill_noise(out: NDArray[Any], seed: int = 0) -> NDArray[Any]:
+    """Fill a contiguous array with normal noise that repeats: drawing every element would take longer than an op."""
+    _repeat(_pool(0, 0.0)[zlib.crc32(str(seed).encode()) % _POOL :][:_POOL], out)
+    return out
+
+
 class SeededTensor(StoredTensor):
     """A random weight, scaled so that activations stay near 1. Zeros would draw less power and run faster."""
 
-    def __init__(self, name: str, shape: tuple[int, ...]) -> None:
-        self.shape, self.dtype, self._name = shape, np.dtype(np.float16), name
+    def __init__(self, name: str, shape: tuple[int, ...], dtype: DTypeLike = np.float16) -> None:
+        self.shape, self.dtype, self._name = shape, np.dtype(dtype), name
 
     def read_into(self, out: NDArray[Any]) -> None:
-        values, flat = self._period(), out.reshape(-1)
-        for start in range(0, flat.size, _POOL):
-            flat[start : start + _POOL] = values[: flat.size - start]
+        _repeat(self._period(), out)
 
     def read_rows(self, rows: NDArray[np.integer[Any]]) -> NDArray[Any]:
-        return np.asarray(self._period()[(rows[:, None] * self.shape[1] + np.arange(self.shape[1])) % _POOL])
+        places = (rows[:, None] * self.shape[1] + np.arange(self.shape[1])) % _POOL
+        return np.asarray(self._period()[places], self.dtype)
 
     def _period(self) -> NDArray[np.float16]:
         if len(self.shape) > 1:

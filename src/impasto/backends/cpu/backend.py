@@ -8,12 +8,13 @@ from typing import get_args
 
 from impasto.backends.base import Backend, ConvMode, Program, Weights
 from impasto.backends.cpu.choices import conv_kernels, linear_kernels
+from impasto.backends.cpu.clock import measure
 from impasto.backends.cpu.extension import choose_isa, native
-from impasto.backends.cpu.measure import measure
 from impasto.backends.cpu.processor import processor_name, usable_cpus
 from impasto.backends.cpu.program import CpuProgram, scratch_bytes
-from impasto.backends.cpu.weights import CpuWeights, Packing, uses
+from impasto.backends.cpu.weights import CpuPacking, CpuWeights
 from impasto.backends.host_memory import free_host_bytes
+from impasto.backends.weight_store import weight_uses
 from impasto.errors import DeviceError, RequestError
 from impasto.graph.ops import Conv, Linear, Op
 from impasto.graph.plan import Plan
@@ -66,7 +67,7 @@ class CpuBackend(Backend):
         return self.threads * native.SCRATCH_BYTES
 
     def weights_bytes(self, ops: Iterable[Op], precision: Precision, tensors: Tensors | None) -> int:
-        return sum(Packing(use, tensors, self._isa.panel_width).nbytes for use in uses(ops))
+        return sum(CpuPacking.of(use, tensors, self._isa.panel_width).nbytes for use in weight_uses(ops))
 
     def free_bytes(self) -> int | None:
         return free_host_bytes()

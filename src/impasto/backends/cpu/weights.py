@@ -1,50 +1,53 @@
-"""Weights in the kernels' layout. Matrices and filters keep their stored type; gains and biases become float32."""
+"""Weights in the kernels' layout. Matrices and filters keep their format and type; gains and biases become float32."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from impasto.backends.base import Weights
 from impasto.backends.cpu.extension import native
-from impasto.errors import ModelError
+from impasto.backends.weight_store import WeightStore, WeightUse, weight_uses
 from impasto.graph.ops import Conv, Linear, Op
-from impasto.graph.weight import BlockType, Weight
+from impasto.graph.values import ceil_div
+from impasto.graph.weight import Weight
 from impasto.tensors.quantised import QuantisedTensor
-from impasto.tensors.stored import Tensors, differs, read_weight, stored_dtype
+from impasto.tensors.stored import Tensors, read_weight, stored_dtype
 
 _STORAGE = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _LINE_BYTES = 64
 
 
-class Use(NamedTuple):
-    """A weight as an op reads it. GEGLU wants each value's row beside its gate's."""
+class CpuPacking(NamedTuple):
+    """How one weight is stored: in the blocks of its format, or else as floats of `dtype`."""
 
-    weight: Weight
-    gated: bool
+    use: WeightUse
+    dtype: np.dtype[Any]
+    panel_width: int
 
     @staticmethod
-    def of(op: Op, weight: Weight) -> Use:
-        return Use(weight, isinstance(op, Linear) and op.activation == "geglu" and weight is op.weight)
+    def of(use: WeightUse, tensors: Tensors | None, panel_width: int) -> CpuPacking:
+        """The packing of these tensors. Without `tensors`, a float16 file is assumed."""
+        if len(use.weight.shape) == 1:
+            return CpuPacking(use, np.dtype(np.float32), panel_width)
+        dtype = np.dtype(np.float16) if tensors is None else stored_dtype(use.weight, tensors)
+        return CpuPacking(use, dtype, panel_width)
 
+    @property
+    def is_vector(self) -> bool:
+        return len(self.use.weight.shape) == 1
 
-class Packing:
-    """How one weight is stored. Without `tensors`, a float16 file is assumed."""
+    @property
+    def taps(self) -> int:
+        return math.prod(self.use.weight.shape[2:])
 
-    def __init__(self, use: Use, tensors: Tensors | None, panel_width: int) -> None:
-        self.use, self.panel_width = use, panel_width
-        self.is_vector, self.taps = len(use.weight.shape) == 1, math.prod(use.weight.shape[2:])
-        self.dtype: np.dtype[Any] = np.dtype(np.float32 if self.is_vector else np.float16)
-        self.blocks = native.Blocks.none
-        if tensors is not None and not self.is_vector:
-            self.dtype = stored_dtype(use.weight, tensors)
-            self.blocks = native.Blocks[_block_type(use.weight, tensors) or "none"]
-        nbytes = 4 * use.weight.size if self.is_vector else native.packed_bytes(self.layout)
-        self.nbytes = -(-nbytes // _LINE_BYTES) * _LINE_BYTES
+    @property
+    def blocks(self) -> native.Blocks:
+        return native.Blocks["none" if self.use.weight.format == "float" else self.use.weight.format]
 
     @property
     def storage(self) -> native.Storage:
@@ -57,65 +60,49 @@ class Packing:
             outputs, inputs, self.taps, self.panel_width, self.storage, self.use.gated, self.blocks
         )
 
-
-def _block_type(weight: Weight, tensors: Tensors) -> BlockType | None:
-    """A stack whose parts differ in type is widened."""
-    parts = [tensors[name] for name in weight.names]
-    types = {part.block_type if part.shape[1:2] == weight.shape[1:2] else None for part in parts}
-    return types.pop() if len(types) == 1 else None
+    @property
+    def nbytes(self) -> int:
+        nbytes = 4 * self.use.weight.size if self.is_vector else native.packed_bytes(self.layout)
+        return ceil_div(nbytes, _LINE_BYTES) * _LINE_BYTES
 
 
-def uses(ops: Iterable[Op]) -> list[Use]:
-    return list(dict.fromkeys(Use.of(op, weight) for op in ops for weight in op.weights.values()))
+class _Packed(NamedTuple):
+    packing: CpuPacking
+    memory: NDArray[np.uint8]
 
 
-def _fits(weight: Weight, tensors: Tensors) -> bool:
-    """The native code trusts sizes, so they are checked here."""
-    return sum(math.prod(tensors[name].shape) for name in weight.names) == weight.size
-
-
-class CpuWeights(Weights):
+class CpuWeights(WeightStore[WeightUse, _Packed]):
     def __init__(self, tensors: Tensors, device: native.Device, panel_width: int) -> None:
-        self._tensors, self._device, self._panel_width = tensors, device, panel_width
-        self._packed: dict[Use, tuple[Packing, NDArray[np.uint8]]] = {}
+        super().__init__(tensors)
+        self._device, self._panel_width = device, panel_width
 
     def address(self, op: Op, weight: Weight) -> int:
-        return self._packed[Use.of(op, weight)][1].ctypes.data
+        return self._places[WeightUse.of(op, weight)].memory.ctypes.data
 
     def packed(self, op: Conv | Linear) -> native.PackedWeights:
-        packing, memory = self._packed[Use.of(op, op.weight)]
+        packing, memory = self._places[WeightUse.of(op, op.weight)]
         return native.PackedWeights(memory.ctypes.data, packing.storage, packing.blocks)
 
-    def pack(self, ops: Iterable[Op]) -> None:
-        """Pack what these ops read and is not packed yet, into one block of pages."""
-        new = {use: Packing(use, self._tensors, self._panel_width) for use in uses(ops) if use not in self._packed}
-        for use in new:
-            if not _fits(use.weight, self._tensors):
-                raise ModelError(f"{use.weight.names[0]} is not of the size that the model's configuration calls for.")
-        nbytes = sum(packing.nbytes for packing in new.values())
-        placed, rest = {}, native.allocate(nbytes)
-        for use, packing in new.items():
-            placed[use], rest = (packing, rest[: packing.nbytes]), rest[packing.nbytes :]
-        self._fill(placed.values())
-        self._packed |= placed
-        self._packed_bytes += nbytes
+    def _units(self, ops: Iterable[Op]) -> list[WeightUse]:
+        return weight_uses(ops)
 
-    def replace(self, tensors: Tensors) -> bool:
-        changed = [place for use, place in self._packed.items() if differs(use.weight, self._tensors, tensors)]
-        for old, _ in changed:
-            new = Packing(old.use, tensors, self._panel_width)
-            if not _fits(old.use.weight, tensors) or (new.dtype, new.blocks) != (old.dtype, old.blocks):
-                return False
-        self._tensors = tensors
-        self._fill(changed)
-        return True
+    def _layout(self, unit: WeightUse, tensors: Tensors) -> CpuPacking:
+        return CpuPacking.of(unit, tensors, self._panel_width)
 
-    def _fill(self, places: Iterable[tuple[Packing, NDArray[np.uint8]]]) -> None:
-        """The largest go first, and the buffers shrink as the packed weights grow, so that loading peaks at about
-        their final size."""
+    def _allocate(self, units: Sequence[WeightUse]) -> tuple[dict[WeightUse, _Packed], int]:
+        """Cut the places from one block of pages."""
+        packings = [self._layout(use, self.tensors) for use in units]
+        sizes = [packing.nbytes for packing in packings]
+        places, rest = {}, native.allocate(sum(sizes))
+        for packing, size in zip(packings, sizes, strict=True):
+            places[packing.use], rest = _Packed(packing, rest[:size]), rest[size:]
+        return places, sum(sizes)
+
+    def _fill(self, places: Mapping[WeightUse, _Packed], old: Tensors | None) -> None:
+        """Pack the largest first. The buffers then shrink as the weights grow, so loading peaks at about their size."""
         packer = _Packer(self._device)
-        for packing, memory in sorted(places, key=lambda place: -place[0].use.weight.size):
-            packer.pack(packing, self._tensors, memory)
+        for use in sorted(places, key=lambda use: -use.weight.size):
+            packer.pack(places[use].packing, self.tensors, places[use].memory)
 
 
 class _Buffer:
@@ -136,7 +123,7 @@ class _Packer:
     def __init__(self, device: native.Device) -> None:
         self._device, self._rows, self._unquantised = device, _Buffer(), _Buffer()
 
-    def pack(self, packing: Packing, tensors: Tensors, memory: NDArray[np.uint8]) -> None:
+    def pack(self, packing: CpuPacking, tensors: Tensors, memory: NDArray[np.uint8]) -> None:
         weight = packing.use.weight
         bases = {name: part.base for name in weight.names if isinstance(part := tensors[name], QuantisedTensor)}
         if packing.is_vector:
@@ -146,7 +133,7 @@ class _Packer:
         else:
             self._pack_rows(packing, tensors, memory)
 
-    def _pack_rows(self, packing: Packing, tensors: Tensors, memory: NDArray[np.uint8]) -> None:
+    def _pack_rows(self, packing: CpuPacking, tensors: Tensors, memory: NDArray[np.uint8]) -> None:
         weight, first = packing.use.weight, 0
         for name in weight.names:
             part = Weight((name,), tensors[name].shape)
@@ -159,10 +146,10 @@ class _Packer:
             self._device.pack_rows(packing.layout, rows.ctypes.data, first, count, memory.ctypes.data)
             first += count
 
-    def _quantise(self, packing: Packing, bases: Tensors, memory: NDArray[np.uint8]) -> None:
-        """Packed first, as that lays a block's outputs along the vector lanes."""
-        plain = Packing(packing.use, bases, packing.panel_width)
-        plain.blocks = native.Blocks.none  # the bases may have blocks of their own
+    def _quantise(self, packing: CpuPacking, bases: Tensors, memory: NDArray[np.uint8]) -> None:
+        """Pack the bases as floats, which lays a block's outputs along the vector lanes, and quantise those."""
+        as_floats = packing.use._replace(weight=replace(packing.use.weight, format="float"))
+        plain = CpuPacking.of(as_floats, bases, packing.panel_width)
         packed = self._unquantised.take(native.packed_bytes(plain.layout))
         if packing.use.weight.shape[0] % packing.panel_width:
             packed[:] = 0  # the padding

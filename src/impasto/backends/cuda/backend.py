@@ -8,16 +8,18 @@ from weakref import WeakSet
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from impasto.backends.base import Array, Backend, Program, Weights
-from impasto.backends.cuda import dispatch, timing
+from impasto.backends.cuda import clock, dispatch
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.kernel import Kernel, Launch, Site
 from impasto.backends.cuda.launching import capture, compile_all
 from impasto.backends.cuda.library import torch_ops
 from impasto.backends.cuda.packing import Packing
 from impasto.backends.cuda.program import CudaProgram
+from impasto.backends.cuda.sample_sites import empty_site
 from impasto.backends.cuda.uploading import Uploader
 from impasto.backends.cuda.weights import CudaWeights
 from impasto.errors import DeviceError
@@ -31,6 +33,8 @@ _MOST_REMEMBERED_OPS = 4096
 
 
 class CudaBackend(Backend):
+    weight_formats = ()  # its kernels read only floats, so blocks are widened as they are packed
+
     def __init__(self, card: Card) -> None:
         self.card, self.device = card, str(card.device)
         self.description = f"{card.name}, compute capability {card.capability[0]}.{card.capability[1]}"
@@ -43,7 +47,7 @@ class CudaBackend(Backend):
         self._notes = card.shortcomings()
         self._failed: set[str] = set()
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
-        self._candidates: dict[tuple[Signature, Precision], dict[str, Kernel]] = {}
+        self._candidates: LRUCache[tuple[Signature, Precision], dict[str, Kernel]] = LRUCache(_MOST_REMEMBERED_OPS)
 
     def accepts(self, op: Op, precision: Precision) -> bool:
         return dispatch.accepts(op, precision, self.card)
@@ -138,11 +142,11 @@ class CudaBackend(Backend):
         launches: list[Launch] = []
         for op, name in work:
             kernel = self._kernels(op, precision)[name]
-            launches += kernel.launches(timing.empty_site(op, precision, self.card, kernel.scratch_bytes))
+            launches += kernel.launches(empty_site(op, precision, self.card, kernel.scratch_bytes))
         self._compile_launches(launches)
 
     def measure(self, op: Op, kernels: Sequence[str], precision: Precision) -> Mapping[str, float]:
-        return timing.measure(op, [self._kernels(op, precision)[name] for name in kernels], precision, self.card)
+        return clock.measure(op, [self._kernels(op, precision)[name] for name in kernels], precision, self.card)
 
     def take_notes(self) -> list[str]:
         notes, self._notes = self._notes, []
@@ -159,8 +163,6 @@ class CudaBackend(Backend):
     def _kernels(self, op: Op, precision: Precision) -> dict[str, Kernel]:
         key = (signature(op), precision)
         if key not in self._candidates:
-            if len(self._candidates) >= _MOST_REMEMBERED_OPS:
-                self._candidates.clear()
             self._candidates[key] = {kernel.name: kernel for kernel in dispatch.candidates(op, precision, self.card)}
         return self._candidates[key]
 
@@ -168,7 +170,7 @@ class CudaBackend(Backend):
         compile_all(launches, self.card)
 
     def _replay(self, launches: list[Launch]) -> Callable[[], None]:
-        """Graphs run one at a time, so they share the pool in which torch's kernels have their temporaries."""
+        """Capture launches as a graph. Graphs run one at a time, so they share a pool for torch's temporaries."""
         if not launches:
             return lambda: None
         graph = capture(launches, next((other.pool() for other in self._graphs), None))

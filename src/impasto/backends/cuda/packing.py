@@ -45,6 +45,10 @@ class Packing:
             return Packing(sources, "gated" if op.activation == "geglu" else "plain", op.fp8)
         return Packing(sources, "plain")
 
+    @property
+    def weights(self) -> list[Weight]:
+        return [weight for _, weight in self.sources]
+
     @cached_property
     def is_as_stored(self) -> bool:
         return self.layout == "plain" and not self.fp8 and "norm_gain" not in dict(self.sources)

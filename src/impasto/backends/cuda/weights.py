@@ -1,59 +1,53 @@
 """One network's weights on the card: placing them, filling them, and merging LoRAs on the way."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from impasto.backends.base import Weights
 from impasto.backends.cuda.packing import Packing, Placed
 from impasto.backends.cuda.uploading import Uploader
+from impasto.backends.weight_store import WeightStore
 from impasto.graph.ops import Op
 from impasto.graph.values import Precision
 from impasto.tensors.patches import LowRank, PatchedTensor
-from impasto.tensors.stored import StoredTensor, Tensors, differs
+from impasto.tensors.stored import StoredTensor, Tensors
 
 
 class _Write(NamedTuple):
-    """`finish` takes the sources' values, once they are on the card."""
+    """One write into packed weights. `finish` takes the sources' values, once they are on the card."""
 
     sources: list[StoredTensor]
     finish: Callable[[list[torch.Tensor]], None]
 
 
-class CudaWeights(Weights):
+class CudaWeights(WeightStore[Packing, Placed]):
     def __init__(self, tensors: Tensors, precision: Precision, device: torch.device, uploader: Uploader) -> None:
-        self._tensors, self._precision, self._device, self._uploader = tensors, precision, device, uploader
-        self._packed: dict[Packing, Placed] = {}
+        super().__init__(tensors)
+        self._precision, self._device, self._uploader = precision, device, uploader
 
     def __getitem__(self, op: Op) -> Placed:
-        return self._packed[Packing.of(op)]
+        return self._places[Packing.of(op)]
 
-    def pack(self, ops: Iterable[Op]) -> None:
-        """Pack what is not packed yet, into one allocation."""
-        needed = [packing for packing in dict.fromkeys(map(Packing.of, ops)) if packing not in self._packed]
-        sizes = [packing.nbytes(self._precision) for packing in needed]
-        if not needed:
-            return
+    def _units(self, ops: Iterable[Op]) -> Iterable[Packing]:
+        return dict.fromkeys(map(Packing.of, ops))
+
+    def _allocate(self, units: Sequence[Packing]) -> tuple[dict[Packing, Placed], int]:
+        """Cut the places from one allocation."""
+        sizes = [packing.nbytes(self._precision) for packing in units]
         memory = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
-        placed, offset = {}, 0
-        for packing, size in zip(needed, sizes, strict=True):
-            placed[packing] = packing.place(memory, offset, self._precision)
+        places: dict[Packing, Placed] = {}
+        offset = 0
+        for packing, size in zip(units, sizes, strict=True):
+            places[packing] = packing.place(memory, offset, self._precision)
             offset += size
-        self._fill(placed, None)
-        self._packed |= placed
-        self._packed_bytes += offset
+        return places, offset
 
-    def replace(self, tensors: Tensors) -> bool:
-        old, self._tensors = self._tensors, tensors
-        self._fill(self._packed, old)
-        return True
-
-    def _fill(self, placed: Mapping[Packing, Placed], old: Tensors | None) -> None:
-        writes = [write for packing, targets in placed.items() for write in self._writes(packing, targets, old)]
+    def _fill(self, places: Mapping[Packing, Placed], old: Tensors | None) -> None:
+        writes = [write for packing, targets in places.items() for write in self._writes(packing, targets, old)]
         if not writes:
             return
         groups = [[part for source in write.sources for part in _parts(source)] for write in writes]
@@ -66,9 +60,7 @@ class CudaWeights(Weights):
             torch.cuda.empty_cache()
 
     def _writes(self, packing: Packing, targets: Placed, old: Tensors | None) -> Iterator[_Write]:
-        new = self._tensors
-        if old is not None and not any(differs(weight, old, new) for _, weight in packing.sources):
-            return
+        new = self.tensors
         if not packing.is_as_stored:
             sources = [new[name] for _, weight in packing.sources for name in weight.names]
             yield _Write(sources, partial(_write_whole, packing, targets))

@@ -6,43 +6,41 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 import pyopencl as cl
+from cachetools import LRUCache
 
 from impasto.backends.base import Backend, Program, Weights
 from impasto.backends.host_memory import free_host_bytes
 from impasto.backends.opencl import choices
 from impasto.backends.opencl.context import Context
 from impasto.backends.opencl.device import OpenClDevice
-from impasto.backends.opencl.launching import start
 from impasto.backends.opencl.lowering import Form
-from impasto.backends.opencl.packing import uses
+from impasto.backends.opencl.packing import KEPT_FORMATS, packed_bytes
 from impasto.backends.opencl.program import Arena, OpenClProgram
 from impasto.backends.opencl.scratch import scratch_bytes
 from impasto.backends.opencl.self_test import Failure, Trials
-from impasto.backends.opencl.single_op import Alone
+from impasto.backends.opencl.single_op import measure
 from impasto.backends.opencl.weights import OpenClWeights
+from impasto.backends.weight_store import weight_uses
 from impasto.errors import DeviceError
 from impasto.graph.ops import Linear, Op
 from impasto.graph.plan import Plan
 from impasto.graph.signature import Signature, signature
 from impasto.graph.values import ALIGNMENT, Precision
-from impasto.graph.weight import BlockType
 from impasto.tensors.stored import Tensors
 
 if TYPE_CHECKING:
     from impasto.backends.base import ConvMode
 
 _RESERVE_BYTES = 256 << 20  # Python, the driver and its programs
-_MAX_CALLS, _ENOUGH_SECONDS = 4, 0.05  # per kernel that is timed, whichever comes first
 _MOST_OFFERS = 4096  # that are remembered; a server sees sizes without end
-_GAP_SECONDS = 2e-6  # between two launches, at best
 
 
 class OpenClBackend(Backend):
-    weight_formats = get_args(BlockType)
+    weight_formats = KEPT_FORMATS
     precisions = ("f32", "f16")
 
     def __init__(self, device: OpenClDevice, conv: ConvMode = "auto") -> None:
@@ -56,7 +54,7 @@ class OpenClBackend(Backend):
         self._loaded: WeakSet[OpenClWeights] = WeakSet()
         self._told: set[tuple[Failure, str | None]] = set()
         self._notes: list[str] = []
-        self._offered: dict[Signature, Sequence[str]] = {}
+        self._offered: LRUCache[Signature, Sequence[str]] = LRUCache(_MOST_OFFERS)
 
     @cached_property
     def context(self) -> Context:
@@ -70,8 +68,6 @@ class OpenClBackend(Backend):
 
     def kernels(self, op: Op, precision: Precision) -> Sequence[str]:
         if (key := signature(op)) not in self._offered:  # the cost model would be half of a plan's time
-            if len(self._offered) == _MOST_OFFERS:
-                self._offered.clear()
             self._offered[key] = tuple(choices.kernels(op, self.chip, self._conv))
         return self._offered[key]
 
@@ -79,7 +75,7 @@ class OpenClBackend(Backend):
         return scratch_bytes(op, kernel, self.chip.largest_allocation)
 
     def weights_bytes(self, ops: Iterable[Op], precision: Precision, tensors: Tensors | None) -> int:
-        return sum(use.nbytes(tensors) for use in uses(ops))
+        return sum(packed_bytes(use.weight, tensors) for use in weight_uses(ops))
 
     def free_bytes(self) -> int | None:
         """The device's memory less our own use: OpenCL does not say what other programs hold of it."""
@@ -101,7 +97,7 @@ class OpenClBackend(Backend):
         self._arena = None  # so that the old and the new never exist together
         if nbytes:
             self.context.queue.finish()
-            self._arena = Arena(self.context, nbytes, self.largest_allocation)
+            self._arena = Arena.in_chunks(self.context, nbytes, self.largest_allocation)
 
     def load(self, tensors: Tensors, precision: Precision) -> OpenClWeights:
         self._loaded.add(weights := OpenClWeights(tensors, self.context))
@@ -166,20 +162,12 @@ class OpenClBackend(Backend):
         self._trials.hold(Form.of(op, kernel, precision, None) for op, kernel in work)
 
     def measure(self, op: Op, kernels: Sequence[str], precision: Precision) -> Mapping[str, float]:
-        """The shortest of a few calls, by the device's own clock, with float16 weights."""
         self.compile([(op, kernel) for kernel in kernels], precision)
-        alone, queue, seconds = Alone(op, precision, "float16", self.context), self.context.profiling_queue(), {}
-        for kernel in kernels:
-            if failure := self._trials.failure(Form.of(op, kernel, precision, None)):
-                self._tell(failure)
-                continue
-            launches, times = alone.prepare(kernel), list[float]()
-            while len(times) < _MAX_CALLS and sum(times) < _ENOUGH_SECONDS:
-                events = start(launches, queue, self.chip)
-                queue.finish()
-                times.append(1e-9 * sum(event.profile.end - event.profile.start for event in events))
-            seconds[kernel] = min(times) + len(launches) * _GAP_SECONDS
-        return seconds
+        failures = {kernel: self._trials.failure(Form.of(op, kernel, precision, None)) for kernel in kernels}
+        for failure in filter(None, failures.values()):
+            self._tell(failure)
+        working = [kernel for kernel in kernels if not failures[kernel]]
+        return measure(op, working, precision, self.context) if working else {}
 
     def close(self) -> None:
         super().close()

@@ -37,21 +37,7 @@ def ask(
     module: str, request: Any, patience: float, variables: Mapping[str, str] | None = None
 ) -> Generator[Any, None, None]:
     """The replies of the module's `serve(request)`. `patience` is the seconds allowed for each."""
-    output, overdue = "", threading.Event()
-    with tempfile.TemporaryFile() as given:
-        given.write(json.dumps([list(map(str, sys.path)), request]).encode())
-        given.seek(0)
-        try:
-            child = subprocess.Popen(
-                [sys.executable, "-c", _START, module],
-                stdin=given,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env={**os.environ, **(variables or {})},
-                errors="replace",
-            )
-        except OSError as error:
-            raise ChildDiedError("could not be started", str(error)) from error
+    output, overdue, child = "", threading.Event(), _spawn(module, request, variables or {})
 
     def start_timer() -> threading.Timer:
         def give_up() -> None:
@@ -82,6 +68,23 @@ def ask(
         raise ChildDiedError(f"hung for {patience:g} s", output)
     if status:
         raise ChildDiedError(f"crashed ({_name_of(status)})", output)
+
+
+def _spawn(module: str, request: Any, variables: Mapping[str, str]) -> subprocess.Popen[str]:
+    with tempfile.TemporaryFile() as given:
+        given.write(json.dumps([list(map(str, sys.path)), request]).encode())
+        given.seek(0)
+        try:
+            return subprocess.Popen(
+                [sys.executable, "-c", _START, module],
+                stdin=given,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env={**os.environ, **variables},
+                errors="replace",
+            )
+        except OSError as error:
+            raise ChildDiedError("could not be started", str(error)) from error
 
 
 def _name_of(status: int) -> str:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from impasto.backends.opencl import scratch
 from impasto.backends.opencl.choices import PLAIN_ATTENTION
 from impasto.backends.opencl.device import OpenClDevice
-from impasto.backends.opencl.packing import BITS, Piece, Use
+from impasto.backends.opencl.packing import BITS, Piece, pieces, stored_as
 from impasto.backends.opencl.tiles import ATTENTION_TILES, PLAIN_COLUMNS, SMALL_GROUP, Method, padded
 from impasto.backends.opencl.variants import Variant
+from impasto.backends.weight_store import WeightUse
 from impasto.graph import ops
 from impasto.graph.values import Precision, Value, ceil_div
 from impasto.graph.weight import Weight
@@ -56,7 +57,7 @@ class Form:
             case ops.Conv() | ops.Linear():
                 method = Method.named(kernel)
                 kernel = str(method._replace(splits=min(method.splits, 2)))
-                stored = Use.of(op, op.weight).stored(tensors)
+                stored = stored_as(op.weight, tensors)
                 return Form("product", kernel, precision, ragged and not method.side, stored)
             case ops.Attention():
                 head = 0 if kernel == PLAIN_ATTENTION else op.head_size
@@ -156,7 +157,7 @@ class _Lowering:
         )
 
     def _vector(self, weight: Weight | None) -> Piece | None:
-        return Piece(Use.of(self.op, weight), 0, weight.size) if weight else None
+        return Piece(WeightUse.of(self.op, weight), 0, weight.size) if weight else None
 
     def _copy(
         self,
@@ -191,7 +192,7 @@ class _Lowering:
         variant = self._variant("product", tile.threads, **constants)
 
         def multiply(operands: tuple[Argument, ...], rows: int, window: tuple[int, int, int]) -> Iterator[Launch]:
-            for piece in Use.of(op, op.weight).pieces(stored, self.device.largest_allocation):
+            for piece in pieces(WeightUse.of(op, op.weight), stored, self.device.largest_allocation):
                 columns = piece.end - piece.first
                 groups = ceil_div(rows, tile.tile_rows) * ceil_div(columns, tile.tile_columns) * method.parts
                 arguments = *operands, piece, partials, inputs, *window, piece.first, piece.end, outputs, method.parts

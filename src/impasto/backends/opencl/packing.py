@@ -8,19 +8,21 @@ float16 scales and four float16 offsets. Gains and biases become float32.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from impasto.backends.opencl.tiles import padded
-from impasto.graph.ops import Linear, Op
-from impasto.graph.weight import BLOCK_ELEMENTS, Weight
+from impasto.backends.weight_store import WeightUse
+from impasto.graph.weight import BLOCK_ELEMENTS, Weight, WeightFormat
 from impasto.tensors.stored import StoredTensor, Tensors, read_weight, stored_dtype
 
 BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "q8": 8, "q4": 4}
 QUANTISED = ("q8", "q4")
+_CODES: dict[WeightFormat, str] = {"q8_0": "q8", "q5_0": "q8", "q5_1": "q8", "q4_0": "q4", "q4_1": "q4"}
+KEPT_FORMATS = tuple(_CODES)
 _PIECE_BYTES = 64 << 20  # a larger weight would be held twice on the host as it is packed
 _PIECE_COLUMNS = 128  # whole tiles
 _BAND = 64  # rows that are transposed together, so that the cache holds a line of each
@@ -28,50 +30,36 @@ _BAND = 64  # rows that are transposed together, so that the cache holds a line 
 Planes = list[NDArray[Any]]  # each [outputs, taps, some count]: the values, or the codes, scales and offsets
 
 
-class Use(NamedTuple):
-    """A weight as an op reads it. GEGLU wants each value's column beside its gate's."""
-
-    weight: Weight
-    gated: bool
-
-    @staticmethod
-    def of(op: Op, weight: Weight) -> Use:
-        return Use(weight, isinstance(op, Linear) and op.activation == "geglu")
-
-    def stored(self, tensors: Tensors | None) -> str:
-        """A key of BITS. Without `tensors`, a float16 file is assumed."""
-        if len(self.weight.shape) == 1:
-            return "float32"
-        if tensors is None:
-            return "float16"
-        types = [tensors[name].block_type or "" for name in self.weight.names]
-        if all(types) and self.weight.shape[1] % BLOCK_ELEMENTS == 0:
-            return "q4" if all(name.startswith("q4") for name in types) else "q8"
-        return stored_dtype(self.weight, tensors).name
-
-    def column_bytes(self, stored: str) -> int:
-        return math.prod(self.weight.shape[1:]) * (BITS[stored] + (stored in QUANTISED)) // 8
-
-    def nbytes(self, tensors: Tensors | None) -> int:
-        return padded(self.weight.shape[0]) * self.column_bytes(self.stored(tensors))
-
-    def pieces(self, stored: str, largest_allocation: int) -> list[Piece]:
-        outputs, most = self.weight.shape[0], min(largest_allocation, _PIECE_BYTES) // self.column_bytes(stored)
-        step = most // _PIECE_COLUMNS * _PIECE_COLUMNS or most // 4 * 4 or 4
-        step = outputs if len(self.weight.shape) == 1 else step
-        return [Piece(self, first, min(first + step, outputs)) for first in range(0, outputs, step)]
-
-
 class Piece(NamedTuple):
     """A run of a weight's outputs, in a buffer of its own."""
 
-    use: Use
+    use: WeightUse
     first: int
     end: int
 
 
-def uses(ops: Iterable[Op]) -> list[Use]:
-    return list(dict.fromkeys(Use.of(op, weight) for op in ops for weight in op.weights.values()))
+def stored_as(weight: Weight, tensors: Tensors | None) -> str:
+    """The key of BITS for how a weight lies on the device. Without `tensors`, a float16 file is assumed."""
+    if len(weight.shape) == 1:
+        return "float32"
+    if weight.format != "float":
+        return _CODES[weight.format]
+    return "float16" if tensors is None else stored_dtype(weight, tensors).name
+
+
+def packed_bytes(weight: Weight, tensors: Tensors | None) -> int:
+    return padded(weight.shape[0]) * _column_bytes(weight, stored_as(weight, tensors))
+
+
+def pieces(use: WeightUse, stored: str, largest_allocation: int) -> list[Piece]:
+    outputs, most = use.weight.shape[0], min(largest_allocation, _PIECE_BYTES) // _column_bytes(use.weight, stored)
+    step = most // _PIECE_COLUMNS * _PIECE_COLUMNS or most // 4 * 4 or 4
+    step = outputs if len(use.weight.shape) == 1 else step
+    return [Piece(use, first, min(first + step, outputs)) for first in range(0, outputs, step)]
+
+
+def _column_bytes(weight: Weight, stored: str) -> int:
+    return math.prod(weight.shape[1:]) * (BITS[stored] + (stored in QUANTISED)) // 8
 
 
 def pack(piece: Piece, tensors: Tensors, stored: str) -> NDArray[Any]:

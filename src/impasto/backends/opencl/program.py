@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import groupby
@@ -24,14 +25,20 @@ from impasto.tensors.stored import read_weight
 
 
 class Arena:
-    """Buffers of `chunk_bytes` each, but for the last, addressed as one. Plans keep values off the seams."""
+    """Several buffers that are addressed as one. `sizes` has each one's bytes, by the offset at which it starts."""
 
-    def __init__(self, context: Context, nbytes: int, chunk_bytes: int) -> None:
-        self.nbytes, self.chunk_bytes = nbytes, chunk_bytes
-        self._chunks = [context.allocate(min(chunk_bytes, nbytes - first)) for first in range(0, nbytes, chunk_bytes)]
+    def __init__(self, context: Context, sizes: Mapping[int, int]) -> None:
+        self.nbytes, self._starts = sum(sizes.values()), sorted(sizes)
+        self._buffers = [context.allocate(sizes[first]) for first in self._starts]
+
+    @staticmethod
+    def in_chunks(context: Context, nbytes: int, chunk_bytes: int) -> Arena:
+        """An arena of equal buffers, but for the last. Plans keep values off the seams."""
+        return Arena(context, {first: min(chunk_bytes, nbytes - first) for first in range(0, nbytes, chunk_bytes)})
 
     def place(self, offset: int) -> Place:
-        return Place(self._chunks[offset // self.chunk_bytes], offset % self.chunk_bytes)
+        index = bisect_right(self._starts, offset) - 1
+        return Place(self._buffers[index], offset - self._starts[index])
 
 
 class OpenClProgram(Program):
@@ -42,7 +49,7 @@ class OpenClProgram(Program):
         # Kernels do not keep their arguments alive, so the weights and the arena are kept here.
         self.plan, self._weights, self._arena, self._context = plan, weights, arena, context
         weights.pack(op for op, kernel in kernels.items() if kernel)
-        self._routines: dict[RoutineKey, list[Any]] = {
+        self.routines: dict[RoutineKey, list[Any]] = {
             name: [step for call in routine.calls for step in self._steps(call, kernels[call.op])]
             for name, routine in plan.routines.items()
         }
@@ -51,7 +58,7 @@ class OpenClProgram(Program):
         return Port.of(value, self.plan.precision, self._context, self._arena.place(self.plan.offset(value.root)))
 
     def run(self, routine: RoutineKey) -> None:
-        for on_host, steps in groupby(self._routines[routine], lambda step: isinstance(step, Op)):
+        for on_host, steps in groupby(self.routines[routine], lambda step: isinstance(step, Op)):
             if on_host:
                 for op in steps:
                     self._run_on_host(op)
@@ -66,7 +73,7 @@ class OpenClProgram(Program):
 
     def _locate(self, call: Call, address: Value | Piece | Scratch) -> Place:
         if isinstance(address, Piece):
-            return Place(self._weights.buffers[address])
+            return Place(self._weights.buffer(address))
         if isinstance(address, Scratch):
             return self._arena.place(call.scratch_offset + address.offset)
         return self._arena.place(self.plan.offset(address))

@@ -23,7 +23,7 @@ from impasto.backends.opencl.device import OpenClDevice
 from impasto.backends.opencl.lowering import Form, lower
 from impasto.backends.opencl.packing import QUANTISED
 from impasto.backends.opencl.self_test_cases import samples
-from impasto.backends.opencl.single_op import Alone
+from impasto.backends.opencl.single_op import relative_error
 from impasto.backends.opencl.variants import Variant
 
 PATIENCE = 600.0  # seconds for one kernel
@@ -132,7 +132,7 @@ def examine(form: Form, context: Context) -> tuple[str, str] | None:
     reply(["doing", " + ".join(map(str, needed)), "running it"])
     for op in samples(form):
         try:
-            gap = Alone(op, form.precision, form.stored or "float32", context).error(form.kernel)
+            gap = relative_error(op, form.kernel, form.precision, form.stored or "float32", context)
         except cl.Error as error:
             return "it does not run", str(error)
         if not gap < (_HALF_LIMIT if form.precision == "f16" or form.stored in QUANTISED else _LIMIT):

@@ -1,79 +1,77 @@
-"""One op by itself, with a buffer for each operand: for trials and for timing."""
+"""One op by itself on random data, for trials and for timing."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from impasto.backends.opencl.context import Context, Place
-from impasto.backends.opencl.launching import Ready, prepare, start
-from impasto.backends.opencl.lowering import Form, Scratch, lower
-from impasto.backends.opencl.packing import QUANTISED, Piece
-from impasto.backends.opencl.port import Port, dtype_of
+from impasto.backends.opencl.context import Context
+from impasto.backends.opencl.launching import Ready, start
+from impasto.backends.opencl.program import Arena, OpenClProgram
 from impasto.backends.opencl.scratch import scratch_bytes
 from impasto.backends.opencl.weights import OpenClWeights
 from impasto.backends.reference.kernels import evaluate
+from impasto.backends.timing import ROUTINE, Clock, Repetition, one_op_plan, sample_tensors, time_kernels
+from impasto.graph.graph import Graph
 from impasto.graph.ops import Op
-from impasto.graph.values import Precision, Value
-from impasto.tensors.quantised import QuantisedTensor
-from impasto.tensors.stored import ArrayTensor, StoredTensor, read_weight
+from impasto.graph.passes.formats import assign_formats
+from impasto.graph.values import Precision
+from impasto.graph.weight import WeightFormat
+from impasto.tensors.seeded import fill_noise
+from impasto.tensors.stored import read_weight
 
-_PERIOD = 65_521  # a prime: drawing every element of a large operand would take longer than the op
+_REPETITION = Repetition(rounds=4, enough_seconds=0.05)
+_GAP_SECONDS = 2e-6  # between two launches, at best
+_TRIAL_FORMATS: dict[str, WeightFormat] = {"q8": "q8_0", "q4": "q4_1"}
 
 
-class Alone:
-    def __init__(self, op: Op, precision: Precision, stored: str, context: Context) -> None:
-        self._op, self._precision, self._context = op, precision, context
-        random = np.random.default_rng(0)
+def measure(op: Op, kernels: Sequence[str], precision: Precision, context: Context) -> dict[str, float]:
+    """Each kernel's shortest call, by the device's own clock."""
+    programs, queue = _bind(op, kernels, precision, "float16", context), context.profiling_queue()
+    clocks: dict[str, Clock] = {
+        kernel: partial(_time_launches, program.routines[ROUTINE], queue, context)
+        for kernel, program in programs.items()
+    }
+    return time_kernels(clocks, _REPETITION)
 
-        def noise(shape: tuple[int, ...], scale: float, dtype: Any) -> NDArray[Any]:
-            return np.resize((scale * random.standard_normal(min(_PERIOD, math.prod(shape)))).astype(dtype), shape)
 
-        self.tensors: dict[str, StoredTensor] = {}
-        if stored == "bfloat16":
-            import ml_dtypes  # noqa: F401 - gives NumPy that name, and takes a second that other trials need not pay
-        dtype = "float16" if stored in QUANTISED else stored
-        for weight in op.weights.values():  # a stack's first part stands for all of it
-            tensor: StoredTensor = ArrayTensor(noise(weight.shape, math.prod(weight.shape[1:]) ** -0.5, dtype))
-            if stored in QUANTISED and len(weight.shape) > 1:
-                tensor = QuantisedTensor(tensor, "q8_0" if stored == "q8" else "q4_1")
-            self.tensors |= dict.fromkeys(weight.names, ArrayTensor(np.empty(0, dtype))) | {weight.names[0]: tensor}
-        self._weights = OpenClWeights(self.tensors, context)
-        self._weights.pack([op])
+def relative_error(op: Op, kernel: str, precision: Precision, stored: str, context: Context) -> float:
+    """How far a kernel's result is from the reference's, with the op's matrices `stored` as that key of BITS says."""
+    if stored in _TRIAL_FORMATS:
+        formats = {weight.names[0]: _TRIAL_FORMATS[stored] for weight in op.weights.values() if len(weight.shape) > 1}
+        (op,), stored = assign_formats(Graph((op,), {}), formats).ops, "float16"
+    elif stored == "bfloat16":
+        import ml_dtypes  # noqa: F401 - gives NumPy that name, and takes a second that other trials need not pay
+    program, tensors = _bind(op, [kernel], precision, stored, context)[kernel], sample_tensors(op, stored)
+    given = {field: program.read(value) for field, value in op.operands.items()}
+    given |= {field: read_weight(weight, tensors).astype(np.float32) for field, weight in op.weights.items()}
+    want = evaluate(op, given)
+    program.write(op.out, np.nan)
+    program.run(ROUTINE)
+    return float(np.linalg.norm(program.read(op.out) - want) / np.linalg.norm(want))
 
-        roots = dict.fromkeys(value.root for value in (*op.operands.values(), op.out))
-        self._buffers = {root: context.allocate(root.nbytes(precision)) for root in roots}
-        self._scratch: list[Any] = []
-        for root in list(roots)[:-1]:
-            context.write(self._buffers[root], 0, noise(root.shape, 1.0, dtype_of(root, precision)))
 
-    def port(self, value: Value) -> Port:
-        return Port.of(value, self._precision, self._context, Place(self._buffers[value.root]))
+def _bind(
+    op: Op, kernels: Sequence[str], precision: Precision, dtype: str, context: Context
+) -> dict[str, OpenClProgram]:
+    """A program for each kernel, on common data. Each value has a buffer of its own, so that checkers see overruns."""
+    largest = context.device.largest_allocation
+    plans = {kernel: one_op_plan(op, kernel, scratch_bytes(op, kernel, largest), precision) for kernel in kernels}
+    roomiest = max(plans.values(), key=lambda plan: plan.arena_bytes)
+    sizes = {roomiest.offset(port): port.nbytes(precision) for port in roomiest.ports}
+    sizes |= {call.scratch_offset: call.scratch_bytes for call in roomiest.calls() if call.scratch_bytes}
+    arena, weights = Arena(context, sizes), OpenClWeights(sample_tensors(op, dtype), context)
+    programs = {kernel: OpenClProgram(plan, {op: kernel}, weights, arena, context) for kernel, plan in plans.items()}
+    for seed, root in enumerate(dict.fromkeys(value.root for value in op.operands.values())):
+        port = programs[kernels[0]].port(root)
+        context.write(port.place.buffer, 0, fill_noise(np.empty(root.shape, port.dtype), seed))
+    return programs
 
-    def prepare(self, kernel: str) -> list[Ready]:
-        """Those that were prepared before are no longer valid."""
-        op, device = self._op, self._context.device
-        self._scratch.clear()
-        self._scratch.append(self._context.allocate(max(scratch_bytes(op, kernel, device.largest_allocation), 16)))
-        launches = lower(op, kernel, Form.of(op, kernel, self._precision, self.tensors), device)
-        return list(prepare(launches, self._context, self._locate))
 
-    def error(self, kernel: str) -> float:
-        """Relative, against the reference."""
-        op = self._op
-        given = {field: self.port(value).astype(np.float32) for field, value in op.operands.items()}
-        given |= {field: read_weight(weight, self.tensors).astype(np.float32) for field, weight in op.weights.items()}
-        want = evaluate(op, given)
-        self.port(op.out)[...] = np.nan
-        start(self.prepare(kernel), self._context.queue, self._context.device)
-        return float(np.linalg.norm(self.port(op.out).astype(np.float32) - want) / np.linalg.norm(want))
-
-    def _locate(self, address: Value | Piece | Scratch) -> Place:
-        if isinstance(address, Value):
-            return Place(self._buffers[address.root], address.start * address.item_bytes(self._precision))
-        if isinstance(address, Piece):
-            return Place(self._weights.buffers[address])
-        return Place(self._scratch[0], address.offset)
+def _time_launches(launches: list[Ready], queue: Any, context: Context) -> float:
+    events = start(launches, queue, context.device)
+    queue.finish()
+    return float(sum(1e-9 * (event.profile.end - event.profile.start) + _GAP_SECONDS for event in events))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from impasto.backends.base import Backend, Program, Weights
 from impasto.backends.host_memory import free_host_bytes
 from impasto.backends.reference.kernels import evaluate
+from impasto.backends.weight_store import WeightStore, WeightUse
 from impasto.graph.ops import Op
 from impasto.graph.plan import Plan, RoutineKey
 from impasto.graph.values import Precision, Value
@@ -18,28 +19,28 @@ from impasto.graph.weight import Weight
 from impasto.tensors.stored import Tensors, read_weight
 
 
-class ReferenceWeights(Weights):
-    def __init__(self, tensors: Tensors) -> None:
-        self._tensors = tensors
-        self._arrays: dict[Weight, NDArray[np.float32]] = {}
+class ReferenceWeights(WeightStore[WeightUse, NDArray[np.float32]]):
+    """Weights as float32 arrays in their own shapes."""
 
     def __getitem__(self, weight: Weight) -> NDArray[np.float32]:
-        if weight not in self._arrays:
-            self._arrays[weight] = read_weight(weight, self._tensors, np.empty(weight.size, np.float32))
-            self._packed_bytes += self._arrays[weight].nbytes
-        return self._arrays[weight]
+        return self._places[WeightUse(weight, gated=False)]
 
-    def replace(self, tensors: Tensors) -> bool:
-        self._tensors = tensors
-        for weight, array in self._arrays.items():
-            read_weight(weight, tensors, array.reshape(-1))
-        return True
+    def _units(self, ops: Iterable[Op]) -> Iterable[WeightUse]:
+        return dict.fromkeys(WeightUse(weight, gated=False) for op in ops for weight in op.weights.values())
+
+    def _allocate(self, units: Sequence[WeightUse]) -> tuple[dict[WeightUse, NDArray[np.float32]], int]:
+        arrays = {use: np.empty(use.weight.shape, np.float32) for use in units}
+        return arrays, sum(array.nbytes for array in arrays.values())
+
+    def _fill(self, places: Mapping[WeightUse, NDArray[np.float32]], old: Tensors | None) -> None:
+        for use, array in places.items():
+            read_weight(use.weight, self.tensors, array.reshape(-1))
 
 
 class ReferenceProgram(Program):
     def __init__(self, plan: Plan, weights: ReferenceWeights, arena: NDArray[np.uint8]) -> None:
-        self.plan, self._arena = plan, arena
-        self._weights = {weight: weights[weight] for call in plan.calls() for weight in call.op.weights.values()}
+        self.plan, self._weights, self._arena = plan, weights, arena
+        weights.pack(call.op for call in plan.calls())
 
     def port(self, value: Value) -> Any:
         whole = np.ndarray(value.root.shape, np.float32, self._arena, self.plan.offset(value.root))

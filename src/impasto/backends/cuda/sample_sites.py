@@ -1,21 +1,12 @@
-"""Times kernels as a step meets them: back to back in a graph, inputs in the cache, weights not."""
-
-import statistics
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+"""Sites for one op by itself, to compile for or to time. Their data is drawn on the card, where that is quick."""
 
 import torch
 
 from impasto.backends.cuda.card import Card
-from impasto.backends.cuda.kernel import DTYPES, FP8, Kernel, Site, tensors_at
-from impasto.backends.cuda.launching import capture
+from impasto.backends.cuda.kernel import DTYPES, FP8, Site, tensors_at
 from impasto.backends.cuda.packing import Packing
 from impasto.graph.ops import Op
 from impasto.graph.values import Precision, aligned
-
-_MOST_CALLS = 8
-_ROUNDS = 5
-_COLD_BYTES = 128 << 20  # more than any card's L2
 
 
 def empty_site(op: Op, precision: Precision, card: Card, scratch_bytes: int) -> Site[Op]:
@@ -62,37 +53,3 @@ def sample_sites(op: Op, precision: Precision, card: Card, scratch_bytes: int, c
         elif field.endswith(".scale"):
             tensor.fill_(0.5)
     return sites
-
-
-def measure(op: Op, kernels: list[Kernel], precision: Precision, card: Card) -> Mapping[str, float]:
-    weight_bytes = Packing.of(op).nbytes(precision)
-    work = op.flops + 200 * op.out.data_bytes(precision)
-    calls = max(2, min(_MOST_CALLS, int(5e11 / work), (512 << 20) // max(1, weight_bytes)))
-    sites = sample_sites(op, precision, card, max(kernel.scratch_bytes for kernel in kernels), calls)
-    replays: dict[str, Callable[[], None]] = {}
-    for kernel in kernels:
-        try:
-            own = (replace(site, scratch=site.scratch[: kernel.scratch_bytes]) for site in sites)
-            launches = [launch for site in own for launch in kernel.launches(site)]
-            for launch in launches:
-                launch()
-            replays[kernel.name] = capture(launches).replay
-        except torch.cuda.OutOfMemoryError:
-            raise
-        except Exception:  # compilers and libraries raise types of their own; another candidate will serve
-            continue
-
-    # Rounds are interleaved so that a drifting clock affects all alike. Clearing the cache also hides the launch.
-    cold = torch.empty(_COLD_BYTES, dtype=torch.uint8, device=card.device)
-    spans = {name: [] for name in replays}  # type: dict[str, list[list[torch.cuda.Event]]]
-    for _ in range(_ROUNDS if calls > 2 else _ROUNDS // 2):
-        for name, replay in replays.items():
-            start, end = events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-            cold.zero_()
-            cold.max()
-            start.record()
-            replay()
-            end.record()
-            spans[name].append(events)
-    torch.cuda.synchronize(card.device)
-    return {name: statistics.median(a.elapsed_time(b) for a, b in found) / calls / 1e3 for name, found in spans.items()}
