@@ -47,17 +47,19 @@ def test_a_mask_keeps_what_is_black_and_blends_what_is_grey(impasto):
 @pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["plain", "marked"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_a_list_reads_the_same_however_it_was_saved(encoding, mark, newline, tmp_path):
-    lines = ["红色 circle", "", "  \t", " #1 café \N{FOX FACE} ", "a (star:1.2)"]
+    lines = ["a 红色 circle", "", "  \t", " #1 café \N{FOX FACE} ", "a (star:1.2)"]
     (path := tmp_path / "list.txt").write_bytes((mark + newline.join(lines)).encode(encoding))
-    assert read_prompts(str(path)) == ["红色 circle", "#1 café \N{FOX FACE}", "a (star:1.2)"]
+    assert read_prompts(str(path)) == ["a 红色 circle", "#1 café \N{FOX FACE}", "a (star:1.2)"]
 
 
 @pytest.mark.parametrize(
-    "prompt", ["красная окружность", "白色背景上的红色圆圈 和 蓝色正方形"], ids=["Russian", "Chinese"]
+    ("encoding", "mark"), [("utf-8", ""), ("utf-8", "\ufeff"), ("utf-16-le", "\ufeff"), ("utf-16-be", "\ufeff")]
 )
-def test_unmarked_utf16_is_known_by_a_single_space(prompt, tmp_path):
-    (path := tmp_path / "list.txt").write_bytes(prompt.encode("utf-16-le"))
-    assert read_prompts(str(path)) == [prompt]
+def test_short_prompts_in_any_script_read_exactly_as_notepad_saves_them(encoding, mark, tmp_path):
+    for prompt in ("a", "é", "ÄÖ", "café", "猫", "一只猫", "кот", "고양이", "قطة", "\N{FOX FACE}", "a +AGE- b"):
+        for ending in ("", "\r\n"):
+            (path := tmp_path / "list.txt").write_bytes((mark + prompt + ending).encode(encoding))
+            assert read_prompts(str(path)) == [prompt]
 
 
 def test_a_list_is_run_with_one_load(impasto, monkeypatch):
@@ -81,10 +83,10 @@ def test_a_list_is_run_with_one_load(impasto, monkeypatch):
         (b"a\n" * 10_001, "has 10,001 prompts"),
         (b"a" * (17 << 20), "larger than 16 MiB"),
         ("café".encode("cp1252"), "Save it as UTF-8"),
-        ("café".encode("utf-32"), "Save it as UTF-8"),
+        ("красная окружность".encode("utf-16-le"), "with a byte order mark. Save it as UTF-8"),
         (b"fine\n\n(a:5000)", "list.txt, line 3: The prompt has a weight"),
     ],
-    ids=["empty", "stray zero", "long", "large", "cp1252", "utf-32", "bad prompt"],
+    ids=["empty", "stray zero", "long", "large", "cp1252", "unmarked utf-16", "bad prompt"],
 )
 def test_a_bad_list_is_refused_before_the_model_is_opened(impasto, data, says):
     Path("list.txt").write_bytes(data)

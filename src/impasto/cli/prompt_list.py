@@ -20,7 +20,7 @@ def read_prompts(path: str) -> list[str]:
     if len(data) > MAX_BYTES:
         raise RequestError(f"{name} is larger than {MAX_BYTES >> 20} MiB. Split the list.")
     if (text := _decode(data)) is None:
-        raise RequestError(f"{name} is not text in UTF-8 or UTF-16. Save it as UTF-8.")
+        raise RequestError(f"{name} is not text in UTF-8, or in UTF-16 with a byte order mark. Save it as UTF-8.")
     # Files that were joined have a byte order mark inside.
     lines = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
     prompts = {number: line for number, line in enumerate(lines, 1) if line}
