@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -139,6 +139,13 @@ DAMAGE = {
     "huge": (lambda text: text + " " * MAX_RECORD_BYTES, "limit of 8 MiB"),
     "bad profile": (lambda text: with_body(text, profile="size=7"), "not valid"),
     "bad scale": (lambda text: with_body(text, scale=0), "not valid"),
+    "scale as text": (lambda text: with_body(text, scale="8"), "not valid"),
+    "null device": (lambda text: with_body(text, target=asdict(TARGET) | {"device": None}), "not valid"),
+    "target as a list": (lambda text: with_body(text, target=[]), "not valid"),
+    "short memory": (lambda text: with_body(text, memory_bytes=[1, 2]), "not valid"),
+    "fractional memory": (lambda text: with_body(text, memory_bytes=[1, 2, 2.5]), "not valid"),
+    "short choice": (lambda text: with_body(text, choices=[["conv", [1]]]), "not valid"),
+    "bad plan": (lambda text: with_body(text, compiled=[{"sha256": "a"}]), "not valid"),
     "bad choices": (lambda text: with_body(text, choices=[["conv", [0], "k"]]), "not valid"),
 }
 
@@ -270,6 +277,20 @@ store.save(engine("name=a,size=768"))
         assert builder.stdout.readline() == "writing\n"
         builder.kill()
     assert store.scan() == ([A], [])
+
+
+@pytest.mark.parametrize("folder", ["v1", "v1-demo", "v1-tensorrt"])
+def test_version_1_samples_are_written_back_byte_for_byte(store, folder):
+    samples = EngineStore(TESTS / "samples" / "engines" / folder)
+    for sample in samples.scan()[0]:
+        store.save(sample)
+        if samples.pinned(sample.target):
+            store.pin(sample.name)
+    written, expected = (
+        {path.name: path.read_text() for kind in ("engine", "pin") for path in each.root.glob(f"*.{kind}.json")}
+        for each in (store, samples)
+    )
+    assert written == expected != {}
 
 
 def test_version_1_samples_open_whole():

@@ -17,16 +17,16 @@ class AvailableEngines:
 
     engines: Sequence[Engine] = ()
     pinned: str | None = None
-    notes: Sequence[str] = ()  # on those that were skipped
+    notes: Sequence[str] = ()  # why other engines were skipped
 
     @staticmethod
     def read(target: Target) -> "AvailableEngines":
-        """The store's files are parsed again only when one of them has changed."""
+        """The target's engines. The store's files are parsed again only when one of them has changed."""
         root = EngineStore().root
         return _read(root, target, stamp(root, depth=1))
 
     def check_name(self, name: str | None) -> None:
-        """An engine that is asked for may be among the skipped, and the notes say why."""
+        """Refuse a name that no usable engine has, if any were skipped. The notes may say why it is missing."""
         if self.notes and name is not None and all(engine.name != name for engine in self.engines):
             raise EngineError("\n".join([f"No engine named {name[:80]!r} can be used.", *self.notes]))
 

@@ -1,4 +1,4 @@
-"""Which profile fits a set of named input shapes best. Nothing here knows about pictures, engines or devices."""
+"""Selects the profile that best fits a set of named input shapes. It knows nothing of pictures, engines or devices."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -38,7 +38,7 @@ class Miss:
 class Verdict:
     name: str
     covers: bool
-    distance: float | None  # None unless it covers
+    distance: float | None  # None unless the candidate covers the shapes
     memory_bytes: int
     misses: tuple[Miss, ...]
 
@@ -65,7 +65,7 @@ def select_profile(shapes: Mapping[str, Sequence[int]], candidates: Iterable[Can
     for candidate in candidates:
         if candidate.name in verdicts:
             raise ValueError(f"Two candidates are named {candidate.name!r}; give each its own name.")
-        verdicts[candidate.name] = _judge(shapes, candidate)
+        verdicts[candidate.name] = _evaluate(shapes, candidate)
 
     distances = {name: verdict.distance for name, verdict in verdicts.items() if verdict.distance is not None}
     levels: dict[str, float] = {}  # each distance, or the least one that it ties with
@@ -73,15 +73,15 @@ def select_profile(shapes: Mapping[str, Sequence[int]], candidates: Iterable[Can
     for name in sorted(distances, key=distances.__getitem__):
         levels[name] = level = level if is_tie(level, distances[name]) else distances[name]
     ranked = sorted(levels, key=lambda name: (levels[name], verdicts[name].memory_bytes, name))
-    order = [*ranked, *sorted(verdicts.keys() - levels.keys())]
-    return Selection(ranked[0] if ranked else None, tuple(verdicts[name] for name in order))
+    names = [*ranked, *sorted(verdicts.keys() - levels.keys())]
+    return Selection(ranked[0] if ranked else None, tuple(verdicts[name] for name in names))
 
 
 def is_tie(first: float, second: float) -> bool:
     return math.isclose(first, second, rel_tol=_TIE, abs_tol=_TIE)
 
 
-def _judge(shapes: Mapping[str, Sequence[int]], candidate: Candidate) -> Verdict:
+def _evaluate(shapes: Mapping[str, Sequence[int]], candidate: Candidate) -> Verdict:
     misses, terms = [], []
     for name, shape in shapes.items():
         if name not in candidate.ranges:

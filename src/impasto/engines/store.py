@@ -9,33 +9,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, astuple, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 from impasto._files import home, write_atomically
-from impasto.backends.compiled import Compiled
 from impasto.engines.engine import Engine, Target
-from impasto.engines.profile import Range, parse_profile
-from impasto.engines.records import (
-    UnreadableRecordError,
-    decode_signature,
-    digest,
-    positive,
-    read_record,
-    typed,
-    write_record,
-)
-from impasto.engines.tuned_kernels import KernelChoices
+from impasto.engines.engine_records import PinRecord, decode_engine, encode_engine
+from impasto.engines.records import UnreadableRecordError, digest, read_record, structure, write_record
 from impasto.errors import EngineError
 
 _REMEDIES = {"engine": "Build it again, or delete the file.", "pin": "Pin the engine again, or delete the file."}
-_COMPILED_KEYS = ("sha256", "profile", "memory_bytes", "weights", "model")
 _ALL_PROFILES = "*"  # the lock on a target's compiled files; no profile can have this name
 _STALE_SECONDS = 3600  # a temporary file this old was left by a killed process
 
 T = TypeVar("T")
 
 
-class Problem(NamedTuple):
+class SkippedFile(NamedTuple):
     path: Path
     message: str  # names the file, and says what to do
 
@@ -44,15 +33,17 @@ class Problem(NamedTuple):
 
 
 class EngineStore:
-    """Where a method takes `architecture`, `device` and `precision`, they narrow down a name that several targets
-    share. Any part of the device's description will do.
+    """The folder of engines and pins.
+
+    Where a method takes `architecture`, `device` and `precision`, they narrow down a name that several targets share.
+    Any part of the device's description will do.
     """
 
     def __init__(self, root: Path | None = None) -> None:
         self.root = root or home() / "engines"
 
     def check_writable(self) -> None:
-        """Fail now, and not after the tuning."""
+        """Raise if the store cannot be written to, so that a build fails before its tuning and not after."""
         with self._writing():
             probe = self.root / f".{secrets.token_hex(6)}.tmp"
             write_atomically(probe, b"probe")
@@ -60,7 +51,10 @@ class EngineStore:
 
     @contextmanager
     def building(self, target: Target, name: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Hold one engine's lock, which dies with its process. Inside, `find` tells whether the work is still to do."""
+        """Hold one engine's lock, which is released if its process dies.
+
+        Call `find` inside the block, since another process may have built the engine meanwhile.
+        """
         from filelock import FileLock, Timeout
 
         lock = FileLock(self.root / "locks" / f"{digest([*astuple(target), name])[:16]}.lock")
@@ -78,30 +72,33 @@ class EngineStore:
 
     @contextmanager
     def compiling(self, target: Target, on_wait: Callable[[], None] = lambda: None) -> Iterator[Path]:
-        """Hold the lock on a target's compiled files, with a folder for scratch. Files left unused go at the end."""
+        """Hold the lock on a target's compiled files, and yield a scratch folder. Unused files are deleted after."""
         with self.building(target, _ALL_PROFILES, on_wait):
             scratch = self.root / f".{_stem(target)}.scratch"
-            shutil.rmtree(scratch, ignore_errors=True)  # a killed build's
+            shutil.rmtree(scratch, ignore_errors=True)  # a killed build may have left it
             try:
                 with self._writing():
                     scratch.mkdir(exist_ok=True)
                     yield scratch
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)
-                self._sweep(target)
+                self._delete_unused_compiled(target)
 
     def save_compiled(self, target: Target, contents: bytes | memoryview) -> tuple[Path, str]:
-        """Its path and checksum. It replaces no file, so engines stay sound until they are saved with the new one."""
+        """Save a compiled file, and return its path and checksum.
+
+        No file is replaced, so existing engines stay valid until they are saved with the new one.
+        """
         checksum = hashlib.sha256(contents).hexdigest()
         with self._writing():
             write_atomically(path := self._compiled_path(target, checksum), cast(bytes, contents))
         return path, checksum
 
     def save(self, engine: Engine) -> Engine:
-        """Replaces the target's engine of that name. Returns the engine with its path."""
+        """Save an engine, replacing its target's engine of that name, and return it with its path."""
         path = self._path("engine", engine.target, engine.name)
         with self._writing():
-            write_record(path, "engine", _encode_engine(engine))
+            write_record(path, "engine", encode_engine(engine))
         for leftover in self.root.glob(".*.tmp"):
             with suppress(OSError):
                 if time.time() - leftover.stat().st_mtime > _STALE_SECONDS:
@@ -109,12 +106,12 @@ class EngineStore:
         return replace(engine, path=path)
 
     def find(self, target: Target, name: str) -> Engine | None:
-        """None if it is absent or damaged."""
+        """The target's engine of this name, or None if its file is absent or damaged."""
         with suppress(FileNotFoundError, UnreadableRecordError):
             return self._read_engine(self._path("engine", target, name))
         return None
 
-    def scan(self) -> tuple[list[Engine], list[Problem]]:
+    def scan(self) -> tuple[list[Engine], list[SkippedFile]]:
         """Every sound engine, by target and name, and every file that had to be skipped."""
         return self._scan("")
 
@@ -125,7 +122,7 @@ class EngineStore:
         names = {engine.name for engine in usable}
         skipped: dict[Target, list[str]] = {}
         for engine in engines:
-            # One that has been built again for this target is not missed.
+            # An engine that has also been built for this target needs no note.
             if engine.target.architecture == target.architecture and engine.name not in names:
                 skipped.setdefault(engine.target, []).append(engine.name)
         notes = [
@@ -152,7 +149,7 @@ class EngineStore:
         """Prefer this engine wherever it covers the request. Replaces its target's pin."""
         engine = self._resolve(name, architecture, device, precision)
         with self._writing():
-            write_record(self._path("pin", engine.target), "pin", {"target": asdict(engine.target), "name": name})
+            write_record(self._path("pin", engine.target), "pin", asdict(PinRecord(engine.target, name)))
         return engine
 
     def unpin(
@@ -183,16 +180,19 @@ class EngineStore:
         return name if self._path("engine", target, name).exists() else None
 
     def _path(self, kind: str, target: Target, name: str = "pinned") -> Path:
-        """At most 78 characters. The words are for people; the hash keeps apart names that a file system confuses."""
+        """The file of an engine or a pin. Its name has at most 78 characters.
+
+        The words are for people, and the hash keeps apart names that a file system would confuse.
+        """
         unique = digest([*astuple(target), name])[:16]
         return self.root / f"{_slug(target.architecture)}_{_slug(name)}_{unique}.{kind}.json"
 
     def _compiled_path(self, target: Target, checksum: str) -> Path:
         return self.root / f"{_stem(target)}_{checksum[:16]}.plan"
 
-    def _sweep(self, target: Target) -> None:
+    def _delete_unused_compiled(self, target: Target) -> None:
         engines, problems = self._scan(f"{_slug(target.architecture)}_")
-        if problems:  # a file that cannot be read now may yet be mended, and name one of them
+        if problems:  # an unreadable engine may yet be mended, and may need one of these files
             return
         used = {file.path.stem for engine in engines for file in engine.compiled}
         for path in self.root.glob(f"{_stem(target)}_*"):
@@ -200,18 +200,20 @@ class EngineStore:
                 with suppress(OSError):
                     path.unlink()
 
-    def _scan(self, prefix: str) -> tuple[list[Engine], list[Problem]]:
+    def _scan(self, prefix: str) -> tuple[list[Engine], list[SkippedFile]]:
         engines, problems = self._read_all("engine", prefix, self._read_engine)
         engines.sort(key=lambda engine: (engine.target, engine.name))
         return engines, problems + self._read_all("pin", prefix, self._read_pin)[1]
 
-    def _read_all(self, kind: str, prefix: str, read: Callable[[Path], T]) -> tuple[list[T], list[Problem]]:
+    def _read_all(self, kind: str, prefix: str, read: Callable[[Path], T]) -> tuple[list[T], list[SkippedFile]]:
         try:
             paths = sorted(self.root.iterdir())
         except (FileNotFoundError, NotADirectoryError):
             return [], []
         except OSError as error:
-            return [], [Problem(self.root, f"{self.root} cannot be read ({error.strerror}). Check its permissions.")]
+            return [], [
+                SkippedFile(self.root, f"{self.root} cannot be read ({error.strerror}). Check its permissions.")
+            ]
         found, problems = [], []
         for path in paths:
             if path.name.startswith(prefix) and path.name.endswith(f".{kind}.json") and path.name[0] != ".":
@@ -220,20 +222,21 @@ class EngineStore:
                 except FileNotFoundError:
                     continue  # removed since it was listed
                 except UnreadableRecordError as error:
-                    problems.append(Problem(path, f"Skipped {path}: it {error}. {error.remedy or _REMEDIES[kind]}"))
+                    problems.append(SkippedFile(path, f"Skipped {path}: it {error}. {error.remedy or _REMEDIES[kind]}"))
         return found, problems
 
     def _read_engine(self, path: Path) -> Engine:
-        engine = read_record(path, "engine", lambda body: _decode_engine(body, self._compiled_path))
-        _check_place(path, self._path("engine", engine.target, engine.name))
+        engine = read_record(path, "engine", lambda body: decode_engine(body, self._compiled_path))
+        _check_file_name(path, self._path("engine", engine.target, engine.name))
         return replace(engine, path=path)
 
     def _read_pin(self, path: Path) -> tuple[Target, str]:
-        target, name = read_record(path, "pin", lambda body: (_decode_target(body["target"]), typed(body["name"], str)))
-        _check_place(path, self._path("pin", target))
-        return target, name
+        pin = read_record(path, "pin", lambda body: structure(body, PinRecord))
+        _check_file_name(path, self._path("pin", pin.target))
+        return pin.target, pin.name
 
     def _resolve(self, name: str, architecture: str | None, device: str | None, precision: str | None) -> Engine:
+        """The one engine that has this name and passes the filters. The error lists what there is."""
         engines, problems = self.scan()
         named = {engine.target: engine for engine in engines if engine.name == name}
         matches = _narrow(list(named), architecture, device, precision)
@@ -271,7 +274,7 @@ def _stem(target: Target) -> str:
     return f"{_slug(target.architecture)}_{digest(astuple(target))[:16]}"
 
 
-def _check_place(path: Path, expected: Path) -> None:
+def _check_file_name(path: Path, expected: Path) -> None:
     # A copy under another name would outlive `remove` and shadow a rebuild.
     if path.name != expected.name:
         raise UnreadableRecordError("has been copied or renamed", f"Rename it to {expected.name}, or delete it.")
@@ -279,45 +282,6 @@ def _check_place(path: Path, expected: Path) -> None:
 
 def _narrow(targets: list[Target], architecture: str | None, device: str | None, precision: str | None) -> list[Target]:
     targets = [t for t in targets if architecture in (None, t.architecture) and precision in (None, t.precision)]
-    # The whole description wins, or "RTX 4070" could never be told from "RTX 4070 Ti".
+    # An exact match takes precedence, or "RTX 4070" could never be told from "RTX 4070 Ti".
     exact = [target for target in targets if target.device == device]
     return exact or [target for target in targets if (device or "").lower() in target.device.lower()]
-
-
-def _encode_engine(engine: Engine) -> dict[str, object]:
-    compiled = [{key: getattr(file, key) for key in _COMPILED_KEYS} for file in engine.compiled]
-    return {
-        "profile": engine.profile.spec(),
-        "target": asdict(engine.target),
-        "context_width": engine.context_width,
-        "scale": engine.scale,
-        "memory_bytes": [int(nbytes) for nbytes in engine.memory],
-        "choices": [[*signature, kernel] for signature, kernel in sorted(engine.choices.items())],
-        **({"compiled": compiled} if compiled else {}),
-    }
-
-
-def _decode_engine(body: Any, locate: Callable[[Target, str], Path]) -> Engine:
-    target = _decode_target(body["target"])
-    choices = {decode_signature(family, size): typed(kernel, str) for family, size, kernel in body["choices"]}
-    return Engine(
-        parse_profile(typed(body["profile"], str)),
-        target,
-        positive(body["context_width"]),
-        positive(body["scale"]),
-        KernelChoices(choices),
-        Range(*(typed(nbytes, int) for nbytes in body["memory_bytes"])),
-        tuple(_decode_compiled(file, target, locate) for file in typed(body.get("compiled", []), list)),
-    )
-
-
-def _decode_compiled(body: Any, target: Target, locate: Callable[[Target, str], Path]) -> Compiled:
-    checksum, profile, nbytes, weights, model = (body[key] for key in _COMPILED_KEYS)
-    if not re.fullmatch("[0-9a-f]{64}", checksum) or min(typed(profile, int), typed(nbytes, int)) < 0:
-        raise ValueError("expected a checksum and two counts")
-    weights = None if weights is None else typed(weights, str)
-    return Compiled(locate(target, checksum), checksum, profile, nbytes, target.precision, weights, typed(model, str))
-
-
-def _decode_target(body: Any) -> Target:
-    return Target(*(typed(body[key], str) for key in ("architecture", "device", "precision")))
