@@ -20,7 +20,7 @@ def model_hash(checkpoint: Checkpoint) -> str | None:
 
 
 def lora_hash(path: Path) -> str | None:
-    """Twelve digits. A safetensors file's header is left out, so that editing its metadata keeps the hash."""
+    """A LoRA's twelve-digit hash. A safetensors header is left out, so that editing the metadata keeps the hash."""
     return _sha256(path, 12, with_header=False)
 
 
@@ -29,7 +29,7 @@ def embedding_hash(path: Path) -> str | None:
 
 
 def controlnet_hash(path: Path) -> str | None:
-    """Eight digits, of 64 KiB of the file: A1111's ControlNet extension still uses its first kind of hash."""
+    """A ControlNet's eight-digit hash, of 64 KiB of the file. A1111's extension still uses this older kind."""
     with suppress(OSError), path.open("rb") as stream:
         stream.seek(_SAMPLE_START)
         return hashlib.sha256(stream.read(_SAMPLE_BYTES)).hexdigest()[:8]
@@ -37,20 +37,23 @@ def controlnet_hash(path: Path) -> str | None:
 
 
 def known_sha256(path: Path) -> str | None:
-    """All 64 digits, if `model_hash` has worked them out before. The file itself is not read."""
+    """The file's whole SHA-256, if `model_hash` has cached it. The file itself is not read."""
     with suppress(OSError):
-        return _kept(*_record(path, with_header=True))
+        return _cached_digest(*_cache_entry(path, with_header=True))
     return None
 
 
 def _sha256(path: Path, digits: int, *, with_header: bool) -> str | None:
-    """The first call reads the whole file, without the GIL. The result is kept until its size or time changes."""
+    """The first digits of a file's SHA-256, which is cached until the file's size or time changes.
+
+    The first call reads the whole file, without holding the GIL.
+    """
     try:
         if not path.is_file():
             return None
-        record, stamp = _record(path, with_header=with_header)
-        if kept := _kept(record, stamp):
-            return kept[:digits]
+        record, stamp = _cache_entry(path, with_header=with_header)
+        if cached := _cached_digest(record, stamp):
+            return cached[:digits]
         digest = hashlib.sha256()
         with path.open("rb", buffering=0) as stream:
             start = stream.read(9)
@@ -66,16 +69,16 @@ def _sha256(path: Path, digits: int, *, with_header: bool) -> str | None:
     return digest.hexdigest()[:digits]
 
 
-def _record(path: Path, *, with_header: bool) -> tuple[Path, dict[str, int]]:
-    """Where a file's hash is kept, and what the record has to say of the file to be valid."""
+def _cache_entry(path: Path, *, with_header: bool) -> tuple[Path, dict[str, int]]:
+    """The path of a file's cached hash, and the fields that the cache entry must have to be valid."""
     status, name = path.stat(), hashlib.sha256(bytes(path.resolve())).hexdigest()[:20]
     stamp = {"format": _FORMAT, "size": status.st_size, "mtime_ns": status.st_mtime_ns}
     return home() / "hashes" / f"{name}{'' if with_header else '.data'}.json", stamp
 
 
-def _kept(record: Path, stamp: dict[str, int]) -> str | None:
+def _cached_digest(record: Path, stamp: dict[str, int]) -> str | None:
     with suppress(OSError, ValueError, LookupError, TypeError):
-        kept = json.loads(record.read_bytes())
-        if all(kept[key] == value for key, value in stamp.items()) and re.fullmatch("[0-9a-f]{64}", kept["sha256"]):
-            return str(kept["sha256"])
+        cached = json.loads(record.read_bytes())
+        if all(cached[key] == value for key, value in stamp.items()) and re.fullmatch("[0-9a-f]{64}", cached["sha256"]):
+            return str(cached["sha256"])
     return None

@@ -1,4 +1,4 @@
-"""Models named by their Hugging Face id. Only the files that the loader reads are fetched."""
+"""Downloads models that are named by their Hugging Face id. Only the files that the loader reads are fetched."""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _FILE_SUFFIXES = (".safetensors", ".safetensor", ".sft", ".ckpt", ".pt", ".pth",
 _MODEL_CONFIGS = (
     "model_index.json",
     "scheduler/scheduler_config.json",
-    "vae/config.json",  # has the latent scale, whichever VAE is used
+    "vae/config.json",  # it has the latent scale, which is needed even with another VAE
     *(f"tokenizer{n}/{name}.json" for n in ("", "_2") for name in ("special_tokens_map", "tokenizer_config")),
 )
 _ENCODERS = ("text_encoder", "text_encoder_2")
@@ -25,13 +25,13 @@ _TIMEOUT_SECONDS = 15
 
 
 def is_hub_id(name: str) -> bool:
-    """`owner/name`, unless it reads as a mistyped path: it ends like a file, or `owner` is a folder here."""
+    """Whether this is `owner/name`, and not a mistyped path that ends like a file or starts with a folder here."""
     looks_local = name.lower().endswith(_FILE_SUFFIXES) or Path(name.partition("/")[0]).is_dir()
     return bool(_ID.fullmatch(name)) and not looks_local
 
 
 def fetch(repo: str, want: Want) -> Path:
-    """The snapshot's folder. One that is whole in the cache is used without asking the network."""
+    """Download a model and return its folder. A complete copy in the cache is used without asking the network."""
     import huggingface_hub as hub
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
@@ -77,6 +77,7 @@ def _cached_encoders(folder: Path) -> Sequence[str]:
 
 
 def _cached(repo: str, want: Want) -> Path | None:
+    """The model's folder in the cache, if every network that is wanted is there."""
     from huggingface_hub import try_to_load_from_cache
 
     for name in _LONE_CONFIGS.get(want, ("scheduler/scheduler_config.json",)):
@@ -91,7 +92,7 @@ def _cached(repo: str, want: Want) -> Path | None:
 
 
 def _needed(repo: str, files: list[str], want: Want) -> list[str]:
-    """Configs come before weights, so an interrupted download never looks whole."""
+    """The files to download. Configs come before weights, so that an interrupted download never looks complete."""
     if want in _LONE_CONFIGS:
         configs, folders = [], ["vae" if want == "vae" and "vae/config.json" in files else "."]
     elif "unet/config.json" in files and any(f"{name}/config.json" in files for name in _ENCODERS):

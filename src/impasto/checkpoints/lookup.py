@@ -13,18 +13,19 @@ from typing import NamedTuple
 
 from impasto.errors import RequestError
 
-SUFFIXES = (".safetensors", ".sft", ".pt", ".ckpt", ".bin", ".pth")  # of files with one name, the earlier is taken
+# If several files have one name, the earlier suffix wins.
+SUFFIXES = (".safetensors", ".sft", ".pt", ".ckpt", ".bin", ".pth")
 MAX_ENTRIES = 200_000  # files and folders of any kind
 MAX_DEPTH = 32
-MAX_HEADERS = 10_000  # files that are looked into for their alias
+MAX_HEADERS = 10_000  # the most files whose headers are searched for an alias
 
 # Trainers give every result the same file name, and its folder tells them apart.
 _TRAINERS_NAMES = ("pytorch_lora_weights", "adapter_model", "learned_embeds")
 _ALIAS = re.compile(rb'"ss_output_name"\s*:\s*("(?:[^"\\]|\\.){1,1000}")')
-_ALIAS_REACH = 1 << 20  # bytes
+_ALIAS_SEARCH_BYTES = 1 << 20
 
 
-class Listed(NamedTuple):
+class ListedFile(NamedTuple):
     name: str  # what a prompt calls it
     place: str  # its path within the model folder, with / and no suffix
     suffix: str
@@ -32,18 +33,18 @@ class Listed(NamedTuple):
 
 
 class LoraFinder:
-    """Over the files that the folders hold when it is first asked."""
+    """Finds LoRA files by name, among the files that the folders hold at the first lookup."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self.folders = folders
         self._matches = cache(lambda name: next(filter(None, _candidates(name, self._files)), []))
 
     @cached_property
-    def _files(self) -> list[Listed]:
+    def _files(self) -> list[ListedFile]:
         return listing(self.folders)
 
     def find(self, name: str) -> Path:
-        """By a file's name or its path within a folder, with or without the suffix. Case matters only in a tie."""
+        """Find a file by its name or its path in a folder, with or without the suffix. Case only breaks ties."""
         found = self._matches(wanted := _composed(name.replace("\\", "/")))
         if len(places := list(dict.fromkeys(file.place for file in found))) > 1:
             raise RequestError(
@@ -54,7 +55,7 @@ class LoraFinder:
         return Path(found[0].path)
 
     def name_of(self, path: Path) -> str:
-        """The shortest that finds this file. For one outside the folders, the name that it would have there."""
+        """The shortest name that finds this file. A file outside the folders gets the name it would have in them."""
         own = _name(path.parent.name, _composed(path.stem))
         for file in (file for file in self._files if file.name == own and path.samefile(file.path)):
             for name in (file.name, file.place, file.place + file.suffix):
@@ -64,8 +65,8 @@ class LoraFinder:
         return own
 
 
-def listing(folders: Sequence[Path]) -> list[Listed]:
-    """Folder by folder, the shallowest first. Hidden files and folders are left out."""
+def listing(folders: Sequence[Path]) -> list[ListedFile]:
+    """The model files of each folder in turn, the shallowest first. Hidden files and folders are left out."""
     files = []
     for folder in folders:
         own = []
@@ -73,7 +74,7 @@ def listing(folders: Sequence[Path]) -> list[Listed]:
             stem, dot, ending = _composed(entry.name).rpartition(".")
             if (dot + ending).lower() in SUFFIXES:
                 name = _name(within[-1] if within else "", stem)
-                own.append(Listed(name, "/".join((*within, stem)), dot + ending, entry.path))
+                own.append(ListedFile(name, "/".join((*within, stem)), dot + ending, entry.path))
         files += sorted(own, key=lambda file: (file.place.count("/"), file.place, SUFFIXES.index(file.suffix.lower())))
     return files
 
@@ -82,7 +83,7 @@ def _name(folder: str, stem: str) -> str:
     return _composed(folder) if folder and stem in _TRAINERS_NAMES else stem
 
 
-def _candidates(name: str, files: list[Listed]) -> Iterator[list[Listed]]:
+def _candidates(name: str, files: list[ListedFile]) -> Iterator[list[ListedFile]]:
     """The files that answer to the name, by ever looser rules."""
     spellings: tuple[Callable[[str], str], ...] = (str, str.casefold)
     for spelled in spellings:
@@ -102,15 +103,20 @@ def _alias(path: str) -> str | None:
 
 @lru_cache(MAX_HEADERS)
 def _recorded_name(path: str, modified: int) -> str | None:
-    """Searching the header is many times quicker than parsing it, and people keep thousands of these files."""
+    """The alias in a file's header. Searching is many times quicker than parsing, and people keep thousands."""
     with Path(path).open("rb") as stream:
         start = stream.read(9)
-        header = stream.read(min(int.from_bytes(start[:8], "little"), _ALIAS_REACH)) if start[8:] == b"{" else b""
+        header = (
+            stream.read(min(int.from_bytes(start[:8], "little"), _ALIAS_SEARCH_BYTES)) if start[8:] == b"{" else b""
+        )
     return _composed(json.loads(match[1])) if (match := _ALIAS.search(header)) else None
 
 
 def _walk(folder: Path) -> Iterator[tuple[tuple[str, ...], os.DirEntry[str]]]:
-    """Links are followed, since people share one collection between programs that way; each folder is read once."""
+    """Every file below a folder, with the names of the subfolders that lead to it. Each folder is read once.
+
+    Links are followed, since that is how people share one collection between programs.
+    """
     waiting: deque[tuple[str, tuple[str, ...]]] = deque([(os.fspath(folder), ())])
     seen, count = set(), 0
     while waiting:
@@ -127,15 +133,15 @@ def _walk(folder: Path) -> Iterator[tuple[tuple[str, ...], os.DirEntry[str]]]:
                         )
                     if entry.name.startswith("."):
                         continue
-                    if _holds(entry.is_file):
+                    if _is_true(entry.is_file):
                         yield within, entry
-                    elif _holds(entry.is_dir) and len(within) < MAX_DEPTH:
+                    elif _is_true(entry.is_dir) and len(within) < MAX_DEPTH:
                         waiting.append((entry.path, (*within, _composed(entry.name))))
         except OSError:
-            continue  # missing or closed to us: it holds nothing that could be used
+            continue  # a missing or unreadable folder holds nothing that could be used
 
 
-def _holds(test: Callable[[], bool]) -> bool:
+def _is_true(test: Callable[[], bool]) -> bool:
     try:
         return test()
     except OSError:  # a link that leads to itself
@@ -143,11 +149,11 @@ def _holds(test: Callable[[], bool]) -> bool:
 
 
 def _composed(text: str) -> str:
-    """macOS stores an accent as a character of its own, and keyboards do not type it so."""
+    """The text with its accents composed. macOS stores an accent as its own character, unlike what people type."""
     return unicodedata.normalize("NFC", text)
 
 
-def _advice(name: str, files: list[Listed], folders: Sequence[Path]) -> str:
+def _advice(name: str, files: list[ListedFile], folders: Sequence[Path]) -> str:
     from difflib import get_close_matches
 
     if not folders:

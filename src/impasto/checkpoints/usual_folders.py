@@ -7,7 +7,7 @@ from typing import Literal
 
 Kind = Literal["checkpoint", "VAE", "LoRA", "embedding", "ControlNet", "upscaler"]
 
-# In lower case: A1111's, then ComfyUI's.
+# The folders' names are in lower case. A1111's come first, then ComfyUI's.
 FOLDERS: dict[Kind, tuple[str, ...]] = {
     "checkpoint": ("stable-diffusion", "checkpoints", "diffusers"),
     "VAE": ("vae",),
@@ -19,7 +19,7 @@ FOLDERS: dict[Kind, tuple[str, ...]] = {
 
 
 def folders_under(root: Path, kind: Kind) -> tuple[Path, ...]:
-    """Those that exist. `root` is such a program's `models` folder."""
+    """The existing folders for one kind of model. `root` is the `models` folder of A1111 or ComfyUI."""
     found = []
     with suppress(OSError):
         found = [path for path in sorted(root.iterdir()) if path.name.lower() in FOLDERS[kind]]
@@ -29,7 +29,7 @@ def folders_under(root: Path, kind: Kind) -> tuple[Path, ...]:
 
 
 def folders_beside(checkpoint: Path, kind: Kind) -> tuple[Path, ...]:
-    """Those of the installation that holds this checkpoint.
+    """The folders for one kind of model in the installation that holds this checkpoint.
 
     LoRAs are also looked for in the checkpoint's own folder. Embeddings are not, since any word may call for one, and
     `embeddings` is a common name for folders of other things.

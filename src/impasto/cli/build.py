@@ -11,7 +11,7 @@ from impasto.cli import console, options
 
 if TYPE_CHECKING:
     from impasto.engines.engine import Engine
-    from impasto.pipeline.builds.queue import BuildRequest, Finished
+    from impasto.pipeline.builds.queue import BuildRequest, BuildResult
     from impasto.pipeline.model import DeviceOptions
 
 _MOST_MODELS_SHOWN = 3
@@ -96,7 +96,7 @@ def run_builds(
         raise typer.Exit(1)
 
 
-def _show_engines(finished: Sequence["Finished"]) -> None:
+def _show_engines(finished: Sequence["BuildResult"]) -> None:
     for target in dict.fromkeys(item.engine.target for item in finished):
         own = [item for item in finished if item.engine.target == target]
         models = list(dict.fromkeys(model for item in own for model in item.models))

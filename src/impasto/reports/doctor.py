@@ -1,4 +1,4 @@
-"""What this installation has and lacks. Nothing here may fail because something optional is absent or broken."""
+"""Checks what this installation has and lacks. No check may fail because an optional part is absent or broken."""
 
 import platform
 import sys
@@ -58,11 +58,11 @@ def diagnose() -> Diagnosis:
     for name, check in checks.items():
         try:
             findings += check()
-        except Exception as error:  # a broken driver or package raises what it likes
+        except Exception as error:  # a broken driver or package may raise anything
             findings.append(Finding(name, "problem", _first_line(error), _REINSTALL))
-    sound = {finding.name for finding in findings if finding.status == "ok"}
+    working = {finding.name for finding in findings if finding.status == "ok"}
     devices = {"Card": "cuda", "CPU kernels": "cpu", "OpenCL": "opencl"}
-    return Diagnosis(next((device for name, device in devices.items() if name in sound), None), findings)
+    return Diagnosis(next((device for name, device in devices.items() if name in working), None), findings)
 
 
 def _python() -> Iterator[Finding]:

@@ -1,6 +1,6 @@
 """A picture of a plan: each buffer is a box as wide as its life and as tall as its bytes.
 
-Drawn with Pillow, which is there anyway: a plotting library would be the core's largest dependency.
+It is drawn with Pillow, which is needed anyway: a plotting library would be the core's largest dependency.
 """
 
 import math
@@ -14,7 +14,7 @@ from impasto.graph.plan import Buffer, Plan, Routine
 _WIDTH, _HEIGHT = 1600, 900
 _LEFT, _TOP, _RIGHT, _BOTTOM = 100, 150, 1560, 770
 _INK, _FAINT, _GRID, _PEAK = "#1c2128", "#59636e", "#e4e7eb", "#c62828"
-_CAPTION = 14  # pixels
+_CAPTION_PIXELS = 14
 _HEADROOM = 1.06
 _BRIEF_CALLS = 12  # about one block of a network
 _COLOURS = {
@@ -39,7 +39,7 @@ class _Canvas:
         return round(_BOTTOM - nbytes / self.top_bytes * (_BOTTOM - _TOP))
 
     def text(self, x: float, y: float, text: str, anchor: str, size: int = 17, colour: str = _FAINT) -> float:
-        """Returns its width."""
+        """Draw text, and return its width in pixels."""
         font = ImageFont.load_default(size)
         self.draw.text((x, y), text, colour, font, anchor)
         return self.draw.textlength(text, font)
@@ -52,22 +52,22 @@ class _Canvas:
             self.draw.line((left, top, right - 1, top, right - 1, bottom - 1), "white")
 
     def caption(self, buffer: Buffer) -> None:
-        """As much of its size and of the op that first writes it as there is room for."""
+        """Label a buffer with its size and the op that first writes it, as far as there is room."""
         left, right, top, bottom = (
             self.x(buffer.first),
             self.x(buffer.last + 1),
             self.y(buffer.end),
             self.y(buffer.offset),
         )
-        size, font = format_bytes(buffer.nbytes), ImageFont.load_default(_CAPTION)
+        size, font = format_bytes(buffer.nbytes), ImageFont.load_default(_CAPTION_PIXELS)
         for text in (f"{size}  {buffer.name}", size):
-            if self.draw.textlength(text, font) + 8 <= right - left and bottom - top >= _CAPTION + 2:
-                self.text(left + 4, min(top + _CAPTION, (top + bottom) / 2), text, "lm", _CAPTION, _INK)
+            if self.draw.textlength(text, font) + 8 <= right - left and bottom - top >= _CAPTION_PIXELS + 2:
+                self.text(left + 4, min(top + _CAPTION_PIXELS, (top + bottom) / 2), text, "lm", _CAPTION_PIXELS, _INK)
                 return
 
 
 def draw_lifetimes(plan: Plan, title: str, subtitle: str) -> Image.Image:
-    """Of the routine in which the plan peaks."""
+    """Draw the buffers of the routine in which the plan's memory peaks."""
     routine = next(r for r in plan.routines.values() if any(call is plan.peak for call in r.calls))
     ports = min((buffer.offset for buffer in routine.buffers), default=plan.arena_bytes)
     live = [ports + nbytes for nbytes in routine.live_bytes()]
@@ -76,8 +76,8 @@ def draw_lifetimes(plan: Plan, title: str, subtitle: str) -> Image.Image:
 
     canvas.text(_LEFT, 48, f"Buffer lifetimes: {title}", "ls", 28, _INK)
     canvas.text(_LEFT, 78, subtitle, "ls")
-    _axes(canvas)
-    image.paste(_upright("Offset in the arena, MiB"), (12, _TOP))
+    _draw_axes(canvas)
+    image.paste(_vertical_label("Offset in the arena, MiB"), (12, _TOP))
     # The ports are interleaved in the arena; their two kinds are drawn as two bands.
     bands = {"Conditioning": (0, plan.conditioning_bytes), "Inputs and outputs": (plan.conditioning_bytes, ports)}
     for kind, (low, high) in bands.items():
@@ -87,11 +87,11 @@ def draw_lifetimes(plan: Plan, title: str, subtitle: str) -> Image.Image:
     visible = [buffer for buffer in routine.buffers if buffer.nbytes * (_BOTTOM - _TOP) >= canvas.top_bytes]
     for buffer in visible:
         canvas.box(buffer.first, buffer.last, buffer.offset, buffer.end, _COLOURS[_kind(buffer)])
-    _arena(canvas, plan.arena_bytes)
-    _peak(canvas, routine, live, plan.arena_bytes)
+    _draw_arena_line(canvas, plan.arena_bytes)
+    _draw_peak(canvas, routine, live, plan.arena_bytes)
     for buffer in visible:
         canvas.caption(buffer)
-    _legend(canvas, {*map(_kind, visible), *(kind for kind, (low, high) in bands.items() if high > low)})
+    _draw_legend(canvas, {*map(_kind, visible), *(kind for kind, (low, high) in bands.items() if high > low)})
     return image
 
 
@@ -108,7 +108,7 @@ def _ticks(top: float, most: int) -> list[float]:
     return [index * step for index in range(int(top / step) + 1)]
 
 
-def _axes(canvas: _Canvas) -> None:
+def _draw_axes(canvas: _Canvas) -> None:
     for mebibytes in _ticks(canvas.top_bytes / (1 << 20), 10):
         y = canvas.y(mebibytes * (1 << 20))
         canvas.draw.line((_LEFT - 6, y, _RIGHT, y), _GRID)
@@ -120,19 +120,19 @@ def _axes(canvas: _Canvas) -> None:
     canvas.text((_LEFT + _RIGHT) / 2, _BOTTOM + 56, "Kernel calls, in order", "ms", colour=_INK)
 
 
-def _upright(text: str) -> Image.Image:
+def _vertical_label(text: str) -> Image.Image:
     label = Image.new("RGB", (_BOTTOM - _TOP, 30), "white")
     ImageDraw.Draw(label).text((label.width / 2, 15), text, _INK, ImageFont.load_default(17), "mm")
     return label.rotate(90, expand=True)
 
 
-def _arena(canvas: _Canvas, nbytes: int) -> None:
+def _draw_arena_line(canvas: _Canvas, nbytes: int) -> None:
     y = canvas.y(nbytes) - 1
     for x in range(_LEFT, _RIGHT, 12):
         canvas.draw.line((x, y, min(x + 6, _RIGHT), y), _INK)
 
 
-def _peak(canvas: _Canvas, routine: Routine, live: list[int], arena: int) -> None:
+def _draw_peak(canvas: _Canvas, routine: Routine, live: list[int], arena: int) -> None:
     index = live.index(max(live))
     x = canvas.x(index + 0.5)
     canvas.draw.line((x, _TOP - 12, x, _BOTTOM), _PEAK, 2)
@@ -144,7 +144,7 @@ def _peak(canvas: _Canvas, routine: Routine, live: list[int], arena: int) -> Non
     canvas.text(side, canvas.y(arena) - 8, f"Arena: {format_bytes(arena)}", anchor, 18, _INK)
 
 
-def _legend(canvas: _Canvas, kinds: set[str]) -> None:
+def _draw_legend(canvas: _Canvas, kinds: set[str]) -> None:
     x, y = float(_LEFT), _HEIGHT - 34
     for kind in (kind for kind in _COLOURS if kind in kinds):
         canvas.draw.rectangle((x, y - 8, x + 24, y + 8), _COLOURS[kind])

@@ -1,1 +1,1 @@
-"""Private: prompts to CLIP token ids and weights."""
+"""Turns prompts into CLIP token ids and weights. This package is private."""

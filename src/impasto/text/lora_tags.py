@@ -1,4 +1,4 @@
-"""`<lora:name:weight>` in a prompt, as A1111 writes it."""
+"""Parses `<lora:name:weight>` in a prompt, as A1111 writes it."""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class LoraTag:
 
 
 def written_tags(prompt: str) -> list[str]:
-    """The LoRA tags, in order."""
+    """The prompt's LoRA tags as they are written, in order."""
     tags = [tag[0] for tag in _TAG.finditer(prompt) if _is_lora(tag)]
     if len(tags) > MAX_LORAS:
         raise RequestError(f"The prompt has {len(tags):,} LoRA tags. Use at most {MAX_LORAS}.")
@@ -30,7 +30,7 @@ def written_tags(prompt: str) -> list[str]:
 
 
 def parse_tag(written: str) -> LoraTag:
-    """`<lora:name:a>` is a for both strengths; `:a:b` and `:te=a:unet=b` set them apart."""
+    """Parse one tag. `<lora:name:a>` sets both strengths to a; `:a:b` and `:te=a:unet=b` set them separately."""
     if not (name := tag_name(written)):
         raise RequestError(f"{written[:200]} names no LoRA. Write it as <lora:name:0.8>.")
     return LoraTag(name, *strengths(written[:-1].split(":")[2:], written))
@@ -57,7 +57,7 @@ def ignored_tags(prompt: str, *, negative: bool) -> list[str]:
             notes.append(f"{shown} is ignored: hypernetworks are not supported.")
         elif negative:
             notes.append(f"{shown} is ignored in the negative prompt. Put it in the prompt, with a weight below 0.")
-        elif others := _sorted(tag[2].split(":")[1:])[1]:
+        elif others := _split_fields(tag[2].split(":")[1:])[1]:
             notes.append(f"In {shown}, {':'.join(others)[:100]} is ignored: only te and unet are supported.")
     if broken := _BROKEN_TAG.search(without_tags(prompt)):
         notes.append(f"{broken[0][:200]!r} is read as plain words. Write a tag as <lora:name:0.8>.")
@@ -65,8 +65,8 @@ def ignored_tags(prompt: str, *, negative: bool) -> list[str]:
 
 
 def strengths(fields: Sequence[str], where: str) -> tuple[float, float]:
-    """The text encoders' and the UNet's, from what follows a name. `where` is for errors."""
-    written, _ = _sorted(fields)
+    """The text encoders' and the UNet's strengths, from the fields after a name. Errors quote `where`."""
+    written, _ = _split_fields(fields)
     text = written.get("te", "1")
     return _strength(text, where), _strength(written.get("unet", text), where)
 
@@ -75,8 +75,8 @@ def _is_lora(tag: re.Match[str]) -> bool:
     return tag[1].lower() != "hypernet"
 
 
-def _sorted(fields: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """The strengths as they are written, and what else there is."""
+def _split_fields(fields: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Split a tag's fields into the strengths, still as text, and the fields that are not supported."""
     plain = [field for field in fields if "=" not in field]
     written, others = dict(zip(_POSITIONS, plain, strict=False)), plain[len(_POSITIONS) :]
     for field in fields:

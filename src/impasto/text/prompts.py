@@ -20,7 +20,7 @@ MAX_WEIGHT = 1000
 
 _PLACEHOLDER = 0  # the token that an embedding's vector replaces
 _COMMA = 267
-_COMMA_REACH = 20  # a full chunk is cut at a comma among its last this many tokens
+_COMMA_REACH = 20  # a full chunk is cut at a comma if one is among this many last tokens
 _BRACKET_WEIGHTS = {"(": 1.1, "[": 1 / 1.1}
 _OPENERS = {")": "(", "]": "["}
 
@@ -44,7 +44,7 @@ class Embedding:
 
     name: str
     vectors: tuple[NDArray[np.float32], ...]  # [count, width] for each text encoder; the count is at most 75
-    digest: str | None = None  # what a PNG knows it by
+    digest: str | None = None  # the hash that is recorded in a PNG
 
     def __len__(self) -> int:
         return len(self.vectors[0])
@@ -59,12 +59,12 @@ class Chunk:
     embeddings: tuple[tuple[int, Embedding], ...] = ()  # each with the place in `tokens` where it starts
 
     def ids(self, pad: int) -> list[int]:
-        """77 ids. CLIP-L pads with EOS, OpenCLIP with 0."""
+        """The chunk's 77 token ids, with BOS, EOS and padding. CLIP-L pads with EOS, and OpenCLIP with 0."""
         return [BOS, *self.tokens, EOS, *[pad] * (CHUNK_TOKENS - len(self.tokens))]
 
     @property
     def weights(self) -> list[float]:
-        """77 weights, one for each of `ids`."""
+        """The chunk's 77 weights, one for each of `ids`."""
         return [1.0, *self.token_weights, *[1.0] * (CHUNK_TOKENS + 1 - len(self.tokens))]
 
     def insert_embeddings(self, rows: NDArray[np.float32], encoder: int) -> None:
@@ -83,7 +83,7 @@ _Word = tuple[int | str, float]  # a token or an embedding's name, and its weigh
 
 
 def parse_prompt(text: str, embeddings: Sequence[Embedding] = ()) -> list[Chunk]:
-    """At least one chunk. Network tags are left out; see lora_tags.py."""
+    """Split a prompt into chunks, of which there is at least one. Tags such as `<lora:name>` are left out."""
     _check_length(text)
     chunks = []
     by_name = {embedding.name: embedding for embedding in embeddings}
@@ -98,7 +98,7 @@ def parse_prompt(text: str, embeddings: Sequence[Embedding] = ()) -> list[Chunk]
 
 
 def names_in(text: str, names: Iterable[str]) -> set[str]:
-    """Those of the embeddings' `names` that the prompt triggers."""
+    """The embeddings' names, among `names`, that the prompt uses."""
     _check_length(text)
     return {word[0] for word in _words(text, names) if word and isinstance(word[0], str)}
 
@@ -138,7 +138,10 @@ def _check_length(text: str) -> None:
 
 
 def _weighted_pieces(text: str) -> list[_Piece]:
-    """The text without its markup. The two kinds of bracket nest independently, as in A1111."""
+    """Split the text into weighted pieces, without its markup. Round and square brackets nest independently.
+
+    That is how A1111 reads them.
+    """
     pieces: list[_Piece] = []
     starts: dict[str, list[int]] = {"(": [], "[": []}
 
@@ -177,7 +180,10 @@ def _number(written: str) -> float:
 
 
 def _words(text: str, names: Iterable[str]) -> Iterator[_Word | None]:
-    """Each run of equal weight is tokenized alone. None is a BREAK."""
+    """The prompt's tokens and embeddings with their weights, and None for each BREAK.
+
+    Each run of equal weight is tokenized by itself.
+    """
     spellings = {tuple(encode(name)): name for name in names}
     pieces = _weighted_pieces(without_tags(text))
     for weight, run in groupby(pieces, key=lambda piece: None if piece.text is None else piece.weight):
@@ -191,7 +197,10 @@ def _words(text: str, names: Iterable[str]) -> Iterator[_Word | None]:
 
 
 def _with_names(tokens: tuple[int, ...], spellings: Mapping[tuple[int, ...], str]) -> Iterator[int | str]:
-    """A name is recognised by its tokens, so case does not matter and part of a word is no match. The longest wins."""
+    """Replace each run of tokens that spells an embedding's name with that name. The longest name wins.
+
+    Matching by tokens means that case does not matter, and that part of a word is no match.
+    """
     lengths = sorted({len(spelling) for spelling in spellings} - {0}, reverse=True)
     place = 0
     while place < len(tokens):

@@ -1,6 +1,6 @@
 """CLIP's byte-pair tokenizer, shared by SD 1, SD 2 and both SDXL encoders.
 
-Written here because the libraries that carry CLIP's vocabulary need torch or lack wheels for ARM.
+It is written here because the libraries that carry CLIP's vocabulary need torch or lack wheels for ARM.
 """
 
 import gzip
@@ -29,7 +29,7 @@ _FIRST_MERGE = 512
 
 
 def encode(text: str) -> list[int]:
-    """Token ids, without BOS and EOS."""
+    """The text's token ids, without BOS and EOS."""
     ids = []
     for part in _SPECIAL.split(text):
         if part in _SPECIAL_IDS:
@@ -37,12 +37,12 @@ def encode(text: str) -> list[int]:
             continue
         # str.lower() would pick the word-final sigma, which transformers does not.
         part = unicodedata.normalize("NFC", part).replace("\u03a3", "\u03c3").lower()
-        for word in _WORD.finditer("".join(map(_ascii_stand_in, part))):
+        for word in _WORD.finditer("".join(map(_ascii_equivalent, part))):
             ids += _merge(_utf8(part[word.start() : word.end()]))
     return ids
 
 
-def _ascii_stand_in(character: str) -> str:
+def _ascii_equivalent(character: str) -> str:
     """An ASCII character of the same kind, because `re` knows no Unicode categories."""
     if character.isascii():
         return character
@@ -62,13 +62,13 @@ def _utf8(word: str) -> bytes:
 
 @cache
 def _merge_ids() -> dict[str, int]:
-    """From "left right" to the id of the joined token. Lower ids merge first."""
+    """The id of the joined token for each "left right" pair. Lower ids merge first."""
     merges = gzip.decompress(Path(__file__).with_name("clip_merges.txt.gz").read_bytes()).decode().split("\n")
     return dict(zip(merges, range(_FIRST_MERGE, BOS), strict=True))
 
 
 def _merge(word: bytes) -> list[int]:
-    """Join neighbours, best merge first. A heap over a linked list keeps very long words quick."""
+    """A word's token ids, found by merging neighbours, best first. A heap over a linked list keeps long words quick."""
     merge_ids = _merge_ids()
     ids = [_BYTE_IDS[byte] for byte in word]
     symbols = [_BYTE_SYMBOLS[i] for i in ids]

@@ -1,4 +1,4 @@
-"""Many models and profiles in one go: each engine is built once, and a bad file stops nothing but itself."""
+"""Builds engines for many models and profiles. Each engine is built once, and a bad file fails only itself."""
 
 import os
 import time
@@ -27,14 +27,14 @@ _NO_MODELS = "It holds no checkpoint file and no diffusers folder. Name a folder
 @dataclass(frozen=True)
 class BuildRequest:
     model: Location | None  # as for -m, or an architecture's name, or a folder of checkpoints
-    profiles: tuple[Profile, ...] = ()  # none: the model's native size
+    profiles: tuple[Profile, ...] = ()  # if empty, the model's native size is built
 
 
-class Finished(NamedTuple):
+class BuildResult(NamedTuple):
     engine: Engine
     built: bool  # False if it was there already
     seconds: float
-    models: list[str]  # those that asked for it
+    models: list[str]  # the names of the models that it was requested for
 
 
 class BuildFailure(NamedTuple):
@@ -44,15 +44,15 @@ class BuildFailure(NamedTuple):
 
 @dataclass
 class BuildReport:
-    engines: list[Finished] = field(default_factory=list)
+    engines: list[BuildResult] = field(default_factory=list)
     failures: list[BuildFailure] = field(default_factory=list)
 
 
-class Maker(Protocol):
-    """A way to make engines. It is given models without their weights, so that a collection need not stay open."""
+class EngineBuilder(Protocol):
+    """Makes engines of one kind. It gets models without their weights, so that their files need not stay open."""
 
     def batch(self, model: Model, location: Location | None, profile: Profile) -> Hashable:
-        """Equal for the profiles that are made together, and once for all their models."""
+        """A key that is equal for profiles that are built together, once for all their models."""
 
     def make(
         self, model: Model, location: Location | None, profiles: Sequence[Profile], on_event: OnEvent
@@ -63,7 +63,7 @@ class Maker(Protocol):
 
 
 def build_all(
-    orders: Sequence[BuildRequest],
+    requests: Sequence[BuildRequest],
     options: DeviceOptions,
     store: EngineStore,
     on_event: OnEvent,
@@ -71,27 +71,30 @@ def build_all(
     force: bool = False,
     refit: bool = True,
 ) -> BuildReport:
-    """Raises, before any work, for what would spoil all of it. Other failures are in the report, and in a note."""
-    for order in orders:
-        _check_names(order.profiles)
+    """Build every request's engines.
+
+    A fault that would stop them all is raised before any work. Other failures go into the report, and into a note.
+    """
+    for request in requests:
+        _check_names(request.profiles)
     store.check_writable()
-    maker: Maker
+    builder: EngineBuilder
     if options.device == "tensorrt":
         from impasto.pipeline.builds.tensorrt import TensorRTMaker
 
-        maker = TensorRTMaker(options, store, on_event, force=force, refit=refit)
+        builder = TensorRTMaker(options, store, on_event, force=force, refit=refit)
     elif refit:
-        maker = _Tuner(options, store, force)
+        builder = _KernelTuner(options, store, force)
     else:
         raise RequestError("--no-refit is for --device tensorrt; other engines hold no weights. Drop it.")
-    with closing(maker):
-        queue = _Queue(maker, on_event)
-        for order in orders:
-            queue.add(order)
+    with closing(builder):
+        queue = _BuildQueue(builder, on_event)
+        for request in requests:
+            queue.add(request)
         return queue.run()
 
 
-class _Tuner:
+class _KernelTuner:
     def __init__(self, options: DeviceOptions, store: EngineStore, force: bool) -> None:
         self._options, self._backend, self._store, self._force = options, options.open(), store, force
         self._setups: dict[Target, ModelOnDevice] = {}
@@ -115,23 +118,23 @@ class _Tuner:
 class _BuildBatch(NamedTuple):
     model: Model
     location: Location | None
-    wanted: dict[Profile, list[str]]  # with the models that asked for it
+    wanted: dict[Profile, list[str]]  # each profile, with the names of the models that it was requested for
 
 
-class _Queue:
-    def __init__(self, maker: Maker, on_event: OnEvent) -> None:
-        self._maker, self._on_event = maker, on_event
+class _BuildQueue:
+    def __init__(self, builder: EngineBuilder, on_event: OnEvent) -> None:
+        self._builder, self._on_event = builder, on_event
         self._report = BuildReport()
         self._batches: dict[Hashable, _BuildBatch] = {}
 
-    def add(self, order: BuildRequest) -> None:
-        for location, model in self._models(order.model):
+    def add(self, request: BuildRequest) -> None:
+        for location, model in self._models(request.model):
             bare = Model(model.architecture, model.training)
             name = model.checkpoint.name if model.checkpoint else architecture_key(model.architecture.unet)
             native = Range.static(model.training.native_size)
-            for profile in dict.fromkeys(order.profiles or [Profile("", native, native)]):
+            for profile in dict.fromkeys(request.profiles or [Profile("", native, native)]):
                 batch = self._batches.setdefault(
-                    self._maker.batch(bare, location, profile), _BuildBatch(bare, location, {})
+                    self._builder.batch(bare, location, profile), _BuildBatch(bare, location, {})
                 )
                 batch.wanted.setdefault(profile, []).append(name)
 
@@ -143,18 +146,19 @@ class _Queue:
             report(Progress("", 0, 1))
             began = time.perf_counter()
             try:
-                made = self._maker.make(model, location, list(wanted), report)
+                made = self._builder.make(model, location, list(wanted), report)
             except ImpastoError as error:
                 self._fail(subject, error)
             else:
                 seconds = time.perf_counter() - began
-                self._report.engines += (Finished(*pair, seconds, wanted[pair[0].profile]) for pair in made)
+                self._report.engines += (BuildResult(*pair, seconds, wanted[pair[0].profile]) for pair in made)
         return self._report
 
     def _relay(self, task: str, event: Event) -> None:
         self._on_event(replace(event, task=task) if isinstance(event, Progress) else event)
 
     def _models(self, named: Location | None) -> Iterator[tuple[Location | None, Model]]:
+        """Open the model or folder of models at `named`. Those that cannot be opened are reported and skipped."""
         try:
             collection = models_in(named)
         except ModelError as error:
@@ -192,7 +196,7 @@ def _check_names(profiles: Sequence[Profile]) -> None:
 
 
 def models_in(named: Location | None) -> list[Path]:
-    """The models in and below a folder of models. Empty if `named` is anything else."""
+    """The models in and below a folder of models. The list is empty if `named` is anything else."""
     root = user_path(named or "")
     if not named or not os.path.isdir(root):  # noqa: PTH112 (pathlib's fails on a name that is too long)
         return []
@@ -217,7 +221,7 @@ def models_in(named: Location | None) -> list[Path]:
 
 
 def _other_kind(path: Path) -> str | None:
-    """People keep VAEs and LoRAs beside their checkpoints, and a sound one there is no failure."""
+    """What a valid file is, if it is no checkpoint. People keep VAEs and LoRAs beside theirs, which is no failure."""
     try:
         kind = kind_of(open_file(path))
     except (ImpastoError, OSError):
