@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
+from support import internals
 
 from impasto import __version__
 from impasto.cli.app import app
 from impasto.engines.presets import PRESETS
 from impasto.engines.store import EngineStore
-from impasto.pipeline import devices
 
 COMMAND = (sys.executable, "-m", "impasto")
 CPU = ("--device", "cpu", "-t", "1")
@@ -62,7 +62,7 @@ def test_no_command_imports_torch_on_the_cpu():
     assert "numpy" in found and not found & {"torch", "diffusers", "transformers", "triton"}
 
 
-@pytest.mark.skipif(devices._has_nvidia_driver(), reason="needs a machine without NVIDIA's driver")
+@pytest.mark.skipif(internals.has_nvidia_driver(), reason="needs a machine without NVIDIA's driver")
 def test_the_default_device_imports_no_torch_where_there_is_no_driver():
     assert "torch" not in imported_by(["explain"])
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import internals
 
 from impasto.backends.cpu import extension
 from impasto.backends.cpu.backend import CpuBackend
@@ -82,7 +83,7 @@ def test_doctor_says_what_was_found(impasto, home):
 def test_doctor_works_with_nothing_optional(impasto, monkeypatch):
     for module in ("torch", "triton", "cudnn", "pyopencl"):
         monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.setattr(extension, "_failure", ModuleNotFoundError())
+    internals.hide_cpu_extension(monkeypatch)
     found = findings(impasto)
     assert found["CPU kernels"]["status"] == "missing" and "--force-reinstall" in found["CPU kernels"]["fix"]
     for name in ("PyTorch", "Card", "Triton", "cuDNN front end"):

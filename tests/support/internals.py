@@ -28,3 +28,14 @@ def encoding_to(latent):
 def packed_places(weights):
     """Where a weight store has put each unit, in the order of packing."""
     return list(weights._places.values())
+
+
+def has_nvidia_driver():
+    from impasto.pipeline import devices
+
+    return devices._has_nvidia_driver()
+
+
+def hide_cpu_extension(monkeypatch):
+    """Make it look as if the CPU kernels had not been built."""
+    monkeypatch.setattr("impasto.backends.cpu.extension._failure", ModuleNotFoundError())
