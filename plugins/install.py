@@ -18,7 +18,7 @@ HOSTS = (
     ("modules/sd_unet.py", "webui", "extensions/sd-webui-impasto"),
 )
 # All that the plug-ins import beside what every host has. Impasto's other dependencies would upgrade a host's pins.
-NEEDED = ("cattrs", "filelock", "ml_dtypes", "platformdirs")
+NEEDED = ("cachetools", "cattrs", "filelock", "ml_dtypes", "platformdirs")
 _PYTHONS = (
     *(f"{venv}/{python}" for venv in ("venv", ".venv") for python in ("bin/python", "Scripts/python.exe")),
     "../python_embeded/python.exe",  # ComfyUI's portable package
