@@ -38,7 +38,8 @@ class Impasto:
     def load(self, work: Work) -> Timed:
         from impasto.engines.store import EngineStore
         from impasto.engines.tuned_kernels import KernelChoices
-        from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
+        from impasto.pipeline.devices import DeviceOptions
+        from impasto.pipeline.model import Model, ModelOnDevice
         from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
         from impasto.reports.op_times import repeatable_call
         from impasto.runtime.executor import Executor
@@ -50,9 +51,11 @@ class Impasto:
             [engine], _ = EngineStore(self.home / "engines").usable(setup.target)
             choices = engine.choices
         if work.network == "unet":
-            stage = DenoiserStage(setup.precision, 1, cells, cells, (DenoiserCall(1, True, choices),))
+            stage = DenoiserStage(
+                setup.model.architecture, setup.precision, 1, cells, cells, (DenoiserCall(77, True, choices),)
+            )
         else:
-            stage = VaeStage(setup.precision, cells, cells, choices=choices)
+            stage = VaeStage(setup.model.architecture, setup.precision, cells, cells, choices=choices)
         return _timed(repeatable_call(Executor(setup.planner, setup.model.tensors), stage))
 
 

@@ -20,6 +20,7 @@ from gpu_cases import CASES, STEPS, Case
 from gpu_models import NEGATIVE, PROMPT, checkpoint, controlnet_tensors
 from gpu_timing import burst_milliseconds, step_milliseconds
 from PIL import Image
+from support.internals import executor_of, setup_of
 from support.loras import write_arrays
 
 from impasto import Control
@@ -28,8 +29,10 @@ from impasto.backends.cuda.card import find_card
 from impasto.engines.profile import Profile, Range
 from impasto.engines.store import EngineStore
 from impasto.engines.tuned_kernels import KernelChoices
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.pipeline.builds.tune import build
-from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
+from impasto.pipeline.devices import DeviceOptions
+from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.pipeline import Pipeline
 from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
 from impasto.reports.op_times import repeatable_call
@@ -55,9 +58,13 @@ def control(case: Case) -> Control:
 def stage(case: Case, choices: KernelChoices) -> DenoiserStage | VaeStage:
     cells = (case.height // 8, case.width // 8)
     if case.kind == "vae":
-        return VaeStage("f16", *cells, choices=choices)
+        return VaeStage(ARCHITECTURES[case.model], "f16", *cells, choices=choices)
     return DenoiserStage(
-        "fp8" if case.variant == "fp8" else "f16", case.images, *cells, (DenoiserCall(1, True, choices),)
+        ARCHITECTURES[case.model],
+        "fp8" if case.variant == "fp8" else "f16",
+        case.images,
+        *cells,
+        (DenoiserCall(77, True, choices),),
     )
 
 
@@ -69,15 +76,15 @@ def ours(case: Case, choices: KernelChoices) -> float:
         return burst_milliseconds(lambda: job(f"{PROMPT} {next(_JOBS)}", negative_prompt=f"{NEGATIVE} {next(_JOBS)}"))
     if case.kind == "control":
         return step_milliseconds(partial(job, PROMPT, control=control(case)), 40 * 512**2 // case.width**2)
-    with pipe._setup.backend.active():
-        return burst_milliseconds(repeatable_call(pipe._executor, stage(case, choices)))
+    with setup_of(pipe).backend.active():
+        return burst_milliseconds(repeatable_call(executor_of(pipe), stage(case, choices)))
 
 
 def tuned(case: Case) -> KernelChoices:
     if case.variant == "portable":  # the card's engines name the other kernels
         return KernelChoices()
     profile = Profile("", *map(Range.static, (case.width, case.height, case.images)))
-    return build(pipeline(case.model, case.variant)._setup, profile, EngineStore(), lambda event: None)[0].choices
+    return build(setup_of(pipeline(case.model, case.variant)), profile, EngineStore(), lambda event: None)[0].choices
 
 
 def start_peers(names: list[str]) -> dict[str, subprocess.Popen[str]]:
@@ -112,7 +119,7 @@ def compare(name: str, peer: subprocess.Popen[str]) -> None:
     line = f"{name:16} compiled diffusers {ms['peer']:7.2f} ms, Impasto {ms['engine']:7.2f} ms: {ratio:.3f}x"
     line += f" ({min(ratios):.2f}-{max(ratios):.2f})"
     if "default" in ms:
-        arena = pipeline(case.model, case.variant)._executor.arena_bytes([stage(case, choices)])
+        arena = executor_of(pipeline(case.model, case.variant)).arena_bytes([stage(case, choices)])
         line += f"; no engine {ms['default']:.2f} ms; arena {arena / 2**20:.0f} MiB"
         line += f", compiled diffusers' activations {activation_bytes / 2**20:.0f}"
     print(line, flush=True)

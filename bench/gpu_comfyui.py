@@ -45,7 +45,7 @@ def seeded_model(name: str) -> Any:
     from gpu_models import checkpoint
 
     weights, device = {}, comfy.model_management.get_torch_device()
-    for key, tensor in checkpoint(name).unet.items():
+    for key, tensor in checkpoint(name).tensors["unet"].items():
         values = torch.randn(tensor.shape, device=device)
         values = values * 0.2 + key.endswith("weight") if values.ndim == 1 else values * values[0].numel() ** -0.5
         is_filter = "conv_shortcut" in key or (name == "sd15" and ".proj_" in key)
@@ -58,8 +58,8 @@ def sampler(name: str, who: str) -> Callable[[], Any]:
     import torch
     from comfy_extras.nodes_torch_compile import TorchCompileModel
 
+    from impasto.families.sd.architecture import ARCHITECTURES
     from impasto.hosts.comfyui_nodes import ImpastoModel
-    from impasto.models.config import ARCHITECTURES
 
     torch.manual_seed(0)
     model, width = seeded_model(name), ARCHITECTURES[name].unet.context_width

@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 from gpu_models import PROMPT, diffusers_pipeline
 from gpu_timing import burst_milliseconds, yes_or_no
+from support.internals import bound_stages, executor_of, setup_of
 
 import impasto
 from impasto.backends.cuda.backend import CudaBackend
@@ -21,8 +22,10 @@ from impasto.backends.cuda.program import CudaProgram
 from impasto.engines.choose_engine import Shape, choose
 from impasto.engines.store import EngineStore
 from impasto.engines.tuned_kernels import KernelChoices
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.pipeline.stages import DenoiserCall, DenoiserStage
 from impasto.reports.op_times import repeatable_call
+from impasto.runtime.stage import PartId, RoutineId
 
 PROFILES = [
     f"name={name},size={size},batch=1:1:4" for name, size in (("base", "512:512:768"), ("hires", "512:1024:1024"))
@@ -103,7 +106,7 @@ def hires(pipe: impasto.Pipeline, peer: Callable[[], object]) -> None:
 
     gaps, bound = [], False
     with (
-        mock.patch.object(CudaProgram, "run", marking("began", run, "step 0")),
+        mock.patch.object(CudaProgram, "run", marking("began", run, RoutineId(PartId("unet")))),
         mock.patch.object(CudaBackend, "bind", marking("bound", bind)),
     ):
         for _ in range(3):
@@ -113,8 +116,8 @@ def hires(pipe: impasto.Pipeline, peer: Callable[[], object]) -> None:
             bound |= "bound" in marks
     print(f"Hires ran on {engines}, binding nothing in between: {yes_or_no(not bound)}")
     report("From pass one's last step to pass two's first", statistics.median(gaps), "ms")
-    plans = [bound.planned.plan.arena_bytes for bound in pipe._executor._programs.values()]
-    arena = pipe._setup.backend.arena_bytes
+    plans = [executor_of(pipe).arena_bytes([stage]) for stage in bound_stages(pipe)]
+    arena = setup_of(pipe).backend.arena_bytes
     print(f"The arena, {arena / 2**20:.0f} MiB, is the largest plan's: {yes_or_no(arena == max(plans))}")
     peer()
     theirs, mine = map(statistics.median, zip(*((seconds(peer), seconds(job)) for _ in range(2)), strict=True))
@@ -139,7 +142,7 @@ def diffusers_hires(pipeline: object) -> Callable[[], object]:
 
 
 def table(pipe: impasto.Pipeline) -> None:
-    engines = EngineStore().usable(pipe._setup.target)[0]
+    engines = EngineStore().usable(setup_of(pipe).target)[0]
     print("Step in ms, by size and engine; * is the one chosen")
     for size, images in ((512, 1), (576, 1), (768, 1), (960, 1), (1024, 1), (512, 4)):
         choice = choose(engines, Shape(size, size, images))
@@ -148,17 +151,20 @@ def table(pipe: impasto.Pipeline) -> None:
             engine.name: engine.choices for engine in engines if engine.name in covering
         }
         stages = {
-            name: DenoiserStage("f16", images, size // 8, size // 8, (DenoiserCall(1, True, c),))
+            name: DenoiserStage(
+                ARCHITECTURES["sd15"], "f16", images, size // 8, size // 8, (DenoiserCall(77, True, c),)
+            )
             for name, c in options.items()
         }
-        with pipe._setup.backend.active():
+        with setup_of(pipe).backend.active():
             rounds = [
-                {n: burst_milliseconds(repeatable_call(pipe._executor, s)) for n, s in stages.items()} for _ in range(3)
+                {n: burst_milliseconds(repeatable_call(executor_of(pipe), s)) for n, s in stages.items()}
+                for _ in range(3)
             ]
         ms = {name: statistics.median(found[name] for found in rounds) for name in stages}
         chosen = choice.engine.name
         kernels = {
-            name: [call.kernel for call in pipe._setup.planner.plan(s).plan.calls()] for name, s in stages.items()
+            name: [call.kernel for call in setup_of(pipe).planner.plan(s).plan.calls()] for name, s in stages.items()
         }
         against_none = "the same kernels" if kernels[chosen] == kernels["none"] else f"{ms['none'] / ms[chosen]:.3f}x"
         cells = ", ".join(f"{name}{'*' * (name == chosen)} {value:.2f}" for name, value in ms.items())

@@ -11,8 +11,8 @@ from gpu_models import checkpoint, diffusers_unet
 from support.running import random_inputs, relative_error, run_graph
 
 import impasto
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.graph.passes import optimise
-from impasto.models.config import ARCHITECTURES
 from impasto.models.embeddings import timestep_embedding
 from impasto.models.unet import unet
 from impasto.pipeline.devices import open_backend
@@ -37,7 +37,7 @@ def call_errors(name: str, cells: int) -> None:
     errors = []
     for precision in ("f16", "fp8"):
         fused = optimise(graph, lambda op, p=precision: backend.accepts(op, p), fp8=precision == "fp8")
-        got = run_graph(backend, fused, checkpoint(name).unet, inputs, precision, passes=False)["prediction"]
+        got = run_graph(backend, fused, checkpoint(name).tensors["unet"], inputs, precision, passes=False)["prediction"]
         errors.append(f"{precision} {relative_error(got, want.sample.permute(0, 2, 3, 1).cpu()):.1e}")
     print(f"{name} UNet against diffusers in float32: {', '.join(errors)}", *backend.take_notes(), flush=True)
 

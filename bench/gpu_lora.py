@@ -11,8 +11,9 @@ from gpu_models import PROMPT, checkpoint
 from gpu_timing import step_milliseconds
 from support.loras import write_lora
 
-from impasto.models.config import ARCHITECTURES
-from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
+from impasto.families.sd.architecture import ARCHITECTURES
+from impasto.pipeline.devices import DeviceOptions
+from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.pipeline import Pipeline
 
 FILES = 6

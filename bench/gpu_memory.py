@@ -16,8 +16,9 @@ from gpu_timing import yes_or_no
 
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.card import find_card
+from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.fitting import Fit, fit
-from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
+from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.pipeline import Pipeline
 
 MIB = 1 << 20

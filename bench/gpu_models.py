@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from support.roles import encoders_of
 
-from impasto.checkpoints.checkpoint import Checkpoint, Training
+from impasto.checkpoints.checkpoint import Checkpoint
+from impasto.families.base import text_role
+from impasto.families.sd.architecture import ARCHITECTURES
+from impasto.families.training import Training
 from impasto.models.clip import CHUNK_LENGTH, POSITION_TABLE, TOKEN_TABLE, clip
-from impasto.models.config import ARCHITECTURES
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder, vae_encoder
 from impasto.tensors.seeded import SeededTensor, seeded_tensors
@@ -43,7 +46,8 @@ def checkpoint(name: str) -> Checkpoint:
     )
     denoiser = seeded_tensors([unet(model.unet, 1, 8, 8, CHUNK_LENGTH)])
     vae = seeded_tensors([vae_decoder(model.vae, 1, 8, 8), vae_encoder(model.vae, 1, 64, 64)])
-    return Checkpoint(name, Path(name), "seeded", model, Training(), denoiser, vae, encoders)
+    tensors = {"unet": denoiser, "vae": vae, **{text_role(index): own for index, own in enumerate(encoders)}}
+    return Checkpoint(name, Path(name), "seeded", model, Training(), tensors)
 
 
 def _filled(make: Any, tensors: Tensors) -> Any:
@@ -62,7 +66,7 @@ def diffusers_unet(name: str) -> Any:
     from diffusers import UNet2DConditionModel
 
     size = 128 if name == "sdxl" else 64
-    return _filled(lambda: UNet2DConditionModel(sample_size=size, **_options(name)), checkpoint(name).unet)
+    return _filled(lambda: UNet2DConditionModel(sample_size=size, **_options(name)), checkpoint(name).tensors["unet"])
 
 
 def _controlnet(name: str) -> Any:
@@ -85,7 +89,7 @@ def diffusers_vae() -> Any:
 
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
     options = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2, "force_upcast": False}
-    return _filled(lambda: AutoencoderKL(sample_size=512, **options, **blocks), checkpoint("sd15").vae)
+    return _filled(lambda: AutoencoderKL(sample_size=512, **options, **blocks), checkpoint("sd15").tensors["vae"])
 
 
 def diffusers_pipeline(name: str) -> Any:
@@ -95,7 +99,7 @@ def diffusers_pipeline(name: str) -> Any:
 
     parts = {}
     for suffix, config, tensors in zip(
-        ("", "_2"), ARCHITECTURES[name].text_encoders, checkpoint(name).text_encoders, strict=False
+        ("", "_2"), ARCHITECTURES[name].text_encoders, encoders_of(checkpoint(name)), strict=False
     ):
         settings = transformers.CLIPTextConfig(
             hidden_size=config.width,

@@ -15,10 +15,13 @@ import torch
 from gpu_cases import CASES, Case
 from gpu_models import checkpoint, diffusers_unet, diffusers_vae
 from gpu_timing import burst_milliseconds
+from support.internals import executor_of
 
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.card import find_card
-from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
+from impasto.families.sd.architecture import ARCHITECTURES
+from impasto.pipeline.devices import DeviceOptions
+from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.pipeline import Pipeline
 from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
 from impasto.reports.op_times import repeatable_call
@@ -33,14 +36,14 @@ def ours(case: Case, **card: bool) -> Timer:
     pipe = Pipeline(ModelOnDevice.open(Model.of(checkpoint(case.model)), DeviceOptions("cuda", "f16"), backend), None)
     cells = (case.height // 8, case.width // 8)
     stage = (
-        VaeStage("f16", *cells)
+        VaeStage(ARCHITECTURES[case.model], "f16", *cells)
         if case.kind == "vae"
-        else DenoiserStage("f16", case.images, *cells, (DenoiserCall(1, True),))
+        else DenoiserStage(ARCHITECTURES[case.model], "f16", case.images, *cells, (DenoiserCall(77, True),))
     )
 
     def timer() -> float:
         with backend.active():
-            milliseconds = burst_milliseconds(repeatable_call(pipe._executor, stage))
+            milliseconds = burst_milliseconds(repeatable_call(executor_of(pipe), stage))
         assert not [note for note in backend.take_notes() if "takes over" in note]
         return milliseconds
 

@@ -16,34 +16,36 @@ from impasto.engines.timings import TimingCache
 from impasto.engines.tuning import tune
 from impasto.graph.ops import Attention, Conv, Linear
 from impasto.graph.signature import signature
+from impasto.graph.values import Rate
 from impasto.pipeline.devices import open_backend
 from impasto.pipeline.model import Model
-from impasto.pipeline.stages import DenoiserCall, DenoiserStage, Planner, VaeStage
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
 from impasto.reports.op_times import median_seconds, repeatable_call
 from impasto.runtime.executor import Executor
+from impasto.runtime.planner import Planner
 from impasto.tensors.seeded import seeded_tensors
 
 CASES = {"sd15-step": 512, "sd15-decode": 512, "sdxl-step": 1024, "demo-step": 32}
 BUFFERS = [("sd15", 256), ("sd15", 384), ("sd15", 512), ("sdxl", 256), ("sdxl", 384), ("sdxl", 512), ("sdxl", 1024)]
 
 
-def planner_for(model, backend):
-    return Planner(Model.named(None if model == "demo" else model).architecture, backend)
+def architecture_of(model):
+    return Model.named(None if model == "demo" else model).architecture
 
 
 def step_calls(planner, stage):
     routines = planner.plan(stage).plan.routines
-    return [call for name in routines if not name.startswith(("prompt", "time")) for call in routines[name].calls]
+    return [call for name in routines if name.rate == Rate.STEP for call in routines[name].calls]
 
 
 def time_case(name, backend, precision, cache):
     """Prints the times with default and with tuned kernels, and returns the tuned calls."""
     model, network = name.split("-")
-    planner, cells = planner_for(model, backend), CASES[name] // 8
-    stage = DenoiserStage(precision, 1, cells, cells, (DenoiserCall(1, True),))
+    planner, cells = Planner(backend), CASES[name] // 8
+    stage = DenoiserStage(architecture_of(model), precision, 1, cells, cells, (DenoiserCall(77, True),))
     if network == "decode":
-        stage = VaeStage(precision, cells, cells)
-    executor = Executor(planner, {stage.network: seeded_tensors(planner.networks(stage))})
+        stage = VaeStage(architecture_of(model), precision, cells, cells)
+    executor = Executor(planner, {part.slot.network: seeded_tensors([part.graph]) for part in stage.parts()})
 
     start = time.perf_counter()
     call = repeatable_call(executor, stage)
@@ -54,7 +56,7 @@ def time_case(name, backend, precision, cache):
     choices = tune(backend, [call.op for call in step_calls(planner, stage)], precision, cache)
     built = time.perf_counter() - start
     stage = replace(
-        stage, **{"choices": choices} if network == "decode" else {"calls": (DenoiserCall(1, True, choices),)}
+        stage, **{"choices": choices} if network == "decode" else {"calls": (DenoiserCall(77, True, choices),)}
     )
     seconds, calls = median_seconds(executor, repeatable_call(executor, stage)), step_calls(planner, stage)
     rate = sum(call.op.flops for call in calls) / seconds / 1e12
@@ -90,9 +92,12 @@ def compare_kernels(calls, backend, precision, peak, peer):
 
 
 def print_buffers(backend):
-    stages = [(m, f"{m} {n}", DenoiserStage("f32", 1, n // 8, n // 8, (DenoiserCall(1, False),))) for m, n in BUFFERS]
-    for model, label, stage in [*stages, ("sd15", "VAE 512", VaeStage("f32", 64, 64))]:
-        plan = planner_for(model, backend).plan(stage).plan
+    stages = [
+        (f"{m} {n}", DenoiserStage(architecture_of(m), "f32", 1, n // 8, n // 8, (DenoiserCall(77, False),)))
+        for m, n in BUFFERS
+    ]
+    for label, stage in [*stages, ("VAE 512", VaeStage(architecture_of("sd15"), "f32", 64, 64))]:
+        plan = Planner(backend).plan(stage).plan
         print(f"compute buffer, {label}: {(plan.arena_bytes - plan.conditioning_bytes) / 2**20:.1f} MiB")
 
 

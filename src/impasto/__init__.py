@@ -21,9 +21,9 @@ from impasto.errors import (
 if TYPE_CHECKING:
     from impasto.engines.selection import Candidate, Miss, Selection, ShapeRange, Verdict, select_profile
     from impasto.hosts.api import accelerate, restore
-    from impasto.pipeline.conditioning.controlnet import Control
     from impasto.pipeline.events import Event, Note, PassReport, Picture, Preview, Progress, Result
     from impasto.pipeline.pipeline import Pipeline
+    from impasto.pipeline.request import Control
     from impasto.pipeline.upscaler import Upscaler
 
 __all__ = [
@@ -58,7 +58,7 @@ __all__ = [
 _LAZY = {
     "engines.selection": ("Candidate", "Miss", "Selection", "ShapeRange", "Verdict", "select_profile"),
     "hosts.api": ("accelerate", "restore"),
-    "pipeline.conditioning.controlnet": ("Control",),
+    "pipeline.request": ("Control",),
     "pipeline.events": ("Event", "Note", "PassReport", "Picture", "Preview", "Progress", "Result"),
     "pipeline.pipeline": ("Pipeline",),
     "pipeline.upscaler": ("Upscaler",),

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 from support.checkpoints import read_layout, tiny_file, tiny_folder, tiny_pipeline, write_layout
 from support.loras import write_arrays, write_lora
+from support.roles import networks_of
 
 from impasto.checkpoints.convert import convert
 from impasto.checkpoints.loading import open_checkpoint
@@ -32,7 +33,7 @@ def demo():
 
 def pairs(got, want):
     assert (got.architecture, got.training) == (want.architecture, want.training)
-    for ours, theirs in zip(*((c.unet, c.vae, *c.text_encoders) for c in (got, want)), strict=True):
+    for ours, theirs in zip(*(networks_of(c) for c in (got, want)), strict=True):
         assert ours.keys() == theirs.keys()
         yield from ((ours[name], tensor.read().astype(np.float16)) for name, tensor in theirs.items())
 

@@ -10,12 +10,13 @@ from support.checkpoints import read_layout, tiny_folder, tiny_pipeline
 from support.formats import mutations
 from support.loras import embedding_vectors, lora_tensors, write_arrays, write_embedding
 from support.pipelines import recast
+from support.roles import encoders_of
 
 from impasto.checkpoints.embeddings import find_embeddings
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.checkpoints.lora.apply import LoraUse, apply_loras
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.models.clip import TOKEN_TABLE
-from impasto.models.config import ARCHITECTURES
 from impasto.text.prompts import parse_prompt
 
 SD15, SDXL = ARCHITECTURES["sd15"], ARCHITECTURES["sdxl"]
@@ -61,7 +62,7 @@ def test_the_token_rows_equal_diffusers(tmp_path):
     want = oracle.text_encoder.get_input_embeddings().weight[ids].detach().numpy()
 
     [chunk] = parse_prompt(prompt, find_embeddings([prompt], [tmp_path], model.architecture)[0])
-    rows = model.text_encoders[0][TOKEN_TABLE].read_rows(np.array(chunk.ids(49407)))
+    rows = encoders_of(model)[0][TOKEN_TABLE].read_rows(np.array(chunk.ids(49407)))
     assert not np.array_equal(rows, want)
     chunk.insert_embeddings(rows, 0)
     assert np.array_equal(rows, want)

@@ -12,12 +12,12 @@ from support.caps import capped
 from support.checkpoints import tiny_folder, tiny_pipeline
 
 from impasto.checkpoints import loading
-from impasto.checkpoints.checkpoint import Training
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.errors import ModelError
+from impasto.families.common.folders import weight_files
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.sd import configs
-from impasto.families.sd.folder import weight_files
+from impasto.families.training import Training
 from impasto.reports.describe import describe
 
 UNET, VAE, TEXT = "unet/config.json", "vae/config.json", "text_encoder/config.json"
@@ -49,7 +49,7 @@ def test_shards_and_variants(folder, variant):
     unet.save_pretrained(folder / "unet", variant=variant, max_shard_size="5MB")
     shards = sorted(folder.glob("unet/*.safetensors"))
     assert len(shards) > 2
-    tensors = open_checkpoint(folder).unet
+    tensors = open_checkpoint(folder).tensors["unet"]
     assert all(np.array_equal(tensors[name].read(), want) for name, want in unet.state_dict().items())
     shards[1].unlink()
     with pytest.raises(ModelError, match="lacks some shards"):

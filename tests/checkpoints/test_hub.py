@@ -25,7 +25,7 @@ for name in sys.argv[1:]:
         checkpoint = open_checkpoint(model, vae=vae or None)
         if control:
             print(open_controlnet(control, checkpoint.architecture).name, end=" for ")
-        print(checkpoint.name, checkpoint.architecture.family, checkpoint.vae["quant_conv.bias"].read().size)
+        print(checkpoint.name, checkpoint.architecture.family, checkpoint.tensors["vae"]["quant_conv.bias"].read().size)
     except ModelError as error:
         print(error)
 """

@@ -9,14 +9,16 @@ import pytest
 from support.addons import SMALL_CONTROLNETS, empty_controlnet
 from support.checkpoints import read_layout, read_map, write_layout
 from support.oracles import empty_network, network_names
+from support.roles import encoders_of, networks_of
 from support.shared import shared_file
 
-from impasto.checkpoints.checkpoint import Training
 from impasto.checkpoints.loading import open_checkpoint, open_controlnet, open_tiny_vae, open_upscaler, open_vae
 from impasto.errors import ModelError
-from impasto.families.common.validate import checked_clip, checked_unet
-from impasto.families.sd.key_names import clip_names
-from impasto.models.config import ARCHITECTURES, OPENCLIP_G, TinyVaeConfig, UpscalerConfig
+from impasto.families.common.clip import checked_clip, clip_names
+from impasto.families.sd.architecture import ARCHITECTURES
+from impasto.families.sd.validate import checked_unet
+from impasto.families.training import Training
+from impasto.models.config import OPENCLIP_G, TinyVaeConfig, UpscalerConfig
 from impasto.reports.describe import describe
 from impasto.tensors.files.readers import open_file
 
@@ -53,7 +55,10 @@ def test_single_files(write, layout, architecture, names, parameters, training):
     path = write(layout)
     checkpoint = open_checkpoint(path)
     assert (checkpoint.architecture, checkpoint.training) == (ARCHITECTURES[architecture], training)
-    for tensors, prefix, modules in ((checkpoint.unet, UNET, names), (checkpoint.vae, "first_stage_model.", "vae")):
+    for tensors, prefix, modules in (
+        (checkpoint.tensors["unet"], UNET, names),
+        (checkpoint.tensors["vae"], "first_stage_model.", "vae"),
+    ):
         got = {t.key.removeprefix(prefix).rpartition(".")[0]: name.rpartition(".")[0] for name, t in tensors.items()}
         assert got == read_map(modules)
     report = json.loads(json.dumps(describe(path)))
@@ -68,7 +73,7 @@ def keys_of(*networks):
 
 def used_by_checkpoint(path):
     checkpoint = open_checkpoint(path)
-    return keys_of(checkpoint.unet, checkpoint.vae, *checkpoint.text_encoders)
+    return keys_of(*networks_of(checkpoint))
 
 
 def used_in_folder(check, config, rename=dict):
@@ -181,8 +186,8 @@ def test_the_configs_of_taesd_and_the_upscalers(write):
 def test_ssd_1b(write):
     checkpoint = open_checkpoint(write("ssd-1b"))
     want = layout_of(empty_network("ssd-1b", "unet", full=True))
-    assert {name: ("F16", tensor.shape) for name, tensor in checkpoint.unet.items()} == want
-    assert checkpoint.text_encoders[1]["text_projection.weight"].is_contiguous
+    assert {name: ("F16", tensor.shape) for name, tensor in checkpoint.tensors["unet"].items()} == want
+    assert encoders_of(checkpoint)[1]["text_projection.weight"].is_contiguous
 
 
 @pytest.mark.parametrize(
@@ -273,7 +278,7 @@ def test_published_folders(write, tmp_path, configs, name, architecture, trainin
     if name == "sdxl":
         write("diffusers-clip-g", "text_encoder_2/model")
     checkpoint = open_checkpoint(tmp_path)
-    assert (checkpoint.training, checkpoint.unet.keys(), checkpoint.notes) == (training, unet.keys(), ())
+    assert (checkpoint.training, checkpoint.tensors["unet"].keys(), checkpoint.notes) == (training, unet.keys(), ())
     assert architecture is None or checkpoint.architecture == ARCHITECTURES[architecture]
 
 

@@ -10,14 +10,16 @@ from support.caps import capped
 from support.checkpoints import read_layout, read_map, write_layout
 from support.formats import mutations
 from support.loras import KINDS, lora_tensors, write_arrays, write_lora
+from support.roles import encoders_of
 from support.shared import shared_file
 
-from impasto.checkpoints.checkpoint import Checkpoint, Training
+from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.checkpoints.lora.apply import LoraUse, apply_loras
 from impasto.errors import ModelError
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.families.sd.ldm_names import ldm_unet_modules
-from impasto.models.config import ARCHITECTURES
+from impasto.families.training import Training
 from impasto.tensors.patches import LowRank, PatchedTensor
 from impasto.tensors.stored import ArrayTensor
 
@@ -44,7 +46,7 @@ def patch(tmp_path):
     def patch(tensors, base=BASE, strength=1, metadata=None, layer=LAYER):
         path = write_arrays(tmp_path / f"{len(list(tmp_path.iterdir()))}.safetensors", tensors, metadata)
         model, notes = apply_loras(model_of({f"{layer}.weight": base}), [LoraUse(path, 0, strength)])
-        return model.unet[f"{layer}.weight"], notes
+        return model.tensors["unet"][f"{layer}.weight"], notes
 
     return patch
 
@@ -59,7 +61,7 @@ def published(tmp_path_factory):
 
 
 def changed(checkpoint):
-    networks = (checkpoint.unet, *checkpoint.text_encoders)
+    networks = (checkpoint.tensors["unet"], *encoders_of(checkpoint))
     return [{name: t for name, t in tensors.items() if isinstance(t, PatchedTensor)} for tensors in networks]
 
 
@@ -155,7 +157,7 @@ def test_peft_settings_beside_the_file(tmp_path):
     settings = {"lora_alpha": 1, "alpha_pattern": {"in": 2, "(a+)+$": 3, "0.proj_in": 6, "proj_in": 5}}
     (tmp_path / "adapter_config.json").write_text(json.dumps(settings), encoding="utf-16")
     model, _ = apply_loras(model_of({f"{LAYER}.weight": BASE}), [LoraUse(path)])
-    np.testing.assert_allclose(model.unet[f"{LAYER}.weight"].read(), BASE + 1.5 * UP @ DOWN, atol=1e-5)
+    np.testing.assert_allclose(model.tensors["unet"][f"{LAYER}.weight"].read(), BASE + 1.5 * UP @ DOWN, atol=1e-5)
 
 
 def test_differences_of_weights_norms_and_biases(tmp_path):
@@ -166,7 +168,7 @@ def test_differences_of_weights_norms_and_biases(tmp_path):
     model, notes = apply_loras(model_of(bases), [LoraUse(path, 1, 0.5)])
     assert notes == []
     for name, base in bases.items():
-        np.testing.assert_allclose(model.unet[name].read(), base + 0.5 * base**2, atol=1e-6)
+        np.testing.assert_allclose(model.tensors["unet"][name].read(), base + 0.5 * base**2, atol=1e-6)
 
 
 @pytest.mark.parametrize("read", [PatchedTensor.read, through_torch])
@@ -180,7 +182,7 @@ def test_several_add_up_and_one_may_come_twice(tmp_path):
     a = write_arrays(tmp_path / "a.safetensors", PLAIN)
     b = write_arrays(tmp_path / "b.safetensors", {f"{KOHYA}.diff": BASE})
     model, _ = apply_loras(model_of({f"{LAYER}.weight": BASE}), [LoraUse(a, 1, 0.5), LoraUse(b), LoraUse(a, 1, 0.25)])
-    np.testing.assert_allclose(model.unet[f"{LAYER}.weight"].read(), 2 * BASE + 0.75 * UP @ DOWN, atol=1e-5)
+    np.testing.assert_allclose(model.tensors["unet"][f"{LAYER}.weight"].read(), 2 * BASE + 0.75 * UP @ DOWN, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -191,17 +193,21 @@ def test_only_what_differs_compares_unequal(tmp_path, kind):
         apply_loras(model, [LoraUse(path, *strengths)])[0] for strengths in ((1, 1), (1, 1), (1, 0.5), (0, 1))
     )
     touched, text_touched = changed(first)
-    assert touched and text_touched and first.vae is model.vae
-    assert all(first.unet[name] is tensor for name, tensor in model.unet.items() if name not in touched)
-    assert first.unet == again.unet and set(first.unet.values()) == set(again.unet.values())
-    assert stronger.text_encoders == first.text_encoders
-    assert all(stronger.unet[name] != tensor for name, tensor in touched.items())
-    assert unet_only.text_encoders[0] is model.text_encoders[0]
+    assert touched and text_touched and first.tensors["vae"] is model.tensors["vae"]
+    assert all(
+        first.tensors["unet"][name] is tensor for name, tensor in model.tensors["unet"].items() if name not in touched
+    )
+    assert first.tensors["unet"] == again.tensors["unet"] and set(first.tensors["unet"].values()) == set(
+        again.tensors["unet"].values()
+    )
+    assert encoders_of(stronger) == encoders_of(first)
+    assert all(stronger.tensors["unet"][name] != tensor for name, tensor in touched.items())
+    assert encoders_of(unet_only)[0] is encoders_of(model)[0]
 
     write_lora(path, model.architecture, kind, seed=1)
     os.utime(path, ns=(0, 0))
     rewritten = apply_loras(model, [LoraUse(path)])[0]
-    assert all(rewritten.unet[name] != tensor for name, tensor in touched.items())
+    assert all(rewritten.tensors["unet"][name] != tensor for name, tensor in touched.items())
 
 
 def test_unmatched_keys_are_counted(patch):

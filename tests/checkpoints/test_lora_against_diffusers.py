@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model_state_dict
 from support.checkpoints import tiny_folder
 from support.loras import lora_tensors, write_arrays, write_lora
 from support.oracles import plain_state, seeded_pipeline
+from support.roles import encoders_of
 
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.checkpoints.lora.apply import LoraUse, apply_loras
@@ -28,7 +29,7 @@ def assert_equals_fused(name, path, oracle, strength=1.0):
     oracle.unload_lora_weights()
     ours, notes = apply_loras(model(name), [LoraUse(path, strength, strength)])
     assert notes == []
-    for network, tensors in zip(("unet", *ENCODERS), (ours.unet, *ours.text_encoders), strict=False):
+    for network, tensors in zip(("unet", *ENCODERS), (ours.tensors["unet"], *encoders_of(ours)), strict=False):
         theirs = plain_state(getattr(oracle, network))
         moved = []
         for key, tensor in tensors.items():

@@ -23,6 +23,7 @@ from support.checkpoints import (
     write_tensors,
 )
 from support.oracles import FAMILIES, network_names, plain_state, seeded_network
+from support.roles import networks_of
 
 from impasto.checkpoints import hub
 from impasto.checkpoints.hashing import known_sha256, lora_hash, model_hash
@@ -63,7 +64,7 @@ def test_a_file_and_a_folder_give_the_models_own_tensors(name):
         assert checkpoint.architecture.family == FAMILIES[name]
         assert checkpoint.training.prediction == ("v" if name == "sd21" else "eps")
         assert checkpoint.training.distillation == ("lcm" if name == "lcm" else None)
-        tensors = (checkpoint.unet, checkpoint.vae, *checkpoint.text_encoders)
+        tensors = networks_of(checkpoint)
         for network, found in zip(network_names(name), tensors, strict=True):
             assert_holds(found, getattr(tiny_pipeline(name), network))
 
@@ -93,7 +94,7 @@ def test_a_mix_of_stored_types_equals_the_same_values_in_float32(tmp_path):
     mixed["cond_stage_model.model.position_ids"] = torch.arange(77)[None]
     a, b = (open_checkpoint(write_tensors(tmp_path / f"{n}.safetensors", t)) for n, t in enumerate((mixed, wide)))
     assert (a.architecture, a.training) == (b.architecture, b.training)
-    for got, want in zip((a.unet, a.vae, *a.text_encoders), (b.unet, b.vae, *b.text_encoders), strict=True):
+    for got, want in zip(networks_of(a), networks_of(b), strict=True):
         assert all(np.array_equal(got[name].read().astype(np.float32), want[name].read()) for name in want)
     assert set(describe(a.path)["networks"]["unet"]["types"]) == {"F64", "BF16", "F8_E4M3", "F16", "F32"}
 
@@ -147,7 +148,7 @@ def test_ema_weights_are_not_the_default(tmp_path):
     tensors = single_file_tensors(tiny_pipeline("sd15"))
     ema = {f"model_ema.{key[6:].replace('.', '')}": -t for key, t in tensors.items() if key.startswith(UNET)}
     checkpoint = open_checkpoint(write_tensors(tmp_path / "m.safetensors", tensors | ema))
-    assert_holds(checkpoint.unet, tiny_pipeline("sd15").unet)
+    assert_holds(checkpoint.tensors["unet"], tiny_pipeline("sd15").unet)
     assert any("EMA" in note for note in checkpoint.notes)
     assert describe(checkpoint.path)["ignored"] == sorted(ema)
 
@@ -156,7 +157,7 @@ def test_a_missing_vae(edited):
     path = edited("sd15", drop=VAE)
     with pytest.raises(ModelError, match=r"edited has no VAE\. Pass one with --vae"):
         open_checkpoint(path)
-    assert open_checkpoint(path, need_vae=False).vae == {}
+    assert open_checkpoint(path, need_vae=False).tensors["vae"] == {}
     assert "--vae" in describe(path)["notes"][-1]
     with pytest.raises(ModelError, match="a checkpoint without a VAE"):
         open_checkpoint(path, vae=path)
@@ -175,7 +176,7 @@ def test_a_separate_vae_is_used(edited, tmp_path, form, drop):
         "pipeline folder": lambda: (tiny_folder("sd15"), tiny_pipeline("sd15").vae),
     }[form]()
     checkpoint = open_checkpoint(edited("sdxl", drop=drop), vae=source)
-    assert_holds(checkpoint.vae, want)
+    assert_holds(checkpoint.tensors["vae"], want)
     assert checkpoint.training.latent_scale == 0.13025  # what the UNet was trained with
 
 

@@ -2,18 +2,22 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from support.loras import write_lora
 from support.onnx_models import session, unet_error
+from support.roles import encoders_of
 from support.running import LIMITS
 
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.checkpoints.lora.apply import LoraUse, apply_loras
 from impasto.export import folder, writing
+from impasto.families.sd.architecture import Sd1, Sd2, Sdxl
+from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.layout import text_stages
-from impasto.pipeline.request import Request, settle
+from impasto.pipeline.model import Model, ModelOnDevice
+from impasto.pipeline.request import Request
+from impasto.pipeline.settings import settle
 
 
 def names(path="out"):
@@ -37,14 +41,16 @@ def test_a_lora_is_merged_at_its_strength(impasto):
     facts = {"prediction": "eps", "latent_scale": str(demo.training.latent_scale)}
     assert exported.get_modelmeta().custom_metadata_map == facts
     merged, _ = apply_loras(demo, [LoraUse(lora, 0.5, 0.5)])
-    right, wrong = (unet_error(exported, demo.architecture, c.unet, 1, 7, 6, 77, control=True) for c in (merged, demo))
+    right, wrong = (
+        unet_error(exported, demo.architecture, c.tensors["unet"], 1, 7, 6, 77, control=True) for c in (merged, demo)
+    )
     assert right < LIMITS["f32"] < wrong / 10
 
 
 def test_sdxl_keeps_its_vae_in_float32(impasto, monkeypatch):
     demo = open_checkpoint(None)
-    architecture = replace(demo.architecture, family="sdxl", text_encoders=demo.architecture.text_encoders * 2)
-    sdxl = replace(demo, architecture=architecture, text_encoders=demo.text_encoders * 2)
+    architecture = Sdxl(demo.architecture.vae, demo.architecture.unet, demo.architecture.text_encoders * 2)
+    sdxl = replace(demo, architecture=architecture, tensors={**demo.tensors, "text encoder 2": encoders_of(demo)[0]})
     monkeypatch.setattr("impasto.checkpoints.loading.open_checkpoint", lambda *model, **options: sdxl)
     report = impasto.json("export", "-o", "out", "--precision", "FP16", "--network", "VAE", "--network", "text")
     assert "overflows float16" in report["notes"][-1]
@@ -56,17 +62,16 @@ def test_sdxl_keeps_its_vae_in_float32(impasto, monkeypatch):
     }
 
 
-@pytest.mark.parametrize("family", ["sd1", "sd2", "sdxl"])
+@pytest.mark.parametrize("family", [Sd1, Sd2, Sdxl])
 def test_clip_skip_leaves_out_the_layers_that_generate_does(family):
     demo = open_checkpoint(None)
-    checkpoint = replace(demo, architecture=replace(demo.architecture, family=family))
-    setup = SimpleNamespace(architecture=checkpoint.architecture, precision="f32")
-    setup.model = setup
+    checkpoint = replace(demo, architecture=family(**vars(demo.architecture)))
+    setup = ModelOnDevice.open(Model.of(checkpoint), DeviceOptions("reference"))
     for clip_skip in (1, 2, 3):
         (part,) = folder.parts_of(checkpoint, ["text"], "f32", clip_skip=clip_skip)
-        settings = settle(Request(clip_skip=clip_skip), checkpoint.architecture, checkpoint.training)
-        (stage,) = text_stages(setup, settings.clip_skip)
-        assert sum(name.endswith("mlp.fc1.weight") for name in part.draft.weights) == stage.layers
+        settings = settle(Request(clip_skip=clip_skip), Model.of(checkpoint))
+        (stage,) = text_stages(setup, settings.clip_skip, [77])
+        assert sum(name.endswith("mlp.fc1.weight") for name in part.draft.weights) == stage.encoder.layers
 
 
 def test_an_export_is_replaced_whole_or_not_at_all(impasto, monkeypatch):

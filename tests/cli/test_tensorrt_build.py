@@ -166,8 +166,8 @@ def test_tensorrt_rtx_parses_the_unet_and_can_name_every_weight_for_a_refit(rtx,
     """It compiles such a network only beside a driver, so this stops at the last call."""
     demo = open_checkpoint(None)
     draft = bare_unet(demo.architecture.unet, precision)
-    write_model(model := tmp_path / "unet.onnx", draft, demo.unet)
-    assert draft.weights.keys() == demo.unet.keys()
+    write_model(model := tmp_path / "unet.onnx", draft, demo.tensors["unet"])
+    assert draft.weights.keys() == demo.tensors["unet"].keys()
     monkeypatch.setattr(fake_tensorrt.real.Builder, "build_serialized_network", lambda *arguments: b"reached")
     assert rtx.build(model, [], draft.weights).plan == b"reached"
     with pytest.raises(EngineError, match="There are no weights named absent"):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.graphs import split_once
 from support.op_cases import KINDS, random_op
 from support.running import random_inputs, random_tensors, run_graph
 
@@ -16,14 +17,13 @@ from impasto.backends.cpu import extension
 from impasto.backends.cpu.backend import CpuBackend
 from impasto.backends.cpu.processor import processor_name, usable_cpus
 from impasto.errors import DeviceError, ModelError, RequestError
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.graph.builder import Builder
 from impasto.graph.ops import Conv
 from impasto.graph.passes import optimise
-from impasto.graph.passes.hoist import hoist
 from impasto.graph.plan import make_plan
 from impasto.graph.values import Value
 from impasto.graph.weight import Weight
-from impasto.models.config import ARCHITECTURES
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder
 from impasto.tensors.stored import ArrayTensor
@@ -195,7 +195,7 @@ def compute_bytes(backend, network, pixels):
         )
     else:
         graph = optimise(unet(ARCHITECTURES[network].unet, 1, side, side, 77), accepts(backend))
-        once, step = hoist(graph, [value for value in graph.inputs if value.name == "latent"])
+        once, step = split_once(graph, "latent")
         plan = plan_for(backend, {"once": once, "step": step}, list(once.outputs.values()))
     return plan.arena_bytes - plan.conditioning_bytes + backend.fixed_scratch_bytes
 
@@ -208,7 +208,7 @@ def compute_bytes(backend, network, pixels):
         ("vae", 512, 540),
     ],
 )
-def test_winograd_meets_its_memory_target_and_needs_no_more_than_im2col(network, pixels, target):
+def test_winograd_keeps_to_its_memory_limit_and_needs_no_more_than_im2col(network, pixels, target):
     winograd, im2col = (compute_bytes(CpuBackend(2, mode), network, pixels) for mode in ("winograd", "im2col"))
     assert winograd <= min(im2col, target * MIB)
 

@@ -9,8 +9,9 @@ from support.running import LIMITS, random_inputs, random_tensors, relative_erro
 
 from impasto.backends.cpu.backend import CpuBackend
 from impasto.backends.reference.backend import ReferenceBackend
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.models.clip import clip
-from impasto.models.config import ARCHITECTURES, ClipConfig, Level, UNetConfig, VaeConfig
+from impasto.models.config import ClipConfig, Level, UNetConfig, VaeConfig
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder, vae_encoder
 

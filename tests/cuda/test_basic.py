@@ -20,13 +20,17 @@ from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.card import find_card
 from impasto.backends.cuda.modules import ModuleLaunch
 from impasto.backends.cuda.sample_sites import empty_site
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.graph import ops
 from impasto.graph.values import Value
 from impasto.graph.weight import Weight
-from impasto.models.config import ARCHITECTURES
-from impasto.pipeline.stages import DenoiserCall, DenoiserStage, Planner, VaeStage
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
+from impasto.runtime.planner import Planner
 
-STAGES = (DenoiserStage("f16", 1, 128, 128, (DenoiserCall(1, True),)), VaeStage("f16", 128, 128))
+STAGES = (
+    DenoiserStage(ARCHITECTURES["sd15"], "f16", 1, 128, 128, (DenoiserCall(77, True),)),
+    VaeStage(ARCHITECTURES["sd15"], "f16", 128, 128),
+)
 
 
 @pytest.fixture(scope="module")
@@ -101,9 +105,7 @@ def test_group_norm_survives_a_large_mean(backend, precision, offset, limit):
 
 def planned(capability):
     backend = CudaBackend(imaginary_card(capability, triton=False, hopper=False, cublas=True, nvrtc=True))
-    return backend, [
-        call for stage in STAGES for call in Planner(ARCHITECTURES["sd15"], backend).plan(stage).plan.calls()
-    ]
+    return backend, [call for stage in STAGES for call in Planner(backend).plan(stage).plan.calls()]
 
 
 def test_only_attention_and_copies_are_left_to_torch():

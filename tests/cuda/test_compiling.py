@@ -16,8 +16,9 @@ from impasto.backends.cuda.hopper import attention, product
 from impasto.backends.cuda.hopper.tiling import TILES, Tile
 from impasto.backends.cuda.kernel import FP8
 from impasto.backends.cuda.shared_objects import find_library
-from impasto.models.config import ARCHITECTURES
-from impasto.pipeline.stages import DenoiserCall, DenoiserStage, Planner, VaeStage
+from impasto.families.sd.architecture import ARCHITECTURES
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
+from impasto.runtime.planner import Planner
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most that one block can have
 F16, BF16 = torch.float16, torch.bfloat16
@@ -85,14 +86,14 @@ def test_hopper_kernels_compile(kernel):
 @pytest.mark.parametrize(
     ("model", "stage", "peer_mib"),
     [
-        ("sd15", DenoiserStage("f16", 1, 64, 64, (DenoiserCall(1, True),)), 95),
-        ("sdxl", DenoiserStage("f16", 1, 128, 128, (DenoiserCall(1, True),)), 339),
-        ("sd15", VaeStage("f16", 64, 64), 320),
-        ("sd15", VaeStage("f16", 128, 128), 1280),
+        ("sd15", DenoiserStage(ARCHITECTURES["sd15"], "f16", 1, 64, 64, (DenoiserCall(77, True),)), 95),
+        ("sdxl", DenoiserStage(ARCHITECTURES["sdxl"], "f16", 1, 128, 128, (DenoiserCall(77, True),)), 339),
+        ("sd15", VaeStage(ARCHITECTURES["sd15"], "f16", 64, 64), 320),
+        ("sd15", VaeStage(ARCHITECTURES["sd15"], "f16", 128, 128), 1280),
     ],
 )
 def test_the_arena_is_under_compiled_diffusers_activations(capability, model, stage, peer_mib):
     backend = CudaBackend(imaginary_card(capability, cublas=True, cudnn=True))
-    plan = Planner(ARCHITECTURES[model], backend).plan(stage).plan
+    plan = Planner(backend).plan(stage).plan
     assert "torch" not in {call.kernel for call in plan.calls()}  # whose temporaries the arena would not count
     assert plan.arena_bytes <= peer_mib << 20

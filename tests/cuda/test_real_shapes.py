@@ -14,26 +14,27 @@ from support.running import random_tensors, relative_error, run_graph
 from impasto.backends.cuda import dispatch
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.sample_sites import sample_sites
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.graph.builder import Builder
 from impasto.graph.passes import optimise
 from impasto.graph.plan import make_plan
 from impasto.graph.signature import signature
-from impasto.models.config import ARCHITECTURES
 from impasto.models.vae import vae_decoder
 from impasto.pipeline.devices import open_backend
-from impasto.pipeline.stages import DenoiserCall, DenoiserStage, Planner, VaeStage
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
+from impasto.runtime.planner import Planner
 
 pytestmark = pytest.mark.gpu
 
 FP8_OP_LIMIT = 1e-2  # tensor cores sum FP8 products with fewer bits, which also tips some FP8 results over
 NO_TRITON = {"hopper": False, "triton": False, "cudnn": False}
 STAGES = {
-    "sd15 512": DenoiserStage("f16", 1, 64, 64, (DenoiserCall(1, True),)),
-    "sd21 768": DenoiserStage("f16", 1, 96, 96, (DenoiserCall(2, True),)),
-    "sdxl 832x1216": DenoiserStage("f16", 1, 152, 104, (DenoiserCall(1, True),)),
-    "sdxl fp8": DenoiserStage("fp8", 1, 128, 128, (DenoiserCall(1, True),)),
-    "sd15 fp8": DenoiserStage("fp8", 1, 72, 64, (DenoiserCall(1, True),)),
-    "sd15 vae 768": VaeStage("f16", 96, 96),
+    "sd15 512": DenoiserStage(ARCHITECTURES["sd15"], "f16", 1, 64, 64, (DenoiserCall(77, True),)),
+    "sd21 768": DenoiserStage(ARCHITECTURES["sd21"], "f16", 1, 96, 96, (DenoiserCall(154, True),)),
+    "sdxl 832x1216": DenoiserStage(ARCHITECTURES["sdxl"], "f16", 1, 152, 104, (DenoiserCall(77, True),)),
+    "sdxl fp8": DenoiserStage(ARCHITECTURES["sdxl"], "fp8", 1, 128, 128, (DenoiserCall(77, True),)),
+    "sd15 fp8": DenoiserStage(ARCHITECTURES["sd15"], "fp8", 1, 72, 64, (DenoiserCall(77, True),)),
+    "sd15 vae 768": VaeStage(ARCHITECTURES["sd15"], "f16", 96, 96),
 }
 
 
@@ -73,7 +74,7 @@ def results(kernel, site):
 )
 def test_candidates_agree_with_torch_and_repeat(name, lacking):
     backend, faults = CudaBackend(replace(open_backend("cuda").card, **lacking)), []
-    work = {signature(op): op for op in Planner(ARCHITECTURES[name.split()[0]], backend).plan(STAGES[name]).ops}
+    work = {signature(op): op for op in Planner(backend).plan(STAGES[name]).ops}
     with backend.active():
         backend.compile([(op, kernel) for op in work.values() for kernel in backend.kernels(op, "f16")], "f16")
         for key, op in work.items():

@@ -1,11 +1,15 @@
 from dataclasses import dataclass, replace
 
-from impasto.engines.engine import architecture_key
 from impasto.engines.tuned_kernels import KernelChoices
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.graph.signature import Signature
-from impasto.models.config import ARCHITECTURES, Level, UNetConfig
+from impasto.models.config import Level, UNetConfig
 
 TINY = UNetConfig((Level(32, 2, (1,), (1, 1)), Level(64, 4, (0,), (0, 0))), (1, 0), 32, 128)
+
+
+def architecture_key(unet):
+    return replace(ARCHITECTURES["sd15"], unet=unet).key
 
 
 def test_known_architectures_keep_their_names():

@@ -15,8 +15,8 @@ from impasto.engines.choose_engine import Shape, choose
 from impasto.engines.records import MAX_RECORD_BYTES, digest
 from impasto.engines.store import EngineStore
 from impasto.errors import EngineError
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.graph.signature import signature
-from impasto.models.config import ARCHITECTURES
 from impasto.models.unet import unet
 
 TESTS = Path(__file__).parents[1]

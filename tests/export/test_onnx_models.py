@@ -12,9 +12,10 @@ from support.running import LIMITS, random_inputs, random_tensors, relative_erro
 from impasto.errors import ModelError
 from impasto.export import networks, writing
 from impasto.export.onnx_graph import DTYPES, OnnxGraph
+from impasto.families.sd.architecture import Sd1
 from impasto.graph.builder import Builder
 from impasto.models.clip import POSITION_TABLE, TOKEN_TABLE, clip
-from impasto.models.config import Architecture, ClipConfig, Level, UNetConfig, VaeConfig
+from impasto.models.config import ClipConfig, Level, UNetConfig, VaeConfig
 from impasto.models.vae import vae_decoder, vae_encoder
 from impasto.tensors.stored import ArrayTensor
 from impasto.text.tokenizer import EOS
@@ -22,7 +23,7 @@ from impasto.text.tokenizer import EOS
 LEVELS = (Level(16, 2, (1,), (0, 1)), Level(24, 3, (0,), (2, 0)), Level(32, 1, (0,), (0, 0)))
 TEXT = ClipConfig(16, 2, 24, 3, "quick_gelu", pad_token=EOS)
 PROJECTING = replace(TEXT, activation="gelu", pad_token=0, projection_width=12)
-PLAIN = Architecture("sd1", UNetConfig(LEVELS, (1, 0), 16, 40, groups=4), VaeConfig((8, 16, 16), 1, groups=4), (TEXT,))
+PLAIN = Sd1(VaeConfig((8, 16, 16), 1, groups=4), UNetConfig(LEVELS, (1, 0), 16, 40, groups=4), (TEXT,))
 
 
 def changed(**fields):

@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support.graphs import random_graph
+from support.graphs import random_graph, split_once
 from support.running import random_inputs, random_tensors, relative_error, run_graph
 
 from impasto.backends.reference.backend import ReferenceBackend
@@ -13,7 +13,7 @@ from impasto.graph import ops
 from impasto.graph.builder import Builder
 from impasto.graph.passes import optimise
 from impasto.graph.passes.fuse import fuse
-from impasto.graph.passes.hoist import hoist, repeat_batch
+from impasto.graph.passes.hoist import repeat_batch
 from impasto.graph.passes.merge import merge_duplicates, merge_linears
 from impasto.graph.passes.share import delay_repeats
 from impasto.graph.plan import make_plan
@@ -148,7 +148,7 @@ def test_a_result_that_is_read_twice_is_not_computed_twice():
 def test_hoisting_moves_prompt_and_time_work_out_and_keeps_the_result(name):
     plain = GRAPHS[name]
     graph = optimise(plain, everything)
-    once, each = hoist(graph, [value for value in graph.inputs if value.name == "latent"])
+    once, each = split_once(graph, "latent")
     assert len(once.ops) + len(each.ops) == len(graph.ops)
     outside = {name for weight in once.weights for name in weight.names}
     words = ("attn2.to_k", "attn2.to_v", "time_emb", "add_embedding")
@@ -158,7 +158,7 @@ def test_hoisting_moves_prompt_and_time_work_out_and_keeps_the_result(name):
     backend, plan = ReferenceBackend(), make_plan({"once": once, "each": each}, "f32", lambda op: ("numpy", 0))
     backend.resize_arena(plan.arena_bytes)
     program = backend.bind(plan, backend.load(tensors, "f32"))
-    for value in graph.inputs:
+    for value in {*once.inputs, *each.inputs} - {*once.outputs.values()}:
         program.write(value, inputs[value.name])
     program.run("once")
     for _ in range(2):  # a step must leave the hoisted results as they were

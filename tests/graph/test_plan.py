@@ -6,13 +6,12 @@ import zlib
 from itertools import combinations
 
 import pytest
-from support.graphs import random_graph
+from support.graphs import random_graph, split_once
 
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.graph.builder import Builder
 from impasto.graph.passes import optimise
-from impasto.graph.passes.hoist import hoist
 from impasto.graph.plan import make_plan
-from impasto.models.config import ARCHITECTURES
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder
 
@@ -68,9 +67,9 @@ def test_random_plans_are_sound_and_tight():
 def test_routines_never_disturb_each_others_ports():
     for seed in range(100):
         graph = optimise(random_graph(seed), lambda op: True)
-        once, each = hoist(graph, [value for value in graph.inputs if value.name == "x"])
+        once, each = split_once(graph, "x")
         plan = make_plan({"once": once, "each": each}, "f16", some_scratch, list(once.outputs.values()))
-        assert {*once.outputs.values(), *each.inputs, *graph.outputs.values()} <= set(plan.ports)
+        assert {*once.outputs.values(), *each.inputs, *each.outputs.values()} <= set(plan.ports)
         replay(plan, "once")
         replay(plan, "each")
         hoisted = [value.nbytes("f16") for value in once.outputs.values()]

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import internals, ldm
 from support.engines import engine
+from support.internals import setup_of
 
 from impasto.engines.store import EngineStore
 from impasto.hosts.adapter import Adapter
@@ -29,7 +30,7 @@ class Host:
         return ldm.error(self(*given), self.unet(*given))
 
     def save(self, spec):
-        target = self.takeover.adapter._setup.target
+        target = setup_of(self.takeover.adapter).target
         return EngineStore().save(replace(engine(spec, target), context_width=ldm.CONTEXT))
 
 

@@ -12,12 +12,13 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 from support import internals, ldm
+from support.internals import setup_of
 from support.oracles import seeded_network
 
 from impasto.checkpoints.loading import DEMO_FOLDER
 from impasto.engines.store import EngineStore
 from impasto.hosts.adapter import Adapter
-from impasto.pipeline.model import DeviceOptions
+from impasto.pipeline.devices import DeviceOptions
 
 CPU, CARD = torch.device("cpu"), torch.device("meta")  # nothing runs on that card, but weights can be seen to move
 
@@ -161,7 +162,7 @@ def test_a1111s_console_names_each_pass_and_tells_once_of_odd_sides(a1111, capsy
 
 def test_the_console_sends_users_to_the_tab_since_the_command_is_not_installed(a1111, monkeypatch, capsys):
     a1111.job(ldm.inputs())
-    monkeypatch.setattr("impasto.hosts.adapter.ARCHITECTURES", [a1111.adapter()._setup.target.architecture])
+    monkeypatch.setattr("impasto.hosts.adapter.published", lambda: [setup_of(a1111.adapter()).target.architecture])
     a1111.job(ldm.inputs())
     assert "in the Impasto tab, build the profile name=64x64,size=64," in capsys.readouterr().out
 

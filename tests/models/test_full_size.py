@@ -22,7 +22,7 @@ from support.oracles import network_names, seeded_network
 from support.running import LIMITS
 
 from impasto.checkpoints.loading import open_checkpoint, open_controlnet, open_upscaler
-from impasto.models.config import ARCHITECTURES
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.pipeline.devices import open_backend
 
 on_each_device = pytest.mark.parametrize(

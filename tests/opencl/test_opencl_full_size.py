@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from support.running import LIMITS
 
-from impasto.models.config import ARCHITECTURES
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.tensors.stored import ArrayTensor
 
 pytestmark = pytest.mark.gpu

@@ -16,11 +16,13 @@ from impasto.backends.opencl.packing import pieces
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.backends.weight_store import weight_uses
 from impasto.errors import OutOfMemoryError
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.graph.builder import Builder
 from impasto.graph.plan import make_plan
-from impasto.models.config import ARCHITECTURES, VaeConfig
+from impasto.models.config import VaeConfig
 from impasto.models.vae import vae_decoder
-from impasto.pipeline.stages import DenoiserCall, DenoiserStage, Planner, VaeStage
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
+from impasto.runtime.planner import Planner
 from impasto.tensors.stored import ArrayTensor
 
 MIB = 1 << 20
@@ -91,8 +93,11 @@ def test_a_value_that_no_buffer_holds_is_refused(device):
 @pytest.mark.parametrize("limit", [1024 * MIB, 256 * MIB])
 def test_sd15_at_512_needs_no_buffer_above_a_phones_limit(limit):
     """test_opencl_full_size.py runs the same decode."""
-    planner = Planner(ARCHITECTURES["sd15"], OpenClBackend(replace(PHONE, largest_allocation=limit)))
-    for stage in (VaeStage("f32", 64, 64), DenoiserStage("f32", 1, 64, 64, (DenoiserCall(1, True),))):
+    planner = Planner(OpenClBackend(replace(PHONE, largest_allocation=limit)))
+    for stage in (
+        VaeStage(ARCHITECTURES["sd15"], "f32", 64, 64),
+        DenoiserStage(ARCHITECTURES["sd15"], "f32", 1, 64, 64, (DenoiserCall(77, True),)),
+    ):
         planned = planner.plan(stage)
         buffers = [buffer for routine in planned.plan.routines.values() for buffer in routine.buffers]
         assert all(buffer.offset // limit == (buffer.end - 1) // limit for buffer in buffers)
@@ -106,16 +111,19 @@ def test_sd15_at_512_needs_no_buffer_above_a_phones_limit(limit):
 @pytest.mark.parametrize("chip", [H100, pytest.param(PHONE, marks=pytest.mark.full)], ids=lambda chip: chip.name)
 def test_the_compute_buffer_meets_the_cpus_limits(chip):
     limits = {("sd15", 256): 22, ("sd15", 384): 40, ("sd15", 512): 64, ("sdxl", 384): 40, ("sdxl", 1024): 210}
-    stages = {key: DenoiserStage("f32", 1, key[1] // 8, key[1] // 8, (DenoiserCall(1, False),)) for key in limits}
-    limits["sd15", "vae"], stages["sd15", "vae"] = 540, VaeStage("f32", 64, 64)
+    stages = {
+        key: DenoiserStage(ARCHITECTURES[key[0]], "f32", 1, key[1] // 8, key[1] // 8, (DenoiserCall(77, False),))
+        for key in limits
+    }
+    limits["sd15", "vae"], stages["sd15", "vae"] = 540, VaeStage(ARCHITECTURES["sd15"], "f32", 64, 64)
     for key, stage in stages.items():
-        plan = Planner(ARCHITECTURES[key[0]], OpenClBackend(chip)).plan(stage).plan
+        plan = Planner(OpenClBackend(chip)).plan(stage).plan
         assert plan.arena_bytes - plan.conditioning_bytes <= limits[key] * MIB, key
 
 
 def test_remembered_choices_are_those_of_the_cost_model():
     backend = OpenClBackend(H100)
-    planned = Planner(ARCHITECTURES["sd15"], backend).plan(DenoiserStage("f32", 1, 9, 12, (DenoiserCall(1, True),)))
+    planned = Planner(backend).plan(DenoiserStage(ARCHITECTURES["sd15"], "f32", 1, 9, 12, (DenoiserCall(77, True),)))
     assert all(call.kernel == choices.kernels(call.op, H100, "auto")[0] for call in planned.plan.calls())
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support.internals import setup_of
 from support.pipelines import PROMPT, QUICK, Watch, assert_same_picture, draw, load, on_every_device
 
 import impasto
@@ -208,12 +209,12 @@ VALUES = st.sampled_from([None, True, 0, 1, 2, 64, 0.5, 10**400, np.int64(8), np
 )
 def test_any_settings_are_settled_or_refused_briefly(pipe, changes):
     try:
-        order = pipe._prepare(Request(**{"hires_scale": 2} | changes))
+        order = pipe.prepare(Request(**{"hires_scale": 2} | changes))
     except (RequestError, ModelError) as error:
         assert len(str(error)) < 250
     else:
         settled = order.settings
         assert all(side > 0 and side % 8 == 0 for size in settled.sizes for side in size)
-        assert parse_parameters(parameters_text(pipe._setup, order, 1, lambda _: None))[2]["Steps"] == str(
+        assert parse_parameters(parameters_text(setup_of(pipe), order, 1, lambda _: None))[2]["Steps"] == str(
             settled.steps
         )

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from support.addons import controlnet_file, tiny_controlnet
 from support.checkpoints import tiny_file, tiny_pipeline
+from support.internals import bound_stages, executor_of, setup_of, spoil_arena
 from support.pipelines import (
     LIMITS,
     PROMPT,
@@ -20,16 +21,18 @@ from support.pipelines import (
     draw,
     encoder_means,
     expected,
-    force_economy,
+    force_savings,
     load,
     on_the_cpu_first,
     recast,
 )
 
 from impasto import Control, ModelError, RequestError
+from impasto.graph.values import Rate
 from impasto.models.canny import canny
 from impasto.pipeline.png_text.syntax import parse_fields, parse_parameters
 from impasto.pipeline.request import Request
+from impasto.runtime.stage import PartId, RoutineId
 
 SIZE = {"width": 56, "height": 40}
 FIRST, SECOND = blots(56, 40, seed=1), blots(56, 40, seed=2)
@@ -81,9 +84,9 @@ def test_the_comparison_notices_a_small_mistake(change):
     assert difference(got(control=two(first=change), steps=4), two_by_diffusers("sd15")[:1]) > 10 * LIMITS["f32"]
 
 
-@pytest.mark.parametrize("economy", [{"in_turn": True}, {"hoisted": False, "release": True, "most_images": 1}], ids=str)
-def test_saving_memory_leaves_the_picture(economy, monkeypatch):
-    force_economy(monkeypatch, **economy)
+@pytest.mark.parametrize("savings", [{"in_turn": True}, {"hoisted": False, "release": True, "most_images": 1}], ids=str)
+def test_saving_memory_leaves_the_picture(savings, monkeypatch):
+    force_savings(monkeypatch, **savings)
     assert_same_picture(got("sdxl", control=two("sdxl"), steps=4, batch_size=2), two_by_diffusers("sdxl"))
 
 
@@ -93,7 +96,7 @@ def test_a_late_start_past_the_first_block_of_times_reads_no_stale_memory():
     want = expected(oracle(), image=picture, control_guidance_start=0.85, **settings)
     for _ in range(2):
         assert_same_picture(got(control=control(picture=picture, start=0.85), **settings), want)
-        pipe._setup.backend._arena[:] = 0xFF
+        spoil_arena(setup_of(pipe).backend)
 
 
 def test_image_to_image():
@@ -104,8 +107,8 @@ def test_image_to_image():
 
 def test_a_picture_of_the_images_size_loses_the_same_edges():
     photo = blots(61, 46)
-    settings = tiny("sd15", "cpu")._prepare(Request(image=photo, control=control(picture=photo))).settings
-    assert np.array_equal(np.rint(255 * settings.controls[0].hint(56, 40)[0]), np.asarray(photo)[3:43, 2:58])
+    settings = tiny("sd15", "cpu").prepare(Request(image=photo, control=control(picture=photo))).settings
+    assert np.array_equal(np.rint(255 * settings.conditioners[0].hint(56, 40)[0]), np.asarray(photo)[3:43, 2:58])
     assert np.array_equal(settings.source.picture, np.asarray(photo)[3:43, 2:58])
 
 
@@ -124,10 +127,11 @@ def test_hires_fix_finds_the_edges_at_each_size():
 def test_it_runs_only_in_its_range_and_embeds_its_picture_once(monkeypatch):
     pipe, runs = tiny("sd15", "cpu"), []
     got(control=control())
-    kind = type(pipe._executor[next(s for s in pipe._executor._programs if getattr(s, "controls", ()))].program)
+    kind = type(executor_of(pipe)[next(s for s in bound_stages(pipe) if getattr(s, "wirings", ()))].program)
     monkeypatch.setattr(kind, "run", lambda self, name, real=kind.run: runs.append(name) or real(self, name))
     got(control=control(start=0.2, end=0.5), steps=10)
-    assert [runs.count(name) for name in ("step 0", "step 0 control 0", "hint 0")] == [10, 3, 1]
+    steps = [RoutineId(PartId(network)) for network in ("unet", "controlnet 1")]
+    assert [runs.count(name) for name in (*steps, RoutineId(PartId("controlnet 1", "hint"), Rate.JOB))] == [10, 3, 1]
 
 
 @on_the_cpu_first

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.checkpoints import tiny_file, tiny_pipeline
+from support.internals import setup_of
 from support.pipelines import (
     CARD,
     PROMPT,
@@ -29,9 +30,11 @@ from impasto.engines.profile import parse_profile
 from impasto.engines.store import EngineStore
 from impasto.engines.tuned_kernels import KernelChoices
 from impasto.pipeline.builds.tune import build
+from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.layout import MemorySavings, lay_out
-from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
-from impasto.pipeline.request import Request, settle
+from impasto.pipeline.model import Model, ModelOnDevice
+from impasto.pipeline.request import Request
+from impasto.pipeline.settings import settle
 from impasto.runtime import executor
 
 
@@ -68,7 +71,7 @@ def test_a_hires_batch_is_prepared_before_its_first_step_in_one_arena(pipe, orde
     assert watch.backend.arena_bytes == max(program.plan.arena_bytes for program in watch.programs)
     with load(tiny_file("sd15"), "cpu") as large_alone:
         engines_of(large_alone, batch_size=4, width=128, height=128)
-        assert watch.backend.arena_bytes == large_alone._setup.backend.arena_bytes
+        assert watch.backend.arena_bytes == setup_of(large_alone).backend.arena_bytes
 
 
 @on_every_device
@@ -130,7 +133,7 @@ def test_an_engine_and_a_pin_of_the_first_release_still_serve_a_job(home):
 
 
 def test_new_kernels_keep_engines_and_pins_and_are_timed_again(pipe, monkeypatch):
-    backend, watch = pipe._setup.backend, Watch(pipe)
+    backend, watch = setup_of(pipe).backend, Watch(pipe)
     built, store = build_engine(pipe, "name=old,size=32"), EngineStore()
     store.save(replace(built, choices=KernelChoices(dict.fromkeys(built.choices, "a kernel that is gone"))))
     store.pin("old")
@@ -157,7 +160,7 @@ def test_a_hires_size_is_not_rounded_to_64(pipe):
     request = Request(width=1344, height=768, hires_scale=1.5)
     layout = lay_out(
         setup,
-        settle(request, setup.model.architecture, setup.model.training),
+        settle(request, setup.model),
         [1, 1],
         AvailableEngines(),
         MemorySavings(),
@@ -187,7 +190,7 @@ def test_one_built_engine_serves_odd_sdxl_sizes(device, profile, sizes):
 def test_finished_work_is_skipped_unless_forced():
     with load(None, "reference") as pipe:
         engine, watch = build_engine(pipe, "size=16"), Watch(pipe)
-        arguments = pipe._setup, parse_profile("size=16"), EngineStore(), lambda event: None
+        arguments = setup_of(pipe), parse_profile("size=16"), EngineStore(), lambda event: None
         assert build(*arguments) == (engine, False)
         assert watch.take() == []
         assert build(*arguments, force=True)[1]

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.checkpoints import tiny_file, tiny_folder, tiny_pipeline
+from support.internals import executor_of, loaded_weights
 from support.loras import embedding_vectors, lora_tensors, write_arrays, write_embedding, write_lora
 from support.pipelines import (
     CARD,
@@ -115,7 +116,7 @@ def test_weights_are_copied_only_when_the_set_changes(tmp_path, monkeypatch):
     path, swaps = write_lora(tmp_path / "m.safetensors", architecture(), text=False), []
     pipe = load(tiny_file("sd15"), "cpu", lora_dir=tmp_path)
     draw(pipe, **SMALL)
-    kind = type(next(iter(pipe._executor._weights.values())))
+    kind = type(next(iter(loaded_weights(pipe))))
     monkeypatch.setattr(kind, "replace", lambda *given, real=kind.replace: swaps.append(1) or real(*given))
     first = draw(pipe, "a <lora:m:0.5>", **SMALL)
     draw(pipe, "<lora:m:0.5> b", **SMALL)
@@ -151,7 +152,7 @@ def test_a_lora_outlives_switching_releasing_and_errors(folder, tmp_path):
         pipe.switch(None)
         pipe.switch(tiny_file("sd15"))
 
-    for upset in (refused, lambda: pipe.switch(tiny_file("sd15")), switched, lambda: pipe._executor.release_all()):
+    for upset in (refused, lambda: pipe.switch(tiny_file("sd15")), switched, lambda: executor_of(pipe).release_all()):
         upset()
         assert np.array_equal(draw(pipe, tagged, **SMALL), want)
     assert np.array_equal(draw(pipe, **SMALL), plain)
@@ -176,13 +177,13 @@ def test_files_beside_the_checkpoint_are_used_and_named(tmp_path):
     lora = write_lora(tmp_path / "models" / "Lora" / "ink.safetensors", architecture())
     write_embedding(tmp_path / "embeddings" / "Zork.safetensors", architecture())
     pipe, request = load(model, "cpu"), Request(prompt="zork <lora:ink:0.5><lora:gone>")
-    order = pipe._prepare(request)
+    order = pipe.prepare(request)
     assert order.loras == (LoraUse(lora, 0.5, 0.5),) and order.sides[0][0].embeddings
     found, missing, words = order.notes
     assert str(lora) in found and "no LoRA called 'gone'" in missing and words.endswith("embeddings: Zork.")
 
     pipe.switch(tiny_file("sd15"))
-    for order in (pipe._prepare(request), load(model, "cpu", lora_dir=[], embedding_dir=[])._prepare(request)):
+    for order in (pipe.prepare(request), load(model, "cpu", lora_dir=[], embedding_dir=[]).prepare(request)):
         assert order.loras == order.embeddings == () and len(order.notes) == 2
 
 
@@ -193,11 +194,11 @@ def test_the_recorded_prompt_finds_loras_that_share_a_name(tmp_path):
         load(tiny_file("sd15"), "cpu", lora_dir=tmp_path),
         dict(zip(paths, [0.5, (1, -0.5), 200], strict=True)),
     )
-    order = pipe._prepare(Request(prompt="a", loras=loras))
+    order = pipe.prepare(Request(prompt="a", loras=loras))
     assert order.prompt == "a <lora:a/twin:0.5> <lora:b/twin:1:-0.5> <lora:ink:200>"
-    for again in (pipe._prepare(Request(prompt=order.prompt, loras=given)) for given in (None, loras)):
+    for again in (pipe.prepare(Request(prompt=order.prompt, loras=given)) for given in (None, loras)):
         assert (again.prompt, again.loras, again.notes) == (order.prompt, order.loras, ())
-    overruled = pipe._prepare(Request(prompt="<lora:ink:0.3>", loras={paths[2]: 1}))
+    overruled = pipe.prepare(Request(prompt="<lora:ink:0.3>", loras={paths[2]: 1}))
     assert overruled.loras == (LoraUse(paths[2]),) and "<lora:ink:0.3> is ignored" in overruled.notes[0]
 
     result = pipe.generate("<lora:a/twin><lora:b/twin>", **QUICK | SMALL)

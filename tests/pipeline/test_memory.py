@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import tiny_file
+from support.internals import executor_of, loaded_weights, setup_of
 from support.pictures import describe
 from support.pipelines import (
     CARD,
@@ -21,24 +22,26 @@ from support.pipelines import (
     build_engine,
     difference,
     draw,
-    force_economy,
+    force_savings,
     load,
     on_every_device,
 )
 
 from impasto import ImpastoError, OutOfMemoryError, Progress
 from impasto.engines.available import AvailableEngines
+from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.fitting import fit
 from impasto.pipeline.images.tiling import in_tiles
 from impasto.pipeline.layout import MemorySavings, lay_out
-from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
-from impasto.pipeline.request import Request, settle
+from impasto.pipeline.model import Model, ModelOnDevice
+from impasto.pipeline.request import Request
+from impasto.pipeline.settings import settle
 from impasto.runtime.executor import Executor
 
 
 def fitter(setup, **request):
     """From a cap to what the job would do under it."""
-    settings = settle(Request(**request), setup.model.architecture, setup.model.training)
+    settings = settle(Request(**request), setup.model)
     layouts = cache(partial(lay_out, setup, settings, [1, 1], AvailableEngines()))
     return partial(fit, setup, Executor(setup.planner, setup.model.tensors), settings, layouts, within_free=False)
 
@@ -53,29 +56,29 @@ def descend(fit_under):
             return fits
 
 
-def given_up(economy):
-    return [name for name, value in vars(economy).items() if value != getattr(MemorySavings, name)]
+def given_up(savings):
+    return [name for name, value in vars(savings).items() if value != getattr(MemorySavings, name)]
 
 
 def test_what_costs_only_time_is_given_up_first():
     setup = ModelOnDevice.open(Model.named("sd15"), DeviceOptions("cpu", "f32", threads=2))
     fits = descend(fitter(setup, batch_size=2))
-    order = list(dict.fromkeys(name for each in fits for name in given_up(each.layout.economy)))
+    order = list(dict.fromkeys(name for each in fits for name in given_up(each.layout.savings)))
     assert order[:5] == ["release", "most_images", "in_turn", "hoisted", "narrow"]
     assert fits[0].notes == []
     for each in fits[1:]:
-        economy, (note,) = each.layout.economy, each.notes
-        assert ("changes the picture" in note) == bool(economy.narrow or economy.tile)
-        assert note.count(";") == len(given_up(economy)) - 1
+        savings, (note,) = each.layout.savings, each.notes
+        assert ("changes the picture" in note) == bool(savings.narrow or savings.tile)
+        assert note.count(";") == len(given_up(savings)) - 1
 
 
 def test_tiles_come_last_and_shrink():
     setup = ModelOnDevice.open(Model.named(None), DeviceOptions("cpu", "f32", threads=2))
-    economies = [each.layout.economy for each in descend(fitter(setup, width=1024, height=1024))]
-    tiles = [economy.tile for economy in economies if economy.tile]
+    all_savings = [each.layout.savings for each in descend(fitter(setup, width=1024, height=1024))]
+    tiles = [savings.tile for savings in all_savings if savings.tile]
     assert tiles == sorted(tiles, reverse=True)
     assert tiles[-1] < tiles[0] < 128
-    assert next(economy for economy in economies if economy.narrow).tile is None
+    assert next(savings for savings in all_savings if savings.narrow).tile is None
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu", HOST_CUDA])
@@ -83,17 +86,17 @@ def test_sacrifices_of_time_leave_the_picture(device, monkeypatch):
     settings = {"width": 32, "height": 40, "batch_size": 2, "negative_prompt": "blurry"}
     with load(tiny_file("sdxl"), device, precision="f32") as pipe:
         want = draw(pipe, **settings)
-        for economy in ({"most_images": 1}, {"in_turn": True}, {"hoisted": False}, {"in_turn": True, "hoisted": False}):
-            force_economy(monkeypatch, **economy)
+        for savings in ({"most_images": 1}, {"in_turn": True}, {"hoisted": False}, {"in_turn": True, "hoisted": False}):
+            force_savings(monkeypatch, **savings)
             assert_same_picture(draw(pipe, **settings), want)
 
 
-@pytest.mark.parametrize(("economy", "limit"), [({"narrow": True}, 0.5), ({"tile": 24}, 8)], ids=str)
-def test_the_other_sacrifices_change_it_a_little(economy, limit, monkeypatch):
+@pytest.mark.parametrize(("savings", "limit"), [({"narrow": True}, 0.5), ({"tile": 24}, 8)], ids=str)
+def test_the_other_sacrifices_change_it_a_little(savings, limit, monkeypatch):
     settings = {"prompt": "a green triangle on a white background", "width": 256, "height": 224, "steps": 6}
     with load(None, "cpu") as pipe:
         want = draw(pipe, cfg_scale=7, **settings)
-        force_economy(monkeypatch, **economy)
+        force_savings(monkeypatch, **savings)
         got = draw(pipe, cfg_scale=7, **settings)
     assert 0 < difference(got, want) < limit
     assert describe(got[0]) == describe(want[0])
@@ -116,7 +119,7 @@ def test_releasing_drops_weights_and_leaves_the_picture(device):
     with load(tiny_file("sd15"), device) as pipe:
         watch = Watch(pipe)
         want, held = draw(pipe, **settings), watch.peak_bytes
-        fit_under = fitter(pipe._setup, **QUICK | settings)
+        fit_under = fitter(setup_of(pipe), **QUICK | settings)
         usual = fit_under(None).usage
         assert held == pytest.approx(usual.weights_bytes + usual.arena_bytes, rel=0.01)
         least = fit_under(usual.total_bytes - 1)
@@ -146,7 +149,7 @@ def test_the_least_that_would_fit_does():
 
 def test_what_the_device_has_free_is_a_limit_too(monkeypatch):
     with load(None, "cpu") as pipe:
-        monkeypatch.setattr(pipe._setup.backend, "free_bytes", lambda: 1 << 20)
+        monkeypatch.setattr(setup_of(pipe).backend, "free_bytes", lambda: 1 << 20)
         with pytest.raises(OutOfMemoryError, match=r"(?s)cpu has .* for it.*Close other programs"):
             draw(pipe)
 
@@ -157,7 +160,7 @@ def test_a_limit_on_one_buffer_is_met_or_named(monkeypatch):
     monkeypatch.setattr(setup.backend, "largest_allocation", largest // 2)
     fitted = fitter(ModelOnDevice.open(setup.model, setup.options, setup.backend), width=512, height=512)(None)
     assert fitted.usage.largest_bytes <= largest // 2
-    assert given_up(fitted.layout.economy) == ["tile"]
+    assert given_up(fitted.layout.savings) == ["tile"]
     assert fitted.notes[0].startswith("The job would need one buffer of")
     monkeypatch.setattr(setup.backend, "largest_allocation", 1 << 16)
     with pytest.raises(OutOfMemoryError, match=r"one buffer of .* reference allows 0\.1 MiB\. Choose a smaller size"):
@@ -166,7 +169,7 @@ def test_a_limit_on_one_buffer_is_met_or_named(monkeypatch):
 
 def test_a_build_too_large_for_the_device_is_refused_before_tuning(monkeypatch):
     with load(None, "cpu") as pipe:
-        monkeypatch.setattr(pipe._setup.backend, "free_bytes", lambda: 1 << 20)
+        monkeypatch.setattr(setup_of(pipe).backend, "free_bytes", lambda: 1 << 20)
         watch = Watch(pipe)
         with pytest.raises(OutOfMemoryError, match=r"at its opt, and cpu has 1\.0 MiB free"):
             build_engine(pipe, "size=1024")
@@ -195,7 +198,7 @@ def test_a_dropped_pipeline_does_not_wait_for_the_garbage_collector(device):
     gc.disable()
     try:
         draw(pipe)
-        owners = [weakref.ref(owner) for owner in (pipe._executor, *pipe._executor._weights.values())]
+        owners = [weakref.ref(owner) for owner in (executor_of(pipe), *loaded_weights(pipe))]
         del pipe
         assert [owner() for owner in owners] == [None] * 4
     finally:
@@ -227,7 +230,7 @@ def test_a_failure_at_any_call_to_the_device_leaves_the_pipeline_usable(error, s
     for name in ("resize_arena", "load", "bind", "download", "download_pixels", "fence"):
         setattr(watch.backend, name, failing(getattr(watch.backend, name)))
     for place in itertools.count(1):
-        pipe._executor.release_all()
+        executor_of(pipe).release_all()
         countdown = itertools.count(-place)
         try:
             draw(pipe, **settings)

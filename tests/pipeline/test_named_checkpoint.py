@@ -6,6 +6,7 @@ pytest -s tests/pipeline/test_named_checkpoint.py --checkpoint model.safetensors
 import diffusers
 from support.checkpoints import tiny_file, tiny_folder
 from support.comparisons import compare_clip, compare_decoder, compare_encoder, compare_unet
+from support.internals import setup_of
 from support.pipelines import LIMITS, difference, draw, expected, load, with_scheduler
 from support.running import LIMITS as NETWORK_LIMITS
 from support.users_checkpoint import oracle_for
@@ -40,7 +41,7 @@ def test_a_checkpoint_agrees_with_diffusers(source):
 
     results = {}
     with load(model, device, precision=precision, threads=None) as pipe:
-        setup = pipe._setup
+        setup = setup_of(pipe)
         for label, case in cases.items():
             precision = setup.vae_precision(pipe.precision) if label.startswith("VAE") else pipe.precision
             results[f"{label} in {precision}"] = case.error(setup.backend, precision), NETWORK_LIMITS[precision]

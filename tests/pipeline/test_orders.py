@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from support.checkpoints import tiny_file
-from support.pipelines import CARD, QUICK, Watch, assert_same_picture, blots, draw, force_economy, load, store_engine
+from support.internals import bound_stages
+from support.pipelines import CARD, QUICK, Watch, assert_same_picture, blots, draw, force_savings, load, store_engine
 
 from impasto import Picture, Preview
 from impasto.engines.store import EngineStore
@@ -19,7 +20,7 @@ OWN = [
 
 
 @pytest.mark.parametrize(
-    ("name", "device", "economy"),
+    ("name", "device", "savings"),
     [
         ("sdxl", "cpu", {}),
         ("sdxl", "cpu", {"in_turn": True, "most_images": 3}),
@@ -27,15 +28,15 @@ OWN = [
         pytest.param("sdxl", "cuda", {}, marks=CARD.marks),
     ],
 )
-def test_orders_in_one_batch_get_what_they_would_alone(name, device, economy, monkeypatch):
+def test_orders_in_one_batch_get_what_they_would_alone(name, device, savings, monkeypatch):
     with load(tiny_file(name), device) as pipe:
         alone = [pipe.generate(**SHARED | own) for own in OWN]
-        force_economy(monkeypatch, **economy)
+        force_savings(monkeypatch, **savings)
         seen = [[] for _ in OWN]
-        pipe._run_batch(
-            [(pipe._prepare(Request(**SHARED | own)), log.append) for own, log in zip(OWN, seen, strict=True)]
+        pipe.run_batch(
+            [(pipe.prepare(Request(**SHARED | own)), log.append) for own, log in zip(OWN, seen, strict=True)]
         )
-        assert max(getattr(stage, "images", 0) for stage in pipe._executor._programs) == economy.get("most_images", 4)
+        assert max(getattr(stage, "images", 0) for stage in bound_stages(pipe)) == savings.get("most_images", 4)
         for events, result in zip(seen, alone, strict=True):
             pictures = [event for event in events if isinstance(event, Picture)]
             assert [each.parameters for each in pictures] == result.parameters
@@ -47,13 +48,13 @@ def test_only_orders_of_one_shape_and_setting_share_a_key():
     pipe = load(tiny_file("sd15"), "reference")
 
     def order(**change):
-        return pipe._prepare(Request(**SHARED | change))
+        return pipe.prepare(Request(**SHARED | change))
 
     assert {order().key} == {order(prompt="b", negative_prompt="c", seed=1, count=3, batch_size=2).key}
     changes = [{}, {"width": 40}, {"steps": 3}, {"cfg_scale": 2}, {"prompt": "a " * 80}, {"image": blots(32, 32)}]
     assert len({order(**change).key for change in changes}) == len(changes)
     with pytest.raises(ValueError, match="one key"):
-        pipe._run_batch([(order(), print), (order(steps=3), print)])
+        pipe.run_batch([(order(), print), (order(steps=3), print)])
 
 
 def test_a_chunk_is_encoded_once(monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image, ImageDraw
 from support.addons import taesd_file, tiny_taesd
 from support.checkpoints import tiny_file, tiny_pipeline
+from support.internals import setup_of
 from support.pipelines import (
     LIMITS,
     PROMPT,
@@ -19,7 +20,7 @@ from support.pipelines import (
     encoder_means,
     exact_float32,
     expected,
-    force_economy,
+    force_savings,
     load,
     on_the_cpu_first,
 )
@@ -98,7 +99,7 @@ def test_the_comparison_notices_swapped_scores(monkeypatch):
 
 
 def test_under_a_cap_the_refiner_takes_the_models_memory():
-    job = dry_run(tiny("sdxl")._setup, Request(refiner=tiny_file("sdxl-refiner"), **SIZE))
+    job = dry_run(setup_of(tiny("sdxl")), Request(refiner=tiny_file("sdxl-refiner"), **SIZE))
     report = report_memory(job)
     both = report.networks["unet"].weights_bytes + report.networks["refiner unet"].weights_bytes
     spare = report.usage.weights_bytes - both + 1
@@ -151,7 +152,7 @@ def test_taesd_decodes_and_previews(device):
 
 def test_taesd_in_tiles(monkeypatch):
     whole = got("sd15", taesd=taesd_file(), width=320)
-    force_economy(monkeypatch, tile=32)
+    force_savings(monkeypatch, tile=32)
     assert 0 < difference(got("sd15", taesd=taesd_file(), width=320), whole) < 1
 
 

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from support.addons import tiny_upscaler, upscaler_file
 from support.checkpoints import tiny_file, tiny_pipeline
+from support.internals import bound_stages, executor_of
 from support.pipelines import (
     CARD,
     LIMITS,
@@ -84,7 +85,7 @@ def test_a_cap_shrinks_the_tiles():
     picture, events = blots(200, 200), []
     with upscaler("compact", 4) as network:
         want = np.asarray(network.upscale(picture))
-        cap = usage_of(network._executor, list(network._executor._programs), 800 * 800).total_bytes - 1
+        cap = usage_of(executor_of(network), list(bound_stages(network)), 800 * 800).total_bytes - 1
     with upscaler("compact", 4, max_memory=cap) as network:
         assert_same_picture(np.asarray(network.upscale(picture, on_event=events.append)), want)
     assert events[0].text.endswith("so the upscaler's tiles are at most 192 pixels.")

@@ -6,13 +6,14 @@ import torch
 from support.kdiffusion import kdiffusion_sampling
 
 from impasto.errors import RequestError
+from impasto.sampling.levels import BetaLevels
 from impasto.sampling.prediction import scalings
-from impasto.sampling.samplers import SAMPLERS, evaluated_sigmas, find_sampler
-from impasto.sampling.schedules import SCHEDULES, NoiseLevels, schedule
+from impasto.sampling.samplers import SAMPLERS, evaluations, find_sampler
+from impasto.sampling.schedules import SCHEDULES, schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # in diffusers
 
-LEVELS = NoiseLevels()
+LEVELS = BetaLevels()
 SD = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
 SHAPE = (2, 4, 5, 3)
 K_DIFFUSION = {
@@ -75,7 +76,7 @@ def test_agrees_with_k_diffusion(name, scheduler, steps):
     sampler = find_sampler(name)
     *_, result = sampler.run(denoise, x, sigmas, draws(1))
     np.testing.assert_allclose(result, expected, atol=1e-8)
-    assert evaluated_sigmas(sampler, sigmas) == pytest.approx(asked)
+    assert [sigma for _, sigma in evaluations(sampler, sigmas)] == pytest.approx(asked)
 
 
 @pytest.mark.parametrize("name", ["dpm++sde", "dpm++2m_sde", "dpm++3m_sde"])
@@ -172,10 +173,10 @@ def test_yields_once_a_step_with_few_plain_operations(sampler, scheduler, steps)
         asked.append(sigma)
         return Opaque(log)
 
-    sigmas = schedule(scheduler, NoiseLevels(zero_terminal_snr=True), steps)
+    sigmas = schedule(scheduler, BetaLevels(zero_terminal_snr=True), steps)
     assert len(list(sampler.run(model, Opaque(log), sigmas, lambda: Opaque(log)))) == steps
     assert len(log) <= {"euler": 3, "dpm++2m": 5, "dpm++sde": 12}.get(sampler.name, 9) * (steps - 1)
-    assert evaluated_sigmas(sampler, sigmas) == asked
+    assert [sigma for _, sigma in evaluations(sampler, sigmas)] == asked
     assert {type(sigma) for sigma in asked} == {float}
 
 

@@ -9,11 +9,12 @@ from support.kdiffusion import kdiffusion_sampling
 from support.shared import shared_file
 
 from impasto.errors import ModelError, RequestError
-from impasto.sampling.schedules import SCHEDULES, NoiseLevels, find_schedule, schedule, schedule_label
+from impasto.sampling.levels import ALIGNED_SD, ALIGNED_SDXL, BetaLevels
+from impasto.sampling.schedules import SCHEDULES, find_schedule, schedule, schedule_label
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # in diffusers
 
-LEVELS = NoiseLevels()
+LEVELS = BetaLevels()
 SD = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
 BETA_SCHEDULES = ["scaled_linear", "linear", "squaredcos_cap_v2"]
 
@@ -28,7 +29,7 @@ def test_training_sigmas_match_the_published_ones(vectors):
         assert LEVELS.sigma(int(t)) == pytest.approx(sigma, rel=1e-10)
     published = vectors["published"]
     assert (LEVELS.sigma_min, LEVELS.sigma_max) == pytest.approx((published["sigma_min"], published["sigma_max"]))
-    assert NoiseLevels(zero_terminal_snr=True).sigma_max == pytest.approx(published["ztsnr"]["sigma_max"])
+    assert BetaLevels(zero_terminal_snr=True).sigma_max == pytest.approx(published["ztsnr"]["sigma_max"])
 
 
 @pytest.mark.parametrize(
@@ -47,8 +48,9 @@ def test_schedules_match_the_vectors(vectors, case):
 @pytest.mark.parametrize(("family", "xl"), [("sd1", False), ("sdxl", True)])
 def test_ays_follows_the_published_table(vectors, family, xl):
     table = vectors["published"]["ays_10_steps"][family]
-    assert schedule("ays", LEVELS, 10, xl=xl) == pytest.approx([*table[:-1], 0])
-    assert schedule("ays", LEVELS, 20, xl=xl)[1::2] == pytest.approx([(a * b) ** 0.5 for a, b in pairwise(table)])
+    levels = BetaLevels(aligned=ALIGNED_SDXL if xl else ALIGNED_SD)
+    assert schedule("ays", levels, 10) == pytest.approx([*table[:-1], 0])
+    assert schedule("ays", levels, 20)[1::2] == pytest.approx([(a * b) ** 0.5 for a, b in pairwise(table)])
 
 
 @pytest.mark.parametrize("beta_schedule", BETA_SCHEDULES)
@@ -58,7 +60,7 @@ def test_training_sigmas_match_diffusers(beta_schedule, zero_terminal_snr):
 
     oracle = DDIMScheduler(**{**SD, "beta_schedule": beta_schedule}, rescale_betas_zero_snr=zero_terminal_snr)
     alpha_bar = oracle.alphas_cumprod.double().numpy()[: 999 if zero_terminal_snr else 1000]
-    levels = NoiseLevels(beta_schedule=beta_schedule, zero_terminal_snr=zero_terminal_snr)
+    levels = BetaLevels(beta_schedule=beta_schedule, zero_terminal_snr=zero_terminal_snr)
     ours = [levels.sigma(t) for t in range(len(alpha_bar))]
     np.testing.assert_allclose(ours, np.sqrt((1 - alpha_bar) / alpha_bar), rtol=1e-3, atol=1e-5)  # theirs is float32
 
@@ -95,7 +97,7 @@ def test_discarding_the_penultimate_sigma_keeps_the_step_count():
 @given(st.sampled_from(SCHEDULES), st.sampled_from(BETA_SCHEDULES), st.booleans(), st.integers(1, 999))
 def test_sigmas_fall_strictly_to_zero(name, beta_schedule, zero_terminal_snr, steps):
     steps = steps % 50 + 1 if name == "lcm" else steps
-    sigmas = schedule(name, NoiseLevels(beta_schedule=beta_schedule, zero_terminal_snr=zero_terminal_snr), steps)
+    sigmas = schedule(name, BetaLevels(beta_schedule=beta_schedule, zero_terminal_snr=zero_terminal_snr), steps)
     assert len(sigmas) == steps + 1
     assert sigmas[-1] == 0
     assert all(type(a) is float and a > b for a, b in pairwise(sigmas))
@@ -128,4 +130,4 @@ def test_bad_requests_are_refused(name, steps, message):
 )
 def test_bad_model_configs_are_refused(config):
     with pytest.raises(ModelError):
-        NoiseLevels(**{"train_steps": 5000, **config})
+        BetaLevels(**{"train_steps": 5000, **config})

@@ -24,7 +24,7 @@ def models(tmp_path_factory):
     demo, checkpoints = open_checkpoint(None), root / "Stable-diffusion"
     shutil.copytree(DEMO_FOLDER, checkpoints / "demo")
     shutil.copytree(DEMO_FOLDER, other := checkpoints / "more" / "other")
-    unet = {name: tensor.read() for name, tensor in demo.unet.items()}
+    unet = {name: tensor.read() for name, tensor in demo.tensors["unet"].items()}
     unet["conv_out.bias"] = unet["conv_out.bias"] + np.float16(0.2)
     write_arrays(other / "unet" / "diffusion_pytorch_model.safetensors", unet)
     (checkpoints / "torn.safetensors").write_bytes(b"\xff" * 64)

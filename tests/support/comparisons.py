@@ -11,12 +11,13 @@ from diffusers import LatentConsistencyModelPipeline
 
 from impasto.graph.graph import Graph
 from impasto.models.clip import POSITION_TABLE, TOKEN_TABLE, clip
-from impasto.models.controlnet import controlnet, hint_encoder
+from impasto.models.controlnet import adding_residuals, controlnet, gain_name, hint_encoder, residual_name
 from impasto.models.embeddings import guidance_embedding, timestep_embedding
 from impasto.models.tiny_vae import soft_clamp, tiny_decoder, tiny_encoder
-from impasto.models.unet import gain_name, residual_name, unet
+from impasto.models.unet import unet
 from impasto.models.upscaler import upscaler, upscaler_input, upscaler_output
 from impasto.models.vae import vae_decoder, vae_encoder
+from support.roles import encoders_of
 from support.running import relative_error, run_graph
 
 BOS, EOS = 49406, 49407
@@ -53,7 +54,9 @@ def worst_error(got, want):
 def compare_unet(module, checkpoint, height, width, *, images=1, tokens=77, paired=False, gains=()):
     """With `gains`, the UNet gets a set of random residuals for each."""
     config = checkpoint.architecture.unet
-    graph = unet(config, images, height, width, tokens, paired=paired, controls=len(gains))
+    graph = unet(
+        config, images, height, width, tokens, paired=paired, rewrites=[adding_residuals(n) for n in range(len(gains))]
+    )
     inputs, call = _unet_call(module, checkpoint.architecture, config, images, height, width, tokens, paired)
     shapes, normal, sums = {value.name: value.shape for value in graph.inputs}, _normal(4), {}
     for control, gain in enumerate(gains):
@@ -70,7 +73,7 @@ def compare_unet(module, checkpoint, height, width, *, images=1, tokens=77, pair
             extra = {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
         return {"prediction": call(**extra).sample.permute(0, 2, 3, 1)}
 
-    return Comparison(graph, checkpoint.unet, inputs, oracle)
+    return Comparison(graph, checkpoint.tensors["unet"], inputs, oracle)
 
 
 def compare_controlnet(module, addon, architecture, height, width, *, images=1, tokens=77, paired=False):
@@ -127,7 +130,7 @@ def compare_decoder(module, checkpoint, height, width, *, images=1):
         return {"pixels": module.decode(x).sample.permute(0, 2, 3, 1)}
 
     graph = vae_decoder(checkpoint.architecture.vae, images, height, width)
-    return Comparison(graph, checkpoint.vae, {"latent": latent}, oracle)
+    return Comparison(graph, checkpoint.tensors["vae"], {"latent": latent}, oracle)
 
 
 def compare_encoder(module, checkpoint, height, width, *, images=1):
@@ -138,7 +141,7 @@ def compare_encoder(module, checkpoint, height, width, *, images=1):
         return {"moments": module.encode(x).latent_dist.parameters.permute(0, 2, 3, 1)}
 
     graph = vae_encoder(checkpoint.architecture.vae, images, height, width)
-    return Comparison(graph, checkpoint.vae, {"pixels": pixels}, oracle)
+    return Comparison(graph, checkpoint.tensors["vae"], {"pixels": pixels}, oracle)
 
 
 def compare_tiny_decoder(module, addon, height, width, *, images=1):
@@ -184,7 +187,7 @@ def miswired_error(comparison, module):
 
 def compare_clip(module, checkpoint, index, *, skip=1, normed=True):
     """`skip` counts layers from the end, as A1111's clip skip does."""
-    config, tensors = checkpoint.architecture.text_encoders[index], checkpoint.text_encoders[index]
+    config, tensors = checkpoint.architecture.text_encoders[index], encoders_of(checkpoint)[index]
     ends = [9, 76]
     ids = np.random.default_rng(3).integers(0, BOS, (2, 77))
     for row, end in zip(ids, ends, strict=True):

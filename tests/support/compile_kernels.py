@@ -22,10 +22,10 @@ from triton.backends.nvidia.compiler import get_ptx_version_from_options
 from impasto.backends.cuda import dispatch
 from impasto.backends.cuda.sample_sites import empty_site
 from impasto.backends.cuda.triton_kernels.common import TritonLaunch
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.graph.passes import optimise
 from impasto.graph.signature import signature
 from impasto.models.clip import clip
-from impasto.models.config import ARCHITECTURES
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder
 from support.cards import imaginary_card

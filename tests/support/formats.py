@@ -7,11 +7,12 @@ import numpy as np
 from impasto.errors import ModelError
 from impasto.tensors.files.readers import open_file
 from support.caps import capped
+from support.roles import networks_of
 
 
 def assert_same_model(got, want):
     assert (got.architecture, got.training) == (want.architecture, want.training)
-    for ours, theirs in zip(*((c.unet, c.vae, *c.text_encoders) for c in (got, want)), strict=True):
+    for ours, theirs in zip(*(networks_of(c) for c in (got, want)), strict=True):
         assert ours.keys() == theirs.keys()
         for name, tensor in theirs.items():
             assert np.array_equal(ours[name].read().reshape(tensor.shape), tensor.read()), name

@@ -1,8 +1,12 @@
 """Seeded random graphs, with the fan-outs and orders of ops that the real networks happen not to have."""
 
 import random
+from dataclasses import replace
 
 from impasto.graph.builder import Builder
+from impasto.graph.graph import Graph
+from impasto.graph.passes.hoist import hoist
+from impasto.graph.values import Rate
 
 
 def random_graph(seed, steps=30):
@@ -39,6 +43,14 @@ def random_graph(seed, steps=30):
                 y = g.attention(*(g.linear(f"{name}.{part}", x, channels) for part in "qkv"), heads=2)
         values.append(y)
     return g.graph(**{f"out{n}": value for n, value in enumerate([values[-1], *draw.sample(values[2:-1], 3)])})
+
+
+def split_once(graph, varying):
+    """The work that does not depend on the input of this name, and the rest."""
+    inputs = set(graph.inputs)
+    rated = graph.mapped(lambda v: replace(v, rate=Rate.JOB) if v in inputs and v.name != varying else v)
+    routines = hoist(rated)
+    return routines.get(Rate.JOB, Graph((), {})), routines[Rate.STEP]
 
 
 def normed_chain(images, height, width, channels, groups):

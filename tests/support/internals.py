@@ -39,3 +39,26 @@ def has_nvidia_driver():
 def hide_cpu_extension(monkeypatch):
     """Make it look as if the CPU kernels had not been built."""
     monkeypatch.setattr("impasto.backends.cpu.extension._failure", ModuleNotFoundError())
+
+
+def setup_of(owner):
+    """The ModelOnDevice of a pipeline or of a host's adapter."""
+    return owner._setup
+
+
+def executor_of(owner):
+    """The executor of a pipeline or of an upscaler."""
+    return owner._executor
+
+
+def bound_stages(owner):
+    return list(owner._executor._programs)
+
+
+def loaded_weights(owner):
+    return list(owner._executor._weights.values())
+
+
+def spoil_arena(backend):
+    """Fill a CPU back end's arena with NaN."""
+    backend._arena[:] = 0xFF

@@ -4,8 +4,9 @@ import numpy as np
 import onnxruntime
 
 from impasto.backends.reference.backend import ReferenceBackend
+from impasto.models.controlnet import adding_residuals, gain_name
 from impasto.models.embeddings import timestep_embedding
-from impasto.models.unet import gain_name, unet
+from impasto.models.unet import unet
 from support.running import random_inputs, relative_error, run_graph
 
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(int64)": np.int64}
@@ -47,7 +48,7 @@ def graph_error(model, graph, tensors):
 
 def unet_error(model, architecture, tensors, batch, height, width, tokens, *, control=False):
     config = architecture.unet
-    graph = unet(config, batch, height, width, tokens, controls=int(control))
+    graph = unet(config, batch, height, width, tokens, rewrites=[adding_residuals(0)] if control else ())
     ours, times = random_inputs(graph), np.array([801.25, 3, 999][:batch])
     theirs = {name.replace("residual_0", "residual"): array for name, array in ours.items()} | {"timestep": times}
     ours |= {"time": timestep_embedding(times, config.levels[0].channels), gain_name(0): np.ones((1, 1))}

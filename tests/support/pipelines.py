@@ -9,13 +9,14 @@ import pytest
 import torch
 from PIL import Image
 
-import impasto
 from impasto.engines.engine import Engine
 from impasto.engines.profile import Range, parse_profile
 from impasto.engines.store import EngineStore
 from impasto.engines.tuned_kernels import KernelChoices
+from impasto.pipeline.batching import BatchPipeline
 from impasto.pipeline.builds.tune import build
 from impasto.pipeline.layout import MemorySavings, lay_out
+from support.internals import setup_of
 
 HOST_CUDA = "cuda-on-host"  # the cuda back end with torch's CPU ops as its kernels
 CARD = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -35,11 +36,11 @@ def load(model, device, **options):
     """In float32 on the CPU and in float16 on cuda, unless `options` say otherwise."""
     options = {"precision": "f16" if device.startswith("cuda") else "f32", "threads": 1} | options
     if device != HOST_CUDA:
-        return impasto.Pipeline.load(model, device=device, **options)
+        return BatchPipeline.load(model, device=device, **options)
     from support.cards import InterpretedBackend
 
-    with mock.patch("impasto.pipeline.model.open_backend", return_value=InterpretedBackend(triton=False)):
-        return impasto.Pipeline.load(model, **options)
+    with mock.patch("impasto.pipeline.devices.open_backend", return_value=InterpretedBackend(triton=False)):
+        return BatchPipeline.load(model, **options)
 
 
 def draw(pipe, prompt=PROMPT, **settings):
@@ -105,22 +106,22 @@ def blots(width, height, seed=1):
     return Image.fromarray(colours).resize((width, height))
 
 
-def force_economy(monkeypatch, **economy):
+def force_savings(monkeypatch, **savings):
     """Jobs give up exactly this."""
     monkeypatch.setattr(
-        "impasto.pipeline.pipeline.lay_out", lambda *given: lay_out(*given[:-1], MemorySavings(**economy))
+        "impasto.pipeline.pipeline.lay_out", lambda *given: lay_out(*given[:-1], MemorySavings(**savings))
     )
 
 
 def build_engine(pipe, spec):
-    engine, built = build(pipe._setup, parse_profile(spec), EngineStore(), lambda event: None)
+    engine, built = build(setup_of(pipe), parse_profile(spec), EngineStore(), lambda event: None)
     assert built
     return engine
 
 
 def store_engine(pipe, spec):
     """An engine that was not tuned, for tests of which one runs."""
-    setup = pipe._setup
+    setup = setup_of(pipe)
     width = setup.model.architecture.unet.context_width
     return EngineStore().save(Engine(parse_profile(spec), setup.target, width, 8, KernelChoices(), Range(1, 2, 3)))
 
@@ -131,7 +132,7 @@ class Watch:
     COSTLY = ("load", "bind", "compile", "measure", "resize_arena")
 
     def __init__(self, pipe):
-        self.backend, self.calls, self.peak_bytes = pipe._setup.backend, [], 0
+        self.backend, self.calls, self.peak_bytes = setup_of(pipe).backend, [], 0
         self.weights, self.programs = weakref.WeakSet(), weakref.WeakSet()
         for name in self.COSTLY:
             setattr(self.backend, name, self._logged(name, getattr(self.backend, name)))

@@ -22,7 +22,7 @@ ENDLESS = {**QUICK, "width": 128, "height": 128, "steps": 500, "n_iter": 1000}
 @contextmanager
 def serving(models=None, *, devices=("cpu",), threads=1, max_batch=8, **config):
     """Yields the URL and the service."""
-    from impasto.pipeline.model import DeviceOptions
+    from impasto.pipeline.devices import DeviceOptions
     from impasto.server.config import ServerConfig, WorkerOptions
     from impasto.server.listening import Server, listen, url_of
     from impasto.server.local import LocalPool

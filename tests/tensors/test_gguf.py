@@ -15,7 +15,7 @@ from support.oracles import plain_state
 
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.errors import ModelError
-from impasto.models.config import ARCHITECTURES
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.reports.describe import describe
 from impasto.tensors.files import gguf as reader
 from impasto.tensors.files.readers import open_file

@@ -93,8 +93,8 @@ def test_a_vae_and_a_yaml_beside_the_checkpoint(path):
     checkpoint = open_checkpoint(path, vae=path.with_suffix(".vae.pt"))
     assert checkpoint.training.prediction == "v"
     for name, want in vae.state_dict().items():
-        assert checkpoint.vae[name].dtype == np.float32
-        assert np.array_equal(checkpoint.vae[name].read().reshape(want.shape), want.numpy())
+        assert checkpoint.tensors["vae"][name].dtype == np.float32
+        assert np.array_equal(checkpoint.tensors["vae"][name].read().reshape(want.shape), want.numpy())
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])

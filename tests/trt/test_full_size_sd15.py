@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support.checkpoints import seeded_file
 from support.onnx_models import graph_error, reference, run, session, unet_error
+from support.roles import encoders_of
 from support.running import LIMITS, relative_error
 
 from impasto.checkpoints.loading import open_checkpoint
@@ -43,14 +44,14 @@ def test_export_against_onnx_runtime(file, tmp_path, capsys, request):
 
     unet = session(tmp_path / "unet.onnx")
     for shape in [(2, 16, 16, 77), (1, 19, 13, 154)]:
-        errors[f"unet {shape}"] = unet_error(unet, model, checkpoint.unet, *shape)
+        errors[f"unet {shape}"] = unet_error(unet, model, checkpoint.tensors["unet"], *shape)
     del unet
     for name, graph in {
         "decoder": vae_decoder(model.vae, 1, 9, 7),
         "encoder": vae_encoder(model.vae, 2, 40, 72),
     }.items():
-        errors[name] = graph_error(session(tmp_path / f"vae_{name}.onnx"), graph, checkpoint.vae)
-    (config,), (tensors,), ids = model.text_encoders, checkpoint.text_encoders, np.arange(154).reshape(2, 77) * 300
+        errors[name] = graph_error(session(tmp_path / f"vae_{name}.onnx"), graph, checkpoint.tensors["vae"])
+    (config,), (tensors,), ids = model.text_encoders, encoders_of(checkpoint), np.arange(154).reshape(2, 77) * 300
     embeddings = tensors[TOKEN_TABLE].read()[ids].astype(np.float32) + tensors[POSITION_TABLE].read()
     want = reference(clip(config, 2, config.layers, normed=True), tensors, {"embeddings": embeddings})["hidden"]
     errors["text"] = relative_error(run(session(tmp_path / "text_encoder.onnx"), {"ids": ids})["hidden"], want)

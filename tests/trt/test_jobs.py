@@ -9,8 +9,12 @@ import numpy as np
 import pytest
 import torch
 from support import fake_tensorrt
+from support.addons import controlnet_file
 from support.cards import HostCard, InterpretedBackend, imaginary_card
+from support.checkpoints import tiny_file
+from support.internals import setup_of
 from support.loras import write_lora
+from support.pipelines import blots
 from support.tensorrt_jobs import HIRES, LONG, QUICK, build, difference, load
 
 import impasto
@@ -18,6 +22,7 @@ from impasto.checkpoints.loading import open_checkpoint
 from impasto.engines.choose_engine import Shape, choose
 from impasto.engines.profile import unet_shapes
 from impasto.engines.store import EngineStore
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.pipeline.stages import DenoiserCall, DenoiserStage
 from impasto.tensorrt import Runner, card
 from impasto.tensorrt.backend import TensorRTBackend
@@ -113,10 +118,9 @@ def test_what_it_cannot_do_is_refused_by_name(store, world, home):
     pipe = load()
     with pytest.raises(impasto.EngineError, match=r"(?s)no engine is built\. tensorrt runs only.*--device tensorrt"):
         pipe.generate("a red circle", **QUICK)
-    stage = DenoiserStage("f32", 1, 4, 4, (DenoiserCall(1, True),))
-    for changes, name in (({"controls": (None,)}, "a ControlNet"), ({"hosted": True}, "inside another program")):
-        with pytest.raises(impasto.DeviceError, match=f"tensorrt cannot run {name}"):
-            pipe._setup.planner.plan(replace(stage, **changes))
+    control = impasto.Control(controlnet_file("sd15"), blots(64, 64))
+    with pytest.raises(impasto.DeviceError, match="tensorrt cannot run a ControlNet"):
+        impasto.Pipeline.load(tiny_file("sd15"), device="tensorrt").generate("a", control=control, **QUICK)
     shutil.copytree(store, home, dirs_exist_ok=True)
     path = EngineStore().scan()[0][0].compiled[0].path
     path.write_bytes(path.read_bytes()[:-1])
@@ -126,10 +130,17 @@ def test_what_it_cannot_do_is_refused_by_name(store, world, home):
 
 def test_the_arena_holds_the_workspace_that_was_recorded(built, world):
     (file,) = EngineStore().scan()[0][0].compiled
-    planner = load()._setup.planner
+    planner = setup_of(load()).planner
     small, large = (
         planner.plan(
-            DenoiserStage("f32", 1, 4, 4, (DenoiserCall(1, True, compiled=(replace(file, memory_bytes=n),)),))
+            DenoiserStage(
+                ARCHITECTURES["sd15"],
+                "f32",
+                1,
+                4,
+                4,
+                (DenoiserCall(77, True, compiled=(replace(file, memory_bytes=n),)),),
+            )
         ).plan
         for n in (1 << 30, 2 << 30)
     )

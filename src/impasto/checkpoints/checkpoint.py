@@ -1,30 +1,15 @@
 """A model as the rest of Impasto sees it, whatever file or folder it came from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
-from impasto.models.config import Architecture
+from impasto.families.base import Architecture
+from impasto.families.training import Training
 from impasto.tensors.stored import Tensors
 
-Prediction = Literal["eps", "v"]
 ConfigT = TypeVar("ConfigT")
-
-
-@dataclass(frozen=True)
-class Training:
-    """How the model was trained, as far as sampling has to know."""
-
-    prediction: Prediction = "eps"
-    zero_terminal_snr: bool = False
-    beta_schedule: str = "scaled_linear"
-    beta_start: float = 0.00085
-    beta_end: float = 0.012
-    train_steps: int = 1000
-    latent_scale: float = 0.18215  # latents are the VAE's times this
-    native_size: int = 512  # pixels
-    distillation: Literal["turbo", "lcm"] | None = None  # such a model wants few steps and its own schedule
-    zero_empty_negative: bool = False  # SDXL: an empty negative prompt is all zeros
 
 
 @dataclass(frozen=True)
@@ -36,9 +21,7 @@ class Checkpoint:
     layout: str  # such as "single file" or "diffusers folder"
     architecture: Architecture
     training: Training
-    unet: Tensors
-    vae: Tensors
-    text_encoders: tuple[Tensors, ...]
+    tensors: Mapping[str, Tensors]  # by role; each network may come from a file of its own
     notes: tuple[str, ...] = ()  # what was assumed, for the user to read
 
 

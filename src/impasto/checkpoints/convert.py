@@ -3,19 +3,17 @@
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from impasto._units import format_bytes
-from impasto.checkpoints.checkpoint import Checkpoint, Training
+from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.checkpoints.lora.apply import LoraUse, apply_loras
 from impasto.errors import ModelError, RequestError
-from impasto.families.sd.ldm_layout import ldm_entries
-from impasto.families.sd.record import record_metadata
-from impasto.families.sd.training import LATENT_SCALES
+from impasto.families.training import Training
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.tensor_file import FileTensor
 from impasto.tensors.files.writing import BLOCK, TYPES, TensorEntry, write_gguf, write_safetensors
@@ -54,7 +52,8 @@ def convert(
     check_target(target, stored_type, overwrite=overwrite)
     merged, notes = apply_loras(checkpoint, loras)
     suffix = target.suffix.lower()
-    entries = [_typed(entry, stored_type) for entry in ldm_entries(merged)] + _markers(merged.training, suffix)
+    single = merged.architecture.single_file(merged.tensors, merged.training)
+    entries = [_typed(entry, stored_type) for entry in single.entries] + _markers(merged.training, suffix)
     done, total = 0, sum(entry.nbytes for entry in entries)
 
     def written(entry: TensorEntry) -> None:
@@ -72,11 +71,11 @@ def convert(
                 "Make room, or write it elsewhere."
             )
         with _replacing(target) as partial:
-            _WRITERS[suffix](partial, entries, _metadata(checkpoint, loras, suffix), written)
+            _WRITERS[suffix](partial, entries, _metadata(checkpoint, single.metadata, loras, suffix), written)
             _require_same_model(partial, checkpoint)
     if stored_type != "f16" and any(tensor.quantisation for tensor in sources):
         notes.append("The model was quantised already, and the errors add up. Convert the original if you have it.")
-    return notes + _portability_notes(checkpoint)
+    return notes + single.notes
 
 
 def _typed(entry: TensorEntry, stored_type: str) -> TensorEntry:
@@ -92,12 +91,14 @@ def _markers(training: Training, suffix: str) -> list[TensorEntry]:
     return [TensorEntry(key, (1,) if suffix == ".gguf" else (0,)) for key, is_present in present.items() if is_present]
 
 
-def _metadata(checkpoint: Checkpoint, loras: Sequence[LoraUse], suffix: str) -> dict[str, str]:
+def _metadata(
+    checkpoint: Checkpoint, record: Mapping[str, str], loras: Sequence[LoraUse], suffix: str
+) -> dict[str, str]:
     """The source's is kept, for it may name the author and the licence."""
     own = open_file(checkpoint.path).metadata if checkpoint.path.is_file() else {}
     metadata = {key: value for key, value in own.items() if key and not key.startswith(_STALE_METADATA)}
     metadata["modelspec.prediction_type"] = "v" if checkpoint.training.prediction == "v" else "epsilon"
-    metadata |= record_metadata(checkpoint.architecture, checkpoint.training)
+    metadata |= record
     tags = (f"<lora:{use.path.stem}:{use.text:g}:{use.unet:g}>" for use in loras)
     if merged := " ".join(filter(None, (own.get("impasto.merged"), *tags))):
         metadata["impasto.merged"] = merged
@@ -111,7 +112,7 @@ def _encodable(text: str) -> str:
 
 
 def _sources(checkpoint: Checkpoint) -> list[FileTensor]:
-    networks = (checkpoint.unet, checkpoint.vae, *checkpoint.text_encoders)
+    networks = checkpoint.tensors.values()
     return [tensor for tensors in networks for tensor in tensors.values() if isinstance(tensor, FileTensor)]
 
 
@@ -127,18 +128,6 @@ def _require_same_model(path: Path, checkpoint: Checkpoint) -> None:
     except ModelError:
         pass
     raise ModelError(f"{checkpoint.name} is of a design that a single file cannot describe. Keep using it as it is.")
-
-
-def _portability_notes(checkpoint: Checkpoint) -> list[str]:
-    architecture, training = checkpoint.architecture, checkpoint.training
-    notes = []
-    if training.prediction == "v" and architecture.family == "sd1":
-        notes.append("Other programs read the mark of v-prediction only in SDXL files, so tell them yourself.")
-    usual = Training(latent_scale=LATENT_SCALES[architecture.family])
-    fields = ("beta_schedule", "beta_start", "beta_end", "train_steps", "latent_scale")
-    if unusual := [name for name in fields if getattr(training, name) != getattr(usual, name)]:
-        notes.append(f"The model has its own {' and '.join(unusual)}, which only Impasto reads from the file.")
-    return notes
 
 
 @contextmanager

@@ -1,10 +1,14 @@
 """Tells from its tensors' names what a file is, so that the wrong file gets the right error."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
-from impasto.errors import ModelError
+from impasto.checkpoints.lookup import SUFFIXES
+from impasto.families.common.folders import file_names
+from impasto.families.common.json_config import JsonConfig
+from impasto.families.registry import family_of_file
 from impasto.tensors.files.tensor_file import TensorFile
 
 _PASS_A_CHECKPOINT = "Pass a whole SD 1, SD 2 or SDXL checkpoint with -m."
@@ -19,8 +23,8 @@ class Kind:
     advice: str = _PASS_A_CHECKPOINT
 
 
-CHECKPOINT = Kind("checkpoint", "a checkpoint", r"\nmodel\.diffusion_model\.(input_blocks\.0\.0|conv_in)\.weight")
-VAE = Kind(
+CHECKPOINT = Kind("checkpoint", "a checkpoint", "")  # whatever a family claims
+LONE_VAE = Kind(
     "vae",
     "a VAE",
     r"\n(first_stage_model\.)?decoder\.conv_in\.weight",
@@ -64,9 +68,8 @@ _OTHER_CONTROLS = {
     "an IP adapter": r"\nip_adapter[./]",
 }
 
-# The first match wins: a checkpoint may carry a LoRA or a ControlNet, and a ControlNet holds half of a UNet.
+# The first match wins: a ControlNet holds half of a UNet.
 _KINDS = (
-    CHECKPOINT,
     *(Kind("other control", f"{what}, which is not supported", pattern) for what, pattern in _OTHER_CONTROLS.items()),
     LORA,
     CONTROLNET,
@@ -79,7 +82,7 @@ _KINDS = (
         r"\n(time_embedding\.linear_1|time_embed\.0)\.weight",
         "Pass the whole checkpoint, or the diffusers folder that holds model_index.json, with -m.",
     ),
-    VAE,
+    LONE_VAE,
     Kind("text encoder", "a text encoder", r"token_embedding\.weight|\nencoder\.block\.0\."),
     EMBEDDING,
     TINY_VAE,
@@ -92,11 +95,23 @@ def kind_of(file: TensorFile) -> Kind:
     return kind_of_names(file.tensors)
 
 
-def kind_of_names(tensors: Iterable[str]) -> Kind:
+def kind_of_names(tensors: Collection[str]) -> Kind:
+    if family_of_file(tensors):  # first, since a checkpoint may carry a LoRA or a ControlNet
+        return CHECKPOINT
     names = "\n" + "\n".join(tensors) + "\n"
     return next((kind for kind in _KINDS if re.search(kind.pattern, names)), _UNKNOWN)
 
 
-def require_checkpoint(file: TensorFile) -> None:
-    if (kind := kind_of(file)) is not CHECKPOINT:
-        raise ModelError(f"{file.path.name} is {kind.phrase}. {kind.advice}")
+def what_folder_is(folder: Path) -> str:
+    """The rest of a sentence about a folder that no family claims, with the way out."""
+    index = JsonConfig(folder / "model_index.json", optional=True)
+    if index.values:
+        pipeline = str(index.get("_class_name", "model"))[:80]
+        return f"is a {pipeline} with no unet folder. Only SD 1, SD 2 and SDXL are supported, not SD 3, Flux or others."
+    if name := JsonConfig(folder / "config.json", optional=True).get("_class_name"):
+        if name == "AutoencoderKL":
+            return "is a VAE. Pass it with --vae, and a checkpoint with -m."
+        return f"holds one {str(name)[:80]}. Pass the folder that holds model_index.json, or a checkpoint, with -m."
+    files = [name for name in file_names(folder) if name.endswith(SUFFIXES)]
+    advice = f"Name a file in it, such as {files[0]}" if files else "Name a checkpoint file or a diffusers folder"
+    return f"is not a diffusers folder: it has no model_index.json. {advice}."

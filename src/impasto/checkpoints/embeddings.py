@@ -13,7 +13,7 @@ from impasto.checkpoints.hashing import embedding_hash
 from impasto.checkpoints.lookup import listing
 from impasto.checkpoints.lora.file import Lora, open_lora
 from impasto.errors import ModelError
-from impasto.models.config import Architecture
+from impasto.families.base import Architecture
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.tensor_file import FileTensor
 from impasto.text.prompts import CHUNK_TOKENS, Embedding, names_in
@@ -41,7 +41,7 @@ def find_embeddings(
     # Far quicker than tokenizing every name.
     openers = {name.lower(): opener for name, opener in reversed(candidates) if _letters(name) in letters}
 
-    widths = tuple(encoder.width for encoder in architecture.text_encoders)
+    widths = architecture.embedding_widths
     found: dict[str, Embedding] = {}
     notes = []
     # Leaving one out may uncover a shorter name inside its own.

@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from impasto.errors import ModelError
+from impasto.families.common.folders import file_names, weight_files
 from impasto.families.common.json_config import JsonConfig
-from impasto.families.sd.folder import file_names, weight_files
 
 Want = Literal["model", "model without vae", "vae", "add-on", "anything"]  # an add-on is one network, at the top
 

@@ -1,24 +1,27 @@
 """From what the user names to a Checkpoint or an Addon."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
 from impasto._files import Location, user_path
 from impasto.checkpoints import detect, hub
-from impasto.checkpoints.checkpoint import Addon, Checkpoint, Prediction
+from impasto.checkpoints.checkpoint import Addon, Checkpoint
 from impasto.checkpoints.tiny_vae import Half, read_tiny_vae
 from impasto.checkpoints.upscaler import read_upscaler
 from impasto.errors import ModelError, RequestError
+from impasto.families.base import VAE, Architecture, ModelParts
+from impasto.families.common.folders import folder_tensors
 from impasto.families.common.json_config import JsonConfig
+from impasto.families.common.key_names import Named, under
+from impasto.families.common.vae import read_vae_file, read_vae_folder, require_plain_tiny_vae
 from impasto.families.common.validate import Network, naming
-from impasto.families.sd import configs
+from impasto.families.registry import family_of_file, family_of_folder
+from impasto.families.sd.architecture import require_unet
 from impasto.families.sd.controlnet import read_controlnet
-from impasto.families.sd.folder import folder_tensors, read_folder, read_vae_folder
-from impasto.families.sd.key_names import Named, under
-from impasto.families.sd.single_file import read_file, read_vae_file
-from impasto.models.config import Architecture, ControlNetConfig, TinyVaeConfig, UpscalerConfig, VaeConfig
+from impasto.families.training import Prediction
+from impasto.models.config import ControlNetConfig, TinyVaeConfig, UpscalerConfig, VaeConfig
 from impasto.tensors.files.readers import open_file
 
 DEMO_FOLDER = Path(__file__).resolve().parents[1] / "demo"
@@ -42,46 +45,60 @@ def open_checkpoint(
         raise RequestError(f"Unknown prediction {prediction!r}. Choose from: eps, v.")
     chosen_vae = None if vae is None else open_vae(vae)  # first, so that a slip here costs no download
     name, path = locate(model, "model" if chosen_vae is None else "model without vae")
-    parts = read_folder(path, prediction) if path.is_dir() else read_file(open_file(path), prediction)
+    parts = _read_parts(path, prediction)
     decoder = chosen_vae or parts.open_vae()
-    if decoder is None:
-        if need_vae:
-            example = "stabilityai/sdxl-vae" if parts.family == "sdxl" else "stabilityai/sd-vae-ft-mse"
-            raise ModelError(f"{name} has no VAE. Pass one with --vae: a file, a folder or an id such as {example}.")
-        decoder = Network(VaeConfig(), {})
-    encoders = parts.text_encoders
+    if decoder is None and need_vae:
+        raise ModelError(
+            f"{name} has no VAE. Pass one with --vae: a file, a folder or an id such as {parts.usual_vae}."
+        )
     return Checkpoint(
         name=name,
         path=path,
         layout=parts.layout,
-        architecture=Architecture(parts.family, parts.unet.config, decoder.config, tuple(e.config for e in encoders)),
+        architecture=replace(parts.architecture, vae=decoder.config) if decoder else parts.architecture,
         training=parts.training,
-        unet=parts.unet.tensors,
-        vae=decoder.tensors,
-        text_encoders=tuple(encoder.tensors for encoder in encoders),
+        tensors={**parts.tensors, VAE: decoder.tensors if decoder else {}},
         notes=(*([_DEMO_NOTE] if model is None else []), *parts.notes),
     )
 
 
+def _read_parts(path: Path, prediction: Prediction | None) -> ModelParts:
+    if path.is_dir():
+        if family := family_of_folder(path):
+            return family.read_folder(path, prediction)
+        raise ModelError(f"{path} {detect.what_folder_is(path)}")
+    file = open_file(path)
+    if family := family_of_file(file.tensors):
+        return family.read_file(file, prediction)
+    kind = detect.kind_of(file)
+    raise ModelError(f"{path.name} is {kind.phrase}. {kind.advice}")
+
+
 def open_vae(vae: Location) -> Network[VaeConfig]:
+    """A VAE's file or folder, or the VAE inside a checkpoint."""
     _, path = locate(vae, "vae")
-    if not path.is_dir():
-        return read_vae_file(open_file(path))
-    return read_vae_folder(path / "vae" if (path / "vae").is_dir() else path)
+    if path.is_dir():
+        return read_vae_folder(path / "vae" if (path / "vae").is_dir() else path)
+    kind = detect.kind_of(file := open_file(path))
+    if kind in (detect.LONE_VAE, detect.CHECKPOINT) and (network := read_vae_file(file)):
+        return network
+    what = "a checkpoint without a VAE" if kind is detect.CHECKPOINT else kind.phrase
+    raise ModelError(f"{path.name} is {what}. --vae takes a VAE, or a checkpoint that holds one.")
 
 
 def open_controlnet(location: Location, architecture: Architecture | None) -> Addon[ControlNetConfig]:
-    """One that fits `architecture`. With None, the config is only good for describing the file."""
+    """A ControlNet that fits `architecture`. With None, the config is only good for describing the file."""
+    fitted = require_unet(architecture, "ControlNet") if architecture else None
     source = _addon_source(location, detect.CONTROLNET, "Use a full ControlNet for SD 1, SD 2 or SDXL.")
     with naming(source.label):
-        network = read_controlnet(source.tensors, source.name, source.settings, architecture)
+        network = read_controlnet(source.tensors, source.name, source.settings, fitted)
     return Addon(source.name, source.path, network.config, network.tensors)
 
 
 def open_tiny_vae(location: Location, half: Half = "decoder") -> Addon[TinyVaeConfig]:
     source = _addon_source(location, detect.TINY_VAE, "Use madebyollin/taesd or, for SDXL, madebyollin/taesdxl.")
     if source.settings:
-        configs.require_plain_tiny_vae(source.settings)
+        require_plain_tiny_vae(source.settings)
     with naming(source.label):
         return Addon(source.name, source.path, *read_tiny_vae(source.tensors, half))
 
@@ -124,7 +141,7 @@ def locate(model: Location | None, want: hub.Want = "model") -> tuple[str, Path]
 
 
 @dataclass(frozen=True)
-class _Source:
+class _AddonSource:
     name: str
     path: Path
     label: str  # for errors
@@ -132,14 +149,16 @@ class _Source:
     settings: JsonConfig | None
 
 
-def _addon_source(location: Location, wanted: detect.Kind, advice: str) -> _Source:
+def _addon_source(location: Location, wanted: detect.Kind, advice: str) -> _AddonSource:
     name, path = locate(location, "add-on")
     if not path.is_dir():
-        source = _Source(name, path, path.name, open_file(path).tensors, None)
+        source = _AddonSource(name, path, path.name, open_file(path).tensors, None)
     elif (path / "model_index.json").is_file():
         raise ModelError(f"{path} is a whole model, not {wanted.phrase}. {advice}")
     else:
-        source = _Source(name, path, str(path), folder_tensors(path), JsonConfig(path / "config.json", optional=True))
+        source = _AddonSource(
+            name, path, str(path), folder_tensors(path), JsonConfig(path / "config.json", optional=True)
+        )
     kind = detect.kind_of_names(source.tensors)
     if kind is detect.CHECKPOINT and wanted is detect.CONTROLNET and under(source.tensors, "control_model."):
         return source  # the first ControlNets came with a copy of SD 1.5

@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 
 from impasto.families.common import validate
+from impasto.families.common.key_names import Named
+from impasto.families.common.outline import Outline
 from impasto.families.common.validate import UnusableError, damaged
-from impasto.families.sd.infer_config import Outline
-from impasto.families.sd.key_names import Named
 from impasto.models.config import TinyVaeConfig
 from impasto.models.tiny_vae import tiny_decoder, tiny_encoder
 from impasto.tensors.stored import ArrayTensor, Tensors

@@ -4,9 +4,9 @@ import math
 import re
 
 from impasto.families.common import validate
+from impasto.families.common.key_names import Named, under, with_modules
+from impasto.families.common.outline import Outline
 from impasto.families.common.validate import Network, UnusableError
-from impasto.families.sd.infer_config import Outline
-from impasto.families.sd.key_names import Named, under, with_modules
 from impasto.models.config import UpscalerConfig
 from impasto.models.upscaler import upscaler
 

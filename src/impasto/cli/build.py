@@ -12,7 +12,7 @@ from impasto.cli import console, options
 if TYPE_CHECKING:
     from impasto.engines.engine import Engine
     from impasto.pipeline.builds.queue import BuildRequest, BuildResult
-    from impasto.pipeline.model import DeviceOptions
+    from impasto.pipeline.devices import DeviceOptions
 
 _MOST_MODELS_SHOWN = 3
 _EXAMPLE = "size=512:768:1024,batch=1:1:4"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from impasto.errors import RequestError
-from impasto.pipeline.conditioning.controlnet import Control
+from impasto.pipeline.request import Control
 
 
 def given_controls(params: Mapping[str, Any], recorded: Mapping[int, Mapping[str, Any]] | None = None) -> list[Control]:

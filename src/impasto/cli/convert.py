@@ -10,7 +10,7 @@ from impasto.cli import console, options
 from impasto.errors import RequestError
 
 if TYPE_CHECKING:
-    from impasto.checkpoints.checkpoint import Prediction
+    from impasto.families.training import Prediction
 
 
 def convert(

@@ -175,7 +175,6 @@ def _architecture(store: "EngineStore", model: str | None) -> str | None:
     """The architecture's key that -m stands for. It may be given as the list shows it, or by a model."""
     if model is None or any(engine.target.architecture == model for engine in store.scan()[0]):
         return model
-    from impasto.engines.engine import architecture_key
     from impasto.pipeline.model import Model
 
-    return architecture_key(Model.named(model).architecture.unet)
+    return Model.named(model).architecture.key

@@ -12,8 +12,8 @@ from impasto.cli import console, options
 from impasto.errors import RequestError
 
 if TYPE_CHECKING:
-    from impasto.checkpoints.checkpoint import Prediction
     from impasto.export.folder import OnnxModel
+    from impasto.families.training import Prediction
 
 
 def export(
@@ -42,8 +42,8 @@ def export(
     from impasto.cli.loras import parse_lora
     from impasto.cli.progress import Display
     from impasto.export.folder import NETWORKS, facts_of, parts_of, write_folder
+    from impasto.pipeline.devices import DeviceOptions
     from impasto.pipeline.events import Note, Progress
-    from impasto.pipeline.model import DeviceOptions
 
     wanted = [name.lower() for name in chosen or NETWORKS]
     precision = DeviceOptions(precision=precision).precision
@@ -54,8 +54,7 @@ def export(
     parts = parts_of(checkpoint, wanted, precision, control=control, clip_skip=clip_skip)
     if any(part.precision != precision for part in parts):
         notes.append("SDXL's VAE overflows float16, so it is written in float32.")
-    if clip_skip > 2 and checkpoint.architecture.family != "sd1":
-        notes.append("Clip skip has no effect on SD 2 and SDXL, which always use the layer before the last.")
+    notes += checkpoint.architecture.clip_skip(clip_skip)[1]
     folder = user_path(output).absolute()
     with Display() as display:
         for text in (*checkpoint.notes, *notes):

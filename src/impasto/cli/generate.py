@@ -1,6 +1,5 @@
 """`impasto generate`."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -12,11 +11,11 @@ from impasto.errors import ModelError, RequestError
 
 if TYPE_CHECKING:
     from impasto.backends.base import ConvMode
-    from impasto.checkpoints.checkpoint import Prediction
     from impasto.cli.outputs import Outputs
+    from impasto.families.training import Prediction
     from impasto.graph.weight import BlockType
+    from impasto.pipeline.batching import BatchPipeline
     from impasto.pipeline.events import PassReport
-    from impasto.pipeline.pipeline import Pipeline
     from impasto.pipeline.png_text.restore import Recipe
 
 _SAMPLERS = "euler, euler_a, heun, dpm2, dpm++2s_a, dpm++2m, dpm++sde, dpm++2m_sde, dpm++3m_sde, unipc, ddim or lcm"
@@ -113,8 +112,8 @@ def generate(
     """Make pictures from a prompt, and print their paths."""
     from impasto.cli.outputs import Outputs
     from impasto.cli.progress import Display
+    from impasto.pipeline.batching import BatchPipeline
     from impasto.pipeline.events import Note
-    from impasto.pipeline.pipeline import Pipeline
     from impasto.pipeline.png_text.restore import Recipe
 
     if prompt is not None and prompt_list is not None:
@@ -127,7 +126,7 @@ def generate(
         outputs = Outputs(output, prompts[0], display, announce=not as_json)
         for text in notes:
             display(Note(text))
-        pipeline = Pipeline.load(
+        pipeline = BatchPipeline.load(
             model,
             device=device,
             precision=precision,
@@ -190,21 +189,25 @@ def _explicit_settings(context: Context) -> dict[str, Any]:
 
 def _require_weights(model: str | None) -> None:
     """Refuse an architecture's name, which other commands take for -m."""
-    from impasto.models.config import ARCHITECTURES
+    from impasto.pipeline.model import is_architecture_name
 
-    if model in ARCHITECTURES and not os.path.lexists(model):
+    if is_architecture_name(model):
         raise ModelError(f"{model} names an architecture, which has no weights. Pass a checkpoint with -m.")
 
 
 def _run_jobs(
-    pipeline: "Pipeline", prompts: Sequence[str], settings: dict[str, Any], recipe: "Recipe | None", outputs: "Outputs"
+    pipeline: "BatchPipeline",
+    prompts: Sequence[str],
+    settings: dict[str, Any],
+    recipe: "Recipe | None",
+    outputs: "Outputs",
 ) -> tuple[list[int], list["PassReport"]]:
     """Run one job for each prompt, and return the seeds and the passes of them all."""
     from impasto.pipeline.events import Note
 
     seeds: list[int] = []
     passes: list[PassReport] = []
-    pipeline._check_loras(prompts[1:], settings["loras"])  # so that a long list does not stop half way
+    pipeline.check_loras(prompts[1:], settings["loras"])  # so that a long list does not stop half way
     for prompt in prompts:
         outputs.name_after(prompt)
         result = pipeline.generate(prompt, on_event=outputs, keep_images=False, **settings)
@@ -216,7 +219,7 @@ def _run_jobs(
 
 
 def _json_fields(
-    pipeline: "Pipeline", outputs: "Outputs", seeds: Sequence[int], passes: Sequence["PassReport"]
+    pipeline: "BatchPipeline", outputs: "Outputs", seeds: Sequence[int], passes: Sequence["PassReport"]
 ) -> dict[str, Any]:
     return {
         "images": [str(path.absolute()) for path in outputs.paths],
@@ -227,7 +230,7 @@ def _json_fields(
     }
 
 
-def _summary(pipeline: "Pipeline", seeds: Sequence[int], passes: Sequence["PassReport"]) -> str:
+def _summary(pipeline: "BatchPipeline", seeds: Sequence[int], passes: Sequence["PassReport"]) -> str:
     seconds = sum(each.seconds for each in passes)
     return (
         f"Sampled {console.counted(len(seeds), 'image')} in {seconds:.2f} s on {pipeline.device} "

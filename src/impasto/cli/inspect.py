@@ -7,7 +7,6 @@ from typer import Argument
 
 from impasto.cli import console, options
 from impasto.errors import RequestError
-from impasto.models.config import FAMILY_NAMES
 
 # These limit the metadata that is shown, which may hold a whole thumbnail. --json has it all.
 _MOST_ENTRIES, _MOST_CHARACTERS = 12, 100
@@ -33,11 +32,13 @@ def inspect(
 
 
 def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    from impasto.families.registry import family_title
+
     yield "Name", found["name"]
     yield "Path", found["path"]
     yield "Kind", f"{found['kind']}, {found['layout']}"
     if found["family"]:
-        yield "Family", FAMILY_NAMES[found["family"]]
+        yield "Family", family_title(found["family"])
     if found["design"]:
         yield "Design", found["design"]
     if found["usable"]:

@@ -80,7 +80,7 @@ def memory(
         report.usage, threads_bytes=setup.backend.fixed_scratch_bytes, assumes_float16=setup.model.checkpoint is None
     )
     if len(report.networks) > 1:
-        _show_networks(report, one_at_a_time=job.layout.economy.release)
+        _show_networks(report, one_at_a_time=job.layout.savings.release)
     if saved:
         console.say(f"\nPlot: {saved}")
 
@@ -98,8 +98,8 @@ def _save_plot(job: "DryRun", report: "MemoryReport", plot: str) -> Path:
     from impasto.pipeline.images.save import save_png
     from impasto.reports.plot import draw_lifetimes
 
-    title, target = job.describe(report.largest.network), user_path(plot)
-    picture = draw_lifetimes(job.setup.planner.plan(report.largest).plan, title, job.describe_device())
+    title, target = job.describe(report.largest_network), user_path(plot)
+    picture = draw_lifetimes(report.largest, title, job.describe_device())
     if (saved := save_png(picture, title, target)) != target:
         console.note(f"{plot} exists and is kept, so the plot is saved as {saved.name}.")
     return saved

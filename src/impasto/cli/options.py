@@ -14,7 +14,7 @@ from impasto._files import user_path
 if TYPE_CHECKING:
     from impasto.backends.base import ConvMode
     from impasto.graph.weight import BlockType
-    from impasto.pipeline.model import DeviceOptions
+    from impasto.pipeline.devices import DeviceOptions
 
 _MODELS = "A checkpoint file (.safetensors, .ckpt, .gguf), a diffusers folder or a Hugging Face id"
 
@@ -128,6 +128,6 @@ def matching_files(words: Iterable[str]) -> list[str]:
 def device_options(
     device: str, precision: str, threads: int | None, conv: str, block_type: str | None = None
 ) -> "DeviceOptions":
-    from impasto.pipeline.model import DeviceOptions
+    from impasto.pipeline.devices import DeviceOptions
 
     return DeviceOptions(device, precision, threads, cast("ConvMode", conv), cast("BlockType | None", block_type))

@@ -9,6 +9,7 @@ from impasto.engines.profile import (
     DEFAULT_TOKENS,
     MAX_BATCH,
     SIZE_STEP,
+    TOKENS_PER_CHUNK,
     Profile,
     Range,
     span,
@@ -17,7 +18,6 @@ from impasto.engines.profile import (
 )
 from impasto.engines.selection import Candidate, Miss, Selection, Verdict, is_tie, select_profile
 from impasto.errors import EngineError, RequestError
-from impasto.text.prompts import CHUNK_TOKENS
 
 _DIMENSIONS = {("latent", 3): "width", ("latent", 2): "height", ("latent", 0): "batch", ("context", 1): "tokens"}
 
@@ -139,7 +139,7 @@ def _fault(dimension: str, profile: Profile, shape: Shape) -> str:
         gap, side = _outside(shape.chunks, low, high)
         return (
             f"a prompt of {token_span(shape.chunks, shape.chunks)} tokens is {gap} chunk{'s' * (gap > 1)} "
-            f"of {CHUNK_TOKENS} {side} its range ({token_span(low, high)} tokens)"
+            f"of {TOKENS_PER_CHUNK} {side} its range ({token_span(low, high)} tokens)"
         )
     if dimension == "batch":
         low, high = -(-profile.rows.min // shape.rows_per_image), profile.rows.max // shape.rows_per_image
@@ -195,8 +195,8 @@ def _profile_for(shape: Shape) -> Profile | None:
         below, above = pixels - pixels % SIZE_STEP, pixels + -pixels % SIZE_STEP
         return Range(below, above, above)
 
-    images, tokens = min(shape.images, MAX_BATCH), shape.chunks * CHUNK_TOKENS
-    lengths = Range(CHUNK_TOKENS, tokens, max(tokens, DEFAULT_TOKENS.max))
+    images, tokens = min(shape.images, MAX_BATCH), shape.chunks * TOKENS_PER_CHUNK
+    lengths = Range(TOKENS_PER_CHUNK, tokens, max(tokens, DEFAULT_TOKENS.max))
     try:
         return Profile("", side(shape.width), side(shape.height), Range(1, images, images), lengths)
     except RequestError:

@@ -1,19 +1,16 @@
 """What building a profile yields, and what it is valid for."""
 
-import hashlib
-import json
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from impasto.backends.compiled import Compiled
 from impasto.engines.profile import Profile, Range
 from impasto.engines.tuned_kernels import KernelChoices
-from impasto.models.config import ARCHITECTURES, UNetConfig
 
 
 @dataclass(frozen=True, order=True)
 class Target:
-    architecture: str  # from `architecture_key`
+    architecture: str  # the architecture's key
     device: str  # the back end's fingerprint
     precision: str
 
@@ -44,18 +41,3 @@ class Engine:
     @property
     def memory_bytes(self) -> int:
         return self.memory.max
-
-
-def architecture_key(config: UNetConfig) -> str:
-    """The usual name of an architecture, or else a hash of its configuration."""
-    for name, architecture in ARCHITECTURES.items():
-        if architecture.unet == config:
-            return name
-    return "unet-" + hashlib.sha256(json.dumps(_settings(config), sort_keys=True).encode()).hexdigest()[:10]
-
-
-def _settings(value: object) -> object:
-    """Fields at their defaults are left out, so that adding one to a config orphans no engine."""
-    if is_dataclass(value):
-        return {f.name: _settings(setting) for f in fields(value) if (setting := getattr(value, f.name)) != f.default}
-    return [_settings(item) for item in value] if isinstance(value, tuple) else value

@@ -8,15 +8,13 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from impasto.engines.profile import Profile, Range
+from impasto.engines.profile import ROWS_PER_CHUNK, TOKENS_PER_CHUNK, Profile, Range
 from impasto.engines.records import positive
 from impasto.errors import EngineError, RequestError
-from impasto.models.clip import CHUNK_LENGTH
-from impasto.models.config import ARCHITECTURES
-from impasto.text.prompts import CHUNK_TOKENS
 
 MAX_REGISTRY_BYTES = 16 << 20  # an entry takes about 2 KB
 _SCALE = 8
+_ARCHITECTURES = {(4, 768): "sd15", (4, 1024): "sd21", (4, 2048): "sdxl"}  # by the latent's and the context's channels
 _WHERE = "The extension keeps it at models/Unet-trt/model.json in the WebUI's folder."
 
 
@@ -78,10 +76,9 @@ def _convert(shapes: Any) -> tuple[str | None, Profile]:
         Range(*(cells * _SCALE for cells in width)),
         Range(*(cells * _SCALE for cells in height)),
         _batch(rows, length),
-        Range(*(-(-tokens // CHUNK_LENGTH) * CHUNK_TOKENS for tokens in length)),
+        Range(*(-(-tokens // ROWS_PER_CHUNK) * TOKENS_PER_CHUNK for tokens in length)),
     )
-    known = {(a.unet.in_channels, a.unet.context_width): name for name, a in ARCHITECTURES.items()}
-    return known.get((channels.opt, context_width.opt)), profile
+    return _ARCHITECTURES.get((channels.opt, context_width.opt)), profile
 
 
 def _axes(corners: Any) -> list[Range]:
@@ -95,10 +92,10 @@ def _batch(rows: Range, length: Range) -> Range:
     prompts may pass one chunk it stores one row per image: for all of a static batch, otherwise for min, and for opt
     too if the opt prompt is long.
     """
-    if length.max <= CHUNK_LENGTH:
+    if length.max <= ROWS_PER_CHUNK:
         per_image = (2, 2, 2)
     elif rows.min == rows.max:
         per_image = (1, 1, 1)
     else:
-        per_image = (1, 1 if length.opt > CHUNK_LENGTH else 2, 2)
+        per_image = (1, 1 if length.opt > ROWS_PER_CHUNK else 2, 2)
     return Range(*(-(-count // each) for count, each in zip(rows, per_image, strict=True)))

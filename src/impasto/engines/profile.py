@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from impasto.engines.selection import ShapeRange
 from impasto.errors import RequestError
-from impasto.models.clip import CHUNK_LENGTH
-from impasto.text.prompts import CHUNK_TOKENS
 
+# Profiles count prompts in CLIP's chunks, whatever the model: 75 tokens, which take 77 rows of context.
+TOKENS_PER_CHUNK, ROWS_PER_CHUNK = 75, 77
 LATENT_CHANNELS = 4
 SIZE_STEP = 8
 
 MAX_SIZE = 16384
 MAX_BATCH = 256
-MAX_TOKENS = 128 * CHUNK_TOKENS
+MAX_TOKENS = 128 * TOKENS_PER_CHUNK
 MAX_NAME_LENGTH = 80
 MAX_SPEC_LENGTH = 1000
 
@@ -81,7 +81,7 @@ class Profile:
 
     @property
     def rows(self) -> Range:
-        """Of one UNet call: two for a guided image, but one for an unguided or split call."""
+        """The rows of one call to the denoiser: two for a guided image, but one for an unguided or split call."""
         return Range(self.batch.min, 2 * self.batch.opt, 2 * self.batch.max)
 
     @property
@@ -110,7 +110,7 @@ class Profile:
 
 
 def chunks_for(tokens: int) -> int:
-    return max(1, -(-tokens // CHUNK_TOKENS))
+    return max(1, -(-tokens // TOKENS_PER_CHUNK))
 
 
 def unet_shapes(
@@ -118,7 +118,7 @@ def unet_shapes(
 ) -> dict[str, tuple[int, ...]]:
     return {
         "latent": (rows, LATENT_CHANNELS, height // scale, width // scale),
-        "context": (rows, CHUNK_LENGTH * chunks, context_width),
+        "context": (rows, ROWS_PER_CHUNK * chunks, context_width),
     }
 
 
@@ -127,8 +127,8 @@ def span(low: int, high: int) -> str:
 
 
 def token_span(low_chunks: int, high_chunks: int) -> str:
-    most = high_chunks * CHUNK_TOKENS
-    return f"up to {most}" if low_chunks == 1 else span((low_chunks - 1) * CHUNK_TOKENS + 1, most)
+    most = high_chunks * TOKENS_PER_CHUNK
+    return f"up to {most}" if low_chunks == 1 else span((low_chunks - 1) * TOKENS_PER_CHUNK + 1, most)
 
 
 def parse_profile(text: str) -> Profile:

@@ -15,6 +15,8 @@ from impasto.errors import RequestError
 from impasto.export import networks
 from impasto.export.onnx_graph import DTYPES, OnnxGraph
 from impasto.export.writing import data_path, weights_bytes, write_model
+from impasto.families.base import DENOISER, VAE, text_role
+from impasto.families.sd.architecture import require_unet
 from impasto.graph.values import Precision
 from impasto.tensors.stored import Tensors
 
@@ -52,23 +54,22 @@ def facts_of(checkpoint: Checkpoint) -> dict[str, str | float]:
 def _parts(
     checkpoint: Checkpoint, chosen: Collection[str], precision: Precision, control: bool, clip_skip: int
 ) -> Iterator[OnnxModel]:
-    architecture = checkpoint.architecture
-    is_sdxl = architecture.family == "sdxl"
-    if not 1 <= clip_skip <= (most := architecture.text_encoders[0].layers):
+    architecture, tensors = require_unet(checkpoint.architecture, "Export to ONNX"), checkpoint.tensors
+    if not 1 <= clip_skip <= (most := architecture.max_clip_skip):
         raise RequestError(f"--clip-skip is {clip_skip}; this model takes 1 to {most}.")
     if "unet" in chosen:
-        yield OnnxModel(networks.unet_model(architecture, precision, control=control), checkpoint.unet, precision)
+        yield OnnxModel(networks.unet_model(architecture, precision, control=control), tensors[DENOISER], precision)
     if "vae" in chosen:
-        safe: Precision = "f32" if is_sdxl and precision == "f16" else precision  # SDXL's overflows float16
+        safe: Precision = "f32" if precision == "f16" and VAE in architecture.overflows_f16 else precision
         for half in (networks.decoder_model, networks.encoder_model):
-            yield OnnxModel(half(architecture.vae, safe), checkpoint.vae, safe)
+            yield OnnxModel(half(architecture.vae, safe), tensors[VAE], safe)
     if "text" in chosen:
-        skipped = {"sd1": clip_skip - 1, "sd2": 0, "sdxl": 1}[architecture.family]  # SD 2's config lacks its last layer
-        for index, config in enumerate(architecture.text_encoders):
-            name, tensors = "text_encoder" + f"_{index + 1}" * (index > 0), checkpoint.text_encoders[index]
-            layers = config.layers - skipped
-            draft = networks.text_model(name, config, precision, tensors, layers=layers, normed=not is_sdxl)
-            yield OnnxModel(draft, tensors, precision)
+        for index, encoder in enumerate(architecture.encoders(architecture.clip_skip(clip_skip)[0])):
+            name, own = "text_encoder" + f"_{index + 1}" * (index > 0), tensors[text_role(index)]
+            draft = networks.text_model(
+                name, encoder.config, precision, own, layers=encoder.layers, normed=encoder.normed
+            )
+            yield OnnxModel(draft, own, precision)
 
 
 def write_folder(folder: Path, parts: list[OnnxModel], progress: Callable[[str, int, int], None]) -> list[list[Path]]:

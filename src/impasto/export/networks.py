@@ -9,11 +9,13 @@ import numpy as np
 
 from impasto.export.lowering import lower
 from impasto.export.onnx_graph import FLOAT32, Dims, OnnxGraph, element_type
+from impasto.families.sd.architecture import StableDiffusion
 from impasto.graph.graph import Graph
 from impasto.graph.values import Precision, Value
 from impasto.models.clip import CHUNK_LENGTH, POSITION_TABLE, TOKEN_TABLE, clip
-from impasto.models.config import Architecture, ClipConfig, UNetConfig, VaeConfig
-from impasto.models.unet import gain_name, unet
+from impasto.models.config import ClipConfig, UNetConfig, VaeConfig
+from impasto.models.controlnet import adding_residuals, gain_name
+from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder, vae_encoder
 from impasto.tensors.stored import Tensors
 from impasto.text.tokenizer import EOS
@@ -22,7 +24,7 @@ _TRACED_SIDE = 1 << 12  # any size at which all levels differ
 
 
 def traced_unet(config: UNetConfig, *, control: bool = False) -> Graph:
-    return unet(config, 1, _TRACED_SIDE, _TRACED_SIDE, CHUNK_LENGTH, controls=int(control))
+    return unet(config, 1, _TRACED_SIDE, _TRACED_SIDE, CHUNK_LENGTH, rewrites=[adding_residuals(0)] if control else ())
 
 
 def bare_unet(config: UNetConfig, precision: Precision) -> OnnxGraph:
@@ -30,7 +32,7 @@ def bare_unet(config: UNetConfig, precision: Precision) -> OnnxGraph:
     return graph_model(OnnxGraph("unet", precision), traced_unet(config))
 
 
-def unet_model(architecture: Architecture, precision: Precision, *, control: bool = False) -> OnnxGraph:
+def unet_model(architecture: StableDiffusion, precision: Precision, *, control: bool = False) -> OnnxGraph:
     draft, config = OnnxGraph("unet", precision), architecture.unet
     draft.scope = "inputs"
     feeds = {"time": _sinusoids(draft, draft.input("timestep", ["batch"], FLOAT32), config.levels[0].channels)}

@@ -1,19 +1,234 @@
-"""What a loader finds in a model, before the user's choices are applied."""
+"""The family seam: all that the rest of Impasto asks of a kind of model.
 
-from collections.abc import Callable
+A `Family` recognises and reads files. What it finds there is an `Architecture`, which makes the networks' graphs and
+their inputs. Nothing outside this package asks which family it has.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, NamedTuple
 
-from impasto.checkpoints.checkpoint import Training
+from impasto.errors import RequestError
 from impasto.families.common.validate import Network
-from impasto.models.config import ClipConfig, Family, UNetConfig, VaeConfig
+from impasto.families.latents import LatentFormat
+from impasto.families.text import Encoding, TextEncoder, TokenizedPrompt
+from impasto.families.training import Prediction, Training
+from impasto.graph.builder import Rewrite
+from impasto.graph.graph import Graph
+from impasto.models.config import VaeConfig
+from impasto.models.vae import vae_decoder, vae_encoder
+from impasto.sampling.levels import NoiseLevels
+from impasto.tensors.files.tensor_file import TensorFile
+from impasto.tensors.files.writing import TensorEntry
+from impasto.tensors.stored import Floats, Tensors
+from impasto.text.prompts import Embedding
+
+# The roles of a checkpoint's networks, as flags and reports name them. A transformer is "unet" too.
+DENOISER, VAE = "unet", "vae"
+
+
+def text_role(index: int) -> str:
+    return f"text encoder {index + 1}"
+
+
+class DenoiserShape(NamedTuple):
+    images: int
+    height: int  # in latent cells
+    width: int
+    tokens: int  # the rows of the prompt's context
+    paired: bool = False  # whether each image has two rows in a row, its prompt's and its negative's
+
+
+class Defaults(NamedTuple):
+    """The settings of a request that leaves them to the model."""
+
+    steps: int = 20
+    cfg_scale: float = 7
+    sampler: str = "euler"
+    scheduler: str = "normal"
+
+
+class SingleFile(NamedTuple):
+    """A model as `impasto convert` writes it."""
+
+    entries: list[TensorEntry]
+    metadata: dict[str, str]
+    notes: list[str]
 
 
 @dataclass(frozen=True)
-class Parts:
-    layout: str
-    family: Family
-    unet: Network[UNetConfig]
-    text_encoders: list[Network[ClipConfig]]
-    open_vae: Callable[[], Network[VaeConfig] | None]  # not called if the user names another, so it may be broken
+class Architecture(ABC):
+    """The design and sizes of a model's networks. Nothing in it depends on the values of weights."""
+
+    vae: VaeConfig
+
+    family: ClassVar[str]  # as JSON and GGUF name it
+    title: ClassVar[str]  # as messages name it
+    overflows_f16: ClassVar[Collection[str]] = ()  # the roles whose activations pass float16's 65504
+
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """What engines are stored under: equal for equal denoisers, and the same in every release."""
+
+    @property
+    def is_inpainting(self) -> bool:
+        """Whether the denoiser takes a mask and the masked picture's latent in channels after the noisy latent's."""
+        return False
+
+    @property
+    def is_refiner(self) -> bool:
+        """Whether the model is made only to finish another's pictures."""
+        return False
+
+    @property
+    def embeds_cfg_scale(self) -> bool:
+        """Whether guidance is distilled into the denoiser, which is told the scale and never sees a negative."""
+        return False
+
+    @abstractmethod
+    def defaults(self, training: Training) -> Defaults: ...
+
+    # The denoiser.
+
+    @abstractmethod
+    def denoiser(self, shape: DenoiserShape, rewrites: Sequence[Rewrite] = ()) -> Graph:
+        """Its input "latent" is [images, height, width, c], and its output "prediction" [rows, height, width, c].
+
+        Every other input states its rate, and comes from `conditioning` or `timestep_inputs`.
+        """
+
+    @property
+    @abstractmethod
+    def context_width(self) -> int:
+        """The channels of the prompt's context."""
+
+    @abstractmethod
+    def conditioning(
+        self, encodings: Sequence[Encoding], size: tuple[int, int], cfg_scale: float, *, negative: bool
+    ) -> Mapping[str, Floats]:
+        """One row of each input that changes with the job or the prompt. `size` is the width and height in pixels."""
+
+    @abstractmethod
+    def timestep_inputs(self, timesteps: Sequence[float]) -> Mapping[str, Floats]:
+        """Each input that changes with the timestep, with a row for each of these."""
+
+    @abstractmethod
+    def noise_levels(self, training: Training) -> NoiseLevels: ...
+
+    # Prompts.
+
+    @abstractmethod
+    def tokenize(self, text: str, embeddings: Sequence[Embedding] = ()) -> TokenizedPrompt: ...
+
+    @abstractmethod
+    def encoders(self, clip_skip: int = 1) -> tuple[TextEncoder, ...]:
+        """The text encoders, in the order of their roles."""
+
+    @abstractmethod
+    def context_rows(self, tokens: int) -> int:
+        """The rows of context that a prompt of this many tokens gives."""
+
+    def profile_chunks(self, rows: int) -> int:
+        """How long a prompt with this many rows counts as when an engine is chosen, in chunks of 75 tokens."""
+        return 1
+
+    @property
+    def max_clip_skip(self) -> int:
+        return 12
+
+    def clip_skip(self, asked: int) -> tuple[int, list[str]]:
+        """The clip skip that takes effect, and notes."""
+        return 1, [f"Clip skip has no effect on {self.title}."] * (asked > 1)
+
+    @property
+    def embedding_widths(self) -> tuple[int, ...]:
+        """The widths of a textual inversion's vectors for each text encoder; none if the family takes none."""
+        return ()
+
+    # Latents and pixels.
+
+    @abstractmethod
+    def latent_format(self, training: Training) -> LatentFormat: ...
+
+    def decoder(self, height: int, width: int) -> Graph:
+        """The VAE's decoder for one latent of this many cells."""
+        return vae_decoder(self.vae, 1, height, width)
+
+    def encoder(self, height: int, width: int) -> Graph:
+        """The VAE's encoder for one picture whose latent has this many cells."""
+        return vae_encoder(self.vae, 1, height * self.vae.scale, width * self.vae.scale)
+
+    # Other files.
+
+    @property
+    def folder_names(self) -> Mapping[str, str]:
+        """Each role's folder in diffusers' layout. LoRAs and `impasto inspect` use the same names."""
+        encoders = {text_role(n): "text_encoder" + f"_{n + 1}" * (n > 0) for n in range(len(self.encoders()))}
+        return {DENOISER: DENOISER, VAE: VAE, **encoders}
+
+    @abstractmethod
+    def lora_modules(self, role: str, tensor_names: tuple[str, ...]) -> Mapping[str, str]:
+        """The network's module for each name that LoRA files give it, with underscores for dots."""
+
+    @property
+    def lora_title(self) -> str | None:
+        """What `Family.lora_origin` calls the LoRAs that are made for this model; None if it has unusual sizes."""
+        return self.title
+
+    def lora_columns(self, tensor_name: str) -> int | None:
+        """If a LoRA may cover only the first columns of this tensor of the denoiser, how many those are."""
+        return None
+
+    def refiner_misfit(self, refiner: Architecture) -> str | None:
+        """Why the other model cannot take over this one's sampling, as the rest of a sentence that names it."""
+        return f"cannot refine a {self.title} model, which takes no refiner. Drop it."
+
+    def single_file(self, tensors: Mapping[str, Tensors], training: Training) -> SingleFile:
+        raise RequestError(f"{self.title} models cannot be converted. Use the model's files as they are.")
+
+
+@dataclass(frozen=True)
+class ModelParts:
+    """What a family finds in a file or folder, before the user's choice of VAE is applied."""
+
+    layout: str  # such as "single file" or "diffusers folder"
+    architecture: Architecture  # with the family's usual VAE
     training: Training
+    tensors: Mapping[str, Tensors]  # by role, but for the VAE
+    open_vae: Callable[[], Network[VaeConfig] | None]  # not called if the user names another, so it may be broken
+    usual_vae: str  # where the VAE is published, for a model that has none
     notes: list[str]
+
+
+class Family(ABC):
+    """Recognises and reads the files of related models. Each has a line in `registry`."""
+
+    # The architectures that commands take by name, in place of a checkpoint.
+    published: ClassVar[Mapping[str, tuple[Architecture, Training]]]
+
+    @abstractmethod
+    def claims_file(self, tensor_names: Collection[str]) -> bool: ...
+
+    @abstractmethod
+    def read_file(self, file: TensorFile, prediction: Prediction | None) -> ModelParts:
+        """Read the header, and check every tensor's name and shape. A given `prediction` replaces the model's own."""
+
+    @abstractmethod
+    def claims_folder(self, folder: Path) -> bool: ...
+
+    @abstractmethod
+    def read_folder(self, folder: Path, prediction: Prediction | None) -> ModelParts:
+        """As `read_file`, for a folder in diffusers' layout."""
+
+    @abstractmethod
+    def network_folders(self, folder: Path) -> Sequence[str]:
+        """The subfolders whose weights `read_folder` reads, judged from the configs. The hub fetches only these."""
+
+    def lora_origin(self, layers: Iterable[tuple[str, str, tuple[int, ...]]]) -> str | None:
+        """Which of the family's models a LoRA is for, if its layers show that. Each is a network, name and shape."""
+        return None

@@ -6,12 +6,14 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import TypeVar
 
 from impasto.graph.graph import Graph
 from impasto.graph.ops import Op
 from impasto.graph.values import Precision, Value, aligned
 
 RoutineKey = Hashable  # whoever makes a plan names its routines; back ends only look them up
+KeyT = TypeVar("KeyT", bound=RoutineKey)
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Routine:
     buffers: tuple[Buffer, ...]
 
     def live_bytes(self) -> list[int]:
-        """Of temporaries, during each call."""
+        """The bytes of temporaries that are in use during each call."""
         changes = [0] * (len(self.calls) + 1)
         for buffer in self.buffers:
             changes[buffer.first] += buffer.nbytes
@@ -81,7 +83,7 @@ class Plan:
 
     @cached_property
     def largest_bytes(self) -> int:
-        """Of one port, temporary or scratch. A device can run the plan only if it can allocate as much at once."""
+        """The size of the largest port, temporary or scratch. A device has to allocate as much at once."""
         temporaries = (buffer.nbytes for routine in self.routines.values() for buffer in routine.buffers)
         return max((*temporaries, *(aligned(port.nbytes(self.precision)) for port in self.ports)), default=0)
 
@@ -91,7 +93,7 @@ class Plan:
 
 
 def make_plan(
-    graphs: Mapping[RoutineKey, Graph],
+    graphs: Mapping[KeyT, Graph],
     precision: Precision,
     choose: Callable[[Op], tuple[str, int]],
     conditioning: Collection[Value] = (),
@@ -106,7 +108,7 @@ def make_plan(
         offsets[port] = _off_seams(floor, nbytes, chunk_bytes)
         floor = offsets[port] + nbytes
 
-    routines = {}
+    routines: dict[RoutineKey, Routine] = {}
     for name, graph in graphs.items():
         homes = _lifetimes(graph, precision, set(ports))
         choices = [choose(op) for op in graph.ops]

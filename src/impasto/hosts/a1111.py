@@ -152,7 +152,7 @@ def _require_option_is_used(module: nn.Module) -> None:
 
 
 def _require_unpatched(module: nn.Module) -> None:
-    """Refuse the changes by A1111 and its extensions that `require_unet` cannot see in the layers."""
+    """Refuse the changes by A1111 and its extensions that `require_ldm_unet` cannot see in the layers."""
     if shared.cmd_opts.lowvram:
         raise UnsupportedError("--lowvram keeps most of it off the card")
     if shared.loaded_hypernetworks:

@@ -9,18 +9,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from impasto.checkpoints.checkpoint import Training
 from impasto.engines.available import AvailableEngines
 from impasto.engines.choose_engine import Choice, Shape, choose
 from impasto.engines.profile import Profile
 from impasto.engines.tuned_kernels import KernelChoices
+from impasto.families.base import VAE, Architecture
+from impasto.families.registry import published
+from impasto.families.training import Training
 from impasto.hosts.tensors import UnsupportedError, as_torch, version
-from impasto.hosts.unet_ports import UNetInputs, UNetPorts
+from impasto.hosts.unet_ports import HostResiduals, UNetInputs, UNetPorts
 from impasto.models.clip import CHUNK_LENGTH
-from impasto.models.config import ARCHITECTURES, Architecture
-from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice, wide_range
-from impasto.pipeline.stages import DenoiserCall, DenoiserStage, Stage, VaeStage
+from impasto.pipeline.devices import DeviceOptions, wide_range
+from impasto.pipeline.model import Model, ModelOnDevice
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
 from impasto.runtime.executor import MOST_PROGRAMS, Bound, Executor
+from impasto.runtime.stage import Stage
 from impasto.tensors.stored import Tensors
 
 PRECISIONS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
@@ -152,7 +155,7 @@ class Adapter:
         """The bytes that decoding a latent of this size needs beyond those already held."""
         assert self._executor
         stages = (self._vae_stage(height, width, decodes=True),)
-        needed = self._executor.arena_bytes(stages) + self._executor.weights_bytes(stages, None)
+        needed = self._executor.arena_bytes(stages) + self._executor.weights_bytes(stages)
         return max(0, needed - self.held_bytes)
 
     def decode(self, latent: Tensor) -> Tensor:
@@ -186,7 +189,7 @@ class Adapter:
         choice = self._choices[shape]
         if shape not in self._announced:
             self._announced.add(shape)
-            profile = choice.suggested_profile if setup.target.architecture in ARCHITECTURES else None
+            profile = choice.suggested_profile if setup.target.architecture in published() else None
             advise = self._how_to_build or setup.build_command
             self._info(choice.summary + (f"\nTo tune for it: {advise(profile)}" if profile else ""))
         self._tuned = choice.engine.choices if choice.engine else KernelChoices()
@@ -194,8 +197,14 @@ class Adapter:
 
     def _bind(self, key: _StageKey) -> UNetPorts:
         assert self._setup
-        call = DenoiserCall(key.chunks, key.paired, self._tuned, residuals=key.controlled)
-        stage = DenoiserStage(self._setup.precision, key.images, key.height, key.width, (call,), hosted=True)
+        call, wirings = (
+            DenoiserCall(CHUNK_LENGTH * key.chunks, key.paired, self._tuned),
+            (HostResiduals(),) * key.controlled,
+        )
+        shape = (key.images, key.height, key.width, (call,))
+        stage = DenoiserStage(
+            self._setup.model.architecture, self._setup.precision, *shape, wirings=wirings, hosted=True
+        )
         with self._on_backend():
             ports = UNetPorts(self._prepare(stage), key.paired)
         self._ports[key] = ports
@@ -237,14 +246,16 @@ class Adapter:
 
     def _vae_stage(self, height: int, width: int, *, decodes: bool) -> VaeStage:
         assert self._setup
-        return VaeStage(self._setup.vae_precision(self._setup.precision), height, width, decodes, self._tuned)
+        return VaeStage(
+            self._setup.model.architecture, self._setup.safe_precision(VAE), height, width, decodes, self._tuned
+        )
 
     def _run_vae(self, stage: VaeStage, source: Tensor, result: Tensor) -> None:
         planned, program = self._prepare(stage)
-        (entry,), (exit_,) = planned.inputs["main"].values(), planned.graphs["main"].outputs.values()
+        (entry,), (exit_,) = planned.inputs[planned.main].values(), planned.graphs[planned.main].outputs.values()
         for image, out in zip(source, result, strict=True):
             as_torch(program.port(entry)).copy_(image.permute(1, 2, 0))
-            program.run("main")
+            program.run(planned.main)
             out.copy_(as_torch(program.port(exit_))[0].permute(2, 0, 1))
 
     def _prepare(self, stage: Stage) -> Bound:

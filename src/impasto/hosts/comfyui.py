@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from impasto.graph.values import ITEM_BYTES, Precision
 from impasto.hosts.adapter import Adapter
-from impasto.hosts.ldm import LdmUNetTakeover, require_unet, require_unpatched
+from impasto.hosts.ldm import LdmUNetTakeover, require_ldm_unet, require_unpatched
 from impasto.hosts.ldm_decoder import LdmVaeTakeover
 from impasto.hosts.placeholder import ImpastoMemory
 from impasto.hosts.subclassing import extend, original_class
@@ -218,7 +218,7 @@ def _forward(
             require_unpatched(transformer_options)
             if takeover.is_first_call:
                 takeover.is_first_call = False
-                require_unet(module)  # some nodes hook layers only once sampling has begun
+                require_ldm_unet(module)  # some nodes hook layers only once sampling has begun
             equal_halves = _has_equal_halves(patcher, takeover.noise_shape, x, transformer_options)
             return takeover.predict(x, timesteps, context, y, control, x.dtype, equal_halves=equal_halves)
 

@@ -8,15 +8,15 @@ import comfy.model_management
 import comfy.utils
 import torch
 
-from impasto.checkpoints.checkpoint import Training
 from impasto.engines.presets import PRESETS
 from impasto.engines.store import EngineStore
 from impasto.errors import ModelError
+from impasto.families.training import Training
 from impasto.graph.values import Precision
 from impasto.hosts.adapter import device_options
 from impasto.hosts.comfyui import accelerated_model, accelerated_vae, compute_dtype
 from impasto.hosts.engine_actions import requested_profiles
-from impasto.hosts.ldm import architecture_of, require_unet, with_graph_names
+from impasto.hosts.ldm import architecture_of, require_ldm_unet, with_graph_names
 from impasto.hosts.tensors import HostTensor, UnsupportedError
 from impasto.pipeline.builds.tune import build
 from impasto.pipeline.events import Event, Note, Progress
@@ -78,7 +78,7 @@ class ImpastoBuild:
         requested = requested_profiles([] if preset == _NO_PRESET else [preset], profiles)
         module, device = model.get_model_object("diffusion_model"), model.load_device
         try:
-            require_unet(module)
+            require_ldm_unet(module)
             tensors = with_graph_names({name: HostTensor(weight, device) for name, weight in module.named_parameters()})
             described = Model(architecture_of(module, tensors), Training())
             setup = ModelOnDevice.open(described, device_options(device, compute_dtype(model), precision))

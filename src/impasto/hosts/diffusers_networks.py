@@ -10,6 +10,7 @@ from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
 from torch import Tensor, nn
 
+from impasto.families.sd.architecture import StableDiffusion
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.diffusers_weights import read_weights
 from impasto.hosts.subclassing import original_class, reduce_to_original
@@ -17,7 +18,6 @@ from impasto.hosts.takeover import Takeover
 from impasto.hosts.tensors import HostTensor, UnsupportedError, check_against
 from impasto.hosts.unet_ports import UNetInputs, sinusoids
 from impasto.models.clip import CHUNK_LENGTH
-from impasto.models.config import Architecture
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder, vae_encoder
 
@@ -36,7 +36,7 @@ class DiffusersTakeover(Takeover):
     """
 
     def __init__(
-        self, adapter: Adapter, architecture: Architecture, module: Any, denoiser: "DiffusersTakeover | None"
+        self, adapter: Adapter, architecture: StableDiffusion, module: Any, denoiser: "DiffusersTakeover | None"
     ) -> None:
         super().__init__(adapter)
         self.network, self.title = ("vae", "VAE") if denoiser else ("unet", "UNet")

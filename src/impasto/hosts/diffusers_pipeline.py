@@ -9,7 +9,9 @@ from typing import Any, get_args
 from weakref import WeakKeyDictionary, WeakSet
 
 from impasto.errors import ModelError, RequestError
-from impasto.families.sd.configs import unet_config, vae_config
+from impasto.families.common.vae import vae_config
+from impasto.families.sd.architecture import Sd1, Sdxl
+from impasto.families.sd.configs import unet_config
 from impasto.graph.values import Precision
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.diffusers_networks import (
@@ -22,7 +24,7 @@ from impasto.hosts.diffusers_networks import (
 )
 from impasto.hosts.diffusers_weights import settings_of
 from impasto.hosts.subclassing import extend, original_class, reduce_to_original
-from impasto.models.config import Architecture, VaeConfig
+from impasto.models.config import VaeConfig
 
 _log = logging.getLogger("impasto")
 # With guidance, these pipelines are known to send the same latents twice.
@@ -48,7 +50,7 @@ def take_over(pipe: Any, precision: str) -> None:
         config = unet_config(settings_of(denoiser, "UNet"))
         _free_networks(pipe)
         autoencoder = _supported_vae(vae := getattr(pipe, "vae", None))
-        architecture = Architecture("sdxl" if config.added_width else "sd1", config, autoencoder or VaeConfig(), ())
+        architecture = (Sdxl if config.added_width else Sd1)(autoencoder or VaeConfig(), config, ())
         adapter = Adapter(precision, _log.info, _log.warning)
         takeovers[denoiser] = unet_takeover = DiffusersTakeover(adapter, architecture, denoiser, None)
         extend(denoiser, AcceleratedUNet)

@@ -9,8 +9,8 @@ from impasto.engines.profile import Profile, parse_profile
 from impasto.engines.store import EngineStore
 from impasto.errors import ImpastoError, RequestError
 from impasto.pipeline.builds.queue import BuildRequest, build_all
+from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Event, Note, Progress
-from impasto.pipeline.model import DeviceOptions
 
 COLUMNS = ("Engine", "Covers", "Memory", "Built for", "Pinned")
 

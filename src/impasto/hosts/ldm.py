@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from impasto.families.common.validate import UnusableError
+from impasto.families.sd.architecture import ARCHITECTURES, Sd1, Sd2, Sdxl, StableDiffusion
 from impasto.families.sd.infer_config import infer_unet
 from impasto.families.sd.key_names import unet_names
 from impasto.hosts.adapter import Adapter
@@ -15,7 +16,7 @@ from impasto.hosts.takeover import Takeover
 from impasto.hosts.tensors import HostPatch, HostTensor, UnsupportedError, check_against
 from impasto.hosts.unet_ports import UNetInputs
 from impasto.models.clip import CHUNK_LENGTH
-from impasto.models.config import ARCHITECTURES, CLIP_L, OPENCLIP_G, Architecture, UNetConfig, VaeConfig
+from impasto.models.config import CLIP_L, OPENCLIP_G, UNetConfig, VaeConfig
 from impasto.models.unet import unet
 
 _LAYERS = {
@@ -41,7 +42,7 @@ class LdmUNetTakeover(Takeover):
         return weight, None
 
     def read(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
-        require_unet(module)
+        require_ldm_unet(module)
         sources = {name: self.source(name, weight) for name, weight in module.named_parameters()}
         tensors = with_graph_names({name: HostTensor(base, device, patch) for name, (base, patch) in sources.items()})
         self._architecture = architecture_of(module, tensors)
@@ -66,7 +67,7 @@ class LdmUNetTakeover(Takeover):
         )
 
 
-def require_unet(module: nn.Module) -> None:
+def require_ldm_unet(module: nn.Module) -> None:
     if not hasattr(module, "input_blocks"):
         raise UnsupportedError("the model is not SD 1, SD 2 or SDXL")
     require_plain(module, lambda kind: kind.__name__ in _LAYERS)
@@ -85,13 +86,13 @@ def with_graph_names(tensors: Mapping[str, HostTensor]) -> Mapping[str, HostTens
     return cast("Mapping[str, HostTensor]", unet_names(cast("Any", tensors)))
 
 
-def architecture_of(module: nn.Module, tensors: Mapping[str, HostTensor]) -> Architecture:
+def architecture_of(module: nn.Module, tensors: Mapping[str, HostTensor]) -> StableDiffusion:
     heads = {(layer.to_q.in_features, layer.heads) for layer in cast("Any", module).modules() if hasattr(layer, "to_q")}
     sd1 = all(count == 8 for _, count in heads)
     refiner = any(t.shape[1:] == (OPENCLIP_G.width,) for name, t in tensors.items() if "attn2.to_k" in name)
     try:
         config = infer_unet(
-            cast("Any", tensors), "sd1" if sd1 else "sd2", [OPENCLIP_G] if refiner else [CLIP_L, OPENCLIP_G]
+            cast("Any", tensors), Sd1 if sd1 else Sd2, [OPENCLIP_G] if refiner else [CLIP_L, OPENCLIP_G]
         )
     except UnusableError:
         raise UnsupportedError("the UNet is of an unknown design") from None
@@ -99,7 +100,7 @@ def architecture_of(module: nn.Module, tensors: Mapping[str, HostTensor]) -> Arc
     if not halves_match or not heads <= {(level.channels, level.heads) for level in config.levels}:
         raise UnsupportedError("the UNet is of an unknown design")
     check_against([unet(config, 1, 8, 8, CHUNK_LENGTH)], tensors)
-    return Architecture("sdxl" if config.added_width else "sd1" if sd1 else "sd2", config, VaeConfig(), ())
+    return (Sdxl if config.added_width else Sd1 if sd1 else Sd2)(VaeConfig(), config, ())
 
 
 def _residuals(control: Control, config: UNetConfig) -> list[Tensor | None]:

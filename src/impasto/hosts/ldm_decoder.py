@@ -7,13 +7,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from impasto.families.sd.infer_config import infer_vae
-from impasto.families.sd.key_names import vae_names
+from impasto.families.common.vae import infer_vae, vae_names
+from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.layers import require_plain
 from impasto.hosts.takeover import Takeover
 from impasto.hosts.tensors import HostTensor, UnsupportedError, check_against
-from impasto.models.config import ARCHITECTURES
 from impasto.models.vae import vae_decoder
 
 _LAYERS = {

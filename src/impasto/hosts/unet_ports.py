@@ -12,9 +12,26 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from impasto.families.base import DENOISER
+from impasto.graph.builder import Rewrite
+from impasto.graph.values import Rate
 from impasto.hosts.tensors import UnsupportedError, as_torch
-from impasto.models.unet import gain_name, residual_name
+from impasto.models.controlnet import adding_residuals, gain_name, residual_name
+from impasto.pipeline.stages import Wiring
 from impasto.runtime.executor import Bound
+from impasto.runtime.stage import PartId, RoutineId
+
+_PROMPT, _STEP = (RoutineId(PartId(DENOISER), rate) for rate in (Rate.PROMPT, Rate.STEP))
+
+
+@dataclass(frozen=True)
+class HostResiduals(Wiring):
+    """Takes the residuals of the ControlNets that the host runs itself."""
+
+    title = "a ControlNet"
+
+    def rewrite(self) -> Rewrite:
+        return adding_residuals(0)
 
 
 @dataclass(frozen=True)
@@ -36,7 +53,7 @@ class UNetPorts:
 
     def __init__(self, bound: Bound, paired: bool) -> None:
         planned, self._program = bound
-        values = planned.inputs["prompt 0"] | planned.inputs["step 0"] | dict(planned.graphs["step 0"].outputs)
+        values = planned.inputs[_PROMPT] | planned.inputs[_STEP] | dict(planned.graphs[_STEP].outputs)
         self._rows = values["prediction"].images
         self._views: dict[str, Tensor] = {}
         self._shapes: dict[str, tuple[int, torch.Size]] = {}  # the count of the host's rows, and the shape of each
@@ -53,7 +70,7 @@ class UNetPorts:
 
     def project(self, context: Tensor, first: int) -> None:
         self._write("context", context, first)
-        self._program.run("prompt 0")
+        self._program.run(_PROMPT)
 
     def step(self, inputs: UNetInputs, first: int) -> Tensor:
         self._write("latent", inputs.latent, first)
@@ -67,7 +84,7 @@ class UNetPorts:
                 self._write(name, values, first)
         if self._residuals:
             self._write_residuals(inputs.residuals, first)
-        self._program.run("step 0")
+        self._program.run(_STEP)
         result = self._views["prediction"].to(inputs.latent.dtype, copy=True, memory_format=torch.contiguous_format)
         return result.flatten(0, 1) if result.ndim == 5 else result
 

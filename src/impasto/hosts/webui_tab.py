@@ -10,7 +10,7 @@ from modules import call_queue, devices, sd_models, shared
 from impasto.engines.presets import PRESETS
 from impasto.hosts import engine_actions
 from impasto.hosts.adapter import device_options
-from impasto.pipeline.model import DeviceOptions
+from impasto.pipeline.devices import DeviceOptions
 
 
 def make_tab() -> Any:

@@ -1,11 +1,8 @@
-"""What distinguishes one architecture from another. Nothing here depends on a checkpoint's values."""
+"""The sizes of the UNet families' networks and of the add-ons. Nothing here depends on a checkpoint's values."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-Family = Literal["sd1", "sd2", "sdxl"]
-
-FAMILY_NAMES: dict[Family, str] = {"sd1": "SD 1", "sd2": "SD 2", "sdxl": "SDXL"}
 INPAINTING_CHANNELS = 9
 HOLLOW = -1  # as a count of transformer layers: none, but the norm and projections around them, as in small ControlNets
 
@@ -63,23 +60,6 @@ class ClipConfig:
 
 
 @dataclass(frozen=True)
-class Architecture:
-    family: Family
-    unet: UNetConfig
-    vae: VaeConfig
-    text_encoders: tuple[ClipConfig, ...]
-
-    @property
-    def is_refiner(self) -> bool:
-        """SDXL's second stage: OpenCLIP-G alone, and an aesthetic score in place of the target size."""
-        return self.family == "sdxl" and len(self.text_encoders) == 1
-
-    @property
-    def is_inpainting(self) -> bool:
-        return self.unet.in_channels == INPAINTING_CHANNELS
-
-
-@dataclass(frozen=True)
 class ControlNetConfig:
     encoder: UNetConfig  # its levels have no `up`
     hint_channels: tuple[int, ...] = (16, 32, 96, 256)  # at each resolution, from the picture's to the latent's
@@ -122,14 +102,8 @@ CLIP_L = ClipConfig(768, 12, 3072, 12, "quick_gelu", pad_token=49407)
 OPENCLIP_H = ClipConfig(1024, 16, 4096, 23, "gelu", pad_token=0)
 OPENCLIP_G = ClipConfig(1280, 20, 5120, 32, "gelu", pad_token=0, projection_width=1280)
 
-_SD15 = UNetConfig(_levels((320, 640, 1280, 1280), (8, 8, 8, 8), (1, 1, 1, 0)), (1, 0), 768, 1280)
-_SD21 = UNetConfig(_levels((320, 640, 1280, 1280), (5, 10, 20, 20), (1, 1, 1, 0)), (1, 0), 1024, 1280)
-_SDXL = UNetConfig(
+SD15_UNET = UNetConfig(_levels((320, 640, 1280, 1280), (8, 8, 8, 8), (1, 1, 1, 0)), (1, 0), 768, 1280)
+SD21_UNET = UNetConfig(_levels((320, 640, 1280, 1280), (5, 10, 20, 20), (1, 1, 1, 0)), (1, 0), 1024, 1280)
+SDXL_UNET = UNetConfig(
     _levels((320, 640, 1280), (5, 10, 20), (0, 2, 10)), (10, 0), 2048, 1280, added_width=2816, size_width=256
 )
-
-ARCHITECTURES = {
-    "sd15": Architecture("sd1", _SD15, VaeConfig(), (CLIP_L,)),
-    "sd21": Architecture("sd2", _SD21, VaeConfig(), (OPENCLIP_H,)),
-    "sdxl": Architecture("sdxl", _SDXL, VaeConfig(), (CLIP_L, OPENCLIP_G)),
-}

@@ -1,16 +1,26 @@
 """The UNet of SD 1, SD 2 and SDXL."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from impasto.graph.builder import Builder
+from impasto.graph.builder import Builder, Rewrite
 from impasto.graph.graph import Graph
-from impasto.graph.values import Value
+from impasto.graph.values import Rate, Value
 from impasto.models.blocks import attention, res_block
 from impasto.models.config import UNetConfig
 
+SKIP = "skip"  # the tap at each skip connection, in the order that they are made, and then at the middle's result
+
 
 def unet(
-    config: UNetConfig, images: int, height: int, width: int, tokens: int, *, paired: bool = False, controls: int = 0
+    config: UNetConfig,
+    images: int,
+    height: int,
+    width: int,
+    tokens: int,
+    *,
+    paired: bool = False,
+    rewrites: Sequence[Rewrite] = (),
 ) -> Graph:
     """The graph for latents of `height` x `width` cells and a context of `tokens` rows.
 
@@ -18,32 +28,15 @@ def unet(
     and where the config has them added [rows, c] and guidance [images, c]. Output: prediction [rows, height, width, 4].
     If `paired`, each image has two rows in a row, its prompt's and its negative's; otherwise one.
     An inpainting model's latent has 9 channels: the 4 usual ones, the mask, and the latent of the masked picture.
-
-    Each of the `controls` adds the inputs `gain_name(control)`, float32 [1, 1], and `residual_name(control, index)`,
-    [rows, ...]: one for each skip connection in the order that they are made, then one for the middle's result.
-    Scaling a residual as it is added takes one pass over it, and the gain can change from step to step.
     """
-    g = Builder()
+    g = Builder(rewrites=rewrites)
     latent = g.input("latent", images, height, width, config.in_channels)
     blocks = conditioned_blocks(g, config, images, tokens, paired=paired)
     x = g.conv("conv_in", latent, config.levels[0].channels)
     features = blocks.encode(g, g.repeat(x) if paired else x)
-    for control in range(controls):
-        gain = g.gain(gain_name(control))
-        features = [
-            g.add_scaled(x, g.input(residual_name(control, index), *x.shape), gain=gain)
-            for index, x in enumerate(features)
-        ]
+    features = [g.tap(SKIP, x, number) for number, x in enumerate(features)]
     x = g.silu(g.group_norm("conv_norm_out", blocks.decode(g, features), config.groups, config.eps))
     return g.graph(prediction=g.conv("conv_out", x, config.out_channels))
-
-
-def gain_name(control: int) -> str:
-    return f"gain_{control}"
-
-
-def residual_name(control: int, index: int) -> str:
-    return f"residual_{control}_{index}"
 
 
 @dataclass(frozen=True)
@@ -86,16 +79,17 @@ class Blocks:
 def conditioned_blocks(g: Builder, config: UNetConfig, images: int, tokens: int, *, paired: bool) -> Blocks:
     """Declares the inputs context and time, and added and guidance where the config has them."""
     rows = 2 * images if paired else images
-    context = g.input("context", rows, tokens, config.context_width)
-    time = g.input("time", images, config.levels[0].channels)
+    context = g.input("context", rows, tokens, config.context_width, rate=Rate.PROMPT)
+    time = g.input("time", images, config.levels[0].channels, rate=Rate.TIMESTEP)
     if config.guidance_width:
-        guidance = g.input("guidance", images, config.guidance_width)
+        guidance = g.input("guidance", images, config.guidance_width, rate=Rate.JOB)
         time = g.add(time, g.linear("time_embedding.cond_proj", guidance, time.channels, bias=False))
     time = _embed(g / "time_embedding", time, config.time_width)
     if paired:
         time = g.repeat(time)
     if config.added_width:
-        time = g.add(time, _embed(g / "add_embedding", g.input("added", rows, config.added_width), config.time_width))
+        added = g.input("added", rows, config.added_width, rate=Rate.PROMPT)
+        time = g.add(time, _embed(g / "add_embedding", added, config.time_width))
     return Blocks(config, time, context)
 
 

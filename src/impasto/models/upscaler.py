@@ -1,14 +1,12 @@
 """The ESRGAN family, under Real-ESRGAN's names. Moving pixels into and out of channels is left to the host."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from impasto.graph.builder import Builder
 from impasto.graph.graph import Graph
 from impasto.graph.values import Value
 from impasto.models.config import UpscalerConfig
-
-Floats = NDArray[np.float32]
+from impasto.tensors.stored import Floats
 
 _SLOPE = 0.2
 _RESIDUAL_SCALE = 0.2

@@ -1,12 +1,25 @@
-"""From what --device says to a back end."""
+"""From what --device and --precision say to a back end."""
 
 import ctypes
+import os
 import re
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
+from numbers import Integral
 from typing import get_args
 
+from impasto._files import Location
+from impasto._shell import command_line
 from impasto.backends.base import Backend, ConvMode
+from impasto.engines.profile import Profile
 from impasto.errors import DeviceError, RequestError
+from impasto.graph.values import Precision
+from impasto.graph.weight import BlockType
+
+_EXAMPLES = {"device": "cuda:0", "precision": "f16", "conv": "winograd", "type": "q8_0"}
+_SPELLINGS = {"fp32": "f32", "float32": "f32", "fp16": "f16", "float16": "f16", "bfloat16": "bf16"}
 
 
 def open_backend(device: str = "auto", *, threads: int | None = None, conv: ConvMode = "auto") -> Backend:
@@ -70,3 +83,57 @@ def _has_nvidia_driver() -> bool:
     except OSError:
         return False
     return True
+
+
+@dataclass(frozen=True)
+class DeviceOptions:
+    device: str = "auto"
+    precision: str = "auto"
+    threads: int | None = None
+    conv: ConvMode = "auto"
+    type: BlockType | None = None  # what weights are quantised to as they are loaded
+
+    def __post_init__(self) -> None:
+        """Names are read in any case, and a precision also as torch and diffusers spell it."""
+        for field, example in _EXAMPLES.items():
+            if isinstance(name := getattr(self, field), str):
+                object.__setattr__(self, field, _SPELLINGS.get(name.lower(), name.lower()))
+            elif name is not None or field != "type":
+                raise RequestError(f'The {field} must be text, such as "{example}", not {reprlib.repr(name)}.')
+        if self.threads is not None and (isinstance(self.threads, bool) or not isinstance(self.threads, Integral)):
+            raise RequestError(f"The threads must be a whole number, not {reprlib.repr(self.threads)}.")
+
+    def open(self) -> Backend:
+        if self.type not in (None, *(types := get_args(BlockType))):
+            other = ", or pass it to --precision" if self.type in get_args(Precision) else ""
+            raise RequestError(f"Unknown type {str(self.type)[:60]!r}. Choose from: {', '.join(types)}{other}.")
+        if self.precision not in (names := ("auto", *get_args(Precision))):
+            raise RequestError(f"Unknown precision {self.precision!r}. Choose from: {', '.join(names)}.")
+        backend = open_backend(self.device, threads=self.threads, conv=self.conv)
+        if self.precision not in ("auto", *backend.precisions):
+            raise DeviceError(
+                f"{backend.device} has no {self.precision}. Choose from: {', '.join(backend.precisions)}."
+            )
+        return backend
+
+    def precision_on(self, backend: Backend) -> Precision:
+        return next(name for name in backend.precisions if self.precision in ("auto", name))
+
+    def build_command(self, model: Location | None, profiles: Sequence[Profile]) -> str:
+        """The command that builds these profiles, for a user to copy. A model of None is the demo."""
+        named = [] if model is None else [os.fspath(model)]
+        specs = (word for profile in profiles for word in ("--profile", profile.spec()))
+        given = {"--device": self.device, "--precision": self.precision, "--conv": self.conv, "-t": self.threads}
+        flags = (word for flag, value in given.items() if value not in (None, "auto") for word in (flag, str(value)))
+        return command_line(["impasto", "build", *named, *specs, *flags])
+
+
+def without_fp8(precision: Precision) -> Precision:
+    """The precision of every network but the denoiser: the others have little to gain from FP8."""
+    return "f16" if precision == "fp8" else precision
+
+
+def wide_range(backend: Backend, precision: Precision) -> Precision:
+    if precision != "f16":
+        return precision
+    return "bf16" if "bf16" in backend.precisions else "f32"

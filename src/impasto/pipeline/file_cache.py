@@ -1,9 +1,10 @@
 """The model files that jobs name, kept open so that the next job finds their weights still on the device."""
 
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
+
+from cachetools import LRUCache
 
 from impasto._files import Location, stamp
 
@@ -14,16 +15,13 @@ T = TypeVar("T")
 
 class FileCache:
     def __init__(self) -> None:
-        self._opened: OrderedDict[Hashable, tuple[Hashable, Any]] = OrderedDict()
+        self._opened: LRUCache[Hashable, tuple[Hashable, Any]] = LRUCache(_MOST_OPEN)
 
     def open(self, opener: Callable[..., T], location: Location, *arguments: Hashable) -> T:
         """`opener(location, *arguments)`: the very object of the last such call, unless the files have changed."""
         key, now = (opener, os.fspath(location), *arguments), stamp(location)
         if key not in self._opened or self._opened[key][0] != now:
             self._opened[key] = now, opener(location, *arguments)
-        self._opened.move_to_end(key)
-        while len(self._opened) > _MOST_OPEN:
-            self._opened.popitem(last=False)
         opened: T = self._opened[key][1]
         return opened
 

@@ -8,7 +8,7 @@ from impasto._units import format_bytes
 from impasto.errors import EngineError, OutOfMemoryError
 from impasto.pipeline.layout import Layout, MemorySavings
 from impasto.pipeline.model import ModelOnDevice
-from impasto.pipeline.request import Settings
+from impasto.pipeline.settings import Settings
 from impasto.pipeline.stages import UpscalerStage, VaeStage
 from impasto.runtime.executor import Executor
 from impasto.runtime.usage import Limits, Usage, usage_of
@@ -31,7 +31,7 @@ def job_usage(executor: Executor, layout: Layout) -> Usage:
 
 
 def _phase_usages(executor: Executor, layout: Layout) -> list[Usage]:
-    together = layout.phases if layout.economy.release else [layout.stages]
+    together = layout.phases if layout.savings.release else [layout.stages]
     return [usage_of(executor, s, layout.pixels * isinstance(s[-1], VaeStage | UpscalerStage)) for s in together]
 
 
@@ -47,8 +47,8 @@ def fit(
     """The first layout that fits the cap, what the device has free, and the largest buffer that it gives."""
     limits = Limits.of(executor, max_memory, within_free=within_free)
 
-    def attempt(economy: MemorySavings) -> tuple[Layout, Usage]:
-        layout = lay_out(economy)
+    def attempt(savings: MemorySavings) -> tuple[Layout, Usage]:
+        layout = lay_out(savings)
         return layout, job_usage(executor, layout)
 
     layout, usage = attempt(MemorySavings())
@@ -60,7 +60,7 @@ def fit(
     for step in _sacrifices(setup, settings):
         steps.append(step)
         try:
-            layout, usage = attempt(_economy(steps))
+            layout, usage = attempt(_savings(steps))
         except EngineError:  # the engine that the user named does not cover the smaller call
             steps.pop()
             continue
@@ -74,20 +74,21 @@ def fit(
     # An early sacrifice may have been for a phase that was not the problem: take back those that are not needed.
     for step in reversed(steps[:-1]):
         others = [other for other in steps if other is not step]
-        if limits.allow((without := attempt(_economy(others)))[1]):
+        if limits.allow((without := attempt(_savings(others)))[1]):
             steps, (layout, usage) = others, without
-    told = "; ".join(_told(layout, setup.model.architecture.vae.scale))
-    note = f"{limits.obstacle(wanted)}, so {told}. It now takes {format_bytes(usage.total_bytes)}."
+    described = "; ".join(_described(layout, setup.model.architecture.vae.scale))
+    note = f"{limits.obstacle(wanted)}, so {described}. It now takes {format_bytes(usage.total_bytes)}."
     overhead = max(phase.overhead_bytes for phase in _phase_usages(executor, layout))
-    return Fit(layout, usage, usage.total_bytes - overhead, [note])  # what is kept must not belie the note
+    # Cap the weights that are kept between stages, so that memory stays within the figure in the note.
+    return Fit(layout, usage, usage.total_bytes - overhead, [note])
 
 
-def _economy(steps: Sequence[dict[str, Any]]) -> MemorySavings:
+def _savings(steps: Sequence[dict[str, Any]]) -> MemorySavings:
     return MemorySavings(**{name: value for step in steps for name, value in step.items()})
 
 
 def _sacrifices(setup: ModelOnDevice, settings: Settings) -> Iterator[dict[str, Any]]:
-    """In order: those that cost only time, then those that change the picture a little."""
+    """The savings to try, in order: those that cost only time, then those that change the picture a little."""
     yield {"release": True}
     images = settings.batch_size
     while images > 1:
@@ -101,19 +102,19 @@ def _sacrifices(setup: ModelOnDevice, settings: Settings) -> Iterator[dict[str, 
     yield from ({"tile": tile} for tile in _TILES if tile < cells)
 
 
-def _told(layout: Layout, scale: int) -> Iterator[str]:
-    economy = layout.economy
-    if economy.release:
+def _described(layout: Layout, scale: int) -> Iterator[str]:
+    savings = layout.savings
+    if savings.release:
         yield "each network is released when its stage ends"
-    if economy.most_images:
-        yield f"images run {economy.most_images} at a time"
-    if economy.in_turn:
+    if savings.most_images:
+        yield f"images run {savings.most_images} at a time"
+    if savings.in_turn:
         yield "the prompt and the negative run in turn"
-    if not economy.hoisted:
+    if not savings.hoisted:
         yield "the prompt's keys and values are recomputed at each step"
-    if economy.narrow:
+    if savings.narrow:
         yield "activations are kept in 16 bits, which changes the picture slightly"
-    if economy.tile:
-        yield f"the VAE works in tiles of {economy.tile * scale} pixels, which changes the picture slightly"
-    if economy.tile and layout.upscalers:
+    if savings.tile:
+        yield f"the VAE works in tiles of {savings.tile * scale} pixels, which changes the picture slightly"
+    if savings.tile and layout.upscalers:
         yield f"the upscaler's tiles are {layout.upscalers[0].width}x{layout.upscalers[0].height}"

@@ -1,4 +1,4 @@
-"""Orders that share their settings, from prompts to pictures."""
+"""Requests that share their settings, from prompts to pictures."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,35 +8,34 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from impasto.backends.base import Array
 from impasto.errors import NumericError
-from impasto.pipeline.conditioning import inpainting
-from impasto.pipeline.denoiser import Conditioning
+from impasto.families.base import text_role
+from impasto.families.text import Encoding
+from impasto.pipeline.devices import wide_range
 from impasto.pipeline.events import OnEvent, PassReport, Picture, Preview, Progress
 from impasto.pipeline.images import hires
 from impasto.pipeline.images.autoencoder import Autoencoder, signed
 from impasto.pipeline.images.upscale import enlarge
 from impasto.pipeline.layout import Layout
 from impasto.pipeline.loras import NamedLora
-from impasto.pipeline.model import Model, ModelOnDevice, wide_range
+from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.prepare import PreparedRequest
-from impasto.pipeline.prompting import Encoding, Encodings, condition
-from impasto.pipeline.request import Settings
+from impasto.pipeline.prompting import Encodings
 from impasto.pipeline.sampling_pass import NoiseBatch, SamplingPass, channels_last
+from impasto.pipeline.settings import REFINER, Settings
 from impasto.pipeline.stage_runner import StageRunner
-from impasto.pipeline.stages import TextStage
+from impasto.runtime.part_runner import Conditioning
 from impasto.sampling.noise import NoiseStream
-
-Floats = NDArray[np.float32]
+from impasto.tensors.stored import Floats
 
 
 class ImageSpec(NamedTuple):
-    """One image."""
+    """One image of a job."""
 
-    order: PreparedRequest
+    request: PreparedRequest
     seed: int
     on_event: OnEvent  # for its previews and its picture
 
@@ -56,31 +55,30 @@ class Job:
         self._backend, self._on_event, self._vae = setup.backend, runner.on_event, Autoencoder(runner, setup.model)
         self._seconds, self._steps_done = [0.0] * len(passes), [0] * len(passes)
         self._loras: Sequence[NamedLora] = ()
-        self._conditionings: dict[
-            tuple[PreparedRequest, int], list[list[Conditioning]]
-        ] = {}  # by pass: for each of its models
+        # For each request and pass: the conditioning of the prompt and the negative, for each of the pass's models.
+        self._conditionings: dict[tuple[PreparedRequest, int], list[list[Conditioning]]] = {}
 
-    def run(self, subjects: Sequence[ImageSpec], parameters: Callable[[ImageSpec], str]) -> list[PassReport]:
+    def run(self, specs: Sequence[ImageSpec], parameters: Callable[[ImageSpec], str]) -> list[PassReport]:
         """Reports each picture as an event."""
-        layout, self._loras = self._layout, subjects[0].order.named_loras
-        if not layout.economy.release:
+        layout, self._loras = self._layout, specs[0].request.named_loras
+        if not layout.savings.release:
             self._runner.prepare(*layout.stages)
         batches = [
-            subjects[end - size : end] for size, end in zip(layout.batches, accumulate(layout.batches), strict=True)
+            specs[end - size : end] for size, end in zip(layout.batches, accumulate(layout.batches), strict=True)
         ]
         # Noise takes milliseconds, so it is drawn while the device runs the text encoders, or decodes the batch before.
         with ThreadPoolExecutor(1) as aside:
-            coming = aside.submit(self._draws, batches[0])
-            self._condition(list(dict.fromkeys(subject.order for subject in subjects)))
-            encoded = self._take_pictures()
+            coming = aside.submit(self._draw_noise, batches[0])
+            self._condition(list(dict.fromkeys(spec.request for spec in specs)))
+            encoded = self._prepare_passes()
             for batch, following in zip(batches, [*batches[1:], None], strict=True):
-                draws = coming.result()
+                noises = coming.result()
                 start = None if encoded is None else self._backend.upload(np.stack([encoded] * len(batch)))
-                latents = self._sample(0, batch, draws[0], start)
+                latents = self._sample(0, batch, noises[0], start)
                 if len(self._passes) == 2:
-                    latents = self._sample(1, batch, draws[1], self._enlarge(latents))
+                    latents = self._sample(1, batch, noises[1], self._enlarge(latents))
                 if following:
-                    coming = aside.submit(self._draws, following)
+                    coming = aside.submit(self._draw_noise, following)
                 self._deliver(batch, latents, parameters)
         engines = (each.choices[0].engine for each in layout.passes)
         return [
@@ -88,51 +86,59 @@ class Job:
             for each, engine, seconds in zip(self._passes, engines, self._seconds, strict=True)
         ]
 
-    def _condition(self, orders: Sequence[PreparedRequest]) -> None:
-        encoders = zip(self._passes[-1].models, (self._layout.text, self._layout.refiner_text), strict=False)
-        encoded = [self._encode(model, stages, orders) for model, stages in encoders]
+    def _condition(self, requests: Sequence[PreparedRequest]) -> None:
+        named = zip(self._passes[-1].models, ("{}", REFINER), strict=False)
+        encoded, cfg_scale = (
+            [self._encode(model, naming, requests) for model, naming in named],
+            self._settings.cfg_scale,
+        )
         for index, each in enumerate(self._passes):
-            for order in orders:
-                self._conditionings[order, index] = [
-                    condition(model.architecture.unet, sides[order], *each.size, self._settings.cfg_scale)
+            for request in requests:
+                self._conditionings[request, index] = [
+                    [
+                        model.architecture.conditioning(encodings, each.size, cfg_scale, negative=bool(side))
+                        for side, encodings in enumerate(sides[request])
+                    ]
                     for model, sides in zip(each.models, encoded, strict=False)
                 ]
 
     def _encode(
-        self, model: Model, stages: Sequence[TextStage], orders: Sequence[PreparedRequest]
+        self, model: Model, naming: str, requests: Sequence[PreparedRequest]
     ) -> dict[PreparedRequest, list[list[Encoding]]]:
-        """For each order's prompt and negative, each encoder's result. An encoder does all its work in one go."""
-        results: dict[PreparedRequest, list[list[Encoding]]] = {order: [[] for _ in order.sides] for order in orders}
-        for stage in stages:
-            for order in orders:
-                blank = model.training.zero_empty_negative and not order.settings.request.negative_prompt.strip()
-                for side, chunks in enumerate(order.sides):
+        """For each request's prompt and negative, each encoder's result. An encoder does all its work in one go."""
+        results: dict[PreparedRequest, list[list[Encoding]]] = {each: [[] for _ in each.sides] for each in requests}
+        stages = {(stage.network, stage.length): stage for stage in self._layout.text}
+        for index, encoder in enumerate(model.architecture.encoders(self._settings.clip_skip)):
+            for request in requests:
+                blank = model.training.zero_empty_negative and not request.settings.request.negative_prompt.strip()
+                for side, prompt in enumerate(request.sides):
                     if side and blank:
-                        encoding = Encoding.zeros(stage.config(model.architecture), len(chunks))
+                        encoding = encoder.zeros(prompt.rows)
                     else:
-                        encoding = self._encodings.of(self._runner, stage, chunks)
+                        stage = stages[naming.format(text_role(index)), encoder.length(prompt.rows)]
+                        encoding = self._encodings.of(self._runner, stage, prompt)
                         self._check_finite("text encoder", encoding.hidden, encoding.pooled)
-                    results[order][side].append(encoding)
+                    results[request][side].append(encoding)
         return results
 
-    def _take_pictures(self) -> Floats | None:
-        """Gives each pass the pictures that it is conditioned on. Returns the latent that the job starts from."""
-        source, inpaints, encoded = self._settings.source, self._setup.model.architecture.is_inpainting, None
+    def _prepare_passes(self) -> Floats | None:
+        """Get each pass's conditioners ready, and return the latent that the job starts from."""
+        source, start = self._settings.source, None
         for index, each in enumerate(self._passes):
-            canvas = None
-            if source or inpaints:
-                self._on_event(Progress("Encoding", 0, 1))
-                encode = partial(self._vae.encode, self._layout.encoders[index])
-                pixels = signed(np.asarray(source.picture)) if source else np.zeros((*each.size[::-1], 3), np.float32)
-                encoded = encode(pixels) if source else None
-                canvas = inpainting.canvas(encode, pixels, source.mask if source else None) if inpaints else None
-                self._on_event(Progress("Encoding", 1, 1))
-            each.take_pictures(self._runner, canvas, encoded)
-        return encoded
+            encode = partial(self._encode_picture, index)
+            start = encode(signed(np.asarray(source.picture))) if source else None
+            each.prepare(self._backend, start, encode)
+        return start
 
-    def _draws(self, batch: Sequence[ImageSpec]) -> list[list[NoiseBatch]]:
-        """For each pass, its groups'."""
-        channels, draws = self._setup.model.architecture.vae.latent_channels, []
+    def _encode_picture(self, index: int, pixels: Floats) -> Floats:
+        self._on_event(Progress("Encoding", 0, 1))
+        latent = self._vae.encode(self._layout.encoders[index], pixels)
+        self._on_event(Progress("Encoding", 1, 1))
+        return latent
+
+    def _draw_noise(self, batch: Sequence[ImageSpec]) -> list[list[NoiseBatch]]:
+        """The first noise of each group, in each pass."""
+        channels, noises = self._setup.model.architecture.vae.latent_channels, []
         for each in self._layout.passes:
             own, first = [], 0
             for group in each.groups[len(batch)]:
@@ -140,11 +146,11 @@ class Job:
                 seeds, shape = [one.seed for one in batch[images]], (channels, group.stage.height, group.stage.width)
                 stream = NoiseStream(seeds, shape, self._settings.request.rng)
                 own.append(NoiseBatch(group, images, stream, channels_last(stream)))
-            draws.append(own)
-        return draws
+            noises.append(own)
+        return noises
 
     def _sample(
-        self, index: int, batch: Sequence[ImageSpec], draws: Sequence[NoiseBatch], start: Array | None
+        self, index: int, batch: Sequence[ImageSpec], noises: Sequence[NoiseBatch], start: Array | None
     ) -> Floats:
         each, groups = self._passes[index], self._layout.passes[index].groups
 
@@ -156,10 +162,13 @@ class Job:
         task = "Sampling {}x{}".format(*each.size)
         total = each.steps * sum(len(groups[size]) for size in self._layout.batches)
         self._on_event(Progress(task, self._steps_done[index], total))
-        for draw in draws:
-            orders = [subject.order for subject in batch[draw.images]]
-            rows = (self._conditionings[order, index] for order in (orders if len(set(orders)) > 1 else orders[:1]))
-            for x in each.run(self._runner, draw, list(zip(*rows, strict=True)), start, show):  # noqa: B007
+        for noise in noises:
+            requests = [spec.request for spec in batch[noise.images]]
+            rows = (
+                self._conditionings[request, index]
+                for request in (requests if len(set(requests)) > 1 else requests[:1])
+            )
+            for x in each.run(self._runner, noise, list(zip(*rows, strict=True)), start, show):  # noqa: B007
                 self._steps_done[index] += 1
                 self._on_event(Progress(task, self._steps_done[index], total))
             results.append(self._backend.download(x))
@@ -179,13 +188,13 @@ class Job:
         return self._backend.upload(np.stack([self._vae.encode(layout.encoders[1], signed(each)) for each in fitted]))
 
     def _deliver(self, batch: Sequence[ImageSpec], latents: Floats, parameters: Callable[[ImageSpec], str]) -> None:
-        source = self._settings.source
-        for done, (latent, subject) in enumerate(zip(latents, batch, strict=True)):
+        for done, (latent, spec) in enumerate(zip(latents, batch, strict=True)):
             self._on_event(Progress("Decoding", done, len(batch)))
             image = Image.fromarray(self._vae.decode(self._layout.decoder, latent))
-            image = source.restore(image) if source else image
-            image.info["parameters"] = text = parameters(subject)
-            subject.on_event(Picture(image, subject.seed, text))
+            for conditioner in self._settings.conditioners:
+                image = conditioner.finish(image)
+            image.info["parameters"] = text = parameters(spec)
+            spec.on_event(Picture(image, spec.seed, text))
         self._on_event(Progress("Decoding", len(batch), len(batch)))
 
     def _check_finite(self, network: str, *results: Floats) -> None:
@@ -195,7 +204,7 @@ class Job:
         if {"f16", "fp8"} & {self._setup.precision, self._layout.sampling[0].precision}:
             advice = f"Pass --precision {wide_range(self._backend, 'f16')}; if that does not help, the file is damaged"
         suspects = [f"the LoRA {lora.name}" for lora in self._loras]
-        suspects += [f"the ControlNet {control.addon.name}" for control in self._settings.controls if network == "UNet"]
+        suspects += [each.suspect for each in self._settings.conditioners if each.suspect and network == "UNet"]
         if suspects:
             named = " or ".join(list(dict.fromkeys(suspects))[:4])
             advice = f"Try without {named}, which may be damaged or too strong. Otherwise: {advice}"

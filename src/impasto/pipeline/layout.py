@@ -8,12 +8,16 @@ from typing import Any
 from impasto.engines.available import AvailableEngines
 from impasto.engines.choose_engine import Choice, Shape, choose
 from impasto.engines.tuned_kernels import KernelChoices
+from impasto.errors import DeviceError
+from impasto.families.base import DENOISER, VAE, text_role
 from impasto.graph.values import Precision
 from impasto.models.config import TinyVaeConfig
+from impasto.pipeline.devices import without_fp8
 from impasto.pipeline.images.upscale import enlarged_pixels, upscaler_stages
-from impasto.pipeline.model import Model, ModelOnDevice, without_fp8
-from impasto.pipeline.request import Settings
-from impasto.pipeline.stages import AuxNetwork, DenoiserCall, DenoiserStage, Stage, TextStage, UpscalerStage, VaeStage
+from impasto.pipeline.model import Model, ModelOnDevice
+from impasto.pipeline.settings import REFINER, Settings
+from impasto.pipeline.stages import AuxNetwork, DenoiserCall, DenoiserStage, TextStage, UpscalerStage, VaeStage
+from impasto.runtime.stage import Stage
 
 _UNTUNED = KernelChoices()  # one object, so that stages compare without looking into it
 
@@ -32,7 +36,7 @@ class MemorySavings:
 
 @dataclass(frozen=True)
 class Group:
-    """Images that go through the UNet together."""
+    """Images that go through the denoiser together."""
 
     stage: DenoiserStage
     choices: tuple[Choice, ...]  # one per call, the prompt's first
@@ -47,17 +51,16 @@ class Pass:
 
     @property
     def choices(self) -> list[Choice]:
-        """The distinct ones. The first is the prompt's, for the first images."""
+        """The distinct choices of engine. The first is the prompt's, for the first images."""
         found = (choice for groups in self.groups.values() for group in groups for choice in group.choices)
         return list({choice.summary: choice for choice in found}.values())
 
 
 @dataclass(frozen=True)
 class Layout:
-    economy: MemorySavings
+    savings: MemorySavings
     batches: list[int]
-    text: list[TextStage]
-    refiner_text: list[TextStage]
+    text: list[TextStage]  # the model's, then the refiner's
     passes: list[Pass]
     encoders: dict[int, VaeStage]  # by pass, where it needs one
     first_decoder: VaeStage | None  # where hires fix enlarges pixels
@@ -76,7 +79,7 @@ class Layout:
     @property
     def phases(self) -> list[tuple[Stage, ...]]:
         """Runs of stages that have to be ready together."""
-        before: list[Stage] = [*self.text, *self.refiner_text, *self.encoders.values()]
+        before: list[Stage] = [*self.text, *self.encoders.values()]
         refining = (group.refining.stage for group in self.groups if group.refining)
         after: list[Stage | None] = [*refining, self.first_decoder, *self.upscalers, self.decoder]
         return [*((stage,) for stage in before), tuple(self.sampling), *((stage,) for stage in after if stage)]
@@ -87,111 +90,136 @@ class Layout:
 
 
 def lay_out(
-    setup: ModelOnDevice, settings: Settings, chunks: Sequence[int], catalogue: AvailableEngines, economy: MemorySavings
+    setup: ModelOnDevice, settings: Settings, rows: Sequence[int], engines: AvailableEngines, savings: MemorySavings
 ) -> Layout:
-    """`chunks` are the prompt's and, if the job is guided, the negative's."""
-    architecture, scale = setup.model.architecture, setup.model.architecture.vae.scale
-    precision: Precision = "f16" if economy.narrow else setup.precision
-    size = min(settings.batch_size, economy.most_images or settings.batch_size)
+    """`rows` are the lengths of the prompt's context and, if the job is guided, of the negative's."""
+    architecture, precision = setup.model.architecture, _precision(setup, savings)
+    size = min(settings.batch_size, savings.most_images or settings.batch_size)
     batches = [min(size, settings.count - first) for first in range(0, settings.count, size)]
-    paired = len(chunks) == 2 and chunks[0] == chunks[1] and not economy.in_turn
-    lengths = chunks[:1] if paired else chunks
-    guests: dict[str, AuxNetwork[Any]] = {
-        name: AuxNetwork(name, addon.config) for name, addon in settings.addons.items()
-    }
-    controls = tuple(guest for name, guest in guests.items() if name.startswith("controlnet"))
-    refiner, fallback = refiner_setup(setup, settings), not setup.backend.runs_only_engines
+    splitter, passes = _BatchSplitter(setup, settings, rows, engines, savings), []
+    for number, sides in enumerate(settings.sizes, 1):
+        last = number == len(settings.sizes)
+        passes.append(Pass(*sides, {n: splitter.split(*sides, n, last=last) for n in dict.fromkeys(batches)}))
 
-    def choices_for(
-        width: int, height: int, images: int, among: AvailableEngines, forced: str | None
-    ) -> tuple[Choice, ...]:
-        among.check_name(forced)
-        shapes = (Shape(width, height, images, 1 + paired, length) for length in lengths)
-        return tuple(choose(among.engines, s, forced=forced, pinned=among.pinned, fallback=fallback) for s in shapes)
+    def vae(of: Pass, *, decodes: bool = True, tiny: AuxNetwork[TinyVaeConfig] | None = None) -> VaeStage:
+        height, width = (min(side // architecture.vae.scale, savings.tile or side) for side in (of.height, of.width))
+        own = without_fp8(precision) if tiny else setup.safe_precision(VAE, precision)
+        return VaeStage(architecture, own, height, width, decodes, _tuned(of.choices[0]), tiny)
 
-    def calls(choices: Sequence[Choice]) -> tuple[DenoiserCall, ...]:
-        return tuple(
-            DenoiserCall(n, paired, _tuned(choice), compiled=choice.engine.compiled if choice.engine else ())
-            for n, choice in zip(lengths, choices, strict=True)
-        )
-
-    def split(width: int, height: int, images: int, *, last: bool) -> list[Group]:
-        groups = []
-        while images:
-            together = images
-            for _ in range(2):  # if the negative's engine takes fewer images, the prompt's is chosen again for those
-                choices = choices_for(width, height, together, catalogue, settings.request.engine)
-                together = min(choice.images_per_call for choice in choices)
-                if all(choice.images_per_call == together for choice in choices):
-                    break
-            shape = (together, height // scale, width // scale, calls(choices), economy.hoisted)
-            stage, refining = (
-                DenoiserStage(precision, *shape, controls=controls, previewer=guests.get("previewer")),
-                None,
-            )
-            if refiner and last:  # it takes over a group in mid-run, so it cannot split one
-                own = choices_for(width, height, together, AvailableEngines.read(refiner.target), None)
-                if any(choice.images_per_call < together for choice in own):
-                    own = choices_for(width, height, together, AvailableEngines(), None)
-                guest = AuxNetwork("refiner unet", refiner.model.architecture.unet)
-                refining = Group(replace(stage, calls=calls(own), guest=guest, controls=()), own)
-            groups.append(Group(stage, choices, refining))
-            images -= together
-        return groups
-
-    def vae(of: Pass, *, decodes: bool = True, guest: AuxNetwork[TinyVaeConfig] | None = None) -> VaeStage:
-        height, width = (min(side // scale, economy.tile or side) for side in (of.height, of.width))
-        own = without_fp8(precision) if guest else setup.vae_precision(precision)
-        return VaeStage(own, height, width, decodes, _tuned(of.choices[0]), guest)
-
-    passes = [
-        Pass(*sides, {n: split(*sides, n, last=number == len(settings.sizes)) for n in dict.fromkeys(batches)})
-        for number, sides in enumerate(settings.sizes, 1)
-    ]
-    from_pixels = (settings.source is not None, settings.via_pixels)
     upscalers = []
-    if guest := guests.get("upscaler"):
-        tile = economy.tile and economy.tile * scale // 2  # in about the memory of the VAE's
-        upscalers = upscaler_stages(guest, precision, settings.sizes[0], settings.sizes[1], tile)
+    if upscaler := _aux_network(settings, "upscaler"):
+        tile = savings.tile and savings.tile * architecture.vae.scale // 2  # in about the memory of the VAE's
+        upscalers = upscaler_stages(upscaler, precision, settings.sizes[0], settings.sizes[1], tile)
+    text = text_stages(setup, settings.clip_skip, rows)
+    if refiner := refiner_setup(setup, settings):
+        text += text_stages(refiner, settings.clip_skip, rows, REFINER)
+    always = any(conditioner.needs_encoder for conditioner in settings.conditioners)
+    from_pixels = (settings.source is not None, settings.via_pixels)
     return Layout(
-        economy=economy,
+        savings=savings,
         batches=batches,
-        text=text_stages(setup, settings.clip_skip),
-        refiner_text=_refiner_text(setup, refiner, settings.clip_skip) if refiner else [],
+        text=text,
         passes=passes,
-        encoders={
-            i: vae(p, decodes=False) for i, p in enumerate(passes) if from_pixels[i] or architecture.is_inpainting
-        },
+        encoders={index: vae(each, decodes=False) for index, each in enumerate(passes) if always or from_pixels[index]},
         first_decoder=vae(passes[0]) if settings.via_pixels else None,
         upscalers=upscalers,
-        decoder=vae(passes[-1], guest=guests.get("taesd")),
+        decoder=vae(passes[-1], tiny=_aux_network(settings, "taesd")),
         pixels=max(math.prod(settings.sizes[-1]), enlarged_pixels(upscalers, settings.sizes[0])),
     )
 
 
+class _BatchSplitter:
+    """Splits a batch into the groups that its engines take, each with its stage."""
+
+    def __init__(
+        self,
+        setup: ModelOnDevice,
+        settings: Settings,
+        rows: Sequence[int],
+        engines: AvailableEngines,
+        savings: MemorySavings,
+    ) -> None:
+        self._setup, self._settings, self._engines, self._savings = setup, settings, engines, savings
+        self._paired = len(rows) == 2 and rows[0] == rows[1] and not savings.in_turn
+        self._lengths = rows[:1] if self._paired else rows
+        self._wirings = tuple(wiring for each in settings.conditioners if (wiring := each.wiring))
+        if self._wirings and setup.backend.runs_only_engines:
+            what = self._wirings[0].title
+            raise DeviceError(f"{setup.backend.device} cannot run {what}. Use the device cuda for that.")
+
+    def split(self, width: int, height: int, images: int, *, last: bool) -> list[Group]:
+        groups, refiner = [], refiner_setup(self._setup, self._settings) if last else None
+        while images:
+            together = images
+            for _ in range(2):  # if the negative's engine takes fewer images, the prompt's is chosen again for those
+                choices = self._choose(width, height, together, self._engines, self._settings.request.engine)
+                together = min(choice.images_per_call for choice in choices)
+                if all(choice.images_per_call == together for choice in choices):
+                    break
+            stage = self._stage(width, height, together, choices)
+            groups.append(Group(stage, choices, self._refining(refiner, stage, width, height) if refiner else None))
+            images -= together
+        return groups
+
+    def _stage(self, width: int, height: int, images: int, choices: Sequence[Choice]) -> DenoiserStage:
+        setup, scale = self._setup, self._setup.model.architecture.vae.scale
+        return DenoiserStage(
+            setup.model.architecture,
+            setup.safe_precision(DENOISER, _precision(setup, self._savings)),
+            images,
+            height // scale,
+            width // scale,
+            self._calls(choices),
+            hoisted=self._savings.hoisted and not setup.backend.runs_only_engines,
+            wirings=self._wirings,
+            previewer=_aux_network(self._settings, "previewer"),
+        )
+
+    def _refining(self, refiner: ModelOnDevice, stage: DenoiserStage, width: int, height: int) -> Group:
+        """The refiner takes over a group in mid-run, so it cannot split one."""
+        choices = self._choose(width, height, stage.images, AvailableEngines.read(refiner.target), None)
+        if any(choice.images_per_call < stage.images for choice in choices):
+            choices = self._choose(width, height, stage.images, AvailableEngines(), None)
+        architecture, network, calls = refiner.model.architecture, REFINER.format(DENOISER), self._calls(choices)
+        return Group(replace(stage, architecture=architecture, network=network, calls=calls, wirings=()), choices)
+
+    def _choose(
+        self, width: int, height: int, images: int, among: AvailableEngines, forced: str | None
+    ) -> tuple[Choice, ...]:
+        among.check_name(forced)
+        chunks = map(self._setup.model.architecture.profile_chunks, self._lengths)
+        shapes = (Shape(width, height, images, 1 + self._paired, count) for count in chunks)
+        fallback = not self._setup.backend.runs_only_engines
+        return tuple(choose(among.engines, s, forced=forced, pinned=among.pinned, fallback=fallback) for s in shapes)
+
+    def _calls(self, choices: Sequence[Choice]) -> tuple[DenoiserCall, ...]:
+        return tuple(
+            DenoiserCall(length, self._paired, _tuned(choice), choice.engine.compiled if choice.engine else ())
+            for length, choice in zip(self._lengths, choices, strict=True)
+        )
+
+
 def refiner_setup(setup: ModelOnDevice, settings: Settings) -> ModelOnDevice | None:
-    """It names the refiner's engines. Its stages are guests of the checkpoint's own planner."""
+    """The refiner on the model's device. It shares the model's planner, and has engines of its own."""
     return replace(setup, model=Model.of(settings.refiner)) if settings.refiner else None
+
+
+def text_stages(setup: ModelOnDevice, clip_skip: int, rows: Sequence[int], naming: str = "{}") -> list[TextStage]:
+    """For each text encoder, a stage for each length that prompts of these `rows` need."""
+    return [
+        TextStage(setup.safe_precision(text_role(index)), naming.format(text_role(index)), encoder, length)
+        for index, encoder in enumerate(setup.model.architecture.encoders(clip_skip))
+        for length in dict.fromkeys(map(encoder.length, rows))
+    ]
+
+
+def _precision(setup: ModelOnDevice, savings: MemorySavings) -> Precision:
+    return "f16" if savings.narrow else setup.precision
+
+
+def _aux_network(settings: Settings, network: str) -> AuxNetwork[Any] | None:
+    return AuxNetwork(network, settings.addons[network].config) if network in settings.addons else None
 
 
 def _tuned(choice: Choice) -> KernelChoices:
     return choice.engine.choices if choice.engine else _UNTUNED
-
-
-def text_stages(setup: ModelOnDevice, clip_skip: int) -> list[TextStage]:
-    architecture = setup.model.architecture
-    skipped, normed = (1, False) if architecture.family == "sdxl" else (clip_skip - 1, True)
-    return [
-        TextStage(without_fp8(setup.precision), index, config.layers - skipped, normed)
-        for index, config in enumerate(architecture.text_encoders)
-    ]
-
-
-def _refiner_text(base: ModelOnDevice, refiner: ModelOnDevice, clip_skip: int) -> list[TextStage]:
-    """Its encoders are of the kind of the base model's last, so they take those parts of an embedding."""
-    architecture = refiner.model.architecture
-    first = len(base.model.architecture.text_encoders) - len(architecture.text_encoders)
-    return [
-        replace(s, encoder=first + s.encoder, guest=AuxNetwork(f"refiner {s.network}", s.config(architecture)))
-        for s in text_stages(refiner, clip_skip)
-    ]

@@ -21,12 +21,12 @@ class NamedLora(NamedTuple):
 
 
 class LoraSearch:
-    """It lists the folders once, and only if a name has to be looked up."""
+    """Finds a request's LoRAs. It lists the folders once, and only if a name has to be looked up."""
 
-    def __init__(self, checkpoint: Checkpoint, library: UserFiles) -> None:
+    def __init__(self, checkpoint: Checkpoint, files: UserFiles) -> None:
         self._checkpoint = checkpoint
-        self._guessing, self._insisting = library.lora_folders is None, bool(library.lora_folders)
-        self._finder = LoraFinder(library.folders("LoRA", checkpoint))
+        self._guessing, self._insisting = files.lora_folders is None, bool(files.lora_folders)
+        self._finder = LoraFinder(files.folders("LoRA", checkpoint))
         self.notes: list[str] = []
 
     def of_request(self, prompt: str, given: object) -> tuple[list[NamedLora], str]:

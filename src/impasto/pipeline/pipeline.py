@@ -8,45 +8,48 @@ from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import partial
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from impasto._files import Location
 from impasto._units import parse_bytes
 from impasto.backends.base import ConvMode
-from impasto.checkpoints.checkpoint import Checkpoint, Prediction
+from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.engines.available import AvailableEngines
-from impasto.engines.profile import MAX_BATCH
 from impasto.errors import EngineError, ImpastoError, RequestError
+from impasto.families.training import Prediction
 from impasto.graph.weight import BlockType
+from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Event, Note, OnEvent, PassReport, Picture, Result
 from impasto.pipeline.fitting import fit
 from impasto.pipeline.job import ImageSpec, Job
 from impasto.pipeline.layout import Layout, lay_out, refiner_setup
-from impasto.pipeline.loras import LoraSearch
-from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
+from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.png_text.write import parameters_text
 from impasto.pipeline.prepare import PreparedRequest, prepare_request
 from impasto.pipeline.prompting import Encodings
-from impasto.pipeline.request import Request, Settings
+from impasto.pipeline.request import Request
 from impasto.pipeline.sampling_pass import SamplingPass
+from impasto.pipeline.settings import Settings
 from impasto.pipeline.stage_runner import StageRunner
 from impasto.pipeline.user_files import Folders, UserFiles
+
+PipelineT = TypeVar("PipelineT", bound="Pipeline")
 
 
 class Pipeline:
     """One checkpoint on one device. Make it with `load`. Calls from several threads run one after another."""
 
-    def __init__(self, setup: ModelOnDevice, max_memory: int | None, library: UserFiles | None = None) -> None:
+    def __init__(self, setup: ModelOnDevice, max_memory: int | None, files: UserFiles | None = None) -> None:
         self._setup, self._max_memory = setup, max_memory
         self._executor = setup.executor()
         self._lock = threading.RLock()
-        self._library, self._encodings = library or UserFiles(), Encodings()
+        self._files, self._encodings = files or UserFiles(), Encodings()
         self._closed = self._busy = False
 
     @classmethod
     def load(
-        cls,
+        cls: type[PipelineT],
         model: Location | None = None,
         *,
         device: str = "auto",
@@ -59,18 +62,18 @@ class Pipeline:
         type: BlockType | None = None,
         lora_dir: Folders = None,
         embedding_dir: Folders = None,
-    ) -> Pipeline:
+    ) -> PipelineT:
         """`model` is a checkpoint file, a diffusers folder, a hub id, or None for the demo model.
 
         The files are checked now and read by the first job, so they have to stay where they are.
         """
         cap = None if max_memory is None else parse_bytes(str(max_memory))
-        library = UserFiles(lora_dir, embedding_dir)
+        files = UserFiles(lora_dir, embedding_dir)
         checkpoint = open_checkpoint(model, vae=vae, prediction=prediction)
         return cls(
             ModelOnDevice.open(Model.of(checkpoint), DeviceOptions(device, precision, threads, conv, type)),
             cap,
-            library,
+            files,
         )
 
     @property
@@ -107,15 +110,14 @@ class Pipeline:
                 on_event(event)
 
         with self._using():
-            order = prepare_request(Request(prompt=prompt, **settings), self._checkpoint, self._library)
-            return replace(result, passes=self._run([(order, report)], order.settings.batch_size))
+            prepared = prepare_request(Request(prompt=prompt, **settings), self._checkpoint, self._files)
+            return replace(result, passes=self._run([(prepared, report)], prepared.settings.batch_size))
 
     def switch(
         self, model: Location | None, *, vae: Location | None = None, prediction: Prediction | None = None
     ) -> None:
         """Use another checkpoint. Within an architecture its weights are copied over the old; nothing is rebuilt."""
         new = Model.of(open_checkpoint(model, vae=vae, prediction=prediction))
-        assert new.tensors is not None
         with self._using():
             if new.architecture == self._setup.model.architecture:
                 self._executor.switch(new.tensors)
@@ -133,11 +135,11 @@ class Pipeline:
                 with self._using():
                     self._executor.release_all()
                     self._setup.backend.close()
-                self._library.clear()
+                self._files.clear()
                 self._encodings.clear()
                 self._closed = True
 
-    def __enter__(self) -> Pipeline:
+    def __enter__(self: PipelineT) -> PipelineT:
         return self
 
     def __exit__(
@@ -159,64 +161,42 @@ class Pipeline:
             finally:
                 self._busy = False
 
-    def _prepare(self, request: Request) -> PreparedRequest:
-        """Checks a request against the present checkpoint, and opens the files that it names."""
-        with self._using():
-            return prepare_request(request, self._checkpoint, self._library)
-
-    def _check_loras(self, prompts: Sequence[str], given: object) -> None:
-        """So that a list of prompts does not stop half way."""
-        with self._using():
-            LoraSearch(self._checkpoint, self._library).check(prompts, given)
-
-    def _run_batch(
-        self, orders: Sequence[tuple[PreparedRequest, OnEvent]], batch_size: int | None = None
-    ) -> list[PassReport]:
-        """Runs orders that have one `key` as one job, in batches of `batch_size`; by default, all in one.
-
-        Each gets its own pictures, previews and notes, and all of them the job's notes and progress.
-        """
-        if any(order.key != orders[0][0].key for order, _ in orders):
-            raise ValueError("Only orders with one key can run together")
-        with self._using():
-            return self._run(orders, batch_size or MAX_BATCH)
-
     @property
     def _checkpoint(self) -> Checkpoint:
         assert self._setup.model.checkpoint is not None
         return self._setup.model.checkpoint
 
-    def _run(self, orders: Sequence[tuple[PreparedRequest, OnEvent]], batch_size: int) -> list[PassReport]:
+    def _run(self, requests: Sequence[tuple[PreparedRequest, OnEvent]], batch_size: int) -> list[PassReport]:
         def report(event: Event) -> None:
-            for _, on_event in orders:
+            for _, on_event in requests:
                 on_event(event)
 
-        setup, executor, checkpoint, first = self._setup, self._executor, self._checkpoint, orders[0][0]
-        count = sum(order.settings.count for order, _ in orders)
+        setup, executor, checkpoint, first = self._setup, self._executor, self._checkpoint, requests[0][0]
+        count = sum(prepared.settings.count for prepared, _ in requests)
         settings = replace(first.settings, count=count, batch_size=min(count, batch_size))
         passes = [SamplingPass(setup.model, settings, index) for index in range(len(settings.sizes))]
-        tensors, lora_notes = self._library.tensors(checkpoint, first.loras)
-        executor.switch(tensors | settings.guests)
-        catalogue = AvailableEngines.read(setup.target)
-        layouts = partial(lay_out, setup, settings, [len(side) for side in first.sides], catalogue)
+        tensors, lora_notes = self._files.tensors(checkpoint, first.loras)
+        executor.switch(tensors | settings.aux_tensors)
+        engines = AvailableEngines.read(setup.target)
+        layouts = partial(lay_out, setup, settings, first.rows, engines)
         fitted = fit(setup, executor, settings, layouts, self._max_memory)
 
-        for order, on_event in orders:
-            for text in (*checkpoint.notes, *order.notes):
+        for prepared, on_event in requests:
+            for text in (*checkpoint.notes, *prepared.notes):
                 on_event(Note(text))
-        for text in (*setup.notes, *lora_notes, *passes[-1].notes, *catalogue.notes, *fitted.notes):
+        for text in (*setup.notes, *lora_notes, *passes[-1].notes, *engines.notes, *fitted.notes):
             report(Note(text))
         for text in list(_engine_notes(setup, settings, fitted.layout)):
             report(Note(text))
-        hashes = self._library.hashes([each for each in (checkpoint, settings.refiner) if each], first.loras)
+        hashes = self._files.hashes([each for each in (checkpoint, settings.refiner) if each], first.loras)
         job = Job(setup, StageRunner(executor, fitted.room, report), self._encodings, settings, fitted.layout, passes)
         return job.run(
             [
-                ImageSpec(order, order.settings.seed + i, own)
-                for order, own in orders
-                for i in range(order.settings.count)
+                ImageSpec(prepared, prepared.settings.seed + i, own)
+                for prepared, own in requests
+                for i in range(prepared.settings.count)
             ],
-            lambda subject: parameters_text(setup, subject.order, subject.seed, lambda path: hashes[path].result()),
+            lambda spec: parameters_text(setup, spec.request, spec.seed, lambda path: hashes[path].result()),
         )
 
 

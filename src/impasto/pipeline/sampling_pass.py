@@ -2,31 +2,25 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
-from impasto.backends.base import Array
-from impasto.models.embeddings import timestep_embedding
-from impasto.pipeline.conditioning import inpainting
-from impasto.pipeline.denoiser import Conditioning, Denoiser, Steering
+from impasto.backends.base import Array, Backend
+from impasto.pipeline.conditioning.base import PassContext
+from impasto.pipeline.denoiser import Denoiser, Evaluation, Prompts, Steer
 from impasto.pipeline.images import hires
 from impasto.pipeline.images.previews import preview
 from impasto.pipeline.layout import Group
 from impasto.pipeline.model import Model
-from impasto.pipeline.request import Settings
+from impasto.pipeline.settings import Settings
 from impasto.pipeline.stage_runner import StageRunner
-from impasto.pipeline.stages import DenoiserStage
+from impasto.pipeline.stages import DenoiserStage, Wiring
 from impasto.sampling.noise import NoiseStream
 from impasto.sampling.samplers import evaluations
-from impasto.sampling.schedules import NoiseLevels, schedule
+from impasto.sampling.schedules import schedule
 from impasto.sampling.solvers import Denoise
-
-Floats = NDArray[np.float32]
-Prompts = Sequence[Sequence[Conditioning]]  # as Denoiser takes them
-_noise_levels = lru_cache(4)(NoiseLevels)
+from impasto.tensors.stored import Floats
 
 
 @dataclass
@@ -43,34 +37,25 @@ class SamplingPass:
     def __init__(self, model: Model, settings: Settings, index: int) -> None:
         """Raises for any setting that is wrong, before anything is loaded."""
         self._settings, self.size = settings, settings.sizes[index]
-        training = model.training
-        levels = _noise_levels(
-            training.beta_start,
-            training.beta_end,
-            training.beta_schedule,
-            training.train_steps,
-            training.zero_terminal_snr,
-        )
+        levels = model.architecture.noise_levels(model.training)
         length, self.steps = settings.steps, settings.steps
         if index:
             self.steps = settings.hires_steps
             length = hires.schedule_length(self.steps, settings.request.hires_strength)
         elif settings.source:
             self.steps = settings.source.steps_run(length)
-        options = {
-            "xl": model.architecture.family == "sdxl",
-            "discard_penultimate": settings.sampler.discard_penultimate,
-        }
-        self._sigmas = schedule(settings.scheduler, levels, length, **options)[-self.steps - 1 :]
-        calls = evaluations(settings.sampler, self._sigmas)
-        self._timesteps = [levels.timestep(sigma) for _, sigma in calls]
-        self._gains = [[control.gain(step, self.steps) for step, _ in calls] for control in settings.controls]
+        discard = settings.sampler.discard_penultimate
+        self._sigmas = schedule(settings.scheduler, levels, length, discard_penultimate=discard)[-self.steps - 1 :]
+        calls = [
+            Evaluation(step, levels.timestep(sigma)) for step, sigma in evaluations(settings.sampler, self._sigmas)
+        ]
+        self._evaluations = calls
 
         self.models, self.notes, self._switch = [model], list[str](), len(calls)
         if settings.refiner and index == len(settings.sizes) - 1:
             self.models.append(Model.of(settings.refiner))
-            cutoff = round(training.train_steps * (1 - settings.refiner_switch))
-            self._switch = next((i for i, t in enumerate(self._timesteps) if round(t, 3) < cutoff), len(calls))
+            cutoff = round(levels.train_steps * (1 - settings.refiner_switch))
+            self._switch = next((i for i, call in enumerate(calls) if round(call.timestep, 3) < cutoff), len(calls))
             if self._switch == len(calls):
                 self.notes.append("The refiner has no effect: no step comes after its switch. Lower --refiner-switch.")
             elif not self._switch:
@@ -78,20 +63,17 @@ class SamplingPass:
                     "The refiner takes every step of its pass, so the model, LoRAs and ControlNets do not act there. "
                     "Raise --refiner-switch."
                 )
-        self._steering: list[Steering] = []
-        self._canvas: Array | None = None
-        self._kept: Floats | None = None
+        self._steers: list[tuple[Wiring | None, Steer]] = []
 
-    def take_pictures(self, runner: StageRunner, canvas: Floats | None, kept: Floats | None) -> None:
-        """`canvas` is for an inpainting model; `kept` is the source's latent, for the others."""
-        hints = (runner.backend.upload(control.hint(*self.size)) for control in self._settings.controls)
-        self._steering = [Steering(*pair) for pair in zip(hints, self._gains, strict=True)]
-        self._canvas, self._kept = None if canvas is None else runner.backend.upload(canvas), kept
+    def prepare(self, backend: Backend, source_latent: Floats | None, encode: Callable[[Floats], Floats]) -> None:
+        """Get the job's conditioners ready for this pass."""
+        context = PassContext(backend, self.size, self.steps, source_latent, encode)
+        self._steers = [(each.wiring, each.prepare(context)) for each in self._settings.conditioners]
 
     def run(
         self,
         runner: StageRunner,
-        draw: NoiseBatch,
+        noise: NoiseBatch,
         prompts: Sequence[Prompts],
         start: Array | None,
         show: Callable[[int, Image.Image, int], None],
@@ -102,43 +84,39 @@ class SamplingPass:
         """
         backend, settings, sigmas = runner.backend, self._settings, self._sigmas
         if start is None:
-            x = settings.sampler.initial_scale(settings.scheduler, sigmas[0]) * backend.upload(draw.first)
+            x = settings.sampler.initial_scale(settings.scheduler, sigmas[0]) * backend.upload(noise.first)
         else:
-            x = start[draw.images] + sigmas[0] * backend.upload(draw.first)
-        relay = _RefinerSwitch(
-            lambda refining: self._denoiser(runner, draw.group, prompts[refining], refining),
+            x = start[noise.images] + sigmas[0] * backend.upload(noise.first)
+        denoise = _RefinerSwitch(
+            lambda refining: self._denoiser(runner, noise.group, prompts[refining], refining),
             self._switch,
             backend.fence,
         )
         # The device always has a step queued behind the one it runs, and no more, so Ctrl-C is felt within a step.
         wait = backend.fence()
-        steps = settings.sampler(relay, x, sigmas, lambda: backend.upload(channels_last(draw.stream)))
+        steps = settings.sampler(denoise, x, sigmas, lambda: backend.upload(channels_last(noise.stream)))
         for done, x in enumerate(steps, 1):
             before, wait = wait, backend.fence()
             before()
             if settings.preview_every and done % settings.preview_every == 0:
-                stage = _stage(draw.group, relay.refining)
-                for place, latent in enumerate(backend.download(relay.estimate), draw.images.start):
-                    if image := preview(runner, runner.executor[stage], self.models[0], latent):
+                stage = _stage(noise.group, denoise.refining)
+                for place, latent in enumerate(backend.download(denoise.estimate), noise.images.start):
+                    if image := preview(runner, stage, self.models[0], latent):
                         show(place, image, done)
             yield x
 
     def _denoiser(self, runner: StageRunner, group: Group, prompts: Prompts, refining: bool) -> Denoise:
-        model, source = self.models[refining], self._settings.source
-        timesteps = self._timesteps[self._switch :] if refining else self._timesteps[: self._switch]
-        denoise = Denoiser(
+        stage = _stage(group, refining)
+        return Denoiser(
             runner.backend,
-            runner.ready(_stage(group, refining)),
+            stage,
+            runner.ready(stage),
             prompts,
-            timestep_embedding(timesteps, model.architecture.unet.levels[0].channels),
-            model.training.prediction,
+            self._evaluations[self._switch :] if refining else self._evaluations[: self._switch],
+            self.models[refining].training.prediction,
             self._settings.cfg_scale,
-            () if refining else self._steering,
-            None if refining else self._canvas,
+            [steer for wiring, steer in self._steers if wiring is None or wiring in stage.wirings],
         )
-        if self._kept is None or source is None or source.mask is None or model.architecture.is_inpainting:
-            return denoise
-        return inpainting.keeping(runner.backend, denoise, self._kept, source.mask)
 
 
 class _RefinerSwitch:

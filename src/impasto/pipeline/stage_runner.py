@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from impasto.backends.base import Array, Backend
 from impasto.errors import NumericError
+from impasto.pipeline.devices import wide_range
 from impasto.pipeline.events import Note, OnEvent, Progress
-from impasto.pipeline.model import wide_range
-from impasto.pipeline.stages import Stage, UpscalerStage, VaeStage
+from impasto.pipeline.stages import UpscalerStage, VaeStage
 from impasto.runtime.executor import Bound, Executor
+from impasto.runtime.stage import PartId, RoutineId, Stage
 
 ResultT = TypeVar("ResultT", bound=NDArray[Any])
 
@@ -47,8 +48,9 @@ class StageRunner:
         self.prepare(stage)
         return self.executor[stage]
 
-    def call(self, bound: Bound, image: NDArray[np.float32], routine: str = "main") -> Array:
-        """A routine of one input and one output, on one image."""
+    def call(self, bound: Bound, image: NDArray[np.float32], part: PartId | None = None) -> Array:
+        """Run a part of one input and one output, by default the stage's main one, on one image."""
+        routine = RoutineId(part) if part else bound.planned.main
         (source,), (result,) = bound.planned.inputs[routine].values(), bound.planned.graphs[routine].outputs.values()
         bound.program.write(source, self.backend.upload(image[None]))
         bound.program.run(routine)
@@ -58,11 +60,12 @@ class StageRunner:
         self, stage: VaeStage | UpscalerStage, attempt: Callable[[Bound], ResultT | None], name: str, cure: str
     ) -> ResultT:
         """`attempt` gives None for a result that is not finite. It is then made again with a wider range."""
+        network = stage.slots[0].network
         wide = replace(stage, precision=wide_range(self.backend, stage.precision))
-        if stage.network not in self._overflowing and wide != stage:
+        if network not in self._overflowing and wide != stage:
             if (result := attempt(self.ready(stage))) is not None:
                 return result
-            self._overflowing.add(stage.network)
+            self._overflowing.add(network)
             self.on_event(Note(f"This {name} overflows float16, so it runs in {wide.precision}."))
         if (result := attempt(self.ready(wide))) is None:
             raise NumericError(

@@ -13,15 +13,16 @@ from impasto.backends.base import ConvMode
 from impasto.checkpoints.checkpoint import Addon
 from impasto.checkpoints.loading import open_upscaler
 from impasto.errors import ImpastoError, OutOfMemoryError, RequestError
-from impasto.models.config import ARCHITECTURES, UpscalerConfig
+from impasto.models.config import UpscalerConfig
 from impasto.pipeline.checks import check_location, real
+from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Note, OnEvent
 from impasto.pipeline.images.read import MAX_PIXELS, GivenPicture, on_white, read_picture
 from impasto.pipeline.images.upscale import LARGEST_TILE, Size, enlarge, enlarged_pixels, upscaler_stages
-from impasto.pipeline.model import DeviceOptions
 from impasto.pipeline.stage_runner import StageRunner
-from impasto.pipeline.stages import AuxNetwork, Planner, UpscalerStage
+from impasto.pipeline.stages import AuxNetwork, UpscalerStage
 from impasto.runtime.executor import Executor
+from impasto.runtime.planner import Planner
 from impasto.runtime.usage import Limits, usage_of
 
 MAX_SCALE = 16
@@ -35,9 +36,8 @@ class Upscaler:
         backend = options.open()
         self.name, self.scale = addon.name, addon.config.scale
         self.device, self.precision = backend.device, options.precision_on(backend)
-        self._guest = AuxNetwork("upscaler", addon.config)
-        planner = Planner(ARCHITECTURES["sd15"], backend)  # a guest's stage is the same for every architecture
-        self._executor = Executor(planner, {self._guest.network: addon.tensors})
+        self._network = AuxNetwork("upscaler", addon.config)
+        self._executor = Executor(Planner(backend), {self._network.network: addon.tensors})
         self._max_memory, self._lock, self._busy, self._closed = max_memory, threading.RLock(), False, False
 
     @classmethod
@@ -59,11 +59,11 @@ class Upscaler:
     def upscale(
         self, image: GivenPicture, scale: float | None = None, *, on_event: OnEvent | None = None
     ) -> Image.Image:
-        """By default to the network's own scale. Transparency is kept, and enlarged with Lanczos."""
+        """Enlarge a picture, by default to the network's own scale. Transparency is kept, and enlarged with Lanczos."""
         picture = read_picture(image, "image")
         factor = real("scale", scale, 1, MAX_SCALE, default=self.scale)
         target = (int(picture.width * factor), int(picture.height * factor))
-        stages = upscaler_stages(self._guest, self.precision, picture.size, target, None)
+        stages = upscaler_stages(self._network, self.precision, picture.size, target, None)
         if (largest := max(enlarged_pixels(stages, picture.size), target[0] * target[1])) > MAX_PIXELS:
             raise RequestError(f"That would make {largest:,} pixels, and the most is {MAX_PIXELS:,}. Shrink the image.")
         report = on_event or (lambda event: None)
@@ -107,7 +107,7 @@ class Upscaler:
         """The stages with the largest tiles that fit, and the room for weights and arena."""
         limits, obstacle = Limits.of(self._executor, self._max_memory), None
         for tile in _TILES:
-            stages = upscaler_stages(self._guest, self.precision, size, target, tile)
+            stages = upscaler_stages(self._network, self.precision, size, target, tile)
             usage = usage_of(self._executor, stages, pixels)
             if limits.allow(usage):
                 if obstacle:

@@ -16,7 +16,6 @@ from impasto.checkpoints.usual_folders import folders_beside
 from impasto.errors import RequestError
 from impasto.pipeline.checks import check_location
 from impasto.pipeline.file_cache import FileCache
-from impasto.pipeline.model import Model
 from impasto.tensors.stored import Tensors
 
 Folders = Location | Sequence[Location] | None
@@ -27,7 +26,7 @@ class UserFiles:
     def __init__(self, lora_dir: Folders = None, embedding_dir: Folders = None) -> None:
         """None stands for the usual folders beside whichever checkpoint is in use."""
         self.lora_folders, self.embedding_folders = _folders("LoRA", lora_dir), _folders("embedding", embedding_dir)
-        self.shelf = FileCache()
+        self.cache = FileCache()
         self._patched: tuple[Checkpoint, Hashable, _Patched] | None = None
         self._hashes: dict[tuple[Path, Hashable], Future[str | None]] = {}
 
@@ -36,15 +35,15 @@ class UserFiles:
         return folders_beside(checkpoint.path, kind) if given is None else given
 
     def tensors(self, checkpoint: Checkpoint, loras: Sequence[LoraUse]) -> _Patched:
-        """By network, and notes. For the same LoRAs as last time they are the very same, so nothing is swapped."""
+        """Each network's tensors with the LoRAs applied, and notes. Cached, so unchanged LoRAs cause no repacking."""
         key = [(use, stamp(use.path)) for use in loras]
         if self._patched is None or self._patched[0] is not checkpoint or self._patched[1] != tuple(key):
             patched, notes = apply_loras(checkpoint, loras)
-            self._patched = checkpoint, tuple(key), (Model.of(patched).tensors or {}, notes)
+            self._patched = checkpoint, tuple(key), (dict(patched.tensors), notes)
         return self._patched[2]
 
     def hashes(self, checkpoints: Sequence[Checkpoint], loras: Sequence[LoraUse]) -> dict[Path, Future[str | None]]:
-        """By path. A file's first hash takes seconds, so it is made meanwhile."""
+        """Each file's hash by its path. A file's first hash takes seconds, so it is made meanwhile."""
         ways = {each.path: partial(model_hash, each) for each in checkpoints}
         ways |= {use.path: partial(lora_hash, use.path) for use in loras}
         stamps = {path: stamp(path, depth=0) for path in ways}
@@ -52,7 +51,7 @@ class UserFiles:
         return {path: future for (path, _), future in self._hashes.items()}
 
     def clear(self) -> None:
-        self.shelf.clear()
+        self.cache.clear()
         self._patched, self._hashes = None, {}
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from impasto._units import format_bytes
 from impasto.errors import OutOfMemoryError
 from impasto.pipeline.events import Note, OnEvent, Progress
-from impasto.pipeline.images.tiling import Floats, in_tiles
+from impasto.pipeline.images.tiling import in_tiles
 from impasto.pipeline.stages import DenoiserStage, VaeStage
 from impasto.reports.dry_run import DryRun, check_network
 from impasto.reports.op_times import OpTime, median_seconds, repeatable_call, time_ops
 from impasto.runtime.usage import usage_of
 from impasto.tensors.seeded import seeded_tensors
+from impasto.tensors.stored import Floats
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ def run_benchmark(job: DryRun, network: str, on_event: OnEvent, *, ops: bool = F
     check_network(network)
     setup, backend, runs = job.setup, job.setup.backend, _runs(job, network)
     stages = list(runs)
-    tensors = (setup.model.tensors or {}).get(network)
-    executor = setup.executor({network: tensors or seeded_tensors(setup.planner.networks(stages[0]))})
+    tensors = setup.model.tensors.get(network)
+    executor = setup.executor({network: tensors or seeded_tensors([part.graph for part in stages[0].parts()])})
     usage, free = usage_of(executor, stages), backend.free_bytes()
     needed = usage.total_bytes - usage.reserve_bytes
     if free is not None and needed > free:

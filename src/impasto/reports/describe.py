@@ -12,9 +12,11 @@ from impasto.checkpoints.loading import locate, open_checkpoint, open_controlnet
 from impasto.checkpoints.lora.file import open_lora
 from impasto.checkpoints.tiny_vae import halves_in
 from impasto.errors import ModelError
+from impasto.families.base import VAE
+from impasto.families.common.folders import file_names, folder_tensors, weight_files
+from impasto.families.common.key_names import Named
+from impasto.families.registry import family_of_folder
 from impasto.families.sd.controlnet import controlnet_family
-from impasto.families.sd.folder import file_names, folder_tensors, weight_files
-from impasto.families.sd.key_names import Named
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.tensor_file import FileTensor, TensorFile
 from impasto.tensors.stored import StoredTensor
@@ -23,9 +25,12 @@ _UNKNOWNS = dict.fromkeys(("family", "design", "prediction", "zero_terminal_snr"
 
 
 def describe(model: Location | None) -> dict[str, Any]:
-    """JSON-ready, always with the same keys. A sound file that cannot be the model has the reason among its notes."""
+    """The description as JSON, always with the same keys.
+
+    A sound file that cannot be the model has the reason among its notes.
+    """
     name, path = locate(model, "anything")
-    if path.is_dir() and ((path / "unet").is_dir() or not weight_files(file_names(path))):
+    if path.is_dir() and (family_of_folder(path) or not weight_files(file_names(path))):
         return _checkpoint(open_checkpoint(model, need_vae=False))
     tensors = folder_tensors(path) if path.is_dir() else open_file(path).tensors
     kind = detect.kind_of_names(tensors)
@@ -44,7 +49,8 @@ def describe(model: Location | None) -> dict[str, Any]:
 def _design(kind: detect.Kind, path: Path, tensors: Named) -> dict[str, Any]:
     """Opens what is not a checkpoint as a job would, so that what is wrong with it shows."""
     if kind is detect.CONTROLNET:
-        return {"family": controlnet_family(open_controlnet(path, None).config)}
+        family = controlnet_family(open_controlnet(path, None).config)
+        return {"family": family and family.family}
     if kind is detect.TINY_VAE:
         for half in halves_in(tensors):
             open_tiny_vae(path, half)
@@ -58,16 +64,14 @@ def _design(kind: detect.Kind, path: Path, tensors: Named) -> dict[str, Any]:
     if kind is detect.EMBEDDING:
         shapes = [(1, *t.shape)[-2:] for t in tensors.values() if t.is_readable and len(t.shape) in (1, 2)]
         return {"design": " and ".join(f"{rows} x {width}" for rows, width in shapes[:2]) or None}
-    if kind is detect.VAE:
+    if kind is detect.LONE_VAE:
         open_vae(path)
     return {}
 
 
 def _checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
     training, architecture = checkpoint.training, checkpoint.architecture
-    names = ("text_encoder_2",) if architecture.is_refiner else ("text_encoder", "text_encoder_2")
-    encoders = dict(zip(names, checkpoint.text_encoders, strict=False))
-    networks = {"unet": checkpoint.unet, "vae": checkpoint.vae, **encoders}
+    networks = {name: checkpoint.tensors[role] for role, name in architecture.folder_names.items()}
     return {
         "name": checkpoint.name,
         "path": str(checkpoint.path),
@@ -81,7 +85,7 @@ def _checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
         "native_size": training.native_size,
         "distillation": training.distillation,
         **_contents({name: tensors.values() for name, tensors in networks.items() if tensors}),
-        "notes": [*checkpoint.notes, *([] if checkpoint.vae else ["There is no VAE: pass one with --vae."])],
+        "notes": [*checkpoint.notes, *([] if checkpoint.tensors[VAE] else ["There is no VAE: pass one with --vae."])],
     }
 
 

@@ -1,5 +1,6 @@
 """A job laid out as `generate` would lay it out, but not run. Explaining, memory reports and timing start here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,12 +8,14 @@ from impasto._files import Location
 from impasto._units import parse_bytes
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.engines.available import AvailableEngines
-from impasto.engines.profile import MAX_TOKENS, chunks_for
+from impasto.engines.profile import MAX_TOKENS
 from impasto.errors import RequestError
+from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.fitting import fit
 from impasto.pipeline.layout import Layout, MemorySavings, lay_out
-from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
-from impasto.pipeline.request import Request, Settings, settle
+from impasto.pipeline.model import Model, ModelOnDevice
+from impasto.pipeline.request import Request
+from impasto.pipeline.settings import Settings, settle
 
 NETWORKS = ("unet", "vae")
 
@@ -26,7 +29,7 @@ class DryRun:
 
     @property
     def engine(self) -> str | None:
-        """Of the last pass, whose choices the decoder uses too."""
+        """The engine of the last pass, whose choices the decoder uses too."""
         engine = self.layout.passes[-1].choices[0].engine
         return engine.name if engine else None
 
@@ -61,21 +64,26 @@ def dry_run(
     *,
     tokens: int = 75,
     negative_tokens: int = 0,
+    rows: Sequence[int] | None = None,
     max_memory: int | str | None = None,
 ) -> DryRun:
-    """The counts of tokens stand in for the request's prompts. What the device has free right now plays no part."""
+    """The counts of tokens, or else their exact `rows` of context, stand in for the request's prompts.
+
+    What the device has free right now plays no part.
+    """
     for flag, count in (("--tokens", tokens), ("--negative-tokens", negative_tokens)):
         if not 0 <= count <= MAX_TOKENS:
             raise RequestError(f"{flag} must be from 0 to {MAX_TOKENS}, not {count}.")
-    settings = settle(request, setup.model.architecture, setup.model.training)
-    chunks = [chunks_for(tokens), chunks_for(negative_tokens)][: 1 + settings.guided]
-    catalogue = AvailableEngines.read(setup.target)
-    layouts = partial(lay_out, setup, settings, chunks, catalogue)
+    settings = settle(request, setup.model)
+    counts = (tokens, negative_tokens)[: 1 + settings.guided]
+    rows = rows or [setup.model.architecture.context_rows(count) for count in counts]
+    engines = AvailableEngines.read(setup.target)
+    layouts = partial(lay_out, setup, settings, rows, engines)
     if max_memory is None and setup.backend.largest_allocation is None:
-        return DryRun(setup, settings, layouts(MemorySavings()), [*settings.notes, *catalogue.notes])
+        return DryRun(setup, settings, layouts(MemorySavings()), [*settings.notes, *engines.notes])
     cap = parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory
-    fitted = fit(setup, setup.executor(settings.guests), settings, layouts, cap, within_free=False)
-    return DryRun(setup, settings, fitted.layout, [*settings.notes, *catalogue.notes, *fitted.notes])
+    fitted = fit(setup, setup.executor(settings.aux_tensors), settings, layouts, cap, within_free=False)
+    return DryRun(setup, settings, fitted.layout, [*settings.notes, *engines.notes, *fitted.notes])
 
 
 def check_network(network: str) -> None:

@@ -10,7 +10,7 @@ from impasto.reports.dry_run import DryRun
 
 @dataclass(frozen=True)
 class Explanation:
-    """Of one kind of UNet call."""
+    """The choice of engine for one kind of call to the denoiser."""
 
     width: int
     height: int

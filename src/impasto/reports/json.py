@@ -23,7 +23,7 @@ def memory_json(job: DryRun, report: MemoryReport) -> dict[str, Any]:
 
 
 def _key(network: str) -> str:
-    """As in `inspect`'s JSON, and in a diffusers folder."""
+    """A network's name as in `inspect`'s JSON, and in a diffusers folder."""
     return network.replace("text encoder 1", "text encoder").replace(" ", "_")
 
 

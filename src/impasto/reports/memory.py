@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from impasto.graph.plan import Plan
 from impasto.pipeline.fitting import job_usage
-from impasto.pipeline.stages import Stage
 from impasto.reports.dry_run import DryRun, check_network
+from impasto.runtime.stage import Stage
 from impasto.runtime.usage import Usage, usage_of
 
 
@@ -12,19 +13,20 @@ from impasto.runtime.usage import Usage, usage_of
 class MemoryReport:
     usage: Usage
     networks: dict[str, Usage]  # each one's weights, with the buffers of the stages that it runs in
-    largest: Stage  # the one whose plan sizes the arena
+    largest: Plan  # the plan that sizes the arena
+    largest_network: str  # the main network of that plan
 
 
 def report_memory(job: DryRun, network: str | None = None) -> MemoryReport:
     if network is not None:
         check_network(network)
-    executor = job.setup.executor(job.settings.guests)
-    stages = [stage for stage in job.layout.stages if network in (None, stage.network)]
+    executor = job.setup.executor(job.settings.aux_tensors)
+    stages = [stage for stage in job.layout.stages if network in (None, stage.slots[0].network)]
     homes: dict[str, list[Stage]] = {}
     for stage in stages:
-        for slot in executor.planner.plan(stage).slots:
+        for slot in stage.slots:
             homes.setdefault(slot.network, []).append(stage)
     networks = {name: usage_of(executor, own, network=name) for name, own in homes.items()}
     usage = usage_of(executor, stages) if network else job_usage(executor, job.layout)
     largest = next(stage for stage in stages if executor.arena_bytes([stage]) == usage.arena_bytes)
-    return MemoryReport(usage, networks, largest)
+    return MemoryReport(usage, networks, executor.plan(largest).plan, largest.slots[0].network)

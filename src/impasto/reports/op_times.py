@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from impasto.graph.signature import signature
-from impasto.models.clip import CHUNK_LENGTH
-from impasto.models.embeddings import timestep_embedding
-from impasto.pipeline.denoiser import Conditioning, Denoiser, Steering
+from impasto.graph.values import Rate
+from impasto.pipeline.denoiser import Denoiser, Evaluation
 from impasto.pipeline.stages import DenoiserStage, VaeStage
 from impasto.runtime.executor import Executor
+from impasto.runtime.part_runner import Conditioning
 
+_MOST_CALLS = 10_000
 _LEAST_RUNS, _MOST_RUNS, _SECONDS = 3, 50, 1.0
 _BATCH_SECONDS = 0.05  # calls are queued for about this long between waits, as a sampler queues them
 
@@ -30,31 +31,20 @@ class OpTime:
     nbytes: int  # the least that they must read and write
 
 
-def repeatable_call(executor: Executor, stage: DenoiserStage | VaeStage, calls: int = 100_000) -> Callable[[], object]:
+def repeatable_call(executor: Executor, stage: DenoiserStage | VaeStage) -> Callable[[], object]:
     """One guided step as a sampler takes it, or one decode, on random inputs."""
     backend, random = executor.backend, np.random.default_rng(0)
     executor.prepare([stage])
     planned, program = bound = executor[stage]
-    if isinstance(stage, VaeStage):
-        value = planned.inputs["main"]["latent"]
+    for value in planned.plan.ports:
         program.write(value, backend.upload(random.standard_normal(value.shape, np.float32)))
-        return lambda: program.run("main")
+    if isinstance(stage, VaeStage):
+        return lambda: program.run(planned.main)
 
-    config = stage.config(executor.planner.architecture)
-    sides = []
-    for call in stage.calls:
-        context = (CHUNK_LENGTH * call.chunks, config.context_width)
-        shapes = {"context": context, "added": (config.added_width,), "guidance": (config.guidance_width,)}
-        sides += [Conditioning({name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()})] * (
-            1 + call.paired
-        )
-    times = np.broadcast_to(timestep_embedding([500.0], config.levels[0].channels), (calls, config.levels[0].channels))
-    hints = (planned.inputs[f"hint {number}"]["pixels"].shape for number in range(len(stage.controls)))
-    steering = [Steering(backend.upload(random.random(shape, np.float32)), [1.0] * calls) for shape in hints]
-    shape = (stage.images, stage.height, stage.width, config.in_channels)
-    x, canvas = np.split(random.standard_normal(shape, np.float32), [config.out_channels], axis=-1)
-    painted = backend.upload(canvas) if canvas.size else None
-    denoise, latent = Denoiser(backend, bound, [sides], times, "eps", 7.0, steering, painted), backend.upload(x)
+    sides: list[Conditioning] = [{}] * sum(1 + call.paired for call in stage.calls)
+    shape = (stage.images, stage.height, stage.width, stage.architecture.vae.latent_channels)
+    latent = backend.upload(random.standard_normal(shape, np.float32))
+    denoise = Denoiser(backend, stage, bound, [sides], [Evaluation(0, 500.0)] * _MOST_CALLS, "eps", 7.0)
     return lambda: denoise(latent, 1.0)
 
 
@@ -68,16 +58,16 @@ def median_seconds(executor: Executor, call: Callable[[], object]) -> float:
         return (time.perf_counter() - start) / calls
 
     first = timed(1)  # it also warms caches and clocks
-    calls = max(1, round(_BATCH_SECONDS / first))
+    calls = min(max(1, round(_BATCH_SECONDS / first)), _MOST_CALLS // (2 * _MOST_RUNS))
     runs = min(_MOST_RUNS, max(_LEAST_RUNS, round(_SECONDS / (calls * first))))
     return statistics.median(timed(calls) for _ in range(runs))
 
 
 def time_ops(executor: Executor, stage: DenoiserStage | VaeStage) -> list[OpTime]:
     """Each distinct op that runs every time, timed by itself, the dearest first."""
-    planned, backend = executor.planner.plan(stage), executor.backend
-    routines = (r for name, r in planned.plan.routines.items() if not str(name).startswith(("prompt", "time", "hint")))
-    calls = [call for routine in routines for call in routine.calls]
+    planned, backend = executor.plan(stage), executor.backend
+    each_step = (routine for routine in planned.graphs if routine.rate == Rate.STEP)
+    calls = [call for routine in each_step for call in planned.plan.routines[routine].calls]
     counts = Counter((signature(call.op), call.kernel) for call in calls)
     distinct = {(signature(call.op), call.kernel): call.op for call in calls}
     backend.compile([(op, kernel) for (_, kernel), op in distinct.items()], stage.precision)

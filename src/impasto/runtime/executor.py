@@ -2,22 +2,20 @@
 
 import math
 import traceback
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
 from typing import Any, NamedTuple
+
+from cachetools import LRUCache
 
 from impasto.backends.base import Array, Program, Weights
 from impasto.errors import OutOfMemoryError
-from impasto.graph.graph import Graph
-from impasto.graph.ops import Op
-from impasto.graph.passes.formats import assign_formats
 from impasto.graph.plan import Plan, RoutineKey
 from impasto.graph.values import Value
-from impasto.graph.weight import BlockType, WeightFormat
-from impasto.pipeline.stages import Planned, Planner, Slot, Stage
+from impasto.graph.weight import BlockType, Weight, WeightFormat
+from impasto.runtime.planner import Planned, Planner
+from impasto.runtime.stage import Slot, Stage
 from impasto.tensors.quantised import quantised
 from impasto.tensors.stored import Tensors, assumed_tensors, formats_of
 
@@ -55,19 +53,37 @@ class Executor:
     ) -> None:
         """`tensors` are by network. Without a network's, it can only say how much memory its stages take."""
         self.planner, self.backend, self._block_type = planner, planner.backend, block_type
-        self._take(tensors or {})
+        self.tensors = dict(tensors or {})
+        self._formats: dict[Slot, frozenset[tuple[str, WeightFormat]]] = {}
+        self._weights_bytes: LRUCache[Hashable, int] = LRUCache(64)
         self._weights: dict[Slot, Weights] = {}
-        self._programs: OrderedDict[Stage, Bound] = OrderedDict()
+        self._programs: LRUCache[Stage, Bound] = LRUCache(MOST_PROGRAMS)
 
     def __getitem__(self, stage: Stage) -> Bound:
         return self._programs[stage]
+
+    def plan(self, stage: Stage) -> Planned:
+        """The stage's plan for the formats that its weights have here."""
+        formats = ((slot, self._formats_in(slot, stage)) for slot in stage.slots)
+        return self.planner.plan(stage, frozenset(pair for pair in formats if pair[1]))
 
     @property
     def held_bytes(self) -> int:
         return self.backend.arena_bytes + self._packed_bytes(self._weights)
 
     def arena_bytes(self, stages: Sequence[Stage]) -> int:
-        return max(self.planner.plan(stage).plan.arena_bytes for stage in stages)
+        return max(self.plan(stage).plan.arena_bytes for stage in stages)
+
+    def weights_bytes(self, stages: Sequence[Stage], network: str | None = None) -> int:
+        """The packed size of all the weights that the stages read, or of one network's among them."""
+        if (key := (tuple(stages), network)) not in self._weights_bytes:
+            plans, total = [self.plan(stage) for stage in stages], 0
+            for slot in {slot for planned in plans for slot in planned.slots if network in (None, slot.network)}:
+                ops = [op for planned in plans for op in planned.ops_in(slot)]
+                weights = (weight for op in ops for weight in op.weights.values())
+                total += self.backend.weights_bytes(ops, slot.precision, self._stored_or_assumed(slot, weights))
+            self._weights_bytes[key] = total
+        return self._weights_bytes[key]
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -89,41 +105,43 @@ class Executor:
         """Make these stages ready to run in any order. What they do not need is kept while all fits in `room` bytes."""
         arena = max(self.arena_bytes(stages), self.backend.arena_bytes)
         if room is not None and (self.held_bytes > room or not all(stage in self._programs for stage in stages)):
-            needed = {slot for stage in stages for slot in self.planner.plan(stage).slots}
+            needed = {slot for stage in stages for slot in stage.slots}
             idle = [slot for slot in self._weights if slot not in needed]
-            if self.weights_bytes(tuple(stages), None) + self._packed_bytes(idle) + arena > room:
+            if self.weights_bytes(stages) + self._packed_bytes(idle) + arena > room:
                 self._release(idle)
                 arena = self.arena_bytes(stages)
         if arena != self.backend.arena_bytes:
             self._programs.clear()  # they hold addresses in the old arena
             self.backend.resize_arena(arena)
+        if len(stages) > self._programs.maxsize:
+            self._programs = LRUCache(len(stages))
 
-        for stage in stages:
-            if stage not in self._programs:
-                on_bind(stage)
-                self._programs[stage] = self._bind(self.planner.plan(stage))
-            self._programs.move_to_end(stage)
-        while len(self._programs) > max(MOST_PROGRAMS, len(stages)):
-            self._programs.popitem(last=False)
+        # Looking a program up marks it as used, so that binding the others does not push it out.
+        for stage in [stage for stage in dict.fromkeys(stages) if self._programs.get(stage) is None]:
+            on_bind(stage)
+            self._programs[stage] = self._bind(self.plan(stage))
 
     def switch(self, tensors: Mapping[str, Tensors]) -> None:
         """Take other tensors for these networks: another checkpoint's, or the same with other LoRAs.
 
-        Where the shapes are the same, programs stay bound, because the weights stay in place.
+        Where the shapes and formats are the same, programs stay bound, because the weights stay in place.
         """
         changed = {network: new for network, new in tensors.items() if new is not self.tensors.get(network)}
         slots = [slot for slot in self._weights if slot.network in changed]
         try:
             for slot in slots:
-                old, new = self.tensors[slot.network], changed[slot.network]
-                fits = _same_sizes(old, new) and self._formats(slot, old) == self._formats(slot, new)
-                if not (fits and self._weights[slot].replace(self._stored(slot, new))):
+                new = self._stored(slot, changed[slot.network])
+                fits = _same_sizes(self.tensors[slot.network], new) and self._formats[slot] == self._formats_of(new)
+                if not (fits and self._weights[slot].replace(new)):
                     self._release([slot])
         except BaseException:  # half of each is neither: read the old ones again when they are needed
             self._release(slots)
             raise
         if changed:
-            self._take(self.tensors | changed)
+            self.tensors = self.tensors | changed
+            self._weights_bytes.clear()
+            for slot in [slot for slot in self._formats if slot.network in changed and slot not in self._weights]:
+                del self._formats[slot]
 
     def release_all(self) -> None:
         self._release(list(self._weights))
@@ -135,28 +153,39 @@ class Executor:
             if slot not in self._weights:
                 self._weights[slot] = self.backend.load(self._stored(slot, self.tensors[slot.network]), slot.precision)
             own = plan if len(planned.slots) == 1 else replace(plan, routines={n: plan.routines[n] for n in routines})
-            own = _plan_in_formats(own, self._formats(slot, self.tensors[slot.network]))
             programs.append(self.backend.bind(own, self._weights[slot]))
         return Bound(planned, programs[0] if len(programs) == 1 else _Ensemble(plan, programs))
 
     def _stored(self, slot: Slot, tensors: Tensors) -> Tensors:
-        return quantised(tensors, self._block_type) if self._block_type and _takes_blocks(slot) else tensors
+        return quantised(tensors, self._block_type) if self._block_type and slot.quantisable else tensors
 
-    def _formats(self, slot: Slot, tensors: Tensors) -> Mapping[str, WeightFormat]:
-        return formats_of(self._stored(slot, tensors), self.backend.weight_formats)
+    def _stored_or_assumed(self, slot: Slot, weights: Iterable[Weight]) -> Tensors:
+        return self._stored(slot, self.tensors.get(slot.network) or assumed_tensors(weights))
+
+    def _formats_in(self, slot: Slot, stage: Stage) -> frozenset[tuple[str, WeightFormat]]:
+        if slot not in self._formats:
+            known = self._block_type or self.tensors.get(slot.network)
+            tensors = self._stored_or_assumed(slot, _weights_in(stage, slot)) if known else {}
+            self._formats[slot] = self._formats_of(tensors)
+        return self._formats[slot]
+
+    def _formats_of(self, tensors: Tensors) -> frozenset[tuple[str, WeightFormat]]:
+        return frozenset(formats_of(tensors, self.backend.weight_formats).items())
 
     def _packed_bytes(self, slots: Collection[Slot]) -> int:
         return sum(self._weights[slot].nbytes for slot in slots)
 
-    def _take(self, tensors: Mapping[str, Tensors]) -> None:
-        self.tensors = dict(tensors)
-        self.weights_bytes = lru_cache(64)(partial(_weights_bytes, self.planner, self.tensors, self._block_type))
-
     def _release(self, slots: Collection[Slot]) -> None:
-        for stage in [s for s, bound in self._programs.items() if not bound.planned.slots.keys().isdisjoint(slots)]:
+        for stage in [stage for stage in self._programs if not set(stage.slots).isdisjoint(slots)]:
             del self._programs[stage]
         for slot in slots:
             self._weights.pop(slot, None)
+
+
+def _weights_in(stage: Stage, slot: Slot) -> Iterator[Weight]:
+    """A generator, so that the stage's graphs are built only if the weights are asked for."""
+    for part in stage.parts():
+        yield from part.graph.weights if part.slot == slot else ()
 
 
 def _drop_locals(error: BaseException | None) -> None:
@@ -166,44 +195,5 @@ def _drop_locals(error: BaseException | None) -> None:
         error = error.__cause__
 
 
-def _takes_blocks(slot: Slot) -> bool:
-    """The networks that make pixels are small, and their errors would show."""
-    return slot.network not in ("vae", "taesd", "previewer", "upscaler")
-
-
-def _in_formats(ops: Sequence[Op], formats: Mapping[str, WeightFormat]) -> Sequence[Op]:
-    """Planned ops with their weights' formats. A stack whose parts differ in format is widened."""
-    graph = Graph(tuple(ops), {})
-    mixed = {w.names[0] for w in graph.weights if len(set(map(formats.get, w.names))) > 1} if formats else set()
-    return assign_formats(graph, {name: format for name, format in formats.items() if name not in mixed}).ops
-
-
-def _plan_in_formats(plan: Plan, formats: Mapping[str, WeightFormat]) -> Plan:
-    if not formats:
-        return plan
-    ops = iter(_in_formats([call.op for call in plan.calls()], formats))
-    calls = {key: tuple(replace(call, op=next(ops)) for call in each.calls) for key, each in plan.routines.items()}
-    return replace(plan, routines={key: replace(each, calls=calls[key]) for key, each in plan.routines.items()})
-
-
 def _same_sizes(old: Tensors, new: Tensors) -> bool:
     return all(name in new and math.prod(new[name].shape) == math.prod(tensor.shape) for name, tensor in old.items())
-
-
-def _weights_bytes(
-    planner: Planner,
-    tensors: Mapping[str, Tensors],
-    block_type: BlockType | None,
-    stages: tuple[Stage, ...],
-    network: str | None,
-) -> int:
-    """Of all that the stages read, or of one network among them."""
-    plans, total = [planner.plan(stage) for stage in stages], 0
-    for slot in {slot for planned in plans for slot in planned.slots if network in (None, slot.network)}:
-        ops = [op for planned in plans for op in planned.ops_in(slot)]
-        own = tensors.get(slot.network) or None
-        if block_type and _takes_blocks(slot):
-            own = quantised(own or assumed_tensors(weight for op in ops for weight in op.weights.values()), block_type)
-        formats = formats_of(own or {}, planner.backend.weight_formats)
-        total += planner.backend.weights_bytes(_in_formats(ops, formats), slot.precision, own)
-    return total

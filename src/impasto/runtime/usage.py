@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from impasto._units import format_bytes
-from impasto.pipeline.stages import Stage
+from impasto.graph.values import ceil_div
 from impasto.runtime.executor import Executor
+from impasto.runtime.stage import Stage
 
 _PIXEL_BYTES = 48  # a picture in float32, and the temporaries that turn it into bytes
 
@@ -17,7 +18,7 @@ class Usage:
     conditioning_bytes: int
     reserve_bytes: int  # estimated: the process or the driver, and pictures on their way out
     arena_bytes: int
-    largest_bytes: int  # of one buffer
+    largest_bytes: int  # the size of the largest single buffer
     peak: str  # the network and op at which most is in use
 
     @property
@@ -49,7 +50,7 @@ class Limits:
         return not self.excess(usage) and (self.total is None or usage.total_bytes <= self.total)
 
     def excess(self, usage: Usage) -> int:
-        """Of its largest buffer."""
+        """The bytes by which the largest buffer exceeds the device's limit."""
         return 0 if self.buffer is None else max(0, usage.largest_bytes - self.buffer)
 
     def room(self, usage: Usage) -> int | None:
@@ -59,18 +60,18 @@ class Limits:
         if self.excess(usage):
             sizes = format_bytes(usage.largest_bytes), self.device, format_bytes(self.buffer or 0)
             return "The job would need one buffer of {} and {} allows {}".format(*sizes)
-        return f"The job would take {format_bytes(usage.total_bytes)} and {self._told}"
+        return f"The job would take {format_bytes(usage.total_bytes)} and {self._allowance}"
 
     def refusal(self, size: tuple[int, int], least: Usage) -> str:
         if self.excess(least):
             return f"{self.obstacle(least)}. Choose a smaller size than {size[0]}x{size[1]}."
-        mebibytes = -(-least.total_bytes // (1 << 20))
+        mebibytes = ceil_div(least.total_bytes, 1 << 20)
         way_out = (
             f"Pass --max-memory {mebibytes}MiB or more" if self.capped else "Close other programs, use another --device"
         )
         smaller = "size" if least.compute_bytes > least.weights_bytes else "model"
         return (
-            f"{size[0]}x{size[1]} needs at least {format_bytes(least.total_bytes)}, and {self._told}.\n"
+            f"{size[0]}x{size[1]} needs at least {format_bytes(least.total_bytes)}, and {self._allowance}.\n"
             f"  weights  {format_bytes(least.weights_bytes)}\n"
             f"  working  {format_bytes(least.compute_bytes + least.conditioning_bytes)}  (peak at {least.peak})\n"
             f"  reserve  {format_bytes(least.reserve_bytes)}  (estimated)\n"
@@ -78,22 +79,22 @@ class Limits:
         )
 
     @property
-    def _told(self) -> str:
+    def _allowance(self) -> str:
         amount = format_bytes(self.total or 0)
         return f"--max-memory allows {amount}" if self.capped else f"{self.device} has {amount} for it"
 
 
 def usage_of(executor: Executor, stages: Sequence[Stage], pixels: int = 0, network: str | None = None) -> Usage:
-    """Of stages that are ready together. With `network`, only its weights are counted."""
+    """The memory of stages that are ready together. With `network`, only its weights are counted."""
     largest = max(stages, key=lambda stage: executor.arena_bytes([stage]))
-    planned, backend = executor.planner.plan(largest), executor.backend
+    planned, backend = executor.plan(largest), executor.backend
     plan = planned.plan
     return Usage(
-        weights_bytes=executor.weights_bytes(tuple(stages), network),
+        weights_bytes=executor.weights_bytes(stages, network),
         compute_bytes=plan.arena_bytes - plan.conditioning_bytes + backend.fixed_scratch_bytes,
         conditioning_bytes=plan.conditioning_bytes,
         reserve_bytes=backend.reserve_bytes + _PIXEL_BYTES * pixels,
         arena_bytes=plan.arena_bytes,
-        largest_bytes=max(executor.planner.plan(stage).largest_bytes for stage in stages),
+        largest_bytes=max(executor.plan(stage).plan.largest_bytes for stage in stages),
         peak=planned.peak,
     )

@@ -69,13 +69,8 @@ def find_sampler(name: str) -> Sampler:
     raise RequestError(f"Unknown sampler {name[:60]!r}. Choose from {', '.join(known.name for known in SAMPLERS)}.")
 
 
-def evaluated_sigmas(sampler: Solver, sigmas: Sequence[float]) -> list[float]:
-    """The sigma of every call that the sampler will make to the model, in order, repeats included."""
-    return [sigma for _, sigma in evaluations(sampler, sigmas)]
-
-
 def evaluations(sampler: Solver, sigmas: Sequence[float]) -> list[tuple[int, float]]:
-    """The same, each with the number of the step that makes it."""
+    """The step and the sigma of every call that the sampler will make to the model, in order."""
     seen, step = [], 0
 
     def record(x: float, sigma: float) -> float:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from impasto._files import home
 from impasto.errors import DeviceError, ImpastoError
-from impasto.pipeline.model import DeviceOptions
+from impasto.pipeline.devices import DeviceOptions
 from impasto.server.config import WorkerOptions
 from impasto.server.http_errors import RefusedError
 from impasto.server.local import LocalPool

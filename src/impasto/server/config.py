@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from impasto.pipeline.model import DeviceOptions
+from impasto.pipeline.devices import DeviceOptions
 
 MAX_BODY_BYTES = 64 << 20
 MAX_BODY_ITEMS = 32_768  # items are counted by commas; parsing millions would hold the event loop for minutes

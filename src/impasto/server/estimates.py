@@ -11,7 +11,6 @@ from impasto.reports.json import explanation_json, memory_json
 from impasto.reports.memory import report_memory
 from impasto.server.config import WorkerOptions
 from impasto.server.tasks import EstimateRequest, ModelRef
-from impasto.text.prompts import CHUNK_TOKENS
 
 
 class Estimator:
@@ -24,8 +23,7 @@ class Estimator:
     def estimate(self, request: EstimateRequest) -> dict[str, Any]:
         """The answer, with the fields of `impasto explain --json` or `impasto memory --json`."""
         task = request.task
-        setup, (tokens, negative, *_) = self._setup(task.model_ref), [n * CHUNK_TOKENS for n in (*task.chunks, 0)]
-        job = dry_run(setup, task.request, tokens=tokens, negative_tokens=negative, max_memory=self._options.max_memory)
+        job = dry_run(self._setup(task.model_ref), task.request, rows=task.rows, max_memory=self._options.max_memory)
         return memory_json(job, report_memory(job)) if request.topic == "memory" else explanation_json(job)
 
     @cached_property

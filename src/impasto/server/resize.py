@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
 from impasto.errors import RequestError
-from impasto.pipeline.conditioning.inpainting import HALF
+from impasto.pipeline.images.mask import HALF
 
 Size = tuple[int, int]
 Box = tuple[int, int, int, int]

@@ -14,6 +14,8 @@ from impasto.engines.profile import parse_profile
 from impasto.engines.store import EngineStore
 from impasto.pipeline import request as pipeline
 from impasto.pipeline.builds.queue import BuildRequest
+from impasto.pipeline.model import Model
+from impasto.pipeline.settings import settle
 from impasto.sampling.schedules import schedule_label
 from impasto.server import config
 from impasto.server.a1111 import routes as a1111
@@ -64,7 +66,7 @@ async def info(service: ServiceDep, model: str = "") -> dict[str, Any]:
     def usual() -> dict[str, Any]:
         entry = service.model_index.find("checkpoint", model, "model") if model else service.options.model
         checkpoint = service.validator.checkpoint(entry)
-        settings = pipeline.settle(pipeline.Request(), checkpoint.architecture, checkpoint.training)
+        settings = settle(pipeline.Request(), Model.of(checkpoint))
         return {
             "name": entry.file,
             "width": settings.sizes[0][0],

@@ -13,8 +13,9 @@ from impasto.checkpoints.loading import open_checkpoint
 from impasto.errors import RequestError
 from impasto.pipeline.model import Model
 from impasto.pipeline.prepare import prepare_request
-from impasto.pipeline.request import Request, Settings
+from impasto.pipeline.request import Request
 from impasto.pipeline.sampling_pass import SamplingPass
+from impasto.pipeline.settings import Settings
 from impasto.pipeline.user_files import UserFiles
 from impasto.server import config
 from impasto.server.http_errors import RefusedError
@@ -76,7 +77,7 @@ class RequestValidator:
             output=output,
             count=settings.count,
             sizes=settings.sizes,
-            chunks=tuple(map(len, prepared.sides)),
+            rows=prepared.rows,
             key=None if prepared.key is prepared or settings.count > settings.batch_size else prepared.key,
             folders=folders,
         )

@@ -7,10 +7,10 @@ from functools import partial
 
 from impasto.engines.store import EngineStore
 from impasto.errors import DeviceError, ImpastoError
+from impasto.pipeline.batching import BatchPipeline
 from impasto.pipeline.builds.queue import build_all
+from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Event, Picture
-from impasto.pipeline.model import DeviceOptions
-from impasto.pipeline.pipeline import Pipeline
 from impasto.server.batch_queue import BatchQueue, Ticket
 from impasto.server.config import WorkerOptions
 from impasto.server.tasks import BuildTask, GenerateTask, ModelRef, PromptFolders, TaskStarted
@@ -26,7 +26,7 @@ class Worker:
         backend = device.open()  # a missing device then fails at start-up, and not in every job
         self._name = backend.device
         backend.close()
-        self._pipeline: Pipeline | None = None
+        self._pipeline: BatchPipeline | None = None
         self._loaded: ModelRef | None = None
         self._folders = PromptFolders()
         self.thread = threading.Thread(target=self._serve, name=f"impasto-{self._name}", daemon=True)
@@ -63,10 +63,10 @@ class Worker:
         tasks = [ticket.task for ticket in batch if isinstance(ticket.task, GenerateTask)]
         pipeline = self._load(tasks[0].model_ref, tasks[0].folders)
         prepared = [
-            (pipeline._prepare(task.request), partial(self._relay, batch, ticket))
+            (pipeline.prepare(task.request), partial(self._relay, batch, ticket))
             for task, ticket in zip(tasks, batch, strict=True)
         ]
-        pipeline._run_batch(prepared, tasks[0].request.batch_size if len(tasks) == 1 else None)
+        pipeline.run_batch(prepared, tasks[0].request.batch_size if len(tasks) == 1 else None)
 
     def _relay(self, batch: Sequence[Ticket], ticket: Ticket, event: Event) -> None:
         """Send an event to one ticket, and stop the batch if nobody waits for any of it."""
@@ -79,13 +79,13 @@ class Worker:
         if self._queue.closed or all(each.closed for each in batch):
             raise _AbandonedError
 
-    def _load(self, model_ref: ModelRef, folders: PromptFolders) -> Pipeline:
+    def _load(self, model_ref: ModelRef, folders: PromptFolders) -> BatchPipeline:
         device, options = self._device, self._options
         if folders != self._folders:  # a pipeline keeps the folders that it was loaded with
             self._unload()
             self._folders = folders
         if self._pipeline is None:
-            self._pipeline = Pipeline.load(
+            self._pipeline = BatchPipeline.load(
                 model_ref.model,
                 vae=model_ref.vae,
                 device=device.device,

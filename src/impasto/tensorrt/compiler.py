@@ -11,9 +11,9 @@ import numpy as np
 from impasto.engines.profile import Profile
 from impasto.engines.selection import ShapeRange
 from impasto.errors import DeviceError, EngineError
+from impasto.families.sd.architecture import StableDiffusion
 from impasto.graph.values import Precision
 from impasto.models.clip import CHUNK_LENGTH
-from impasto.models.config import Architecture
 from impasto.tensorrt import card
 from impasto.tensorrt.library import Built, TensorRTLibrary
 from impasto.tensors.stored import Tensors
@@ -47,7 +47,7 @@ class Compiler:
 
     def compile(
         self,
-        architecture: Architecture,
+        architecture: StableDiffusion,
         precision: Precision,
         profiles: Sequence[Profile],
         tensors: Tensors | None,
@@ -78,7 +78,7 @@ class Compiler:
 
 
 def weights_digest(tensors: Tensors) -> str:
-    """Of the values, so that a checkpoint may be moved or renamed. It reads them all."""
+    """A digest of the values, so that a checkpoint may be moved or renamed. It reads them all."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
         digest.update(f"{name} {tensors[name].dtype.name} ".encode())

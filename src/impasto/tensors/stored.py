@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from impasto.graph.weight import BLOCK_ELEMENTS, BlockType, Weight, WeightFormat
 
+Floats = NDArray[np.float32]
+
 
 class StoredTensor(ABC):
     """A tensor that stays in its file until it is read. Reads may come from several threads at once."""

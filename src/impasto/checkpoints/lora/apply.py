@@ -9,18 +9,18 @@ from pathlib import Path
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.lora.file import Layer, Lora, open_lora
 from impasto.checkpoints.lora.forms import LayerChange
-from impasto.checkpoints.lora.keys import FIRST_ENCODER, SECOND_ENCODER, UNET, encoder_layers, unet_layers
+from impasto.checkpoints.lora.keys import UNET
 from impasto.errors import ModelError
+from impasto.families.base import VAE
+from impasto.families.registry import FAMILIES
 from impasto.tensors.patches import FirstColumns, Patch, PatchedTensor
 from impasto.tensors.stored import Tensors
 
-_PROMPT_WIDTHS = {768: "SD 1", 1024: "SD 2", 2048: "SDXL", 1280: "the SDXL refiner"}
 _FOREIGN = {
     "Flux": r"double_blocks|single_(transformer_)?blocks",
     "SD 3": r"joint_blocks",
     "a diffusion transformer": r"^(lora_)?transformer_|^blocks_|^transformer_blocks_",
 }
-_LATENT_COLUMNS = 4 * 3 * 3  # of the first filter
 
 Patches = dict[str, dict[str, list[Patch]]]  # network -> tensor -> its patches, in order
 
@@ -36,11 +36,10 @@ def apply_loras(checkpoint: Checkpoint, uses: Sequence[LoraUse]) -> tuple[Checkp
     """The checkpoint with the LoRAs on it, and notes. What none of them changes stays the very object that it was."""
     if not uses:
         return checkpoint, []
-    places = (SECOND_ENCODER,) if checkpoint.architecture.is_refiner else (FIRST_ENCODER, SECOND_ENCODER)
-    encoders = dict(zip(places, checkpoint.text_encoders, strict=False))
-    networks = {UNET: checkpoint.unet, **encoders}
-    modules = {network: encoder_layers(tuple(tensors)) for network, tensors in encoders.items()}
-    modules[UNET] = unet_layers(checkpoint.architecture.unet, tuple(checkpoint.unet))
+    architecture = checkpoint.architecture
+    roles = {network: role for role, network in architecture.folder_names.items() if role != VAE}
+    networks = {network: checkpoint.tensors[role] for network, role in roles.items()}
+    modules = {network: architecture.lora_modules(roles[network], tuple(own)) for network, own in networks.items()}
 
     patches: Patches = {network: {} for network in networks}
     notes = []
@@ -50,12 +49,12 @@ def apply_loras(checkpoint: Checkpoint, uses: Sequence[LoraUse]) -> tuple[Checkp
         for layer, change, name in matches:
             if strength := use.unet if layer.network == UNET else use.text:
                 patch = change.at(strength)
-                if _is_narrow_first_filter(name, change, networks[layer.network]):
-                    patch = FirstColumns(patch, _LATENT_COLUMNS)
+                if change.shape[1] == architecture.lora_columns(name):
+                    patch = FirstColumns(patch, change.shape[1])
                 patches[layer.network].setdefault(name, []).append(patch)
         notes += _unmatched_notes(lora, matches)
-    unet, *patched = (_patched(tensors, patches[network]) for network, tensors in networks.items())
-    return replace(checkpoint, unet=unet, text_encoders=tuple(patched)), list(dict.fromkeys(notes))
+    patched = {roles[network]: _patched(tensors, patches[network]) for network, tensors in networks.items()}
+    return replace(checkpoint, tensors={**checkpoint.tensors, **patched}), list(dict.fromkeys(notes))
 
 
 def _matches(
@@ -69,7 +68,7 @@ def _matches(
             if (tensor := tensors.get(name := f"{module}.{change.parameter}")) is None:
                 continue
             shape = (tensor.shape[0], math.prod(tensor.shape[1:]))
-            if change.shape != shape and not _is_narrow_first_filter(name, change, tensors):
+            if change.shape not in (shape, (shape[0], checkpoint.architecture.lora_columns(name))):
                 misfit = "{} is {}x{} where the model's is {}x{}".format(
                     ascii(layer.module[:100]), *change.shape, *shape
                 )
@@ -93,15 +92,6 @@ def _placed(lora: Lora, checkpoint: Checkpoint, modules: Mapping[str, Mapping[st
     if is_text_only and (refusal := _other_family(lora, checkpoint)):
         raise refusal
     return [(layer, module) for (_, module), layer in placed.items()]
-
-
-def _is_narrow_first_filter(name: str, change: LayerChange, tensors: Tensors) -> bool:
-    """An ordinary model's LoRA suits the inpainting model that was made from it."""
-    return (
-        name == "conv_in.weight"
-        and tensors[name].shape[1] > 4
-        and change.shape == (tensors[name].shape[0], _LATENT_COLUMNS)
-    )
 
 
 def _patched(tensors: Tensors, patches: Mapping[str, list[Patch]]) -> Tensors:
@@ -133,7 +123,7 @@ def _refusal(lora: Lora, checkpoint: Checkpoint, reason: str) -> ModelError:
 
 
 def _other_family(lora: Lora, checkpoint: Checkpoint) -> ModelError | None:
-    model = _PROMPT_WIDTHS.get(checkpoint.architecture.unet.context_width)
+    model = checkpoint.architecture.lora_title
     if (made_for := _made_for(lora)) in (None, model):
         return None
     way_out = (
@@ -147,7 +137,5 @@ def _made_for(lora: Lora) -> str | None:
         for family, pattern in _FOREIGN.items():
             if re.search(pattern, layer.name):
                 return family
-    widths = (layer.changes[0].shape[1] for layer in lora.layers if layer.name.endswith(("attn2_to_k", "attn2_to_v")))
-    if (width := next(widths, 0)) in _PROMPT_WIDTHS:
-        return _PROMPT_WIDTHS[width]
-    return "SDXL" if any(layer.network == SECOND_ENCODER for layer in lora.layers) else None
+    layers = [(layer.network, layer.name, layer.changes[0].shape) for layer in lora.layers]
+    return next(filter(None, (family.lora_origin(layers) for family in FAMILIES)), None)

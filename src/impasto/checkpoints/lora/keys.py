@@ -5,11 +5,6 @@ among the flattened names of the model's layers.
 """
 
 import re
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
-
-from impasto.families.sd.ldm_names import ldm_unet_modules
-from impasto.models.config import UNetConfig
 
 UNET, FIRST_ENCODER, SECOND_ENCODER = "unet", "text_encoder", "text_encoder_2"
 
@@ -36,7 +31,6 @@ _PREFIX = re.compile(
     """,
     re.VERBOSE,
 )
-_OLD_ENCODER_LAYERS = {"q_proj": "to_q", "k_proj": "to_k", "v_proj": "to_v", "out_proj": "to_out"}
 
 
 def split_key(key: str) -> tuple[str, str] | None:
@@ -55,28 +49,3 @@ def locate(module: str) -> tuple[str, str]:
     assert prefix
     network = SECOND_ENCODER if prefix["second"] else UNET if prefix["first"] is None else FIRST_ENCODER
     return network, flat[prefix.end() :]
-
-
-@lru_cache(4)
-def unet_layers(config: UNetConfig, tensor_names: tuple[str, ...]) -> Mapping[str, str]:
-    """Each flattened name that a file may use -> the model's module."""
-    layers = {}
-    for module, ldm in ldm_unet_modules(config, _modules(tensor_names)).items():
-        layers[module.replace(".", "_")] = layers[ldm.replace(".", "_")] = module
-        if module.endswith("to_out.0"):
-            layers[module.removesuffix(".0").replace(".", "_")] = module
-    return layers
-
-
-@lru_cache(8)
-def encoder_layers(tensor_names: tuple[str, ...]) -> Mapping[str, str]:
-    layers = {}
-    for module in _modules(tensor_names):
-        parent, dot, layer = module.rpartition(".")
-        for spelling in (layer, _OLD_ENCODER_LAYERS.get(layer, layer)):
-            layers[f"{parent}{dot}{spelling}".replace(".", "_")] = module
-    return layers
-
-
-def _modules(tensor_names: Iterable[str]) -> set[str]:
-    return {name.rpartition(".")[0] for name in tensor_names}

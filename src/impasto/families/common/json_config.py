@@ -7,6 +7,7 @@ from typing import Any
 
 from impasto.errors import ModelError
 
+SILU_NAMES = ("silu", "swish")
 MAX_BYTES = 1 << 20
 _MAX_NUMBER = 1 << 20
 

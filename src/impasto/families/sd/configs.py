@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from impasto.checkpoints.checkpoint import Training
-from impasto.families.common.json_config import JsonConfig
-from impasto.families.common.validate import MAX_BLOCKS, MAX_LAYERS, MAX_LEVELS, VOCABULARY
-from impasto.models.clip import CHUNK_LENGTH
-from impasto.models.config import ClipConfig, ControlNetConfig, Level, UNetConfig, VaeConfig
+from impasto.families.common.json_config import SILU_NAMES, JsonConfig
+from impasto.families.common.validate import MAX_BLOCKS, MAX_LAYERS, MAX_LEVELS
+from impasto.families.training import Training
+from impasto.models.config import ControlNetConfig, Level, UNetConfig
 
 _UNET_FIXED = {
     "_class_name": "UNet2DConditionModel",
@@ -35,30 +34,14 @@ _UNET_FIXED = {
     "time_embedding_type": "positional",
     "timestep_post_act": None,
 }
-_VAE_FIXED = {
-    "_class_name": "AutoencoderKL",
-    "down_block_types": "DownEncoderBlock2D",
-    "in_channels": 3,
-    "latents_mean": None,
-    "latents_std": None,
-    "mid_block_add_attention": True,
-    "out_channels": 3,
-    "shift_factor": 0,
-    "up_block_types": "UpDecoderBlock2D",
-    "use_post_quant_conv": True,
-    "use_quant_conv": True,
-}
 _CONTROLNET_FIXED = {**_UNET_FIXED, "_class_name": "ControlNetModel", "global_pool_conditions": False}
 del _CONTROLNET_FIXED["num_attention_heads"]
-_TINY_VAE_FIXED = {"act_fn": "relu", "scaling_factor": 1, "shift_factor": 0, "upsample_fn": "nearest"}
 _SCHEDULER_FIXED = {"trained_betas": None, "snr_shift_scale": 1, "use_flow_sigmas": False, "timestep_type": "discrete"}
-_SILU = ("silu", "swish")
-_PAD_TOKENS = {"!": 0, "<|endoftext|>": VOCABULARY - 1}
 
 
 def unet_config(settings: JsonConfig) -> UNetConfig:
     settings.require(_UNET_FIXED)
-    settings.choice("act_fn", "silu", _SILU)
+    settings.choice("act_fn", "silu", SILU_NAMES)
     channels = settings.counts("block_out_channels", [320, 640, 1280, 1280], MAX_LEVELS)
     count = len(channels)
 
@@ -119,7 +102,7 @@ def unet_config(settings: JsonConfig) -> UNetConfig:
 def controlnet_config(settings: JsonConfig, inferred: ControlNetConfig) -> ControlNetConfig:
     """Adds what a folder says and the tensors do not."""
     settings.require(_CONTROLNET_FIXED)
-    settings.choice("act_fn", "silu", _SILU)
+    settings.choice("act_fn", "silu", SILU_NAMES)
     encoder = inferred.encoder
     key = "num_attention_heads" if settings.get("num_attention_heads") else "attention_head_dim"
     heads = settings.spread(key, settings.get(key, [level.heads for level in encoder.levels]), len(encoder.levels))
@@ -130,46 +113,6 @@ def controlnet_config(settings: JsonConfig, inferred: ControlNetConfig) -> Contr
         encoder=replace(encoder, levels=tuple(levels), groups=groups, eps=eps),
         bgr=settings.choice("controlnet_conditioning_channel_order", "rgb", ("rgb", "bgr")) == "bgr",
     )
-
-
-def require_plain_tiny_vae(settings: JsonConfig) -> None:
-    settings.require(_TINY_VAE_FIXED)
-
-
-def vae_config(settings: JsonConfig) -> VaeConfig:
-    settings.require(_VAE_FIXED)
-    settings.choice("act_fn", "silu", _SILU)
-    return VaeConfig(
-        tuple(settings.counts("block_out_channels", [64], MAX_LEVELS)),
-        blocks=settings.count("layers_per_block", 1),
-        latent_channels=settings.count("latent_channels", 4),
-        groups=settings.count("norm_num_groups", 32),
-    )
-
-
-def clip_config(settings: JsonConfig, tokenizer: list[JsonConfig], standard: ClipConfig) -> ClipConfig:
-    """`tokenizer` holds the files that may name the padding token; `standard` is the family's own encoder."""
-    settings.require({"model_type": "clip_text_model", "max_position_embeddings": CHUNK_LENGTH})
-    settings.require({"use_attention_mask": False})
-    if settings.count("vocab_size", VOCABULARY) < VOCABULARY:
-        raise settings.refusal("vocab_size")
-    config = ClipConfig(
-        width=settings.count("hidden_size", 512),
-        heads=settings.count("num_attention_heads", 8),
-        hidden_width=settings.count("intermediate_size", 2048),
-        layers=settings.count("num_hidden_layers", 12),
-        activation=settings.choice("hidden_act", "quick_gelu", ("gelu", "quick_gelu")),
-        pad_token=standard.pad_token,
-        projection_width=settings.count("projection_dim", 512) if standard.projection_width else 0,
-        eps=settings.number("layer_norm_eps", 1e-5),
-    )
-    for source in tokenizer:
-        if token := source.get("pad_token"):
-            text = str(token.get("content") if isinstance(token, dict) else token)
-            if text not in _PAD_TOKENS:
-                raise source.refusal("pad_token")
-            return replace(config, pad_token=_PAD_TOKENS[text])
-    return config
 
 
 def noise_schedule(settings: JsonConfig) -> Training:

@@ -3,21 +3,31 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from impasto.families.common import validate
 from impasto.families.common.json_config import JsonConfig
-from impasto.families.common.validate import Network, UnusableError
+from impasto.families.common.key_names import Named, under
+from impasto.families.common.outline import Outline
+from impasto.families.common.validate import (
+    MAX_LEVELS,
+    Network,
+    UnusableError,
+    checked_whole,
+    require_within,
+    shapes_of,
+)
 from impasto.families.sd import configs
-from impasto.families.sd.infer_config import Outline, infer_encoder
-from impasto.families.sd.key_names import Named, controlnet_names, under
+from impasto.families.sd.architecture import ARCHITECTURES, StableDiffusion
+from impasto.families.sd.infer_config import infer_encoder
+from impasto.families.sd.key_names import controlnet_names
+from impasto.families.sd.validate import require_divisible_channels, require_sane_sizes
 from impasto.models.clip import CHUNK_LENGTH
-from impasto.models.config import ARCHITECTURES, FAMILY_NAMES, Architecture, ControlNetConfig, Family, UNetConfig
+from impasto.models.config import ControlNetConfig, UNetConfig
 from impasto.models.controlnet import controlnet, hint_encoder
 
 _HINT = "controlnet_cond_embedding"
 
 
 def read_controlnet(
-    found: Named, name: str, settings: JsonConfig | None, architecture: Architecture | None
+    found: Named, name: str, settings: JsonConfig | None, architecture: StableDiffusion | None
 ) -> Network[ControlNetConfig]:
     """`settings` are a folder's. Without an `architecture` to fit, the config is only good for describing the file."""
     # Files have no sign of this option; the one published ControlNet that needs it is known by its name.
@@ -34,21 +44,21 @@ def read_controlnet(
         )
     layers = ["conv_in", *(f"blocks.{index}" for index in range(1, outline.count(f"{_HINT}.blocks"), 2))]
     config = ControlNetConfig(infer_encoder(outline), tuple(outline.outputs(f"{_HINT}.{layer}") for layer in layers))
-    validate.require_within("levels in the hint's encoder", len(config.hint_channels), validate.MAX_LEVELS)
-    validate.require_sane_sizes(config.encoder)
+    require_within("levels in the hint's encoder", len(config.hint_channels), MAX_LEVELS)
+    require_sane_sizes(config.encoder)
     if architecture:
         _require_fit(config, architecture)
         config = replace(config, encoder=_like(config.encoder, architecture.unet))
         if settings:
             config = configs.controlnet_config(settings, config)
-        validate.require_divisible_channels("ControlNet", config.encoder)
-    shapes = validate.shapes_of(hint_encoder(config, 1, 1, 1), controlnet(config, 1, 8, 8, CHUNK_LENGTH))
-    return Network(config, validate.checked_whole("ControlNet", shapes, tensors))
+        require_divisible_channels("ControlNet", config.encoder)
+    shapes = shapes_of(hint_encoder(config, 1, 1, 1), controlnet(config, 1, 8, 8, CHUNK_LENGTH))
+    return Network(config, checked_whole("ControlNet", shapes, tensors))
 
 
-def controlnet_family(config: ControlNetConfig) -> Family | None:
-    """None unless it has the sizes of a published model."""
-    return next((model.family for model in ARCHITECTURES.values() if not _misfit(config, model)), None)
+def controlnet_family(config: ControlNetConfig) -> type[StableDiffusion] | None:
+    """The family that a ControlNet is for; None unless it has the sizes of a published model."""
+    return next((type(model) for model in ARCHITECTURES.values() if not _misfit(config, model)), None)
 
 
 def _like(encoder: UNetConfig, unet: UNetConfig) -> UNetConfig:
@@ -64,15 +74,15 @@ def _like(encoder: UNetConfig, unet: UNetConfig) -> UNetConfig:
     )
 
 
-def _require_fit(config: ControlNetConfig, architecture: Architecture) -> None:
+def _require_fit(config: ControlNetConfig, architecture: StableDiffusion) -> None:
     if misfit := _misfit(config, architecture):
-        model = "the SDXL refiner" if architecture.is_refiner else FAMILY_NAMES[architecture.family]
-        if (family := controlnet_family(config)) and FAMILY_NAMES[family] != model:
-            misfit = f"it is for {FAMILY_NAMES[family]}, and the model is {model}"
+        model = "the SDXL refiner" if architecture.is_refiner else architecture.title
+        if (family := controlnet_family(config)) and family.title != model:
+            misfit = f"it is for {family.title}, and the model is {model}"
         raise UnusableError(f"this ControlNet does not fit: {misfit}. Use one made for the model's architecture.")
 
 
-def _misfit(config: ControlNetConfig, architecture: Architecture) -> str | None:
+def _misfit(config: ControlNetConfig, architecture: StableDiffusion) -> str | None:
     own, unet = config.encoder, architecture.unet
     pairs: dict[str, Sequence[object]] = {
         "channels": [[level.channels for level in side.levels] for side in (own, unet)],

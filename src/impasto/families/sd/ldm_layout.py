@@ -1,52 +1,52 @@
 """A checkpoint's tensors as the original single files name and shape them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from impasto.checkpoints.checkpoint import Checkpoint
-from impasto.families.common.validate import VOCABULARY
+from impasto.families.base import DENOISER, VAE, text_role
+from impasto.families.common.clip import VOCABULARY
+from impasto.families.common.lora_names import modules_of
 from impasto.families.sd.ldm_names import ldm_unet_modules, ldm_vae_module, openclip_name
 from impasto.models.clip import CHUNK_LENGTH, POSITION_TABLE, TOKEN_TABLE, clip
-from impasto.models.config import Architecture, ClipConfig
+from impasto.models.config import ClipConfig, UNetConfig, VaeConfig
 from impasto.tensors.files.writing import TensorEntry
 from impasto.tensors.stored import Tensors
 
 _OPENCLIP = ".model."  # how the prefix of an encoder with OpenCLIP's names ends
 
 
-def ldm_entries(checkpoint: Checkpoint) -> list[TensorEntry]:
-    architecture = checkpoint.architecture
-    entries = [*_unet(checkpoint), *_vae(checkpoint)]
-    encoders = zip(_encoder_prefixes(architecture), architecture.text_encoders, checkpoint.text_encoders, strict=True)
-    for prefix, config, tensors in encoders:
+def ldm_entries(
+    family: str, unet: UNetConfig, vae: VaeConfig, encoders: Sequence[ClipConfig], tensors: Mapping[str, Tensors]
+) -> list[TensorEntry]:
+    entries = [*_unet(family, unet, tensors[DENOISER]), *_vae(vae, tensors[VAE])]
+    for index, (prefix, config) in enumerate(zip(_encoder_prefixes(family, len(encoders)), encoders, strict=True)):
         # SD 2's files hold a last layer that never runs.
-        own = _encoder(replace(config, layers=config.layers + (architecture.family == "sd2")), tensors)
+        own = _encoder(replace(config, layers=config.layers + (family == "sd2")), tensors[text_role(index)])
         own = _as_openclip(own) if prefix.endswith(_OPENCLIP) else own
         entries += [replace(entry, key=prefix + entry.key) for entry in own]
     return entries
 
 
-def _encoder_prefixes(architecture: Architecture) -> list[str]:
-    if architecture.family != "sdxl":
-        return ["cond_stage_model" + (".transformer.text_model." if architecture.family == "sd1" else _OPENCLIP)]
-    first = ["conditioner.embedders.0.transformer.text_model."] if architecture.text_encoders[1:] else []
+def _encoder_prefixes(family: str, count: int) -> list[str]:
+    if family != "sdxl":
+        return ["cond_stage_model" + (".transformer.text_model." if family == "sd1" else _OPENCLIP)]
+    first = ["conditioner.embedders.0.transformer.text_model."] * (count - 1)
     return [*first, f"conditioner.embedders.{len(first)}{_OPENCLIP}"]
 
 
-def _unet(checkpoint: Checkpoint) -> Iterator[TensorEntry]:
-    architecture = checkpoint.architecture
-    modules = ldm_unet_modules(architecture.unet, {name.rpartition(".")[0] for name in checkpoint.unet})
-    filters = ("conv_shortcut", *(("proj_in", "proj_out") if architecture.family == "sd1" else ()))
-    for name, tensor in checkpoint.unet.items():
+def _unet(family: str, config: UNetConfig, tensors: Tensors) -> Iterator[TensorEntry]:
+    modules = ldm_unet_modules(config, modules_of(tensors))
+    filters = ("conv_shortcut", *(("proj_in", "proj_out") if family == "sd1" else ()))
+    for name, tensor in tensors.items():
         module, _, parameter = name.rpartition(".")
         shape = _shape(tensor.shape, as_filter=module.endswith(filters))
         yield TensorEntry(f"model.diffusion_model.{modules[module]}.{parameter}", shape, (tensor,))
 
 
-def _vae(checkpoint: Checkpoint) -> Iterator[TensorEntry]:
-    for name, tensor in checkpoint.vae.items():
+def _vae(config: VaeConfig, tensors: Tensors) -> Iterator[TensorEntry]:
+    for name, tensor in tensors.items():
         module, _, parameter = name.rpartition(".")
-        key = f"first_stage_model.{ldm_vae_module(checkpoint.architecture.vae, module)}.{parameter}"
+        key = f"first_stage_model.{ldm_vae_module(config, module)}.{parameter}"
         yield TensorEntry(key, _shape(tensor.shape, as_filter=True), (tensor,))
 
 

@@ -1,4 +1,4 @@
-"""From the names that the graphs use back to those of the original LDM code: the inverse of `names`."""
+"""From the names that the graphs use back to those of the original LDM code: the inverse of `key_names`."""
 
 import re
 from collections.abc import Iterable

@@ -1,30 +1,28 @@
 """Passes that move work out of the sampling loop."""
 
-from collections.abc import Collection
-
 from impasto.graph.graph import Graph
-from impasto.graph.ops import Op
-from impasto.graph.values import Value
+from impasto.graph.values import Rate
 
 
-def hoist(graph: Graph, varying: Collection[Value]) -> tuple[Graph, Graph]:
-    """Split a graph into the work that does not depend on the `varying` inputs, and the rest.
+def hoist(graph: Graph) -> dict[Rate, Graph]:
+    """Split a graph by how often its work has to be done, slowest first. A rate that has no work is left out.
 
-    The first graph's outputs are the values that it hands to the second, and any outputs that do not vary.
+    An op changes as often as its fastest input. Each graph's outputs are the values that it hands to faster ones. The
+    timestep's graph is run for many steps at once, so it repeats the little slower work that it needs.
     """
-    changing = set(varying)
-    once: list[Op] = []
-    each: list[Op] = []
+    rates, results = {value: value.rate for value in graph.inputs}, set(graph.outputs.values())
     for op in graph.ops:  # in dependency order, so one sweep is enough
-        if changing.isdisjoint(value.root for value in op.operands.values()):
-            once.append(op)
-        else:
-            changing.add(op.out)
-            each.append(op)
-    rest = Graph(tuple(each), {name: value for name, value in graph.outputs.items() if value in changing})
-    needed = {*rest.inputs, *graph.outputs.values()}
-    handed = [op.out for op in once if op.out in needed]
-    return Graph(tuple(once), {f"{value.name}#{index}": value for index, value in enumerate(handed)}), rest
+        rates[op.out] = Rate.STEP if op.out in results else max(rates[value.root] for value in op.operands.values())
+
+    step = Graph(tuple(op for op in graph.ops if rates[op.out] == Rate.STEP), graph.outputs)
+    graphs, needed = {Rate.STEP: step}, set(step.inputs)
+    for rate in (Rate.TIMESTEP, Rate.PROMPT, Rate.JOB):
+        own = [op for op in graph.ops if rates[op.out] == rate]
+        if handed := [op.out for op in own if op.out in needed]:
+            outputs = {f"{value.name}#{index}": value for index, value in enumerate(handed)}
+            graphs[rate] = Graph((), outputs).with_ops(graph.ops if rate == Rate.TIMESTEP else own)
+            needed.update(() if rate == Rate.TIMESTEP else graphs[rate].inputs)
+    return dict(sorted(graphs.items()))
 
 
 def repeat_batch(graph: Graph, times: int) -> Graph:

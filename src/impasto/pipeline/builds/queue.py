@@ -11,13 +11,14 @@ from typing import NamedTuple, Protocol
 
 from impasto._files import Location, user_path
 from impasto.checkpoints.detect import CHECKPOINT, kind_of
-from impasto.engines.engine import Engine, Target, architecture_key
+from impasto.engines.engine import Engine, Target
 from impasto.engines.profile import Profile, Range
 from impasto.engines.store import EngineStore
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.pipeline.builds.tune import build
+from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Event, Note, OnEvent, Progress
-from impasto.pipeline.model import DeviceOptions, Model, ModelOnDevice
+from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.tensors.files.readers import SUFFIXES, open_file
 
 MAX_FOLDER_ENTRIES = 100_000  # far above any collection of models, far below a whole disk
@@ -130,7 +131,7 @@ class _BuildQueue:
     def add(self, request: BuildRequest) -> None:
         for location, model in self._models(request.model):
             bare = Model(model.architecture, model.training)
-            name = model.checkpoint.name if model.checkpoint else architecture_key(model.architecture.unet)
+            name = model.checkpoint.name if model.checkpoint else model.architecture.key
             native = Range.static(model.training.native_size)
             for profile in dict.fromkeys(request.profiles or [Profile("", native, native)]):
                 batch = self._batches.setdefault(
@@ -141,7 +142,7 @@ class _BuildQueue:
     def run(self) -> BuildReport:
         for number, (model, location, wanted) in enumerate(self._batches.values(), 1):
             names = " and ".join(profile.name for profile in wanted)
-            subject = f"{names} for {architecture_key(model.architecture.unet)}"
+            subject = f"{names} for {model.architecture.key}"
             report = partial(self._relay, f"Engine {number} of {len(self._batches)}, {subject}")
             report(Progress("", 0, 1))
             began = time.perf_counter()

@@ -7,14 +7,17 @@ from pathlib import Path
 from impasto._files import Location
 from impasto.backends.compiled import Compiled
 from impasto.checkpoints.checkpoint import Checkpoint
-from impasto.engines.engine import Engine, Target, architecture_key
+from impasto.engines.engine import Engine, Target
 from impasto.engines.profile import Profile, Range
 from impasto.engines.store import EngineStore
 from impasto.engines.tuned_kernels import KernelChoices
 from impasto.errors import DeviceError, EngineError, OutOfMemoryError, RequestError
 from impasto.export import require_onnx
+from impasto.families.base import DENOISER
+from impasto.families.sd.architecture import StableDiffusion, require_unet
+from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Note, OnEvent, Progress
-from impasto.pipeline.model import DeviceOptions, Model
+from impasto.pipeline.model import Model
 from impasto.tensorrt.compiler import Compiler, weights_digest
 from impasto.tensorrt.library import open_library
 
@@ -48,7 +51,7 @@ class TensorRTMaker:
         self, model: Model, location: Location | None, profiles: Sequence[Profile], on_event: OnEvent
     ) -> list[tuple[Engine, bool]]:
         target, checkpoint = self._target(model), None if self._refit else _checkpoint(location)
-        weights = weights_digest(checkpoint.unet) if checkpoint else None
+        weights = weights_digest(checkpoint.tensors[DENOISER]) if checkpoint else None
         waiting = Note(f"Another process is building for {target.architecture}; waiting for it.")
         with self._store.compiling(target, lambda: on_event(waiting)) as scratch:
             engines = {engine.name: engine for engine in self._store.usable(target)[0]}
@@ -70,7 +73,7 @@ class TensorRTMaker:
     def close(self) -> None: ...
 
     def _target(self, model: Model) -> Target:
-        return Target(architecture_key(model.architecture.unet), self._compiler.fingerprint, self._precision)
+        return Target(_unet_architecture(model).key, self._compiler.fingerprint, self._precision)
 
     def _compile(
         self,
@@ -88,10 +91,10 @@ class TensorRTMaker:
             )
         try:
             built = self._compiler.compile(
-                model.architecture,
+                _unet_architecture(model),
                 self._precision,
                 profiles,
-                checkpoint.unet if checkpoint else None,
+                checkpoint.tensors[DENOISER] if checkpoint else None,
                 scratch,
                 lambda *counts: on_event(Progress("Compiling", *counts)),
             )
@@ -106,12 +109,16 @@ class TensorRTMaker:
         ]
 
     def _save(self, model: Model, profile: Profile, file: Compiled, old: Engine | None) -> Engine:
-        """Its files for other weights stay, unless the profile has changed."""
+        """An engine's files for other weights stay, unless the profile has changed."""
         others = [other for other in old.compiled if other.weights != file.weights] if old else []
         files = (file, *others) if old and old.profile == profile else (file,)
-        units = model.architecture.unet.context_width, model.architecture.vae.scale
+        units = model.architecture.context_width, model.architecture.vae.scale
         memory = Range.static(max(file.memory_bytes for file in files))
         return self._store.save(Engine(profile, self._target(model), *units, KernelChoices(), memory, files))
+
+
+def _unet_architecture(model: Model) -> StableDiffusion:
+    return require_unet(model.architecture, "TensorRT")
 
 
 def _checkpoint(location: Location | None) -> Checkpoint:

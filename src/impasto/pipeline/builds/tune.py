@@ -11,13 +11,15 @@ from impasto.engines.timings import TimingCache
 from impasto.engines.tuned_kernels import KernelChoices
 from impasto.engines.tuning import tune
 from impasto.errors import OutOfMemoryError
+from impasto.families.base import DENOISER, VAE
 from impasto.graph.ops import Op
 from impasto.graph.signature import Signature, signature
 from impasto.graph.values import Precision
 from impasto.pipeline.events import Note, OnEvent, Progress
 from impasto.pipeline.layout import text_stages
 from impasto.pipeline.model import ModelOnDevice
-from impasto.pipeline.stages import DenoiserCall, DenoiserStage, Stage, VaeStage
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
+from impasto.runtime.stage import Stage
 
 
 def build(
@@ -49,13 +51,17 @@ def _tuned(setup: ModelOnDevice, profile: Profile, progress: Callable[[int, int]
     backend, planner, architecture = setup.backend, setup.planner, setup.model.architecture
     corners = [
         _stages(setup, *corner)
-        for corner in zip(profile.width, profile.height, profile.batch, profile.chunks, strict=True)
+        for corner in zip(profile.width, profile.height, profile.batch, profile.tokens, strict=True)
     ]
     best = corners[1]
     _check_room(setup, profile, best)
 
     work: dict[Precision, dict[tuple[Signature, str], Op]] = {}
-    stages: list[Stage] = [*best, *_samples(setup, profile), *text_stages(setup, 1)]
+    stages: list[Stage] = [
+        *best,
+        *_samples(setup, profile),
+        *text_stages(setup, 1, [architecture.context_rows(profile.tokens.opt)]),
+    ]
     for stage in stages:
         wanted = work.setdefault(stage.precision, {})
         for op in {signature(op): op for op in planner.plan(stage).ops}.values():
@@ -73,7 +79,7 @@ def _tuned(setup: ModelOnDevice, profile: Profile, progress: Callable[[int, int]
 
     tuned = (replace(unet, calls=(replace(unet.calls[0], choices=choices),)) for unet, _ in corners)
     memory = Range(*(planner.plan(stage).plan.arena_bytes + backend.fixed_scratch_bytes for stage in tuned))
-    return Engine(profile, setup.target, architecture.unet.context_width, architecture.vae.scale, choices, memory)
+    return Engine(profile, setup.target, architecture.context_width, architecture.vae.scale, choices, memory)
 
 
 def _check_room(setup: ModelOnDevice, profile: Profile, best: Sequence[Stage]) -> None:
@@ -87,19 +93,21 @@ def _check_room(setup: ModelOnDevice, profile: Profile, best: Sequence[Stage]) -
 
 
 def _stages(
-    setup: ModelOnDevice, width: int, height: int, images: int, chunks: int, *, paired: bool = True
+    setup: ModelOnDevice, width: int, height: int, images: int, tokens: int, *, paired: bool = True
 ) -> tuple[DenoiserStage, VaeStage]:
-    rows, columns = (max(1, side // setup.model.architecture.vae.scale) for side in (height, width))
-    unet = DenoiserStage(setup.precision, images, rows, columns, (DenoiserCall(chunks, paired),))
-    return unet, VaeStage(setup.vae_precision(setup.precision), rows, columns)
+    architecture = setup.model.architecture
+    cells = [max(1, side // architecture.vae.scale) for side in (height, width)]
+    call = DenoiserCall(architecture.context_rows(tokens), paired)
+    denoiser = DenoiserStage(architecture, setup.safe_precision(DENOISER), images, cells[0], cells[1], (call,))
+    return denoiser, VaeStage(architecture, setup.safe_precision(VAE), cells[0], cells[1])
 
 
 def _samples(setup: ModelOnDevice, profile: Profile) -> Iterator[Stage]:
     """Kernels take sizes at run time, but which ones run depends on how large and how even the sizes are."""
     low, high = (profile.width.min, profile.height.min), (profile.width.max, profile.height.max)
-    yield from _stages(setup, *low, profile.batch.min, profile.chunks.min, paired=False)
-    yield from _stages(setup, *high, profile.batch.max, profile.chunks.max)
+    yield from _stages(setup, *low, profile.batch.min, profile.tokens.min, paired=False)
+    yield from _stages(setup, *high, profile.batch.max, profile.tokens.max)
     if low != high:
         for sides, step in ((low, SIZE_STEP), (high, -SIZE_STEP), (high, -8 * SIZE_STEP)):
             width, height = (min(max(side + step, a), b) for side, a, b in zip(sides, low, high, strict=True))
-            yield from _stages(setup, width, height, profile.batch.min, profile.chunks.min)
+            yield from _stages(setup, width, height, profile.batch.min, profile.tokens.min)

@@ -1,51 +1,88 @@
 """Repainting part of a picture, with an ordinary model or with one that is trained for it."""
 
-from collections.abc import Callable
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
-from impasto.backends.base import Backend
-from impasto.errors import RequestError
-from impasto.pipeline.images.read import GivenPicture, read_picture
-from impasto.sampling.solvers import Denoise
-
-HALF = 128  # a pixel of the mask this bright has its latent cell repainted
-_SHAPE_TOLERANCE = 0.02
-
-
-def read_mask(given: GivenPicture, size: tuple[int, int]) -> tuple[Image.Image, list[str]]:
-    """In grey, white where the picture of this size is repainted; and notes."""
-    picture = read_picture(given, "mask")
-    if abs(picture.width * size[1] / (picture.height * size[0]) - 1) > _SHAPE_TOLERANCE:
-        raise RequestError(
-            f"The mask is {picture.width}x{picture.height} and the image {size[0]}x{size[1]}. "
-            "Give them the same proportions."
-        )
-    alpha = picture.getchannel("A")
-    if np.asarray(alpha).min() < HALF:  # programs differ on which side of the alpha is meant; this is A1111's
-        mask, notes = alpha, ["The mask has transparency, so its opaque parts are repainted, whatever their colour."]
-    else:
-        mask, notes = picture.convert("L"), []
-    return mask.resize(size, Image.Resampling.BILINEAR), notes
+from impasto.backends.base import Array
+from impasto.families.base import Architecture
+from impasto.pipeline.conditioning.base import Conditioner, PassContext
+from impasto.pipeline.denoiser import Denoiser, Steer, Steering
+from impasto.pipeline.file_cache import FileCache
+from impasto.pipeline.images.autoencoder import signed
+from impasto.pipeline.images.mask import HALF
+from impasto.pipeline.images.source import Source
+from impasto.pipeline.request import Request
+from impasto.tensors.stored import Floats
 
 
-def canvas(
-    encode: Callable[[NDArray[np.float32]], NDArray[np.float32]], pixels: NDArray[np.float32], mask: Image.Image | None
-) -> NDArray[np.float32]:
-    """What an inpainting model takes after the latent: the mask, then the picture encoded with grey where the mask
-    is white. `pixels` are in -1..1. With no mask all is repainted, which is how A1111 draws from text with one."""
-    repainted = np.ones(pixels.shape[:2], bool) if mask is None else np.asarray(mask) >= HALF
-    latent = encode(np.where(repainted[..., None], np.float32(0), pixels))
-    scale = len(pixels) // len(latent)
-    return np.concatenate([repainted[::scale, ::scale, None], latent], axis=-1, dtype=np.float32)
+class InpaintingSteering(Steering):
+    """An inpainting model is shown what to keep. With any other, what is kept is put back into every estimate."""
+
+    def __init__(self, canvas: Array | None, blend: tuple[Array, Array] | None, denoiser: Denoiser) -> None:
+        self._blend = blend
+        if denoiser.stage.architecture.is_inpainting:  # asked of the stage, since a refiner never is one
+            assert canvas is not None
+            self._blend = None
+            denoiser.bound.program.port(denoiser.calls[0].inputs["latent"])[..., -canvas.shape[-1] :] = canvas
+
+    def constrain(self, estimate: Array) -> Array:
+        if self._blend is None:
+            return estimate
+        repainted, kept = self._blend
+        return repainted * estimate + kept
 
 
-def keeping(backend: Backend, denoise: Denoise, latent: NDArray[np.float32], mask: Image.Image) -> Denoise:
-    """Puts `latent`, [h, w, c], back into every estimate where the mask is dark. Any sampler then follows it there."""
-    height, width = latent.shape[:2]
-    cells = np.asarray(mask).reshape(height, mask.height // height, width, -1).max(axis=(1, 3)) >= HALF
-    shares = np.repeat(cells[None, ..., None], latent.shape[-1], axis=-1).astype(np.float32)
-    repainted, kept = backend.upload(shares), backend.upload((1 - shares) * latent)
-    return lambda x, sigma: repainted * denoise(x, sigma) + kept
+@dataclass(frozen=True, eq=False)
+class Inpainting(Conditioner):
+    """With no mask or picture all is repainted, which is how A1111 draws from text with an inpainting model."""
+
+    picture: Image.Image | None
+    mask: Image.Image | None  # grey, white where the picture is repainted
+    trained: bool  # whether the model is trained for inpainting
+
+    @property
+    def needs_encoder(self) -> bool:
+        return self.trained
+
+    @property
+    def batch_key(self) -> Hashable | None:
+        return None if self.picture else "inpainting"
+
+    def prepare(self, context: PassContext) -> Steer:
+        canvas = context.backend.upload(self._canvas(context)) if self.trained else None
+        return partial(InpaintingSteering, canvas, self._blend(context))
+
+    def finish(self, image: Image.Image) -> Image.Image:
+        """The VAE changes every pixel a little, so those outside the mask are taken from the picture."""
+        return Image.composite(image, self.picture, self.mask) if self.picture and self.mask else image
+
+    def png_fields(self) -> Mapping[str, object]:
+        return {"Mask blur": 0} if self.mask else {}  # this is how A1111's text shows inpainting
+
+    def _canvas(self, context: PassContext) -> Floats:
+        """What an inpainting model takes after the latent: the mask, then the picture encoded with grey under it."""
+        pixels = signed(np.asarray(self.picture)) if self.picture else np.zeros((*context.size[::-1], 3), np.float32)
+        repainted = np.asarray(self.mask) >= HALF if self.mask else np.ones(pixels.shape[:2], bool)
+        latent = context.encode(np.where(repainted[..., None], np.float32(0), pixels))
+        scale = len(pixels) // len(latent)
+        return np.concatenate([repainted[::scale, ::scale, None], latent], axis=-1, dtype=np.float32)
+
+    def _blend(self, context: PassContext) -> tuple[Array, Array] | None:
+        """Each latent element's share of the estimate, and what is added from the picture's own latent."""
+        if self.mask is None or (latent := context.source_latent) is None:
+            return None
+        height, width = latent.shape[:2]
+        cells = np.asarray(self.mask).reshape(height, self.mask.height // height, width, -1).max(axis=(1, 3)) >= HALF
+        shares = np.repeat(cells[None, ..., None], latent.shape[-1], axis=-1).astype(np.float32)
+        return context.backend.upload(shares), context.backend.upload((1 - shares) * latent)
+
+
+def open_inpainting(
+    request: Request, architecture: Architecture, source: Source | None, files: FileCache
+) -> list[Conditioner]:
+    picture, mask = (source.picture, source.mask) if source else (None, None)
+    return [Inpainting(picture, mask, architecture.is_inpainting)] if mask or architecture.is_inpainting else []

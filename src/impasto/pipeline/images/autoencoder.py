@@ -5,41 +5,42 @@ from numpy.typing import NDArray
 
 from impasto.backends.base import Array, as_pixels
 from impasto.models.tiny_vae import soft_clamp
-from impasto.pipeline.images.tiling import Floats, in_tiles
+from impasto.pipeline.images.tiling import in_tiles
 from impasto.pipeline.model import Model
 from impasto.pipeline.stage_runner import StageRunner
 from impasto.pipeline.stages import VaeStage
 from impasto.runtime.executor import Bound
+from impasto.tensors.stored import Floats
 
 _VAE = ("VAE", "pass another with --vae")
 _TAESD = ("TAESD file", "download it again, or leave out --taesd")
 
 
 def signed(pixels: NDArray[np.uint8]) -> Floats:
-    """As the encoder takes them, in -1..1."""
+    """Pixels as the encoder takes them, in -1..1."""
     return pixels.astype(np.float32) / np.float32(127.5) - 1
 
 
 class Autoencoder:
     def __init__(self, runner: StageRunner, model: Model) -> None:
         self._runner, self._backend = runner, runner.backend
-        self._scale, self._latent_scale = model.architecture.vae.scale, np.float32(model.training.latent_scale)
+        self._scale, self._format = model.architecture.vae.scale, model.architecture.latent_format(model.training)
 
     def decode(self, stage: VaeStage, latent: Floats) -> NDArray[np.uint8]:
-        """[h, w, 4] -> [height, width, 3]."""
-        given = soft_clamp(latent) if stage.guest else latent / self._latent_scale
+        """The pixels [height, width, 3] of one latent [h, w, channels]."""
+        given = soft_clamp(latent) if stage.tiny else self._format.to_vae(latent)
 
         def attempt(bound: Bound) -> NDArray[np.uint8] | None:
             def run(tile: Floats) -> Array:
                 pixels = self._runner.call(bound, tile)
-                return 2.0 * pixels - 1.0 if stage.guest else pixels
+                return 2.0 * pixels - 1.0 if stage.tiny else pixels
 
             size = (stage.height, stage.width)
             if latent.shape[:2] == size:
                 return self._backend.download_pixels(run(given))
             return as_pixels(in_tiles(lambda tile: self._backend.download(run(tile)), given, size, 1, self._scale))
 
-        return self._runner.finite(stage, attempt, *(_TAESD if stage.guest else _VAE))
+        return self._runner.finite(stage, attempt, *(_TAESD if stage.tiny else _VAE))
 
     def encode(self, stage: VaeStage, pixels: Floats) -> Floats:
         """The mean of the latent's distribution, so that a seed fixes the picture."""
@@ -49,7 +50,7 @@ class Autoencoder:
                 return self._backend.download(self._runner.call(bound, tile))
 
             moments = in_tiles(run, pixels, (stage.height, stage.width), self._scale, 1)
-            mean = moments[..., : moments.shape[-1] // 2] * self._latent_scale
+            mean = self._format.from_vae(moments[..., : moments.shape[-1] // 2])
             return mean if np.isfinite(mean).all() else None
 
         return self._runner.finite(stage, attempt, *_VAE)

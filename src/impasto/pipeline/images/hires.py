@@ -21,7 +21,7 @@ def schedule_length(steps: int, strength: float) -> int:
 
 
 def enlarge_latents(backend: Backend, latents: Array, height: int, width: int) -> Array:
-    """[images, h, w, c], bilinear with cells as areas, like torch's interpolate without align_corners."""
+    """Resize [images, h, w, c] bilinearly, with cells as areas, like torch's interpolate without align_corners."""
     for axis, size in ((2, width), (1, height)):  # the second and larger pass moves whole lines
         old, before = latents.shape[axis], (slice(None),) * axis
         centres = np.clip((np.arange(size) + 0.5) * old / size - 0.5, 0, old - 1)

@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 
 from impasto.engines.profile import MAX_SIZE
 from impasto.errors import RequestError
-from impasto.pipeline.conditioning.inpainting import HALF, read_mask
+from impasto.pipeline.images.mask import HALF, read_mask
 from impasto.pipeline.images.read import GivenPicture, on_white, read_picture
 
 DEFAULT_STRENGTH = 0.75
@@ -31,10 +31,6 @@ class Source:
 
     def trimmed_alike(self, other: Image.Image) -> Image.Image:
         return _middle(other, self.picture.size) if other.size == self.trimmed_from else other
-
-    def restore(self, result: Image.Image) -> Image.Image:
-        """The VAE changes every pixel a little, so those outside the mask are taken from the picture."""
-        return result if self.mask is None else Image.composite(result, self.picture, self.mask)
 
 
 def open_source(

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
+
+from impasto.tensors.stored import Floats
 
 OVERLAP = 8  # latent cells, at least
-Floats = NDArray[np.float32]
 
 
 def in_tiles(
@@ -39,7 +39,7 @@ def in_tiles(
 
 
 def tile_count(cells: int, size: int, overlap: int) -> int:
-    """Along one side."""
+    """How many tiles cover one side."""
     return 1 if size >= cells else -(-(cells - overlap) // (size - overlap))
 
 

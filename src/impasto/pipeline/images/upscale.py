@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from impasto.graph.values import Precision
 from impasto.models.config import UpscalerConfig
 from impasto.models.upscaler import upscaler_input, upscaler_output
+from impasto.pipeline.devices import without_fp8
 from impasto.pipeline.events import Progress
-from impasto.pipeline.images.tiling import Floats, in_tiles, tile_count
-from impasto.pipeline.model import without_fp8
+from impasto.pipeline.images.tiling import in_tiles, tile_count
 from impasto.pipeline.stage_runner import StageRunner
 from impasto.pipeline.stages import AuxNetwork, UpscalerStage
 from impasto.runtime.executor import Bound
+from impasto.tensors.stored import Floats
 
 LARGEST_TILE = 288  # pixels: two by two cover 512x512, in about the memory of its decode
 _OVERLAP, _MARGIN = 32, 8  # pixels
@@ -24,13 +25,13 @@ Size = tuple[int, int]
 
 
 def upscaler_stages(
-    guest: AuxNetwork[UpscalerConfig], precision: Precision, size: Size, target: Size, most: int | None
+    upscaler: AuxNetwork[UpscalerConfig], precision: Precision, size: Size, target: Size, most: int | None
 ) -> list[UpscalerStage]:
-    """One for each round: the network is run again on its own result until that is large enough, as in A1111.
+    """A stage for each round: the network is run again on its own result until that is large enough, as in A1111.
 
     Tiles are the smallest that cover the picture with as few as those of `most` pixels would.
     """
-    scale, cell, most = guest.config.scale, guest.config.unshuffle, min(most or LARGEST_TILE, LARGEST_TILE)
+    scale, cell, most = upscaler.config.scale, upscaler.config.unshuffle, min(most or LARGEST_TILE, LARGEST_TILE)
 
     def side(pixels: int) -> int:
         count = tile_count(pixels, most, _OVERLAP)
@@ -38,16 +39,16 @@ def upscaler_stages(
 
     rounds = next((n for n in range(1, _MOST_ROUNDS) if scale == 1 or scale**n * size[0] >= target[0]), _MOST_ROUNDS)
     sides = ((side(scale**n * size[1]), side(scale**n * size[0])) for n in range(rounds))
-    return [UpscalerStage(without_fp8(precision), *each, guest) for each in sides]
+    return [UpscalerStage(without_fp8(precision), *each, upscaler) for each in sides]
 
 
 def enlarged_pixels(stages: Sequence[UpscalerStage], size: Size) -> int:
-    return math.prod(size) * math.prod(stage.guest.config.scale**2 for stage in stages)
+    return math.prod(size) * math.prod(stage.upscaler.config.scale**2 for stage in stages)
 
 
 def enlarge(runner: StageRunner, stage: UpscalerStage, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """One round, on [height, width, 3]."""
-    config, (height, width) = stage.guest.config, pixels.shape[:2]
+    """Enlarge pixels by one round. They are [height, width, 3]."""
+    config, (height, width) = stage.upscaler.config, pixels.shape[:2]
     cell = config.unshuffle  # the network folds squares of this side into channels, so tiles start on their grid
     padded = np.pad(pixels, ((0, -height % cell), (0, -width % cell), (0, 0)), "reflect").astype(np.float32)
     padded /= 255

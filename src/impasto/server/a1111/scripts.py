@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 from pydantic import AliasChoices, Field, ValidationError
 
-from impasto.pipeline.conditioning.controlnet import MAX_CONTROLS, Control
+from impasto.pipeline.conditioning.controlnet import MAX_CONTROLS
 from impasto.pipeline.images.read import on_white
+from impasto.pipeline.request import Control
 from impasto.server.a1111.sources import Img2ImgInput
 from impasto.server.fields import RequestBody
 from impasto.server.http_errors import RefusedError, invalid, unsupported

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from PIL import Image, ImageOps
 
-from impasto.pipeline.conditioning.inpainting import read_mask
+from impasto.pipeline.images.mask import read_mask
 from impasto.pipeline.images.read import on_white
 from impasto.server.a1111.bodies import Generation
 from impasto.server.http_errors import unsupported

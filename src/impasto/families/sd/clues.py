@@ -8,43 +8,46 @@ from typing import Literal
 import numpy as np
 
 from impasto._text import decode_text
-from impasto.checkpoints.checkpoint import Prediction, Training
 from impasto.families.common.validate import Network
-from impasto.models.config import Family, UNetConfig
+from impasto.families.sd.architecture import Sd1, Sd2, Sdxl, StableDiffusion
+from impasto.families.training import Prediction, Training
+from impasto.models.config import UNetConfig
 from impasto.tensors.files.tensor_file import TensorFile
-
-LATENT_SCALES: dict[Family, float] = {"sd1": 0.18215, "sd2": 0.18215, "sdxl": 0.13025}
-NATIVE_SIZES: dict[Family, int] = {"sd1": 512, "sd2": 512, "sdxl": 1024}
 
 _SIDECAR_BYTES = 1 << 16
 _SD2_V_SPREAD = 0.09  # ComfyUI's rule: the last self-attention's norm has a wider spread of biases in the v models
 
 
 def file_training(
-    file: TensorFile, family: Family, unet: Network[UNetConfig], prediction: Prediction | None, *, refiner: bool
+    file: TensorFile,
+    family: type[StableDiffusion],
+    unet: Network[UNetConfig],
+    prediction: Prediction | None,
+    *,
+    refiner: bool,
 ) -> tuple[Training, list[str]]:
-    """Also returns a note for each guess. A given `prediction` wins."""
+    """The training, and a note for each guess. A given `prediction` wins."""
     notes: list[str] = []
     distillation = _distillation(file, family, unet.config, notes)
     prediction = prediction or _stated_prediction(file)
     # SD 2's inpainting model and SD-Turbo predict epsilon.
-    if prediction is None and family == "sd2" and unet.config.in_channels == 4 and not _is_sd_turbo(file, family):
+    if prediction is None and family is Sd2 and unet.config.in_channels == 4 and not _is_sd_turbo(file, family):
         prediction = _sd2_prediction(unet)
         other = "eps" if prediction == "v" else "v"
         notes.append(
             f"SD 2 files do not say what they predict; the weights suggest {prediction}. "
             f"If pictures come out brown or as noise, pass --prediction {other}."
         )
-    size = 768 if (family, prediction) == ("sd2", "v") else NATIVE_SIZES[family]
+    size = 768 if (family, prediction) == (Sd2, "v") else family.usual_training.native_size
     if distillation == "turbo" and re.match(r"sd[-_ ]?xl[-_ ]?turbo", file.path.stem.lower()):
         size = 512  # the original; its descendants are mostly tuned at 1024
     training = Training(
         prediction=prediction or "eps",
         zero_terminal_snr="ztsnr" in file.tensors,
-        latent_scale=LATENT_SCALES[family],
+        latent_scale=family.usual_training.latent_scale,
         native_size=_stated_size(file) or size,
         distillation=distillation,
-        zero_empty_negative=family == "sdxl" and not refiner,
+        zero_empty_negative=family is Sdxl and not refiner,
     )
     return training, notes
 
@@ -81,13 +84,13 @@ def _stated_size(file: TensorFile) -> int | None:
     return size if 64 <= size <= 4096 else None
 
 
-def _is_sd_turbo(file: TensorFile, family: Family) -> bool:
-    """It is the one SD 2 that was saved by the SGM code."""
-    return family == "sd2" and any(name.startswith("conditioner.") for name in file.tensors)
+def _is_sd_turbo(file: TensorFile, family: type[StableDiffusion]) -> bool:
+    """SD-Turbo is the one SD 2 that was saved by the SGM code."""
+    return family is Sd2 and any(name.startswith("conditioner.") for name in file.tensors)
 
 
 def _distillation(
-    file: TensorFile, family: Family, unet: UNetConfig, notes: list[str]
+    file: TensorFile, family: type[StableDiffusion], unet: UNetConfig, notes: list[str]
 ) -> Literal["turbo", "lcm"] | None:
     if unet.guidance_width:
         return "lcm"
@@ -97,7 +100,7 @@ def _distillation(
     guess: Literal["turbo", "lcm"]
     if any(word.lower() == "lcm" or word.endswith("LCM") for word in words):
         guess = "lcm"
-    elif family != "sd1" and any(word.lower().endswith("turbo") for word in words):
+    elif family is not Sd1 and any(word.lower().endswith("turbo") for word in words):
         guess = "turbo"
     else:
         return None

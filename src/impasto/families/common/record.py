@@ -4,13 +4,13 @@ Shapes are left out: merging tools copy metadata to a new file, whose shapes may
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from impasto.checkpoints.checkpoint import Training
 from impasto.errors import ModelError
-from impasto.models.config import Architecture, ClipConfig, UNetConfig, VaeConfig
+from impasto.families.training import Training
+from impasto.models.config import ClipConfig, UNetConfig, VaeConfig
 from impasto.tensors.files.tensor_file import TensorFile
 
 FORMAT = 1
@@ -66,7 +66,7 @@ class Record:
     sections: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def unet_heads(self, level: int) -> int:
-        """0 if it is not recorded."""
+        """The heads of a level of the UNet, or 0 if they are not recorded."""
         return int(self.sections.get("levels", {}).get(f"heads_{level}", 0))
 
     def encoder_heads(self, index: int) -> int:
@@ -79,14 +79,16 @@ class Record:
 NO_RECORD = Record()
 
 
-def record_metadata(architecture: Architecture, training: Training) -> dict[str, str]:
-    sources: dict[str, object] = {"unet": architecture.unet, "vae": architecture.vae, "training": training}
-    sources |= {f"text_encoder_{index}": config for index, config in enumerate(architecture.text_encoders)}
+def record_metadata(
+    unet: UNetConfig, vae: VaeConfig, encoders: Sequence[ClipConfig], training: Training
+) -> dict[str, str]:
+    sources: dict[str, object] = {"unet": unet, "vae": vae, "training": training}
+    sources |= {f"text_encoder_{index}": config for index, config in enumerate(encoders)}
     sections = {
         section: {name: value for name in _FIELDS[section] if (value := getattr(source, name)) is not None}
         for section, source in sources.items()
     }
-    sections["levels"] = {f"heads_{number}": level.heads for number, level in enumerate(architecture.unet.levels)}
+    sections["levels"] = {f"heads_{number}": level.heads for number, level in enumerate(unet.levels)}
     return {FORMAT_KEY: str(FORMAT), RECORD_KEY: json.dumps(sections)}
 
 

@@ -1,0 +1,42 @@
+"""The weights of one network in a diffusers folder."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from impasto.errors import ModelError
+from impasto.families.common.key_names import Named
+from impasto.tensors.files.safetensors import SafetensorsFile
+
+_WEIGHTS = re.compile(
+    r"(?:diffusion_pytorch_)?model(?P<variant>\.\w+)?(?:-[0-9]{5}-of-(?P<shards>[0-9]{5}))?(?P<late>\.\w+)?\.safetensors"
+)
+_VARIANTS = (".fp16", "", ".bf16", ".fp32")  # best first: float16 halves the download and the memory
+
+
+def weight_files(names: Iterable[str]) -> list[str]:
+    """The names, among one network's files, of the best variant that has all its shards."""
+    sets = defaultdict(list)
+    for name in sorted(names):
+        if (match := _WEIGHTS.fullmatch(name)) and (variant := match["variant"] or match["late"] or "") in _VARIANTS:
+            sets[_VARIANTS.index(variant), int(match["shards"] or 1)].append(name)
+    return next((files[:shards] for (_, shards), files in sorted(sets.items()) if len(files) >= shards), [])
+
+
+def file_names(folder: Path) -> list[str]:
+    try:
+        return sorted(path.name for path in folder.iterdir() if path.is_file()) if folder.is_dir() else []
+    except OSError as error:
+        raise ModelError(f"Cannot read {folder}: {error.strerror}.") from error
+
+
+def folder_tensors(folder: Path) -> Named:
+    names = file_names(folder)
+    if chosen := weight_files(names):
+        return {key: tensor for name in chosen for key, tensor in SafetensorsFile(folder / name).tensors.items()}
+    if any("-of-" in name and name.endswith(".safetensors") for name in names):
+        raise ModelError(f"{folder} lacks some shards of its weights. Download the whole folder.")
+    if any(name.endswith(".bin") for name in names):
+        raise ModelError(f"{folder} has only pickled (.bin) weights; a folder needs the .safetensors ones. Get those.")
+    raise ModelError(f"{folder} has no .safetensors weights. Download the whole folder.")

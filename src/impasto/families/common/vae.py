@@ -1,0 +1,124 @@
+"""Reading the VAE of LDM's design, under either naming, from a file or a diffusers folder."""
+
+import re
+from pathlib import Path
+
+from impasto.families.common.folders import folder_tensors
+from impasto.families.common.json_config import SILU_NAMES, JsonConfig
+from impasto.families.common.key_names import Named, under, with_modules
+from impasto.families.common.outline import Outline
+from impasto.families.common.record import read_record
+from impasto.families.common.validate import (
+    MAX_BLOCKS,
+    MAX_LEVELS,
+    Network,
+    UnusableError,
+    checked,
+    naming,
+    require_divisible,
+    require_within,
+    shapes_of,
+)
+from impasto.models.config import VaeConfig
+from impasto.models.vae import vae_decoder, vae_encoder
+from impasto.tensors.files.tensor_file import TensorFile
+
+_VAE_ATTENTION = {
+    "norm": "group_norm",
+    **{"q": "to_q", "k": "to_k", "v": "to_v", "proj_out": "to_out.0"},
+    **{"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"},  # diffusers before 0.17
+}
+_VAE_FIXED = {
+    "_class_name": "AutoencoderKL",
+    "down_block_types": "DownEncoderBlock2D",
+    "in_channels": 3,
+    "latents_mean": None,
+    "latents_std": None,
+    "mid_block_add_attention": True,
+    "out_channels": 3,
+    "shift_factor": 0,
+    "up_block_types": "UpDecoderBlock2D",
+    "use_post_quant_conv": True,
+    "use_quant_conv": True,
+}
+_TINY_VAE_FIXED = {"act_fn": "relu", "scaling_factor": 1, "shift_factor": 0, "upsample_fn": "nearest"}
+
+
+def read_vae_file(file: TensorFile) -> Network[VaeConfig] | None:
+    """The VAE that a file is or holds, if any."""
+    tensors = under(file.tensors, "first_stage_model.") or file.tensors
+    if not any(name.startswith("decoder.") for name in tensors):
+        return None
+    with naming(file.path.name):
+        tensors = vae_names(tensors)
+        return checked_vae(read_record(file).correct("vae", infer_vae(tensors)), tensors)
+
+
+def read_vae_folder(folder: Path) -> Network[VaeConfig]:
+    config = vae_config(JsonConfig(folder / "config.json"))
+    with naming(folder):
+        return checked_vae(config, vae_names(folder_tensors(folder)))
+
+
+def vae_config(settings: JsonConfig) -> VaeConfig:
+    settings.require(_VAE_FIXED)
+    settings.choice("act_fn", "silu", SILU_NAMES)
+    return VaeConfig(
+        tuple(settings.counts("block_out_channels", [64], MAX_LEVELS)),
+        blocks=settings.count("layers_per_block", 1),
+        latent_channels=settings.count("latent_channels", 4),
+        groups=settings.count("norm_num_groups", 32),
+    )
+
+
+def require_plain_tiny_vae(settings: JsonConfig) -> None:
+    settings.require(_TINY_VAE_FIXED)
+
+
+def infer_vae(tensors: Named) -> VaeConfig:
+    outline = Outline("VAE", tensors)
+    levels = reversed(range(outline.count("decoder.up_blocks")))
+    return VaeConfig(
+        tuple(outline.outputs(f"decoder.up_blocks.{number}.resnets.0.conv1") for number in levels),
+        blocks=outline.count("decoder.up_blocks.0.resnets") - 1,
+        latent_channels=outline.inputs("decoder.conv_in"),
+    )
+
+
+def checked_vae(config: VaeConfig, tensors: Named) -> Network[VaeConfig]:
+    if config.latent_channels != 4:
+        raise UnusableError(
+            f"this VAE has {config.latent_channels} latent channels, so it is another family's. Use one with 4."
+        )
+    require_within("VAE levels", len(config.channels), MAX_LEVELS)
+    require_within("residual blocks in a level", config.blocks, MAX_BLOCKS)
+    for channels in config.channels:
+        require_divisible("VAE", channels, config.groups, "groups")
+    shapes = shapes_of(vae_decoder(config, 1, 1, 1), vae_encoder(config, 1, config.scale, config.scale))
+    return Network(config, checked("VAE", shapes, tensors))
+
+
+def vae_names(tensors: Named) -> Named:
+    """LDM numbers the decoder's levels from the largest picture, diffusers from the smallest."""
+    top = max((int(match[1]) for name in tensors if (match := re.match(r"decoder\.up\.([0-9])\.", name))), default=0)
+
+    def level(side: str, number: str) -> str:
+        return f"{side}_blocks.{top - int(number) if side == 'up' else number}"
+
+    def rename(module: str) -> str:
+        match module.split("."):
+            case [half, "norm_out"]:
+                return f"{half}.conv_norm_out"
+            case [half, "mid", "attn_1", layer] | [half, "mid_block", "attentions", "0", layer]:
+                return f"{half}.mid_block.attentions.0.{_VAE_ATTENTION.get(layer, layer)}"
+            case [half, "mid", "block_1" | "block_2" as block, layer]:
+                return f"{half}.mid_block.resnets.{int(block[-1]) - 1}.{layer}"
+            case [half, "up" | "down" as side, number, "block", index, layer] if re.fullmatch("[0-9]", number):
+                layer = "conv_shortcut" if layer == "nin_shortcut" else layer
+                return f"{half}.{level(side, number)}.resnets.{index}.{layer}"
+            case [half, "up" | "down" as side, number, _, "conv"] if re.fullmatch("[0-9]", number):
+                return f"{half}.{level(side, number)}.{side}samplers.0.conv"
+        return module
+
+    renamed = {module: rename(module) for module in {name.rpartition(".")[0] for name in tensors}}
+    return with_modules(tensors, renamed)

@@ -1,0 +1,30 @@
+"""The families that Impasto runs."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from impasto.families.base import Architecture, Family
+from impasto.families.sd.family import StableDiffusionFamily
+from impasto.families.training import Training
+
+FAMILIES: list[Family] = [
+    StableDiffusionFamily(),
+]
+
+
+def family_of_file(tensor_names: Collection[str]) -> Family | None:
+    return next((family for family in FAMILIES if family.claims_file(tensor_names)), None)
+
+
+def family_of_folder(folder: Path) -> Family | None:
+    return next((family for family in FAMILIES if family.claims_folder(folder)), None)
+
+
+def published() -> dict[str, tuple[Architecture, Training]]:
+    """The architectures that commands take by name, such as "sdxl"."""
+    return {name: model for family in FAMILIES for name, model in family.published.items()}
+
+
+def family_title(name: str) -> str:
+    """What messages call the family that JSON calls `name`."""
+    return next(architecture.title for architecture, _ in published().values() if architecture.family == name)

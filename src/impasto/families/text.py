@@ -1,0 +1,49 @@
+"""What a family says about prompts: their tokens, and how each text encoder turns those into rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from impasto.graph.graph import Graph
+from impasto.tensors.stored import Floats, Tensors
+
+
+@dataclass(frozen=True)
+class TokenizedPrompt:
+    """For each vocabulary that the family's encoders use, the pieces of the prompt. A piece is encoded in one call."""
+
+    pieces: Mapping[str, tuple[Hashable, ...]]
+    rows: int  # of the context that the denoiser is given
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Encoding:
+    hidden: Floats  # [rows, width]
+    pooled: Floats  # empty for an encoder that has no pooled output
+
+
+class TextEncoder(ABC):
+    """One text encoder as a job runs it. Subclasses are frozen dataclasses, since equal ones share their plans."""
+
+    vocabulary: ClassVar[str]  # its key in `TokenizedPrompt.pieces`
+
+    @abstractmethod
+    def length(self, rows: int) -> int:
+        """The tokens in each call, for a prompt that gives the denoiser this many rows."""
+
+    @abstractmethod
+    def graph(self, length: int) -> Graph: ...
+
+    @abstractmethod
+    def inputs(self, tensors: Tensors, piece: Any) -> Mapping[str, Floats]:
+        """The graph's inputs by name. Token tables are read here, so that they never reach a device."""
+
+    @abstractmethod
+    def encoding(self, outputs: Mapping[str, Floats], piece: Any) -> Encoding:
+        """One piece's encoding, from the graph's outputs."""
+
+    @abstractmethod
+    def zeros(self, rows: int) -> Encoding:
+        """What stands for an empty negative prompt in models that were trained with zeros there."""

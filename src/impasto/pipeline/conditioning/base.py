@@ -1,0 +1,67 @@
+"""The conditioner seam: all that a job asks of something that steers it beside the prompt."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from PIL import Image
+
+from impasto.backends.base import Backend
+from impasto.pipeline.denoiser import Steer
+from impasto.pipeline.stages import Wiring
+from impasto.tensors.stored import Floats, Tensors
+
+
+@dataclass(frozen=True)
+class PassContext:
+    """What a conditioner is told about one pass of a job."""
+
+    backend: Backend
+    size: tuple[int, int]  # the width and height in pixels
+    steps: int
+    source_latent: Floats | None  # of the picture that the job starts from
+    encode: Callable[[Floats], Floats]  # pixels in -1..1 to their latent; only for one that `needs_encoder`
+
+
+class Conditioner(ABC):
+    """A conditioner as one request asks for it, with its files open and its settings checked."""
+
+    @property
+    def needs_encoder(self) -> bool:
+        """Whether `prepare` uses the VAE's encoder."""
+        return False
+
+    @property
+    def tensors(self) -> Mapping[str, Tensors]:
+        """The weights of its own networks, by the names that its wiring gives them."""
+        return {}
+
+    @property
+    def wiring(self) -> Wiring | None:
+        """Its networks, and its change to the denoiser's graph. Equal wirings share plans and programs."""
+        return None
+
+    @property
+    def batch_key(self) -> Hashable | None:
+        """Requests can share a batch if their conditioners' keys are equal. With None, a request runs alone."""
+        return None
+
+    @property
+    def suspect(self) -> str | None:
+        """What a message calls it, if it can be the cause of NaN."""
+        return None
+
+    @abstractmethod
+    def prepare(self, context: PassContext) -> Steer:
+        """Get ready for one pass. This happens before sampling starts, so it may use the VAE."""
+
+    def finish(self, image: Image.Image) -> Image.Image:
+        """The final picture, given the decoded one."""
+        return image
+
+    def notes(self, size: tuple[int, int], steps: Sequence[int]) -> list[str]:
+        """What the user should know, given the first pass's size and each pass's steps."""
+        return []
+
+    def png_fields(self) -> Mapping[str, object]:
+        return {}

@@ -1,0 +1,17 @@
+"""The conditioners that a request can ask for."""
+
+from collections.abc import Callable
+
+from impasto.families.base import Architecture
+from impasto.pipeline.conditioning.base import Conditioner
+from impasto.pipeline.conditioning.controlnet import open_controlnets
+from impasto.pipeline.conditioning.inpainting import open_inpainting
+from impasto.pipeline.file_cache import FileCache
+from impasto.pipeline.images.source import Source
+from impasto.pipeline.request import Request
+
+# Each looks at the request, and gives its conditioners if the request asks for any.
+OPENERS: list[Callable[[Request, Architecture, Source | None, FileCache], list[Conditioner]]] = [
+    open_inpainting,
+    open_controlnets,
+]

@@ -1,0 +1,223 @@
+"""A request that has been checked, and completed with the model's defaults."""
+
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from impasto._files import Location
+from impasto.checkpoints.checkpoint import Addon, Checkpoint
+from impasto.checkpoints.loading import open_checkpoint, open_tiny_vae, open_upscaler
+from impasto.engines.profile import MAX_BATCH, MAX_SIZE, SIZE_STEP
+from impasto.errors import RequestError
+from impasto.families.base import VAE, Architecture
+from impasto.pipeline.checks import check_location, real, whole
+from impasto.pipeline.conditioning.base import Conditioner
+from impasto.pipeline.conditioning.registry import OPENERS
+from impasto.pipeline.file_cache import FileCache
+from impasto.pipeline.images.source import DEFAULT_STRENGTH, Source, open_source
+from impasto.pipeline.model import Model
+from impasto.pipeline.request import (
+    DEFAULT_REFINER_SWITCH,
+    MAX_CFG_SCALE,
+    MAX_COUNT,
+    MAX_HIRES_SCALE,
+    MAX_STEPS,
+    UPSCALERS,
+    Request,
+)
+from impasto.sampling.noise import MAX_SEED, RNGS
+from impasto.sampling.samplers import Sampler, find_sampler
+from impasto.sampling.schedules import find_schedule
+from impasto.tensors.stored import Tensors
+
+REFINER = "refiner {}"  # the names of the refiner's networks, from their roles
+
+
+class Sampling(NamedTuple):
+    steps: int
+    cfg_scale: float
+    guided: bool  # whether the denoiser runs on the negative prompt too
+    sampler: Sampler
+    scheduler: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A request with nothing left open."""
+
+    request: Request
+    sizes: tuple[tuple[int, int], ...]  # each pass's width and height
+    steps: int
+    hires_steps: int
+    cfg_scale: float
+    guided: bool
+    seed: int
+    count: int
+    batch_size: int
+    sampler: Sampler
+    scheduler: str
+    clip_skip: int
+    via_pixels: bool  # whether hires fix enlarges the decoded picture, and not the latent
+    source: Source | None
+    conditioners: tuple[Conditioner, ...]
+    addons: Mapping[str, Addon[Any]]  # by network: "taesd", "previewer" and "upscaler"
+    refiner: Checkpoint | None
+    refiner_switch: float
+    preview_every: int  # steps; 0 for never
+    notes: tuple[str, ...]
+
+    @property
+    def aux_tensors(self) -> dict[str, Tensors]:
+        """The weights of each network that the job needs beside the checkpoint's."""
+        refining = self.refiner.tensors if self.refiner else {}
+        return {
+            **{REFINER.format(role): tensors for role, tensors in refining.items() if role != VAE},
+            **{network: tensors for each in self.conditioners for network, tensors in each.tensors.items()},
+            **{network: addon.tensors for network, addon in self.addons.items()},
+        }
+
+
+def settle(request: Request, model: Model, files: FileCache | None = None) -> Settings:
+    """Check a request, and open the files that it names."""
+    files, architecture = files or FileCache(), model.architecture
+    _check_texts(request)
+    sampling, notes = _sampling(request, model)
+    batch_size = whole("batch size", request.batch_size, 1, MAX_BATCH, default=1)
+    count = whole("count", request.count, 1, MAX_COUNT, default=batch_size)
+    seed = whole("seed", request.seed, -1, MAX_SEED - count + 1, default=-1)
+    asked_skip = whole("clip skip", request.clip_skip, 1, architecture.max_clip_skip, default=1)
+    clip_skip, skip_notes = architecture.clip_skip(asked_skip)
+    strength = real("hires strength", request.hires_strength, 0.01, 1, default=Request.hires_strength)
+    sizes, source, size_notes = _canvas(request, model)
+    notes += [*skip_notes, *size_notes]
+    hires_steps = whole("hires steps", request.hires_steps, 0, MAX_STEPS, default=0) or sampling.steps
+
+    conditioners = tuple(each for opener in OPENERS for each in opener(request, architecture, source, files))
+    steps_run = [source.steps_run(sampling.steps) if source else sampling.steps, hires_steps][: len(sizes)]
+    notes += (note for each in conditioners for note in each.notes(sizes[0], steps_run))
+    addons = _addons(request, files)
+    if "taesd" in addons:
+        notes.append(f"{addons['taesd'].name} decodes in place of the VAE, which is faster and loses fine detail.")
+    if refiner := _refiner(request, architecture, files):
+        notes += (f"{refiner.name}: {note}" for note in refiner.notes)
+    return Settings(
+        **sampling._asdict(),
+        request=replace(request, hires_strength=strength, rng=request.rng.lower()),
+        sizes=sizes,
+        hires_steps=hires_steps,
+        seed=secrets.randbits(32) if seed == -1 else seed,
+        count=count,
+        batch_size=min(batch_size, count),
+        clip_skip=clip_skip,
+        via_pixels=len(sizes) == 2 and ("upscaler" in addons or str(request.hires_upscaler).lower() == "lanczos"),
+        source=source,
+        conditioners=conditioners,
+        addons=addons,
+        refiner=refiner,
+        refiner_switch=real("refiner switch", request.refiner_switch, 0, 1, default=DEFAULT_REFINER_SWITCH),
+        preview_every=whole("preview every", request.preview_every, 1, MAX_STEPS, default=int("previewer" in addons)),
+        notes=tuple(notes),
+    )
+
+
+def _check_texts(request: Request) -> None:
+    for name in ("prompt", "negative_prompt", "rng", "sampler", "scheduler", "engine"):
+        value = getattr(request, name)
+        if not isinstance(value, str) and (value is not None or getattr(Request, name) is not None):
+            raise RequestError(f"The {name.replace('_', ' ')} must be text, not {type(value).__name__}.")
+    if request.rng.lower() not in RNGS:
+        raise RequestError(f"Unknown rng {request.rng[:60]!r}. Choose {' or '.join(RNGS)}.")
+
+
+def _sampling(request: Request, model: Model) -> tuple[Sampling, list[str]]:
+    usual, embedded = model.architecture.defaults(model.training), model.architecture.embeds_cfg_scale
+    steps = whole("steps", request.steps, 1, MAX_STEPS, default=usual.steps)
+    cfg_scale = real("cfg scale", request.cfg_scale, 0, MAX_CFG_SCALE, default=usual.cfg_scale)
+    sampler = find_sampler(request.sampler or usual.sampler)
+    scheduler = find_schedule(request.scheduler or sampler.scheduler or usual.scheduler)
+    guided, notes = cfg_scale > 1 and not embedded, []
+    if model.training.distillation and None in (request.steps, request.cfg_scale):
+        notes.append(f"A distilled model: {steps} steps, guidance {cfg_scale:g}, {sampler.name}, {scheduler} schedule.")
+    if request.negative_prompt.strip() and not guided:
+        notes.append(f"The negative prompt has no effect {'on this model' if embedded else 'at guidance 1 or less'}.")
+    return Sampling(steps, cfg_scale, guided, sampler, scheduler), notes
+
+
+def _canvas(request: Request, model: Model) -> tuple[tuple[tuple[int, int], ...], Source | None, Sequence[str]]:
+    """Each pass's size, the picture that the job starts from, and notes."""
+    native, step = model.training.native_size, max(SIZE_STEP, model.architecture.vae.scale)
+    sizes = _sizes(request, native, step)
+    if source := _source(request, sizes[0], native, step):
+        return (source.picture.size,), source, source.notes
+    note = "This is a refiner, which is made to finish a picture. Give it one with -i, or use --refiner."
+    return sizes, None, [note] * model.architecture.is_refiner
+
+
+def _refiner(request: Request, base: Architecture, files: FileCache) -> Checkpoint | None:
+    if request.refiner is None:
+        if request.refiner_switch is not None:
+            raise RequestError("A refiner switch was given without a refiner. Add one with --refiner.")
+        return None
+    check_location("refiner", request.refiner)
+    refiner = files.open(_open_refiner, request.refiner)
+    if misfit := base.refiner_misfit(refiner.architecture):
+        raise RequestError(f"{refiner.name} {misfit}")
+    return refiner
+
+
+def _addons(request: Request, files: FileCache) -> dict[str, Addon[Any]]:
+    addons: dict[str, Addon[Any]] = {}
+    for network, location in (("taesd", request.taesd), ("previewer", request.previewer)):
+        if location is not None:
+            check_location(network, location)
+            addons[network] = files.open(open_tiny_vae, location)
+    check_location("upscaler", upscaler := request.hires_upscaler)
+    if not (isinstance(upscaler, str) and upscaler.lower() in UPSCALERS):
+        if not set(name := os.fspath(upscaler)) & {".", "/", os.sep} and not os.path.lexists(name):
+            raise RequestError(f"Unknown upscaler {name[:60]!r}. Choose latent or lanczos, or name an ESRGAN file.")
+        if request.hires_scale is None:
+            raise RequestError("An upscaler was given without a hires scale. Add one, such as --hires-scale 2.")
+        addons["upscaler"] = files.open(open_upscaler, upscaler)
+    return addons
+
+
+def _open_refiner(location: Location) -> Checkpoint:
+    return open_checkpoint(location, need_vae=False)
+
+
+def _source(request: Request, size: tuple[int, int], native: int, step: int) -> Source | None:
+    """`size` holds the checked width and height, of which only those that were asked for count."""
+    if request.image is None:
+        if request.mask is not None:
+            raise RequestError("A mask was given without an image. Add the picture to repaint with -i.")
+        if request.strength is not None:
+            raise RequestError(
+                "A strength was given without an image. Add one with -i; hires fix has its own strength."
+            )
+        return None
+    if request.hires_scale is not None:
+        raise RequestError("Hires fix does not apply to an image. Drop the hires scale and give a larger width.")
+    strength = real("strength", request.strength, 0, 1, default=DEFAULT_STRENGTH)
+    asked = (size[0] if request.width else None, size[1] if request.height else None)
+    return open_source(request.image, request.mask, strength, asked, step, native)
+
+
+def _sizes(request: Request, native: int, step: int) -> tuple[tuple[int, int], ...]:
+    sides = {name: whole(name, getattr(request, name), step, MAX_SIZE, default=native) for name in ("width", "height")}
+    for name, side in sides.items():
+        if spare := side % step:
+            raise RequestError(
+                f"The {name} {side} is not a multiple of {step}. Use {side - spare} or {side - spare + step}."
+            )
+    first = (sides["width"], sides["height"])
+    if request.hires_scale is None:
+        if request.hires_steps:
+            raise RequestError("Hires steps were given without a hires scale. Add one, such as --hires-scale 2.")
+        return (first,)
+    scale = real("hires scale", request.hires_scale, 1, MAX_HIRES_SCALE, default=2)
+    width, height = (int(side * scale) // step * step for side in first)
+    if max(width, height) > MAX_SIZE:
+        raise RequestError(f"Hires fix would make {width}x{height}; a side is at most {MAX_SIZE}. Lower the scale.")
+    return first, (width, height)

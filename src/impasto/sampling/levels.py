@@ -1,0 +1,99 @@
+"""The noise levels that a model was trained on."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from impasto.errors import ModelError
+
+Doubles = NDArray[np.float64]
+MAX_TRAIN_STEPS = 100_000
+# Zero terminal SNR means an infinite last sigma. A1111 stops here, at sigma 4518.76.
+_LAST_ALPHA_BAR = 4.8973451890853435e-08
+# NVIDIA's "Align Your Steps" (Sabour et al. 2024), for ten steps.
+ALIGNED_SD = (14.6146412293, 6.4745760956, 3.8636745985, 2.694615152, 1.8841921177, 1.3943805092, 0.9642583904,
+           0.6523686016, 0.3977456272, 0.1515232662, 0.0291671582)  # fmt: skip
+ALIGNED_SDXL = (14.6146412293, 6.3184485287, 3.7681790315, 2.1811480769, 1.3405244945, 0.8620721141, 0.5550693289,
+           0.3798540708, 0.2332364134, 0.1114188177, 0.0291671582)  # fmt: skip
+
+
+class NoiseLevels(ABC):
+    """How a model's timesteps map to sigmas, where a noisy latent is the picture's plus sigma times the noise."""
+
+    train_steps: int
+    aligned: tuple[float, ...]  # the model's "Align Your Steps" schedule
+
+    @abstractmethod
+    def sigma(self, t: float) -> float:
+        """The sigma of a timestep from 0 to `train_steps - 1`."""
+
+    @abstractmethod
+    def timestep(self, sigma: float) -> float:
+        """The inverse of `sigma`, clamped to the trained range."""
+
+    @property
+    def sigma_min(self) -> float:
+        return self.sigma(0)
+
+    @property
+    def sigma_max(self) -> float:
+        return self.sigma(self.train_steps - 1)
+
+
+def _cosine_betas(start: float, end: float, count: int) -> Doubles:
+    alpha_bar = np.cos((np.arange(count + 1) / count + 0.008) / 1.008 * math.pi / 2) ** 2
+    return np.asarray(np.minimum(1 - alpha_bar[1:] / alpha_bar[:-1], 0.999))
+
+
+_BETAS: dict[str, Callable[[float, float, int], Doubles]] = {
+    "scaled_linear": lambda start, end, count: np.linspace(math.sqrt(start), math.sqrt(end), count) ** 2,
+    "linear": lambda start, end, count: np.linspace(start, end, count),
+    "squaredcos_cap_v2": _cosine_betas,
+}
+
+
+@dataclass(frozen=True)
+class BetaLevels(NoiseLevels):
+    """The sigma of every training timestep. The defaults are those of SD 1, SD 2 and SDXL."""
+
+    beta_start: float = 0.00085
+    beta_end: float = 0.012
+    beta_schedule: str = "scaled_linear"
+    train_steps: int = 1000
+    zero_terminal_snr: bool = False
+    aligned: tuple[float, ...] = ALIGNED_SD
+
+    def __post_init__(self) -> None:
+        if self.beta_schedule not in _BETAS:
+            raise ModelError(f"The model's beta schedule {self.beta_schedule!r} is not one of {', '.join(_BETAS)}.")
+        in_range = 0 < self.beta_start <= self.beta_end < 1 and 2 <= self.train_steps <= MAX_TRAIN_STEPS
+        if not (in_range and np.isfinite(self._log_sigmas).all()):
+            raise ModelError(
+                f"Betas from {self.beta_start} to {self.beta_end} over {self.train_steps} steps give no usable noise "
+                "levels. Check the model's scheduler_config.json."
+            )
+
+    @cached_property
+    def _log_sigmas(self) -> Doubles:
+        alpha_bar = np.cumprod(1 - _BETAS[self.beta_schedule](self.beta_start, self.beta_end, self.train_steps))
+        with np.errstate(all="ignore"):  # __post_init__ refuses what is not finite
+            if self.zero_terminal_snr:  # Lin et al. 2023, algorithm 1
+                root = np.sqrt(alpha_bar)
+                alpha_bar = ((root - root[-1]) * root[0] / (root[0] - root[-1])) ** 2
+                # Other betas than SD's pass A1111's floor earlier, and the sigmas must keep rising.
+                alpha_bar[-1] = min(_LAST_ALPHA_BAR, alpha_bar[-2] / 4)
+            return np.asarray(np.log((1 - alpha_bar) / alpha_bar) / 2)
+
+    def sigma(self, t: float) -> float:
+        """Between whole timesteps, log(sigma) is linear."""
+        return math.exp(np.interp(t, np.arange(self.train_steps), self._log_sigmas))
+
+    def timestep(self, sigma: float) -> float:
+        if sigma <= 0:
+            return 0.0
+        return float(np.interp(math.log(sigma), self._log_sigmas, np.arange(self.train_steps)))
