@@ -15,7 +15,12 @@ _CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 _COMPILERS = ("triton==3.6.0", "nvidia-cuda-nvrtc==13.0.*")
 _ORACLES = ("k-diffusion==0.1.1.post1", "spandrel==0.4.*")  # the parts used need none of their heavy dependencies
 _NATIVE_TOOLS = {"asan": ("c++",), "tsan": ("c++",), "aarch64": ("aarch64-linux-gnu-g++", "qemu-aarch64")}
-_LINTERS = {"ruff check": ("ruff", "check"), "ruff format": ("ruff", "format", "--check"), "mypy": ("mypy",)}
+_LINTERS = {
+    "ruff check": ("ruff", "check"),
+    "ruff format": ("ruff", "format", "--check"),
+    "mypy": ("mypy",),
+    "import-linter": ("lint-imports", "--no-cache"),
+}
 _MARKERS = {"full": "full and not gpu and not tensorrt", "gpu": "gpu and not tensorrt", "tensorrt": "tensorrt"}
 _WORKERS = ("-n", "auto", "--maxprocesses", "4")  # each holds its own torch and models
 _STARTED = time.monotonic()
@@ -66,7 +71,6 @@ def check_native(environment: Environment, mode: str, installing: list[Future[No
 
 
 def check_all(environment: Environment, *, install: bool) -> int:
-    module = (environment.python, "-m")
     with ThreadPoolExecutor(2 + len(_NATIVE_TOOLS) + len(_LINTERS)) as pool:
         installing = [pool.submit(install_packages)] if install else []
         if not shutil.which("c++"):
@@ -76,10 +80,12 @@ def check_all(environment: Environment, *, install: bool) -> int:
         for installation in installing:
             installation.result()
         announce("set-up", True)
-        checks |= {name: pool.submit(check, environment, name, *module, *words) for name, words in _LINTERS.items()}
+        for name, (program, *words) in _LINTERS.items():
+            checks[name] = pool.submit(check, environment, name, str(environment.programs / program), *words)
         by_file = ("--dist", "loadfile", "--no-loadscope-reorder")  # in the order that tests/conftest.py gives
         options = ("-q", "--disable-warnings", "--durations=20", *_WORKERS, *by_file)
-        status = environment.run(*module, "pytest", *options, cwd=ROOT, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+        pytest = (environment.python, "-m", "pytest", *options)
+        status = environment.run(*pytest, cwd=ROOT, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
         results = {"pytest": announce("pytest", status == 0)} | {name: done.result() for name, done in checks.items()}
     if missing := missing_packages():
         say(f"Tests that need these system packages, as Debian names them, were skipped: {', '.join(missing)}.")

@@ -143,7 +143,7 @@ def test_a_controlnet_and_a_refiner_by_id(hub, tmp_path):
         assert (hub.requests == 0) == is_cached
 
 
-def test_refusals_download_nothing(hub):
+def test_refusals_download_no_weights(hub):
     missing, gated, pickles, single = hub.run(
         "owner/missing", "owner/gated", "owner/pickles", "owner/single"
     ).stdout.splitlines()
@@ -152,4 +152,4 @@ def test_refusals_download_nothing(hub):
     assert "Pickled" in pickles
     assert "download that and pass it with -m" in single
     assert "could not be fetched" in hub.run("owner/model", HF_HUB_OFFLINE="1").stdout
-    assert hub.sent == []
+    assert weights_sent(hub) == []

@@ -1,25 +1,21 @@
 """Downloads models that are named by their Hugging Face id. Only the files that the loader reads are fetched."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from impasto.errors import ModelError
+from impasto.families.base import VAE, Family
 from impasto.families.common.folders import file_names, weight_files
-from impasto.families.common.json_config import JsonConfig
+from impasto.families.registry import family_of_folder
 
 Want = Literal["model", "model without vae", "vae", "add-on", "anything"]  # an add-on is one network, at the top
 
 _ID = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".safetensor", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf", ".json")
-_MODEL_CONFIGS = (
-    "model_index.json",
-    "scheduler/scheduler_config.json",
-    "vae/config.json",  # it has the latent scale, which is needed even with another VAE
-    *(f"tokenizer{n}/{name}.json" for n in ("", "_2") for name in ("special_tokens_map", "tokenizer_config")),
-)
-_ENCODERS = ("text_encoder", "text_encoder_2")
+_SCHEDULER = "scheduler/scheduler_config.json"
+_CONFIG = re.compile(rf"model_index\.json|{_SCHEDULER}|\w+/config\.json")
 _LONE_CONFIGS = {"vae": ("vae/config.json", "config.json"), "add-on": ("config.json",)}
 _TIMEOUT_SECONDS = 15
 
@@ -41,11 +37,11 @@ def fetch(repo: str, want: Want) -> Path:
             return folder
         files = [entry.rfilename for entry in hub.HfApi().model_info(repo, timeout=_TIMEOUT_SECONDS).siblings or []]
         is_lone = "config.json" in files and "model_index.json" not in files
-        for name in _needed(repo, files, wants[-1] if is_lone else wants[0]):
-            path = Path(hub.hf_hub_download(repo, name))  # draws its progress bar on stderr
-            folder = path.parents[name.count("/")]
-        assert folder
-        return folder
+        want = wants[-1] if is_lone else wants[0]
+        if want in _LONE_CONFIGS:
+            network = VAE if want == "vae" and "vae/config.json" in files else "."
+            return _download(repo, _network_files(repo, files, [network]))
+        return _download_model(repo, files, want)
     except ModelError:
         raise
     except GatedRepoError as error:
@@ -65,45 +61,48 @@ def fetch(repo: str, want: Want) -> Path:
         ) from error
 
 
-def _networks(want: Want, encoders: Sequence[str]) -> list[str]:
-    return [*encoders, *(["vae"] if want == "model" else []), "unet"]
+def _download(repo: str, names: Iterable[str]) -> Path:
+    """Download these files in order, each with a progress bar on stderr, and return the repository's folder."""
+    from huggingface_hub import hf_hub_download
+
+    return [Path(hf_hub_download(repo, name)).parents[name.count("/")] for name in names][-1]
 
 
-def _cached_encoders(folder: Path) -> Sequence[str]:
-    if JsonConfig(folder / "model_index.json", optional=True).get("requires_aesthetics_score"):
-        return _ENCODERS[1:]  # the refiner
-    is_sdxl = JsonConfig(folder / "unet" / "config.json", optional=True).get("addition_embed_type")
-    return _ENCODERS if is_sdxl else _ENCODERS[:1]
+def _download_model(repo: str, files: list[str], want: Want) -> Path:
+    """The configs come first, since they show the family. Weights come last, so that a part never looks whole."""
+    configs = list(filter(_CONFIG.fullmatch, files))
+    if not configs or not (family := family_of_folder(folder := _download(repo, configs))):
+        raise ModelError(
+            f"{repo} is not a model of a supported family in diffusers' layout. "
+            "If it offers one as a single file, download that and pass it with -m."
+        )
+    tokenizers = [name for name in files if re.fullmatch(family.tokenizer_files, name)]
+    return _download(repo, [*tokenizers, *_network_files(repo, files, _networks(family, folder, want))])
+
+
+def _networks(family: Family, folder: Path, want: Want) -> list[str]:
+    return [name for name in family.network_folders(folder) if name != VAE or want == "model"]
 
 
 def _cached(repo: str, want: Want) -> Path | None:
     """The model's folder in the cache, if every network that is wanted is there."""
     from huggingface_hub import try_to_load_from_cache
 
-    for name in _LONE_CONFIGS.get(want, ("scheduler/scheduler_config.json",)):
+    for name in _LONE_CONFIGS.get(want, (_SCHEDULER,)):
         if isinstance(found := try_to_load_from_cache(repo, name), str):
-            folder = Path(found).parents[name.count("/")]
-            parts = [Path(found).parent]
+            folder, parts = Path(found).parents[name.count("/")], [Path(found).parent]
             if want not in _LONE_CONFIGS:
-                parts = [folder / network for network in _networks(want, _cached_encoders(folder))]
+                if not (family := family_of_folder(folder)):
+                    return None
+                parts = [folder / network for network in _networks(family, folder, want)]
             if all("config.json" in (names := file_names(part)) and weight_files(names) for part in parts):
                 return folder
     return None
 
 
-def _needed(repo: str, files: list[str], want: Want) -> list[str]:
-    """The files to download. Configs come before weights, so that an interrupted download never looks complete."""
-    if want in _LONE_CONFIGS:
-        configs, folders = [], ["vae" if want == "vae" and "vae/config.json" in files else "."]
-    elif "unet/config.json" in files and any(f"{name}/config.json" in files for name in _ENCODERS):
-        configs = [name for name in _MODEL_CONFIGS if name in files]
-        folders = [name for name in _networks(want, _ENCODERS) if f"{name}/config.json" in files]
-    else:
-        raise ModelError(
-            f"{repo} is not an SD 1, SD 2 or SDXL model in diffusers' layout. "
-            "If it offers one as a single file, download that and pass it with -m."
-        )
-    weights = []
+def _network_files(repo: str, files: list[str], folders: Iterable[str]) -> list[str]:
+    """The configs and then the weights of the networks in these folders."""
+    configs, weights = [], []
     for folder in map(PurePosixPath, folders):
         names = [path.name for path in map(PurePosixPath, files) if path.parent == folder]
         if "config.json" not in names or not (chosen := weight_files(names)):
@@ -113,4 +112,4 @@ def _needed(repo: str, files: list[str], want: Want) -> list[str]:
             )
         configs.append(str(folder / "config.json"))
         weights += [str(folder / name) for name in chosen]
-    return list(dict.fromkeys(configs + weights))
+    return configs + weights

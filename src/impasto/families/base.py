@@ -210,6 +210,7 @@ class Family(ABC):
 
     # The architectures that commands take by name, in place of a checkpoint.
     published: ClassVar[Mapping[str, tuple[Architecture, Training]]]
+    tokenizer_files: ClassVar[str]  # a pattern for the paths of those that `read_folder` reads
 
     @abstractmethod
     def claims_file(self, tensor_names: Collection[str]) -> bool: ...

@@ -76,7 +76,7 @@ def _has_cuda() -> bool:
 
 
 def _has_nvidia_driver() -> bool:
-    from impasto.backends.cuda import DRIVER_LIBRARY
+    from impasto.backends.cuda.driver_library import DRIVER_LIBRARY
 
     try:
         ctypes.CDLL(DRIVER_LIBRARY)

@@ -26,7 +26,7 @@ from impasto.graph.ops import Op
 from impasto.graph.plan import Plan, RoutineKey
 from impasto.graph.values import Precision, Value, aligned
 from impasto.tensorrt.compiler import Compiler, weights_digest
-from impasto.tensorrt.device import UNTRIED
+from impasto.tensorrt.library import UNTRIED
 from impasto.tensorrt.runner import Runner
 from impasto.tensors.stored import Tensors
 

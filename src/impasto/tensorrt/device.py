@@ -2,13 +2,11 @@
 
 from impasto.backends.base import Backend
 from impasto.errors import DeviceError
-
-UNTRIED = "Running TensorRT engines has not been tried on hardware"
+from impasto.tensorrt.library import UNTRIED, open_library
 
 
 def open_tensorrt() -> Backend:
     from impasto.backends.cuda import missing
-    from impasto.tensorrt.library import open_library
 
     library = open_library()
     if reason := missing():
@@ -22,8 +20,6 @@ def open_tensorrt() -> Backend:
 
 def describe_tensorrt() -> tuple[bool, str]:
     """For `doctor`: whether it is installed, and a line for people."""
-    from impasto.tensorrt.library import open_library
-
     try:
         return True, f"{open_library().name}. {UNTRIED}, and --device auto never picks it."
     except DeviceError as error:

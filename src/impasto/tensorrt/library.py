@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from impasto.engines.selection import ShapeRange
 from impasto.errors import DeviceError, EngineError
 
+UNTRIED = "Running TensorRT engines has not been tried on hardware"
 MODULES = ("tensorrt", "tensorrt_rtx", "tensorrt_rtx_bindings")  # the last is the wheel without its metapackage
 _OLDEST = (10, 2)  # the first that can refit chosen weights only
 _WORKSPACE_LINE = re.compile(r"Total Activation Memory: (\d+)")

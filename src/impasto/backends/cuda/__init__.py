@@ -1,12 +1,10 @@
 """NVIDIA cards. torch provides memory, streams and CUDA graphs; the kernels are in the three subpackages."""
 
 import re
-import sys
 
 from impasto.backends.base import Backend
 from impasto.errors import DeviceError
 
-DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 INSTALL = 'pip install ".[cuda]" in the folder that Impasto came from'
 
 

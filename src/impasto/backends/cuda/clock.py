@@ -22,7 +22,7 @@ _COLD_BYTES = 128 << 20  # more than any card's L2
 
 
 @dataclass(frozen=True)
-class _Span:
+class _TimedCalls:
     """The seconds per call between two events. The host waits only when it reads them, so the card never idles."""
 
     start: torch.cuda.Event
@@ -58,8 +58,8 @@ def measure(op: Op, kernels: list[Kernel], precision: Precision, card: Card) -> 
     return time_kernels(clocks, Repetition(_ROUNDS if calls > 2 else _ROUNDS // 2, statistic=statistics.median))
 
 
-def _time_replay(replay: Callable[[], None], calls: int, evictor: torch.Tensor) -> _Span:
-    span = _Span(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True), calls)
+def _time_replay(replay: Callable[[], None], calls: int, evictor: torch.Tensor) -> _TimedCalls:
+    span = _TimedCalls(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True), calls)
     evictor.zero_()  # clearing the cache also hides the time that the launch takes
     evictor.max()
     span.start.record()

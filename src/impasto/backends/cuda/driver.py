@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from impasto.backends.cuda import DRIVER_LIBRARY
+from impasto.backends.cuda.driver_library import DRIVER_LIBRARY
 from impasto.backends.cuda.shared_objects import checked
 
 TensorMap = c_uint64 * 16

@@ -21,6 +21,7 @@ class StableDiffusionFamily(Family):
     published: ClassVar = {
         name: (architecture, Training(native_size=_NATIVE_SIZES[name])) for name, architecture in ARCHITECTURES.items()
     }
+    tokenizer_files = r"tokenizer(_2)?/(special_tokens_map|tokenizer_config)\.json"
 
     def claims_file(self, tensor_names: Collection[str]) -> bool:
         return any(name in tensor_names for name in _FIRST_LAYERS)
