@@ -1,22 +1,22 @@
-"""Where state lives, and how files are written so that a kill never leaves half of one."""
+"""Paths: where state lives, whether a file has changed, and writing a small one whole."""
 
 import os
-import secrets
-import time
 from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
+
+from impasto._staging import publish, staging_folder
 
 Location = str | os.PathLike[str]
 
 
 def user_path(text: Location) -> Path:
-    """With ~ expanded, which Windows' shells leave as it is."""
+    """The path with ~ expanded, which Windows' shells leave as it is."""
     return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's fails on an unknown user)
 
 
 def stamp(location: Location, depth: int = 2) -> Hashable:
-    """Changes whenever a file does, or a file of a folder down to this depth. None if there is no such thing."""
+    """A value that changes with a file, or with a folder's files down to this depth. None if there is no such path."""
     with suppress(OSError, ValueError):
         path = user_path(location)
         if depth and path.is_dir():
@@ -36,25 +36,7 @@ def home() -> Path:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old contents or the new, never a part."""
-    # The name is short and fixed in length, so it cannot be what breaks a limit on paths.
-    partial = path.with_name(f".{secrets.token_hex(6)}.tmp")
-    try:
-        with partial.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        _replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _replace(source: Path, target: Path) -> None:
-    """Windows refuses while another process is reading the target, which takes only moments."""
-    for pause in (0.01, 0.05, 0.25) if os.name == "nt" else ():
-        try:
-            source.replace(target)
-            return
-        except PermissionError:
-            time.sleep(pause)
-    source.replace(target)
+    """Write a file or replace it. Readers see the old contents or the new, never a part."""
+    with staging_folder(path.parent) as folder:
+        (staged := folder / "file").write_bytes(data)
+        publish(staged, path, overwrite=True)

@@ -1,5 +1,4 @@
 import json
-import os
 import random
 import shutil
 import subprocess
@@ -211,15 +210,14 @@ def test_an_unwritable_store_fails_up_front(store, tmp_path):
     assert blocked.scan() == ([], [])
 
 
-def test_temporary_files_are_ignored_and_old_ones_swept(store):
+def test_files_that_are_being_written_are_ignored(store):
     store.save(A)
-    old, recent = store.root / ".0123456789ab.tmp", store.root / ".ba9876543210.tmp"
-    old.write_text('{"format"')
-    recent.write_text('{"format"')
-    os.utime(old, (0, 0))
-    assert store.scan() == ([A], [])
-    store.save(B)
-    assert (old.exists(), recent.exists()) == (False, True)
+    with store.compiling(A.target) as scratch:
+        (scratch / "unet.onnx").write_text('{"format"')
+        assert store.scan() == ([A], [])
+        store.save(B)
+        assert (scratch / "unet.onnx").exists()
+    assert not scratch.exists()
 
 
 def test_concurrent_builds_do_each_engine_once(store):

@@ -1,13 +1,13 @@
 """Writes a model as one float16 safetensors file, or as the GGUF file that stable-diffusion.cpp loads."""
 
 import os
-import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from impasto._staging import publish, staging_folder
 from impasto._units import format_bytes
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.loading import open_checkpoint
@@ -35,7 +35,7 @@ def check_target(target: Path, stored_type: str, *, overwrite: bool) -> None:
     with _writing(target):
         if target.exists() and not target.is_file():
             raise RequestError(f"{target} exists and is not a file. Name another output.")
-        if target.exists() and not overwrite:
+        if os.path.lexists(target) and not overwrite:
             raise RequestError(f"{target} exists. Name another output, or pass --force to replace it.")
 
 
@@ -64,13 +64,7 @@ def convert(
     with _writing(target):
         sources = _sources(checkpoint)
         _require_apart(target, {*(tensor.file.path for tensor in sources), *(use.path for use in loras)})
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if (free := shutil.disk_usage(target.parent).free) < total:
-            raise RequestError(
-                f"{target} needs {format_bytes(total)} and its disk has {format_bytes(free)} free. "
-                "Make room, or write it elsewhere."
-            )
-        with _replacing(target) as partial:
+        with _staged(target, total, overwrite=overwrite) as partial:
             _WRITERS[suffix](partial, entries, _metadata(checkpoint, single.metadata, loras, suffix), written)
             _require_same_model(partial, checkpoint)
     if stored_type != "f16" and any(tensor.quantisation for tensor in sources):
@@ -139,12 +133,20 @@ def _writing(target: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
-    partial = target.with_name(f".{secrets.token_hex(6)}.tmp")
-    try:
-        yield partial
-        with partial.open("rb+") as stream:
-            os.fsync(stream.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+def _staged(target: Path, nbytes: int, *, overwrite: bool) -> Iterator[Path]:
+    """The path to write the model at. It becomes `target` if the block ends well."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with staging_folder(target.parent) as folder:  # first, as it frees the room that a killed conversion took
+        if (free := shutil.disk_usage(folder).free) < nbytes:
+            raise RequestError(
+                f"{target} needs {format_bytes(nbytes)} and its disk has {format_bytes(free)} free. "
+                "Make room, or write it elsewhere."
+            )
+        yield folder / "model"
+        try:
+            publish(folder / "model", target, overwrite=overwrite)
+        except FileExistsError:
+            raise RequestError(
+                f"Something else wrote {target} during the conversion, and that file is kept. "
+                "Name another output, or pass --force to replace it."
+            ) from None

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+from impasto.cli.signals import stopping_as_on_ctrl_c
 from impasto.errors import ImpastoError
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
@@ -19,14 +20,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
-    try:
-        status = _run(list(sys.argv[1:] if arguments is None else arguments))
-    except KeyboardInterrupt:
-        status = INTERRUPTED
-    if status == INTERRUPTED:
-        with suppress(OSError):
-            print("Stopped.", file=sys.stderr)
-    _abandon_unwritable_output()
+    with stopping_as_on_ctrl_c():
+        try:
+            status = _run(list(sys.argv[1:] if arguments is None else arguments))
+        except KeyboardInterrupt:
+            status = INTERRUPTED
+        if status == INTERRUPTED:
+            with suppress(OSError):
+                print("Stopped.", file=sys.stderr)
+        _abandon_unwritable_output()
     return status
 
 

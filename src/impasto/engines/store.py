@@ -2,9 +2,6 @@
 
 import hashlib
 import re
-import secrets
-import shutil
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, astuple, replace
@@ -12,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar, cast
 
 from impasto._files import home, write_atomically
+from impasto._staging import staging_folder
 from impasto.engines.engine import Engine, Target
 from impasto.engines.engine_records import PinRecord, decode_engine, encode_engine
 from impasto.engines.records import UnreadableRecordError, digest, read_record, structure, write_record
@@ -19,7 +17,6 @@ from impasto.errors import EngineError
 
 _REMEDIES = {"engine": "Build it again, or delete the file.", "pin": "Pin the engine again, or delete the file."}
 _ALL_PROFILES = "*"  # the lock on a target's compiled files; no profile can have this name
-_STALE_SECONDS = 3600  # a temporary file this old was left by a killed process
 
 T = TypeVar("T")
 
@@ -44,10 +41,8 @@ class EngineStore:
 
     def check_writable(self) -> None:
         """Raise if the store cannot be written to, so that a build fails before its tuning and not after."""
-        with self._writing():
-            probe = self.root / f".{secrets.token_hex(6)}.tmp"
-            write_atomically(probe, b"probe")
-            probe.unlink()
+        with self._writing(), staging_folder(self.root) as folder:
+            (folder / "probe").write_bytes(b"probe")
 
     @contextmanager
     def building(self, target: Target, name: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
@@ -74,14 +69,10 @@ class EngineStore:
     def compiling(self, target: Target, on_wait: Callable[[], None] = lambda: None) -> Iterator[Path]:
         """Hold the lock on a target's compiled files, and yield a scratch folder. Unused files are deleted after."""
         with self.building(target, _ALL_PROFILES, on_wait):
-            scratch = self.root / f".{_stem(target)}.scratch"
-            shutil.rmtree(scratch, ignore_errors=True)  # a killed build may have left it
             try:
-                with self._writing():
-                    scratch.mkdir(exist_ok=True)
+                with self._writing(), staging_folder(self.root) as scratch:
                     yield scratch
             finally:
-                shutil.rmtree(scratch, ignore_errors=True)
                 self._delete_unused_compiled(target)
 
     def save_compiled(self, target: Target, contents: bytes | memoryview) -> tuple[Path, str]:
@@ -99,10 +90,6 @@ class EngineStore:
         path = self._path("engine", engine.target, engine.name)
         with self._writing():
             write_record(path, "engine", encode_engine(engine))
-        for leftover in self.root.glob(".*.tmp"):
-            with suppress(OSError):
-                if time.time() - leftover.stat().st_mtime > _STALE_SECONDS:
-                    leftover.unlink()
         return replace(engine, path=path)
 
     def find(self, target: Target, name: str) -> Engine | None:

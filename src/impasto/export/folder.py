@@ -1,14 +1,16 @@
 """A checkpoint as a folder of ONNX models. None takes its place until all are written."""
 
+import os
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import onnx
 
+from impasto._files import Location, stamp
+from impasto._staging import publish, staging_folder
 from impasto._units import format_bytes
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.errors import RequestError
@@ -77,20 +79,28 @@ def write_folder(folder: Path, parts: list[OnnxModel], progress: Callable[[str, 
     paths = [folder / f"{part.draft.name}.onnx" for part in parts]
     if folder.exists() and not folder.is_dir():
         raise RequestError(f"{folder} is a file. Name a folder with -o.")
-    for path in paths:
-        if path.exists() and not _is_ours(path):
-            raise RequestError(f"{path} exists, and Impasto did not write it. Move it, or name another folder with -o.")
+    earlier = {path: _earlier_export(path) for path in paths}
     folder.mkdir(parents=True, exist_ok=True)
-    needed, free = sum(weights_bytes(part.draft) for part in parts), shutil.disk_usage(folder).free
-    if needed > free:
-        raise RequestError(
-            f"The models take {format_bytes(needed)}, and {folder} has {format_bytes(free)} free. "
-            "Make room, or name another folder with -o."
-        )
-    with TemporaryDirectory(prefix=".exporting-", dir=folder) as staging:
+    with staging_folder(folder) as staging:  # first, as it frees the room that a killed export took
+        _require_room(folder, sum(weights_bytes(part.draft) for part in parts))
         for part, path in zip(parts, paths, strict=True):
-            write_model(Path(staging, path.name), part.draft, part.tensors, partial(progress, path.name))
-        return [_publish(Path(staging, path.name), path) for path in paths]
+            write_model(staging / path.name, part.draft, part.tensors, partial(progress, path.name))
+        for path in paths:
+            if stamp(path) not in (None, earlier[path]):
+                raise _overtaken(path)
+        try:
+            return [_publish_model(staging / path.name, path, overwrite=earlier[path] is not None) for path in paths]
+        except FileExistsError as error:
+            raise _overtaken(error.filename) from None
+
+
+def _earlier_export(path: Path) -> Hashable:
+    """The stamp of the export that this one replaces, or None if the name is free. Other files are refused."""
+    if (found := stamp(path)) is not None and _is_ours(path):
+        return found
+    if taken := next(filter(os.path.lexists, (path, data_path(path))), None):
+        raise RequestError(f"{taken} exists, and Impasto did not write it. Move it, or name another folder with -o.")
+    return None
 
 
 def _is_ours(path: Path) -> bool:
@@ -98,11 +108,26 @@ def _is_ours(path: Path) -> bool:
         return file.read(2 + len(_SIGNATURE))[2:] == _SIGNATURE
 
 
-def _publish(staged: Path, path: Path) -> list[Path]:
+def _require_room(folder: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise RequestError(
+            f"The models take {format_bytes(needed)}, and {folder} has {format_bytes(free)} free. "
+            "Make room, or name another folder with -o."
+        )
+
+
+def _overtaken(path: Location) -> RequestError:
+    return RequestError(f"Something else wrote {path} during the export, and it is kept. Name another folder with -o.")
+
+
+def _publish_model(staged: Path, path: Path, *, overwrite: bool) -> list[Path]:
     if not data_path(staged).exists():
-        staged.replace(path)
-        data_path(path).unlink(missing_ok=True)
+        publish(staged, path, overwrite=overwrite)
+        if overwrite:
+            data_path(path).unlink(missing_ok=True)
         return [path]
-    path.unlink(missing_ok=True)  # first, so that a kill cannot leave the old model with the new data
-    data_path(staged).replace(data_path(path))
-    return [staged.replace(path), data_path(path)]
+    if overwrite:
+        path.unlink(missing_ok=True)  # first, so that a kill cannot leave the old model with the new data
+    publish(data_path(staged), data_path(path), overwrite=overwrite)
+    publish(staged, path, overwrite=False)
+    return [path, data_path(path)]

@@ -1,7 +1,6 @@
 """Writing an ONNX file with one tensor in memory at a time. `onnx.save` would hold the whole model twice over."""
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -38,7 +37,7 @@ def converted(name: str, tensor: StoredTensor, dtype: np.dtype[Any]) -> NDArray[
 def write_model(
     path: Path, draft: OnnxGraph, tensors: Tensors, on_tensor: Callable[[int, int], None] = lambda done, total: None
 ) -> None:
-    """Weights that do not fit in the file go to `data_path(path)`. Write in a folder of your own, then move them."""
+    """Write a model in a staging folder. Weights that do not fit in its file go to `data_path(path)`."""
 
     def contents() -> Iterator[memoryview]:
         for done, (name, slot) in enumerate(draft.weights.items(), 1):
@@ -57,7 +56,6 @@ def write_model(
             _write_external(data_path(path), headers, contents())
             model.graph.initializer.extend(headers)
             file.write(model.SerializeToString())
-        _settle(file)
 
 
 def _write_inline(
@@ -88,7 +86,6 @@ def _write_external(path: Path, headers: list[onnx.TensorProto], contents: Itera
             for key, value in (("location", path.name), ("offset", file.tell()), ("length", len(data))):
                 header.external_data.add(key=key, value=str(value))
             file.write(data)
-        _settle(file)
 
 
 def _field_start(number: int, length: int) -> bytes:
@@ -102,8 +99,3 @@ def _field_start(number: int, length: int) -> bytes:
 
 def _nbytes(slot: Initialiser) -> int:
     return math.prod(slot.shape) * slot.dtype.itemsize
-
-
-def _settle(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())

@@ -1,15 +1,13 @@
 """PNG files that appear whole and never replace another file."""
 
 import io
-import itertools
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from impasto._files import write_atomically
+from impasto._staging import publish, staging_folder
 from impasto.errors import RequestError
 
 if TYPE_CHECKING:
@@ -24,9 +22,9 @@ def save_png(image: "Image", parameters: str, path: Path) -> Path:
     data = encode_png(image, parameters)
     with _explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _staged(path.parent, data) as staged:
-            numbered = (path.with_name(f"{path.stem}-{n}{path.suffix}") for n in itertools.count(1))
-            return next(name for name in itertools.chain([path], numbered) if _publish(staged, name))
+        with staging_folder(path.parent) as folder:
+            (staged := folder / "picture").write_bytes(data)
+            return _publish_numbered(staged, path)
 
 
 def check_writable(path: Path) -> None:
@@ -35,7 +33,7 @@ def check_writable(path: Path) -> None:
         if path.is_dir():
             raise RequestError(f"{path} is a folder. Name a file, such as {path / 'image.png'}.")
         folder = next((parent for parent in path.absolute().parents if os.path.lexists(parent)), path.parent)
-        with _staged(folder, b""):
+        with staging_folder(folder):
             # Looking a name up shows whether the file system can hold it.
             for part in path.absolute().relative_to(folder).parts:
                 with suppress(FileNotFoundError):
@@ -67,31 +65,12 @@ def _explained(path: Path) -> Iterator[None]:
         raise RequestError(f"Cannot write {path}: {cause}. Choose another output path.") from error
 
 
-@contextmanager
-def _staged(folder: Path, data: bytes) -> Iterator[Path]:
-    staged = folder / f".{secrets.token_hex(6)}.tmp"
-    write_atomically(staged, data)
-    try:
-        yield staged
-    finally:
-        staged.unlink(missing_ok=True)
-
-
-def _publish(staged: Path, name: Path) -> bool:
-    """Give the staged file this name, unless it is taken. The file system decides, so racing writers are safe."""
-    try:
-        try:
-            os.link(staged, name)
-        except (OSError, AttributeError):
-            # No hard links (FAT, network shares, Android): claim the name with an empty file, then swap.
-            name.touch(exist_ok=False)
-            try:
-                staged.replace(name)
-            except OSError:
-                name.unlink()
-                raise
-    except OSError:
-        if os.path.lexists(name):
-            return False
-        raise
-    return True
+def _publish_numbered(staged: Path, path: Path) -> Path:
+    name, number = path, 0
+    while True:
+        with suppress(FileExistsError):
+            if not os.path.lexists(name):  # publishing would find that out too, but only after flushing the file
+                publish(staged, name, overwrite=False)
+                return name
+        number += 1
+        name = path.with_name(f"{path.stem}-{number}{path.suffix}")
