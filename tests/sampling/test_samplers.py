@@ -74,7 +74,7 @@ def test_agrees_with_k_diffusion(name, scheduler, steps):
     expected = oracle(model, x, torch.tensor(sigmas, dtype=torch.float64), disable=True, **options)
 
     sampler = find_sampler(name)
-    *_, result = sampler.run(denoise, x, sigmas, draws(1))
+    *_, result = sampler(denoise, x, sigmas, draws(1))
     np.testing.assert_allclose(result, expected, atol=1e-8)
     assert [sigma for _, sigma in evaluations(sampler, sigmas)] == pytest.approx(asked)
 
@@ -89,7 +89,7 @@ def test_sde_noise_has_the_variance_of_a_brownian_tree(name):
     oracle = getattr(k, K_DIFFUSION[name])
     expected = oracle(lambda x, s: x / (1 + s**2), x, torch.tensor(sigmas), disable=True, noise_sampler=tree)
     rng = np.random.default_rng(0)
-    *_, result = find_sampler(name).run(lambda x, s: x / (1 + s**2), 0.0, sigmas, lambda: rng.normal(size=200_000))
+    *_, result = find_sampler(name)(lambda x, s: x / (1 + s**2), 0.0, sigmas, lambda: rng.normal(size=200_000))
     assert result.var() == pytest.approx(float(expected.var()), rel=0.02)
 
 
@@ -132,7 +132,7 @@ def test_whole_loop_agrees_with_diffusers(name, scheduler, oracle_name, options,
     sampler, sigmas = find_sampler(name), schedule(scheduler, LEVELS, steps)
     # diffusers runs DPM++ 2M on latents of unit variance; we start it as k-diffusion does.
     scale = math.hypot(sigmas[0], 1) if name == "dpm++2m" else sampler.initial_scale(scheduler, sigmas[0])
-    *_, result = sampler.run(denoise_by_network, scale * start, sigmas, draws(1, torch.float32))
+    *_, result = sampler(denoise_by_network, scale * start, sigmas, draws(1, torch.float32))
     assert torch.dist(result, expected) < 1e-4 * expected.norm()
 
 
@@ -174,7 +174,7 @@ def test_yields_once_a_step_with_few_plain_operations(sampler, scheduler, steps)
         return Opaque(log)
 
     sigmas = schedule(scheduler, BetaLevels(zero_terminal_snr=True), steps)
-    assert len(list(sampler.run(model, Opaque(log), sigmas, lambda: Opaque(log)))) == steps
+    assert len(list(sampler(model, Opaque(log), sigmas, lambda: Opaque(log)))) == steps
     assert len(log) <= {"euler": 3, "dpm++2m": 5, "dpm++sde": 12}.get(sampler.name, 9) * (steps - 1)
     assert [sigma for _, sigma in evaluations(sampler, sigmas)] == asked
     assert {type(sigma) for sigma in asked} == {float}
@@ -184,7 +184,7 @@ def test_yields_once_a_step_with_few_plain_operations(sampler, scheduler, steps)
 def test_keeps_float32_and_waits_between_steps(sampler):
     x = np.ones(3, np.float32)
     asked = []
-    steps = sampler.run(lambda x, sigma: asked.append(sigma) or 0.5 * x, x, [8.0, 4.0, 2.0, 1.0, 0.0], lambda: x)
+    steps = sampler(lambda x, sigma: asked.append(sigma) or 0.5 * x, x, [8.0, 4.0, 2.0, 1.0, 0.0], lambda: x)
     next(steps)
     assert min(asked) >= 4.0
     assert {step.dtype for step in steps} == {np.dtype(np.float32)}
@@ -221,5 +221,5 @@ def test_unknown_name_lists_the_valid_ones(name):
 
 
 def test_unknown_prediction_is_refused():
-    with pytest.raises(RequestError, match="eps or v"):
+    with pytest.raises(RequestError, match="eps, v, x0 or flow"):
         scalings("sample", 1.0)

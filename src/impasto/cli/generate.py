@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from impasto.pipeline.png_text.restore import Recipe
 
 _SAMPLERS = "euler, euler_a, heun, dpm2, dpm++2s_a, dpm++2m, dpm++sde, dpm++2m_sde, dpm++3m_sde, unipc, ddim or lcm"
-_SCHEDULERS = "normal, karras, exponential, sgm_uniform, ays, trailing, leading or lcm"
+_SCHEDULERS = "normal, karras, exponential, sgm_uniform, ays, simple, trailing, leading or lcm"
 
 
 def generate(
@@ -51,6 +51,10 @@ def generate(
     ] = None,
     scheduler: Annotated[
         str | None, Option(metavar="NAME", help=f"{_SCHEDULERS}. Default: normal, or the model's own.")
+    ] = None,
+    shift: Annotated[
+        float | None,
+        Option(metavar="K", help="Flow models: above 1, more steps go to high noise. Default: the model's."),
     ] = None,
     rng: Annotated[
         str, Option(metavar="NAME", help="The noise of a seed: philox (A1111's NV) or cpu (torch's).")

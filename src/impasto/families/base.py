@@ -118,7 +118,8 @@ class Architecture(ABC):
         """Each input that changes with the timestep, with a row for each of these."""
 
     @abstractmethod
-    def noise_levels(self, training: Training) -> NoiseLevels: ...
+    def noise_levels(self, training: Training, size: tuple[int, int], steps: int) -> NoiseLevels:
+        """The levels for a schedule of this many steps. `size` is the width and height in pixels."""
 
     # Prompts.
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Prediction = Literal["eps", "v"]
+Prediction = Literal["eps", "v", "x0", "flow"]
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,7 @@ class Training:
 
     prediction: Prediction = "eps"
     zero_terminal_snr: bool = False
+    shift: float = 3.0  # a flow model's k, where it does not follow from the size
     beta_schedule: str = "scaled_linear"
     beta_start: float = 0.00085
     beta_end: float = 0.012

@@ -9,6 +9,7 @@ from impasto.pipeline.images.read import GivenPicture
 MAX_COUNT = 10_000
 MAX_STEPS = 999
 MAX_CFG_SCALE = 100
+SHIFTS = (0.01, 100)  # the least and the most
 MAX_HIRES_SCALE = 8
 UPSCALERS = ("latent", "lanczos")
 DEFAULT_REFINER_SWITCH = 0.8
@@ -42,6 +43,7 @@ class Request:
     batch_size: int = 1
     sampler: str | None = None
     scheduler: str | None = None
+    shift: float | None = None
     rng: str = "philox"
     clip_skip: int = 1
     hires_scale: float | None = None

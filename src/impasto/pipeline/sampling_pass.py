@@ -1,7 +1,8 @@
 """One pass of a job: its schedule, which networks act at each call, and the loop over its steps."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
@@ -16,6 +17,7 @@ from impasto.pipeline.model import Model
 from impasto.pipeline.settings import Settings
 from impasto.pipeline.stage_runner import StageRunner
 from impasto.pipeline.stages import DenoiserStage, Wiring
+from impasto.sampling.levels import FlowLevels
 from impasto.sampling.noise import NoiseStream
 from impasto.sampling.samplers import evaluations
 from impasto.sampling.schedules import schedule
@@ -37,18 +39,22 @@ class SamplingPass:
     def __init__(self, model: Model, settings: Settings, index: int) -> None:
         """Raises for any setting that is wrong, before anything is loaded."""
         self._settings, self.size = settings, settings.sizes[index]
-        levels = model.architecture.noise_levels(model.training)
         length, self.steps = settings.steps, settings.steps
         if index:
             self.steps = settings.hires_steps
             length = hires.schedule_length(self.steps, settings.request.hires_strength)
+        elif settings.source and model.training.prediction == "flow":
+            length, self.steps = _flow_steps(length, settings.source.strength)
         elif settings.source:
             self.steps = settings.source.steps_run(length)
+        levels = model.architecture.noise_levels(model.training, self.size, length)
+        if settings.shift is not None and isinstance(levels, FlowLevels):
+            levels = replace(levels, shift=settings.shift)
+        self._axis = levels.axis
         discard = settings.sampler.discard_penultimate
         self._sigmas = schedule(settings.scheduler, levels, length, discard_penultimate=discard)[-self.steps - 1 :]
-        calls = [
-            Evaluation(step, levels.timestep(sigma)) for step, sigma in evaluations(settings.sampler, self._sigmas)
-        ]
+        planned = evaluations(settings.sampler, self._sigmas, self._axis)
+        calls = [Evaluation(step, levels.timestep(sigma)) for step, sigma in planned]
         self._evaluations = calls
 
         self.models, self.notes, self._switch = [model], list[str](), len(calls)
@@ -94,7 +100,7 @@ class SamplingPass:
         )
         # The device always has a step queued behind the one it runs, and no more, so Ctrl-C is felt within a step.
         wait = backend.fence()
-        steps = settings.sampler(denoise, x, sigmas, lambda: backend.upload(channels_last(noise.stream)))
+        steps = settings.sampler(denoise, x, sigmas, lambda: backend.upload(channels_last(noise.stream)), self._axis)
         for done, x in enumerate(steps, 1):
             before, wait = wait, backend.fence()
             before()
@@ -136,6 +142,17 @@ class _RefinerSwitch:
         self._made += 1
         self.estimate = self._denoise(x, sigma)
         return self.estimate
+
+
+def _flow_steps(steps: int, strength: float) -> tuple[int, int]:
+    """The length of a flow model's schedule for img2img, and how many of its last steps are run, as in diffusers.
+
+    The first step starts from pure noise, which would lose the picture, so only a strength of 1 runs it.
+    """
+    if strength == 1:
+        return steps, steps
+    length = max(steps, 2)
+    return length, min(max(math.ceil(round(length * strength, 9)), 1), length - 1)
 
 
 def _stage(group: Group, refining: bool) -> DenoiserStage:

@@ -24,6 +24,7 @@ from impasto.pipeline.request import (
     MAX_COUNT,
     MAX_HIRES_SCALE,
     MAX_STEPS,
+    SHIFTS,
     UPSCALERS,
     Request,
 )
@@ -41,6 +42,7 @@ class Sampling(NamedTuple):
     guided: bool  # whether the denoiser runs on the negative prompt too
     sampler: Sampler
     scheduler: str
+    shift: float | None
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Settings:
     batch_size: int
     sampler: Sampler
     scheduler: str
+    shift: float | None  # in place of a flow model's own
     clip_skip: int
     via_pixels: bool  # whether hires fix enlarges the decoded picture, and not the latent
     source: Source | None
@@ -142,7 +145,18 @@ def _sampling(request: Request, model: Model) -> tuple[Sampling, list[str]]:
         notes.append(f"A distilled model: {steps} steps, guidance {cfg_scale:g}, {sampler.name}, {scheduler} schedule.")
     if request.negative_prompt.strip() and not guided:
         notes.append(f"The negative prompt has no effect {'on this model' if embedded else 'at guidance 1 or less'}.")
-    return Sampling(steps, cfg_scale, guided, sampler, scheduler), notes
+    return Sampling(steps, cfg_scale, guided, sampler, scheduler, _shift(request, model)), notes
+
+
+def _shift(request: Request, model: Model) -> float | None:
+    if request.shift is None:
+        return None
+    if model.training.prediction != "flow":
+        raise RequestError(
+            "A shift is only for flow models, and this is not one. Drop --shift, or add --prediction flow if the model "
+            "was trained that way."
+        )
+    return real("shift", request.shift, *SHIFTS, default=1)
 
 
 def _canvas(request: Request, model: Model) -> tuple[tuple[tuple[int, int], ...], Source | None, Sequence[str]]:

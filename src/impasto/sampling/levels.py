@@ -5,11 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from impasto.errors import ModelError
+from impasto.sampling.axes import FLOW, PURE_NOISE, SIGMA, Axis
 
 Doubles = NDArray[np.float64]
 MAX_TRAIN_STEPS = 100_000
@@ -27,6 +29,8 @@ class NoiseLevels(ABC):
 
     train_steps: int
     aligned: tuple[float, ...]  # the model's "Align Your Steps" schedule
+    axis: ClassVar[Axis] = SIGMA
+    continuous: ClassVar[bool] = False  # whether the model was trained between whole timesteps too
 
     @abstractmethod
     def sigma(self, t: float) -> float:
@@ -34,7 +38,7 @@ class NoiseLevels(ABC):
 
     @abstractmethod
     def timestep(self, sigma: float) -> float:
-        """The inverse of `sigma`, clamped to the trained range."""
+        """The timestep that the model is told at this sigma, clamped to the trained range."""
 
     @property
     def sigma_min(self) -> float:
@@ -97,3 +101,34 @@ class BetaLevels(NoiseLevels):
         if sigma <= 0:
             return 0.0
         return float(np.interp(math.log(sigma), self._log_sigmas, np.arange(self.train_steps)))
+
+
+@dataclass(frozen=True)
+class FlowLevels(NoiseLevels):
+    """Flow matching: the model sees (1 - s) * picture + s * noise, so sigma is s / (1 - s).
+
+    A shift of k moves s to k * s / (1 + (k - 1) * s), which multiplies sigma by k. `sigma` takes a timestep before
+    the shift, and `timestep` gives the one after it.
+    """
+
+    shift: float = 1.0
+
+    train_steps = 1000
+    axis = FLOW
+    continuous = True
+
+    def __post_init__(self) -> None:
+        if not 0 < self.shift < math.inf:
+            raise ModelError(f"A shift of {self.shift} gives no usable noise levels. Check the model's config.")
+
+    @property
+    def aligned(self) -> tuple[float, ...]:  # type: ignore[override]
+        """No table is published for flow models, so they get SDXL's, shifted and starting from pure noise."""
+        return (PURE_NOISE, *(self.shift * sigma for sigma in ALIGNED_SDXL[1:]))
+
+    def sigma(self, t: float) -> float:
+        s = (float(t) + 1) / self.train_steps
+        return FLOW.sigma(self.shift * s / (self.shift * s + (1 - s)))
+
+    def timestep(self, sigma: float) -> float:
+        return self.train_steps * FLOW.level(sigma)

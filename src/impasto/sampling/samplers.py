@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from impasto.errors import RequestError
 from impasto.sampling import solvers
+from impasto.sampling.axes import SIGMA, Axis
 from impasto.sampling.solvers import Denoise, Latent, Noise, Solver
 
 
@@ -20,8 +21,10 @@ class Sampler:
     discard_penultimate: bool = False
     variance_preserving: bool = False  # published for latents of unit variance
 
-    def __call__(self, denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise) -> Iterator[Latent]:
-        return self.run(denoise, x, sigmas, noise)
+    def __call__(
+        self, denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis = SIGMA
+    ) -> Iterator[Latent]:
+        return self.run(denoise, x, sigmas, noise, axis)
 
     def initial_scale(self, scheduler: str, sigma: float) -> float:
         """What standard normal noise is multiplied by to start from nothing at `sigma`, as in diffusers."""
@@ -69,7 +72,7 @@ def find_sampler(name: str) -> Sampler:
     raise RequestError(f"Unknown sampler {name[:60]!r}. Choose from {', '.join(known.name for known in SAMPLERS)}.")
 
 
-def evaluations(sampler: Solver, sigmas: Sequence[float]) -> list[tuple[int, float]]:
+def evaluations(sampler: Solver, sigmas: Sequence[float], axis: Axis = SIGMA) -> list[tuple[int, float]]:
     """The step and the sigma of every call that the sampler will make to the model, in order."""
     seen, step = [], 0
 
@@ -77,6 +80,6 @@ def evaluations(sampler: Solver, sigmas: Sequence[float]) -> list[tuple[int, flo
         seen.append((step, sigma))
         return 0.0
 
-    for _ in sampler(record, 0.0, sigmas, lambda: 0.0):
+    for _ in sampler(record, 0.0, sigmas, lambda: 0.0, axis):
         step += 1
     return seen

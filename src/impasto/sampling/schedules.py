@@ -22,13 +22,27 @@ def _normal(levels: NoiseLevels, steps: int) -> Doubles:
     return _at(levels, np.linspace(levels.train_steps - 1, 0, steps))
 
 
+def _ends(levels: NoiseLevels) -> tuple[float, float]:
+    """The highest and the lowest trained noise, on the model's axis."""
+    return levels.axis.level(levels.sigma_max), levels.axis.level(levels.sigma_min)
+
+
+def _from_axis(levels: NoiseLevels, places: Doubles) -> Doubles:
+    return np.array([levels.axis.sigma(place) for place in places])
+
+
+def _simple(levels: NoiseLevels, steps: int) -> Doubles:
+    passed = np.arange(steps) * (levels.train_steps / steps)
+    return _at(levels, levels.train_steps - 1 - (passed if levels.continuous else np.floor(passed)))
+
+
 def _karras(levels: NoiseLevels, steps: int) -> Doubles:
-    first, last = (math.pow(sigma, 1 / _KARRAS_RHO) for sigma in (levels.sigma_max, levels.sigma_min))
-    return np.linspace(first, last, steps) ** _KARRAS_RHO
+    first, last = (math.pow(end, 1 / _KARRAS_RHO) for end in _ends(levels))
+    return _from_axis(levels, np.linspace(first, last, steps) ** _KARRAS_RHO)
 
 
 def _exponential(levels: NoiseLevels, steps: int) -> Doubles:
-    return np.geomspace(levels.sigma_max, levels.sigma_min, steps)
+    return _from_axis(levels, np.geomspace(*_ends(levels), steps))
 
 
 def _sgm_uniform(levels: NoiseLevels, steps: int) -> Doubles:
@@ -36,8 +50,8 @@ def _sgm_uniform(levels: NoiseLevels, steps: int) -> Doubles:
 
 
 def _ays(levels: NoiseLevels, steps: int) -> Doubles:
-    table = np.log(levels.aligned)
-    return np.asarray(np.exp(np.interp(np.arange(steps) / steps, np.linspace(0, 1, len(table)), table)))
+    table = np.log([levels.axis.level(sigma) for sigma in levels.aligned])
+    return _from_axis(levels, np.exp(np.interp(np.arange(steps) / steps, np.linspace(0, 1, len(table)), table)))
 
 
 def _trailing(levels: NoiseLevels, steps: int) -> Doubles:
@@ -71,6 +85,7 @@ _SCHEDULES = {
     "exponential": _Schedule("Exponential", _exponential),
     "sgm_uniform": _Schedule("SGM Uniform", _sgm_uniform, ("sgmuniform",)),
     "ays": _Schedule("Align Your Steps", _ays, ("align_your_steps",)),
+    "simple": _Schedule("Simple", _simple),
     "trailing": _Schedule("Trailing", _trailing),
     "leading": _Schedule("Leading", _leading),
     "lcm": _Schedule("LCM", _lcm),

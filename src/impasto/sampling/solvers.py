@@ -6,6 +6,9 @@ Each is a generator that yields x after every step, along falling sigmas that en
 a GPU or a float, so it is only added, subtracted and scaled by Python floats: never read, never changed in place.
 Every such operation is a GPU launch, so coefficients are collected on the host first. Multistep rules keep what
 `denoise` returns, so it must not reuse its output buffer.
+
+A flow model starts at a huge sigma. No rule takes a difference of terms of that size: each either scales x down first,
+or measures its step on the model's `Axis`.
 """
 
 import math
@@ -13,10 +16,12 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
+from impasto.sampling.axes import Axis
+
 Latent = Any
 Denoise = Callable[[Latent, float], Latent]
 Noise = Callable[[], Latent]
-Solver = Callable[[Denoise, Latent, Sequence[float], Noise], Iterator[Latent]]
+Solver = Callable[[Denoise, Latent, Sequence[float], Noise, Axis], Iterator[Latent]]
 
 
 def _add(x: Latent, weights: Sequence[float], terms: Sequence[Latent]) -> Latent:
@@ -35,50 +40,66 @@ def _fresh(sigma: float, target: float) -> float:
     return target * math.sqrt(1 - (target / sigma) ** 2)
 
 
-def euler(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise) -> Iterator[Latent]:
+def _ancestral(sigma: float, target: float, axis: Axis) -> tuple[float, float]:
+    """The sigma that an ancestral step goes down to, and how much new noise brings x back up to `target`."""
+    down = axis.sigma(axis.level(target) ** 2 / axis.level(sigma))
+    return down, math.sqrt(target**2 - down**2)
+
+
+def _midpoint(denoise: Denoise, x: Latent, sigma: float, target: float, axis: Axis) -> Latent:
+    """One step of the midpoint rule, halfway in log(level)."""
+    middle = axis.middle(sigma, target)
+    probe = _blend(x, denoise(x, sigma), middle / sigma)
+    reach = (axis.level(target) - axis.level(sigma)) / axis.level(middle) / axis.scale(target)
+    return axis.scale(sigma) / axis.scale(target) * x + reach * (axis.scale(middle) * probe - denoise(probe, middle))
+
+
+def euler(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
     """Also DDIM (Song et al. 2020), which is this rule in other variables."""
     for sigma, target in pairwise(sigmas):
         x = _blend(x, denoise(x, sigma), target / sigma)
         yield x
 
 
-def euler_ancestral(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise) -> Iterator[Latent]:
+def euler_ancestral(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
     for sigma, target in pairwise(sigmas):
-        x = _blend(x, denoise(x, sigma), (target / sigma) ** 2)
+        down, fresh = _ancestral(sigma, target, axis)
+        x = _blend(x, denoise(x, sigma), down / sigma)
         if target:
-            x = x + _fresh(sigma, target) * noise()
+            x = x + fresh * noise()
         yield x
 
 
-def heun(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise) -> Iterator[Latent]:
+def heun(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
     for sigma, target in pairwise(sigmas):
         denoised = denoise(x, sigma)
         x = _blend(x, denoised, target / sigma)
         if target:
-            x = x + (sigma - target) / (2 * target) * (denoise(x, target) - denoised)
+            reach = (axis.level(sigma) / axis.level(target) - 1) / axis.scale(target)
+            x = x + reach / 2 * (denoise(x, target) - denoised)
         yield x
 
 
-def dpm2(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise) -> Iterator[Latent]:
-    """The midpoint rule, halfway in log(sigma)."""
+def dpm2(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
     for sigma, target in pairwise(sigmas[:-1]):
-        middle = math.sqrt(sigma * target)
-        probe = _blend(x, denoise(x, sigma), middle / sigma)
-        x = x + (target - sigma) / middle * (probe - denoise(probe, middle))
+        x = _midpoint(denoise, x, sigma, target, axis)
         yield x
     yield denoise(x, sigmas[-2])
 
 
-def dpmpp_2s_ancestral(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise) -> Iterator[Latent]:
-    """DPM-Solver++(2S) (Lu et al. 2022) down to target^2 / sigma, whose midpoint in log(sigma) is the target."""
+def dpmpp_2s_ancestral(
+    denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis
+) -> Iterator[Latent]:
+    """DPM-Solver++(2S) (Lu et al. 2022) down to a level whose midpoint in log(level) is the target."""
     for sigma, target in pairwise(sigmas[:-1]):
+        down, fresh = _ancestral(sigma, target, axis)
         probe = _blend(x, denoise(x, sigma), target / sigma)
-        x = _blend(x, denoise(probe, target), (target / sigma) ** 2) + _fresh(sigma, target) * noise()
+        x = _blend(x, denoise(probe, target), down / sigma) + fresh * noise()
         yield x
     yield denoise(x, sigmas[-2])
 
 
-def dpmpp_sde(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise) -> Iterator[Latent]:
+def dpmpp_sde(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
     """Both stages follow one Brownian path in sigma: the whole step's noise contains the first half's."""
     for sigma, target in pairwise(sigmas[:-1]):
         middle = math.sqrt(sigma * target)
@@ -97,7 +118,7 @@ _Rule = Callable[[Sequence[float]], tuple[float, list[float]]]
 
 
 def _multistep(rule: _Rule, *, memory: int, stochastic: bool) -> Solver:
-    def solver(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise) -> Iterator[Latent]:
+    def solver(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
         history: list[Latent] = []
         lengths: list[float] = []
         for sigma, target in pairwise(sigmas[:-1]):
@@ -165,7 +186,7 @@ dpmpp_3m_sde = _multistep(_third_order_sde, memory=3, stochastic=True)
 unipc = _multistep(_unipc, memory=3, stochastic=False)
 
 
-def lcm(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise) -> Iterator[Latent]:
+def lcm(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
     """Consistency sampling (Luo et al. 2023): jump to the image, then add all of the next level's noise anew."""
     for sigma, target in pairwise(sigmas):
         x = denoise(x, sigma)

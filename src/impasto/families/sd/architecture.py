@@ -38,7 +38,7 @@ from impasto.models.config import (
 )
 from impasto.models.embeddings import guidance_embedding, timestep_embedding
 from impasto.models.unet import unet
-from impasto.sampling.levels import ALIGNED_SD, ALIGNED_SDXL, BetaLevels, NoiseLevels
+from impasto.sampling.levels import ALIGNED_SD, ALIGNED_SDXL, BetaLevels, FlowLevels, NoiseLevels
 from impasto.tensors.stored import Floats, Tensors
 from impasto.text.prompts import CHUNK_TOKENS, Embedding, parse_prompt
 
@@ -78,7 +78,7 @@ class StableDiffusion(Architecture):
 
     def defaults(self, training: Training) -> Defaults:
         if training.distillation is None:
-            return Defaults()
+            return Defaults(scheduler="simple" if training.prediction == "flow" else "normal")
         sampler, scheduler = ("lcm", "lcm") if training.distillation == "lcm" else ("euler", "trailing")
         return Defaults(4, 7 if self.embeds_cfg_scale else 1, sampler, scheduler)
 
@@ -106,7 +106,9 @@ class StableDiffusion(Architecture):
     def timestep_inputs(self, timesteps: Sequence[float]) -> Mapping[str, Floats]:
         return {"time": timestep_embedding(timesteps, self.unet.levels[0].channels)}
 
-    def noise_levels(self, training: Training) -> NoiseLevels:
+    def noise_levels(self, training: Training, size: tuple[int, int], steps: int) -> NoiseLevels:
+        if training.prediction == "flow":
+            return FlowLevels(training.shift)
         return _noise_levels(training, self._aligned_steps)
 
     def tokenize(self, text: str, embeddings: Sequence[Embedding] = ()) -> TokenizedPrompt:

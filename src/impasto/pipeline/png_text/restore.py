@@ -28,6 +28,7 @@ _ALWAYS: _Readers = {
     "steps": ("Steps", int),
     "sampler": ("Sampler", _sampler),
     "scheduler": ("Schedule type", lambda name: None if name == "Automatic" else find_schedule(name)),
+    "shift": ("Shift", float),
     "cfg_scale": ("CFG scale", float),
     "seed": ("Seed", int),
     "width": ("Size", lambda size: int(size.partition("x")[0])),

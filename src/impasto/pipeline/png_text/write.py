@@ -19,6 +19,7 @@ def parameters_text(
         "Steps": settings.steps,
         "Sampler": settings.sampler.label,
         "Schedule type": schedule_label(settings.scheduler),
+        "Shift": settings.shift and f"{settings.shift:.10g}",
         "CFG scale": f"{settings.cfg_scale:.10g}",
         "Seed": seed,
         "Size": "{}x{}".format(*settings.sizes[0]),

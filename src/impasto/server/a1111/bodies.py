@@ -47,6 +47,7 @@ class Generation(RequestBody):
     cfg_scale: float = 7
     width: Side = 512
     height: Side = 512
+    shift: float | None = Field(None, description="A flow model's shift, in place of its own.")
     eta: float | None = None
     clip_skip: int | None = Field(None, description="SD.Next's way to set CLIP_stop_at_last_layers.")
     denoising_strength: float = 0.75

@@ -54,6 +54,7 @@ def translate_body(
         batch_size=body.batch_size,
         sampler=sampler.name,
         scheduler=scheduler,
+        shift=body.shift,
         rng=options.rng,
         clip_skip=body.clip_skip or options.clip_skip,
         image=source.picture,
