@@ -38,7 +38,7 @@ RECORDS = {
     "PassReport": "width height engine seconds",
 }
 METHODS = {
-    "load": "model device precision vae prediction threads conv max_memory type lora_dir embedding_dir",
+    "load": "model device precision vae prediction threads conv max_memory type lora_dir embedding_dir models",
     "generate": "self prompt on_event keep_images settings",
     "switch": "self model vae prediction",
     "close": "self",
@@ -49,7 +49,7 @@ SETTINGS = (
     "loras control refiner refiner_switch taesd preview_every previewer"
 )
 UPSCALER = {
-    "load": "model device precision threads conv max_memory",
+    "load": "model device precision threads conv max_memory models",
     "upscale": "self image scale on_event",
     "close": "self",
 }

@@ -9,6 +9,7 @@ from support.serving import QUICK, connect, from_base64, metric, reply, send, se
 
 from impasto.checkpoints.hashing import model_hash
 from impasto.cli.main import main
+from impasto.errors import RequestError
 from impasto.server.http_errors import RefusedError
 from impasto.server.model_index import ModelIndex
 
@@ -81,11 +82,11 @@ def test_checkpoints_go_by_a1111s_names(tmp_path):
     digest = model_hash(SimpleNamespace(path=tmp_path / "b/base.safetensors"))
     for name in ("b_base", "b\\base.safetensors", f"b/base.safetensors [{digest}]", digest):
         assert model_index.find("checkpoint", name).title == f"b/base.safetensors [{digest}]"
-    with pytest.raises(RefusedError, match="could be"):
+    with pytest.raises(RequestError, match="could be"):
         model_index.find("checkpoint", "base")
     shutil.copy(tmp_path / "v1.5.ckpt", tmp_path / "new.ckpt")
     assert model_index.find("checkpoint", "new").file == "new.ckpt"
     (tmp_path / "new.ckpt").rename(tmp_path / "a/new.ckpt")
     assert model_index.find("checkpoint", "new").file == "a/new.ckpt"
     with pytest.raises(RefusedError, match="no checkpoint called"):
-        model_index.find("checkpoint", "new.ckpt")
+        model_index.find("checkpoint", "old.ckpt")

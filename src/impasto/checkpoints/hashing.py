@@ -36,6 +36,12 @@ def controlnet_hash(path: Path) -> str | None:
     return None
 
 
+def has_hash(path: Path, digest: str) -> bool:
+    """Whether a file has this hash. One of eight digits is of the older kind, which A1111 once gave checkpoints too."""
+    own = controlnet_hash(path) if len(digest) == 8 else _sha256(path, len(digest), with_header=True)
+    return own == digest.lower()
+
+
 def known_sha256(path: Path) -> str | None:
     """The file's whole SHA-256, if `model_hash` has cached it. The file itself is not read."""
     with suppress(OSError):

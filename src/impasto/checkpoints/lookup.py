@@ -1,4 +1,4 @@
-"""Finds LoRAs and embeddings by name. A name is compared with what the folders list, and never made into a path."""
+"""Lists the models in folders, and finds LoRAs by name. A name is compared with the list, never made into a path."""
 
 import json
 import os
@@ -11,13 +11,16 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from impasto.errors import RequestError
+from impasto._files import Location, user_path
+from impasto.errors import ModelError, RequestError
+from impasto.tensors.files import readers
 
 # If several files have one name, the earlier suffix wins.
-SUFFIXES = (".safetensors", ".sft", ".pt", ".ckpt", ".bin", ".pth")
+SUFFIXES = (".safetensors", ".sft", ".pt", ".ckpt", ".bin", ".pth", ".gguf")
 MAX_ENTRIES = 200_000  # files and folders of any kind
 MAX_DEPTH = 32
 MAX_HEADERS = 10_000  # the most files whose headers are searched for an alias
+NO_MODELS = "It holds no checkpoint file and no diffusers folder. Name a folder that does."
 
 # Trainers give every result the same file name, and its folder tells them apart.
 _TRAINERS_NAMES = ("pytorch_lora_weights", "adapter_model", "learned_embeds")
@@ -45,7 +48,7 @@ class LoraFinder:
 
     def find(self, name: str) -> Path:
         """Find a file by its name or its path in a folder, with or without the suffix. Case only breaks ties."""
-        found = self._matches(wanted := _composed(name.replace("\\", "/")))
+        found = self._matches(wanted := composed(name.replace("\\", "/")))
         if len(places := list(dict.fromkeys(file.place for file in found))) > 1:
             raise RequestError(
                 f"{len(places)} LoRA files are called {name[:200]!r}. Write one of: {', '.join(places[:5])}."
@@ -56,7 +59,7 @@ class LoraFinder:
 
     def name_of(self, path: Path) -> str:
         """The shortest name that finds this file. A file outside the folders gets the name it would have in them."""
-        own = _name(path.parent.name, _composed(path.stem))
+        own = _name(path.parent.name, composed(path.stem))
         for file in (file for file in self._files if file.name == own and path.samefile(file.path)):
             for name in (file.name, file.place, file.place + file.suffix):
                 with suppress(RequestError):
@@ -71,7 +74,7 @@ def listing(folders: Sequence[Path]) -> list[ListedFile]:
     for folder in folders:
         own = []
         for within, entry in _walk(folder):
-            stem, dot, ending = _composed(entry.name).rpartition(".")
+            stem, dot, ending = composed(entry.name).rpartition(".")
             if (dot + ending).lower() in SUFFIXES:
                 name = _name(within[-1] if within else "", stem)
                 own.append(ListedFile(name, "/".join((*within, stem)), dot + ending, entry.path))
@@ -79,8 +82,35 @@ def listing(folders: Sequence[Path]) -> list[ListedFile]:
     return files
 
 
+def models_in(named: Location | None) -> list[Path]:
+    """The models in and below a folder of models. The list is empty if `named` is anything else."""
+    root = user_path(named or "")
+    if not named or not os.path.isdir(root):  # noqa: PTH112 (pathlib's fails on a name that is too long)
+        return []
+    found, entries, visited = [], 0, set()
+    for folder, subfolders, files in os.walk(root, followlinks=True):
+        if (entries := entries + len(subfolders) + len(files)) > MAX_ENTRIES:
+            raise ModelError(f"It holds over {MAX_ENTRIES:,} files and folders. Name the folder of the models.")
+        if (real := os.path.realpath(folder)) in visited:  # links can form a loop
+            subfolders.clear()
+        elif "model_index.json" in files or Path(folder, "unet", "config.json").is_file():
+            found.append(Path(folder))
+            subfolders.clear()
+        else:
+            subfolders[:] = sorted(name for name in subfolders if name[0] != ".")
+            found += [
+                Path(folder, name)
+                for name in sorted(files)
+                if name[0] != "." and name.lower().endswith(readers.SUFFIXES)
+            ]
+        visited.add(real)
+    if not found:
+        raise ModelError(NO_MODELS)
+    return [] if found == [root] else found
+
+
 def _name(folder: str, stem: str) -> str:
-    return _composed(folder) if folder and stem in _TRAINERS_NAMES else stem
+    return composed(folder) if folder and stem in _TRAINERS_NAMES else stem
 
 
 def _candidates(name: str, files: list[ListedFile]) -> Iterator[list[ListedFile]]:
@@ -109,7 +139,7 @@ def _recorded_name(path: str, modified: int) -> str | None:
         header = (
             stream.read(min(int.from_bytes(start[:8], "little"), _ALIAS_SEARCH_BYTES)) if start[8:] == b"{" else b""
         )
-    return _composed(json.loads(match[1])) if (match := _ALIAS.search(header)) else None
+    return composed(json.loads(match[1])) if (match := _ALIAS.search(header)) else None
 
 
 def _walk(folder: Path) -> Iterator[tuple[tuple[str, ...], os.DirEntry[str]]]:
@@ -136,7 +166,7 @@ def _walk(folder: Path) -> Iterator[tuple[tuple[str, ...], os.DirEntry[str]]]:
                     if _is_true(entry.is_file):
                         yield within, entry
                     elif _is_true(entry.is_dir) and len(within) < MAX_DEPTH:
-                        waiting.append((entry.path, (*within, _composed(entry.name))))
+                        waiting.append((entry.path, (*within, composed(entry.name))))
         except OSError:
             continue  # a missing or unreadable folder holds nothing that could be used
 
@@ -148,7 +178,7 @@ def _is_true(test: Callable[[], bool]) -> bool:
         return False
 
 
-def _composed(text: str) -> str:
+def composed(text: str) -> str:
     """The text with its accents composed. macOS stores an accent as its own character, unlike what people type."""
     return unicodedata.normalize("NFC", text)
 

@@ -31,6 +31,7 @@ def generate(
         str, Option("-n", "--negative", "--negative-prompt", metavar="TEXT", help="What to steer away from.")
     ] = "",
     model: options.Model = None,
+    models: options.Models = None,
     output: Annotated[
         str | None,
         Option("-o", "--output", metavar="PATH", help="A .png file or a folder. Default: PROMPT-SEED.png, here."),
@@ -142,6 +143,7 @@ def generate(
             type=cast("BlockType | None", block_type or (recipe and recipe.block_type)),
             lora_dir=lora_dir or None,
             embedding_dir=embedding_dir or None,
+            models=models,
         )
         with pipeline, outputs:
             seeds, passes = _run_jobs(pipeline, prompts, settings, recipe, outputs)

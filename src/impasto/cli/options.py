@@ -23,6 +23,10 @@ ModelOrArchitecture = Annotated[
     str | None,
     Option("-m", "--model", metavar="MODEL", help=f"{_MODELS}; or sd15, sd21 or sdxl. Default: the demo model."),
 ]
+Models = Annotated[
+    str | None,
+    Option("--models", metavar="DIR", help="A1111's or ComfyUI's models folder. Its files go by their names."),
+]
 Vae = Annotated[str | None, Option("--vae", metavar="FILE", help="A VAE to use in place of the model's own.")]
 
 Width = Annotated[

@@ -19,6 +19,7 @@ def upscale(
         Option("-o", "--output", metavar="PATH", help="A .png file or a folder. Default: IMAGE-upscaled.png, here."),
     ] = None,
     scale: Annotated[float | None, Option(metavar="X", help="From 1 to 16. Default: the network's own.")] = None,
+    models: options.Models = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
     conv: options.Conv = "auto",
@@ -44,6 +45,7 @@ def upscale(
             threads=threads,
             conv=cast("ConvMode", conv),
             max_memory=max_memory,
+            models=models,
         )
         with upscaler, outputs:
             for image in images:

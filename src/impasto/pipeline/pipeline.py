@@ -14,7 +14,6 @@ from impasto._files import Location
 from impasto._units import parse_bytes
 from impasto.backends.base import ConvMode
 from impasto.checkpoints.checkpoint import Checkpoint
-from impasto.checkpoints.loading import open_checkpoint
 from impasto.engines.available import AvailableEngines
 from impasto.errors import EngineError, ImpastoError, RequestError
 from impasto.families.training import Prediction
@@ -62,14 +61,15 @@ class Pipeline:
         type: BlockType | None = None,
         lora_dir: Folders = None,
         embedding_dir: Folders = None,
+        models: Location | None = None,
     ) -> PipelineT:
-        """`model` is a checkpoint file, a diffusers folder, a hub id, or None for the demo model.
+        """`model` is a checkpoint file, a diffusers folder, a name in `models`, a hub id, or None for the demo.
 
         The files are checked now and read by the first job, so they have to stay where they are.
         """
         cap = None if max_memory is None else parse_bytes(str(max_memory))
-        files = UserFiles(lora_dir, embedding_dir)
-        checkpoint = open_checkpoint(model, vae=vae, prediction=prediction)
+        files = UserFiles(lora_dir, embedding_dir, models)
+        checkpoint = files.open_checkpoint(model, vae=vae, prediction=prediction)
         return cls(
             ModelOnDevice.open(Model.of(checkpoint), DeviceOptions(device, precision, threads, conv, type)),
             cap,
@@ -117,7 +117,7 @@ class Pipeline:
         self, model: Location | None, *, vae: Location | None = None, prediction: Prediction | None = None
     ) -> None:
         """Use another checkpoint. Within an architecture its weights are copied over the old; nothing is rebuilt."""
-        new = Model.of(open_checkpoint(model, vae=vae, prediction=prediction))
+        new = Model.of(self._files.open_checkpoint(model, vae=vae, prediction=prediction))
         with self._using():
             if new.architecture == self._setup.model.architecture:
                 self._executor.switch(new.tensors)

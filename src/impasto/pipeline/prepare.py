@@ -44,7 +44,7 @@ class PreparedRequest:
 
 
 def prepare_request(request: Request, checkpoint: Checkpoint, files: UserFiles) -> PreparedRequest:
-    settings = settle(request, Model.of(checkpoint), files.cache)
+    settings = settle(files.located(request, checkpoint), Model.of(checkpoint), files.cache)
     texts = [request.prompt, request.negative_prompt][: 1 + settings.guided]
     notes = [note for side, text in enumerate(texts) for note in unsupported_syntax(text, negative=bool(side))]
     search = LoraSearch(checkpoint, files)

@@ -12,6 +12,7 @@ from impasto._units import parse_bytes
 from impasto.backends.base import ConvMode
 from impasto.checkpoints.checkpoint import Addon
 from impasto.checkpoints.loading import open_upscaler
+from impasto.checkpoints.model_folder import ModelFolder
 from impasto.errors import ImpastoError, OutOfMemoryError, RequestError
 from impasto.models.config import UpscalerConfig
 from impasto.pipeline.checks import check_location, real
@@ -50,11 +51,13 @@ class Upscaler:
         threads: int | None = None,
         conv: ConvMode = "auto",
         max_memory: int | str | None = None,
+        models: Location | None = None,
     ) -> Upscaler:
         """The options are those of `Pipeline.load`."""
         check_location("upscaler", model)
         cap = None if max_memory is None else parse_bytes(str(max_memory))
-        return cls(open_upscaler(model), DeviceOptions(device, precision, threads, conv), cap)
+        addon = open_upscaler(ModelFolder.open(models).locate("upscaler", model))
+        return cls(addon, DeviceOptions(device, precision, threads, conv), cap)
 
     def upscale(
         self, image: GivenPicture, scale: float | None = None, *, on_event: OnEvent | None = None

@@ -9,8 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from impasto._files import Location, user_path
+from impasto._files import Location
 from impasto.checkpoints.detect import CHECKPOINT, kind_of
+from impasto.checkpoints.lookup import NO_MODELS, models_in
 from impasto.engines.engine import Engine, Target
 from impasto.engines.profile import Profile, Range
 from impasto.engines.store import EngineStore
@@ -19,10 +20,7 @@ from impasto.pipeline.builds.tune import build
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Event, Note, OnEvent, Progress
 from impasto.pipeline.model import Model, ModelOnDevice
-from impasto.tensors.files.readers import SUFFIXES, open_file
-
-MAX_FOLDER_ENTRIES = 100_000  # far above any collection of models, far below a whole disk
-_NO_MODELS = "It holds no checkpoint file and no diffusers folder. Name a folder that does."
+from impasto.tensors.files.readers import open_file
 
 
 @dataclass(frozen=True)
@@ -179,7 +177,7 @@ class _BuildQueue:
                 else:
                     self._fail("the demo model" if location is None else os.fspath(location) or '""', error)
         if passed_over == len(locations):
-            self._fail(str(named), ModelError(_NO_MODELS))
+            self._fail(str(named), ModelError(NO_MODELS))
 
     def _fail(self, subject: str, error: ImpastoError) -> None:
         self._report.failures.append(BuildFailure(subject, str(error)))
@@ -194,31 +192,6 @@ def _check_names(profiles: Sequence[Profile]) -> None:
                 f"Two different profiles are named {profile.name}, and one would replace the other. Rename one:\n"
                 f"  {first[profile.name].spec()}\n  {profile.spec()}"
             )
-
-
-def models_in(named: Location | None) -> list[Path]:
-    """The models in and below a folder of models. The list is empty if `named` is anything else."""
-    root = user_path(named or "")
-    if not named or not os.path.isdir(root):  # noqa: PTH112 (pathlib's fails on a name that is too long)
-        return []
-    found, entries, visited = [], 0, set()
-    for folder, subfolders, files in os.walk(root, followlinks=True):
-        if (entries := entries + len(subfolders) + len(files)) > MAX_FOLDER_ENTRIES:
-            raise ModelError(f"It holds over {MAX_FOLDER_ENTRIES:,} files and folders. Name the folder of the models.")
-        if (real := os.path.realpath(folder)) in visited:  # links can form a loop
-            subfolders.clear()
-        elif "model_index.json" in files or Path(folder, "unet", "config.json").is_file():
-            found.append(Path(folder))
-            subfolders.clear()
-        else:
-            subfolders[:] = sorted(name for name in subfolders if name[0] != ".")
-            found += [
-                Path(folder, name) for name in sorted(files) if name[0] != "." and name.lower().endswith(SUFFIXES)
-            ]
-        visited.add(real)
-    if not found:
-        raise ModelError(_NO_MODELS)
-    return [] if found == [root] else found
 
 
 def _other_kind(path: Path) -> str | None:
