@@ -189,7 +189,7 @@ def test_a_separate_vae_is_used(edited, tmp_path, form, drop):
         ("sdxl", {"drop": "embedders.1"}, "1 text encoders and its UNet needs 2"),
         ("sd15", {"add": {f"{UNET}out.0.bias": [65]}}, r"out.0.bias has shape \[65\] where the UNet needs \[64\]"),
         ("sd15", {"add": {f"{UNET}time_embed.0.bias": ("U8", [256])}}, "stored as 'U8'"),
-        ("sd15", {"add": {f"{UNET}time_embed.0.scale_weight": []}}, "quantised"),
+        ("sd15", {"add": {f"{UNET}time_embed.0.weight.absmax": [2]}}, "NF4"),
         ("sd15", {"add": {f"{UNET}input_blocks.0.0.weight": [64, 8, 3, 3]}}, "pix2pix"),
         ("sd15", {"add": {f"{VAE}decoder.conv_in.weight": [64, 16, 3, 3]}}, "16 latent channels"),
         ("sd21", {"add": {f"{UNET}input_blocks.1.0.in_layers.2.weight": [32, 64, 3, 3]}}, "diffusers folder"),

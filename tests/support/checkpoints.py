@@ -13,7 +13,7 @@ from pathlib import Path
 
 from support.shared import shared_file
 
-ITEM_BYTES = {"F64": 8, "I64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E5M2": 1, "U8": 1}
+ITEM_BYTES = {"F64": 8, "I64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E5M2": 1, "U8": 1, "I8": 1}
 
 _UNET, _VAE = "model.diffusion_model.", "first_stage_model."
 _ENCODER_PREFIXES = {

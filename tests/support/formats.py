@@ -42,6 +42,6 @@ def assert_each_opens_or_is_refused(path, contents):
                 assert path.name in str(error) and len(str(error)) < 400 and "\n" not in str(error)
                 outcomes.add("refused")
                 continue
-            assert all(tensor.read().shape == tensor.shape for tensor in file.tensors.values() if tensor.is_readable)
+            assert all(t.exact().read().shape == t.shape for t in file.tensors.values() if t.is_readable)
             outcomes.add("opened")
     assert outcomes == {"opened", "refused"}

@@ -1,6 +1,5 @@
 """Files from the gguf package's writer, laid out as stable-diffusion.cpp does, whole and damaged."""
 
-import math
 import struct
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
-from support.checkpoints import read_layout, single_file_tensors, tiny_file, tiny_pipeline, write_tensors
+from support.checkpoints import single_file_tensors, tiny_file, tiny_pipeline, write_tensors
 from support.formats import assert_each_opens_or_is_refused, assert_same_model, mutations
+from support.layouts import layout_file
 from support.oracles import plain_state
 
 from impasto.checkpoints.loading import open_checkpoint
@@ -101,18 +101,7 @@ def test_a_quantised_model_equals_its_widened_values_in_safetensors(path, name, 
     [("gguf-sdcpp-sd15-q8_0", "sd15"), ("gguf-sdcpp-sdxl-q8_0", "sdxl"), ("gguf-sdcpp-2026-sdxl-q8_0", "sdxl")],
 )
 def test_listings_of_full_size_files(path, layout, architecture):
-    writer, total = gguf.GGUFWriter(path, "sd"), 0
-    for key, (stored, shape) in read_layout(layout).items():
-        elements, size = gguf.GGML_QUANT_SIZES[Type[stored]]
-        size *= math.prod(shape) // elements
-        writer.add_tensor_info(key, shape, np.dtype("f4"), size, Type[stored])
-        total += writer.ggml_pad(size, 32)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    writer.close()
-    with path.open("r+b") as file:
-        file.truncate(writer.ggml_pad(path.stat().st_size, 32) + total)
+    layout_file(layout, path.parent, path.stem)
     assert open_checkpoint(path).architecture == ARCHITECTURES[architecture]
     assert set(describe(path)["ignored"]) <= {"alphas_cumprod"}
 
@@ -121,14 +110,48 @@ def test_listings_of_full_size_files(path, layout, architecture):
 def test_every_quantised_type_in_whole_rows_and_parts_of_blocks(path, kind):
     blocks = np.random.default_rng(0).integers(256, size=(6, 2 * gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
     with np.errstate(all="ignore"):
-        want = gguf.dequantize(blocks, kind).astype(np.float16)
+        want = gguf.dequantize(blocks, kind)
     tensors = open_file(write(path, {"matrix": (blocks, kind), "vector": (blocks.ravel(), kind)})).tensors
-    np.testing.assert_array_equal(tensors["matrix"].read(), want)
-    np.testing.assert_array_equal(tensors["matrix"].transposed().read(), want.T)
+    np.testing.assert_array_equal(tensors["matrix"].exact().read(), want)
+    np.testing.assert_array_equal(tensors["matrix"].transposed().exact().read(), want.T)
     np.testing.assert_array_equal(tensors["matrix"].read_rows(np.array([5, 1])), want[[5, 1]])
     with ThreadPoolExecutor(4) as pool:
-        parts = list(pool.map(lambda part: part.read(), tensors["vector"].split(8)))
+        parts = list(pool.map(lambda part: part.exact().read(), tensors["vector"].split(8)))
     np.testing.assert_array_equal(np.concatenate(parts), want.ravel())
+
+
+def test_a_number_too_large_for_float16_is_never_infinity(path):
+    blocks = gguf.quantize(TABLE * 1e5, Type.Q8_0)
+    tensor = open_file(write(path, {"t": (blocks, Type.Q8_0)})).tensors["t"]
+    with pytest.raises(ModelError, match="too large for float16"):
+        tensor.read()
+    assert np.array_equal(tensor.exact().read(), gguf.dequantize(blocks, Type.Q8_0))
+
+
+def test_cut_matrices_keep_their_blocks(path):
+    blocks = gguf.quantize(TABLE, Type.Q8_0)
+    tensor = open_file(write(path, {"t": (blocks, Type.Q8_0)})).tensors["t"]
+    cuts = [
+        (tensor.split([1, 5])[1], blocks[1:]),
+        (tensor.columns(32, 64).rows(2, 5), blocks[2:5, 34:]),
+        (tensor.swapped_halves(), np.roll(blocks, 3, 0)),
+    ]
+    for cut, want in cuts:
+        assert cut.block_type == "q8_0" and np.array_equal(cut.read_blocks(), want.ravel())
+        assert np.array_equal(cut.read(), gguf.dequantize(want.copy(), Type.Q8_0).astype(np.float16))
+    assert tensor.columns(16, 48).block_type is None
+
+
+def test_comfyuis_original_shapes(path):
+    def opened(shape):
+        stored = {"t": (gguf.quantize(TABLE, Type.Q8_0), Type.Q8_0)}
+        return open_file(write(path, stored, lambda writer: writer.add_array("comfy.gguf.orig_shape.t", shape)))
+
+    tensor = opened([8, 12, 2, 2]).tensors["t"]
+    assert tensor.block_type is None
+    np.testing.assert_allclose(tensor.read(), TABLE.reshape(8, 12, 2, 2), atol=np.abs(TABLE).max() / 200)
+    with pytest.raises(ModelError, match="'t' makes no sense"):
+        opened([8, 12, 2, 3])
 
 
 def test_a_tensor_that_is_widened_in_several_pieces(path):
@@ -140,6 +163,7 @@ def test_a_tensor_that_is_widened_in_several_pieces(path):
 def test_metadata_alignment_and_plain_types(path):
     file = open_file(write_small(path))
     assert file.metadata == {"general.name": "\u732b"}
+    assert file.numbers == {"general.alignment": 64, "number": 0.5}
     assert [tensor.is_readable for tensor in file.tensors.values()] == [True, False, True, True]
     assert np.array_equal(file.tensors["f"].read(), TABLE)
     assert np.array_equal(file.tensors["b"].read().astype("f4"), torch.from_numpy(TABLE).bfloat16().float().numpy())

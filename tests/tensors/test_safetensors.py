@@ -14,7 +14,8 @@ from support.checkpoints import write_layout, write_tensors
 
 from impasto.errors import ModelError
 from impasto.tensors.files.safetensors import SafetensorsFile
-from impasto.tensors.files.tensor_file import FLOAT_BYTES, MAX_TENSORS
+from impasto.tensors.files.storage_types import FLOAT_BYTES
+from impasto.tensors.files.tensor_file import MAX_TENSORS
 
 TABLE = np.random.default_rng(0).standard_normal((600, 40), np.float32)
 

@@ -21,7 +21,7 @@ from impasto.tensors.files.writing import BLOCK, TYPES, TensorEntry, write_gguf,
 _WRITERS = {".safetensors": write_safetensors, ".gguf": write_gguf}
 # Few bytes, and their errors reach every pixel. stable-diffusion.cpp's converter spares the first three too.
 _NEVER_QUANTISED = ("embedding", "time_embed.", "label_emb.", "text_projection")
-_STALE_METADATA = ("general.", "impasto.", "modelspec.hash", "sshs_", "format")
+_STALE_METADATA = ("general.", "impasto.", "modelspec.hash", "sshs_", "format", "_quantization", "quantization")
 
 
 def check_target(target: Path, stored_type: str, *, overwrite: bool) -> None:

@@ -84,7 +84,8 @@ class ModelOnDevice:
         return notes
 
     def executor(self, aux_tensors: Mapping[str, Tensors] | None = None) -> Executor:
-        return Executor(self.planner, {**self.model.tensors, **(aux_tensors or {})}, self.options.type)
+        tensors = {**self.model.tensors, **(aux_tensors or {})}
+        return Executor(self.planner, tensors, self.options.type, exact=self.options.precision == "f32")
 
     def safe_precision(self, role: str, wanted: Precision | None = None) -> Precision:
         """The precision that a network runs in: the wanted one, by default the job's, unless it would overflow."""

@@ -17,6 +17,7 @@ from impasto.families.common.folders import file_names, folder_tensors, weight_f
 from impasto.families.common.key_names import Named
 from impasto.families.registry import family_of_folder
 from impasto.families.sd.controlnet import controlnet_family
+from impasto.tensors.files.declarations import QuantisationError
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.tensor_file import FileTensor, TensorFile
 from impasto.tensors.stored import StoredTensor
@@ -32,10 +33,15 @@ def describe(model: Location | None) -> dict[str, Any]:
     name, path = locate(model, "anything")
     if path.is_dir() and (family_of_folder(path) or not weight_files(file_names(path))):
         return _checkpoint(open_checkpoint(model, need_vae=False))
-    tensors = folder_tensors(path) if path.is_dir() else open_file(path).tensors
+    try:
+        tensors, refusal = folder_tensors(path) if path.is_dir() else open_file(path).tensors, None
+    except QuantisationError as error:
+        tensors, refusal = error.tensors, error
     kind = detect.kind_of_names(tensors)
     notes = [f"{name if path.is_dir() else path.name} is {kind.phrase}. {kind.advice}"]
     try:
+        if refusal:
+            raise refusal
         if kind is detect.CHECKPOINT:
             return _checkpoint(open_checkpoint(model, need_vae=False))
         design = _design(kind, path, tensors)

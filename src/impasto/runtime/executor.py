@@ -16,7 +16,7 @@ from impasto.graph.values import Value
 from impasto.graph.weight import BlockType, Weight, WeightFormat
 from impasto.runtime.planner import Planned, Planner
 from impasto.runtime.stage import Slot, Stage
-from impasto.tensors.quantised import quantised
+from impasto.tensors.quantised import quantised, widened
 from impasto.tensors.stored import Tensors, assumed_tensors, formats_of
 
 MOST_PROGRAMS = 24
@@ -49,10 +49,18 @@ class _Ensemble(Program):
 
 class Executor:
     def __init__(
-        self, planner: Planner, tensors: Mapping[str, Tensors] | None, block_type: BlockType | None = None
+        self,
+        planner: Planner,
+        tensors: Mapping[str, Tensors] | None,
+        block_type: BlockType | None = None,
+        *,
+        exact: bool = False,
     ) -> None:
-        """`tensors` are by network. Without a network's, it can only say how much memory its stages take."""
-        self.planner, self.backend, self._block_type = planner, planner.backend, block_type
+        """`tensors` are by network. Without a network's, it can only say how much memory its stages take.
+
+        With `exact`, quantised weights that the back end cannot keep are widened to float32, not to 16 bits.
+        """
+        self.planner, self.backend, self._block_type, self._exact = planner, planner.backend, block_type, exact
         self.tensors = dict(tensors or {})
         self._formats: dict[Slot, frozenset[tuple[str, WeightFormat]]] = {}
         self._weights_bytes: LRUCache[Hashable, int] = LRUCache(64)
@@ -157,6 +165,7 @@ class Executor:
         return Bound(planned, programs[0] if len(programs) == 1 else _Ensemble(plan, programs))
 
     def _stored(self, slot: Slot, tensors: Tensors) -> Tensors:
+        tensors = widened(tensors) if self._exact else tensors
         return quantised(tensors, self._block_type) if self._block_type and slot.quantisable else tensors
 
     def _stored_or_assumed(self, slot: Slot, weights: Iterable[Weight]) -> Tensors:

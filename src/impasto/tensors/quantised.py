@@ -1,6 +1,6 @@
-"""Tensors that are quantised as they are loaded."""
+"""Tensors that are quantised, or widened exactly, as they are loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,15 @@ def quantised(tensors: Tensors, block_type: BlockType) -> Tensors:
         name: QuantisedTensor(tensor, block_type) if _gains(name, tensor, block_type) else tensor
         for name, tensor in tensors.items()
     }
+
+
+def widened(tensors: Tensors) -> Tensors:
+    """A network's tensors with the exact values of quantised ones, in float32. Reads nothing."""
+    return {name: _exact(tensor) for name, tensor in tensors.items()}
+
+
+def _exact(tensor: StoredTensor) -> StoredTensor:
+    return replace(tensor, base=_exact(tensor.base)) if isinstance(tensor, PatchedTensor) else tensor.exact()
 
 
 def _gains(name: str, tensor: StoredTensor, block_type: BlockType) -> bool:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,16 @@ class StoredTensor(ABC):
     dtype: np.dtype[Any]  # float32, float16 or ml_dtypes.bfloat16; other stored types are converted as they are read
     # If set, the values are those of `read_blocks`, rounded to float16. A back end may keep the blocks instead.
     block_type: BlockType | None = None
+    # Whether `dtype` rounds the values of a quantised tensor, to keep two bytes for each. `exact` gives them whole.
+    rounds: bool = False
 
     @abstractmethod
     def read_into(self, out: NDArray[Any]) -> None:
-        """Fill `out`, which is contiguous and has this tensor's dtype and count of elements."""
+        """Fill `out`, which is contiguous and has this tensor's size and dtype. If it `rounds`, float32 will do too."""
+
+    def exact(self) -> "StoredTensor":
+        """This tensor in a dtype that does not round it."""
+        return _ExactTensor(self) if self.rounds else self
 
     def read(self) -> NDArray[Any]:
         out = np.empty(self.shape, self.dtype)
@@ -36,6 +43,23 @@ class StoredTensor(ABC):
     def read_rows(self, rows: NDArray[np.integer[Any]]) -> NDArray[Any]:
         """tensor[rows], for a matrix."""
         return np.asarray(self.read()[rows])
+
+
+@dataclass(unsafe_hash=True)
+class _ExactTensor(StoredTensor):
+    base: StoredTensor
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype, self.block_type = self.base.shape, np.dtype(np.float32), self.base.block_type
+
+    def read_into(self, out: NDArray[Any]) -> None:
+        self.base.read_into(out)
+
+    def read_blocks(self) -> NDArray[np.uint8]:
+        return self.base.read_blocks()
+
+    def read_rows(self, rows: NDArray[np.integer[Any]]) -> NDArray[Any]:
+        return self.base.read_rows(rows)
 
 
 class ArrayTensor(StoredTensor):
@@ -104,7 +128,7 @@ def read_weight(weight: Weight, tensors: Tensors, out: NDArray[Any] | None = Non
         out = np.empty(weight.size, stored_dtype(weight, tensors))
     start = 0
     for name in weight.names:
-        tensor = tensors[name]
+        tensor = tensors[name].exact() if out.dtype == np.float32 else tensors[name]
         part = out[start : start + int(np.prod(tensor.shape))]
         if tensor.dtype == out.dtype:
             tensor.read_into(part)

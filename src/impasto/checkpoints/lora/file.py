@@ -17,7 +17,8 @@ from impasto.checkpoints.lora.forms import MAX_RANK, LayerChange, MisfitError, c
 from impasto.checkpoints.lora.keys import locate, split_key
 from impasto.errors import ModelError
 from impasto.tensors.files.readers import open_file
-from impasto.tensors.files.tensor_file import ITEM_BYTES, FileTensor, TensorFile
+from impasto.tensors.files.storage_types import ITEM_BYTES
+from impasto.tensors.files.tensor_file import FileTensor, TensorFile
 
 _FILES_KEPT = 64
 _MAX_KEY_LENGTH = 1000

@@ -56,7 +56,7 @@ class ClipEncoder(TextEncoder):
         distinct, places = np.unique(piece.ids(self.config.pad_token), return_inverse=True)
         rows = tensors[TOKEN_TABLE].read_rows(distinct).astype(np.float32)[places]
         piece.insert_embeddings(rows, self.place)
-        rows += tensors[POSITION_TABLE].read().astype(np.float32)[:CHUNK_LENGTH]
+        rows += tensors[POSITION_TABLE].exact().read().astype(np.float32)[:CHUNK_LENGTH]
         return {"embeddings": rows[None]}
 
     def encoding(self, outputs: Mapping[str, Floats], piece: Chunk) -> Encoding:

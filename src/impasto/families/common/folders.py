@@ -7,6 +7,7 @@ from pathlib import Path
 
 from impasto.errors import ModelError
 from impasto.families.common.key_names import Named
+from impasto.tensors.files.declarations import attach_scales
 from impasto.tensors.files.safetensors import SafetensorsFile
 
 _WEIGHTS = re.compile(
@@ -34,7 +35,8 @@ def file_names(folder: Path) -> list[str]:
 def folder_tensors(folder: Path) -> Named:
     names = file_names(folder)
     if chosen := weight_files(names):
-        return {key: tensor for name in chosen for key, tensor in SafetensorsFile(folder / name).tensors.items()}
+        attach_scales(shards := [SafetensorsFile(folder / name) for name in chosen])
+        return {key: tensor for shard in shards for key, tensor in shard.tensors.items()}
     if any("-of-" in name and name.endswith(".safetensors") for name in names):
         raise ModelError(f"{folder} lacks some shards of its weights. Download the whole folder.")
     if any(name.endswith(".bin") for name in names):

@@ -20,8 +20,6 @@ MAX_LAYERS = 64  # transformer layers in a block or a text encoder
 ConfigT = TypeVar("ConfigT")
 Shapes = Mapping[str, tuple[int, ...]]
 
-_QUANTISED = (".scale_weight", ".weight_scale", ".absmax")
-
 
 class UnusableError(Exception):
     pass
@@ -76,8 +74,6 @@ def shapes_of(*graphs: Graph) -> Shapes:
 
 def checked(network: str, shapes: Shapes, tensors: Named) -> dict[str, FileTensor]:
     """The tensors that `shapes` lists, once each is known to be there, readable and of that shape."""
-    if any(name.endswith(_QUANTISED) for name in tensors):
-        raise UnusableError(f"the {network} is quantised with scales, which is not supported yet. Use a float16 file.")
     if missing := [name for name in shapes if name not in tensors]:
         raise damaged(f"the {network} lacks {missing[0]}" + (f" and {len(missing) - 1} more" if missing[1:] else ""))
     for name, shape in shapes.items():

@@ -8,7 +8,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from impasto.errors import ModelError
-from impasto.tensors.files.tensor_file import ITEM_BYTES, MAX_AXES, FileTensor, StorageType, TensorFile, is_shape
+from impasto.tensors.files.storage_types import ITEM_BYTES, ConvertedType, StorageType
+from impasto.tensors.files.tensor_file import MAX_AXES, FileTensor, TensorFile, is_shape
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_VALUES = 1_000_000  # in the metadata, counting each text in a list: a language model lists its vocabulary
@@ -17,6 +18,8 @@ MAX_NESTING = 8
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _TEXT, _LIST = 8, 9
 _DEFAULT_ALIGNMENT = 32
+# ComfyUI-GGUF reshapes a tensor whose rows do not hold whole blocks, and records its shape under this prefix.
+_TRUE_SHAPE = "comfy.gguf.orig_shape."
 
 
 class GgufFile(TensorFile):
@@ -40,6 +43,7 @@ class GgufFile(TensorFile):
         self._check_count(tensor_count)
         values = {header.text(): header.value(*header.numbers("I")) for _ in range(value_count)}
         self.metadata = {key: value for key, value in values.items() if isinstance(value, str)}
+        self.numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
         alignment = values.get("general.alignment", _DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment < 1:
             raise _HeaderError("has an alignment that makes no sense")
@@ -55,7 +59,12 @@ class GgufFile(TensorFile):
             elements, size = (encoding.block_elements, encoding.block_bytes) if encoding else (1, 0)
             if not is_shape(shape) or math.prod(shape[-1:]) % elements:
                 raise self._senseless(key)
-            tensors[key] = FileTensor(self, key, stored, shape, offset, quantisation=encoding)
+            true_shape = values.get(_TRUE_SHAPE + key, shape)
+            if not (isinstance(true_shape, tuple) and is_shape(true_shape)) or math.prod(true_shape) != math.prod(
+                shape
+            ):
+                raise self._senseless(key)
+            tensors[key] = FileTensor(self, key, stored, true_shape, offset, quantisation=encoding)
             spans.append((offset, offset + math.prod(shape) // elements * ITEM_BYTES.get(stored, size)))
         start = header.position + -header.position % alignment
         if tensors:
@@ -83,7 +92,7 @@ def _tensor_type(number: int) -> tuple[str, StorageType | None]:
     except NotImplementedError:
         return kind.name, None
     # Rounding to float16 loses far less than the quantising did, and takes half the memory of float32.
-    return kind.name, StorageType(np.dtype(np.float16), size, elements, widen)
+    return kind.name, ConvertedType(np.float16, size, elements, widen)
 
 
 class _HeaderError(Exception):
@@ -104,7 +113,7 @@ class _Header:
         return self._bytes(*self.numbers("Q")).decode(errors="replace")
 
     def value(self, kind: int, depth: int = 0) -> object:
-        """The next value of the metadata. Lists are passed over."""
+        """The next value of the metadata. Lists are passed over, unless they could be shapes."""
         self._values += 1
         if self._values > MAX_VALUES:
             raise _HeaderError(f"has more values than the limit of {MAX_VALUES:,}")
@@ -117,6 +126,8 @@ class _Header:
         if depth == MAX_NESTING:
             raise _HeaderError(f"is nested deeper than the limit of {MAX_NESTING}")
         kind, count = self.numbers("IQ")
+        if kind in _NUMBERS and count <= MAX_AXES:
+            return self.numbers(f"{count}{_NUMBERS[kind]}")
         if kind in _NUMBERS:
             self._bytes(count * struct.calcsize(f"<{_NUMBERS[kind]}"))
         else:

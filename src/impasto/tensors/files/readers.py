@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from impasto.tensors.files import torch_legacy
+from impasto.tensors.files.declarations import attach_scales
 from impasto.tensors.files.gguf import GgufFile
 from impasto.tensors.files.safetensors import SafetensorsFile
 from impasto.tensors.files.tensor_file import TensorFile
@@ -19,10 +20,13 @@ _READERS: dict[bytes, type[TensorFile]] = {
 
 
 def open_file(path: Path) -> TensorFile:
-    """Open a file by its signature. Safetensors has none, so its reader gets the rest and says what is wrong."""
+    """Open a file by its signature. Safetensors has none, so its reader gets the rest and says what is wrong.
+
+    Its `tensors` are plain named weights: scales and markers have become part of the weights that they belong to.
+    """
     start = b""
     with suppress(OSError), path.open("rb") as stream:
         start = stream.read(max(map(len, _READERS)))
-    return next((reader for signature, reader in _READERS.items() if start.startswith(signature)), SafetensorsFile)(
-        path
-    )
+    reader = next((reader for signature, reader in _READERS.items() if start.startswith(signature)), SafetensorsFile)
+    attach_scales([file := reader(path)])
+    return file

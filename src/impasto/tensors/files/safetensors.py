@@ -5,7 +5,8 @@ import math
 from typing import Any, BinaryIO
 
 from impasto.errors import ModelError
-from impasto.tensors.files.tensor_file import ITEM_BYTES, FileTensor, TensorFile, are_counts, is_shape
+from impasto.tensors.files.storage_types import ITEM_BYTES
+from impasto.tensors.files.tensor_file import FileTensor, TensorFile, are_counts, is_shape
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 

@@ -9,56 +9,30 @@ import io
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cache
-from itertools import pairwise
+from dataclasses import dataclass, fields, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, get_args
+from typing import Any, BinaryIO, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from impasto.errors import ModelError
 from impasto.graph.weight import BlockType
+from impasto.tensors.files.storage_types import FLOAT_BYTES, StorageType, float_type
 from impasto.tensors.stored import StoredTensor
 
 MAX_TENSORS = 100_000  # SDXL has 2,515
 MAX_AXES = 8
 
-FLOAT_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E5M2": 1}
-ITEM_BYTES = {"BOOL": 1, **{f"{sign}{8 * size}": size for sign in "IU" for size in (1, 2, 4, 8)}, **FLOAT_BYTES}
 _CONVERTED_AT_ONCE = 1 << 20  # elements
-
-
-class StorageType(NamedTuple):
-    """How numbers are kept as bytes: in blocks, which for plain floats hold one each."""
-
-    read_as: np.dtype[Any]
-    block_bytes: int
-    block_elements: int = 1
-    decode: Callable[[NDArray[np.uint8]], NDArray[Any]] | None = None  # None if the bytes are `read_as` already
-
-
-@cache
-def _float_encoding(stored: str) -> StorageType:
-    size = FLOAT_BYTES[stored]
-    if stored in ("F32", "F16"):
-        return StorageType(np.dtype(f"<f{size}"), size)
-    if stored == "F64":
-        return StorageType(np.dtype(np.float32), size, decode=lambda raw: raw.view("<f8"))
-    import ml_dtypes
-
-    if stored == "BF16":
-        return StorageType(np.dtype(ml_dtypes.bfloat16), size)
-    float8 = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2}[stored]
-    return StorageType(np.dtype(np.float16), size, decode=lambda raw: raw.view(float8))  # both kinds fit exactly
 
 
 @dataclass(eq=False)
 class FileTensor(StoredTensor):
-    """A view of the elements that start at byte `offset` of a file."""
+    """A view of the elements that start at byte `offset` of a file. Cutting one reads nothing, whatever its type."""
 
     file: TensorFile
     key: str  # the name in the file
@@ -78,14 +52,17 @@ class FileTensor(StoredTensor):
 
     @property
     def dtype(self) -> np.dtype[Any]:  # type: ignore[override]
-        return self._encoding.read_as
+        return self._type.read_as
+
+    @property
+    def rounds(self) -> bool:  # type: ignore[override]
+        return bool(self.quantisation and self.quantisation.rounds)
 
     @property
     def block_type(self) -> BlockType | None:  # type: ignore[override]
-        if not self.quantisation or len(self.shape) != 2 or not self.is_contiguous:
+        if not self.quantisation or not self.has_whole(self.quantisation.block_elements):
             return None
-        whole = self.first % self.quantisation.block_elements == self.shape[1] % self.quantisation.block_elements == 0
-        return next((name for name in get_args(BlockType) if whole and name == self.stored.lower()), None)
+        return next((name for name in get_args(BlockType) if name == self.stored.lower()), None)
 
     @property
     def size(self) -> int:
@@ -101,19 +78,45 @@ class FileTensor(StoredTensor):
         axes = zip(self.shape, self.strides, row_major(self.shape), strict=True)
         return not self.size or all(length == 1 or step == plain for length, step, plain in axes)
 
-    def split(self, parts: int) -> list[FileTensor]:
-        """Equal runs of the first axis."""
-        shape = (self.shape[0] // parts, *self.shape[1:])
-        step = shape[0] * self.strides[0]
-        return [replace(self, shape=shape, first=self.first + index * step) for index in range(parts)]
+    @property
+    def runs(self) -> Sequence[FileTensor]:
+        """The plain views that this tensor is a stack of."""
+        return (self,)
+
+    def has_whole(self, elements: int) -> bool:
+        """Whether this is a matrix whose rows are made of whole stored blocks of so many elements."""
+        if len(self.shape) != 2 or self.strides[1] != 1:
+            return False
+        return not any(count % elements for run in self.runs for count in (run.first, run.strides[0], run.shape[1]))
+
+    def rows(self, start: int, stop: int) -> FileTensor:
+        """tensor[start:stop]."""
+        return self._cut(0, start, stop)
+
+    def columns(self, start: int, stop: int) -> FileTensor:
+        """tensor[:, start:stop]."""
+        return self._cut(1, start, stop)
+
+    def split(self, parts: int | Sequence[int], axis: int = 0) -> list[FileTensor]:
+        """Runs of an axis: so many equal ones, or one for each of these lengths."""
+        lengths = [self.shape[axis] // parts] * parts if isinstance(parts, int) else parts
+        if sum(lengths) != self.shape[axis]:
+            raise ValueError(f"{self.key} has shape {self.shape}, which does not split into {parts}")
+        return [self._cut(axis, start, stop) for start, stop in pairwise([0, *accumulate(lengths)])]
+
+    def swapped_halves(self) -> FileTensor:
+        """The second half of the rows, and then the first."""
+        self.split(2)
+        return _SwappedTensor(**{field.name: getattr(self, field.name) for field in fields(self)})
 
     def transposed(self) -> FileTensor:
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
     def read_into(self, out: NDArray[Any]) -> None:
-        if (out.dtype, out.size) != (self.dtype, self.size) or not out.flags.c_contiguous:
+        suits = out.dtype == self.dtype or (self.rounds and out.dtype == np.float32)
+        if not suits or out.size != self.size or not out.flags.c_contiguous:
             raise ValueError(f"{self.key} needs a contiguous buffer of {self.size} {self.dtype}")
-        run = out.reshape(-1) if self.is_contiguous else np.empty(self.span, self.dtype)
+        run = out.reshape(-1) if self.is_contiguous else np.empty(self.span, out.dtype)
         with self.file.opened() as stream:
             self._fill(stream, self.first, run)
         if not self.is_contiguous:
@@ -123,44 +126,98 @@ class FileTensor(StoredTensor):
     def read_blocks(self) -> NDArray[np.uint8]:
         if self.block_type is None:
             return super().read_blocks()
-        _, block_bytes, block_elements, _ = self._encoding
-        blocks = np.empty(self.size // block_elements * block_bytes, np.uint8)
-        with self.file.opened() as stream:
-            stream.seek(self.offset + self.first // block_elements * block_bytes)
-            self.file.read_exactly(stream, blocks)
-        return blocks
+        return self.read_bytes(self._type.block_elements, self._type.block_bytes).reshape(-1)
+
+    def read_bytes(self, elements: int, nbytes: int) -> NDArray[np.uint8]:
+        """A matrix's rows as they are stored, in blocks of `nbytes` for so many `elements`. See `has_whole`."""
+        if not self.has_whole(elements):
+            raise TypeError(f"{self.key} is cut through its blocks")
+        parts = []
+        for run in self.runs:
+            start, span, step, width = (
+                count // elements * nbytes for count in (run.first, run.span, run.strides[0], run.shape[1])
+            )
+            raw = np.empty(span, np.uint8)
+            with self.file.opened() as stream:
+                stream.seek(self.offset + start)
+                self.file.read_exactly(stream, raw)
+            parts.append(np.ndarray((run.shape[0], width), np.uint8, raw, strides=(step, 1)))
+        return np.concatenate(parts) if parts[1:] else np.ascontiguousarray(parts[0])
 
     def read_rows(self, rows: NDArray[np.integer[Any]]) -> NDArray[Any]:
+        """The exact values, so float32 if the tensor `rounds`. Only these rows are read."""
         if not self.is_contiguous:
-            return super().read_rows(rows)
+            return np.asarray(self.exact().read()[rows])
         distinct, places = np.unique(rows, return_inverse=True)
         if distinct.size and not 0 <= distinct[0] <= distinct[-1] < self.shape[0]:
             raise IndexError(f"{self.key} has {self.shape[0]} rows")
-        table = np.empty((distinct.size, self.shape[1]), self.dtype)
+        table = np.empty((distinct.size, self.shape[1]), self.exact().dtype)
         with self.file.opened() as stream:
             for row, out in zip(distinct.tolist(), table, strict=True):
                 self._fill(stream, self.first + row * self.shape[1], out)
         return np.asarray(table[places.reshape(np.shape(rows))])
 
     @property
-    def _encoding(self) -> StorageType:
-        return self.quantisation or _float_encoding(self.stored)
+    def _type(self) -> StorageType:
+        return self.quantisation or float_type(self.stored)
+
+    def _cut(self, axis: int, start: int, stop: int) -> FileTensor:
+        if not 0 <= start <= stop <= self.shape[axis]:
+            raise ValueError(f"{self.key} has shape {self.shape}, and no run {start}:{stop} along axis {axis}")
+        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
+        return replace(self, shape=shape, first=self.first + start * self.strides[axis])
 
     def _fill(self, stream: io.FileIO, start: int, out: NDArray[Any]) -> None:
         """Read the elements from `start` on into the flat array `out`."""
-        _, block_bytes, block_elements, decode = self._encoding
-        at_once = _CONVERTED_AT_ONCE if decode else max(out.size, 1)
-        for done in range(0, out.size, at_once):
-            part = out[done : done + at_once]
-            block, skipped = divmod(start + done, block_elements)
-            stream.seek(self.offset + block * block_bytes)
-            if decode is None:
-                self.file.read_exactly(stream, part)
-                continue
-            raw = np.empty(math.ceil((skipped + part.size) / block_elements) * block_bytes, np.uint8)
+        kind = self._type
+        if not kind.is_encoded:
+            stream.seek(self.offset + start * kind.block_bytes)
+            self.file.read_exactly(stream, out)
+            return
+        for done in range(0, out.size, _CONVERTED_AT_ONCE):
+            part = out[done : done + _CONVERTED_AT_ONCE]
+            block, skipped = divmod(start + done, kind.block_elements)
+            raw = np.empty(math.ceil((skipped + part.size) / kind.block_elements) * kind.block_bytes, np.uint8)
+            stream.seek(self.offset + block * kind.block_bytes)
             self.file.read_exactly(stream, raw)
             with np.errstate(all="ignore"):  # infinity and NaN are looked for in results
-                part[...] = decode(raw)[skipped : skipped + part.size]
+                values = kind.decode(raw, block, out.dtype)
+            try:
+                with np.errstate(all="ignore", over="raise" if kind.rounds else "ignore"):
+                    part[...] = values[skipped : skipped + part.size]
+            except FloatingPointError:  # GGUF's scales lie among its codes, so its header gives no warning
+                raise ModelError(
+                    f"{self.file.path.name}: {self.key[:100]!a} holds numbers too large for {out.dtype}. "
+                    "Pass --precision f32, or download the file again."
+                ) from None
+
+
+class _SwappedTensor(FileTensor):
+    """The view that its fields describe, with the halves of its rows exchanged."""
+
+    @property
+    def is_contiguous(self) -> bool:
+        return False
+
+    @property
+    def runs(self) -> Sequence[FileTensor]:
+        return self.swapped_halves().split(2)[::-1]
+
+    def swapped_halves(self) -> FileTensor:
+        return FileTensor(**{field.name: getattr(self, field.name) for field in fields(self)})
+
+    def transposed(self) -> FileTensor:
+        raise TypeError(f"{self.key} has swapped halves, and cannot be transposed")
+
+    def read_into(self, out: NDArray[Any]) -> None:
+        for run, part in zip(self.runs, out.reshape(2, -1), strict=True):
+            run.read_into(part)
+
+    def _cut(self, axis: int, start: int, stop: int) -> FileTensor:
+        half = self.shape[0] // 2
+        if axis or (start, stop) == (0, self.shape[0]):
+            return super()._cut(axis, start, stop)
+        return self.runs[1].rows(start - half, stop - half) if start >= half else self.runs[0].rows(start, stop)
 
 
 class TensorFile(ABC):
@@ -169,6 +226,7 @@ class TensorFile(ABC):
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.metadata: dict[str, str] = {}
+        self.numbers: dict[str, float] = {}  # the numbers in the metadata, which only GGUF has
         try:
             with self.path.open("rb") as stream:
                 status = os.fstat(stream.fileno())

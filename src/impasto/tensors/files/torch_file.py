@@ -6,7 +6,8 @@ from typing import Any
 
 from impasto.errors import ModelError
 from impasto.tensors.files.pickles import MAX_KEY_LENGTH, MAX_NESTING, Name, Object, PickleError, Reference
-from impasto.tensors.files.tensor_file import ITEM_BYTES, MAX_TENSORS, FileTensor, TensorFile, are_counts, is_shape
+from impasto.tensors.files.storage_types import ITEM_BYTES
+from impasto.tensors.files.tensor_file import MAX_TENSORS, FileTensor, TensorFile, are_counts, is_shape
 
 MAX_PICKLE_BYTES = 16_000_000  # a tensor takes about 200
 

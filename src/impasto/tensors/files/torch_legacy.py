@@ -4,7 +4,8 @@ import io
 from typing import Any, BinaryIO
 
 from impasto.tensors.files.pickles import Name, Object, PickleError, Reference, read_pickle
-from impasto.tensors.files.tensor_file import ITEM_BYTES, FileTensor, are_counts
+from impasto.tensors.files.storage_types import ITEM_BYTES
+from impasto.tensors.files.tensor_file import FileTensor, are_counts
 from impasto.tensors.files.torch_file import MAX_PICKLE_BYTES, TorchFile, stored_type
 
 SIGNATURE = b"\x80\x02\x8a\x0a" + 0x1950A86A20F9469CFC6C.to_bytes(10, "little")  # the start of the first pickle

@@ -1,0 +1,86 @@
+"""How a file keeps numbers as bytes, and how the bytes become floats again."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+FLOAT_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E5M2": 1}
+ITEM_BYTES = {"BOOL": 1, **{f"{sign}{8 * size}": size for sign in "IU" for size in (1, 2, 4, 8)}, **FLOAT_BYTES}
+
+Bytes = NDArray[np.uint8]
+
+
+class StorageType:
+    """Numbers in blocks of bytes. In this base class each block is one float, which needs no decoding."""
+
+    block_elements = 1
+    is_encoded = False
+    rounds = False  # whether `read_as` is too narrow for the exact values, which float32 holds
+
+    def __init__(self, read_as: np.dtype[Any], block_bytes: int) -> None:
+        self._read_as, self.block_bytes = read_as, block_bytes
+
+    @property
+    def read_as(self) -> np.dtype[Any]:
+        return self._read_as
+
+    def decode(self, raw: Bytes, first_block: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """The values of a run of whole blocks, flat, either exact or in `dtype`."""
+        return raw.view(self.read_as)
+
+
+class ConvertedType(StorageType):
+    """A type whose blocks can each be decoded alone."""
+
+    is_encoded = True
+
+    def __init__(
+        self, read_as: type[Any], block_bytes: int, block_elements: int, convert: Callable[[Bytes], NDArray[Any]]
+    ) -> None:
+        super().__init__(np.dtype(read_as), block_bytes)
+        self.block_elements, self.rounds, self._convert = block_elements, block_elements > 1, convert
+
+    def decode(self, raw: Bytes, first_block: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        return self._convert(raw)
+
+
+@cache
+def float_type(stored: str) -> StorageType:
+    size = FLOAT_BYTES[stored]
+    if stored in ("F32", "F16"):
+        return StorageType(np.dtype(f"<f{size}"), size)
+    if stored == "F64":
+        return ConvertedType(np.float32, size, 1, lambda raw: raw.view("<f8"))
+    if stored == "BF16":
+        return StorageType(bfloat16(), size)
+    table = byte_values(stored).astype(np.float16)  # both kinds of FP8 fit exactly
+    return ConvertedType(np.float16, size, 1, lambda raw: looked_up(table, raw))
+
+
+def bfloat16() -> np.dtype[Any]:
+    import ml_dtypes
+
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+@cache
+def byte_values(stored: str) -> NDArray[np.float32]:
+    """The value of each of the 256 bytes of F8_E4M3, F8_E5M2 or I8."""
+    import ml_dtypes
+
+    kind = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, "I8": np.int8}[stored]
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.arange(256, dtype=np.uint8).view(kind), np.float32)
+
+
+def looked_up(table: NDArray[Any], raw: Bytes) -> NDArray[Any]:
+    """table[raw], for flat bytes. A look-up costs the same whatever its width, so long runs go two bytes at a time."""
+    if raw.size % 2 or raw.size < 1 << 18:
+        return table.take(raw)
+    pairs = np.empty((256, 256, 2), table.dtype)
+    pairs[..., 0], pairs[..., 1] = table, table[:, None]
+    return pairs.view(f"u{2 * table.itemsize}").take(raw.view("<u2")).view(table.dtype)
