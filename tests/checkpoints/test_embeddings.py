@@ -15,6 +15,7 @@ from support.roles import encoders_of
 from impasto.checkpoints.embeddings import find_embeddings
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.checkpoints.lora.apply import LoraUse, apply_loras
+from impasto.errors import ModelError, RequestError
 from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.models.clip import TOKEN_TABLE
 from impasto.text.prompts import parse_prompt
@@ -41,15 +42,15 @@ def test_real_layouts(tmp_path, layout):
         torch.save({key: torch.from_numpy(a) for key, a in arrays.items()}, tmp_path / "ink" / "learned_embeds.bin")
     else:
         write_arrays(tmp_path / "ink.safetensors", arrays)
-    [found], notes = find_embeddings(["a cat", "(INK:1.2)"], [tmp_path], SDXL if layout == "sdxl" else SD15)
+    [found] = find_embeddings(["a cat", "(INK:1.2)"], [tmp_path], SDXL if layout == "sdxl" else SD15)
     want = sorted(map(np.atleast_2d, arrays.values()), key=lambda array: array.shape[1])
-    assert notes == [] and all(np.array_equal(a, b) for a, b in zip(found.vectors, want, strict=True))
+    assert all(np.array_equal(a, b) for a, b in zip(found.vectors, want, strict=True))
 
 
 def test_an_old_a1111_file(tmp_path):
     [vectors] = embedding_vectors(SD15)
     save_as_a1111(tmp_path / "ink.pt", vectors, torch.nn.ParameterDict)
-    assert np.array_equal(find_embeddings(["ink"], [tmp_path], SD15)[0][0].vectors[0], vectors)
+    assert np.array_equal(find_embeddings(["ink"], [tmp_path], SD15)[0].vectors[0], vectors)
 
 
 def test_the_token_rows_equal_diffusers(tmp_path):
@@ -61,7 +62,7 @@ def test_the_token_rows_equal_diffusers(tmp_path):
     ids = oracle.tokenizer(oracle.maybe_convert_prompt(prompt, oracle.tokenizer), padding="max_length").input_ids
     want = oracle.text_encoder.get_input_embeddings().weight[ids].detach().numpy()
 
-    [chunk] = parse_prompt(prompt, find_embeddings([prompt], [tmp_path], model.architecture)[0])
+    [chunk] = parse_prompt(prompt, find_embeddings([prompt], [tmp_path], model.architecture))
     rows = encoders_of(model)[0][TOKEN_TABLE].read_rows(np.array(chunk.ids(49407)))
     assert not np.array_equal(rows, want)
     chunk.insert_embeddings(rows, 0)
@@ -74,29 +75,43 @@ def test_one_that_comes_bundled_in_a_lora_yields_to_a_file(tmp_path):
     tensors = {f"bundle_emb.{name}.string_to_param.*": bundled for name in ("Ink1.5", "oil")}
     lora = write_arrays(tmp_path / "lora.safetensors", lora_tensors(model.architecture) | tensors)
     write_embedding(tmp_path / "embeddings" / "oil.safetensors", model.architecture)
-    (ink, oil), notes = find_embeddings(["ink1.5, oil"], [tmp_path / "embeddings"], model.architecture, [lora])
+    ink, oil = find_embeddings(["ink1.5, oil"], [tmp_path / "embeddings"], model.architecture, [lora])
     assert np.array_equal(ink.vectors[0], bundled) and np.array_equal(oil.vectors[0], own)
-    assert notes == apply_loras(model, [LoraUse(lora)])[1] == []
+    assert apply_loras(model, [LoraUse(lora)])[1] == []
 
 
 def test_the_refiner_takes_the_second_half(tmp_path):
     write_embedding(tmp_path / "ink.safetensors", SDXL)
-    [found], _ = find_embeddings(["ink"], [tmp_path], replace(SDXL, text_encoders=SDXL.text_encoders[1:]))
+    [found] = find_embeddings(["ink"], [tmp_path], replace(SDXL, text_encoders=SDXL.text_encoders[1:]))
     assert np.array_equal(found.vectors, embedding_vectors(SDXL)[1:])
 
 
-def test_one_for_another_family_is_noted_only_if_named_and_hides_no_other(tmp_path):
+def test_one_for_another_family_is_refused_only_if_named_and_its_twin_is_preferred(tmp_path):
     write_embedding(tmp_path / "xl" / "ink-xl.safetensors", SDXL)
+    write_embedding(tmp_path / "xl" / "ink.safetensors", SDXL)
     write_embedding(tmp_path / "ink.safetensors", SD15)
-    assert find_embeddings(["pink-xl <lora:ink:1>"], [tmp_path], SD15) == ([], [])
-    [found], [note] = find_embeddings(["ink-xl"], [tmp_path], SD15)
-    assert found.name == "ink"
-    assert note.startswith("ink-xl.safetensors is an embedding for SDXL, and the model is SD 1.")
+    assert find_embeddings(["pink-xl <lora:ink:1>"], [tmp_path], SD15) == []
+    with pytest.raises(ModelError, match=r"ink-xl\.safetensors is an embedding for SDXL, and the model is SD 1\."):
+        find_embeddings(["ink-xl"], [tmp_path], SD15)
+    assert [len(find_embeddings(["ink"], [tmp_path], model)[0].vectors) for model in (SD15, SDXL)] == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["Ink1.5", "ink1.5.safetensors", "styles/ink1.5", r"styles\Ink1.5.safetensors"])
+def test_comfyuis_spellings(tmp_path, name):
+    def chunks(prompt):
+        return parse_prompt(prompt, find_embeddings([prompt], [tmp_path], SD15))
+
+    write_embedding(tmp_path / "styles" / "ink1.5.safetensors", SD15)
+    for frame in ("a {}, b", "({}:1.2)", "a [{}] of {}."):
+        assert chunks(frame.replace("{}", f"embedding:{name}")) == chunks(frame.replace("{}", "ink1.5"))
+    with pytest.raises(RequestError, match="no file for embedding:other/ink1"):
+        chunks("embedding:other/ink1.5")
+    assert chunks("(word embedding:1.2) embedding: x") == chunks("(word embedding :1.2) embedding : x")
 
 
 def test_prompts_compare_equal_until_the_file_changes(tmp_path):
     def chunks():
-        return parse_prompt("ink", find_embeddings(["ink"], [tmp_path], SD15)[0])
+        return parse_prompt("ink", find_embeddings(["ink"], [tmp_path], SD15))
 
     write_embedding(tmp_path / "ink.safetensors", SD15)
     first = chunks()
@@ -115,10 +130,10 @@ def test_prompts_compare_equal_until_the_file_changes(tmp_path):
         ({"a.lora_up.weight": (4, 768), "a.lora_down.weight": (4, 768)}, 0, "is a LoRA"),
     ],
 )
-def test_unusable_files_are_skipped_with_a_note(tmp_path, shapes, fill, message):
+def test_unusable_files_are_refused(tmp_path, shapes, fill, message):
     write_arrays(tmp_path / "ink.safetensors", {key: np.full(shape, fill, np.float32) for key, shape in shapes.items()})
-    found, [note] = find_embeddings(["ink"], [tmp_path], SDXL if "clip_g" in shapes else SD15)
-    assert found == [] and message in note
+    with pytest.raises(ModelError, match=message):
+        find_embeddings(["ink"], [tmp_path], SDXL if "clip_g" in shapes else SD15)
 
 
 @pytest.mark.filterwarnings("error")
@@ -132,8 +147,11 @@ def test_mutations(tmp_path, suffix, count):
         for number, data in cases:
             path.write_bytes(data)
             os.utime(path, (number, number))
-            found, notes = find_embeddings(["ink"], [tmp_path], small)
-            assert len(found) + len(notes) == 1 and all(path.name in note and len(note) < 400 for note in notes)
+            try:
+                found, refusals = find_embeddings(["ink"], [tmp_path], small), []
+            except ModelError as error:
+                found, refusals = [], [str(error)]
+            assert len(found) + len(refusals) == 1 and all(path.name in text and len(text) < 500 for text in refusals)
             assert all(np.isfinite(e.vectors[0]).all() and e.vectors[0].shape[1] == 16 for e in found)
             outcomes.add(bool(found))
     assert outcomes == {True, False}

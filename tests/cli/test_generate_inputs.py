@@ -9,6 +9,7 @@ from PIL.PngImagePlugin import PngInfo
 
 import impasto as api
 from impasto.cli.prompt_list import read_prompts
+from impasto.pipeline.batching import BatchPipeline
 
 CPU = ("--device", "cpu", "-t", "1")
 QUICK = (*CPU, "-W", "32", "-H", "32", "--steps", "2")
@@ -49,7 +50,7 @@ def test_a_mask_keeps_what_is_black_and_blends_what_is_grey(impasto):
 def test_a_list_reads_the_same_however_it_was_saved(encoding, mark, newline, tmp_path):
     lines = ["a 红色 circle", "", "  \t", " #1 café \N{FOX FACE} ", "a (star:1.2)"]
     (path := tmp_path / "list.txt").write_bytes((mark + newline.join(lines)).encode(encoding))
-    assert read_prompts(str(path)) == ["a 红色 circle", "#1 café \N{FOX FACE}", "a (star:1.2)"]
+    assert list(read_prompts(str(path)).values()) == ["a 红色 circle", "#1 café \N{FOX FACE}", "a (star:1.2)"]
 
 
 @pytest.mark.parametrize(
@@ -59,12 +60,12 @@ def test_short_prompts_in_any_script_read_exactly_as_notepad_saves_them(encoding
     for prompt in ("a", "é", "ÄÖ", "café", "猫", "一只猫", "кот", "고양이", "قطة", "\N{FOX FACE}", "a +AGE- b"):
         for ending in ("", "\r\n"):
             (path := tmp_path / "list.txt").write_bytes((mark + prompt + ending).encode(encoding))
-            assert read_prompts(str(path)) == [prompt]
+            assert list(read_prompts(str(path)).values()) == [prompt]
 
 
 def test_a_list_is_run_with_one_load(impasto, monkeypatch):
-    loads, load = [], api.Pipeline.load
-    monkeypatch.setattr(api.Pipeline, "load", lambda *given, **options: loads.append(1) or load(*given, **options))
+    loads, load = [], BatchPipeline.load
+    monkeypatch.setattr(BatchPipeline, "load", lambda *given, **options: loads.append(1) or load(*given, **options))
     Path("list.txt").write_text("a star\n\na circle\n")
     found = impasto.json("generate", "--prompts", "list.txt", *QUICK, "-s", "4", "-b", "2")
     names = ["a-star-4.png", "a-star-5.png", "a-circle-4.png", "a-circle-5.png"]
@@ -84,13 +85,20 @@ def test_a_list_is_run_with_one_load(impasto, monkeypatch):
         (b"a" * (17 << 20), "larger than 16 MiB"),
         ("café".encode("cp1252"), "Save it as UTF-8"),
         ("красная окружность".encode("utf-16-le"), "with a byte order mark. Save it as UTF-8"),
-        (b"fine\n\n(a:5000)", "list.txt, line 3: The prompt has a weight"),
     ],
-    ids=["empty", "stray zero", "long", "large", "cp1252", "unmarked utf-16", "bad prompt"],
+    ids=["empty", "stray zero", "long", "large", "cp1252", "unmarked utf-16"],
 )
 def test_a_bad_list_is_refused_before_the_model_is_opened(impasto, data, says):
     Path("list.txt").write_bytes(data)
     assert says in impasto.refused("generate", "--prompts", "list.txt", "-m", "absent.safetensors")
+
+
+def test_a_list_is_checked_whole_and_its_comments_are_not_drawn(impasto):
+    Path("list.txt").write_text("fine\n\n(a:5000)")
+    assert "list.txt, line 3: The prompt has a weight" in impasto.refused("generate", "--prompts", "list.txt", *CPU)
+    Path("list.txt").write_text("# foxes\na fox")
+    found = impasto.json("generate", "--prompts", "list.txt", *QUICK)
+    assert len(found["images"]) == 1 and any("only a comment" in note for note in found["notes"])
 
 
 def test_inputs_that_are_missing_or_clash_are_named(impasto):

@@ -158,12 +158,10 @@ def test_a_lora_outlives_switching_releasing_and_errors(folder, tmp_path):
     assert np.array_equal(draw(pipe, **SMALL), plain)
 
 
-def test_without_a_folder_a_tag_is_noted_and_names_no_file(folder):
+def test_without_a_folder_a_tag_is_refused_and_names_no_file(folder):
     pipe = load(tiny_file("sd15"), "cpu")
-    result = pipe.generate(f"{PROMPT}<lora:{folder / 'a.safetensors'}:1><lora:a:1:MIDD>", **QUICK)
-    missing, malformed = (note for note in result.notes if "tag is ignored" in note)
-    assert "'MIDD' is not a number" in malformed and ("--lora-dir" in missing or os.name == "nt")
-    assert np.array_equal(np.stack(result.images), draw(pipe))
+    with pytest.raises(RequestError, match="--lora-dir" if os.name != "nt" else "weight"):
+        draw(pipe, f"{PROMPT}<lora:{folder / 'a.safetensors'}:1>")
     for loras, message in [(["a"], "must be a dict"), ({"a": 1}, "no LoRA file a"), ({folder: "1"}, "LoRA weight")]:
         with pytest.raises(RequestError, match=message):
             draw(pipe, loras=loras)
@@ -176,15 +174,17 @@ def test_files_beside_the_checkpoint_are_used_and_named(tmp_path):
     model = shutil.copy(tiny_file("sd15"), models / "m.safetensors")
     lora = write_lora(tmp_path / "models" / "Lora" / "ink.safetensors", architecture())
     write_embedding(tmp_path / "embeddings" / "Zork.safetensors", architecture())
-    pipe, request = load(model, "cpu"), Request(prompt="zork <lora:ink:0.5><lora:gone>")
+    pipe, request = load(model, "cpu"), Request(prompt="zork <lora:ink:0.5> # <lora:gone>")
     order = pipe.prepare(request)
-    assert order.loras == (LoraUse(lora, 0.5, 0.5),) and order.sides[0][0].embeddings
-    found, missing, words = order.notes
-    assert str(lora) in found and "no LoRA called 'gone'" in missing and words.endswith("embeddings: Zork.")
+    assert order.loras == (LoraUse(lora, 0.5, 0.5),) and order.sides[0].entries[0].pieces["clip"][0].embeddings
+    cut, found, words = order.notes
+    assert str(lora) in found and "'# <lora:gone>' is cut" in cut and words.endswith("embeddings: Zork.")
 
     pipe.switch(tiny_file("sd15"))
-    for order in (pipe.prepare(request), load(model, "cpu", lora_dir=[], embedding_dir=[]).prepare(request)):
-        assert order.loras == order.embeddings == () and len(order.notes) == 2
+    for other in (pipe, load(model, "cpu", lora_dir=[], embedding_dir=[])):
+        assert other.prepare(Request(prompt="zork")).embeddings == ()
+        with pytest.raises(RequestError, match="no LoRA called 'ink'"):
+            other.prepare(request)
 
 
 def test_the_recorded_prompt_finds_loras_that_share_a_name(tmp_path):

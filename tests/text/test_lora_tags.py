@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from impasto.errors import RequestError
-from impasto.text.lora_tags import LoraTag, format_tag, parse_tag, written_tags
-from impasto.text.prompts import parse_prompt, unsupported_syntax
+from impasto.text.lora_tags import LoraTag, check_tags, format_tag, parse_tag, written_tags
+from impasto.text.prompts import parse_prompt
 
 
 def lora_tags(prompt):
@@ -30,7 +30,7 @@ def lora_tags(prompt):
 def test_forms(tag, want):
     assert lora_tags(f"a (cat {tag}) <3") == [LoraTag(*want)]
     assert parse_prompt(f"a (cat {tag}) <3") == parse_prompt("a (cat ) <3")
-    assert unsupported_syntax(tag) == []
+    assert check_tags(tag, negative=False) == []
     assert parse_tag(format_tag(*want)) == LoraTag(*want)
 
 
@@ -43,18 +43,17 @@ def test_malformed(text):
         lora_tags(text)
 
 
-def test_what_has_no_effect_is_noted():
-    text = "<lora:a:1:1:8:lbw=MIDD>"
-    assert lora_tags(text + "<hypernet:b:1>") == [LoraTag("a")]
-    assert unsupported_syntax(text) == [f"In {text}, 8:lbw=MIDD is ignored: only te and unet are supported."]
-    [note] = unsupported_syntax("<lora:a:1>", negative=True)
+def test_a_hypernetwork_is_refused_and_a_tag_in_the_negative_loads_nothing():
+    with pytest.raises(RequestError, match="Remove <hypernet:b:1>"):
+        check_tags("<lora:a><hypernet:b:1>", negative=False)
+    [note] = check_tags("<lora:a:1>", negative=True)
     assert note.startswith("<lora:a:1> is ignored in the negative prompt")
 
 
 @pytest.mark.parametrize("slip", ["<lora:a:0.5", "< lora:a:0.5>", "<lyco :a>", "<lora:>", "<lora:a <lora:b>"])
-def test_a_tag_with_a_slip_is_not_passed_over_in_silence(slip):
-    [note] = unsupported_syntax(f"a cat {slip}")
-    assert "is read as plain words" in note
+def test_a_tag_with_a_slip_is_refused(slip):
+    with pytest.raises(RequestError, match="not a whole LoRA tag"):
+        check_tags(f"a cat {slip}", negative=False)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from impasto.errors import RequestError
-from impasto.text.prompts import Chunk, Embedding, apply_emphasis, parse_prompt, unsupported_syntax
+from impasto.text.prompts import Chunk, Embedding, apply_emphasis, parse_prompt
 from impasto.text.tokenizer import BOS, EOS, encode
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None)
@@ -67,14 +67,12 @@ def test_nested_weights_multiply(tree):
 def test_escaped_text_is_read_literally(text):
     escaped = re.sub(r"[\\()\[\]]", r"\\\g<0>", text)
     assert_reads_as(escaped, [(text, 1)])
-    assert unsupported_syntax(escaped) == []
 
 
 @seeded
 @given(st.lists(st.sampled_from([*"()[]\\:.,|<>-", " BREAK ", "1", "cat " * 30, ":2)", "<lora:"])).map("".join))
 def test_any_text_gives_whole_chunks_or_a_request_error(text):
     with contextlib.suppress(RequestError):
-        unsupported_syntax(text)
         assert {(len(chunk.ids(0)), len(chunk.weights)) for chunk in parse_prompt(text)} == {(77, 77)}
 
 
@@ -134,21 +132,6 @@ def test_refusals(text, message):
 
 def test_the_longest_prompt_is_accepted():
     assert len(parse_prompt("a " * 4800)) == 64
-
-
-@pytest.mark.parametrize(
-    ("text", "starts"),
-    [
-        ("<hypernet:a:1> <hypernet:a:1> <lyco:b> <lora:[a|b] AND c:1>", ["<hypernet:a:1>"]),
-        ("[cat:dog:0.5]", ["Prompt"]),
-        ("[(cat:1.2):10]", ["Prompt"]),
-        ("[cat::0.5] [red|[blue]]", ["Alternation,", "Prompt"]),
-        ("a cat AND a dog", ["Combining"]),
-        (r"[(cat:1.2)] \[a|b\] a|b [(a|b)] and SAND 16:9]", []),
-    ],
-)
-def test_unsupported_syntax_is_named(text, starts):
-    assert [note.split()[0] for note in unsupported_syntax(text)] == starts
 
 
 WEIGHTS = [1.0, 1.5, 1.5, 0.5] + [1.0] * 73

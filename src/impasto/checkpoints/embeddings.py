@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from impasto.checkpoints.detect import kind_of
 from impasto.checkpoints.hashing import embedding_hash
-from impasto.checkpoints.lookup import listing
+from impasto.checkpoints.lookup import ListedFile, listing
 from impasto.checkpoints.lora.file import Lora, open_lora
 from impasto.errors import ModelError
 from impasto.families.base import Architecture
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.tensor_file import FileTensor
-from impasto.text.prompts import CHUNK_TOKENS, Embedding, names_in
+from impasto.text.prompts import CHUNK_TOKENS, Embedding, marked_name, names_in
 
 _KEPT = 256
 _SDXL_KEYS = ("clip_l", "clip_g")
@@ -28,48 +28,66 @@ _Opener = Callable[[_Widths], Embedding]
 
 def find_embeddings(
     texts: Iterable[str], folders: Sequence[Path], architecture: Architecture, loras: Sequence[Path] = ()
-) -> tuple[list[Embedding], list[str]]:
-    """The embeddings whose names the texts hold, and a note for each that cannot be used. No other is opened.
+) -> list[Embedding]:
+    """The embeddings whose names the texts hold. No other is opened, and one that cannot be used is refused.
 
     They are files in the `folders` or, failing that, come bundled in one of the `loras` in use.
     """
+    if not (widths := architecture.embedding_widths):
+        return []
     texts = list(texts)
-    letters = _letters(" ".join(texts))
-    candidates: list[tuple[str, _Opener]] = [(f.name, partial(_in_file, f.path, f.name)) for f in listing(folders)]
+    candidates: list[tuple[str, tuple[str, ...], _Opener]] = [
+        (file.name, _aliases(file), partial(_in_file, file)) for file in listing(folders)
+    ]
     for lora in map(open_lora, loras):
-        candidates += [(name, partial(_in_lora, lora, name)) for name in lora.embeddings]
-    # Far quicker than tokenizing every name.
-    openers = {name.lower(): opener for name, opener in reversed(candidates) if _letters(name) in letters}
+        candidates += [(name, (), partial(_in_lora, lora, name)) for name in lora.embeddings]
 
-    widths = architecture.embedding_widths
-    found: dict[str, Embedding] = {}
-    notes = []
-    # Leaving one out may uncover a shorter name inside its own.
-    while openers and (names := set().union(*(names_in(text, openers) for text in texts)) - found.keys()):
-        for name in sorted(names):
-            try:
-                found[name] = openers[name](widths)
-            except ModelError as error:
-                notes.append(f"{error} Its name is read as plain words.")
-                del openers[name]
-    return list(found.values()), notes
+    letters = _letters(" ".join(texts))
+    plain: dict[str, list[_Opener]] = {}
+    marked: dict[str, list[_Opener]] = {}
+    for name, aliases, opener in candidates:
+        if _letters(name) in letters:  # far quicker than tokenizing every name
+            plain.setdefault(name.lower(), []).append(opener)
+            for spelling in dict.fromkeys(map(marked_name, (name, *aliases))):
+                marked.setdefault(spelling, []).append(opener)
+    openers = plain | marked
+    names = set().union(*(names_in(text, plain) for text in texts)) if plain else set()
+    return list(dict.fromkeys(_first_usable(name, openers[name], widths) for name in sorted(names & openers.keys())))
 
 
-def _in_file(path: str, name: str, widths: _Widths) -> Embedding:
+def _first_usable(name: str, openers: Sequence[_Opener], widths: _Widths) -> Embedding:
+    """People keep an embedding's versions for SD 1 and SDXL under one name, in two folders."""
+    errors = []
+    for opener in openers:
+        try:
+            return opener(widths)
+        except ModelError as error:
+            errors.append(error)
+    raise ModelError(
+        f"{errors[0]} The prompt names it: remove {name[:200]!r}, or move the file away to have that read as words."
+    ) from errors[0]
+
+
+def _aliases(file: ListedFile) -> tuple[str, ...]:
+    return file.name + file.suffix, file.place, file.place + file.suffix
+
+
+def _in_file(listed: ListedFile, widths: _Widths) -> Embedding:
     try:
-        status = Path(path).stat()
+        status = Path(listed.path).stat()
     except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-    return _in_unchanged_file(Path(path).absolute(), (status.st_ino, status.st_size, status.st_mtime_ns), name, widths)
+        raise ModelError(f"Cannot read {listed.path}: {error.strerror}.") from error
+    stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
+    return _in_unchanged_file(Path(listed.path).absolute(), stamp, listed, widths)
 
 
 @lru_cache(_KEPT)
-def _in_unchanged_file(path: Path, stamp: Hashable, name: str, widths: _Widths) -> Embedding:
+def _in_unchanged_file(path: Path, stamp: Hashable, listed: ListedFile, widths: _Widths) -> Embedding:
     """The same object every time, so that prompts that use it compare equal."""
     file = open_file(path)
     if not (tensors := _vectors(file.tensors)) and (kind := kind_of(file)).name != "embedding":
         raise ModelError(f"{path.name} is {kind.phrase}, and cannot be used as an embedding.")
-    return Embedding(name, _read(path.name, tensors, widths), embedding_hash(path))
+    return Embedding(listed.name, _read(path.name, tensors, widths), embedding_hash(path), _aliases(listed))
 
 
 @lru_cache(_KEPT)

@@ -117,6 +117,7 @@ def generate(
     """Make pictures from a prompt, and print their paths."""
     from impasto.cli.outputs import Outputs
     from impasto.cli.progress import Display
+    from impasto.cli.prompt_list import checked_prompts, read_prompts
     from impasto.pipeline.batching import BatchPipeline
     from impasto.pipeline.events import Note
     from impasto.pipeline.png_text.restore import Recipe
@@ -124,7 +125,8 @@ def generate(
     if prompt is not None and prompt_list is not None:
         context.fail("Give either PROMPT or --prompts, not both")
     recipe = None if repeated is None else Recipe.read(repeated)
-    prompts = _prompts(context, prompt, prompt_list, recipe)
+    listed = None if prompt_list is None else read_prompts(prompt_list)
+    prompts = list(listed.values()) if listed else [_prompt(context, prompt, recipe)]
     settings, notes = _job_settings(context, recipe)
     _require_weights(model)
     with Display() as display:
@@ -146,6 +148,7 @@ def generate(
             models=models,
         )
         with pipeline, outputs:
+            prompts = checked_prompts(listed, pipeline, settings, display) if listed else prompts
             seeds, passes = _run_jobs(pipeline, prompts, settings, recipe, outputs)
     if as_json:
         console.emit({**_json_fields(pipeline, outputs, seeds, passes), "notes": display.notes})
@@ -153,16 +156,12 @@ def generate(
         console.note(_summary(pipeline, seeds, passes))
 
 
-def _prompts(context: Context, prompt: str | None, prompt_list: str | None, recipe: "Recipe | None") -> list[str]:
-    """The prompts of --prompts, or else PROMPT, or else the prompt of the picture given with --from."""
-    from impasto.cli.prompt_list import read_prompts
-
-    if prompt_list is not None:
-        return read_prompts(prompt_list)
+def _prompt(context: Context, prompt: str | None, recipe: "Recipe | None") -> str:
+    """PROMPT, or else the prompt of the picture given with --from."""
     if prompt is not None:
-        return [prompt]
+        return prompt
     if recipe:
-        return [recipe.prompt]
+        return recipe.prompt
     context.fail("Missing argument 'PROMPT'")
 
 
@@ -213,7 +212,6 @@ def _run_jobs(
 
     seeds: list[int] = []
     passes: list[PassReport] = []
-    pipeline.check_loras(prompts[1:], settings["loras"])  # so that a long list does not stop half way
     for prompt in prompts:
         outputs.name_after(prompt)
         result = pipeline.generate(prompt, on_event=outputs, keep_images=False, **settings)

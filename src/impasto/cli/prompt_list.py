@@ -1,16 +1,21 @@
 """Reads the file of `--prompts`, which has one prompt on each line."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from impasto._files import user_path
 from impasto._text import decode_text
 from impasto.errors import RequestError
-from impasto.text.prompts import parse_prompt
+from impasto.pipeline.batching import BatchPipeline
+from impasto.pipeline.events import Note, OnEvent
+from impasto.pipeline.request import Request
 
 MAX_BYTES = 16 << 20
 MAX_PROMPTS = 10_000
 
 
-def read_prompts(path: str) -> list[str]:
-    """The file's prompts. All are checked now, so that a long list does not stop half way."""
+def read_prompts(path: str) -> dict[str, str]:
+    """The file's prompts, each under the words that an error calls its line by."""
     name = path[:300]
     try:
         with user_path(path).open("rb") as file:
@@ -23,15 +28,22 @@ def read_prompts(path: str) -> list[str]:
         raise RequestError(f"{name} is not text in UTF-8, or in UTF-16 with a byte order mark. Save it as UTF-8.")
     # Files that were joined have a byte order mark inside.
     lines = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
-    prompts = {number: line for number, line in enumerate(lines, 1) if line}
+    prompts = {f"{name}, line {number}": line for number, line in enumerate(lines, 1) if line}
     if not 1 <= len(prompts) <= MAX_PROMPTS:
         raise RequestError(f"{name} has {len(prompts):,} prompts. Give 1 to {MAX_PROMPTS:,}, one to a line.")
-    for number, prompt in prompts.items():
-        try:
-            parse_prompt(prompt)
-        except RequestError as error:
-            raise RequestError(f"{name}, line {number}: {error}") from error
-    return list(prompts.values())
+    return prompts
+
+
+def checked_prompts(
+    listed: Mapping[str, str], pipeline: BatchPipeline, settings: Mapping[str, Any], on_event: OnEvent
+) -> list[str]:
+    """The prompts to draw, all of which the model is known to take. A line that is only a comment is not drawn."""
+    prompts = pipeline.check_prompts(listed, Request(**settings))
+    if not prompts:
+        raise RequestError("Every line of the list of prompts is a comment. Write \\# for a # that is text.")
+    if skipped := len(listed) - len(prompts):
+        on_event(Note(f"Lines that hold only a comment are skipped: {skipped}. Write \\# for a # that is text."))
+    return prompts
 
 
 def _decode(data: bytes) -> str | None:

@@ -26,6 +26,7 @@ from impasto.tensors.files.tensor_file import TensorFile
 from impasto.tensors.files.writing import TensorEntry
 from impasto.tensors.stored import Floats, Tensors
 from impasto.text.prompts import Embedding
+from impasto.text.syntax import PromptSyntax
 
 # The roles of a checkpoint's networks, as flags and reports name them. A transformer is "unet" too.
 DENOISER, VAE = "unet", "vae"
@@ -69,6 +70,7 @@ class Architecture(ABC):
     family: ClassVar[str]  # as JSON and GGUF name it
     title: ClassVar[str]  # as messages name it
     overflows_f16: ClassVar[Collection[str]] = ()  # the roles whose activations pass float16's 65504
+    syntax: ClassVar[PromptSyntax] = PromptSyntax()  # as typed: no comments, AND or schedules
 
     @property
     @abstractmethod
@@ -124,7 +126,13 @@ class Architecture(ABC):
     # Prompts.
 
     @abstractmethod
-    def tokenize(self, text: str, embeddings: Sequence[Embedding] = ()) -> TokenizedPrompt: ...
+    def tokenize(self, text: str, embeddings: Sequence[Embedding] = ()) -> TokenizedPrompt:
+        """One text that `syntax` has made of a prompt. It holds no LoRA tags."""
+
+    def tokenize_schedule(self, texts: Sequence[str], embeddings: Sequence[Embedding] = ()) -> list[TokenizedPrompt]:
+        """Texts that take turns in one pass, all at one length. A `syntax` that has schedules needs padding here."""
+        [text] = texts
+        return [self.tokenize(text, embeddings)]
 
     @abstractmethod
     def encoders(self, clip_skip: int = 1) -> tuple[TextEncoder, ...]:

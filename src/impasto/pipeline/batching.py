@@ -1,12 +1,15 @@
 """What the server and the command line need of a pipeline beyond the documented API."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from impasto.checkpoints.lora.apply import LoraUse, apply_loras
 from impasto.engines.profile import MAX_BATCH
+from impasto.errors import ModelError, RequestError
 from impasto.pipeline.events import OnEvent, PassReport
 from impasto.pipeline.loras import LoraSearch
 from impasto.pipeline.pipeline import Pipeline
-from impasto.pipeline.prepare import PreparedRequest, prepare_request
+from impasto.pipeline.prepare import PreparedRequest, prepare_prompts, prepare_request
 from impasto.pipeline.request import Request
 
 
@@ -18,10 +21,25 @@ class BatchPipeline(Pipeline):
         with self._using():
             return prepare_request(request, self._checkpoint, self._files)
 
-    def check_loras(self, prompts: Sequence[str], given: object) -> None:
-        """Raise for any LoRA that these prompts cannot use, so that a list of prompts does not stop half way."""
+    def check_prompts(self, prompts: Mapping[str, str], request: Request) -> list[str]:
+        """Raise for any prompt that would stop its job, so that a list does not stop half way. Keys are for errors.
+
+        Returns the prompts that hold more than a comment.
+        """
         with self._using():
-            LoraSearch(self._checkpoint, self._files).check(prompts, given)
+            checkpoint, kept, applied = self._checkpoint, [], set[LoraUse]()
+            shared, search = prepare_request(request, checkpoint, self._files), LoraSearch(checkpoint, self._files)
+            for place, prompt in prompts.items():
+                try:
+                    settings = replace(shared.settings, request=replace(shared.settings.request, prompt=prompt))
+                    prepared = prepare_prompts(settings, checkpoint, self._files, search)
+                    apply_loras(checkpoint, [use for use in prepared.loras if use not in applied])
+                except (RequestError, ModelError) as error:
+                    raise type(error)(f"{place}: {error}") from error
+                applied.update(prepared.loras)
+                if not checkpoint.architecture.syntax.is_comment(prompt):
+                    kept.append(prompt)
+            return kept
 
     def run_batch(
         self, requests: Sequence[tuple[PreparedRequest, OnEvent]], batch_size: int | None = None

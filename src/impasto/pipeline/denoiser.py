@@ -3,18 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from operator import is_
 from typing import NamedTuple
 
 from impasto.backends.base import Array, Backend
+from impasto.graph.values import Rate
 from impasto.pipeline.stages import DenoiserStage
 from impasto.runtime.executor import Bound
 from impasto.runtime.part_runner import Conditioning, PartRunner
 from impasto.runtime.stage import PartId
 from impasto.sampling.prediction import scalings
 
-Prompts = Sequence[
-    Sequence[Conditioning]
-]  # for each image, or once for all: the prompt's and, if guided, the negative's
+Schedule = Sequence[Conditioning]  # one side's, at each evaluation; the last holds from there on
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """The sides of a run's guidance: the prompt, or its parts, and then the negative if it runs."""
+
+    weights: Sequence[float]  # each side's share of the estimate
+    schedules: Sequence[Sequence[Schedule]]  # for each image, or once for all: each side's
+    skipped: int = 0  # the evaluations that another denoiser has made
+
+    def at(self, made: int) -> list[list[Conditioning]]:
+        return [[side[min(self.skipped + made, len(side) - 1)] for side in sides] for sides in self.schedules]
+
+    def after(self, evaluations: int) -> Prompts:
+        return replace(self, skipped=self.skipped + evaluations)
 
 
 class Evaluation(NamedTuple):
@@ -52,18 +68,16 @@ class Denoiser:
         prompts: Prompts,
         evaluations: Sequence[Evaluation],
         prediction: str,
-        cfg_scale: float,
         steers: Sequence[Steer] = (),
     ) -> None:
         self.backend, self.stage, self.bound, self.evaluations = backend, stage, bound, evaluations
-        self._prediction, self._made = prediction, 0
-        self._weights = (cfg_scale, 1 - cfg_scale) if len(prompts[0]) == 2 else (1.0,)
+        self._prompts, self._prediction, self._made = prompts, prediction, 0
         self._timesteps = stage.architecture.timestep_inputs([each.timestep for each in evaluations])
         self._runners: list[tuple[int, PartRunner]] = []
         self.calls = [self.runner(stage.network, call) for call in range(len(stage.calls))]
         self._steerings = [steer(self) for steer in steers]
-        for call, runner in self._runners:
-            runner.condition(prompts if len(self.calls) == 1 else [[rows[call]] for rows in prompts])
+        self._written: dict[int, list[Conditioning]] = {}  # by call
+        self._condition(Rate.JOB)
 
     def runner(self, network: str, call: int) -> PartRunner:
         """A runner for a network of the stage. It is given this call's prompts and timesteps."""
@@ -71,7 +85,19 @@ class Denoiser:
         self._runners.append((call, runner))
         return runner
 
+    def _condition(self, rate: Rate) -> None:
+        """Give each call's networks the conditioning of this evaluation, unless they hold it already."""
+        images = self._prompts.at(self._made)
+        for call in range(len(self.calls)):
+            own = images if len(self.calls) == 1 else [[sides[call]] for sides in images]
+            rows = [row for sides in own for row in sides]
+            if call not in self._written or not all(map(is_, rows, self._written[call])):
+                self._written[call] = rows
+                for runner in (runner for its_call, runner in self._runners if its_call == call):
+                    runner.condition(own, rate)
+
     def __call__(self, x: Array, sigma: float) -> Array:
+        self._condition(Rate.PROMPT)
         c_in, c_skip, c_out = scalings(self._prediction, sigma)
         scaled, outputs = c_in * x, []
         for call, runner in enumerate(self.calls):
@@ -82,7 +108,7 @@ class Denoiser:
             outputs += [output[0::2], output[1::2]] if self.stage.calls[call].paired else [output]
         self._made += 1
         estimate = x if c_skip == 1 else c_skip * x
-        for weight, output in zip(self._weights, outputs, strict=True):
+        for weight, output in zip(self._prompts.weights, outputs, strict=True):
             estimate = estimate + c_out * weight * output
         for steering in self._steerings:
             estimate = steering.constrain(estimate)

@@ -14,8 +14,10 @@ from impasto.backends.base import Array
 from impasto.errors import NumericError
 from impasto.families.base import text_role
 from impasto.families.text import Encoding
+from impasto.pipeline.denoiser import Prompts, Schedule
 from impasto.pipeline.devices import wide_range
 from impasto.pipeline.events import OnEvent, PassReport, Picture, Preview, Progress
+from impasto.pipeline.guidance import Side
 from impasto.pipeline.images import hires
 from impasto.pipeline.images.autoencoder import Autoencoder, signed
 from impasto.pipeline.images.upscale import enlarge
@@ -27,9 +29,10 @@ from impasto.pipeline.prompting import Encodings
 from impasto.pipeline.sampling_pass import NoiseBatch, SamplingPass, channels_last
 from impasto.pipeline.settings import REFINER, Settings
 from impasto.pipeline.stage_runner import StageRunner
-from impasto.runtime.part_runner import Conditioning
 from impasto.sampling.noise import NoiseStream
 from impasto.tensors.stored import Floats
+
+_Encoded = dict[Side, list[list[Encoding]]]  # for each entry of a side, each text encoder's result
 
 
 class ImageSpec(NamedTuple):
@@ -55,8 +58,8 @@ class Job:
         self._backend, self._on_event, self._vae = setup.backend, runner.on_event, Autoencoder(runner, setup.model)
         self._seconds, self._steps_done = [0.0] * len(passes), [0] * len(passes)
         self._loras: Sequence[NamedLora] = ()
-        # For each request and pass: the conditioning of the prompt and the negative, for each of the pass's models.
-        self._conditionings: dict[tuple[PreparedRequest, int], list[list[Conditioning]]] = {}
+        # For each request and pass: each side's schedule, for each of the pass's models.
+        self._schedules: dict[tuple[PreparedRequest, int], list[list[Schedule]]] = {}
 
     def run(self, specs: Sequence[ImageSpec], parameters: Callable[[ImageSpec], str]) -> list[PassReport]:
         """Reports each picture as an event."""
@@ -88,37 +91,36 @@ class Job:
 
     def _condition(self, requests: Sequence[PreparedRequest]) -> None:
         named = zip(self._passes[-1].models, ("{}", REFINER), strict=False)
-        encoded, cfg_scale = (
-            [self._encode(model, naming, requests) for model, naming in named],
-            self._settings.cfg_scale,
-        )
+        encoded = [self._encode(model, naming, requests) for model, naming in named]
         for index, each in enumerate(self._passes):
             for request in requests:
-                self._conditionings[request, index] = [
-                    [
-                        model.architecture.conditioning(encodings, each.size, cfg_scale, negative=bool(side))
-                        for side, encodings in enumerate(sides[request])
-                    ]
-                    for model, sides in zip(each.models, encoded, strict=False)
+                self._schedules[request, index] = [
+                    [self._schedule(model, encodings, side, index) for side in request.sides]
+                    for model, encodings in zip(each.models, encoded, strict=False)
                 ]
 
-    def _encode(
-        self, model: Model, naming: str, requests: Sequence[PreparedRequest]
-    ) -> dict[PreparedRequest, list[list[Encoding]]]:
-        """For each request's prompt and negative, each encoder's result. An encoder does all its work in one go."""
-        results: dict[PreparedRequest, list[list[Encoding]]] = {each: [[] for _ in each.sides] for each in requests}
+    def _schedule(self, model: Model, encodings: _Encoded, side: Side, index: int) -> Schedule:
+        size, cfg_scale = self._passes[index].size, self._settings.cfg_scale
+        conditionings = {
+            entry: model.architecture.conditioning(encodings[side][entry], size, cfg_scale, negative=side.negative)
+            for entry in set(side.schedule[index])
+        }
+        return [conditionings[entry] for entry in side.schedule[index]]
+
+    def _encode(self, model: Model, naming: str, requests: Sequence[PreparedRequest]) -> _Encoded:
+        """An encoder does all its work in one go, so that it can be released before the next is loaded."""
+        results: _Encoded = {side: [[] for _ in side.entries] for request in requests for side in request.sides}
         stages = {(stage.network, stage.length): stage for stage in self._layout.text}
         for index, encoder in enumerate(model.architecture.encoders(self._settings.clip_skip)):
-            for request in requests:
-                blank = model.training.zero_empty_negative and not request.settings.request.negative_prompt.strip()
-                for side, prompt in enumerate(request.sides):
-                    if side and blank:
+            for side, entries in results.items():
+                stage = stages[naming.format(text_role(index)), encoder.length(side.rows)]
+                for prompt, encodings in zip(side.entries, entries, strict=True):
+                    if side.blank and model.training.zero_empty_negative:
                         encoding = encoder.zeros(prompt.rows)
                     else:
-                        stage = stages[naming.format(text_role(index)), encoder.length(prompt.rows)]
                         encoding = self._encodings.of(self._runner, stage, prompt)
                         self._check_finite("text encoder", encoding.hidden, encoding.pooled)
-                    results[request][side].append(encoding)
+                    encodings.append(encoding)
         return results
 
     def _prepare_passes(self) -> Floats | None:
@@ -164,11 +166,9 @@ class Job:
         self._on_event(Progress(task, self._steps_done[index], total))
         for noise in noises:
             requests = [spec.request for spec in batch[noise.images]]
-            rows = (
-                self._conditionings[request, index]
-                for request in (requests if len(set(requests)) > 1 else requests[:1])
-            )
-            for x in each.run(self._runner, noise, list(zip(*rows, strict=True)), start, show):  # noqa: B007
+            images = (self._schedules[one, index] for one in (requests if len(set(requests)) > 1 else requests[:1]))
+            prompts = [Prompts(requests[0].weights, schedules) for schedules in zip(*images, strict=True)]
+            for x in each.run(self._runner, noise, prompts, start, show):  # noqa: B007
                 self._steps_done[index] += 1
                 self._on_event(Progress(task, self._steps_done[index], total))
             results.append(self._backend.download(x))

@@ -92,7 +92,7 @@ class Layout:
 def lay_out(
     setup: ModelOnDevice, settings: Settings, rows: Sequence[int], engines: AvailableEngines, savings: MemorySavings
 ) -> Layout:
-    """`rows` are the lengths of the prompt's context and, if the job is guided, of the negative's."""
+    """`rows` are the lengths of the sides' contexts: the prompt's parts, and then the negative if it runs."""
     architecture, precision = setup.model.architecture, _precision(setup, savings)
     size = min(settings.batch_size, savings.most_images or settings.batch_size)
     batches = [min(size, settings.count - first) for first in range(0, settings.count, size)]
@@ -140,7 +140,7 @@ class _BatchSplitter:
         savings: MemorySavings,
     ) -> None:
         self._setup, self._settings, self._engines, self._savings = setup, settings, engines, savings
-        self._paired = len(rows) == 2 and rows[0] == rows[1] and not savings.in_turn
+        self._paired = settings.guided and len(rows) == 2 and rows[0] == rows[1] and not savings.in_turn
         self._lengths = rows[:1] if self._paired else rows
         self._wirings = tuple(wiring for each in settings.conditioners if (wiring := each.wiring))
         if self._wirings and setup.backend.runs_only_engines:

@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.lookup import LoraFinder
-from impasto.checkpoints.lora.apply import LoraUse, apply_loras
+from impasto.checkpoints.lora.apply import LoraUse
 from impasto.errors import RequestError
 from impasto.pipeline.checks import check_location, real
 from impasto.pipeline.user_files import UserFiles
@@ -24,8 +24,7 @@ class LoraSearch:
     """Finds a request's LoRAs. It lists the folders once, and only if a name has to be looked up."""
 
     def __init__(self, checkpoint: Checkpoint, files: UserFiles) -> None:
-        self._checkpoint = checkpoint
-        self._guessing, self._insisting = files.lora_folders is None, bool(files.lora_folders)
+        self._guessing = files.lora_folders is None
         self._finder = LoraFinder(files.folders("LoRA", checkpoint))
         self.notes: list[str] = []
 
@@ -48,23 +47,9 @@ class LoraSearch:
                     self.notes.append(f"{written[:200]} is ignored: that LoRA is also given apart from the prompt.")
         return [*self._tagged(prompt), *others], " ".join([prompt, *tags])
 
-    def check(self, prompts: Iterable[str], given: object) -> None:
-        """Raises for any LoRA that would stop one of these prompts' jobs."""
-        for path in dict.fromkeys(lora.use.path for prompt in prompts for lora in self.of_request(prompt, given)[0]):
-            apply_loras(self._checkpoint, [LoraUse(path)])
-
     def _tagged(self, prompt: str) -> list[NamedLora]:
-        """Prompts are copied with their tags, so a bad one stops only a user who has said where the LoRAs are."""
-        found = []
-        for written in written_tags(prompt):
-            try:
-                tag = parse_tag(written)
-                found.append(NamedLora(tag.name, LoraUse(self._find(tag.name), tag.text, tag.unet)))
-            except RequestError as error:
-                if self._insisting:
-                    raise
-                self.notes.append(f"A LoRA tag is ignored. {error}")
-        return found
+        tags = map(parse_tag, written_tags(prompt))
+        return [NamedLora(tag.name, LoraUse(self._find(tag.name), tag.text, tag.unet)) for tag in tags]
 
     def _given(self, location: str | os.PathLike[str], strength: object) -> NamedLora:
         check_location("LoRA", location)

@@ -117,10 +117,9 @@ class SamplingPass:
             runner.backend,
             stage,
             runner.ready(stage),
-            prompts,
+            prompts.after(self._switch) if refining else prompts,
             self._evaluations[self._switch :] if refining else self._evaluations[: self._switch],
             self.models[refining].training.prediction,
-            self._settings.cfg_scale,
             [steer for wiring, steer in self._steers if wiring is None or wiring in stage.wirings],
         )
 

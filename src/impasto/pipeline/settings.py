@@ -143,8 +143,6 @@ def _sampling(request: Request, model: Model) -> tuple[Sampling, list[str]]:
     guided, notes = cfg_scale > 1 and not embedded, []
     if model.training.distillation and None in (request.steps, request.cfg_scale):
         notes.append(f"A distilled model: {steps} steps, guidance {cfg_scale:g}, {sampler.name}, {scheduler} schedule.")
-    if request.negative_prompt.strip() and not guided:
-        notes.append(f"The negative prompt has no effect {'on this model' if embedded else 'at guidance 1 or less'}.")
     return Sampling(steps, cfg_scale, guided, sampler, scheduler, _shift(request, model)), notes
 
 

@@ -10,10 +10,9 @@ import numpy as np
 
 from impasto.graph.signature import signature
 from impasto.graph.values import Rate
-from impasto.pipeline.denoiser import Denoiser, Evaluation
+from impasto.pipeline.denoiser import Denoiser, Evaluation, Prompts, Schedule
 from impasto.pipeline.stages import DenoiserStage, VaeStage
 from impasto.runtime.executor import Executor
-from impasto.runtime.part_runner import Conditioning
 
 _MOST_CALLS = 10_000
 _LEAST_RUNS, _MOST_RUNS, _SECONDS = 3, 50, 1.0
@@ -41,10 +40,11 @@ def repeatable_call(executor: Executor, stage: DenoiserStage | VaeStage) -> Call
     if isinstance(stage, VaeStage):
         return lambda: program.run(planned.main)
 
-    sides: list[Conditioning] = [{}] * sum(1 + call.paired for call in stage.calls)
+    sides: list[Schedule] = [[{}]] * sum(1 + call.paired for call in stage.calls)
+    prompts = Prompts((7.0, -6.0) if len(sides) == 2 else (1.0,) * len(sides), [sides])
     shape = (stage.images, stage.height, stage.width, stage.architecture.vae.latent_channels)
     latent = backend.upload(random.standard_normal(shape, np.float32))
-    denoise = Denoiser(backend, stage, bound, [sides], [Evaluation(0, 500.0)] * _MOST_CALLS, "eps", 7.0)
+    denoise = Denoiser(backend, stage, bound, prompts, [Evaluation(0, 500.0)] * _MOST_CALLS, "eps")
     return lambda: denoise(latent, 1.0)
 
 

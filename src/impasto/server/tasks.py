@@ -47,7 +47,7 @@ class GenerateTask:
     output: OutputOptions
     count: int
     sizes: tuple[tuple[int, int], ...]  # the width and height of each pass
-    rows: tuple[int, ...]  # the rows of context of the prompt and, with guidance, of the negative prompt
+    rows: tuple[int, ...]  # the rows of context of each part of the prompt and, if it runs, of the negative prompt
     key: Hashable  # tasks with the same model and key can share a batch; None if this one cannot
     folders: PromptFolders = field(default_factory=PromptFolders)
 

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from impasto.errors import RequestError
 
 MAX_LORAS = 64
 MAX_STRENGTH = 1000
 
-_TAG = re.compile(r"<(lora|lyco|hypernet):([^<>]+)>", re.IGNORECASE)
+TAG = re.compile(r"<(lora|lyco|hypernet):([^<>]+)>", re.IGNORECASE)
 _BROKEN_TAG = re.compile(r"< *(lora|lyco) *:[^<>\n]{0,60}>?", re.IGNORECASE)
 _POSITIONS = ("te", "unet")
 
@@ -23,7 +24,7 @@ class LoraTag:
 
 def written_tags(prompt: str) -> list[str]:
     """The prompt's LoRA tags as they are written, in order."""
-    tags = [tag[0] for tag in _TAG.finditer(prompt) if _is_lora(tag)]
+    tags = [tag[0] for tag in TAG.finditer(prompt) if _is_lora(tag)]
     if len(tags) > MAX_LORAS:
         raise RequestError(f"The prompt has {len(tags):,} LoRA tags. Use at most {MAX_LORAS}.")
     return tags
@@ -45,28 +46,29 @@ def format_tag(name: str, text: float, unet: float) -> str:
 
 
 def without_tags(prompt: str) -> str:
-    return _TAG.sub("", prompt)
+    return TAG.sub("", prompt)
 
 
-def ignored_tags(prompt: str, *, negative: bool) -> list[str]:
-    """A note for each tag, or part of one, that has no effect."""
-    notes = []
-    for tag in _TAG.finditer(prompt):
-        shown = tag[0][:200]
+def check_tags(prompt: str, *, negative: bool) -> list[str]:
+    """Refuse a tag that cannot be honoured. In the negative prompt A1111 loads nothing, so there it gets a note."""
+    if negative:
+        return [
+            f"{tag[0][:200]} is ignored in the negative prompt, as in A1111. Use the prompt and a weight below 0."
+            for tag in islice(TAG.finditer(prompt), MAX_LORAS)
+        ]
+    for tag in TAG.finditer(prompt):
         if not _is_lora(tag):
-            notes.append(f"{shown} is ignored: hypernetworks are not supported.")
-        elif negative:
-            notes.append(f"{shown} is ignored in the negative prompt. Put it in the prompt, with a weight below 0.")
-        elif others := _split_fields(tag[2].split(":")[1:])[1]:
-            notes.append(f"In {shown}, {':'.join(others)[:100]} is ignored: only te and unet are supported.")
+            raise RequestError(f"Hypernetworks are not supported. Remove {tag[0][:200]} from the prompt.")
     if broken := _BROKEN_TAG.search(without_tags(prompt)):
-        notes.append(f"{broken[0][:200]!r} is read as plain words. Write a tag as <lora:name:0.8>.")
-    return list(dict.fromkeys(notes))
+        raise RequestError(f"{broken[0][:200]!r} is not a whole LoRA tag. Write it as <lora:name:0.8>.")
+    return []
 
 
 def strengths(fields: Sequence[str], where: str) -> tuple[float, float]:
     """The text encoders' and the UNet's strengths, from the fields after a name. Errors quote `where`."""
-    written, _ = _split_fields(fields)
+    written, others = _split_fields(fields)
+    if others:
+        raise RequestError(f"In {where[:200]}, {':'.join(others)[:100]} is not supported. Remove it.")
     text = written.get("te", "1")
     return _strength(text, where), _strength(written.get("unet", text), where)
 

@@ -1,6 +1,7 @@
 """Prompts as AUTOMATIC1111's web UI reads them: emphasis, BREAK, embeddings, and chunks of 75 tokens."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from impasto.errors import RequestError
-from impasto.text.lora_tags import ignored_tags, without_tags
+from impasto.text.lora_tags import without_tags
 from impasto.text.tokenizer import BOS, EOS, encode
 
 CHUNK_TOKENS = 75
@@ -18,6 +19,9 @@ MAX_CHUNKS = 64
 MAX_NESTING = 64
 MAX_WEIGHT = 1000
 
+# ComfyUI's mark of an embedding. Before a number and a closing bracket it is only a word that has a weight.
+EMBEDDING_PREFIX = r"\bembedding:(?![+-]?[.\d]+\s*[)\]])(?=[^\s,:()\[\]|.])"
+
 _PLACEHOLDER = 0  # the token that an embedding's vector replaces
 _COMMA = 267
 _COMMA_REACH = 20  # a full chunk is cut at a comma if one is among this many last tokens
@@ -25,17 +29,17 @@ _BRACKET_WEIGHTS = {"(": 1.1, "[": 1 / 1.1}
 _OPENERS = {")": "(", "]": "["}
 
 _LEXEME = re.compile(
-    r"""
+    rf"""
       \\ (?P<escaped> [\\()\[\]]? )
     | (?P<open> [(\[] )
     | : \s* (?P<weight> [+-]? [.\d]+ ) \s* \)
     | (?P<close> [)\]] )
+    | {EMBEDDING_PREFIX} (?P<embedding> (?: \\[()\[\]] | [^\s,:()\[\]|] )+ (?<!\.) )
     | (?P<break> \bBREAK\b )
     | .
     """,
     re.VERBOSE | re.DOTALL,
 )
-_SCHEDULING = re.compile(r"\\.|(?P<switch>:\s*[+-]?[.\d]+\s*\])|[()\[\]|]", re.DOTALL)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +49,7 @@ class Embedding:
     name: str
     vectors: tuple[NDArray[np.float32], ...]  # [count, width] for each text encoder; the count is at most 75
     digest: str | None = None  # the hash that is recorded in a PNG
+    aliases: tuple[str, ...] = ()  # what else may follow `embedding:`, such as its path in its folder
 
     def __len__(self) -> int:
         return len(self.vectors[0])
@@ -77,6 +82,7 @@ class Chunk:
 class _Piece:
     text: str | None  # None is a BREAK
     weight: float = 1.0
+    is_embedding: bool = False
 
 
 _Word = tuple[int | str, float]  # a token or an embedding's name, and its weight
@@ -84,10 +90,12 @@ _Word = tuple[int | str, float]  # a token or an embedding's name, and its weigh
 
 def parse_prompt(text: str, embeddings: Sequence[Embedding] = ()) -> list[Chunk]:
     """Split a prompt into chunks, of which there is at least one. Tags such as `<lora:name>` are left out."""
-    _check_length(text)
+    check_length(text)
     chunks = []
     by_name = {embedding.name: embedding for embedding in embeddings}
-    for chunk in _chunks(_words(text, by_name), by_name):
+    marked = {marked_name(each.name): each for each in embeddings}
+    marked |= {marked_name(alias): each for each in embeddings for alias in each.aliases}
+    for chunk in _chunks(_words(text, by_name), by_name | marked):
         chunks.append(chunk)
         if len(chunks) > MAX_CHUNKS:
             raise RequestError(
@@ -98,20 +106,14 @@ def parse_prompt(text: str, embeddings: Sequence[Embedding] = ()) -> list[Chunk]
 
 
 def names_in(text: str, names: Iterable[str]) -> set[str]:
-    """The embeddings' names, among `names`, that the prompt uses."""
-    _check_length(text)
+    """The embeddings' names, among `names`, that the prompt uses, and the `marked_name` of each `embedding:name`."""
+    check_length(text)
     return {word[0] for word in _words(text, names) if word and isinstance(word[0], str)}
 
 
-def unsupported_syntax(text: str, *, negative: bool = False) -> list[str]:
-    """A note for each kind of syntax that looks as if it would be acted on and is not."""
-    _check_length(text)
-    notes = ignored_tags(text, negative=negative)
-    text = without_tags(text)
-    notes += [f"{kind} is not supported: it is read as text in square brackets." for kind in _scheduling_kinds(text)]
-    if re.search(r"\bAND\b", text):
-        notes.append('Combining prompts with AND is not supported: it is read as the word "and".')
-    return notes
+def marked_name(name: str) -> str:
+    """`embedding:name`, in the one form that its spellings share."""
+    return "embedding:" + unicodedata.normalize("NFC", name).replace("\\", "/").lower()
 
 
 def apply_emphasis(hidden: NDArray[np.float32], weights: Sequence[float]) -> NDArray[np.float32]:
@@ -132,9 +134,17 @@ def apply_emphasis(hidden: NDArray[np.float32], weights: Sequence[float]) -> NDA
     return np.asarray(weighted, hidden.dtype)
 
 
-def _check_length(text: str) -> None:
+def check_length(text: str) -> None:
     if len(text) > MAX_CHARACTERS:
         raise RequestError(f"The prompt has {len(text):,} characters. Shorten it to {MAX_CHARACTERS:,}.")
+
+
+def check_nesting(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise RequestError(
+            f"The prompt nests brackets more than {MAX_NESTING} deep. "
+            "Write a weight as (word:1.5), and a literal bracket as \\( or \\[."
+        )
 
 
 def _weighted_pieces(text: str) -> list[_Piece]:
@@ -153,15 +163,13 @@ def _weighted_pieces(text: str) -> list[_Piece]:
         kind, written = lexeme.lastgroup, lexeme[0]
         if kind == "open":
             starts[written].append(len(pieces))
-            if sum(map(len, starts.values())) > MAX_NESTING:
-                raise RequestError(
-                    f"The prompt nests brackets more than {MAX_NESTING} deep. "
-                    "Write a weight as (word:1.5), and a literal bracket as \\( or \\[."
-                )
+            check_nesting(sum(map(len, starts.values())))
         elif kind == "weight" and starts["("]:
             close("(", _number(lexeme["weight"]))
         elif kind == "close" and starts[opener := _OPENERS[written]]:
             close(opener, _BRACKET_WEIGHTS[opener])
+        elif kind == "embedding":
+            pieces.append(_Piece(marked_name(re.sub(r"\\(?=[()\[\]])", "", lexeme[kind])), is_embedding=True))
         elif kind == "break":
             pieces.append(_Piece(None))
         else:
@@ -186,14 +194,17 @@ def _words(text: str, names: Iterable[str]) -> Iterator[_Word | None]:
     """
     spellings = {tuple(encode(name)): name for name in names}
     pieces = _weighted_pieces(without_tags(text))
-    for weight, run in groupby(pieces, key=lambda piece: None if piece.text is None else piece.weight):
+    runs = groupby(pieces, key=lambda piece: (None if piece.text is None else piece.weight, piece.is_embedding))
+    for (weight, is_embedding), run in runs:
         if weight is None:
             yield from (None for _ in run)
-        elif abs(weight) <= MAX_WEIGHT:
+        elif not abs(weight) <= MAX_WEIGHT:
+            raise RequestError(f"The prompt has a weight of {weight:g}. Keep weights within {MAX_WEIGHT} of zero.")
+        elif is_embedding:
+            yield from ((piece.text or "", weight) for piece in run)
+        else:
             tokens = tuple(encode("".join(piece.text or "" for piece in run)))
             yield from ((word, weight) for word in _with_names(tokens, spellings))
-        else:
-            raise RequestError(f"The prompt has a weight of {weight:g}. Keep weights within {MAX_WEIGHT} of zero.")
 
 
 def _with_names(tokens: tuple[int, ...], spellings: Mapping[tuple[int, ...], str]) -> Iterator[int | str]:
@@ -229,7 +240,7 @@ def _chunks(words: Iterable[_Word | None], embeddings: Mapping[str, Embedding]) 
             # Keep a phrase whole by moving it to the next chunk, unless this token ends it anyway.
             tail = tokens[-_COMMA_REACH:][::-1]
             yield take(CHUNK_TOKENS - (tail.index(_COMMA) if word != _COMMA and _COMMA in tail else 0))
-        new, embedding = ([word], None) if isinstance(word, int) else _placeholders(embeddings[word])
+        new, embedding = ([word], None) if isinstance(word, int) else _placeholders(word, embeddings)
         if len(tokens) + len(new) > CHUNK_TOKENS:  # an embedding is never split
             yield take(len(tokens))
         tokens += new
@@ -239,25 +250,10 @@ def _chunks(words: Iterable[_Word | None], embeddings: Mapping[str, Embedding]) 
         yield take(len(tokens))
 
 
-def _placeholders(embedding: Embedding) -> tuple[list[int], Embedding | None]:
-    return [_PLACEHOLDER] * len(embedding), embedding
-
-
-def _scheduling_kinds(text: str) -> list[str]:
-    kinds = set()
-    brackets: list[str] = []
-    for mark in _SCHEDULING.finditer(text):
-        written, inside = mark[0], brackets[-1] if brackets else ""
-        if written in _BRACKET_WEIGHTS:
-            brackets.append(written)
-        elif written == "|" and inside == "[":
-            brackets[-1] = "[|"
-        elif written == ")" and inside == "(":
-            brackets.pop()
-        elif (written == "]" or mark["switch"]) and inside.startswith("["):
-            brackets.pop()
-            if mark["switch"]:
-                kinds.add("Prompt editing, [from:to:when],")
-            if inside == "[|":
-                kinds.add("Alternation, [a|b],")
-    return sorted(kinds)
+def _placeholders(name: str, embeddings: Mapping[str, Embedding]) -> tuple[list[int], Embedding | None]:
+    if name not in embeddings:
+        raise RequestError(
+            f"There is no file for {name[:200]}. Put it in the embeddings' folder, pass its folder with "
+            "--embedding-dir, or remove the name from the prompt."
+        )
+    return [_PLACEHOLDER] * len(embeddings[name]), embeddings[name]

@@ -40,7 +40,8 @@ from impasto.models.embeddings import guidance_embedding, timestep_embedding
 from impasto.models.unet import unet
 from impasto.sampling.levels import ALIGNED_SD, ALIGNED_SDXL, BetaLevels, FlowLevels, NoiseLevels
 from impasto.tensors.stored import Floats, Tensors
-from impasto.text.prompts import CHUNK_TOKENS, Embedding, parse_prompt
+from impasto.text.prompts import CHUNK_TOKENS, Chunk, Embedding, parse_prompt
+from impasto.text.syntax import WebUiSyntax
 
 _SCORES = {False: 6.0, True: 2.5}  # how good a picture the refiner is told to make, and in the negative to avoid
 _LATENT_COLUMNS = 4 * 3 * 3  # of the first filter
@@ -57,6 +58,7 @@ class StableDiffusion(Architecture):
     unet: UNetConfig
     text_encoders: tuple[ClipConfig, ...]
 
+    syntax = WebUiSyntax()
     usual_training: ClassVar[Training] = Training()
     usual_encoders: ClassVar[tuple[ClipConfig, ...]]
     usual_vae: ClassVar[str] = "stabilityai/sd-vae-ft-mse"
@@ -112,8 +114,14 @@ class StableDiffusion(Architecture):
         return _noise_levels(training, self._aligned_steps)
 
     def tokenize(self, text: str, embeddings: Sequence[Embedding] = ()) -> TokenizedPrompt:
-        chunks = tuple(parse_prompt(text, embeddings))
-        return TokenizedPrompt({ClipEncoder.vocabulary: chunks}, CHUNK_LENGTH * len(chunks))
+        return self.tokenize_schedule([text], embeddings)[0]
+
+    def tokenize_schedule(self, texts: Sequence[str], embeddings: Sequence[Embedding] = ()) -> list[TokenizedPrompt]:
+        """As in A1111, the shorter texts are filled up with empty chunks."""
+        entries = [parse_prompt(text, embeddings) for text in texts]
+        count = max(map(len, entries))
+        padded = ((*chunks, *[Chunk()] * (count - len(chunks))) for chunks in entries)
+        return [TokenizedPrompt({ClipEncoder.vocabulary: chunks}, CHUNK_LENGTH * count) for chunks in padded]
 
     def context_rows(self, tokens: int) -> int:
         return CHUNK_LENGTH * max(1, ceil_div(tokens, CHUNK_TOKENS))

@@ -47,4 +47,4 @@ def parameters_text(
     fields["VAE Decoder"] = "TAESD" if "taesd" in settings.addons else None
     for conditioner in settings.conditioners:
         fields |= conditioner.png_fields()
-    return format_parameters(prepared.prompt, request.negative_prompt, fields | {"Version": f"Impasto {__version__}"})
+    return format_parameters(prepared.prompt, prepared.negative_prompt, fields | {"Version": f"Impasto {__version__}"})

@@ -1,0 +1,87 @@
+"""From a request's prompts to the sides of its guidance: the texts that the denoiser is run on, and their weights."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+
+from impasto.errors import RequestError
+from impasto.families.base import Architecture
+from impasto.families.text import TokenizedPrompt
+from impasto.pipeline.settings import Settings
+from impasto.sampling.samplers import evaluations
+from impasto.text.editing import Timeline
+from impasto.text.lora_tags import check_tags
+from impasto.text.prompts import Embedding
+from impasto.text.syntax import PromptPart
+
+MAX_ROWS = 40_000  # of context, over all of a request's entries; the host holds their encodings for the whole job
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """The prompt, one of its parts, or the negative. The estimate is the weighted sum of the sides' predictions."""
+
+    weight: float
+    entries: tuple[TokenizedPrompt, ...]  # all of one length, so that one plan runs them
+    schedule: tuple[tuple[int, ...], ...]  # for each pass, the entry of each call; the last holds from there on
+    negative: bool = False
+    blank: bool = False  # whether it is a negative in which nothing was written
+
+    @property
+    def rows(self) -> int:
+        return self.entries[0].rows
+
+
+class Guidance:
+    """A request's prompts, read by its family's syntax but not yet tokenized."""
+
+    def __init__(self, settings: Settings, architecture: Architecture) -> None:
+        self._architecture, syntax, request = architecture, architecture.syntax, settings.request
+        random, timelines = Random(settings.seed), _timelines(settings)
+        self.prompt, self.notes = syntax.resolve(request.prompt, random)
+        self.notes += check_tags(self.prompt, negative=False)
+        parts, notes = syntax.parts(self.prompt, timelines, negative=False)
+        self.notes += notes
+        scale = settings.cfg_scale if settings.guided else 1
+        self._parts = [part._replace(weight=scale * part.weight) for part in parts]
+
+        # The weights add up to 1, so parts that weigh more or less need the negative even without guidance.
+        rest = 1 - math.fsum(part.weight for part in self._parts)
+        self._negative: PromptPart | None = None
+        self.negative_prompt = request.negative_prompt
+        if settings.guided or abs(rest) > 1e-9:
+            self.negative_prompt, notes = syntax.resolve(request.negative_prompt, random)
+            [negative], more = syntax.parts(self.negative_prompt, timelines, negative=True)
+            self._negative = negative._replace(weight=rest)
+            self.notes += [*notes, *check_tags(self.negative_prompt, negative=True), *more]
+        elif request.negative_prompt.strip():
+            where = "on this model" if architecture.embeds_cfg_scale else "at guidance 1 or less"
+            self.notes.append(f"The negative prompt has no effect {where}.")
+
+    @property
+    def texts(self) -> list[str]:
+        """Every text that will be encoded."""
+        return [text for part in (*self._parts, self._negative) if part for text in part.entries]
+
+    def sides(self, embeddings: Sequence[Embedding] = ()) -> tuple[Side, ...]:
+        """The prompt's parts and then, if it is needed, the negative."""
+        sides = []
+        for part in filter(None, (*self._parts, self._negative)):
+            places, negative = {text: place for place, text in enumerate(part.entries)}, part is self._negative
+            entries = tuple(self._architecture.tokenize_schedule(list(places), embeddings))
+            schedule = tuple(tuple(places[text] for text in texts) for texts in part.texts)
+            sides.append(Side(part.weight, entries, schedule, negative, negative and not self.negative_prompt.strip()))
+            if sum(side.rows * len(side.entries) for side in sides) > MAX_ROWS:
+                raise RequestError(
+                    f"The prompts' parts and the texts that they change into take over {MAX_ROWS:,} tokens in all. "
+                    "Shorten them, or use fewer BREAKs, ANDs, [a|b] and [from:to:when]."
+                )
+        return tuple(sides)
+
+
+def _timelines(settings: Settings) -> list[Timeline]:
+    order = 2 if len(evaluations(settings.sampler, (4.0, 2.0, 1.0, 0.0))) > 3 else 1
+    steps_run = settings.source.steps_run(settings.steps) if settings.source else settings.steps
+    first, hires = Timeline(order * settings.steps, order * steps_run), order * settings.hires_steps
+    return [first, Timeline(hires, hires, first.length)][: len(settings.sizes)]
