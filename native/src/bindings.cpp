@@ -74,9 +74,7 @@ nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>> allocate(std::size_t bytes) {
   return {pages.release()->data(), {bytes}, owner};
 }
 
-void bind_ops(nb::module_& m) {
-  using In = const void*;
-  using Floats = const float*;
+void bind_enums(nb::module_& m) {
   nb::enum_<Storage>(m, "Storage").value("f32", Storage::f32).value("f16", Storage::f16).value("bf16", Storage::bf16);
   nb::enum_<Blocks>(m, "Blocks")
       .value("none", Blocks::none)
@@ -87,23 +85,29 @@ void bind_ops(nb::module_& m) {
       .value("q4_1", Blocks::q4_1);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
+      .value("geglu", Activation::geglu)
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("quick_gelu", Activation::quick_gelu)
-      .value("geglu", Activation::geglu);
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("tanh", Activation::tanh);
   nb::enum_<ConvKernel>(m, "ConvKernel")
       .value("direct", ConvKernel::direct)
       .value("im2col", ConvKernel::im2col)
       .value("winograd2", ConvKernel::winograd2)
       .value("winograd4", ConvKernel::winograd4)
       .value("winograd6", ConvKernel::winograd6);
+}
 
+void bind_ops(nb::module_& m) {
+  using In = const void*;
+  using Floats = const float*;
   bind_struct<Input, In, In, Floats, Index, Index, Index, Index, Index, bool, bool, Storage>(
       m, "Input", "x"_a, "tail"_a, "affine"_a, "images"_a, "height"_a, "width"_a, "x_channels"_a, "tail_channels"_a,
       "silu"_a, "upsample"_a, "storage"_a);
-  bind_struct<Output, void*, Floats, In, In, Index, Index, Index, Index, Index, Activation, Storage>(
+  bind_struct<Output, void*, Floats, In, In, Index, Index, Index, Index, Index, Activation, Storage, In, Index>(
       m, "Output", "out"_a, "bias"_a, "image_bias"_a, "residual"_a, "images"_a, "height"_a, "width"_a, "channels"_a,
-      "image_bias_stride"_a, "activation"_a, "storage"_a);
+      "image_bias_stride"_a, "activation"_a, "storage"_a, "gate"_a, "gate_stride"_a);
   bind_struct<PackedWeights, const void*, Storage, Blocks>(m, "PackedWeights", "data"_a, "storage"_a,
                                                            "blocks"_a = Blocks::none);
   bind_struct<Quantise, In, void*, Index, Index, Storage, Blocks>(m, "Quantise", "packed"_a, "out"_a, "elements"_a,
@@ -112,19 +116,27 @@ void bind_ops(nb::module_& m) {
                                                           "strassen"_a);
   bind_struct<Conv, Input, PackedWeights, Output, Index, Index, ConvKernel>(
       m, "Conv", "input"_a, "weights"_a, "output"_a, "stride"_a, "pad"_a, "kernel"_a);
-  bind_struct<Copy, Input, Output>(m, "Copy", "input"_a, "output"_a);
-  bind_struct<Rectify, In, Floats, void*, Index, Index, float, Storage>(m, "Rectify", "x"_a, "slopes"_a, "out"_a,
-                                                                        "rows"_a, "channels"_a, "slope"_a, "storage"_a);
-  bind_struct<AddScaled, In, In, Floats, void*, Index, Index, float, Storage>(
-      m, "AddScaled", "x"_a, "y"_a, "gain"_a, "out"_a, "rows"_a, "channels"_a, "scale"_a, "storage"_a);
+  bind_struct<Rows, In, Index, Index>(m, "Rows", "data"_a, "image_stride"_a, "stride"_a);
+  bind_struct<Pointwise, Rows, Rows, Rows, Rows, Rows, Rows, Rows, Rows, Floats, Floats, Floats, Index, Index, Index,
+              Index, Index, Index, bool, bool, Activation, float, float, Storage>(
+      m, "Pointwise", "x"_a, "tail"_a, "times"_a, "scale"_a, "shift"_a, "y"_a, "gate"_a, "out"_a, "affine"_a,
+      "slopes"_a, "gain"_a, "images"_a, "height"_a, "width"_a, "channels"_a, "x_width"_a, "x_channels"_a, "upsample"_a,
+      "repeat"_a, "activation"_a, "slope"_a, "factor"_a, "storage"_a);
   bind_struct<GroupStats, Input, In, Index, Floats, Floats, Index, float, double*, float*>(
       m, "GroupStats", "input"_a, "image_bias"_a, "image_bias_stride"_a, "gain"_a, "bias"_a, "groups"_a, "eps"_a,
       "partials"_a, "affine"_a);
-  bind_struct<LayerNorm, In, Floats, Floats, void*, Index, Index, float, Storage>(
-      m, "LayerNorm", "x"_a, "gain"_a, "bias"_a, "out"_a, "rows"_a, "channels"_a, "eps"_a, "storage"_a);
-  bind_struct<Attention, In, In, In, void*, Index, Index, Index, Index, Index, Index, Index, Index, bool, Storage>(
-      m, "Attention", "q"_a, "k"_a, "v"_a, "out"_a, "q_stride"_a, "k_stride"_a, "v_stride"_a, "images"_a, "queries"_a,
-      "keys"_a, "heads"_a, "head_size"_a, "causal"_a, "storage"_a);
+  bind_struct<Norm, Rows, Rows, Rows, Floats, Floats, void*, Index, Index, Index, Index, bool, float, Storage>(
+      m, "Norm", "x"_a, "scale"_a, "shift"_a, "gain"_a, "bias"_a, "out"_a, "images"_a, "tokens"_a, "heads"_a,
+      "head_size"_a, "rms"_a, "eps"_a, "storage"_a);
+  bind_struct<Rope, Rows, Floats, void*, Index, Index, Index, Index, Index, bool, Storage>(
+      m, "Rope", "x"_a, "rotations"_a, "out"_a, "images"_a, "tables"_a, "tokens"_a, "heads"_a, "head_size"_a,
+      "halves"_a, "storage"_a);
+  bind_struct<ScoreBias, Floats, Index, Index, Index, Index>(m, "ScoreBias", "data"_a, "images_per_table"_a,
+                                                             "table_stride"_a, "head_stride"_a, "query_stride"_a);
+  bind_struct<Attention, In, In, In, void*, Index, Index, Index, Index, Index, Index, Index, Index, Index, bool, float,
+              ScoreBias, Storage>(m, "Attention", "q"_a, "k"_a, "v"_a, "out"_a, "q_stride"_a, "k_stride"_a,
+                                  "v_stride"_a, "images"_a, "queries"_a, "keys"_a, "heads"_a, "key_heads"_a,
+                                  "head_size"_a, "causal"_a, "divisor"_a, "bias"_a, "storage"_a);
   bind_routine(m, static_cast<Op*>(nullptr));
 }
 
@@ -163,6 +175,7 @@ void bind_device(nb::module_& m) {
 
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a back end that is still open at exit is no fault
+  impasto::bind_enums(module);
   impasto::bind_ops(module);
   impasto::bind_device(module);
 }

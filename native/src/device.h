@@ -8,7 +8,7 @@
 
 namespace impasto {
 
-using Op = std::variant<Linear, Conv, Copy, Rectify, AddScaled, GroupStats, LayerNorm, Attention, Quantise>;
+using Op = std::variant<Linear, Conv, Pointwise, GroupStats, Norm, Rope, Attention, Quantise>;
 
 class Device {
  public:
@@ -54,11 +54,10 @@ class Device {
     if (op.kernel == ConvKernel::im2col) return products(op).im2col(op, pool_);
     isa_.kernels->winograd(op, pool_);
   }
-  void dispatch(const Copy& op) { isa_.kernels->copy(op, pool_); }
-  void dispatch(const Rectify& op) { isa_.kernels->rectify(op, pool_); }
-  void dispatch(const AddScaled& op) { isa_.kernels->add_scaled(op, pool_); }
+  void dispatch(const Pointwise& op) { isa_.kernels->pointwise(op, pool_); }
   void dispatch(const GroupStats& op) { isa_.kernels->group_stats(op, pool_); }
-  void dispatch(const LayerNorm& op) { isa_.kernels->layer_norm(op, pool_); }
+  void dispatch(const Norm& op) { isa_.kernels->norm(op, pool_); }
+  void dispatch(const Rope& op) { isa_.kernels->rope(op, pool_); }
   void dispatch(const Quantise& op) { isa_.kernels->quantise(op, pool_); }
   void dispatch(const Attention& op) { products(op).attention(op, pool_); }
 

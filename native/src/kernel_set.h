@@ -46,11 +46,10 @@ struct KernelSet {
   Products products;
   void (*strassen)(const Linear&, ThreadPool&);
   void (*winograd)(const Conv&, ThreadPool&);
-  void (*copy)(const Copy&, ThreadPool&);
-  void (*rectify)(const Rectify&, ThreadPool&);
-  void (*add_scaled)(const AddScaled&, ThreadPool&);
+  void (*pointwise)(const Pointwise&, ThreadPool&);
   void (*group_stats)(const GroupStats&, ThreadPool&);
-  void (*layer_norm)(const LayerNorm&, ThreadPool&);
+  void (*norm)(const Norm&, ThreadPool&);
+  void (*rope)(const Rope&, ThreadPool&);
   void (*quantise)(const Quantise&, ThreadPool&);
 };
 

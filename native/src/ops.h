@@ -28,8 +28,9 @@ struct BlockFormat {
 constexpr BlockFormat kBlockFormats[] = {{},           {8, false, 34}, {5, false, 22}, {5, true, 24}, {4, false, 18},
                                          {4, true, 20}};
 
-// geglu halves the channels: the first half times gelu of the second.
-enum class Activation { none, silu, gelu, quick_gelu, geglu };
+// In the order of graph/activations.py. geglu, for Linear only, halves the channels: the first half times gelu of the
+// second.
+enum class Activation { none, geglu, silu, gelu, quick_gelu, gelu_tanh, tanh };
 
 // winogradN is F(NxN, 3x3), for stride 1 only.
 enum class ConvKernel { direct, im2col, winograd2, winograd4, winograd6 };
@@ -45,7 +46,7 @@ struct Input {
   Storage storage;
 };
 
-// What an op writes: activation(result + bias) + image_bias + residual. `residual` may be `out` itself.
+// What an op writes: activation(result + bias) * gate + image_bias + residual. `residual` may be `out` itself.
 struct Output {
   void* out;               // [images][height][width][channels]
   const float* bias;       // [channels], or twice that for geglu
@@ -54,6 +55,8 @@ struct Output {
   Index images, height, width, channels, image_bias_stride;
   Activation activation;
   Storage storage;
+  const void* gate;  // [images][gate_stride], for Linear only
+  Index gate_stride;
 };
 
 // A matrix or a 3x3 filter bank, as `pack_rows` lays it out.
@@ -88,30 +91,25 @@ struct Conv {
   ConvKernel kernel;
 };
 
-// The input, passed to the output with no product between and no bias. Where the output has more images, each input
-// image is repeated in a row. `out` may be `x` itself if their shapes agree.
-struct Copy {
-  Input input;
-  Output output;
+// Rows of channels that may be part of a larger array. With a `stride` of 0, all of an image's pixels share one row.
+struct Rows {
+  const void* data;
+  Index image_stride, stride;
 };
 
-// x where it is positive, else x times its channel's entry of `slopes`, or times `slope`. `out` may be `x` itself.
-struct Rectify {
-  const void* x;
-  const float* slopes;
-  void* out;
-  Index rows, channels;
-  float slope;
-  Storage storage;
-};
-
-// x + y * scale * *gain. `out` may be `x` itself.
-struct AddScaled {
-  const void *x, *y;
-  const float* gain;
-  void* out;
-  Index rows, channels;
-  float scale;
+// v = activation(x and tail joined, times affine[image][0] plus affine[image][1]);
+// v *= slopes[channel], or `slope`, where it is negative;
+// out = v * times * (1 + scale) + shift + y * gate * factor * *gain.
+// `out` may be `x` itself if their shapes agree.
+struct Pointwise {
+  Rows x, tail, times, scale, shift, y, gate, out;
+  const float *affine, *slopes, *gain;
+  Index images, height, width, channels;  // of `out`
+  Index x_width, x_channels;
+  bool upsample;  // pixel (y, x) of x and tail is read from (y / 2, x / 2)
+  bool repeat;    // image i of x and tail is read from image i / 2
+  Activation activation;
+  float slope, factor;
   Storage storage;
 };
 
@@ -130,22 +128,43 @@ struct GroupStats {
 // Each image is summed in at most this many slices, whatever the count of threads.
 constexpr Index kStatsSlices = 32;
 
-struct LayerNorm {
-  const void* x;
-  const float *gain, *bias;
+// Normalises each head of each token, then out = (that * gain + bias) * (1 + scale) + shift.
+struct Norm {
+  Rows x, scale, shift;
+  const float *gain, *bias;  // [head_size]
   void* out;
-  Index rows, channels;
+  Index images, tokens, heads, head_size;
+  bool rms;  // the mean is taken to be zero
   float eps;
   Storage storage;
 };
 
-// softmax(q k^T / sqrt(head_size)) v. The strides are between tokens; `out` is contiguous.
+// Rotates pairs of channels in each head: neighbours, or with `halves` those that are half a head apart.
+struct Rope {
+  Rows x;
+  const float* rotations;  // [tables][tokens][head_size / 2][cosine, sine]; runs of images share a table
+  void* out;
+  Index images, tables, tokens, heads, head_size;
+  bool halves;
+  Storage storage;
+};
+
+// What is added to attention's scores, in rows of one number for each key. A stride of 0 shares a row.
+struct ScoreBias {
+  const float* data;
+  Index images_per_table, table_stride, head_stride, query_stride;
+};
+
+// softmax(q k^T / divisor + bias) v. The strides are between tokens; `out` is contiguous. Runs of heads share one of
+// the `key_heads` of k and v.
 struct Attention {
   const void *q, *k, *v;
   void* out;
   Index q_stride, k_stride, v_stride;
-  Index images, queries, keys, heads, head_size;
+  Index images, queries, keys, heads, key_heads, head_size;
   bool causal;
+  float divisor;
+  ScoreBias bias;
   Storage storage;
 };
 

@@ -38,6 +38,17 @@ class Fixture {
     return array.data();
   }
 
+  // With gaps after rows and images. Without `pixels`, an image's pixels share one row.
+  Rows rows(Index images, Index pixels, Index channels) {
+    const Index stride = pixels ? channels + pick({0, 3}) : 0,
+                image = pixels ? (pixels - 1) * stride + channels : channels;
+    const Index image_stride = image + pick({0, 5});
+    return {activations((images - 1) * image_stride + image), image_stride, stride};
+  }
+  Rows maybe_rows(Index images, Index pixels, Index channels) {
+    return maybe() ? rows(images, pixels, channels) : Rows{};
+  }
+
   Input input(Index images, Index height, Index width, Index x_channels, Index tail_channels) {
     const Index pixels = images * height * width;
     return {activations(pixels * x_channels),
@@ -56,8 +67,8 @@ class Fixture {
   // Without a bias. A residual lies in `out` itself about half the time.
   Output output(Index images, Index height, Index width, Index channels, Activation activation) {
     const Index count = images * height * width * channels, stride = channels + pick({0, 5});
-    Output out{activations(count), nullptr, nullptr,    nullptr, images, height, width,
-               channels,           stride,  activation, storage};
+    Output out{activations(count), nullptr, nullptr,    nullptr, images,  height, width,
+               channels,           stride,  activation, storage, nullptr, stride};
     if (maybe()) out.image_bias = activations((images - 1) * stride + channels);
     if (maybe()) out.residual = maybe() ? out.out : activations(count);
     return out;

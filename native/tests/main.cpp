@@ -37,14 +37,12 @@ constexpr const char* kStorageNames[] = {"f32", "f16", "bf16"};
 // Relative L2 errors beyond that of rounding the result: in float32 arithmetic, then with operands of each 16-bit type.
 constexpr double kLimits[] = {2e-5, 3e-3, 6e-3};
 
-Storage storage_of(const LayerNorm& op) { return op.storage; }
-Storage storage_of(const Rectify& op) { return op.storage; }
-Storage storage_of(const AddScaled& op) { return op.storage; }
-Storage storage_of(const Attention& op) { return op.storage; }
+Storage storage_of(const Linear& op) { return op.output.storage; }
+Storage storage_of(const Conv& op) { return op.output.storage; }
 Storage storage_of(const GroupStats&) { return Storage::f32; }
 template <class Kind>
 Storage storage_of(const Kind& op) {
-  return op.output.storage;
+  return op.storage;
 }
 
 class Suite {
@@ -147,13 +145,14 @@ Shape random_shape(Fixture& f) {
 }
 
 void test_linear(Suite& suite, const std::string& name, Fixture& f, Shape s) {
-  const auto activation = Activation(f.pick({0, 0, 1, 2, 3, 4, 4}));
+  const auto activation = Activation(f.pick({0, 0, 1, 1, 2, 3, 4, 5, 6}));
   const bool gated = activation == Activation::geglu;
   Linear op{f.input(s.images, s.height, s.width, s.x_channels, s.tail_channels),
             {},
             f.output(s.images, s.height, s.width, s.outputs, activation),
             false};
   if (!f.maybe()) op.output.bias = f.values(s.outputs << gated);
+  if (f.maybe()) op.output.gate = f.activations((s.images - 1) * op.output.gate_stride + s.outputs);
   f.make_weights(s.outputs << gated, s.x_channels + s.tail_channels, 1, gated);
   const plain::Result want = plain::evaluate(op, f.weights);
   suite.check("linear " + name, op, f, op.output.out, want);
@@ -184,25 +183,27 @@ void test_conv(Suite& suite, const std::string& name, Fixture& f, Shape s, Resiz
   }
 }
 
-void test_copy(Suite& suite, const std::string& name, Fixture& f, Shape s) {
-  const auto activation = Activation(f.pick({0, 0, 1, 2, 3, 4}));
-  const bool gated = activation == Activation::geglu;
-  Copy op{f.input(s.images, s.height, s.width, s.x_channels << gated, s.tail_channels << gated), {}};
-  if ((op.input.upsample = f.maybe())) {
-    for (Index* side : {&s.height, &s.width}) *side = 2 * *side - f.pick({0, 1});
-  }
-  op.output = f.output(s.images * f.pick({1, 2}), s.height, s.width, s.x_channels + s.tail_channels, activation);
-  suite.check("copy " + name, op, f, op.output.out, plain::evaluate(op));
-}
-
-void test_elementwise(Suite& suite, const std::string& name, Fixture& f, Index rows) {
-  const Index channels = f.channels(), count = rows * channels;
-  void *const x = f.activations(count), *const out = f.maybe() ? x : f.activations(count);
-  const float* const slopes = f.maybe() ? f.values(channels) : nullptr;
-  const Rectify rectify{x, slopes, out, rows, channels, f.maybe() ? 0 : 0.2f, f.storage};
-  suite.check("rectify " + name, rectify, f, out, plain::evaluate(rectify));
-  const AddScaled sum{x, f.activations(count), f.maybe() ? f.values(1) : nullptr, out, rows, channels, 0.2f, f.storage};
-  suite.check("add scaled " + name, sum, f, out, plain::evaluate(sum));
+void test_pointwise(Suite& suite, const std::string& name, Fixture& f, Shape s) {
+  Pointwise op{};
+  op.x = f.rows(s.images, s.height * s.width, s.x_channels);
+  if (s.tail_channels) op.tail = f.rows(s.images, s.height * s.width, s.tail_channels);
+  op.x_width = s.width, op.x_channels = s.x_channels, op.channels = s.x_channels + s.tail_channels;
+  op.upsample = f.maybe(), op.repeat = f.maybe(), op.storage = f.storage;
+  op.images = s.images << op.repeat;
+  op.height = op.upsample ? 2 * s.height - f.pick({0, 1}) : s.height;
+  op.width = op.upsample ? 2 * s.width - f.pick({0, 1}) : s.width;
+  const Index pixels = op.height * op.width;
+  void* const out = f.activations(op.images * pixels * op.channels);
+  op.out = {out, pixels * op.channels, op.channels};
+  if (!op.upsample && !op.repeat && !s.tail_channels && f.maybe()) op.x = op.out;
+  for (Rows* whole : {&op.times, &op.y}) *whole = f.maybe_rows(op.images, pixels, op.channels);
+  for (Rows* per_image : {&op.scale, &op.shift, &op.gate}) *per_image = f.maybe_rows(op.images, 0, op.channels);
+  if (f.maybe()) op.affine = f.values(op.images * 2 * op.channels);
+  if (f.maybe()) op.slopes = f.values(op.channels);
+  if (f.maybe()) op.gain = f.values(1);
+  op.activation = Activation(f.pick({0, 0, 2, 3, 4, 5, 6}));
+  op.slope = float(f.pick({0, 1, 5, 5})) / 5, op.factor = f.maybe() ? 0.2f : 1;
+  suite.check("pointwise " + name, op, f, out, plain::evaluate(op));
 }
 
 void test_group_stats(Suite& suite, const std::string& name, Fixture& f, Index pixels) {
@@ -233,30 +234,63 @@ void test_group_stats(Suite& suite, const std::string& name, Fixture& f, Index p
   suite.check("group stats " + name, op, f, op.affine, plain::evaluate(op));
 }
 
-void test_layer_norm(Suite& suite, const std::string& name, Fixture& f) {
-  const Index rows = f.pick({1, 5, 150}), channels = f.maybe() ? 329 : f.channels();
-  const LayerNorm op{f.activations(rows * channels),
-                     f.values(channels),
-                     f.values(channels),
-                     f.activations(rows * channels),
-                     rows,
-                     channels,
-                     1e-5f,
-                     f.storage};
-  suite.check("layer norm " + name, op, f, op.out, plain::evaluate(op));
+void test_norm(Suite& suite, const std::string& name, Fixture& f) {
+  const Index images = f.pick({1, 2}), tokens = f.pick({1, 5, 75}), heads = f.pick({1, 3});
+  const Index size = f.maybe() ? 329 : f.channels(), channels = heads * size;
+  const Norm op{f.rows(images, tokens, channels),
+                f.maybe_rows(images, 0, channels),
+                f.maybe_rows(images, 0, channels),
+                f.maybe() ? nullptr : f.values(size),
+                f.maybe() ? nullptr : f.values(size),
+                f.activations(images * tokens * channels),
+                images,
+                tokens,
+                heads,
+                size,
+                f.maybe(),
+                1e-5f,
+                f.storage};
+  suite.check("norm " + name, op, f, op.out, plain::evaluate(op));
+}
+
+void test_rope(Suite& suite, const std::string& name, Fixture& f) {
+  const Index tables = f.pick({1, 2}), images = tables * f.pick({1, 2}), tokens = f.pick({1, 5, 75});
+  const Index heads = f.pick({1, 3}), size = 2 * f.channels();
+  const Rope op{f.rows(images, tokens, heads * size),
+                f.values(tables * tokens * size),
+                f.activations(images * tokens * heads * size),
+                images,
+                tables,
+                tokens,
+                heads,
+                size,
+                f.maybe(),
+                f.storage};
+  suite.check("rope " + name, op, f, op.out, plain::evaluate(op));
+}
+
+// Every query keeps its first key, which is all that a causal one may have.
+ScoreBias random_bias(Fixture& f, Index images, Index heads, Index queries, Index keys) {
+  const Index tables = f.pick({1, images}), own_heads = f.pick({1, heads}), own_queries = f.pick({1, queries});
+  const Index table = own_heads * own_queries * keys;
+  float* const data = f.values(tables * table);
+  for (Index at = 0; at < tables * table; ++at) {
+    if (at % keys && f.maybe()) data[at] = -HUGE_VALF;
+  }
+  return {data, images / tables, table, own_heads > 1 ? own_queries * keys : 0, own_queries > 1 ? keys : 0};
 }
 
 void test_attention(Suite& suite, const std::string& name, Fixture& f, Index queries, Index keys, Index head_size,
                     float sharpness = 0) {
-  const Index images = f.pick({1, 2}), heads = head_size > 100 ? 1 : f.pick({1, 2}), channels = heads * head_size;
-  const Index gap = f.pick({0, 3});
-  const auto view = [&](Index tokens, Index stride, float scale) {
-    return f.activations((images * tokens - 1) * stride + channels, scale);
+  const Index images = f.pick({1, 2}), key_heads = head_size > 100 ? 1 : f.pick({1, 2}), gap = f.pick({0, 3});
+  const Index heads = key_heads * f.pick({1, 1, 2}), channels = heads * head_size, key_channels = key_heads * head_size;
+  const auto view = [&](Index tokens, Index stride, Index width, float scale) {
+    return f.activations((images * tokens - 1) * stride + width, scale);
   };
-  const Index q_stride = channels + gap, k_stride = channels + 2 * gap, v_stride = channels + 3 * gap;
-  const Attention op{view(queries, q_stride, sharpness ? sharpness : float(f.pick({1, 10}))),
-                     view(keys, k_stride, 1),
-                     view(keys, v_stride, 1),
+  const Index q_stride = channels + gap, k_stride = key_channels + 2 * gap, v_stride = key_channels + 3 * gap;
+  const Attention op{view(queries, q_stride, channels, sharpness ? sharpness : float(f.pick({1, 10}))),
+                     view(keys, k_stride, key_channels, 1),
+                     view(keys, v_stride, key_channels, 1),
                      f.activations(images * queries * channels),
                      q_stride,
                      k_stride,
@@ -265,8 +299,11 @@ void test_attention(Suite& suite, const std::string& name, Fixture& f, Index que
                      queries,
                      keys,
                      heads,
+                     key_heads,
                      head_size,
                      queries == keys && f.maybe(),
+                     std::sqrt(float(head_size * f.pick({1, 2}))),
+                     f.maybe() ? random_bias(f, images, heads, queries, keys) : ScoreBias{},
                      f.storage};
   suite.check("attention " + name, op, f, op.out, plain::evaluate(op));
 }
@@ -279,10 +316,10 @@ void test_random_shapes(Suite& suite, unsigned seed) {
   test_conv(suite, name, f, random_shape(f), Resize(seed % 3));
   test_linear(suite, "in blocks " + name, f, {2, 1, 3, f.pick({21, 85}), 11, f.pick({7, 64})});
   test_conv(suite, "in blocks " + name, f, {1, 2, 3, f.pick({32, 64}), 0, f.channels()}, Resize(seed % 3));
-  test_copy(suite, name, f, random_shape(f));
+  test_pointwise(suite, name, f, random_shape(f));
   test_group_stats(suite, name, f, f.pick({3, 8, 13, 150}));
-  test_layer_norm(suite, name, f);
-  test_elementwise(suite, name, f, f.side());
+  test_norm(suite, name, f);
+  test_rope(suite, name, f);
   const Index queries = f.pick({1, 5, 33, 101}), keys = f.pick({1, 77, 97, 193, queries, queries});
   test_attention(suite, name, f, queries, keys, f.pick({1, 7, 16, 40}));
 }
@@ -303,8 +340,7 @@ void test_large_shapes(Suite& suite, Storage storage) {
   test_conv(suite, "that fills the scratch", f, {100, 1, 1, 320, 0, 2}, Resize::none);
   test_conv(suite, "of many images", f, {250, 1, 1, 33, 0, 2}, Resize::down);
   test_conv(suite, "of a wide image", f, {1, 13, 199, 3, 0, 5}, Resize::down);
-  test_copy(suite, "of many pixels", f, {2, 30, 31, 33, 7, 0});
-  test_elementwise(suite, "of many rows", f, 5000);
+  test_pointwise(suite, "of many pixels", f, {2, 30, 31, 33, 7, 0});
   test_group_stats(suite, "of every slice", f, 64 * kStatsSlices + 41);
   test_attention(suite, "with many queries", f, 1100, 3, 5);
   test_attention(suite, "with as many queries as keys", f, 210, 210, 3);

@@ -12,6 +12,29 @@ namespace {
 double swish(double x, double slope) { return x / (1 + std::exp(-slope * x)); }
 double gelu(double x) { return x * std::erfc(-x / std::sqrt(2.0)) / 2; }
 
+double activate(double x, Activation activation) {
+  switch (activation) {
+    case Activation::none:
+    case Activation::geglu:
+      break;
+    case Activation::silu:
+      return swish(x, 1);
+    case Activation::gelu:
+      return gelu(x);
+    case Activation::quick_gelu:
+      return swish(x, 1.702);
+    case Activation::gelu_tanh:
+      return x * (1 + std::tanh(std::sqrt(2 / std::acos(-1.0)) * (x + 0.044715 * x * x * x))) / 2;
+    case Activation::tanh:
+      return std::tanh(x);
+  }
+  return x;
+}
+
+double item(const Rows& rows, Storage storage, Index image, Index pixel, Index channel, double absent = 0) {
+  return rows.data ? element(rows.data, storage, image * rows.image_stride + pixel * rows.stride + channel) : absent;
+}
+
 Index channels_of(const Input& in) { return in.x_channels + in.tail_channels; }
 
 // The whole input after its prologue, before any upsampling.
@@ -40,11 +63,9 @@ Result epilogue(const Output& out, Value value) {
       return value(image, pixel / out.width % out.height, pixel % out.width, c) + (out.bias ? out.bias[c] : 0);
     };
     for (Index c = 0; c < out.channels; ++c) {
-      double x = biased(c);
-      if (out.activation == Activation::silu) x = swish(x, 1);
-      if (out.activation == Activation::quick_gelu) x = swish(x, 1.702);
-      if (out.activation == Activation::gelu) x = gelu(x);
+      double x = activate(biased(c), out.activation);
       if (out.activation == Activation::geglu) x *= gelu(biased(out.channels + c));
+      if (out.gate) x *= element(out.gate, out.storage, image * out.gate_stride + c);
       if (out.image_bias) x += element(out.image_bias, out.storage, image * out.image_bias_stride + c);
       if (out.residual) x += element(out.residual, out.storage, pixel * out.channels + c);
       results.push_back(x);
@@ -121,27 +142,24 @@ Result evaluate(const Conv& op, const std::vector<float>& weights) {
   });
 }
 
-Result evaluate(const Copy& op) {
-  const Result values = prologue(op.input);
-  return epilogue(op.output, [&](Index image, Index y, Index x, Index c) {
-    return pixel_of(values, op.input, image * op.input.images / op.output.images, y, x)[c];
-  });
-}
-
-Result evaluate(const Rectify& op) {
-  Result values = elements(op.x, op.storage, 0, op.rows * op.channels);
-  for (Index at = 0; at < Index(values.size()); ++at) {
-    if (values[at] < 0) values[at] *= op.slopes ? op.slopes[at % op.channels] : op.slope;
+Result evaluate(const Pointwise& op) {
+  Result results;
+  const Index pixels = op.height * op.width, side = op.upsample ? 2 : 1;
+  for (Index row = 0; row < op.images * pixels; ++row) {
+    const Index image = row / pixels, pixel = row % pixels, from_image = op.repeat ? image / 2 : image;
+    const Index from = pixel / op.width / side * op.x_width + pixel % op.width / side;
+    for (Index c = 0; c < op.channels; ++c) {
+      const auto own = [&](const Rows& rows, double absent) { return item(rows, op.storage, image, pixel, c, absent); };
+      double x = c < op.x_channels ? item(op.x, op.storage, from_image, from, c)
+                                   : item(op.tail, op.storage, from_image, from, c - op.x_channels);
+      if (op.affine) x = x * op.affine[image * 2 * op.channels + c] + op.affine[(image * 2 + 1) * op.channels + c];
+      x = activate(x, op.activation);
+      if (x < 0) x *= op.slopes ? op.slopes[c] : op.slope;
+      x = x * own(op.times, 1) * (1 + own(op.scale, 0)) + own(op.shift, 0);
+      results.push_back(x + own(op.y, 0) * own(op.gate, 1) * op.factor * (op.gain ? *op.gain : 1));
+    }
   }
-  return values;
-}
-
-Result evaluate(const AddScaled& op) {
-  Result values = elements(op.x, op.storage, 0, op.rows * op.channels);
-  for (Index at = 0; at < Index(values.size()); ++at) {
-    values[at] += element(op.y, op.storage, at) * op.scale * (op.gain ? *op.gain : 1);
-  }
-  return values;
+  return results;
 }
 
 Result evaluate(const GroupStats& op) {
@@ -169,33 +187,66 @@ Result evaluate(const GroupStats& op) {
   return affine;
 }
 
-Result evaluate(const LayerNorm& op) {
+Result evaluate(const Norm& op) {
   Result results;
-  for (Index index = 0; index < op.rows; ++index) {
-    const Result row = elements(op.x, op.storage, index * op.channels, op.channels);
-    const Moments stats = moments(row);
-    for (Index c = 0; c < op.channels; ++c) {
-      results.push_back((row[c] - stats.mean) / std::sqrt(stats.variance + op.eps) * op.gain[c] + op.bias[c]);
+  for (Index row = 0; row < op.images * op.tokens; ++row) {
+    const auto own = [&](const Rows& rows, Index c) {
+      return item(rows, op.storage, row / op.tokens, row % op.tokens, c);
+    };
+    for (Index first = 0; first < op.heads * op.head_size; first += op.head_size) {
+      Result head;
+      for (Index c = 0; c < op.head_size; ++c) head.push_back(own(op.x, first + c));
+      Moments stats = moments(head);
+      if (op.rms) stats = {0, stats.variance + stats.mean * stats.mean};
+      for (Index c = 0; c < op.head_size; ++c) {
+        const double normed = (head[c] - stats.mean) / std::sqrt(stats.variance + op.eps);
+        const double weighted = normed * (op.gain ? op.gain[c] : 1) + (op.bias ? op.bias[c] : 0);
+        results.push_back(weighted * (1 + own(op.scale, first + c)) + own(op.shift, first + c));
+      }
+    }
+  }
+  return results;
+}
+
+Result evaluate(const Rope& op) {
+  Result results;
+  const Index half = op.head_size / 2;
+  for (Index row = 0; row < op.images * op.tokens; ++row) {
+    const Index image = row / op.tokens, token = row % op.tokens;
+    const float* table = op.rotations + (image / (op.images / op.tables) * op.tokens + token) * op.head_size;
+    for (Index c = 0; c < op.heads * op.head_size; ++c) {
+      const Index i = c % op.head_size, pair = op.halves ? i % half : i / 2, gap = op.halves ? half : 1;
+      const bool second = op.halves ? i >= half : i % 2;
+      const double partner = item(op.x, op.storage, image, token, second ? c - gap : c + gap);
+      results.push_back(item(op.x, op.storage, image, token, c) * table[2 * pair] +
+                        (second ? partner : -partner) * table[2 * pair + 1]);
     }
   }
   return results;
 }
 
 Result evaluate(const Attention& op) {
-  const auto widened = [&](const void* array, Index tokens, Index stride) {
-    return elements(array, op.storage, 0, (op.images * tokens - 1) * stride + op.heads * op.head_size);
+  const auto widened = [&](const void* array, Index tokens, Index stride, Index heads) {
+    return elements(array, op.storage, 0, (op.images * tokens - 1) * stride + heads * op.head_size);
   };
-  const Result all_q = widened(op.q, op.queries, op.q_stride);
-  const Result all_k = widened(op.k, op.keys, op.k_stride), all_v = widened(op.v, op.keys, op.v_stride);
+  const Result all_q = widened(op.q, op.queries, op.q_stride, op.heads);
+  const Result all_k = widened(op.k, op.keys, op.k_stride, op.key_heads);
+  const Result all_v = widened(op.v, op.keys, op.v_stride, op.key_heads);
   Result results;
   for (Index query = 0; query < op.images * op.queries; ++query) {
-    const Index first_key = query / op.queries * op.keys;
-    for (Index channel = 0; channel < op.heads * op.head_size; channel += op.head_size) {
+    const Index image = query / op.queries, first_key = image * op.keys;
+    for (Index head = 0; head < op.heads; ++head) {
+      const Index channel = head / (op.heads / op.key_heads) * op.head_size;
       Result shares(op.causal ? query % op.queries + 1 : op.keys), sums(op.head_size);
       for (Index key = 0; key < Index(shares.size()); ++key) {
-        const double *q = &all_q[query * op.q_stride + channel], *k = &all_k[(first_key + key) * op.k_stride + channel];
+        const double *q = &all_q[query * op.q_stride + head * op.head_size],
+                     *k = &all_k[(first_key + key) * op.k_stride + channel];
         for (Index i = 0; i < op.head_size; ++i) shares[key] += q[i] * k[i];
-        shares[key] /= std::sqrt(double(op.head_size));
+        shares[key] /= op.divisor;
+        if (const ScoreBias& b = op.bias; b.data) {
+          shares[key] += b.data[image / b.images_per_table * b.table_stride + head * b.head_stride +
+                                query % op.queries * b.query_stride + key];
+        }
       }
       const double peak = *std::max_element(shares.begin(), shares.end());
       for (double& share : shares) share = std::exp(share - peak);

@@ -17,11 +17,10 @@ double rounded(double x, Storage storage);
 // `weights` is [outputs][inputs] or [outputs][inputs][3][3]; the op's own packed weights are not read.
 Result evaluate(const Linear& op, const std::vector<float>& weights);
 Result evaluate(const Conv& op, const std::vector<float>& weights);
-Result evaluate(const Copy& op);
-Result evaluate(const Rectify& op);
-Result evaluate(const AddScaled& op);
+Result evaluate(const Pointwise& op);
 Result evaluate(const GroupStats& op);
-Result evaluate(const LayerNorm& op);
+Result evaluate(const Norm& op);
+Result evaluate(const Rope& op);
 Result evaluate(const Attention& op);
 
 }  // namespace impasto::plain

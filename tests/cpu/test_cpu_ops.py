@@ -30,7 +30,7 @@ def every_kernel(op):
 def run_op(op, inputs, tensors=None, kernel=None, *, precision="f32", threads=2):
     choose = (lambda _: kernel) if kernel else None
     graph = Graph((op,), {"out": op.out})
-    return run_graph(CpuBackend(threads), graph, tensors, inputs, precision, passes=False, kernel=choose)["out"]
+    return run_graph(CpuBackend(threads), graph, tensors or {}, inputs, precision, passes=False, kernel=choose)["out"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -65,7 +65,7 @@ def test_16_bit_results_are_rounded_as_numpy_rounds(isa, precision):
         step = np.where(np.isinf(following), x - np.roll(x, 1), following - x)
         y = (step * np.float32([[0.25], [0.5], [0.75]])).astype(dtype).astype(np.float32)
         want = (x + y).astype(dtype).astype(np.float32)
-        op = ops.Add(out=Value("out", shape), x=Value("x", shape), y=Value("y", shape))
+        op = ops.Pointwise(out=Value("out", shape), x=Value("x", shape), y=Value("y", shape))
         np.testing.assert_array_equal(run_op(op, {"x": x, "y": y}, precision=precision), want)
 
 
@@ -85,7 +85,7 @@ def test_strassen_takes_a_large_layer_and_its_bits_ignore_the_thread_count(isa, 
     assert not np.array_equal(run_op(*given, "native"), alone)
 
 
-@pytest.mark.parametrize("kind", ["group_norm", "layer_norm"])
+@pytest.mark.parametrize("kind", ["group_norm", "norm"])
 def test_norms_survive_a_large_mean(isa, kind):
     """At a mean of 1000 deviations, a float32 sum of squares is off by some percent. Rounding alone gives 6e-5."""
     backend = CpuBackend(2)
@@ -102,12 +102,17 @@ def test_sharp_softmax(isa):
 
 @pytest.mark.parametrize(
     ("activation", "gate"),
-    [("silu", special.expit), ("quick_gelu", lambda x: special.expit(1.702 * x)), ("gelu", special.ndtr)],
+    [
+        ("silu", special.expit),
+        ("quick_gelu", lambda x: special.expit(1.702 * x)),
+        ("gelu", special.ndtr),
+        ("gelu_tanh", lambda x: special.expit(2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    ],
 )
 def test_activations_over_the_whole_range(isa, activation, gate):
     sizes = np.concatenate([np.linspace(0, 20, 4001), np.geomspace(1e-20, 1e20, 400)])
     x = np.stack([sizes, -sizes]).astype(np.float32)
-    got = run_op(ops.Activate(out=Value("out", x.shape), x=Value("x", x.shape), activation=activation), {"x": x})
+    got = run_op(ops.Pointwise(out=Value("out", x.shape), x=Value("x", x.shape), activation=activation), {"x": x})
     assert (np.abs(got - x * gate(x.astype(np.float64))) <= 5e-7 * np.abs(x)).all()
 
 
@@ -124,6 +129,8 @@ def test_nan_reaches_the_result(isa, kind):
     """A kernel that swallowed NaN would turn a broken checkpoint into a wrong picture, not an error."""
     for seed in range(12):
         op = random_op(kind, seed, CpuBackend(1))
+        if getattr(op, "first", 0):  # the first token is then not read
+            continue
         graph = Graph((op,), {"out": op.out})
         for field in {"x", "q", "k", "v"} & op.operands.keys():
             inputs, value = random_inputs(graph), op.operands[field]

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.cards import InterpretedBackend, imaginary_card
-from support.op_cases import KINDS, OP_LIMITS, op_error, random_op
+from support.op_cases import KINDS, OP_LIMITS, covering_ops, op_error, random_op
 
 from impasto.backends.cuda import shared_objects
 from impasto.backends.cuda.backend import CudaBackend
@@ -82,7 +82,11 @@ def checked_error(backend, op, precision, **options):
 
 @pytest.mark.parametrize(
     ("kind", "band_bytes"),
-    [*((kind, 64 << 20) for kind in KINDS if kind != "attention"), ("conv", 3000), ("linear", 3000)],
+    [
+        *((kind, 64 << 20) for kind in KINDS if kind not in ("attention", "rope", "copy_tokens")),
+        ("conv", 3000),
+        ("linear", 3000),
+    ],
 )
 def test_every_kernel_equals_the_reference(backend, monkeypatch, kind, band_bytes):
     monkeypatch.setattr("impasto.backends.cuda.nvrtc_kernels.products.BAND_BYTES", band_bytes)
@@ -92,7 +96,8 @@ def test_every_kernel_equals_the_reference(backend, monkeypatch, kind, band_byte
         if "nvrtc" in backend.kernels(op := random_op(kind, seed, backend, precision), precision):
             cases.append((op, precision))
     assert len(cases) >= 20
-    for op, precision in cases[: 60 if on_card else 3 if "norm" in kind else 20]:
+    covering = covering_ops(kind, backend, "f16", range(0, 400, 2), lambda op: "nvrtc" in backend.kernels(op, "f16"))
+    for op, precision in cases[: 60 if on_card else 2 if "norm" in kind else 12] + [(op, "f16") for op in covering]:
         assert checked_error(backend, op, precision) < OP_LIMITS[precision], (op, precision)
 
 
@@ -110,7 +115,8 @@ def planned(capability):
 
 def test_only_attention_and_copies_are_left_to_torch():
     left = [call.op for call in planned((7, 5))[1] if call.kernel == "torch"]
-    assert {type(op) for op in left if op.out.channels > 4} == {ops.Attention, ops.Repeat}
+    assert {type(op) for op in left if op.out.channels > 4} == {ops.Attention, ops.Pointwise}
+    assert all(op.repeat for op in left if isinstance(op, ops.Pointwise))
 
 
 @pytest.mark.parametrize("capability", [(7, 5), pytest.param((12, 0), marks=pytest.mark.full)])

@@ -26,6 +26,7 @@ F16, BF16 = torch.float16, torch.bfloat16
 HOPPER = {
     "together": (product.module, Tile(80, 1, False), BF16),
     "alternating": (product.module, Tile(160, 2, True), F16),
+    "gate and tanh gelu": (product.module, Tile(80, 1, False), BF16, True, True),
     "fp8": (product.module, Tile(128, 1, False), FP8),
     "halo": (product.module, Tile(128, 2, True, halo=True), BF16),
     "thin": (product.module, Tile(8, 1, False, halo=True), F16),

@@ -1,9 +1,11 @@
 """The shared op suite on the kernels that every card has: Triton's, the libraries' and torch's."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from support.graphs import normed_chain
-from support.op_cases import KINDS, OP_LIMITS, op_error, random_op
+from support.graphs import normed_chain, transformer_block
+from support.op_cases import KINDS, OP_LIMITS, covering_ops, op_error, random_op
 from support.running import LIMITS, random_inputs, random_tensors, relative_error, run_graph
 
 from impasto.backends.reference.backend import ReferenceBackend
@@ -27,9 +29,7 @@ def precision_for(backend, seed):
 
 
 @pytest.mark.parametrize("triton", [True, False], ids=["triton", "torch"])
-@pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[] if n in (0, 1, 2, 5) else pytest.mark.full) for n in range(10)]
-)
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[] if n in (1, 5) else pytest.mark.full) for n in range(10)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kernel_equals_the_reference(open_card, kind, seed, triton):
     backend = open_card(triton=triton)
@@ -37,6 +37,31 @@ def test_every_kernel_equals_the_reference(open_card, kind, seed, triton):
     op = random_op(kind, seed, backend, precision)
     errors = errors_of(backend, op, precision)
     assert max(errors.values()) < OP_LIMITS[precision], (op, errors)
+
+
+@pytest.mark.parametrize("triton", [True, False], ids=["triton", "torch"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_field_equals_the_reference(open_card, kind, triton):
+    backend = open_card(triton=triton)
+    # Only Hopper's own kernels are given gates, but the others stand in for those.
+    drawer = ReferenceBackend() if kind == "linear" else backend
+
+    def wanted(op):
+        return backend.accepts(replace(op, gate=None) if kind == "linear" else op, "f16")
+
+    for op in covering_ops(kind, drawer, "f16", range(0, 200, 2), wanted):
+        errors = errors_of(backend, op, "f16")
+        assert max(errors.values()) < OP_LIMITS["f16"], (op, errors)
+
+
+@pytest.mark.parametrize("triton", [True, False], ids=["triton", "torch"])
+def test_a_transformer_block(open_card, triton):
+    backend = open_card(triton=triton)
+    graph = transformer_block(2, 77, 1100, 4, 128) if backend.device.startswith("cuda") else transformer_block()
+    tensors, inputs = random_tensors(graph, dtype=np.float16), random_inputs(graph)
+    got, want = run_graph(backend, graph, tensors, inputs, "f16"), run_graph(ReferenceBackend(), graph, tensors, inputs)
+    assert not [note for note in backend.take_notes() if "takes over" in note]
+    assert max(relative_error(got[name], want[name]) for name in want) < LIMITS["f16"]
 
 
 @pytest.mark.parametrize("side", [9, 40])
@@ -66,7 +91,7 @@ def test_norms_from_moments_that_other_kernels_leave(open_card, monkeypatch):
     graph = normed_chain(1 + backend.device.startswith("cuda"), 32, 32, 8, groups=2)
     fused = optimise(graph, lambda op: backend.accepts(op, "f16"))
     assert {op.out.moments for op in fused.ops} == {None, "row", "channel"}
-    assert not any(isinstance(op, ops.LayerNorm) for op in fused.ops)
+    assert not any(isinstance(op, ops.Norm) for op in fused.ops)
     tensors, inputs = random_tensors(graph, dtype=np.float16), random_inputs(graph)
     got = run_graph(backend, graph, tensors, inputs, "f16")["out"]
     assert not [note for note in backend.take_notes() if "takes over" in note]
@@ -75,7 +100,7 @@ def test_norms_from_moments_that_other_kernels_leave(open_card, monkeypatch):
 
 def test_a_kernel_that_fails_is_replaced_with_a_note(open_card, monkeypatch):
     backend = open_card()
-    op = random_op("layer_norm", 0, backend, "f16")
+    op = random_op("norm", 0, backend, "f16")
 
     def refuse(self):
         raise RuntimeError("out of resources")

@@ -49,7 +49,7 @@ def with_true_moments(site):
         if value.moments:
             tensors = {"out": site[field], "out.moments": site[f"{field}.moments"]}
             moments(replace(site, op=replace(site.op, out=value), tensors=tensors))()
-        if value.float32:
+        if value.dtype == "f32":
             site[field].uniform_(0.5, 1.5)
     if "norm_gain" in site.op.weights and not site.op.fp8:
         site["weight"].sub_(site["weight"].float().mean(1, keepdim=True))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.graphs import normed_chain
+from support.graphs import normed_chain, transformer_block
 from support.op_cases import OP_LIMITS, op_error, random_op
 from support.running import LIMITS, random_inputs, random_tensors, relative_error, run_graph
 
@@ -50,19 +50,58 @@ def test_products(backend, kind, seed):
 @pytest.mark.parametrize(("outputs", "normed", "precision"), [(3, True, "f16"), (4, False, "f16"), (136, True, "bf16")])
 def test_halo_convolution(backend, outputs, normed, precision):
     x, tail = Value("x", (2, 48, 24, 72)), Value("tail", (2, 48, 24, 16))
-    fused = {"affine": Value("affine", (2, 2, 88), float32=True), "silu": True} if normed else {}
+    fused = {"affine": Value("affine", (2, 2, 88), "f32"), "silu": True} if normed else {}
     weight, bias = Weight(("w",), (outputs, 88, 3, 3)), Weight(("bias",), (outputs,))
     op = ops.Conv(out=Value("out", (2, 48, 24, outputs)), x=x, tail=tail, weight=weight, bias=bias, **fused)
     assert any("halo" in name for name in backend.kernels(op, precision))
     check(backend, op, precision)
 
 
-@pytest.mark.parametrize("size", [40, 64, 80, 160, 512])
-@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (64, 64), (1030, 1030), (200, 77), (130, 385)])
-def test_attention(backend, size, queries, keys):
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+@pytest.mark.parametrize("gated", [False, True], ids=["tanh gelu", "gate"])
+def test_the_transformers_epilogues(backend, gated, precision):
+    """Tiles straddle the images, and the depth allows a split."""
+    x, out, gate = Value("x", (3, 201, 1032)), Value("out", (3, 201, 328)), Value("gates", (3, 1000)).view(336, 328)
+    fused = {"gate": gate, "residual": Value("residual", out.shape)} if gated else {"activation": "gelu_tanh"}
+    op = ops.Linear(out=out, x=x, weight=Weight(("w",), (328, 1032)), bias=Weight(("bias",), (328,)), **fused)
+    assert backend.accepts(op, precision)
+    check(backend, op, precision)
+
+
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+def test_a_transformer_block(backend, precision):
+    graph = transformer_block(2, 77, 1100, 4, 128)
+    tensors, inputs = random_tensors(graph, dtype=np.float16), random_inputs(graph)
+    got, want = (
+        run_graph(backend, graph, tensors, inputs, precision),
+        run_graph(ReferenceBackend(), graph, tensors, inputs),
+    )
+    assert max(relative_error(got[name], want[name]) for name in want) < LIMITS[precision]
+
+
+@pytest.mark.parametrize("size", [40, 64, 80, 128, 160, 512])
+@pytest.mark.parametrize(
+    ("queries", "keys", "cross"),
+    [
+        (1, 1, False),
+        (64, 64, False),
+        (1030, 1030, False),
+        (200, 77, True),
+        (130, 385, True),
+        (130, 385, False),
+        (700, 9, False),
+    ],
+)
+def test_attention(backend, size, queries, keys, cross):
     q, both = Value("q", (2, queries, 3 * size)), Value("both", (2, keys, 6 * size + 8))
     k, v = both.view(8, 3 * size), both.view(8 + 3 * size, 3 * size)
-    check(backend, ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, heads=3), scale=2.0)
+    check(
+        backend,
+        ops.Attention(
+            out=Value("out", q.shape), q=q, k=k, v=v, heads=3, cross=cross, scale=0.1 if size == 128 else None
+        ),
+        scale=2.0,
+    )
 
 
 @pytest.mark.parametrize("precision", ["f16", "bf16"])

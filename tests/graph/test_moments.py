@@ -26,7 +26,7 @@ def of_kind(graph, kind):
 
 def test_layer_norms_fold_away_and_group_norms_read_moments():
     graph = carried(normed_chain(2, 4, 4, 8, 2))
-    assert of_kind(graph, ops.LayerNorm) == []
+    assert of_kind(graph, ops.Norm) == []
     assert [op.x.moments for op in of_kind(graph, ops.Linear) if op.norm_gain] == ["row", "row"]
     assert [op.x.moments for op in of_kind(graph, ops.GroupNorm)] == ["channel"] * 3
     assert [op.tail.moments for op in of_kind(graph, ops.GroupNorm) if op.tail] == ["channel"]
@@ -49,7 +49,7 @@ def test_an_input_carries_nothing_and_a_value_carries_one_kind():
     outputs = {"a": g.group_norm("of_input", x, 2, 1e-5), "b": g.group_norm("of_product", h, 2, 1e-5)}
     graph = carried(g.graph(**outputs, c=g.linear("after", g.layer_norm("second_kind", h), 8)))
     assert [op.x.moments for op in of_kind(graph, ops.GroupNorm)] == [None, "channel"]
-    assert len(of_kind(graph, ops.LayerNorm)) == 1
+    assert len(of_kind(graph, ops.Norm)) == 1
 
 
 @pytest.mark.parametrize("seed", [None, *range(30)])

@@ -5,16 +5,17 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support.graphs import random_graph, split_once
+from support.graphs import random_graph, split_once, transformer_block
 from support.running import random_inputs, random_tensors, relative_error, run_graph
 
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.graph import ops
 from impasto.graph.builder import Builder
 from impasto.graph.passes import optimise
+from impasto.graph.passes.formats import assign_formats
 from impasto.graph.passes.fuse import fuse
 from impasto.graph.passes.hoist import repeat_batch
-from impasto.graph.passes.merge import merge_duplicates, merge_linears
+from impasto.graph.passes.merge import MAX_STACK_ELEMENTS, merge_duplicates, merge_linears
 from impasto.graph.passes.share import delay_repeats
 from impasto.graph.plan import make_plan
 from impasto.graph.signature import signature
@@ -32,6 +33,7 @@ GRAPHS = {
     "sdxl": unet(SDXL, 1, 4, 4, 7, paired=True),
     "decoder": vae_decoder(VAE, 2, 3, 4),
     "encoder": vae_encoder(VAE, 1, 6, 8),
+    "transformer": transformer_block(),
     "clip": clip(ClipConfig(16, 2, 32, 2, "quick_gelu", 0, projection_width=8), 1, 1, normed=False),
 }
 FUSED = ("tail", "affine", "silu", "upsample", "image_bias", "residual", "activation")
@@ -98,7 +100,7 @@ def test_any_choice_of_fusions_keeps_the_result_and_is_obeyed(seed):
 
 def test_the_time_embedding_is_activated_once():
     def activations(graph):
-        return sum(isinstance(op, ops.Activate) and op.name.endswith("linear_2") for op in graph.ops)
+        return sum(getattr(op, "activation", None) == "silu" and op.name.endswith("linear_2") for op in graph.ops)
 
     assert (activations(GRAPHS["sd1"]), activations(merge_duplicates(GRAPHS["sd1"]))) == (8, 1)
 
@@ -111,6 +113,38 @@ def test_linears_that_share_an_input_are_stacked(across_layers, stacks):
     graph = merge_linears(merge_duplicates(GRAPHS["sd1"]), across_layers=across_layers)
     names = [weight.names for weight in graph.weights if len(weight.names) > 1 and len(weight.shape) == 2]
     assert Counter((stack[0].split(".")[-2], len(stack)) for stack in names) == stacks
+
+
+def _projections(count, width):
+    """Attentions whose keys and values all come from one input."""
+    g = Builder()
+    x = g.input("x", 1, 2, width)
+    return g.graph(
+        **{f"out{n}": g.attention(x, *(g.linear(f"{name}{n}", x, width) for name in "kv"), 1) for n in range(count)}
+    )
+
+
+def test_a_stack_stays_well_within_32_bit_indices():
+    """FLUX.1's modulations come to as much."""
+    graph = _projections(171, 3072)
+    matrices = [weight for weight in merge_linears(graph).weights if len(weight.shape) == 2]
+    assert sum(weight.size for weight in matrices) == 342 * 3072**2 > 2**31
+    assert max(weight.size for weight in matrices) <= MAX_STACK_ELEMENTS <= 2**30
+    assert len(matrices) == 7
+
+
+def test_only_weights_of_one_format_are_stacked():
+    graph = merge_linears(assign_formats(_projections(2, 32), {"k0.weight": "q8_0", "v1.weight": "q8_0"}))
+    stacks = {weight.names: weight.format for weight in graph.weights if len(weight.shape) == 2}
+    assert stacks == {("k0.weight", "v1.weight"): "q8_0", ("v0.weight", "k1.weight"): "float"}
+
+
+def test_a_transformers_modulations_and_gates_are_fused_and_its_projections_stacked():
+    graph = optimise(GRAPHS["transformer"], everything)
+    stacks = {tuple(name.split(".")[0] for name in weight.names) for weight in graph.weights if len(weight.names) > 1}
+    assert stacks == {("modulation", "scale"), ("q", "k", "v"), ("w1", "w3")}
+    assert [op.name for op in graph.ops if isinstance(op, ops.Linear) and op.gate] == ["out"]
+    assert sum(isinstance(op, ops.Norm) and op.scale is not None for op in graph.ops) == 2
 
 
 def test_guidance_halves_share_the_work_before_the_first_cross_attention():
@@ -129,7 +163,8 @@ def test_fusion_leaves_no_cheap_op_in_a_unet():
     before = delay_repeats(merge_duplicates(GRAPHS["sd1"]))
     after = fuse(before, everything)
     left = set(kinds(after))
-    assert left == {ops.Conv, ops.Linear, ops.GroupStats, ops.LayerNorm, ops.Attention, ops.Repeat}
+    assert left == {ops.Conv, ops.Linear, ops.GroupStats, ops.Norm, ops.Attention, ops.Pointwise}
+    assert all(op.repeat for op in after.ops if isinstance(op, ops.Pointwise))
     assert kinds(after)[ops.Conv] == kinds(before)[ops.Conv]
 
 
@@ -141,7 +176,7 @@ def test_a_back_end_that_takes_no_fusion_gets_none():
 def test_a_result_that_is_read_twice_is_not_computed_twice():
     g = Builder()
     y = g.linear("a", g.input("x", 1, 3, 4), 4)
-    assert kinds(fuse(g.graph(plain=y, activated=g.silu(y)), everything)) == {ops.Linear: 1, ops.Activate: 1}
+    assert kinds(fuse(g.graph(plain=y, activated=g.silu(y)), everything)) == {ops.Linear: 1, ops.Pointwise: 1}
 
 
 @pytest.mark.parametrize("name", ["sd1", "sdxl"])

@@ -123,7 +123,7 @@ def test_a_dense_block_copies_less_than_half_of_what_it_concatenates():
     plain = upscaler(UpscalerConfig(4, 64, 1, 32), 1, 4, 4)
     graph = optimise(plain, lambda op: not op.out.moments)
     read = sum(op.x.channels for op in plain.ops if isinstance(op, ops.Conv) and op.x.channels > 64)
-    assert sum(op.out.channels for op in graph.ops if isinstance(op, ops.Concat)) < read / 2
+    assert sum(op.out.channels for op in graph.ops if isinstance(op, ops.Pointwise) and op.tail) < read / 2
 
 
 @pytest.mark.parametrize(

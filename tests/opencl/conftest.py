@@ -8,10 +8,10 @@ USUAL_FORMS = [
     for kind, kernel, stored in (
         ("product", "direct plain", "float16"),
         ("attention", "plain", ""),
-        *((kind, "opencl", "") for kind in ("copy", "group norm", "layer norm")),
+        *((kind, "opencl", "") for kind in ("pointwise", "group norm", "norm", "rope", "copy tokens")),
     )
     for ragged in (False, True)
-    if not ragged or kind in ("product", "copy")
+    if not ragged or kind in ("product", "pointwise")
 ] + [Form("product", "direct plain", "f32", False, "q8")]
 
 

@@ -11,7 +11,7 @@ import pytest
 from impasto.backends.opencl.tiles import ATTENTION_TILES, PRODUCT_TILES
 
 pytestmark = pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs oclgrind")
-UNTILED = [("copy", "opencl"), ("group norm", "opencl"), ("layer norm", "opencl"), ("attention", "plain")]
+UNTILED = [(kind, "opencl") for kind in ("pointwise", "group norm", "norm", "copy tokens")] + [("attention", "plain")]
 
 
 def complaints(forms, *edit, uninitialised=False):
@@ -27,7 +27,7 @@ def complaints(forms, *edit, uninitialised=False):
 
 def test_the_kernels_with_barriers_are_clean_and_a_missing_barrier_is_noticed():
     forms = [("attention", "32x32", "f32", False, "", 8), ("product", "direct 32x64/2", "f32", False, "float16")]
-    forms += [("group norm", "opencl", "f32", False), ("layer norm", "opencl", "f32", True)]
+    forms += [("group norm", "opencl", "f32", False), ("norm", "opencl", "f32", True)]
     sound, edited = complaints(forms, "common", "value;\n  SYNC;", "value;").split("Edited.\n")
     assert not sound and "data race" in edited
 
@@ -37,7 +37,8 @@ def test_the_kernels_with_barriers_are_clean_and_a_missing_barrier_is_noticed():
     "form",
     [
         *((*kernel, "f32", True) for kernel in UNTILED),
-        ("attention", "32x32", "f32", True, "", 7),
+        ("rope", "opencl", "f32", False),
+        ("attention", "32x32", "f32", True, "", 7, True),
         *(
             ("product", kernel, "f32", False, "float16")
             for kernel in ("direct 32x64/2", "direct plain", "winograd2 32x64")

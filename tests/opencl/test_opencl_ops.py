@@ -7,7 +7,8 @@ from typing import get_args
 import ml_dtypes
 import numpy as np
 import pytest
-from support.op_cases import KINDS, OP_LIMITS, op_error, random_op
+from support.graphs import transformer_block
+from support.op_cases import KINDS, OP_LIMITS, covering_ops, op_error, random_op
 from support.running import in_formats, random_inputs, random_tensors, relative_error, run_graph
 
 from impasto.backends.opencl.choices import estimates
@@ -52,21 +53,35 @@ def seeds_with_head(backend, size, wanted):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_default_kernels(backend, kind):
-    """Ragged norms and attention are left to test_every_untiled_kernel."""
+    """Ragged norms, attention and token copies are left to test_every_untiled_kernel."""
     drawn = cases(backend, kind, range(4 if kind == "attention" else 12))
-    if kind in ("attention", "group_norm", "layer_norm"):
+    drawn += [
+        (op, backend.kernels(op, "f32")[0], "f32", np.float16)
+        for op in covering_ops(kind, backend, seeds=range(0, 200, 2))
+    ]
+    if kind in ("attention", "group_norm", "norm", "copy_tokens"):
         drawn = [case for case in drawn if not Form.of(*case[:3], None).ragged]
     assert len(drawn) > 1
     assert_pass(backend, drawn)
 
 
+def test_a_transformer_block(backend):
+    graph = transformer_block()
+    tensors, inputs = random_tensors(graph, dtype=np.float16), random_inputs(graph)
+    got, want = (run_graph(each, graph, tensors, inputs) for each in (backend, ReferenceBackend()))
+    assert max(relative_error(got[name], want[name]) for name in want) < 2e-5
+
+
 def test_tiled_kernels(backend, unoptimised):
+    biased = covering_ops(
+        "attention", backend, seeds=range(0, 400, 2), wanted=lambda op: op.head_size == 40 and op.bias
+    )
     assert_pass(
         backend,
         cases(backend, "conv", EVEN[:3], "direct 32x64/3"),
         cases(backend, "linear", EVEN[:4], "direct 32x64/3"),
         cases(backend, "conv", range(4), "winograd4 32x64", "f32", ml_dtypes.bfloat16),
-        cases(backend, "attention", seeds_with_head(backend, 40, 1), "64x64"),
+        [(op, "64x64", "f32", np.float16) for op in biased],
     )
 
 

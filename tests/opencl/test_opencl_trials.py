@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from support.op_cases import OP_LIMITS, op_error, random_op
+from support.op_cases import KINDS, OP_LIMITS, op_error, random_op
 
 from impasto.backends.opencl import self_test, variants
 from impasto.backends.opencl.backend import OpenClBackend
@@ -41,15 +41,15 @@ def test_a_simpler_kernel_takes_over_from_one_that_does_not_build(device, spoil)
 
 
 def test_the_cpu_takes_over_from_a_kernel_that_miscomputes(device, spoil):
-    spoil("layer_norm", "squares += total(d * d)", "squares += d.x * d.x")
-    note = note_from(device, "layer_norm", "opencl")
-    assert "kernel layer_norm [" in note and "wrong numbers" in note and "The CPU" in note
+    spoil("norm", "squares += total(d * d)", "squares += d.x * d.x")
+    note = note_from(device, "norm", "opencl")
+    assert "kernel norm [" in note and "wrong numbers" in note and "The CPU" in note
 
 
 def test_a_crash_of_the_compiler_ends_only_the_trial(device, spoil):
-    spoil("layer_norm", "KERNEL", "#pragma clang __debug crash\nKERNEL")
-    note = note_from(device, "layer_norm", "opencl")
-    assert "kernel layer_norm [" in note and "crashed" in note and "while building it" in note and "The CPU" in note
+    spoil("norm", "KERNEL", "#pragma clang __debug crash\nKERNEL")
+    note = note_from(device, "norm", "opencl")
+    assert "kernel norm [" in note and "crashed" in note and "while building it" in note and "The CPU" in note
 
 
 def test_a_child_that_hangs_is_ended(tmp_path, monkeypatch):
@@ -68,19 +68,19 @@ def test_the_work_group_limit_is_asked_per_kernel(device, monkeypatch):
             return 32
 
     monkeypatch.setattr(self_test.cl, "Kernel", Cramped)
-    assert "allows it 32" in self_test.examine(Form("copy", "opencl", "f32", False), Context(device))[0]
+    assert "allows it 32" in self_test.examine(Form("pointwise", "opencl", "f32", False), Context(device))[0]
 
 
 def test_what_passed_once_is_neither_tried_nor_compiled_again(backend, monkeypatch):
     monkeypatch.setattr("impasto.backends.opencl.self_test.ask", None)
     monkeypatch.setattr(Context, "_compile", None)
-    assert op_error(backend, random_op("layer_norm", 0, backend), "opencl", "f32") < OP_LIMITS["f32"]
+    assert op_error(backend, random_op("norm", 0, backend), "opencl", "f32") < OP_LIMITS["f32"]
     for update in ({"driver": "newer"}, {"version": "OpenCL 3.0 v1.r44p0"}):
         assert cache_folder(replace(backend.chip, **update)) != cache_folder(backend.chip)
 
 
 def test_a_damaged_binary_never_reaches_the_driver(backend, tmp_path, monkeypatch):
-    sound = next(cache_folder(backend.chip).glob("layer_norm-*.bin"))
+    sound = next(cache_folder(backend.chip).glob("norm-*.bin"))
     (torn := tmp_path / "torn.bin").write_bytes(sound.read_bytes()[:-1])
     assert backend.context._load(sound)
     monkeypatch.setattr(self_test.cl, "Program", None)
@@ -89,14 +89,14 @@ def test_a_damaged_binary_never_reaches_the_driver(backend, tmp_path, monkeypatc
 
 @pytest.mark.full
 def test_a_damaged_binary_is_replaced(backend):
-    paths = list(cache_folder(backend.chip).glob("layer_norm-*.bin"))
+    paths = list(cache_folder(backend.chip).glob("norm-*.bin"))
     for path in paths:
         path.write_bytes(path.read_bytes()[:200])
-    assert op_error(backend, random_op("layer_norm", 0, backend), "opencl", "f32") < OP_LIMITS["f32"]
+    assert op_error(backend, random_op("norm", 0, backend), "opencl", "f32") < OP_LIMITS["f32"]
     assert any(path.stat().st_size > 200 for path in paths)
 
 
-@pytest.mark.parametrize("kind", ["conv", "linear", "group_norm", "layer_norm", "attention", "elementwise", "scaling"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_trial_covers_every_variant_that_an_op_runs(kind):
     from support.opencl import H100
 

@@ -29,6 +29,7 @@ from impasto.models.clip import clip
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder
 from support.cards import imaginary_card
+from support.graphs import transformer_block
 
 LIKE_86 = (80, 89)  # the same instructions but for FP8, and no less shared memory
 
@@ -51,6 +52,7 @@ def launches(card, name, precision):
     architecture = ARCHITECTURES[name]
     graphs = [unet(architecture.unet, 1, side, side, 77, paired=True) for side in (64, 33)]
     graphs += [vae_decoder(architecture.vae, 1, 64, 64), clip(architecture.text_encoders[-1], 2, 2, normed=True)]
+    graphs.append(transformer_block(heads=2, size=128))
     accepts = partial(dispatch.accepts, precision=precision, card=card)
     fused = [optimise(graph, accepts) for graph in graphs]
     if card.capability >= (8, 9):
@@ -100,7 +102,7 @@ def shared_bytes(launch, *, finish):
 
 def label(launch):
     """Channel counts and epilogues change neither the method nor the buffers."""
-    keys = ("BM", "BN", "MAIN", "REST", "CAUSAL", "num_warps", "BY_ROW")
+    keys = ("BM", "BN", "MAIN", "REST", "CAUSAL", "num_warps", "BY_ROW", "GROUP", "HALVES")
     fp8 = any("float8" in str(getattr(argument, "dtype", "")) for argument in launch.arguments)
     kernel = launch.kernel.__name__ + ":fp8" * fp8
     return " ".join([kernel, *(f"{k}={launch.constants[k]}" for k in keys if k in launch.constants)])

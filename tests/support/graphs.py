@@ -53,6 +53,25 @@ def split_once(graph, varying):
     return routines.get(Rate.JOB, Graph((), {})), routines[Rate.STEP]
 
 
+def transformer_block(images=2, text=5, picture=11, heads=4, size=16):
+    """Every builder method that transformers brought, wired as FLUX's and Qwen's blocks wire them."""
+    g, width = Builder(), heads * size
+    x, prompt = g.input("x", images, picture, width), g.input("prompt", images, text, width)
+    time, rotations = g.silu(g.input("time", images, 8)), g.table("rotations", 1, text + picture, size)
+    shift, scale, gate = g.split(g.linear("modulation", time, 3 * width), width, width, width)
+    both = g.join_tokens(prompt, g.modulate(g.normalise(x), scale, shift))
+    q, k, v = (g.linear(name, both, n) for name, n in (("q", width), ("k", width // 2), ("v", width // 2)))
+    q = g.rope(g.rms_norm("q_norm", q, heads=heads), rotations)
+    k = g.rope(g.rms_norm("k_norm", k, heads=heads // 2), rotations)
+    mixed = g.attention(q, k, v, heads, scale=0.2, bias=g.table("bias", images, 1, 1, text + picture))
+    x = g.add_gated(x, g.linear("out", g.slice_tokens(mixed, text, picture), width), gate)
+    h = g.modulate(g.rms_norm("norm", x), g.linear("scale", time, width))
+    h = g.gated(g.linear("w1", h, 2 * width), "silu", g.linear("w3", h, 2 * width))
+    first, second = g.split(g.activate(g.linear("wide", h, 2 * width), "gelu_tanh"), width, width)
+    x = g.add_gated(x, g.normalise(g.linear("w2", first, width), rms=True), g.activate(gate, "tanh"))
+    return g.graph(x=x, second=second)
+
+
 def normed_chain(images, height, width, channels, groups):
     """Products that feed both kinds of norm, with every epilogue and a folded upsampler between them."""
     g = Builder()

@@ -2,12 +2,14 @@
 
 import random
 import zlib
+from typing import get_args
 
 import ml_dtypes
 import numpy as np
 
 from impasto.backends.reference.kernels import evaluate
 from impasto.graph import ops
+from impasto.graph.activations import Activation, Function
 from impasto.graph.graph import Graph
 from impasto.graph.values import Value
 from impasto.graph.weight import Weight
@@ -28,6 +30,14 @@ def _view(name, shape):
     return Value(name, (*shape[:-1], shape[-1] + 24)).view(8, shape[-1])
 
 
+def _maybe_view(rng, name, shape):
+    return _view(name, shape) if rng.random() < 0.5 else Value(name, shape)
+
+
+def _per_image(names, fuse, like):
+    return {name: _view(name, (like.images, like.channels)) for name in names if fuse(name)}
+
+
 def _input_fields(rng, lead, widths, fuse):
     """x and the fused fields that Conv and Linear share, and the count of input channels."""
     fields = {"x": Value("x", (*lead, rng.choice(widths)))}
@@ -35,7 +45,7 @@ def _input_fields(rng, lead, widths, fuse):
         fields["tail"] = Value("tail", (*lead, rng.choice(widths)))
     channels = sum(value.channels for value in fields.values())
     if fuse("affine"):
-        fields |= {"affine": Value("affine", (lead[0], 2, channels), float32=True), "silu": rng.random() < 0.7}
+        fields |= {"affine": Value("affine", (lead[0], 2, channels), "f32"), "silu": rng.random() < 0.7}
     return fields, channels
 
 
@@ -62,8 +72,10 @@ def _linear(rng, widths, fuse):
     fields, channels = _input_fields(rng, lead, widths, fuse)
     out = Value("out", (*lead, outputs))
     if fuse("activation"):
-        fields["activation"] = rng.choice(("silu", "gelu", "quick_gelu", "geglu", "geglu"))
+        fields["activation"] = rng.choice((*get_args(Activation), "geglu"))
         outputs *= 2 if fields["activation"] == "geglu" else 1
+    if fuse("gate"):
+        fields["gate"] = _view("gate", (out.images, out.channels))
     if fuse("residual"):
         fields["residual"] = Value("residual", out.shape)
     bias = _weight("bias", outputs) if rng.random() < 0.7 else None
@@ -80,63 +92,97 @@ def _group_norm(rng, widths, fuse):
     if fuse("image_bias"):
         fields["image_bias"] = _view("image_bias", (lead[0], channels))
     if fuse("stats"):
-        return ops.GroupStats(out=Value("out", (lead[0], 2, channels), True), groups=groups, eps=1e-5, **fields)
+        return ops.GroupStats(out=Value("out", (lead[0], 2, channels), "f32"), groups=groups, eps=1e-5, **fields)
     return ops.GroupNorm(out=Value("out", (*lead, channels)), groups=groups, eps=1e-5, silu=fuse("silu"), **fields)
 
 
-def _layer_norm(rng, widths, fuse):
-    x = Value("x", (rng.randint(1, 3), rng.choice(_SIDES), rng.choice((*widths, 320))))
-    gain, bias = _weight("gain", x.channels), _weight("bias", x.channels)
-    return ops.LayerNorm(out=Value("out", x.shape), x=x, gain=gain, bias=bias, eps=1e-5)
+def _norm(rng, widths, fuse):
+    lead, size = (rng.randint(1, 3), rng.choice(_SIDES)), rng.choice((*widths, 320))
+    if fuse("layer norm"):
+        x, weights = Value("x", (*lead, size)), {name: _weight(name, size) for name in ("gain", "bias")}
+        return ops.Norm(out=Value("out", x.shape), x=x, eps=1e-5, **weights)
+    heads = rng.choice((1, 1, 3))
+    x, weights = (
+        _maybe_view(rng, "x", (*lead, heads * size)),
+        {n: _weight(n, size) for n in ("gain", "bias") if fuse(n)},
+    )
+    modulation = _per_image(("scale", "shift"), fuse, x)
+    return ops.Norm(out=Value("out", x.shape), x=x, eps=1e-5, heads=heads, rms=fuse("rms"), **weights, **modulation)
+
+
+def _rope(rng, widths, fuse):
+    tables, tokens, size = rng.randint(1, 2), rng.choice((*_SIDES, 70)), 2 * rng.choice(widths)
+    x = _maybe_view(rng, "x", (tables * rng.randint(1, 2), tokens, rng.randint(1, 3) * size))
+    rotations = Value("rotations", (tables, tokens, size), "f32")
+    return ops.Rope(out=Value("out", x.shape), x=x, rotations=rotations, halves=fuse("halves"))
 
 
 def _attention(rng, widths, fuse):
     images, heads, size = rng.randint(1, 2), rng.randint(1, 3), rng.choice((*widths[:4], 80, 160, 512))
     queries, causal = rng.choice((1, 5, 64, 77, 150, 300)), rng.random() < 0.2
     keys = queries if causal else rng.choice((1, 77, 154, 270, queries))
-    q, k, v = (_view(name, (images, n, heads * size)) for name, n in zip("qkv", (queries, keys, keys), strict=True))
-    return ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, heads=heads, causal=causal)
-
-
-def _elementwise(rng, widths, fuse):
-    images, height, width, channels = rng.randint(1, 3), rng.choice(_SIDES), rng.choice(_SIDES), rng.choice(widths)
-    x, y, out = (Value(name, (images, height, width, channels)) for name in ("x", "y", "out"))
-    wide = (images, height, width, 2 * channels)
-    larger = (images, 2 * height - rng.randint(0, 1), 2 * width - rng.randint(0, 1), channels)
-    return rng.choice(
-        [
-            ops.Activate(out=out, x=x, activation=rng.choice(("silu", "gelu", "quick_gelu"))),
-            ops.Activate(out=out, x=Value("x", wide), activation="geglu"),
-            ops.Add(out=out, x=x, y=y),
-            ops.AddImageBias(out=out, x=x, image_bias=_view("image_bias", (images, channels))),
-            ops.Concat(out=Value("out", wide), x=x, tail=y),
-            ops.Upsample(out=Value("out", larger), x=x),
-            ops.Repeat(out=out.with_images(2 * images), x=x),
-        ]
+    fields = {"heads": heads, "causal": causal, "cross": keys != queries and rng.random() < 0.7}
+    if size < 80 and fuse("key_heads"):
+        fields |= {"heads": 2 * heads, "key_heads": heads}
+    if fuse("scale"):
+        fields["scale"] = rng.choice((0.5, 1.25)) / size**0.5
+    if fuse("bias"):
+        shape = (*(rng.choice((1, n, n)) for n in (images, fields["heads"], queries)), keys)
+        fields["bias"] = Value("bias", shape, "f32")
+    q, k, v = (
+        _view("q", (images, queries, fields["heads"] * size)),
+        *(_view(n, (images, keys, heads * size)) for n in "kv"),
     )
+    return ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, **fields)
 
 
-def _scaling(rng, widths, fuse):
-    shape = (rng.randint(1, 3), rng.choice(_SIDES), rng.choice(_SIDES), rng.choice(widths))
-    x, y, out = (Value(name, shape) for name in ("x", "y", "out"))
-    return rng.choice(
-        [
-            ops.Rectify(out=out, x=x, slope=rng.choice((0.0, 0.2))),
-            ops.Rectify(out=out, x=x, slopes=_weight("slopes", x.channels)),
-            ops.AddScaled(out=out, x=x, y=y, scale=0.2),
-            ops.AddScaled(out=out, x=x, y=y, scale=rng.choice((1.0, -0.5)), gain=Value("gain", (1, 1), float32=True)),
-        ]
-    )
+def _pointwise(rng, widths, fuse):
+    """Half of them have few fields, as networks' own do."""
+    share = rng.choice((0.15, 0.5))
+
+    def has(field):
+        return rng.random() < share
+
+    images, height, width = lead = rng.randint(1, 3), rng.choice(_SIDES), rng.choice(_SIDES)
+    fields = {
+        name: _maybe_view(rng, name, (*lead, rng.choice(widths))) for name in ("x", "tail") if name == "x" or has(name)
+    }
+    channels, upsample, repeat = sum(value.channels for value in fields.values()), has("upsample"), has("repeat")
+    sides = (2 * side - rng.randint(0, 1) if upsample else side for side in (height, width))
+    out = Value("out", (images << repeat, *sides, channels))
+    fields |= {name: _maybe_view(rng, name, out.shape) for name in ("times", "y") if has(name)}
+    fields |= _per_image(("scale", "shift", *["gate"] * ("y" in fields)), has, out)
+    if fuse("activation"):
+        fields["activation"] = rng.choice(get_args(Function))
+    if has("rectify"):
+        fields |= rng.choice(({"slope": 0.0}, {"slope": 0.2}, {"slopes": _weight("slopes", channels)}))
+    if "y" in fields:
+        fields |= {
+            "factor": rng.choice((1.0, 0.2, -0.5)),
+            "gain": Value("gain", (1, 1), "f32") if fuse("gain") else None,
+        }
+    return ops.Pointwise(out=out, upsample=upsample, repeat=repeat, **fields)
+
+
+def _copy_tokens(rng, widths, fuse):
+    images, channels = rng.randint(1, 3), rng.choice(widths)
+    names = ("x", "more")[: rng.choice((1, 2, 2))]
+    fields = {name: _maybe_view(rng, name, (images, rng.choice((*_SIDES, 70)), channels)) for name in names}
+    tokens = sum(value.tokens for value in fields.values())
+    first = rng.randrange(tokens) if fuse("first") else 0
+    count = rng.randint(1, tokens - first) if fuse("count") else tokens - first
+    return ops.CopyTokens(out=Value("out", (images, count, channels)), first=first, **fields)
 
 
 KINDS = {
     "conv": _conv,
     "linear": _linear,
     "group_norm": _group_norm,
-    "layer_norm": _layer_norm,
+    "norm": _norm,
+    "rope": _rope,
     "attention": _attention,
-    "elementwise": _elementwise,
-    "scaling": _scaling,
+    "pointwise": _pointwise,
+    "copy_tokens": _copy_tokens,
 }
 
 
@@ -149,24 +195,60 @@ def random_op(kind, seed, backend, precision="f32"):
             return op
 
 
-def op_error(backend, op, kernel, precision, *, stored=np.float16, offset=0.0, scale=1.0):
+def traits(op):
+    """What an op asks of a kernel: its class, and with that its optional fields, its activation and its views."""
+    views = (f"view {field}" for field, value in op.operands.items() if value.base)
+    return {(type(op), trait) for trait in (None, *op.options, *views, getattr(op, "activation", None))}
+
+
+def covering_ops(kind, backend, precision="f32", seeds=range(100), wanted=lambda op: True):
+    """A few small ops that between them have every trait of the seeds' ops, for back ends that are slow to test."""
+    drawn = [op for seed in seeds if wanted(op := random_op(kind, seed, backend, precision))]
+    drawn = sorted((op for op in drawn if op.out.images > 1 and op.out.tokens > 1), key=lambda op: op.flops)
+    left, chosen = set().union(*map(traits, drawn)), []
+    while left:
+        chosen.append(max(drawn, key=lambda op: len(traits(op) & left)))
+        left -= traits(chosen[-1])
+    return chosen
+
+
+def _mask(bias, causal):
+    """Hides a third of the keys. Every other row loses most of its first keys too, as under padding on the left."""
+    rows = bias.reshape(-1, bias.shape[-1])
+    rows[:, 1:-1][np.random.default_rng(0).random(rows[:, 1:-1].shape) < 1 / 3] = -np.inf
+    if not causal:
+        rows[::2, : rows.shape[1] * 3 // 4] = -np.inf
+
+
+def op_arrays(op, storage="f32", *, stored=np.float16, offset=0.0, scale=1.0):
+    """Seeded weights, inputs that `storage` holds exactly, and both under the op's field names."""
+    graph = Graph((op,), {"out": op.out})
+    seed = zlib.crc32(repr(op.out.shape).encode())
+    tensors, inputs = random_tensors(graph, seed, stored), random_inputs(graph, seed)
+    exact = _NUMPY_TYPES[storage]
+    inputs = {name: (scale * array + offset).astype(exact).astype(np.float32) for name, array in inputs.items()}
+    if isinstance(op, ops.Attention) and op.bias:
+        _mask(inputs[op.bias.name], op.causal)
+    given = {field: inputs[v.name][..., v.start : v.start + v.channels] for field, v in op.operands.items()}
+    given |= {field: tensors[weight.names[0]].read().astype(np.float32) for field, weight in op.weights.items()}
+    return tensors, inputs, given
+
+
+def op_error(backend, op, kernel, precision, **options):
     """The kernel's error against the reference, on inputs that the precision holds exactly.
 
     An operand that the op may overwrite is first made a temporary, so that the planner does run the op in place.
     """
     graph = Graph((op,), {"out": op.out})
-    seed = zlib.crc32(repr(op.out.shape).encode())
-    tensors, inputs = random_tensors(graph, seed, stored), random_inputs(graph, seed)
-    exact = _NUMPY_TYPES[backend.storage(precision)]
-    inputs = {name: (scale * array + offset).astype(exact).astype(np.float32) for name, array in inputs.items()}
-    given = {field: inputs[v.name][..., v.start : v.start + v.channels] for field, v in op.operands.items()}
-    given |= {field: tensors[weight.names[0]].read().astype(np.float32) for field, weight in op.weights.items()}
+    tensors, inputs, given = op_arrays(op, backend.storage(precision), **options)
     want = evaluate(op, given)
 
-    if (donor := op.operands.get(op.in_place or "")) and donor.shape == op.out.shape:
+    if (donor := op.operands.get(op.in_place or "")) and donor.shape == op.out.shape and not donor.base:
         source, zero, out = Value(donor.name, donor.shape), Value("zero", donor.shape), Value("copy", donor.shape)
         inputs["zero"] = np.zeros(donor.shape, np.float32)
-        graph = Graph((ops.Add(out=donor, x=source, y=zero), op, ops.Add(out=out, x=op.out, y=zero)), {"out": out})
+        graph = Graph(
+            (ops.Pointwise(out=donor, x=source, y=zero), op, ops.Pointwise(out=out, x=op.out, y=zero)), {"out": out}
+        )
 
     def pick(other):
         return kernel if other is op else backend.kernels(other, precision)[0]

@@ -31,7 +31,8 @@ class AttentionTask {
         depth_(round_up(divide_up(size_, kPerWord), kGrain)),
         image_(image),
         channel_(head * size_),
-        scale_(kLog2E / __builtin_sqrtf(float(size_))),
+        key_channel_(head * op.key_heads / op.heads * size_),
+        scale_(kLog2E / op.divisor),
         queries_{panels.begin * kPanel, min(panels.size * kPanel, op.queries - panels.begin * kPanel)},
         value_tiles_(TileSplit::at_most(round_up(size_, kGrain), kTileRows)),
         scores_(scratch),
@@ -57,6 +58,7 @@ class AttentionTask {
         if (!op_.causal || each.queries.end() > keys.begin) {
           prefetch_keys({keys.end() + index * kKeyBlock / panels, divide_up(kKeyBlock, panels)});
           score(each, key_tiles, first == 0, last);
+          if (op_.bias.data) add_bias(each, keys);
           if (op_.causal) mask(each, keys);
           if (first == 0 || !soften_under_old_peak(each, keys)) soften(each, keys);
           gather(each, keys);
@@ -92,8 +94,8 @@ class AttentionTask {
 
   // Where a token's head starts.
   Index query_at(Index index) const { return (image_ * op_.queries + index) * op_.q_stride + channel_; }
-  Index key_at(Index index) const { return (image_ * op_.keys + index) * op_.k_stride + channel_; }
-  Index value_at(Index index) const { return (image_ * op_.keys + index) * op_.v_stride + channel_; }
+  Index key_at(Index index) const { return (image_ * op_.keys + index) * op_.k_stride + key_channel_; }
+  Index value_at(Index index) const { return (image_ * op_.keys + index) * op_.v_stride + key_channel_; }
   Index out_at(Index index) const { return (image_ * op_.queries + index) * op_.heads * size_ + channel_; }
 
   // A vector of a head's words, from the i-th. A channel shares its word with the one `depth_` after it.
@@ -154,7 +156,7 @@ class AttentionTask {
   // reading on into the next head is faster than stopping.
   IMPASTO_INLINE Vec value_words(Range keys, Index word, Index channel) const {
     return words_of([&](Index n) {
-      const Index key = word * kPerWord + n, left = op_.heads * size_ - channel_ - channel;
+      const Index key = word * kPerWord + n, left = op_.key_heads * size_ - key_channel_ - channel;
       return key < keys.size ? load({op_.v, op_.storage}, value_at(keys.begin + key) + channel, left) : Vec{};
     });
   }
@@ -213,6 +215,18 @@ class AttentionTask {
       }
       multiply(tiles[index].size, CachedTile{{key_tile(index)}}, panel.q, depth_, scores_ + tiles[index].begin * kPanel,
                false);
+    }
+  }
+
+  // Lanes past the last query repeat it, as they do in `start`.
+  IMPASTO_NOINLINE void add_bias(const Panel& panel, Range keys) const {
+    const ScoreBias& bias = op_.bias;
+    const float* const head =
+        bias.data + image_ / bias.images_per_table * bias.table_stride + channel_ / size_ * bias.head_stride;
+    const float unit = query_scale() * op_.divisor;
+    for (Index lane = 0; lane < kPanel; ++lane) {
+      const float* const row = head + (panel.queries.begin + min(lane, panel.queries.size - 1)) * bias.query_stride;
+      for (Index key = 0; key < keys.size; ++key) scores_[key * kPanel + lane] += row[keys.begin + key] * unit;
     }
   }
 
@@ -305,7 +319,7 @@ class AttentionTask {
   }
 
   const Attention& op_;
-  const Index size_, padded_size_, depth_, image_, channel_;  // `depth_` counts the words of a head
+  const Index size_, padded_size_, depth_, image_, channel_, key_channel_;  // `depth_` counts the words of a head
   const float scale_;
   const Range queries_;
   const TileSplit value_tiles_;

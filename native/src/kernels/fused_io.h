@@ -120,9 +120,16 @@ IMPASTO_INLINE Vec image_bias_at(const Output& out, Index image, Index channel) 
   return load({out.image_bias, out.storage}, image * out.image_bias_stride + channel, out.channels - channel);
 }
 
+// x * (1 + scale) + shift, where a null row is left out.
+IMPASTO_INLINE Vec modulate(Vec x, Stored scale, Stored shift, Index channel, Index left) {
+  if (scale.data) x *= 1 + load(scale, channel, left);
+  return shift.data ? x + load(shift, channel, left) : x;
+}
+
 // Stores one vector whose bias and activation have been applied.
 IMPASTO_INLINE void write(const Output& out, Pixel pixel, Index channel, Vec x) {
   const Index at = pixel.index * out.channels + channel, left = out.channels - channel;
+  if (out.gate) x *= load({out.gate, out.storage}, pixel.image * out.gate_stride + channel, left);
   if (out.image_bias) x += image_bias_at(out, pixel.image, channel);
   if (out.residual) x += load({out.residual, out.storage}, at, left);
   store({out.out, out.storage}, at, x, left);

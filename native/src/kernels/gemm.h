@@ -86,11 +86,12 @@ void write_tile(const Output& output, const Pixel* pixels, Index rows, Index fir
   const Output out = output;  // a copy that stores cannot alias
   using Rows = Batch<kWrittenRows>;
   const Index lanes = min(channels_per_panel(out), out.channels - first_channel);
+  const bool plain = out.activation == Activation::none && out.storage == Storage::f32 && !out.image_bias && !out.gate;
   for (Index lane = 0; lane < lanes; lane += kLanes) {
     const Index channel = first_channel + lane, left = out.channels - channel;
     const Vec bias = bias_at(out, channel, left);
     // Most layers need only this, in a third of the instructions.
-    if (out.activation == Activation::none && out.storage == Storage::f32 && !out.image_bias && left >= kLanes) {
+    if (plain && left >= kLanes) {
       float* const to = static_cast<float*>(out.out) + channel;
       const float* const residual = static_cast<const float*>(out.residual);
       for (Index row = 0; row < rows; ++row) {

@@ -9,8 +9,9 @@
 #include "attention.h"
 #endif
 #ifndef IMPASTO_PAIRED
-#include "copy.h"
 #include "norm.h"
+#include "pointwise.h"
+#include "rope.h"
 #include "strassen.h"
 #include "winograd.h"
 #endif
@@ -29,8 +30,7 @@ extern const Products IMPASTO_KERNEL_SET;
 const Products IMPASTO_KERNEL_SET = kProducts;
 #else
 extern const KernelSet IMPASTO_KERNEL_SET;
-const KernelSet IMPASTO_KERNEL_SET{kPanel,  kProducts,  strassen,    winograd,   copy,
-                                   rectify, add_scaled, group_stats, layer_norm, quantise};
+const KernelSet IMPASTO_KERNEL_SET{kPanel, kProducts, strassen, winograd, pointwise, group_stats, norm, rope, quantise};
 #endif
 
 }  // namespace impasto

@@ -1,4 +1,5 @@
-// Group and layer norms. Variances are sums of squared distances from a mean, never a difference of two large sums.
+// Group, layer and RMS norms. Variances are sums of squared distances from a mean, never a difference of two large
+// sums.
 #pragma once
 
 #include "fused_io.h"
@@ -119,27 +120,29 @@ IMPASTO_INLINE float sum_row(const float* x, Index count, Term term) {
   return sum;
 }
 
-IMPASTO_INLINE const float* as_floats(Stored row, Index count, float* scratch) {
-  if (row.storage == Storage::f32) return static_cast<const float*>(row.data);
-  for (Index at = 0; at < count; at += kLanes) store(scratch + at, load(row, at, count - at));
-  return scratch;
+IMPASTO_INLINE void norm_head(const Norm& op, Index image, Index token, Index head, float* scratch) {
+  const Index size = op.head_size, first = head * size;
+  const float* x = as_floats(row_of(op.x, op.storage, image, token) + first, size, scratch);
+  const float origin = x[0], share = 1 / float(size);
+  const float mean = op.rms ? 0 : origin + share * sum_row(x, size, [=](auto v) { return v - origin; });
+  const float variance = share * sum_row(x, size, [=](auto v) { return (v - mean) * (v - mean); });
+  const float inverse = 1 / __builtin_sqrtf(variance + op.eps);
+
+  const Stored scale = row_of(op.scale, op.storage, image, token), shift = row_of(op.shift, op.storage, image, token);
+  const Stored out = Stored{op.out, op.storage} + ((image * op.tokens + token) * op.heads * size + first);
+  for (Index at = 0; at < size; at += kLanes) {
+    const Index left = size - at;
+    const Vec normed = (load(x + at, left) - mean) * inverse;
+    const Vec gain = op.gain ? load(op.gain + at, left) : splat(1), bias = op.bias ? load(op.bias + at, left) : Vec{};
+    store(out, at, modulate(normed * gain + bias, scale, shift, first + at, left), left);
+  }
 }
 
-void layer_norm(const LayerNorm& norm, ThreadPool& pool) {
-  parallel_rows(pool, norm.rows, norm.channels, [&](Range rows, float* scratch) {
-    const LayerNorm op = norm;  // a copy that stores cannot alias
+void norm(const Norm& shared, ThreadPool& pool) {
+  parallel_rows(pool, shared.images * shared.tokens, shared.heads * shared.head_size, [&](Range rows, float* scratch) {
+    const Norm op = shared;  // a copy that stores cannot alias
     for (Index row = rows.begin; row < rows.end(); ++row) {
-      const float* x = as_floats(Stored{op.x, op.storage} + row * op.channels, op.channels, scratch);
-      const float origin = x[0], share = 1 / float(op.channels);
-      const float mean = origin + share * sum_row(x, op.channels, [=](auto v) { return v - origin; });
-      const float variance = share * sum_row(x, op.channels, [=](auto v) { return (v - mean) * (v - mean); });
-      const float inverse = 1 / __builtin_sqrtf(variance + op.eps);
-      for (Index at = 0; at < op.channels; at += kLanes) {
-        const Index left = op.channels - at;
-        const Vec normed = (load(x + at, left) - mean) * inverse;
-        store({op.out, op.storage}, row * op.channels + at,
-              normed * load(op.gain + at, left) + load(op.bias + at, left), left);
-      }
+      for (Index head = 0; head < op.heads; ++head) norm_head(op, row / op.tokens, row % op.tokens, head, scratch);
     }
   });
 }

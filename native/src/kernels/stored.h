@@ -57,6 +57,19 @@ IMPASTO_INLINE void store(Stored to, Index at, Vec x, Index count) {
   __builtin_expect(count >= kLanes, 1) ? store(to, at, x) : store_few(to, at, x, count);
 }
 
+// The row itself if it holds floats, else a copy in `scratch`, which has room for whole vectors.
+IMPASTO_INLINE const float* as_floats(Stored row, Index count, float* scratch) {
+  if (row.storage == Storage::f32) return static_cast<const float*>(row.data);
+  for (Index at = 0; at < count; at += kLanes) store(scratch + at, load(row, at, count - at));
+  return scratch;
+}
+
+// Null if the operand is not used.
+IMPASTO_INLINE Stored row_of(const Rows& rows, Storage storage, Index image, Index pixel) {
+  const Stored first{rows.data, storage};
+  return rows.data ? first + (image * rows.image_stride + pixel * rows.stride) : first;
+}
+
 IMPASTO_INLINE void prefetch(Stored array, Index at, Index count) {
   for (Index line = 0; line < array.bytes(count); line += kLineBytes) prefetch(array.data, array.bytes(at) + line);
 }

@@ -88,15 +88,15 @@ IMPASTO_INLINE V exp2(const V& exponent) {
   return p * map([](Vec a) { return Vec(Bits(a) << 23); }, rounded);
 }
 
-// x * sigmoid(slope * x)
+// x * sigmoid(slope * logit)
 template <class V>
-IMPASTO_INLINE V swish(const V& x, float slope) {
-  return x / (exp2(map([](Vec a) { return min(a, splat(100.0f)); }, x * (-slope * kLog2E))) + 1.0f);
+IMPASTO_INLINE V logistic_gate(const V& x, const V& logit, float slope) {
+  return x / (exp2(map([](Vec a) { return min(a, splat(100.0f)); }, logit * (-slope * kLog2E))) + 1.0f);
 }
 
 template <class V>
 IMPASTO_INLINE V silu(const V& x) {
-  return swish(x, 1.0f);
+  return logistic_gate(x, x, 1.0f);
 }
 
 // x * Phi(x), with erfc from Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7.
@@ -112,11 +112,24 @@ IMPASTO_INLINE V gelu(const V& x) {
   return map([](Vec a) { return max(a, Vec{}); }, x) - p * t * bell;
 }
 
-// geglu needs two operands, and is left to the caller.
 template <class V>
 IMPASTO_INLINE V activate(const V& x, Activation activation) {
-  if (activation == Activation::none) return x;
-  return activation == Activation::gelu ? gelu(x) : swish(x, activation == Activation::quick_gelu ? 1.702f : 1.0f);
+  switch (activation) {
+    case Activation::none:
+    case Activation::geglu:  // it needs two operands, and is left to the caller
+      break;
+    case Activation::silu:
+      return silu(x);
+    case Activation::gelu:
+      return gelu(x);
+    case Activation::quick_gelu:
+      return logistic_gate(x, x, 1.702f);
+    case Activation::gelu_tanh:
+      return logistic_gate(x, x * (x * x * 0.044715f + 1.0f), 1.59576912f);
+    case Activation::tanh:
+      return logistic_gate(map([](Vec) { return splat(2); }, x), x, 2.0f) - 1.0f;
+  }
+  return x;
 }
 
 }  // namespace

@@ -43,8 +43,11 @@ class KernelChoices(Mapping[Signature, str]):
         return self._winners[Signature(wanted.family, nearest)]
 
     def kernel(self, op: Op, offered: Sequence[str]) -> str:
-        """What to run, of the kernels that the back end offers for this op: a neighbour's may not be among them."""
-        chosen = self.lookup(signature(op))
+        """What to run, of the kernels that the back end offers for this op: a neighbour's may not be among them.
+
+        An engine serves every checkpoint of its architecture, so a choice for floats stands in for other formats.
+        """
+        chosen = self.lookup(signature(op)) or self.lookup(signature(op, formats=False))
         return chosen if chosen is not None and chosen in offered else offered[0]
 
 

@@ -12,9 +12,24 @@ import numpy as np
 
 from impasto.export.onnx_graph import FLOAT32, OnnxGraph
 from impasto.graph import ops
+from impasto.graph.activations import Function
+from impasto.graph.coverage import Coverage
 from impasto.graph.graph import Graph
 from impasto.graph.values import Value
 from impasto.graph.weight import Weight
+
+COVERAGE = Coverage(
+    "The ONNX export",
+    {
+        ops.Conv: "stride pad",
+        ops.Linear: "bias",
+        ops.GroupNorm: "",
+        ops.Norm: "gain bias",
+        ops.Attention: "causal scale cross",
+        ops.Pointwise: "tail upsample activation slope slopes times shift y factor gain",
+    },
+    "Run this network on one of Impasto's own devices.",
+)
 
 
 def lower(draft: OnnxGraph, graph: Graph, inputs: Mapping[str, str]) -> dict[str, str]:
@@ -48,6 +63,9 @@ class _OnnxLowering:
             self._first_of_size.setdefault(value.shape[1:3], tensor)
 
     def tensor(self, value: Value, *, planes: bool) -> str:
+        if value.base:
+            bounds = value.start, value.start + value.channels, 1 if planes else -1
+            return self._node("Slice", self.tensor(value.base, planes=planes), *map(self._draft.integers, bounds))
         forms, integers = self._forms[value], self._draft.integers
         if planes and planes not in forms:
             shape = self._node("Concat", integers(0, value.channels), self._sides_of(value), axis=0)
@@ -58,23 +76,25 @@ class _OnnxLowering:
         return forms[planes]
 
     def add(self, op: ops.Op) -> None:
+        COVERAGE.require(op)
         planes = self._wants_planes(op)
         given = {field: self.tensor(x, planes=planes and _is_picture(x)) for field, x in op.operands.items()}
         self.keep(op.out, self._emit(op, given, planes), planes=planes)
 
     def _wants_planes(self, op: ops.Op) -> bool:
-        if isinstance(op, ops.Conv | ops.GroupNorm | ops.Upsample | ops.AddImageBias):
+        if isinstance(op, ops.Conv | ops.GroupNorm):
             return True
-        by_token = ops.LayerNorm | ops.Attention
+        if isinstance(op, ops.Pointwise) and (op.upsample or op.shift):
+            return _is_picture(op.out)
+        by_token = ops.Norm | ops.Attention
         if isinstance(op, by_token):
             return False
         if isinstance(op, ops.Linear) and any(isinstance(reader, by_token) for reader in self._readers[op.out]):
             return False
-        return next(iter(self._forms[op.operands["x"]]))
+        return next(iter(self._forms[op.operands["x"].root]))
 
     def _emit(self, op: ops.Op, given: Mapping[str, str], planes: bool) -> str:
-        draft, node, x = self._draft, self._node, given.get("x", "")
-        channel_axis, per_channel = (1, (op.out.channels, 1, 1)) if planes else (-1, (op.out.channels,))
+        node, x = self._node, given.get("x", "")
         match op:
             case ops.Conv():
                 filters = self._weight(op.weight), self._weight(op.bias)
@@ -89,33 +109,41 @@ class _OnnxLowering:
                 return node("Add", product, self._weight(op.bias)) if op.bias else product
             case ops.GroupNorm():
                 return self._group_norm(op, x)
-            case ops.LayerNorm():
-                gain, bias = (self._weight(weight, wide=True) for weight in (op.gain, op.bias))
-                return draft.narrow(node("LayerNormalization", draft.widen(x), gain, bias, axis=-1, epsilon=op.eps))
+            case ops.Norm():
+                return self._layer_norm(op, x)
             case ops.Attention():
                 return self._attention(op, given)
-            case ops.Activate(activation="geglu"):
-                half, axes = op.out.channels, draft.integers(channel_axis)
-                value, gate = (node("Slice", x, draft.integers(n), draft.integers(n + half), axes) for n in (0, half))
-                return node("Mul", value, self._activate(gate, "gelu"))
-            case ops.Activate():
-                return self._activate(x, op.activation)
-            case ops.Rectify() if op.slopes:
-                return node("PRelu", x, self._weight(op.slopes, per_channel))
-            case ops.Rectify():
-                return node("LeakyRelu", x, alpha=float(op.slope))
-            case ops.AddScaled():
-                y = given["y"] if op.scale == 1 else node("Mul", given["y"], draft.constant(op.scale))
-                return node("Add", x, node("Mul", y, given["gain"]) if op.gain else y)
-            case ops.Add():
-                return node("Add", x, given["y"])
-            case ops.AddImageBias():
-                return node("Add", x, node("Unsqueeze", given["image_bias"], draft.integers(2, 3)))
-            case ops.Concat():
-                return node("Concat", x, given["tail"], axis=channel_axis)
-            case ops.Upsample():
-                return self._upsample(op, x)
-        raise NotImplementedError(f"{type(op).__name__} has no ONNX form")
+            case ops.Pointwise():
+                return self._pointwise(op, given, planes)
+        raise NotImplementedError(type(op))
+
+    def _pointwise(self, op: ops.Pointwise, given: Mapping[str, str], planes: bool) -> str:
+        draft, node, x = self._draft, self._node, given["x"]
+        if op.tail:
+            x = node("Concat", x, given["tail"], axis=1 if planes else -1)
+        if op.upsample:
+            x = self._upsample(op, x)
+        if op.activation:
+            x = self._activate(x, op.activation)
+        if op.slopes:
+            x = node("PRelu", x, self._weight(op.slopes, (op.out.channels, 1, 1) if planes else None))
+        elif op.slope is not None:
+            x = node("LeakyRelu", x, alpha=float(op.slope))
+        if op.times:
+            x = node("Mul", given["times"], x)
+        if op.shift:
+            axes = (2, 3) if planes else range(1, len(op.out.shape) - 1)
+            x = node("Add", x, node("Unsqueeze", given["shift"], draft.integers(*axes)) if axes else given["shift"])
+        if op.y:
+            y = given["y"] if op.factor == 1 else node("Mul", given["y"], draft.constant(op.factor))
+            x = node("Add", x, node("Mul", y, given["gain"]) if op.gain else y)
+        return x
+
+    def _layer_norm(self, op: ops.Norm, x: str) -> str:
+        draft = self._draft
+        gain = self._weight(op.gain, wide=True) if op.gain else draft.constant(np.ones(op.x.channels), FLOAT32)
+        biases = [self._weight(op.bias, wide=True)] if op.bias else []
+        return draft.narrow(self._node("LayerNormalization", draft.widen(x), gain, *biases, axis=-1, epsilon=op.eps))
 
     def _weight(self, weight: Weight, shape: tuple[int, ...] | None = None, *, wide: bool = False) -> str:
         (name,) = weight.names
@@ -144,20 +172,29 @@ class _OnnxLowering:
             for field, order in (("q", (0, 2, 1, 3)), ("k", (0, 2, 3, 1)), ("v", (0, 2, 1, 3)))
         )
         # Scaled before the product, where float16 would overflow first.
-        scores = node("MatMul", node("Mul", q, draft.constant(op.head_size**-0.5)), k)
+        scores = node("MatMul", node("Mul", q, draft.constant(1 / op.divisor)), k)
         if op.causal:  # only the text encoders, whose length is fixed
             scores = node("Add", scores, draft.constant(np.where(np.tri(op.queries, op.keys), 0, -np.inf)))
         mixed = node("Transpose", node("MatMul", node("Softmax", scores, axis=-1), v), perm=(0, 2, 1, 3))
         return node("Reshape", mixed, draft.integers(0, 0, op.out.channels))
 
-    def _activate(self, x: str, activation: ops.Activation) -> str:
+    def _activate(self, x: str, activation: Function) -> str:
         node, constant = self._node, self._draft.constant
-        if activation == "gelu":
-            erf = node("Erf", node("Div", x, constant(math.sqrt(2))))
-            return node("Mul", node("Mul", x, node("Add", erf, constant(1))), constant(0.5))
-        return node("Mul", x, node("Sigmoid", x if activation == "silu" else node("Mul", x, constant(1.702))))
+        match activation:
+            case "silu":
+                return node("Mul", x, node("Sigmoid", x))
+            case "gelu":
+                erf = node("Erf", node("Div", x, constant(math.sqrt(2))))
+                return node("Mul", node("Mul", x, node("Add", erf, constant(1))), constant(0.5))
+            case "quick_gelu":
+                return node("Mul", x, node("Sigmoid", node("Mul", x, constant(1.702))))
+            case "gelu_tanh":
+                stretch = node("Add", node("Mul", node("Mul", x, x), constant(0.07135481627)), constant(1.59576912))
+                return node("Mul", x, node("Sigmoid", node("Mul", x, stretch)))
+            case "tanh":
+                return node("Tanh", x)
 
-    def _upsample(self, op: ops.Upsample, x: str) -> str:
+    def _upsample(self, op: ops.Pointwise, x: str) -> str:
         draft, node = self._draft, self._node
         nearest = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         if op.out.shape[1:3] not in self._first_of_size:

@@ -1,26 +1,30 @@
 """The ops. Every op treats its images independently, sums in float32 and writes one value, `out`.
 
-Fields marked "fused" are set only by passes, and only where the back end accepts the result. They apply in the order
+Fields marked "fused" are set only by passes, and only where the back end accepts the result. Fields apply in the order
 listed. Only the fields in an op's `takes_views` may hold views.
+
+A table is a float32 input whose first axis divides the count of images: each entry serves an equal run of them.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, TypeVar
+from dataclasses import MISSING, dataclass, fields, replace
+from functools import cache
+from typing import Any, ClassVar, TypeVar
 
+from impasto.graph.activations import Activation, Function
 from impasto.graph.values import Value
 from impasto.graph.weight import Weight
 
-# gelu is the exact (erf) form. geglu halves the channels: the first half times gelu of the second.
-Activation = Literal["silu", "gelu", "quick_gelu", "geglu"]
 OpT = TypeVar("OpT", bound="Op")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Op:
     takes_views: ClassVar[tuple[str, ...]] = ()
+    in_float32: ClassVar[tuple[str, ...]] = ()  # the fields whose values are float32 at every precision
     # The input whose memory `out` may take over. Every kernel must be right when it does.
     in_place: ClassVar[str | None] = None
 
@@ -37,6 +41,17 @@ class Op:
     @property
     def weights(self) -> dict[str, Weight]:
         return {field: value for field, value in vars(self).items() if isinstance(value, Weight)}
+
+    @property
+    def options(self) -> set[str]:
+        """The optional fields that are in use: those that differ from their defaults."""
+        settings = vars(self)
+        return {field for field, default in self._defaults() if settings[field] != default}
+
+    @classmethod
+    @cache
+    def _defaults(cls) -> tuple[tuple[str, object], ...]:
+        return tuple((field.name, field.default) for field in fields(cls) if field.default is not MISSING)
 
     @property
     def flops(self) -> int:
@@ -58,6 +73,7 @@ class Conv(Op):
     """
 
     takes_views = ("image_bias",)
+    in_float32 = ("affine",)
     in_place = "residual"
 
     x: Value
@@ -68,7 +84,7 @@ class Conv(Op):
     tail: Value | None = None  # fused: more input channels, after x's
     affine: Value | None = None  # fused: input * affine[image, 0] + affine[image, 1], see GroupStats
     silu: bool = False  # fused: on the input, after `affine`
-    upsample: bool = False  # fused: the input is enlarged to out's size, see Upsample
+    upsample: bool = False  # fused: the input is enlarged to out's size, as in Pointwise
     image_bias: Value | None = None  # fused: [images, out], added at every pixel
     residual: Value | None = None  # fused: added to the result
 
@@ -81,6 +97,8 @@ class Conv(Op):
 class Linear(Op):
     """x: [..., in] times the transpose of weight: [out, in]. Serves 1x1 convolutions too."""
 
+    takes_views = ("gate",)
+    in_float32 = ("affine",)
     in_place = "residual"
 
     x: Value
@@ -93,6 +111,7 @@ class Linear(Op):
     affine: Value | None = None  # fused, as in Conv
     silu: bool = False  # fused, as in Conv
     activation: Activation | None = None  # fused: after the bias
+    gate: Value | None = None  # fused: [images, out], multiplied at every pixel
     residual: Value | None = None  # fused: added to the result
     fp8: bool = False  # the weights, and x once it is normed, are rounded to FP8; x need not carry moments then
 
@@ -122,43 +141,109 @@ class GroupNorm(GroupOp):
 
     silu: bool = False  # fused: on the result
 
+    @property
+    def application(self) -> Pointwise:
+        """The pass that writes `out`, but for the affine map that it applies to its input."""
+        return Pointwise(out=self.out, x=self.x, tail=self.tail, activation="silu" if self.silu else None)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GroupStats(GroupOp):
     """A group norm not yet applied: out is float32 [images, 2, channels], and x * out[:, 0] + out[:, 1] is the norm."""
 
+    in_float32 = ("out",)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class LayerNorm(Op):
+class Norm(Op):
+    """Each of a token's `heads` runs of channels, less its mean, over sqrt(its mean square + eps)."""
+
+    takes_views = ("x", "scale", "shift")
+
     x: Value
-    gain: Weight
-    bias: Weight
     eps: float
+    heads: int = 1
+    rms: bool = False  # the mean is not subtracted
+    gain: Weight | None = None  # [head size], multiplied
+    bias: Weight | None = None  # [head size], added
+    scale: Value | None = None  # fused, as in Pointwise
+    shift: Value | None = None  # fused, as in Pointwise
+
+    @property
+    def head_size(self) -> int:
+        return self.x.channels // self.heads
+
+    @property
+    def is_layer_norm(self) -> bool:
+        """Whether it is the plain kind, of a whole value, which the linear layer after it may absorb."""
+        return self.options == {"gain", "bias"} and self.x.base is None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rope(Op):
+    """Rotary positions: each pair (a, b) of a head's channels becomes (a cos - b sin, a sin + b cos)."""
+
+    takes_views = ("x",)
+    in_float32 = ("rotations",)
+
+    x: Value
+    rotations: Value  # a table, [..., tokens, head size]: the first pair's cosine and sine, then the second's...
+    halves: bool = False  # a pair's channels lie half a head apart, as in Llama and Qwen, and not side by side
+
+    @property
+    def head_size(self) -> int:
+        return self.rotations.channels
+
+    @property
+    def heads(self) -> int:
+        return self.x.channels // self.head_size
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Attention(Op):
-    """softmax(q k^T / sqrt(head size)) v. All axes between an operand's first and last count as its tokens."""
+    """softmax(q k^T * scale + bias) v. All axes between an operand's first and last count as its tokens."""
 
     takes_views = ("q", "k", "v")
+    in_float32 = ("bias",)
 
     q: Value
     k: Value
     v: Value
     heads: int
-    causal: bool = False
+    causal: bool = False  # query i sees keys 0 to i
+    key_heads: int | None = None  # of k and v, where they have fewer: each serves a run of q's heads
+    scale: float | None = None  # positive; 1 / sqrt(head size) if it is left out
+    # A table, [..., heads or 1, queries or 1, keys]. Minus infinity masks a key; every query must keep one.
+    bias: Value | None = None
+    cross: bool = False  # the keys are a prompt's few and do not grow with the picture; it only steers tiling
 
     @property
     def queries(self) -> int:
-        return self.q.rows // self.q.images
+        return self.q.tokens
 
     @property
     def keys(self) -> int:
-        return self.k.rows // self.k.images
+        return self.k.tokens
 
     @property
     def head_size(self) -> int:
         return self.q.channels // self.heads
+
+    @property
+    def group(self) -> int:
+        """How many of q's heads share one head of k and v."""
+        return self.heads // (self.key_heads or self.heads)
+
+    @property
+    def divisor(self) -> float:
+        """What the products of queries and keys are divided by."""
+        return math.sqrt(self.head_size) if self.scale is None else 1 / self.scale
+
+    @property
+    def bias_strides(self) -> tuple[int, int, int, int]:
+        """The images that share a table, and the elements between tables, heads and queries: 0 where they share."""
+        tables, heads, queries, keys = self.bias.shape if self.bias else (1, 1, 1, 0)
+        return self.q.images // tables, heads * queries * keys, (heads > 1) * queries * keys, (queries > 1) * keys
 
     @property
     def flops(self) -> int:
@@ -166,66 +251,47 @@ class Attention(Op):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Activate(Op):
-    x: Value
-    activation: Activation
+class Pointwise(Op):
+    """activation(x) * times * (1 + scale) + shift + y * gate * factor * gain, leaving out what is not given.
 
+    With no field but x it is a copy. `times` and `y` have out's shape. `scale`, `shift` and `gate` are
+    [images, channels], and apply at every pixel.
+    """
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Rectify(Op):
-    """x where it is positive, else x times `slope`, or times its channel's entry of `slopes` if there are such."""
-
+    takes_views = ("x", "tail", "times", "scale", "shift", "y", "gate")
+    in_float32 = ("gain",)
     in_place = "x"
 
     x: Value
-    slope: float = 0.0
-    slopes: Weight | None = None
+    tail: Value | None = None  # more channels, after x's
+    # Pixel (i, j) is read from (i // 2, j // 2). Each side doubles, less one where it meets an odd skip connection.
+    upsample: bool = False
+    repeat: bool = False  # image i is read from i // 2: once for the prompt and once for the negative
+    activation: Function | None = None
+    slope: float | None = None  # what is negative is multiplied by this,
+    slopes: Weight | None = None  # or by its channel's entry of these
+    times: Value | None = None
+    scale: Value | None = None
+    shift: Value | None = None
+    y: Value | None = None
+    gate: Value | None = None
+    factor: float = 1.0
+    gain: Value | None = None  # [1, 1]: a factor that can change between runs of one plan
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class AddScaled(Op):
-    """x + y * scale, and times gain[0, 0] if there is one: a factor that can change between runs of one plan."""
+class CopyTokens(Op):
+    """Joins and slices along tokens: x's tokens, then those of `more`, from `first` on and as many as `out` has."""
 
-    in_place = "x"
-
-    x: Value
-    y: Value
-    scale: float = 1.0
-    gain: Value | None = None  # float32 [1, 1]
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Add(Op):
-    in_place = "x"
+    takes_views = ("x", "more")
 
     x: Value
-    y: Value
+    more: Value | None = None
+    first: int = 0
 
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class AddImageBias(Op):
-    takes_views = ("image_bias",)
-    in_place = "x"
-
-    x: Value
-    image_bias: Value
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Concat(Op):
-    x: Value
-    tail: Value
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Upsample(Op):
-    """out[:, i, j] = x[:, i // 2, j // 2]. Each side doubles, less one where it has to meet an odd skip connection."""
-
-    x: Value
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Repeat(Op):
-    """out[i] = x[i // 2]: each image twice in a row, once for the prompt and once for the negative."""
-
-    x: Value
+    def runs(self) -> list[tuple[str, int, int, int]]:
+        """For each operand that is read: its field, its first token, where in `out` that goes, and how many do."""
+        from_x = min(max(self.x.tokens - self.first, 0), self.out.tokens)
+        in_more = max(self.first - self.x.tokens, 0)
+        both = ("x", self.first, 0, from_x), ("more", in_more, from_x, self.out.tokens - from_x)
+        return [run for run in both if run[3]]

@@ -14,18 +14,22 @@ class Signature(NamedTuple):
     size: tuple[int, ...]
 
 
-def signature(op: Op) -> Signature:
+def signature(op: Op, *, formats: bool = True) -> Signature:
+    """Without `formats`, every weight counts as floats.
+
+    Stored engines and timings hold these words, so an op's name and the names and order of its fields must stay.
+    """
     words = [type(op).__name__.lower()]
     for field, setting in vars(op).items():
         if isinstance(setting, Value):
             words.append(f"{field}={setting.channels}{'+' + setting.moments if setting.moments else ''}")
-        elif isinstance(setting, Weight) or setting is True:
-            words.append(field)
+        elif isinstance(setting, Weight):
+            words.append(f"{field}={setting.format}" if formats and setting.format != "float" else field)
+        elif setting is True or (isinstance(setting, float) and getattr(type(op), field, 0) is None):
+            words.append(field)  # a number's size changes no kernel, but whether there is one may
         elif setting and not isinstance(setting, float):
             words.append(f"{field}={setting}")
     if isinstance(op, Attention):
-        # Self-attention's keys grow with the picture and cross-attention's do not: they are tuned apart.
-        words.append("self" if op.q.shape == op.k.shape else "cross")
-        return Signature(" ".join(words), (op.q.images, op.queries, op.keys))
+        return Signature(" ".join(words if op.cross else [*words, "self"]), (op.q.images, op.queries, op.keys))
     source = op.operands["x"]
     return Signature(" ".join(words), (source if source.rows > op.out.rows else op.out).shape[:-1])

@@ -42,16 +42,16 @@ class Value:
     a row's entries add up to the row's sums. Raw sums lose digits to a large mean, but far fewer than 16-bit storage of
     the value itself does, so only that gets them.
 
-    With `fp8`, the elements are e4m3 numbers, and behind them lies the float32 that they are to be multiplied by.
+    `dtype` is None for a value in the plan's precision. Statistics and tables are "f32" at every precision. With "fp8",
+    the elements are e4m3 numbers, and behind them lies the float32 that they are to be multiplied by.
     """
 
     name: str
     shape: tuple[int, ...]
-    float32: bool = False  # statistics stay in float32 at every precision
+    dtype: Literal["f32", "fp8"] | None = None
     base: Value | None = None
     start: int = 0
     moments: Literal["channel", "row"] | None = None
-    fp8: bool = False
     rate: Rate = Rate.STEP  # only an input's counts; `hoist` works out the others'
 
     @property
@@ -68,6 +68,11 @@ class Value:
         return math.prod(self.shape[:-1])
 
     @property
+    def tokens(self) -> int:
+        """Pixels or tokens of one image."""
+        return math.prod(self.shape[1:-1])
+
+    @property
     def root(self) -> Value:
         """The value that owns the memory."""
         return self.base or self
@@ -77,7 +82,7 @@ class Value:
         return self.root.channels
 
     def item_bytes(self, precision: Precision) -> int:
-        return 4 if self.float32 else 1 if self.fp8 else ITEM_BYTES[precision]
+        return 1 if self.dtype == "fp8" else ITEM_BYTES[self.dtype or precision]
 
     def data_bytes(self, precision: Precision) -> int:
         return self.rows * self.channels * self.item_bytes(precision)
@@ -89,11 +94,11 @@ class Value:
         return self.rows * -(-self.channels // MOMENT_RUN) * 8 if self.moments else 0
 
     def nbytes(self, precision: Precision) -> int:
-        data, behind = self.data_bytes(precision), 4 if self.fp8 else self.moment_bytes
+        data, behind = self.data_bytes(precision), 4 if self.dtype == "fp8" else self.moment_bytes
         return aligned(data) + behind if behind else data
 
     def view(self, start: int, channels: int) -> Value:
-        return Value(self.name, (*self.shape[:-1], channels), self.float32, self.root, self.start + start)
+        return Value(self.name, (*self.shape[:-1], channels), self.dtype, self.root, self.start + start)
 
     def with_images(self, images: int) -> Value:
         return replace(self, shape=(images, *self.shape[1:]))

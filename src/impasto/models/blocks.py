@@ -20,4 +20,4 @@ def attention(g: Builder, x: Value, source: Value, heads: int, *, bias: bool = F
     q = g.linear("to_q", x, x.channels, bias=bias)
     k = g.linear("to_k", source, x.channels, bias=bias)
     v = g.linear("to_v", source, x.channels, bias=bias)
-    return g.linear("to_out.0", g.attention(q, k, v, heads), x.channels)
+    return g.linear("to_out.0", g.attention(q, k, v, heads, cross=source is not x), x.channels)

@@ -26,10 +26,12 @@ class Blocks(Enum):
 
 class Activation(Enum):
     none = 0
-    silu = 1
-    gelu = 2
-    quick_gelu = 3
-    geglu = 4
+    geglu = 1
+    silu = 2
+    gelu = 3
+    quick_gelu = 4
+    gelu_tanh = 5
+    tanh = 6
 
 class ConvKernel(Enum):
     direct = 0
@@ -68,6 +70,8 @@ class Output:
         image_bias_stride: int,
         activation: Activation,
         storage: Storage,
+        gate: int,
+        gate_stride: int,
     ) -> None: ...
 
 class PackedWeights:
@@ -84,17 +88,35 @@ class Conv:
         self, input: Input, weights: PackedWeights, output: Output, stride: int, pad: int, kernel: ConvKernel
     ) -> None: ...
 
-class Copy:
-    def __init__(self, input: Input, output: Output) -> None: ...
+class Rows:
+    def __init__(self, data: int, image_stride: int, stride: int) -> None: ...
 
-class Rectify:
+class Pointwise:
     def __init__(
-        self, x: int, slopes: int, out: int, rows: int, channels: int, slope: float, storage: Storage
-    ) -> None: ...
-
-class AddScaled:
-    def __init__(
-        self, x: int, y: int, gain: int, out: int, rows: int, channels: int, scale: float, storage: Storage
+        self,
+        x: Rows,
+        tail: Rows,
+        times: Rows,
+        scale: Rows,
+        shift: Rows,
+        y: Rows,
+        gate: Rows,
+        out: Rows,
+        affine: int,
+        slopes: int,
+        gain: int,
+        images: int,
+        height: int,
+        width: int,
+        channels: int,
+        x_width: int,
+        x_channels: int,
+        upsample: bool,
+        repeat: bool,
+        activation: Activation,
+        slope: float,
+        factor: float,
+        storage: Storage,
     ) -> None: ...
 
 class GroupStats:
@@ -111,9 +133,42 @@ class GroupStats:
         affine: int,
     ) -> None: ...
 
-class LayerNorm:
+class Norm:
     def __init__(
-        self, x: int, gain: int, bias: int, out: int, rows: int, channels: int, eps: float, storage: Storage
+        self,
+        x: Rows,
+        scale: Rows,
+        shift: Rows,
+        gain: int,
+        bias: int,
+        out: int,
+        images: int,
+        tokens: int,
+        heads: int,
+        head_size: int,
+        rms: bool,
+        eps: float,
+        storage: Storage,
+    ) -> None: ...
+
+class Rope:
+    def __init__(
+        self,
+        x: Rows,
+        rotations: int,
+        out: int,
+        images: int,
+        tables: int,
+        tokens: int,
+        heads: int,
+        head_size: int,
+        halves: bool,
+        storage: Storage,
+    ) -> None: ...
+
+class ScoreBias:
+    def __init__(
+        self, data: int, images_per_table: int, table_stride: int, head_stride: int, query_stride: int
     ) -> None: ...
 
 class Attention:
@@ -130,15 +185,16 @@ class Attention:
         queries: int,
         keys: int,
         heads: int,
+        key_heads: int,
         head_size: int,
         causal: bool,
+        divisor: float,
+        bias: ScoreBias,
         storage: Storage,
     ) -> None: ...
 
 class Routine:
-    def append(
-        self, op: Linear | Conv | Copy | Rectify | AddScaled | GroupStats | LayerNorm | Attention | Quantise, /
-    ) -> None: ...
+    def append(self, op: Linear | Conv | Pointwise | GroupStats | Norm | Rope | Attention | Quantise, /) -> None: ...
 
 @dataclass(frozen=True)
 class Isa:

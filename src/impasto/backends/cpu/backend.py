@@ -11,7 +11,7 @@ from impasto.backends.cpu.choices import conv_kernels, linear_kernels
 from impasto.backends.cpu.clock import measure
 from impasto.backends.cpu.extension import choose_isa, native
 from impasto.backends.cpu.processor import processor_name, usable_cpus
-from impasto.backends.cpu.program import CpuProgram, scratch_bytes
+from impasto.backends.cpu.program import COVERAGE, CpuProgram, scratch_bytes
 from impasto.backends.cpu.weights import CpuPacking, CpuWeights
 from impasto.backends.host_memory import free_host_bytes
 from impasto.backends.weight_store import weight_uses
@@ -51,8 +51,7 @@ class CpuBackend(Backend):
             raise DeviceError(f"Cannot start {self.threads} threads ({error}). Pass fewer with -t.") from error
 
     def accepts(self, op: Op, precision: Precision) -> bool:
-        """Every fusion but those built on carried moments, whose raw sums are not exact enough for float32."""
-        return not any(value.moments for value in (op.out, *op.operands.values()))
+        return COVERAGE.covers(op)
 
     def kernels(self, op: Op, precision: Precision) -> Sequence[str]:
         if isinstance(op, Conv):

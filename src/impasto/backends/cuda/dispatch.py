@@ -11,21 +11,64 @@ from impasto.backends.cuda.packing import GATE_BLOCK
 from impasto.backends.cuda.product import Product
 from impasto.backends.cuda.unfuse import completed
 from impasto.graph import ops
+from impasto.graph.coverage import Coverage
 from impasto.graph.values import MOMENT_RUN, Precision, ceil_div
 
 _LEAST_CARRIED_PIXELS = 1024  # below this one program holds a whole group, and reads it once anyway
 
 
+# What each source of kernels implements. For products that includes what `completed` adds around them.
+_CONV = "stride pad tail affine silu upsample residual moments"
+_LINEAR = "bias norm_gain norm_bias norm_eps tail affine silu residual moments"
+_TRITON = Coverage(
+    "Triton",
+    {
+        ops.Conv: f"{_CONV} image_bias",
+        ops.Linear: f"{_LINEAR} activation gate fp8",
+        ops.GroupNorm: "tail image_bias silu moments",
+        ops.GroupStats: "tail image_bias moments",
+        ops.Norm: "heads rms gain bias scale shift moments",
+        ops.Rope: "halves moments",
+        ops.Attention: "causal key_heads scale bias cross moments",
+        ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain moments",
+        ops.CopyTokens: "more first moments",
+    },
+)
+_HOPPER = Coverage(
+    "Hopper",
+    {
+        ops.Conv: f"{_CONV} image_bias",
+        ops.Linear: f"{_LINEAR} activation gate fp8",
+        ops.Attention: "scale cross moments",
+    },
+)
+_LIBRARIES = Coverage("cuBLAS and cuDNN", {ops.Conv: _CONV, ops.Linear: _LINEAR, ops.Attention: "scale cross moments"})
+_NVRTC = Coverage(
+    "NVRTC",
+    {
+        ops.Conv: f"{_CONV} image_bias",
+        ops.Linear: f"{_LINEAR} activation",
+        ops.GroupNorm: "tail image_bias silu",
+        ops.Norm: "gain bias",
+        ops.Pointwise: "tail activation times shift y factor gain",
+    },
+)
+
+
 def accepts(op: ops.Op, precision: Precision, card: Card) -> bool:
+    if not torch_ops.COVERAGE.covers(op):
+        return False
     if isinstance(op, ops.GroupOp):
         able = card.hopper or isinstance(op, ops.GroupNorm)
         return able and (not op.x.moments or op.out.channels % (2 * op.groups) == 0)
     if not isinstance(op, ops.Conv | ops.Linear):
         return True
-    ours = card.hopper and wgmma.supports(op, precision)
+    ours = card.hopper and _HOPPER.covers(op) and wgmma.supports(op, precision)
     if (op.affine and not (ours and _suits_halo(op, card))) or (op.out.moments and not (ours and _can_carry(op))):
         return False
     if isinstance(op, ops.Linear):
+        if op.gate and (not ours or op.activation or op.norm_gain):  # elsewhere it would rule cuBLAS out
+            return False
         if op.fp8 and (op.tail or op.x.channels % 16 or op.out.channels % 16 or op.activation not in (None, "geglu")):
             return False
         if op.norm_gain and (not (ours or op.fp8) or op.tail or op.residual or op.out.moments):
@@ -53,21 +96,23 @@ def _can_carry(op: ops.Conv | ops.Linear) -> bool:
 
 
 def candidates(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
-    """The kernels that can run an op, the default first."""
+    """The kernels that can run an op, the default first. All that any kernel covers, torch's do too."""
+    torch_ops.COVERAGE.require(op)
     if isinstance(op, ops.Conv | ops.Linear):
         return _products(op, precision, card) or [last_resort(op, precision)]
-    if isinstance(op, ops.Attention) and card.hopper and (found := wgmma_attention.kernels(op, precision, card)):
+    ours = card.hopper and _HOPPER.covers(op)
+    if isinstance(op, ops.Attention) and ours and (found := wgmma_attention.kernels(op, precision, card)):
         if op.head_size < wgmma_attention.WIDE_HEAD:
             return found
         others = _triton(op, precision, card)  # ahead where too few queries leave processors idle
         return others + found if op.q.rows < 48 * card.processors else found + others
     found = []
-    if isinstance(op, ops.Attention) and card.cudnn and card.capability >= (8, 0):
+    if isinstance(op, ops.Attention) and card.cudnn and card.capability >= (8, 0) and _LIBRARIES.covers(op):
         found += cudnn_graphs.attention_kernels(op, precision)
     if card.triton:
         found += _triton(op, precision, card)
     elif card.nvrtc:
-        found += _basic(op, precision, card)
+        found += _nvrtc(op, precision, card)
     return found or [last_resort(op, precision)]
 
 
@@ -77,47 +122,58 @@ def last_resort(op: ops.Op, precision: Precision) -> Kernel:
 
 def _triton(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
     from impasto.backends.cuda.library import wide_attention
-    from impasto.backends.cuda.triton_kernels import attention, elementwise, group_norm, rows
+    from impasto.backends.cuda.triton_kernels import attention, group_norm, pointwise, rows, tokens
 
+    if not _TRITON.covers(op):
+        return []
     match op:
         case ops.Attention():
-            return attention.kernels(op, precision) or (wide_attention.kernels(op, precision) if card.cublas else [])
+            wide = card.cublas and _LIBRARIES.covers(op)
+            return attention.kernels(op, precision) or (wide_attention.kernels(op, precision) if wide else [])
         case ops.GroupOp():
             return group_norm.kernels(op, precision)
-        case ops.LayerNorm():
-            return rows.kernels(op, precision)
-    return elementwise.kernels(op, precision)
+        case ops.Norm():
+            return [rows.NORM]
+        case ops.Rope():
+            return [tokens.ROPE]
+        case ops.Pointwise():
+            return [pointwise.KERNEL]
+        case ops.CopyTokens():
+            return [tokens.COPY]
+    return []
 
 
-def _basic(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
-    if any(value.float32 for field, value in {"out": op.out, **op.operands}.items() if field != "gain"):
+def _nvrtc(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
+    if not _NVRTC.covers(op) or "affine" in op.operands:
         return []
     match op:
         case ops.Conv():
             return products.conv_kernels(op, precision)
         case ops.Linear():
             return products.linear_kernels(op, precision) if card.cublas else []
-        case ops.GroupNorm() | ops.LayerNorm():
+        case ops.GroupNorm() | ops.Norm():
             return norms.kernels(op)
-    return pointwise.kernels(op)
+        case ops.Pointwise():
+            return [pointwise.KERNEL]
+    return []
 
 
 def _products(op: ops.Conv | ops.Linear, precision: Precision, card: Card) -> list[Kernel]:
     found = [
         completed(wgmma.kernel(tiling), op, precision, has={"moments", *["affine"] * tiling.tile.halo})
-        for tiling in (wgmma.tilings(op, precision, card) if card.hopper else ())
+        for tiling in (wgmma.tilings(op, precision, card) if card.hopper and _HOPPER.covers(op) else ())
     ]
     ready = []
-    if isinstance(op, ops.Linear) and card.cublas and not op.fp8:
+    if isinstance(op, ops.Linear) and card.cublas and _LIBRARIES.covers(op):
         ready = cublas.kernels(op, precision)
-    if isinstance(op, ops.Conv) and card.cudnn and not found:
+    if isinstance(op, ops.Conv) and card.cudnn and not found and _LIBRARIES.covers(op):
         ready = cudnn_graphs.conv_kernels(op, precision)
     others = [completed(kernel, op, precision) for kernel in ready]
-    if card.triton and not found:
+    if card.triton and not found and _TRITON.covers(op):
         from impasto.backends.cuda.triton_kernels import matmul
 
         others += [completed(kernel, op, precision) for kernel in matmul.kernels(op, precision)]
     # Beside Triton, no room is kept for the temporaries of these convolutions.
     if card.nvrtc and not found and (isinstance(op, ops.Linear) or not card.triton):
-        others += [completed(kernel, op, precision) for kernel in _basic(op, precision, card)]
+        others += [completed(kernel, op, precision) for kernel in _nvrtc(op, precision, card)]
     return found + others

@@ -72,7 +72,7 @@ class Site(Generic[OpT]):
     @property
     def dtype(self) -> torch.dtype:
         """The precision's own type."""
-        return torch.float16 if self.op.out.fp8 else self.tensors["out"].dtype
+        return torch.float16 if self.op.out.dtype == "fp8" else self.tensors["out"].dtype
 
     def carve(self, dtype: torch.dtype, *shape: int) -> tuple[torch.Tensor, "Site[OpT]"]:
         """A tensor from the front of the scratch, and the site with the rest."""
@@ -91,6 +91,13 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
+def row_stride(tensor: torch.Tensor | None) -> int:
+    """The elements between the rows of an operand, which may be a view or absent."""
+    if tensor is None:
+        return 0
+    return tensor.shape[-1] if tensor.is_contiguous() else tensor.stride(-2)
+
+
 def heads_are_aligned(op: Attention) -> bool:
     """Whether every head of every token starts at a multiple of 16 bytes."""
     return not any(n % 8 for value in (op.q, op.k, op.v) for n in (value.start, value.stride, op.head_size))
@@ -100,10 +107,10 @@ def tensors_at(memory: torch.Tensor, offset: int, value: Value, precision: Preci
     """A value whose root lies at `offset`, under "", and what it carries, under ".moments" or ".scale"."""
     root = value.root
     end = offset + root.data_bytes(precision)
-    dtype = torch.float32 if value.float32 else FP8 if value.fp8 else DTYPES[precision]
+    dtype = FP8 if value.dtype == "fp8" else DTYPES[value.dtype or precision]
     whole = memory[offset:end].view(dtype).view(root.shape)
     found = {"": whole.narrow(-1, value.start, value.channels) if value.base else whole}
-    if root.moments or root.fp8:
+    if root.moments or root.dtype == "fp8":
         behind = memory[aligned(end) : offset + root.nbytes(precision)]
         found[".moments" if root.moments else ".scale"] = behind.view(torch.float32)
     return found

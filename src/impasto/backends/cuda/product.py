@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from impasto.graph.ops import Activation, Conv, Linear
+from impasto.graph.activations import Activation
+from impasto.graph.ops import Conv, Linear
 from impasto.graph.values import ceil_div
 
 

@@ -21,7 +21,7 @@ def _prepared_input(op: ops.Op, has: Set[str]) -> Value | None:
         return None
     prepared = Value(op.x.name, (*op.x.shape[:-1], op.weight.shape[1]))
     if isinstance(op, ops.Linear) and op.norm_gain and (op.fp8 or "moments" not in has):
-        return replace(prepared, fp8=op.fp8)
+        return replace(prepared, dtype="fp8" if op.fp8 else None)
     return prepared if op.affine and "affine" not in has else None
 
 
@@ -30,9 +30,9 @@ def _launches(kernel: Kernel, has: Set[str], site: Site[ops.Op]) -> Iterator[Lau
     if (prepared := _prepared_input(op, has)) and isinstance(op, ops.Conv | ops.Linear):
         from impasto.backends.cuda.triton_kernels import group_norm, rows
 
-        normed, site = site.carve(FP8 if prepared.fp8 else site.dtype, *prepared.shape)
+        normed, site = site.carve(FP8 if prepared.dtype else site.dtype, *prepared.shape)
         if isinstance(op, ops.Linear) and op.norm_gain:
-            yield rows.layer_norm(site.card, site["x"], normed, op.norm_eps)
+            yield rows.norm(site.card, {"x": site["x"], "out": normed}, op.norm_eps)
             op = replace(op, norm_gain=None, norm_bias=None)
         else:
             yield group_norm.apply(site.card, site["x"], site.get("tail"), site["affine"], normed, silu=op.silu)

@@ -17,7 +17,7 @@ from impasto.backends.host_memory import free_host_bytes
 from impasto.backends.opencl import choices
 from impasto.backends.opencl.context import Context
 from impasto.backends.opencl.device import OpenClDevice
-from impasto.backends.opencl.lowering import Form
+from impasto.backends.opencl.lowering import COVERAGE, Form
 from impasto.backends.opencl.packing import KEPT_FORMATS, packed_bytes
 from impasto.backends.opencl.program import Arena, OpenClProgram
 from impasto.backends.opencl.scratch import scratch_bytes
@@ -61,10 +61,9 @@ class OpenClBackend(Backend):
         return Context(self.chip)
 
     def accepts(self, op: Op, precision: Precision) -> bool:
-        """Every fusion but those built on carried moments, and a residual after GEGLU, which no network has."""
-        if isinstance(op, Linear) and (op.norm_gain or (op.activation == "geglu" and op.residual)):
-            return False
-        return not any(value.moments for value in (op.out, *op.operands.values()))
+        """All that the kernels cover, but nothing after GEGLU, which no network has."""
+        after_geglu = isinstance(op, Linear) and op.activation == "geglu" and (op.gate or op.residual)
+        return COVERAGE.covers(op) and not after_geglu
 
     def kernels(self, op: Op, precision: Precision) -> Sequence[str]:
         if (key := signature(op)) not in self._offered:  # the cost model would be half of a plan's time

@@ -15,11 +15,26 @@ from impasto.backends.opencl.tiles import ATTENTION_TILES, PLAIN_COLUMNS, SMALL_
 from impasto.backends.opencl.variants import Variant
 from impasto.backends.weight_store import WeightUse
 from impasto.graph import ops
+from impasto.graph.activations import CODES, Activation
+from impasto.graph.coverage import Coverage
 from impasto.graph.values import Precision, Value, ceil_div
 from impasto.graph.weight import Weight
 from impasto.tensors.stored import Tensors
 
-_ACTIVATIONS = (None, "silu", "quick_gelu", "gelu", "geglu")  # as in fused.cl
+COVERAGE = Coverage(
+    "The OpenCL back end",
+    {
+        ops.Conv: "stride pad tail affine silu upsample image_bias residual",
+        ops.Linear: "bias tail affine silu activation gate residual",
+        ops.GroupNorm: "tail image_bias silu",
+        ops.GroupStats: "tail image_bias",
+        ops.Norm: "heads rms gain bias scale shift",
+        ops.Rope: "halves",
+        ops.Attention: "causal key_heads scale bias cross",
+        ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain",
+        ops.CopyTokens: "more first",
+    },
+)
 _ROW_LANES = 16
 _MOVING_FLOPS = 400  # about what moving a quad through memory is worth, for cutting long launches
 
@@ -49,10 +64,13 @@ class Form:
     ragged: bool
     stored: str = ""  # the type of a product's weights
     head: int = 0
+    biased: bool = False  # of tiled attention, which has no registers to spare
 
     @staticmethod
     def of(op: ops.Op, kernel: str, precision: Precision, tensors: Tensors | None) -> Form:
-        ragged = any(count % 4 for v in (op.out, *op.operands.values()) for count in (v.channels, v.start, v.stride))
+        COVERAGE.require(op)
+        values = (value for value in (op.out, *op.operands.values()) if not value.dtype)
+        ragged = any(count % 4 for v in values for count in (v.channels, v.start, v.stride))
         match op:
             case ops.Conv() | ops.Linear():
                 method = Method.named(kernel)
@@ -61,14 +79,18 @@ class Form:
                 return Form("product", kernel, precision, ragged and not method.side, stored)
             case ops.Attention():
                 head = 0 if kernel == PLAIN_ATTENTION else op.head_size
-                return Form("attention", kernel, precision, ragged or op.head_size % 4 > 0, head=head)
+                return Form(
+                    "attention", kernel, precision, ragged or op.head_size % 4 > 0, "", head, bool(head and op.bias)
+                )
             case ops.GroupOp():
                 return Form("group norm", kernel, precision, ragged)
-            case ops.LayerNorm():
-                return Form("layer norm", kernel, precision, ragged)
-            case ops.AddScaled():  # its gain is one number
-                ragged = op.out.channels % 4 > 0
-        return Form("copy", kernel, precision, ragged)
+            case ops.Norm():
+                return Form("norm", kernel, precision, ragged or op.head_size % 4 > 0)
+            case ops.Rope():
+                return Form("rope", kernel, precision, False)
+            case ops.CopyTokens():
+                return Form("copy tokens", kernel, precision, ragged)
+        return Form("pointwise", kernel, precision, ragged)
 
 
 def lower(op: ops.Op, kernel: str, form: Form, device: OpenClDevice) -> list[Launch]:
@@ -92,10 +114,15 @@ def _result(
     image_bias: Value | None = None,
     residual: Value | None = None,
     bias: Address = None,
-    activation: ops.Activation | None = None,
+    activation: Activation | None = None,
+    gate: Value | None = None,
 ) -> tuple[Argument, ...]:
-    sizes = image_bias.stride if image_bias else 0, out.rows, *_picture(out), out.channels
-    return out, image_bias, residual, bias, _ACTIVATIONS.index(activation), *sizes
+    return out, *_rows(gate, image_bias), residual, bias, CODES[activation], out.rows, *_picture(out), out.channels
+
+
+def _rows(*values: Value | None) -> tuple[Argument, ...]:
+    """Operands that may be views, each with its stride."""
+    return tuple(argument for value in values for argument in (value, value.stride if value else 0))
 
 
 @dataclass(frozen=True)
@@ -115,33 +142,17 @@ class _Lowering:
             case ops.GroupNorm():
                 affine = Scratch(scratch.group_sums_bytes(op))
                 yield from self._group_stats(op, affine)
-                yield self._copy(_source(op.x, op.tail, affine, op.silu), _result(op.out))
-            case ops.LayerNorm():
-                arguments = op.x, self._vector(op.gain), self._vector(op.bias), op.out, op.x.rows, op.x.channels
-                variant = self._variant("layer_norm", lanes=_ROW_LANES)
-                groups, flops = (
-                    ceil_div(op.x.rows * _ROW_LANES, SMALL_GROUP),
-                    _MOVING_FLOPS * math.prod(op.x.shape) // 4,
-                )
-                yield Launch(variant, groups, (*arguments, float(op.eps)), flops)
-            case ops.Activate(activation="geglu"):
-                yield self._copy(_source(op.x), _result(op.out), gated=True)
-            case ops.Activate():
-                yield self._copy(_source(op.x), _result(op.out, activation=op.activation))
-            case ops.Rectify():
-                yield self._copy(_source(op.x), _result(op.out), slopes=self._vector(op.slopes), slope=op.slope)
-            case ops.AddScaled():
-                yield self._copy(_source(op.x), _result(op.out), y=op.y, gain=op.gain, scale=op.scale)
-            case ops.Add():
-                yield self._copy(_source(op.x), _result(op.out, residual=op.y))
-            case ops.AddImageBias():
-                yield self._copy(_source(op.x), _result(op.out, op.image_bias))
-            case ops.Concat():
-                yield self._copy(_source(op.x, op.tail), _result(op.out))
-            case ops.Upsample():
-                yield self._copy(_source(op.x, upsample=True), _result(op.out))
-            case ops.Repeat():
-                yield self._copy(_source(op.x), _result(op.out), repeats=2)
+                yield self._pointwise(op.application, affine)
+            case ops.Norm():
+                yield self._norm(op)
+            case ops.Rope():
+                count = op.x.rows * op.x.channels // 2
+                sizes = count, op.x.images // op.rotations.images, op.x.tokens, op.heads, op.head_size
+                yield self._each("rope", count, (*_rows(op.x), op.rotations, op.out, *sizes, op.halves))
+            case ops.Pointwise():
+                yield self._pointwise(op)
+            case ops.CopyTokens():
+                yield from self._copy_tokens(op)
             case _:
                 raise NotImplementedError(type(op))
 
@@ -159,21 +170,27 @@ class _Lowering:
     def _vector(self, weight: Weight | None) -> Piece | None:
         return Piece(WeightUse.of(self.op, weight), 0, weight.size) if weight else None
 
-    def _copy(
-        self,
-        source: tuple[Argument, ...],
-        result: tuple[Argument, ...],
-        *,
-        slopes: Address = None,
-        y: Address = None,
-        gain: Address = None,
-        slope: float = 1.0,
-        scale: float = 1.0,
-        gated: bool = False,
-        repeats: int = 1,
-    ) -> Launch:
-        arguments = *source, *result, slopes, y, gain, float(slope), float(scale), gated, repeats
-        return self._each("copy", self.op.out.rows * ceil_div(self.op.out.channels, 4), arguments)
+    def _pointwise(self, op: ops.Pointwise, affine: Address = None) -> Launch:
+        operands = _rows(op.x, op.tail, op.times, op.scale, op.shift, op.y, op.gate)
+        addresses = affine, self._vector(op.slopes), op.gain, op.out
+        sizes = op.out.rows, *_picture(op.out), op.out.channels, *_picture(op.x), op.x.channels
+        slope = 1.0 if op.slope is None else float(op.slope)
+        settings = op.upsample, op.repeat, CODES[op.activation], slope, float(op.factor)
+        count = op.out.rows * ceil_div(op.out.channels, 4)
+        return self._each("pointwise", count, (*operands, *addresses, *sizes, *settings))
+
+    def _norm(self, op: ops.Norm) -> Launch:
+        addresses = *_rows(op.x, op.scale, op.shift), self._vector(op.gain), self._vector(op.bias), op.out
+        count = op.x.rows * op.heads
+        arguments = *addresses, count, op.x.tokens, op.heads, op.head_size, op.rms, float(op.eps)
+        launch = self._each("norm", count * _ROW_LANES, arguments, lanes=_ROW_LANES)
+        return launch._replace(flops=_MOVING_FLOPS * math.prod(op.x.shape) // 4)
+
+    def _copy_tokens(self, op: ops.CopyTokens) -> Iterator[Launch]:
+        for field, source, target, count in op.runs():
+            x, out = op.operands[field], op.out
+            arguments = *_rows(x), out, out.images, x.tokens, out.tokens, out.channels, source, target, count
+            yield self._each("copy_tokens", out.images * count * ceil_div(out.channels, 4), arguments)
 
     def _product(self, op: ops.Conv | ops.Linear, method: Method) -> Iterator[Launch]:
         outputs, inputs = op.weight.shape[:2]
@@ -182,7 +199,7 @@ class _Lowering:
             result = _result(op.out, op.image_bias, op.residual, self._vector(op.bias))
         else:
             source, window = _source(op.x, op.tail, op.affine, op.silu), (1, 1, 0)
-            result = _result(op.out, None, op.residual, self._vector(op.bias), op.activation)
+            result = _result(op.out, None, op.residual, self._vector(op.bias), op.activation, op.gate)
         points_bytes, partials_bytes = scratch.product_bytes(op, method, self.device.largest_allocation)
         points, partials = Scratch(0), Scratch(points_bytes) if partials_bytes else None
 
@@ -212,7 +229,8 @@ class _Lowering:
             arguments = *source, *result, points, first, count
             yield self._each("winograd_input", count * padded(inputs), arguments, side=method.side)
             rows_in = points, None, None, False, False, 1, count, padded(inputs), padded(inputs)
-            yield from multiply((*rows_in, None, None, None, None, 0, 0, count, 1, count, outputs), count, (1, 1, 0))
+            rows_out = None, *_rows(None, None), None, None, CODES[None], count, 1, count, outputs
+            yield from multiply((*rows_in, *rows_out), count, (1, 1, 0))
             arguments = *result, partials, first, count
             yield self._each("winograd_output", count * padded(outputs), arguments, side=method.side)
 
@@ -226,8 +244,9 @@ class _Lowering:
         yield Launch(self._variant("group_affine"), op.x.images * op.groups, arguments, launch.flops)
 
     def _attention(self, op: ops.Attention, kernel: str) -> Launch:
-        strides, scale = (op.q.stride, op.k.stride, op.v.stride), math.log2(math.e) / math.sqrt(op.head_size)
-        arguments = op.q, op.k, op.v, op.out, *strides, op.queries, op.keys, op.heads, op.causal, scale
+        strides, scale = (op.q.stride, op.k.stride, op.v.stride), math.log2(math.e) / op.divisor
+        scoring = op.causal, scale, op.bias, *op.bias_strides, op.divisor
+        arguments = op.q, op.k, op.v, op.out, *strides, op.queries, op.keys, op.heads, op.group, *scoring
         if kernel == PLAIN_ATTENTION:
             runs = ceil_div(op.head_size, PLAIN_COLUMNS)
             count, sizes = op.q.rows * op.heads * runs, (op.q.images, op.head_size)
@@ -236,5 +255,7 @@ class _Lowering:
         tile = ATTENTION_TILES[kernel]
         staging = tile.staging(op.head_size)
         assert staging
-        variant = self._variant("attention", tile.threads, head=op.head_size, **asdict(tile), **staging)
+        variant = self._variant(
+            "attention", tile.threads, head=op.head_size, biased=self.form.biased, **asdict(tile), **staging
+        )
         return Launch(variant, op.q.images * op.heads * ceil_div(op.queries, tile.tile_queries), arguments, op.flops)

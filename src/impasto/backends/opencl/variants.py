@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
+from impasto.graph.activations import CODE_NAMES
+
 _INCLUDES = {
     "product": ("fused", "winograd"),
     "winograd_input": ("fused", "winograd"),
     "winograd_output": ("fused", "winograd"),
     "gather": ("fused",),
-    "copy": ("fused",),
+    "pointwise": ("fused",),
     "group_sums": ("fused",),
     "group_affine": ("fused",),
 }
@@ -28,7 +30,8 @@ class Variant:
 
     @property
     def source(self) -> str:
-        defines = "".join(f"#define {name} {value}\n" for name, value in (("THREADS", self.threads), *self.constants))
+        constants = ("THREADS", self.threads), *self.constants, *CODE_NAMES.items()
+        defines = "".join(f"#define {name} {value}\n" for name, value in constants)
         names = ("common", *_INCLUDES.get(self.kernel, ()), self.kernel)
         return defines + "".join(f'#line 1 "{name}.cl"\n{sources()[name]}' for name in names)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from impasto.backends.base import Backend, Program, Weights
 from impasto.backends.host_memory import free_host_bytes
-from impasto.backends.reference.kernels import evaluate
+from impasto.backends.reference.kernels import COVERAGE, evaluate
 from impasto.backends.weight_store import WeightStore, WeightUse
 from impasto.graph.ops import Op
 from impasto.graph.plan import Plan, RoutineKey
@@ -63,7 +63,7 @@ class ReferenceBackend(Backend):
         self._arena = np.empty(0, np.uint8)
 
     def accepts(self, op: Op, precision: Precision) -> bool:
-        return not op.out.moments
+        return COVERAGE.covers(op) and not op.out.moments
 
     def kernels(self, op: Op, precision: Precision) -> Sequence[str]:
         return ("numpy",)

@@ -1,19 +1,38 @@
 """What each op means. `evaluate` takes the op's operands and weights under their field names."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from impasto.graph import ops
+from impasto.graph.activations import Activation, Function
+from impasto.graph.coverage import Coverage
 
 Tensor = NDArray[Any]
 _QUERY_BLOCK = 1024  # bounds the score matrix
 
+# Statistics come from the values themselves, so moments that they carry change nothing.
+COVERAGE = Coverage(
+    "The reference back end",
+    {
+        ops.Conv: "stride pad tail affine silu upsample image_bias residual moments",
+        ops.Linear: "bias norm_gain norm_bias norm_eps tail affine silu activation gate residual moments",
+        ops.GroupNorm: "tail image_bias silu moments",
+        ops.GroupStats: "tail image_bias moments",
+        ops.Norm: "heads rms gain bias scale shift moments",
+        ops.Rope: "halves moments",
+        ops.Attention: "causal key_heads scale bias cross moments",
+        ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain moments",
+        ops.CopyTokens: "more first moments",
+    },
+)
+
 
 def evaluate(op: ops.Op, given: Mapping[str, Tensor]) -> Tensor:
+    COVERAGE.require(op)
     match op:
         case ops.Conv():
             return _epilogue(_convolve(op, _prologue(op, given), given["weight"]), given)
@@ -25,26 +44,18 @@ def evaluate(op: ops.Op, given: Mapping[str, Tensor]) -> Tensor:
         case ops.GroupNorm():
             out = _scale_and_shift(_joined(given), _group_affine(op, given)).astype(np.float32)
             return _activate(out, "silu") if op.silu else out
-        case ops.LayerNorm():
-            return _layer_norm(given["x"], given["gain"], given["bias"], op.eps)
+        case ops.Norm():
+            heads = _normalised(_by_head(given["x"], op.head_size), op.eps, rms=op.rms)
+            return _modulated((heads * given.get("gain", 1) + given.get("bias", 0)).reshape(op.out.shape), given)
+        case ops.Rope():
+            return _rotate(op, given)
         case ops.Attention():
             return _attend(op, given)
-        case ops.Activate():
-            return _activate(given["x"], op.activation)
-        case ops.Rectify():
-            return np.where(given["x"] > 0, given["x"], given["x"] * given.get("slopes", op.slope))
-        case ops.AddScaled():
-            return np.asarray(given["x"] + given["y"] * (op.scale * (given["gain"][0, 0] if op.gain else 1)))
-        case ops.Add():
-            return np.asarray(given["x"] + given["y"])
-        case ops.AddImageBias():
-            return _epilogue(given["x"], given)
-        case ops.Concat():
-            return _joined(given)
-        case ops.Upsample():
-            return _enlarge(given["x"], op.out.shape)
-        case ops.Repeat():
-            return given["x"].repeat(2, axis=0)
+        case ops.Pointwise():
+            return _pointwise(op, given)
+        case ops.CopyTokens():
+            parts = [given[field].reshape(op.out.images, -1, op.out.channels) for field in op.operands]
+            return np.concatenate(parts, axis=1)[:, op.first : op.first + op.out.tokens].reshape(op.out.shape)
     raise NotImplementedError(type(op))
 
 
@@ -72,17 +83,19 @@ def _enlarge(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 def _prologue(op: ops.Conv | ops.Linear, given: Mapping[str, Tensor]) -> Tensor:
     x = _joined(given)
     if isinstance(op, ops.Linear) and op.norm_gain:
-        x = _layer_norm(x, given["norm_gain"], given["norm_bias"], op.norm_eps)
+        x = _normalised(x, op.norm_eps) * given["norm_gain"] + given["norm_bias"]
     if op.affine:
         x = _scale_and_shift(x, given["affine"])
     return _activate(x, "silu") if op.silu else x
 
 
-def _epilogue(x: Tensor, given: Mapping[str, Tensor], activation: ops.Activation | None = None) -> Tensor:
+def _epilogue(x: Tensor, given: Mapping[str, Tensor], activation: Activation | None = None) -> Tensor:
     if "bias" in given:
         x = x + given["bias"]
     if activation:
         x = _activate(x, activation)
+    if "gate" in given:
+        x = x * _per_image(given["gate"], x)
     if "image_bias" in given:
         x = x + _per_image(given["image_bias"], x)
     return x + given["residual"] if "residual" in given else x
@@ -99,9 +112,45 @@ def _convolve(op: ops.Conv, x: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
-def _layer_norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
-    centred = x - x.mean(-1, keepdims=True)
-    return np.asarray(centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + eps) * gain + bias)
+def _pointwise(op: ops.Pointwise, given: Mapping[str, Tensor]) -> Tensor:
+    x = _joined(given).repeat(1 + op.repeat, axis=0)
+    if op.upsample:
+        x = _enlarge(x, op.out.shape)
+    if op.activation:
+        x = _activate(x, op.activation)
+    if op.slopes or op.slope is not None:
+        x = np.where(x > 0, x, x * given.get("slopes", op.slope))
+    x = _modulated(x * given.get("times", 1), given)
+    if op.y:
+        gate = _per_image(given["gate"], x) if op.gate else 1
+        x = x + given["y"] * (gate * op.factor * (given["gain"][0, 0] if op.gain else 1))
+    return x
+
+
+def _modulated(x: Tensor, given: Mapping[str, Tensor]) -> Tensor:
+    if "scale" in given:
+        x = x * (1 + _per_image(given["scale"], x))
+    return x + _per_image(given["shift"], x) if "shift" in given else x
+
+
+def _by_head(x: Tensor, size: int) -> Tensor:
+    """As [images, tokens, heads, size]."""
+    return x.reshape(len(x), -1, x.shape[-1] // size, size)
+
+
+def _normalised(x: Tensor, eps: float, *, rms: bool = False) -> Tensor:
+    centred = x if rms else x - x.mean(-1, keepdims=True)
+    return np.asarray(centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + eps))
+
+
+def _rotate(op: ops.Rope, given: Mapping[str, Tensor]) -> Tensor:
+    x, half = _by_head(given["x"], op.head_size), op.head_size // 2
+    table = given["rotations"].repeat(op.x.images // op.rotations.images, axis=0)[:, :, None]
+    cos, sin = table[..., 0::2], table[..., 1::2]
+    a, b = (slice(half), slice(half, None)) if op.halves else (slice(0, None, 2), slice(1, None, 2))
+    out = np.empty(x.shape, np.float32)
+    out[..., a], out[..., b] = x[..., a] * cos - x[..., b] * sin, x[..., a] * sin + x[..., b] * cos
+    return out.reshape(op.out.shape)
 
 
 def _group_affine(op: ops.GroupOp, given: Mapping[str, Tensor]) -> Tensor:
@@ -115,27 +164,41 @@ def _group_affine(op: ops.GroupOp, given: Mapping[str, Tensor]) -> Tensor:
 
 
 def _attend(op: ops.Attention, given: Mapping[str, Tensor]) -> Tensor:
-    q, k, v = (given[name].reshape(op.q.images, -1, op.heads, op.head_size) for name in "qkv")
+    q, k, v = (_by_head(given[name], op.head_size) for name in "qkv")
     out = np.empty(q.shape, np.float32)
     for image, head in np.ndindex(op.q.images, op.heads):
         for first in range(0, op.queries, _QUERY_BLOCK):
             block = slice(first, first + _QUERY_BLOCK)
-            scores = q[image, block, head] @ k[image, :, head].T / math.sqrt(op.head_size)
+            scores = q[image, block, head] @ k[image, :, head // op.group].T / op.divisor
+            if op.bias:
+                table = given["bias"][image * op.bias.images // op.q.images]
+                scores += np.broadcast_to(table, (op.heads, op.queries, op.keys))[head, block]
             if op.causal:
                 scores[~np.tri(len(scores), op.keys, first, dtype=bool)] = -np.inf
             shares = np.exp(scores - scores.max(-1, keepdims=True))
-            out[image, block, head] = shares @ v[image, :, head] / shares.sum(-1, keepdims=True)
+            out[image, block, head] = shares @ v[image, :, head // op.group] / shares.sum(-1, keepdims=True)
     return out.reshape(op.out.shape)
 
 
-def _activate(x: Tensor, activation: ops.Activation) -> Tensor:
+def _activate(x: Tensor, activation: Activation) -> Tensor:
     if activation == "geglu":
         value, gate = np.split(x, 2, axis=-1)
         return np.asarray(value * _activate(gate, "gelu"))
-    if activation == "gelu":
-        return np.asarray(x * (1 + _erf(x / math.sqrt(2))) / 2)
-    slope = 1.702 if activation == "quick_gelu" else 1.0
-    return np.asarray(x * (1 + np.tanh(slope * x / 2)) / 2)  # the logistic function, in a form that cannot overflow
+    return _FUNCTIONS[activation](x)
+
+
+_FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
+    "silu": lambda x: x * _logistic(x),
+    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "quick_gelu": lambda x: x * _logistic(1.702 * x),
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "tanh": np.tanh,
+}
+
+
+def _logistic(x: Tensor) -> Tensor:
+    """In a form that cannot overflow."""
+    return np.asarray((1 + np.tanh(x / 2)) / 2)
 
 
 def _erf(x: Tensor) -> Tensor:

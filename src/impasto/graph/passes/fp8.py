@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from impasto.graph.graph import Graph
-from impasto.graph.ops import LayerNorm, Linear, Op
+from impasto.graph.ops import Linear, Norm, Op
 from impasto.graph.passes.fuse import Accepts
 
 _LEAST_WIDENING = 3  # a narrower product gains less than the norm's own pass costs
@@ -16,7 +16,7 @@ def use_fp8(graph: Graph, accepts: Accepts) -> Graph:
     for op in graph.ops:
         if not isinstance(op, Linear) or op.weight.shape[0] < _LEAST_WIDENING * op.x.channels:
             continue
-        if not isinstance(norm := writers.get(op.x), LayerNorm) or len(readers[op.x]) > 1:
+        if not isinstance(norm := writers.get(op.x), Norm) or not norm.is_layer_norm or len(readers[op.x]) > 1:
             continue
         first = replace(op, x=norm.x, norm_gain=norm.gain, norm_bias=norm.bias, norm_eps=norm.eps, fp8=True)
         ways: dict[Op, Op] = {op: first}
@@ -24,7 +24,7 @@ def use_fp8(graph: Graph, accepts: Accepts) -> Graph:
             second, *others = readers[op.out]
             if others or not isinstance(second, Linear) or second.x is not op.out:
                 continue
-            gated = replace(op.out, fp8=True)
+            gated = replace(op.out, dtype="fp8")
             ways = {op: replace(first, out=gated), second: replace(second, x=gated, fp8=True)}
         if all(map(accepts, ways.values())):
             changed |= ways

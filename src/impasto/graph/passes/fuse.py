@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import TypeGuard
 
 from impasto.graph import ops
 from impasto.graph.graph import Graph
@@ -21,9 +22,9 @@ class _Sources:
     def any(self, value: Value) -> Op | None:
         return self.writers.get(value)
 
-    def sole(self, value: Value) -> Op | None:
-        """The writer, if the value is read only once, so that fusing repeats no work."""
-        return self.writers.get(value) if len(self._readers[value]) == 1 else None
+    def sole(self, value: Value, reads: int = 1) -> Op | None:
+        """The writer, if only one op reads the value, so that fusing repeats no work."""
+        return self.writers.get(value) if len(self._readers[value]) == reads else None
 
 
 # A rule yields ways to write `op`, best first. Ops that are then left unread are dropped.
@@ -36,18 +37,27 @@ def fuse(graph: Graph, accepts: Accepts) -> Graph:
     Epilogues come first: an image bias that the convolution before it refuses is then offered to the norm after it.
     Norms move into their readers last, taking along whatever they have absorbed.
     """
-    for rule in (_activation, _sum, _norm_input, _concat, _upsample, _norm):
+
+    def allowed(op: Op) -> bool:
+        return all(field in op.takes_views for field, value in op.operands.items() if value.base) and accepts(op)
+
+    for rule in (_activation, _geglu, _sum, _modulation, _norm_input, _concat, _upsample, _norm):
         sources, rewritten = _Sources(graph), []
         for op in graph.ops:
-            for new in next((way for way in rule(op, sources) if all(map(accepts, way))), [op]):
+            for new in next((way for way in rule(op, sources) if all(map(allowed, way))), [op]):
                 sources.writers[new.out] = new
                 rewritten.append(new)
         graph = graph.with_ops(rewritten)
     return graph
 
 
+def _only(op: Op | None, *options: str) -> TypeGuard[ops.Pointwise]:
+    """Whether it is a pointwise op that does just this."""
+    return isinstance(op, ops.Pointwise) and op.options == set(options)
+
+
 def _activation(op: Op, sources: _Sources) -> Iterator[list[Op]]:
-    if isinstance(op, ops.Activate):
+    if _only(op, "activation"):
         source = sources.sole(op.x)
         if isinstance(source, ops.Linear) and source.activation is None:
             yield [replace(source, out=op.out, activation=op.activation)]
@@ -55,32 +65,51 @@ def _activation(op: Op, sources: _Sources) -> Iterator[list[Op]]:
             yield [replace(source, out=op.out, silu=True)]
 
 
+def _geglu(op: Op, sources: _Sources) -> Iterator[list[Op]]:
+    if _only(op, "activation", "times") and op.activation == "gelu" and op.times and op.times.root is op.x.root:
+        source, half = sources.sole(op.x.root, reads=2), op.out.channels
+        in_halves = (op.times.start, op.x.start, op.x.stride) == (0, half, 2 * half)
+        if in_halves and isinstance(source, ops.Linear) and source.activation is None:
+            yield [replace(source, out=op.out, activation="geglu")]
+
+
 def _sum(op: Op, sources: _Sources) -> Iterator[list[Op]]:
-    if isinstance(op, ops.AddImageBias):
+    if _only(op, "shift"):
         source = sources.sole(op.x)
         if isinstance(source, ops.Conv) and source.image_bias is None:
-            yield [replace(source, out=op.out, image_bias=op.image_bias)]
-    if isinstance(op, ops.Add):
+            yield [replace(source, out=op.out, image_bias=op.shift)]
+    if _only(op, "y") and op.y:
         for term, other in ((op.y, op.x), (op.x, op.y)):
             source = sources.sole(term)
             if isinstance(source, ops.Conv | ops.Linear) and source.residual is None:
                 yield [replace(source, out=op.out, residual=other)]
+    if _only(op, "y", "gate") and op.y:
+        source = sources.sole(op.y)
+        if isinstance(source, ops.Linear) and source.residual is None:
+            yield [replace(source, out=op.out, gate=op.gate, residual=op.x)]
+
+
+def _modulation(op: Op, sources: _Sources) -> Iterator[list[Op]]:
+    if _only(op, "scale") or _only(op, "scale", "shift"):
+        source = sources.sole(op.x)
+        if isinstance(source, ops.Norm) and source.scale is None:
+            yield [replace(source, out=op.out, scale=op.scale, shift=op.shift)]
 
 
 def _norm_input(op: Op, sources: _Sources) -> Iterator[list[Op]]:
-    if isinstance(op, ops.GroupNorm) and isinstance(source := sources.sole(op.x), ops.AddImageBias):
-        yield [replace(op, x=source.x, image_bias=source.image_bias)]
+    if isinstance(op, ops.GroupNorm) and _only(source := sources.sole(op.x), "shift"):
+        yield [replace(op, x=source.x, image_bias=source.shift)]
 
 
 def _concat(op: Op, sources: _Sources) -> Iterator[list[Op]]:
-    if isinstance(op, ops.GroupNorm | ops.Linear | ops.Conv) and isinstance(source := sources.any(op.x), ops.Concat):
+    if isinstance(op, ops.GroupNorm | ops.Linear | ops.Conv) and _only(source := sources.any(op.x), "tail"):
         yield [replace(op, x=source.x, tail=source.tail)]
 
 
 def _upsample(op: Op, sources: _Sources) -> Iterator[list[Op]]:
     if isinstance(op, ops.Conv) and (op.stride, op.pad, op.tail) == (1, 1, None):
         source = sources.sole(op.x)
-        if isinstance(source, ops.Upsample):
+        if _only(source, "upsample"):
             yield [replace(op, x=source.x, upsample=True)]
 
 
@@ -88,7 +117,7 @@ def _norm(op: Op, sources: _Sources) -> Iterator[list[Op]]:
     if isinstance(op, ops.Conv | ops.Linear) and op.tail is None:
         norm = sources.sole(op.x)
         if isinstance(norm, ops.GroupNorm):
-            affine = Value(norm.name, (norm.out.images, 2, norm.out.channels), float32=True)
+            affine = Value(norm.name, (norm.out.images, 2, norm.out.channels), "f32")
             fields = {field: value for field, value in vars(norm).items() if field not in ("out", "silu")}
             reader = replace(op, x=norm.x, tail=norm.tail, affine=affine, silu=norm.silu)
             yield [ops.GroupStats(out=affine, **fields), reader]

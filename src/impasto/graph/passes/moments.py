@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Literal
 
 from impasto.graph.graph import Graph
-from impasto.graph.ops import Conv, GroupOp, LayerNorm, Linear, Op
+from impasto.graph.ops import Conv, GroupOp, Linear, Norm, Op
 from impasto.graph.passes.fuse import Accepts
 from impasto.graph.values import Value
 
@@ -27,9 +27,9 @@ def carry_moments(graph: Graph, accepts: Accepts) -> Graph:
                 carrying.update({value: mark for value, mark in marked.items() if mark})
         elif isinstance(op, Linear) and op.fp8:
             return op
-        elif isinstance(op, Linear) and isinstance(norm := writers.get(op.x), LayerNorm) and len(readers[op.x]) == 1:
+        elif isinstance(op, Linear) and isinstance(norm := writers.get(op.x), Norm) and len(readers[op.x]) == 1:
             folded = replace(op, x=norm.x, norm_gain=norm.gain, norm_bias=norm.bias, norm_eps=norm.eps)
-            if (mark := carrier(norm.x, "row")) and accepts(replace(folded, x=mark)):
+            if norm.is_layer_norm and (mark := carrier(norm.x, "row")) and accepts(replace(folded, x=mark)):
                 carrying[norm.x], writers[op.out] = mark, folded
                 return folded
         return op

@@ -1,12 +1,12 @@
 """The pass that runs the two guidance halves once for as long as they are equal."""
 
 from impasto.graph.graph import Graph, rebased
-from impasto.graph.ops import Op, Repeat
+from impasto.graph.ops import Op, Pointwise
 from impasto.graph.values import Value
 
 
 def delay_repeats(graph: Graph) -> Graph:
-    """Move each Repeat past the ops that read nothing but repeated values.
+    """Move each repeat past the ops that read nothing but repeated values.
 
     The prompt's row and the negative's start from one latent. In SD 1 and 2 they stay equal until the first
     cross-attention, so the first residual block and the dearest self-attention run at half the batch.
@@ -18,10 +18,10 @@ def delay_repeats(graph: Graph) -> Graph:
     def repeat_now(value: Value) -> None:
         if value in single and value not in repeated:
             repeated.add(value)
-            ops.append(Repeat(out=value, x=single[value]))
+            ops.append(Pointwise(out=value, x=single[value], repeat=True))
 
     for op in graph.ops:
-        if isinstance(op, Repeat):
+        if isinstance(op, Pointwise) and op.options == {"repeat"}:
             repeat_now(op.x)
             single[op.out] = op.x
         elif all(value.root in single for value in op.operands.values()):

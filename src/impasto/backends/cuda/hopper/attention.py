@@ -54,7 +54,7 @@ def kernels(op: Attention, precision: Precision, card: Card) -> list[Kernel]:
         return []
     if op.head_size == WIDE_HEAD:
         found = [WIDE]
-    elif op.q.shape != op.k.shape:
+    elif op.cross:
         stages, resident = 1 if op.keys <= _PROMPT_BLOCK else 2, 2 if op.head_size <= 80 else 1
         found = [Blocking(groups, _PROMPT_BLOCK, stages, 2 * resident // groups, guesses=False) for groups in (2, 1)]
     elif op.head_size <= 64:
@@ -66,7 +66,7 @@ def kernels(op: Attention, precision: Precision, card: Card) -> list[Kernel]:
 
     def rounds(blocking: Blocking) -> float:
         """The busiest processor's queries, dearer where few warpgroups share the keys. Unaligned heads load slowest."""
-        loading = 0 if op.q.shape != op.k.shape and op.head_size % 64 == 0 else 0.8 if op.head_size % 64 else 0.6
+        loading = 0 if op.cross and op.head_size % 64 == 0 else 0.8 if op.head_size % 64 else 0.6
         return ceil_div(blocking.tiles(op), card.processors) * (blocking.groups + loading)
 
     found.sort(key=rounds)
@@ -105,6 +105,6 @@ def _params(blocking: Blocking, site: Site[Attention]) -> AttentionParams:
         size = op.q.channels // heads
         by_head = site[field].as_strided((op.q.images, tokens, heads, size), (tokens * stride, stride, size, 1))
         driver.map_boxes(getattr(params, field), by_head, 1, rows, 1)
-    params.queries, params.keys, params.scale = op.queries, op.keys, math.log2(math.e) / math.sqrt(op.head_size)
+    params.queries, params.keys, params.scale = op.queries, op.keys, math.log2(math.e) / op.divisor
     params.heads, params.whole = op.heads, blocking.tiles(op) - blocking.halved_tiles(op, site.card)
     return params

@@ -111,6 +111,27 @@ INLINE void prefetch_start(const Lane& t, const Tile& next) {
   }
 }
 
+INLINE const uint16* gate_of(const Lane& t, int slab, int half) {
+  return t.p.gate + min(t.row(slab, half), t.p.rows - 1) / t.p.pixels * t.p.bias_stride;
+}
+
+INLINE void prefetch_gate(const Lane& t) {
+  if (t.lane <= BN / 16) prefetch_l1(gate_of(t, 0, 0) + min(t.tile.column + 16 * t.lane, t.p.columns - 1));
+}
+
+// Where the depth is split, each part is gated before they are added up.
+INLINE void apply_gate(const Lane& t, Sums& sums) {
+#pragma unroll
+  for (int i = 0; i < SLABS * 2; ++i) {
+    const uint16* row = gate_of(t, i / 2, i % 2);
+#pragma unroll
+    for (int block = 0; block < BLOCKS; ++block) {
+      const float2 gate = t.pair_of(row, block);
+      sums[i / 2][4 * block + i % 2 * 2] *= gate.x, sums[i / 2][4 * block + i % 2 * 2 + 1] *= gate.y;
+    }
+  }
+}
+
 // `ring` is at the residual's first slot, and all its slots are full.
 INLINE void add_residual(const Work& w, Ring<STAGES>& ring, Sums& sums, int warp_row, int lane) {
   const int row = warp_row + lane % 16;
@@ -221,6 +242,10 @@ INLINE float gelu(float x) {
   return fmaf(half, fast_tanh(x * fmaf(square, fmaf(square, -0.000351516846f, 0.0370056463f), 0.797507884f)), half);
 }
 
+INLINE float activate(float x) {
+  return GELU_TANH ? fmaf(0.5f * x, fast_tanh(x * fmaf(x * x, 0.0356774081f, 0.797884561f)), 0.5f * x) : x;
+}
+
 // Passes through shared memory to turn a thread's 4 bytes of a row into 16, which `order` may rearrange.
 // `word(slab, half, block)` gives those 4 bytes. SHRINK is how many times fewer than 16-bit sums they come to.
 template <int SHRINK, class Word, class Order>
@@ -254,7 +279,7 @@ INLINE void store(const Lane& t, Word word, Order order) {
 INLINE void store_plain(const Lane& t, const Sums& sums, const float (&scale)[SLABS][2]) {
   const auto word = [&](int slab, int half, int block) {
     const float* two = &sums[slab][4 * block + 2 * half];
-    return pack(two[0] * scale[slab][half], two[1] * scale[slab][half]);
+    return pack(activate(two[0] * scale[slab][half]), activate(two[1] * scale[slab][half]));
   };
   store<1>(t, word, [](uint4 piece) { return piece; });
 }

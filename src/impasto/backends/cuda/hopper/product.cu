@@ -11,8 +11,8 @@
 // All sums have a fixed order. Channel counts are multiples of 8, but for the columns if BN is 8. `out` may be the
 // residual.
 //
-// product.py puts before this: BN, SLABS, ALTERNATE, HALO, STAGES, BF16 and FP8; ptx.cuh; wgmma() for that BN;
-// work.cuh; gathered.cuh or halo.cuh; and epilogue.cuh.
+// product.py puts before this: BN, SLABS, ALTERNATE, HALO, STAGES, BF16, FP8, HAS_GATE and GELU_TANH; ptx.cuh;
+// wgmma() for that BN; work.cuh; gathered.cuh or halo.cuh; and epilogue.cuh.
 
 INLINE void pin(Sums& sums) {
 #pragma unroll
@@ -51,12 +51,14 @@ INLINE void consume(const Work& w, char* memory, int warp, int lane) {
     for (int slot = 0; slot < w.adds_residual * RESIDUAL_SLOTS; ++slot, ahead.next())
       barrier_wait(w.barrier(FULL, ahead.slot), ahead.parity);
     if (ALTERNATE && unit + p.clusters < p.units) named_arrive(TURN_BARRIER + (group ^ 1), 256);
+    if (HAS_GATE) prefetch_gate(t);
     wgmma_wait<0>();
     multiplier.release_last(w, lane);
     pin(sums);
 
 #pragma unroll
     for (int i = 0; i < FP8 * SLABS * BN / 2; ++i) sums[i / (BN / 2)][i % (BN / 2)] *= worth;
+    if (HAS_GATE) apply_gate(t, sums);
     if (w.adds_residual) add_residual(w, multiplier.ring, sums, warp_row, lane);
     if (ALTERNATE) multiplier.skip_tile(w);
     if (!ALTERNATE && !HALO && SLABS == 1 && p.splits.value > 1) gather(w, sums[0], memory, warp, lane);

@@ -20,7 +20,7 @@ from impasto.graph.values import Precision
 CANDIDATES = 6
 EARLY_SLOTS = 3  # more would queue ahead of the first input, and delay the first product
 
-_POINTERS = "out bias image_bias affine norm_moments row_moments channel_moments scales x_scale out_scale"
+_POINTERS = "out bias image_bias gate affine norm_moments row_moments channel_moments scales x_scale out_scale"
 _SIZES = "rows columns channels tail_channels side stride pad out_height out_width"
 _INTEGERS = f"{_SIZES} bias_stride gated silu has_residual paired early units clusters down_first"
 _DIVISORS = "cluster splits chunks inner across line lines pixels"
@@ -41,9 +41,11 @@ def supports(op: Conv | Linear, precision: Precision) -> bool:
     widths = [p.channels, p.tail_channels]
     if isinstance(op, Conv) and op.image_bias:
         widths += [op.image_bias.start, op.image_bias.stride]
+    if isinstance(op, Linear) and op.gate:
+        widths += [op.gate.start, op.gate.stride]
     thin = isinstance(op, Conv) and p.columns < 8 and not (op.image_bias or op.residual or op.out.moments)
     widths += [] if thin else [op.out.channels]
-    return precision != "f32" and p.activation in (None, "geglu") and all(n % 8 == 0 for n in widths)
+    return precision != "f32" and p.activation in (None, "geglu", "gelu_tanh") and all(n % 8 == 0 for n in widths)
 
 
 def tilings(op: Conv | Linear, precision: Precision, card: Card) -> list[Tiling]:
@@ -52,7 +54,7 @@ def tilings(op: Conv | Linear, precision: Precision, card: Card) -> list[Tiling]
     # Channel moments are added up within a warpgroup, which a split into more than two would tear apart.
     most_splits = 2 if op.out.moments == "channel" else 8
     found = ranked(_product(op), card.clusters, most_splits=most_splits, normed=op.affine is not None)
-    return [tiling for tiling in found if not op.out.fp8 or tiling.tile.columns % 32 == 0][:CANDIDATES]
+    return [tiling for tiling in found if op.out.dtype != "fp8" or tiling.tile.columns % 32 == 0][:CANDIDATES]
 
 
 def _product(op: Conv | Linear) -> Product:
@@ -66,9 +68,11 @@ def kernel(tiling: Tiling) -> Kernel:
 
 
 @cache
-def module(tile: Tile, dtype: torch.dtype) -> Module:
+def module(tile: Tile, dtype: torch.dtype, has_gate: bool = False, gelu_tanh: bool = False) -> Module:
+    """The transformers' two epilogues are compiled in only where they are used, so that they cost others nothing."""
     settings = {"BN": tile.columns, "SLABS": tile.slabs, "ALTERNATE": tile.alternate, "HALO": tile.halo}
     settings |= {"STAGES": tile.stages, "BF16": dtype == torch.bfloat16, "FP8": dtype == FP8}
+    settings |= {"HAS_GATE": has_gate, "GELU_TANH": gelu_tanh}
     names = ["work.cuh", "halo.cuh" if tile.halo else "gathered.cuh", "epilogue.cuh", "product.cu"]
     return Module(
         "product", assemble(settings, wgmma("wgmma", tile.columns, dtype), names, ProductParams), 384, tile.shared_bytes
@@ -80,14 +84,16 @@ def _launches(tiling: Tiling, site: Site[Conv | Linear]) -> Iterator[Launch]:
     if tiling.splits == 1:  # persistent: each block takes every so-manyth tile
         clusters = min(clusters, site.card.clusters[tiling.cluster - 1])
     params = partial(_params, tiling, site, clusters)
-    code = module(tiling.tile, site["weight"].dtype)
+    code = module(
+        tiling.tile, site["weight"].dtype, "gate" in site.tensors, _product(site.op).activation == "gelu_tanh"
+    )
     yield ModuleLaunch(site.card, code, params, (clusters * tiling.cluster,), tiling.cluster)
 
 
 def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> ProductParams:
     op, product, params = site.op, _product(site.op), driver.aligned_structure(ProductParams)
     _map_tensors(params, tiling, site)
-    for field in ("out", "bias", "image_bias", "affine", "scales", "x.scale", "out.scale"):
+    for field in ("out", "bias", "image_bias", "gate", "affine", "scales", "x.scale", "out.scale"):
         setattr(params, field.replace(".", "_"), site.address(field))
     for field in _SIZES.split():
         setattr(params, field, getattr(product, field))
@@ -97,6 +103,8 @@ def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> Product
         params.norm_moments, params.eps = site.address("x.moments"), op.norm_eps
     if isinstance(op, Conv) and op.image_bias:
         params.bias_stride = op.image_bias.stride
+    if isinstance(op, Linear) and op.gate:
+        params.bias_stride = op.gate.stride
     params.gated, params.silu, params.has_residual = product.activation == "geglu", op.silu, op.residual is not None
     params.paired, params.early, params.units, params.clusters = (
         tiling.paired,
@@ -108,7 +116,8 @@ def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> Product
 
     (down, across), (tall, wide) = tiling.grid(product), PATCH if tiling.tile.halo else (1, 1)
     inner = down if params.down_first else across * product.phases
-    places = (product.out_width // wide, product.out_height // tall, product.out_height * product.out_width)
+    pixels = op.x.tokens if isinstance(op, Linear) else product.out_height * product.out_width
+    places = (product.out_width // wide, product.out_height // tall, pixels)
     divisors = (tiling.cluster, tiling.splits, product.chunks, inner, across, *places)
     for field, value in zip(_DIVISORS.split(), divisors, strict=True):
         setattr(params, field, divisor(value))

@@ -11,7 +11,7 @@ INLINE int operator%(int n, const Divisor& d) { return n - n / d * d.value; }
 struct Params {  // mirrored in product.py
   TensorMap x, tail, weight, residual;
   uint16* out;
-  const uint16 *bias, *image_bias;
+  const uint16 *bias, *image_bias, *gate;  // an image's row of either of the last two starts at image * bias_stride
   const float* affine;
   const float2* norm_moments;  // if set, rows are divided by their deviation; the weights hold the rest of the norm
   float2* row_moments;

@@ -64,10 +64,11 @@ def _attention_launches(site: Site[Attention]) -> Iterator[Launch]:
         )
 
     def describe(graph: Any, t: dict[str, Any]) -> Any:
-        return graph.sdpa(q=t["q"], k=t["k"], v=t["v"], attn_scale=op.head_size**-0.5, generate_stats=False)[0]
+        return graph.sdpa(q=t["q"], k=t["k"], v=t["v"], attn_scale=1 / op.divisor, generate_stats=False)[0]
 
+    what = f"attention {op.divisor}"  # a stored plan holds its scale
     yield Deferred(
-        _launch, site, {name: by_head(name) for name in ("q", "k", "v", "out")}, describe, "attention", 0, compiled=True
+        _launch, site, {name: by_head(name) for name in ("q", "k", "v", "out")}, describe, what, 0, compiled=True
     )
 
 

@@ -3,9 +3,12 @@
 Its temporaries come from torch's allocator, not from the arena. Ops run in bands, so those have a fixed bound.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -13,10 +16,28 @@ from torch.nn import functional
 from impasto.backends.cuda.kernel import FP8_MAX, Kernel, Launch, Site
 from impasto.backends.cuda.packing import GATE_BLOCK
 from impasto.graph import ops
+from impasto.graph.activations import Activation, Function
+from impasto.graph.coverage import Coverage
 
 BAND = 1 << 22  # elements
 TEMPORARY_BYTES = 416 << 20  # a few bands and cuDNN's workspace, in the graphs' pool and again outside it; measured
-_ROW_FIELDS = ("x", "tail", "y", "residual", "out")
+_ROW_FIELDS = ("x", "tail", "times", "y", "residual", "out")
+
+# `completed` adds the products' prologues and moments.
+COVERAGE = Coverage(
+    "The CUDA back end",
+    {
+        ops.Conv: "stride pad tail affine silu upsample image_bias residual moments",
+        ops.Linear: "bias norm_gain norm_bias norm_eps tail affine silu activation gate residual fp8 moments",
+        ops.GroupNorm: "tail image_bias silu moments",
+        ops.GroupStats: "tail image_bias moments",
+        ops.Norm: "heads rms gain bias scale shift moments",
+        ops.Rope: "halves moments",
+        ops.Attention: "causal key_heads scale bias cross moments",
+        ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain moments",
+        ops.CopyTokens: "more first moments",
+    },
+)
 
 _Band = dict[str, torch.Tensor]
 
@@ -26,6 +47,8 @@ def exact_cudnn() -> AbstractContextManager[None]:
 
 
 def _launches(site: Site[ops.Op]) -> Iterator[Launch]:
+    COVERAGE.require(site.op)
+
     def launch() -> None:
         with exact_cudnn():
             _run(site)
@@ -50,27 +73,31 @@ def _run(site: Site[ops.Op]) -> None:
             for images, band in _bands(site):
                 normed = torch.addcmul(affine[images, 1], _joined(band), affine[images, 0])
                 band["out"].copy_(_activate(normed, "silu" if op.silu else None))
-        case ops.Upsample():
-            for down, across in product(range(2), repeat=2):
-                phase = site["out"][:, down::2, across::2]
-                phase.copy_(site["x"][:, : phase.shape[1], : phase.shape[2]])
-        case ops.Repeat():
-            site["out"].unflatten(0, (-1, 2)).copy_(site["x"][:, None])
-        case _:
+        case ops.Linear():
             for images, band in _bands(site):
-                result = _by_row(op, site, _joined(band))
-                if "image_bias" in site.tensors:
-                    result = result + site["image_bias"][images, None]
-                if isinstance(op, ops.Add | ops.AddScaled):
-                    factor = op.scale * site.tensors.get("gain", 1) if isinstance(op, ops.AddScaled) else 1
-                    result = result + band["y"].float() * factor
-                band["out"].copy_(result + band["residual"] if "residual" in band else result)
+                band["out"].copy_(_linear(op, site, images, band))
+        case ops.Norm():
+            for images, band in _bands(site):
+                band["out"].copy_(_modulated(_normalised(op, site, band["x"]), site, images))
+        case ops.Rope():
+            _rotate(op, site)
+        case ops.Pointwise():
+            _pointwise(op, site)
+        case ops.CopyTokens():
+            for field, source, target, count in op.runs():
+                _by_token(site["out"]).narrow(1, target, count).copy_(_by_token(site[field]).narrow(1, source, count))
+        case _:
+            raise NotImplementedError(type(op))
+
+
+def _by_token(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(len(tensor), -1, tensor.shape[-1])
 
 
 def _bands(site: Site[ops.Op]) -> Iterator[tuple[slice, _Band]]:
     """Which images, and some of their rows as [images, rows, channels]."""
     fields = [f for f in _ROW_FIELDS if f in site.tensors and (f != "out" or not isinstance(site.op, ops.GroupStats))]
-    whole = {field: site[field].view(len(site["x"]), -1, site[field].shape[-1]) for field in fields}
+    whole = {field: _by_token(site[field]) for field in fields}
     (images, rows, _), most = whole["x"].shape, max(1, BAND // sum(t.shape[-1] for t in whole.values()))
     together = max(1, most // rows)
     for image, row in product(range(0, images, together), range(0, rows, most)):
@@ -82,34 +109,95 @@ def _joined(band: _Band) -> torch.Tensor:
     return torch.cat([band["x"], band["tail"]], -1) if "tail" in band else band["x"]
 
 
-def _by_row(op: ops.Op, site: Site[ops.Op], x: torch.Tensor) -> torch.Tensor:
-    match op:
-        case ops.Linear():
-            if op.fp8:
-                x = functional.linear(x.float(), site["weight"].float()) * site["scales"][0]
-                x = x * site.tensors.get("x.scale", 1) + site.tensors.get("bias", 0)
-            else:
-                x = functional.linear(x, site["weight"], site.get("bias"))
-            if op.activation == "geglu":
-                x = x.unflatten(-1, (-1, 2, GATE_BLOCK)).transpose(-2, -3).flatten(-3)
-            x = _activate(x, op.activation)
-            return (x / site["out.scale"].copy_(site["scales"][1:])).clamp(-FP8_MAX, FP8_MAX) if op.out.fp8 else x
-        case ops.LayerNorm():
-            return functional.layer_norm(x, x.shape[-1:], site["gain"], site["bias"], op.eps)
-        case ops.Activate():
-            return _activate(x, op.activation)
-        case ops.Rectify():
-            return torch.where(x > 0, x, x * site.tensors.get("slopes", op.slope))
-    return x
+def _linear(op: ops.Linear, site: Site[ops.Op], images: slice, band: _Band) -> torch.Tensor:
+    x = _joined(band)
+    if op.fp8:
+        x = functional.linear(x.float(), site["weight"].float()) * site["scales"][0]
+        x = x * site.tensors.get("x.scale", 1) + site.tensors.get("bias", 0)
+    else:
+        x = functional.linear(x, site["weight"], site.get("bias"))
+    if op.activation == "geglu":
+        x = x.unflatten(-1, (-1, 2, GATE_BLOCK)).transpose(-2, -3).flatten(-3)
+    x = _activate(x, op.activation)
+    if op.out.dtype == "fp8":
+        return (x / site["out.scale"].copy_(site["scales"][1:])).clamp(-FP8_MAX, FP8_MAX)
+    if op.gate:
+        x = x.float() * site["gate"][images, None]
+    return x + band["residual"] if op.residual else x
 
 
-def _activate(x: torch.Tensor, activation: ops.Activation | None) -> torch.Tensor:
+def _normalised(op: ops.Norm, site: Site[ops.Op], x: torch.Tensor) -> torch.Tensor:
+    if op.is_layer_norm:
+        return functional.layer_norm(x, x.shape[-1:], site["gain"], site["bias"], op.eps)
+    heads = x.unflatten(-1, (op.heads, -1)).float()
+    if not op.rms:
+        heads = heads - heads.mean(-1, keepdim=True)
+    heads = heads * (heads.square().mean(-1, keepdim=True) + op.eps).rsqrt()
+    return torch.flatten(heads * site.tensors.get("gain", 1) + site.tensors.get("bias", 0), -2)
+
+
+def _modulated(x: torch.Tensor, site: Site[ops.Op], images: slice) -> torch.Tensor:
+    if "scale" in site.tensors:
+        x = x * (1 + site["scale"][images, None].float())
+    return x + site["shift"][images, None] if "shift" in site.tensors else x
+
+
+def _rotate(op: ops.Rope, site: Site[ops.Op]) -> None:
+    x, out = (_by_token(site[field]).unflatten(-1, (op.heads, -1)) for field in ("x", "out"))
+    pairs, axis = ((2, -1), -2) if op.halves else ((-1, 2), -1)
+    most, sharers = max(1, BAND // op.x.channels), op.x.images // op.rotations.images
+    for image, first in product(range(op.x.images), range(0, op.x.tokens, most)):
+        tokens = slice(first, first + most)
+        cos, sin = site["rotations"][image // sharers, tokens, None].unflatten(-1, (-1, 2)).unbind(-1)
+        a, b = x[image, tokens].unflatten(-1, pairs).unbind(axis)
+        out[image, tokens] = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
+
+
+def _pointwise(op: ops.Pointwise, site: Site[ops.Op]) -> None:
+    if op.upsample or op.repeat:
+        _spread(op, site)
+        if op.options <= {"tail", "upsample", "repeat"}:
+            return
+        tensors = {field: tensor for field, tensor in site.tensors.items() if field != "tail"}
+        site = replace(site, tensors=tensors | {"x": site["out"]})
+    for images, band in _bands(site):
+        x = _activate(_joined(band).float(), op.activation)
+        if op.slopes or op.slope is not None:
+            x = torch.where(x > 0, x, x * (site["slopes"] if op.slopes else op.slope or 0.0))
+        x = _modulated(x * band["times"] if op.times else x, site, images)
+        if op.y:
+            y = band["y"].float() * site["gate"][images, None] if op.gate else band["y"].float()
+            x = x + y * (op.factor * site.tensors.get("gain", 1))
+        band["out"].copy_(x)
+
+
+def _spread(op: ops.Pointwise, site: Site[ops.Op]) -> None:
+    """Writes x and tail to `out`, upsampled and repeated."""
+    sources = [site[field][:, None] for field in ("x", "tail") if field in site.tensors]
+    targets = site["out"].unflatten(0, (op.x.images, -1)).split([x.shape[-1] for x in sources], -1)
+    for x, out in zip(sources, targets, strict=True):
+        if not op.upsample:
+            out.copy_(x)
+            continue
+        for down, across in product(range(2), repeat=2):
+            phase = out[:, :, down::2, across::2]
+            phase.copy_(x[:, :, : phase.shape[2], : phase.shape[3]])
+
+
+_FUNCTIONS: dict[Function, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "tanh": torch.tanh,
+}
+
+
+def _activate(x: torch.Tensor, activation: Activation | None) -> torch.Tensor:
     if activation == "geglu":
         value, gate = x.chunk(2, -1)
         return value * functional.gelu(gate)
-    if activation == "quick_gelu":
-        return x * torch.sigmoid(1.702 * x)
-    return {"silu": functional.silu, "gelu": functional.gelu}[activation](x) if activation else x  # type: ignore[operator]
+    return _FUNCTIONS[activation](x) if activation else x
 
 
 def _group_affine(op: ops.GroupOp, site: Site[ops.Op]) -> torch.Tensor:
@@ -138,12 +226,31 @@ def _group_affine(op: ops.GroupOp, site: Site[ops.Op]) -> torch.Tensor:
 def _attend(op: ops.Attention, site: Site[ops.Op]) -> None:
     """torch streams over the keys if heads are multiples of 8, and otherwise holds all the scores."""
     q, k, v, out = (
-        site[name].view(op.q.images, -1, op.heads, op.head_size).transpose(1, 2) for name in ("q", "k", "v", "out")
+        _by_token(site[name]).unflatten(-1, (-1, op.head_size)).transpose(1, 2) for name in ("q", "k", "v", "out")
     )
+    if op.bias:
+        _attend_with_bias(op, site["bias"], q, k, v, out)
+        return
     held = op.heads * (op.keys if op.head_size % 8 else op.head_size)
     most = op.queries if op.causal else max(1, 2 * BAND // (op.q.images * held))
-    for block, result in zip(q.split(most, 2), out.split(most, 2), strict=True):
-        result.copy_(functional.scaled_dot_product_attention(block, k, v, is_causal=op.causal))
+    # The torches that some hosts pin have no such argument.
+    scaling: dict[str, Any] = {} if op.scale is None else {"scale": op.scale}
+    for member, first in product(range(op.group), range(0, op.queries, most)):
+        block = slice(None), slice(member, None, op.group), slice(first, first + most)
+        out[block] = functional.scaled_dot_product_attention(q[block], k, v, None, 0.0, op.causal, **scaling)
+
+
+def _attend_with_bias(op: ops.Attention, bias: torch.Tensor, *operands: torch.Tensor) -> None:
+    """In float32, a head at a time: torch's own kernels would round the bias to the queries' type."""
+    q, k, v, out = operands
+    bias, most = bias.expand(-1, op.heads, op.queries, -1), max(1, BAND // op.keys)
+    for image, head, first in product(range(op.q.images), range(op.heads), range(0, op.queries, most)):
+        block = head, slice(first, first + most)
+        scores = q[image][block].float() @ k[image, head // op.group].float().T / op.divisor
+        scores += bias[image * len(bias) // op.q.images][block]
+        if op.causal:
+            scores += torch.full_like(scores, -torch.inf).triu(first + 1)
+        out[image][block] = scores.softmax(-1) @ v[image, head // op.group].float()
 
 
 def _convolve(op: ops.Conv, site: Site[ops.Op]) -> None:

@@ -36,5 +36,5 @@ def _launches(site: Site[Attention]) -> Iterator[Launch]:
         for q, k, v, out in zip(*operands, strict=True):
             for block, result in zip(q.split(queries), out.split(queries), strict=True):
                 yield Deferred(Matmul, block, k.T, scores[: len(block), : op.keys], site.scratch)
-                yield rows.softmax(site.card, scores[: len(block)], shares, op.keys, op.head_size**-0.5)
+                yield rows.softmax(site.card, scores[: len(block)], shares, op.keys, 1 / op.divisor)
                 yield Deferred(Matmul, shares[: len(block), : op.keys], v, result, site.scratch)

@@ -10,7 +10,7 @@ from impasto.backends.cuda.kernel import Kernel, Launch, Site
 from impasto.backends.cuda.modules import ModuleLaunch
 from impasto.backends.cuda.nvrtc_kernels.pointwise import pointwise
 from impasto.backends.cuda.nvrtc_kernels.sources import ACROSS, THREADS, Joined, lanes, module
-from impasto.graph.ops import GroupNorm, LayerNorm
+from impasto.graph.ops import GroupNorm, Norm
 from impasto.graph.values import aligned, ceil_div
 
 _LEAST_SPAN, _MOST_SPANS = 128, 512
@@ -28,13 +28,13 @@ class _GroupParams(ctypes.Structure):
 class _LayerParams(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("x", "gain", "bias", "out")),
-        *((name, c_uint32) for name in ("rows", "channels")),
+        *((name, c_uint32) for name in ("rows", "channels", "x_stride")),
         ("eps", c_float),
     )
 
 
-def kernels(op: GroupNorm | LayerNorm) -> list[Kernel]:
-    if isinstance(op, LayerNorm):
+def kernels(op: GroupNorm | Norm) -> list[Kernel]:
+    if isinstance(op, Norm):
         return [Kernel("nvrtc", _layer_launches)]
     affine_bytes = aligned(op.x.images * 2 * op.out.channels * 4)
     return [Kernel("nvrtc", _group_launches, affine_bytes * (1 + _spans(op)[0]))]
@@ -68,8 +68,10 @@ def _group_launches(site: Site[GroupNorm]) -> Iterator[Launch]:
     )
 
 
-def _layer_launches(site: Site[LayerNorm]) -> Iterator[Launch]:
+def _layer_launches(site: Site[Norm]) -> Iterator[Launch]:
     op = site.op
-    params = _LayerParams(*map(site.address, ("x", "gain", "bias", "out")), op.x.rows, op.x.channels, op.eps)
+    params = _LayerParams(
+        *map(site.address, ("x", "gain", "bias", "out")), op.x.rows, op.x.channels, op.x.stride, op.eps
+    )
     code = module(site.card, "layer_norm.cu", "layer_norm", _LayerParams, site.dtype, lanes(op))
     yield ModuleLaunch(site.card, code, lambda: params, (ceil_div(op.x.rows, THREADS // 32),))

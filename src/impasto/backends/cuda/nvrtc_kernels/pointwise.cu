@@ -1,21 +1,32 @@
-// out = activation(source * affine[image, 0] + affine[image, 1] + bias + image_bias) + y * factor * *gain,
+// out = activation(source * affine[image, 0] + affine[image, 1] + bias) * times + image_bias + y * factor * *gain,
 // where what is null is left out. A thread reads and then writes one run, so out may be the source or y.
-
-enum Activation : uint32 { NONE, SILU, GELU, QUICK_GELU, GEGLU };
+// The activations' codes are defined under their names in capitals.
 
 struct Params {
   Joined source;
-  const Stored *bias, *image_bias, *y;
+  const Stored *bias, *times, *image_bias, *y;
   const float *affine, *gain;
   Stored* out;
-  uint32 rows, pixels, channels, bias_stride;  // of out; `pixels` are one image's
-  uint32 activation, gate_block;               // GEGLU's source alternates between so many values and so many gates
-  uint32 folded_width;                         // if not 0, out's width, and the source has a folded upsampler's phases
+  uint32 times_stride, image_bias_stride, y_stride;
+  uint32 rows, pixels, channels;  // of out; `pixels` are one image's
+  uint32 activation, gate_block;  // GEGLU's source alternates between so many values and so many gates
+  uint32 folded_width;            // if not 0, out's width, and the source has a folded upsampler's phases
   float factor;
 };
 
 __device__ inline float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
+__device__ inline float activate(float x, uint32 activation) {
+  switch (activation) {
+    case SILU: return x * sigmoid(x);
+    case GELU: return gelu(x);
+    case QUICK_GELU: return x * sigmoid(1.702f * x);
+    case GELU_TANH: return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x));
+    case TANH: return tanhf(x);
+  }
+  return __uint_as_float(0x7fc00000u);  // NaN, so that a missing row cannot pass for a copy
+}
 
 // The source is [height / 2 + 1, width / 2 + 1, 4 phases, channels], and an odd output lies one step further on.
 __device__ inline const Stored* in_phases(const Params& p, uint32 image, uint32 pixel, uint32 channel) {
@@ -40,19 +51,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) pointwise(const Params p) 
     EACH_LANE values.at[lane] = values.at[lane] * scale.at[lane] + shift.at[lane];
   }
   if (p.bias) add(load(p.bias + channel), 1);
-  if (p.image_bias) add(load(p.image_bias + image * p.bias_stride + channel), 1);
 
   if (p.activation == GEGLU) {
     const Values gate = load(from + p.gate_block);
     EACH_LANE values.at[lane] *= gelu(gate.at[lane]);
-  } else if (p.activation == GELU) {
-    EACH_LANE values.at[lane] = gelu(values.at[lane]);
-  } else if (p.activation != NONE) {
-    const float slope = p.activation == QUICK_GELU ? 1.702f : 1;
-    EACH_LANE values.at[lane] *= sigmoid(slope * values.at[lane]);
+  } else if (p.activation != NO_ACTIVATION) {
+    EACH_LANE values.at[lane] = activate(values.at[lane], p.activation);
   }
 
-  const int64 to = int64(row) * p.channels + channel;
-  if (p.y) add(load(p.y + to), p.gain ? p.factor * *p.gain : p.factor);
-  store(p.out + to, values);
+  if (p.times) {
+    const Values times = load(p.times + int64(row) * p.times_stride + channel);
+    EACH_LANE values.at[lane] *= times.at[lane];
+  }
+  if (p.image_bias) add(load(p.image_bias + image * p.image_bias_stride + channel), 1);
+  if (p.y) add(load(p.y + int64(row) * p.y_stride + channel), p.gain ? p.factor * *p.gain : p.factor);
+  store(p.out + int64(row) * p.channels + channel, values);
 }

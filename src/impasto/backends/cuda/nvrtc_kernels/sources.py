@@ -7,7 +7,9 @@ from functools import cache
 import torch
 
 from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.kernel import row_stride
 from impasto.backends.cuda.modules import Module, join_source, read_source
+from impasto.graph.activations import CODE_NAMES
 from impasto.graph.ops import Op
 
 THREADS = 256
@@ -15,11 +17,16 @@ ACROSS = 8
 
 
 class Joined(ctypes.Structure):
-    _fields_ = (("x", c_void_p), ("tail", c_void_p), ("split", c_uint32), ("channels", c_uint32))
+    _fields_ = (
+        ("x", c_void_p),
+        ("tail", c_void_p),
+        *((name, c_uint32) for name in ("split", "channels", "x_stride", "tail_stride")),
+    )
 
     @staticmethod
     def of(x: torch.Tensor, tail: torch.Tensor | None) -> "Joined":
-        return Joined(x.data_ptr(), address(tail), x.shape[-1], x.shape[-1] + (0 if tail is None else tail.shape[-1]))
+        channels = x.shape[-1] + (0 if tail is None else tail.shape[-1])
+        return Joined(x.data_ptr(), address(tail), x.shape[-1], channels, row_stride(x), row_stride(tail))
 
 
 def address(tensor: torch.Tensor | None) -> int:
@@ -37,7 +44,7 @@ def module(
     card: Card, file: str, function: str, params: type[ctypes.Structure], dtype: torch.dtype, run: int
 ) -> Module:
     types = {"F16": dtype == torch.float16, "BF16": dtype == torch.bfloat16}
-    settings = {**types, "LANES": run, "THREADS": THREADS, "ACROSS": ACROSS}
+    settings = {**types, **CODE_NAMES, "LANES": run, "THREADS": THREADS, "ACROSS": ACROSS}
     texts = (read_source(f"nvrtc_kernels/{name}") for name in ("half.cuh", "values.cuh", file))
     source = join_source(settings, texts, str(ctypes.sizeof(params)))
     return Module(function, source, THREADS, 0, "".join(map(str, card.capability)), overlaps=False)

@@ -46,10 +46,10 @@ __device__ inline void store(Stored* to, const Values& values) {
 // The channels of x, then those of tail.
 struct Joined {
   const Stored *x, *tail;
-  uint32 split, channels;
+  uint32 split, channels, x_stride, tail_stride;
 
   __device__ const Stored* at(int64 row, uint32 channel) const {
-    return channel < split ? x + row * split + channel : tail + row * (channels - split) + (channel - split);
+    return channel < split ? x + row * x_stride + channel : tail + row * tail_stride + (channel - split);
   }
 };
 

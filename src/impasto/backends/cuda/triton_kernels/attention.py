@@ -25,7 +25,7 @@ def _load(head, token, stride, live, FIRST: tl.constexpr, WIDTH: tl.constexpr, S
 
 
 @triton.jit
-def _attend(state, q, q_rest, k, v, k_stride, v_stride, query, key, keys, scale,
+def _attend(state, q, q_rest, k, v, k_stride, v_stride, query, key, keys, scale, bias, divisor,
             SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
             MASKED: tl.constexpr, CAUSAL: tl.constexpr):  # fmt: skip
     most, total, acc, acc_rest = state
@@ -40,6 +40,8 @@ def _attend(state, q, q_rest, k, v, k_stride, v_stride, query, key, keys, scale,
     scores = tl.dot(q, k_main.T, input_precision="ieee")
     if REST:
         scores = tl.dot(q_rest, k_rest.T, scores, input_precision="ieee")
+    if bias is not None:
+        scores += tl.load(bias + key[None, :], live[None, :], 0.0) * divisor
     if MASKED:
         scores = tl.where(key[None, :] <= query[:, None] if CAUSAL else live[None, :], scores, -float("inf"))
     higher = tl.maximum(most, tl.max(scores, 1) * scale)
@@ -52,33 +54,37 @@ def _attend(state, q, q_rest, k, v, k_stride, v_stride, query, key, keys, scale,
     return higher, total, acc, acc_rest
 
 
-@triton.jit(do_not_specialize=["queries", "keys"])
-def _attention(q, k, v, out, queries, keys, q_stride, k_stride, v_stride, out_stride, scale,
-               SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, CAUSAL: tl.constexpr,
+@triton.jit(do_not_specialize=["queries", "keys", "sharers", "table_stride", "head_stride", "query_stride"])
+def _attention(q, k, v, bias, out, queries, keys, q_stride, k_stride, v_stride, out_stride, scale, divisor,
+               sharers, table_stride, head_stride, query_stride,
+               GROUP: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, CAUSAL: tl.constexpr,
                BM: tl.constexpr, BN: tl.constexpr, LAST: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
-    """Keys that do not fill a block of BN go in masked blocks of LAST."""
+    """Keys that do not fill a block of BN go in masked blocks of LAST. So do all keys that have a bias."""
     await_inputs(OVERLAP)
     head, image = tl.program_id(1) * SIZE, tl.program_id(2).to(tl.int64)
     query = tl.program_id(0) * BM + tl.arange(0, BM)
     live = query < queries
     q += image * queries * q_stride + head
-    k += image * keys * k_stride + head
-    v += image * keys * v_stride + head
+    k += image * keys * k_stride + tl.program_id(1) // GROUP * SIZE
+    v += image * keys * v_stride + tl.program_id(1) // GROUP * SIZE
     out += image * queries * out_stride + head + query[:, None] * out_stride
+    if bias is not None:
+        bias += image // sharers * table_stride + tl.program_id(1) * head_stride
+        bias += tl.minimum(query, queries - 1)[:, None] * query_stride
 
     q_main = _load(q, query, q_stride, live, 0, MAIN, SIZE)
     q_rest = _load(q, query, q_stride, live, MAIN, REST, SIZE) if REST else q_main
     acc_rest = tl.zeros((BM, REST if REST else 1), tl.float32)
     state = tl.full((BM,), -1e30, tl.float32), tl.zeros((BM,), tl.float32), tl.zeros((BM, MAIN), tl.float32), acc_rest
     plain = 0
-    if not CAUSAL:
+    if not CAUSAL and bias is None:
         plain = keys // BN * BN
         for first in range(0, plain, BN):
             state = _attend(state, q_main, q_rest, k, v, k_stride, v_stride, query, first + tl.arange(0, BN), keys,
-                            scale, SIZE, MAIN, REST, False, False)  # fmt: skip
+                            scale, None, divisor, SIZE, MAIN, REST, False, False)  # fmt: skip
     for first in tl.range(plain, keys, LAST, num_stages=1):
         state = _attend(state, q_main, q_rest, k, v, k_stride, v_stride, query, first + tl.arange(0, LAST), keys,
-                        scale, SIZE, MAIN, REST, True, CAUSAL)  # fmt: skip
+                        scale, bias, divisor, SIZE, MAIN, REST, True, CAUSAL)  # fmt: skip
 
     _, total, acc, acc_rest = state
     share, lane = (1.0 / total)[:, None], tl.arange(0, MAIN)[None, :]
@@ -96,7 +102,7 @@ def kernels(op: Attention, precision: Precision) -> list[Kernel]:
         blocks = [(32, 16, 16, 4, 2)]
     elif op.head_size > 80:
         blocks = [(64, 64, 16, 4, 2)]
-    elif op.q.shape != op.k.shape:
+    elif op.cross:
         blocks = [(64, 64, 16, 4, 1), (128, 64, 16, 4, 1), (64, 128, 128, 4, 1)]
     else:
         blocks = [(64, 64, 32, 4, 3), (128, 64, 32, 8, 3), (64, 128, 32, 4, 2)]
@@ -110,7 +116,8 @@ def _launches(bm: int, bn: int, last: int, warps: int, stages: int, site: Site[A
     main, rest = (whole // 2, rest) if whole // 2 + rest < whole else (whole, 0)
     yield TritonLaunch(
         site.card, _attention, (ceil_div(op.queries, bm), op.heads, op.q.images),
-        *map(site.get, ("q", "k", "v", "out")),
-        op.queries, op.keys, op.q.stride, op.k.stride, op.v.stride, op.out.stride, 1.4426950408889634 / size**0.5,
+        *map(site.get, ("q", "k", "v", "bias", "out")),
+        op.queries, op.keys, op.q.stride, op.k.stride, op.v.stride, op.out.stride, 1.4426950408889634 / op.divisor,
+        op.divisor, *op.bias_strides, GROUP=op.group,
         SIZE=size, MAIN=main, REST=rest, CAUSAL=op.causal, BM=bm, BN=bn, LAST=last, num_warps=warps, num_stages=stages,
     )  # fmt: skip

@@ -56,7 +56,28 @@ def activate(x, ACTIVATION: tl.constexpr):
         x = x * logistic(1.702 * x)
     elif ACTIVATION == "gelu":
         x = 0.5 * x * (1.0 + tl.erf(0.7071067811865476 * x))
+    elif ACTIVATION == "gelu_tanh":
+        x = x * logistic(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+    elif ACTIVATION == "tanh":
+        x = 2.0 * logistic(2.0 * x) - 1.0
+    else:
+        tl.static_assert(ACTIVATION is None, "an activation is missing from Triton's kernels")
     return x
+
+
+@triton.jit
+def load_rows(rows, row, STRIDE: tl.constexpr, channel, mask):
+    """From an operand that may be a view, as float32."""
+    return tl.load(rows + row * STRIDE + channel, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def modulate(values, scale, shift, image, channel, mask, SCALE_STRIDE: tl.constexpr, SHIFT_STRIDE: tl.constexpr):
+    if scale is not None:
+        values *= 1.0 + load_rows(scale, image, SCALE_STRIDE, channel, mask)
+    if shift is not None:
+        values += load_rows(shift, image, SHIFT_STRIDE, channel, mask)
+    return values
 
 
 @triton.jit

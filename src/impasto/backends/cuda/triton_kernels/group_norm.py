@@ -210,7 +210,7 @@ def _whole_launches(held: int, site: Site[GroupNorm]) -> Iterator[Launch]:
     yield TritonLaunch(
         site.card, _whole, (op.groups, op.x.images), *map(site.get, ("x", "tail", "image_bias", "gain", "bias", "out")),
         op.x.rows // op.x.images, _bias_stride(op), op.eps,
-        **shape, ROWS=max(1, held // shape["LANES"]), ACTIVATION=op.silu and "silu",
+        **shape, ROWS=max(1, held // shape["LANES"]), ACTIVATION="silu" if op.silu else None,
         num_warps=8 if held <= 4096 else 16,
     )  # fmt: skip
 
@@ -264,5 +264,5 @@ def apply(
     pixels, channels = x.shape[1:-1].numel(), out.shape[-1]
     return TritonLaunch(
         card, _apply, (ceil_div(pixels, 64) * ceil_div(channels, _COLUMNS), len(x)), x, tail, affine, out, pixels,
-        SPLIT=x.shape[-1], CHANNELS=channels, ROWS=64, COLUMNS=_COLUMNS, ACTIVATION=silu and "silu",
+        SPLIT=x.shape[-1], CHANNELS=channels, ROWS=64, COLUMNS=_COLUMNS, ACTIVATION="silu" if silu else None,
     )  # fmt: skip

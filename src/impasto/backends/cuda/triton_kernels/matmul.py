@@ -1,4 +1,4 @@
-"""Linear layers and convolutions as one tiled product, with bias, activation and residual in its epilogue."""
+"""Linear layers and convolutions as one tiled product, with bias, activation, gate and residual in its epilogue."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -47,9 +47,9 @@ def _accumulate_flat(acc, x, weight, image, top, left, live, column_live, height
     return acc
 
 
-@triton.jit(do_not_specialize=["rows", "height", "width", "out_height", "out_width", "stride", "pad"])
-def _matmul(x, tail, weight, bias, image_bias, residual, out, scales, x_scale, out_scale,
-            rows, columns, channels, tail_channels, bias_stride, height, width, out_height, out_width, stride, pad,
+@triton.jit(do_not_specialize=["rows", "height", "width", "out_height", "out_width", "stride", "pad", "tokens"])
+def _matmul(x, tail, weight, bias, image_bias, gates, residual, out, scales, x_scale, out_scale, rows, columns,
+            channels, tail_channels, bias_stride, height, width, out_height, out_width, stride, pad, tokens,
             SIDE: tl.constexpr, FLAT: tl.constexpr, ACTIVATION: tl.constexpr, GATE: tl.constexpr,
             BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
     """SIDE is 1 for a linear layer, 3 for a convolution and 2 for a folded one, whose phase is the grid's axis 1."""
@@ -88,6 +88,8 @@ def _matmul(x, tail, weight, bias, image_bias, residual, out, scales, x_scale, o
     if SIDE == 2:
         row = ((image * out_height + y) * 2 + phase // 2) * 2 * out_width + 2 * z + phase % 2
     at, mask = row.to(tl.int64)[:, None] * out_columns + place[None, :], live[:, None] & (place < out_columns)[None, :]
+    if gates is not None:
+        result *= tl.load(gates + (row // tokens)[:, None] * bias_stride + place[None, :], mask, 0.0).to(tl.float32)
     if image_bias is not None:
         result += tl.load(image_bias + image[:, None] * bias_stride + place[None, :], mask, 0.0).to(tl.float32)
     if residual is not None:
@@ -115,13 +117,13 @@ def kernels(op: Conv | Linear, precision: Precision) -> list[Kernel]:
 
 
 def _launches(bm: int, bn: int, bk: int, warps: int, stages: int, site: Site[Conv | Linear]) -> Iterator[Launch]:
-    p, image_bias = Product.of(site.op), site.get("image_bias")
+    p, per_image = Product.of(site.op), site.tensors.get("image_bias", site.get("gate"))
     yield TritonLaunch(
         site.card, _matmul, (ceil_div(p.rows, bm) * ceil_div(p.columns, bn), p.phases),
-        *map(site.get, ("x", "tail", "weight", "bias", "image_bias", "residual", "out")),
+        *map(site.get, ("x", "tail", "weight", "bias", "image_bias", "gate", "residual", "out")),
         *map(site.get, ("scales", "x.scale", "out.scale")),
-        p.rows, p.columns, p.channels, p.tail_channels, 0 if image_bias is None else image_bias.stride(0),
-        p.height, p.width, p.out_height, p.out_width, p.stride, p.pad,
+        p.rows, p.columns, p.channels, p.tail_channels, 0 if per_image is None else per_image.stride(0),
+        p.height, p.width, p.out_height, p.out_width, p.stride, p.pad, site.op.out.tokens,
         SIDE=p.side, FLAT=p.channels if p.side == 3 and p.channels < 16 and not p.tail_channels else 0,
         ACTIVATION=p.activation, GATE=GATE_BLOCK, BM=bm, BN=bn, BK=bk, num_warps=warps, num_stages=stages,
     )  # fmt: skip

@@ -1,32 +1,38 @@
-"""Kernels that reduce along rows: layer norm, softmax, and the moments that a library kernel does not leave behind."""
+"""Kernels that reduce along rows: norms, softmax, and the moments that a library kernel does not leave behind."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 import triton
 import triton.language as tl
 
 from impasto.backends.cuda.card import Card
-from impasto.backends.cuda.kernel import Kernel, Launch, Site, power_of_two
-from impasto.backends.cuda.triton_kernels.common import TritonLaunch, await_inputs
-from impasto.graph.ops import LayerNorm, Op
-from impasto.graph.values import MOMENT_RUN, Precision, ceil_div
+from impasto.backends.cuda.kernel import Kernel, Launch, Site, power_of_two, row_stride
+from impasto.backends.cuda.triton_kernels.common import TritonLaunch, await_inputs, load_rows, modulate
+from impasto.graph.ops import Norm, Op
+from impasto.graph.values import MOMENT_RUN, ceil_div
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _layer_norm(x, gain, bias, out, rows, eps, CHANNELS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr,
-                OVERLAP: tl.constexpr):  # fmt: skip
-    row, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, LANES)[None, :]
-    at, mask = row.to(tl.int64) * CHANNELS + channel, (row < rows) & (channel < CHANNELS)
-    if gain is not None:
-        scale, shift = tl.load(gain + channel, channel < CHANNELS), tl.load(bias + channel, channel < CHANNELS)
+@triton.jit(do_not_specialize=["count", "tokens"])
+def _norm(x, gain, bias, scale, shift, out, count, tokens, eps, X_STRIDE: tl.constexpr, SCALE_STRIDE: tl.constexpr,
+          SHIFT_STRIDE: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, RMS: tl.constexpr, LANES: tl.constexpr,
+          UNITS: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
+    """A unit is one of the `count` heads of all tokens."""
+    unit, lane = tl.program_id(0) * UNITS + tl.arange(0, UNITS)[:, None], tl.arange(0, LANES)[None, :]
+    row, channel, mask = unit // HEADS, unit % HEADS * SIZE + lane, (unit < count) & (lane < SIZE)
+    gains = tl.load(gain + lane, lane < SIZE) if gain is not None else None
+    biases = tl.load(bias + lane, lane < SIZE) if bias is not None else None
     await_inputs(OVERLAP)
-    values = tl.load(x + at, mask, 0.0).to(tl.float32)
-    values = tl.where(mask, values - tl.sum(values, 1, keep_dims=True) / CHANNELS, 0.0)
-    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / CHANNELS + eps)
-    if gain is not None:
-        values = values * scale.to(tl.float32) + shift.to(tl.float32)
-    tl.store(out + at, values, mask)
+    values = load_rows(x, row.to(tl.int64), X_STRIDE, channel, mask)
+    if not RMS:
+        values = tl.where(mask, values - tl.sum(values, 1, keep_dims=True) / SIZE, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps)
+    if gains is not None:
+        values *= gains.to(tl.float32)
+    if biases is not None:
+        values += biases.to(tl.float32)
+    values = modulate(values, scale, shift, row // tokens, channel, mask, SCALE_STRIDE, SHIFT_STRIDE)
+    tl.store(out + unit.to(tl.int64) * SIZE + lane, values, mask)
 
 
 @triton.jit(do_not_specialize=["keys", "blocks"])
@@ -67,28 +73,25 @@ def _moments(x, moments, rows, CHANNELS: tl.constexpr, RUN: tl.constexpr, BY_ROW
 SOFTMAX_BLOCK = 1024
 
 
-def kernels(op: LayerNorm, precision: Precision) -> list[Kernel]:
-    def launches(site: Site[LayerNorm]) -> Iterator[Launch]:
-        yield layer_norm(site.card, site["x"], site["out"], site.op.eps, site["gain"], site["bias"])
-
-    return [Kernel("triton", launches)]
+def _norm_launches(site: Site[Norm]) -> Iterator[Launch]:
+    yield norm(site.card, site.tensors, site.op.eps, site.op.heads, rms=site.op.rms)
 
 
-def layer_norm(
-    card: Card,
-    x: torch.Tensor,
-    out: torch.Tensor,
-    eps: float,
-    gain: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
-) -> Launch:
-    channels = x.shape[-1]
-    rows, lanes = x.numel() // channels, power_of_two(channels)
-    together = max(1, 4096 // lanes)
-    grid = (ceil_div(rows, together),)
+NORM = Kernel("triton", _norm_launches)
+
+
+def norm(card: Card, tensors: Mapping[str, torch.Tensor], eps: float, heads: int = 1, *, rms: bool = False) -> Launch:
+    """`tensors` has the names of the Norm op's fields."""
+    x = tensors["x"]
+    size = x.shape[-1] // heads
+    count, lanes = x.numel() // size, power_of_two(size)
+    units = max(1, 4096 // lanes)
     return TritonLaunch(
-        card, _layer_norm, grid, x, gain, bias, out, rows, eps, CHANNELS=channels, LANES=lanes, ROWS=together
-    )
+        card, _norm, (ceil_div(count, units),), *map(tensors.get, ("x", "gain", "bias", "scale", "shift", "out")),
+        count, x.shape[1:-1].numel(), eps,
+        **{f"{field.upper()}_STRIDE": row_stride(tensors.get(field)) for field in ("x", "scale", "shift")},
+        HEADS=heads, SIZE=size, RMS=rms, LANES=lanes, UNITS=units,
+    )  # fmt: skip
 
 
 def softmax(card: Card, scores: torch.Tensor, out: torch.Tensor, keys: int, scale: float) -> Launch:

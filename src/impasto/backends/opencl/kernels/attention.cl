@@ -1,4 +1,5 @@
 // softmax(q k^T) v with a running maximum, so that the scores never reach memory. The head size is HEAD.
+// With BIASED, a bias is added to the scores. Runs of `group` heads share one head of k and v.
 //
 // A group takes TILE_QUERIES queries through the keys, TILE_KEYS at a time. LANES threads share QUERIES queries: each
 // has every LANES-th key's scores, and then COLUMNS of the result. Both products are tiled in registers.
@@ -31,15 +32,15 @@ INLINE void stage(local float4 *to, int pitch, int rows, int quads, const global
 }
 
 KERNEL attention(READS(q), READS(k), READS(v), UPDATES(out), int q_stride, int k_stride, int v_stride, int queries,
-                 int keys, int heads, int causal, float scale) {
+                 int keys, int heads, int group, int causal, float scale, BIAS_ARGUMENTS) {
   local float4 pool[SCORING > WEIGHING ? SCORING : WEIGHING], exchange[DOWN * QUERIES / 4][LANES];
   local float4 *values = pool + TILE_KEYS * SHARE_PITCH;
   const int blocks = CEIL_DIV(queries, TILE_QUERIES), top = GROUP % blocks * TILE_QUERIES;
   const int head = GROUP / blocks % heads, image = GROUP / blocks / heads;
   const int lane = THREAD % LANES, down = THREAD / LANES;
   const global item *q = AT(item, q) + (image * queries * q_stride + head * HEAD);
-  const global item *k = AT(item, k) + (image * keys * k_stride + head * HEAD);
-  const global item *v = AT(item, v) + (image * keys * v_stride + head * HEAD);
+  const global item *k = AT(item, k) + (image * keys * k_stride + head / group * HEAD);
+  const global item *v = AT(item, v) + (image * keys * v_stride + head / group * HEAD);
 #define QUERY(i) (top + down + (i) * DOWN)
 #define FOUR(array, i) (float4)(array[4 * (i)], array[4 * (i) + 1], array[4 * (i) + 2], array[4 * (i) + 3])
 
@@ -73,6 +74,9 @@ KERNEL attention(READS(q), READS(k), READS(v), UPDATES(out), int q_stride, int k
         }
       }
     }
+    if (BIASED)
+      EACH(j, KEYS) EACH(i, QUERIES)
+        scores[j][i] += BIAS(min(QUERY(i), queries - 1), min(first + lane + j * LANES, keys - 1));
     if (causal || first + TILE_KEYS > keys) {
       EACH(j, KEYS) EACH(i, QUERIES) {
         int key = first + lane + j * LANES;

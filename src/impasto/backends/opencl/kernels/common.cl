@@ -5,6 +5,8 @@
 //   RAGGED   some count of channels is no multiple of 4, so quads are moved an element at a time
 //   NVIDIA   the driver takes PTX, and its native functions are known to be exact enough
 //   ROLLED   loops stay loops: CPU drivers take minutes over unrolled ones
+//
+// The activations' codes are defined too, under their names in capitals.
 
 #define KERNEL kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void
 #define INLINE static inline __attribute__((always_inline))
@@ -106,6 +108,15 @@ INLINE void store4(float4 value, global item *p, int left) {
   store_quad(value, p);
 #endif
 }
+
+// An operand that may be a view: its rows lie `stride` items apart. ROW_QUAD reads one of `channels` channels.
+#define ROWS_OF(name) READS(name), int name##_stride
+#define ROW_QUAD(name, row, c) load4(AT(item, name) + ((row) * name##_stride + (c)), channels - (c))
+
+// Attention's bias, in rows of one float for each key. `divisor` turns it into the units of a plain product.
+#define BIAS_ARGUMENTS READS(bias), int sharers, int table_stride, int head_stride, int query_stride, float divisor
+#define BIAS(query, key) \
+  (AT(float, bias)[image / sharers * table_stride + head * head_stride + (query) * query_stride + (key)] * divisor)
 
 INLINE float4 splat(float value) { return (float4)(value); }
 INLINE float total(float4 v) { return (v.x + v.y) + (v.z + v.w); }

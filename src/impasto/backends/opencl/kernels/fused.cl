@@ -1,11 +1,10 @@
-// The prologue and the epilogue that products, Winograd's transforms and copies share.
+// The prologue and the epilogue that products and Winograd's transforms share, and the activations.
 //
 // Which fields are fused is a run-time argument: the branches are uniform and outside the inner loops, and one
 // program serves every layer, which matters where a compiler takes seconds for each.
 
-enum { NO_ACTIVATION, SILU, QUICK_GELU, GELU, GEGLU };
-
-#define LOGISTIC_GATE(x, slope) DIVIDE(x, 1.f + EXP2((x) * (-(slope) * LOG2_E)))
+// x * sigmoid(slope * logit)
+#define LOGISTIC_GATE(x, logit, slope) DIVIDE(x, 1.f + EXP2((logit) * (-(slope) * LOG2_E)))
 
 // Abramowitz and Stegun's 7.1.26, within 1.5e-7 of erf and a fraction of the built-in's length.
 INLINE float gelu(float x) {
@@ -17,10 +16,18 @@ INLINE float gelu(float x) {
 
 INLINE float4 gelu4(float4 v) { return (float4)(gelu(v.x), gelu(v.y), gelu(v.z), gelu(v.w)); }
 
+// All but the exact GELU are one logistic gate, so that a tile's unrolled epilogue holds it only once for each sum.
 INLINE float4 activate(float4 v, int activation) {
-  if (activation == GELU) return gelu4(v);
-  float slope = activation == SILU ? 1.f : 1.702f;
-  return LOGISTIC_GATE(v, slope);
+  float4 gated = v;
+  float slope = NAN, cubic = 0.f, less = 0.f;
+  switch (activation) {
+    case SILU: slope = 1.f; break;
+    case GELU: return gelu4(v);
+    case QUICK_GELU: slope = 1.702f; break;
+    case GELU_TANH: slope = 1.59576912f, cubic = 0.044715f; break;
+    case TANH: slope = 2.f, gated = splat(2.f), less = 1.f; break;
+  }
+  return LOGISTIC_GATE(gated, v + cubic * v * v * v, slope) - less;
 }
 
 // x and tail are [images, height, width, their channels]. Tokens count as a picture one pixel high.
@@ -37,17 +44,19 @@ typedef struct {
 
 typedef struct {
   global item *out;
-  const global item *image_bias, *residual;
+  const global item *gate, *image_bias, *residual;
   const global float *bias;
-  int has_bias, has_image_bias, has_residual, activation, image_bias_stride, rows, height, width, channels;
+  int has_bias, has_gate, has_image_bias, has_residual, activation, gate_stride, image_bias_stride;
+  int rows, height, width, channels;
 } Result;
 
-#define RESULT_ARGUMENTS                                                                                \
-  UPDATES(out), READS(image_bias), UPDATES(residual), READS(bias), int activation, int image_bias_stride, \
+#define RESULT_ARGUMENTS                                                                            \
+  UPDATES(out), ROWS_OF(gate), ROWS_OF(image_bias), UPDATES(residual), READS(bias), int activation, \
       int out_rows, int out_height, int out_width, int out_channels
-#define RESULT                                                                                                   \
-  {AT(item, out), AT(item, image_bias), AT(item, residual), AT(float, bias), GIVEN(bias), GIVEN(image_bias), \
-   GIVEN(residual), activation, image_bias_stride, out_rows, out_height, out_width, out_channels}
+#define RESULT                                                                                                      \
+  {AT(item, out), AT(item, gate), AT(item, image_bias), AT(item, residual), AT(float, bias), GIVEN(bias), GIVEN(gate), \
+   GIVEN(image_bias), GIVEN(residual), activation, gate_stride, image_bias_stride, out_rows, out_height, out_width,  \
+   out_channels}
 
 // The stored pixel at (y, x) of the input as it is after upsampling, or -1 in the padding.
 INLINE int pixel_at(const Source *s, const Result *r, int image, int y, int x) {
@@ -77,7 +86,7 @@ INLINE float4 prologue(const Source *s, float4 v, int image, int c) {
     const global float *scale = s->affine + image * 2 * s->channels + c;
     v = v * load_floats(scale, s->channels - c) + load_floats(scale + s->channels, s->channels - c);
   }
-  return s->silu ? LOGISTIC_GATE(v, 1.f) : v;
+  return s->silu ? LOGISTIC_GATE(v, v, 1.f) : v;
 }
 
 // A thread's sums are ROWS rows by QUADS quads. Rows come in runs of four, ROW_GAP apart; quads lie QUAD_GAP apart.
@@ -114,10 +123,13 @@ INLINE void finish(const Result *r, float4 sums[ROWS][QUADS], int row, int colum
     return;
   }
   if (r->activation) EACH_SUM sums[i][j] = activate(sums[i][j], r->activation);
-  if (r->has_image_bias) {
+  if (r->has_gate || r->has_image_bias) {  // linear layers have the one, and convolutions the other
+    const global item *rows = r->has_gate ? r->gate : r->image_bias;
+    const int stride = r->has_gate ? r->gate_stride : r->image_bias_stride;
     EACH_SUM {
       int image = min(ROW(i), r->rows - 1) / (r->height * r->width), c = min(COLUMN(j), last);
-      sums[i][j] += load4(r->image_bias + (image * r->image_bias_stride + c), end - c);
+      float4 own = load4(rows + (image * stride + c), end - c);
+      sums[i][j] = r->has_gate ? sums[i][j] * own : sums[i][j] + own;
     }
   }
   if (r->has_residual) {

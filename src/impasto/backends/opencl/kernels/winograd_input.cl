@@ -12,7 +12,7 @@ KERNEL winograd_input(SOURCE_ARGUMENTS(READS), RESULT_ARGUMENTS, UPDATES(points)
   float d[POINTS][POINTS], halfway[POINTS][POINTS];
 #define PIXEL pixel_at(&s, &r, corner.z, corner.y + y - 1, corner.x + x - 1)
   EACH(y, POINTS) EACH(x, POINTS) d[y][x] = load1(channel_at(&s, max(PIXEL, 0), c)) * scale + shift;
-  if (s.silu) EACH(y, POINTS) EACH(x, POINTS) d[y][x] = LOGISTIC_GATE(d[y][x], 1.f);
+  if (s.silu) EACH(y, POINTS) EACH(x, POINTS) d[y][x] = LOGISTIC_GATE(d[y][x], d[y][x], 1.f);
   EACH(y, POINTS) EACH(x, POINTS) d[y][x] = real && PIXEL >= 0 ? d[y][x] : 0.f;
 
   EACH(y, POINTS) EACH(x, POINTS) { COMBINE(halfway[y][x], INPUT_TRANSFORM[x], d[y][k]); }

@@ -1,0 +1,72 @@
+"""The ops that depend on a token's place: rotary positions, and joining and slicing along tokens."""
+
+from collections.abc import Iterator
+
+import triton
+import triton.language as tl
+
+from impasto.backends.cuda.kernel import Kernel, Launch, Site, power_of_two
+from impasto.backends.cuda.triton_kernels.common import TritonLaunch, await_inputs, load_rows
+from impasto.graph.ops import CopyTokens, Rope
+from impasto.graph.values import ceil_div
+
+_ELEMENTS = 2048  # that one program takes
+_COLUMNS = 128
+
+
+@triton.jit(do_not_specialize=["count", "tokens", "sharers"])
+def _rope(x, rotations, out, count, tokens, sharers, STRIDE: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
+          HALVES: tl.constexpr, LANES: tl.constexpr, UNITS: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
+    """A unit is one of the `count` heads of all tokens. `sharers` images in a row use one table."""
+    await_inputs(OVERLAP)
+    unit, lane = tl.program_id(0) * UNITS + tl.arange(0, UNITS)[:, None], tl.arange(0, LANES)[None, :]
+    row, first, mask = unit // HEADS, unit % HEADS * SIZE, (unit < count) & (lane < SIZE)
+    place = row // tokens // sharers * tokens + row % tokens
+    cos, sin = load_rows(rotations, place, SIZE, lane, mask).reshape(UNITS, LANES // 2, 2).split()
+    row, out = row.to(tl.int64), out + unit.to(tl.int64) * SIZE
+    if HALVES:
+        pair = tl.arange(0, LANES // 2)[None, :]
+        live = (unit < count) & (pair < SIZE // 2)
+        a = load_rows(x, row, STRIDE, first + pair, live)
+        b = load_rows(x, row, STRIDE, first + SIZE // 2 + pair, live)
+        tl.store(out + pair, a * cos - b * sin, live)
+        tl.store(out + SIZE // 2 + pair, a * sin + b * cos, live)
+    else:
+        a, b = load_rows(x, row, STRIDE, first + lane, mask).reshape(UNITS, LANES // 2, 2).split()
+        tl.store(out + lane, tl.join(a * cos - b * sin, a * sin + b * cos).reshape(UNITS, LANES), mask)
+
+
+@triton.jit(do_not_specialize=["x_tokens", "out_tokens", "source", "target", "count"])
+def _copy_tokens(x, out, x_tokens, out_tokens, source, target, count, STRIDE: tl.constexpr, CHANNELS: tl.constexpr,
+                 ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
+    await_inputs(OVERLAP)
+    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    channel, image = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.program_id(2).to(tl.int64)
+    mask = (token < count) & (channel < CHANNELS)
+    values = tl.load(x + (image * x_tokens + source + token) * STRIDE + channel, mask)
+    tl.store(out + (image * out_tokens + target + token) * CHANNELS + channel, values, mask)
+
+
+def _rope_launches(site: Site[Rope]) -> Iterator[Launch]:
+    op, lanes = site.op, power_of_two(site.op.head_size)
+    count, units = op.x.rows * op.heads, max(1, _ELEMENTS // lanes)
+    yield TritonLaunch(
+        site.card, _rope, (ceil_div(count, units),), site["x"], site["rotations"], site["out"],
+        count, op.x.tokens, op.x.images // op.rotations.images,
+        STRIDE=op.x.stride, HEADS=op.heads, SIZE=op.head_size, HALVES=op.halves, LANES=lanes, UNITS=units,
+    )  # fmt: skip
+
+
+def _copy_launches(site: Site[CopyTokens]) -> Iterator[Launch]:
+    op, out, rows = site.op, site.op.out, _ELEMENTS // _COLUMNS
+    for field, source, target, count in op.runs():
+        x = op.operands[field]
+        yield TritonLaunch(
+            site.card, _copy_tokens, (ceil_div(count, rows), ceil_div(out.channels, _COLUMNS), out.images),
+            site[field], site["out"], x.tokens, out.tokens, source, target, count,
+            STRIDE=x.stride, CHANNELS=out.channels, ROWS=rows, COLUMNS=_COLUMNS,
+        )  # fmt: skip
+
+
+ROPE = Kernel("triton", _rope_launches)
+COPY = Kernel("triton", _copy_launches)
