@@ -88,7 +88,8 @@ def test_nothing_is_lost_but_rounding(tmp_path, suffix):
 @pytest.mark.parametrize("kind", ["q5_1", *(pytest.param(k, marks=FULL) for k in ("q8_0", "q5_0", "q4_0", "q4_1"))])
 def test_quantised_tensors_equal_the_gguf_packages(tmp_path, kind):
     convert(demo(), path := tmp_path / "model.gguf", kind)
-    sources = {entry.key: entry for entry in ldm_entries(demo())}
+    model = demo()
+    sources = {entry.key: entry for entry in model.architecture.single_file(model.tensors, model.training).entries}
     tensors = gguf.GGUFReader(path).tensors
     quantised = [tensor for tensor in tensors if tensor.tensor_type.name != "F16"]
     assert {tensor.tensor_type.name for tensor in quantised} == {kind.upper()}

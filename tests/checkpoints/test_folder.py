@@ -16,6 +16,7 @@ from impasto.checkpoints.loading import open_checkpoint
 from impasto.errors import ModelError
 from impasto.families.common.folders import weight_files
 from impasto.families.common.json_config import JsonConfig
+from impasto.families.common.vae import vae_config
 from impasto.families.sd import configs
 from impasto.families.training import Training
 from impasto.reports.describe import describe
@@ -126,7 +127,7 @@ def test_an_option_that_is_not_implemented_is_refused_by_name(folder, file, key,
             configs.unet_config,
             "sample_size dropout use_linear_projection upcast_attention addition_embed_type_num_heads",
         ),
-        (diffusers.AutoencoderKL, configs.vae_config, "sample_size scaling_factor force_upcast"),
+        (diffusers.AutoencoderKL, vae_config, "sample_size scaling_factor force_upcast"),
     ],
 )
 def test_every_option_of_diffusers_is_read_or_known_to_be_harmless(network, read, harmless):

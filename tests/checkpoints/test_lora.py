@@ -36,7 +36,7 @@ def demo():
 
 def model_of(tensors):
     unet = {name: ArrayTensor(array) for name, array in tensors.items()}
-    return Checkpoint("model", None, "", ARCHITECTURES["sd15"], Training(), unet, {}, ({},))
+    return Checkpoint("model", None, "", ARCHITECTURES["sd15"], Training(), {"unet": unet, "text encoder 1": {}})
 
 
 @pytest.fixture

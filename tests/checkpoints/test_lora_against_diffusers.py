@@ -115,5 +115,5 @@ def test_a_bfloat16_file_equals_its_float32_copy(tmp_path):
     tensors = {key: a.astype(ml_dtypes.bfloat16) for key, a in lora_tensors(model("sd15").architecture, "dora").items()}
     narrow = write_arrays(tmp_path / "narrow.safetensors", tensors)
     wide = write_arrays(tmp_path / "wide.safetensors", {key: a.astype(np.float32) for key, a in tensors.items()})
-    a, b = (apply_loras(model("sd15"), [LoraUse(path)])[0].text_encoders[0] for path in (narrow, wide))
+    a, b = (apply_loras(model("sd15"), [LoraUse(path)])[0].tensors["text encoder 1"] for path in (narrow, wide))
     assert all(np.array_equal(a[name].read(), b[name].read()) for name in a if name.startswith("encoder."))

@@ -150,7 +150,7 @@ def rtx(monkeypatch, real_rtx):
 @pytest.fixture(scope="session")
 def real_rtx():
     """One for the process, since TensorRT keeps its first logger."""
-    return library.Library(fake_tensorrt.real)
+    return library.TensorRTLibrary(fake_tensorrt.real)
 
 
 def test_tensorrt_rtx_builds_the_demo_with_two_profiles(impasto, rtx):

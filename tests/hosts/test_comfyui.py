@@ -378,7 +378,7 @@ def test_the_build_node_makes_an_engine_that_the_next_job_names(comfy, caplog):
 
 
 def test_a_size_with_no_engine_is_told_what_to_give_the_build_node(comfy, caplog, monkeypatch):
-    monkeypatch.setattr("impasto.hosts.adapter.ARCHITECTURES", MagicMock(__contains__=lambda _, name: True))
+    monkeypatch.setattr("impasto.hosts.adapter.published", lambda: MagicMock(__contains__=lambda _, name: True))
     comfy.sample(comfy.node(comfy.plain), ldm.inputs())
     _, _, advice = caplog.text.partition("give the Build Engines node the profile ")
     assert parse_profile(advice.split()[0]).describe().startswith("64x64, 1 image")

@@ -42,7 +42,7 @@ from impasto.runtime.executor import Executor
 def fitter(setup, **request):
     """From a cap to what the job would do under it."""
     settings = settle(Request(**request), setup.model)
-    layouts = cache(partial(lay_out, setup, settings, [1, 1], AvailableEngines()))
+    layouts = cache(partial(lay_out, setup, settings, [77, 77], AvailableEngines()))
     return partial(fit, setup, Executor(setup.planner, setup.model.tensors), settings, layouts, within_free=False)
 
 

@@ -43,7 +43,7 @@ def test_a_checkpoint_agrees_with_diffusers(source):
     with load(model, device, precision=precision, threads=None) as pipe:
         setup = setup_of(pipe)
         for label, case in cases.items():
-            precision = setup.vae_precision(pipe.precision) if label.startswith("VAE") else pipe.precision
+            precision = setup.safe_precision("vae") if label.startswith("VAE") else pipe.precision
             results[f"{label} in {precision}"] = case.error(setup.backend, precision), NETWORK_LIMITS[precision]
         euler = with_scheduler(
             oracle,

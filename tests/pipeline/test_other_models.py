@@ -94,7 +94,7 @@ def test_the_refiner_takes_over_as_in_diffusers(device):
 
 
 def test_the_comparison_notices_swapped_scores(monkeypatch):
-    monkeypatch.setattr("impasto.pipeline.prompting._SCORES", (2.5, 6.0))
+    monkeypatch.setattr("impasto.families.sd.architecture._SCORES", {False: 2.5, True: 6.0})
     assert difference(refine(refiner_switch=0.2), refined(0.2)) > 5 * LIMITS["f32"]
 
 

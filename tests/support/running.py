@@ -40,7 +40,7 @@ def random_inputs(graph, seed=0):
 
 def in_formats(backend, graph, tensors):
     """The graph with its weights in the formats that the back end keeps of these tensors."""
-    return assign_formats(graph, formats_of(tensors, backend.weight_formats))
+    return assign_formats(graph, formats_of(tensors or {}, backend.weight_formats))
 
 
 def run_graph(backend, graph, tensors, inputs, precision="f32", *, passes=True, kernel=None):
