@@ -107,7 +107,7 @@ def test_training_comes_from_the_configs(folder):
         (VAE, "_class_name", "AutoencoderTiny"),
         (TEXT, "hidden_act", "relu"),
         (TEXT, "vocab_size", 1000),
-        (SCHEDULER, "prediction_type", "sample"),
+        (SCHEDULER, "prediction_type", "velocity"),
         (SCHEDULER, "trained_betas", [0.1, 0.2]),
         (SCHEDULER, "beta_end", 1.5),
         (SCHEDULER, "_class_name", "EDMDPMSolverMultistepScheduler"),

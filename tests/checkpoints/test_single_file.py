@@ -105,7 +105,7 @@ def test_markers_set_the_prediction_and_an_explicit_one_wins(edited):
     assert (training.prediction, training.zero_terminal_snr) == ("v", True)
     assert open_checkpoint(path, prediction="eps").training.prediction == "eps"
     with pytest.raises(RequestError, match="eps, v"):
-        open_checkpoint(path, prediction="x0")
+        open_checkpoint(path, prediction="x1")
 
 
 @pytest.mark.parametrize(
@@ -115,8 +115,8 @@ def test_markers_set_the_prediction_and_an_explicit_one_wins(edited):
         ({"modelspec.prediction_type": "v"}, None, "v", False),
         ({"modelspec.architecture": "stable-diffusion-v2-768-v"}, None, "v", False),
         ({}, 'model:\r\n  params:\r\n    parameterization: "v"\r\n', "v", False),
-        ({}, "model:\n  params:\n    # parameterization: v\n", "eps", False),
-        ({"modelspec.prediction_type": "epsilon"}, "parameterization: v", "eps", False),
+        ({}, "model:\n  params:\n    timesteps: 1000\n    # parameterization: v\n", "eps", False),
+        ({"modelspec.prediction_type": "epsilon"}, "parameterization: v", "v", False),
     ],
 )
 def test_what_sd2_predicts(edited, metadata, sidecar, prediction, guessed):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from impasto.families.base import Architecture
-from impasto.families.training import Training
+from impasto.families.training import Prediction, Training
 from impasto.tensors.stored import Tensors
 
 ConfigT = TypeVar("ConfigT")
@@ -23,6 +23,7 @@ class Checkpoint:
     training: Training
     tensors: Mapping[str, Tensors]  # by role; each network may come from a file of its own
     notes: tuple[str, ...] = ()  # what was assumed, for the user to read
+    given_prediction: Prediction | None = None  # the user's, in place of the model's own
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,9 @@ def _metadata(
     """The source's is kept, for it may name the author and the licence."""
     own = open_file(checkpoint.path).metadata if checkpoint.path.is_file() else {}
     metadata = {key: value for key, value in own.items() if key and not key.startswith(_STALE_METADATA)}
-    metadata["modelspec.prediction_type"] = "v" if checkpoint.training.prediction == "v" else "epsilon"
+    metadata["modelspec.prediction_type"] = {"eps": "epsilon"}.get(
+        prediction := checkpoint.training.prediction, prediction
+    )
     metadata |= record
     tags = (f"<lora:{use.path.stem}:{use.text:g}:{use.unet:g}>" for use in loras)
     if merged := " ".join(filter(None, (own.get("impasto.merged"), *tags))):

@@ -3,11 +3,12 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
+from typing import cast, get_args
 
 from impasto._files import Location, user_path
 from impasto.checkpoints import detect, hub
 from impasto.checkpoints.checkpoint import Addon, Checkpoint
+from impasto.checkpoints.sidecars import choose_vae
 from impasto.checkpoints.tiny_vae import Half, read_tiny_vae
 from impasto.checkpoints.upscaler import read_upscaler
 from impasto.errors import ModelError, RequestError
@@ -41,8 +42,9 @@ def open_checkpoint(
     """
     if isinstance(prediction, str):
         prediction = cast(Prediction, prediction.lower())
-    if prediction not in (None, "eps", "v"):
-        raise RequestError(f"Unknown prediction {prediction!r}. Choose from: eps, v.")
+    if prediction not in (None, *get_args(Prediction)):
+        raise RequestError(f"Unknown prediction {prediction!r}. Choose from: eps, v, x0, flow.")
+    vae, vae_notes = choose_vae(model, vae)
     chosen_vae = None if vae is None else open_vae(vae)  # first, so that a slip here costs no download
     name, path = locate(model, "model" if chosen_vae is None else "model without vae")
     parts = _read_parts(path, prediction)
@@ -58,7 +60,8 @@ def open_checkpoint(
         architecture=replace(parts.architecture, vae=decoder.config) if decoder else parts.architecture,
         training=parts.training,
         tensors={**parts.tensors, VAE: decoder.tensors if decoder else {}},
-        notes=(*([_DEMO_NOTE] if model is None else []), *parts.notes),
+        notes=(*([_DEMO_NOTE] if model is None else []), *parts.notes, *vae_notes),
+        given_prediction=prediction,
     )
 
 

@@ -101,12 +101,17 @@ def models_in(named: Location | None) -> list[Path]:
             found += [
                 Path(folder, name)
                 for name in sorted(files)
-                if name[0] != "." and name.lower().endswith(readers.SUFFIXES)
+                if name[0] != "." and name.lower().endswith(readers.SUFFIXES) and not is_sidecar_vae(name)
             ]
         visited.add(real)
     if not found:
         raise ModelError(NO_MODELS)
     return [] if found == [root] else found
+
+
+def is_sidecar_vae(file_name: str) -> bool:
+    """Whether a file is named as the VAE of the checkpoint beside it, like anime.vae.pt."""
+    return Path(file_name).stem.lower().endswith(".vae")
 
 
 def _name(folder: str, stem: str) -> str:

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from impasto._files import Location, user_path
 from impasto.checkpoints.hashing import has_hash, known_sha256
 from impasto.checkpoints.hub import is_hub_id
-from impasto.checkpoints.lookup import composed, listing, models_in
+from impasto.checkpoints.lookup import composed, is_sidecar_vae, listing, models_in
 from impasto.checkpoints.usual_folders import FOLDERS, Kind, folders_under, root_above
 from impasto.errors import ModelError, RequestError
 
@@ -92,7 +92,11 @@ class ModelFolder:
         """The models of one kind, read from the folders again. Lone denoisers count as checkpoints too."""
         if kind == "checkpoint":
             return sorted(self._checkpoints(), key=lambda entry: entry.file.casefold())
-        return [ModelEntry(file.place + file.suffix, Path(file.path)) for file in listing(self.folders(kind))]
+        files = listing(self.folders(kind))
+        if kind == "VAE" and self.root:
+            beside = listing(self.folders("checkpoint") or (self.root,))
+            files += [file for file in beside if is_sidecar_vae(file.path) and file.path not in {f.path for f in files}]
+        return [ModelEntry(file.place + file.suffix, Path(file.path)) for file in files]
 
     def locate(self, kind: Kind, given: GivenT) -> GivenT | Path:
         """What a flag or keyword stands for: a path that exists, or else a model in this folder, or else a hub id."""

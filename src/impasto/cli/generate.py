@@ -138,7 +138,7 @@ def generate(
             device=device,
             precision=precision,
             vae=vae,
-            prediction=cast("Prediction | None", prediction),
+            prediction=cast("Prediction | None", prediction or (recipe and recipe.prediction)),
             threads=threads,
             conv=cast("ConvMode", conv),
             max_memory=max_memory,

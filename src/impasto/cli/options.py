@@ -27,7 +27,12 @@ Models = Annotated[
     str | None,
     Option("--models", metavar="DIR", help="A1111's or ComfyUI's models folder. Its files go by their names."),
 ]
-Vae = Annotated[str | None, Option("--vae", metavar="FILE", help="A VAE to use in place of the model's own.")]
+Vae = Annotated[
+    str | None,
+    Option(
+        "--vae", metavar="FILE", help="Another VAE, or none for the model's own. Default: MODEL.vae.pt if there is one."
+    ),
+]
 
 Width = Annotated[
     int | None, Option("-W", "--width", metavar="PIXELS", help="A multiple of 8. Default: the model's native size.")
@@ -60,7 +65,7 @@ Device = Annotated[
 Precision = Annotated[str, Option("--precision", metavar="NAME", help="auto, f32, f16, bf16 or fp8.")]
 Conv = Annotated[str, Option("--conv", metavar="NAME", help="On the CPU and OpenCL: auto, winograd, direct or im2col.")]
 Prediction = Annotated[
-    str | None, Option("--prediction", metavar="NAME", help="eps or v. Default: what the model says.")
+    str | None, Option("--prediction", metavar="NAME", help="eps, v, x0 or flow. Default: what the model says.")
 ]
 Type = Annotated[
     str | None, Option("--type", metavar="NAME", help="Quantise the weights on load: q8_0, q5_0, q5_1, q4_0 or q4_1.")

@@ -4,6 +4,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 Prediction = Literal["eps", "v", "x0", "flow"]
+Distillation = Literal["turbo", "lcm", "lightning", "hyper", "dmd2", "tcd", "pcm", "flash", "few-step"]
+
+# What configs and metadata call each prediction.
+PREDICTION_NAMES: dict[str, Prediction] = {
+    **dict.fromkeys(("eps", "epsilon"), "eps"),
+    **dict.fromkeys(("v", "v_prediction", "v-prediction", "v_pred", "vpred"), "v"),
+    **dict.fromkeys(("x0", "sample"), "x0"),
+    **dict.fromkeys(("flow", "flow_prediction", "flow_matching", "rectified_flow"), "flow"),
+}
 
 
 @dataclass(frozen=True)
@@ -19,5 +28,6 @@ class Training:
     train_steps: int = 1000
     latent_scale: float = 0.18215  # latents are the VAE's times this
     native_size: int = 512  # pixels
-    distillation: Literal["turbo", "lcm"] | None = None  # such a model wants few steps and its own schedule
+    distillation: Distillation | None = None  # such a model wants few steps and its own schedule
+    distilled_steps: int | None = None  # how many, if the model says
     zero_empty_negative: bool = False  # SDXL: an empty negative prompt is all zeros

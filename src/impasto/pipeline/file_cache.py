@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
-from impasto._files import Location, stamp
+from impasto._files import Location
+from impasto.checkpoints.sidecars import model_stamp
 
 _MOST_OPEN = 24
 
@@ -19,7 +20,7 @@ class FileCache:
 
     def open(self, opener: Callable[..., T], location: Location, *arguments: Hashable) -> T:
         """`opener(location, *arguments)`: the very object of the last such call, unless the files have changed."""
-        key, now = (opener, os.fspath(location), *arguments), stamp(location)
+        key, now = (opener, os.fspath(location), *arguments), model_stamp(location)
         if key not in self._opened or self._opened[key][0] != now:
             self._opened[key] = now, opener(location, *arguments)
         opened: T = self._opened[key][1]

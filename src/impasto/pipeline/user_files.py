@@ -15,6 +15,7 @@ from impasto.checkpoints.hashing import lora_hash, model_hash
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.checkpoints.lora.apply import LoraUse, apply_loras
 from impasto.checkpoints.model_folder import ModelFolder
+from impasto.checkpoints.sidecars import means_own_vae
 from impasto.checkpoints.usual_folders import Kind, folders_beside
 from impasto.errors import RequestError
 from impasto.pipeline.checks import check_location
@@ -52,7 +53,7 @@ class UserFiles:
         """Open a checkpoint. It and its parts may be given by their names in the models folder."""
         model = self.models.locate("checkpoint", model)
         models = self.models.or_around(model)
-        return open_checkpoint(model, vae=models.locate("VAE", vae), **options)
+        return open_checkpoint(model, vae=vae if means_own_vae(vae) else models.locate("VAE", vae), **options)
 
     def located(self, request: Request, checkpoint: Checkpoint) -> Request:
         """The request with a path in place of each name that stands for a model in the models folder."""

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -92,6 +92,11 @@ class BetaLevels(NoiseLevels):
                 # Other betas than SD's pass A1111's floor earlier, and the sigmas must keep rising.
                 alpha_bar[-1] = min(_LAST_ALPHA_BAR, alpha_bar[-2] / 4)
             return np.asarray(np.log((1 - alpha_bar) / alpha_bar) / 2)
+
+    def up_to(self, timestep: int) -> "BetaLevels":
+        """The same levels without those above this timestep. Only the two linear schedules can be cut."""
+        end = _BETAS[self.beta_schedule](self.beta_start, self.beta_end, self.train_steps)[timestep]
+        return replace(self, beta_end=float(end), train_steps=timestep + 1)
 
     def sigma(self, t: float) -> float:
         """Between whole timesteps, log(sigma) is linear."""

@@ -31,5 +31,5 @@ class Estimator:
         return self._options.devices[0].open()
 
     def _open(self, model_ref: ModelRef) -> ModelOnDevice:
-        model = Model.of(open_checkpoint(model_ref.model, vae=model_ref.vae))
+        model = Model.of(open_checkpoint(model_ref.model, **model_ref.parts))
         return ModelOnDevice.open(model, self._options.devices[0], self._backend)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
+from impasto._files import Location
+from impasto.families.training import Prediction
 from impasto.pipeline.builds import queue
 from impasto.pipeline.events import Note, Preview, Progress
 from impasto.pipeline.request import Request
@@ -18,8 +20,14 @@ class ModelRef:
     """The files of a checkpoint and its VAE. Two references are equal only while the files are unchanged."""
 
     model: Path | None  # None for the demo
-    vae: Path | None = None
-    version: int = 0  # a hash of the files' stamps
+    vae: Location | None = None
+    version: int = 0  # a hash of the stamps of the files, and of the config and the VAE beside the model
+    prediction: Prediction | None = None
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """The keywords with which the model is opened."""
+        return {"vae": self.vae, "prediction": self.prediction}
 
 
 class PromptFolders(NamedTuple):

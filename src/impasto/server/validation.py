@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import TypeVar
 
-from impasto._files import stamp
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.loading import open_checkpoint
+from impasto.checkpoints.sidecars import OWN_VAE, model_stamp
 from impasto.errors import RequestError
+from impasto.families.training import Prediction
 from impasto.pipeline.model import Model
 from impasto.pipeline.prepare import prepare_request
 from impasto.pipeline.request import Request
@@ -38,6 +39,7 @@ class ParsedRequest:
     request: Request
     output: OutputOptions = field(default_factory=OutputOptions)
     notes: tuple[str, ...] = ()
+    prediction: Prediction | None = None
 
 
 class RequestValidator:
@@ -55,11 +57,13 @@ class RequestValidator:
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    def checkpoint(self, model: ModelEntry, vae: ModelEntry | None = None) -> Checkpoint:
-        return self._open(model_ref_of(model, vae))
+    def checkpoint(
+        self, model: ModelEntry, vae: ModelEntry | None = None, prediction: Prediction | None = None
+    ) -> Checkpoint:
+        return self._open(model_ref_of(model, vae, prediction))
 
     def validate(self, parsed: ParsedRequest) -> GenerateTask:
-        model_ref = model_ref_of(parsed.model, parsed.vae)
+        model_ref = model_ref_of(parsed.model, parsed.vae, parsed.prediction)
         checkpoint = self._open(model_ref)
         folders = PromptFolders(self.model_index.folders("LoRA"), self.model_index.folders("embedding"))
         _check_prompts(parsed.request, folders)
@@ -69,7 +73,7 @@ class RequestValidator:
         for index in range(len(settings.sizes)):
             SamplingPass(Model.of(checkpoint), settings, index)  # some schedules limit the steps
         output = parsed.output
-        if parsed.vae:
+        if parsed.vae and parsed.vae.path:
             output = replace(output, recorded={**output.recorded, "VAE": parsed.vae.file})
         return GenerateTask(
             model_ref=model_ref,
@@ -83,13 +87,14 @@ class RequestValidator:
         )
 
 
-def model_ref_of(model: ModelEntry, vae: ModelEntry | None = None) -> ModelRef:
-    paths = model.path, vae and vae.path
-    return ModelRef(*paths, hash(tuple(stamp(path) for path in paths if path)))
+def model_ref_of(model: ModelEntry, vae: ModelEntry | None = None, prediction: Prediction | None = None) -> ModelRef:
+    """A VAE with no path stands for the one inside the model."""
+    stamps = tuple(model_stamp(entry.path) for entry in (model, vae) if entry and entry.path)
+    return ModelRef(model.path, (vae.path or OWN_VAE) if vae else None, hash(stamps), prediction)
 
 
 def _open(model_ref: ModelRef) -> Checkpoint:
-    return open_checkpoint(model_ref.model, vae=model_ref.vae)
+    return open_checkpoint(model_ref.model, **model_ref.parts)
 
 
 def check_size(width: int, height: int) -> None:

@@ -87,7 +87,7 @@ class Worker:
         if self._pipeline is None:
             self._pipeline = BatchPipeline.load(
                 model_ref.model,
-                vae=model_ref.vae,
+                **model_ref.parts,
                 device=device.device,
                 precision=device.precision,
                 threads=device.threads,
@@ -99,7 +99,7 @@ class Worker:
             )
         elif model_ref != self._loaded:
             self._loaded = None
-            self._pipeline.switch(model_ref.model, vae=model_ref.vae)
+            self._pipeline.switch(model_ref.model, **model_ref.parts)
         self._loaded = model_ref
         return self._pipeline
 

@@ -6,10 +6,10 @@ Shapes are left out: merging tools copy metadata to a new file, whose shapes may
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from impasto.errors import ModelError
-from impasto.families.training import Training
+from impasto.families.training import Distillation, Training
 from impasto.models.config import ClipConfig, UNetConfig, VaeConfig
 from impasto.tensors.files.tensor_file import TensorFile
 
@@ -53,7 +53,9 @@ _FIELDS: dict[str, dict[str, Check]] = {
         "train_steps": _count(2, 1 << 20),
         "latent_scale": _number(1 << 20),
         "native_size": _count(8, 1 << 20),
-        "distillation": _choice("turbo", "lcm"),
+        "distillation": _choice(*get_args(Distillation)),
+        "distilled_steps": _count(1, 999),
+        "shift": _number(1 << 20),
         "zero_empty_negative": _choice(False, True),
     },
 }
@@ -88,6 +90,8 @@ def record_metadata(
         section: {name: value for name in _FIELDS[section] if (value := getattr(source, name)) is not None}
         for section, source in sources.items()
     }
+    if training.prediction != "flow":
+        del sections["training"]["shift"]
     sections["levels"] = {f"heads_{number}": level.heads for number, level in enumerate(unet.levels)}
     return {FORMAT_KEY: str(FORMAT), RECORD_KEY: json.dumps(sections)}
 

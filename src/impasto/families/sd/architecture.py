@@ -19,7 +19,7 @@ from impasto.families.latents import LatentFormat
 from impasto.families.sd.ldm_layout import ldm_entries
 from impasto.families.sd.lora_names import PROMPT_WIDTHS, unet_layers
 from impasto.families.text import Encoding, TokenizedPrompt
-from impasto.families.training import Training
+from impasto.families.training import Distillation, Training
 from impasto.graph.builder import Rewrite
 from impasto.graph.graph import Graph
 from impasto.graph.values import ceil_div
@@ -45,6 +45,16 @@ from impasto.text.syntax import WebUiSyntax
 
 _SCORES = {False: 6.0, True: 2.5}  # how good a picture the refiner is told to make, and in the negative to avoid
 _LATENT_COLUMNS = 4 * 3 * 3  # of the first filter
+
+# The settings that each kind's makers give.
+_FEW_STEP: dict[Distillation, Defaults] = {
+    **dict.fromkeys(("turbo", "lightning", "hyper", "pcm", "few-step"), Defaults(4, 1, "euler", "trailing")),
+    "lcm": Defaults(4, 1, "lcm", "lcm"),
+    "dmd2": Defaults(4, 1, "lcm", "trailing"),
+    "tcd": Defaults(4, 1, "ddim", "lcm"),  # TCD's own sampler with a gamma of 0
+    "flash": Defaults(7, 3, "dpm++sde", "karras"),
+}
+_ONE_STEP_TIMESTEPS = {"dmd2": 399, "hyper": 800}  # these one-step models are told that pure noise is at this timestep
 
 # ComfyUI publishes these figures.
 _SD_COLOURS = ((0.3512, 0.2297, 0.3227), (0.3250, 0.4974, 0.2350), (-0.2829, 0.1762, 0.2721),
@@ -79,10 +89,13 @@ class StableDiffusion(Architecture):
         return bool(self.unet.guidance_width)
 
     def defaults(self, training: Training) -> Defaults:
-        if training.distillation is None:
-            return Defaults(scheduler="simple" if training.prediction == "flow" else "normal")
-        sampler, scheduler = ("lcm", "lcm") if training.distillation == "lcm" else ("euler", "trailing")
-        return Defaults(4, 7 if self.embeds_cfg_scale else 1, sampler, scheduler)
+        usual = _FEW_STEP[training.distillation] if training.distillation else Defaults()
+        return usual._replace(
+            sampler="lcm" if _highest_timestep(training) else usual.sampler,
+            steps=training.distilled_steps or usual.steps,
+            cfg_scale=7 if self.embeds_cfg_scale else usual.cfg_scale,
+            scheduler="simple" if training.prediction == "flow" else usual.scheduler,
+        )
 
     def denoiser(self, shape: DenoiserShape, rewrites: Sequence[Rewrite] = ()) -> Graph:
         images, height, width, tokens, paired = shape
@@ -173,6 +186,8 @@ class StableDiffusion(Architecture):
         notes = []
         if training.prediction == "v" and isinstance(self, Sd1):
             notes.append("Other programs read the mark of v-prediction only in SDXL files, so tell them yourself.")
+        if training.prediction in ("x0", "flow"):
+            notes.append(f"Other programs do not read that the model predicts {training.prediction}, so tell them.")
         recorded = ("beta_schedule", "beta_start", "beta_end", "train_steps", "latent_scale")
         if unusual := [name for name in recorded if getattr(training, name) != getattr(self.usual_training, name)]:
             notes.append(f"The model has its own {' and '.join(unusual)}, which only Impasto reads from the file.")
@@ -228,7 +243,13 @@ def require_unet(architecture: Architecture, feature: str) -> StableDiffusion:
     return architecture
 
 
+def _highest_timestep(training: Training) -> int | None:
+    return _ONE_STEP_TIMESTEPS.get(str(training.distillation)) if training.distilled_steps == 1 else None
+
+
 @lru_cache(4)
 def _noise_levels(training: Training, aligned: tuple[float, ...]) -> NoiseLevels:
     betas = (training.beta_start, training.beta_end, training.beta_schedule, training.train_steps)
-    return BetaLevels(*betas, training.zero_terminal_snr, aligned)
+    levels = BetaLevels(*betas, training.zero_terminal_snr, aligned)
+    top = _highest_timestep(training)
+    return levels.up_to(top) if top and levels == BetaLevels(aligned=aligned) else levels

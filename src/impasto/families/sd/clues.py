@@ -2,19 +2,20 @@
 
 import math
 import re
-from contextlib import suppress
-from typing import Literal
+from dataclasses import replace
 
 import numpy as np
 
-from impasto._text import decode_text
+from impasto.errors import ModelError
+from impasto.families.common.record import Record
 from impasto.families.common.validate import Network
 from impasto.families.sd.architecture import Sd1, Sd2, Sdxl, StableDiffusion
-from impasto.families.training import Prediction, Training
+from impasto.families.sd.ldm_config import TRUE, LdmConfig, config_beside
+from impasto.families.sd.name_clues import named_prediction, with_named_distillation
+from impasto.families.training import PREDICTION_NAMES, Distillation, Prediction, Training
 from impasto.models.config import UNetConfig
 from impasto.tensors.files.tensor_file import TensorFile
 
-_SIDECAR_BYTES = 1 << 16
 _SD2_V_SPREAD = 0.09  # ComfyUI's rule: the last self-attention's norm has a wider spread of biases in the v models
 
 
@@ -23,13 +24,14 @@ def file_training(
     family: type[StableDiffusion],
     unet: Network[UNetConfig],
     prediction: Prediction | None,
+    record: Record,
     *,
     refiner: bool,
 ) -> tuple[Training, list[str]]:
     """The training, and a note for each guess. A given `prediction` wins."""
     notes: list[str] = []
-    distillation = _distillation(file, family, unet.config, notes)
-    prediction = prediction or _stated_prediction(file)
+    config, given = _config(file, needed=prediction is None, notes=notes), prediction
+    prediction = prediction or _stated_prediction(file, config, notes)
     # SD 2's inpainting model and SD-Turbo predict epsilon.
     if prediction is None and family is Sd2 and unet.config.in_channels == 4 and not _is_sd_turbo(file, family):
         prediction = _sd2_prediction(unet)
@@ -38,36 +40,56 @@ def file_training(
             f"SD 2 files do not say what they predict; the weights suggest {prediction}. "
             f"If pictures come out brown or as noise, pass --prediction {other}."
         )
-    size = 768 if (family, prediction) == (Sd2, "v") else family.usual_training.native_size
-    if distillation == "turbo" and re.match(r"sd[-_ ]?xl[-_ ]?turbo", file.path.stem.lower()):
-        size = 512  # the original; its descendants are mostly tuned at 1024
     training = Training(
         prediction=prediction or "eps",
-        zero_terminal_snr="ztsnr" in file.tensors,
+        # A file whose mark of v-prediction is overruled has inherited both marks from a merge.
+        zero_terminal_snr="ztsnr" in file.tensors
+        and (bool(given) or prediction == "v" or "v_pred" not in file.tensors),
         latent_scale=family.usual_training.latent_scale,
-        native_size=_stated_size(file) or size,
-        distillation=distillation,
+        native_size=_native_size(file, family, prediction),
+        distillation=_distillation(file, family, unet.config),
         zero_empty_negative=family is Sdxl and not refiner,
     )
-    return training, notes
+    training = replace(record.correct("training", training), **config.schedule)
+    training, guesses = with_named_distillation(training, file.path.stem, sd1=family is Sd1)
+    return training, notes + guesses
 
 
-def _stated_prediction(file: TensorFile) -> Prediction | None:
-    stated = file.metadata.get("modelspec.prediction_type")
-    if "v_pred" in file.tensors or stated in ("v", "v_prediction"):
+def _config(file: TensorFile, *, needed: bool, notes: list[str]) -> LdmConfig:
+    try:
+        return LdmConfig(config_beside(file.path))
+    except ModelError as error:
+        if needed:
+            raise
+        notes.append(str(error))
+        return LdmConfig(None)
+
+
+def _stated_prediction(file: TensorFile, config: LdmConfig, notes: list[str]) -> Prediction | None:
+    """What a person wrote ranks above what is in the file, since merging and training tools copy or default that."""
+    if stated := config.prediction:
+        return stated
+    named, marked = named_prediction(file.path.stem), "v_pred" in file.tensors
+    if marked and named in (None, "eps", "v"):
         return "v"
-    if stated == "epsilon":
+    if named and named != "eps":
+        notes.append(f"Guessed from the file name that the model predicts {named}. If not, pass --prediction eps.")
+        return named
+    if config.is_whole:  # LDM's default
         return "eps"
-    if file.metadata.get("modelspec.architecture", "").endswith("768-v"):
-        return "v"
-    # A1111's convention: a .yaml of the same name. One line of it matters, so it needs no YAML parser.
-    sidecar = file.path.with_suffix(".yaml")
-    with suppress(OSError):
-        if sidecar.is_file():
-            with sidecar.open("rb") as stream:
-                text = decode_text(stream.read(_SIDECAR_BYTES), errors="replace")
-            return "v" if re.search(r"""(?m)^[ \t]*parameterization:[ \t]*["']?v\b""", text) else "eps"
-    return None
+    return named or _metadata_prediction(file)
+
+
+def _metadata_prediction(file: TensorFile) -> Prediction | None:
+    if stated := file.metadata.get("modelspec.prediction_type", "").strip():
+        if known := PREDICTION_NAMES.get(stated.lower()):
+            return known
+        raise ModelError(
+            f"{file.path.name} gives the prediction type {stated[:60]!a}, which is not supported. If the model "
+            "predicts eps, v, x0 or flow, say which with --prediction."
+        )
+    is_768_v = file.metadata.get("modelspec.architecture", "").endswith("768-v")
+    return "v" if is_768_v or file.metadata.get("ss_v_parameterization") in TRUE else None
 
 
 def _sd2_prediction(unet: Network[UNetConfig]) -> Prediction:
@@ -78,10 +100,14 @@ def _sd2_prediction(unet: Network[UNetConfig]) -> Prediction:
         return "v" if bias and bias.read().astype(np.float32).std() > _SD2_V_SPREAD else "eps"
 
 
-def _stated_size(file: TensorFile) -> int | None:
+def _native_size(file: TensorFile, family: type[StableDiffusion], prediction: Prediction | None) -> int:
     sides = re.fullmatch(r"([0-9]{2,4})x([0-9]{2,4})", file.metadata.get("modelspec.resolution", ""))
     size = 8 * round(math.sqrt(int(sides[1]) * int(sides[2])) / 8) if sides else 0
-    return size if 64 <= size <= 4096 else None
+    if 64 <= size <= 4096:
+        return size
+    if family is not Sd1 and re.match(r"sd[-_ ]?xl[-_ ]?turbo", file.path.stem.lower()):
+        return 512  # the original; its descendants are mostly tuned at 1024
+    return 768 if (family, prediction) == (Sd2, "v") else family.usual_training.native_size
 
 
 def _is_sd_turbo(file: TensorFile, family: type[StableDiffusion]) -> bool:
@@ -89,23 +115,8 @@ def _is_sd_turbo(file: TensorFile, family: type[StableDiffusion]) -> bool:
     return family is Sd2 and any(name.startswith("conditioner.") for name in file.tensors)
 
 
-def _distillation(
-    file: TensorFile, family: type[StableDiffusion], unet: UNetConfig, notes: list[str]
-) -> Literal["turbo", "lcm"] | None:
+def _distillation(file: TensorFile, family: type[StableDiffusion], unet: UNetConfig) -> Distillation | None:
     if unet.guidance_width:
         return "lcm"
-    if _is_sd_turbo(file, family) or "turbo" in file.metadata.get("modelspec.architecture", "").lower():
-        return "turbo"
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", file.path.stem)
-    guess: Literal["turbo", "lcm"]
-    if any(word.lower() == "lcm" or word.endswith("LCM") for word in words):
-        guess = "lcm"
-    elif family is not Sd1 and any(word.lower().endswith("turbo") for word in words):
-        guess = "turbo"
-    else:
-        return None
-    notes.append(
-        f"Guessed from the file name that this is a few-step ({guess}) model. "
-        "If it is not, set the steps, guidance and sampler yourself, or rename the file."
-    )
-    return guess
+    is_turbo = _is_sd_turbo(file, family) or "turbo" in file.metadata.get("modelspec.architecture", "").lower()
+    return "turbo" if is_turbo else None

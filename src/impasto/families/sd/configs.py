@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from impasto.families.common.json_config import SILU_NAMES, JsonConfig
 from impasto.families.common.validate import MAX_BLOCKS, MAX_LAYERS, MAX_LEVELS
-from impasto.families.training import Training
+from impasto.families.training import PREDICTION_NAMES, Prediction, Training
 from impasto.models.config import ControlNetConfig, Level, UNetConfig
 
 _UNET_FIXED = {
@@ -36,7 +36,13 @@ _UNET_FIXED = {
 }
 _CONTROLNET_FIXED = {**_UNET_FIXED, "_class_name": "ControlNetModel", "global_pool_conditions": False}
 del _CONTROLNET_FIXED["num_attention_heads"]
-_SCHEDULER_FIXED = {"trained_betas": None, "snr_shift_scale": 1, "use_flow_sigmas": False, "timestep_type": "discrete"}
+_SCHEDULER_FIXED = {"trained_betas": None, "snr_shift_scale": 1, "timestep_type": "discrete"}
+_FLOW_FIXED = {
+    "use_dynamic_shifting": False,
+    "shift_terminal": None,
+    "invert_sigmas": False,
+    "num_train_timesteps": 1000,
+}
 
 
 def unet_config(settings: JsonConfig) -> UNetConfig:
@@ -115,17 +121,22 @@ def controlnet_config(settings: JsonConfig, inferred: ControlNetConfig) -> Contr
     )
 
 
-def noise_schedule(settings: JsonConfig) -> Training:
+def noise_schedule(settings: JsonConfig, prediction: Prediction | None = None) -> Training:
     """The parts of a scheduler's config that describe the training. The rest describe a sampler, which users choose."""
-    if str(settings.get("_class_name")).startswith(("EDM", "FlowMatch")):
+    if (scheduler := str(settings.get("_class_name"))).startswith("EDM"):
         raise settings.refusal("_class_name")
+    if scheduler.startswith("FlowMatch") or settings.get("use_flow_sigmas"):
+        settings.require(_FLOW_FIXED)
+        return Training(
+            "flow", shift=settings.number("shift" if scheduler.startswith("FlowMatch") else "flow_shift", 1)
+        )
     settings.require(_SCHEDULER_FIXED)
-    predicted = settings.choice("prediction_type", "epsilon", ("epsilon", "v_prediction"))
+    predicted = prediction or PREDICTION_NAMES[settings.choice("prediction_type", "epsilon", PREDICTION_NAMES)]
     usual = Training()
     if (steps := settings.count("num_train_timesteps", usual.train_steps)) < 2:
         raise settings.refusal("num_train_timesteps")
     return Training(
-        prediction="eps" if predicted == "epsilon" else "v",
+        prediction=predicted,
         zero_terminal_snr=bool(settings.choice("rescale_betas_zero_snr", False, (False, True))),
         beta_schedule=settings.choice(
             "beta_schedule", usual.beta_schedule, ("scaled_linear", "linear", "squaredcos_cap_v2")

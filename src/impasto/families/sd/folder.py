@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from impasto.families.base import ModelParts
 from impasto.families.common.clip import checked_clip, clip_config, clip_names
@@ -14,8 +13,9 @@ from impasto.families.common.validate import MAX_LEVELS, Network, naming
 from impasto.families.sd import configs
 from impasto.families.sd.architecture import Sd1, Sd2, Sdxl, StableDiffusion
 from impasto.families.sd.infer_config import parts_tensors, usual_encoders
+from impasto.families.sd.name_clues import published_name, with_named_distillation
 from impasto.families.sd.validate import checked_unet, require_known_input, require_matching, unused_notes
-from impasto.families.training import Prediction, Training
+from impasto.families.training import Distillation, Prediction, Training
 from impasto.models.config import ClipConfig, UNetConfig, VaeConfig
 
 
@@ -24,7 +24,7 @@ def read_folder(folder: Path, prediction: Prediction | None) -> ModelParts:
     unet_settings = JsonConfig(folder / "unet" / "config.json")
     unet_config = configs.unet_config(unet_settings)
     schedule = JsonConfig(folder / "scheduler" / "scheduler_config.json", optional=True)
-    training = configs.noise_schedule(schedule)
+    training = configs.noise_schedule(schedule, prediction)
     with naming(folder):
         require_known_input(unet_config.in_channels)
         family = _family(folder, unet_config)
@@ -43,7 +43,8 @@ def read_folder(folder: Path, prediction: Prediction | None) -> ModelParts:
     )
     distillation = _distillation(schedule, family, unet_config, training)
     training = replace(training, prediction=prediction or training.prediction, distillation=distillation)
-    notes = unused_notes(unet, unet_tensors)
+    training, notes = with_named_distillation(training, published_name(folder), sd1=family is Sd1)
+    notes += unused_notes(unet, unet_tensors)
     if not schedule.values:
         notes.append("There is no scheduler config; Stable Diffusion's usual schedule is assumed.")
 
@@ -77,9 +78,11 @@ def _native_size(unet: JsonConfig, vae: JsonConfig) -> int | None:
 
 def _distillation(
     schedule: JsonConfig, family: type[StableDiffusion], unet: UNetConfig, training: Training
-) -> Literal["turbo", "lcm"] | None:
+) -> Distillation | None:
     if unet.guidance_width or schedule.get("_class_name") == "LCMScheduler":
         return "lcm"
+    if schedule.get("_class_name") == "TCDScheduler":
+        return "tcd"
     # The Turbo configs have no flag. They alone start a 512-pixel epsilon model of these families at the last timestep.
     like_turbo = family is not Sd1 and (training.prediction, training.native_size) == ("eps", 512)
     return "turbo" if like_turbo and schedule.get("timestep_spacing") == "trailing" else None

@@ -51,8 +51,7 @@ def read_file(file: TensorFile, prediction: Prediction | None) -> ModelParts:
         require_matching(unet_config, encoder_configs)
         unet = checked_unet(unet_config, unet_tensors)
 
-    training, notes = file_training(file, family, unet, prediction, refiner=refiner)
-    training = record.correct("training", training)
+    training, notes = file_training(file, family, unet, prediction, record, refiner=refiner)
     if unet_config.levels[0].channels not in _PUBLISHED_CHANNELS and not record.sections:
         notes.append(
             "The UNet has unusual sizes, and a single file does not record its attention heads or norm groups, "

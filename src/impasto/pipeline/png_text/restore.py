@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from impasto.errors import RequestError
+from impasto.families.training import Prediction
 from impasto.graph.weight import BlockType
 from impasto.pipeline.images.read import read_picture
 from impasto.pipeline.png_text.syntax import parse_fields, parse_hashes, parse_parameters, parse_title, plain, title
@@ -74,6 +75,10 @@ class Recipe:
         return self.fields["Weight type"] if self.fields.get("Weight type") in get_args(BlockType) else None
 
     @property
+    def prediction(self) -> str | None:
+        return self.fields["Prediction"] if self.fields.get("Prediction") in get_args(Prediction) else None
+
+    @property
     def controls(self) -> dict[int, dict[str, Any]]:
         """Each ControlNet's settings, by its place among them."""
         return dict(enumerate(map(_control, self._units.values())))
@@ -111,6 +116,8 @@ class Recipe:
         missed = fields.keys() - {field for field, _ in readers.values()} - {*_DESCRIPTIVE, *_FILES, *self._units}
         if self.block_type:
             missed.remove("Weight type")
+        if self.prediction:
+            missed.remove("Prediction")
         if fields.get("Mask blur") == "0":
             missed.remove("Mask blur")
         for name, (field, read) in readers.items():

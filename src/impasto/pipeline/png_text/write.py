@@ -25,6 +25,7 @@ def parameters_text(
         "Size": "{}x{}".format(*settings.sizes[0]),
         "Model hash": hash_of(model.path),
         "Model": model.name,
+        "Prediction": model.given_prediction,
         "Clip skip": settings.clip_skip if settings.clip_skip > 1 else None,
         "RNG": {"philox": "NV", "cpu": "CPU"}[request.rng],
     }

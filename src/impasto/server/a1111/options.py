@@ -45,7 +45,8 @@ _HARMLESS = re.compile(
     r"|forge_additional_modules"  # clients that also serve Forge send it beside sd_vae; checked below
 )
 _RNGS = {"GPU": "philox", "NV": "philox", "CPU": "cpu"}
-_OWN_VAE = ("Automatic", "None", "auto", "")
+# The VAE beside the model if there is one, and the one inside it in any case.
+_USUAL_VAES = {**dict.fromkeys(("Automatic", "auto", "")), "None": ModelEntry("None", None)}
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,9 @@ def _change(key: str, value: Any, model_index: ModelIndex) -> dict[str, Any]:
         case "sd_model_checkpoint":
             return {"model": model_index.find("checkpoint", value, key)} if _text(key, value) else {}
         case "sd_vae":
-            return {"vae": None if value in _OWN_VAE else model_index.find("VAE", _text(key, value), key)}
+            return {
+                "vae": _USUAL_VAES[value] if _text(key, value) in _USUAL_VAES else model_index.find("VAE", value, key)
+            }
         case "CLIP_stop_at_last_layers":
             return {"clip_skip": _whole(key, value, 1, 12)}
         case "randn_source":

@@ -27,7 +27,7 @@ export async function start(info, models) {
     sampler_name: samplers.map((sampler) => sampler.name),
     scheduler: schedulers.map((scheduler) => scheduler.label),
     hr_upscaler: ["Latent", ...upscalers.map((upscaler) => upscaler.name)],
-    vae: ["Automatic", ...vaes.map((vae) => vae.model_name)],
+    vae: ["Automatic", "None", ...vaes.map((vae) => vae.model_name)],
   };
   for (const [name, values] of Object.entries(choices)) {
     fields[name].replaceChildren(...values.map((value) => html("option", { value }, value)));
