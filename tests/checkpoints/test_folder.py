@@ -8,6 +8,7 @@ import shutil
 import diffusers
 import numpy as np
 import pytest
+import torch
 from support.caps import capped
 from support.checkpoints import tiny_folder, tiny_pipeline
 
@@ -64,6 +65,38 @@ def test_the_best_whole_variant_is_chosen():
     assert weight_files([plain, *old_shards]) == old_shards
     assert weight_files([plain, old_shards[0]]) == [plain]
     assert weight_files([other]) == []
+    assert weight_files([old_shards[0], "model.fp16-00001-of-00002.safetensors"]) == []
+    pickled = ["pytorch_model.fp16.bin", "pytorch_model.bin", "optimizer.bin"]
+    assert weight_files([*pickled, plain]) == [plain]
+    assert weight_files([*pickled, old_shards[0]]) == pickled[:1]
+
+
+class Trap:
+    def __reduce__(self):
+        return open, ("sprung", "w")
+
+
+def test_pickled_weights_are_read_and_never_run(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    pipeline, want = tiny_pipeline("sd15"), open_checkpoint(tiny_folder("sd15"))
+    for path in folder.rglob("*.safetensors"):
+        path.unlink()
+    pipeline.unet.save_pretrained(folder / "unet", safe_serialization=False, variant="fp16", max_shard_size="5MB")
+    pipeline.vae.save_pretrained(folder / "vae", safe_serialization=False)
+    text = {**pipeline.text_encoder.state_dict(), "position_ids": torch.arange(77).expand(1, -1), "trap": Trap()}
+    torch.save(text, folder / "text_encoder" / "pytorch_model.bin")
+    shards = sorted(folder.glob("unet/*.bin"))
+    assert len(shards) > 2 and not list(folder.rglob("*.safetensors"))
+
+    got = open_checkpoint(folder)
+    assert got.architecture == want.architecture
+    for role, tensors in want.tensors.items():
+        assert all(np.array_equal(got.tensors[role][name].read(), tensor.read()) for name, tensor in tensors.items())
+    assert describe(folder / "vae")["kind"] == "vae"
+    assert not (folder / "sprung").exists()
+    shards[1].unlink()
+    with pytest.raises(ModelError, match="lacks some shards"):
+        open_checkpoint(folder)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -169,8 +202,8 @@ def test_what_is_assumed_or_left_out_is_noted(folder):
     assert "no scheduler config" in schedule
 
 
-def only_pickles(folder):
-    (folder / "unet" / "diffusion_pytorch_model.safetensors").rename(folder / "unet" / "diffusion_pytorch_model.bin")
+def no_weights(folder):
+    (folder / "unet" / "diffusion_pytorch_model.safetensors").unlink()
 
 
 def another_family(folder):
@@ -181,7 +214,7 @@ def another_family(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (only_pickles, r"only pickled \(.bin\) weights"),
+        (no_weights, "has no .safetensors or .bin weights"),
         (another_family, "is a FluxPipeline"),
         (lambda folder: shutil.rmtree(folder / "vae"), "has no VAE. Pass one with --vae"),
         (lambda folder: shutil.rmtree(folder / "text_encoder"), "config.json is missing"),

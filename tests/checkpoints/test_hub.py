@@ -1,6 +1,7 @@
 """Hub ids, against a stand-in on loopback. The client reads its address on import, so each use is a new process."""
 
 import hashlib
+import io
 import json
 import os
 import subprocess
@@ -10,6 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
+import torch
+from safetensors.torch import load
 from support.addons import tiny_controlnet
 from support.checkpoints import tiny_folder
 
@@ -75,7 +78,7 @@ def hub(tmp_path):
     server.repos = {
         "model": files,
         "vae": {name.removeprefix("vae/"): data for name, data in files.items() if name.startswith("vae/")},
-        "pickles": {name.replace(".safetensors", ".bin"): data for name, data in files.items()},
+        "flax": {name.replace(".safetensors", ".msgpack"): data for name, data in files.items()},
         "single": {"whole.safetensors": b"unwanted"},
     }
 
@@ -132,6 +135,14 @@ def test_a_vae_by_id_replaces_the_models_own(hub):
     assert [name for name in weights_sent(hub) if "vae" in name] == ["vae/diffusion_pytorch_model.safetensors"]
 
 
+def test_pickled_weights_are_fetched_where_there_are_no_others(hub):
+    files = hub.repos["model"]
+    torch.save(load(files.pop("vae/diffusion_pytorch_model.safetensors")), pickled := io.BytesIO())
+    files |= {"vae/diffusion_pytorch_model.bin": pickled.getvalue(), "unet/diffusion_pytorch_model.bin": b"unwanted"}
+    assert hub.run("owner/model", "owner/model").stdout == "owner/model sdxl 8\n" * 2
+    assert [name for name in hub.sent if name.endswith(".bin")] == ["model/vae/diffusion_pytorch_model.bin"]
+
+
 def test_a_controlnet_and_a_refiner_by_id(hub, tmp_path):
     tiny_controlnet("sdxl").save_pretrained(tmp_path / "control")
     for repo, folder in (("control", tmp_path / "control"), ("refiner", tiny_folder("sdxl-refiner"))):
@@ -144,12 +155,12 @@ def test_a_controlnet_and_a_refiner_by_id(hub, tmp_path):
 
 
 def test_refusals_download_no_weights(hub):
-    missing, gated, pickles, single = hub.run(
-        "owner/missing", "owner/gated", "owner/pickles", "owner/single"
+    missing, gated, flax, single = hub.run(
+        "owner/missing", "owner/gated", "owner/flax", "owner/single"
     ).stdout.splitlines()
     assert "neither a file or folder here nor a model on Hugging Face" in missing
     assert "Accept its terms" in gated
-    assert "Pickled" in pickles
+    assert ".safetensors or .bin weights" in flax
     assert "download that and pass it with -m" in single
     assert "could not be fetched" in hub.run("owner/model", HF_HUB_OFFLINE="1").stdout
     assert weights_sent(hub) == []

@@ -25,6 +25,11 @@ class Checkpoint:
     notes: tuple[str, ...] = ()  # what was assumed, for the user to read
     given_prediction: Prediction | None = None  # the user's, in place of the model's own
 
+    def used_tensors(self, role: str) -> Tensors:
+        """The network's tensors that a job can read. Only a fault in these may stop a command."""
+        idle = self.architecture.idle_tensors(role)
+        return {name: tensor for name, tensor in self.tensors[role].items() if name not in idle}
+
 
 @dataclass(frozen=True)
 class Addon(Generic[ConfigT]):

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from impasto._staging import publish, staging_folder
 from impasto._units import format_bytes
 from impasto.checkpoints.checkpoint import Checkpoint
@@ -17,6 +19,7 @@ from impasto.families.training import Training
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.tensor_file import FileTensor
 from impasto.tensors.files.writing import BLOCK, TYPES, TensorEntry, write_gguf, write_safetensors
+from impasto.tensors.stored import StoredTensor, Tensors
 
 _WRITERS = {".safetensors": write_safetensors, ".gguf": write_gguf}
 # Few bytes, and their errors reach every pixel. stable-diffusion.cpp's converter spares the first three too.
@@ -52,7 +55,7 @@ def convert(
     check_target(target, stored_type, overwrite=overwrite)
     merged, notes = apply_loras(checkpoint, loras)
     suffix = target.suffix.lower()
-    single = merged.architecture.single_file(merged.tensors, merged.training)
+    single = merged.architecture.single_file(_without_damaged_idle(merged), merged.training)
     entries = [_typed(entry, stored_type) for entry in single.entries] + _markers(merged.training, suffix)
     done, total = 0, sum(entry.nbytes for entry in entries)
 
@@ -72,6 +75,20 @@ def convert(
     return notes + single.notes
 
 
+def _without_damaged_idle(checkpoint: Checkpoint) -> dict[str, Tensors]:
+    """Each role's tensors. Many SDXL merges have NaN in a layer that never runs, which is then written as zeros."""
+    networks: dict[str, Tensors] = {}
+    for role, tensors in checkpoint.tensors.items():
+        used = checkpoint.used_tensors(role)
+        networks[role] = {name: tensor for name, tensor in tensors.items() if name in used or _fits_float16(tensor)}
+    return networks
+
+
+def _fits_float16(tensor: StoredTensor) -> bool:
+    with np.errstate(over="ignore"):
+        return bool(np.isfinite(tensor.read().astype(np.float16)).all())
+
+
 def _typed(entry: TensorEntry, stored_type: str) -> TensorEntry:
     """stable-diffusion.cpp takes only matrices quantised, in blocks along their rows."""
     suits = len(entry.shape) == 2 and entry.shape[1] % BLOCK == 0
@@ -80,9 +97,8 @@ def _typed(entry: TensorEntry, stored_type: str) -> TensorEntry:
 
 
 def _markers(training: Training, suffix: str) -> list[TensorEntry]:
-    """Only their presence counts. By custom they are empty, which not every GGUF reader allows."""
-    present = {"v_pred": training.prediction == "v", "ztsnr": training.zero_terminal_snr}
-    return [TensorEntry(key, (1,) if suffix == ".gguf" else (0,)) for key, is_present in present.items() if is_present]
+    """By custom the markers are empty, which not every GGUF reader allows."""
+    return [TensorEntry(key, (1,) if suffix == ".gguf" else (0,)) for key in training.markers]
 
 
 def _metadata(

@@ -107,8 +107,8 @@ def _network_files(repo: str, files: list[str], folders: Iterable[str]) -> list[
         names = [path.name for path in map(PurePosixPath, files) if path.parent == folder]
         if "config.json" not in names or not (chosen := weight_files(names)):
             raise ModelError(
-                f"{repo} has no config.json with .safetensors weights in {folder}/. "
-                "Pickled (.bin) weights are not fetched; use another copy of the model."
+                f"{repo} has no config.json with .safetensors or .bin weights in {folder}/. "
+                "Use a repository in diffusers' layout, or download the model's file and name that."
             )
         configs.append(str(folder / "config.json"))
         weights += [str(folder / name) for name in chosen]

@@ -37,8 +37,8 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Open a file, a diffusers folder, a hub id or, for None, the demo model.
 
-    `vae` and `prediction` replace the model's own. Without `need_vae`, a model that has none gets the standard VAE's
-    config and no tensors.
+    `vae` and `prediction` replace the model's own. Without `need_vae`, a model that has no usable one gets the standard
+    VAE's config and no tensors.
     """
     if isinstance(prediction, str):
         prediction = cast(Prediction, prediction.lower())
@@ -48,11 +48,7 @@ def open_checkpoint(
     chosen_vae = None if vae is None else open_vae(vae)  # first, so that a slip here costs no download
     name, path = locate(model, "model" if chosen_vae is None else "model without vae")
     parts = _read_parts(path, prediction)
-    decoder = chosen_vae or parts.open_vae()
-    if decoder is None and need_vae:
-        raise ModelError(
-            f"{name} has no VAE. Pass one with --vae: a file, a folder or an id such as {parts.usual_vae}."
-        )
+    decoder, faults = (chosen_vae, []) if chosen_vae else _own_vae(name, parts, needed=need_vae)
     return Checkpoint(
         name=name,
         path=path,
@@ -60,9 +56,24 @@ def open_checkpoint(
         architecture=replace(parts.architecture, vae=decoder.config) if decoder else parts.architecture,
         training=parts.training,
         tensors={**parts.tensors, VAE: decoder.tensors if decoder else {}},
-        notes=(*([_DEMO_NOTE] if model is None else []), *parts.notes, *vae_notes),
+        notes=(*([_DEMO_NOTE] if model is None else []), *parts.notes, *vae_notes, *faults),
         given_prediction=prediction,
     )
+
+
+def _own_vae(name: str, parts: ModelParts, *, needed: bool) -> tuple[Network[VaeConfig] | None, list[str]]:
+    """The model's VAE, and notes. One that is damaged stops only the commands that an absent one would."""
+    try:
+        vae = parts.open_vae()
+    except ModelError as error:
+        if needed:
+            raise ModelError(f"{error} Or pass another VAE with --vae.") from error
+        return None, [f"Its VAE cannot be used. {error}"]
+    if vae is None and needed:
+        raise ModelError(
+            f"{name} has no VAE. Pass one with --vae: a file, a folder or an id such as {parts.usual_vae}."
+        )
+    return vae, []
 
 
 def _read_parts(path: Path, prediction: Prediction | None) -> ModelParts:

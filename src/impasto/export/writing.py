@@ -29,9 +29,12 @@ def weights_bytes(draft: OnnxGraph) -> int:
 def converted(name: str, tensor: StoredTensor, dtype: np.dtype[Any]) -> NDArray[Any]:
     try:
         with np.errstate(over="raise"):
-            return np.ascontiguousarray(tensor.read(), dtype)
+            values = np.ascontiguousarray(tensor.read(), dtype)
     except FloatingPointError:
         raise ModelError(f"The weight {name} is too large for {dtype.name}. Pass --precision f32.") from None
+    if not np.isfinite(values).all():
+        raise ModelError(f"The weight {name} holds NaN or infinity. The model is damaged, or a LoRA for it is.")
+    return values
 
 
 def write_model(

@@ -180,6 +180,10 @@ class Architecture(ABC):
         encoders = {text_role(n): "text_encoder" + f"_{n + 1}" * (n > 0) for n in range(len(self.encoders()))}
         return {DENOISER: DENOISER, VAE: VAE, **encoders}
 
+    def idle_tensors(self, role: str) -> Collection[str]:
+        """The network's tensors that no job reads. They are held for other programs' sake, and may be damaged."""
+        return ()
+
     @abstractmethod
     def lora_modules(self, role: str, tensor_names: tuple[str, ...]) -> Mapping[str, str]:
         """The network's module for each name that LoRA files give it, with underscores for dots."""

@@ -31,3 +31,8 @@ class Training:
     distillation: Distillation | None = None  # such a model wants few steps and its own schedule
     distilled_steps: int | None = None  # how many, if the model says
     zero_empty_negative: bool = False  # SDXL: an empty negative prompt is all zeros
+
+    @property
+    def markers(self) -> list[str]:
+        """The tensors whose mere presence in a single file says that it was trained so."""
+        return ["v_pred"] * (self.prediction == "v") + ["ztsnr"] * self.zero_terminal_snr

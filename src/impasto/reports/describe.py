@@ -77,7 +77,7 @@ def _design(kind: detect.Kind, path: Path, tensors: Named) -> dict[str, Any]:
 
 def _checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
     training, architecture = checkpoint.training, checkpoint.architecture
-    networks = {name: checkpoint.tensors[role] for role, name in architecture.folder_names.items()}
+    networks = {name: checkpoint.used_tensors(role) for role, name in architecture.folder_names.items()}
     return {
         "name": checkpoint.name,
         "path": str(checkpoint.path),
@@ -90,12 +90,12 @@ def _checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
         "zero_terminal_snr": training.zero_terminal_snr,
         "native_size": training.native_size,
         "distillation": training.distillation,
-        **_contents({name: tensors.values() for name, tensors in networks.items() if tensors}),
-        "notes": [*checkpoint.notes, *([] if checkpoint.tensors[VAE] else ["There is no VAE: pass one with --vae."])],
+        **_contents({name: tensors.values() for name, tensors in networks.items() if tensors}, training.markers),
+        "notes": [*checkpoint.notes, *([] if checkpoint.tensors[VAE] else ["There is no VAE to use: pass one with --vae."])],
     }
 
 
-def _contents(networks: dict[str, Iterable[StoredTensor]]) -> dict[str, Any]:
+def _contents(networks: dict[str, Iterable[StoredTensor]], markers: Iterable[str] = ()) -> dict[str, Any]:
     used: dict[TensorFile, set[str]] = {}
     summaries = {}
     for name, tensors in networks.items():
@@ -107,6 +107,6 @@ def _contents(networks: dict[str, Iterable[StoredTensor]]) -> dict[str, Any]:
         summaries[name] = {"parameters": types.total(), "types": dict(types.most_common())}
     return {
         "networks": summaries,
-        "ignored": sorted(key for file, keys in used.items() for key in file.tensors.keys() - keys),
+        "ignored": sorted(key for file, keys in used.items() for key in file.tensors.keys() - {*keys, *markers}),
         "metadata": {key: value for file in used for key, value in file.metadata.items()},
     }

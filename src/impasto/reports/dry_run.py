@@ -13,7 +13,7 @@ from impasto.errors import RequestError
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.fitting import fit
 from impasto.pipeline.layout import Layout, MemorySavings, lay_out
-from impasto.pipeline.model import Model, ModelOnDevice
+from impasto.pipeline.model import Model, ModelOnDevice, is_architecture_name
 from impasto.pipeline.request import Request
 from impasto.pipeline.settings import Settings, settle
 
@@ -50,11 +50,9 @@ class DryRun:
 
 def open_setup(model: Location | None, options: DeviceOptions, vae: Location | None = None) -> ModelOnDevice:
     """`model` may also be the name of an architecture."""
-    named = Model.named(model)
-    if vae is not None:
-        if named.checkpoint is None:
-            raise RequestError(f"--vae needs a checkpoint, and {model} names an architecture. Drop it or name a file.")
-        named = Model.of(open_checkpoint(model, vae=vae))
+    if vae is not None and is_architecture_name(model):
+        raise RequestError(f"--vae needs a checkpoint, and {model} names an architecture. Drop it or name a file.")
+    named = Model.named(model) if vae is None else Model.of(open_checkpoint(model, vae=vae))
     return ModelOnDevice.open(named, options)
 
 

@@ -111,16 +111,23 @@ def infer_clip(tensors: Named, standard: ClipConfig, heads: int = 0) -> ClipConf
 
 
 def checked_clip(config: ClipConfig, tensors: Named, *, penultimate: bool = False) -> Network[ClipConfig]:
-    """SDXL reads the `penultimate` layer, so some of its files leave out what follows."""
+    """SDXL reads the `penultimate` layer, so what follows it is taken only where it is there and usable."""
     require_within("text encoder layers", config.layers, MAX_LAYERS)
     require_divisible("text encoder", config.width, config.heads, "heads")
     shapes = shapes_of(clip(config, 1, config.layers, normed=True))
-    if penultimate and not shapes.keys() <= tensors.keys():
-        shapes = shapes_of(clip(config, 1, config.layers - 1, normed=False))
+    if penultimate:
+        idle, usable = after_penultimate(config), {name: t.shape for name, t in tensors.items() if t.is_readable}
+        shapes = {name: shape for name, shape in shapes.items() if name not in idle or usable.get(name) == shape}
     # Training sometimes appends rows for new words.
     rows = max((VOCABULARY, *tensors[TOKEN_TABLE].shape[:1])) if TOKEN_TABLE in tensors else VOCABULARY
     tables = {TOKEN_TABLE: (rows, config.width), POSITION_TABLE: (CHUNK_LENGTH, config.width)}
     return Network(config, checked("text encoder", {**tables, **shapes}, tensors))
+
+
+def after_penultimate(config: ClipConfig) -> set[str]:
+    """The tensors that never run when the penultimate layer is read. With a projection there are none."""
+    whole, run = clip(config, 1, config.layers, normed=True), clip(config, 1, config.layers - 1, normed=False)
+    return shapes_of(whole).keys() - shapes_of(run).keys()
 
 
 def clip_names(tensors: Named) -> Named:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import ClassVar
@@ -11,7 +11,7 @@ import numpy as np
 
 from impasto.errors import RequestError
 from impasto.families.base import DENOISER, VAE, Architecture, Defaults, DenoiserShape, SingleFile, text_role
-from impasto.families.common.clip import ClipEncoder
+from impasto.families.common.clip import ClipEncoder, after_penultimate
 from impasto.families.common.config_key import config_key
 from impasto.families.common.lora_names import encoder_layers
 from impasto.families.common.record import record_metadata
@@ -227,6 +227,10 @@ class Sdxl(StableDiffusion):
     def encoders(self, clip_skip: int = 1) -> tuple[ClipEncoder, ...]:
         placed = enumerate(self.text_encoders, -len(self.text_encoders))
         return tuple(ClipEncoder(config, config.layers - 1, normed=False, place=place) for place, config in placed)
+
+    def idle_tensors(self, role: str) -> Collection[str]:
+        encoders = {text_role(index): config for index, config in enumerate(self.text_encoders)}
+        return after_penultimate(encoders[role]) if role in encoders else ()
 
 
 ARCHITECTURES: dict[str, StableDiffusion] = {

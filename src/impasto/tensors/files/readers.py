@@ -1,5 +1,6 @@
 """Picks the reader for a file by its first bytes, since files get renamed."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,9 +25,17 @@ def open_file(path: Path) -> TensorFile:
 
     Its `tensors` are plain named weights: scales and markers have become part of the weights that they belong to.
     """
+    return open_shards([path])[0]
+
+
+def open_shards(paths: Sequence[Path]) -> list[TensorFile]:
+    """Open the files of one network together, since a weight's scale may lie in another of them."""
+    attach_scales(files := [_reader(path)(path) for path in paths])
+    return files
+
+
+def _reader(path: Path) -> type[TensorFile]:
     start = b""
     with suppress(OSError), path.open("rb") as stream:
         start = stream.read(max(map(len, _READERS)))
-    reader = next((reader for signature, reader in _READERS.items() if start.startswith(signature)), SafetensorsFile)
-    attach_scales([file := reader(path)])
-    return file
+    return next((reader for signature, reader in _READERS.items() if start.startswith(signature)), SafetensorsFile)
