@@ -12,3 +12,10 @@ def command_line(words: Iterable[str], platform: str = sys.platform) -> str:
     # subprocess.list2cmdline quotes only for the program; cmd and PowerShell also act on & ( ) ; and commas.
     # No word holds a double quote: neither a path nor a profile can.
     return " ".join(word if re.fullmatch(r"[\w.:/\\+-]+", word) else f'"{word}"' for word in words)
+
+
+def words_of(line: str, platform: str = sys.platform) -> list[str]:
+    """The words that `command_line` made this line of."""
+    if platform != "win32":
+        return shlex.split(line)
+    return [word.strip('"') for word in re.findall(r'"[^"]*"|\S+', line)]

@@ -1,6 +1,8 @@
 """Amounts of memory as people write and read them."""
 
+import math
 import re
+from collections.abc import Callable
 
 from impasto.errors import RequestError
 
@@ -19,7 +21,16 @@ def parse_bytes(text: str) -> int:
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** _POWERS[match[2]])
 
 
-def format_bytes(nbytes: float) -> str:
-    if nbytes >= 1 << 30:
-        return f"{nbytes / (1 << 30):.2f} GiB"
-    return f"{nbytes / (1 << 20):.{1 if nbytes < 100 << 20 else 0}f} MiB"
+def format_bytes(nbytes: float, rounding: Callable[[float], int] = round) -> str:
+    unit, power, digits = ("GiB", 30, 2) if nbytes >= 1 << 30 else ("MiB", 20, int(nbytes < 100 << 20))
+    return f"{rounding(nbytes * 10**digits / (1 << power)) / 10**digits:.{digits}f} {unit}"
+
+
+def format_need(nbytes: int) -> str:
+    """An amount that is needed, rounded up: what is printed is enough."""
+    return format_bytes(nbytes, math.ceil)
+
+
+def format_room(nbytes: int) -> str:
+    """An amount that is available, rounded down: it never reads the same as a need that exceeds it."""
+    return format_bytes(nbytes + 0.999, math.floor)  # `parse_bytes` dropped the fraction of a byte

@@ -14,6 +14,15 @@ def test_a_card_older_than_torchs_build_is_not_chosen(capability, usable, monkey
     assert (missing() is None) == usable
 
 
+@pytest.mark.parametrize(("built", "usable"), [(["sm_80", "sm_90"], False), (["sm_90", "compute_90"], True)])
+def test_a_card_newer_than_torchs_build_needs_its_ptx(built, usable, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.4")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (12, 0))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
+    assert ("a card this new" in (missing() or "")) != usable
+
+
 @pytest.mark.parametrize(
     ("capability", "release", "sources", "says"),
     [

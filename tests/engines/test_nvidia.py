@@ -82,3 +82,11 @@ def test_bad_entries_are_named(tmp_path):
         import_registry(registry(tmp_path, cells=(64, "64", 64.5)))
     with pytest.raises(EngineError, match=r"Cannot read.*Unet-trt"):
         import_registry(tmp_path / "absent.json")
+
+
+def test_the_registry_is_found_from_the_folders_above_it(tmp_path):
+    (folder := tmp_path / "webui" / "models" / "Unet-trt").mkdir(parents=True)
+    with pytest.raises(EngineError, match=r"holds no model\.json"):
+        import_registry(folder)
+    path = registry(tmp_path).rename(folder / "model.json")
+    assert [import_registry(above) for above in path.parents[:3]] == [import_registry(path)] * 3

@@ -28,6 +28,7 @@ def test_building_explaining_pinning_and_removing(http, models, capsys):
     for topic in ("explain", "memory"):
         assert main([topic, *flags, "--device", "cpu", "-t", "1", "--json"]) == 0
         printed, answer = json.loads(capsys.readouterr().out), http.post(f"/impasto/v1/{topic}", json=hires).json()
+        assert all(each.pop("build_request") is None for each in answer.get("passes", ()))
         assert answer == {key: printed[key] for key in answer}
 
     pinned = http.post("/impasto/v1/engines/pin", json={"name": "large"}).json()

@@ -62,3 +62,10 @@ def loaded_weights(owner):
 def spoil_arena(backend):
     """Fill a CPU back end's arena with NaN."""
     backend._arena[:] = 0xFF
+
+
+def pretend_hardware(monkeypatch, pci_devices, *, has_nvidia_driver):
+    from impasto.pipeline import devices
+
+    monkeypatch.setattr(devices, "_PCI_DEVICES", pci_devices)
+    monkeypatch.setattr(devices, "_has_nvidia_driver", lambda: has_nvidia_driver)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from impasto._staging import publish, staging_folder
-from impasto._units import format_bytes
+from impasto._units import format_need, format_room
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.checkpoints.lora.apply import LoraUse, apply_loras
@@ -157,7 +157,7 @@ def _staged(target: Path, nbytes: int, *, overwrite: bool) -> Iterator[Path]:
     with staging_folder(target.parent) as folder:  # first, as it frees the room that a killed conversion took
         if (free := shutil.disk_usage(folder).free) < nbytes:
             raise RequestError(
-                f"{target} needs {format_bytes(nbytes)} and its disk has {format_bytes(free)} free. "
+                f"{target} needs {format_need(nbytes)} and its disk has {format_room(free)} free. "
                 "Make room, or write it elsewhere."
             )
         yield folder / "model"

@@ -12,7 +12,7 @@ from impasto.families.registry import family_of_file
 from impasto.tensors.files.tensor_file import TensorFile
 
 _PASS_A_CHECKPOINT = "Pass a whole SD 1, SD 2 or SDXL checkpoint with -m."
-_PASS_WITH = "Pass it with {}, and a checkpoint with -m."
+_PASS_WITH = "Pass it with {}. Pass a checkpoint with -m."
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ EMBEDDING = Kind(
     "embedding",
     "an embedding",
     r"\n(emb_params|string_to_param|clip_[lg]\n|<[^\n<>]{1,100}>\n)",
-    "Write its name in a prompt, and pass its folder with --embedding-dir and a checkpoint with -m.",
+    "Write its name in a prompt, and pass its folder with --embedding-dir. Pass a checkpoint with -m.",
 )
 CONTROLNET = Kind(
     "controlnet", "a ControlNet", r"input_hint_block\.|controlnet_cond_embedding\.", _PASS_WITH.format("--control")
@@ -110,7 +110,7 @@ def what_folder_is(folder: Path) -> str:
         return f"is a {pipeline} with no unet folder. Only SD 1, SD 2 and SDXL are supported, not SD 3, Flux or others."
     if name := JsonConfig(folder / "config.json", optional=True).get("_class_name"):
         if name == "AutoencoderKL":
-            return "is a VAE. Pass it with --vae, and a checkpoint with -m."
+            return f"is a VAE. {LONE_VAE.advice}"
         return f"holds one {str(name)[:80]}. Pass the folder that holds model_index.json, or a checkpoint, with -m."
     files = [name for name in file_names(folder) if name.endswith(SUFFIXES)]
     advice = f"Name a file in it, such as {files[0]}" if files else "Name a checkpoint file or a diffusers folder"

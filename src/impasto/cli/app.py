@@ -1,9 +1,11 @@
 """The typer application, in which each command is registered."""
 
-from typing import Annotated
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
 
 import typer
 
+from impasto._advice import usable_advice
 from impasto._version import __version__
 from impasto.cli import (
     bench,
@@ -54,3 +56,21 @@ app.command(cls=options.PlainHelpCommand)(inspect.inspect)
 app.command(cls=options.PlainHelpCommand)(convert.convert)
 app.command(cls=serve.ServeCommand)(serve.serve)
 app.command(cls=options.PlainHelpCommand)(doctor.doctor)
+
+
+def flags_by_command() -> dict[tuple[str, ...], set[str]]:
+    """Each command's words, such as ("engines", "pin"), and its flags."""
+
+    def walk(words: tuple[str, ...], command: Any) -> Iterator[tuple[tuple[str, ...], set[str]]]:
+        yield words, options.flags_of(command)
+        for name, child in getattr(command, "commands", {}).items():
+            yield from walk((*words, name), child)
+
+    return dict(walk((), typer.main.get_command(app)))
+
+
+def usable_in(arguments: Sequence[str], message: str) -> str:
+    """The message without advice that needs another command's flag."""
+    flags = flags_by_command()
+    own = flags[max((words for words in flags if tuple(arguments[: len(words)]) == words), key=len)]
+    return usable_advice(message, lambda flag: flag in own or not any(flag in others for others in flags.values()))

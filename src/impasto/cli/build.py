@@ -1,11 +1,12 @@
 """`impasto build`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from impasto._advice import usable_advice
 from impasto._units import format_bytes
 from impasto.cli import console, options
 
@@ -19,6 +20,7 @@ _EXAMPLE = "size=512:768:1024,batch=1:1:4"
 
 
 def build(
+    context: typer.Context,
     models: Annotated[
         list[str] | None,
         Argument(
@@ -62,31 +64,45 @@ def build(
     named: Sequence[str | None] = options.matching_files([*(models or ()), *(more_models or ())])
     requests = [BuildRequest(model, profiles) for model in named or [None]]
     device_options = options.device_options(device, precision, threads, conv)
-    run_builds(requests, device_options, force=force, refit=not no_refit, as_json=as_json)
+    run_builds(
+        requests, device_options, options.flags_of(context.command), force=force, refit=not no_refit, as_json=as_json
+    )
 
 
 def run_builds(
     requests: Sequence["BuildRequest"],
     device: "DeviceOptions",
+    flags: Collection[str],
     *,
     force: bool = False,
     refit: bool = True,
     as_json: bool,
     **more_json: Any,
 ) -> None:
-    """Build the engines and print the outcome. The exit status is 1 if any failed. `more_json` is added to --json."""
+    """Build the engines and print the outcome. The exit status is 1 if any failed.
+
+    `flags` are those that advice may name. `more_json` is added to --json.
+    """
     from impasto.cli.progress import Display
     from impasto.engines.store import EngineStore
     from impasto.pipeline.builds.queue import build_all
+    from impasto.pipeline.events import Event, Note
+
+    def usable(text: str) -> str:
+        return usable_advice(text, flags.__contains__)
 
     with Display() as display:
-        report = build_all(requests, device, EngineStore(), display, force=force, refit=refit)
+
+        def show(event: Event) -> None:
+            display(Note(usable(event.text)) if isinstance(event, Note) else event)
+
+        report = build_all(requests, device, EngineStore(), show, force=force, refit=refit)
     if as_json:
         engines = [
             {**engine_fields(item.engine), "built": item.built, "seconds": item.seconds, "models": item.models}
             for item in report.engines
         ]
-        failures = [failure._asdict() for failure in report.failures]
+        failures = [{"subject": subject, "message": usable(message)} for subject, message in report.failures]
         console.emit({"engines": engines, "failures": failures, "notes": display.notes, **more_json})
     else:
         _show_engines(report.engines)

@@ -116,7 +116,8 @@ def unpin(
 
 @app.command("import", cls=options.PlainHelpCommand)
 def import_profiles(
-    registry: Annotated[str, Argument(metavar="FILE", help="models/Unet-trt/model.json in the WebUI's folder.")],
+    context: typer.Context,
+    registry: Annotated[str, Argument(metavar="FILE", help="models/Unet-trt/model.json, or a folder above it.")],
     build: Annotated[bool, Option("--build", help="Run the commands instead of printing them.")] = False,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
@@ -142,7 +143,8 @@ def import_profiles(
     profiles = [{**item._asdict(), "profile": item.profile.spec()} for item in imported]
     commands = [device_options.build_command(request.model, request.profiles) for request in requests]
     if build:
-        run_builds(requests, device_options, as_json=as_json, profiles=profiles, commands=commands)
+        flags = options.flags_of(context.command)
+        run_builds(requests, device_options, flags, as_json=as_json, profiles=profiles, commands=commands)
     elif as_json:
         console.emit({"profiles": profiles, "commands": commands})
     else:

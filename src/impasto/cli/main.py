@@ -36,7 +36,7 @@ def _run(arguments: list[str]) -> int:
     import typer
 
     from impasto.cli import console
-    from impasto.cli.app import app
+    from impasto.cli.app import app, usable_in
 
     try:
         # Given the arguments, typer does not expand a prompt's * and ? into file names on Windows.
@@ -47,7 +47,7 @@ def _run(arguments: list[str]) -> int:
         # BadParameter is the only usage error that typer exports. Its base class is the base of them all.
         misused = isinstance(error, typer.BadParameter.__mro__[1])
         with suppress(OSError):
-            console.error(_usage_message(error) if misused else _failure_message(error))
+            console.error(_usage_message(error) if misused else usable_in(arguments, _failure_message(error)))
         return MISUSED if misused else FAILED
 
 

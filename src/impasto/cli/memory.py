@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from impasto._files import user_path
-from impasto._units import format_bytes
+from impasto._units import format_bytes, format_need
 from impasto.cli import console, options
 from impasto.errors import RequestError
 
@@ -122,7 +122,7 @@ def _show_usage(usage: "Usage", *, threads_bytes: int, assumes_float16: bool) ->
         ("Compute buffer", usage.compute_bytes, scratch),
         ("Conditioning", usage.conditioning_bytes, _CONDITIONING if usage.conditioning_bytes else "none at the peak"),
         ("Reserve", usage.reserve_bytes, "estimated: process or driver, and finished pictures"),
-        ("Total", usage.total_bytes, ""),
     ]
-    console.table(("", "", ""), [(name, format_bytes(nbytes), remark) for name, nbytes, remark in rows], right={1})
+    parts = [(name, format_bytes(nbytes), remark) for name, nbytes, remark in rows]
+    console.table(("", "", ""), [*parts, ("Total", format_need(usage.total_bytes), "")], right={1})
     console.say(f"Peak at {usage.peak}")

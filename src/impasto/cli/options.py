@@ -121,6 +121,10 @@ class ControlNetCommand(PlainHelpCommand):
         return super().parse_args(ctx, words)
 
 
+def flags_of(command: Any) -> set[str]:
+    return {flag for each in command.params for flag in (*each.opts, *each.secondary_opts) if flag[0] == "-"}
+
+
 def matching_files(words: Iterable[str]) -> list[str]:
     """Expand * and ? in file names, which Windows' shells do not.
 

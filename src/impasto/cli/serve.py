@@ -105,6 +105,8 @@ def serve(
         )
         pool = RayPool(ray, work, model_ref_of(model_index.first), counts) if ray else LocalPool(work)
         server = Server(Service(config, model_index, pool), listener)
+        for text in () if ray else work.devices[0].notes:
+            console.note(text)
         if model_index.first.path is None:
             console.note("There is only the demo model, which draws coloured shapes. Name yours with --models DIR.")
         console.say(f"Serving {model_index.first.file} at {url_of(listener)}")

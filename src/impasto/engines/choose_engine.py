@@ -66,7 +66,8 @@ def choose(
     instead = ", so default kernels run" * fallback
     by_name = {engine.name: engine for engine in engines}
     if forced is not None and forced not in by_name:
-        advice = f"There are: {', '.join(sorted(by_name))}." if by_name else "There are none; run `impasto build`."
+        how = "Leave out --engine, and a note gives the command that builds one."
+        advice = f"There are: {', '.join(sorted(by_name))}." if by_name else f"There are none. {how}"
         raise EngineError(f"No engine named {forced!r} is built for this model, device and precision. {advice}")
 
     everyone = list(by_name.values())

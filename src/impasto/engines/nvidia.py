@@ -5,6 +5,7 @@ config.profile gives the min, opt and max shape of each UNet input. Versions 0.1
 """
 
 import json
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from impasto.errors import EngineError, RequestError
 MAX_REGISTRY_BYTES = 16 << 20  # an entry takes about 2 KB
 _SCALE = 8
 _ARCHITECTURES = {(4, 768): "sd15", (4, 1024): "sd21", (4, 2048): "sdxl"}  # by the latent's and the context's channels
+_PLACES = ("models/Unet-trt/model.json", "Unet-trt/model.json", "model.json")
 _WHERE = "The extension keeps it at models/Unet-trt/model.json in the WebUI's folder."
 
 
@@ -25,7 +27,11 @@ class ImportedProfile(NamedTuple):
 
 
 def import_registry(path: Path) -> list[ImportedProfile]:
-    """Each checkpoint's distinct profiles, in the file's order. LoRA entries have none, and are passed over."""
+    """Each checkpoint's distinct profiles, in the file's order. LoRA entries have none, and are passed over.
+
+    `path` is the registry, or one of the WebUI's folders on the way to it.
+    """
+    path = next((path / tail for tail in _PLACES if os.path.isfile(path / tail)), path)  # noqa: PTH113 (a name may be too long)
     found: dict[ImportedProfile, None] = {}
     for checkpoints in _load(path).values():
         for checkpoint, entries in checkpoints.items():
@@ -47,6 +53,8 @@ def import_registry(path: Path) -> list[ImportedProfile]:
 
 
 def _load(path: Path) -> dict[str, dict[str, list[Any]]]:
+    if os.path.isdir(path):  # noqa: PTH112 (pathlib's fails on a name that is too long)
+        raise EngineError(f"{path} holds no model.json. {_WHERE}")
     try:
         with path.open("rb") as file:
             data = file.read(MAX_REGISTRY_BYTES + 1)

@@ -114,7 +114,7 @@ class EngineStore:
                 skipped.setdefault(engine.target, []).append(engine.name)
         notes = [
             f"Skipped engine{'s' * (len(group) > 1)} {', '.join(group)}: built for {other.precision} on "
-            f"{other.device}, and this is {target.precision} on {target.device}. Run `impasto build` to tune for it."
+            f"{other.device}, and this is {target.precision} on {target.device}."
             for other, group in skipped.items()
         ]
         return usable, [*map(str, problems), *notes]

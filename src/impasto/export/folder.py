@@ -11,7 +11,7 @@ import onnx
 
 from impasto._files import Location, stamp
 from impasto._staging import publish, staging_folder
-from impasto._units import format_bytes
+from impasto._units import format_need, format_room
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.errors import RequestError
 from impasto.export import networks
@@ -111,7 +111,7 @@ def _is_ours(path: Path) -> bool:
 def _require_room(folder: Path, needed: int) -> None:
     if needed > (free := shutil.disk_usage(folder).free):
         raise RequestError(
-            f"The models take {format_bytes(needed)}, and {folder} has {format_bytes(free)} free. "
+            f"The models take {format_need(needed)}, and {folder} has {format_room(free)} free. "
             "Make room, or name another folder with -o."
         )
 

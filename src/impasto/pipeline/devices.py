@@ -5,9 +5,11 @@ import os
 import re
 import reprlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from numbers import Integral
+from pathlib import Path
 from typing import get_args
 
 from impasto._files import Location
@@ -20,6 +22,7 @@ from impasto.graph.weight import BlockType
 
 _EXAMPLES = {"device": "cuda:0", "precision": "f16", "conv": "winograd", "type": "q8_0"}
 _SPELLINGS = {"fp32": "f32", "float32": "f32", "fp16": "f16", "float16": "f16", "bfloat16": "bf16"}
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def open_backend(device: str = "auto", *, threads: int | None = None, conv: ConvMode = "auto") -> Backend:
@@ -85,6 +88,27 @@ def _has_nvidia_driver() -> bool:
     return True
 
 
+def _has_nvidia_chip() -> bool:
+    """Whether Linux sees a display controller of NVIDIA's, which it does without any driver."""
+    with suppress(OSError):
+        ids = ((path / "vendor").read_bytes() + (path / "class").read_bytes() for path in _PCI_DEVICES.iterdir())
+        return any(found.startswith(b"0x10de\n0x03") for found in ids)
+    return False
+
+
+def card_obstacle() -> str | None:
+    """Why this machine's NVIDIA card cannot be used, and the way out. None if it can, or there is no sign of one."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # it is hidden on purpose
+        return None
+    if _has_nvidia_driver():
+        from impasto.backends.cuda import missing
+
+        return missing()
+    if _has_nvidia_chip():
+        return "NVIDIA's driver is not installed. Install it or, in a container, give the container the card."
+    return None
+
+
 @dataclass(frozen=True)
 class DeviceOptions:
     device: str = "auto"
@@ -115,6 +139,12 @@ class DeviceOptions:
                 f"{backend.device} has no {self.precision}. Choose from: {', '.join(backend.precisions)}."
             )
         return backend
+
+    @property
+    def notes(self) -> list[str]:
+        """Why `auto` passes over a card that the machine has."""
+        obstacle = card_obstacle() if self.device == "auto" else None
+        return [f"The NVIDIA card is not used, so this is far slower. {obstacle}"] if obstacle else []
 
     def precision_on(self, backend: Backend) -> Precision:
         return next(name for name in backend.precisions if self.precision in ("auto", name))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from impasto._units import format_bytes
+from impasto._units import format_need
 from impasto.errors import EngineError, OutOfMemoryError
 from impasto.pipeline.layout import Layout, MemorySavings
 from impasto.pipeline.model import ModelOnDevice
@@ -77,7 +77,7 @@ def fit(
         if limits.allow((without := attempt(_savings(others)))[1]):
             steps, (layout, usage) = others, without
     described = "; ".join(_described(layout, setup.model.architecture.vae.scale))
-    note = f"{limits.obstacle(wanted)}, so {described}. It now takes {format_bytes(usage.total_bytes)}."
+    note = f"{limits.obstacle(wanted)}, so {described}. It now takes {format_need(usage.total_bytes)}."
     overhead = max(phase.overhead_bytes for phase in _phase_usages(executor, layout))
     # Cap the weights that are kept between stages, so that memory stays within the figure in the note.
     return Fit(layout, usage, usage.total_bytes - overhead, [note])

@@ -74,12 +74,13 @@ class ModelOnDevice:
 
     @property
     def notes(self) -> list[str]:
-        """A note on each option that changes the picture."""
-        notes = []
+        """A note on each option that changes the picture, and on a card that is passed over."""
+        notes = self.options.notes
         if self.precision == "fp8":
             notes.append("The UNet's large linear layers run in FP8, which changes the picture slightly.")
         if self.options.type:
-            vain = "" if self.backend.device == "cpu" else f" On {self.backend.device} that saves no memory."
+            is_kept = self.options.type in self.backend.weight_formats
+            vain = "" if is_kept else f" On {self.backend.device} that saves no memory."
             notes.append(f"The weights are quantised to {self.options.type}, which changes the picture.{vain}")
         return notes
 

@@ -37,6 +37,7 @@ class Upscaler:
         backend = options.open()
         self.name, self.scale = addon.name, addon.config.scale
         self.device, self.precision = backend.device, options.precision_on(backend)
+        self._notes = options.notes
         self._network = AuxNetwork("upscaler", addon.config)
         self._executor = Executor(Planner(backend), {self._network.network: addon.tensors})
         self._max_memory, self._lock, self._busy, self._closed = max_memory, threading.RLock(), False, False
@@ -70,6 +71,8 @@ class Upscaler:
         if (largest := max(enlarged_pixels(stages, picture.size), target[0] * target[1])) > MAX_PIXELS:
             raise RequestError(f"That would make {largest:,} pixels, and the most is {MAX_PIXELS:,}. Shrink the image.")
         report = on_event or (lambda event: None)
+        for text in self._notes:
+            report(Note(text))
         pixels = np.asarray(on_white(picture))
         with self._lock:
             if self._closed or self._busy:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from impasto._units import format_bytes
+from impasto._units import format_need, format_room
 from impasto.errors import OutOfMemoryError
 from impasto.pipeline.events import Note, OnEvent, Progress
 from impasto.pipeline.images.tiling import in_tiles
@@ -35,7 +35,7 @@ def run_benchmark(job: DryRun, network: str, on_event: OnEvent, *, ops: bool = F
     needed = usage.total_bytes - usage.reserve_bytes
     if free is not None and needed > free:
         raise OutOfMemoryError(
-            f"{job.describe(network)} needs {format_bytes(needed)}, and {backend.device} has {format_bytes(free)} "
+            f"{job.describe(network)} needs {format_need(needed)}, and {backend.device} has {format_room(free)} "
             "free. Ask for a smaller size or batch, or pass --max-memory."
         )
 

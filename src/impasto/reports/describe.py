@@ -6,17 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from impasto._files import Location
+from impasto._shell import command_line
 from impasto.checkpoints import detect
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.loading import locate, open_checkpoint, open_controlnet, open_tiny_vae, open_upscaler, open_vae
 from impasto.checkpoints.lora.file import open_lora
 from impasto.checkpoints.tiny_vae import halves_in
-from impasto.errors import ModelError
+from impasto.errors import ModelError, RequestError
 from impasto.families.base import VAE
 from impasto.families.common.folders import file_names, folder_tensors, weight_files
 from impasto.families.common.key_names import Named
 from impasto.families.registry import family_of_folder
 from impasto.families.sd.controlnet import controlnet_family
+from impasto.pipeline.images.read import read_picture
+from impasto.pipeline.png_text.restore import Recipe
 from impasto.tensors.files.declarations import QuantisationError
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.tensor_file import FileTensor, TensorFile
@@ -37,6 +40,10 @@ def describe(model: Location | None) -> dict[str, Any]:
         tensors, refusal = folder_tensors(path) if path.is_dir() else open_file(path).tensors, None
     except QuantisationError as error:
         tensors, refusal = error.tensors, error
+    except ModelError:
+        if picture := _picture(name, path):
+            return picture
+        raise
     kind = detect.kind_of_names(tensors)
     notes = [f"{name if path.is_dir() else path.name} is {kind.phrase}. {kind.advice}"]
     try:
@@ -50,6 +57,27 @@ def describe(model: Location | None) -> dict[str, Any]:
     layout = "diffusers folder" if path.is_dir() else "single file"
     head = {"name": name, "path": str(path), "kind": kind.name, "usable": False, "layout": layout}
     return {**head, **_UNKNOWNS, **design, **_contents({kind.name: tensors.values()}), "notes": notes}
+
+
+def _picture(name: str, path: Path) -> dict[str, Any] | None:
+    """A picture, with its recorded settings as its metadata. None if the file is no picture."""
+    try:
+        width, height = read_picture(path, "picture").size
+    except RequestError:
+        return None
+    try:
+        recipe = Recipe.read(str(path))
+    except RequestError:
+        settings, advice = (
+            {},
+            "It records no settings. To start from its pixels, pass it to `impasto generate` with -i.",
+        )
+    else:
+        settings = {"Prompt": recipe.prompt, "Negative prompt": recipe.negative_prompt, **recipe.fields}
+        advice = f"`{command_line(['impasto', 'generate', '--from', str(path)])}` repeats it, with its model as -m."
+    head = {"name": name, "path": str(path), "kind": "picture", "usable": False, "layout": "single file"}
+    found = {"design": f"{width}x{height}", "metadata": settings, "notes": [f"{path.name} is a picture. {advice}"]}
+    return {**head, **_UNKNOWNS, **_contents({}), **found}
 
 
 def _design(kind: detect.Kind, path: Path, tensors: Named) -> dict[str, Any]:
@@ -91,7 +119,10 @@ def _checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
         "native_size": training.native_size,
         "distillation": training.distillation,
         **_contents({name: tensors.values() for name, tensors in networks.items() if tensors}, training.markers),
-        "notes": [*checkpoint.notes, *([] if checkpoint.tensors[VAE] else ["There is no VAE to use: pass one with --vae."])],
+        "notes": [
+            *checkpoint.notes,
+            *([] if checkpoint.tensors[VAE] else ["There is no VAE to use: pass one with --vae."]),
+        ],
     }
 
 

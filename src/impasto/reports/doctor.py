@@ -19,6 +19,7 @@ from impasto.backends.opencl.discovery import survey
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.engines.store import EngineStore
 from impasto.errors import ImpastoError
+from impasto.pipeline.devices import card_obstacle
 from impasto.tensorrt.device import describe_tensorrt
 
 _INSTALL_CUDA = f"For an NVIDIA card, run {cuda.INSTALL}."
@@ -105,7 +106,8 @@ def _package(name: str, module: str) -> Iterator[Finding]:
 
 def _cards() -> Iterator[Finding]:
     if reason := cuda.missing():
-        yield Finding("Card", "missing", "none can be used", reason if sys.modules.get("torch") else _INSTALL_CUDA)
+        fix = card_obstacle() or (reason if sys.modules.get("torch") else _INSTALL_CUDA)
+        yield Finding("Card", "missing", "none can be used", fix)
         return
     import torch
 

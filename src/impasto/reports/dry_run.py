@@ -77,11 +77,12 @@ def dry_run(
     rows = rows or [setup.model.architecture.context_rows(count) for count in counts]
     engines = AvailableEngines.read(setup.target)
     layouts = partial(lay_out, setup, settings, rows, engines)
+    notes = [*setup.notes, *settings.notes, *engines.notes]
     if max_memory is None and setup.backend.largest_allocation is None:
-        return DryRun(setup, settings, layouts(MemorySavings()), [*settings.notes, *engines.notes])
+        return DryRun(setup, settings, layouts(MemorySavings()), notes)
     cap = parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory
     fitted = fit(setup, setup.executor(settings.aux_tensors), settings, layouts, cap, within_free=False)
-    return DryRun(setup, settings, fitted.layout, [*settings.notes, *engines.notes, *fitted.notes])
+    return DryRun(setup, settings, fitted.layout, [*notes, *fitted.notes])
 
 
 def check_network(network: str) -> None:

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from impasto._units import format_bytes
-from impasto.graph.values import ceil_div
+from impasto._units import format_bytes, format_need, format_room
 from impasto.runtime.executor import Executor
 from impasto.runtime.stage import Stage
 
@@ -58,20 +57,19 @@ class Limits:
 
     def obstacle(self, usage: Usage) -> str:
         if self.excess(usage):
-            sizes = format_bytes(usage.largest_bytes), self.device, format_bytes(self.buffer or 0)
+            sizes = format_need(usage.largest_bytes), self.device, format_room(self.buffer or 0)
             return "The job would need one buffer of {} and {} allows {}".format(*sizes)
-        return f"The job would take {format_bytes(usage.total_bytes)} and {self._allowance}"
+        return f"The job would take {format_need(usage.total_bytes)} and {self._allowance}"
 
     def refusal(self, size: tuple[int, int], least: Usage) -> str:
         if self.excess(least):
             return f"{self.obstacle(least)}. Choose a smaller size than {size[0]}x{size[1]}."
-        mebibytes = ceil_div(least.total_bytes, 1 << 20)
-        way_out = (
-            f"Pass --max-memory {mebibytes}MiB or more" if self.capped else "Close other programs, use another --device"
-        )
+        need = format_need(least.total_bytes)
+        raise_cap = f"Pass --max-memory {need.replace(' ', '')} or more"
+        way_out = raise_cap if self.capped else "Close other programs, or use another --device"
         smaller = "size" if least.compute_bytes > least.weights_bytes else "model"
         return (
-            f"{size[0]}x{size[1]} needs at least {format_bytes(least.total_bytes)}, and {self._allowance}.\n"
+            f"{size[0]}x{size[1]} needs at least {need}, and {self._allowance}.\n"
             f"  weights  {format_bytes(least.weights_bytes)}\n"
             f"  working  {format_bytes(least.compute_bytes + least.conditioning_bytes)}  (peak at {least.peak})\n"
             f"  reserve  {format_bytes(least.reserve_bytes)}  (estimated)\n"
@@ -80,7 +78,7 @@ class Limits:
 
     @property
     def _allowance(self) -> str:
-        amount = format_bytes(self.total or 0)
+        amount = format_room(self.total or 0)
         return f"--max-memory allows {amount}" if self.capped else f"{self.device} has {amount} for it"
 
 

@@ -51,7 +51,7 @@ def page(name: str = "index.html") -> Response:
 
 def make_app(service: Service) -> ASGIApp:
     async def refuse(request: Request, error: Exception) -> Response:
-        return respond(as_refusal(error), request.scope["path"], service.model_index.private_folders)
+        return respond(as_refusal(error), request.scope["path"], service.for_client)
 
     # FastAPI's pages of documentation load their scripts from another site, so only /openapi.json is served.
     app = FastAPI(

@@ -2,9 +2,7 @@
 
 import json
 import logging
-import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -64,19 +62,11 @@ def invalid(problems: Sequence[Mapping[str, Any]], within: str = "") -> RefusedE
     return RefusedError(422, " ".join(f"{name}: {text}." for name, text in found.items()), field=next(iter(found)))
 
 
-def respond(refusal: RefusedError, path: str, private: Sequence[Path] = ()) -> AsciiJsonResponse:
-    status, text = refusal.status_code, without_folders(refusal.detail, private)
+def respond(refusal: RefusedError, path: str, for_client: Callable[[str], str] = str) -> AsciiJsonResponse:
+    status, text = refusal.status_code, for_client(refusal.detail)
     if not path.startswith("/v1/"):
         body = {"error": "HTTPException", "detail": text, "body": "", "errors": text}  # as A1111's errors
         return AsciiJsonResponse(body, status, refusal.headers)
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     error = {"message": text, "type": kind, "param": refusal.field, "code": None}
     return AsciiJsonResponse({"error": error}, 400 if status == 422 else status, refusal.headers)
-
-
-def without_folders(text: str, folders: Sequence[Path]) -> str:
-    """Shorten these folders' paths to their names, so that clients do not learn the layout of the server's disks."""
-    for folder in folders:
-        if folder.name:
-            text = text.replace(f"{folder}{os.sep}", f"{folder.name}/")
-    return text

@@ -46,6 +46,10 @@ class ModelIndex:
         text = f"There is no {kind} called {name[:200]!r}. The server {stock(name, self._listed[kind])}."
         raise RefusedError(404, text, field=field)
 
+    def name_of(self, path: Path) -> str:
+        """What clients call the checkpoint at this path."""
+        return next((entry.file for entry in self._listed["checkpoint"] if entry.path == path), path.name)
+
     def _adopt(self, model: str) -> ModelEntry:
         """The entry for the model given with -m. It is added to the index if it lies outside the folders."""
         with suppress(RefusedError, RequestError):

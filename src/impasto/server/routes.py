@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
 
+from impasto._files import Location
 from impasto._version import __version__
 from impasto.engines.engine import Engine
 from impasto.engines.presets import PRESETS, preset
@@ -14,13 +15,13 @@ from impasto.engines.profile import parse_profile
 from impasto.engines.store import EngineStore
 from impasto.pipeline import request as pipeline
 from impasto.pipeline.builds.queue import BuildRequest
-from impasto.pipeline.model import Model
+from impasto.pipeline.model import Model, is_architecture_name
 from impasto.pipeline.settings import settle
 from impasto.sampling.schedules import schedule_label
 from impasto.server import config
 from impasto.server.a1111 import routes as a1111
 from impasto.server.a1111.bodies import Generation
-from impasto.server.http_errors import RefusedError, without_folders
+from impasto.server.http_errors import RefusedError
 from impasto.server.service import Service, ServiceDep
 from impasto.server.streaming import JsonLinesResponse, stream
 from impasto.server.tasks import BuildTask, EstimateRequest
@@ -42,7 +43,9 @@ _LIMITS = {
 class Builds(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    models: list[str] = Field([], max_length=10_000, description="Checkpoints. Default: the one in use.")
+    models: list[str] = Field(
+        [], max_length=10_000, description="Checkpoints or architectures. Default: the one in use."
+    )
     presets: Annotated[list[str], Field(max_length=_MOST_PROFILES)] = []
     profiles: Annotated[list[str], Field(max_length=_MOST_PROFILES)] = []
     force: bool = False
@@ -109,8 +112,8 @@ async def build(body: Builds, service: ServiceDep, client: Request) -> JsonLines
 
     def task() -> BuildTask:
         profiles = (*(each for name in body.presets for each in preset(name[:80])), *map(parse_profile, body.profiles))
-        entries = [service.model_index.find("checkpoint", name, "models") for name in dict.fromkeys(body.models)]
-        return BuildTask(tuple(BuildRequest(e.path, profiles) for e in entries or [service.options.model]), body.force)
+        models = [_model_to_build(name, service) for name in dict.fromkeys(body.models)] or [service.options.model.path]
+        return BuildTask(tuple(BuildRequest(model, profiles) for model in models), body.force)
 
     with service.jobs.reserve():
         return stream(service.jobs.start(await service.validator.run(task), client), service)
@@ -136,16 +139,18 @@ async def _estimate(topic: Literal["explain", "memory"], body: Generation, servi
     with service.jobs.reserve():
         task = await service.validator.run(lambda: service.validator.validate(a1111.parse_body(body, service)))
         result = await service.pool.estimate(EstimateRequest(topic, task))
-    public: dict[str, Any] = _without_private_paths(result, service)
+    public: dict[str, Any] = service.for_client.of_json(result)
     return public
 
 
-def _without_private_paths(value: Any, service: Service) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_private_paths(item, service) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_private_paths(item, service) for item in value]
-    return without_folders(value, service.model_index.private_folders) if isinstance(value, str) else value
+def _model_to_build(name: str, service: Service) -> Location | None:
+    """The checkpoint of this name, or else the architecture."""
+    try:
+        return service.model_index.find("checkpoint", name, "models").path
+    except RefusedError:
+        if is_architecture_name(name):
+            return name
+        raise
 
 
 def _engine(engine: Engine, store: EngineStore) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from impasto.server.a1111.options import A1111Options
+from impasto.server.client_text import ClientText
 from impasto.server.config import ServerConfig
 from impasto.server.jobs import JobRegistry, ServerJob
 from impasto.server.metrics import Metrics
@@ -19,6 +20,7 @@ class Service:
         self.config, self.model_index, self.pool = config, model_index, pool
         self.metrics, self.validator = Metrics(), RequestValidator(model_index)
         self.jobs = JobRegistry(pool, config.max_queue, self.metrics)
+        self.for_client = ClientText(model_index)
         self.options = A1111Options(model_index.first)
 
     async def start_job(self, parse: Callable[[], ParsedRequest], client: Request) -> ServerJob:

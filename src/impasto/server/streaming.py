@@ -8,7 +8,6 @@ from typing import Any
 from starlette.responses import StreamingResponse
 
 from impasto.server import pictures
-from impasto.server.http_errors import without_folders
 from impasto.server.jobs import ServerJob
 from impasto.server.service import Service
 
@@ -35,7 +34,7 @@ class _JobReporter:
     """Turns a job's state into the messages that the client has not been sent yet."""
 
     def __init__(self, job: ServerJob, service: Service) -> None:
-        self._job, self._service = job, service
+        self._job, self._for_client = job, service.for_client
         self._notes = self._pictures = 0
         self._progress: object = ()
         self._preview: object = None
@@ -43,10 +42,10 @@ class _JobReporter:
     def new_messages(self) -> Iterator[dict[str, Any]]:
         job, progress = self._job, self._job.progress
         for text in islice(job.notes, self._notes, None):
-            yield {"type": "note", "text": self._without_private_paths(text)}
+            yield {"type": "note", "text": self._for_client(text)}
         if progress is not self._progress:
             counts = {"done": progress.done, "total": progress.total} if progress else {"done": 0, "total": 1}
-            task = self._without_private_paths(progress.task) if progress else "Waiting"
+            task = self._for_client(progress.task) if progress else "Waiting"
             yield {"type": "progress", "task": task, **counts, "fraction": job.fraction}
         if job.preview and job.preview is not self._preview:
             yield {"type": "preview", "image": pictures.preview_base64(job.preview.image)}
@@ -64,19 +63,8 @@ class _JobReporter:
             names = {"name": engine.name, "architecture": engine.target.architecture}
             yield {"type": "engine", **names, "built": built, "seconds": seconds}
         for subject, message in job.built.failures if job.built else ():
-            yield {
-                "type": "failure",
-                "subject": self._without_private_paths(subject),
-                "text": self._without_private_paths(message),
-            }
+            yield {"type": "failure", "subject": self._for_client(subject), "text": self._for_client(message)}
         if job.failure:
-            yield {
-                "type": "error",
-                "status": job.failure.status_code,
-                "text": self._without_private_paths(job.failure.detail),
-            }
+            yield {"type": "error", "status": job.failure.status_code, "text": self._for_client(job.failure.detail)}
         else:
             yield {"type": "done", "interrupted": job.stopped}
-
-    def _without_private_paths(self, text: str) -> str:
-        return without_folders(text, self._service.model_index.private_folders)

@@ -19,9 +19,12 @@ def missing() -> str | None:
     if not torch.cuda.is_available():
         return f"PyTorch finds no card. Check that nvidia-smi shows one, with a driver for CUDA {torch.version.cuda}."
     major, minor = torch.cuda.get_device_capability(0)
-    built = [int(number) for name in torch.cuda.get_arch_list() for number in re.findall(r"\d+", name)]
-    if 10 * major + minor < min(built, default=0):
-        return f"PyTorch {torch.__version__} has no code for a card this old. Install a build for an older CUDA."
+    built = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", str(torch.cuda.get_arch_list()))]
+    earlier = [(kind, number) for kind, number in built if number <= 10 * major + minor]
+    # Machine code runs on later cards of its generation, and PTX on all later ones.
+    if built and not any(kind == "compute" or number // 10 == major for kind, number in earlier):
+        age, cuda = ("new", "a newer") if earlier else ("old", "an older")
+        return f"PyTorch {torch.__version__} has no code for a card this {age}. Install a build for {cuda} CUDA."
     return None
 
 

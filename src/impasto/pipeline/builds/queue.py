@@ -77,6 +77,8 @@ def build_all(
     for request in requests:
         _check_names(request.profiles)
     store.check_writable()
+    for text in options.notes:
+        on_event(Note(text))
     builder: EngineBuilder
     if options.device == "tensorrt":
         from impasto.pipeline.builds.tensorrt import TensorRTMaker

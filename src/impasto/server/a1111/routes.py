@@ -13,7 +13,7 @@ from impasto.pipeline.png_text.syntax import parse_parameters
 from impasto.server import pictures
 from impasto.server.a1111.bodies import Generation
 from impasto.server.a1111.translate import translate_body
-from impasto.server.http_errors import RefusedError, without_folders
+from impasto.server.http_errors import RefusedError
 from impasto.server.jobs import ServerJob
 from impasto.server.service import Service, ServiceDep
 from impasto.server.tasks import EncodedPicture, GenerateTask
@@ -81,7 +81,7 @@ async def progress(service: ServiceDep, skip_current_image: bool = False) -> dic
             "sampling_steps": steps.total if steps else 0,
         },
         "current_image": pictures.preview_base64(preview.image) if preview and not skip_current_image else None,
-        "textinfo": without_folders(doing, service.model_index.private_folders) or None,
+        "textinfo": service.for_client(doing) or None,
     }
 
 
@@ -142,7 +142,7 @@ def _generating_jobs(service: Service) -> list[ServerJob]:
 async def _generate(body: Generation, service: Service, client: Request) -> Response:
     job = await start(body, service, client)
     made = await job.result()
-    notes = without_folders("".join(f"{note}\n" for note in job.notes), service.model_index.private_folders)
+    notes = "".join(f"{service.for_client(note)}\n" for note in job.notes)
     rest = json.dumps({"parameters": body.echo(), "info": json.dumps(_info(job, made, notes))})
     # Base64 needs no escaping, and a JSON encoder would hold the GIL for milliseconds a picture to find that out.
     sent = [each for each in made if body.send_images or each.unsaved]

@@ -5,6 +5,7 @@ import math
 from typing import Any, BinaryIO
 
 from impasto.errors import ModelError
+from impasto.tensors.files.other_files import what_it_is
 from impasto.tensors.files.storage_types import ITEM_BYTES
 from impasto.tensors.files.tensor_file import FileTensor, TensorFile, are_counts, is_shape
 
@@ -32,7 +33,7 @@ class SafetensorsFile(TensorFile):
     def _header_length(self, start: bytes) -> int:
         length = int.from_bytes(start[:8], "little")
         if start[8:9] != b"{" or not 2 <= length < 1 << 32:
-            raise ModelError(f"{self.path.name} {_what_it_is(start)}")
+            raise ModelError(f"{self.path.name} {what_it_is(self.path, start)}")
         if length > MAX_HEADER_BYTES:
             raise self._damaged(f"its header claims {length:,} bytes and the limit is {MAX_HEADER_BYTES:,}")
         if 8 + length > self.size:
@@ -49,16 +50,3 @@ class SafetensorsFile(TensorFile):
             ):
                 return FileTensor(self, key, stored, tuple(shape), start + begin)
         raise self._senseless(key)
-
-
-def _what_it_is(start: bytes) -> str:
-    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
-    if text.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself."
-    if text.startswith((b"<", b'{"')):
-        return "is a web page or other text, not a model. Download it again from the direct link, logged in if need be."
-    if start.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
-        return "is a bare pickle, not a file as PyTorch saves them. Use the model's .safetensors version."
-    if len(start) < 10:
-        return f"is truncated: it has {len(start)} bytes. Download it again."
-    return "is not a .safetensors, .ckpt or .gguf file. Check the name, or download it again."
