@@ -53,7 +53,7 @@ class UNetPorts:
 
     def __init__(self, bound: Bound, paired: bool) -> None:
         planned, self._program = bound
-        values = planned.inputs[_PROMPT] | planned.inputs[_STEP] | dict(planned.graphs[_STEP].outputs)
+        values = {**planned.inputs[_PROMPT], **planned.inputs[_STEP], **planned.graphs[_STEP].outputs}
         self._rows = values["prediction"].images
         self._views: dict[str, Tensor] = {}
         self._shapes: dict[str, tuple[int, torch.Size]] = {}  # the count of the host's rows, and the shape of each
