@@ -1,6 +1,5 @@
 """The published architectures on a GPU's OpenCL driver, against diffusers in float32. Run with -s to see the errors."""
 
-from collections import defaultdict
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -20,7 +19,8 @@ def comparisons(name, network):
 
     module, cells = seeded_network(name, network, full=True, device="cuda"), CELLS[name]
     tensors = {key: ArrayTensor(value.half().cpu().numpy()) for key, value in plain_state(module).items()}
-    model = SimpleNamespace(architecture=ARCHITECTURES[name], tensors=defaultdict(lambda: tensors))
+    roles = dict.fromkeys(("unet", "vae", "text encoder 1", "text encoder 2"), tensors)
+    model = SimpleNamespace(architecture=ARCHITECTURES[name], tensors=roles)
     if network == "unet":
         return {"unet": compare_unet(module, model, cells, cells, paired=True)}
     if network == "vae":
