@@ -244,7 +244,8 @@ def repeat_from_files(trees: Sequence[Tree], case: Case, suffix: str) -> bool:
     print(f"  Its {suffix} file and its PNG: {describe_pixels(*pictures)}")
     with Image.open(pictures[0]) as first, Image.open(pictures[1]) as second:
         texts = [picture.info["parameters"].rpartition(", Version: ")[0] for picture in (first, second)]
-    return holds(texts[0] == texts[1] != "", "The repeat records the same parameters")
+    # A later release may record more.
+    return holds({""} != set(texts[0].split(", ")) <= set(texts[1].split(", ")), "The repeat records those parameters")
 
 
 def parse_options() -> argparse.Namespace:

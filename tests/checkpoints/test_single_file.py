@@ -266,7 +266,7 @@ def test_a_name_with_dots_and_brackets(edited):
 
 def test_the_hash_of_a_lora_leaves_out_the_header():
     data = (path := tiny_file("sd15")).read_bytes()
-    assert model_hash(open_checkpoint(path)) == hashlib.sha256(data).hexdigest()[:10]
+    assert model_hash(path) == hashlib.sha256(data).hexdigest()[:10]
     assert lora_hash(path) == hashlib.sha256(data[8 + int.from_bytes(data[:8], "little") :]).hexdigest()[:12]
 
 
@@ -275,21 +275,21 @@ def test_the_hash_is_kept_until_the_file_changes(edited, tmp_path, monkeypatch):
     checkpoint = open_checkpoint(path := edited("sd15"))
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
     assert known_sha256(path) is None
-    assert (model_hash(checkpoint), known_sha256(path)) == (digest[:10], digest)
+    assert (model_hash(checkpoint.path), known_sha256(path)) == (digest[:10], digest)
     (record,) = (tmp_path / "home" / "hashes").iterdir()
     sample = {"format": 1, "size": path.stat().st_size, "mtime_ns": path.stat().st_mtime_ns, "sha256": digest}
     assert json.loads(record.read_text()) == sample
 
     record.write_text(json.dumps(sample | {"sha256": "a" * 64}))
-    assert model_hash(checkpoint) == "a" * 10
+    assert model_hash(checkpoint.path) == "a" * 10
     os.utime(path, (1, 1))
-    assert model_hash(checkpoint) == digest[:10]
+    assert model_hash(checkpoint.path) == digest[:10]
     for damage in ("{", "[]", "null"):
         record.write_text(damage)
-        assert model_hash(checkpoint) == digest[:10]
+        assert model_hash(checkpoint.path) == digest[:10]
     monkeypatch.setenv("IMPASTO_HOME", str(record))  # a file, so nothing can be written under it
-    assert model_hash(checkpoint) == digest[:10]
-    assert model_hash(open_checkpoint(tiny_folder("sd15"))) is None
+    assert model_hash(checkpoint.path) == digest[:10]
+    assert model_hash(tiny_folder("sd15")) is None
 
 
 def test_opening_a_file_imports_nothing_heavy():

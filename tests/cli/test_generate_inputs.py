@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 
 import impasto as api
 from impasto.cli.prompt_list import read_prompts
@@ -132,28 +131,9 @@ def test_a_repainted_picture_needs_its_inputs_again(impasto):
     inputs = ("-i", "in.png", "--mask", "mask.png")
     impasto("generate", "a", *QUICK, *inputs, "--strength", "0.3", "-o", "first.png")
     np.testing.assert_equal(repeat(impasto, *inputs), (read("first.png"), []))
-    image, mask, rest = repeat(impasto)[1]
-    assert "with -i" in image and "with --mask" in mask and rest == "Not repeated: Denoising strength: 0.3."
-
-
-def recorded(text):
-    info = PngInfo()
-    info.add_text("parameters", text)
-    Image.fromarray(NOISE).save("first.png", pnginfo=info)
-
-
-def test_what_another_program_recorded_is_used_or_named(impasto):
-    recorded(
-        "a fox\nNegative prompt: blur\nSteps: 2, Sampler: Restart, Schedule type: Automatic, CFG scale: 5, Seed: 12, "
-        "Size: 32x24, Model hash: 6ce0161689, Model: v1-5, Denoising strength: 0.4, ENSD: 31337, Hires upscale: 2, "
-        'Hires upscaler: R-ESRGAN 4x+, Lora hashes: "ink: 12ab", Version: v1.10.1'
-    )
-    (pixels, text), (missed, program, model) = repeat(impasto)
-    assert pixels.shape == (48, 64, 3) and "CFG scale: 5, Seed: 12," in text and "strength: 0.4," in text
-    assert missed == "Not repeated: Sampler: Restart; ENSD: 31337; Hires upscaler: R-ESRGAN 4x+."
-    assert "Another program" in program and "the model v1-5 [6ce0161689], not demo" in model
-    (pixels, _), (missed, *_) = repeat(impasto, "-i", "first.png", "--sampler", "euler")
-    assert pixels.shape == (24, 32, 3) and "Hires upscale: 2" in missed and "Sampler" not in missed
+    message = impasto.refused("generate", "--from", "first.png")
+    image, mask = repeat(impasto, "--allow-missing")[1]
+    assert "with -i" in image and "with --mask" in mask and image in message and mask in message
 
 
 def test_a_renamed_model_is_known_by_its_hash(impasto, tiny):

@@ -55,9 +55,14 @@ def test_controls_take_their_flags_in_order_and_are_repeated(impasto, tiny, tmp_
 
     _, again, _, notes = made(impasto, "generate", "--from", path, *files)
     assert np.array_equal(again, pixels) and "ControlNet" not in notes and "Not repeated" not in notes
-    _, _, fields, notes = made(impasto, "generate", "--from", path, *files[:5], "--control-weight", "2")
+    _, _, fields, notes = made(
+        impasto, "generate", "--from", path, *files[:5], "--control-weight", "2", "--allow-missing"
+    )
     assert "Weight: 2.0" in fields["ControlNet 0"] and "Guidance End: 0.75" in fields["ControlNet 0"]
-    assert f"ControlNet глубина v1.1 [fp16] [{digest}]. Pass it and its picture with --control." in notes
+    assert (
+        f"ControlNet глубина v1.1 [fp16] [{digest}], which was not found. Pass it and its picture with --control."
+        in notes
+    )
 
 
 def test_what_a1111_recorded_of_a_controlnet_is_used_or_named(impasto, tiny):
@@ -67,7 +72,7 @@ def test_what_a1111_recorded_of_a_controlnet_is_used_or_named(impasto, tiny):
     words = ("generate", "--from", "old.png", "-m", tiny, "--control", controlnet_file("sd15"), "old.png")
     _, _, fields, notes = made(impasto, *words)
     assert "Weight: 0.6" in fields["ControlNet 0"]
-    assert "Not repeated for depth [cfd03158]: Module: depth_midas." in notes
+    assert "Not repeated: ControlNet 1 Module: depth_midas." in notes
     assert "made with the ControlNet depth [cfd03158], not control-sd15-0 [" in notes
 
 
@@ -134,8 +139,8 @@ def test_a_refiner_an_upscaler_and_taesd_are_asked_for_again(impasto):
     assert (pixels.shape, fields["Hires upscaler"]) == ((48, 48, 3), upscaler_file().stem)
     _, again, _, notes = made(impasto, "generate", "--from", path, *model, *files)
     assert np.array_equal(again, pixels) and "Not repeated" not in notes
-    notes = made(impasto, "generate", "--from", path, *model)[3]
-    assert all(words in notes for words in ("with --refiner.", "with --taesd.", "Not repeated: Hires upscaler"))
+    message = impasto.refused("generate", "--from", path, *model)
+    assert all(f"with {flag}," in message for flag in ("--refiner", "--taesd", "--hires-upscaler"))
 
 
 def test_upscale(impasto):

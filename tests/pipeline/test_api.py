@@ -17,9 +17,12 @@ from support.pipelines import PROMPT, QUICK, Watch, assert_same_picture, draw, l
 
 import impasto
 from impasto import DeviceError, ImpastoError, ModelError, Note, Picture, Pipeline, Progress, RequestError, Upscaler
+from impasto.pipeline.layout import MemorySavings
+from impasto.pipeline.png_text.fields import Made
 from impasto.pipeline.png_text.syntax import parse_parameters
 from impasto.pipeline.png_text.write import parameters_text
 from impasto.pipeline.request import Request
+from impasto.pipeline.user_files import JobHashes
 
 DOCS = Path(__file__).parents[2] / "docs" / "python.md"
 ERRORS = "DeviceError EngineError ImpastoError ModelError NumericError OutOfMemoryError RequestError"
@@ -215,6 +218,5 @@ def test_any_settings_are_settled_or_refused_briefly(pipe, changes):
     else:
         settled = order.settings
         assert all(side > 0 and side % 8 == 0 for size in settled.sizes for side in size)
-        assert parse_parameters(parameters_text(setup_of(pipe), order, 1, lambda _: None))[2]["Steps"] == str(
-            settled.steps
-        )
+        text = parameters_text(Made(setup_of(pipe), order, 1, MemorySavings(), JobHashes({})))
+        assert parse_parameters(text)[2]["Steps"] == str(settled.steps)

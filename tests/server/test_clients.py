@@ -162,7 +162,7 @@ def test_lists_and_switching_models(api, models):
 def test_a_vae_is_chosen_by_name_and_recorded(api):
     result = api.txt2img(**QUICK, override_settings={"sd_vae": "plain.safetensors"})
     assert result.info["sd_vae_name"] == "plain.safetensors"
-    assert "VAE: plain.safetensors, Version" in result.image.info["parameters"]
+    assert "VAE: plain.safetensors," in result.image.info["parameters"]
 
 
 def test_openai_draws(client, pipe):

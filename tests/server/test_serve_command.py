@@ -2,7 +2,6 @@ import json
 import shutil
 import socket
 import sys
-from types import SimpleNamespace
 
 import pytest
 from support.serving import QUICK, connect, from_base64, metric, reply, send, serving, serving_command, until
@@ -79,7 +78,7 @@ def test_checkpoints_go_by_a1111s_names(tmp_path):
     model_index = ModelIndex(tmp_path, "v1.5")
     assert [each.name for each in model_index.entries("checkpoint")] == ["a_base", "b_base", "v1.5"]
     assert model_index.first.title == "v1.5.ckpt"
-    digest = model_hash(SimpleNamespace(path=tmp_path / "b/base.safetensors"))
+    digest = model_hash(tmp_path / "b/base.safetensors")
     for name in ("b_base", "b\\base.safetensors", f"b/base.safetensors [{digest}]", digest):
         assert model_index.find("checkpoint", name).title == f"b/base.safetensors [{digest}]"
     with pytest.raises(RequestError, match="could be"):

@@ -82,7 +82,7 @@ def test_a_checkpoint_equals_its_safetensors_twin(path, name, wrapped):
     checkpoint = open_checkpoint(path)
     assert_same_model(checkpoint, open_checkpoint(tiny_file(name)))
     assert describe(path) | {"name": name, "path": str(tiny_file(name))} == describe(tiny_file(name))
-    assert model_hash(checkpoint) == hashlib.sha256(path.read_bytes()).hexdigest()[:10]
+    assert model_hash(checkpoint.path) == hashlib.sha256(path.read_bytes()).hexdigest()[:10]
 
 
 def test_a_vae_and_a_yaml_beside_the_checkpoint(path):

@@ -7,16 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from impasto._files import home, write_atomically
-from impasto.checkpoints.checkpoint import Checkpoint
 
 _FORMAT = 1
 _BLOCK_BYTES = 1 << 20
 _SAMPLE_START, _SAMPLE_BYTES = 1 << 20, 1 << 16
 
 
-def model_hash(checkpoint: Checkpoint) -> str | None:
+def model_hash(path: Path) -> str | None:
     """The first ten hex digits of a single file's SHA-256; None for a folder, or a file that can no longer be read."""
-    return _sha256(checkpoint.path, 10, with_header=True)
+    return _sha256(path, 10, with_header=True)
 
 
 def lora_hash(path: Path) -> str | None:

@@ -105,6 +105,8 @@ class ModelFolder:
         entries = self._with_folders(kind)
         if (found := only_match(given, entries)) and found.path:
             return found.path
+        if re.fullmatch("[0-9a-f]{8,64}", given) and (path := self.recorded(kind, "", given)):
+            return path
         if self.guessed or is_hub_id(given):
             return given
         raise ModelError(
@@ -112,13 +114,18 @@ class ModelFolder:
         )
 
     def recorded(
-        self, kind: Kind, name: str, digest: str | None, on_hashing: Callable[[int, int], None] = lambda *_: None
+        self,
+        kind: Kind,
+        name: str,
+        digest: str | None,
+        on_hashing: Callable[[int, int], None] = lambda *_: None,
+        further: Sequence[ModelEntry] = (),
     ) -> Path | None:
         """The model that a picture records: the file with that hash or, failing that, the one with that name.
 
         Files that were never used have to be read for their hashes, and `on_hashing` is told how far that is.
         """
-        entries = self._with_folders(kind)
+        entries = [*further, *self._with_folders(kind)]
         named = matches(name, entries) if name else []
         if digest:
             likeness = SequenceMatcher(b=name[:200].casefold())

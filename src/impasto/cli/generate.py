@@ -2,21 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
 from impasto.cli import console, options
-from impasto.errors import ModelError, RequestError
+from impasto.errors import DeviceError, ModelError, RequestError
 
 if TYPE_CHECKING:
-    from impasto.backends.base import ConvMode
     from impasto.cli.outputs import Outputs
-    from impasto.families.training import Prediction
-    from impasto.graph.weight import BlockType
+    from impasto.cli.repeat import Repeat
     from impasto.pipeline.batching import BatchPipeline
     from impasto.pipeline.events import PassReport
-    from impasto.pipeline.png_text.restore import Recipe
+    from impasto.pipeline.png_text.recipe import Recipe
 
 _SAMPLERS = "euler, euler_a, heun, dpm2, dpm++2s_a, dpm++2m, dpm++sde, dpm++2m_sde, dpm++3m_sde, unipc, ddim or lcm"
 _SCHEDULERS = "normal, karras, exponential, sgm_uniform, ays, simple, trailing, leading or lcm"
@@ -100,8 +98,14 @@ def generate(
         str | None, Option("--prompts", metavar="FILE", help="In place of PROMPT: a text file with one to a line.")
     ] = None,
     repeated: Annotated[
-        str | None, Option("--from", metavar="PNG", help="Take the prompt and settings from a picture. Flags win.")
+        str | None, Option("--from", metavar="FILE", help="Take the prompt and settings from a picture. Flags win.")
     ] = None,
+    control_image: Annotated[
+        list[str] | None, Option(metavar="FILE", help="With --from: the picture for each recorded ControlNet.")
+    ] = None,
+    allow_missing: Annotated[
+        bool, Option("--allow-missing", help="With --from: do without what is not found, or not supported.")
+    ] = False,
     vae: options.Vae = None,
     prediction: options.Prediction = None,
     engine: options.Engine = None,
@@ -118,31 +122,29 @@ def generate(
     from impasto.cli.outputs import Outputs
     from impasto.cli.progress import Display
     from impasto.cli.prompt_list import checked_prompts, read_prompts
-    from impasto.pipeline.batching import BatchPipeline
-    from impasto.pipeline.events import Note
-    from impasto.pipeline.png_text.restore import Recipe
+    from impasto.cli.repeat import plan_repeat, read_recipe
 
     if prompt is not None and prompt_list is not None:
         context.fail("Give either PROMPT or --prompts, not both")
-    recipe = None if repeated is None else Recipe.read(repeated)
+    recipe = None if repeated is None else read_recipe(repeated)
     listed = None if prompt_list is None else read_prompts(prompt_list)
     prompts = list(listed.values()) if listed else [_prompt(context, prompt, recipe)]
-    settings, notes = _job_settings(context, recipe)
     _require_weights(model)
     with Display() as display:
         outputs = Outputs(output, prompts[0], display, announce=not as_json)
-        for text in notes:
-            display(Note(text))
-        pipeline = BatchPipeline.load(
-            model,
+        repeat = plan_repeat(recipe, _written(context), display) if recipe else None
+        settings = _job_settings(context, recipe, repeat)
+        pipeline = _load(
+            repeat,
+            model=model,
             device=device,
             precision=precision,
             vae=vae,
-            prediction=cast("Prediction | None", prediction or (recipe and recipe.prediction)),
+            prediction=prediction,
             threads=threads,
-            conv=cast("ConvMode", conv),
+            conv=conv,
             max_memory=max_memory,
-            type=cast("BlockType | None", block_type or (recipe and recipe.block_type)),
+            type=block_type,
             lora_dir=lora_dir or None,
             embedding_dir=embedding_dir or None,
             models=models,
@@ -165,31 +167,53 @@ def _prompt(context: Context, prompt: str | None, recipe: "Recipe | None") -> st
     context.fail("Missing argument 'PROMPT'")
 
 
-def _job_settings(context: Context, recipe: "Recipe | None") -> tuple[dict[str, Any], list[str]]:
-    """The keywords for `Pipeline.generate`, and notes on the settings of --from that cannot be repeated."""
+def _job_settings(context: Context, recipe: "Recipe | None", repeat: "Repeat | None") -> dict[str, Any]:
+    """The keywords for `Pipeline.generate`. The command's parameters have the names of `Request`'s fields."""
     from impasto.cli.controls import given_controls
     from impasto.cli.loras import given_loras
+    from impasto.pipeline.png_text.restore import control_settings
+    from impasto.pipeline.request import Request
 
-    given = _explicit_settings(context)
-    given["control"] = given_controls(context.params, recipe.controls if recipe else None)
-    given["loras"] = given_loras(context.params["loras"] or ())
-    settings, notes = recipe.settings(given) if recipe else (given, [])
-    if "hires_scale" not in settings and (unused := sorted(given.keys() & {"hires_strength", "hires_upscaler"})):
+    written, names = _written(context), {field.name for field in fields(Request)} - {"prompt"}
+    if "control_image" in written and not repeat:
+        raise RequestError("--control-image is for a ControlNet that --from finds. Write --control MODEL IMAGE.")
+    settings = {
+        name: value for name, value in {**(repeat.settings if repeat else {}), **written}.items() if name in names
+    }
+    recorded = dict(enumerate(map(control_settings, recipe.units.values()))) if recipe else None
+    settings["control"] = given_controls(
+        {**context.params, **({"control": repeat.controls} if repeat else {})}, recorded
+    )
+    settings["loras"] = given_loras(context.params["loras"] or ())
+    if "hires_scale" not in settings and (unused := sorted(written.keys() & {"hires_strength", "hires_upscaler"})):
         raise RequestError(
             f"--{unused[0].replace('_', '-')} was given without a hires scale. Add one, such as --hires-scale 2."
         )
-    return settings, notes
+    return settings
 
 
-def _explicit_settings(context: Context) -> dict[str, Any]:
-    """The settings that are written on the command line, even if at their default values.
+def _written(context: Context) -> dict[str, Any]:
+    """The flags that are written on the command line, even if at their default values, by their keywords."""
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    names = (name for name, source in sources.items() if source and source.name != "DEFAULT")
+    return {"type" if name == "block_type" else name: context.params[name] for name in names}
 
-    The command's parameters have the names of `Request`'s fields, of which the first is the prompt.
-    """
-    from impasto.pipeline.request import Request
 
-    sources = {field.name: context.get_parameter_source(field.name) for field in fields(Request)[1:]}
-    return {name: context.params[name] for name, source in sources.items() if source and source.name != "DEFAULT"}
+def _load(repeat: "Repeat | None", **options: Any) -> "BatchPipeline":
+    """Load the pipeline, with the options of the picture that is repeated where no flag was written."""
+    from impasto.pipeline.batching import BatchPipeline
+
+    if repeat is None:
+        return BatchPipeline.load(**options)
+    try:
+        pipeline = BatchPipeline.load(**{**options, **repeat.options})
+    except DeviceError:
+        if "precision" not in repeat.options:
+            raise
+        # This device may lack the recorded precision. Its own is then the closest, and a note says so.
+        pipeline = BatchPipeline.load(**{**options, **repeat.options, "precision": options["precision"]})
+    pipeline.repeat_savings(repeat.savings)
+    return pipeline
 
 
 def _require_weights(model: str | None) -> None:
@@ -209,6 +233,7 @@ def _run_jobs(
 ) -> tuple[list[int], list["PassReport"]]:
     """Run one job for each prompt, and return the seeds and the passes of them all."""
     from impasto.pipeline.events import Note
+    from impasto.pipeline.png_text.compare import differences
 
     seeds: list[int] = []
     passes: list[PassReport] = []
@@ -217,7 +242,7 @@ def _run_jobs(
         result = pipeline.generate(prompt, on_event=outputs, keep_images=False, **settings)
         seeds += result.seeds
         passes += result.passes
-        for text in recipe.file_notes(result.parameters[0]) if recipe else ():
+        for text in differences(recipe, recipe.parse(result.parameters[0])) if recipe else ():
             outputs(Note(text))
     return seeds, passes
 

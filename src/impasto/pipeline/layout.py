@@ -33,6 +33,11 @@ class MemorySavings:
     narrow: bool = False  # 16-bit activations where the precision is float32
     tile: int | None = None  # the VAE's largest side, in latent cells
 
+    def joined(self, other: "MemorySavings") -> "MemorySavings":
+        """These savings, and those of the other's that change the picture."""
+        tile = min(filter(None, (self.tile, other.tile)), default=None)
+        return replace(self, narrow=self.narrow or other.narrow, tile=tile)
+
 
 @dataclass(frozen=True)
 class Group:

@@ -22,8 +22,9 @@ from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Event, Note, OnEvent, PassReport, Picture, Result
 from impasto.pipeline.fitting import fit
 from impasto.pipeline.job import ImageSpec, Job
-from impasto.pipeline.layout import Layout, lay_out, refiner_setup
+from impasto.pipeline.layout import Layout, MemorySavings, lay_out, refiner_setup
 from impasto.pipeline.model import Model, ModelOnDevice
+from impasto.pipeline.png_text.fields import Made, recorded_networks
 from impasto.pipeline.png_text.write import parameters_text
 from impasto.pipeline.prepare import PreparedRequest, prepare_request
 from impasto.pipeline.prompting import Encodings
@@ -45,6 +46,7 @@ class Pipeline:
         self._lock = threading.RLock()
         self._files, self._encodings = files or UserFiles(), Encodings()
         self._closed = self._busy = False
+        self._savings = MemorySavings()  # those that every job makes, whatever the memory
 
     @classmethod
     def load(
@@ -179,7 +181,7 @@ class Pipeline:
         executor.switch(tensors | settings.aux_tensors)
         engines = AvailableEngines.read(setup.target)
         layouts = partial(lay_out, setup, settings, first.rows, engines)
-        fitted = fit(setup, executor, settings, layouts, self._max_memory)
+        fitted = fit(setup, executor, settings, lambda each: layouts(each.joined(self._savings)), self._max_memory)
 
         for prepared, on_event in requests:
             for text in (*checkpoint.notes, *prepared.notes):
@@ -188,7 +190,7 @@ class Pipeline:
             report(Note(text))
         for text in list(_engine_notes(setup, settings, fitted.layout)):
             report(Note(text))
-        hashes = self._files.hashes([each for each in (checkpoint, settings.refiner) if each], first.loras)
+        hashes = self._files.hashes(recorded_networks(checkpoint, settings), first.loras)
         job = Job(setup, StageRunner(executor, fitted.room, report), self._encodings, settings, fitted.layout, passes)
         return job.run(
             [
@@ -196,7 +198,7 @@ class Pipeline:
                 for prepared, own in requests
                 for i in range(prepared.settings.count)
             ],
-            lambda spec: parameters_text(setup, spec.request, spec.seed, lambda path: hashes[path].result()),
+            lambda spec: parameters_text(Made(setup, spec.request, spec.seed, fitted.layout.savings, hashes)),
         )
 
 

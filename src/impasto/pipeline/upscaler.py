@@ -19,6 +19,7 @@ from impasto.pipeline.checks import check_location, real
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Note, OnEvent
 from impasto.pipeline.images.read import MAX_PIXELS, GivenPicture, on_white, read_picture
+from impasto.pipeline.images.save import KEPT_TEXTS
 from impasto.pipeline.images.upscale import LARGEST_TILE, Size, enlarge, enlarged_pixels, upscaler_stages
 from impasto.pipeline.stage_runner import StageRunner
 from impasto.pipeline.stages import AuxNetwork, UpscalerStage
@@ -88,9 +89,11 @@ class Upscaler:
         result = Image.fromarray(pixels).resize(target, Image.Resampling.LANCZOS)
         if np.asarray(alpha := picture.getchannel("A")).min() < 255:
             result.putalpha(alpha.resize(target, Image.Resampling.LANCZOS))
-        if isinstance(parameters := picture.info.get("parameters"), str):
-            result.info["parameters"] = parameters
-        result.info["postprocessing"] = f"Postprocess upscale by: {factor:g}, Postprocess upscaler: {self.name}"
+        result.info = {key: picture.info[key] for key in KEPT_TEXTS if key in picture.info}
+        result.info["postprocessing"] = (
+            f"Postprocess upscale by: {factor:g}, Postprocess upscaler: {self.name}, Postprocess precision: "
+            f"{self.precision}, Postprocess tile: {stages[0].width}x{stages[0].height}"
+        )
         return result
 
     def close(self) -> None:

@@ -2,9 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import is_dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, is_dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -16,11 +17,13 @@ from impasto.checkpoints.loading import open_checkpoint
 from impasto.checkpoints.lora.apply import LoraUse, apply_loras
 from impasto.checkpoints.model_folder import ModelFolder
 from impasto.checkpoints.sidecars import means_own_vae
+from impasto.checkpoints.sources import is_in_folder, source_file
 from impasto.checkpoints.usual_folders import Kind, folders_beside
-from impasto.errors import RequestError
+from impasto.errors import ModelError, RequestError
 from impasto.pipeline.checks import check_location
 from impasto.pipeline.file_cache import FileCache
 from impasto.pipeline.request import UPSCALERS, Request
+from impasto.tensors.files.tensor_file import TensorFile
 from impasto.tensors.stored import Tensors
 
 Folders = Location | Sequence[Location] | None
@@ -35,6 +38,20 @@ _NAMED: dict[str, Kind] = {
 }
 
 
+@dataclass(frozen=True)
+class JobHashes:
+    """The hashes of one job's files. Asking for one waits until it is made."""
+
+    futures: Mapping[Hashable, Future[str | None]]
+
+    def of(self, network: Tensors) -> str | None:
+        future = self.futures.get(source_file(network))
+        return future.result() if future else None
+
+    def of_lora(self, path: Path) -> str | None:
+        return self.futures[path].result()
+
+
 class UserFiles:
     def __init__(self, lora_dir: Folders = None, embedding_dir: Folders = None, models: Location | None = None) -> None:
         """None stands for the usual folders under `models`, or else beside whichever checkpoint is in use."""
@@ -43,7 +60,7 @@ class UserFiles:
         self.embedding_folders = _folders("embedding", embedding_dir, self.models)
         self.cache = FileCache()
         self._patched: tuple[Checkpoint, Hashable, _Patched] | None = None
-        self._hashes: dict[tuple[Path, Hashable], Future[str | None]] = {}
+        self._hashes: dict[Hashable, Future[str | None]] = {}
 
     def folders(self, kind: Literal["LoRA", "embedding"], checkpoint: Checkpoint) -> tuple[Path, ...]:
         given = self.lora_folders if kind == "LoRA" else self.embedding_folders
@@ -76,13 +93,16 @@ class UserFiles:
             self._patched = checkpoint, tuple(key), (dict(patched.tensors), notes)
         return self._patched[2]
 
-    def hashes(self, checkpoints: Sequence[Checkpoint], loras: Sequence[LoraUse]) -> dict[Path, Future[str | None]]:
-        """Each file's hash by its path. A file's first hash takes seconds, so it is made meanwhile."""
-        ways = {each.path: partial(model_hash, each) for each in checkpoints}
-        ways |= {use.path: partial(lora_hash, use.path) for use in loras}
-        stamps = {path: stamp(path, depth=0) for path in ways}
-        self._hashes = {key: self._hashes.get(key) or _meanwhile(ways[key[0]]) for key in stamps.items()}
-        return {path: future for (path, _), future in self._hashes.items()}
+    def hashes(self, networks: Iterable[Tensors], loras: Sequence[LoraUse]) -> JobHashes:
+        """Start hashing a job's files. A file's first hash takes seconds, so it is made meanwhile.
+
+        A network's hash is kept with the file as it was opened, so replacing the file does not change it.
+        """
+        files = (file for file in map(source_file, networks) if file and not is_in_folder(file))
+        ways: dict[Hashable, Callable[[], str | None]] = {file: partial(_opened_hash, file) for file in files}
+        ways |= {(use.path, stamp(use.path)): partial(lora_hash, use.path) for use in loras}
+        self._hashes = {key: self._hashes.get(key) or _meanwhile(way) for key, way in ways.items()}
+        return JobHashes({key[0] if isinstance(key, tuple) else key: each for key, each in self._hashes.items()})
 
     def clear(self) -> None:
         self.cache.clear()
@@ -98,6 +118,15 @@ def _folders(kind: Kind, given: Folders, models: ModelFolder) -> tuple[Path, ...
         if not os.path.isdir(os.path.expanduser(folder)):  # noqa: PTH111, PTH112 (pathlib's fail on some names)
             raise RequestError(f"There is no folder {os.fspath(folder)[:300]}. Name the folder of your {kind}s.")
     return tuple(user_path(folder).absolute() for folder in named)
+
+
+def _opened_hash(file: TensorFile) -> str | None:
+    """The hash of an open file, or None if its path has come to hold another."""
+    with suppress(ModelError), file.opened():
+        before = stamp(file.path)
+        digest = model_hash(file.path)
+        return digest if stamp(file.path) == before else None
+    return None
 
 
 def _meanwhile(digest: Callable[[], str | None]) -> Future[str | None]:

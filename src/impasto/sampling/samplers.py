@@ -46,6 +46,12 @@ SAMPLERS = (
     Sampler("lcm", "LCM", solvers.lcm, ("k_lcm",), scheduler="lcm", variance_preserving=True),
 )
 
+# What A1111's "Automatic" schedule is for these samplers. The others take the model's.
+AUTOMATIC_SCHEDULES = {
+    **dict.fromkeys(("dpm2", "dpm++2s_a", "dpm++2m", "dpm++sde"), "karras"),
+    **dict.fromkeys(("dpm++2m_sde", "dpm++3m_sde"), "exponential"),
+}
+
 # A1111 used to name the schedule in the sampler: "DPM++ 2M Karras", or k_dpmpp_2m_ka.
 _SCHEDULE_SUFFIXES = {
     "karras": "karras",
@@ -70,6 +76,11 @@ def find_sampler(name: str) -> Sampler:
             if wanted.startswith(known) and (scheduler := _SCHEDULE_SUFFIXES.get(wanted[len(known) :])):
                 return replace(sampler, scheduler=scheduler)
     raise RequestError(f"Unknown sampler {name[:60]!r}. Choose from {', '.join(known.name for known in SAMPLERS)}.")
+
+
+def automatic_schedule(sampler: Sampler) -> str | None:
+    """What A1111's "Automatic" schedule means for a sampler. None stands for the model's own."""
+    return sampler.scheduler or AUTOMATIC_SCHEDULES.get(sampler.name)
 
 
 def evaluations(sampler: Solver, sigmas: Sequence[float], axis: Axis = SIGMA) -> list[tuple[int, float]]:

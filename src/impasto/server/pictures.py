@@ -10,27 +10,25 @@ from impasto.errors import RequestError
 from impasto.pipeline.events import Picture
 from impasto.pipeline.images.read import read_picture
 from impasto.pipeline.images.save import encode_png, save_png
+from impasto.pipeline.png_text.embedded import exif_with
 from impasto.pipeline.png_text.syntax import format_parameters, parse_parameters
 from impasto.server.config import MAX_INPUT_PIXELS
 from impasto.server.http_errors import RefusedError, log
 from impasto.server.tasks import EncodedPicture, OutputOptions
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
-
-def decode(text: str, field: str) -> Image.Image:
-    """Decode base64 or a data URI to an upright RGBA picture."""
+def decode(text: str, field: str, *, colours: bool = True) -> Image.Image:
+    """Decode base64 or a data URI as `read_picture` reads a file."""
     try:
         data = pybase64.b64decode("".join(text.rpartition(",")[2].split()), validate=True)
-        picture = Image.open(io.BytesIO(data), formats=_FORMATS)
-    except Image.DecompressionBombError:
-        picture = None
-    except (ValueError, OSError):
-        kinds = "a PNG, JPEG, WebP, GIF or BMP file"
-        raise RefusedError(422, f"{field} must be {kinds} in base64, not a path or a URL.", field=field) from None
-    if picture is None or picture.width * picture.height > MAX_INPUT_PIXELS:
-        raise RefusedError(422, f"{field} has more than {MAX_INPUT_PIXELS:,} pixels. Shrink it.", field=field)
-    return read_picture(picture, field)
+    except ValueError:
+        raise RefusedError(
+            422, f"{field} must be a picture file in base64, not a path or a URL.", field=field
+        ) from None
+    try:
+        return read_picture(io.BytesIO(data), field, colours=colours, most_pixels=MAX_INPUT_PIXELS)
+    except RequestError as error:
+        raise RefusedError(422, str(error), field=field) from None
 
 
 def encode(picture: Picture, output: OutputOptions) -> EncodedPicture:
@@ -48,7 +46,7 @@ def encode(picture: Picture, output: OutputOptions) -> EncodedPicture:
     if output.format == "png":
         data = encode_png(image, text)
     else:
-        image.save(buffer := io.BytesIO(), output.format, quality=output.quality)
+        image.save(buffer := io.BytesIO(), output.format, quality=output.quality, exif=exif_with(text))
         data = buffer.getvalue()
     return EncodedPicture(data, picture.seed, text, unsaved=bool(output.folder))
 

@@ -13,6 +13,8 @@ from impasto.errors import RequestError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+KEPT_TEXTS = ("parameters", "postprocessing", "prompt", "workflow")  # A1111's, then ComfyUI's
+
 # Generated pictures barely compress, and higher levels take longer than a GPU needs to make one.
 _COMPRESS_LEVEL = 1
 
@@ -44,7 +46,7 @@ def encode_png(image: "Image", parameters: str) -> bytes:
     from PIL.PngImagePlugin import PngInfo
 
     info = PngInfo()
-    for key, text in (("parameters", parameters), ("postprocessing", image.info.get("postprocessing"))):
+    for key, text in ({key: image.info.get(key) for key in KEPT_TEXTS} | {"parameters": parameters}).items():
         if text:
             # PNG text cannot hold NUL, nor the lone surrogates that stand for undecodable bytes in file names.
             info.add_text(key, text.replace("\0", "\\x00").encode(errors="backslashreplace").decode())

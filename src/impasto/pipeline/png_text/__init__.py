@@ -1,1 +1,1 @@
-"""The `parameters` text in a PNG: its syntax, writing it, and restoring settings from it."""
+"""The `parameters` text of a picture: its syntax and fields, where it is kept, and restoring settings from it."""

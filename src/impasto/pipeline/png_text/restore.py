@@ -1,178 +1,87 @@
-"""From the parameters in a PNG back to the settings that made it."""
+"""From a picture's parameters back to the settings and files that made it."""
 
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, get_args
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from impasto.errors import RequestError
-from impasto.families.training import Prediction
-from impasto.graph.weight import BlockType
+from impasto.checkpoints.sources import NamedFile
+from impasto.checkpoints.usual_folders import Kind
 from impasto.pipeline.images.read import read_picture
-from impasto.pipeline.png_text.syntax import parse_fields, parse_hashes, parse_parameters, parse_title, plain, title
-from impasto.pipeline.request import UPSCALERS
-from impasto.sampling.samplers import find_sampler
-from impasto.sampling.schedules import find_schedule
+from impasto.pipeline.png_text.fields import FIELDS, RecordedField
+from impasto.pipeline.png_text.recipe import Recipe, named_file
+from impasto.pipeline.png_text.syntax import title
+from impasto.sampling.samplers import automatic_schedule, find_sampler
 
+FindFile = Callable[[Kind, NamedFile], Path | None]
+
+_DESCRIPTIVE = {"Version", "Hashes", "Template", "Negative Template", "User"}
+_FLAGS = {"model": "-m", "width": "-W", "height": "-H", "text_encoders": "--text-encoder"}
+_CONTROL_NUMBERS = {"weight": "Weight", "start": "Guidance Start", "end": "Guidance End"}
+_CONTROL_WAYS = {"Module": ("none", "canny"), "Resize Mode": ("crop and resize",), "Control Mode": ("balanced",)}
 _MOST_LISTED = 20
 
 
-def _sampler(name: str) -> str:
-    find_sampler(name)
-    return name  # as it is, since it may imply a schedule
-
-
-# Each setting's field, and how it is read. A value that Impasto has no equal of raises.
-_Readers = dict[str, tuple[str, Callable[[str], object]]]
-_ALWAYS: _Readers = {
-    "steps": ("Steps", int),
-    "sampler": ("Sampler", _sampler),
-    "scheduler": ("Schedule type", lambda name: None if name == "Automatic" else find_schedule(name)),
-    "shift": ("Shift", float),
-    "cfg_scale": ("CFG scale", float),
-    "seed": ("Seed", int),
-    "width": ("Size", lambda size: int(size.partition("x")[0])),
-    "height": ("Size", lambda size: int(size.partition("x")[2])),
-    "clip_skip": ("Clip skip", int),
-    "rng": ("RNG", {"NV": "philox", "GPU": "philox", "CPU": "cpu"}.__getitem__),
-}
-_HIRES: _Readers = {
-    "hires_scale": ("Hires upscale", float),
-    "hires_steps": ("Hires steps", int),
-    "hires_strength": ("Denoising strength", float),
-    "hires_upscaler": ("Hires upscaler", lambda name: UPSCALERS[UPSCALERS.index(name.lower())]),
-}
-_FROM_IMAGE: _Readers = {"strength": ("Denoising strength", float)}
-_REFINED: _Readers = {"refiner_switch": ("Refiner switch at", float)}
-# The fields that name a file, which the PNG does not hold: the setting and the flag that bring it back.
-_FILES = {"Refiner": ("refiner", "--refiner"), "VAE Decoder": ("taesd", "--taesd")}
-_DESCRIPTIVE = {"Model", "Model hash", "Version", "Lora hashes", "TI hashes"}
-_CONTROL = re.compile(r"ControlNet (\d)")
-_CONTROL_NUMBERS = {"weight": "Weight", "start": "Guidance Start", "end": "Guidance End"}
-_CONTROL_WAYS = {"Module": ("none", "canny"), "Resize Mode": ("crop and resize",), "Control Mode": ("balanced",)}
-
-
-@dataclass(frozen=True)
-class Recipe:
-    prompt: str
-    negative_prompt: str
-    fields: dict[str, str]
-
-    @staticmethod
-    def read(path: str) -> "Recipe":
-        text = read_picture(path, "picture").info.get("parameters")
-        recipe = Recipe(*parse_parameters(text if isinstance(text, str) else ""))
-        if not recipe.fields.keys() & {field for field, _ in _ALWAYS.values()}:
-            raise RequestError(
-                f"{path[:300]} holds no parameters in A1111's form. Editors and websites often remove them, so look "
-                "for the original PNG. To start from its pixels, use -i."
-            )
-        return recipe
+@dataclass
+class Restored:
+    values: dict[str, Any] = field(default_factory=dict)  # by setting; those that were given are left out
+    keys: dict[str, str] = field(default_factory=dict)  # the field that each value came from
+    # For each field that a flag would bring back, the end of a sentence that starts "The picture was made".
+    missing: dict[str, str] = field(default_factory=dict)
+    unrepeated: dict[str, str] = field(default_factory=dict)  # the fields that no setting stands for
 
     @property
-    def block_type(self) -> str | None:
-        return self.fields["Weight type"] if self.fields.get("Weight type") in get_args(BlockType) else None
-
-    @property
-    def prediction(self) -> str | None:
-        return self.fields["Prediction"] if self.fields.get("Prediction") in get_args(Prediction) else None
-
-    @property
-    def controls(self) -> dict[int, dict[str, Any]]:
-        """Each ControlNet's settings, by its place among them."""
-        return dict(enumerate(map(_control, self._units.values())))
-
-    @property
-    def _units(self) -> dict[str, dict[str, str]]:
-        return {key: parse_fields(self.fields[key]) for key in sorted(self.fields) if _CONTROL.fullmatch(key)}
-
-    def settings(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """The recorded settings under those `given`, and notes on all that is not repeated."""
-        fields, notes = self.fields, []
-        hires = any(key.startswith(("Hires ", "First pass size")) for key in fields)
-        if "image" in given:
-            readers = _ALWAYS | ({} if hires else _FROM_IMAGE)
-        else:
-            readers = _ALWAYS | (_HIRES if hires and ("Hires upscale" in fields or "hires_scale" in given) else {})
-            if "Denoising strength" in fields and not hires:
-                notes.append("The picture was made from another, which it does not hold. Pass that one with -i.")
-        if "Mask blur" in fields and "mask" not in given:
-            notes.append("The picture was made with a mask, which it does not hold. Pass that with --mask.")
-        readers |= _REFINED if "refiner" in given else {}
-        for field, (name, flag) in _FILES.items():
-            if field in fields and name not in given:
-                notes.append(f"The picture was made with the {field} {fields[field][:100]}. Pass its file with {flag}.")
-        for number, unit in enumerate(self._units.values()):
-            model = unit.get("Model", "")[:100]
-            if number >= len(given.get("control") or ()):
-                notes.append(
-                    f"The picture was made with the ControlNet {model}. Pass it and its picture with --control."
-                )
-            elif odd := [key for key, known in _CONTROL_WAYS.items() if unit.get(key, known[0]).lower() not in known]:
-                notes.append(f"Not repeated for {model}: {'; '.join(f'{key}: {unit[key][:60]}' for key in odd)}.")
-
-        settings: dict[str, Any] = {"negative_prompt": self.negative_prompt}
-        missed = fields.keys() - {field for field, _ in readers.values()} - {*_DESCRIPTIVE, *_FILES, *self._units}
-        if self.block_type:
-            missed.remove("Weight type")
-        if self.prediction:
-            missed.remove("Prediction")
-        if fields.get("Mask blur") == "0":
-            missed.remove("Mask blur")
-        for name, (field, read) in readers.items():
-            if field in fields and name not in given:
-                try:
-                    settings[name] = read(fields[field])
-                except (ValueError, KeyError):
-                    missed.add(field)
-        if "sampler" in given and find_sampler(given["sampler"]).scheduler:
-            settings.pop("scheduler", None)
-
-        if listed := [f"{key}: {value[:60]}" for key, value in fields.items() if key in missed]:
-            more = f"; and {len(listed) - _MOST_LISTED} more" if len(listed) > _MOST_LISTED else ""
-            notes.append(f"Not repeated: {'; '.join(listed[:_MOST_LISTED])}{more}.")
-        if not fields.get("Version", "").startswith("Impasto"):
-            notes.append("Another program made the picture, so the result may differ from it.")
-        return {**settings, **given}, notes
-
-    def file_notes(self, parameters: str) -> list[str]:
-        """On each file that is not the one that made the picture, given the parameters of the repeat."""
-        new = Recipe(*parse_parameters(parameters))
-        notes = [*self._model_notes(new), *self._prompt_notes(new)]
-        networks = [("refiner", self.fields.get("Refiner"), new.fields.get("Refiner"))]
-        units = zip(self._units.values(), new._units.values(), strict=False)
-        networks += [("ControlNet", then.get("Model"), now.get("Model")) for then, now in units]
-        for kind, then, now in networks:
-            if then and now and _differ(parse_title(then), parse_title(now)):
-                notes.append(f"The picture was made with the {kind} {then[:100]}, not {now}.")
-        return notes
-
-    def _model_notes(self, new: "Recipe") -> Iterator[str]:
-        then, now = ((each.fields.get("Model", "")[:100], each.fields.get("Model hash")) for each in (self, new))
-        if any(then) and _differ(then, now):
-            recorded = title(*then).strip()[:170]
-            yield f"The picture was made with the model {recorded}, not {title(*now)}. Name it with -m."
-
-    def _prompt_notes(self, new: "Recipe") -> Iterator[str]:
-        """A LoRA that is missing has its note already, but a missing embedding passes for words."""
-        words = plain(f"{new.prompt}\n{new.negative_prompt}").replace("\\", "").casefold()
-        for kind, field in (("LoRA", "Lora hashes"), ("embedding", "TI hashes")):
-            used = parse_hashes(new.fields.get(field, ""))
-            for name, digest in parse_hashes(self.fields.get(field, ""))[:_MOST_LISTED]:
-                own = [other for called, other in used if called.casefold() == name.casefold()]
-                made = f"The picture was made with the {kind} {title(name[:100], digest[:64])}"
-                if own and digest not in own:
-                    yield f"{made}, and the file of that name is another: [{own[0]}]."
-                elif not own and kind == "embedding" and name.casefold() in words:
-                    yield f"{made}. Pass its folder with --embedding-dir."
+    def note(self) -> str | None:
+        listed = [f"{key}: {value[:60]}" for key, value in self.unrepeated.items()]
+        more = f"; and {len(listed) - _MOST_LISTED} more" if len(listed) > _MOST_LISTED else ""
+        return f"Not repeated: {'; '.join(listed[:_MOST_LISTED])}{more}." if listed else None
 
 
-def _control(unit: Mapping[str, str]) -> dict[str, Any]:
+def restore(recipe: Recipe, given: Mapping[str, Any], find: FindFile, *, same_model: bool = True) -> Restored:
+    """The recorded value of each setting that is not `given`. Files come from `find` alone, never from their text.
+
+    Without `same_model` the picture is repeated with another checkpoint, which the recorded one's parts would not fit.
+    """
+    result, used = Restored(), {*_DESCRIPTIVE, *recipe.units}
+    recipe, modules = _with_modules(recipe, find)
+    used |= modules
+    for row in sorted(FIELDS, key=lambda row: row.needs is not None):
+        keys = [row.key] if row.key in recipe.fields else recipe.numbered(row.key)
+        if not keys or not _applies(row, recipe, {**result.values, **given}):
+            continue
+        used |= {*keys, f"{row.key} hash"}
+        if row.setting is None or row.setting in given or (row.of_model and not same_model):
+            continue
+        if row.key == "Size" and "image" in given and not _scales_image(recipe, given):
+            continue
+        values = [_value(row, recipe, key, find, result.missing) for key in keys]
+        if None not in values:
+            result.values[row.setting], result.keys[row.setting] = values[0] if keys == [row.key] else values, keys[0]
+    _settle_schedule(recipe, given, result)
+
+    if recipe.is_from_image and "image" not in given:
+        result.missing["Denoising strength"] = "from another, which it does not hold. Pass that one with -i."
+    if "Mask blur" in recipe.fields and "mask" not in given:
+        result.missing["Mask blur"] = "with a mask, which it does not hold. Pass that with --mask."
+    used |= result.missing.keys() | ({"Mask blur"} if recipe.fields.get("Mask blur") == "0" else set())
+    result.unrepeated = {key: value for key, value in recipe.fields.items() if key not in used}
+    for key, unit in recipe.units.items():
+        odd = (way for way, known in _CONTROL_WAYS.items() if unit.get(way, known[0]).lower() not in known)
+        result.unrepeated |= {f"{key} {way}": unit[way] for way in odd}
+    return result
+
+
+def control_model(unit: Mapping[str, str]) -> NamedFile:
+    return named_file(unit.get("Model", ""))
+
+
+def control_settings(unit: Mapping[str, str]) -> dict[str, Any]:
+    """The keywords of `Control` that one recorded ControlNet stands for."""
     settings: dict[str, Any] = {}
-    for name, field in _CONTROL_NUMBERS.items():
+    for name, key in _CONTROL_NUMBERS.items():
         with suppress(KeyError, ValueError):
-            settings[name] = float(unit[field])
+            settings[name] = float(unit[key])
     if unit.get("Module", "").lower() == "canny":
         settings["preprocessor"] = "canny"
         with suppress(KeyError, ValueError, OverflowError):
@@ -180,6 +89,64 @@ def _control(unit: Mapping[str, str]) -> dict[str, Any]:
     return settings
 
 
-def _differ(then: tuple[str, str | None], now: tuple[str, str | None]) -> bool:
-    """Two files' names and hashes. The hashes decide, where both have one."""
-    return then[1] != now[1] if then[1] and now[1] else then[0] != now[0]
+def flag_of(setting: str) -> str:
+    return _FLAGS.get(setting, f"--{setting.replace('_', '-')}")
+
+
+def _applies(row: RecordedField, recipe: Recipe, settings: Mapping[str, Any]) -> bool:
+    """Whether a field means this row's setting. One strength is recorded, for either a picture or hires fix."""
+    if row.setting == "hires_scale":
+        return "image" not in settings
+    if row.key == "Denoising strength" and recipe.is_hires != (row.needs == "hires_scale"):
+        return False
+    return row.needs is None or row.needs in settings
+
+
+def _scales_image(recipe: Recipe, given: Mapping[str, Any]) -> bool:
+    """Whether the recorded size applies to the given image, as it does only where a job from that image is repeated.
+
+    The picture itself, or an enlarged copy with the same parameters, is being retouched and keeps its size.
+    """
+    as_made = recipe.picture_size and recipe.fields["Size"] == "{}x{}".format(*recipe.picture_size)
+    if not (recipe.is_from_image and as_made) or given.keys() & {"width", "height"}:
+        return False
+    return Recipe.parse(read_picture(given["image"], "image").info.get("parameters", "")).fields != recipe.fields
+
+
+def _value(row: RecordedField, recipe: Recipe, key: str, find: FindFile, missing: dict[str, str]) -> object:
+    """One field's value. If it has none here, `missing` is told."""
+    assert row.setting
+    if row.read:
+        with suppress(ValueError, KeyError):
+            return row.read(recipe.fields[key])
+    if row.kind is None:
+        what = f"{key}: {recipe.fields[key][:60]}"
+        missing[key] = f"with {what}, which Impasto does not have. Choose another with {flag_of(row.setting)}."
+    elif path := find(row.kind, recipe.file(key)):
+        return path
+    else:
+        what = f"{row.kind} {title(*recipe.file(key)).strip()[:170]}".strip()
+        missing[key] = f"with the {what}, which was not found. Pass it with {flag_of(row.setting)}, or use --models."
+    return None
+
+
+def _settle_schedule(recipe: Recipe, given: Mapping[str, Any], result: Restored) -> None:
+    """Read the schedule as A1111 means it: "Automatic" depends on the sampler, and older texts name it there."""
+    recorded = recipe.fields.get("Schedule type", "")
+    if automatic := recorded.lower() == "automatic":
+        result.missing.pop("Schedule type", None)
+    if "scheduler" in given or not (name := given.get("sampler") or result.values.get("sampler")):
+        return
+    sampler = find_sampler(name)
+    if sampler.scheduler and ("sampler" in given or not recorded):
+        result.values["scheduler"] = sampler.scheduler
+    elif automatic and (schedule := automatic_schedule(sampler)):
+        result.values["scheduler"] = schedule
+
+
+def _with_modules(recipe: Recipe, find: FindFile) -> tuple[Recipe, set[str]]:
+    """Forge lists the VAE and the text encoders alike as "Module N", so each one's folder tells which it is."""
+    fields, modules = dict(recipe.fields), recipe.numbered("Module")
+    for number, key in enumerate(modules, 1):
+        fields["VAE" if find("VAE", recipe.file(key)) else f"Text encoder {number}"] = fields[key]
+    return Recipe(recipe.prompt, recipe.negative_prompt, fields, recipe.picture_size), set(modules)

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Mapping
 from impasto.errors import RequestError
 
 MAX_CHARACTERS = 1_000_000
+MAIN_FIELDS = frozenset({"Steps", "Sampler", "CFG scale", "Seed", "Size"})
 
 _FEWEST_FIELDS = 3  # a last line with fewer is part of the prompt
 _FIELD = re.compile(r'\b(\w[\w \-/]{0,63}): *("(?:\\.|[^\\"])*"|[^,]*)(?:,|$)')
+_SETTINGS_LINE = re.compile(r"^Steps: \d+, Sampler: ", re.MULTILINE)
 _TITLE = re.compile(r"(.*?)(?: \[([0-9a-f]{8,64})\])?", re.DOTALL)
 _NEGATIVE = re.compile(r"(?:\A|\n)Negative prompt: ?")
 # A prompt's own line that looks like the marker is indented by one more space, which changes no token.
@@ -31,7 +33,7 @@ def parse_parameters(text: str) -> tuple[str, str, dict[str, str]]:
     """(prompt, negative prompt, fields)."""
     if len(text) > MAX_CHARACTERS:
         raise RequestError(f"The parameters text has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}.")
-    prompts, _, last_line = text.rstrip().rpartition("\n")
+    prompts, last_line = _split(text)
     fields = _FIELD.findall(last_line)
     if len(fields) < _FEWEST_FIELDS:
         prompts, fields = text.rstrip(), []
@@ -39,8 +41,22 @@ def parse_parameters(text: str) -> tuple[str, str, dict[str, str]]:
     return prompt, negative, {key: _unquote(value.strip()) for key, value in fields}
 
 
+def has_settings(text: str) -> bool:
+    """Whether a text is parameters, and not a caption or a camera's comment."""
+    fields = _FIELD.findall(_split(text)[1]) if len(text) <= MAX_CHARACTERS else []
+    return len(fields) >= _FEWEST_FIELDS and any(key in MAIN_FIELDS for key, _ in fields)
+
+
+def _split(text: str) -> tuple[str, str]:
+    """The prompts, and the line of settings. That is the last, unless an extension has added its own after it."""
+    prompts, _, last_line = text.rstrip().rpartition("\n")
+    if not last_line.startswith("Steps: ") and (starts := [line.start() for line in _SETTINGS_LINE.finditer(text)]):
+        return text[: starts[-1]].removesuffix("\n"), text[starts[-1] :].partition("\n")[0]
+    return prompts, last_line
+
+
 def parse_fields(line: str) -> dict[str, str]:
-    """Of a value that holds fields of its own, as a ControlNet's does."""
+    """The fields of a value that holds fields of its own, as a ControlNet's does."""
     return {key: _unquote(value.strip()) for key, value in _FIELD.findall(line)}
 
 

@@ -5,10 +5,9 @@ from typing import Any
 from fastapi import APIRouter
 
 from impasto.pipeline.conditioning.controlnet import MAX_CONTROLS
-from impasto.sampling.samplers import SAMPLERS
+from impasto.sampling.samplers import SAMPLERS, automatic_schedule
 from impasto.sampling.schedules import SCHEDULES, schedule_label
 from impasto.server.a1111.scripts import MODULES
-from impasto.server.a1111.translate import AUTOMATIC_SCHEDULES
 from impasto.server.service import ServiceDep
 
 router = APIRouter(tags=["A1111"])
@@ -37,7 +36,7 @@ def samplers() -> Rows:
         {
             "name": each.label,
             "aliases": [each.name, *each.aliases],
-            "options": {"scheduler": own} if (own := each.scheduler or AUTOMATIC_SCHEDULES.get(each.name)) else {},
+            "options": {"scheduler": own} if (own := automatic_schedule(each)) else {},
         }
         for each in SAMPLERS
     ]

@@ -7,7 +7,7 @@ from typing import Any
 from impasto.engines.profile import SIZE_STEP
 from impasto.errors import RequestError
 from impasto.pipeline.request import UPSCALERS, Request
-from impasto.sampling.samplers import Sampler, find_sampler
+from impasto.sampling.samplers import Sampler, automatic_schedule, find_sampler
 from impasto.sampling.schedules import find_schedule
 from impasto.server.a1111.bodies import Generation
 from impasto.server.a1111.options import A1111Options
@@ -18,11 +18,6 @@ from impasto.server.model_index import ModelIndex
 from impasto.server.tasks import OutputOptions
 from impasto.server.validation import ParsedRequest, check_size
 
-# What the "Automatic" schedule is for these samplers. The others take the model's.
-AUTOMATIC_SCHEDULES = {
-    **dict.fromkeys(("dpm2", "dpm++2s_a", "dpm++2m", "dpm++sde"), "karras"),
-    **dict.fromkeys(("dpm++2m_sde", "dpm++3m_sde"), "exponential"),
-}
 _ANCESTRAL = ("euler_a", "dpm++2s_a")
 _STOCHASTIC = (*_ANCESTRAL, "dpm++sde", "dpm++2m_sde", "dpm++3m_sde")
 
@@ -87,9 +82,7 @@ def _sampling(body: Generation, options: A1111Options, notes: list[str]) -> tupl
     except RequestError as error:
         raise RefusedError(404, str(error), field="sampler_name") from None
     automatic = body.scheduler.lower() in ("", "automatic")
-    scheduler = (
-        sampler.scheduler or AUTOMATIC_SCHEDULES.get(sampler.name) if automatic else find_schedule(body.scheduler)
-    )
+    scheduler = automatic_schedule(sampler) if automatic else find_schedule(body.scheduler)
     if sampler.name == "ddim" and body.eta == 1:
         sampler = find_sampler("euler_a")
         notes.append("DDIM with an eta of 1 is the same rule as Euler a, which runs in its place.")

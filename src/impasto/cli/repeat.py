@@ -1,0 +1,133 @@
+"""`generate --from`: the settings and files of an earlier picture, under the flags that were given."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from impasto._files import user_path
+from impasto.checkpoints.hashing import has_hash
+from impasto.checkpoints.loading import locate
+from impasto.checkpoints.model_folder import ModelEntry, ModelFolder, matches
+from impasto.checkpoints.sidecars import OWN_VAE, vae_beside
+from impasto.checkpoints.sources import NamedFile
+from impasto.checkpoints.usual_folders import Kind
+from impasto.errors import RequestError
+from impasto.pipeline.events import Note, OnEvent, Progress
+from impasto.pipeline.images.read import read_picture
+from impasto.pipeline.layout import MemorySavings
+from impasto.pipeline.png_text.embedded import read_sidecar
+from impasto.pipeline.png_text.recipe import Recipe
+from impasto.pipeline.png_text.restore import Restored, control_model, restore
+from impasto.pipeline.png_text.syntax import title
+from impasto.pipeline.request import Request
+
+_MOST_NAMED = 5
+_RECORD_VAES = ("Impasto", "ComfyUI")  # these never use a VAE beside the checkpoint without recording it
+
+
+@dataclass(frozen=True)
+class Repeat:
+    settings: dict[str, Any]  # the keywords of `generate` that the picture supplies
+    options: dict[str, Any]  # those of `load`
+    savings: MemorySavings  # those that changed the picture
+    controls: list[str]  # models and pictures in turn, as --control gives them
+
+
+def read_recipe(path: str) -> Recipe:
+    """The recipe of a picture, or of the text file that A1111 can save beside one."""
+    if not path.lower().endswith(".txt"):
+        return Recipe.of(read_picture(path, "picture"), path)
+    try:
+        text = read_sidecar(user_path(path))
+    except OSError as error:
+        raise RequestError(f"Cannot read {path[:300]}: {error.strerror}.") from error
+    if text is None:
+        raise RequestError(f"{path[:300]} holds no parameters. Its last line should start with Steps.")
+    return Recipe.parse(text)
+
+
+def plan_repeat(recipe: Recipe, given: Mapping[str, Any], on_event: OnEvent) -> Repeat:
+    """Find what the picture was made with. `given` holds the flags that were written, by their keywords.
+
+    Whatever a flag could bring back and is missing is an error, unless the user allows that or only tries the demo.
+    """
+    models = ModelFolder.open(given.get("models"))
+    finder, recorded = _Finder(models, on_event), recipe.file("Model")
+    if "model" in given:
+        name, path = locate(models.locate("checkpoint", given["model"]))
+        called = recorded.name.replace("\\", "/").rpartition("/")[2]
+        same = not any(recorded) or recorded.name == name or bool(matches(called, [ModelEntry(path.name, path)]))
+        same = same or bool(recorded.digest and has_hash(path, recorded.digest))
+        finder.use(path)
+    else:
+        found = finder("checkpoint", recorded)
+        same = bool(found) or recorded in (("demo", None), ("", None))
+        if same:
+            given = {**given, "model": found}
+        finder.use(found)
+    restored = restore(recipe, given, finder, same_model=same)
+    maker = recipe.fields.get("Version", "")
+    if same and finder.beside and "vae" not in given and "VAE" not in recipe.fields and maker.startswith(_RECORD_VAES):
+        restored.values["vae"] = OWN_VAE
+    controls = _controls(recipe, given, finder, restored)
+
+    sentences = [f"The picture was made {rest}" for rest in restored.missing.values()]
+    if sentences and not given.get("allow_missing") and ("model" in given or models.root):
+        raise RequestError("\n".join([*sentences[:_MOST_NAMED], "To do without, pass --allow-missing."]))
+    if not maker.startswith("Impasto"):
+        sentences.append("Another program made the picture, so the result may differ from it.")
+    for text in filter(None, [restored.note, *sentences]):
+        on_event(Note(text))
+    values = {
+        "negative_prompt": recipe.negative_prompt,
+        **({"model": given["model"]} if "model" in given else {}),
+        **restored.values,
+    }
+    savings = {field.name: values.pop(field.name) for field in fields(MemorySavings) if field.name in values}
+    settings = {field.name: values.pop(field.name) for field in fields(Request) if field.name in values}
+    return Repeat(settings, values, MemorySavings(**savings), controls)
+
+
+def _controls(recipe: Recipe, given: Mapping[str, Any], find: "_Finder", restored: Restored) -> list[str]:
+    """The ControlNets of --control, then each further recorded one with its picture from --control-image."""
+    words, images = list(given.get("control", ())), list(given.get("control_image", ()))
+    further = list(recipe.units.items())[len(words) // 2 :]
+    if len(images) > len(further):
+        raise RequestError(
+            "--control-image was given for a ControlNet that the picture does not record. Use --control."
+        )
+    for key, unit in further:
+        made = f"with the ControlNet {title(*control_model(unit))[:170]}"
+        if not (path := find("ControlNet", control_model(unit))):
+            restored.missing[key] = f"{made}, which was not found. Pass it and its picture with --control."
+        elif not images:
+            restored.missing[key] = f"{made} and a picture that it does not hold. Pass that with --control-image."
+        else:
+            words += [str(path), images.pop(0)]
+            continue
+        break  # the later ones would take this one's recorded settings
+    return words
+
+
+class _Finder:
+    """Finds recorded files in the models folder, and by name beside the checkpoint, where A1111 keeps its VAE."""
+
+    def __init__(self, models: ModelFolder, on_event: OnEvent) -> None:
+        self._models, self._on_event = models, on_event
+        self.beside: list[ModelEntry] = []
+        self._found: dict[tuple[Kind, NamedFile], Path | None] = {}
+
+    def use(self, checkpoint: Path | None) -> None:
+        if checkpoint:
+            self._models = self._models.or_around(checkpoint)
+            self.beside = [ModelEntry(path.name, path)] if (path := vae_beside(checkpoint)) else []
+
+    def __call__(self, kind: Kind, file: NamedFile) -> Path | None:
+        def report(done: int, total: int) -> None:
+            self._on_event(Progress(f"Looking for the {kind} by its hash", done, total))
+
+        if (kind, file) not in self._found:
+            beside = matches(file.name, self.beside) if kind == "VAE" else []
+            self._found[kind, file] = self._models.recorded(kind, *file, report, further=beside)
+        return self._found[kind, file]

@@ -1,0 +1,50 @@
+"""Notes on how a repeat differs from the picture that it repeats, from the parameters of both."""
+
+from collections.abc import Iterator
+
+from impasto.checkpoints.sources import NamedFile
+from impasto.pipeline.png_text.fields import FIELDS
+from impasto.pipeline.png_text.recipe import Recipe
+from impasto.pipeline.png_text.restore import control_model
+from impasto.pipeline.png_text.syntax import parse_hashes, plain, title
+
+_MOST_LISTED = 20
+
+
+def differences(old: Recipe, new: Recipe) -> Iterator[str]:
+    """A note on each file that is not the one that made the picture, and on another precision."""
+    files = [
+        (row.setting.replace("_", " ") if row.kind == "checkpoint" else row.kind, old.file(key), new.file(key))
+        for row in FIELDS
+        if row.kind and row.setting
+        for key in (row.key, *old.numbered(row.key))
+    ]
+    units = zip(old.units.values(), new.units.values(), strict=False)
+    files += [("ControlNet", control_model(then), control_model(now)) for then, now in units]
+    for kind, then, now in files:
+        if any(then) and any(now) and _differ(then, now):
+            yield f"The picture was made with the {kind} {title(*then).strip()[:170]}, not {title(*now)}."
+    if (precision := old.fields.get("Precision")) not in (None, new.fields["Precision"]):
+        yield f"The picture was made in {str(precision)[:20]}, not {new.fields['Precision']}."
+    yield from _prompt_files(old, new)
+
+
+def _prompt_files(old: Recipe, new: Recipe) -> Iterator[str]:
+    """A LoRA that is missing has been reported already, but a missing embedding passes for words."""
+    words = plain(f"{new.prompt}\n{new.negative_prompt}").replace("\\", "").casefold()
+    for kind, field in (("LoRA", "Lora hashes"), ("embedding", "TI hashes")):
+        used = parse_hashes(new.fields.get(field, ""))
+        for name, digest in parse_hashes(old.fields.get(field, ""))[:_MOST_LISTED]:
+            own = [other for called, other in used if called.casefold() == name.casefold()]
+            made = f"The picture was made with the {kind} {title(name[:100], digest[:64])}"
+            if own and digest not in own:
+                yield f"{made}, and the file of that name is another: [{own[0]}]."
+            elif not own and kind == "embedding" and name.casefold() in words:
+                yield f"{made}. Pass its folder with --embedding-dir."
+
+
+def _differ(then: NamedFile, now: NamedFile) -> bool:
+    """Whether two files differ. The hashes decide, where both have one of the same kind."""
+    if then.digest and now.digest and (len(then.digest) == 8) == (len(now.digest) == 8):
+        return then.digest[:10] != now.digest[:10]
+    return bool(then.name) and plain(then.name).casefold() != plain(now.name).casefold()
