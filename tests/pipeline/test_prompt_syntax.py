@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.addons import controlnet_file, tiny_controlnet
 from support.checkpoints import tiny_file, tiny_pipeline
+from support.internals import setup_of
 from support.pipelines import (
     LIMITS,
     QUICK,
@@ -26,6 +27,7 @@ from support.pipelines import (
 from impasto import Control, RequestError
 from impasto.pipeline.png_text.syntax import parse_parameters
 from impasto.pipeline.request import Request
+from impasto.reports.dry_run import dry_run
 
 SMALL = {"width": 32, "height": 32}
 
@@ -136,3 +138,12 @@ def test_comments_are_cut_and_choices_recorded():
     assert prompt in ("a cat", "a dog") and negative == ""
     assert np.array_equal(np.stack(result.images), got(prompt, "sdxl"))
     assert sum("is cut" in note for note in result.notes) == 2
+
+
+def test_a_dry_run_counts_the_calls_of_the_prompt():
+    def calls(**request):
+        [stage] = dry_run(setup_of(tiny()), Request(**request | SMALL), negative_tokens=80).layout.sampling
+        return [(call.tokens, call.paired) for call in stage.calls]
+
+    assert calls(prompt="a [b:b BREAK c:0.5]") == [(154, True)]
+    assert calls(prompt="a BREAK b AND c", negative_prompt="d") == [(154, False), (77, False), (77, False)]

@@ -25,6 +25,9 @@ def lora_tags(prompt):
         ("<lora:ink:unet=0.3:0.5>", ("ink", 0.5, 0.3)),
         ("<lora:ink:1:2:te=3>", ("ink", 3, 2)),
         ("<lora:lr=1e-4:0>", ("lr=1e-4", 0, 0)),
+        ("<lora:ink:lbw=MIDD>", ("ink", 1, 1, "MIDD")),
+        ("<lora:ink:0.5:OUTS>", ("ink", 0.5, 0.5, "OUTS")),
+        ("<lyco:ink:1:2:1,0, 0.5,1>", ("ink", 1, 2, "1,0, 0.5,1")),
     ],
 )
 def test_forms(tag, want):
@@ -41,6 +44,12 @@ def test_forms(tag, want):
 def test_malformed(text):
     with pytest.raises(RequestError):
         lora_tags(text)
+
+
+@pytest.mark.parametrize("field", ["8", "dyn=8", "stop=10", "lbwe=ATTNON"])
+def test_a_field_that_would_have_no_effect_is_refused(field):
+    with pytest.raises(RequestError, match=f", {field} is not supported"):
+        parse_tag(f"<lora:a:1:1:{field}>")
 
 
 def test_a_hypernetwork_is_refused_and_a_tag_in_the_negative_loads_nothing():

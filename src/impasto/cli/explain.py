@@ -17,6 +17,8 @@ def explain(
     cfg_scale: options.CfgScale = None,
     tokens: options.Tokens = 75,
     negative_tokens: options.NegativeTokens = 0,
+    prompt: options.CountedPrompt = None,
+    negative_prompt: options.CountedNegative = None,
     hires_scale: options.HiresScale = None,
     engine: options.Engine = None,
     device: options.Device = "auto",
@@ -35,7 +37,14 @@ def explain(
 
     setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type))
     request = Request(
-        width=width, height=height, batch_size=batch_size, cfg_scale=cfg_scale, hires_scale=hires_scale, engine=engine
+        prompt=prompt or "",
+        negative_prompt=negative_prompt or "",
+        width=width,
+        height=height,
+        batch_size=batch_size,
+        cfg_scale=cfg_scale,
+        hires_scale=hires_scale,
+        engine=engine,
     )
     job = dry_run(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
     for text in job.notes:

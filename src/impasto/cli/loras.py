@@ -21,11 +21,11 @@ def parse_lora(text: str) -> LoraUse:
     return LoraUse(Path(parts[1]), *strengths(parts[2].split(":")[1:], f"--lora {text}"))
 
 
-def given_loras(texts: Iterable[str]) -> dict[str, tuple[float, float]]:
+def given_loras(texts: Iterable[str]) -> dict[str, tuple[float | str, ...]]:
     """Each LoRA's path with its text encoder's and UNet's weights, as the API takes them."""
-    given = {}
+    given: dict[str, tuple[float | str, ...]] = {}
     for use in map(parse_lora, texts):
         if (location := str(use.path)) in given:
             raise RequestError(f"--lora names {location[:300]} twice. Give it once, with the weight that you want.")
-        given[location] = use.text, use.unet
+        given[location] = (use.text, use.unet) if use.blocks is None else (use.text, use.unet, use.blocks)
     return given

@@ -30,6 +30,8 @@ def memory(
     cfg_scale: options.CfgScale = None,
     tokens: options.Tokens = 75,
     negative_tokens: options.NegativeTokens = 0,
+    prompt: options.CountedPrompt = None,
+    negative_prompt: options.CountedNegative = None,
     hires_scale: options.HiresScale = None,
     hires_upscaler: options.HiresUpscaler = "latent",
     control: options.Control = None,
@@ -56,6 +58,8 @@ def memory(
         _check_plot_path(plot)
     setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type), vae)
     request = Request(
+        prompt=prompt or "",
+        negative_prompt=negative_prompt or "",
         width=width,
         height=height,
         batch_size=batch_size,

@@ -46,6 +46,13 @@ CfgScale = Annotated[
     Option("--cfg-scale", metavar="X", help="Guidance; 1 runs one UNet row per image. Default: 7, or 1 if distilled."),
 ]
 Tokens = Annotated[int, Option("--tokens", metavar="N", help="The prompt's length.")]
+CountedPrompt = Annotated[
+    str | None,
+    Option("--prompt", "-p", metavar="TEXT", help="In place of --tokens. Its parts count too."),
+]
+CountedNegative = Annotated[
+    str | None, Option("--negative-prompt", "-n", metavar="TEXT", help="In place of --negative-tokens.")
+]
 NegativeTokens = Annotated[int, Option("--negative-tokens", metavar="N", help="The negative prompt's length.")]
 HiresScale = Annotated[
     float | None, Option("--hires-scale", metavar="X", help="Enlarge by this much, and sample a second pass.")

@@ -193,6 +193,10 @@ class Architecture(ABC):
         """What `Family.lora_origin` calls the LoRAs that are made for this model; None if it has unusual sizes."""
         return self.title
 
+    def lora_block_weigher(self, written: str, tensor_names: tuple[str, ...]) -> Callable[[str, str], float]:
+        """A LoRA's weight for each role and tensor name, from a tag's `lbw`. `tensor_names` are the denoiser's."""
+        raise RequestError(f"LoRA block weights are not supported for {self.title}. Remove {written[:100]}.")
+
     def lora_columns(self, tensor_name: str) -> int | None:
         """If a LoRA may cover only the first columns of this tensor of the denoiser, how many those are."""
         return None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.lookup import LoraFinder
-from impasto.checkpoints.lora.apply import LoraUse
+from impasto.checkpoints.lora.apply import LoraUse, block_weigher
 from impasto.errors import RequestError
 from impasto.pipeline.checks import check_location, real
 from impasto.pipeline.user_files import UserFiles
@@ -24,7 +24,7 @@ class LoraSearch:
     """Finds a request's LoRAs. It lists the folders once, and only if a name has to be looked up."""
 
     def __init__(self, checkpoint: Checkpoint, files: UserFiles) -> None:
-        self._guessing = files.lora_folders is None
+        self._checkpoint, self._guessing = checkpoint, files.lora_folders is None
         self._finder = LoraFinder(files.folders("LoRA", checkpoint))
         self.notes: list[str] = []
 
@@ -39,20 +39,26 @@ class LoraSearch:
         if len(given or {}) > MAX_LORAS:
             raise RequestError(f"{len(given or {}):,} LoRAs were given, and the most is {MAX_LORAS}.")
         others = [self._given(*each) for each in (given or {}).items()]
-        tags = [format_tag(name, use.text, use.unet) for name, use in others]
+        tags = [format_tag(name, use.text, use.unet, use.blocks) for name, use in others]
         for written in written_tags(prompt):
             if tag_name(written) in (lora.name for lora in others):
                 prompt = prompt.replace(written, "").rstrip()
                 if written not in tags:
                     self.notes.append(f"{written[:200]} is ignored: that LoRA is also given apart from the prompt.")
-        return [*self._tagged(prompt), *others], " ".join([prompt, *tags])
+        loras = [*self._tagged(prompt), *others]
+        for lora in loras:
+            block_weigher(self._checkpoint, lora.use)  # so that wrong block weights are refused before the job waits
+        return loras, " ".join([prompt, *tags])
 
     def _tagged(self, prompt: str) -> list[NamedLora]:
         tags = map(parse_tag, written_tags(prompt))
-        return [NamedLora(tag.name, LoraUse(self._find(tag.name), tag.text, tag.unet)) for tag in tags]
+        return [NamedLora(tag.name, LoraUse(self._find(tag.name), tag.text, tag.unet, tag.blocks)) for tag in tags]
 
     def _given(self, location: str | os.PathLike[str], strength: object) -> NamedLora:
         check_location("LoRA", location)
+        blocks = None
+        if isinstance(strength, tuple | list) and len(strength) == 3 and isinstance(strength[2], str):
+            strength, blocks = strength[:2], strength[2]
         pair = strength if isinstance(strength, tuple | list) and len(strength) == 2 else (strength, strength)
         text, unet = (real("LoRA weight", each, -MAX_STRENGTH, MAX_STRENGTH, default=1) for each in pair)
         written = os.path.expanduser(location)  # noqa: PTH111 (pathlib's fails on an unknown user)
@@ -62,7 +68,7 @@ class LoraSearch:
             name, path = location, self._find(location)
         else:
             raise RequestError(f"There is no LoRA file {written[:300]}. Give its path, or its name and --lora-dir.")
-        return NamedLora(re.sub("[:<>]", "_", name), LoraUse(path, text, unet))
+        return NamedLora(re.sub("[:<>]", "_", name), LoraUse(path, text, unet, blocks))
 
     def _find(self, name: str) -> Path:
         path = self._finder.find(name)

@@ -55,7 +55,7 @@ class Request:
     image: GivenPicture | None = None
     strength: float | None = None
     mask: GivenPicture | None = None
-    loras: Mapping[Location, float | tuple[float, float]] | None = None
+    loras: Mapping[Location, float | tuple[float, float] | tuple[float, float, str]] | None = None
     control: Control | Sequence[Control] | None = None
     refiner: Location | None = None
     refiner_switch: float | None = None

@@ -6,16 +6,19 @@ from functools import partial
 
 from impasto._files import Location
 from impasto._units import parse_bytes
+from impasto.checkpoints.embeddings import find_embeddings
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.engines.available import AvailableEngines
 from impasto.engines.profile import MAX_TOKENS
 from impasto.errors import RequestError
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.fitting import fit
+from impasto.pipeline.guidance import Guidance
 from impasto.pipeline.layout import Layout, MemorySavings, lay_out
 from impasto.pipeline.model import Model, ModelOnDevice, is_architecture_name
 from impasto.pipeline.request import Request
 from impasto.pipeline.settings import Settings, settle
+from impasto.pipeline.user_files import UserFiles
 
 NETWORKS = ("unet", "vae")
 
@@ -65,7 +68,7 @@ def dry_run(
     rows: Sequence[int] | None = None,
     max_memory: int | str | None = None,
 ) -> DryRun:
-    """The counts of tokens, or else their exact `rows` of context, stand in for the request's prompts.
+    """The exact `rows` of context stand in for the request's prompts, and the counts of tokens for empty ones.
 
     What the device has free right now plays no part.
     """
@@ -73,8 +76,7 @@ def dry_run(
         if not 0 <= count <= MAX_TOKENS:
             raise RequestError(f"{flag} must be from 0 to {MAX_TOKENS}, not {count}.")
     settings = settle(request, setup.model)
-    counts = (tokens, negative_tokens)[: 1 + settings.guided]
-    rows = rows or [setup.model.architecture.context_rows(count) for count in counts]
+    rows = rows or _rows(setup, settings, tokens, negative_tokens)
     engines = AvailableEngines.read(setup.target)
     layouts = partial(lay_out, setup, settings, rows, engines)
     notes = [*setup.notes, *settings.notes, *engines.notes]
@@ -83,6 +85,19 @@ def dry_run(
     cap = parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory
     fitted = fit(setup, setup.executor(settings.aux_tensors), settings, layouts, cap, within_free=False)
     return DryRun(setup, settings, fitted.layout, [*notes, *fitted.notes])
+
+
+def _rows(setup: ModelOnDevice, settings: Settings, tokens: int, negative_tokens: int) -> list[int]:
+    architecture, request, checkpoint = setup.model.architecture, settings.request, setup.model.checkpoint
+    if not request.prompt and not request.negative_prompt:
+        return [architecture.context_rows(count) for count in (tokens, negative_tokens)[: 1 + settings.guided]]
+    guidance = Guidance(settings, architecture)
+    folders = UserFiles().folders("embedding", checkpoint) if checkpoint else ()
+    given = {False: (request.prompt, tokens), True: (request.negative_prompt, negative_tokens)}
+    return [
+        side.rows if given[side.negative][0] else architecture.context_rows(given[side.negative][1])
+        for side in guidance.sides(find_embeddings(guidance.texts, folders, architecture))
+    ]
 
 
 def check_network(network: str) -> None:

@@ -13,6 +13,8 @@ MAX_STRENGTH = 1000
 TAG = re.compile(r"<(lora|lyco|hypernet):([^<>]+)>", re.IGNORECASE)
 _BROKEN_TAG = re.compile(r"< *(lora|lyco) *:[^<>\n]{0,60}>?", re.IGNORECASE)
 _POSITIONS = ("te", "unet")
+_KEYS = {"te": "te", "unet": "unet", "lbw": "lbw", "w": "lbw"}
+_BLOCK_WEIGHTS = re.compile(r"\s*[A-Z]|(?:[^,]*,){3}")  # a preset's name or a list, written without its key
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class LoraTag:
     name: str
     text: float = 1.0  # the strength in the text encoders
     unet: float = 1.0
+    blocks: str | None = None  # the weights by block as they are written, which the family reads
 
 
 def written_tags(prompt: str) -> list[str]:
@@ -41,8 +44,8 @@ def tag_name(written: str) -> str:
     return written[:-1].split(":")[1].strip()
 
 
-def format_tag(name: str, text: float, unet: float) -> str:
-    return f"<lora:{name}:{text:.10g}{'' if unet == text else f':{unet:.10g}'}>"
+def format_tag(name: str, text: float, unet: float, blocks: str | None = None) -> str:
+    return f"<lora:{name}:{text:.10g}{'' if unet == text else f':{unet:.10g}'}{f':lbw={blocks}' if blocks else ''}>"
 
 
 def without_tags(prompt: str) -> str:
@@ -64,13 +67,13 @@ def check_tags(prompt: str, *, negative: bool) -> list[str]:
     return []
 
 
-def strengths(fields: Sequence[str], where: str) -> tuple[float, float]:
-    """The text encoders' and the UNet's strengths, from the fields after a name. Errors quote `where`."""
+def strengths(fields: Sequence[str], where: str) -> tuple[float, float, str | None]:
+    """The text encoders' and the UNet's strengths and the block weights, from the fields after a name in `where`."""
     written, others = _split_fields(fields)
     if others:
-        raise RequestError(f"In {where[:200]}, {':'.join(others)[:100]} is not supported. Remove it.")
+        raise RequestError(f"In {where[:200]}, {':'.join(others)[:100]} is not supported. Use only te, unet and lbw.")
     text = written.get("te", "1")
-    return _strength(text, where), _strength(written.get("unet", text), where)
+    return _strength(text, where), _strength(written.get("unet", text), where), written.get("lbw")
 
 
 def _is_lora(tag: re.Match[str]) -> bool:
@@ -78,13 +81,14 @@ def _is_lora(tag: re.Match[str]) -> bool:
 
 
 def _split_fields(fields: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """Split a tag's fields into the strengths, still as text, and the fields that are not supported."""
+    """Split a tag's fields into the values of those that are known, still as text, and the others."""
     plain = [field for field in fields if "=" not in field]
-    written, others = dict(zip(_POSITIONS, plain, strict=False)), plain[len(_POSITIONS) :]
+    blocks = {"lbw": plain.pop().strip()} if plain[1:] and _BLOCK_WEIGHTS.match(plain[-1]) else {}
+    written, others = dict(zip(_POSITIONS, plain, strict=False)) | blocks, plain[len(_POSITIONS) :]
     for field in fields:
         key, equals, value = field.partition("=")
-        if equals and key.strip() in _POSITIONS:
-            written[key.strip()] = value
+        if equals and key.strip() in _KEYS:
+            written[_KEYS[key.strip()]] = value.strip()
         elif equals:
             others.append(field)
     return written, others

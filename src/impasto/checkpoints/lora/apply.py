@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from impasto.checkpoints.lora.file import Layer, Lora, open_lora
 from impasto.checkpoints.lora.forms import LayerChange
 from impasto.checkpoints.lora.keys import UNET
 from impasto.errors import ModelError
-from impasto.families.base import VAE
+from impasto.families.base import DENOISER, VAE
 from impasto.families.registry import FAMILIES
 from impasto.tensors.patches import FirstColumns, Patch, PatchedTensor
 from impasto.tensors.stored import Tensors
@@ -30,6 +30,7 @@ class LoraUse:
     path: Path
     text: float = 1.0  # the strength in the text encoders
     unet: float = 1.0
+    blocks: str | None = None  # the weights by block as they are written, which the family reads
 
 
 def apply_loras(checkpoint: Checkpoint, uses: Sequence[LoraUse]) -> tuple[Checkpoint, list[str]]:
@@ -46,8 +47,9 @@ def apply_loras(checkpoint: Checkpoint, uses: Sequence[LoraUse]) -> tuple[Checkp
     for use in uses:
         lora = open_lora(use.path)
         matches = _matches(lora, checkpoint, networks, modules)
+        weight = block_weigher(checkpoint, use)
         for layer, change, name in matches:
-            if strength := use.unet if layer.network == UNET else use.text:
+            if strength := (use.unet if layer.network == UNET else use.text) * weight(roles[layer.network], name):
                 patch = change.at(strength)
                 if change.shape[1] == architecture.lora_columns(name):
                     patch = FirstColumns(patch, change.shape[1])
@@ -55,6 +57,13 @@ def apply_loras(checkpoint: Checkpoint, uses: Sequence[LoraUse]) -> tuple[Checkp
         notes += _unmatched_notes(lora, matches)
     patched = {roles[network]: _patched(tensors, patches[network]) for network, tensors in networks.items()}
     return replace(checkpoint, tensors={**checkpoint.tensors, **patched}), list(dict.fromkeys(notes))
+
+
+def block_weigher(checkpoint: Checkpoint, use: LoraUse) -> Callable[[str, str], float]:
+    """What the LoRA's strength is multiplied by, given a network's role and a tensor's name."""
+    if use.blocks is None:
+        return lambda role, name: 1.0
+    return checkpoint.architecture.lora_block_weigher(use.blocks, tuple(checkpoint.tensors[DENOISER]))
 
 
 def _matches(

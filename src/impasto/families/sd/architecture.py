@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import ClassVar
@@ -13,9 +13,10 @@ from impasto.errors import RequestError
 from impasto.families.base import DENOISER, VAE, Architecture, Defaults, DenoiserShape, SingleFile, text_role
 from impasto.families.common.clip import ClipEncoder, after_penultimate
 from impasto.families.common.config_key import config_key
-from impasto.families.common.lora_names import encoder_layers
+from impasto.families.common.lora_names import encoder_layers, modules_of
 from impasto.families.common.record import record_metadata
 from impasto.families.latents import LatentFormat
+from impasto.families.sd.block_weights import BASE, block_weights
 from impasto.families.sd.ldm_layout import ldm_entries
 from impasto.families.sd.lora_names import PROMPT_WIDTHS, unet_layers
 from impasto.families.text import Encoding, TokenizedPrompt
@@ -167,6 +168,10 @@ class StableDiffusion(Architecture):
     @property
     def lora_title(self) -> str | None:
         return PROMPT_WIDTHS.get(self.unet.context_width)
+
+    def lora_block_weigher(self, written: str, tensor_names: tuple[str, ...]) -> Callable[[str, str], float]:
+        weights = block_weights(written, self.unet, modules_of(tensor_names))
+        return lambda role, name: weights.get(name.rpartition(".")[0], 1.0) if role == DENOISER else weights[BASE]
 
     def lora_columns(self, tensor_name: str) -> int | None:
         """An ordinary model's LoRA suits the inpainting model that was made from it."""
