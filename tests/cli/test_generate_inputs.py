@@ -100,6 +100,20 @@ def test_a_list_is_checked_whole_and_its_comments_are_not_drawn(impasto):
     assert len(found["images"]) == 1 and any("only a comment" in note for note in found["notes"])
 
 
+def test_a_released_picture_repeats_though_its_words_are_syntax_now(impasto):
+    def repeated(path):
+        return impasto.json("generate", "--from", path, *CPU)["images"][0]
+
+    sample = Path(__file__).parents[1] / "samples" / "prompts-0.1.0.png"
+    again = repeated(sample)
+    assert np.abs(read(again)[0].astype(int) - read(sample)[0]).max() <= 1  # it was drawn by the reference back end
+    np.testing.assert_equal(read(repeated(again)), read(again))
+
+    impasto("generate", "a [red:blue:0.5] circle AND a {star|ring} # draft", *QUICK, "--steps", "4", "-o", "new.png")
+    assert "Prompt syntax: 2" in read("new.png")[1]
+    np.testing.assert_equal(read(repeated("new.png")), read("new.png"))
+
+
 def test_inputs_that_are_missing_or_clash_are_named(impasto):
     Image.fromarray(NOISE).save("plain.png")
     assert "not both" in impasto.refused("generate", "a", "--prompts", "list.txt", status=2)

@@ -30,6 +30,8 @@ from support.pipelines import (
 from impasto import ModelError, NumericError, Progress, RequestError
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.checkpoints.lora.apply import LoraUse
+from impasto.cli.loras import given_loras
+from impasto.pipeline.png_text.recipe import Recipe
 from impasto.pipeline.png_text.syntax import parse_hashes, parse_parameters
 from impasto.pipeline.request import Request
 
@@ -204,6 +206,15 @@ def test_the_recorded_prompt_finds_loras_that_share_a_name(tmp_path):
     result = pipe.generate("<lora:a/twin><lora:b/twin>", **QUICK | SMALL)
     hashes = dict(parse_hashes(parse_parameters(result.parameters[0])[2]["Lora hashes"]))
     assert list(hashes) == names[:2] and len(set(hashes.values())) == 2
+
+
+def test_block_weights_that_are_given_apart_are_recorded_as_a_tag(folder):
+    pipe, halves = load(tiny_file("sd15"), "cpu", lora_dir=folder), ",".join(["0.5"] * 26)
+    result = pipe.generate("a", loras=given_loras([f"a:0.8:lbw={halves}"]), **QUICK | SMALL)
+    recorded = Recipe.parse(result.parameters[0]).prompt
+    assert recorded == f"a <lora:a:0.8:lbw={halves}>"
+    for prompt in (recorded, "a <lora:a:0.4>"):
+        assert np.array_equal(np.stack(result.images), draw(pipe, prompt, **SMALL))
 
 
 def test_a_bundled_embedding_acts_like_its_own_file_while_its_lora_is_in_use(tmp_path):

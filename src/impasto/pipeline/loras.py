@@ -57,8 +57,8 @@ class LoraSearch:
     def _given(self, location: str | os.PathLike[str], strength: object) -> NamedLora:
         check_location("LoRA", location)
         blocks = None
-        if isinstance(strength, tuple | list) and len(strength) == 3 and isinstance(strength[2], str):
-            strength, blocks = strength[:2], strength[2]
+        if isinstance(strength, tuple | list) and len(strength) == 3 and isinstance(strength[-1], str):
+            strength, blocks = strength[:2], strength[-1]
         pair = strength if isinstance(strength, tuple | list) and len(strength) == 2 else (strength, strength)
         text, unet = (real("LoRA weight", each, -MAX_STRENGTH, MAX_STRENGTH, default=1) for each in pair)
         written = os.path.expanduser(location)  # noqa: PTH111 (pathlib's fails on an unknown user)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from random import Random
 from typing import TypeVar
 
 from impasto.checkpoints.checkpoint import Checkpoint
@@ -24,6 +25,7 @@ from impasto.server.model_index import ModelEntry, ModelIndex
 from impasto.server.tasks import GenerateTask, ModelRef, OutputOptions, PromptFolders
 from impasto.text.lora_tags import written_tags
 from impasto.text.prompts import MAX_CHARACTERS
+from impasto.text.syntax import PromptSyntax
 
 _MOST_OPEN = 8
 
@@ -66,7 +68,7 @@ class RequestValidator:
         model_ref = model_ref_of(parsed.model, parsed.vae, parsed.prediction)
         checkpoint = self._open(model_ref)
         folders = PromptFolders(self.model_index.folders("LoRA"), self.model_index.folders("embedding"))
-        _check_prompts(parsed.request, folders)
+        _check_prompts(parsed.request, folders, checkpoint.architecture.syntax)
         prepared = prepare_request(parsed.request, checkpoint, self._user_files(*folders))
         settings = prepared.settings
         _check_limits(settings, parsed.output)
@@ -102,12 +104,12 @@ def check_size(width: int, height: int) -> None:
         raise RefusedError(422, f"{width}x{height} is above this server's {config.MAX_PIXELS:,} pixels. Ask for less.")
 
 
-def _check_prompts(request: Request, folders: PromptFolders) -> None:
-    """Refuse what the pipeline lets pass: an overlong negative prompt that it ignores, and tags with no folder."""
+def _check_prompts(request: Request, folders: PromptFolders, syntax: PromptSyntax) -> None:
+    """Refuse an overlong negative prompt even if it is not used, and a tag with no folder in the server's terms."""
     for name in ("prompt", "negative_prompt"):
         if (length := len(getattr(request, name))) > MAX_CHARACTERS:
             raise RefusedError(422, f"{name} has {length:,} characters. Shorten it to {MAX_CHARACTERS:,}.", field=name)
-    if not folders.loras and (tags := written_tags(request.prompt)):
+    if not folders.loras and (tags := written_tags(syntax.resolve(request.prompt, Random(request.seed))[0])):
         text = f"The server has no LoRAs. Drop {tags[0][:200]}, or put its file in a folder Lora within --models."
         raise RefusedError(422, text, field="prompt")
 

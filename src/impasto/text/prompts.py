@@ -253,7 +253,6 @@ def _chunks(words: Iterable[_Word | None], embeddings: Mapping[str, Embedding]) 
 def _placeholders(name: str, embeddings: Mapping[str, Embedding]) -> tuple[list[int], Embedding | None]:
     if name not in embeddings:
         raise RequestError(
-            f"There is no file for {name[:200]}. Put it in the embeddings' folder, pass its folder with "
-            "--embedding-dir, or remove the name from the prompt."
+            f"There is no file for {name[:200]}. Put it in the folder of embeddings, or remove it from the prompt."
         )
     return [_PLACEHOLDER] * len(embeddings[name]), embeddings[name]

@@ -129,11 +129,11 @@ def _parameters(graph: _Graph) -> str | None:
 
 
 def _text(graph: _Graph, start: _Node | None, side: str) -> str | None:
-    """One side's prompt, with a backslash before what is text to ComfyUI and syntax to A1111."""
+    """One side's prompt, as it was typed."""
     path = ("conditioning", "conditioning_1", "conditioning_to", side)
     node = graph.first(r"CLIPTextEncode\w*|ConditioningZeroOut", start, *path)
     text = graph.value(node, "text", "text_g", "t5xxl")
-    return re.sub(r"[\[\]#]", r"\\\g<0>", text) if isinstance(text, str) else None
+    return text if isinstance(text, str) else None
 
 
 def _canvas(graph: _Graph, sampler: _Node) -> dict[str, object]:

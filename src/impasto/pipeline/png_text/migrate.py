@@ -13,7 +13,7 @@ from impasto.pipeline.png_text.syntax import parse_hashes, plain
 from impasto.text.editing import NUMBER
 from impasto.text.lora_tags import TAG, format_tag, parse_tag, without_tags
 from impasto.text.preprocessing import SLASHES
-from impasto.text.prompts import EMBEDDING_PREFIX, MAX_CHARACTERS
+from impasto.text.prompts import MAX_CHARACTERS
 
 VERSION_FIELD, VERSION = "Prompt syntax", "2"
 
@@ -22,7 +22,7 @@ _SCHEDULES = rf"\||:(?=\s*{NUMBER}\s*\])"
 _AND, _HASH = r"\bAND\b", "#"
 _SLASHES = rf"(?={SLASHES}|/\*)/"
 _BRACES = r"\{(?=[^|]*\|)"
-_EMBEDDING = rf"(?={EMBEDDING_PREFIX})embedding:"
+_EMBEDDING = r"\bembedding:(?!\s*[+-]?[.\d]+\s*\))"
 _BROKEN_TAG = r"(?i:< *l(?=(?:ora|yco) *:))"
 
 # For each program, the marks that were text to it.

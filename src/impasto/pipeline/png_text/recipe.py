@@ -9,6 +9,7 @@ from PIL import Image
 
 from impasto.checkpoints.sources import NamedFile
 from impasto.errors import RequestError
+from impasto.pipeline.png_text.migrate import migrated
 from impasto.pipeline.png_text.syntax import MAIN_FIELDS, parse_fields, parse_parameters, parse_title
 
 _CONTROL = re.compile(r"ControlNet \d")
@@ -24,7 +25,7 @@ class Recipe:
 
     @staticmethod
     def parse(text: str, picture_size: tuple[int, int] | None = None) -> "Recipe":
-        prompt, negative, fields = parse_parameters(text)
+        prompt, negative, fields = migrated(*parse_parameters(text))
         return Recipe(prompt, negative, _respelled(fields), picture_size)
 
     @staticmethod

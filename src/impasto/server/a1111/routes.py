@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pybase64 import b64encode
 from pydantic import BaseModel
 
+from impasto.pipeline.png_text.migrate import migrated
 from impasto.pipeline.png_text.syntax import parse_parameters
 from impasto.server import pictures
 from impasto.server.a1111.bodies import Generation
@@ -124,7 +125,7 @@ async def png_info(body: Inspected, service: ServiceDep) -> dict[str, Any]:
         info = pictures.decode(body.image, "image").info
         items = {key: value for key, value in info.items() if isinstance(key, str) and isinstance(value, str)}
         text = items.pop("parameters", "")
-        prompt, negative, fields = parse_parameters(text)
+        prompt, negative, fields = migrated(*parse_parameters(text))
         for key in ("Size", "Hires resize"):
             if "x" in fields.get(key, ""):
                 fields[f"{key}-1"], _, fields[f"{key}-2"] = fields.pop(key).partition("x")
