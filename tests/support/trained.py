@@ -30,12 +30,15 @@ def photograph(size):
 
 def hub_folder(name):
     """The folder of a name in REPOSITORIES, in the hub's cache."""
-    files = ["config.json", "diffusion_pytorch_model.safetensors"]
+    return downloaded(REPOSITORIES[name], ["config.json", "diffusion_pytorch_model.safetensors"])
+
+
+def downloaded(repository, files):
     try:
-        return Path(snapshot_download(REPOSITORIES[name], allow_patterns=files))
+        return Path(snapshot_download(repository, allow_patterns=files))
     except Exception as error:  # each version of the client has its own HTTP library, with its own errors
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise NotDownloadedError(f"{REPOSITORIES[name]} cannot be downloaded: {cause}") from error
+        raise NotDownloadedError(f"{repository} cannot be downloaded: {cause}") from error
 
 
 def hub_vae(name):

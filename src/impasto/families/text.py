@@ -37,8 +37,8 @@ class TextEncoder(ABC):
     def graph(self, length: int) -> Graph: ...
 
     @abstractmethod
-    def inputs(self, tensors: Tensors, piece: Any) -> Mapping[str, Floats]:
-        """The graph's inputs by name. Token tables are read here, so that they never reach a device."""
+    def inputs(self, tensors: Tensors, piece: Any, length: int) -> Mapping[str, Floats]:
+        """The inputs of `graph(length)` by name. Token tables are read here, so that they never reach a device."""
 
     @abstractmethod
     def encoding(self, outputs: Mapping[str, Floats], piece: Any) -> Encoding:

@@ -37,7 +37,7 @@ class Encodings:
 
 def _encode(runner: StageRunner, stage: TextStage, tensors: Tensors, piece: Hashable) -> Encoding:
     backend, (planned, program) = runner.backend, runner.ready(stage)
-    for name, array in stage.encoder.inputs(tensors, piece).items():
+    for name, array in stage.encoder.inputs(tensors, piece, stage.length).items():
         program.write(planned.inputs[planned.main][name], backend.upload(array))
     program.run(planned.main)
     outputs = {

@@ -23,7 +23,7 @@ _WORD = re.compile(r"'(?:s|t|re|ve|m|ll|d)|[a-z]+|[0-9]|[^\sa-z0-9]+", re.ASCII)
 # as themselves and the others as U+0100 upward.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_IDS = {byte: i for i, byte in enumerate([*_PRINTABLE, *sorted(set(range(256)) - set(_PRINTABLE))])}
-_BYTE_SYMBOLS = [chr(code) for code in [*_PRINTABLE, *range(256, 512 - len(_PRINTABLE))]]
+BYTE_SYMBOLS = [chr(code) for code in [*_PRINTABLE, *range(256, 512 - len(_PRINTABLE))]]
 _END_OF_WORD = 256
 _FIRST_MERGE = 512
 
@@ -38,7 +38,7 @@ def encode(text: str) -> list[int]:
         # str.lower() would pick the word-final sigma, which transformers does not.
         part = unicodedata.normalize("NFC", part).replace("\u03a3", "\u03c3").lower()
         for word in _WORD.finditer("".join(map(_ascii_equivalent, part))):
-            ids += _merge(_utf8(part[word.start() : word.end()]))
+            ids += _merge(utf8(part[word.start() : word.end()]))
     return ids
 
 
@@ -51,7 +51,7 @@ def _ascii_equivalent(character: str) -> str:
     return {"L": "a", "N": "0"}.get(unicodedata.category(character)[0], "?")
 
 
-def _utf8(word: str) -> bytes:
+def utf8(word: str) -> bytes:
     try:
         return word.encode()
     except UnicodeEncodeError as error:
@@ -71,7 +71,7 @@ def _merge(word: bytes) -> list[int]:
     """A word's token ids, found by merging neighbours, best first. A heap over a linked list keeps long words quick."""
     merge_ids = _merge_ids()
     ids = [_BYTE_IDS[byte] for byte in word]
-    symbols = [_BYTE_SYMBOLS[i] for i in ids]
+    symbols = [BYTE_SYMBOLS[i] for i in ids]
     ids[-1] += _END_OF_WORD
     symbols[-1] += "</w>"
     end = len(ids)

@@ -9,14 +9,24 @@ import numpy as np
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named, with_module
 from impasto.families.common.outline import Outline, usual_heads
-from impasto.families.common.validate import MAX_LAYERS, Network, checked, require_divisible, require_within, shapes_of
-from impasto.families.text import Encoding, TextEncoder
+from impasto.families.common.tokens import embedded
+from impasto.families.common.validate import (
+    MAX_LAYERS,
+    Network,
+    checked,
+    require_divisible,
+    require_known,
+    require_within,
+    shapes_of,
+)
+from impasto.families.text import Encoding, TextEncoder, TokenizedPrompt
 from impasto.graph.graph import Graph
 from impasto.models.clip import CHUNK_LENGTH, POSITION_TABLE, TOKEN_TABLE, clip
 from impasto.models.config import OPENCLIP_H, ClipConfig
 from impasto.tensors.stored import Floats, Tensors
 from impasto.text.prompts import Chunk, apply_emphasis
-from impasto.text.tokenizer import EOS
+from impasto.text.tokenizer import BOS, EOS, encode
+from impasto.text.vocabulary import Tokens
 
 VOCABULARY = 49408
 _PAD_TOKENS = {"!": 0, "<|endoftext|>": VOCABULARY - 1}
@@ -31,6 +41,10 @@ _OPENCLIP_LAYERS = {
     "mlp.c_fc": "mlp.fc1",
     "mlp.c_proj": "mlp.fc2",
 }
+_UNUSED = (
+    r"(vision_model|visual|visual_projection)\..+|text_projection\.weight"
+    r"|embeddings\.position_ids|logit_scale|attn_mask"
+)
 _OPENCLIP_BLOCK = re.compile(r"transformer\.resblocks\.([0-9]+)\.(.+)")
 
 
@@ -52,7 +66,7 @@ class ClipEncoder(TextEncoder):
     def graph(self, length: int) -> Graph:
         return clip(self.config, 1, self.layers, normed=self.normed)
 
-    def inputs(self, tensors: Tensors, piece: Chunk) -> Mapping[str, Floats]:
+    def inputs(self, tensors: Tensors, piece: Chunk, length: int) -> Mapping[str, Floats]:
         distinct, places = np.unique(piece.ids(self.config.pad_token), return_inverse=True)
         rows = tensors[TOKEN_TABLE].read_rows(distinct).astype(np.float32)[places]
         piece.insert_embeddings(rows, self.place)
@@ -67,6 +81,36 @@ class ClipEncoder(TextEncoder):
     def zeros(self, rows: int) -> Encoding:
         hidden = np.zeros((rows, self.config.width), np.float32)
         return Encoding(hidden, np.zeros(self.config.projection_width, np.float32))
+
+
+@dataclass(frozen=True)
+class ClipPooler(TextEncoder):
+    """CLIP as FLUX.1 uses it: the prompt as typed, and only the last state at its end mark. `hidden` has no rows."""
+
+    config: ClipConfig
+
+    vocabulary = "pooled clip"
+
+    def tokenize(self, text: str) -> TokenizedPrompt:
+        """It gives no note, since it is normal for CLIP to see only the start of a prompt that T5 reads whole."""
+        tokens = Tokens((BOS, *encode(text)[: CHUNK_LENGTH - 2], EOS), self.config.pad_token)
+        return TokenizedPrompt({self.vocabulary: (tokens,)}, 0)
+
+    def length(self, rows: int) -> int:
+        return CHUNK_LENGTH
+
+    def graph(self, length: int) -> Graph:
+        return clip(replace(self.config, projection_width=0), 1, self.config.layers, normed=True)
+
+    def inputs(self, tensors: Tensors, piece: Tokens, length: int) -> Mapping[str, Floats]:
+        positions = tensors[POSITION_TABLE].exact().read().astype(np.float32)
+        return {"embeddings": embedded(tensors[TOKEN_TABLE], piece, length) + positions}
+
+    def encoding(self, outputs: Mapping[str, Floats], piece: Tokens) -> Encoding:
+        return replace(self.zeros(0), pooled=outputs["hidden"][0, piece.ids.index(EOS)].copy())
+
+    def zeros(self, rows: int) -> Encoding:
+        return Encoding(np.zeros((0, self.config.width), np.float32), np.zeros(self.config.width, np.float32))
 
 
 def clip_config(settings: JsonConfig, tokenizer: list[JsonConfig], standard: ClipConfig) -> ClipConfig:
@@ -128,6 +172,15 @@ def after_penultimate(config: ClipConfig) -> set[str]:
     """The tensors that never run when the penultimate layer is read. With a projection there are none."""
     whole, run = clip(config, 1, config.layers, normed=True), clip(config, 1, config.layers - 1, normed=False)
     return shapes_of(whole).keys() - shapes_of(run).keys()
+
+
+def checked_lone_clip(config: ClipConfig, tensors: Named, *, penultimate: bool = False) -> Network[ClipConfig]:
+    """As `checked_clip`, but a tensor that is not CLIP's is an error. SD 2 leaves a last layer unused."""
+    network = checked_clip(config, tensors, penultimate=penultimate)
+    whole = clip(config, 1, config.layers, normed=True)
+    last = rf"|encoder\.layers\.{config.layers}\..+" * (config.activation == "gelu" and not config.projection_width)
+    require_known("text encoder", tensors, {*network.tensors, *shapes_of(whole)}, _UNUSED + last)
+    return network
 
 
 def clip_names(tensors: Named) -> Named:

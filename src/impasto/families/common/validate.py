@@ -3,7 +3,8 @@
 An `UnusableError` says what is wrong without saying where; `naming` adds the file.
 """
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -50,12 +51,17 @@ class Network(Generic[ConfigT]):
 def checked_whole(network: str, shapes: Shapes, tensors: Named) -> dict[str, FileTensor]:
     """As `checked`, but a spare tensor is an error. Add-ons' many variants differ by a few more layers."""
     used = checked(network, shapes, tensors)
-    if spare := sorted(tensors.keys() - used.keys()):
+    require_known(network, tensors, used)
+    return used
+
+
+def require_known(network: str, tensors: Named, known: Collection[str], unused: str = "") -> None:
+    """Refuse a tensor that is neither `known` nor matched by the pattern `unused`: it may be a layer left out."""
+    if spare := sorted(name for name in tensors if name not in known and not re.fullmatch(unused, name)):
         raise UnusableError(
             f"this {network} is a variant that is not supported: it has {len(spare)} unknown tensors, "
             f"such as {tensors[spare[0]].key[:100]!a}. Use a plain one."
         )
-    return used
 
 
 def require_within(what: str, count: int, limit: int) -> None:
