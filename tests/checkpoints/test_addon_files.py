@@ -54,7 +54,6 @@ def write(path, shapes):
         ("controlnet", {f"{CONTROL}input_blocks.0.0.weight": (64, 9, 3, 3)}, "a latent of 9 channels"),
         ("controlnet", {f"{CONTROL}zero_convs.30.0.bias": (64,)}, "variant .*zero_convs.30"),
         ("controlnet", {f"{CONTROL}middle_block_out.0.bias": None}, "lacks controlnet_mid_block.bias"),
-        ("taesd", {"decoder.layers.0.weight": (16, 16, 3, 3)}, "16 latent channels"),
         ("taesd", {"decoder.layers.2.pool.0.weight": (64, 16, 1, 1)}, "variant .*pool"),
         ("old", {"model.1.sub.0.RDB1.conv1x1.weight": (32, 16, 1, 1)}, "variant .*conv1x1"),
         ("old", {"model.0.weight": (16, 1, 3, 3)}, "three colours"),

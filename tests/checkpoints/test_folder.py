@@ -135,7 +135,7 @@ def test_training_comes_from_the_configs(folder):
         (UNET, "flip_sin_to_cos", False),
         (UNET, "layers_per_block", 10**9),
         (UNET, "transformer_layers_per_block", 65),
-        (VAE, "shift_factor", 0.1),
+        (VAE, "use_quant_conv", False),
         (VAE, "latents_mean", [0.1] * 4),
         (VAE, "_class_name", "AutoencoderTiny"),
         (TEXT, "hidden_act", "relu"),

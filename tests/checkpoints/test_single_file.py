@@ -191,7 +191,7 @@ def test_a_separate_vae_is_used(edited, tmp_path, form, drop):
         ("sd15", {"add": {f"{UNET}time_embed.0.bias": ("U8", [256])}}, "stored as 'U8'"),
         ("sd15", {"add": {f"{UNET}time_embed.0.weight.absmax": [2]}}, "NF4"),
         ("sd15", {"add": {f"{UNET}input_blocks.0.0.weight": [64, 8, 3, 3]}}, "pix2pix"),
-        ("sd15", {"add": {f"{VAE}decoder.conv_in.weight": [64, 16, 3, 3]}}, "16 latent channels"),
+        ("sd15", {"add": {f"{VAE}decoder.conv_in.weight": [64, 16, 3, 3]}}, "post_quant_conv.weight has shape"),
         ("sd21", {"add": {f"{UNET}input_blocks.1.0.in_layers.2.weight": [32, 64, 3, 3]}}, "diffusers folder"),
         ("sd21", {"add": {f"{UNET}label_emb.0.0.weight": [256, 256]}}, "unCLIP"),
         ("sdxl", {"add": {"edm_vpred.sigma_max": []}}, "EDM.*not supported yet"),

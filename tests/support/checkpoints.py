@@ -173,6 +173,7 @@ def ldm_vae(vae):
         if tensor.ndim == 2
         else tensor
         for name, module in modules.items()
+        if module is not None
         for key, tensor in module.state_dict().items()
     }
 

@@ -49,6 +49,9 @@ def open_checkpoint(
     name, path = locate(model, "model" if chosen_vae is None else "model without vae")
     parts = _read_parts(path, prediction)
     decoder, faults = (chosen_vae, []) if chosen_vae else _own_vae(name, parts, needed=need_vae)
+    if decoder and (misfit := parts.architecture.vae_misfit(decoder.config, parts.training)):
+        source = path.name if vae is None else Path(vae).name
+        raise ModelError(f"{source}: the VAE {misfit}. Pass the model's own with --vae: {parts.usual_vae} has it.")
     return Checkpoint(
         name=name,
         path=path,
@@ -110,7 +113,7 @@ def open_controlnet(location: Location, architecture: Architecture | None) -> Ad
 
 
 def open_tiny_vae(location: Location, half: Half = "decoder") -> Addon[TinyVaeConfig]:
-    source = _addon_source(location, detect.TINY_VAE, "Use madebyollin/taesd or, for SDXL, madebyollin/taesdxl.")
+    source = _addon_source(location, detect.TINY_VAE, "Use madebyollin/taesd, taesdxl, taef1 or taef2.")
     if source.settings:
         require_plain_tiny_vae(source.settings)
     with naming(source.label):

@@ -5,6 +5,9 @@ from typing import Literal
 
 import numpy as np
 
+from impasto.checkpoints.checkpoint import Addon
+from impasto.errors import ModelError
+from impasto.families.base import Architecture
 from impasto.families.common import validate
 from impasto.families.common.key_names import Named
 from impasto.families.common.outline import Outline
@@ -15,7 +18,16 @@ from impasto.tensors.stored import ArrayTensor, Tensors
 
 Half = Literal["decoder", "encoder"]
 
+_PUBLISHED = {4: "taesd or taesdxl", 16: "taef1", 32: "taef2"}  # by latent channels
 _KEY = re.compile(r"(?:(?:taesd_)?(decoder|encoder)\.)?(?:layers\.)?([0-9]{1,2})\.(.+)")
+
+
+def require_suited(tiny: Addon[TinyVaeConfig], architecture: Architecture) -> None:
+    if (channels := tiny.config.latent_channels) != (wanted := architecture.latent_channels):
+        raise ModelError(
+            f"{tiny.name} has {channels} latent channels and this {architecture.title} model has {wanted}, "
+            f"so it is another family's. Use {_PUBLISHED.get(wanted, 'the VAE')}."
+        )
 
 
 def halves_in(tensors: Named) -> list[Half]:
@@ -29,11 +41,8 @@ def read_tiny_vae(found: Named, half: Half) -> tuple[TinyVaeConfig, Tensors]:
     tensors, blocks = _named(layers, half)
     outline = Outline("TAESD", tensors)
     latent = outline.inputs("decoder.conv_in") if half == "decoder" else outline.outputs("encoder.conv_out")
-    if latent != 4:
-        raise UnusableError(
-            f"this TAESD has {latent} latent channels, so it is another family's. Use taesd or taesdxl."
-        )
-    config = TinyVaeConfig(outline.outputs(f"{half}.conv_in"), blocks)
+    pooled = any(name.endswith(".pool.1.weight") for name in tensors)
+    config = TinyVaeConfig(outline.outputs(f"{half}.conv_in"), blocks, latent, pooled)
     if config.scale != 8:
         raise damaged(f"this TAESD scales by {config.scale} and not by 8")
     shapes = validate.shapes_of((tiny_decoder if half == "decoder" else tiny_encoder)(config, 1, 8, 8))

@@ -161,8 +161,26 @@ class Architecture(ABC):
 
     # Latents and pixels.
 
+    @property
+    def latent_channels(self) -> int:
+        """The channels of the latent that the denoiser was trained on. By default the usual VAE's."""
+        return self.vae.latent_channels
+
     @abstractmethod
-    def latent_format(self, training: Training) -> LatentFormat: ...
+    def latent_format(self, training: Training) -> LatentFormat:
+        """The format without what the VAE's own config and tensors add: see `LatentFormat.with_vae`."""
+
+    def vae_misfit(self, vae: VaeConfig, training: Training) -> str | None:
+        """Why a VAE cannot take the usual one's place, as the rest of a sentence that names it."""
+        if vae.latent_channels != self.latent_channels:
+            return f"has {vae.latent_channels} latent channels and this {self.title} model has {self.latent_channels}"
+        if bool(vae.statistics_eps) != bool(self.vae.statistics_eps):
+            return f"{'has' if vae.statistics_eps else 'lacks'} latent statistics (bn), unlike {self.title}'s"
+        if self.vae.quant_convs and not vae.quant_convs and not vae.statistics_eps:
+            return f"lacks the quant_conv layers of {self.title}'s"
+        if vae.shift and not self.latent_format(training).shift:
+            return f"has a shift_factor, unlike {self.title}'s"
+        return None
 
     def decoder(self, height: int, width: int) -> Graph:
         """The VAE's decoder for one latent of this many cells."""

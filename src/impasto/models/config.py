@@ -39,6 +39,12 @@ class VaeConfig:
     blocks: int = 2  # residual blocks per level of the encoder; the decoder has one more
     latent_channels: int = 4
     groups: int = 32
+    quant_convs: bool = True  # whether a 1x1 convolution lies on each side of the latent
+    decoder_channels: tuple[int, ...] = ()  # where they are not the encoder's
+    statistics_eps: float = 0  # if set, the VAE holds the mean and variance of its latents' 2x2 patches
+    # From a folder's config, if that states a shift. See `LatentFormat.with_vae`.
+    scaling: float = 0
+    shift: float = 0
 
     @property
     def scale(self) -> int:
@@ -77,6 +83,8 @@ class TinyVaeConfig:
 
     channels: int
     blocks: tuple[int, ...]  # at each resolution, in the order that they run
+    latent_channels: int = 4
+    pooled: bool = False  # whether the blocks at the latent's resolution have a group norm's branch, as in taef2
 
     @property
     def scale(self) -> int:
@@ -97,6 +105,9 @@ class UpscalerConfig:
 def _levels(channels: tuple[int, ...], heads: tuple[int, ...], depths: tuple[int, ...]) -> tuple[Level, ...]:
     return tuple(Level(c, h, (d,) * 2, (d,) * 3) for c, h, d in zip(channels, heads, depths, strict=True))
 
+
+FLUX1_VAE = VaeConfig(latent_channels=16, quant_convs=False)
+FLUX2_VAE = VaeConfig(latent_channels=32, statistics_eps=1e-4)
 
 CLIP_L = ClipConfig(768, 12, 3072, 12, "quick_gelu", pad_token=49407)
 OPENCLIP_H = ClipConfig(1024, 16, 4096, 23, "gelu", pad_token=0)

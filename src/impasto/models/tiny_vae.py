@@ -15,32 +15,35 @@ def soft_clamp(latent: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def tiny_decoder(config: TinyVaeConfig, images: int, height: int, width: int) -> Graph:
-    """latent [images, height, width, 4], after `soft_clamp` -> pixels [images, 8 height, 8 width, 3]."""
+    """latent [images, height, width, c], after `soft_clamp` -> pixels [images, 8 height, 8 width, 3]."""
     g = Builder("decoder")
-    x = g.rectify(g.conv("conv_in", g.input("latent", images, height, width, 4), config.channels))
+    x = g.rectify(g.conv("conv_in", g.input("latent", images, height, width, config.latent_channels), config.channels))
     for number, blocks in enumerate(config.blocks):
         level = g / f"levels.{number}"
         if number:
             x = level.conv("resample", level.upsample(x, 2 * x.shape[1], 2 * x.shape[2]), config.channels)
-        x = _blocks(level, x, blocks)
+        x = _blocks(level, x, blocks, pooled=config.pooled and number == 0)
     return g.graph(pixels=g.conv("conv_out", x, 3))
 
 
 def tiny_encoder(config: TinyVaeConfig, images: int, height: int, width: int) -> Graph:
-    """pixels [images, height, width, 3] -> latent [images, height / 8, width / 8, 4]."""
+    """pixels [images, height, width, 3] -> latent [images, height / 8, width / 8, c]."""
     g = Builder("encoder")
     x = g.conv("conv_in", g.input("pixels", images, height, width, 3), config.channels)
     for number, blocks in enumerate(config.blocks):
         level = g / f"levels.{number}"
         if number:
             x = level.conv("resample", x, config.channels, stride=2)
-        x = _blocks(level, x, blocks)
-    return g.graph(latent=g.conv("conv_out", x, 4))
+        x = _blocks(level, x, blocks, pooled=config.pooled and number == len(config.blocks) - 1)
+    return g.graph(latent=g.conv("conv_out", x, config.latent_channels))
 
 
-def _blocks(g: Builder, x: Value, count: int) -> Value:
+def _blocks(g: Builder, x: Value, count: int, *, pooled: bool) -> Value:
     for index in range(count):
         block = g / f"blocks.{index}"
+        if pooled:
+            h = block.group_norm("pool.1", block.linear("pool.0", x, 4 * x.channels, bias=False), 4, 1e-5)
+            x = g.add(x, block.linear("pool.3", g.rectify(h), x.channels, bias=False))
         h = g.rectify(block.conv("conv.0", x, x.channels))
         h = g.rectify(block.conv("conv.2", h, x.channels))
         x = g.rectify(g.add(x, block.conv("conv.4", h, x.channels)))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from impasto._files import Location
 from impasto.checkpoints.checkpoint import Addon, Checkpoint
 from impasto.checkpoints.loading import open_checkpoint, open_tiny_vae, open_upscaler
+from impasto.checkpoints.tiny_vae import require_suited
 from impasto.engines.profile import MAX_BATCH, MAX_SIZE, SIZE_STEP
 from impasto.errors import RequestError
 from impasto.families.base import VAE, Architecture
@@ -100,7 +101,7 @@ def settle(request: Request, model: Model, files: FileCache | None = None) -> Se
     conditioners = tuple(each for opener in OPENERS for each in opener(request, architecture, source, files))
     steps_run = [source.steps_run(sampling.steps) if source else sampling.steps, hires_steps][: len(sizes)]
     notes += (note for each in conditioners for note in each.notes(sizes[0], steps_run))
-    addons = _addons(request, files)
+    addons = _addons(request, architecture, files)
     if "taesd" in addons:
         notes.append(f"{addons['taesd'].name} decodes in place of the VAE, which is faster and loses fine detail.")
     if refiner := _refiner(request, architecture, files):
@@ -179,12 +180,13 @@ def _refiner(request: Request, base: Architecture, files: FileCache) -> Checkpoi
     return refiner
 
 
-def _addons(request: Request, files: FileCache) -> dict[str, Addon[Any]]:
+def _addons(request: Request, architecture: Architecture, files: FileCache) -> dict[str, Addon[Any]]:
     addons: dict[str, Addon[Any]] = {}
     for network, location in (("taesd", request.taesd), ("previewer", request.previewer)):
         if location is not None:
             check_location(network, location)
             addons[network] = files.open(open_tiny_vae, location)
+            require_suited(addons[network], architecture)
     check_location("upscaler", upscaler := request.hires_upscaler)
     if not (isinstance(upscaler, str) and upscaler.lower() in UPSCALERS):
         if not set(name := os.fspath(upscaler)) & {".", "/", os.sep} and not os.path.lexists(name):

@@ -1,4 +1,4 @@
-"""Reading the VAE of LDM's design, under either naming, from a file or a diffusers folder."""
+"""Reading the VAE of LDM's design, which SD and FLUX use, under either naming, from a file or a diffusers folder."""
 
 import re
 from pathlib import Path
@@ -12,15 +12,16 @@ from impasto.families.common.validate import (
     MAX_BLOCKS,
     MAX_LEVELS,
     Network,
-    UnusableError,
     checked,
+    damaged,
     naming,
     require_divisible,
+    require_known,
     require_within,
     shapes_of,
 )
-from impasto.models.config import VaeConfig
-from impasto.models.vae import vae_decoder, vae_encoder
+from impasto.models.config import FLUX2_VAE, VaeConfig
+from impasto.models.vae import MEAN_TABLE, VARIANCE_TABLE, vae_decoder, vae_encoder
 from impasto.tensors.files.tensor_file import TensorFile
 
 _VAE_ATTENTION = {
@@ -29,24 +30,22 @@ _VAE_ATTENTION = {
     **{"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"},  # diffusers before 0.17
 }
 _VAE_FIXED = {
-    "_class_name": "AutoencoderKL",
     "down_block_types": "DownEncoderBlock2D",
     "in_channels": 3,
     "latents_mean": None,
     "latents_std": None,
     "mid_block_add_attention": True,
     "out_channels": 3,
-    "shift_factor": 0,
+    "patch_size": 2,
     "up_block_types": "UpDecoderBlock2D",
-    "use_post_quant_conv": True,
-    "use_quant_conv": True,
 }
+_UNUSED = r"(loss|model_ema)\..+|bn\.num_batches_tracked"
 _TINY_VAE_FIXED = {"act_fn": "relu", "scaling_factor": 1, "shift_factor": 0, "upsample_fn": "nearest"}
 
 
 def read_vae_file(file: TensorFile) -> Network[VaeConfig] | None:
     """The VAE that a file is or holds, if any."""
-    tensors = under(file.tensors, "first_stage_model.") or file.tensors
+    tensors = under(file.tensors, "first_stage_model.") or under(file.tensors, "vae.") or file.tensors
     if not any(name.startswith("decoder.") for name in tensors):
         return None
     with naming(file.path.name):
@@ -63,11 +62,25 @@ def read_vae_folder(folder: Path) -> Network[VaeConfig]:
 def vae_config(settings: JsonConfig) -> VaeConfig:
     settings.require(_VAE_FIXED)
     settings.choice("act_fn", "silu", SILU_NAMES)
+    packed = settings.choice("_class_name", "AutoencoderKL", ("AutoencoderKL", "AutoencoderKLFlux2")) != "AutoencoderKL"
+    quant_convs = bool(settings.choice("use_quant_conv", True, (True, False)))
+    if settings.get("use_post_quant_conv", True) != quant_convs:
+        raise settings.refusal("use_post_quant_conv" if quant_convs else "use_quant_conv")
+    shift = settings.get("shift_factor")
+    if shift is not None and (type(shift) not in (int, float) or not abs(shift) < 1000):
+        raise settings.refusal("shift_factor")
+    channels = settings.counts("block_out_channels", [64], MAX_LEVELS)
+    decoder_channels = settings.counts("decoder_block_out_channels", channels, MAX_LEVELS)
     return VaeConfig(
-        tuple(settings.counts("block_out_channels", [64], MAX_LEVELS)),
+        tuple(channels),
         blocks=settings.count("layers_per_block", 1),
         latent_channels=settings.count("latent_channels", 4),
         groups=settings.count("norm_num_groups", 32),
+        quant_convs=quant_convs,
+        decoder_channels=() if decoder_channels == channels else tuple(decoder_channels),
+        statistics_eps=settings.number("batch_norm_eps", FLUX2_VAE.statistics_eps) if packed else 0,
+        scaling=0 if shift is None else settings.number("scaling_factor", 0.18215),
+        shift=shift or 0,
     )
 
 
@@ -78,24 +91,34 @@ def require_plain_tiny_vae(settings: JsonConfig) -> None:
 def infer_vae(tensors: Named) -> VaeConfig:
     outline = Outline("VAE", tensors)
     levels = reversed(range(outline.count("decoder.up_blocks")))
+    channels = decoder_channels = tuple(outline.outputs(f"decoder.up_blocks.{n}.resnets.0.conv1") for n in levels)
+    if packed := MEAN_TABLE in tensors or VARIANCE_TABLE in tensors:  # FLUX.2's also comes with a narrower decoder
+        channels = tuple(outline.outputs(f"encoder.down_blocks.{n}.resnets.0.conv1") for n in range(len(channels)))
     return VaeConfig(
-        tuple(outline.outputs(f"decoder.up_blocks.{number}.resnets.0.conv1") for number in levels),
+        channels,
         blocks=outline.count("decoder.up_blocks.0.resnets") - 1,
         latent_channels=outline.inputs("decoder.conv_in"),
+        quant_convs=outline.has("quant_conv") or outline.has("post_quant_conv"),
+        decoder_channels=() if decoder_channels == channels else decoder_channels,
+        statistics_eps=FLUX2_VAE.statistics_eps if packed else 0,
     )
 
 
 def checked_vae(config: VaeConfig, tensors: Named) -> Network[VaeConfig]:
-    if config.latent_channels != 4:
-        raise UnusableError(
-            f"this VAE has {config.latent_channels} latent channels, so it is another family's. Use one with 4."
-        )
+    """Whether it suits a model is for `Architecture.vae_misfit` to say."""
     require_within("VAE levels", len(config.channels), MAX_LEVELS)
     require_within("residual blocks in a level", config.blocks, MAX_BLOCKS)
-    for channels in config.channels:
+    if len(config.decoder_channels) not in (0, len(config.channels)):
+        raise damaged("the halves of the VAE have unequal counts of levels")
+    for channels in (*config.channels, *config.decoder_channels):
         require_divisible("VAE", channels, config.groups, "groups")
     shapes = shapes_of(vae_decoder(config, 1, 1, 1), vae_encoder(config, 1, config.scale, config.scale))
-    return Network(config, checked("VAE", shapes, tensors))
+    if config.statistics_eps:
+        shapes = {**shapes, **dict.fromkeys((MEAN_TABLE, VARIANCE_TABLE), (4 * config.latent_channels,))}
+    used = checked("VAE", shapes, tensors)
+    if config.latent_channels != VaeConfig.latent_channels:  # SD's VAEs come with all sorts of leftovers
+        require_known("VAE", tensors, used, _UNUSED)
+    return Network(config, used)
 
 
 def vae_names(tensors: Named) -> Named:
@@ -107,6 +130,8 @@ def vae_names(tensors: Named) -> Named:
 
     def rename(module: str) -> str:
         match module.split("."):
+            case ["encoder", "quant_conv" as layer] | ["decoder", "post_quant_conv" as layer]:  # FLUX.2's own code
+                return layer
             case [half, "norm_out"]:
                 return f"{half}.conv_norm_out"
             case [half, "mid", "attn_1", layer] | [half, "mid_block", "attentions", "0", layer]:

@@ -1,9 +1,13 @@
 """Latents to pixels and back."""
 
+from functools import cached_property
+
 import numpy as np
 from numpy.typing import NDArray
 
 from impasto.backends.base import Array, as_pixels
+from impasto.families.base import VAE
+from impasto.families.latents import LatentFormat
 from impasto.models.tiny_vae import soft_clamp
 from impasto.pipeline.images.tiling import in_tiles
 from impasto.pipeline.model import Model
@@ -24,7 +28,12 @@ def signed(pixels: NDArray[np.uint8]) -> Floats:
 class Autoencoder:
     def __init__(self, runner: StageRunner, model: Model) -> None:
         self._runner, self._backend = runner, runner.backend
-        self._scale, self._format = model.architecture.vae.scale, model.architecture.latent_format(model.training)
+        self._scale, self._model = model.architecture.vae.scale, model
+
+    @cached_property
+    def _format(self) -> LatentFormat:
+        architecture = self._model.architecture
+        return architecture.latent_format(self._model.training).with_vae(architecture.vae, self._model.tensors[VAE])
 
     def decode(self, stage: VaeStage, latent: Floats) -> NDArray[np.uint8]:
         """The pixels [height, width, 3] of one latent [h, w, channels]."""
