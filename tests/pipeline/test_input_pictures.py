@@ -19,8 +19,8 @@ GREY = RGB[..., 0]
 DEEP = GREY.astype(np.uint16) * 257
 
 
-def opened(image, width=None, height=None, mask=None):
-    return open_source(image, mask, 0.5, (width, height), 8, 512)
+def opened(image, width=None, height=None):
+    return open_source(image, None, 0.5, (width, height), 8, 512)
 
 
 def pixels(image):
@@ -99,43 +99,6 @@ def test_trimming_keeps_pixels_and_cropping_keeps_the_centre():
     assert np.array_equal(pixels(Image.fromarray(np.pad(RGB, ((1, 2), (3, 3), (0, 0))))), RGB)
     wide = ImageOps.expand(Image.new("RGB", (80, 64), "red"), (60, 0), "blue")
     assert opened(wide, 32, 32).picture.getcolors() == [(32 * 32, (255, 0, 0))]
-
-
-MARKED = np.zeros((16, 24), np.uint8)
-MARKED[4:12, 8:16] = 255
-
-
-@pytest.mark.parametrize(
-    "mask",
-    [
-        MARKED,
-        MARKED > 0,
-        MARKED.astype(np.uint16) * 257,
-        np.dstack([MARKED] * 3 + [np.full_like(MARKED, 255)]),
-        np.dstack([0 * RGB, MARKED]),
-        MARKED.repeat(2, 0).repeat(2, 1),
-    ],
-    ids=["grey", "1-bit", "16-bit", "opaque", "black on nothing", "larger"],
-)
-def test_masks_of_every_kind_mark_the_same_part(mask):
-    source = opened(Image.fromarray(RGB), mask=Image.fromarray(mask))
-    assert np.array_equal(np.asarray(source.mask) > 127, MARKED > 0)
-    assert any("opaque parts" in note for note in source.notes) == (mask.ndim == 3 and mask[0, 0, 3] == 0)
-
-
-@pytest.mark.parametrize("asked", [(None, None), (16, 16), (48, None)])
-def test_the_mask_stays_on_its_part_of_the_picture(asked):
-    picture = Image.fromarray(np.pad(MARKED, ((0, 5), (6, 0))))
-    source = opened(picture, *asked, mask=picture)
-    assert np.abs(np.asarray(source.picture, int)[..., 0] - np.asarray(source.mask)).max() < 80
-
-
-@pytest.mark.parametrize(
-    ("mask", "says"), [(MARKED.T, "mask is 16x24 and the image 24x16"), (MARKED // 4, "nothing to repaint")]
-)
-def test_a_mask_that_cannot_be_meant_is_refused(mask, says):
-    with pytest.raises(RequestError, match=says):
-        opened(Image.fromarray(RGB), mask=Image.fromarray(mask))
 
 
 def saved(kind):

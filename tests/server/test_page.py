@@ -1,6 +1,7 @@
 """The page in Chromium. Any script error or breach of the content policy fails a test."""
 
 import base64
+import io
 import re
 import shutil
 import sys
@@ -12,6 +13,7 @@ from PIL import Image, PngImagePlugin
 from playwright.sync_api import expect, sync_playwright
 from support.serving import until
 
+from impasto.pipeline.png_text.embedded import exif_with
 from impasto.pipeline.sampling_pass import SamplingPass
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
@@ -169,12 +171,12 @@ def test_building_two_profiles_changes_the_choice(page):
 
 
 def test_a_dropped_png_restores_its_settings_and_a_painted_mask_limits_the_change(page, tmp_path):
-    settings = "Steps: 3, Sampler: DPM++ 2M Karras, CFG scale: 4.5, Seed: 11, Size: 96x64, Model: other, ENSD: 1"
+    settings = "Steps: 3, Sampler: DPM++ 2M Karras, CFG scale: 4.5, Seed: 11, Size: 96x64, Model: other, Tiling: 1"
     info = PngImagePlugin.PngInfo()
     info.add_text("parameters", f"{MARKUP}\nNegative prompt: grey\n{settings}")
     Image.new("RGB", (96, 64), "blue").save(path := tmp_path / "old.png", pnginfo=info)
     drop(page, f"{MARKUP}.png", path.read_bytes())
-    expect(page.locator("#status")).to_have_text(f"Restored the settings of {MARKUP}.png. Not restored: ENSD: 1.")
+    expect(page.locator("#status")).to_have_text(f"Restored the settings of {MARKUP}.png. Not restored: Tiling: 1.")
 
     page.locator("#source-file").set_input_files({"name": MARKUP, "mimeType": "image/png", "buffer": path.read_bytes()})
     expect(page.locator("#source-state")).to_have_text(MARKUP)
@@ -186,6 +188,50 @@ def test_a_dropped_png_restores_its_settings_and_a_painted_mask_limits_the_chang
     assert picture.info["parameters"].startswith(f"{MARKUP}\nNegative prompt: grey\n{expected}")
     changed = np.any(np.asarray(picture) != (0, 0, 255), axis=-1)
     assert changed[32, 24] and not changed[:, 48:].any()
+
+
+def test_a_chosen_mask_is_read_as_everywhere_and_the_picture_keeps_its_size(page, tmp_path):
+    original = Image.new("RGB", (203, 130), "blue")
+    original.save(tmp_path / "scan.tif")  # which no browser reads
+    page.locator("#source-file").set_input_files(tmp_path / "scan.tif")
+    expect(page.locator("#source-state")).to_have_text("scan.tif")
+    Image.new("RGB", original.size).save(tmp_path / "empty.png")
+    page.locator("#mask-file").set_input_files(tmp_path / "empty.png")
+    expect(page.locator("#problem")).to_contain_text("marks nothing")
+
+    for ground, stroke in (("black", "red"), ("black", (255, 255, 255, 100))):
+        (mask := Image.new("RGBA", original.size, ground)).paste(stroke, (20, 40, 60, 80))
+        mask.save(path := tmp_path / f"{len(stroke)}.png")
+        button(page, "Clear mask").click()
+        page.locator("#mask-file").set_input_files(path)
+        until(
+            lambda: (
+                page.evaluate("document.getElementById('mask').getContext('2d').getImageData(30, 50, 1, 1).data[3]")
+                == 255
+            )
+        )
+    button(page, "Generate").click()
+    changed = np.any(np.asarray(downloaded(page)) != np.asarray(original), axis=-1)
+    assert changed[40:80, 20:60].mean() > 0.9 and not changed[:, 80:].any()
+
+
+def test_a_dropped_jpeg_restores_what_from_would(page):
+    text = (
+        "a fox\nSteps: 3, Sampler: DPM++ 2M, Schedule type: Automatic, Seed: 11, Size: 64x32, Denoising strength: 0.4"
+    )
+    exif = exif_with(f"{text}, Hires resize: 96x48, Hires upscaler: None, RNG: CPU, Model: absent, Weight type: q8_0")
+    Image.new("RGB", (96, 48)).save(buffer := io.BytesIO(), "JPEG", exif=exif)
+    drop(page, "a.jpg", buffer.getvalue())
+    expect(page.locator("#status")).to_contain_text("Not restored: Model: absent; Weight type: q8_0.")
+    form = page.evaluate("Object.fromEntries(new FormData(document.getElementById('settings')))")
+    want = {
+        "scheduler": "Karras",
+        "hr_scale": "1.5",
+        "hr_strength": "0.4",
+        "hr_upscaler": "Lanczos",
+        "randn_source": "CPU",
+    }
+    assert {**want, "prompt": "a fox", "enable_hr": "on"}.items() <= form.items()
 
 
 @pytest.fixture

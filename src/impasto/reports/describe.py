@@ -19,7 +19,7 @@ from impasto.families.common.key_names import Named
 from impasto.families.registry import family_of_folder
 from impasto.families.sd.controlnet import controlnet_family
 from impasto.pipeline.images.read import read_picture
-from impasto.pipeline.png_text.restore import Recipe
+from impasto.pipeline.png_text.recipe import Recipe
 from impasto.tensors.files.declarations import QuantisationError
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.tensor_file import FileTensor, TensorFile
@@ -62,11 +62,11 @@ def describe(model: Location | None) -> dict[str, Any]:
 def _picture(name: str, path: Path) -> dict[str, Any] | None:
     """A picture, with its recorded settings as its metadata. None if the file is no picture."""
     try:
-        width, height = read_picture(path, "picture").size
+        picture = read_picture(path, "picture")
     except RequestError:
         return None
     try:
-        recipe = Recipe.read(str(path))
+        recipe = Recipe.of(picture, name)
     except RequestError:
         settings, advice = (
             {},
@@ -76,7 +76,7 @@ def _picture(name: str, path: Path) -> dict[str, Any] | None:
         settings = {"Prompt": recipe.prompt, "Negative prompt": recipe.negative_prompt, **recipe.fields}
         advice = f"`{command_line(['impasto', 'generate', '--from', str(path)])}` repeats it, with its model as -m."
     head = {"name": name, "path": str(path), "kind": "picture", "usable": False, "layout": "single file"}
-    found = {"design": f"{width}x{height}", "metadata": settings, "notes": [f"{path.name} is a picture. {advice}"]}
+    found = {"design": f"{picture.width}x{picture.height}", "metadata": settings, "notes": [f"{path.name} is a picture. {advice}"]}
     return {**head, **_UNKNOWNS, **_contents({}), **found}
 
 

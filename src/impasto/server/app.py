@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 
 from impasto._version import __version__
 from impasto.errors import ImpastoError
-from impasto.server import openai, routes, unsupported_routes
+from impasto.server import inputs, openai, routes, unsupported_routes
 from impasto.server.a1111 import lists
 from impasto.server.a1111 import routes as a1111
 from impasto.server.guards import GuardMiddleware
@@ -58,7 +58,15 @@ def make_app(service: Service) -> ASGIApp:
         title="Impasto", version=__version__, docs_url=None, redoc_url=None, default_response_class=AsciiJsonResponse
     )
     app.state.service = service
-    for router in (a1111.router, openai.router, routes.router, lists.router, unsupported_routes.router, _router):
+    for router in (
+        a1111.router,
+        openai.router,
+        routes.router,
+        inputs.router,
+        lists.router,
+        unsupported_routes.router,
+        _router,
+    ):
         app.include_router(router, responses={"4XX": {"description": _REFUSED}})
     for kind in (HTTPException, RequestValidationError, ImpastoError, Exception):
         app.add_exception_handler(kind, refuse)

@@ -40,9 +40,16 @@ class InpaintingSteering(Steering):
 class Inpainting(Conditioner):
     """With no mask or picture all is repainted, which is how A1111 draws from text with an inpainting model."""
 
-    picture: Image.Image | None
-    mask: Image.Image | None  # grey, white where the picture is repainted
+    source: Source | None
     trained: bool  # whether the model is trained for inpainting
+
+    @property
+    def picture(self) -> Image.Image | None:
+        return self.source.picture if self.source else None
+
+    @property
+    def mask(self) -> Image.Image | None:
+        return self.source.mask if self.source else None
 
     @property
     def needs_encoder(self) -> bool:
@@ -58,7 +65,9 @@ class Inpainting(Conditioner):
 
     def finish(self, image: Image.Image) -> Image.Image:
         """The VAE changes every pixel a little, so those outside the mask are taken from the picture."""
-        return Image.composite(image, self.picture, self.mask) if self.picture and self.mask else image
+        if self.source is None or self.mask is None:
+            return image
+        return self.source.unpadded(Image.composite(image, self.source.picture, self.mask))
 
     def png_fields(self) -> Mapping[str, object]:
         return {"Mask blur": 0} if self.mask else {}  # this is how A1111's text shows inpainting
@@ -84,5 +93,5 @@ class Inpainting(Conditioner):
 def open_inpainting(
     request: Request, architecture: Architecture, source: Source | None, files: FileCache
 ) -> list[Conditioner]:
-    picture, mask = (source.picture, source.mask) if source else (None, None)
-    return [Inpainting(picture, mask, architecture.is_inpainting)] if mask or architecture.is_inpainting else []
+    trained = architecture.is_inpainting
+    return [Inpainting(source, trained)] if trained or (source and source.mask) else []

@@ -23,14 +23,19 @@ class Source:
     mask: Image.Image | None  # grey, white where it is repainted
     strength: float
     notes: tuple[str, ...]
-    trimmed_from: Size | None
+    own_size: Size | None  # of the picture as it was given, if it is only trimmed or padded, and not scaled
 
     def steps_run(self, steps: int) -> int:
         """How many of a schedule's last steps are run, as in A1111."""
         return int(min(self.strength, _MOST_STRENGTH) * steps) + 1
 
     def trimmed_alike(self, other: Image.Image) -> Image.Image:
-        return _middle(other, self.picture.size) if other.size == self.trimmed_from else other
+        """Another picture of the same size as this one was, with the same edges trimmed or padded."""
+        return _reframed(other, self.picture.size) if other.size == self.own_size else other
+
+    def unpadded(self, result: Image.Image) -> Image.Image:
+        size = tuple(map(min, self.own_size or result.size, result.size))
+        return result if size == result.size else result.crop((0, 0, size[0], size[1]))
 
 
 def open_source(
@@ -42,34 +47,41 @@ def open_source(
     native: int,
 ) -> Source:
     """`asked` are the width and height, where they were given. The others follow from the picture's."""
-    original = read_picture(image, "image")
+    original = on_white(read_picture(image, "image"))
     size, notes = _size(original.size, *asked, step), []
+    if retouched := mask is not None and asked == (None, None):  # every pixel outside the mask has to come back
+        size = (original.width + -original.width % step, original.height + -original.height % step)
     if max(size) > MAX_SIZE:
         raise RequestError(
             f"The image would make {size[0]}x{size[1]}; a side is at most {MAX_SIZE}. Give a smaller width or height."
         )
     # Cutting a few pixels off leaves the others as they are, which resampling would not.
-    trimmed = all(0 <= own - side < step for own, side in zip(original.size, size, strict=True))
-    if size != original.size:
+    trimmed = retouched or all(0 <= own - side < step for own, side in zip(original.size, size, strict=True))
+    if size != original.size and not retouched:
         how = "trimmed" if trimmed else "scaled and cropped"
         notes.append(f"The image is {how} from {original.width}x{original.height} to {size[0]}x{size[1]}.")
     if asked == (None, None) and size[0] * size[1] > _LARGE * native**2:
         notes.append(f"The model is made for about {native}x{native}. A smaller width or height is much faster.")
 
     def fitted(picture: Image.Image, method: Image.Resampling) -> Image.Image:
-        return _middle(picture, size) if trimmed else ImageOps.fit(picture, size, method)
+        return _reframed(picture, size) if trimmed else ImageOps.fit(picture, size, method)
 
     repainted = None
     if mask is not None:
-        whole, said = read_mask(mask, original.size)
+        whole, said = read_mask(mask, original)
         repainted, notes = fitted(whole, Image.Resampling.BILINEAR), notes + said
         if np.asarray(repainted).max() < HALF:
             raise RequestError("The mask marks nothing to repaint. Paint the parts that should change white.")
-    picture = fitted(on_white(original), Image.Resampling.LANCZOS)
+    picture = fitted(original, Image.Resampling.LANCZOS)
     return Source(picture, repainted, strength, tuple(notes), original.size if trimmed else None)
 
 
-def _middle(picture: Image.Image, size: Size) -> Image.Image:
+def _reframed(picture: Image.Image, size: Size) -> Image.Image:
+    """The picture with its last row and column repeated up to a larger size, or its middle at a smaller one."""
+    if size[0] > picture.width or size[1] > picture.height:
+        margins = [(0, size[1] - picture.height), (0, size[0] - picture.width), (0, 0)]
+        pixels = np.asarray(picture)
+        return Image.fromarray(np.pad(pixels, margins[: pixels.ndim], "edge"))
     left, top = (picture.width - size[0]) // 2, (picture.height - size[1]) // 2
     return picture.crop((left, top, left + size[0], top + size[1]))
 

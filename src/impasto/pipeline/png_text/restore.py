@@ -110,6 +110,8 @@ def _scales_image(recipe: Recipe, given: Mapping[str, Any]) -> bool:
     as_made = recipe.picture_size and recipe.fields["Size"] == "{}x{}".format(*recipe.picture_size)
     if not (recipe.is_from_image and as_made) or given.keys() & {"width", "height"}:
         return False
+    if given["image"] is None:  # it is still to be chosen
+        return True
     return Recipe.parse(read_picture(given["image"], "image").info.get("parameters", "")).fields != recipe.fields
 
 

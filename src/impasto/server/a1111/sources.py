@@ -35,7 +35,7 @@ def read_source(body: Generation, size: Size) -> Img2ImgInput:
     if body.inpainting_fill > 1:
         raise unsupported("inpainting_fill", body.inpainting_fill, "Use 0 (fill) or 1 (original).")
 
-    mask, notes = read_mask(decode(body.mask, "mask"), whole.size)
+    mask, notes = read_mask(decode(body.mask, "mask", colours=False), whole)
     blur = (body.mask_blur_x, body.mask_blur_y) if body.mask_blur is None else (body.mask_blur, body.mask_blur)
     mask = feathered(ImageOps.invert(mask) if body.inpainting_mask_invert else mask, blur)
     region = region_around(whole, mask, body.inpaint_full_res_padding, size) if body.inpaint_full_res else None

@@ -1,52 +1,39 @@
-// From a PNG's parameters back to the form.
+// From a picture's recorded settings back to the form.
 
 import { call, dataUri } from "./api.js";
-import { announce, set } from "./settings.js";
+import { announce, fields, set } from "./settings.js";
 
+// The form's fields, where their names are not the settings'.
 const FIELDS = {
-  Prompt: "prompt",
-  "Negative prompt": "negative_prompt",
-  Steps: "steps",
-  Sampler: "sampler_name",
-  "Schedule type": "scheduler",
-  "CFG scale": "cfg_scale",
-  Seed: "seed",
-  "Size-1": "width",
-  "Size-2": "height",
-  "Clip skip": "clip_skip",
-  RNG: "randn_source",
-  VAE: "vae",
-  "Hires upscale": "hr_scale",
-  "Hires steps": "hr_second_pass_steps",
-  "Hires upscaler": "hr_upscaler",
+  sampler: "sampler_name",
+  rng: "randn_source",
+  hires_scale: "hr_scale",
+  hires_steps: "hr_second_pass_steps",
+  hires_strength: "hr_strength",
+  hires_upscaler: "hr_upscaler",
 };
-// What a PNG means by leaving a field out.
-const IMPLIED = { "Clip skip": "1", "Hires steps": "", "Schedule type": "Automatic", RNG: "NV", VAE: "Automatic" };
-const DESCRIPTIVE = ["Version", "Model hash", "VAE hash", "Lora hashes", "TI hashes"];
+// What a picture means by leaving a setting out.
+const IMPLIED = { clip_skip: 1, hires_steps: "", hires_upscaler: "Latent", scheduler: "Normal", rng: "NV", vae: "Automatic" };
+
+/** The value as the field's list spells it, if it has one. */
+function spelled(field, value) {
+  const text = value === "philox" ? "NV" : String(value);
+  const values = [...(field.options ?? [])].map((option) => option.value);
+  return values.includes(text) ? text : (values.find((each) => each.toLowerCase() === text.toLowerCase()) ?? text);
+}
 
 /** Returns a sentence on what was restored. */
 export async function restore(file) {
-  const { parameters } = await call("sdapi/v1/png-info", { image: await dataUri(file) });
-  if (!parameters.Steps) throw new Error(`${file.name} holds no settings. Editors and websites often remove them.`);
-  const { Model: name, ...given } = { ...IMPLIED, ...parameters };
-  const older = given.Sampler?.match(/^(.+) (Karras|Exponential)$/); // A1111 used to name the schedule here
-  if (older) [, given.Sampler, given["Schedule type"]] = older;
-
-  const hires = "Hires upscale" in given;
-  const places = { ...FIELDS, "Denoising strength": hires ? "hr_strength" : "strength" };
-  set("enable_hr", hires);
-  set("batch_size", "1");
-  const missed = Object.entries(given).filter(
-    ([key, value]) => !DESCRIPTIVE.includes(key) && !(Object.hasOwn(places, key) && set(places[key], value)),
-  );
-  const models = await call("sdapi/v1/sd-models");
-  const model =
-    models.find((each) => each.hash && each.hash === given["Model hash"]) ??
-    models.find((each) => each.model_name === name) ??
-    models.find((each) => each.filename.replace(/^.*\/|\.\w+$/g, "") === name);
-  if (name && !(model && set("model", model.filename))) missed.unshift(["Model", name]);
+  const found = await call("impasto/v1/settings", { image: await dataUri(file) });
+  const { precision, ...settings } = found.settings; // that is the server's to choose
+  const { prompt, negative_prompt, unrestored } = found;
+  set("enable_hr", "hires_scale" in settings);
+  for (const [setting, value] of Object.entries({ ...IMPLIED, prompt, negative_prompt, batch_size: 1, ...settings })) {
+    const field = fields[FIELDS[setting] ?? setting];
+    if (!(field && set(field.name, spelled(field, value)))) unrestored.push(found.fields[setting] ?? setting);
+  }
   announce();
-  const rest = missed.length ? ` Not restored: ${missed.map((pair) => pair.join(": ")).join("; ")}.` : "";
+  const rest = unrestored.length ? ` Not restored: ${unrestored.join("; ")}.` : "";
   return `Restored the settings of ${file.name}.${rest}`;
 }
 

@@ -1,27 +1,30 @@
 // The image that a job starts from, and the mask that is painted on it.
 
+import { call, dataUri, pngBlob } from "./api.js";
 import { $, picker, reporting } from "./dom.js";
 import { announce, fields, set } from "./settings.js";
 
-const LONGEST_SIDE = 2048; // a phone's photo would be a body of tens of megabytes
 const [picture, mask] = [$("source"), $("mask")];
 const paint = mask.getContext("2d", { willReadFrequently: true });
+let image; // the file as it was chosen; the canvas only shows it
 
-const open = (file) =>
-  createImageBitmap(file).catch(() => {
-    throw new Error(`${file.name} is not a picture that this browser can read.`);
-  });
+/** The server reads pictures and masks, so the page takes the same files as the command line, by the same rules. */
+async function read(body) {
+  const { preview, ...size } = await call("impasto/v1/source", body);
+  return [await createImageBitmap(pngBlob(preview)), size];
+}
 
 export async function use(file) {
-  const bitmap = await open(file);
-  const scale = Math.min(1, LONGEST_SIDE / Math.max(bitmap.width, bitmap.height));
-  picture.width = mask.width = Math.max(1, Math.round(bitmap.width * scale));
-  picture.height = mask.height = Math.max(1, Math.round(bitmap.height * scale));
-  picture.getContext("2d").drawImage(bitmap, 0, 0, picture.width, picture.height);
+  const chosen = await dataUri(file);
+  const [bitmap, size] = await read({ image: chosen });
+  image = chosen;
+  picture.width = mask.width = bitmap.width;
+  picture.height = mask.height = bitmap.height;
+  picture.getContext("2d").drawImage(bitmap, 0, 0);
 
   // The job keeps its area and takes the picture's proportions.
-  const fit = Math.sqrt((fields.width.value * fields.height.value) / (bitmap.width * bitmap.height));
-  for (const side of ["width", "height"]) set(side, Math.max(8, Math.round((bitmap[side] * fit) / 8) * 8));
+  const fit = Math.sqrt((fields.width.value * fields.height.value) / (size.width * size.height));
+  for (const side of ["width", "height"]) set(side, Math.max(8, Math.round((size[side] * fit) / 8) * 8));
   $("source-section").open = true;
   show(file.name);
 }
@@ -33,17 +36,19 @@ function show(name) {
   announce();
 }
 
+const repaints = (data) => data.some((value, at) => at % 4 === 3 && value >= 128);
+
 async function useMask(file) {
-  const bitmap = await open(file);
-  paint.clearRect(0, 0, mask.width, mask.height);
-  paint.drawImage(bitmap, 0, 0, mask.width, mask.height);
-  const pixels = paint.getImageData(0, 0, mask.width, mask.height);
+  const [bitmap] = await read({ image, mask: await dataUri(file) });
+  const grey = mask.cloneNode().getContext("2d");
+  grey.drawImage(bitmap, 0, 0);
+  const pixels = grey.getImageData(0, 0, mask.width, mask.height);
   const { data } = pixels;
-  const byAlpha = data.some((value, at) => at % 4 === 3 && value < 128); // as A1111 reads one with transparency
   for (let at = 0; at < data.length; at += 4) {
-    if (!byAlpha) data[at + 3] = (data[at] + data[at + 1] + data[at + 2]) / 3;
+    data[at + 3] = data[at];
     data.fill(255, at, at + 3);
   }
+  if (!repaints(data)) throw new Error(`${file.name} marks nothing to repaint. Paint the parts that should change white.`);
   paint.putImageData(pixels, 0, 0);
 }
 
@@ -59,7 +64,7 @@ function stroke(from, to) {
 /** White on black, or undefined if nothing is painted. */
 function maskUri() {
   const { data } = paint.getImageData(0, 0, mask.width, mask.height);
-  if (!data.some((value, at) => at % 4 === 3 && value >= 128)) return undefined;
+  if (!repaints(data)) return undefined;
   const flat = mask.cloneNode().getContext("2d");
   flat.fillRect(0, 0, mask.width, mask.height);
   flat.drawImage(mask, 0, 0);
@@ -70,12 +75,14 @@ function maskUri() {
 export function request() {
   if ($("source-tools").hidden) return {};
   return {
-    init_images: [picture.toDataURL()],
+    init_images: [image],
     denoising_strength: Number(fields.strength.value),
     resize_mode: 1,
     mask: maskUri(),
     inpainting_fill: 1,
-    inpaint_full_res: false,
+    // What is repainted goes back into the whole picture, which so keeps its size. The job sees this much around it.
+    inpaint_full_res: true,
+    inpaint_full_res_padding: Math.max(fields.width.value, fields.height.value),
   };
 }
 
