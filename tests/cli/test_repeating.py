@@ -156,3 +156,13 @@ def test_a_vae_that_has_appeared_beside_the_model_does_not_change_a_repeat(impas
     assert made(impasto, "a", "-m", model, *QUICK, "-o", "beside.png")[1]["VAE"] == "anime.vae.safetensors"
     assert "VAE" not in made(impasto, "--from", "own.png", "-m", model)[1]
     assert made(impasto, "--from", "beside.png", "-m", model)[1]["VAE"] == "anime.vae.safetensors"
+
+
+def test_other_programs_names_for_the_same_files_draw_no_note(impasto, tiny):
+    install(tiny, "checkpoints/SD1.5/dream.safetensors")
+    install(upscaler_file(), f"upscale_models/RealESRGAN_x4plus{upscaler_file().suffix}")
+    record("Model: SD1.5\\dream.safetensors, Denoising strength: 0.5, Hires resize: 40x0, Hires upscaler: R-ESRGAN 4x+")
+    _, fields, notes = made(impasto, "--from", "old.png", "--models", "models")
+    assert (fields["Model"], fields["Hires upscaler"]) == ("dream", "RealESRGAN_x4plus") and "made with" not in notes
+    record("Denoising strength: 0.5, Hires resize: 64x64")
+    assert "other proportions, 64x64" in impasto.refused("generate", "--from", "old.png")

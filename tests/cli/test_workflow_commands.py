@@ -116,8 +116,9 @@ def test_loras_embeddings_and_type_are_recorded_and_repeated(impasto, tiny, tmp_
         return np.array_equal(again, pixels), [note for note in notes.splitlines() if "made with" in note]
 
     assert repeated(*files) == repeated(*files, "--lora", "my loras/ink/墨 1.5.safetensors:0.6") == (True, [])
-    same, [note] = repeated(*files[:4])
+    same, [note] = repeated(*files[:4], "--allow-missing")
     assert not same and "the embedding Bad-Hands" in note and "--embedding-dir" in note
+    assert note in impasto.refused("generate", "--from", path, *files[:4])
     write_lora(tmp_path / "my loras" / "墨 1.5.safetensors", architecture, seed=1)
     same, [note] = repeated(*files)
     assert not same and f"the LoRA 墨 1.5 [{digest[:12]}], and the file of that name is another" in note

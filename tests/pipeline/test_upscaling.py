@@ -107,3 +107,11 @@ def test_hires_fix_is_img2img_on_the_upscaled_picture():
         assert difference(draw(pipe, hires_upscaler="lanczos", **settings), want) > 2 * LIMITS["f16"]
         with pytest.raises(RequestError, match="without a hires scale"):
             draw(pipe, hires_upscaler=upscaler_file())
+
+
+def test_transparency_leaves_no_white_in_the_colours():
+    sprite = Image.new("RGBA", (16, 16), (0, 255, 0, 0))
+    sprite.paste((200, 30, 30, 100), (4, 4, 12, 12))
+    with upscaler("compact", 2) as network:
+        flat = network.upscale(Image.new("RGB", sprite.size, (200, 30, 30)))
+        assert np.abs(np.asarray(network.upscale(sprite), int)[..., :3] - np.asarray(flat))[8:24, 8:24].max() <= 4

@@ -3,7 +3,8 @@ import random
 import numpy as np
 from PIL import Image
 
-from impasto.server.resize import Resize, feathered, filled, region_around, resized
+from impasto.pipeline.images.fill import filled
+from impasto.server.resize import Resize, feathered, region_around, resized
 
 
 def test_a_patch_holds_the_mask_and_has_the_jobs_proportions_where_it_can():

@@ -18,7 +18,7 @@ from impasto.errors import ModelError, RequestError
 
 _TITLE = re.compile(r"(.*) \[[0-9a-f]{8,64}\]", re.DOTALL)
 # A1111 knows the upscalers that it downloads by other names than their files'.
-_UPSCALER_FILES = {
+UPSCALER_FILES = {
     "R-ESRGAN 4x+": "RealESRGAN_x4plus",
     "R-ESRGAN 4x+ Anime6B": "RealESRGAN_x4plus_anime_6B",
     "R-ESRGAN 2x+": "RealESRGAN_x2plus",
@@ -169,7 +169,7 @@ def matches(name: str, entries: Sequence[ModelEntry]) -> list[ModelEntry]:
     spellings = [tuple(map(composed, entry.spellings)) for entry in entries]
     folds: tuple[Callable[[str], str], ...] = (str, str.casefold)
     for fold in folds:
-        keys = fold(wanted), fold(_UPSCALER_FILES.get(wanted, wanted))
+        keys = fold(wanted), fold(UPSCALER_FILES.get(wanted, wanted))
         for rule, column in enumerate(zip(*spellings, strict=True)):
             if found := [entry for entry, spelled in zip(entries, column, strict=True) if fold(spelled) in keys]:
                 return found if rule else found[:1]  # of two folders with the same file, the first wins

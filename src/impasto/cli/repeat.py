@@ -1,5 +1,6 @@
 """`generate --from`: the settings and files of an earlier picture, under the flags that were given."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from impasto._files import user_path
 from impasto.checkpoints.hashing import has_hash
 from impasto.checkpoints.loading import locate
+from impasto.checkpoints.lookup import listing
 from impasto.checkpoints.model_folder import ModelEntry, ModelFolder, matches
 from impasto.checkpoints.sidecars import OWN_VAE, vae_beside
 from impasto.checkpoints.sources import NamedFile
@@ -19,7 +21,7 @@ from impasto.pipeline.layout import MemorySavings
 from impasto.pipeline.png_text.embedded import read_sidecar
 from impasto.pipeline.png_text.recipe import Recipe
 from impasto.pipeline.png_text.restore import Restored, control_model, restore
-from impasto.pipeline.png_text.syntax import title
+from impasto.pipeline.png_text.syntax import parse_hashes, plain, title
 from impasto.pipeline.request import Request
 
 _MOST_NAMED = 5
@@ -71,6 +73,7 @@ def plan_repeat(recipe: Recipe, given: Mapping[str, Any], on_event: OnEvent) -> 
     if same and finder.beside and "vae" not in given and "VAE" not in recipe.fields and maker.startswith(_RECORD_VAES):
         restored.values["vae"] = OWN_VAE
     controls = _controls(recipe, given, finder, restored)
+    _check_embeddings(recipe, given, finder.models, restored)
 
     sentences = [f"The picture was made {rest}" for rest in restored.missing.values()]
     if sentences and not given.get("allow_missing") and ("model" in given or models.root):
@@ -110,17 +113,30 @@ def _controls(recipe: Recipe, given: Mapping[str, Any], find: "_Finder", restore
     return words
 
 
+def _check_embeddings(recipe: Recipe, given: Mapping[str, Any], models: ModelFolder, restored: Restored) -> None:
+    """An embedding that is not found would be drawn as words. One that came in a LoRA has its name for a hash."""
+    texts = given.get("prompt", recipe.prompt), given.get("negative_prompt", recipe.negative_prompt)
+    words = "" if "prompt_list" in given else plain("\n".join(texts)).replace("\\", "").casefold()
+    recorded = [pair for pair in parse_hashes(recipe.fields.get("TI hashes", "")) if re.fullmatch("[0-9a-f]+", pair[1])]
+    folders = [user_path(folder) for folder in given.get("embedding_dir", ())] or models.folders("embedding")
+    present = {plain(file.name).casefold() for file in listing(folders)} if recorded else set()
+    for name, digest in recorded:
+        if name.casefold() in words and name.casefold() not in present:
+            made = f"with the embedding {title(name[:100], digest[:64])}"
+            restored.missing[f"TI {name}"] = f"{made}, which was not found. Pass its folder with --embedding-dir."
+
+
 class _Finder:
     """Finds recorded files in the models folder, and by name beside the checkpoint, where A1111 keeps its VAE."""
 
     def __init__(self, models: ModelFolder, on_event: OnEvent) -> None:
-        self._models, self._on_event = models, on_event
+        self.models, self._on_event = models, on_event
         self.beside: list[ModelEntry] = []
         self._found: dict[tuple[Kind, NamedFile], Path | None] = {}
 
     def use(self, checkpoint: Path | None) -> None:
         if checkpoint:
-            self._models = self._models.or_around(checkpoint)
+            self.models = self.models.or_around(checkpoint)
             self.beside = [ModelEntry(path.name, path)] if (path := vae_beside(checkpoint)) else []
 
     def __call__(self, kind: Kind, file: NamedFile) -> Path | None:
@@ -129,5 +145,5 @@ class _Finder:
 
         if (kind, file) not in self._found:
             beside = matches(file.name, self.beside) if kind == "VAE" else []
-            self._found[kind, file] = self._models.recorded(kind, *file, report, further=beside)
+            self._found[kind, file] = self.models.recorded(kind, *file, report, further=beside)
         return self._found[kind, file]

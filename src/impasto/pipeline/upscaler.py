@@ -18,7 +18,8 @@ from impasto.models.config import UpscalerConfig
 from impasto.pipeline.checks import check_location, real
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Note, OnEvent
-from impasto.pipeline.images.read import MAX_PIXELS, GivenPicture, on_white, read_picture
+from impasto.pipeline.images.fill import without_alpha
+from impasto.pipeline.images.read import MAX_PIXELS, GivenPicture, read_picture
 from impasto.pipeline.images.save import KEPT_TEXTS
 from impasto.pipeline.images.upscale import LARGEST_TILE, Size, enlarge, enlarged_pixels, upscaler_stages
 from impasto.pipeline.stage_runner import StageRunner
@@ -74,7 +75,7 @@ class Upscaler:
         report = on_event or (lambda event: None)
         for text in self._notes:
             report(Note(text))
-        pixels = np.asarray(on_white(picture))
+        pixels = np.asarray(without_alpha(picture))
         with self._lock:
             if self._closed or self._busy:
                 raise ImpastoError("This upscaler is closed." if self._closed else "An upscaler cannot call itself.")

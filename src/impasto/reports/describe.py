@@ -76,7 +76,11 @@ def _picture(name: str, path: Path) -> dict[str, Any] | None:
         settings = {"Prompt": recipe.prompt, "Negative prompt": recipe.negative_prompt, **recipe.fields}
         advice = f"`{command_line(['impasto', 'generate', '--from', str(path)])}` repeats it, with its model as -m."
     head = {"name": name, "path": str(path), "kind": "picture", "usable": False, "layout": "single file"}
-    found = {"design": f"{picture.width}x{picture.height}", "metadata": settings, "notes": [f"{path.name} is a picture. {advice}"]}
+    found = {
+        "design": f"{picture.width}x{picture.height}",
+        "metadata": settings,
+        "notes": [f"{path.name} is a picture. {advice}"],
+    }
     return {**head, **_UNKNOWNS, **_contents({}), **found}
 
 

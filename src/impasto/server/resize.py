@@ -1,6 +1,5 @@
 """A1111's ways of bringing a picture and its mask to a job's size, and of putting the result back."""
 
-import math
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -8,7 +7,6 @@ import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
 from impasto.errors import RequestError
-from impasto.pipeline.images.mask import HALF
 
 Size = tuple[int, int]
 Box = tuple[int, int, int, int]
@@ -67,16 +65,3 @@ def region_around(whole: Image.Image, mask: Image.Image, padding: int, size: Siz
         corners.append((first, first + length))
     box = (corners[0][0], corners[1][0], corners[0][1], corners[1][1])
     return InpaintRegion(whole, box, mask.crop(box))
-
-
-def filled(picture: Image.Image, mask: Image.Image) -> Image.Image:
-    """Fill the fully masked area with the colours around it, so that nothing of it shows through."""
-    hole = mask.point(lambda level: 255 * (level > HALF + HALF // 2))
-    known = picture.convert("RGBA")
-    known.putalpha(ImageOps.invert(hole))
-    known, fill = known.convert("RGBa"), Image.new("RGBA", (1, 1), "grey")
-    for level in reversed(range(1, math.ceil(math.log2(max(picture.size))) + 1)):  # from one pixel to half the size
-        layer = known.reduce(1 << level).convert("RGBA")
-        layer.putalpha(layer.getchannel("A").point(lambda alpha: min(255, 4 * alpha)))
-        fill = Image.alpha_composite(fill.resize(layer.size, Image.Resampling.BILINEAR), layer)
-    return Image.composite(fill.resize(picture.size, Image.Resampling.BILINEAR).convert("RGB"), picture, hole)

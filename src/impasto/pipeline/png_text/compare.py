@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from impasto.checkpoints.lookup import SUFFIXES
+from impasto.checkpoints.model_folder import UPSCALER_FILES
 from impasto.checkpoints.sources import NamedFile
 from impasto.pipeline.png_text.fields import FIELDS
 from impasto.pipeline.png_text.recipe import Recipe
@@ -30,21 +32,23 @@ def differences(old: Recipe, new: Recipe) -> Iterator[str]:
 
 
 def _prompt_files(old: Recipe, new: Recipe) -> Iterator[str]:
-    """A LoRA that is missing has been reported already, but a missing embedding passes for words."""
-    words = plain(f"{new.prompt}\n{new.negative_prompt}").replace("\\", "").casefold()
     for kind, field in (("LoRA", "Lora hashes"), ("embedding", "TI hashes")):
         used = parse_hashes(new.fields.get(field, ""))
         for name, digest in parse_hashes(old.fields.get(field, ""))[:_MOST_LISTED]:
             own = [other for called, other in used if called.casefold() == name.casefold()]
-            made = f"The picture was made with the {kind} {title(name[:100], digest[:64])}"
             if own and digest not in own:
+                made = f"The picture was made with the {kind} {title(name[:100], digest[:64])}"
                 yield f"{made}, and the file of that name is another: [{own[0]}]."
-            elif not own and kind == "embedding" and name.casefold() in words:
-                yield f"{made}. Pass its folder with --embedding-dir."
 
 
 def _differ(then: NamedFile, now: NamedFile) -> bool:
     """Whether two files differ. The hashes decide, where both have one of the same kind."""
     if then.digest and now.digest and (len(then.digest) == 8) == (len(now.digest) == 8):
         return then.digest[:10] != now.digest[:10]
-    return bool(then.name) and plain(then.name).casefold() != plain(now.name).casefold()
+    return bool(then.name) and _bare(then.name) != _bare(now.name)
+
+
+def _bare(name: str) -> str:
+    """A name without its folders and suffix, which programs differ in recording."""
+    name = plain(UPSCALER_FILES.get(name, name)).replace("\\", "/").rpartition("/")[2].casefold()
+    return next((name.removesuffix(suffix) for suffix in SUFFIXES if name.endswith(suffix)), name)

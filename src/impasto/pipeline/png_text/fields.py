@@ -113,7 +113,6 @@ def _lora_hashes(made: Made) -> str | None:
 
 
 _RNGS = {"nv": "philox", "gpu": "philox", "cpu": "cpu"}
-_UPSCALERS = {**{name: name for name in UPSCALERS}, "none": "lanczos"}  # A1111's "None" is Lanczos too
 _Field = RecordedField
 
 # A file that is written as a NamedFile takes two fields, "KEY hash" and "KEY". One that is titled takes one.
@@ -146,7 +145,7 @@ FIELDS = (
     ),
     _Field("Hires upscale", "hires_scale", _hires(lambda m: float(m.request.hires_scale or 1)), float),
     _Field("Hires steps", "hires_steps", _hires(lambda m: m.request.hires_steps or None), int, needs="hires_scale"),
-    _Field("Hires upscaler", "hires_upscaler", _hires(_upscaler), _one_of(_UPSCALERS), "upscaler", "hires_scale"),
+    _Field("Hires upscaler", "hires_upscaler", _hires(_upscaler), _one_of(UPSCALERS), "upscaler", "hires_scale"),
     _Field("Refiner", "refiner", lambda m: _titled(m.whole(m.settings.refiner)), kind="checkpoint"),
     _Field(
         "Refiner switch at",

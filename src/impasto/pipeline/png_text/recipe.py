@@ -72,6 +72,8 @@ def _respelled(fields: dict[str, str]) -> dict[str, str]:
         fields.setdefault("Model", "")  # A1111 can be told to leave the name out
     if "VAE hash" in fields:
         fields.setdefault("VAE", "")
+    if fields.get("Hires upscaler") == "None":
+        fields["Hires upscaler"] = "Lanczos"  # which is what A1111 runs for it
     if fields.get("VAE Decoder") == "TAESD":
         fields.setdefault("TAESD", "")
     with suppress(KeyError, ValueError, ZeroDivisionError, OverflowError):

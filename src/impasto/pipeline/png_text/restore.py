@@ -62,6 +62,9 @@ def restore(recipe: Recipe, given: Mapping[str, Any], find: FindFile, *, same_mo
 
     if recipe.is_from_image and "image" not in given:
         result.missing["Denoising strength"] = "from another, which it does not hold. Pass that one with -i."
+    if "Hires resize" in recipe.fields and not given.keys() & {"image", "hires_scale"}:
+        size = recipe.fields["Hires resize"][:20]
+        result.missing["Hires resize"] = f"with a second pass of other proportions, {size}. Choose a --hires-scale."
     if "Mask blur" in recipe.fields and "mask" not in given:
         result.missing["Mask blur"] = "with a mask, which it does not hold. Pass that with --mask."
     used |= result.missing.keys() | ({"Mask blur"} if recipe.fields.get("Mask blur") == "0" else set())
@@ -142,8 +145,8 @@ def _settle_schedule(recipe: Recipe, given: Mapping[str, Any], result: Restored)
     sampler = find_sampler(name)
     if sampler.scheduler and ("sampler" in given or not recorded):
         result.values["scheduler"] = sampler.scheduler
-    elif automatic and (schedule := automatic_schedule(sampler)):
-        result.values["scheduler"] = schedule
+    elif (automatic or not recorded) and (schedule := automatic_schedule(sampler)):
+        result.values["scheduler"] = schedule if automatic else "normal"
 
 
 def _with_modules(recipe: Recipe, find: FindFile) -> tuple[Recipe, set[str]]:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 from PIL import Image, ImageOps
 
+from impasto.pipeline.images.fill import filled
 from impasto.pipeline.images.mask import read_mask
 from impasto.pipeline.images.read import on_white
 from impasto.server.a1111.bodies import Generation
 from impasto.server.http_errors import unsupported
 from impasto.server.pictures import decode
-from impasto.server.resize import InpaintRegion, Resize, Size, feathered, filled, region_around, resized
+from impasto.server.resize import InpaintRegion, Resize, Size, feathered, region_around, resized
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ const FIELDS = {
   hires_upscaler: "hr_upscaler",
 };
 // What a picture means by leaving a setting out.
-const IMPLIED = { clip_skip: 1, hires_steps: "", hires_upscaler: "Latent", scheduler: "Normal", rng: "NV", vae: "Automatic" };
+const IMPLIED = { clip_skip: 1, hires_steps: "", hires_upscaler: "Latent", scheduler: "Automatic", rng: "NV", vae: "Automatic" };
 
 /** The value as the field's list spells it, if it has one. */
 function spelled(field, value) {
