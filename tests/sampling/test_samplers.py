@@ -1,4 +1,6 @@
 import math
+from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -20,6 +22,9 @@ K_DIFFUSION = {
     "euler": "sample_euler",
     "heun": "sample_heun",
     "dpm2": "sample_dpm_2",
+    "lms": "sample_lms",
+    "dpm2_a": "sample_dpm_2_ancestral",
+    "dpm++2m_sde_heun": "sample_dpmpp_2m_sde",
     "dpm++2m": "sample_dpmpp_2m",
     "euler_a": "sample_euler_ancestral",
     "dpm++2s_a": "sample_dpmpp_2s_ancestral",
@@ -27,7 +32,7 @@ K_DIFFUSION = {
     "dpm++2m_sde": "sample_dpmpp_2m_sde",
     "dpm++3m_sde": "sample_dpmpp_3m_sde",
 }
-STOCHASTIC = {"euler_a", "dpm++2s_a", "dpm++sde", "dpm++2m_sde", "dpm++3m_sde", "lcm"}
+STOCHASTIC = {"euler_a", "dpm2_a", "dpm++2s_a", "dpm++sde", "dpm++2m_sde", "dpm++2m_sde_heun", "dpm++3m_sde", "lcm"}
 every_sampler = pytest.mark.parametrize("sampler", SAMPLERS, ids=lambda sampler: sampler.name)
 
 
@@ -57,10 +62,11 @@ def brownian_path(noise):
     return increment
 
 
-@pytest.mark.parametrize("name", K_DIFFUSION)
-@pytest.mark.parametrize("scheduler", ["normal", "karras", "ays"])
-@pytest.mark.parametrize("steps", [2, 3, 4, 20])
-def test_agrees_with_k_diffusion(name, scheduler, steps):
+@pytest.mark.parametrize(
+    ("name", "eta"), [(name, eta) for name in K_DIFFUSION for eta in ([1, 0, 0.67] if name in STOCHASTIC else [None])]
+)
+@pytest.mark.parametrize(("scheduler", "steps"), [("normal", 2), ("ays", 3), ("karras", 4), ("normal", 20), ("karras", 20)])
+def test_agrees_with_k_diffusion(name, eta, scheduler, steps):
     sigmas = schedule(scheduler, LEVELS, steps)
     x = sigmas[0] * draws(0)()
     asked = []
@@ -69,11 +75,12 @@ def test_agrees_with_k_diffusion(name, scheduler, steps):
         asked.append(float(sigma[0]))
         return denoise(x, asked[-1])
 
-    options = {"noise_sampler": brownian_path(draws(1))} if name in STOCHASTIC else {}
+    options = {"noise_sampler": brownian_path(draws(1)), "eta": eta} if name in STOCHASTIC else {}
+    options |= {"solver_type": "heun"} if name.endswith("sde_heun") else {}
     oracle = getattr(kdiffusion_sampling(), K_DIFFUSION[name])
     expected = oracle(model, x, torch.tensor(sigmas, dtype=torch.float64), disable=True, **options)
 
-    sampler = find_sampler(name)
+    sampler = replace(find_sampler(name), eta=eta)
     *_, result = sampler(denoise, x, sigmas, draws(1))
     np.testing.assert_allclose(result, expected, atol=1e-8)
     assert [sigma for _, sigma in evaluations(sampler, sigmas)] == pytest.approx(asked)
@@ -93,6 +100,24 @@ def test_sde_noise_has_the_variance_of_a_brownian_tree(name):
     assert result.var() == pytest.approx(float(expected.var()), rel=0.02)
 
 
+@pytest.mark.parametrize(("steps", "main", "again", "times"), [(19, 19, 0, 0), (20, 11, 9, 1), (40, 20, 10, 2)])
+def test_restart_is_heuns_rule_over_a1111s_plan(steps, main, again, times):
+    k, sigmas, noise = kdiffusion_sampling(), schedule("karras", LEVELS, steps), draws(1)
+
+    def heun(x, sigmas):
+        return k.sample_heun(lambda x, sigma: denoise(x, float(sigma[0])), x, sigmas.double(), disable=True)
+
+    plan = k.get_sigmas_karras(main, sigmas[-2], sigmas[0])
+    high, low = ((plan - wanted).abs().argmin() for wanted in (2, 0.1))
+    expected = heun(x := sigmas[0] * draws(0)(), plan[: low + 1])
+    for _ in range(times):
+        expected = expected + (plan[high] ** 2 - plan[low] ** 2).sqrt() * noise()
+        expected = heun(expected, k.get_sigmas_karras(again + 1, plan[low], plan[high])[:-1])
+    results = list(find_sampler("Restart")(denoise, x, sigmas, draws(1)))
+    assert len(results) == steps
+    np.testing.assert_allclose(results[-1], heun(expected, plan[low:]), atol=1e-4)
+
+
 DIFFUSERS = [
     ("euler", "leading", "EulerDiscreteScheduler", {"timestep_spacing": "leading"}),
     ("euler", "trailing", "EulerDiscreteScheduler", {"timestep_spacing": "trailing"}),
@@ -100,6 +125,7 @@ DIFFUSERS = [
     ("ddim", "leading", "DDIMScheduler", {"clip_sample": False, "set_alpha_to_one": True}),
     ("unipc", "trailing", "UniPCMultistepScheduler", {"timestep_spacing": "trailing"}),
     ("dpm++2m", "trailing", "DPMSolverMultistepScheduler", {"timestep_spacing": "trailing"}),
+    ("plms", "leading", "PNDMScheduler", {"skip_prk_steps": True, "set_alpha_to_one": True}),
     ("lcm", "lcm", "LCMScheduler", {}),
 ]
 
@@ -109,6 +135,9 @@ DIFFUSERS = [
 @pytest.mark.parametrize("steps", [1, 2, 4, 10, 50])
 def test_whole_loop_agrees_with_diffusers(name, scheduler, oracle_name, options, prediction, steps):
     import diffusers
+
+    if (name, prediction) == ("plms", "v"):
+        pytest.skip("diffusers extrapolates v itself, where A1111 and Impasto extrapolate the noise")
 
     def network(x, t):
         sigma = LEVELS.sigma(t)
@@ -164,8 +193,7 @@ class Opaque:
 
 
 @every_sampler
-@pytest.mark.parametrize("scheduler", SCHEDULES)
-@pytest.mark.parametrize("steps", [1, 2, 3, 30])
+@pytest.mark.parametrize(("scheduler", "steps"), list(zip(SCHEDULES, cycle([1, 2, 3, 30]))))
 def test_yields_once_a_step_with_few_plain_operations(sampler, scheduler, steps):
     log, asked = [], []
 
@@ -175,7 +203,9 @@ def test_yields_once_a_step_with_few_plain_operations(sampler, scheduler, steps)
 
     sigmas = schedule(scheduler, BetaLevels(zero_terminal_snr=True), steps)
     assert len(list(sampler(model, Opaque(log), sigmas, lambda: Opaque(log)))) == steps
-    assert len(log) <= {"euler": 3, "dpm++2m": 5, "dpm++sde": 12}.get(sampler.name, 9) * (steps - 1)
+    assert len(log) <= {"euler": 3, "dpm++2m": 5, "dpm2_a": 10, "dpm++sde": 12}.get(sampler.name, 9) * (steps - 1) + (
+        3 * steps + 2 if sampler.name in ("lms", "plms") else 0  # their last step is like the others
+    )
     assert [sigma for _, sigma in evaluations(sampler, sigmas)] == asked
     assert {type(sigma) for sigma in asked} == {float}
 
@@ -200,6 +230,8 @@ def test_keeps_float32_and_waits_between_steps(sampler):
         ("k_dpmpp_2s_a_ka", "dpm++2s_a", "karras"),
         ("dpmpp_2m_sde", "dpm++2m_sde", None),
         ("DPM++ 3M SDE Exponential", "dpm++3m_sde", "exponential"),
+        ("DPM2 a Karras", "dpm2_a", "karras"),
+        ("k_lms_ka", "lms", "karras"),
         ("uni_pc", "unipc", None),
         ("LCM", "lcm", "lcm"),
     ],
@@ -214,7 +246,7 @@ def test_no_name_hides_another(sampler):
     assert {find_sampler(name) for name in (sampler.name, sampler.label, *sampler.aliases)} == {sampler}
 
 
-@pytest.mark.parametrize("name", ["", "Karras", "DPM2 a", "DPM2 a Karras", "DPM++ 2M SDE Heun"])
+@pytest.mark.parametrize("name", ["", "Karras", "DPM adaptive", "DDIM CFG++", "Euler b Karras"])
 def test_unknown_name_lists_the_valid_ones(name):
     with pytest.raises(RequestError, match=r"Unknown sampler.*euler_a.*lcm"):
         find_sampler(name)

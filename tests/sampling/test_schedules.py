@@ -83,6 +83,20 @@ def test_matches_k_diffusion(name, steps):
     assert schedule(name, LEVELS, steps) == pytest.approx(expected.tolist(), rel=1e-5)
 
 
+@pytest.mark.parametrize("steps", [1, 2, 7, 30])
+def test_simple_beta_and_kl_optimal_follow_a1111s_formulas(steps):
+    from scipy.stats import beta
+
+    low, high = LEVELS.sigma_min, LEVELS.sigma_max
+    shares = np.arange(steps) / steps
+    for name, sigmas in {
+        "Simple": [LEVELS.sigma(999 - int(step * 1000 / steps)) for step in range(steps)],
+        "Beta": low + (high - low) * beta.ppf(np.linspace(1, 0, steps), 0.6, 0.6),
+        "KL Optimal": np.tan(shares * np.arctan(low) + (1 - shares) * np.arctan(high)),
+    }.items():
+        assert schedule(name, LEVELS, steps) == pytest.approx([*sigmas, 0], rel=1e-6), name
+
+
 def test_sgm_uniform_stops_one_interval_short_of_zero():
     timesteps = [LEVELS.timestep(sigma) for sigma in schedule("sgm_uniform", LEVELS, 3)]
     assert timesteps == pytest.approx([999, 666, 333, 0])
@@ -116,7 +130,7 @@ def test_labels_go_both_ways():
 
 @pytest.mark.parametrize(
     ("name", "steps", "message"),
-    [("beta", 20, "Choose from normal"), ("normal", 0, "1 to 999"), ("ays", 10**9, "1 to 999"), ("lcm", 51, "most 50")],
+    [("gamma", 20, "Choose from normal"), ("normal", 0, "1 to 999"), ("ays", 10**9, "1 to 999"), ("lcm", 51, "most 50")],
 )
 def test_bad_requests_are_refused(name, steps, message):
     with pytest.raises(RequestError, match=message):

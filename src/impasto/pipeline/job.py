@@ -177,14 +177,14 @@ class Job:
         return np.concatenate(results)
 
     def _enlarge(self, latents: Floats) -> Array:
-        layout, sizes = self._layout, self._settings.sizes
+        layout, sizes, upscaler = self._layout, self._settings.sizes, self._settings.request.hires_upscaler
         if layout.first_decoder is None:
             width, height = (side // self._setup.model.architecture.vae.scale for side in sizes[1])
-            return hires.enlarge_latents(self._backend, self._backend.upload(latents), height, width)
+            return hires.enlarge_latents(self._backend, self._backend.upload(latents), height, width, str(upscaler))
         pictures = [self._vae.decode(layout.first_decoder, latent) for latent in latents]
         for stage in layout.upscalers:
             pictures = [enlarge(self._runner, stage, pixels) for pixels in pictures]
-        fitted = (np.asarray(Image.fromarray(each).resize(sizes[1], Image.Resampling.LANCZOS)) for each in pictures)
+        fitted = (np.asarray(Image.fromarray(each).resize(sizes[1], hires.pixel_filter(upscaler))) for each in pictures)
         return self._backend.upload(np.stack([self._vae.encode(layout.encoders[1], signed(each)) for each in fitted]))
 
     def _deliver(self, batch: Sequence[ImageSpec], latents: Floats, parameters: Callable[[ImageSpec], str]) -> None:

@@ -11,7 +11,14 @@ MAX_STEPS = 999
 MAX_CFG_SCALE = 100
 SHIFTS = (0.01, 100)  # the least and the most
 MAX_HIRES_SCALE = 8
-UPSCALERS = ("latent", "lanczos")
+MAX_ETA = 2
+MAX_SEED_DELTA = 1 << 32
+# A1111's names, in lower case.
+LATENT_UPSCALERS = (
+    "latent",
+    *(f"latent ({way})" for way in ("antialiased", "bicubic", "bicubic antialiased", "nearest", "nearest-exact")),
+)
+UPSCALERS = (*LATENT_UPSCALERS, "lanczos", "nearest")
 DEFAULT_REFINER_SWITCH = 0.8
 
 
@@ -44,12 +51,17 @@ class Request:
     sampler: str | None = None
     scheduler: str | None = None
     shift: float | None = None
+    zero_terminal_snr: bool = False
+    eta: float | None = None
+    noise_seed_delta: int = 0
     rng: str = "philox"
     clip_skip: int = 1
     hires_scale: float | None = None
     hires_steps: int | None = None
     hires_strength: float = 0.7
     hires_upscaler: Location = "latent"
+    hires_sampler: str | None = None
+    hires_scheduler: str | None = None
     engine: str | None = None
     strict: bool = False
     image: GivenPicture | None = None

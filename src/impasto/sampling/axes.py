@@ -4,6 +4,7 @@ import math
 
 # Pure noise has an infinite sigma. At this one the picture's share of the latent is below float32's rounding.
 PURE_NOISE = 2.0**24
+_KARRAS_RHO = 7
 
 
 class Axis:
@@ -22,6 +23,12 @@ class Axis:
     def middle(self, sigma: float, target: float) -> float:
         """The sigma halfway between two others, in log(level)."""
         return self.sigma(math.sqrt(self.level(sigma) * self.level(target)))
+
+    def karras(self, first: float, last: float, count: int) -> list[float]:
+        """`count` sigmas from `first` to `last`, even in the seventh root of the level (Karras et al. 2022)."""
+        top, bottom = (math.pow(self.level(sigma), 1 / _KARRAS_RHO) for sigma in (first, last))
+        roots = (top + (bottom - top) * place / (count - 1) for place in range(1, count - 1))
+        return [first, *(self.sigma(root**_KARRAS_RHO) for root in roots), last][:count]
 
 
 class FlowAxis(Axis):

@@ -105,8 +105,12 @@ class NoiseStream:
         for seed in seeds:
             if not 0 <= seed <= MAX_SEED:
                 raise RequestError(f"A seed must be from 0 to {MAX_SEED}, not {seed}.")
-        self._generators = [_GENERATORS[rng](operator.index(seed)) for seed in seeds]
-        self._shape = tuple(shape)
+        self._kind, self._seeds, self._shape = _GENERATORS[rng], [operator.index(seed) for seed in seeds], tuple(shape)
+        self.restart()
+
+    def restart(self, delta: int = 0) -> None:
+        """Draw from the start of the seeds that lie `delta` above the images' own, as A1111's noise seed delta does."""
+        self._generators = [self._kind((seed + delta) % (MAX_SEED + 1)) for seed in self._seeds]
 
     def next(self) -> NDArray[np.float32]:
         """A new [len(seeds), *shape] array."""

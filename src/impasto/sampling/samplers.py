@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from impasto.errors import RequestError
 from impasto.sampling import solvers
@@ -20,30 +21,39 @@ class Sampler:
     # The jump to the lowest sigma is long in log(sigma), and these rules overshoot on it. A1111 skips it too.
     discard_penultimate: bool = False
     variance_preserving: bool = False  # published for latents of unit variance
+    eta: float | None = None  # how much new noise each step adds, for the rules that have that choice
+    takes_seed_delta: bool = False  # whether A1111 draws its new noise from the image's generator
 
     def __call__(
         self, denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis = SIGMA
     ) -> Iterator[Latent]:
-        return self.run(denoise, x, sigmas, noise, axis)
+        return self.run(denoise, x, sigmas, noise, axis, *([] if self.eta is None else [self.eta]))
 
     def initial_scale(self, scheduler: str, sigma: float) -> float:
         """What standard normal noise is multiplied by to start from nothing at `sigma`, as in diffusers."""
         return math.hypot(sigma, 1) if self.variance_preserving or scheduler == "leading" else sigma
 
 
+_ancestral, _sde = partial(Sampler, eta=1, takes_seed_delta=True), partial(Sampler, eta=1)
+
 SAMPLERS = (
     Sampler("euler", "Euler", solvers.euler, ("k_euler",)),
-    Sampler("euler_a", "Euler a", solvers.euler_ancestral, ("k_euler_a", "k_euler_ancestral", "euler_ancestral")),
+    _ancestral("euler_a", "Euler a", solvers.euler_ancestral, ("k_euler_a", "k_euler_ancestral", "euler_ancestral")),
     Sampler("heun", "Heun", solvers.heun, ("k_heun",)),
+    Sampler("lms", "LMS", solvers.lms, ("k_lms",)),
     Sampler("dpm2", "DPM2", solvers.dpm2, ("k_dpm_2",), discard_penultimate=True),
-    Sampler("dpm++2s_a", "DPM++ 2S a", solvers.dpmpp_2s_ancestral, ("k_dpmpp_2s_a", "dpmpp_2s_ancestral")),
+    _ancestral("dpm2_a", "DPM2 a", solvers.dpm2_ancestral, ("k_dpm_2_a", "dpm_2_ancestral"), discard_penultimate=True),
+    _ancestral("dpm++2s_a", "DPM++ 2S a", solvers.dpmpp_2s_ancestral, ("k_dpmpp_2s_a", "dpmpp_2s_ancestral")),
     Sampler("dpm++2m", "DPM++ 2M", solvers.dpmpp_2m, ("k_dpmpp_2m",)),
-    Sampler("dpm++sde", "DPM++ SDE", solvers.dpmpp_sde, ("k_dpmpp_sde",)),
-    Sampler("dpm++2m_sde", "DPM++ 2M SDE", solvers.dpmpp_2m_sde, ("k_dpmpp_2m_sde",)),
-    Sampler("dpm++3m_sde", "DPM++ 3M SDE", solvers.dpmpp_3m_sde, ("k_dpmpp_3m_sde",), discard_penultimate=True),
+    _sde("dpm++sde", "DPM++ SDE", solvers.dpmpp_sde, ("k_dpmpp_sde",)),
+    _sde("dpm++2m_sde", "DPM++ 2M SDE", solvers.dpmpp_2m, ("k_dpmpp_2m_sde",)),
+    _sde("dpm++2m_sde_heun", "DPM++ 2M SDE Heun", solvers.dpmpp_2m_heun, ("k_dpmpp_2m_sde_heun",)),
+    _sde("dpm++3m_sde", "DPM++ 3M SDE", solvers.dpmpp_3m, ("k_dpmpp_3m_sde",), discard_penultimate=True),
+    Sampler("restart", "Restart", solvers.restart, takes_seed_delta=True),
     Sampler("unipc", "UniPC", solvers.unipc, variance_preserving=True),
-    Sampler("ddim", "DDIM", solvers.euler, variance_preserving=True),
-    Sampler("lcm", "LCM", solvers.lcm, ("k_lcm",), scheduler="lcm", variance_preserving=True),
+    _ancestral("ddim", "DDIM", solvers.euler_ancestral, eta=0, variance_preserving=True),
+    Sampler("plms", "PLMS", solvers.plms, variance_preserving=True),
+    Sampler("lcm", "LCM", solvers.lcm, ("k_lcm",), scheduler="lcm", variance_preserving=True, takes_seed_delta=True),
 )
 
 # What A1111's "Automatic" schedule is for these samplers. The others take the model's.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from impasto.errors import RequestError
 from impasto.sampling.levels import Doubles, NoiseLevels
 
-_KARRAS_RHO = 7
+_BETA_SHAPE = 0.6
 _LCM_DISTILLED_STEPS = 50
 
 
@@ -37,8 +37,28 @@ def _simple(levels: NoiseLevels, steps: int) -> Doubles:
 
 
 def _karras(levels: NoiseLevels, steps: int) -> Doubles:
-    first, last = (math.pow(end, 1 / _KARRAS_RHO) for end in _ends(levels))
-    return _from_axis(levels, np.linspace(first, last, steps) ** _KARRAS_RHO)
+    return np.array(levels.axis.karras(levels.sigma_max, levels.sigma_min, steps))
+
+
+def _kl_optimal(levels: NoiseLevels, steps: int) -> Doubles:
+    """A1111's points. It stops at the lowest sigma, one point further on, where Impasto goes to 0."""
+    return _from_axis(levels, np.tan(np.linspace(*map(math.atan, _ends(levels)), steps, endpoint=False)))
+
+
+def _beta(levels: NoiseLevels, steps: int) -> Doubles:
+    """A1111 spaces the sigmas by these quantiles. On a flow model, which it lacks, ComfyUI's spacing of timesteps serves."""
+    if levels.continuous:
+        return _at(levels, (levels.train_steps - 1) * _beta_quantiles(np.linspace(1, 0, steps, endpoint=False)))
+    return levels.sigma_min + (levels.sigma_max - levels.sigma_min) * _beta_quantiles(np.linspace(1, 0, steps))
+
+
+def _beta_quantiles(shares: Doubles) -> Doubles:
+    """The quantiles of Beta(0.6, 0.6), without SciPy. It is symmetric, and its lower half is smooth in u = x^0.6."""
+    u = np.linspace(0, 0.5**_BETA_SHAPE, 4097)
+    density = (1 - ((u[1:] + u[:-1]) / 2) ** (1 / _BETA_SHAPE)) ** (_BETA_SHAPE - 1)
+    below = np.concatenate([[0], np.cumsum(density)]) / (2 * density.sum())
+    lower = np.interp(np.minimum(shares, 1 - shares), below, u) ** (1 / _BETA_SHAPE)
+    return np.where(shares > 0.5, 1 - lower, lower)
 
 
 def _exponential(levels: NoiseLevels, steps: int) -> Doubles:
@@ -82,12 +102,14 @@ class _Schedule(NamedTuple):
 _SCHEDULES = {
     "normal": _Schedule("Normal", _normal, ("uniform", "linspace")),
     "karras": _Schedule("Karras", _karras),
-    "exponential": _Schedule("Exponential", _exponential),
+    "exponential": _Schedule("Exponential", _exponential, ("polyexponential",)),
     "sgm_uniform": _Schedule("SGM Uniform", _sgm_uniform, ("sgmuniform",)),
     "ays": _Schedule("Align Your Steps", _ays, ("align_your_steps",)),
     "simple": _Schedule("Simple", _simple),
-    "trailing": _Schedule("Trailing", _trailing),
-    "leading": _Schedule("Leading", _leading),
+    "beta": _Schedule("Beta", _beta),
+    "kl_optimal": _Schedule("KL Optimal", _kl_optimal),
+    "trailing": _Schedule("Trailing", _trailing, ("turbo",)),
+    "leading": _Schedule("Leading", _leading, ("ddim", "ddim_uniform")),
     "lcm": _Schedule("LCM", _lcm),
 }
 SCHEDULES = tuple(_SCHEDULES)

@@ -13,15 +13,15 @@ or measures its step on the model's `Axis`.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any
 
-from impasto.sampling.axes import Axis
+from impasto.sampling.axes import SIGMA, Axis
 
 Latent = Any
 Denoise = Callable[[Latent, float], Latent]
 Noise = Callable[[], Latent]
-Solver = Callable[[Denoise, Latent, Sequence[float], Noise, Axis], Iterator[Latent]]
+Solver = Callable[..., Iterator[Latent]]  # takes denoise, x, sigmas, noise, axis and, if it has one, eta
 
 
 def _add(x: Latent, weights: Sequence[float], terms: Sequence[Latent]) -> Latent:
@@ -35,107 +35,153 @@ def _blend(x: Latent, denoised: Latent, keep: float) -> Latent:
     return keep * x + (1 - keep) * denoised if keep else denoised
 
 
-def _fresh(sigma: float, target: float) -> float:
-    """How much new noise brings x to `target` after a step that kept (target / sigma)^2 of the old."""
-    return target * math.sqrt(1 - (target / sigma) ** 2)
-
-
-def _ancestral(sigma: float, target: float, axis: Axis) -> tuple[float, float]:
+def _ancestral(sigma: float, target: float, axis: Axis, eta: float) -> tuple[float, float]:
     """The sigma that an ancestral step goes down to, and how much new noise brings x back up to `target`."""
     down = axis.sigma(axis.level(target) ** 2 / axis.level(sigma))
-    return down, math.sqrt(target**2 - down**2)
+    fresh = min(target, eta * math.sqrt(target**2 - down**2))
+    return down if eta == 1 else math.sqrt(target**2 - fresh**2), fresh
 
 
 def _midpoint(denoise: Denoise, x: Latent, sigma: float, target: float, axis: Axis) -> Latent:
     """One step of the midpoint rule, halfway in log(level)."""
+    if not target:
+        return denoise(x, sigma)
     middle = axis.middle(sigma, target)
     probe = _blend(x, denoise(x, sigma), middle / sigma)
     reach = (axis.level(target) - axis.level(sigma)) / axis.level(middle) / axis.scale(target)
     return axis.scale(sigma) / axis.scale(target) * x + reach * (axis.scale(middle) * probe - denoise(probe, middle))
 
 
+def _heun(denoise: Denoise, x: Latent, denoised: Latent, sigma: float, target: float, axis: Axis) -> Latent:
+    x = _blend(x, denoised, target / sigma)
+    if not target:
+        return x
+    reach = (axis.level(sigma) / axis.level(target) - 1) / axis.scale(target)
+    return x + reach / 2 * (denoise(x, target) - denoised)
+
+
 def euler(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
-    """Also DDIM (Song et al. 2020), which is this rule in other variables."""
     for sigma, target in pairwise(sigmas):
         x = _blend(x, denoise(x, sigma), target / sigma)
         yield x
 
 
-def euler_ancestral(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
+def euler_ancestral(
+    denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis, eta: float = 1
+) -> Iterator[Latent]:
+    """Also DDIM (Song et al. 2020), which is this rule in other variables, with an eta of 0 by default."""
     for sigma, target in pairwise(sigmas):
-        down, fresh = _ancestral(sigma, target, axis)
+        down, fresh = _ancestral(sigma, target, axis, eta)
         x = _blend(x, denoise(x, sigma), down / sigma)
-        if target:
+        if fresh:
             x = x + fresh * noise()
         yield x
 
 
 def heun(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
     for sigma, target in pairwise(sigmas):
-        denoised = denoise(x, sigma)
-        x = _blend(x, denoised, target / sigma)
-        if target:
-            reach = (axis.level(sigma) / axis.level(target) - 1) / axis.scale(target)
-            x = x + reach / 2 * (denoise(x, target) - denoised)
+        x = _heun(denoise, x, denoise(x, sigma), sigma, target, axis)
         yield x
+
+
+def restart(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
+    """Restart sampling (Xu et al. 2023) with A1111's plan: Heun's rule, which goes over the low sigmas again."""
+    plan, reached = _restart_plan(sigmas, axis), sigmas[0]
+    for sigma, target in plan:
+        if sigma > reached:
+            x = x + math.sqrt(sigma**2 - reached**2) * noise()
+        x, reached = _heun(denoise, x, denoise(x, sigma), sigma, target, axis), target
+        yield x
+    yield from repeat(x, len(sigmas) - 1 - len(plan))  # a run that starts low has nothing to go over
+
+
+def _restart_plan(sigmas: Sequence[float], axis: Axis) -> list[tuple[float, float]]:
+    """From 20 steps on, some go to one or two restarts from sigma 0.1 to 2, and all are spaced as Karras's."""
+    if (steps := len(sigmas) - 1) < 20:
+        return list(pairwise(sigmas))
+    length, times = (9, 1) if steps < 36 else (steps // 4, 2)
+    main = [*axis.karras(sigmas[0], sigmas[-2], steps - length * times), 0.0]
+    high, low = (min(range(len(main)), key=lambda i: abs(main[i] - wanted)) for wanted in (2, 0.1))
+    again = list(pairwise(axis.karras(main[high], main[low], length + 1))) if high < low else []
+    return [*pairwise(main[: low + 1]), *again * times, *pairwise(main[low:])]
 
 
 def dpm2(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
-    for sigma, target in pairwise(sigmas[:-1]):
+    for sigma, target in pairwise(sigmas):
         x = _midpoint(denoise, x, sigma, target, axis)
         yield x
-    yield denoise(x, sigmas[-2])
+
+
+def dpm2_ancestral(
+    denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis, eta: float = 1
+) -> Iterator[Latent]:
+    for sigma, target in pairwise(sigmas):
+        down, fresh = _ancestral(sigma, target, axis, eta)
+        x = _midpoint(denoise, x, sigma, down, axis)
+        if fresh:
+            x = x + fresh * noise()
+        yield x
 
 
 def dpmpp_2s_ancestral(
-    denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis
+    denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis, eta: float = 1
 ) -> Iterator[Latent]:
-    """DPM-Solver++(2S) (Lu et al. 2022) down to a level whose midpoint in log(level) is the target."""
+    """DPM-Solver++(2S) (Lu et al. 2022) as an ancestral step. With an eta of 1 its midpoint is the target."""
     for sigma, target in pairwise(sigmas[:-1]):
-        down, fresh = _ancestral(sigma, target, axis)
-        probe = _blend(x, denoise(x, sigma), target / sigma)
-        x = _blend(x, denoise(probe, target), down / sigma) + fresh * noise()
+        down, fresh = _ancestral(sigma, target, axis, eta)
+        denoised = denoise(x, sigma)
+        if down:
+            middle = target if eta == 1 else axis.middle(sigma, down)
+            denoised = denoise(_blend(x, denoised, middle / sigma), middle)
+        x = _blend(x, denoised, down / sigma) + fresh * noise()
         yield x
     yield denoise(x, sigmas[-2])
 
 
-def dpmpp_sde(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
+def dpmpp_sde(
+    denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis, eta: float = 1
+) -> Iterator[Latent]:
     """Both stages follow one Brownian path in sigma: the whole step's noise contains the first half's."""
     for sigma, target in pairwise(sigmas[:-1]):
         middle = math.sqrt(sigma * target)
         early, late = noise(), noise()
-        probe = _blend(x, denoise(x, sigma), target / sigma) + _fresh(sigma, middle) * early
-        share, fresh = (sigma - middle) / (sigma - target), _fresh(sigma, target)
-        x = _blend(x, denoise(probe, middle), (target / sigma) ** 2)
+        down, fresh = _ancestral(sigma, middle, SIGMA, eta)
+        probe = _blend(x, denoise(x, sigma), down / sigma) + fresh * early
+        down, fresh = _ancestral(sigma, target, SIGMA, eta)
+        share = (sigma - middle) / (sigma - target)
+        x = _blend(x, denoise(probe, middle), down / sigma)
         x = _add(x, [fresh * math.sqrt(share), fresh * math.sqrt(1 - share)], [early, late])
         yield x
     yield denoise(x, sigmas[-2])
 
 
 # A multistep rule maps the steps' lengths in log(sigma), this one first, to the share of x that is kept and a weight
-# for each denoised latent, newest first. There are as many latents as lengths.
-_Rule = Callable[[Sequence[float]], tuple[float, list[float]]]
+# for each denoised latent, newest first. There are as many latents as lengths. Its second argument says how much faster
+# than in the ODE old noise decays.
+_Rule = Callable[[Sequence[float], float], tuple[float, list[float]]]
 
 
-def _multistep(rule: _Rule, *, memory: int, stochastic: bool) -> Solver:
-    def solver(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
+def _multistep(rule: _Rule, *, memory: int) -> Solver:
+    def solver(
+        denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis, eta: float = 0
+    ) -> Iterator[Latent]:
         history: list[Latent] = []
         lengths: list[float] = []
         for sigma, target in pairwise(sigmas[:-1]):
             history = [denoise(x, sigma), *history][:memory]
             lengths = [math.log(sigma / target), *lengths][:memory]
-            keep, weights = rule(lengths)
+            keep, weights = rule(lengths, 1 + eta)
             x = _add(keep * x, weights, history)
-            if stochastic:  # the steps do not overlap, so independent draws are one Brownian path
-                x = x + _fresh(sigma, target) * noise()
+            if eta:  # the steps do not overlap, so independent draws are one Brownian path
+                x = x + target * math.sqrt(-math.expm1(-2 * eta * lengths[0])) * noise()
             yield x
         yield denoise(x, sigmas[-2])
 
     return solver
 
 
-def _second_order(h: Sequence[float], decay: int = 1) -> tuple[float, list[float]]:
-    """DPM-Solver++(2M). Old noise decays twice as fast in the SDE form."""
+def _second_order(h: Sequence[float], decay: float) -> tuple[float, list[float]]:
+    """DPM-Solver++(2M)."""
     keep = math.exp(-decay * h[0])
     if len(h) == 1:
         return keep, [1 - keep]
@@ -143,28 +189,28 @@ def _second_order(h: Sequence[float], decay: int = 1) -> tuple[float, list[float
     return keep, [1 - keep + slope, -slope]
 
 
-def _third_order_sde(h: Sequence[float]) -> tuple[float, list[float]]:
-    keep = math.exp(-2 * h[0])
+def _third_order(h: Sequence[float], decay: float) -> tuple[float, list[float]]:
+    keep = math.exp(-decay * h[0])
     if len(h) == 1:
         return keep, [1 - keep]
-    phi2 = math.expm1(-2 * h[0]) / (2 * h[0]) + 1
+    phi2 = math.expm1(-decay * h[0]) / (decay * h[0]) + 1
     r0 = h[1] / h[0]
     if len(h) == 2:
         return keep, [1 - keep + phi2 / r0, -phi2 / r0]
-    phi3 = phi2 / (2 * h[0]) - 0.5
+    phi3 = phi2 / (decay * h[0]) - 0.5
     r1 = h[2] / h[0]
     bend = (phi2 * r0 - phi3) / (r0 + r1)
     newer, older = (phi2 + bend) / r0, bend / r1
     return keep, [1 - keep + newer, -newer - older, older]
 
 
-def _unipc(h: Sequence[float]) -> tuple[float, list[float]]:
+def _unipc(h: Sequence[float], decay: float) -> tuple[float, list[float]]:
     """UniPC (Zhao et al. 2023), order 2, B(h) = e^h - 1.
 
     Its predictor is DPM-Solver++(2M). Its corrector changes the previous step's x by a sum of denoised latents, which
     is folded into this step's weights.
     """
-    keep, weights = _second_order(h[:2])
+    keep, weights = _second_order(h[:2], decay)
     if len(h) == 1:
         return keep, weights
     b = math.expm1(-h[1])
@@ -180,10 +226,56 @@ def _unipc(h: Sequence[float]) -> tuple[float, list[float]]:
     return keep, [weight - keep * b * change for weight, change in zip([*weights, 0.0], correction, strict=False)]
 
 
-dpmpp_2m = _multistep(_second_order, memory=2, stochastic=False)
-dpmpp_2m_sde = _multistep(lambda h: _second_order(h, decay=2), memory=2, stochastic=True)
-dpmpp_3m_sde = _multistep(_third_order_sde, memory=3, stochastic=True)
-unipc = _multistep(_unipc, memory=3, stochastic=False)
+dpmpp_2m = _multistep(_second_order, memory=2)
+dpmpp_2m_heun = _multistep(_third_order, memory=2)  # with two latents, that rule is the Heun form of the second order
+dpmpp_3m = _multistep(_third_order, memory=3)
+unipc = _multistep(_unipc, memory=3)
+
+
+def _slope(x: Latent, denoised: Latent, sigma: float, axis: Axis) -> Latent:
+    """The ODE's slope on the axis, times the level."""
+    return axis.scale(sigma) * x - denoised
+
+
+def _follow(x: Latent, slopes: Sequence[Latent], reaches: Sequence[float], path: Sequence[float], axis: Axis) -> Latent:
+    """One step to `path[0]`, along each earlier slope for its reach. The rest of `path` holds the slopes' sigmas."""
+    scale = axis.scale(path[0])
+    weights = [reach / axis.level(sigma) / scale for reach, sigma in zip(reaches, path[1:], strict=True)]
+    return _add(axis.scale(path[1]) / scale * x, weights, slopes)
+
+
+def lms(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
+    """Adams-Bashforth of order 4: integrate the polynomial through the latest slopes. Two Gauss points are exact."""
+    slopes: list[Latent] = []
+    for step, sigma in enumerate(sigmas[:-1]):
+        slopes = [_slope(x, denoise(x, sigma), sigma, axis), *slopes][:4]
+        path = sigmas[step + 1 :: -1][:5]
+        end, *known = map(axis.level, path)
+        half = (end - known[0]) / 2
+        points = [known[0] + half * (1 + side / math.sqrt(3)) for side in (-1, 1)]
+        reaches = [
+            half * sum(math.prod((at - other) / (own - other) for other in known if other != own) for at in points)
+            for own in known
+        ]
+        x = _follow(x, slopes, reaches, path, axis)
+        yield x
+
+
+_ADAMS_BASHFORTH = {2: (3, -1), 3: (23, -16, 5), 4: (55, -59, 37, -9)}  # each is divided by its sum
+
+
+def plms(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:
+    """PNDM (Liu et al. 2022): one step of Heun's rule, then Adams-Bashforth with the weights for even steps."""
+    slopes: list[Latent] = []
+    for step, (sigma, target) in enumerate(pairwise(sigmas)):
+        denoised = denoise(x, sigma)
+        slopes = [_slope(x, denoised, sigma, axis), *slopes][:4]
+        if weights := _ADAMS_BASHFORTH.get(len(slopes)):
+            length = (axis.level(target) - axis.level(sigma)) / sum(weights)
+            x = _follow(x, slopes, [length * weight for weight in weights], sigmas[step + 1 :: -1][:5], axis)
+        else:
+            x = _heun(denoise, x, denoised, sigma, target, axis)
+        yield x
 
 
 def lcm(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:

@@ -1,10 +1,13 @@
 """Hires fix's rules, as A1111 has them."""
 
 import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
 
 from impasto.backends.base import Array, Backend
 from impasto.errors import RequestError
 from impasto.pipeline.request import MAX_STEPS
+from impasto.tensors.stored import Floats
 
 _MOST_STRENGTH = 0.999
 
@@ -20,13 +23,35 @@ def schedule_length(steps: int, strength: float) -> int:
     return length
 
 
-def enlarge_latents(backend: Backend, latents: Array, height: int, width: int) -> Array:
-    """Resize [images, h, w, c] bilinearly, with cells as areas, like torch's interpolate without align_corners."""
+def pixel_filter(upscaler: object) -> Image.Resampling:
+    """How the decoded picture, or what an upscaling network made of it, is brought to the second pass's size."""
+    return Image.Resampling.NEAREST if str(upscaler).lower() == "nearest" else Image.Resampling.LANCZOS
+
+
+def enlarge_latents(backend: Backend, latents: Array, height: int, width: int, upscaler: str = "latent") -> Array:
+    """Enlarge [images, h, w, c] as torch's interpolate does in that one of A1111's latent modes."""
     for axis, size in ((2, width), (1, height)):  # the second and larger pass moves whole lines
-        old, before = latents.shape[axis], (slice(None),) * axis
-        centres = np.clip((np.arange(size) + 0.5) * old / size - 0.5, 0, old - 1)
-        below = centres.astype(np.intp)
-        lower, upper = (latents[(*before, cells)] for cells in (below, np.minimum(below + 1, old - 1)))
-        shares = (centres - below).astype(np.float32).reshape(-1, *[1] * (3 - axis))
-        latents = lower + (upper - lower) * backend.upload(shares)
+        cells, weights = _taps(upscaler.lower(), latents.shape[axis], size)
+        before, shape = (slice(None),) * axis, (-1, *[1] * (3 - axis))
+        first, *rest = (
+            latents[(*before, own)] * backend.upload(weight.reshape(shape))
+            for own, weight in zip(cells, weights, strict=True)
+        )
+        latents = sum(rest, first)
     return latents
+
+
+def _taps(upscaler: str, old: int, new: int) -> tuple[NDArray[np.intp], Floats]:
+    """The old cells that make each new one, and their weights. Both are [taps, new]."""
+    if "nearest" in upscaler:  # in float32, so that ties fall as in torch
+        places = (np.arange(new, dtype=np.float32) + np.float32(0.5 * ("exact" in upscaler))) * np.float32(old / new)
+        return np.minimum(places.astype(np.intp), old - 1)[None], np.ones((1, new), np.float32)
+    reach, antialiased = 2 if "bicubic" in upscaler else 1, "antialiased" in upscaler
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    cells = np.floor(centres).astype(np.intp) + np.arange(1 - reach, reach + 1)[:, None]
+    d = np.abs(cells - centres)
+    # In enlarging, antialiasing only means Pillow's kernel, and leaving out the cells beyond the edge.
+    a = -0.5 if antialiased else -0.75
+    cubic = np.where(d < 1, ((a + 2) * d - a - 3) * d * d + 1, a * (d - 1) * (d - 2) ** 2)
+    weights = (cubic if reach == 2 else 1 - d) * ((cells >= 0) & (cells < old) if antialiased else 1)
+    return np.clip(cells, 0, old - 1), (weights / weights.sum(axis=0)).astype(np.float32)
