@@ -89,12 +89,10 @@ def test_a_file_of_another_kind_is_named(openers, tmp_path, key, phrase):
 
 def test_slips(openers, tmp_path):
     torch.save(addons.original_taesd(addons.tiny_taesd(), "encoder"), tmp_path / "taesd_encoder.pth")
-    shuffle = write(tmp_path / "control_v11e_sd15_shuffle.safetensors", shapes_in("controlnet"))
     for kind, location, message in [
         ("controlnet", tiny_file("sd15"), "is a checkpoint"),
         ("controlnet", tiny_folder("sd15"), "is a whole model, not a ControlNet"),
         ("controlnet", addons.controlnet_file("sdxl"), r"does not fit: it has channels \[64, 64, 128\]"),
-        ("controlnet", shuffle, "pools its residuals"),
         ("taesd", tmp_path / "taesd_encoder.pth", "has no decoder"),
         ("old", tmp_path / "absent.pth", "There is no file"),
         ("old", tmp_path, "no .safetensors weights"),
@@ -105,7 +103,7 @@ def test_slips(openers, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "option", "value"),
-    [("controlnet", "global_pool_conditions", True), ("controlnet", "act_fn", "mish"), ("taesd", "scaling_factor", 2)],
+    [("controlnet", "act_fn", "mish"), ("taesd", "scaling_factor", 2)],
 )
 def test_an_option_of_a_folder_is_never_ignored(openers, tmp_path, kind, option, value):
     (addons.tiny_taesd() if kind == "taesd" else addons.tiny_controlnet("sd15")).save_pretrained(tmp_path)

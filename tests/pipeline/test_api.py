@@ -31,7 +31,7 @@ RECORDS = {
     "Progress": "task done total",
     "Picture": "image seed parameters",
     "Preview": "image seed done total",
-    "Control": "model image weight start end preprocessor",
+    "Control": "model image weight start end preprocessor type mode",
     "Result": "images seeds parameters passes notes",
     "ShapeRange": "min opt max",
     "Candidate": "name ranges memory_bytes",

@@ -65,7 +65,9 @@ def brownian_path(noise):
 @pytest.mark.parametrize(
     ("name", "eta"), [(name, eta) for name in K_DIFFUSION for eta in ([1, 0, 0.67] if name in STOCHASTIC else [None])]
 )
-@pytest.mark.parametrize(("scheduler", "steps"), [("normal", 2), ("ays", 3), ("karras", 4), ("normal", 20), ("karras", 20)])
+@pytest.mark.parametrize(
+    ("scheduler", "steps"), [("normal", 2), ("ays", 3), ("karras", 4), ("normal", 20), ("karras", 20)]
+)
 def test_agrees_with_k_diffusion(name, eta, scheduler, steps):
     sigmas = schedule(scheduler, LEVELS, steps)
     x = sigmas[0] * draws(0)()

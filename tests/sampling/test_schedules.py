@@ -130,7 +130,12 @@ def test_labels_go_both_ways():
 
 @pytest.mark.parametrize(
     ("name", "steps", "message"),
-    [("gamma", 20, "Choose from normal"), ("normal", 0, "1 to 999"), ("ays", 10**9, "1 to 999"), ("lcm", 51, "most 50")],
+    [
+        ("gamma", 20, "Choose from normal"),
+        ("normal", 0, "1 to 999"),
+        ("ays", 10**9, "1 to 999"),
+        ("lcm", 51, "most 50"),
+    ],
 )
 def test_bad_requests_are_refused(name, steps, message):
     with pytest.raises(RequestError, match=message):

@@ -61,7 +61,14 @@ def test_webuiapi_draws_what_is_asked_and_sd_parsers_reads_it(api):
         ({"batch_size": 2, "n_iter": 2}, {"batch_size": 2, "count": 4}),
         ({"sampler_name": "DPM++ 2M"}, {"sampler": "dpm++2m", "scheduler": "karras"}),
         ({"sampler_name": "Euler", "scheduler": "Exponential"}, {"sampler": "euler", "scheduler": "exponential"}),
-        ({"sampler_name": "DDIM"}, {}),  # this client sends an eta of 1
+        ({"sampler_name": "DDIM"}, {"sampler": "ddim", "eta": 1}),  # this client sends that eta
+        ({"eta": 0.67, "override_settings": {"eta_noise_seed_delta": 31337}}, {"eta": 0.67, "noise_seed_delta": 31337}),
+        ({"sampler_name": "Restart", "s_churn": 1}, {"sampler": "restart", "scheduler": "karras"}),
+        ({"override_settings": {"sd_noise_schedule": "Zero Terminal SNR"}}, {"zero_terminal_snr": True}),
+        (
+            {"enable_hr": True, "hr_scale": 1.5, "hr_upscaler": "Latent (nearest-exact)", "scheduler": "KL Optimal"},
+            {"hires_scale": 1.5, "hires_upscaler": "latent (nearest-exact)", "scheduler": "kl_optimal"},
+        ),
         ({"width": 70}, {}),
         ({"enable_hr": True, "hr_scale": 1.5}, {"hires_scale": 1.5}),
         (
@@ -136,7 +143,7 @@ def test_lists_and_switching_models(api, models):
     assert api.util_get_model_names() == ["demo", "more/other", "torn.safetensors"]
     assert {"Euler a", "DPM++ 2M"} < set(api.util_get_sampler_names())
     assert {"automatic", "karras"} < set(api.util_get_scheduler_names())
-    assert [each["name"] for each in api.get_upscalers() + api.get_loras()] == ["Lanczos", "2x", "ink"]
+    assert [each["name"] for each in api.get_upscalers() + api.get_loras()] == ["Lanczos", "Nearest", "2x", "ink"]
     assert [each["model_name"] for each in api.get_sd_vae()] == ["plain.safetensors"]
     assert list(api.get_embeddings()["loaded"]) == ["sparkle"]
     assert api.controlnet_model_list() == ["edges"]

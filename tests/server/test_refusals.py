@@ -17,32 +17,33 @@ REFUSED = [
         ({name: value}, 422, name)
         for name, value in {
             "subseed_strength": 0.3,
-            "seed_resize_from_w": 512,
             "restore_faces": True,
             "tiling": True,
             "styles": ["noir"],
             "s_churn": 1,
-            "s_noise": 0,
             "script_name": "x/y/z plot",
             "infotext": "Steps: 3",
-            "unheard_of": "yes",
             "width": "wide",
             "batch_size": 0,
-            "init_images": [PICTURE],
-            "mask": PICTURE,
         }.items()
     ),
-    ({"sampler_name": "Euler a", "eta": 0.5}, 422, "eta"),
-    ({"sampler_name": "Restart"}, 404, "Restart"),
-    ({"scheduler": "beta"}, 422, "beta"),
+    ({"seed_resize_from_w": 512, "seed_resize_from_h": 512}, 422, "seed_resize_from_w"),
+    ({"sampler_name": "DPM++ SDE", "s_noise": 0.9}, 422, "s_noise"),
+    ({"sampler_name": "Euler a", "eta": 5}, 422, "eta"),
+    ({"sampler_name": "DPM adaptive"}, 404, "DPM adaptive"),
+    ({"scheduler": "gamma"}, 422, "gamma"),
+    ({"shift": 3}, 422, "flow"),
+    ({"prediction": "x1"}, 422, "prediction"),
+    (HIRES | {"firstphase_width": 32}, 422, "firstphase_width"),
     (HIRES | {"hr_prompt": "another"}, 422, "hr_prompt"),
-    (HIRES | {"hr_upscaler": "Latent (nearest)"}, 422, "hr_upscaler"),
+    (HIRES | {"hr_upscaler": "LDSR"}, 422, "hr_upscaler"),
     (HIRES | {"hr_resize_x": 128, "hr_resize_y": 96}, 422, "hr_resize_y"),
     ({"override_settings": {"token_merging_ratio": 0.5}}, 422, "token_merging_ratio"),
-    ({"sampler_name": "Euler a", "override_settings": {"eta_noise_seed_delta": 31337}}, 422, "eta_noise_seed_delta"),
     ({"alwayson_scripts": {"ADetailer": {"args": [True, {}]}}}, 422, "ADetailer"),
     ({"alwayson_scripts": {"ControlNet": {"args": [UNIT | {"module": "depth"}]}}}, 422, "ControlNet.0.module"),
-    ({"alwayson_scripts": {"ControlNet": {"args": [UNIT | {"control_mode": 2}]}}}, 422, "control_mode"),
+    ({"alwayson_scripts": {"ControlNet": {"args": [UNIT | {"control_mode": 3}]}}}, 422, "control_mode"),
+    ({"alwayson_scripts": {"ControlNet": {"args": [UNIT | {"module": "inpaint_only"}]}}}, 422, "img2img"),
+    ({"alwayson_scripts": {"ControlNet": {"args": [UNIT | {"mask": PICTURE}]}}}, 422, "ControlNet.0.mask"),
     ({"alwayson_scripts": {"ControlNet": {"args": [UNIT | {"weight": "x"}]}}}, 422, "ControlNet.0.weight"),
     ({"save_images": True, "send_images": False}, 422, "--outputs"),
     ({"override_settings": {"sd_model_checkpoint": "torn"}}, 422, "torn.safetensors"),
@@ -69,15 +70,17 @@ def test_refusals_name_the_cause_and_do_not_queue(http, busy, models):
 def test_fields_at_neutral_values_pass_and_change_nothing(http):
     neutral = {
         **dict.fromkeys(("sampler_name", "tiling", "eta", "script_name", "hr_upscaler", "refiner_checkpoint")),
-        **{"styles": [], "subseed": 5, "seed_resize_from_h": -1, "s_tmax": 999, "s_noise": 1.0, "hr_prompt": "unused"},
-        **{"hr_additional_modules": [], "save_images": True, "clip_skip": 1, "unheard_of": False},
+        **{"styles": [], "subseed": 5, "seed_resize_from_h": -1, "s_tmax": 999, "s_noise": 0, "hr_prompt": "unused"},
+        **{"hr_additional_modules": [], "save_images": True, "clip_skip": 1, "unheard_of": "yes"},
+        **{"init_images": [PICTURE], "mask": PICTURE, "initial_noise_multiplier": 0.5, "firstphase_width": 512},
+        **{"seed_resize_from_w": 512, "eta": 0.5, "hr_sampler_name": "unused"},
         "override_settings": {"sd_vae": "Automatic", "eta_noise_seed_delta": 31337, "samples_save": True}
         | {"sd_model_checkpoint": ""},
         "alwayson_scripts": {"ADetailer": {"args": [False]}, "controlnet": {"args": [UNIT | {"enabled": False}]}},
     }
     plain, wordy = (http.post("/sdapi/v1/txt2img", json=QUICK | more).json() for more in ({}, neutral))
     assert wordy["images"] == plain["images"]
-    assert "without --outputs" in json.loads(wordy["info"])["comments"]
+    assert all(words in json.loads(wordy["info"])["comments"] for words in ("without --outputs", "unheard_of"))
 
 
 def test_models_are_never_paths(http, models):

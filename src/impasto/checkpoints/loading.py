@@ -108,7 +108,7 @@ def open_controlnet(location: Location, architecture: Architecture | None) -> Ad
     fitted = require_unet(architecture, "ControlNet") if architecture else None
     source = _addon_source(location, detect.CONTROLNET, "Use a full ControlNet for SD 1, SD 2 or SDXL.")
     with naming(source.label):
-        network = read_controlnet(source.tensors, source.name, source.settings, fitted)
+        network = read_controlnet(source.tensors, source.settings, fitted)
     return Addon(source.name, source.path, network.config, network.tensors)
 
 

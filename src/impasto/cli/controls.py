@@ -17,7 +17,7 @@ def given_controls(params: Mapping[str, Any], recorded: Mapping[int, Mapping[str
         raise RequestError("--control takes two values. Write --control MODEL IMAGE.")
     pairs = list(zip(files[::2], files[1::2], strict=True))
     all_settings = [dict((recorded or {}).get(number, {})) for number in range(len(pairs))]
-    for name in ("weight", "start", "end", "preprocessor"):
+    for name in ("weight", "start", "end", "preprocessor", "type", "mode"):
         values = list(params.get(f"control_{name}") or ())
         if values and not pairs:
             raise RequestError(f"--control-{name} was given without a ControlNet. Add --control MODEL IMAGE.")

@@ -16,8 +16,11 @@ if TYPE_CHECKING:
     from impasto.pipeline.events import PassReport
     from impasto.pipeline.png_text.recipe import Recipe
 
-_SAMPLERS = "euler, euler_a, heun, dpm2, dpm++2s_a, dpm++2m, dpm++sde, dpm++2m_sde, dpm++3m_sde, unipc, ddim or lcm"
-_SCHEDULERS = "normal, karras, exponential, sgm_uniform, ays, simple, trailing, leading or lcm"
+_SAMPLERS = (
+    "euler, euler_a, heun, lms, dpm2, dpm2_a, dpm++2s_a, dpm++2m, dpm++sde, dpm++2m_sde, dpm++2m_sde_heun, "
+    "dpm++3m_sde, restart, unipc, ddim, plms or lcm"
+)
+_SCHEDULERS = "normal, karras, exponential, sgm_uniform, ays, simple, beta, kl_optimal, trailing, leading or lcm"
 
 
 def generate(
@@ -55,6 +58,15 @@ def generate(
         float | None,
         Option(metavar="K", help="Flow models: above 1, more steps go to high noise. Default: the model's."),
     ] = None,
+    zero_terminal_snr: Annotated[
+        bool, Option("--zero-terminal-snr", help="For a model that was trained so and does not say it.")
+    ] = False,
+    eta: Annotated[
+        float | None, Option(metavar="X", help="The new noise in each step. Default: 1, or 0 for ddim.")
+    ] = None,
+    noise_seed_delta: Annotated[
+        int, Option(metavar="N", help="A1111's ENSD: added to the seed of the noise in each step.")
+    ] = 0,
     rng: Annotated[
         str, Option(metavar="NAME", help="The noise of a seed: philox (A1111's NV) or cpu (torch's).")
     ] = "philox",
@@ -63,6 +75,8 @@ def generate(
     hires_steps: Annotated[int | None, Option(metavar="N", help="Of the second pass. Default: --steps.")] = None,
     hires_strength: Annotated[float, Option(metavar="X", help="How much the second pass may change.")] = 0.7,
     hires_upscaler: options.HiresUpscaler = "latent",
+    hires_sampler: Annotated[str | None, Option(metavar="NAME", help="Default: the first pass's.")] = None,
+    hires_scheduler: Annotated[str | None, Option(metavar="NAME", help="Default: the first pass's.")] = None,
     image: Annotated[
         str | None, Option("-i", "--image", metavar="FILE", help="Start from this picture, by default at its size.")
     ] = None,
@@ -88,6 +102,13 @@ def generate(
     control_end: Annotated[list[float] | None, Option(metavar="X", help="And at which it ends. Default: 1.")] = None,
     control_preprocessor: Annotated[
         list[str] | None, Option(metavar="NAME", help="none, canny, or canny:LOW:HIGH. Default: none.")
+    ] = None,
+    control_type: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="plain, inpaint, inpaint-black, inpaint-white or shuffle. Default: by its name."),
+    ] = None,
+    control_mode: Annotated[
+        list[str] | None, Option(metavar="NAME", help="balanced, or which is more important: prompt or controlnet.")
     ] = None,
     refiner: options.Refiner = None,
     refiner_switch: Annotated[

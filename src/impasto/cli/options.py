@@ -57,7 +57,14 @@ NegativeTokens = Annotated[int, Option("--negative-tokens", metavar="N", help="T
 HiresScale = Annotated[
     float | None, Option("--hires-scale", metavar="X", help="Enlarge by this much, and sample a second pass.")
 ]
-HiresUpscaler = Annotated[str, Option("--hires-upscaler", metavar="NAME", help="latent, lanczos or an ESRGAN file.")]
+HiresUpscaler = Annotated[
+    str,
+    Option(
+        "--hires-upscaler",
+        metavar="NAME",
+        help='latent, another of A1111\'s such as "Latent (nearest)" or lanczos, or an ESRGAN file.',
+    ),
+]
 Control = Annotated[  # the list holds models and pictures in turn: see ControlNetCommand
     list[str] | None,
     Option("--control", metavar="MODEL IMAGE", help="A ControlNet and its picture. It may be repeated."),

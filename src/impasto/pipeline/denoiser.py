@@ -24,6 +24,7 @@ class Prompts:
 
     weights: Sequence[float]  # each side's share of the estimate
     schedules: Sequence[Sequence[Schedule]]  # for each image, or once for all: each side's
+    has_negative: bool = False  # whether the last side is the negative
     skipped: int = 0  # the evaluations that another denoiser has made
 
     def at(self, made: int) -> list[list[Conditioning]]:
@@ -78,6 +79,10 @@ class Denoiser:
         self._steerings = [steer(self) for steer in steers]
         self._written: dict[int, list[Conditioning]] = {}  # by call
         self._condition(Rate.JOB)
+
+    def is_negative(self, call: int) -> bool:
+        """Whether this call runs the negative alone. In a paired call it has the odd rows."""
+        return self._prompts.has_negative and call == len(self.calls) - 1 and not self.stage.calls[call].paired
 
     def runner(self, network: str, call: int) -> PartRunner:
         """A runner for a network of the stage. It is given this call's prompts and timesteps."""

@@ -81,7 +81,7 @@ class Guidance:
 
 
 def _timelines(settings: Settings) -> list[Timeline]:
-    order = 2 if len(evaluations(settings.sampler, (4.0, 2.0, 1.0, 0.0))) > 3 else 1
+    orders = [2 if len(evaluations(each, (4.0, 2.0, 1.0, 0.0))) > 4 else 1 for each in settings.solving.samplers]
     steps_run = settings.source.steps_run(settings.steps) if settings.source else settings.steps
-    first, hires = Timeline(order * settings.steps, order * steps_run), order * settings.hires_steps
+    first, hires = Timeline(orders[0] * settings.steps, orders[0] * steps_run), orders[-1] * settings.hires_steps
     return [first, Timeline(hires, hires, first.length)][: len(settings.sizes)]

@@ -167,7 +167,8 @@ class Job:
         for noise in noises:
             requests = [spec.request for spec in batch[noise.images]]
             images = (self._schedules[one, index] for one in (requests if len(set(requests)) > 1 else requests[:1]))
-            prompts = [Prompts(requests[0].weights, schedules) for schedules in zip(*images, strict=True)]
+            weights, has_negative = requests[0].weights, requests[0].sides[-1].negative
+            prompts = [Prompts(weights, schedules, has_negative) for schedules in zip(*images, strict=True)]
             for x in each.run(self._runner, noise, prompts, start, show):  # noqa: B007
                 self._steps_done[index] += 1
                 self._on_event(Progress(task, self._steps_done[index], total))

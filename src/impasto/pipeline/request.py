@@ -33,6 +33,8 @@ class Control:
     start: float = 0.0
     end: float = 1.0
     preprocessor: str | None = None  # "canny", or with thresholds "canny:100:200"
+    type: str | None = None  # such as "inpaint" or "shuffle"; by default, as the file's hash, config or name says
+    mode: str = "balanced"  # or which is more important: "prompt" or "controlnet"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
@@ -17,7 +17,6 @@ from impasto.pipeline.model import Model
 from impasto.pipeline.settings import Settings
 from impasto.pipeline.stage_runner import StageRunner
 from impasto.pipeline.stages import DenoiserStage, Wiring
-from impasto.sampling.levels import FlowLevels
 from impasto.sampling.noise import NoiseStream
 from impasto.sampling.samplers import evaluations
 from impasto.sampling.schedules import schedule
@@ -47,21 +46,21 @@ class SamplingPass:
             length, self.steps = _flow_steps(length, settings.source.strength)
         elif settings.source:
             self.steps = settings.source.steps_run(length)
-        levels = model.architecture.noise_levels(model.training, self.size, length)
-        if settings.shift is not None and isinstance(levels, FlowLevels):
-            levels = replace(levels, shift=settings.shift)
+        solving = settings.solving
+        self._sampler, self._scheduler = solving.samplers[index], solving.schedulers[index]
+        levels, discard = solving.noise_levels(model, self.size, length), self._sampler.discard_penultimate
         self._axis = levels.axis
-        discard = settings.sampler.discard_penultimate
-        self._sigmas = schedule(settings.scheduler, levels, length, discard_penultimate=discard)[-self.steps - 1 :]
-        planned = evaluations(settings.sampler, self._sigmas, self._axis)
-        calls = [Evaluation(step, levels.timestep(sigma)) for step, sigma in planned]
-        self._evaluations = calls
+        self._sigmas = schedule(self._scheduler, levels, length, discard_penultimate=discard)[-self.steps - 1 :]
+        planned = evaluations(self._sampler, self._sigmas, self._axis)
+        calls = self._evaluations = [Evaluation(step, levels.timestep(sigma)) for step, sigma in planned]
 
         self.models, self.notes, self._switch = [model], list[str](), len(calls)
         if settings.refiner and index == len(settings.sizes) - 1:
             self.models.append(Model.of(settings.refiner))
             cutoff = round(levels.train_steps * (1 - settings.refiner_switch))
             self._switch = next((i for i, call in enumerate(calls) if round(call.timestep, 3) < cutoff), len(calls))
+            if (own := solving.noise_levels(self.models[1], self.size, length)).axis != levels.axis:
+                calls[self._switch :] = (Evaluation(at, own.timestep(sigma)) for at, sigma in planned[self._switch :])
             if self._switch == len(calls):
                 self.notes.append("The refiner has no effect: no step comes after its switch. Lower --refiner-switch.")
             elif not self._switch:
@@ -90,9 +89,11 @@ class SamplingPass:
         """
         backend, settings, sigmas = runner.backend, self._settings, self._sigmas
         if start is None:
-            x = settings.sampler.initial_scale(settings.scheduler, sigmas[0]) * backend.upload(noise.first)
+            x = self._sampler.initial_scale(self._scheduler, sigmas[0]) * backend.upload(noise.first)
         else:
             x = start[noise.images] + sigmas[0] * backend.upload(noise.first)
+        if settings.solving.seed_delta and self._sampler.takes_seed_delta:
+            noise.stream.restart(settings.solving.seed_delta)
         denoise = _RefinerSwitch(
             lambda refining: self._denoiser(runner, noise.group, prompts[refining], refining),
             self._switch,
@@ -100,7 +101,7 @@ class SamplingPass:
         )
         # The device always has a step queued behind the one it runs, and no more, so Ctrl-C is felt within a step.
         wait = backend.fence()
-        steps = settings.sampler(denoise, x, sigmas, lambda: backend.upload(channels_last(noise.stream)), self._axis)
+        steps = self._sampler(denoise, x, sigmas, lambda: backend.upload(channels_last(noise.stream)), self._axis)
         for done, x in enumerate(steps, 1):
             before, wait = wait, backend.fence()
             before()

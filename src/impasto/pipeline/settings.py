@@ -21,17 +21,17 @@ from impasto.pipeline.images.source import DEFAULT_STRENGTH, Source, open_source
 from impasto.pipeline.model import Model
 from impasto.pipeline.request import (
     DEFAULT_REFINER_SWITCH,
+    LATENT_UPSCALERS,
     MAX_CFG_SCALE,
     MAX_COUNT,
     MAX_HIRES_SCALE,
     MAX_STEPS,
-    SHIFTS,
     UPSCALERS,
     Request,
 )
+from impasto.pipeline.solving import Solving, settle_solving
 from impasto.sampling.noise import MAX_SEED, RNGS
-from impasto.sampling.samplers import Sampler, find_sampler
-from impasto.sampling.schedules import find_schedule
+from impasto.sampling.samplers import Sampler
 from impasto.tensors.stored import Tensors
 
 REFINER = "refiner {}"  # the names of the refiner's networks, from their roles
@@ -41,9 +41,7 @@ class Sampling(NamedTuple):
     steps: int
     cfg_scale: float
     guided: bool  # whether the denoiser runs on the negative prompt too
-    sampler: Sampler
-    scheduler: str
-    shift: float | None
+    solving: Solving
 
 
 @dataclass(frozen=True)
@@ -59,9 +57,7 @@ class Settings:
     seed: int
     count: int
     batch_size: int
-    sampler: Sampler
-    scheduler: str
-    shift: float | None  # in place of a flow model's own
+    solving: Solving
     clip_skip: int
     via_pixels: bool  # whether hires fix enlarges the decoded picture, and not the latent
     source: Source | None
@@ -71,6 +67,15 @@ class Settings:
     refiner_switch: float
     preview_every: int  # steps; 0 for never
     notes: tuple[str, ...]
+
+    @property
+    def sampler(self) -> Sampler:
+        """The first pass's sampler."""
+        return self.solving.samplers[0]
+
+    @property
+    def scheduler(self) -> str:
+        return self.solving.schedulers[0]
 
     @property
     def aux_tensors(self) -> dict[str, Tensors]:
@@ -115,7 +120,8 @@ def settle(request: Request, model: Model, files: FileCache | None = None) -> Se
         count=count,
         batch_size=min(batch_size, count),
         clip_skip=clip_skip,
-        via_pixels=len(sizes) == 2 and ("upscaler" in addons or str(request.hires_upscaler).lower() == "lanczos"),
+        via_pixels=len(sizes) == 2
+        and ("upscaler" in addons or str(request.hires_upscaler).lower() not in LATENT_UPSCALERS),
         source=source,
         conditioners=conditioners,
         addons=addons,
@@ -127,7 +133,16 @@ def settle(request: Request, model: Model, files: FileCache | None = None) -> Se
 
 
 def _check_texts(request: Request) -> None:
-    for name in ("prompt", "negative_prompt", "rng", "sampler", "scheduler", "engine"):
+    for name in (
+        "prompt",
+        "negative_prompt",
+        "rng",
+        "sampler",
+        "scheduler",
+        "hires_sampler",
+        "hires_scheduler",
+        "engine",
+    ):
         value = getattr(request, name)
         if not isinstance(value, str) and (value is not None or getattr(Request, name) is not None):
             raise RequestError(f"The {name.replace('_', ' ')} must be text, not {type(value).__name__}.")
@@ -139,23 +154,11 @@ def _sampling(request: Request, model: Model) -> tuple[Sampling, list[str]]:
     usual, embedded = model.architecture.defaults(model.training), model.architecture.embeds_cfg_scale
     steps = whole("steps", request.steps, 1, MAX_STEPS, default=usual.steps)
     cfg_scale = real("cfg scale", request.cfg_scale, 0, MAX_CFG_SCALE, default=usual.cfg_scale)
-    sampler = find_sampler(request.sampler or usual.sampler)
-    scheduler = find_schedule(request.scheduler or sampler.scheduler or usual.scheduler)
-    guided, notes = cfg_scale > 1 and not embedded, []
+    solving, notes = settle_solving(request, model)
+    guided, sampler, scheduler = cfg_scale > 1 and not embedded, solving.samplers[0], solving.schedulers[0]
     if model.training.distillation and None in (request.steps, request.cfg_scale):
         notes.append(f"A distilled model: {steps} steps, guidance {cfg_scale:g}, {sampler.name}, {scheduler} schedule.")
-    return Sampling(steps, cfg_scale, guided, sampler, scheduler, _shift(request, model)), notes
-
-
-def _shift(request: Request, model: Model) -> float | None:
-    if request.shift is None:
-        return None
-    if model.training.prediction != "flow":
-        raise RequestError(
-            "A shift is only for flow models, and this is not one. Drop --shift, or add --prediction flow if the model "
-            "was trained that way."
-        )
-    return real("shift", request.shift, *SHIFTS, default=1)
+    return Sampling(steps, cfg_scale, guided, solving), notes
 
 
 def _canvas(request: Request, model: Model) -> tuple[tuple[tuple[int, int], ...], Source | None, Sequence[str]]:
@@ -190,7 +193,9 @@ def _addons(request: Request, architecture: Architecture, files: FileCache) -> d
     check_location("upscaler", upscaler := request.hires_upscaler)
     if not (isinstance(upscaler, str) and upscaler.lower() in UPSCALERS):
         if not set(name := os.fspath(upscaler)) & {".", "/", os.sep} and not os.path.lexists(name):
-            raise RequestError(f"Unknown upscaler {name[:60]!r}. Choose latent or lanczos, or name an ESRGAN file.")
+            raise RequestError(
+                f"Unknown upscaler {name[:60]!r}. Choose from {', '.join(UPSCALERS)}, or name an ESRGAN file."
+            )
         if request.hires_scale is None:
             raise RequestError("An upscaler was given without a hires scale. Add one, such as --hires-scale 2.")
         addons["upscaler"] = files.open(open_upscaler, upscaler)

@@ -58,8 +58,8 @@ SAMPLERS = (
 
 # What A1111's "Automatic" schedule is for these samplers. The others take the model's.
 AUTOMATIC_SCHEDULES = {
-    **dict.fromkeys(("dpm2", "dpm++2s_a", "dpm++2m", "dpm++sde"), "karras"),
-    **dict.fromkeys(("dpm++2m_sde", "dpm++3m_sde"), "exponential"),
+    **dict.fromkeys(("dpm2", "dpm2_a", "dpm++2s_a", "dpm++2m", "dpm++sde", "restart"), "karras"),
+    **dict.fromkeys(("dpm++2m_sde", "dpm++2m_sde_heun", "dpm++3m_sde"), "exponential"),
 }
 
 # A1111 used to name the schedule in the sampler: "DPM++ 2M Karras", or k_dpmpp_2m_ka.

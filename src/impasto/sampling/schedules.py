@@ -42,11 +42,12 @@ def _karras(levels: NoiseLevels, steps: int) -> Doubles:
 
 def _kl_optimal(levels: NoiseLevels, steps: int) -> Doubles:
     """A1111's points. It stops at the lowest sigma, one point further on, where Impasto goes to 0."""
-    return _from_axis(levels, np.tan(np.linspace(*map(math.atan, _ends(levels)), steps, endpoint=False)))
+    first, last = map(math.atan, _ends(levels))
+    return _from_axis(levels, np.tan(np.linspace(first, last, steps, endpoint=False)))
 
 
 def _beta(levels: NoiseLevels, steps: int) -> Doubles:
-    """A1111 spaces the sigmas by these quantiles. On a flow model, which it lacks, ComfyUI's spacing of timesteps serves."""
+    """A1111 spaces sigmas by these quantiles. Flow models, which it lacks, get ComfyUI's spacing of timesteps."""
     if levels.continuous:
         return _at(levels, (levels.train_steps - 1) * _beta_quantiles(np.linspace(1, 0, steps, endpoint=False)))
     return levels.sigma_min + (levels.sigma_max - levels.sigma_min) * _beta_quantiles(np.linspace(1, 0, steps))

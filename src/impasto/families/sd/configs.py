@@ -34,7 +34,7 @@ _UNET_FIXED = {
     "time_embedding_type": "positional",
     "timestep_post_act": None,
 }
-_CONTROLNET_FIXED = {**_UNET_FIXED, "_class_name": "ControlNetModel", "global_pool_conditions": False}
+_CONTROLNET_FIXED = {**_UNET_FIXED, "_class_name": "ControlNetModel"}
 del _CONTROLNET_FIXED["num_attention_heads"]
 _SCHEDULER_FIXED = {"trained_betas": None, "snr_shift_scale": 1, "timestep_type": "discrete"}
 _FLOW_FIXED = {

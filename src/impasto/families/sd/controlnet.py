@@ -27,14 +27,9 @@ _HINT = "controlnet_cond_embedding"
 
 
 def read_controlnet(
-    found: Named, name: str, settings: JsonConfig | None, architecture: StableDiffusion | None
+    found: Named, settings: JsonConfig | None, architecture: StableDiffusion | None
 ) -> Network[ControlNetConfig]:
     """`settings` are a folder's. Without an `architecture` to fit, the config is only good for describing the file."""
-    # Files have no sign of this option; the one published ControlNet that needs it is known by its name.
-    if "sd15_shuffle" in name.lower():
-        raise UnusableError(
-            "the shuffle ControlNet pools its residuals, which is not supported. Use another ControlNet."
-        )
     tensors = controlnet_names(under(found, "control_model.") or found)
     outline = Outline("ControlNet", tensors)
     if (inputs := (outline.inputs("conv_in"), outline.inputs(f"{_HINT}.conv_in"))) != (4, 3):

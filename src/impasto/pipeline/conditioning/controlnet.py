@@ -6,12 +6,14 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from impasto.backends.base import Array
 from impasto.checkpoints.checkpoint import Addon
+from impasto.checkpoints.control_type import MASKED_VALUES, ControlType, control_type_of, find_control_type
 from impasto.checkpoints.hashing import controlnet_hash
 from impasto.checkpoints.loading import open_controlnet
 from impasto.errors import RequestError
@@ -20,11 +22,12 @@ from impasto.graph.builder import Rewrite
 from impasto.graph.values import Rate, Value
 from impasto.models.canny import canny
 from impasto.models.config import ControlNetConfig
-from impasto.models.controlnet import adding_residuals, controlnet, gain_name, hint_encoder
+from impasto.models.controlnet import adding_residuals, controlnet, gain_name, hint_encoder, residual_name
 from impasto.pipeline.checks import check_location, real
 from impasto.pipeline.conditioning.base import Conditioner, PassContext
 from impasto.pipeline.denoiser import Denoiser, Steer, Steering
 from impasto.pipeline.file_cache import FileCache
+from impasto.pipeline.images.mask import HALF
 from impasto.pipeline.images.read import on_white, read_picture
 from impasto.pipeline.images.source import Source
 from impasto.pipeline.png_text.syntax import plain, title
@@ -35,6 +38,9 @@ from impasto.tensors.stored import Floats, Tensors
 
 MAX_CONTROLS = 8
 MAX_WEIGHT = 10
+# Each mode's name in A1111.
+MODES = {"balanced": "Balanced", "prompt": "My prompt is more important", "controlnet": "ControlNet is more important"}
+_SOFTENING, _LAST_RESIDUAL = 0.825, 12  # A1111 weakens each residual by this for every place before SD 1's last
 _CANNY = re.compile(r"canny(?::(\d{1,4}):(\d{1,4}))?")
 _USUAL_THRESHOLDS = (100, 200)
 _SHAPE_TOLERANCE = 0.02
@@ -69,13 +75,27 @@ class ControlWiring(Wiring):
         return [Part(stage.slot(self.network), hint_encoder(self.config, 1, stage.height, stage.width), _HINT)]
 
 
+class ResidualRule(NamedTuple):
+    """What happens to the residuals between the ControlNet and the UNet."""
+
+    pooled: bool  # each is replaced by its mean over the picture
+    softened: bool  # those of the finer levels are weaker
+    spares_negative: bool
+
+
 class ControlSteering(Steering):
-    def __init__(self, wiring: ControlWiring, picture: Array, gains: Sequence[float], denoiser: Denoiser) -> None:
-        """`picture` is [1, height, width, 3] in 0..1. `gains` are each step's; at 0 the network is not run."""
+    def __init__(
+        self, wiring: ControlWiring, picture: Array, gains: Sequence[float], rule: ResidualRule, denoiser: Denoiser
+    ) -> None:
+        """`picture` is the hint, [1, height, width, 3]. `gains` are each step's; at 0 the network is not run."""
         self._backend, (planned, self._program) = denoiser.backend, denoiser.bound
         self._gains, self._gain = [gains[each.step] for each in denoiser.evaluations], math.nan
         self._gain_port = denoiser.calls[0].inputs[gain_name(wiring.number)]
         self._runners = [denoiser.runner(wiring.network, call) for call in range(len(denoiser.calls))]
+        self._rule, self._paired = rule, denoiser.stage.calls[0].paired
+        self._spared = [rule.spares_negative and denoiser.is_negative(call) for call in range(len(denoiser.calls))]
+        outputs = self._runners[0].outputs
+        self._residuals = [outputs[residual_name(wiring.number, index)] for index in range(len(outputs))]
 
         routine = RoutineId(PartId(wiring.network, _HINT), Rate.JOB)
         self._program.write(planned.inputs[routine]["pixels"], picture)
@@ -85,15 +105,25 @@ class ControlSteering(Steering):
             runner.write("hint", hint)
         if not self._gains[0]:  # the UNet multiplies by 0 whatever the arena holds, which may be NaN
             zero = self._backend.upload(np.zeros(1, np.float32))
-            for residual in self._runners[0].outputs.values():
+            for residual in self._residuals:
                 self._program.write(residual, zero)
 
     def before(self, call: int, latent: Array, made: int) -> None:
-        if (gain := self._gains[made]) != self._gain:
+        if (gain := 0.0 if self._spared[call] else self._gains[made]) != self._gain:
             self._gain = gain
             self._program.write(self._gain_port, self._backend.upload(np.full((1, 1), gain, np.float32)))
         if gain:
             self._runners[call].run(latent, made)
+            self._apply_rule()
+
+    def _apply_rule(self) -> None:
+        for index, residual in enumerate(self._residuals):
+            if self._rule.pooled:
+                self._program.write(residual, self._program.read(residual).mean(axis=(1, 2), keepdims=True))
+            if self._rule.softened:
+                self._program.write(residual, _SOFTENING ** (_LAST_RESIDUAL - index) * self._program.read(residual))
+            if self._rule.spares_negative and self._paired:
+                self._program.port(residual)[1::2] = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +136,9 @@ class ControlNet(Conditioner):
     start: float
     end: float
     thresholds: tuple[int, int] | None  # Canny's, if it runs
+    type: ControlType
+    mode: str
+    hole: Image.Image | None  # grey, white where an inpainting ControlNet is not shown the picture
 
     @property
     def tensors(self) -> Mapping[str, Tensors]:
@@ -121,14 +154,20 @@ class ControlNet(Conditioner):
 
     def prepare(self, context: PassContext) -> Steer:
         gains = [self.gain(step, context.steps) for step in range(context.steps)]
-        return partial(ControlSteering, self.wiring, context.backend.upload(self.hint(*context.size)), gains)
+        pooled = self.type == "shuffle"
+        rule = ResidualRule(pooled, self.mode != "balanced", pooled or self.mode == "controlnet")
+        return partial(ControlSteering, self.wiring, context.backend.upload(self.hint(*context.size)), gains, rule)
 
     def hint(self, width: int, height: int) -> Floats:
         """The picture as [1, height, width, 3] in 0..1. Edges are found at this size, so they stay one pixel wide."""
         pixels = np.asarray(ImageOps.fit(self.picture, (width, height), Image.Resampling.LANCZOS))
         if self.thresholds:
             pixels = canny(pixels, *self.thresholds)[..., None].repeat(3, axis=-1)
-        return (pixels[..., ::-1] if self.addon.config.bgr else pixels)[None].astype(np.float32) / np.float32(255)
+        hint = (pixels[..., ::-1] if self.addon.config.bgr else pixels).astype(np.float32) / np.float32(255)
+        if self.hole:
+            hole = ImageOps.fit(self.hole, (width, height), Image.Resampling.BILINEAR)
+            hint[np.asarray(hole) >= HALF] = MASKED_VALUES[self.type]
+        return hint[None]
 
     def gain(self, step: int, steps: int) -> float:
         """A ControlNet runs in the steps that lie wholly inside its range, as in diffusers."""
@@ -157,7 +196,8 @@ class ControlNet(Conditioner):
             "Guidance Start": self.start,
             "Guidance End": self.end,
             "Pixel Perfect": True,
-            "Control Mode": "Balanced",
+            "Control Mode": MODES[self.mode],
+            "Control Type": None if self.type == "plain" else self.type,
         }
         text = ", ".join(f"{key}: {value}" for key, value in unit.items() if value is not None)
         return {f"ControlNet {self.number}": text}
@@ -186,10 +226,20 @@ def _open(
         raise RequestError(f"A ControlNet's start, {start:g}, must be below its end, {end:g}.")
     thresholds = _thresholds(control.preprocessor)
     addon = files.open(open_controlnet, control.model, architecture)
-    picture = on_white(read_picture(control.image, "control picture"))
+    if (mode := str(control.mode).lower()) not in MODES:
+        raise RequestError(f"Unknown control mode {mode[:60]!r}. Choose from {', '.join(MODES)}.")
+    kind = files.open(control_type_of, addon.path) if control.type is None else find_control_type(control.type)
+    picture = read_picture(control.image, "control picture")
     if source:  # a control picture is usually made from the image, so it loses the same edges
         picture = source.trimmed_alike(picture)
-    return ControlNet(number, addon, controlnet_hash(addon.path), picture, weight, start, end, thresholds)
+    hole = _hole(picture, source) if kind in MASKED_VALUES else None
+    digest = controlnet_hash(addon.path)
+    return ControlNet(number, addon, digest, on_white(picture), weight, start, end, thresholds, kind, mode, hole)
+
+
+def _hole(picture: Image.Image, source: Source | None) -> Image.Image:
+    """What an inpainting ControlNet is to fill: the job's mask or, without one, what is transparent in its picture."""
+    return source.mask if source and source.mask else ImageOps.invert(picture.convert("RGBA").getchannel("A"))
 
 
 def _thresholds(preprocessor: object) -> tuple[int, int] | None:

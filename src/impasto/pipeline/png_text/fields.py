@@ -96,7 +96,17 @@ def _hires(write: Callable[[Made], object]) -> Callable[[Made], object]:
 
 
 def _upscaler(made: Made) -> object:
-    return made.addon("upscaler") or ("Lanczos" if made.settings.via_pixels else "Latent")
+    return made.addon("upscaler") or str(made.request.hires_upscaler).capitalize()
+
+
+def _hires_sampler(made: Made) -> str | None:
+    first, last = made.settings.sampler, made.settings.solving.samplers[-1]
+    return None if last.name == first.name else last.label
+
+
+def _hires_schedule(made: Made) -> str | None:
+    last = made.settings.solving.schedulers[-1]
+    return schedule_label(last) if _hires_sampler(made) or last != made.settings.scheduler else None
 
 
 def _titled(file: NamedFile | None) -> str | None:
@@ -120,7 +130,17 @@ FIELDS = (
     _Field("Steps", "steps", lambda m: m.settings.steps, int),
     _Field("Sampler", "sampler", lambda m: m.settings.sampler.label, _sampler),
     _Field("Schedule type", "scheduler", lambda m: schedule_label(m.settings.scheduler), find_schedule),
-    _Field("Shift", "shift", lambda m: m.settings.shift, float),
+    _Field("Shift", "shift", lambda m: m.settings.solving.shift, float, of_model=True),
+    _Field(
+        "Noise Schedule",
+        "zero_terminal_snr",
+        lambda m: "Zero Terminal SNR" if m.settings.solving.zero_terminal_snr else None,
+        _one_of({"zero terminal snr": True, "default": False}),
+        of_model=True,
+    ),
+    _Field("Eta", "eta", lambda m: None if m.settings.sampler.name == "ddim" else m.settings.solving.eta, float),
+    _Field("Eta DDIM", "eta", lambda m: m.settings.solving.eta if m.settings.sampler.name == "ddim" else None, float),
+    _Field("ENSD", "noise_seed_delta", lambda m: m.settings.solving.seed_delta or None, int),
     _Field("CFG scale", "cfg_scale", lambda m: m.settings.cfg_scale, float),
     _Field("Seed", "seed", lambda m: m.seed, int),
     _Field("Size", "width", _size, lambda size: int(size.partition("x")[0])),
@@ -146,6 +166,8 @@ FIELDS = (
     _Field("Hires upscale", "hires_scale", _hires(lambda m: float(m.request.hires_scale or 1)), float),
     _Field("Hires steps", "hires_steps", _hires(lambda m: m.request.hires_steps or None), int, needs="hires_scale"),
     _Field("Hires upscaler", "hires_upscaler", _hires(_upscaler), _one_of(UPSCALERS), "upscaler", "hires_scale"),
+    _Field("Hires sampler", "hires_sampler", _hires_sampler, _sampler, needs="hires_scale"),
+    _Field("Hires schedule type", "hires_scheduler", _hires_schedule, find_schedule, needs="hires_scale"),
     _Field("Refiner", "refiner", lambda m: _titled(m.whole(m.settings.refiner)), kind="checkpoint"),
     _Field(
         "Refiner switch at",

@@ -50,7 +50,9 @@ class Recipe:
     @property
     def units(self) -> dict[str, dict[str, str]]:
         """Each ControlNet's own fields, by the key of the field that holds them."""
-        return {key: parse_fields(self.fields[key]) for key in sorted(self.fields) if _CONTROL.fullmatch(key)}
+        # Impasto leaves out the plain type, and its first release ran every ControlNet as one.
+        implied = {"Control Type": "plain"} if self.fields.get("Version", "").startswith("Impasto") else {}
+        return {key: implied | parse_fields(self.fields[key]) for key in sorted(self.fields) if _CONTROL.fullmatch(key)}
 
     def numbered(self, key: str) -> list[str]:
         """The keys "KEY 1", "KEY 2" and so on that the picture has."""

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from impasto.checkpoints.control_type import CONTROL_TYPES
 from impasto.checkpoints.sources import NamedFile
 from impasto.checkpoints.usual_folders import Kind
+from impasto.pipeline.conditioning.controlnet import MODES
 from impasto.pipeline.images.read import read_picture
 from impasto.pipeline.png_text.fields import FIELDS, RecordedField
 from impasto.pipeline.png_text.recipe import Recipe, named_file
@@ -19,7 +21,12 @@ FindFile = Callable[[Kind, NamedFile], Path | None]
 _DESCRIPTIVE = {"Version", "Hashes", "Template", "Negative Template", "User"}
 _FLAGS = {"model": "-m", "width": "-W", "height": "-H", "text_encoders": "--text-encoder"}
 _CONTROL_NUMBERS = {"weight": "Weight", "start": "Guidance Start", "end": "Guidance End"}
-_CONTROL_WAYS = {"Module": ("none", "canny"), "Resize Mode": ("crop and resize",), "Control Mode": ("balanced",)}
+_CONTROL_MODES = {label.lower(): mode for mode, label in MODES.items()}
+_CONTROL_WAYS = {
+    "Module": ("none", "canny", "inpaint_global_harmonious", "inpaint_only"),
+    "Resize Mode": ("crop and resize",),
+    "Control Mode": tuple(_CONTROL_MODES),
+}
 _MOST_LISTED = 20
 
 
@@ -85,6 +92,10 @@ def control_settings(unit: Mapping[str, str]) -> dict[str, Any]:
     for name, key in _CONTROL_NUMBERS.items():
         with suppress(KeyError, ValueError):
             settings[name] = float(unit[key])
+    if mode := _CONTROL_MODES.get(unit.get("Control Mode", "").lower()):
+        settings["mode"] = mode
+    if unit.get("Control Type") in CONTROL_TYPES:
+        settings["type"] = unit["Control Type"]
     if unit.get("Module", "").lower() == "canny":
         settings["preprocessor"] = "canny"
         with suppress(KeyError, ValueError, OverflowError):

@@ -1,16 +1,19 @@
 """The bodies of txt2img and img2img, with A1111's names and defaults."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from impasto.engines.profile import MAX_SIZE, SIZE_STEP
+from impasto.families.training import Prediction
 from impasto.server.fields import RequestBody
 
 Side = Annotated[int, Field(ge=SIZE_STEP, le=MAX_SIZE)]
 OptionalSide = Annotated[int, Field(ge=0, le=MAX_SIZE)]
 Blur = Annotated[int, Field(ge=0, le=256)]
 
+# The fields of A1111 and Forge that never change a picture here, and so deserve no note.
 _HARMLESS = (
     *("subseed", "seed_enable_extras", "s_tmin", "s_tmax"),  # they act only through a field that is refused
     *("image_cfg_scale", "distilled_cfg_scale", "hr_distilled_cfg"),  # for InstructPix2Pix and Flux
@@ -18,22 +21,30 @@ _HARMLESS = (
     "script_args",
     *("url", "auth"),  # clients that relay a request leave their own settings in it
 )
+# The fields that change A1111's picture and that Impasto lacks, with the values at which they change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "subseed_strength": (0,),
-    "seed_resize_from_h": (-1, 0),
-    "seed_resize_from_w": (-1, 0),
-    "s_noise": (1,),
+    **dict.fromkeys(("subseed_strength", "s_min_uncond", "token_merging_ratio"), (0,)),
+    **dict.fromkeys(("restore_faces", "tiling", "disable_extra_networks"), (False,)),
+    **dict.fromkeys(("script_name", "infotext", "controlnet_units"), ("", [], False)),
+    "styles": ([], [""], ["None"], ""),
+}
+_NEUTRAL_IN_HIRES: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("firstphase_width", "firstphase_height", "token_merging_ratio_hr"), (0,)),
+    "firstpass_image": ("",),
+    "hr_additional_modules": ([], ["Use same choices"]),
+}
+_NEUTRAL_IN_IMG2IMG: dict[str, tuple[Any, ...]] = {
     "initial_noise_multiplier": (1,),
     "mask_round": (True,),
-    "hr_additional_modules": ([], ["Use same choices"]),
+    "latent_mask": ("",),
 }
 
 
 class Generation(RequestBody):
     """One body for both routes, as clients send each the other's fields. An empty `init_images` means txt2img."""
 
-    HARMLESS: ClassVar = _HARMLESS
-    NEUTRAL: ClassVar = _NEUTRAL
+    HARMLESS: ClassVar = (*_HARMLESS, *_NEUTRAL_IN_HIRES, *_NEUTRAL_IN_IMG2IMG)
+    IGNORES_UNKNOWN: ClassVar = True
 
     prompt: str = ""
     negative_prompt: str = ""
@@ -48,6 +59,11 @@ class Generation(RequestBody):
     width: Side = 512
     height: Side = 512
     shift: float | None = Field(None, description="A flow model's shift, in place of its own.")
+    prediction: Prediction | None = Field(None, description="What the model predicts, in place of what it says.")
+    s_churn: float = 0
+    s_noise: float = 1
+    seed_resize_from_w: int = -1
+    seed_resize_from_h: int = -1
     eta: float | None = None
     clip_skip: int | None = Field(None, description="SD.Next's way to set CLIP_stop_at_last_layers.")
     denoising_strength: float = 0.75
@@ -83,6 +99,14 @@ class Generation(RequestBody):
     inpaint_full_res: bool = True
     inpaint_full_res_padding: OptionalSide = 0
     inpainting_mask_invert: bool = False
+
+    @property
+    def is_hires(self) -> bool:
+        """A1111's img2img has no hires fix, and ignores its fields."""
+        return self.enable_hr and not self.init_images
+
+    def neutral_values(self) -> Mapping[str, tuple[Any, ...]]:
+        return _NEUTRAL | (_NEUTRAL_IN_IMG2IMG if self.init_images else _NEUTRAL_IN_HIRES if self.enable_hr else {})
 
     def echo(self) -> dict[str, Any]:
         """The fields that the reply repeats as `parameters`. Pictures are not sent back."""

@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter
 
 from impasto.pipeline.conditioning.controlnet import MAX_CONTROLS
+from impasto.pipeline.request import LATENT_UPSCALERS
 from impasto.sampling.samplers import SAMPLERS, automatic_schedule
 from impasto.sampling.schedules import SCHEDULES, schedule_label
 from impasto.server.a1111.scripts import MODULES
@@ -51,13 +52,13 @@ def schedulers() -> Rows:
 
 @router.get("/sdapi/v1/upscalers")
 def upscalers(service: ServiceDep) -> Rows:
-    names = ["Lanczos", *(entry.name for entry in service.model_index.entries("upscaler"))]
+    names = ["Lanczos", "Nearest", *(entry.name for entry in service.model_index.entries("upscaler"))]
     return [{"name": name, "model_name": None, "model_path": None, "model_url": None, "scale": None} for name in names]
 
 
 @router.get("/sdapi/v1/latent-upscale-modes")
 def latent_upscalers() -> Rows:
-    return [{"name": "Latent"}]
+    return [{"name": name.capitalize()} for name in LATENT_UPSCALERS]
 
 
 @router.get("/sdapi/v1/sd-vae")

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from impasto.pipeline.checks import whole
+from impasto.pipeline.checks import real, whole
+from impasto.pipeline.request import MAX_ETA, MAX_SEED_DELTA
 from impasto.server.http_errors import RefusedError, unsupported
 from impasto.server.model_index import ModelEntry, ModelIndex
 
@@ -13,8 +14,6 @@ _FIXED: dict[str, Any] = {
     "samples_format": "png",
     "face_restoration": False,
     "tiling": False,
-    "eta_ancestral": 1,
-    "eta_ddim": 0,
     "s_churn": 0,
     "s_noise": 1,
     "s_min_uncond": 0,
@@ -35,15 +34,21 @@ _FIXED: dict[str, Any] = {
     "sd_hypernetwork": "None",
     "sd_lora": "None",
     "sd_unet": "Automatic",
+    "beta_dist_alpha": 0.6,
+    "beta_dist_beta": 0.6,
+    "upscaler_for_img2img": "None",
     "return_mask": False,
     "return_mask_composite": False,
 }
-# These settings concern only files, the screen and caches.
+# These settings concern only files, the screen, speed and caches.
 _HARMLESS = re.compile(
     r"(outdir|save|samples|grid|show|live_preview|add|directories|ui)_\w+|return_grid|enable_pnginfo|do_not_show_images"
     r"|sd_checkpoint_hash|sd_(vae_)?checkpoint_cache|sd_checkpoints_\w+|control_net_(no_detectmap|unit_count)"
+    r"|sd_vae_as_default|sd_vae_overrides_per_model_preferences|cross_attention_optimization|(jpeg|webp)_\w+"
+    r"|face_restoration_(model|unload)|code_former_weight|s_tmin|s_tmax"  # they act only through a fixed setting
     r"|forge_additional_modules"  # clients that also serve Forge send it beside sd_vae; checked below
 )
+_NOISE_SCHEDULES = ("Default", "Zero Terminal SNR")
 _RNGS = {"GPU": "philox", "NV": "philox", "CPU": "cpu"}
 # The VAE beside the model if there is one, and the one inside it in any case.
 _USUAL_VAES = {**dict.fromkeys(("Automatic", "auto", "")), "None": ModelEntry("None", None)}
@@ -56,6 +61,9 @@ class A1111Options:
     clip_skip: int = 1
     randn_source: str = "GPU"
     seed_delta: int = 0
+    eta_ancestral: float = 1
+    eta_ddim: float = 0
+    zero_terminal_snr: bool = False
     previews: bool = True
     preview_steps: int = 10
 
@@ -71,6 +79,9 @@ class A1111Options:
             "CLIP_stop_at_last_layers": self.clip_skip,
             "randn_source": self.randn_source,
             "eta_noise_seed_delta": self.seed_delta,
+            "eta_ancestral": self.eta_ancestral,
+            "eta_ddim": self.eta_ddim,
+            "sd_noise_schedule": _NOISE_SCHEDULES[self.zero_terminal_snr],
             "live_previews_enable": self.previews,
             "show_progress_every_n_steps": self.preview_steps,
             **_FIXED,
@@ -101,7 +112,13 @@ def _change(key: str, value: Any, model_index: ModelIndex) -> dict[str, Any]:
                 raise unsupported(key, value, f"Choose from: {', '.join(_RNGS)}.")
             return {"randn_source": value}
         case "eta_noise_seed_delta":
-            return {"seed_delta": _whole(key, value, -(1 << 32), 1 << 32)}
+            return {"seed_delta": _whole(key, value, -MAX_SEED_DELTA, MAX_SEED_DELTA)}
+        case "eta_ancestral" | "eta_ddim":
+            return {key: real(f"setting {key}", value, 0, MAX_ETA, default=0)}
+        case "sd_noise_schedule":
+            if value not in _NOISE_SCHEDULES:
+                raise unsupported(key, value, f"Choose from: {', '.join(_NOISE_SCHEDULES)}.")
+            return {"zero_terminal_snr": value != "Default"}
         case "live_previews_enable":
             return {"previews": bool(value)}
         case "show_progress_every_n_steps":

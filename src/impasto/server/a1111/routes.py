@@ -35,7 +35,8 @@ class Inspected(BaseModel):
 
 def parse_body(body: Generation, service: Service) -> ParsedRequest:
     options = service.options.changed(body.override_settings, service.model_index)
-    return translate_body(body, options, service.model_index, service.config.outputs)
+    checkpoint = service.validator.checkpoint(options.model, options.vae, body.prediction)
+    return translate_body(body, options, checkpoint, service.model_index, service.config.outputs)
 
 
 async def start(body: Generation, service: Service, client: Request) -> ServerJob:
@@ -47,9 +48,8 @@ async def start(body: Generation, service: Service, client: Request) -> ServerJo
 
 @router.post("/txt2img", response_model=Generated)
 async def txt2img(body: Generation, service: ServiceDep, client: Request) -> Response:
-    if body.init_images:
-        raise RefusedError(422, "txt2img takes no init_images. Send them to /sdapi/v1/img2img.", field="init_images")
-    return await _generate(body, service, client)
+    """As in A1111, img2img's fields are ignored."""
+    return await _generate(body.model_copy(update={"init_images": [], "mask": ""}), service, client)
 
 
 @router.post("/img2img", response_model=Generated)

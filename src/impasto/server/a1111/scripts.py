@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from pydantic import AliasChoices, Field, ValidationError
+from PIL import Image, ImageOps
+from pydantic import AliasChoices, Field, ValidationError, model_validator
 
-from impasto.pipeline.conditioning.controlnet import MAX_CONTROLS
+from impasto.checkpoints.control_type import MASKED_VALUES, control_type_of, find_control_type
+from impasto.pipeline.conditioning.controlnet import MAX_CONTROLS, MODES
+from impasto.pipeline.images.mask import read_mask
 from impasto.pipeline.images.read import on_white
 from impasto.pipeline.request import Control
 from impasto.server.a1111.sources import Img2ImgInput
@@ -15,20 +18,32 @@ from impasto.server.model_index import ModelIndex
 from impasto.server.pictures import decode
 from impasto.server.resize import Resize, Size, resized
 
-MODULES = ("none", "canny")
+_INPAINTING = ("inpaint_global_harmonious", "inpaint_only", "inpaint")  # the last is the first one's old name
+MODULES = ("none", "canny", "tile_resample", *_INPAINTING[:2])
+_MODES: dict[int | str, str] = {**dict(enumerate(MODES)), **{label: name for name, label in MODES.items()}}
 _RESIZES: dict[int | str, Resize] = {
     **dict(zip(("Just Resize", "Crop and Resize", "Resize and Fill"), Resize, strict=True)),
     **{int(how): how for how in Resize},
 }
 _USUAL_RESOLUTION = 512
+_LEAST_RESAMPLING = 1.1  # below this rate, tile_resample leaves the picture as it is
 
 
 class _ControlNetUnit(RequestBody):
-    HARMLESS: ClassVar = ("low_vram", "lowvram", "save_detected_map")
-    NEUTRAL: ClassVar = {"control_mode": ("Balanced", 0), "hr_option": ("Both", 0)}
+    HARMLESS: ClassVar = ("low_vram", "lowvram", "save_detected_map", "is_ui", "pulid_mode", "union_control_type")
+    NEUTRAL: ClassVar = {
+        "hr_option": ("Both", 0),
+        "input_mode": ("simple",),
+        **dict.fromkeys(("guess_mode", "guessmode", "loopback"), (False,)),
+        **dict.fromkeys(("advanced_weighting", "effective_region_mask", "ipadapter_input", "batch_images"), ("", [])),
+    }
+    IGNORES_UNKNOWN: ClassVar = True
 
     enabled: bool = True
     image: str = Field("", validation_alias=AliasChoices("image", "input_image"))
+    mask: str = Field("", validation_alias=AliasChoices("mask", "mask_image"))
+    control_mode: int | str = "Balanced"
+    control_type: str | None = None  # Impasto's own
     module: str = "none"
     model: str = "None"
     weight: float = 1
@@ -40,6 +55,14 @@ class _ControlNetUnit(RequestBody):
     processor_res: int = -1
     pixel_perfect: bool = False
     inpaint_crop_input_image: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unpack_image(cls, given: Any) -> Any:
+        """The extension also takes the picture and its mask together, under `image`."""
+        if isinstance(given, dict) and isinstance(both := given.get("image"), dict):
+            return {**given, "image": both.get("image") or "", "mask": both.get("mask") or ""}
+        return given
 
 
 def controls(
@@ -71,29 +94,67 @@ def controls(
 def _control(
     unit: _ControlNetUnit, place: str, model_index: ModelIndex, size: Size, source: Img2ImgInput, notes: list[str]
 ) -> Control:
-    unit.refuse_others(place)
-    if (module := unit.module.lower()) not in MODULES:
-        raise unsupported(f"{place}module", unit.module, "Use canny, or send the finished map with none.")
+    notes += unit.refuse_others(place)
+    if unit.control_mode not in _MODES:
+        raise unsupported(f"{place}control_mode", unit.control_mode, "Use 0 (balanced), 1 (prompt) or 2 (ControlNet).")
     if unit.resize_mode not in _RESIZES:
         raise unsupported(f"{place}resize_mode", unit.resize_mode, "Use 0 (stretch), 1 (crop) or 2 (extend).")
-    if module == "canny":
-        if not unit.pixel_perfect and unit.processor_res != min(size):
-            if unit.processor_res > 0 and unit.processor_res != _USUAL_RESOLUTION:
-                raise unsupported(f"{place}processor_res", unit.processor_res, "Send pixel_perfect = true.")
-            notes.append("Canny's edges are found at the picture's own size, as with pixel_perfect.")
-        low, high = (
-            int(own) if own >= 0 else usual for own, usual in ((unit.threshold_a, 100), (unit.threshold_b, 200))
-        )
-        module = f"canny:{low}:{high}"
+    preprocessor = _preprocessor(unit, place, size, source, notes)
     model = model_index.find("ControlNet", unit.model, f"{place}model").path
-    if (picture := on_white(decode(unit.image, f"{place}image")) if unit.image else source.picture) is None:
+    assert model is not None
+    kind = find_control_type(unit.control_type) if unit.control_type else control_type_of(model)
+    if unit.module.lower() in _INPAINTING and kind == "plain" and not unit.control_type:
+        kind = "inpaint"
+    picture = _picture(unit, place, size, source, inpaints=kind in MASKED_VALUES)
+    start, end = unit.guidance_start, unit.guidance_end
+    return Control(
+        model,
+        picture,
+        weight=unit.weight,
+        start=start,
+        end=end,
+        preprocessor=preprocessor,
+        type=kind,
+        mode=_MODES[unit.control_mode],
+    )
+
+
+def _preprocessor(unit: _ControlNetUnit, place: str, size: Size, source: Img2ImgInput, notes: list[str]) -> str:
+    if (module := unit.module.lower()) not in (*MODULES, *_INPAINTING):
+        raise unsupported(f"{place}module", unit.module, "Use one of module_list, or send the finished map with none.")
+    if module == "tile_resample" and unit.threshold_a >= _LEAST_RESAMPLING:
+        raise unsupported(f"{place}threshold_a", unit.threshold_a, "Send 1, and shrink the picture yourself.")
+    if module == "inpaint_only" and source.mask is None:
+        way_out = "Send the picture and its mask to img2img, or use inpaint_global_harmonious."
+        raise unsupported(f"{place}module", unit.module, way_out)
+    if module != "canny":
+        return "none"
+    if not unit.pixel_perfect and unit.processor_res != min(size):
+        if unit.processor_res > 0 and unit.processor_res != _USUAL_RESOLUTION:
+            raise unsupported(f"{place}processor_res", unit.processor_res, "Send pixel_perfect = true.")
+        notes.append("Canny's edges are found at the picture's own size, as with pixel_perfect.")
+    low, high = (int(own) if own >= 0 else usual for own, usual in ((unit.threshold_a, 100), (unit.threshold_b, 200)))
+    return f"canny:{low}:{high}"
+
+
+def _picture(unit: _ControlNetUnit, place: str, size: Size, source: Img2ImgInput, *, inpaints: bool) -> Image.Image:
+    """The unit's picture. For an inpainting ControlNet it is transparent under the unit's mask."""
+    if (given := decode(unit.image, f"{place}image") if unit.image else source.picture) is None:
         raise RefusedError(422, f"{place}image is missing. Send the ControlNet's picture.", field=f"{place}image")
     how, region = _RESIZES[unit.resize_mode], source.region
-    # The control picture covers the whole source, of which the job repaints only a region.
-    if region and unit.image and unit.inpaint_crop_input_image:
-        picture = resized(resized(picture, region.whole.size, how).crop(region.box), size, Resize.STRETCH)
-    elif how is not Resize.CROP:  # the pipeline crops, at each pass's size
-        picture = resized(picture, size, how)
-    assert model is not None
-    start, end = unit.guidance_start, unit.guidance_end
-    return Control(model, picture, weight=unit.weight, start=start, end=end, preprocessor=module)
+
+    def fitted(layer: Image.Image) -> Image.Image:
+        # The control picture covers the whole source, of which the job repaints only a region.
+        if region and unit.image and unit.inpaint_crop_input_image:
+            return resized(resized(layer, region.whole.size, how).crop(region.box), size, Resize.STRETCH)
+        return layer if how is Resize.CROP else resized(layer, size, how)  # the pipeline crops, at each pass's size
+
+    shown, picture = given.convert("RGBA").getchannel("A"), fitted(on_white(given)).copy()
+    # Clients send a blank mask with every unit.
+    if unit.mask and (mask := decode(unit.mask, f"{place}mask")).convert("RGB").getbbox():
+        if not inpaints:
+            raise unsupported(f"{place}mask", "a picture", "Only an inpainting ControlNet takes one.")
+        shown = ImageOps.invert(read_mask(mask, given.size)[0])
+    if inpaints:
+        picture.putalpha(fitted(shown))
+    return picture

@@ -4,13 +4,12 @@ import math
 from pathlib import Path
 from typing import Any
 
+from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.engines.profile import SIZE_STEP
-from impasto.errors import RequestError
 from impasto.pipeline.request import UPSCALERS, Request
-from impasto.sampling.samplers import Sampler, automatic_schedule, find_sampler
-from impasto.sampling.schedules import find_schedule
 from impasto.server.a1111.bodies import Generation
 from impasto.server.a1111.options import A1111Options
+from impasto.server.a1111.sampling import sampling_settings
 from impasto.server.a1111.scripts import controls
 from impasto.server.a1111.sources import Img2ImgInput, read_source
 from impasto.server.http_errors import RefusedError, unsupported
@@ -18,23 +17,21 @@ from impasto.server.model_index import ModelIndex
 from impasto.server.tasks import OutputOptions
 from impasto.server.validation import ParsedRequest, check_size
 
-_ANCESTRAL = ("euler_a", "dpm++2s_a")
-_STOCHASTIC = (*_ANCESTRAL, "dpm++sde", "dpm++2m_sde", "dpm++3m_sde")
-
 
 def translate_body(
-    body: Generation, options: A1111Options, model_index: ModelIndex, outputs: Path | None
+    body: Generation, options: A1111Options, checkpoint: Checkpoint, model_index: ModelIndex, outputs: Path | None
 ) -> ParsedRequest:
     """The request that a body stands for. `options` must already hold the body's overrides."""
-    body.refuse_others()
+    notes = body.refuse_others()
     if body.mask and not body.init_images:
         raise RefusedError(422, "A mask was sent without init_images. Send both, to img2img.", field="mask")
-    notes: list[str] = []
     width, height = size = (body.width // SIZE_STEP * SIZE_STEP, body.height // SIZE_STEP * SIZE_STEP)
     check_size(*size)
     if size != (body.width, body.height):
         notes.append(f"The size is rounded down to {width}x{height}.")
-    sampler, scheduler = _sampling(body, options, notes)
+    noise_size = (body.seed_resize_from_w // SIZE_STEP * SIZE_STEP, body.seed_resize_from_h // SIZE_STEP * SIZE_STEP)
+    if min(noise_size) > 0 and (noise_size != size or body.is_hires):
+        raise unsupported("seed_resize_from_w", body.seed_resize_from_w, "Leave it out, or send -1.")
     source = read_source(body, size) if body.init_images else Img2ImgInput()
     refines = body.refiner_checkpoint not in ("", "None", "none")
     request = Request(
@@ -42,14 +39,9 @@ def translate_body(
         negative_prompt=body.negative_prompt,
         width=width,
         height=height,
-        steps=body.steps,
-        cfg_scale=body.cfg_scale,
         seed=body.seed,
         count=body.batch_size * body.n_iter,
         batch_size=body.batch_size,
-        sampler=sampler.name,
-        scheduler=scheduler,
-        shift=body.shift,
         rng=options.rng,
         clip_skip=body.clip_skip or options.clip_skip,
         image=source.picture,
@@ -59,10 +51,11 @@ def translate_body(
         refiner=_refiner(body, model_index) if refines else None,
         refiner_switch=body.refiner_switch_at if refines else None,
         preview_every=options.preview_steps if options.previews and options.preview_steps > 0 else None,
-        **(_hires(body, size, options, model_index) if body.enable_hr else {}),
+        **sampling_settings(body, options, checkpoint),
+        **(_hires(body, size, options, model_index) if body.is_hires else {}),
     )
     output = OutputOptions(region=source.region, recorded=source.recorded, folder=_save_folder(body, outputs, notes))
-    return ParsedRequest(options.model, options.vae, request, output, (*notes, *source.notes))
+    return ParsedRequest(options.model, options.vae, request, output, (*notes, *source.notes), body.prediction)
 
 
 def _save_folder(body: Generation, outputs: Path | None, notes: list[str]) -> Path | None:
@@ -76,23 +69,6 @@ def _save_folder(body: Generation, outputs: Path | None, notes: list[str]) -> Pa
     return outputs
 
 
-def _sampling(body: Generation, options: A1111Options, notes: list[str]) -> tuple[Sampler, str | None]:
-    try:
-        sampler = find_sampler(body.sampler_name or body.sampler_index or "Euler")
-    except RequestError as error:
-        raise RefusedError(404, str(error), field="sampler_name") from None
-    automatic = body.scheduler.lower() in ("", "automatic")
-    scheduler = automatic_schedule(sampler) if automatic else find_schedule(body.scheduler)
-    if sampler.name == "ddim" and body.eta == 1:
-        sampler = find_sampler("euler_a")
-        notes.append("DDIM with an eta of 1 is the same rule as Euler a, which runs in its place.")
-    elif (sampler.name in _STOCHASTIC or sampler.name == "ddim") and body.eta not in (None, sampler.name != "ddim"):
-        raise unsupported("eta", body.eta)
-    if options.seed_delta and sampler.name in (*_ANCESTRAL, "lcm"):
-        raise unsupported("eta_noise_seed_delta", options.seed_delta, "Set it to 0, or use a sampler like Euler.")
-    return sampler, scheduler
-
-
 def _refiner(body: Generation, model_index: ModelIndex) -> Path:
     if (path := model_index.find("checkpoint", body.refiner_checkpoint, "refiner_checkpoint").path) is None:
         raise unsupported("refiner_checkpoint", body.refiner_checkpoint)
@@ -100,26 +76,26 @@ def _refiner(body: Generation, model_index: ModelIndex) -> Path:
 
 
 def _hires(body: Generation, size: tuple[int, int], options: A1111Options, model_index: ModelIndex) -> dict[str, Any]:
-    if body.init_images:
-        raise unsupported("enable_hr", True, "With init_images, give a larger width and height instead.")
     same = {
         "hr_checkpoint_name": ("", "Use same checkpoint", options.model.title, options.model.file, options.model.name),
-        "hr_sampler_name": ("", "Use same sampler", body.sampler_name or body.sampler_index),
-        "hr_scheduler": ("", "Use same scheduler", body.scheduler),
         "hr_prompt": ("", body.prompt),
         "hr_negative_prompt": ("", body.negative_prompt),
         "hr_cfg": (None, body.cfg_scale),
     }
     for name, values in same.items():
         if getattr(body, name) not in values:
-            raise unsupported(name, getattr(body, name), "The second pass has the settings of the first.")
+            raise unsupported(
+                name, getattr(body, name), "The second pass has the model, prompts and guidance of the first."
+            )
     name = body.hr_upscaler.lower()
     upscaler: str | Path | None = {"": "latent", "none": "lanczos"}.get(name, name)  # A1111's "None" is Lanczos too
     if upscaler not in UPSCALERS:
         try:
             upscaler = model_index.find("upscaler", body.hr_upscaler).path
         except RefusedError:
-            raise unsupported("hr_upscaler", body.hr_upscaler, "Use Latent, or one of /sdapi/v1/upscalers.") from None
+            raise unsupported(
+                "hr_upscaler", body.hr_upscaler, "Use one of /sdapi/v1/latent-upscale-modes or upscalers."
+            ) from None
     return {
         "hires_scale": _hires_scale(body, size),
         "hires_steps": body.hr_second_pass_steps or None,

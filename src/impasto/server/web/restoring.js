@@ -11,6 +11,8 @@ const FIELDS = {
   hires_steps: "hr_second_pass_steps",
   hires_strength: "hr_strength",
   hires_upscaler: "hr_upscaler",
+  hires_sampler: "hr_sampler_name",
+  hires_scheduler: "hr_scheduler",
 };
 // What a picture means by leaving a setting out.
 const IMPLIED = { clip_skip: 1, hires_steps: "", hires_upscaler: "Latent", scheduler: "Automatic", rng: "NV", vae: "Automatic" };

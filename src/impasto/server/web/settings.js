@@ -20,13 +20,15 @@ export function set(name, value) {
 }
 
 export async function start(info, models) {
-  const lists = ["samplers", "schedulers", "upscalers", "sd-vae"].map((name) => call(`sdapi/v1/${name}`));
-  const [samplers, schedulers, upscalers, vaes] = await Promise.all(lists);
+  const lists = ["samplers", "schedulers", "latent-upscale-modes", "upscalers", "sd-vae"];
+  const [samplers, schedulers, latents, upscalers, vaes] = await Promise.all(lists.map((name) => call(`sdapi/v1/${name}`)));
   const choices = {
     model: models.map((model) => model.filename),
     sampler_name: samplers.map((sampler) => sampler.name),
     scheduler: schedulers.map((scheduler) => scheduler.label),
-    hr_upscaler: ["Latent", ...upscalers.map((upscaler) => upscaler.name)],
+    hr_upscaler: [...latents, ...upscalers].map((upscaler) => upscaler.name),
+    hr_sampler_name: ["Use same sampler", ...samplers.map((sampler) => sampler.name)],
+    hr_scheduler: ["Use same scheduler", ...schedulers.map((scheduler) => scheduler.label)],
     vae: ["Automatic", "None", ...vaes.map((vae) => vae.model_name)],
   };
   for (const [name, values] of Object.entries(choices)) {
@@ -78,16 +80,20 @@ const hires = () => fields.enable_hr.checked && !$("hires-fields").disabled;
 /** The body of a txt2img request. */
 export function request() {
   const numbers = ["width", "height", "batch_size", "steps", "cfg_scale", "clip_skip", "hr_scale", "hr_second_pass_steps"];
-  const texts = ["prompt", "negative_prompt", "sampler_name", "scheduler", "hr_upscaler"];
+  const texts = ["prompt", "negative_prompt", "sampler_name", "scheduler", "hr_upscaler", "hr_sampler_name", "hr_scheduler"];
+  const optional = ["eta", "shift", "prediction"];
   return {
     ...Object.fromEntries(numbers.map((name) => [name, Number(fields[name].value)])),
     ...Object.fromEntries(texts.map((name) => [name, fields[name].value])),
+    ...Object.fromEntries(optional.map((name) => [name, fields[name].value || null])),
     seed: fields.seed.value || -1, // as text, since a seed can have more digits than a number holds
     enable_hr: hires(),
     denoising_strength: Number(fields.hr_strength.value),
     override_settings: {
       sd_model_checkpoint: fields.model.value,
       sd_vae: fields.vae.value,
+      eta_noise_seed_delta: Number(fields.noise_seed_delta.value),
+      sd_noise_schedule: fields.zero_terminal_snr.value === "true" ? "Zero Terminal SNR" : "Default",
       randn_source: fields.randn_source.value,
       live_previews_enable: true,
       show_progress_every_n_steps: 2,
