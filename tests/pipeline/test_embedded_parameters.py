@@ -178,6 +178,19 @@ def test_comfyuis_second_pass_own_vae_and_other_nodes():
     assert (found.values, found.unrepeated) == (SETTINGS | hires | {"vae": "ft.pt"}, {"ComfyUI nodes": "SomePatch"})
 
 
+@pytest.mark.parametrize(
+    ("kind", "inputs", "settings"),
+    [
+        ("Discrete", {"sampling": "v_prediction", "zsnr": True}, {"prediction": "v", "zero_terminal_snr": True}),
+        ("SD3", {"shift": 2.5}, {"prediction": "flow", "shift": 2.5}),
+    ],
+)
+def test_what_comfyui_was_told_of_the_training(kind, inputs, settings):
+    sampler = {**GRAPH["sampler"], "inputs": GRAPH["sampler"]["inputs"] | {"model": ["told", 0]}}
+    found = restored(GRAPH | {"told": node(f"ModelSampling{kind}", model="@lora", **inputs), "sampler": sampler})[1]
+    assert (found.values, found.unrepeated) == (SETTINGS | settings, {})
+
+
 def test_comfyuis_custom_sampler():
     graph = GRAPH | {
         "noise": node("RandomNoise", noise_seed="@number"),

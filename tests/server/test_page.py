@@ -172,6 +172,7 @@ def test_building_two_profiles_changes_the_choice(page):
 
 def test_a_dropped_png_restores_its_settings_and_a_painted_mask_limits_the_change(page, tmp_path):
     settings = "Steps: 3, Sampler: DPM++ 2M Karras, CFG scale: 4.5, Seed: 11, Size: 96x64, Model: other, Tiling: 1"
+    settings += ", ENSD: 31337, Prediction: v, Noise Schedule: Zero Terminal SNR"
     info = PngImagePlugin.PngInfo()
     info.add_text("parameters", f"{MARKUP}\nNegative prompt: grey\n{settings}")
     Image.new("RGB", (96, 64), "blue").save(path := tmp_path / "old.png", pnginfo=info)
@@ -184,7 +185,9 @@ def test_a_dropped_png_restores_its_settings_and_a_painted_mask_limits_the_chang
     page.locator("#mask").click(position={"x": box["width"] / 4, "y": box["height"] / 2})
     button(page, "Generate").click()
     picture = downloaded(page)
-    expected = "Steps: 3, Sampler: DPM++ 2M, Schedule type: Karras, CFG scale: 4.5, Seed: 11, Size: 96x64, Model: other"
+    expect(page.locator("[name=noise_seed_delta]")).to_have_value("31337")
+    expected = "Steps: 3, Sampler: DPM++ 2M, Schedule type: Karras, Noise Schedule: Zero Terminal SNR, CFG scale: 4.5"
+    expected += ", Seed: 11, Size: 96x64, Model: other, Prediction: v"
     assert picture.info["parameters"].startswith(f"{MARKUP}\nNegative prompt: grey\n{expected}")
     changed = np.any(np.asarray(picture) != (0, 0, 255), axis=-1)
     assert changed[32, 24] and not changed[:, 48:].any()

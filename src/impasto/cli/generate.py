@@ -39,7 +39,7 @@ def generate(
     ] = None,
     width: options.Width = None,
     height: options.Height = None,
-    steps: Annotated[int | None, Option(metavar="N", help="Default: 20, or 4 if the model is distilled.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="Default: 20, or a few-step model's own.")] = None,
     cfg_scale: options.CfgScale = None,
     seed: Annotated[
         int | None, Option("-s", "--seed", metavar="N", help="Of the first image; the next count up. Default: random.")

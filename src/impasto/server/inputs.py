@@ -74,6 +74,7 @@ def _settings(image: str, model_index: ModelIndex) -> dict[str, Any]:
         if isinstance(value, Path):
             return found[value].name if name == "hires_upscaler" else found[value].file
         labels = {"sampler": lambda own: find_sampler(own).label, "scheduler": schedule_label, "seed": str}
+        name = name.removeprefix("hires_")
         return labels[name](value) if name in labels else value  # a seed can have more digits than JSON readers keep
 
     restored = restore(recipe, {"image": None} if recipe.is_from_image else {}, find)

@@ -111,7 +111,7 @@ def _parameters(graph: _Graph) -> str | None:
         "Schedule type": _schedule_label(graph.setting(first, "scheduler")),
         "CFG scale": 1 if guider.kind == "BasicGuider" else graph.setting(first, "cfg"),
         "Distilled CFG Scale": graph.value(graph.first("FluxGuidance", positive), "guidance"),
-        "Shift": graph.value(graph.first("ModelSampling(SD3|AuraFlow)", model, "model"), "shift"),
+        **_training(graph, model),
         "Seed": graph.setting(first, "seed", "noise_seed"),
         **_canvas(graph, first),
         "Model": graph.value(loader, "ckpt_name", "unet_name"),
@@ -126,6 +126,18 @@ def _parameters(graph: _Graph) -> str | None:
     others = (node.kind for node in graph.used if node.name not in graph.understood and not _PLAIN.fullmatch(node.kind))
     fields |= {"ComfyUI nodes": ", ".join(dict.fromkeys(others)) or None, "Version": "ComfyUI"}
     return format_parameters(" ".join([prompt, *tags]), negative or "", fields)
+
+
+def _training(graph: _Graph, model: _Node | None) -> dict[str, object]:
+    """What the user told ComfyUI of how the model was trained."""
+    if flow := graph.first("ModelSampling(SD3|AuraFlow)", model, "model"):
+        return {"Prediction": "flow", "Shift": graph.value(flow, "shift")}
+    told = graph.first("ModelSamplingDiscrete", model, "model")
+    kind = graph.value(told, "sampling")
+    return {
+        "Prediction": {"v_prediction": "v", "lcm": "eps"}.get(kind, kind),
+        "Noise Schedule": "Zero Terminal SNR" if graph.value(told, "zsnr") else None,
+    }
 
 
 def _text(graph: _Graph, start: _Node | None, side: str) -> str | None:
@@ -165,7 +177,12 @@ def _second_pass(graph: _Graph, second: _Node, first: _Node) -> dict[str, object
         fields["Hires resize"] = f"{graph.value(scaler, 'width')}x{graph.value(scaler, 'height')}"
     elif not network:  # after a network, the factor applies to a size that the graph does not give
         fields["Hires upscale"] = graph.value(scaler, "scale_by")
-    for key, names in {"sampler": ["sampler_name"], "CFG Scale": ["cfg"], "seed": ["seed", "noise_seed"]}.items():
+    for key, names in {
+        "sampler": ["sampler_name"],
+        "schedule type": ["scheduler"],
+        "CFG Scale": ["cfg"],
+        "seed": ["seed", "noise_seed"],
+    }.items():
         if (own := graph.setting(second, *names)) != graph.setting(first, *names):
             fields[f"Hires {key}"] = own
     return fields

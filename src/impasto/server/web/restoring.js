@@ -15,7 +15,11 @@ const FIELDS = {
   hires_scheduler: "hr_scheduler",
 };
 // What a picture means by leaving a setting out.
-const IMPLIED = { clip_skip: 1, hires_steps: "", hires_upscaler: "Latent", scheduler: "Automatic", rng: "NV", vae: "Automatic" };
+const IMPLIED = {
+  ...{ clip_skip: 1, scheduler: "Automatic", rng: "NV", vae: "Automatic" },
+  ...{ hires_steps: "", hires_upscaler: "Latent", hires_sampler: "Use same sampler", hires_scheduler: "Use same scheduler" },
+  ...{ eta: "", noise_seed_delta: "", prediction: "", shift: "", zero_terminal_snr: false },
+};
 
 /** The value as the field's list spells it, if it has one. */
 function spelled(field, value) {
