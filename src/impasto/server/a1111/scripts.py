@@ -151,10 +151,11 @@ def _picture(unit: _ControlNetUnit, place: str, size: Size, source: Img2ImgInput
 
     shown, picture = given.convert("RGBA").getchannel("A"), fitted(on_white(given)).copy()
     # Clients send a blank mask with every unit.
-    if unit.mask and (mask := decode(unit.mask, f"{place}mask")).convert("RGB").getbbox():
+    sent = decode(unit.mask, f"{place}mask", colours=False) if unit.mask else None
+    if sent and (mask := read_mask(sent, on_white(given))[0]).getbbox():
         if not inpaints:
             raise unsupported(f"{place}mask", "a picture", "Only an inpainting ControlNet takes one.")
-        shown = ImageOps.invert(read_mask(mask, given.size)[0])
+        shown = ImageOps.invert(mask)
     if inpaints:
         picture.putalpha(fitted(shown))
     return picture
