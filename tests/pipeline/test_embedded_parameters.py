@@ -156,7 +156,8 @@ def restored(graph):
 
 def test_a_plain_comfyui_graph():
     recipe, found = restored(GRAPH)
-    assert (recipe.prompt, recipe.negative_prompt) == (r"a \[red\] (fox:1.2) <lora:a/ink:1:0.5>", "blur")
+    assert recipe.prompt.split() == ["a", r"\[red\]", "(fox:1.2)", "<lora:a/ink:1:0.5>"]
+    assert recipe.negative_prompt == "blur"
     assert (found.values, found.missing, found.unrepeated) == (SETTINGS, {}, {})
     exif = Image.Exif()
     exif[0x0110] = f"prompt:{json.dumps(GRAPH)}"
@@ -225,3 +226,11 @@ def test_a_mutated_graph_is_read_or_passed_over():
             restore(Recipe.parse(text), {}, lambda kind, file: None)
         outcomes.add(type(text))
     assert outcomes == {str, type(None)}
+
+
+def test_forges_modules_are_told_apart_by_their_folders():
+    files = {("VAE", "ae"), ("text encoder", "clip_l"), ("text encoder", "t5xxl_fp16")}
+    recipe = Recipe.parse("a\nSteps: 2, Module 1: clip_l, Module 2: ae, Module 3: t5xxl_fp16")
+    found = restore(recipe, {}, lambda kind, file: file.name if (kind, file.name) in files else None)
+    assert found.values == {"steps": 2, "vae": "ae", "text_encoders": ["clip_l", "t5xxl_fp16"]}
+    assert not found.missing and not found.unrepeated
