@@ -67,6 +67,11 @@ def test_a_flow_model_starts_from_pure_noise_only_at_full_strength(steps, streng
     assert SamplingPass(model, settings, 0).steps == run
 
 
+def test_a_flow_models_short_second_pass_keeps_the_first_picture():
+    hires = {"hires_scale": 1, "hires_steps": 1, "hires_strength": 0.7}
+    assert difference(draw(tiny("flow"), steps=1, **hires), draw(tiny("flow"), steps=3, **hires)) > 0.5
+
+
 def test_a_noise_seed_delta_reseeds_the_noise_after_the_first():
     first = torch.randn((1, 4, 8, 8), generator=torch.Generator().manual_seed(7))
     oracle = with_scheduler(tiny_pipeline("sd15"), diffusers.EulerAncestralDiscreteScheduler)

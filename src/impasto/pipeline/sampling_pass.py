@@ -42,6 +42,8 @@ class SamplingPass:
         if index:
             self.steps = settings.hires_steps
             length = hires.schedule_length(self.steps, settings.request.hires_strength)
+            if model.training.prediction == "flow" and settings.request.hires_strength < 1:
+                length = max(length, self.steps + 1)  # the first step would lose the picture, as in `_flow_steps`
         elif settings.source and model.training.prediction == "flow":
             length, self.steps = _flow_steps(length, settings.source.strength)
         elif settings.source:
