@@ -1,6 +1,7 @@
 import json
 import os
 import random
+from dataclasses import replace
 from functools import cache
 
 import ml_dtypes
@@ -36,7 +37,12 @@ def demo():
 
 def model_of(tensors):
     unet = {name: ArrayTensor(array) for name, array in tensors.items()}
-    return Checkpoint("model", None, "", ARCHITECTURES["sd15"], Training(), {"unet": unet, "text encoder 1": {}})
+    architecture = ARCHITECTURES["sd15"]
+    if "conv_in.weight" in tensors:
+        architecture = replace(
+            architecture, unet=replace(architecture.unet, in_channels=tensors["conv_in.weight"].shape[1])
+        )
+    return Checkpoint("model", None, "", architecture, Training(), {"unet": unet, "text encoder 1": {}})
 
 
 @pytest.fixture

@@ -157,7 +157,7 @@ def test_tensorrt_rtx_builds_the_demo_with_two_profiles(impasto, rtx):
     small, large = impasto.json(*BUILD, *SMALL, *LARGE)["engines"]
     assert small["device"].startswith("TensorRT-RTX 1.") and 1 << 20 < small["memory_bytes"] < large["memory_bytes"]
     (plan,) = plans()
-    weights = Model.named(None).checkpoint.unet.values()
+    weights = Model.named(None).checkpoint.tensors["unet"].values()
     assert plan.stat().st_size > sum(2 * math.prod(each.shape) for each in weights)
 
 

@@ -1,7 +1,6 @@
 """The VAEs of FLUX.1 and FLUX.2 and their tiny stand-ins, beside diffusers."""
 
 from dataclasses import replace
-from functools import cache
 from types import SimpleNamespace
 
 import diffusers
@@ -10,9 +9,10 @@ import pytest
 import torch
 from support.checkpoints import ldm_vae, tiny_file, write_tensors
 from support.layouts import layout_file
-from support.oracles import network_config, seeded_module
+from support.oracles import seeded_module
 from support.running import LIMITS, relative_error, run_graph
 from support.shared import shared_file
+from support.transformers import NO_QUANT_CONVS, flux1_vae, flux2_vae
 from torch import nn
 
 import impasto
@@ -27,7 +27,6 @@ from impasto.models.vae import vae_decoder, vae_encoder
 from impasto.pipeline.devices import open_backend
 from impasto.tensors.files.readers import open_file
 
-NO_QUANT_CONVS = {"use_quant_conv": False, "use_post_quant_conv": False}
 PIXELS = np.random.default_rng(0).uniform(-1, 1, (1, 32, 48, 3)).astype(np.float32)
 
 
@@ -35,22 +34,6 @@ PIXELS = np.random.default_rng(0).uniform(-1, 1, (1, 32, 48, 3)).astype(np.float
 def backend():
     yield (backend := open_backend("reference"))
     backend.close()
-
-
-def flux1(scale=0.3611, shift=0.1159, **changes):
-    config = network_config("sd15", "vae") | {"latent_channels": 16, "scaling_factor": scale, "shift_factor": shift}
-    return seeded_module(diffusers.AutoencoderKL(**config | NO_QUANT_CONVS | changes), "vae")
-
-
-@cache
-def flux2(**changes):
-    sizes = {"block_out_channels": (32, 32, 64, 64), "layers_per_block": 1}
-    vae = diffusers.AutoencoderKLFlux2(**sizes | changes)
-    statistics, vae.bn = vae.bn, None
-    seeded_module(vae, "vae").bn = statistics
-    statistics.running_mean.copy_(torch.linspace(-1, 1, 128).sin())
-    statistics.running_var.copy_(torch.linspace(0, 9, 128) % 2 + 1e-3)
-    return vae
 
 
 def by_diffusers(vae):
@@ -87,11 +70,11 @@ def as_original(vae, folder):
 @pytest.mark.parametrize(
     ("make", "store"),
     [
-        (flux1, as_original),
-        (lambda: flux1(1.5, 0.3), as_folder),
-        (flux2, as_original),
-        (lambda: flux2(decoder_block_out_channels=(32,) * 4), as_file),
-        (lambda: flux2(batch_norm_eps=0.1, **NO_QUANT_CONVS), as_folder),
+        (flux1_vae, as_original),
+        (lambda: flux1_vae(1.5, 0.3), as_folder),
+        (flux2_vae, as_original),
+        (lambda: flux2_vae(decoder_block_out_channels=(32,) * 4), as_file),
+        (lambda: flux2_vae(batch_norm_eps=0.1, **NO_QUANT_CONVS), as_folder),
     ],
 )
 def test_pixels_to_normalised_latents_and_back(backend, tmp_path, make, store):
@@ -133,8 +116,8 @@ def test_published_configs():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: flux1(shift=None, latent_channels=4), "lacks the quant_conv"),
-        (lambda: flux1(latent_channels=4, use_quant_conv=True, use_post_quant_conv=True), "has a shift_factor"),
+        (lambda: flux1_vae(shift=None, latent_channels=4), "lacks the quant_conv"),
+        (lambda: flux1_vae(latent_channels=4, use_quant_conv=True, use_post_quant_conv=True), "has a shift_factor"),
     ],
 )
 def test_a_vae_of_four_channels_that_is_not_sds(tmp_path, make, message):
@@ -144,7 +127,7 @@ def test_a_vae_of_four_channels_that_is_not_sds(tmp_path, make, message):
 
 
 def test_a_key_that_is_left_over_is_refused(tmp_path):
-    path = write_tensors(tmp_path / "vae.safetensors", flux2().state_dict() | {"bn.weight": torch.ones(128)})
+    path = write_tensors(tmp_path / "vae.safetensors", flux2_vae().state_dict() | {"bn.weight": torch.ones(128)})
     with pytest.raises(ModelError, match=r"bn\.weight"):
         open_vae(path)
 

@@ -11,7 +11,7 @@ from impasto.families.common.json_config import JsonConfig
 from impasto.families.registry import family_of_file
 from impasto.tensors.files.tensor_file import TensorFile
 
-_PASS_A_CHECKPOINT = "Pass a whole SD 1, SD 2 or SDXL checkpoint with -m."
+_PASS_A_CHECKPOINT = "Pass an SD 1, SD 2, SDXL, Z-Image, FLUX.1 or FLUX.2 klein model with -m."
 _PASS_WITH = "Pass it with {}. Pass a checkpoint with -m."
 
 
@@ -74,16 +74,15 @@ _KINDS = (
     LORA,
     CONTROLNET,
     Kind("sd3", "an SD 3 model, a family that is not supported", r"joint_blocks\.|pos_embed\.proj\."),
-    Kind("flux", "a Flux model, a family that is not supported", r"double_blocks\.|single_transformer_blocks\."),
+    Kind("flux", "a relative of FLUX that is not supported", r"double_blocks\.|single_transformer_blocks\."),
     Kind("other model", "a model of a family that is not supported", r"\nmodel\.diffusion_model\.|adaln_single\."),
-    Kind(
-        "unet",
-        "a UNet without its text encoder",
-        r"\n(time_embedding\.linear_1|time_embed\.0)\.weight",
-        "Pass the whole checkpoint, or the diffusers folder that holds model_index.json, with -m.",
-    ),
     LONE_VAE,
-    Kind("text encoder", "a text encoder", r"token_embedding\.weight|\nencoder\.block\.0\."),
+    Kind(
+        "text encoder",
+        "a text encoder",
+        r"token_embedding\.weight|\nencoder\.block\.0\.|embed_tokens\.weight|\ntoken_embd\.",
+        _PASS_WITH.format("--text-encoder"),
+    ),
     EMBEDDING,
     TINY_VAE,
     UPSCALER,
@@ -107,9 +106,9 @@ def what_folder_is(folder: Path) -> str:
     index = JsonConfig(folder / "model_index.json", optional=True)
     if index.values:
         pipeline = str(index.get("_class_name", "model"))[:80]
-        return f"is a {pipeline} with no unet folder. Only SD 1, SD 2 and SDXL are supported, not SD 3, Flux or others."
+        return f"is a {pipeline}, which is not supported. {_PASS_A_CHECKPOINT}"
     if name := JsonConfig(folder / "config.json", optional=True).get("_class_name"):
-        if name == "AutoencoderKL":
+        if name in ("AutoencoderKL", "AutoencoderKLFlux2"):
             return f"is a VAE. {LONE_VAE.advice}"
         return f"holds one {str(name)[:80]}. Pass the folder that holds model_index.json, or a checkpoint, with -m."
     files = [name for name in file_names(folder) if name.endswith(SUFFIXES)]

@@ -1,6 +1,7 @@
 """From what the user names to a Checkpoint or an Addon."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast, get_args
@@ -8,6 +9,8 @@ from typing import cast, get_args
 from impasto._files import Location, user_path
 from impasto.checkpoints import detect, hub
 from impasto.checkpoints.checkpoint import Addon, Checkpoint
+from impasto.checkpoints.model_folder import NO_FOLDER, ModelFolder
+from impasto.checkpoints.parts import PartSearch
 from impasto.checkpoints.sidecars import choose_vae
 from impasto.checkpoints.tiny_vae import Half, read_tiny_vae
 from impasto.checkpoints.upscaler import read_upscaler
@@ -18,12 +21,14 @@ from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named, under
 from impasto.families.common.vae import read_vae_file, read_vae_folder, require_plain_tiny_vae
 from impasto.families.common.validate import Network, naming
+from impasto.families.parts import MissingPartError, Reading
 from impasto.families.registry import family_of_file, family_of_folder
 from impasto.families.sd.architecture import require_unet
 from impasto.families.sd.controlnet import read_controlnet
 from impasto.families.training import Prediction
 from impasto.models.config import ControlNetConfig, TinyVaeConfig, UpscalerConfig, VaeConfig
 from impasto.tensors.files.readers import open_file
+from impasto.tensors.files.tensor_file import TensorFile
 
 DEMO_FOLDER = Path(__file__).resolve().parents[1] / "demo"
 _DEMO_NOTE = (
@@ -33,13 +38,23 @@ _DEMO_NOTE = (
 
 
 def open_checkpoint(
-    model: Location | None, *, vae: Location | None = None, prediction: Prediction | None = None, need_vae: bool = True
+    model: Location | None,
+    *,
+    vae: Location | None = None,
+    text_encoders: Sequence[Location] = (),
+    prediction: Prediction | None = None,
+    variant: str | None = None,
+    models: ModelFolder = NO_FOLDER,
+    need_vae: bool = True,
+    need_text: bool = True,
 ) -> Checkpoint:
     """Open a file, a diffusers folder, a hub id or, for None, the demo model.
 
-    `vae` and `prediction` replace the model's own. Without `need_vae`, a model that has no usable one gets the standard
-    VAE's config and no tensors.
+    The parts, `prediction` and `variant` replace the model's own. Parts that it lacks are looked for in `models`, or
+    around it. One that is not needed and not there gets the published config and no tensors.
     """
+    if not isinstance(variant, str | None):
+        raise RequestError(f"The variant must be text, not {type(variant).__name__}.")
     if isinstance(prediction, str):
         prediction = cast(Prediction, prediction.lower())
     if prediction not in (None, *get_args(Prediction)):
@@ -47,11 +62,16 @@ def open_checkpoint(
     vae, vae_notes = choose_vae(model, vae)
     chosen_vae = None if vae is None else open_vae(vae)  # first, so that a slip here costs no download
     name, path = locate(model, "model" if chosen_vae is None else "model without vae")
-    parts = _read_parts(path, prediction)
+    encoders, own = [locate(each, "add-on")[1] for each in text_encoders], path if path.is_dir() else open_file(path)
+    search = PartSearch(own, encoders, models, ["VAE"] * need_vae + ["text encoder"] * need_text)
+    parts = _read_parts(own, Reading(search, prediction, variant))
+    search.require_all_taken()
+    if variant is not None and parts.training.variant is None:
+        raise RequestError(f"{parts.architecture.title} has no variants to choose from. Drop --variant.")
     decoder, faults = (chosen_vae, []) if chosen_vae else _own_vae(name, parts, needed=need_vae)
     if decoder and (misfit := parts.architecture.vae_misfit(decoder.config, parts.training)):
         source = path.name if vae is None else Path(vae).name
-        raise ModelError(f"{source}: the VAE {misfit}. Pass the model's own with --vae: {parts.usual_vae} has it.")
+        raise ModelError(f"{source}: the VAE {misfit}. Pass the model's own with --vae: {parts.usual_vae}.")
     return Checkpoint(
         name=name,
         path=path,
@@ -59,7 +79,7 @@ def open_checkpoint(
         architecture=replace(parts.architecture, vae=decoder.config) if decoder else parts.architecture,
         training=parts.training,
         tensors={**parts.tensors, VAE: decoder.tensors if decoder else {}},
-        notes=(*([_DEMO_NOTE] if model is None else []), *parts.notes, *vae_notes, *faults),
+        notes=(*([_DEMO_NOTE] if model is None else []), *parts.notes, *search.notes, *vae_notes, *faults),
         given_prediction=prediction,
     )
 
@@ -68,6 +88,8 @@ def _own_vae(name: str, parts: ModelParts, *, needed: bool) -> tuple[Network[Vae
     """The model's VAE, and notes. One that is damaged stops only the commands that an absent one would."""
     try:
         vae = parts.open_vae()
+    except MissingPartError:
+        raise
     except ModelError as error:
         if needed:
             raise ModelError(f"{error} Or pass another VAE with --vae.") from error
@@ -79,16 +101,15 @@ def _own_vae(name: str, parts: ModelParts, *, needed: bool) -> tuple[Network[Vae
     return vae, []
 
 
-def _read_parts(path: Path, prediction: Prediction | None) -> ModelParts:
-    if path.is_dir():
-        if family := family_of_folder(path):
-            return family.read_folder(path, prediction)
-        raise ModelError(f"{path} {detect.what_folder_is(path)}")
-    file = open_file(path)
-    if family := family_of_file(file.tensors):
-        return family.read_file(file, prediction)
-    kind = detect.kind_of(file)
-    raise ModelError(f"{path.name} is {kind.phrase}. {kind.advice}")
+def _read_parts(own: TensorFile | Path, reading: Reading) -> ModelParts:
+    if isinstance(own, Path):
+        if family := family_of_folder(own):
+            return family.read_folder(own, reading)
+        raise ModelError(f"{own} {detect.what_folder_is(own)}")
+    if family := family_of_file(own.tensors):
+        return family.read_file(own, reading)
+    kind = detect.kind_of(own)
+    raise ModelError(f"{own.path.name} is {kind.phrase}. {kind.advice}")
 
 
 def open_vae(vae: Location) -> Network[VaeConfig]:

@@ -163,6 +163,9 @@ class ModelFolder:
                         yield ModelEntry("/".join(parts), path)
 
 
+NO_FOLDER = ModelFolder()
+
+
 def matches(name: str, entries: Sequence[ModelEntry]) -> list[ModelEntry]:
     """The entries that answer to a title, a file, a name or a known hash. Case only breaks ties."""
     wanted = composed(titled[1] if (titled := _TITLE.fullmatch(name)) else name).replace("\\", "/")

@@ -39,8 +39,11 @@ def generate(
     ] = None,
     width: options.Width = None,
     height: options.Height = None,
-    steps: Annotated[int | None, Option(metavar="N", help="Default: 20, or a few-step model's own.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="Default: the model's own; 20 for SD.")] = None,
     cfg_scale: options.CfgScale = None,
+    guidance: Annotated[
+        float | None, Option(metavar="G", help="The guidance that FLUX.1 embeds. Default: 3.5, or 30 for Fill.")
+    ] = None,
     seed: Annotated[
         int | None, Option("-s", "--seed", metavar="N", help="Of the first image; the next count up. Default: random.")
     ] = None,
@@ -84,6 +87,7 @@ def generate(
         float | None, Option(metavar="X", help="How much of the picture may change, from 0 to 1. Default: 0.75.")
     ] = None,
     mask: Annotated[str | None, Option(metavar="FILE", help="Repaint the picture only where this is white.")] = None,
+    reference: options.Reference = None,
     loras: options.Loras = None,
     lora_dir: Annotated[
         list[str] | None,
@@ -128,7 +132,9 @@ def generate(
         bool, Option("--allow-missing", help="With --from: do without what is not found, or not supported.")
     ] = False,
     vae: options.Vae = None,
+    text_encoders: options.TextEncoders = None,
     prediction: options.Prediction = None,
+    variant: options.Variant = None,
     engine: options.Engine = None,
     strict: Annotated[bool, Option("--strict", help="Fail before the first step if a pass has no engine.")] = False,
     device: options.Device = "auto",
@@ -161,7 +167,9 @@ def generate(
             device=device,
             precision=precision,
             vae=vae,
+            text_encoders=text_encoders,
             prediction=prediction,
+            variant=variant,
             threads=threads,
             conv=conv,
             max_memory=max_memory,

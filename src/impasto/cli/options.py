@@ -27,6 +27,18 @@ Models = Annotated[
     str | None,
     Option("--models", metavar="DIR", help="A1111's or ComfyUI's models folder. Its files go by their names."),
 ]
+Reference = Annotated[
+    list[str] | None,
+    Option("--reference", metavar="IMAGE", help="A picture to edit or to draw from, for a model that can. Repeatable."),
+]
+TextEncoders = Annotated[
+    list[str] | None,
+    Option("--text-encoder", metavar="FILE", help="One that the model lacks, or in place of its own. Repeatable."),
+]
+Variant = Annotated[
+    str | None,
+    Option("--variant", metavar="NAME", help="Such as base, turbo or kontext, where the model's file cannot tell."),
+]
 Vae = Annotated[
     str | None,
     Option(

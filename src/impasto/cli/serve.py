@@ -97,7 +97,9 @@ def serve(
     with listen(host, port, may_expose=bool(api_auth) or no_auth) as listener:
         model_index = ModelIndex(_folder(models), model)
         if model is not None:
-            open_checkpoint(model_index.first.path, need_vae=False)  # a model named with -m has to open
+            open_checkpoint(
+                model_index.first.path, need_vae=False, need_text=False
+            )  # a model named with -m has to open
         work = WorkerOptions(
             tuple(options.device_options(name, precision, threads, conv, block_type) for name in devices or ["auto"]),
             None if max_memory is None else parse_bytes(max_memory),

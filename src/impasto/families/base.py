@@ -12,11 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from impasto.backends.base import Array
 from impasto.errors import RequestError
 from impasto.families.common.validate import Network
 from impasto.families.latents import LatentFormat
+from impasto.families.parts import Reading
 from impasto.families.text import Encoding, TextEncoder, TokenizedPrompt
-from impasto.families.training import Prediction, Training
+from impasto.families.training import Training
 from impasto.graph.builder import Rewrite
 from impasto.graph.graph import Graph
 from impasto.models.config import VaeConfig
@@ -42,6 +47,7 @@ class DenoiserShape(NamedTuple):
     width: int
     tokens: int  # the rows of the prompt's context
     paired: bool = False  # whether each image has two rows in a row, its prompt's and its negative's
+    f16: bool = False  # whether activations are float16, so that the large ones must be scaled down
 
 
 class Defaults(NamedTuple):
@@ -51,6 +57,8 @@ class Defaults(NamedTuple):
     cfg_scale: float = 7
     sampler: str = "euler"
     scheduler: str = "normal"
+    guidance: float | None = None  # None for a denoiser that is not told a guidance scale
+    strength: float = 0.75  # of img2img
 
 
 class SingleFile(NamedTuple):
@@ -70,6 +78,7 @@ class Architecture(ABC):
     family: ClassVar[str]  # as JSON and GGUF name it
     title: ClassVar[str]  # as messages name it
     overflows_f16: ClassVar[Collection[str]] = ()  # the roles whose activations pass float16's 65504
+    prefers_bf16: ClassVar[bool] = False  # whether it runs in bfloat16 where a device would default to float16
     syntax: ClassVar[PromptSyntax] = PromptSyntax()  # as typed: no comments, AND or schedules
 
     @property
@@ -81,6 +90,11 @@ class Architecture(ABC):
     def is_inpainting(self) -> bool:
         """Whether the denoiser takes a mask and the masked picture's latent in channels after the noisy latent's."""
         return False
+
+    def inpainting_input(self, latent: Floats, repainted: NDArray[np.bool_]) -> Floats:
+        """Those further channels, from the masked picture's latent and the pixels that are repainted."""
+        scale = self.vae.scale
+        return np.concatenate([repainted[::scale, ::scale, None], latent], axis=-1, dtype=np.float32)
 
     @property
     def is_refiner(self) -> bool:
@@ -99,10 +113,27 @@ class Architecture(ABC):
 
     @abstractmethod
     def denoiser(self, shape: DenoiserShape, rewrites: Sequence[Rewrite] = ()) -> Graph:
-        """Its input "latent" is [images, height, width, c], and its output "prediction" [rows, height, width, c].
+        """Its input "latent" comes from `pack`, and its output "prediction" goes to `unpack`.
 
         Every other input states its rate, and comes from `conditioning` or `timestep_inputs`.
         """
+
+    def pack(self, latents: Array) -> Array:
+        """Latents [images, height, width, c], on any device, in the form that the denoiser takes."""
+        return latents
+
+    def unpack(self, prediction: Array, height: int, width: int) -> Array:
+        """The denoiser's output as [rows, height, width, c]."""
+        return prediction
+
+    def arrange_noise(self, drawn: Floats) -> Floats:
+        """Noise [images, c, height, width] with channels last, each number where the model's own code would put it."""
+        return np.ascontiguousarray(drawn.transpose(0, 2, 3, 1))
+
+    @property
+    def size_step(self) -> int:
+        """What a picture's sides must be multiples of."""
+        return max(8, self.vae.scale)
 
     @property
     @abstractmethod
@@ -111,9 +142,12 @@ class Architecture(ABC):
 
     @abstractmethod
     def conditioning(
-        self, encodings: Sequence[Encoding], size: tuple[int, int], cfg_scale: float, *, negative: bool
+        self, encodings: Sequence[Encoding], size: tuple[int, int], guidance: float, *, negative: bool
     ) -> Mapping[str, Floats]:
-        """One row of each input that changes with the job or the prompt. `size` is the width and height in pixels."""
+        """One row of each input that changes with the job or the prompt.
+
+        `size` is the width and height in pixels, and `guidance` the scale for a denoiser that is told one.
+        """
 
     @abstractmethod
     def timestep_inputs(self, timesteps: Sequence[float]) -> Mapping[str, Floats]:
@@ -244,21 +278,21 @@ class Family(ABC):
     """Recognises and reads the files of related models. Each has a line in `registry`."""
 
     # The architectures that commands take by name, in place of a checkpoint.
-    published: ClassVar[Mapping[str, tuple[Architecture, Training]]]
+    published: Mapping[str, tuple[Architecture, Training]]
     tokenizer_files: ClassVar[str]  # a pattern for the paths of those that `read_folder` reads
 
     @abstractmethod
     def claims_file(self, tensor_names: Collection[str]) -> bool: ...
 
     @abstractmethod
-    def read_file(self, file: TensorFile, prediction: Prediction | None) -> ModelParts:
-        """Read the header, and check every tensor's name and shape. A given `prediction` replaces the model's own."""
+    def read_file(self, file: TensorFile, reading: Reading) -> ModelParts:
+        """Read the header, and check every tensor's name and shape."""
 
     @abstractmethod
     def claims_folder(self, folder: Path) -> bool: ...
 
     @abstractmethod
-    def read_folder(self, folder: Path, prediction: Prediction | None) -> ModelParts:
+    def read_folder(self, folder: Path, reading: Reading) -> ModelParts:
         """As `read_file`, for a folder in diffusers' layout."""
 
     @abstractmethod

@@ -4,11 +4,17 @@ from collections.abc import Collection
 from pathlib import Path
 
 from impasto.families.base import Architecture, Family
+from impasto.families.flux.flux1 import FLUX1
+from impasto.families.flux.flux2 import FLUX2
 from impasto.families.sd.family import StableDiffusionFamily
 from impasto.families.training import Training
+from impasto.families.z_image import Z_IMAGE
 
 FAMILIES: list[Family] = [
     StableDiffusionFamily(),
+    Z_IMAGE,
+    FLUX2,
+    FLUX1,
 ]
 
 

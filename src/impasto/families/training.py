@@ -1,7 +1,7 @@
 """How a model was trained, as far as sampling has to know."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Prediction = Literal["eps", "v", "x0", "flow"]
 Distillation = Literal["turbo", "lcm", "lightning", "hyper", "dmd2", "tcd", "pcm", "flash", "few-step"]
@@ -15,6 +15,19 @@ PREDICTION_NAMES: dict[str, Prediction] = {
 }
 
 
+class ShiftLine(NamedTuple):
+    """The logarithm of a flow model's shift, at two counts of tokens. It is linear in the count, beyond them too."""
+
+    few_tokens: int = 256
+    at_few: float = 0.5
+    many_tokens: int = 4096
+    at_many: float = 1.15
+
+    def at(self, tokens: int) -> float:
+        slope = (self.at_many - self.at_few) / (self.many_tokens - self.few_tokens)
+        return self.at_few + slope * (tokens - self.few_tokens)
+
+
 @dataclass(frozen=True)
 class Training:
     """The defaults are SD 1's."""
@@ -22,6 +35,8 @@ class Training:
     prediction: Prediction = "eps"
     zero_terminal_snr: bool = False
     shift: float = 3.0  # a flow model's k, where it does not follow from the size
+    shift_line: ShiftLine | None = None  # where it does
+    variant: str | None = None  # which of the models that share the architecture's tensors, such as "turbo"
     beta_schedule: str = "scaled_linear"
     beta_start: float = 0.00085
     beta_end: float = 0.012

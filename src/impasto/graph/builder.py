@@ -66,6 +66,11 @@ class Builder:
         offset = self._weight(name, "bias", channels) if bias else None
         return self._emit(ops.Linear(out=out, x=x, weight=weight, bias=offset))
 
+    def learned_token(self, weight: str, counts: Value, channels: int) -> Value:
+        """The vector of that name, times each token's entry of `counts`: [images, tokens, 1]."""
+        out = self._value(weight, (*counts.shape[:-1], channels))
+        return self._emit(ops.Linear(out=out, x=counts, weight=Weight((self._name(weight),), (channels, 1))))
+
     def group_norm(self, name: str, x: Value, groups: int, eps: float) -> Value:
         gain, bias = self._weight(name, "weight", x.channels), self._weight(name, "bias", x.channels)
         out = self._value(name, x.shape)
@@ -145,6 +150,10 @@ class Builder:
         assert x.shape == y.shape, (x, y)
         return self._emit(ops.Pointwise(out=Value(y.name, x.shape), x=x, y=y, factor=scale, gain=gain))
 
+    def scaled(self, x: Value, factor: float) -> Value:
+        """x * factor, which is exact for a power of two. It keeps values within float16's range."""
+        return x if factor == 1 else self.add_scaled(x, x, factor - 1)
+
     def add_gated(self, x: Value, y: Value, gate: Value) -> Value:
         """x + y * gate, where the gate is [images, channels]."""
         assert (x.shape, gate.shape) == (y.shape, (x.images, x.channels)), (x, y, gate)
@@ -180,6 +189,8 @@ class Builder:
 
     def upsample(self, x: Value, height: int, width: int) -> Value:
         assert ((height + 1) // 2, (width + 1) // 2) == x.shape[1:3], (x, height, width)
+        if (height, width) == x.shape[1:3]:  # one pixel; a kernel would be asked to enlarge it in place
+            return x
         out = self._value("upsample", (x.images, height, width, x.channels))
         return self._emit(ops.Pointwise(out=out, x=x, upsample=True))
 

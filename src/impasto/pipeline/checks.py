@@ -3,6 +3,7 @@
 import numbers
 import os
 import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 from impasto.errors import RequestError
@@ -27,3 +28,8 @@ def real(name: str, value: Any, least: float, most: float, *, default: float) ->
 def check_location(name: str, value: Any) -> None:
     if not isinstance(value, str | os.PathLike):
         raise RequestError(f"The {name} must be a path, not {type(value).__name__}.")
+
+
+def listed(given: Any) -> Sequence[Any]:
+    """A setting that takes one value or several, as a sequence. None is empty."""
+    return given if isinstance(given, list | tuple) else () if given is None else (given,)

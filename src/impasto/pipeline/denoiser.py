@@ -104,12 +104,14 @@ class Denoiser:
     def __call__(self, x: Array, sigma: float) -> Array:
         self._condition(Rate.PROMPT)
         c_in, c_skip, c_out = scalings(self._prediction, sigma)
-        scaled, outputs = c_in * x, []
+        architecture, outputs = self.stage.architecture, []
+        scaled = architecture.pack(c_in * x)
         for call, runner in enumerate(self.calls):
             for steering in self._steerings:
                 steering.before(call, scaled, self._made)
             runner.run(scaled, self._made)
             output = self.bound.program.read(runner.outputs["prediction"])
+            output = architecture.unpack(output, self.stage.height, self.stage.width)
             outputs += [output[0::2], output[1::2]] if self.stage.calls[call].paired else [output]
         self._made += 1
         estimate = x if c_skip == 1 else c_skip * x

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -26,7 +25,7 @@ from impasto.pipeline.loras import NamedLora
 from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.prepare import PreparedRequest
 from impasto.pipeline.prompting import Encodings
-from impasto.pipeline.sampling_pass import NoiseBatch, SamplingPass, channels_last
+from impasto.pipeline.sampling_pass import NoiseBatch, SamplingPass
 from impasto.pipeline.settings import REFINER, Settings
 from impasto.pipeline.stage_runner import StageRunner
 from impasto.sampling.noise import NoiseStream
@@ -100,9 +99,9 @@ class Job:
                 ]
 
     def _schedule(self, model: Model, encodings: _Encoded, side: Side, index: int) -> Schedule:
-        size, cfg_scale = self._passes[index].size, self._settings.cfg_scale
+        size, guidance = self._passes[index].size, self._settings.embedded_scale
         conditionings = {
-            entry: model.architecture.conditioning(encodings[side][entry], size, cfg_scale, negative=side.negative)
+            entry: model.architecture.conditioning(encodings[side][entry], size, guidance, negative=side.negative)
             for entry in set(side.schedule[index])
         }
         return [conditionings[entry] for entry in side.schedule[index]]
@@ -126,28 +125,28 @@ class Job:
     def _prepare_passes(self) -> Floats | None:
         """Get each pass's conditioners ready, and return the latent that the job starts from."""
         source, start = self._settings.source, None
-        for index, each in enumerate(self._passes):
-            encode = partial(self._encode_picture, index)
-            start = encode(signed(np.asarray(source.picture))) if source else None
-            each.prepare(self._backend, start, encode)
+        for each in self._passes:
+            start = self._encode_picture(signed(np.asarray(source.picture))) if source else None
+            each.prepare(self._backend, start, self._encode_picture)
         return start
 
-    def _encode_picture(self, index: int, pixels: Floats) -> Floats:
+    def _encode_picture(self, pixels: Floats) -> Floats:
         self._on_event(Progress("Encoding", 0, 1))
-        latent = self._vae.encode(self._layout.encoders[index], pixels)
+        latent = self._vae.encode(self._layout.encoders[pixels.shape[1], pixels.shape[0]], pixels)
         self._on_event(Progress("Encoding", 1, 1))
         return latent
 
     def _draw_noise(self, batch: Sequence[ImageSpec]) -> list[list[NoiseBatch]]:
         """The first noise of each group, in each pass."""
-        channels, noises = self._setup.model.architecture.vae.latent_channels, []
+        architecture, noises = self._setup.model.architecture, []
+        channels = architecture.vae.latent_channels
         for each in self._layout.passes:
             own, first = [], 0
             for group in each.groups[len(batch)]:
                 images = slice(first, first := first + group.stage.images)
                 seeds, shape = [one.seed for one in batch[images]], (channels, group.stage.height, group.stage.width)
                 stream = NoiseStream(seeds, shape, self._settings.request.rng)
-                own.append(NoiseBatch(group, images, stream, channels_last(stream)))
+                own.append(NoiseBatch(group, images, stream, architecture.arrange_noise(stream.next())))
             noises.append(own)
         return noises
 
@@ -186,7 +185,8 @@ class Job:
         for stage in layout.upscalers:
             pictures = [enlarge(self._runner, stage, pixels) for pixels in pictures]
         fitted = (np.asarray(Image.fromarray(each).resize(sizes[1], hires.pixel_filter(upscaler))) for each in pictures)
-        return self._backend.upload(np.stack([self._vae.encode(layout.encoders[1], signed(each)) for each in fitted]))
+        encoder = layout.encoders[sizes[1]]
+        return self._backend.upload(np.stack([self._vae.encode(encoder, signed(each)) for each in fitted]))
 
     def _deliver(self, batch: Sequence[ImageSpec], latents: Floats, parameters: Callable[[ImageSpec], str]) -> None:
         for done, (latent, spec) in enumerate(zip(latents, batch, strict=True)):

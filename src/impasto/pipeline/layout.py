@@ -67,7 +67,7 @@ class Layout:
     batches: list[int]
     text: list[TextStage]  # the model's, then the refiner's
     passes: list[Pass]
-    encoders: dict[int, VaeStage]  # by pass, where it needs one
+    encoders: dict[tuple[int, int], VaeStage]  # by the width and height of the pictures that are encoded
     first_decoder: VaeStage | None  # where hires fix enlarges pixels
     upscalers: list[UpscalerStage]  # one for each round
     decoder: VaeStage
@@ -106,8 +106,9 @@ def lay_out(
         last = number == len(settings.sizes)
         passes.append(Pass(*sides, {n: splitter.split(*sides, n, last=last) for n in dict.fromkeys(batches)}))
 
-    def vae(of: Pass, *, decodes: bool = True, tiny: AuxNetwork[TinyVaeConfig] | None = None) -> VaeStage:
-        height, width = (min(side // architecture.vae.scale, savings.tile or side) for side in (of.height, of.width))
+    def vae(size: tuple[int, int], *, decodes: bool = True, tiny: AuxNetwork[TinyVaeConfig] | None = None) -> VaeStage:
+        of = next((each for each in passes if (each.width, each.height) == size), passes[0])
+        height, width = (min(side // architecture.vae.scale, savings.tile or side) for side in size[::-1])
         own = without_fp8(precision) if tiny else setup.safe_precision(VAE, precision)
         return VaeStage(architecture, own, height, width, decodes, _tuned(of.choices[0]), tiny)
 
@@ -118,17 +119,17 @@ def lay_out(
     text = text_stages(setup, settings.clip_skip, rows)
     if refiner := refiner_setup(setup, settings):
         text += text_stages(refiner, settings.clip_skip, rows, REFINER)
-    always = any(conditioner.needs_encoder for conditioner in settings.conditioners)
-    from_pixels = (settings.source is not None, settings.via_pixels)
+    encoded = [size for size, used in zip(settings.sizes, (settings.source, settings.via_pixels), strict=False) if used]
+    encoded += (size for each in settings.conditioners for own in settings.sizes for size in each.encoded_sizes(own))
     return Layout(
         savings=savings,
         batches=batches,
         text=text,
         passes=passes,
-        encoders={index: vae(each, decodes=False) for index, each in enumerate(passes) if always or from_pixels[index]},
-        first_decoder=vae(passes[0]) if settings.via_pixels else None,
+        encoders={size: vae(size, decodes=False) for size in encoded},
+        first_decoder=vae(settings.sizes[0]) if settings.via_pixels else None,
         upscalers=upscalers,
-        decoder=vae(passes[-1], tiny=_aux_network(settings, "taesd")),
+        decoder=vae(settings.sizes[-1], tiny=_aux_network(settings, "taesd")),
         pixels=max(math.prod(settings.sizes[-1]), enlarged_pixels(upscalers, settings.sizes[0])),
     )
 
@@ -192,7 +193,8 @@ class _BatchSplitter:
         self, width: int, height: int, images: int, among: AvailableEngines, forced: str | None
     ) -> tuple[Choice, ...]:
         among.check_name(forced)
-        chunks = map(self._setup.model.architecture.profile_chunks, self._lengths)
+        added = sum(wiring.tokens for wiring in self._wirings)
+        chunks = (self._setup.model.architecture.profile_chunks(rows + added) for rows in self._lengths)
         shapes = (Shape(width, height, images, 1 + self._paired, count) for count in chunks)
         fallback = not self._setup.backend.runs_only_engines
         return tuple(choose(among.engines, s, forced=forced, pinned=among.pinned, fallback=fallback) for s in shapes)

@@ -42,7 +42,7 @@ class Model:
     def named(model: Location | None) -> "Model":
         if is_architecture_name(model):
             return Model(*published()[str(model)])
-        return Model.of(open_checkpoint(model, need_vae=False))
+        return Model.of(open_checkpoint(model, need_vae=False, need_text=False))
 
     @property
     def tensors(self) -> Mapping[str, Tensors]:
@@ -66,7 +66,9 @@ class ModelOnDevice:
 
     @property
     def precision(self) -> Precision:
-        return self.options.precision_on(self.backend)
+        usual = self.options.precision_on(self.backend)
+        widens = self.model.architecture.prefers_bf16 and (self.options.precision, usual) == ("auto", "f16")
+        return "bf16" if widens and "bf16" in self.backend.precisions else usual
 
     @cached_property
     def target(self) -> Target:

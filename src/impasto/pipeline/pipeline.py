@@ -32,7 +32,7 @@ from impasto.pipeline.request import Request
 from impasto.pipeline.sampling_pass import SamplingPass
 from impasto.pipeline.settings import Settings
 from impasto.pipeline.stage_runner import StageRunner
-from impasto.pipeline.user_files import Folders, UserFiles
+from impasto.pipeline.user_files import Locations, UserFiles
 
 PipelineT = TypeVar("PipelineT", bound="Pipeline")
 
@@ -56,13 +56,15 @@ class Pipeline:
         device: str = "auto",
         precision: str = "auto",
         vae: Location | None = None,
+        text_encoders: Locations = None,
         prediction: Prediction | None = None,
+        variant: str | None = None,
         threads: int | None = None,
         conv: ConvMode = "auto",
         max_memory: int | str | None = None,
         type: BlockType | None = None,
-        lora_dir: Folders = None,
-        embedding_dir: Folders = None,
+        lora_dir: Locations = None,
+        embedding_dir: Locations = None,
         models: Location | None = None,
     ) -> PipelineT:
         """`model` is a checkpoint file, a diffusers folder, a name in `models`, a hub id, or None for the demo.
@@ -71,7 +73,9 @@ class Pipeline:
         """
         cap = None if max_memory is None else parse_bytes(str(max_memory))
         files = UserFiles(lora_dir, embedding_dir, models)
-        checkpoint = files.open_checkpoint(model, vae=vae, prediction=prediction)
+        checkpoint = files.open_checkpoint(
+            model, vae=vae, text_encoders=text_encoders, prediction=prediction, variant=variant
+        )
         return cls(
             ModelOnDevice.open(Model.of(checkpoint), DeviceOptions(device, precision, threads, conv, type)),
             cap,
@@ -116,10 +120,20 @@ class Pipeline:
             return replace(result, passes=self._run([(prepared, report)], prepared.settings.batch_size))
 
     def switch(
-        self, model: Location | None, *, vae: Location | None = None, prediction: Prediction | None = None
+        self,
+        model: Location | None,
+        *,
+        vae: Location | None = None,
+        text_encoders: Locations = None,
+        prediction: Prediction | None = None,
+        variant: str | None = None,
     ) -> None:
         """Use another checkpoint. Within an architecture its weights are copied over the old; nothing is rebuilt."""
-        new = Model.of(self._files.open_checkpoint(model, vae=vae, prediction=prediction))
+        new = Model.of(
+            self._files.open_checkpoint(
+                model, vae=vae, text_encoders=text_encoders, prediction=prediction, variant=variant
+            )
+        )
         with self._using():
             if new.architecture == self._setup.model.architecture:
                 self._executor.switch(new.tensors)

@@ -11,6 +11,7 @@ from impasto.pipeline.stages import TextStage
 from impasto.tensors.stored import Tensors
 
 _MOST_KEPT_BYTES = 16 << 20
+_FEWEST_KEPT = 3  # however large they are: a negative, the prompt, and the prompt before
 
 
 class Encodings:
@@ -18,7 +19,7 @@ class Encodings:
 
     def __init__(self) -> None:
         self._kept: LRUCache[tuple[TextStage, Hashable], tuple[Tensors, Encoding]] = LRUCache(
-            _MOST_KEPT_BYTES, getsizeof=lambda entry: min(entry[1].hidden.nbytes, _MOST_KEPT_BYTES)
+            _MOST_KEPT_BYTES, getsizeof=lambda entry: min(entry[1].hidden.nbytes, _MOST_KEPT_BYTES // _FEWEST_KEPT)
         )
 
     def of(self, runner: StageRunner, stage: TextStage, prompt: TokenizedPrompt) -> Encoding:

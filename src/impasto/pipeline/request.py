@@ -47,6 +47,7 @@ class Request:
     height: int | None = None
     steps: int | None = None
     cfg_scale: float | None = None
+    guidance: float | None = None
     seed: int | None = None
     count: int | None = None
     batch_size: int = 1
@@ -69,6 +70,7 @@ class Request:
     image: GivenPicture | None = None
     strength: float | None = None
     mask: GivenPicture | None = None
+    reference: GivenPicture | Sequence[GivenPicture] | None = None
     loras: Mapping[Location, float | tuple[float, float] | tuple[float, float, str]] | None = None
     control: Control | Sequence[Control] | None = None
     refiner: Location | None = None

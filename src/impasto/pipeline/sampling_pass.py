@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from PIL import Image
 
 from impasto.backends.base import Array, Backend
@@ -102,8 +101,8 @@ class SamplingPass:
             backend.fence,
         )
         # The device always has a step queued behind the one it runs, and no more, so Ctrl-C is felt within a step.
-        wait = backend.fence()
-        steps = self._sampler(denoise, x, sigmas, lambda: backend.upload(channels_last(noise.stream)), self._axis)
+        wait, arrange = backend.fence(), self.models[0].architecture.arrange_noise
+        steps = self._sampler(denoise, x, sigmas, lambda: backend.upload(arrange(noise.stream.next())), self._axis)
         for done, x in enumerate(steps, 1):
             before, wait = wait, backend.fence()
             before()
@@ -159,7 +158,3 @@ def _flow_steps(steps: int, strength: float) -> tuple[int, int]:
 
 def _stage(group: Group, refining: bool) -> DenoiserStage:
     return group.refining.stage if refining and group.refining else group.stage
-
-
-def channels_last(stream: NoiseStream) -> Floats:
-    return np.ascontiguousarray(stream.next().transpose(0, 2, 3, 1))

@@ -10,14 +10,14 @@ from impasto._files import Location
 from impasto.checkpoints.checkpoint import Addon, Checkpoint
 from impasto.checkpoints.loading import open_checkpoint, open_tiny_vae, open_upscaler
 from impasto.checkpoints.tiny_vae import require_suited
-from impasto.engines.profile import MAX_BATCH, MAX_SIZE, SIZE_STEP
+from impasto.engines.profile import MAX_BATCH, MAX_SIZE
 from impasto.errors import RequestError
 from impasto.families.base import VAE, Architecture
 from impasto.pipeline.checks import check_location, real, whole
 from impasto.pipeline.conditioning.base import Conditioner
 from impasto.pipeline.conditioning.registry import OPENERS
 from impasto.pipeline.file_cache import FileCache
-from impasto.pipeline.images.source import DEFAULT_STRENGTH, Source, open_source
+from impasto.pipeline.images.source import Source, open_source
 from impasto.pipeline.model import Model
 from impasto.pipeline.request import (
     DEFAULT_REFINER_SWITCH,
@@ -42,6 +42,7 @@ class Sampling(NamedTuple):
     cfg_scale: float
     guided: bool  # whether the denoiser runs on the negative prompt too
     solving: Solving
+    guidance: float | None
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Settings:
     count: int
     batch_size: int
     solving: Solving
+    guidance: float | None  # for a denoiser that is told a scale of its own
     clip_skip: int
     via_pixels: bool  # whether hires fix enlarges the decoded picture, and not the latent
     source: Source | None
@@ -76,6 +78,11 @@ class Settings:
     @property
     def scheduler(self) -> str:
         return self.solving.schedulers[0]
+
+    @property
+    def embedded_scale(self) -> float:
+        """The guidance scale that the denoiser is told, if it takes one."""
+        return self.cfg_scale if self.guidance is None else self.guidance
 
     @property
     def aux_tensors(self) -> dict[str, Tensors]:
@@ -103,7 +110,10 @@ def settle(request: Request, model: Model, files: FileCache | None = None) -> Se
     notes += [*skip_notes, *size_notes]
     hires_steps = whole("hires steps", request.hires_steps, 0, MAX_STEPS, default=0) or sampling.steps
 
-    conditioners = tuple(each for opener in OPENERS for each in opener(request, architecture, source, files))
+    conditioners = tuple(each for opener in OPENERS for each in opener(request, model, source, files))
+    natural = next((size for each in conditioners if (size := each.natural_size)), None)
+    if natural and not source and request.width is None and request.height is None:
+        sizes, _, _ = _canvas(replace(request, width=natural[0], height=natural[1]), model)
     steps_run = [source.steps_run(sampling.steps) if source else sampling.steps, hires_steps][: len(sizes)]
     notes += (note for each in conditioners for note in each.notes(sizes[0], steps_run))
     addons = _addons(request, architecture, files)
@@ -158,14 +168,22 @@ def _sampling(request: Request, model: Model) -> tuple[Sampling, list[str]]:
     guided, sampler, scheduler = cfg_scale > 1 and not embedded, solving.samplers[0], solving.schedulers[0]
     if model.training.distillation and None in (request.steps, request.cfg_scale):
         notes.append(f"A distilled model: {steps} steps, guidance {cfg_scale:g}, {sampler.name}, {scheduler} schedule.")
-    return Sampling(steps, cfg_scale, guided, solving), notes
+    return Sampling(steps, cfg_scale, guided, solving, _guidance(request, model)), notes
+
+
+def _guidance(request: Request, model: Model) -> float | None:
+    if (usual := model.architecture.defaults(model.training).guidance) is not None:
+        return real("guidance", request.guidance, 0, MAX_CFG_SCALE, default=usual)
+    if request.guidance is not None:
+        raise RequestError("This model has no embedded guidance, which --guidance sets. Drop it, or use --cfg-scale.")
+    return None
 
 
 def _canvas(request: Request, model: Model) -> tuple[tuple[tuple[int, int], ...], Source | None, Sequence[str]]:
     """Each pass's size, the picture that the job starts from, and notes."""
-    native, step = model.training.native_size, max(SIZE_STEP, model.architecture.vae.scale)
+    native, step = model.training.native_size, model.architecture.size_step
     sizes = _sizes(request, native, step)
-    if source := _source(request, sizes[0], native, step):
+    if source := _source(request, sizes[0], model):
         return (source.picture.size,), source, source.notes
     note = "This is a refiner, which is made to finish a picture. Give it one with -i, or use --refiner."
     return sizes, None, [note] * model.architecture.is_refiner
@@ -206,7 +224,7 @@ def _open_refiner(location: Location) -> Checkpoint:
     return open_checkpoint(location, need_vae=False)
 
 
-def _source(request: Request, size: tuple[int, int], native: int, step: int) -> Source | None:
+def _source(request: Request, size: tuple[int, int], model: Model) -> Source | None:
     """`size` holds the checked width and height, of which only those that were asked for count."""
     if request.image is None:
         if request.mask is not None:
@@ -218,9 +236,11 @@ def _source(request: Request, size: tuple[int, int], native: int, step: int) -> 
         return None
     if request.hires_scale is not None:
         raise RequestError("Hires fix does not apply to an image. Drop the hires scale and give a larger width.")
-    strength = real("strength", request.strength, 0, 1, default=DEFAULT_STRENGTH)
+    strength = real("strength", request.strength, 0, 1, default=model.architecture.defaults(model.training).strength)
     asked = (size[0] if request.width else None, size[1] if request.height else None)
-    return open_source(request.image, request.mask, strength, asked, step, native)
+    return open_source(
+        request.image, request.mask, strength, asked, model.architecture.size_step, model.training.native_size
+    )
 
 
 def _sizes(request: Request, native: int, step: int) -> tuple[tuple[int, int], ...]:

@@ -67,6 +67,11 @@ class Wiring(ABC):
         """The networks of its parts."""
         return ()
 
+    @property
+    def tokens(self) -> int:
+        """How many tokens it adds to those of the prompt. They count when an engine is chosen."""
+        return 0
+
     @abstractmethod
     def rewrite(self) -> Rewrite:
         """A change to one graph of the denoiser, at its taps."""
@@ -106,7 +111,8 @@ class DenoiserStage:
         return Slot(network, self.precision, "" if self.hoisted else "by layer")  # hoisting stacks weights differently
 
     def shape(self, call: int) -> DenoiserShape:
-        return DenoiserShape(self.images, self.height, self.width, self.calls[call].tokens, self.calls[call].paired)
+        own, f16 = self.calls[call], self.precision in ("f16", "fp8")
+        return DenoiserShape(self.images, self.height, self.width, own.tokens, own.paired, f16)
 
     def call_part(self, network: str, call: int, graph: Graph) -> Part:
         """A network that runs in this call, with the call's kernels and the stage's hoisting."""

@@ -20,13 +20,13 @@ from impasto.checkpoints.sidecars import means_own_vae
 from impasto.checkpoints.sources import is_in_folder, source_file
 from impasto.checkpoints.usual_folders import Kind, folders_beside
 from impasto.errors import ModelError, RequestError
-from impasto.pipeline.checks import check_location
+from impasto.pipeline.checks import check_location, listed
 from impasto.pipeline.file_cache import FileCache
 from impasto.pipeline.request import UPSCALERS, Request
 from impasto.tensors.files.tensor_file import TensorFile
 from impasto.tensors.stored import Tensors
 
-Folders = Location | Sequence[Location] | None
+Locations = Location | Sequence[Location] | None
 _Patched = tuple[dict[str, Tensors], list[str]]
 # The settings of a request that name a model, and the kind of each.
 _NAMED: dict[str, Kind] = {
@@ -53,7 +53,9 @@ class JobHashes:
 
 
 class UserFiles:
-    def __init__(self, lora_dir: Folders = None, embedding_dir: Folders = None, models: Location | None = None) -> None:
+    def __init__(
+        self, lora_dir: Locations = None, embedding_dir: Locations = None, models: Location | None = None
+    ) -> None:
         """None stands for the usual folders under `models`, or else beside whichever checkpoint is in use."""
         self.models = ModelFolder.open(models)
         self.lora_folders = _folders("LoRA", lora_dir, self.models)
@@ -66,11 +68,15 @@ class UserFiles:
         given = self.lora_folders if kind == "LoRA" else self.embedding_folders
         return folders_beside(checkpoint.path, kind) if given is None else given
 
-    def open_checkpoint(self, model: Location | None, *, vae: Location | None = None, **options: Any) -> Checkpoint:
+    def open_checkpoint(
+        self, model: Location | None, *, vae: Location | None = None, text_encoders: Locations = None, **options: Any
+    ) -> Checkpoint:
         """Open a checkpoint. It and its parts may be given by their names in the models folder."""
         model = self.models.locate("checkpoint", model)
         models = self.models.or_around(model)
-        return open_checkpoint(model, vae=vae if means_own_vae(vae) else models.locate("VAE", vae), **options)
+        vae = vae if means_own_vae(vae) else models.locate("VAE", vae)
+        encoders = [models.locate("text encoder", each) for each in listed(text_encoders)]
+        return open_checkpoint(model, vae=vae, text_encoders=encoders, models=models, **options)
 
     def located(self, request: Request, checkpoint: Checkpoint) -> Request:
         """The request with a path in place of each name that stands for a model in the models folder."""
@@ -109,10 +115,10 @@ class UserFiles:
         self._patched, self._hashes = None, {}
 
 
-def _folders(kind: Kind, given: Folders, models: ModelFolder) -> tuple[Path, ...] | None:
+def _folders(kind: Kind, given: Locations, models: ModelFolder) -> tuple[Path, ...] | None:
     if given is None:
         return models.folders(kind) or None
-    named: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    named = listed(given)
     for folder in named:
         check_location(f"{kind} folder", folder)
         if not os.path.isdir(os.path.expanduser(folder)):  # noqa: PTH111, PTH112 (pathlib's fail on some names)

@@ -35,7 +35,7 @@ def describe(model: Location | None) -> dict[str, Any]:
     """
     name, path = locate(model, "anything")
     if path.is_dir() and (family_of_folder(path) or not weight_files(file_names(path))):
-        return _checkpoint(open_checkpoint(model, need_vae=False))
+        return _checkpoint(open_checkpoint(model, need_vae=False, need_text=False))
     try:
         tensors, refusal = folder_tensors(path) if path.is_dir() else open_file(path).tensors, None
     except QuantisationError as error:
@@ -50,7 +50,7 @@ def describe(model: Location | None) -> dict[str, Any]:
         if refusal:
             raise refusal
         if kind is detect.CHECKPOINT:
-            return _checkpoint(open_checkpoint(model, need_vae=False))
+            return _checkpoint(open_checkpoint(model, need_vae=False, need_text=False))
         design = _design(kind, path, tensors)
     except ModelError as error:
         design, notes = {}, [str(error)]

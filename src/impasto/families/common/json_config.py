@@ -39,7 +39,9 @@ class JsonConfig:
 
     def refusal(self, key: str) -> ModelError:
         value = json.dumps(self.values.get(key))
-        return ModelError(f"{self.path}: {key} = {value[:80]} is not supported. Use a plain SD 1, SD 2 or SDXL model.")
+        return ModelError(
+            f"{self.path}: {key} = {value[:80]} is not supported. Use a model that keeps its published config."
+        )
 
     def require(self, fixed: Mapping[str, Any]) -> None:
         """Refuse any of these options that is not absent, null or at the one value that is implemented."""

@@ -36,9 +36,12 @@ class Outline:
     def inputs(self, layer: str) -> int:
         return self._shape(layer)[1]
 
-    def _shape(self, layer: str) -> tuple[int, ...]:
+    def length(self, norm: str) -> int:
+        return self._shape(norm, axes=1)[0]
+
+    def _shape(self, layer: str, axes: int = 2) -> tuple[int, ...]:
         tensor = self._tensors.get(f"{layer}.weight")
-        if tensor is None or len(tensor.shape) < 2 or not tensor.size:
+        if tensor is None or len(tensor.shape) < axes or not tensor.size:
             raise damaged(f"the {self._network} lacks a usable {layer}.weight")
         return tensor.shape
 

@@ -99,7 +99,7 @@ class StableDiffusion(Architecture):
         )
 
     def denoiser(self, shape: DenoiserShape, rewrites: Sequence[Rewrite] = ()) -> Graph:
-        images, height, width, tokens, paired = shape
+        images, height, width, tokens, paired, _ = shape
         return unet(self.unet, images, height, width, tokens, paired=paired, rewrites=rewrites)
 
     @property
@@ -107,7 +107,7 @@ class StableDiffusion(Architecture):
         return self.unet.context_width
 
     def conditioning(
-        self, encodings: Sequence[Encoding], size: tuple[int, int], cfg_scale: float, *, negative: bool
+        self, encodings: Sequence[Encoding], size: tuple[int, int], guidance: float, *, negative: bool
     ) -> Mapping[str, Floats]:
         config, (width, height) = self.unet, size
         inputs = {"context": np.concatenate([encoding.hidden for encoding in encodings], axis=1)}
@@ -116,7 +116,7 @@ class StableDiffusion(Architecture):
             sizes = timestep_embedding([height, width, 0, 0, *target], config.size_width)  # original, crop, target
             inputs["added"] = np.concatenate([encodings[-1].pooled, sizes.ravel()])
         if config.guidance_width:
-            inputs["guidance"] = guidance_embedding(cfg_scale, config.guidance_width)
+            inputs["guidance"] = guidance_embedding(guidance, config.guidance_width)
         return inputs
 
     def timestep_inputs(self, timesteps: Sequence[float]) -> Mapping[str, Floats]:

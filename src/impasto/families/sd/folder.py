@@ -5,21 +5,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from impasto.families.base import ModelParts
-from impasto.families.common.clip import checked_clip, clip_config, clip_names
+from impasto.families.common.clip import checked_clip, clip_names
 from impasto.families.common.folders import file_names, folder_tensors
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.vae import read_vae_folder
 from impasto.families.common.validate import MAX_LEVELS, Network, naming
+from impasto.families.common.wanted import folder_clip_config
+from impasto.families.parts import Reading
 from impasto.families.sd import configs
 from impasto.families.sd.architecture import Sd1, Sd2, Sdxl, StableDiffusion
-from impasto.families.sd.infer_config import parts_tensors, usual_encoders
+from impasto.families.sd.infer_config import parts_tensors, usual_encoders, wanted_encoders
 from impasto.families.sd.name_clues import published_name, with_named_distillation
 from impasto.families.sd.validate import checked_unet, require_known_input, require_matching, unused_notes
-from impasto.families.training import Distillation, Prediction, Training
+from impasto.families.training import Distillation, Training
 from impasto.models.config import ClipConfig, UNetConfig, VaeConfig
 
 
-def read_folder(folder: Path, prediction: Prediction | None) -> ModelParts:
+def read_folder(folder: Path, reading: Reading) -> ModelParts:
+    prediction = reading.prediction
     index = JsonConfig(folder / "model_index.json", optional=True)
     unet_settings = JsonConfig(folder / "unet" / "config.json")
     unet_config = configs.unet_config(unet_settings)
@@ -29,7 +32,10 @@ def read_folder(folder: Path, prediction: Prediction | None) -> ModelParts:
         require_known_input(unet_config.in_channels)
         family = _family(folder, unet_config)
         refiner = family is Sdxl and _is_refiner(folder, unet_config)
-        encoders = _read_encoders(folder, family, refiner=refiner)
+        wanted = zip(wanted_encoders(family, refiner=refiner), usual_encoders(family, refiner=refiner), strict=True)
+        encoders = [
+            reading.parts.given(each) or _read_encoder(folder / each.subfolder, usual) for each, usual in wanted
+        ]
         require_matching(unet_config, [encoder.config for encoder in encoders])
         unet_tensors = folder_tensors(folder / "unet")
         unet = checked_unet(unet_config, unet_tensors)
@@ -88,15 +94,5 @@ def _distillation(
     return "turbo" if like_turbo and schedule.get("timestep_spacing") == "trailing" else None
 
 
-def _read_encoders(folder: Path, family: type[StableDiffusion], *, refiner: bool) -> list[Network[ClipConfig]]:
-    suffixes = ("_2",) if refiner else ("", "_2")
-    encoders = []
-    for suffix, standard in zip(suffixes, usual_encoders(family, refiner=refiner), strict=False):
-        tokenizer = [
-            JsonConfig(folder / f"tokenizer{suffix}" / name, optional=True)
-            for name in ("special_tokens_map.json", "tokenizer_config.json")
-        ]
-        part = folder / f"text_encoder{suffix}"
-        config = clip_config(JsonConfig(part / "config.json"), tokenizer, standard)
-        encoders.append(checked_clip(config, clip_names(folder_tensors(part))))
-    return encoders
+def _read_encoder(folder: Path, standard: ClipConfig) -> Network[ClipConfig]:
+    return checked_clip(folder_clip_config(folder, standard), clip_names(folder_tensors(folder)))

@@ -11,7 +11,9 @@ from impasto.families.common.key_names import Named
 from impasto.families.common.outline import Outline, usual_heads
 from impasto.families.common.record import NO_RECORD, Record
 from impasto.families.common.validate import Network
-from impasto.families.sd.architecture import Sd1, StableDiffusion
+from impasto.families.common.wanted import wanted_clip
+from impasto.families.parts import Wanted
+from impasto.families.sd.architecture import Sd1, Sdxl, StableDiffusion
 from impasto.families.sd.validate import added_numbers
 from impasto.models.config import (
     HOLLOW,
@@ -72,6 +74,13 @@ def _depths(outline: Outline, level: str) -> tuple[int, ...]:
 
 def usual_encoders(family: type[StableDiffusion], *, refiner: bool) -> tuple[ClipConfig, ...]:
     return family.usual_encoders[-1:] if refiner else family.usual_encoders
+
+
+def wanted_encoders(family: type[StableDiffusion], *, refiner: bool) -> list[Wanted[Network[ClipConfig]]]:
+    standards = usual_encoders(family, refiner=refiner)
+    folders = ("text_encoder_2",) if refiner else ("text_encoder", "text_encoder_2")
+    pairs = zip(standards, folders, strict=False)
+    return [wanted_clip(standard, None, folder, penultimate=family is Sdxl) for standard, folder in pairs]
 
 
 def parts_tensors(unet: Network[UNetConfig], encoders: Sequence[Network[ClipConfig]]) -> dict[str, Named]:

@@ -5,17 +5,18 @@ from functools import partial
 from impasto.families.base import ModelParts
 from impasto.families.common.clip import checked_clip, clip_names, infer_clip
 from impasto.families.common.key_names import Named, under
-from impasto.families.common.record import read_record
+from impasto.families.common.outline import Outline
+from impasto.families.common.record import Record, read_record
 from impasto.families.common.vae import read_vae_file
-from impasto.families.common.validate import UnusableError, naming, unsupported
+from impasto.families.common.validate import Network, UnusableError, naming, unsupported
+from impasto.families.parts import PartFinder, Reading
 from impasto.families.sd.architecture import Sd1, Sd2, Sdxl, StableDiffusion
 from impasto.families.sd.clues import file_training
-from impasto.families.sd.infer_config import infer_unet, parts_tensors, usual_encoders
+from impasto.families.sd.infer_config import infer_encoder, infer_unet, parts_tensors, usual_encoders, wanted_encoders
 from impasto.families.sd.key_names import unet_names
 from impasto.families.sd.validate import checked_unet, require_known_input, require_matching, unused_notes
-from impasto.families.training import Prediction
 from impasto.models.clip import TOKEN_TABLE
-from impasto.models.config import OPENCLIP_H, VaeConfig
+from impasto.models.config import OPENCLIP_G, OPENCLIP_H, ClipConfig, VaeConfig
 from impasto.tensors.files.tensor_file import TensorFile
 
 _ENCODER_PREFIXES = (
@@ -29,29 +30,22 @@ _ENCODER_PREFIXES = (
 _PUBLISHED_CHANNELS = (320, 384)  # the second is the refiner's
 
 
-def read_file(file: TensorFile, prediction: Prediction | None) -> ModelParts:
+def read_file(file: TensorFile, reading: Reading) -> ModelParts:
     record = read_record(file)
     with naming(file.path.name):
         if "edm_mean" in file.tensors or "edm_vpred.sigma_max" in file.tensors:
             raise unsupported("an EDM model (Playground 2.5, CosXL)")
-        unet_tensors = unet_names(under(file.tensors, "model.diffusion_model."))
+        unet_tensors = unet_names(under(file.tensors, "model.diffusion_model.") or _without_markers(file.tensors))
         if len(first := unet_tensors["conv_in.weight"].shape if "conv_in.weight" in unet_tensors else ()) == 4:
             require_known_input(first[1])
-        found = {prefix: clip_names(under(file.tensors, prefix)) for prefix in _ENCODER_PREFIXES}
-        found = {prefix: tensors for prefix, tensors in found.items() if TOKEN_TABLE in tensors}
-        family = _family(unet_tensors, found)
-        refiner = family is Sdxl and len(found) == 1
-        encoders, standards = [], usual_encoders(family, refiner=refiner)
-        for index, tensors in enumerate(found.values()):
-            config = infer_clip(tensors, standards[index], record.encoder_heads(index))
-            config = record.correct(f"text_encoder_{index}", config)
-            encoders.append(checked_clip(config, tensors, penultimate=family is Sdxl))
+        family, encoders = _encoders(file, unet_tensors, record, reading.parts)
+        refiner = family is Sdxl and len(encoders) == 1
         encoder_configs = [encoder.config for encoder in encoders]
         unet_config = record.correct("unet", infer_unet(unet_tensors, family, encoder_configs, record))
         require_matching(unet_config, encoder_configs)
         unet = checked_unet(unet_config, unet_tensors)
 
-    training, notes = file_training(file, family, unet, prediction, record, refiner=refiner)
+    training, notes = file_training(file, family, unet, reading.prediction, record, refiner=refiner)
     if unet_config.levels[0].channels not in _PUBLISHED_CHANNELS and not record.sections:
         notes.append(
             "The UNet has unusual sizes, and a single file does not record its attention heads or norm groups, "
@@ -64,6 +58,38 @@ def read_file(file: TensorFile, prediction: Prediction | None) -> ModelParts:
     return ModelParts(
         "single file", architecture, training, parts_tensors(unet, encoders), open_vae, family.usual_vae, notes
     )
+
+
+def _without_markers(tensors: Named) -> Named:
+    return {name: tensor for name, tensor in tensors.items() if "." in name}
+
+
+def _encoders(
+    file: TensorFile, unet: Named, record: Record, parts: PartFinder
+) -> tuple[type[StableDiffusion], list[Network[ClipConfig]]]:
+    """The family and its text encoders: those that the user gave, or else the file's own, or else those around it."""
+    found = {prefix: clip_names(under(file.tensors, prefix)) for prefix in _ENCODER_PREFIXES}
+    found = {prefix: tensors for prefix, tensors in found.items() if TOKEN_TABLE in tensors}
+    family, refiner = (_family(unet, found), len(found) == 1) if found else _lone_family(unet)
+    refiner = refiner and family is Sdxl
+    own, standards = list(found.values()), usual_encoders(family, refiner=refiner)
+
+    def read_own(index: int) -> Network[ClipConfig]:
+        config = infer_clip(own[index], standards[index], record.encoder_heads(index))
+        return checked_clip(record.correct(f"text_encoder_{index}", config), own[index], penultimate=family is Sdxl)
+
+    wanted = enumerate(wanted_encoders(family, refiner=refiner))
+    if own:
+        return family, [parts.given(each) or read_own(index) for index, each in wanted]
+    return family, [parts.find(each) or Network(standards[index], {}) for index, each in wanted]
+
+
+def _lone_family(unet: Named) -> tuple[type[StableDiffusion], bool]:
+    """The family of a UNet that comes without text encoders, and whether it is a refiner."""
+    config = infer_encoder(Outline("UNet", unet))
+    if config.added_width:
+        return Sdxl, config.context_width == OPENCLIP_G.width
+    return Sd2 if config.context_width == OPENCLIP_H.width else Sd1, False
 
 
 def _storage_notes(file: TensorFile) -> list[str]:

@@ -20,16 +20,20 @@ class PassContext:
     size: tuple[int, int]  # the width and height in pixels
     steps: int
     source_latent: Floats | None  # of the picture that the job starts from
-    encode: Callable[[Floats], Floats]  # pixels in -1..1 to their latent; only for one that `needs_encoder`
+    encode: Callable[[Floats], Floats]  # pixels in -1..1 to their latent; only at the `encoded_sizes`
 
 
 class Conditioner(ABC):
     """A conditioner as one request asks for it, with its files open and its settings checked."""
 
+    def encoded_sizes(self, size: tuple[int, int]) -> Sequence[tuple[int, int]]:
+        """The sizes of the pictures that `prepare` encodes in a pass of this size."""
+        return ()
+
     @property
-    def needs_encoder(self) -> bool:
-        """Whether `prepare` uses the VAE's encoder."""
-        return False
+    def natural_size(self) -> tuple[int, int] | None:
+        """The size that a job gets if the request gives none and starts from no picture."""
+        return None
 
     @property
     def tensors(self) -> Mapping[str, Tensors]:

@@ -30,6 +30,7 @@ from impasto.pipeline.file_cache import FileCache
 from impasto.pipeline.images.mask import HALF
 from impasto.pipeline.images.read import on_white, read_picture
 from impasto.pipeline.images.source import Source
+from impasto.pipeline.model import Model
 from impasto.pipeline.png_text.syntax import plain, title
 from impasto.pipeline.request import Control, Request
 from impasto.pipeline.stages import DenoiserStage, Wiring, substituted
@@ -66,7 +67,7 @@ class ControlWiring(Wiring):
         return adding_residuals(self.number)
 
     def call_parts(self, stage: DenoiserStage, call: int, ports: Mapping[str, Value]) -> Iterable[Part]:
-        images, height, width, tokens, paired = stage.shape(call)
+        images, height, width, tokens, paired, _ = stage.shape(call)
         graph = controlnet(self.config, images, height, width, tokens, paired=paired, control=self.number)
         linked = substituted(graph, {value: ports[name] for name, value in graph.outputs.items()})
         return [stage.call_part(self.network, call, linked)]
@@ -203,16 +204,14 @@ class ControlNet(Conditioner):
         return {f"ControlNet {self.number}": text}
 
 
-def open_controlnets(
-    request: Request, architecture: Architecture, source: Source | None, files: FileCache
-) -> list[Conditioner]:
+def open_controlnets(request: Request, model: Model, source: Source | None, files: FileCache) -> list[Conditioner]:
     given: object = request.control
     controls = [given] if isinstance(given, Control) else [] if given is None else given
     if not isinstance(controls, list | tuple) or not all(isinstance(control, Control) for control in controls):
         raise RequestError(f"The control must be an impasto.Control or a list of them, not {reprlib.repr(given)}.")
     if len(controls) > MAX_CONTROLS:
         raise RequestError(f"{len(controls)} ControlNets were given, and the most is {MAX_CONTROLS}.")
-    return [_open(number, control, architecture, source, files) for number, control in enumerate(controls)]
+    return [_open(number, control, model.architecture, source, files) for number, control in enumerate(controls)]
 
 
 def _open(

@@ -1,6 +1,6 @@
 """Repainting part of a picture, with an ordinary model or with one that is trained for it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,6 +15,7 @@ from impasto.pipeline.file_cache import FileCache
 from impasto.pipeline.images.autoencoder import signed
 from impasto.pipeline.images.mask import HALF
 from impasto.pipeline.images.source import Source
+from impasto.pipeline.model import Model
 from impasto.pipeline.request import Request
 from impasto.tensors.stored import Floats
 
@@ -41,7 +42,7 @@ class Inpainting(Conditioner):
     """With no mask or picture all is repainted, which is how A1111 draws from text with an inpainting model."""
 
     source: Source | None
-    trained: bool  # whether the model is trained for inpainting
+    architecture: Architecture
 
     @property
     def picture(self) -> Image.Image | None:
@@ -51,16 +52,15 @@ class Inpainting(Conditioner):
     def mask(self) -> Image.Image | None:
         return self.source.mask if self.source else None
 
-    @property
-    def needs_encoder(self) -> bool:
-        return self.trained
+    def encoded_sizes(self, size: tuple[int, int]) -> Sequence[tuple[int, int]]:
+        return [size] * self.architecture.is_inpainting
 
     @property
     def batch_key(self) -> Hashable | None:
         return None if self.picture else "inpainting"
 
     def prepare(self, context: PassContext) -> Steer:
-        canvas = context.backend.upload(self._canvas(context)) if self.trained else None
+        canvas = context.backend.upload(self._canvas(context)) if self.architecture.is_inpainting else None
         return partial(InpaintingSteering, canvas, self._blend(context))
 
     def finish(self, image: Image.Image) -> Image.Image:
@@ -73,12 +73,11 @@ class Inpainting(Conditioner):
         return {"Mask blur": 0} if self.mask else {}  # this is how A1111's text shows inpainting
 
     def _canvas(self, context: PassContext) -> Floats:
-        """What an inpainting model takes after the latent: the mask, then the picture encoded with grey under it."""
+        """What an inpainting model takes after the latent: the mask, and the picture encoded with grey under it."""
         pixels = signed(np.asarray(self.picture)) if self.picture else np.zeros((*context.size[::-1], 3), np.float32)
         repainted = np.asarray(self.mask) >= HALF if self.mask else np.ones(pixels.shape[:2], bool)
         latent = context.encode(np.where(repainted[..., None], np.float32(0), pixels))
-        scale = len(pixels) // len(latent)
-        return np.concatenate([repainted[::scale, ::scale, None], latent], axis=-1, dtype=np.float32)
+        return self.architecture.inpainting_input(latent, repainted)
 
     def _blend(self, context: PassContext) -> tuple[Array, Array] | None:
         """Each latent element's share of the estimate, and what is added from the picture's own latent."""
@@ -90,8 +89,6 @@ class Inpainting(Conditioner):
         return context.backend.upload(shares), context.backend.upload((1 - shares) * latent)
 
 
-def open_inpainting(
-    request: Request, architecture: Architecture, source: Source | None, files: FileCache
-) -> list[Conditioner]:
-    trained = architecture.is_inpainting
-    return [Inpainting(source, trained)] if trained or (source and source.mask) else []
+def open_inpainting(request: Request, model: Model, source: Source | None, files: FileCache) -> list[Conditioner]:
+    wanted = model.architecture.is_inpainting or (source and source.mask)
+    return [Inpainting(source, model.architecture)] if wanted else []

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 
-from impasto.families.base import Architecture
 from impasto.pipeline.conditioning.base import Conditioner
 from impasto.pipeline.conditioning.controlnet import open_controlnets
 from impasto.pipeline.conditioning.inpainting import open_inpainting
+from impasto.pipeline.conditioning.reference import open_references
 from impasto.pipeline.file_cache import FileCache
 from impasto.pipeline.images.source import Source
+from impasto.pipeline.model import Model
 from impasto.pipeline.request import Request
 
 # Each looks at the request, and gives its conditioners if the request asks for any.
-OPENERS: list[Callable[[Request, Architecture, Source | None, FileCache], list[Conditioner]]] = [
+OPENERS: list[Callable[[Request, Model, Source | None, FileCache], list[Conditioner]]] = [
     open_inpainting,
     open_controlnets,
+    open_references,
 ]

@@ -10,7 +10,6 @@ from impasto.errors import RequestError
 from impasto.pipeline.images.mask import HALF, read_mask
 from impasto.pipeline.images.read import GivenPicture, on_white, read_picture
 
-DEFAULT_STRENGTH = 0.75
 _MOST_STRENGTH = 0.999
 _LARGE = 4  # times the area that the model was trained on
 

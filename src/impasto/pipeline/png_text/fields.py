@@ -142,6 +142,7 @@ FIELDS = (
     _Field("Eta DDIM", "eta", lambda m: m.settings.solving.eta if m.settings.sampler.name == "ddim" else None, float),
     _Field("ENSD", "noise_seed_delta", lambda m: m.settings.solving.seed_delta or None, int),
     _Field("CFG scale", "cfg_scale", lambda m: m.settings.cfg_scale, float),
+    _Field("Distilled CFG Scale", "guidance", lambda m: m.settings.guidance, float, of_model=True),  # Forge's name
     _Field("Seed", "seed", lambda m: m.seed, int),
     _Field("Size", "width", _size, lambda size: int(size.partition("x")[0])),
     _Field("Size", "height", _size, lambda size: int(size.partition("x")[2])),
@@ -155,6 +156,7 @@ FIELDS = (
         _one_of(get_args(Prediction)),
         of_model=True,
     ),
+    _Field("Variant", "variant", lambda m: m.checkpoint.training.variant, str, of_model=True),
     _Field("Clip skip", "clip_skip", lambda m: m.settings.clip_skip if m.settings.clip_skip > 1 else None, int),
     _Field("RNG", "rng", lambda m: {"philox": "NV", "cpu": "CPU"}[m.request.rng], _one_of(_RNGS)),
     _Field(

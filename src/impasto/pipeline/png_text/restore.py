@@ -10,6 +10,7 @@ from impasto.checkpoints.control_type import CONTROL_TYPES
 from impasto.checkpoints.sources import NamedFile
 from impasto.checkpoints.usual_folders import Kind
 from impasto.pipeline.conditioning.controlnet import MODES
+from impasto.pipeline.conditioning.reference import REFERENCES_FIELD
 from impasto.pipeline.images.read import read_picture
 from impasto.pipeline.png_text.fields import FIELDS, RecordedField
 from impasto.pipeline.png_text.recipe import Recipe, named_file
@@ -74,7 +75,11 @@ def restore(recipe: Recipe, given: Mapping[str, Any], find: FindFile, *, same_mo
         result.missing["Hires resize"] = f"with a second pass of other proportions, {size}. Choose a --hires-scale."
     if "Mask blur" in recipe.fields and "mask" not in given:
         result.missing["Mask blur"] = "with a mask, which it does not hold. Pass that with --mask."
-    used |= result.missing.keys() | ({"Mask blur"} if recipe.fields.get("Mask blur") == "0" else set())
+    if REFERENCES_FIELD in recipe.fields and "reference" not in given:
+        result.missing[REFERENCES_FIELD] = (
+            "from reference pictures, which it does not hold. Pass them with --reference."
+        )
+    used |= {REFERENCES_FIELD, *result.missing} | ({"Mask blur"} if recipe.fields.get("Mask blur") == "0" else set())
     result.unrepeated = {key: value for key, value in recipe.fields.items() if key not in used}
     for key, unit in recipe.units.items():
         odd = (way for way, known in _CONTROL_WAYS.items() if unit.get(way, known[0]).lower() not in known)

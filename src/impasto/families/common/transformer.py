@@ -1,0 +1,209 @@
+"""What the architectures of all diffusion transformers share. A family's own file fills in the rest."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from PIL import Image
+
+from impasto.backends.base import Array
+from impasto.errors import RequestError
+from impasto.families.base import DENOISER, Architecture, Defaults, DenoiserShape
+from impasto.families.common.json_config import JsonConfig
+from impasto.families.common.key_names import Named
+from impasto.families.common.layer_map import LayerMap
+from impasto.families.common.lora_names import encoder_layers
+from impasto.families.common.outline import Outline
+from impasto.families.common.validate import Network, UnusableError
+from impasto.families.parts import PartFinder, Wanted
+from impasto.families.text import TextEncoder
+from impasto.families.training import ShiftLine, Training
+from impasto.graph.builder import Rewrite
+from impasto.graph.graph import Graph
+from impasto.graph.values import ceil_div
+from impasto.models.config import VaeConfig
+from impasto.models.transformer import PATCH, Positions, Rotary
+from impasto.sampling.levels import FlowLevels, NoiseLevels
+from impasto.tensors.stored import Floats
+from impasto.text.prompts import CHUNK_TOKENS
+from impasto.text.vocabulary import Vocabulary
+
+ConfigT = TypeVar("ConfigT")
+Grid = tuple[int, int]  # a picture's rows and columns of tokens
+
+NATIVE_SIZE = 1024
+
+
+class Variant(NamedTuple):
+    """One of the models that share an architecture."""
+
+    steps: int
+    cfg_scale: float = 1
+    guidance: float | None = None
+    shift: float | ShiftLine = ShiftLine()
+    strength: float = Defaults().strength
+    references: int = 0  # the most reference pictures that it takes
+    names: str = "$^"  # a pattern for the names of its files, in lower case
+
+
+@dataclass(frozen=True)
+class Transformer(Architecture, Generic[ConfigT]):
+    config: ConfigT
+    text_encoders: tuple[TextEncoder, ...]
+    vocabulary: Vocabulary = field(compare=False)  # another one needs no other plan
+
+    prefers_bf16 = True
+    variants: ClassVar[Mapping[str, Variant]]
+    diffusers_class: ClassVar[str]
+    own_layers: ClassVar[LayerMap]  # under the names of the model's own code, which ComfyUI keeps
+    diffusers_layers: ClassVar[LayerMap]
+    telling_layers: ClassVar[tuple[str, ...]]  # those that no other family has all of
+    network: ClassVar[Callable[..., Graph]]
+    channels_first: ClassVar[bool] = True  # whether a token holds (channel, dy, dx), or else (dy, dx, channel)
+
+    # Reading.
+
+    @classmethod
+    @abstractmethod
+    def infer(cls, outline: Outline, tensors: Named, settings: JsonConfig | None) -> ConfigT:
+        """The sizes from `by_last_layer`'s tensors, and the rest from a diffusers config or the published model."""
+
+    @classmethod
+    @abstractmethod
+    def assemble(cls, config: ConfigT, parts: PartFinder) -> tuple[Transformer[ConfigT], Sequence[Network[Any] | None]]:
+        """The architecture, and its text encoders as they were found. One that was not has its published sizes."""
+
+    @abstractmethod
+    def wanted_vae(self) -> Wanted[Network[VaeConfig]]: ...
+
+    def possible_variants(self) -> Sequence[str]:
+        """Those that the tensors allow. The first is assumed where nothing tells."""
+        return tuple(self.variants)
+
+    def stated_variant(self, index: JsonConfig) -> str | None:
+        """The variant that a diffusers folder's model_index.json names."""
+        return None
+
+    def training(self, variant: str) -> Training:
+        line, fixed = (shift, 1.0) if isinstance(shift := self.variants[variant].shift, ShiftLine) else (None, shift)
+        return Training(prediction="flow", shift=fixed, shift_line=line, variant=variant, native_size=NATIVE_SIZE)
+
+    # Sampling.
+
+    def defaults(self, training: Training) -> Defaults:
+        own = self.variants[str(training.variant)]
+        return Defaults(own.steps, own.cfg_scale, "euler", "simple", own.guidance, own.strength)
+
+    def noise_levels(self, training: Training, size: tuple[int, int], steps: int) -> NoiseLevels:
+        line = training.shift_line
+        return FlowLevels(math.exp(self.log_shift(line, self.tokens_in(size), steps)) if line else training.shift)
+
+    def log_shift(self, line: ShiftLine, tokens: int, steps: int) -> float:
+        return line.at(tokens)
+
+    def denoiser(self, shape: DenoiserShape, rewrites: Sequence[Rewrite] = ()) -> Graph:
+        tokens = (shape.height // PATCH) * (shape.width // PATCH)
+        options = {"paired": shape.paired, "f16": shape.f16, "rewrites": rewrites}
+        return type(self).network(self.config, shape.images, tokens, shape.tokens, **options)
+
+    # Tokens.
+
+    @property
+    def size_step(self) -> int:
+        return max(8, PATCH * self.vae.scale)
+
+    def grid(self, size: tuple[int, int]) -> Grid:
+        width, height = (side // (PATCH * self.vae.scale) for side in size)
+        return height, width
+
+    def tokens_in(self, size: tuple[int, int]) -> int:
+        return math.prod(self.grid(size))
+
+    def pack(self, latents: Array) -> Array:
+        images, height, width, channels = latents.shape
+        patches = latents.reshape(images, height // PATCH, PATCH, width // PATCH, PATCH, channels).swapaxes(2, 3)
+        patches = patches.reshape(images, -1, PATCH * PATCH, channels)
+        return (patches.swapaxes(2, 3) if self.channels_first else patches).reshape(
+            images, -1, PATCH * PATCH * channels
+        )
+
+    def unpack(self, prediction: Array, height: int, width: int) -> Array:
+        rows, tokens, _ = prediction.shape
+        if self.channels_first:
+            prediction = prediction.reshape(rows, tokens, -1, PATCH * PATCH).swapaxes(2, 3)
+        patches = prediction.reshape(rows, height // PATCH, width // PATCH, PATCH, PATCH, -1)
+        return patches.swapaxes(2, 3).reshape(rows, height, width, -1)
+
+    @property
+    @abstractmethod
+    def rotary(self) -> Rotary: ...
+
+    @abstractmethod
+    def positions(self, text_tokens: int, picture: Grid, *references: Grid) -> Positions:
+        """Every token's place, in the order in which the last blocks hold the tokens."""
+
+    def rotations(self, text_tokens: int, *sizes: tuple[int, int]) -> Floats:
+        """The table for these places. `sizes` are the picture's, and then each reference picture's."""
+        return _rotations(self, text_tokens, *sizes)
+
+    # Prompts.
+
+    def encoders(self, clip_skip: int = 1) -> tuple[TextEncoder, ...]:
+        return self.text_encoders
+
+    def profile_chunks(self, rows: int) -> int:
+        return ceil_div(rows, CHUNK_TOKENS)
+
+    # Reference pictures.
+
+    def check_references(self, training: Training, count: int) -> None:
+        if count <= (most := self.variants[str(training.variant)].references):
+            return
+        own = f"{self.title} {training.variant}"
+        if most:
+            raise RequestError(f"{count} reference pictures were given, and {own} takes at most {most}.")
+        able = [
+            f"If it is {name}, pass --variant {name}. "
+            for name in self.possible_variants()
+            if self.variants[name].references
+        ]
+        raise RequestError(
+            f"{own} takes no reference pictures. {''.join(able)}To start from a picture, pass it with -i."
+        )
+
+    def as_reference(self, picture: Image.Image) -> Image.Image:
+        """The picture at the size at which the model was trained to see it."""
+        raise NotImplementedError
+
+    # Other files.
+
+    @property
+    def folder_names(self) -> Mapping[str, str]:
+        return {**super().folder_names, DENOISER: "transformer"}
+
+    def lora_modules(self, role: str, tensor_names: tuple[str, ...]) -> Mapping[str, str]:
+        return {} if role == DENOISER else encoder_layers(tensor_names)
+
+
+def read_rotary(published: Rotary, head_size: int, settings: JsonConfig | None, axes_key: str) -> Rotary:
+    """A config's rotary positions. Without one, a head is shared among the axes as in the published model."""
+    if settings:
+        axes = tuple(settings.counts(axes_key, list(published.axes), len(published.axes)))
+        if len(axes) != len(published.axes) or sum(axes) != head_size or any(axis % 2 for axis in axes):
+            raise settings.refusal(axes_key)
+        return Rotary(axes, settings.number("rope_theta", published.theta))
+    if any(axis * head_size % (2 * sum(published.axes)) for axis in published.axes) or not head_size:
+        raise UnusableError(
+            f"a single file does not say how heads of {head_size} channels are rotated. Use the diffusers folder."
+        )
+    return Rotary(tuple(axis * head_size // sum(published.axes) for axis in published.axes), published.theta)
+
+
+@lru_cache(4)
+def _rotations(architecture: Transformer[Any], text_tokens: int, *sizes: tuple[int, int]) -> Floats:
+    return architecture.rotary.table(architecture.positions(text_tokens, *map(architecture.grid, sizes)))

@@ -1,0 +1,141 @@
+"""The published text encoders and VAEs that families share, as parts to be found."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from impasto.families.common.clip import checked_lone_clip, clip_config, clip_names
+from impasto.families.common.folders import folder_tensors
+from impasto.families.common.json_config import JsonConfig
+from impasto.families.common.key_names import Named
+from impasto.families.common.qwen import checked_qwen, qwen_config, qwen_names
+from impasto.families.common.t5 import checked_t5, t5_config, t5_names
+from impasto.families.common.text_encoders import EncoderKind, find_text_encoders
+from impasto.families.common.tokens import read_vocabulary
+from impasto.families.common.vae import read_vae_file, read_vae_folder
+from impasto.families.common.validate import Network
+from impasto.families.parts import Wanted
+from impasto.models.config import CLIP_L, OPENCLIP_G, OPENCLIP_H, ClipConfig, VaeConfig
+from impasto.models.qwen import QWEN3_8B, QwenConfig
+from impasto.models.t5 import T5Config
+from impasto.tensors.files.tensor_file import TensorFile
+from impasto.text.vocabulary import QWEN_VOCABULARY, T5_VOCABULARY, Vocabulary
+
+ConfigT = TypeVar("ConfigT", ClipConfig, QwenConfig, T5Config)
+
+_FLUX_ENCODERS = "in comfyanonymous/flux_text_encoders"
+_CLIPS: dict[ClipConfig, tuple[EncoderKind, str, str]] = {
+    CLIP_L: ("CLIP-L", "clipl", f"clip_l.safetensors {_FLUX_ENCODERS}"),
+    OPENCLIP_G: ("CLIP-G", "clipg", "the folder text_encoder_2 of stabilityai/stable-diffusion-xl-base-1.0"),
+    OPENCLIP_H: ("OpenCLIP-H", "cliph", "the folder text_encoder of any SD 2 model in diffusers' layout"),
+}
+
+
+@dataclass(frozen=True)
+class FoundText(Generic[ConfigT]):
+    network: Network[ConfigT]
+    vocabulary: Vocabulary
+
+
+def wanted_qwen(width: int, states: Callable[[QwenConfig], tuple[int, ...]]) -> Wanted[FoundText[QwenConfig]]:
+    """Qwen3 of this width, checked as far as the `states` that are read."""
+    size, repository = (
+        ("8", "Comfy-Org/flux2-klein-9B") if width == QWEN3_8B.width else ("4", "Comfy-Org/z_image_turbo")
+    )
+
+    def found(config: QwenConfig, tensors: Named, vocabulary: Vocabulary) -> FoundText[QwenConfig]:
+        return FoundText(checked_qwen(config, tensors, states(config)), vocabulary)
+
+    def from_folder(folder: Path) -> FoundText[QwenConfig] | None:
+        if not (settings := _settings(folder, "qwen3", "hidden_size", width)):
+            return None
+        vocabulary = read_vocabulary(_tokenizer(folder), QWEN_VOCABULARY)
+        return found(qwen_config(settings), qwen_names(folder_tensors(folder)), vocabulary)
+
+    return Wanted(
+        "text encoder",
+        f"Qwen3-{size}B",
+        f"qwen_3_{size}b.safetensors in {repository}",
+        "text_encoder",
+        _in_file("Qwen3", width, lambda config, tensors: found(config, tensors, QWEN_VOCABULARY)),
+        from_folder,
+        f"qwen3{size}b",
+        "vl|embedding",
+    )
+
+
+def wanted_t5(width: int, subfolder: str) -> Wanted[FoundText[T5Config]]:
+    def from_folder(folder: Path) -> FoundText[T5Config] | None:
+        if not (settings := _settings(folder, "t5", "d_model", width)):
+            return None
+        network = checked_t5(t5_config(settings), t5_names(folder_tensors(folder)))
+        return FoundText(network, read_vocabulary(_tokenizer(folder), T5_VOCABULARY))
+
+    from_file = _in_file("T5", width, lambda config, tensors: FoundText(checked_t5(config, tensors), T5_VOCABULARY))
+    published, names = f"t5xxl_fp16.safetensors {_FLUX_ENCODERS}", "t5(v11)?xxl(encoder|enconly)?"
+    return Wanted("text encoder", "T5-XXL", published, subfolder, from_file, from_folder, names, "oldt5|pile|umt5")
+
+
+def wanted_clip(
+    standard: ClipConfig, width: int | None, subfolder: str, *, penultimate: bool = False
+) -> Wanted[Network[ClipConfig]]:
+    """A CLIP in the place of the published one, `standard`. With no `width`, its kind decides whether it fits."""
+    name, usual_names, published = _CLIPS[standard]
+
+    def from_file(file: TensorFile) -> Network[ClipConfig] | None:
+        for kind, config, tensors in find_text_encoders(file.tensors):
+            if isinstance(config, ClipConfig) and (config.width == width if width else kind == name):
+                projection = config.projection_width if standard.projection_width else 0
+                own = replace(config, activation=standard.activation, pad_token=standard.pad_token)
+                return checked_lone_clip(replace(own, projection_width=projection), tensors, penultimate=penultimate)
+        return None
+
+    def from_folder(folder: Path) -> Network[ClipConfig] | None:
+        if not _settings(folder, "clip_text_model", "hidden_size", width or standard.width):
+            return None
+        return checked_lone_clip(
+            folder_clip_config(folder, standard), clip_names(folder_tensors(folder)), penultimate=penultimate
+        )
+
+    return Wanted("text encoder", name, published, subfolder, from_file, from_folder, usual_names)
+
+
+def folder_clip_config(folder: Path, standard: ClipConfig) -> ClipConfig:
+    names = ("special_tokens_map.json", "tokenizer_config.json")
+    tokenizer = [JsonConfig(_tokenizer(folder) / name, optional=True) for name in names]
+    return clip_config(JsonConfig(folder / "config.json"), tokenizer, standard)
+
+
+def wanted_vae(usual: VaeConfig, name: str, published: str, usual_names: str) -> Wanted[Network[VaeConfig]]:
+    def from_file(file: TensorFile) -> Network[VaeConfig] | None:
+        first = next((t for key, t in file.tensors.items() if key.endswith("decoder.conv_in.weight")), None)
+        return read_vae_file(file) if first and first.shape[1:2] == (usual.latent_channels,) else None
+
+    return Wanted("VAE", name, published, "vae", from_file, read_vae_folder, usual_names, "sd3|stablediffusion3")
+
+
+def wanted_flux1_vae(usual: VaeConfig) -> Wanted[Network[VaeConfig]]:
+    published = "ae.safetensors in black-forest-labs/FLUX.1-schnell"
+    return wanted_vae(usual, "FLUX.1's", published, "(flux1?|zimage(turbo)?)?ae|(flux1?|zimage(turbo)?)vae")
+
+
+def _in_file(
+    kind: EncoderKind, width: int, found: Callable[[Any, Named], FoundText[ConfigT]]
+) -> Callable[[TensorFile], FoundText[ConfigT] | None]:
+    def from_file(file: TensorFile) -> FoundText[ConfigT] | None:
+        fitting = (each for each in find_text_encoders(file.tensors) if (each.kind, each.config.width) == (kind, width))
+        return next((found(each.config, each.tensors) for each in fitting), None)
+
+    return from_file
+
+
+def _settings(folder: Path, model_type: str, width_key: str, width: int) -> JsonConfig | None:
+    """The folder's config, if it is that of such an encoder."""
+    settings = JsonConfig(folder / "config.json")
+    return settings if (settings.get("model_type"), settings.get(width_key)) == (model_type, width) else None
+
+
+def _tokenizer(encoder: Path) -> Path:
+    """diffusers keeps a tokenizer in a folder beside its encoder's, and transformers in the same one."""
+    return encoder.with_name(encoder.name.replace("text_encoder", "tokenizer"))

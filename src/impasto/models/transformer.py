@@ -1,0 +1,59 @@
+"""What the diffusion transformers share: their taps, rotary positions and the parts of a block."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from impasto.graph.builder import Builder
+from impasto.graph.values import Value
+
+# The taps: the picture's tokens before they are embedded, and the table of every token's rotations.
+TOKENS, ROTATIONS = "tokens", "rotations"
+PATCH = 2  # a token is this many latent cells square
+TIME_WIDTH = 256
+
+Positions = NDArray[np.integer]  # [tokens, axes]
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotary positions in several axes, each of which turns its own run of a head's channels."""
+
+    axes: tuple[int, ...]  # the channels of each
+    theta: float
+
+    def table(self, positions: Positions) -> NDArray[np.float32]:
+        """[tokens, head size]: a cosine and a sine for each pair of channels."""
+        runs = []
+        for places, channels in zip(positions.T, self.axes, strict=True):
+            angles = np.outer(np.arange(places.max() + 1), self.theta ** -(np.arange(0, channels, 2) / channels))
+            runs.append(np.stack([np.cos(angles), np.sin(angles)], -1, dtype=np.float32).reshape(-1, channels)[places])
+        return np.concatenate(runs, axis=1)
+
+
+def grid_positions(*axes: int | Sequence[int]) -> Positions:
+    """Every combination of the axes' places, with the last axis running fastest."""
+    return np.stack(np.meshgrid(*map(np.asarray, axes), indexing="ij"), -1).reshape(-1, len(axes))
+
+
+def embedder(g: Builder, x: Value, hidden: int, channels: int, *, bias: bool = True) -> Value:
+    """The two layers that turn a timestep, a guidance scale or a pooled prompt into a vector."""
+    return g.linear("out_layer", g.silu(g.linear("in_layer", x, hidden, bias=bias)), channels, bias=bias)
+
+
+def normed_heads(g: Builder, x: Value, heads: int, eps: float, *, bias: bool) -> tuple[Value, Value, Value]:
+    """q, k and v of x, with an RMS norm of each head of the first two."""
+    q, k, v = (g.linear(name, x, x.channels, bias=bias) for name in "qkv")
+    return g.rms_norm("q_norm", q, eps, heads=heads), g.rms_norm("k_norm", k, eps, heads=heads), v
+
+
+def rotary_attention(g: Builder, q: Value, k: Value, v: Value, rotations: Value) -> Value:
+    return g.attention(g.rope(q, rotations), g.rope(k, rotations), v, q.channels // rotations.channels)
+
+
+def swiglu(g: Builder, x: Value, channels: int, scale: float = 1.0) -> Value:
+    """The hidden half of a gated feed-forward, times `scale`, which acts before the product can overflow."""
+    gate, up = (g.linear(name, x, channels, bias=False) for name in ("mlp_gate", "mlp_up"))
+    return g.gated(gate, "silu", g.scaled(up, scale))
