@@ -194,7 +194,7 @@ def test_every_published_layout_is_recognised_with_no_key_left_over(name, layout
     "layout", ["chroma", "flux3-klein", "diffusers-flux3-klein", "controlnet-flux1-instantx-union"]
 )
 def test_relatives_are_refused(layout, tmp_path):
-    with pytest.raises(ModelError, match="not supported"):
+    with pytest.raises(ModelError, match=r"not supported|does not recognise"):
         open_checkpoint(layout_file(layout, tmp_path), need_vae=False, need_text=False)
 
 

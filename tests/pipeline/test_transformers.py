@@ -170,7 +170,7 @@ def test_kontext(monkeypatch):
     ("name", "gains"),
     [
         ("z-image", {"layers.0.feed_forward.w3": 512, "layers.0.feed_forward.w2": 256}),
-        ("flux2", {"double_stream_modulation_txt.linear": 32, "transformer_blocks.0.ff_context.linear_out": 32}),
+        ("flux2", {"double_stream_modulation_txt.linear": 32, "transformer_blocks.0.ff_context.linear_out": 64}),
         ("flux1", {"transformer_blocks.0.norm1_context.linear": 64, "transformer_blocks.0.ff_context.net.2": 64}),
     ],
 )

@@ -37,7 +37,7 @@ class FluxConfig:
     time_width: int = TIME_WIDTH
     embeds_guidance: bool = True
     second_design: bool = False  # FLUX.2's: SwiGLU, no biases, and modulations that all blocks of a kind share
-    rotary: Rotary = Rotary((16, 56, 56), 10000)  # noqa: RUF009 (it is frozen)
+    rotary: Rotary = Rotary((16, 56, 56), 10000.0)  # noqa: RUF009 (it is frozen)
     eps: float = 1e-6
 
     @property

@@ -30,7 +30,7 @@ class ZImageConfig:
     channels: int = 64  # of a token
     context_width: int = 2560
     embedder_width: int = 1024
-    rotary: Rotary = Rotary((32, 48, 48), 256)  # noqa: RUF009 (it is frozen)
+    rotary: Rotary = Rotary((32, 48, 48), 256.0)  # noqa: RUF009 (it is frozen)
     eps: float = 1e-5
 
     @property

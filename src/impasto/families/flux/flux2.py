@@ -34,7 +34,7 @@ from impasto.tensors.stored import Floats
 from impasto.text.prompts import Embedding
 from impasto.text.vocabulary import QWEN_VOCABULARY
 
-_KLEIN_4B = FluxConfig(3072, 9216, 5, 20, 128, 128, 7680, 0, 256, False, True, Rotary((32, 32, 32, 32), 2000))
+_KLEIN_4B = FluxConfig(3072, 9216, 5, 20, 128, 128, 7680, 0, 256, False, True, Rotary((32, 32, 32, 32), 2000.0))
 _KLEIN_9B = replace(_KLEIN_4B, width=4096, hidden_width=12288, double_blocks=8, single_blocks=24, context_width=12288)
 _NAMES = {_KLEIN_4B: "flux2-klein-4b", _KLEIN_9B: "flux2-klein-9b"}
 _STATES = (9, 18, 27)
