@@ -84,7 +84,7 @@ def test_a_batch_above_every_max_is_split():
 def test_other_misses_are_not_split():
     assert choose([SMALL], Shape(1024, 1024, images=10)).images_per_call == 10
     below = choose([engine("name=many,size=512,batch=8")], Shape(512, 512))
-    assert reasons(below) == {"many": "batch 1 is 3 below its range (4-8 images at 2 UNet rows each)"}
+    assert reasons(below) == {"many": "batch 1 is 3 below its range (4-8 images at 2 rows each)"}
 
 
 def test_forcing():

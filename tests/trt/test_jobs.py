@@ -20,7 +20,7 @@ from support.tensorrt_jobs import HIRES, LONG, QUICK, build, difference, load
 import impasto
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.engines.choose_engine import Shape, choose
-from impasto.engines.profile import unet_shapes
+from impasto.engines.profile import denoiser_shapes
 from impasto.engines.store import EngineStore
 from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.pipeline.stages import DenoiserCall, DenoiserStage
@@ -108,7 +108,7 @@ def test_the_runner_chooses_as_the_pipeline_does(built, world):
     chosen = set()
     for width, height, rows, chunks in np.ndindex(5, 5, 2, 2):
         shape = Shape(32 + 8 * width, 32 + 8 * height, 1, rows + 1, chunks + 1)
-        shapes = unet_shapes(shape.width, shape.height, rows + 1, chunks + 1, 32, 8) | {"time": (rows + 1, 64)}
+        shapes = denoiser_shapes(shape.width, shape.height, rows + 1, chunks + 1, 32, 8) | {"time": (rows + 1, 64)}
         chosen.add(number := runner.select(shapes))
         assert number == choose(engines, shape).engine.compiled[0].profile
     assert chosen == {0, 1}

@@ -15,7 +15,7 @@ _COMMON_WORDS = ("weight", "bias", "gain", "stride=1", "pad=1")  # nearly every 
 def bench(
     model: options.ModelOrArchitecture = None,
     network: Annotated[
-        str, Option(metavar="NAME", parser=str.lower, help="unet (one step) or vae (one decode).")
+        str, Option(metavar="NAME", parser=str.lower, help="unet (one step of any denoiser) or vae (one decode).")
     ] = "unet",
     ops: Annotated[bool, Option("--ops", help="Also time each op by itself.")] = False,
     width: options.Width = None,
@@ -25,6 +25,10 @@ def bench(
     tokens: options.Tokens = 75,
     negative_tokens: options.NegativeTokens = 0,
     vae: options.Vae = None,
+    reference: options.SizedReference = None,
+    text_encoders: options.TextEncoders = None,
+    variant: options.Variant = None,
+    models: options.Models = None,
     engine: options.Engine = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
@@ -34,7 +38,7 @@ def bench(
     max_memory: options.MaxMemory = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time one UNet step or one decode.
+    """Time one step of the denoiser, or one decode.
 
     The time is the median of several runs after a warm-up. An architecture's name gets random weights.
     """
@@ -43,9 +47,17 @@ def bench(
     from impasto.reports.bench import run_benchmark
     from impasto.reports.dry_run import dry_run, open_setup
 
-    setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type), vae)
-    request = Request(width=width, height=height, batch_size=batch_size, cfg_scale=cfg_scale, engine=engine)
-    job = dry_run(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
+    choices = options.model_choices(vae, text_encoders, variant, models)
+    setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type), choices)
+    request = Request(
+        width=width,
+        height=height,
+        batch_size=batch_size,
+        cfg_scale=cfg_scale,
+        engine=engine,
+        reference=options.sized_references(reference),
+    )
+    job = dry_run(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory, models=models)
     for text in job.notes:
         console.note(text)
     with Display() as display:

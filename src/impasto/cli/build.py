@@ -21,11 +21,12 @@ _EXAMPLE = "size=512:768:1024,batch=1:1:4"
 
 def build(
     context: typer.Context,
-    models: Annotated[
+    named: Annotated[
         list[str] | None,
         Argument(
             metavar="[MODEL]...",
-            help="A checkpoint, a diffusers folder, a folder of checkpoints, or sd15, sd21 or sdxl. Default: the demo.",
+            help="A checkpoint, a diffusers folder, a folder of checkpoints, or "
+            f"{options.ARCHITECTURES}. Default: the demo.",
         ),
     ] = None,
     more_models: Annotated[list[str] | None, Option("-m", "--model", metavar="MODEL", help="Another MODEL.")] = None,
@@ -38,9 +39,13 @@ def build(
         Option(
             "--profile",
             metavar="SPEC",
-            help=f"Ranges as min:opt:max, such as {_EXAMPLE}. The other keys are width, height, tokens and name.",
+            help=f"Ranges as min:opt:max, such as {_EXAMPLE}. The other keys are width, height, tokens, guided, name.",
         ),
     ] = None,
+    reference: options.SizedReference = None,
+    text_encoders: options.TextEncoders = None,
+    variant: options.Variant = None,
+    models: options.Models = None,
     force: Annotated[bool, Option("--force", help="Tune again what is already built.")] = False,
     no_refit: Annotated[
         bool, Option("--no-refit", help="For TensorRT: one engine per checkpoint, with its weights built in.")
@@ -61,8 +66,12 @@ def build(
     from impasto.pipeline.builds.queue import BuildRequest
 
     profiles = (*(profile for name in presets or () for profile in preset(name)), *map(parse_profile, specs or ()))
-    named: Sequence[str | None] = options.matching_files([*(models or ()), *(more_models or ())])
-    requests = [BuildRequest(model, profiles) for model in named or [None]]
+    found: Sequence[str | None] = options.matching_files([*(named or ()), *(more_models or ())])
+    choices, references = (
+        options.model_choices(None, text_encoders, variant, models),
+        options.sized_references(reference),
+    )
+    requests = [BuildRequest(model, profiles, choices, references) for model in found or [None]]
     device_options = options.device_options(device, precision, threads, conv)
     run_builds(
         requests, device_options, options.flags_of(context.command), force=force, refit=not no_refit, as_json=as_json

@@ -20,6 +20,11 @@ def explain(
     prompt: options.CountedPrompt = None,
     negative_prompt: options.CountedNegative = None,
     hires_scale: options.HiresScale = None,
+    vae: options.Vae = None,
+    reference: options.SizedReference = None,
+    text_encoders: options.TextEncoders = None,
+    variant: options.Variant = None,
+    models: options.Models = None,
     engine: options.Engine = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
@@ -35,7 +40,8 @@ def explain(
     from impasto.reports.explain import explain_passes
     from impasto.reports.json import explanation_json
 
-    setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type))
+    choices = options.model_choices(vae, text_encoders, variant, models)
+    setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type), choices)
     request = Request(
         prompt=prompt or "",
         negative_prompt=negative_prompt or "",
@@ -45,8 +51,9 @@ def explain(
         cfg_scale=cfg_scale,
         hires_scale=hires_scale,
         engine=engine,
+        reference=options.sized_references(reference),
     )
-    job = dry_run(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
+    job = dry_run(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory, models=models)
     for text in job.notes:
         console.note(text)
     if as_json:

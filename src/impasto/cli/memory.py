@@ -21,7 +21,7 @@ _CONDITIONING = "keys, values and embeddings that all steps share"
 def memory(
     model: options.ModelOrArchitecture = None,
     network: Annotated[
-        str | None, Option(metavar="NAME", parser=str.lower, help="unet or vae. Default: the whole job.")
+        str | None, Option(metavar="NAME", parser=str.lower, help="unet (any denoiser) or vae. Default: the whole job.")
     ] = None,
     plot: Annotated[str | None, Option(metavar="FILE", help="Draw the buffers' lifetimes into this .png file.")] = None,
     width: options.Width = None,
@@ -38,6 +38,10 @@ def memory(
     refiner: options.Refiner = None,
     taesd: options.Taesd = None,
     vae: options.Vae = None,
+    reference: options.SizedReference = None,
+    text_encoders: options.TextEncoders = None,
+    variant: options.Variant = None,
+    models: options.Models = None,
     engine: options.Engine = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
@@ -56,7 +60,8 @@ def memory(
 
     if plot is not None:
         _check_plot_path(plot)
-    setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type), vae)
+    choices = options.model_choices(vae, text_encoders, variant, models)
+    setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type), choices)
     request = Request(
         prompt=prompt or "",
         negative_prompt=negative_prompt or "",
@@ -67,11 +72,12 @@ def memory(
         hires_scale=hires_scale,
         hires_upscaler=hires_upscaler,
         engine=engine,
+        reference=options.sized_references(reference),
         control=given_controls({"control": control}),
         refiner=refiner,
         taesd=taesd,
     )
-    job = dry_run(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory)
+    job = dry_run(setup, request, tokens=tokens, negative_tokens=negative_tokens, max_memory=max_memory, models=models)
     for text in job.notes:
         console.note(text)
     report = report_memory(job, network)
@@ -80,11 +86,12 @@ def memory(
         console.emit({**memory_json(job, report), "plot": saved and str(saved.absolute())})
         return
     console.say(f"{job.describe(network)}\n{job.describe_device()}\n")
-    _show_usage(
-        report.usage, threads_bytes=setup.backend.fixed_scratch_bytes, assumes_float16=setup.model.checkpoint is None
-    )
+    assumed = "" if setup.model.checkpoint else f"from a {setup.model.architecture.published_type} file"
+    _show_usage(report.usage, threads_bytes=setup.backend.fixed_scratch_bytes, weights_remark=assumed)
+    network_name, _, op = report.usage.peak.partition(" ")
+    console.say(f"Peak at {job.network_name(network_name)} {op}")
     if len(report.networks) > 1:
-        _show_networks(report, one_at_a_time=job.layout.savings.release)
+        _show_networks(job, report)
     if saved:
         console.say(f"\nPlot: {saved}")
 
@@ -109,24 +116,23 @@ def _save_plot(job: "DryRun", report: "MemoryReport", plot: str) -> Path:
     return saved
 
 
-def _show_networks(report: "MemoryReport", *, one_at_a_time: bool) -> None:
-    shared = "One is in memory at a time" if one_at_a_time else "They share one compute buffer"
+def _show_networks(job: "DryRun", report: "MemoryReport") -> None:
+    shared = "One is in memory at a time" if job.layout.savings.release else "They share one compute buffer"
     console.say(f"\nBy network. {shared}.")
     rows = [
-        (name, *map(format_bytes, (each.weights_bytes, each.compute_bytes, each.conditioning_bytes)))
+        (job.network_name(name), *map(format_bytes, (each.weights_bytes, each.compute_bytes, each.conditioning_bytes)))
         for name, each in report.networks.items()
     ]
     console.table(("Network", "Weights", "Compute buffer", "Conditioning"), rows, right={1, 2, 3})
 
 
-def _show_usage(usage: "Usage", *, threads_bytes: int, assumes_float16: bool) -> None:
+def _show_usage(usage: "Usage", *, threads_bytes: int, weights_remark: str) -> None:
     scratch = f"with {format_bytes(threads_bytes)} of scratch for the threads" if threads_bytes else ""
     rows = [
-        ("Weights", usage.weights_bytes, "from a float16 file" if assumes_float16 else ""),
+        ("Weights", usage.weights_bytes, weights_remark),
         ("Compute buffer", usage.compute_bytes, scratch),
         ("Conditioning", usage.conditioning_bytes, _CONDITIONING if usage.conditioning_bytes else "none at the peak"),
         ("Reserve", usage.reserve_bytes, "estimated: process or driver, and finished pictures"),
     ]
     parts = [(name, format_bytes(nbytes), remark) for name, nbytes, remark in rows]
     console.table(("", "", ""), [*parts, ("Total", format_need(usage.total_bytes), "")], right={1})
-    console.say(f"Peak at {usage.peak}")

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -10,18 +11,22 @@ from typer import Option
 from typer.core import TyperCommand
 
 from impasto._files import user_path
+from impasto.errors import RequestError
 
 if TYPE_CHECKING:
     from impasto.backends.base import ConvMode
     from impasto.graph.weight import BlockType
     from impasto.pipeline.devices import DeviceOptions
+    from impasto.pipeline.images.read import GivenPicture
+    from impasto.pipeline.model import ModelChoices
 
 _MODELS = "A checkpoint file (.safetensors, .ckpt, .gguf), a diffusers folder or a Hugging Face id"
+ARCHITECTURES = "sd15, sd21, sdxl, z-image, flux1, flux2-klein-4b or flux2-klein-9b"
 
 Model = Annotated[str | None, Option("-m", "--model", metavar="MODEL", help=f"{_MODELS}. Default: the demo model.")]
 ModelOrArchitecture = Annotated[
     str | None,
-    Option("-m", "--model", metavar="MODEL", help=f"{_MODELS}; or sd15, sd21 or sdxl. Default: the demo model."),
+    Option("-m", "--model", metavar="MODEL", help=f"{_MODELS}; or {ARCHITECTURES}. Default: the demo model."),
 ]
 Models = Annotated[
     str | None,
@@ -30,6 +35,10 @@ Models = Annotated[
 Reference = Annotated[
     list[str] | None,
     Option("--reference", metavar="IMAGE", help="A picture to edit or to draw from, for a model that can. Repeatable."),
+]
+SizedReference = Annotated[
+    list[str] | None,
+    Option("--reference", metavar="IMAGE", help="A reference picture, or its size as 1024x768. Repeatable."),
 ]
 TextEncoders = Annotated[
     list[str] | None,
@@ -47,15 +56,17 @@ Vae = Annotated[
 ]
 
 Width = Annotated[
-    int | None, Option("-W", "--width", metavar="PIXELS", help="A multiple of 8. Default: the model's native size.")
+    int | None,
+    Option("-W", "--width", metavar="PIXELS", help="A multiple of 8, or 16 for transformers. Default: native."),
 ]
 Height = Annotated[
-    int | None, Option("-H", "--height", metavar="PIXELS", help="A multiple of 8. Default: the model's native size.")
+    int | None,
+    Option("-H", "--height", metavar="PIXELS", help="A multiple of 8, or 16 for transformers. Default: native."),
 ]
 BatchSize = Annotated[int, Option("--batch-size", metavar="N", help="Images that are made together.")]
 CfgScale = Annotated[
     float | None,
-    Option("--cfg-scale", metavar="X", help="Guidance; 1 runs one UNet row per image. Default: 7, or 1 if distilled."),
+    Option("--cfg-scale", metavar="X", help="Guidance; 1 runs one row per image. Default: the model's, such as 7."),
 ]
 Tokens = Annotated[int, Option("--tokens", metavar="N", help="The prompt's length.")]
 CountedPrompt = Annotated[
@@ -170,3 +181,27 @@ def device_options(
     from impasto.pipeline.devices import DeviceOptions
 
     return DeviceOptions(device, precision, threads, cast("ConvMode", conv), cast("BlockType | None", block_type))
+
+
+def model_choices(
+    vae: str | None, text_encoders: list[str] | None, variant: str | None, models: str | None
+) -> "ModelChoices":
+    from impasto.pipeline.model import ModelChoices
+
+    return ModelChoices(vae, tuple(text_encoders or ()), variant, models)
+
+
+def sized_references(words: list[str] | None) -> tuple["GivenPicture", ...]:
+    """The pictures that --reference names, with a blank one for each size. A file of that name comes first."""
+    from PIL import Image
+
+    from impasto.pipeline.images.read import MAX_PIXELS
+
+    def picture(word: str) -> "GivenPicture":
+        if not (size := re.fullmatch(r"([0-9]{1,9})[xX]([0-9]{1,9})", word)) or os.path.lexists(word):
+            return word
+        if not 0 < int(size[1]) * int(size[2]) <= MAX_PIXELS:
+            raise RequestError(f"A reference picture has 1 to {MAX_PIXELS:,} pixels, so it cannot be {word}.")
+        return Image.new("L", (int(size[1]), int(size[2])))
+
+    return tuple(map(picture, words or ()))

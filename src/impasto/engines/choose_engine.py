@@ -12,9 +12,9 @@ from impasto.engines.profile import (
     TOKENS_PER_CHUNK,
     Profile,
     Range,
+    denoiser_shapes,
     span,
     token_span,
-    unet_shapes,
 )
 from impasto.engines.selection import Candidate, Miss, Selection, Verdict, is_tie, select_profile
 from impasto.errors import EngineError, RequestError
@@ -28,10 +28,19 @@ class Shape:
     height: int
     images: int = 1
     rows_per_image: int = 2  # 1 if unguided, or if prompt and negative go in separate calls
-    chunks: int = 1
+    chunks: int = 1  # or a transformer's tokens: the prompt's with its padding, and the reference pictures'
+    usual_tokens: Range | None = None  # those of a transformer's plain profile
+
+    @property
+    def chunked(self) -> bool:
+        return self.usual_tokens is None
+
+    @property
+    def tokens(self) -> str:
+        return token_span(self.chunks, self.chunks, self.chunked)
 
     def __str__(self) -> str:
-        return f"{self.width}x{self.height}, {_images(self.images)}, {token_span(self.chunks, self.chunks)} tokens"
+        return f"{self.width}x{self.height}, {_images(self.images)}, {self.tokens} tokens"
 
 
 class Assessment(NamedTuple):
@@ -113,7 +122,8 @@ def _select(engines: Sequence[Engine], shape: Shape) -> Selection:
     if not engines:
         return Selection(None, ())
     units = engines[0].context_width, engines[0].scale  # the same for all engines of an architecture
-    shapes = unet_shapes(shape.width, shape.height, shape.images * shape.rows_per_image, shape.chunks, *units)
+    rows = shape.images * shape.rows_per_image
+    shapes = denoiser_shapes(shape.width, shape.height, rows, shape.chunks, *units, shape.chunked)
     return select_profile(shapes, [Candidate(e.name, e.profile.shapes(*units), e.memory_bytes) for e in engines])
 
 
@@ -138,8 +148,10 @@ def _fault(dimension: str, profile: Profile, shape: Shape) -> str:
     if dimension == "tokens":
         low, _, high = profile.chunks
         gap, side = _outside(shape.chunks, low, high)
+        if not shape.chunked:
+            return f"{shape.tokens} tokens are {gap} {side} its range ({token_span(low, high, False)} tokens)"
         return (
-            f"a prompt of {token_span(shape.chunks, shape.chunks)} tokens is {gap} chunk{'s' * (gap > 1)} "
+            f"a prompt of {shape.tokens} tokens is {gap} chunk{'s' * (gap > 1)} "
             f"of {TOKENS_PER_CHUNK} {side} its range ({token_span(low, high)} tokens)"
         )
     if dimension == "batch":
@@ -197,9 +209,13 @@ def _profile_for(shape: Shape) -> Profile | None:
         return Range(below, above, above)
 
     images, tokens = min(shape.images, MAX_BATCH), shape.chunks * TOKENS_PER_CHUNK
-    lengths = Range(TOKENS_PER_CHUNK, tokens, max(tokens, DEFAULT_TOKENS.max))
+    sizes = side(shape.width), side(shape.height), Range(1, images, images)
     try:
-        return Profile("", side(shape.width), side(shape.height), Range(1, images, images), lengths)
+        if (usual := shape.usual_tokens) is None:
+            return Profile("", *sizes, Range(TOKENS_PER_CHUNK, tokens, max(tokens, DEFAULT_TOKENS.max)))
+        beyond = max(shape.chunks - usual.max, 0)
+        lengths = Range(usual.min, usual.max, usual.max) if beyond else usual
+        return Profile("", *sizes).for_transformer(lengths, guided=shape.rows_per_image == 2, references=beyond)
     except RequestError:
         return None
 
@@ -209,4 +225,4 @@ def _images(count: int) -> str:
 
 
 def _rows(count: int) -> str:
-    return f"{count} UNet row{'s' * (count != 1)} each"
+    return f"{count} row{'s' * (count != 1)} each"

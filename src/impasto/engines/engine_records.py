@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from impasto.backends.compiled import Compiled
@@ -42,6 +42,7 @@ class _EngineRecord:
     memory_bytes: tuple[int, int, int]
     choices: list[tuple[str, tuple[Positive, ...], str]]  # each op's family and size, and its kernel
     compiled: tuple[_CompiledRecord, ...] = ()
+    chunked: bool = True  # written only for transformers, so a UNet's file is as the first release wrote it
 
 
 def encode_engine(engine: Engine) -> dict[str, object]:
@@ -57,6 +58,7 @@ def encode_engine(engine: Engine) -> dict[str, object]:
         "memory_bytes": [int(nbytes) for nbytes in engine.memory],
         "choices": [[*signature, kernel] for signature, kernel in sorted(engine.choices.items())],
         **({"compiled": compiled} if compiled else {}),
+        **({} if engine.profile.chunked else {"chunked": False}),
     }
 
 
@@ -65,7 +67,7 @@ def decode_engine(body: object, compiled_path: Callable[[Target, str], Path]) ->
     record = structure(body, _EngineRecord)
     target = record.target
     return Engine(
-        parse_profile(record.profile),
+        replace(parse_profile(record.profile), chunked=record.chunked),
         target,
         record.context_width,
         record.scale,

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from impasto.engines.selection import ShapeRange
 from impasto.errors import RequestError
 
-# Profiles count prompts in CLIP's chunks, whatever the model: 75 tokens, which take 77 rows of context.
+# A UNet's profiles count prompts in CLIP's chunks: 75 tokens, which take 77 rows of context.
 TOKENS_PER_CHUNK, ROWS_PER_CHUNK = 75, 77
 LATENT_CHANNELS = 4
 SIZE_STEP = 8
 
 MAX_SIZE = 16384
 MAX_BATCH = 256
-MAX_TOKENS = 128 * TOKENS_PER_CHUNK
+MAX_TOKENS = 1 << 16  # a prompt and ten reference pictures take some 41,500
+MAX_PROMPT_TOKENS = 128 * TOKENS_PER_CHUNK
 MAX_NAME_LENGTH = 80
 MAX_SPEC_LENGTH = 1000
 
-_KEYS = ("name", "size", "width", "height", "batch", "tokens")
+_KEYS = ("name", "size", "width", "height", "batch", "tokens", "guided")
+_GUIDED = {"yes": True, "no": False}
 _EXAMPLE = "name=hires,size=512:1024:1024,batch=1:1:4,tokens=75:75:150"
 
 
@@ -50,6 +52,9 @@ class Profile:
     height: Range
     batch: Range = DEFAULT_BATCH
     tokens: Range = DEFAULT_TOKENS
+    guided: bool | None = None  # whether opt has two rows for each image; None is a UNet's yes
+    chunked: bool = True  # whether tokens come in CLIP's chunks; a transformer's count singly, references' too
+    named: bool = field(default=False, compare=False)  # whether the user chose the name
 
     def __post_init__(self) -> None:
         for key, sides in self._sizes().items():
@@ -69,28 +74,44 @@ class Profile:
     def spec(self) -> str:
         """The text that `parse_profile` turns back into this profile."""
         ranges = {**self._sizes(), "batch": self.batch, "tokens": self.tokens}
-        return ",".join([f"name={self.name}", *(f"{key}={value}" for key, value in ranges.items())])
+        guided = [f"guided={word}" for word, meaning in _GUIDED.items() if meaning is self.guided]
+        return ",".join([f"name={self.name}", *(f"{key}={value}" for key, value in ranges.items()), *guided])
+
+    def for_transformer(self, tokens: Range, *, guided: bool, references: int = 0) -> Profile:
+        """This profile with a transformer's own count of tokens, and its usual guidance unless the profile has one.
+
+        `references` are further tokens at opt and max. What sets it apart from a plain build goes into its name.
+        """
+        marks = "_guided" * (guided and self.guided is None) + f"_r{references}" * (references > 0)
+        return replace(
+            self,
+            name=self.name if self.named else self.name[: MAX_NAME_LENGTH - len(marks)] + marks,
+            tokens=Range(tokens.min, tokens.opt + references, tokens.max + references),
+            guided=guided if self.guided is None else self.guided,
+            chunked=False,
+        )
 
     def describe(self) -> str:
-        """What the profile really covers: tokens come in whole chunks, so a max of 100 serves up to 150."""
+        """What the profile really covers: a UNet's tokens come in whole chunks, so a max of 100 serves up to 150."""
         size = f"{self.width.min}x{self.height.min}"
         if (self.width.min, self.height.min) != (self.width.max, self.height.max):
             size += f" to {self.width.max}x{self.height.max} (best at {self.width.opt}x{self.height.opt})"
         images = f"{span(self.batch.min, self.batch.max)} image{'s' * (self.batch.max > 1)}"
-        return f"{size}, {images}, {token_span(self.chunks.min, self.chunks.max)} tokens"
+        return f"{size}, {images}, {token_span(self.chunks.min, self.chunks.max, self.chunked)} tokens"
 
     @property
     def rows(self) -> Range:
         """The rows of one call to the denoiser: two for a guided image, but one for an unguided or split call."""
-        return Range(self.batch.min, 2 * self.batch.opt, 2 * self.batch.max)
+        return Range(self.batch.min, (1 if self.guided is False else 2) * self.batch.opt, 2 * self.batch.max)
 
     @property
     def chunks(self) -> Range:
-        return Range(*map(chunks_for, self.tokens))
+        """The tokens in the units that they come in."""
+        return Range(*map(chunks_for, self.tokens)) if self.chunked else self.tokens
 
     def shapes(self, context_width: int, scale: int = 8) -> dict[str, ShapeRange]:
         corners = [
-            unet_shapes(*corner, context_width, scale)
+            denoiser_shapes(*corner, context_width, scale, self.chunked)
             for corner in zip(self.width, self.height, self.rows, self.chunks, strict=True)
         ]
         return {name: ShapeRange(*(corner[name] for corner in corners)) for name in corners[0]}
@@ -106,6 +127,8 @@ class Profile:
             name += f"_b{self.batch}"
         if self.tokens != DEFAULT_TOKENS:
             name += f"_t{self.tokens}"
+        if self.guided is not None:
+            name += "_guided" if self.guided else "_unguided"
         return name.replace(":", "-")
 
 
@@ -113,12 +136,12 @@ def chunks_for(tokens: int) -> int:
     return max(1, -(-tokens // TOKENS_PER_CHUNK))
 
 
-def unet_shapes(
-    width: int, height: int, rows: int, chunks: int, context_width: int, scale: int
+def denoiser_shapes(
+    width: int, height: int, rows: int, chunks: int, context_width: int, scale: int, chunked: bool = True
 ) -> dict[str, tuple[int, ...]]:
     return {
         "latent": (rows, LATENT_CHANNELS, height // scale, width // scale),
-        "context": (rows, ROWS_PER_CHUNK * chunks, context_width),
+        "context": (rows, ROWS_PER_CHUNK * chunks if chunked else chunks, context_width),
     }
 
 
@@ -126,9 +149,10 @@ def span(low: int, high: int) -> str:
     return str(low) if low == high else f"{low}-{high}"
 
 
-def token_span(low_chunks: int, high_chunks: int) -> str:
-    most = high_chunks * TOKENS_PER_CHUNK
-    return f"up to {most}" if low_chunks == 1 else span((low_chunks - 1) * TOKENS_PER_CHUNK + 1, most)
+def token_span(low_chunks: int, high_chunks: int, chunked: bool = True) -> str:
+    chunk = TOKENS_PER_CHUNK if chunked else 1
+    most = high_chunks * chunk
+    return f"up to {most}" if low_chunks == 1 else span((low_chunks - 1) * chunk + 1, most)
 
 
 def parse_profile(text: str) -> Profile:
@@ -149,6 +173,8 @@ def parse_profile(text: str) -> Profile:
 
     if "name" in settings:
         _check_name(settings["name"])
+    if (guided := settings.pop("guided", None)) is not None and guided.lower() not in _GUIDED:
+        raise RequestError(f"The profile's guided is {guided!r}; give yes or no.")
     ranges = {key: _parse_range(key, value) for key, value in settings.items() if key != "name"}
     width, height = (ranges.get(side, ranges.get("size")) for side in ("width", "height"))
     if width is None or height is None:
@@ -157,7 +183,8 @@ def parse_profile(text: str) -> Profile:
     if ranges.keys() >= {"size", "width", "height"}:
         raise RequestError("The profile gives size as well as width and height, which replace it; drop size.")
     batch, tokens = ranges.get("batch", DEFAULT_BATCH), ranges.get("tokens", DEFAULT_TOKENS)
-    return Profile(settings.get("name", ""), width, height, batch, tokens)
+    name = settings.get("name", "")
+    return Profile(name, width, height, batch, tokens, _GUIDED.get(str(guided).lower()), named=bool(name))
 
 
 def _parse_range(key: str, text: str) -> Range:

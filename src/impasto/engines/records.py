@@ -90,7 +90,7 @@ def _converter() -> "Converter":
     from cattrs import Converter  # slow to import, and a job without engines reads no record
 
     converter = Converter(detailed_validation=False)
-    for kind in (str, int, float):
+    for kind in (str, int, float, bool):
         converter.register_structure_hook(kind, _exactly)
     converter.register_structure_hook(Positive, lambda value, _: positive(value))
     return converter

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,6 +79,11 @@ class Architecture(ABC):
     title: ClassVar[str]  # as messages name it
     overflows_f16: ClassVar[Collection[str]] = ()  # the roles whose activations pass float16's 65504
     prefers_bf16: ClassVar[bool] = False  # whether it runs in bfloat16 where a device would default to float16
+    usual_tokens: ClassVar[tuple[int, int, int] | None] = None  # of a plain profile; None if it counts CLIP's chunks
+    denoiser_title: ClassVar[str] = "UNet"  # as messages name it
+    published_type: ClassVar[np.dtype[Any]] = np.dtype(
+        np.float16
+    )  # of the weights, which an architecture's name stands for
     syntax: ClassVar[PromptSyntax] = PromptSyntax()  # as typed: no comments, AND or schedules
 
     @property
@@ -108,6 +113,10 @@ class Architecture(ABC):
 
     @abstractmethod
     def defaults(self, training: Training) -> Defaults: ...
+
+    def as_variant(self, name: str) -> tuple[Architecture, Training]:
+        """A published architecture as one of its variants has it."""
+        raise RequestError(f"{self.title} has no variants to choose from. Drop --variant.")
 
     # The denoiser.
 
@@ -177,8 +186,13 @@ class Architecture(ABC):
         """The rows of context that a prompt of this many tokens gives."""
 
     def profile_chunks(self, rows: int) -> int:
-        """How long a prompt with this many rows counts as when an engine is chosen, in chunks of 75 tokens."""
-        return 1
+        """How long a context of this many rows counts as when an engine is chosen: in tokens, or in chunks of them."""
+        return rows
+
+    @property
+    def takes_references(self) -> bool:
+        """Whether any model of this architecture takes reference pictures."""
+        return False
 
     @property
     def max_clip_skip(self) -> int:

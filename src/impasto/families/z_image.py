@@ -55,6 +55,7 @@ def _states(config: QwenConfig) -> tuple[int, ...]:
 class ZImage(Transformer[ZImageConfig]):
     family, title = "z-image", "Z-Image"
     overflows_f16 = (text_role(0),)
+    usual_tokens = (1, 128, MAX_TOKENS)
     variants: ClassVar = {
         "turbo": Variant(8, shift=3, names=r"turbo|(?<![a-z])zit(?![a-z])"),
         # The base model's own files are called by the family's name and a precision.

@@ -172,7 +172,7 @@ class Job:
                 self._steps_done[index] += 1
                 self._on_event(Progress(task, self._steps_done[index], total))
             results.append(self._backend.download(x))
-            self._check_finite("UNet", results[-1])
+            self._check_finite(self._setup.model.architecture.denoiser_title, results[-1])
         self._seconds[index] += time.perf_counter() - began
         return np.concatenate(results)
 
@@ -204,8 +204,9 @@ class Job:
         advice = "Its weights are probably damaged, so download the model again"
         if {"f16", "fp8"} & {self._setup.precision, self._layout.sampling[0].precision}:
             advice = f"Pass --precision {wide_range(self._backend, 'f16')}; if that does not help, the file is damaged"
+        denoises = network == self._setup.model.architecture.denoiser_title
         suspects = [f"the LoRA {lora.name}" for lora in self._loras]
-        suspects += [each.suspect for each in self._settings.conditioners if each.suspect and network == "UNet"]
+        suspects += [each.suspect for each in self._settings.conditioners if each.suspect and denoises]
         if suspects:
             named = " or ".join(list(dict.fromkeys(suspects))[:4])
             advice = f"Try without {named}, which may be damaged or too strong. Otherwise: {advice}"

@@ -194,8 +194,9 @@ class _BatchSplitter:
     ) -> tuple[Choice, ...]:
         among.check_name(forced)
         added = sum(wiring.tokens for wiring in self._wirings)
-        chunks = (self._setup.model.architecture.profile_chunks(rows + added) for rows in self._lengths)
-        shapes = (Shape(width, height, images, 1 + self._paired, count) for count in chunks)
+        model = self._setup.model
+        chunks = (model.architecture.profile_chunks(rows + added) for rows in self._lengths)
+        shapes = (Shape(width, height, images, 1 + self._paired, count, model.usual_tokens) for count in chunks)
         fallback = not self._setup.backend.runs_only_engines
         return tuple(choose(among.engines, s, forced=forced, pinned=among.pinned, fallback=fallback) for s in shapes)
 

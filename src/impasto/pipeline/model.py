@@ -1,21 +1,23 @@
 """An architecture on a device at a precision: all that planning, building and explaining need. It holds no weights."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from impasto._files import Location
 from impasto.backends.base import Backend
 from impasto.checkpoints.checkpoint import Checkpoint
-from impasto.checkpoints.loading import DEMO_FOLDER, open_checkpoint
+from impasto.checkpoints.loading import DEMO_FOLDER
 from impasto.engines.engine import Target
-from impasto.engines.profile import Profile
+from impasto.engines.profile import Profile, Range
+from impasto.errors import RequestError
 from impasto.families.base import DENOISER, Architecture
 from impasto.families.registry import published
 from impasto.families.training import Training
 from impasto.graph.values import Precision
 from impasto.pipeline.devices import DeviceOptions, wide_range, without_fp8
+from impasto.pipeline.user_files import UserFiles
 from impasto.runtime.executor import Executor
 from impasto.runtime.planner import Planner
 from impasto.tensors.stored import Tensors
@@ -24,6 +26,25 @@ from impasto.tensors.stored import Tensors
 def is_architecture_name(model: Location | None) -> bool:
     """Whether the user means a published architecture, such as "sdxl". A file of that name comes first."""
     return isinstance(model, str) and model in published() and not os.path.lexists(model)
+
+
+@dataclass(frozen=True)
+class ModelChoices:
+    """What the user says about a model beside its name."""
+
+    vae: Location | None = None
+    text_encoders: Sequence[Location] = ()
+    variant: str | None = None
+    models: Location | None = None
+
+    def open(self, model: Location | None) -> Checkpoint:
+        """The checkpoint, for a command that can do without the parts that it lacks."""
+        return UserFiles(models=self.models).open_checkpoint(
+            model, vae=self.vae, text_encoders=self.text_encoders, variant=self.variant, need_vae=False, need_text=False
+        )
+
+
+NO_CHOICES = ModelChoices()
 
 
 @dataclass(frozen=True)
@@ -39,10 +60,21 @@ class Model:
         return Model(checkpoint.architecture, checkpoint.training, checkpoint)
 
     @staticmethod
-    def named(model: Location | None) -> "Model":
-        if is_architecture_name(model):
-            return Model(*published()[str(model)])
-        return Model.of(open_checkpoint(model, need_vae=False, need_text=False))
+    def named(model: Location | None, choices: ModelChoices = NO_CHOICES) -> "Model":
+        if not is_architecture_name(model):
+            return Model.of(choices.open(model))
+        for flag, given in (("--vae", choices.vae), ("--text-encoder", choices.text_encoders)):
+            if given:
+                raise RequestError(
+                    f"{flag} needs a checkpoint, and {model} names an architecture. Drop it or name a file."
+                )
+        usual = Model(*published()[str(model)])
+        return usual if choices.variant is None else Model(*usual.architecture.as_variant(choices.variant.lower()))
+
+    @property
+    def usual_tokens(self) -> Range | None:
+        """A plain profile's tokens, for a model that does not count them in chunks."""
+        return None if (usual := self.architecture.usual_tokens) is None else Range(*usual)
 
     @property
     def tensors(self) -> Mapping[str, Tensors]:
@@ -79,7 +111,8 @@ class ModelOnDevice:
         """A note on each option that changes the picture, and on a card that is passed over."""
         notes = self.options.notes
         if self.precision == "fp8":
-            notes.append("The UNet's large linear layers run in FP8, which changes the picture slightly.")
+            denoiser = self.model.architecture.denoiser_title
+            notes.append(f"The {denoiser}'s large linear layers run in FP8, which changes the picture slightly.")
         if self.options.type:
             is_kept = self.options.type in self.backend.weight_formats
             vain = "" if is_kept else f" On {self.backend.device} that saves no memory."

@@ -1,4 +1,4 @@
-"""Times a job's UNet step or its decode, on the checkpoint's weights or on stand-ins."""
+"""Times a step of a job's denoiser or its decode, on the checkpoint's weights or on stand-ins."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -29,8 +29,8 @@ def run_benchmark(job: DryRun, network: str, on_event: OnEvent, *, ops: bool = F
     check_network(network)
     setup, backend, runs = job.setup, job.setup.backend, _runs(job, network)
     stages = list(runs)
-    tensors = setup.model.tensors.get(network)
-    executor = setup.executor({network: tensors or seeded_tensors([part.graph for part in stages[0].parts()])})
+    graphs, dtype = (part.graph for part in stages[0].parts()), setup.model.architecture.published_type
+    executor = setup.executor({network: setup.model.tensors.get(network) or seeded_tensors(graphs, dtype)})
     usage, free = usage_of(executor, stages), backend.free_bytes()
     needed = usage.total_bytes - usage.reserve_bytes
     if free is not None and needed > free:

@@ -7,15 +7,15 @@ from functools import partial
 from impasto._files import Location
 from impasto._units import parse_bytes
 from impasto.checkpoints.embeddings import find_embeddings
-from impasto.checkpoints.loading import open_checkpoint
 from impasto.engines.available import AvailableEngines
-from impasto.engines.profile import MAX_TOKENS
+from impasto.engines.profile import MAX_PROMPT_TOKENS
 from impasto.errors import RequestError
+from impasto.families.base import DENOISER
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.fitting import fit
 from impasto.pipeline.guidance import Guidance
 from impasto.pipeline.layout import Layout, MemorySavings, lay_out
-from impasto.pipeline.model import Model, ModelOnDevice, is_architecture_name
+from impasto.pipeline.model import NO_CHOICES, Model, ModelChoices, ModelOnDevice
 from impasto.pipeline.request import Request
 from impasto.pipeline.settings import Settings, settle
 from impasto.pipeline.user_files import UserFiles
@@ -43,20 +43,22 @@ class DryRun:
         if network == "vae":
             return f"{name} VAE, {sizes[-1]}, one image at a time"
         batch = f"{images} image{'s' * (images > 1)}, {'guided' if self.settings.guided else 'unguided'}"
-        part = {None: "", "unet": " UNet"}.get(network, f" {network}")
-        return f"{name}{part}, {' then '.join(sizes)}, {batch}"
+        part = {None: "", DENOISER: f" {self.setup.model.architecture.denoiser_title}"}.get(network, f" {network}")
+        variant = f" ({variant})" if (variant := self.setup.model.training.variant) else ""
+        return f"{name}{variant}{part}, {' then '.join(sizes)}, {batch}"
+
+    def network_name(self, network: str) -> str:
+        """What tables call a network. Flags and JSON call every denoiser unet."""
+        return self.setup.model.architecture.denoiser_title.lower() if network == DENOISER else network
 
     def describe_device(self) -> str:
         kernels = f"engine {self.engine}" if self.engine else "default kernels"
         return f"{self.setup.precision} on {self.setup.backend.description}; {kernels}"
 
 
-def open_setup(model: Location | None, options: DeviceOptions, vae: Location | None = None) -> ModelOnDevice:
+def open_setup(model: Location | None, options: DeviceOptions, choices: ModelChoices = NO_CHOICES) -> ModelOnDevice:
     """`model` may also be the name of an architecture."""
-    if vae is not None and is_architecture_name(model):
-        raise RequestError(f"--vae needs a checkpoint, and {model} names an architecture. Drop it or name a file.")
-    named = Model.named(model) if vae is None else Model.of(open_checkpoint(model, vae=vae))
-    return ModelOnDevice.open(named, options)
+    return ModelOnDevice.open(Model.named(model, choices), options)
 
 
 def dry_run(
@@ -67,16 +69,18 @@ def dry_run(
     negative_tokens: int = 0,
     rows: Sequence[int] | None = None,
     max_memory: int | str | None = None,
+    models: Location | None = None,
 ) -> DryRun:
     """The exact `rows` of context stand in for the request's prompts, and the counts of tokens for empty ones.
 
     What the device has free right now plays no part.
     """
     for flag, count in (("--tokens", tokens), ("--negative-tokens", negative_tokens)):
-        if not 0 <= count <= MAX_TOKENS:
-            raise RequestError(f"{flag} must be from 0 to {MAX_TOKENS}, not {count}.")
-    settings = settle(request, setup.model)
-    rows = rows or _rows(setup, settings, tokens, negative_tokens)
+        if not 0 <= count <= MAX_PROMPT_TOKENS:
+            raise RequestError(f"{flag} must be from 0 to {MAX_PROMPT_TOKENS}, not {count}.")
+    files, checkpoint = UserFiles(models=models), setup.model.checkpoint
+    settings = settle(files.located(request, checkpoint) if checkpoint else request, setup.model)
+    rows = rows or _rows(setup, settings, files, tokens, negative_tokens)
     engines = AvailableEngines.read(setup.target)
     layouts = partial(lay_out, setup, settings, rows, engines)
     notes = [*setup.notes, *settings.notes, *engines.notes]
@@ -87,12 +91,12 @@ def dry_run(
     return DryRun(setup, settings, fitted.layout, [*notes, *fitted.notes])
 
 
-def _rows(setup: ModelOnDevice, settings: Settings, tokens: int, negative_tokens: int) -> list[int]:
+def _rows(setup: ModelOnDevice, settings: Settings, files: UserFiles, tokens: int, negative_tokens: int) -> list[int]:
     architecture, request, checkpoint = setup.model.architecture, settings.request, setup.model.checkpoint
     if not request.prompt and not request.negative_prompt:
         return [architecture.context_rows(count) for count in (tokens, negative_tokens)[: 1 + settings.guided]]
     guidance = Guidance(settings, architecture)
-    folders = UserFiles().folders("embedding", checkpoint) if checkpoint else ()
+    folders = files.folders("embedding", checkpoint) if checkpoint else ()
     given = {False: (request.prompt, tokens), True: (request.negative_prompt, negative_tokens)}
     return [
         side.rows if given[side.negative][0] else architecture.context_rows(given[side.negative][1])

@@ -54,6 +54,6 @@ class SeededTensor(StoredTensor):
         return pool[zlib.crc32(self._name.encode()) % _POOL :][:_POOL]
 
 
-def seeded_tensors(graphs: Iterable[Graph]) -> Tensors:
+def seeded_tensors(graphs: Iterable[Graph], dtype: DTypeLike = np.float16) -> Tensors:
     """Random tensors for graphs as the builder made them, before any pass has stacked their weights."""
-    return {w.names[0]: SeededTensor(w.names[0], w.shape) for graph in graphs for w in graph.weights}
+    return {w.names[0]: SeededTensor(w.names[0], w.shape, dtype) for graph in graphs for w in graph.weights}

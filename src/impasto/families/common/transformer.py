@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import numpy as np
+from ml_dtypes import bfloat16
 from PIL import Image
 
 from impasto.backends.base import Array
@@ -25,12 +27,10 @@ from impasto.families.text import TextEncoder
 from impasto.families.training import ShiftLine, Training
 from impasto.graph.builder import Rewrite
 from impasto.graph.graph import Graph
-from impasto.graph.values import ceil_div
 from impasto.models.config import VaeConfig
 from impasto.models.transformer import PATCH, Positions, Rotary
 from impasto.sampling.levels import FlowLevels, NoiseLevels
 from impasto.tensors.stored import Floats
-from impasto.text.prompts import CHUNK_TOKENS
 from impasto.text.vocabulary import Vocabulary
 
 ConfigT = TypeVar("ConfigT")
@@ -57,7 +57,8 @@ class Transformer(Architecture, Generic[ConfigT]):
     text_encoders: tuple[TextEncoder, ...]
     vocabulary: Vocabulary = field(compare=False)  # another one needs no other plan
 
-    prefers_bf16 = True
+    prefers_bf16, denoiser_title, published_type = True, "transformer", np.dtype(bfloat16)
+    usual_tokens = (1, 512, 512)
     variants: ClassVar[Mapping[str, Variant]]
     diffusers_class: ClassVar[str]
     own_layers: ClassVar[LayerMap]  # under the names of the model's own code, which ComfyUI keeps
@@ -92,6 +93,11 @@ class Transformer(Architecture, Generic[ConfigT]):
     def training(self, variant: str) -> Training:
         line, fixed = (shift, 1.0) if isinstance(shift := self.variants[variant].shift, ShiftLine) else (None, shift)
         return Training(prediction="flow", shift=fixed, shift_line=line, variant=variant, native_size=NATIVE_SIZE)
+
+    def as_variant(self, name: str) -> tuple[Architecture, Training]:
+        if name not in self.variants:
+            raise RequestError(f"{self.title} has no variant {name[:60]!r}. Choose from: {', '.join(self.variants)}.")
+        return self, self.training(name)
 
     # Sampling.
 
@@ -156,10 +162,11 @@ class Transformer(Architecture, Generic[ConfigT]):
     def encoders(self, clip_skip: int = 1) -> tuple[TextEncoder, ...]:
         return self.text_encoders
 
-    def profile_chunks(self, rows: int) -> int:
-        return ceil_div(rows, CHUNK_TOKENS)
-
     # Reference pictures.
+
+    @property
+    def takes_references(self) -> bool:
+        return any(variant.references for variant in self.variants.values())
 
     def check_references(self, training: Training, count: int) -> None:
         if count <= (most := self.variants[str(training.variant)].references):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from impasto.families.base import text_role
+from impasto.families.base import Architecture, text_role
 from impasto.families.common.clip import ClipPooler
 from impasto.families.common.config_key import config_key
 from impasto.families.common.json_config import JsonConfig
@@ -26,9 +26,9 @@ from impasto.families.latents import FLUX1_LATENTS, LatentFormat
 from impasto.families.parts import PartFinder, Wanted
 from impasto.families.text import TokenizedPrompt
 from impasto.families.training import Training
-from impasto.models.config import CLIP_L, FLUX1_VAE, VaeConfig
+from impasto.models.config import CLIP_L, FLUX1_VAE, ClipConfig, VaeConfig
 from impasto.models.flux import FluxConfig
-from impasto.models.t5 import T5_XXL
+from impasto.models.t5 import T5_XXL, T5Config
 from impasto.models.transformer import PATCH, Positions, grid_positions
 from impasto.tensors.stored import Floats
 from impasto.text.prompts import Embedding
@@ -38,6 +38,15 @@ _SCHNELL_TOKENS = 256
 # The upright sizes at which Kontext saw its reference pictures. It saw each on its side too.
 _KONTEXT_SIZES = ((672, 1568), (688, 1504), (720, 1456), (752, 1392), (800, 1328), (832, 1248), (880, 1184),
                   (944, 1104), (1024, 1024))  # fmt: skip
+
+
+def _encoders(config: FluxConfig, clip: ClipConfig, t5: T5Config) -> tuple[ClipPooler, T5Encoder]:
+    return ClipPooler(clip), T5Encoder(t5, T5Encoder.tokens if config.embeds_guidance else _SCHNELL_TOKENS)
+
+
+def _fill_channels(config: FluxConfig, vae: VaeConfig) -> int:
+    """A token of Fill's holds the noisy latent, the masked picture's latent, and the mask's pixels."""
+    return 2 * config.out_channels + (PATCH * vae.scale) ** 2
 
 
 class Flux1(Flux):
@@ -70,12 +79,7 @@ class Flux1(Flux):
     def assemble(cls, config: FluxConfig, parts: PartFinder) -> tuple[Flux1, Sequence[Network[Any] | None]]:
         clip = parts.find(wanted_clip(CLIP_L, config.pooled_width, "text_encoder"))
         t5 = parts.find(wanted_t5(config.context_width, "text_encoder_2"))
-        encoders = (
-            ClipPooler(clip.config if clip else CLIP_L),
-            T5Encoder(
-                t5.network.config if t5 else T5_XXL, T5Encoder.tokens if config.embeds_guidance else _SCHNELL_TOKENS
-            ),
-        )
+        encoders = _encoders(config, clip.config if clip else CLIP_L, t5.network.config if t5 else T5_XXL)
         vae = replace(FLUX1_VAE, latent_channels=config.out_channels // PATCH**2)
         return cls(vae, config, encoders, t5.vocabulary if t5 else T5_VOCABULARY), [clip, t5.network if t5 else None]
 
@@ -84,6 +88,12 @@ class Flux1(Flux):
 
     def possible_variants(self) -> Sequence[str]:
         return ("fill",) if self.is_inpainting else ("dev", "kontext") if self.config.embeds_guidance else ("schnell",)
+
+    def as_variant(self, name: str) -> tuple[Architecture, Training]:
+        _, training = super().as_variant(name)
+        channels = _fill_channels(self.config, self.vae) if name == "fill" else self.config.out_channels
+        config = replace(self.config, in_channels=channels, embeds_guidance=name != "schnell")
+        return Flux1(self.vae, config, _encoders(config, CLIP_L, T5_XXL), self.vocabulary), training
 
     def stated_variant(self, index: JsonConfig) -> str | None:
         return {"FluxPipeline": "dev", "FluxKontextPipeline": "kontext"}.get(str(index.get("_class_name")))
@@ -105,7 +115,7 @@ class Flux1(Flux):
         return np.asarray(self.pack(np.concatenate([latent, mask], axis=-1, dtype=np.float32)[None]))
 
     def vae_misfit(self, vae: VaeConfig, training: Training) -> str | None:
-        if self.is_inpainting and self.config.in_channels != 2 * self.config.out_channels + (PATCH * vae.scale) ** 2:
+        if self.is_inpainting and self.config.in_channels != _fill_channels(self.config, vae):
             return f"shrinks pictures {vae.scale} times, which does not suit this model's mask"
         return super().vae_misfit(vae, training)
 

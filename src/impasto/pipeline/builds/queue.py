@@ -12,14 +12,18 @@ from typing import NamedTuple, Protocol
 from impasto._files import Location
 from impasto.checkpoints.detect import CHECKPOINT, kind_of
 from impasto.checkpoints.lookup import NO_MODELS, models_in
-from impasto.engines.engine import Engine, Target
+from impasto.engines.engine import Engine
 from impasto.engines.profile import Profile, Range
 from impasto.engines.store import EngineStore
 from impasto.errors import ImpastoError, ModelError, RequestError
+from impasto.pipeline.builds.profiles import profile_for
 from impasto.pipeline.builds.tune import build
+from impasto.pipeline.conditioning.reference import reference_tokens
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Event, Note, OnEvent, Progress
-from impasto.pipeline.model import Model, ModelOnDevice
+from impasto.pipeline.images.read import GivenPicture
+from impasto.pipeline.model import NO_CHOICES, Model, ModelChoices, ModelOnDevice
+from impasto.runtime.planner import Planner
 from impasto.tensors.files.readers import open_file
 
 
@@ -27,6 +31,8 @@ from impasto.tensors.files.readers import open_file
 class BuildRequest:
     model: Location | None  # as for -m, or an architecture's name, or a folder of checkpoints
     profiles: tuple[Profile, ...] = ()  # if empty, the model's native size is built
+    choices: ModelChoices = NO_CHOICES
+    references: tuple[GivenPicture, ...] = ()  # pictures like those that the jobs will be given
 
 
 class BuildResult(NamedTuple):
@@ -98,7 +104,7 @@ def build_all(
 class _KernelTuner:
     def __init__(self, options: DeviceOptions, store: EngineStore, force: bool) -> None:
         self._options, self._backend, self._store, self._force = options, options.open(), store, force
-        self._setups: dict[Target, ModelOnDevice] = {}
+        self._planner = Planner(self._backend)
 
     def batch(self, model: Model, location: Location | None, profile: Profile) -> Hashable:
         return self._setup(model).target, profile
@@ -112,8 +118,8 @@ class _KernelTuner:
         self._backend.close()
 
     def _setup(self, model: Model) -> ModelOnDevice:
-        setup = ModelOnDevice.open(model, self._options, self._backend)
-        return self._setups.setdefault(setup.target, setup)
+        """Models share the planner, so what two of them have in common is planned once."""
+        return ModelOnDevice(model, self._options, self._planner)
 
 
 class _BuildBatch(NamedTuple):
@@ -129,14 +135,18 @@ class _BuildQueue:
         self._batches: dict[Hashable, _BuildBatch] = {}
 
     def add(self, request: BuildRequest) -> None:
-        for location, model in self._models(request.model):
+        for location, model in self._models(request.model, request.choices):
             bare = Model(model.architecture, model.training)
             name = model.checkpoint.name if model.checkpoint else model.architecture.key
             native = Range.static(model.training.native_size)
-            for profile in dict.fromkeys(request.profiles or [Profile("", native, native)]):
-                batch = self._batches.setdefault(
-                    self._builder.batch(bare, location, profile), _BuildBatch(bare, location, {})
-                )
+            for written in dict.fromkeys(request.profiles or [Profile("", native, native)]):
+                try:
+                    profile = profile_for(model, written, reference_tokens(request.references, model))
+                    key = self._builder.batch(bare, location, profile)
+                except RequestError as error:
+                    self._fail(f"{written.name} for {name}", error)
+                    continue
+                batch = self._batches.setdefault(key, _BuildBatch(bare, location, {}))
                 batch.wanted.setdefault(profile, []).append(name)
 
     def run(self) -> BuildReport:
@@ -158,7 +168,7 @@ class _BuildQueue:
     def _relay(self, task: str, event: Event) -> None:
         self._on_event(replace(event, task=task) if isinstance(event, Progress) else event)
 
-    def _models(self, named: Location | None) -> Iterator[tuple[Location | None, Model]]:
+    def _models(self, named: Location | None, choices: ModelChoices) -> Iterator[tuple[Location | None, Model]]:
         """Open the model or folder of models at `named`. Those that cannot be opened are reported and skipped."""
         try:
             collection = models_in(named)
@@ -171,7 +181,7 @@ class _BuildQueue:
             if collection:
                 self._on_event(Progress(f"Reading {named}", done, len(collection)))
             try:
-                yield location, Model.named(location)
+                yield location, Model.named(location, choices)
             except ImpastoError as error:
                 if collection and (kind := _other_kind(collection[done])):
                     self._on_event(Note(f"Passed over {location}, which is {kind}."))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from impasto._units import format_bytes
 from impasto.engines.engine import Engine
-from impasto.engines.profile import SIZE_STEP, Profile, Range
+from impasto.engines.profile import Profile, Range
 from impasto.engines.store import EngineStore
 from impasto.engines.timings import TimingCache
 from impasto.engines.tuned_kernels import KernelChoices
@@ -15,6 +15,7 @@ from impasto.families.base import DENOISER, VAE
 from impasto.graph.ops import Op
 from impasto.graph.signature import Signature, signature
 from impasto.graph.values import Precision
+from impasto.pipeline.conditioning.reference import ReferenceWiring
 from impasto.pipeline.events import Note, OnEvent, Progress
 from impasto.pipeline.layout import text_stages
 from impasto.pipeline.model import ModelOnDevice
@@ -49,9 +50,10 @@ def build(
 
 def _tuned(setup: ModelOnDevice, profile: Profile, progress: Callable[[int, int], None], fresh: bool) -> Engine:
     backend, planner, architecture = setup.backend, setup.planner, setup.model.architecture
+    paired = (profile.guided is not False, profile.guided is not False, True)
     corners = [
         _stages(setup, *corner)
-        for corner in zip(profile.width, profile.height, profile.batch, profile.tokens, strict=True)
+        for corner in zip(profile.width, profile.height, profile.batch, profile.tokens, paired, strict=True)
     ]
     best = corners[1]
     _check_room(setup, profile, best)
@@ -93,12 +95,15 @@ def _check_room(setup: ModelOnDevice, profile: Profile, best: Sequence[Stage]) -
 
 
 def _stages(
-    setup: ModelOnDevice, width: int, height: int, images: int, tokens: int, *, paired: bool = True
+    setup: ModelOnDevice, width: int, height: int, images: int, tokens: int, paired: bool = True
 ) -> tuple[DenoiserStage, VaeStage]:
     architecture = setup.model.architecture
     cells = [max(1, side // architecture.vae.scale) for side in (height, width)]
     call = DenoiserCall(architecture.context_rows(tokens), paired)
-    denoiser = DenoiserStage(architecture, setup.safe_precision(DENOISER), images, cells[0], cells[1], (call,))
+    further = tokens - call.tokens if architecture.takes_references else 0
+    wirings = (ReferenceWiring(further),) if further > 0 else ()
+    precision = setup.safe_precision(DENOISER)
+    denoiser = DenoiserStage(architecture, precision, images, cells[0], cells[1], (call,), wirings=wirings)
     return denoiser, VaeStage(architecture, setup.safe_precision(VAE), cells[0], cells[1])
 
 
@@ -108,6 +113,7 @@ def _samples(setup: ModelOnDevice, profile: Profile) -> Iterator[Stage]:
     yield from _stages(setup, *low, profile.batch.min, profile.tokens.min, paired=False)
     yield from _stages(setup, *high, profile.batch.max, profile.tokens.max)
     if low != high:
-        for sides, step in ((low, SIZE_STEP), (high, -SIZE_STEP), (high, -8 * SIZE_STEP)):
+        least, paired = setup.model.architecture.size_step, profile.guided is not False
+        for sides, step in ((low, least), (high, -least), (high, -8 * least)):
             width, height = (min(max(side + step, a), b) for side, a, b in zip(sides, low, high, strict=True))
-            yield from _stages(setup, width, height, profile.batch.min, profile.tokens.min)
+            yield from _stages(setup, width, height, profile.batch.min, profile.tokens.min, paired)

@@ -21,7 +21,7 @@ from impasto.pipeline.conditioning.base import Conditioner, PassContext
 from impasto.pipeline.denoiser import Denoiser, Steer, Steering
 from impasto.pipeline.file_cache import FileCache
 from impasto.pipeline.images.autoencoder import signed
-from impasto.pipeline.images.read import on_white, read_picture
+from impasto.pipeline.images.read import GivenPicture, on_white, read_picture
 from impasto.pipeline.images.source import Source
 from impasto.pipeline.model import Model
 from impasto.pipeline.request import Request
@@ -83,13 +83,19 @@ class References(Conditioner):
 
 
 def open_references(request: Request, model: Model, source: Source | None, files: FileCache) -> list[Conditioner]:
-    given, architecture = listed(request.reference), model.architecture
-    if not given:
-        return []
-    if not isinstance(architecture, Transformer):
+    return [_references(given, model)] if (given := listed(request.reference)) else []
+
+
+def reference_tokens(pictures: Sequence[GivenPicture], model: Model) -> int:
+    """How many tokens these reference pictures add to a job."""
+    return _references(pictures, model).wiring.tokens if pictures else 0
+
+
+def _references(given: Sequence[GivenPicture], model: Model) -> References:
+    if not isinstance(architecture := model.architecture, Transformer):
         raise RequestError(
             f"{architecture.title} takes no reference pictures. To start from a picture, pass it with -i."
         )
     architecture.check_references(model.training, len(given))
     pictures = (architecture.as_reference(on_white(read_picture(each, "reference picture"))) for each in given)
-    return [References(architecture, tuple(pictures))]
+    return References(architecture, tuple(pictures))
