@@ -47,6 +47,18 @@ def _write_seeded(path, *graphs):
     write_arrays(path, {name: tensor.read() for name, tensor in seeded_tensors(graphs).items()})
 
 
+@pytest.fixture(scope="session")
+def transformers(tmp_path_factory):
+    """A ComfyUI models folder with lone denoisers of FLUX.1 and FLUX.2 klein, and the demo."""
+    from support.transformers import small_file
+
+    root = tmp_path_factory.mktemp("comfyui")
+    for name in ("flux1", "flux2"):
+        shutil.copytree(small_file(name).parents[1], root, dirs_exist_ok=True)
+    shutil.copytree(DEMO_FOLDER, root / "checkpoints" / "demo")
+    return root
+
+
 @pytest.fixture(scope="module")
 def served(models):
     with serving(models, max_queue=12) as pair:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 from playwright.sync_api import expect, sync_playwright
-from support.serving import until
+from support.serving import serving, until
 
 from impasto.pipeline.png_text.embedded import exif_with
 from impasto.pipeline.sampling_pass import SamplingPass
@@ -254,3 +254,32 @@ def test_a_models_name_stays_text(marked_up, page):
     button(page, "Build").click()
     expect(page.locator("#build-log")).to_contain_text(MARKUP)
     expect(page.locator("main img[src=x]")).to_have_count(0)
+
+
+def test_the_form_follows_the_model(tab, transformers, tmp_path):
+    with serving(transformers) as (url, _):
+        tab.goto(url)
+        expect(field(tab, "Width")).to_have_value("256")
+        offers = [tab.locator(f"#{name}") for name in ("variant-label", "guidance-label", "references-section")]
+        assert not any(each.is_visible() for each in offers)
+        fill(tab, {"Width": 40, "Height": 32})
+        tab.get_by_role("combobox", name="Model").select_option("flux1.safetensors")
+        expect(field(tab, "Embedded guidance")).to_have_value("3.5")
+        assert [field(tab, name).input_value() for name in ("Width", "Steps", "Guidance")] == ["48", "28", "1"]
+        assert [each.is_visible() for each in offers] == [True, True, False]
+
+        tab.get_by_role("combobox", name="Model").select_option("flux2.safetensors")
+        expect(field(tab, "Steps")).to_have_value("4")
+        tab.get_by_role("combobox", name="Variant").select_option("base")
+        expect(field(tab, "Steps")).to_have_value("50")
+        fill(tab, {"Steps": 1})
+        tab.reload()
+        expect(tab.get_by_role("combobox", name="Variant")).to_have_value("base")
+        assert [each.is_visible() for each in offers] == [True, False, True]
+        Image.new("RGB", (64, 64), "blue").save(tmp_path / "blue.png")
+        tab.locator("#reference-file").set_input_files(tmp_path / "blue.png")
+        expect(tab.locator("#references-state")).to_have_text("1")
+        button(tab, "Generate").click()
+        recorded = downloaded(tab).info["parameters"]
+        assert all(text in recorded for text in ("Steps: 1,", "Variant: base", "Reference images: 1"))
+        tab.goto("about:blank")

@@ -20,7 +20,7 @@ ENDLESS = {**QUICK, "width": 128, "height": 128, "steps": 500, "n_iter": 1000}
 
 
 @contextmanager
-def serving(models=None, *, devices=("cpu",), threads=1, max_batch=8, **config):
+def serving(models=None, *, devices=("cpu",), threads=1, max_batch=8, first=(), **config):
     """Yields the URL and the service."""
     from impasto.pipeline.devices import DeviceOptions
     from impasto.server.config import ServerConfig, WorkerOptions
@@ -29,7 +29,7 @@ def serving(models=None, *, devices=("cpu",), threads=1, max_batch=8, **config):
     from impasto.server.model_index import ModelIndex
     from impasto.server.service import Service
 
-    model_index = ModelIndex(models)
+    model_index = ModelIndex(models, *first)
     options = tuple(DeviceOptions(device, threads=threads if device == "cpu" else None) for device in devices)
     work = WorkerOptions(options, None, max_batch)
     service = Service(ServerConfig(**config), model_index, LocalPool(work))

@@ -37,6 +37,8 @@ def serve(
         str | None,
         Option("-m", "--model", metavar="MODEL", help="The checkpoint in use at first. Default: the folder's first."),
     ] = None,
+    text_encoders: options.TextEncoders = None,
+    variant: options.Variant = None,
     host: Annotated[str, Option("--host", metavar="ADDRESS", help="Any but loopback needs --api-auth.")] = "127.0.0.1",
     port: Annotated[int, Option("--port", metavar="N", min=0, max=65535, help="0 takes any free one.")] = 7860,
     api_auth: Annotated[
@@ -76,15 +78,13 @@ def serve(
     _require_extra("server")
     if ray:
         _require_extra("ray")
-    from impasto.checkpoints.loading import open_checkpoint
     from impasto.pipeline.images.save import check_writable
     from impasto.server.cluster import RayPool
     from impasto.server.config import ServerConfig, WorkerOptions
     from impasto.server.listening import Server, listen, url_of
     from impasto.server.local import LocalPool
-    from impasto.server.model_index import ModelIndex
+    from impasto.server.model_index import ModelChoice, ModelIndex
     from impasto.server.service import Service
-    from impasto.server.validation import model_ref_of
 
     if replicas and not ray:
         raise RequestError("--replicas is for --ray. Without Ray, repeat --device.")
@@ -95,17 +95,16 @@ def serve(
     if config.outputs:
         check_writable(config.outputs / "picture.png")
     with listen(host, port, may_expose=bool(api_auth) or no_auth) as listener:
-        model_index = ModelIndex(_folder(models), model)
-        if model is not None:
-            open_checkpoint(
-                model_index.first.path, need_vae=False, need_text=False
-            )  # a model named with -m has to open
+        model_index = ModelIndex(_folder(models), model, text_encoders or (), variant)
+        first = model_index.reference(ModelChoice(model_index.first))
+        if model is not None or text_encoders or variant:
+            first.open(whole=False)  # what the operator names has to open
         work = WorkerOptions(
             tuple(options.device_options(name, precision, threads, conv, block_type) for name in devices or ["auto"]),
             None if max_memory is None else parse_bytes(max_memory),
             max_batch,
         )
-        pool = RayPool(ray, work, model_ref_of(model_index.first), counts) if ray else LocalPool(work)
+        pool = RayPool(ray, work, first, counts) if ray else LocalPool(work)
         server = Server(Service(config, model_index, pool), listener)
         for text in () if ray else work.devices[0].notes:
             console.note(text)

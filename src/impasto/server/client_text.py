@@ -16,10 +16,12 @@ from impasto.server.model_index import ModelIndex
 # The flags that a request, or /sdapi/v1/options, has a field for.
 FIELDS = {
     "--cfg-scale": "cfg_scale",
+    "--guidance": "guidance",
     "--hires-scale": "hr_scale",
     "--hires-steps": "hr_second_pass_steps",
     "--hires-upscaler": "hr_upscaler",
     "--mask": "mask",
+    "--reference": "reference",
     "--refiner": "refiner_checkpoint",
     "--refiner-switch": "refiner_switch_at",
     "--sampler": "sampler_name",
@@ -27,7 +29,9 @@ FIELDS = {
     "--shift": "shift",
     "--steps": "steps",
     "--strength": "denoising_strength",
+    "--text-encoder": "text_encoders",
     "--vae": "sd_vae",
+    "--variant": "variant",
     "-i": "init_images",
 }
 # The flags of `impasto serve` that messages name. Advice that names any other flag is left out.

@@ -21,7 +21,7 @@ _MOST_TRIES = 3  # limited, in case it is the request that kills the replicas
 
 
 def _model_id(model_ref: ModelRef) -> str:
-    return f"{model_ref.model} {model_ref.vae}"
+    return f"{model_ref.model} {model_ref.vae} {model_ref.text_encoders}"
 
 
 def _replica_class() -> Any:

@@ -4,7 +4,6 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from impasto.backends.base import Backend
-from impasto.checkpoints.loading import open_checkpoint
 from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.reports.dry_run import dry_run
 from impasto.reports.json import explanation_json, memory_json
@@ -31,5 +30,5 @@ class Estimator:
         return self._options.devices[0].open()
 
     def _open(self, model_ref: ModelRef) -> ModelOnDevice:
-        model = Model.of(open_checkpoint(model_ref.model, **model_ref.parts))
+        model = Model.of(model_ref.open())
         return ModelOnDevice.open(model, self._options.devices[0], self._backend)

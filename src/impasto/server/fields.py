@@ -1,13 +1,20 @@
 """The base of request bodies: a field is used, or has no effect on the picture, or is refused by name."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from impasto.families.training import Prediction
+from impasto.pipeline.checks import listed
+from impasto.server import pictures
 from impasto.server.http_errors import unsupported
+from impasto.server.model_index import ModelChoice, ModelIndex
 
 _MOST_NAMED = 20
+
+FewTexts = Annotated[list[str], BeforeValidator(listed), Field(max_length=16)]  # a single one needs no list
 
 
 class RequestBody(BaseModel):
@@ -37,3 +44,22 @@ class RequestBody(BaseModel):
                     raise unsupported(within + name, value)
                 unknown.append(within + ascii(name[:60])[1:-1])
         return [f"Unknown fields are ignored, as in A1111: {', '.join(unknown[:_MOST_NAMED])}."] if unknown else []
+
+
+class OwnFields(RequestBody):
+    """Impasto's own fields, which every API takes under the names of Python's keywords."""
+
+    text_encoders: FewTexts = Field([], description="Text encoders, in place of the model's own.")
+    variant: str | None = Field(None, max_length=40, description="Such as turbo, where the model's file cannot tell.")
+    prediction: Prediction | None = Field(None, description="What the model predicts, in place of what it says.")
+    guidance: float | None = Field(None, description="The embedded guidance of a model that has it.")
+    shift: float | None = Field(None, description="A flow model's shift, in place of its own.")
+    reference: FewTexts = Field([], description="Reference pictures in base64, for a model that edits.")
+
+    def model_choice(self, usual: ModelChoice, model_index: ModelIndex) -> ModelChoice:
+        encoders = model_index.choose_encoders(self.text_encoders) or usual.text_encoders
+        return replace(usual, text_encoders=encoders, variant=self.variant or None, prediction=self.prediction)
+
+    def own_settings(self) -> dict[str, Any]:
+        references = pictures.decode_all(self.reference, "reference")
+        return {"guidance": self.guidance, "shift": self.shift, "reference": references or None}

@@ -8,9 +8,9 @@ from pydantic import Field
 
 from impasto.pipeline import request as pipeline
 from impasto.server import pictures
-from impasto.server.fields import RequestBody
+from impasto.server.fields import OwnFields
 from impasto.server.http_errors import AsciiJsonResponse, RefusedError
-from impasto.server.model_index import ModelEntry
+from impasto.server.model_index import ModelChoice, ModelEntry
 from impasto.server.service import Service, ServiceDep
 from impasto.server.tasks import Format, GenerateTask, OutputOptions
 from impasto.server.validation import ParsedRequest
@@ -19,7 +19,7 @@ router = APIRouter(prefix="/v1", tags=["OpenAI"])
 _MOST_AT_ONCE = 4
 
 
-class ImageGeneration(RequestBody):
+class ImageGeneration(OwnFields):
     HARMLESS: ClassVar = ("user", "safety_identifier", "moderation")
     NEUTRAL: ClassVar = {"quality": ("auto", "standard"), "background": ("auto", "opaque")}
 
@@ -79,6 +79,8 @@ def _parse_body(body: ImageGeneration, service: Service) -> ParsedRequest:
     model = service.model_index.find("checkpoint", body.model, "model") if body.model else options.model
     width, height = (None, None) if body.size == "auto" else map(int, body.size.split("x"))
     own = body.model_dump(include={"prompt", "negative_prompt", "seed", "steps", "cfg_scale", "sampler", "scheduler"})
-    request = pipeline.Request(width=width, height=height, count=body.n, batch_size=min(body.n, _MOST_AT_ONCE), **own)
-    vae = options.vae if model == options.model else None
-    return ParsedRequest(model, vae, request, OutputOptions(body.output_format, body.output_compression))
+    request = pipeline.Request(
+        width=width, height=height, count=body.n, batch_size=min(body.n, _MOST_AT_ONCE), **own, **body.own_settings()
+    )
+    choice = body.model_choice(options.choice if model == options.model else ModelChoice(model), service.model_index)
+    return ParsedRequest(choice, request, OutputOptions(body.output_format, body.output_compression))

@@ -2,6 +2,7 @@
 
 import io
 import time
+from collections.abc import Sequence
 
 import pybase64  # the standard library takes milliseconds a picture, holding the GIL
 from PIL import Image
@@ -29,6 +30,18 @@ def decode(text: str, field: str, *, colours: bool = True) -> Image.Image:
         return read_picture(io.BytesIO(data), field, colours=colours, most_pixels=MAX_INPUT_PIXELS)
     except RequestError as error:
         raise RefusedError(422, str(error), field=field) from None
+
+
+def decode_all(texts: Sequence[str], field: str) -> list[Image.Image]:
+    """Decode several pictures, which together may have twice the pixels that one may."""
+    decoded: list[Image.Image] = []
+    for text in texts:
+        decoded.append(decode(text, field))
+        if sum(each.width * each.height for each in decoded) > 2 * MAX_INPUT_PIXELS:
+            raise RefusedError(
+                422, f"{field} has over {2 * MAX_INPUT_PIXELS:,} pixels. Send smaller ones.", field=field
+            )
+    return decoded
 
 
 def encode(picture: Picture, output: OutputOptions) -> EncodedPicture:

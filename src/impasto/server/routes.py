@@ -1,7 +1,7 @@
 """Impasto's own routes. They are public: within v1, fields are added and never changed."""
 
 import asyncio
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request
@@ -13,6 +13,7 @@ from impasto.engines.engine import Engine
 from impasto.engines.presets import PRESETS, preset
 from impasto.engines.profile import parse_profile
 from impasto.engines.store import EngineStore
+from impasto.families.common.transformer import Transformer
 from impasto.pipeline import request as pipeline
 from impasto.pipeline.builds.queue import BuildRequest
 from impasto.pipeline.model import Model, is_architecture_name
@@ -22,6 +23,7 @@ from impasto.server import config
 from impasto.server.a1111 import routes as a1111
 from impasto.server.a1111.bodies import Generation
 from impasto.server.http_errors import RefusedError
+from impasto.server.model_index import ModelChoice
 from impasto.server.service import Service, ServiceDep
 from impasto.server.streaming import JsonLinesResponse, stream
 from impasto.server.tasks import BuildTask, EstimateRequest
@@ -63,12 +65,14 @@ class EngineName(BaseModel):
 
 
 @router.get("/info")
-async def info(service: ServiceDep, model: str = "") -> dict[str, Any]:
+async def info(service: ServiceDep, model: str = "", variant: str = "") -> dict[str, Any]:
     """The limits, the presets, and the usual settings of a checkpoint: by default, of the one in use."""
 
-    def usual() -> dict[str, Any]:
+    def describe() -> dict[str, Any]:
         entry = service.model_index.find("checkpoint", model, "model") if model else service.options.model
-        checkpoint = service.validator.checkpoint(entry)
+        usual = service.options.choice if entry == service.options.model else ModelChoice(entry)
+        checkpoint = service.validator.checkpoint(replace(usual, variant=variant[:40] or None))
+        architecture, training = checkpoint.architecture, checkpoint.training
         settings = settle(pipeline.Request(), Model.of(checkpoint))
         return {
             "name": entry.file,
@@ -78,11 +82,19 @@ async def info(service: ServiceDep, model: str = "") -> dict[str, Any]:
             "cfg_scale": settings.cfg_scale,
             "sampler_name": settings.sampler.label,
             "scheduler": schedule_label(settings.scheduler),
+            "guidance": settings.guidance,
+            "strength": architecture.defaults(training).strength,
+            "size_step": architecture.size_step,
+            "variant": training.variant,
+            "variants": list(architecture.possible_variants()) if isinstance(architecture, Transformer) else [],
+            "references": architecture.variants[str(training.variant)].references
+            if isinstance(architecture, Transformer)
+            else 0,
         }
 
     return {
         "version": __version__,
-        "model": await service.validator.run(usual),
+        "model": await service.validator.run(describe),
         "presets": {name: [profile.describe() for profile in profiles] for name, profiles in PRESETS.items()},
         "limits": {**_LIMITS, "queue": service.config.max_queue},
     }

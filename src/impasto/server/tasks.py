@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 from impasto._files import Location
+from impasto.checkpoints.checkpoint import Checkpoint
+from impasto.checkpoints.loading import open_checkpoint
+from impasto.checkpoints.model_folder import ModelFolder
 from impasto.families.training import Prediction
 from impasto.pipeline.builds import queue
 from impasto.pipeline.events import Note, Preview, Progress
@@ -17,17 +20,25 @@ Format = Literal["png", "jpeg", "webp"]
 
 @dataclass(frozen=True)
 class ModelRef:
-    """The files of a checkpoint and its VAE. Two references are equal only while the files are unchanged."""
+    """The files of a checkpoint and its parts. Two references are equal only while the files are unchanged."""
 
     model: Path | None  # None for the demo
     vae: Location | None = None
     version: int = 0  # a hash of the stamps of the files, and of the config and the VAE beside the model
     prediction: Prediction | None = None
+    text_encoders: tuple[Path, ...] = ()
+    variant: str | None = None
+    models: Path | None = None  # the folder in which the parts that it lacks are found
 
     @property
     def parts(self) -> dict[str, Any]:
         """The keywords with which the model is opened."""
-        return {"vae": self.vae, "prediction": self.prediction}
+        return {name: getattr(self, name) for name in ("vae", "text_encoders", "prediction", "variant")}
+
+    def open(self, *, whole: bool = True) -> Checkpoint:
+        """Unless it has to be `whole`, a checkpoint opens without the parts that it lacks."""
+        models = ModelFolder(self.models)
+        return open_checkpoint(self.model, **self.parts, models=models, need_vae=whole, need_text=whole)
 
 
 class PromptFolders(NamedTuple):

@@ -1,18 +1,19 @@
 """Checks a request as far as that goes without a device, so that a bad one never waits in the queue."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from random import Random
 from typing import TypeVar
 
+from cachetools import LRUCache
+
+from impasto._files import stamp
 from impasto.checkpoints.checkpoint import Checkpoint
-from impasto.checkpoints.loading import open_checkpoint
-from impasto.checkpoints.sidecars import OWN_VAE, model_stamp
+from impasto.checkpoints.sources import source_file
 from impasto.errors import RequestError
-from impasto.families.training import Prediction
 from impasto.pipeline.model import Model
 from impasto.pipeline.prepare import prepare_request
 from impasto.pipeline.request import Request
@@ -21,7 +22,7 @@ from impasto.pipeline.settings import Settings
 from impasto.pipeline.user_files import UserFiles
 from impasto.server import config
 from impasto.server.http_errors import RefusedError
-from impasto.server.model_index import ModelEntry, ModelIndex
+from impasto.server.model_index import ModelChoice, ModelIndex
 from impasto.server.tasks import GenerateTask, ModelRef, OutputOptions, PromptFolders
 from impasto.text.lora_tags import written_tags
 from impasto.text.prompts import MAX_CHARACTERS
@@ -36,12 +37,10 @@ T = TypeVar("T")
 class ParsedRequest:
     """A client's request in the pipeline's terms."""
 
-    model: ModelEntry
-    vae: ModelEntry | None
+    choice: ModelChoice
     request: Request
     output: OutputOptions = field(default_factory=OutputOptions)
     notes: tuple[str, ...] = ()
-    prediction: Prediction | None = None
 
 
 class RequestValidator:
@@ -50,7 +49,7 @@ class RequestValidator:
     def __init__(self, model_index: ModelIndex) -> None:
         self.model_index = model_index
         self._user_files = lru_cache(1)(UserFiles)
-        self._open = lru_cache(_MOST_OPEN)(_open)
+        self._opened: LRUCache[ModelRef, tuple[Checkpoint, Hashable]] = LRUCache(_MOST_OPEN)
         self._thread = ThreadPoolExecutor(1, "impasto-validator")  # one thread, since UserFiles is not thread-safe
 
     async def run(self, work: Callable[[], T]) -> T:
@@ -59,14 +58,11 @@ class RequestValidator:
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    def checkpoint(
-        self, model: ModelEntry, vae: ModelEntry | None = None, prediction: Prediction | None = None
-    ) -> Checkpoint:
-        return self._open(model_ref_of(model, vae, prediction))
+    def checkpoint(self, choice: ModelChoice) -> Checkpoint:
+        return self._open(choice)[1]
 
     def validate(self, parsed: ParsedRequest) -> GenerateTask:
-        model_ref = model_ref_of(parsed.model, parsed.vae, parsed.prediction)
-        checkpoint = self._open(model_ref)
+        model_ref, checkpoint = self._open(parsed.choice)
         folders = PromptFolders(self.model_index.folders("LoRA"), self.model_index.folders("embedding"))
         _check_prompts(parsed.request, folders, checkpoint.architecture.syntax)
         prepared = prepare_request(parsed.request, checkpoint, self._user_files(*folders))
@@ -75,8 +71,8 @@ class RequestValidator:
         for index in range(len(settings.sizes)):
             SamplingPass(Model.of(checkpoint), settings, index)  # some schedules limit the steps
         output = parsed.output
-        if parsed.vae and parsed.vae.path:
-            output = replace(output, recorded={**output.recorded, "VAE": parsed.vae.file})
+        if (vae := parsed.choice.vae) and vae.path:
+            output = replace(output, recorded={**output.recorded, "VAE": vae.file})
         return GenerateTask(
             model_ref=model_ref,
             request=replace(parsed.request, seed=settings.seed, count=settings.count),
@@ -88,15 +84,17 @@ class RequestValidator:
             folders=folders,
         )
 
+    def _open(self, choice: ModelChoice) -> tuple[ModelRef, Checkpoint]:
+        """The checkpoint, and a reference whose version also covers the parts that were found for it."""
+        named = self.model_index.reference(choice)
+        if (known := self._opened.get(named)) is None or known[1] != _part_stamps(known[0]):
+            checkpoint = named.open()
+            known = self._opened[named] = checkpoint, _part_stamps(checkpoint)
+        return replace(named, version=hash((named.version, known[1]))), known[0]
 
-def model_ref_of(model: ModelEntry, vae: ModelEntry | None = None, prediction: Prediction | None = None) -> ModelRef:
-    """A VAE with no path stands for the one inside the model."""
-    stamps = tuple(model_stamp(entry.path) for entry in (model, vae) if entry and entry.path)
-    return ModelRef(model.path, (vae.path or OWN_VAE) if vae else None, hash(stamps), prediction)
 
-
-def _open(model_ref: ModelRef) -> Checkpoint:
-    return open_checkpoint(model_ref.model, **model_ref.parts)
+def _part_stamps(checkpoint: Checkpoint) -> Hashable:
+    return tuple(stamp(file.path) for file in map(source_file, checkpoint.tensors.values()) if file)
 
 
 def check_size(width: int, height: int) -> None:

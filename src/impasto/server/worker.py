@@ -96,6 +96,7 @@ class Worker:
                 max_memory=options.max_memory,
                 lora_dir=folders.loras,
                 embedding_dir=folders.embeddings,
+                models=model_ref.models,
             )
         elif model_ref != self._loaded:
             self._loaded = None

@@ -1,14 +1,14 @@
 """The bodies of txt2img and img2img, with A1111's names and defaults."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field
 
 from impasto.engines.profile import MAX_SIZE, SIZE_STEP
-from impasto.families.training import Prediction
-from impasto.server.fields import RequestBody
+from impasto.server.fields import OwnFields
 
+T = TypeVar("T")
 Side = Annotated[int, Field(ge=SIZE_STEP, le=MAX_SIZE)]
 OptionalSide = Annotated[int, Field(ge=0, le=MAX_SIZE)]
 Blur = Annotated[int, Field(ge=0, le=256)]
@@ -16,7 +16,7 @@ Blur = Annotated[int, Field(ge=0, le=256)]
 # The fields of A1111 and Forge that never change a picture here, and so deserve no note.
 _HARMLESS = (
     *("subseed", "seed_enable_extras", "s_tmin", "s_tmax"),  # they act only through a field that is refused
-    *("image_cfg_scale", "distilled_cfg_scale", "hr_distilled_cfg"),  # for InstructPix2Pix and Flux
+    "image_cfg_scale",  # for InstructPix2Pix
     *("do_not_save_grid", "do_not_reload_embeddings", "include_init_images", "force_task_id", "comments"),
     "script_args",
     *("url", "auth"),  # clients that relay a request leave their own settings in it
@@ -40,7 +40,7 @@ _NEUTRAL_IN_IMG2IMG: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Generation(RequestBody):
+class Generation(OwnFields):
     """One body for both routes, as clients send each the other's fields. An empty `init_images` means txt2img."""
 
     HARMLESS: ClassVar = (*_HARMLESS, *_NEUTRAL_IN_HIRES, *_NEUTRAL_IN_IMG2IMG)
@@ -58,8 +58,7 @@ class Generation(RequestBody):
     cfg_scale: float = 7
     width: Side = 512
     height: Side = 512
-    shift: float | None = Field(None, description="A flow model's shift, in place of its own.")
-    prediction: Prediction | None = Field(None, description="What the model predicts, in place of what it says.")
+    distilled_cfg_scale: float | None = Field(None, description="Forge's `guidance`, for a model that has it.")
     s_churn: float = 0
     s_noise: float = 1
     seed_resize_from_w: int = -1
@@ -88,6 +87,7 @@ class Generation(RequestBody):
     hr_prompt: str = ""
     hr_negative_prompt: str = ""
     hr_cfg: float | None = None
+    hr_distilled_cfg: float | None = None
 
     init_images: list[str] = Field(default_factory=list)
     resize_mode: Literal[0, 1, 2, 3] = 0
@@ -105,10 +105,15 @@ class Generation(RequestBody):
         """A1111's img2img has no hires fix, and ignores its fields."""
         return self.enable_hr and not self.init_images
 
+    def given(self, name: str, default: T) -> T:
+        """The field's value if the client sent it."""
+        value: T = getattr(self, name) if name in self.model_fields_set else default
+        return value
+
     def neutral_values(self) -> Mapping[str, tuple[Any, ...]]:
         return _NEUTRAL | (_NEUTRAL_IN_IMG2IMG if self.init_images else _NEUTRAL_IN_HIRES if self.enable_hr else {})
 
     def echo(self) -> dict[str, Any]:
         """The fields that the reply repeats as `parameters`. Pictures are not sent back."""
-        hidden = {"init_images", "mask", "alwayson_scripts", "override_settings"}
+        hidden = {"init_images", "mask", "reference", "alwayson_scripts", "override_settings"}
         return {name: getattr(self, name) for name in type(self).model_fields if name not in hidden}

@@ -66,6 +66,13 @@ def vaes(service: ServiceDep) -> Rows:
     return [{"model_name": entry.file, "filename": entry.file} for entry in service.model_index.entries("VAE")]
 
 
+@router.get("/sdapi/v1/sd-modules")
+def modules(service: ServiceDep) -> Rows:
+    """The VAEs and text encoders, as Forge lists them for `forge_additional_modules`."""
+    entries = service.model_index.entries("VAE") + service.model_index.entries("text encoder")
+    return [{"model_name": entry.file, "filename": entry.file} for entry in entries]
+
+
 @router.get("/sdapi/v1/loras")
 def loras(service: ServiceDep) -> Rows:
     entries = service.model_index.entries("LoRA")

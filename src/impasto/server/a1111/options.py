@@ -3,12 +3,14 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import PureWindowsPath
 from typing import Any
 
+from impasto.checkpoints.usual_folders import Kind
 from impasto.pipeline.checks import real, whole
 from impasto.pipeline.request import MAX_ETA, MAX_SEED_DELTA
 from impasto.server.http_errors import RefusedError, unsupported
-from impasto.server.model_index import ModelEntry, ModelIndex
+from impasto.server.model_index import ModelChoice, ModelEntry, ModelIndex
 
 _FIXED: dict[str, Any] = {
     "samples_format": "png",
@@ -46,8 +48,8 @@ _HARMLESS = re.compile(
     r"|sd_checkpoint_hash|sd_(vae_)?checkpoint_cache|sd_checkpoints_\w+|control_net_(no_detectmap|unit_count)"
     r"|sd_vae_as_default|sd_vae_overrides_per_model_preferences|cross_attention_optimization|(jpeg|webp)_\w+"
     r"|face_restoration_(model|unload)|code_former_weight|s_tmin|s_tmax"  # they act only through a fixed setting
-    r"|forge_additional_modules"  # clients that also serve Forge send it beside sd_vae; checked below
 )
+_MOST_MODULES = 8
 _NOISE_SCHEDULES = ("Default", "Zero Terminal SNR")
 _RNGS = {"GPU": "philox", "NV": "philox", "CPU": "cpu"}
 # The VAE beside the model if there is one, and the one inside it in any case.
@@ -58,6 +60,8 @@ _USUAL_VAES = {**dict.fromkeys(("Automatic", "auto", "")), "None": ModelEntry("N
 class A1111Options:
     model: ModelEntry
     vae: ModelEntry | None = None
+    module_vae: ModelEntry | None = None  # the VAE among Forge's modules, which goes before sd_vae
+    text_encoders: tuple[ModelEntry, ...] = ()  # the rest of them
     clip_skip: int = 1
     randn_source: str = "GPU"
     seed_delta: int = 0
@@ -71,11 +75,16 @@ class A1111Options:
     def rng(self) -> str:
         return _RNGS[self.randn_source]
 
+    @property
+    def choice(self) -> ModelChoice:
+        return ModelChoice(self.model, self.module_vae or self.vae, self.text_encoders)
+
     def as_json(self) -> dict[str, Any]:
         return {
             "sd_model_checkpoint": self.model.title,
             "sd_checkpoint_hash": self.model.sha256,
             "sd_vae": self.vae.file if self.vae else "Automatic",
+            "forge_additional_modules": [each.file for each in (self.module_vae, *self.text_encoders) if each],
             "CLIP_stop_at_last_layers": self.clip_skip,
             "randn_source": self.randn_source,
             "eta_noise_seed_delta": self.seed_delta,
@@ -88,8 +97,6 @@ class A1111Options:
         }
 
     def changed(self, given: Mapping[str, Any], model_index: ModelIndex) -> "A1111Options":
-        if (modules := given.get("forge_additional_modules")) and modules != [given.get("sd_vae")]:
-            raise unsupported("forge_additional_modules", modules, "Name a VAE with sd_vae.")
         changes: dict[str, Any] = {}
         for key, value in given.items():
             if value is not None:
@@ -105,6 +112,8 @@ def _change(key: str, value: Any, model_index: ModelIndex) -> dict[str, Any]:
             return {
                 "vae": _USUAL_VAES[value] if _text(key, value) in _USUAL_VAES else model_index.find("VAE", value, key)
             }
+        case "forge_additional_modules":
+            return _modules(key, value, model_index)
         case "CLIP_stop_at_last_layers":
             return {"clip_skip": _whole(key, value, 1, 12)}
         case "randn_source":
@@ -129,6 +138,23 @@ def _change(key: str, value: Any, model_index: ModelIndex) -> dict[str, Any]:
     elif value and not _HARMLESS.fullmatch(key):
         raise unsupported(key, value)
     return {}
+
+
+def _modules(key: str, given: Any, model_index: ModelIndex) -> dict[str, Any]:
+    """Forge lists a VAE and text encoders together, and reads only the last part of a path."""
+    if not isinstance(given, list) or len(given) > _MOST_MODULES:
+        raise RefusedError(422, f"{key} must be a list of at most {_MOST_MODULES} names.", field=key)
+    found: dict[Kind, list[ModelEntry]] = {"VAE": [], "text encoder": []}
+    for name in (name for name in dict.fromkeys(_text(key, each) for each in given) if name not in _USUAL_VAES):
+        spellings = dict.fromkeys((name, PureWindowsPath(name).name))
+        matched = ((kind, model_index.match(kind, each)) for each in spellings for kind in found)
+        if not (first := next(((kind, entry) for kind, entry in matched if entry), None)):
+            text = f"There is no VAE or text encoder called {name[:200]!r}. See /sdapi/v1/sd-modules."
+            raise RefusedError(404, text, field=key)
+        found[first[0]].append(first[1])
+    if found["VAE"][1:]:
+        raise unsupported(key, given, "Name only one VAE.")
+    return {"module_vae": next(iter(found["VAE"]), None), "text_encoders": tuple(found["text encoder"])}
 
 
 def _text(key: str, value: object) -> str:

@@ -16,6 +16,7 @@ from impasto.server.a1111.bodies import Generation
 from impasto.server.a1111.translate import translate_body
 from impasto.server.http_errors import RefusedError
 from impasto.server.jobs import ServerJob
+from impasto.server.model_index import ModelChoice
 from impasto.server.service import Service, ServiceDep
 from impasto.server.tasks import EncodedPicture, GenerateTask
 from impasto.server.validation import ParsedRequest
@@ -34,9 +35,7 @@ class Inspected(BaseModel):
 
 
 def parse_body(body: Generation, service: Service) -> ParsedRequest:
-    options = service.options.changed(body.override_settings, service.model_index)
-    checkpoint = service.validator.checkpoint(options.model, options.vae, body.prediction)
-    return translate_body(body, options, checkpoint, service.model_index, service.config.outputs)
+    return translate_body(body, service.options, service.validator, service.config.outputs)
 
 
 async def start(body: Generation, service: Service, client: Request) -> ServerJob:
@@ -112,8 +111,10 @@ async def set_options(given: dict[str, Any], service: ServiceDep) -> None:
 
     def change() -> None:
         options = service.options.changed(given, service.model_index)
-        if (options.model, options.vae) != (service.options.model, service.options.vae):
-            service.validator.checkpoint(options.model, options.vae)
+        if options.module_vae or options.text_encoders:  # Forge's clients set the model and these in either order
+            service.model_index.reference(ModelChoice(options.model)).open(whole=False)
+        elif options.choice != service.options.choice:
+            service.validator.checkpoint(options.choice)
         service.options = options
 
     await service.validator.run(change)

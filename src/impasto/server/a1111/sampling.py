@@ -27,14 +27,17 @@ def sampling_settings(body: Generation, options: A1111Options, checkpoint: Check
     name = body.sampler_name or (body.sampler_index if "sampler_index" in given else "")
     sampler = _sampler(body, name or usual.sampler, "sampler_name")
     settings = {
-        "steps": body.steps if "steps" in given else usual.steps,
-        "cfg_scale": body.cfg_scale if "cfg_scale" in given else usual.cfg_scale,
+        **body.own_settings(),
+        "steps": body.given("steps", usual.steps),
+        "cfg_scale": body.given("cfg_scale", usual.cfg_scale),
         "sampler": sampler.name,
         "scheduler": _schedule(body.scheduler, sampler if name else None, checkpoint),
-        "shift": body.shift,
         "zero_terminal_snr": options.zero_terminal_snr,
         "noise_seed_delta": options.seed_delta,
     }
+    # Forge's clients send distilled_cfg_scale whatever the model, and Forge ignores it where it does not apply.
+    if usual.guidance is not None and body.guidance is None:
+        settings["guidance"] = body.given("distilled_cfg_scale", usual.guidance)
     samplers = [sampler]
     if body.is_hires:
         if body.hr_sampler_name not in ("", "Use same sampler"):

@@ -25,12 +25,16 @@ class Img2ImgInput:
     notes: Sequence[str] = ()
 
 
-def read_source(body: Generation, size: Size) -> Img2ImgInput:
+def start_picture(body: Generation) -> Image.Image:
     if len(set(body.init_images)) > 1:
         raise unsupported("init_images", f"{len(body.init_images)} pictures", "Send each in a request of its own.")
+    return on_white(decode(body.init_images[0], "init_images"))
+
+
+def read_source(body: Generation, whole: Image.Image, size: Size) -> Img2ImgInput:
     if body.resize_mode == 3:
         raise unsupported("resize_mode", 3, "Use 0 (stretch), 1 (crop) or 2 (extend).")
-    whole, how = on_white(decode(body.init_images[0], "init_images")), Resize(body.resize_mode)
+    how = Resize(body.resize_mode)
     if not body.mask:
         return Img2ImgInput(resized(whole, size, how))
     if body.inpainting_fill > 1:

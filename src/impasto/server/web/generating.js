@@ -4,13 +4,14 @@ import { follow, pngBlob } from "./api.js";
 import { $, reporting, setBusy } from "./dom.js";
 import * as gallery from "./gallery.js";
 import { showNotes } from "./plan.js";
+import * as references from "./references.js";
 import * as settings from "./settings.js";
 import * as source from "./source.js";
 
 let running;
 
 async function generate(signal) {
-  const body = { ...settings.request(), ...source.request() };
+  const body = { ...settings.request(), ...source.request(), ...references.request() };
   const began = performance.now();
   const notes = [];
   for await (const event of follow("impasto/v1/generate", body, signal)) {

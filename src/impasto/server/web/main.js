@@ -7,6 +7,7 @@ import * as engines from "./engines.js";
 import * as gallery from "./gallery.js";
 import * as generating from "./generating.js";
 import * as plan from "./plan.js";
+import * as references from "./references.js";
 import { onDrop, restore } from "./restoring.js";
 import * as settings from "./settings.js";
 import * as source from "./source.js";
@@ -36,6 +37,7 @@ $("reuse").addEventListener("click", () => restoreFrom(gallery.current()));
 $("start-from").addEventListener("click", () => reporting($("problem"), () => source.use(gallery.current())));
 generating.start();
 source.start();
+references.start();
 gallery.start();
 
 reporting($("problem"), async () => {

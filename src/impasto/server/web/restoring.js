@@ -1,7 +1,7 @@
 // From a picture's recorded settings back to the form.
 
 import { call, dataUri } from "./api.js";
-import { announce, fields, set } from "./settings.js";
+import { announce, fields, fill, set } from "./settings.js";
 
 // The form's fields, where their names are not the settings'.
 const FIELDS = {
@@ -24,20 +24,20 @@ const IMPLIED = {
 /** The value as the field's list spells it, if it has one. */
 function spelled(field, value) {
   const text = value === "philox" ? "NV" : String(value);
-  const values = [...(field.options ?? [])].map((option) => option.value);
+  const values = [...(field?.options ?? [])].map((option) => option.value);
   return values.includes(text) ? text : (values.find((each) => each.toLowerCase() === text.toLowerCase()) ?? text);
 }
 
 /** Returns a sentence on what was restored. */
 export async function restore(file) {
   const found = await call("impasto/v1/settings", { image: await dataUri(file) });
-  const { precision, ...settings } = found.settings; // that is the server's to choose
+  const { precision, text_encoders, ...settings } = found.settings; // those are the server's to choose
   const { prompt, negative_prompt, unrestored } = found;
   set("enable_hr", "hires_scale" in settings);
-  for (const [setting, value] of Object.entries({ ...IMPLIED, prompt, negative_prompt, batch_size: 1, ...settings })) {
-    const field = fields[FIELDS[setting] ?? setting];
-    if (!(field && set(field.name, spelled(field, value)))) unrestored.push(found.fields[setting] ?? setting);
-  }
+  const wanted = Object.entries({ ...IMPLIED, prompt, negative_prompt, batch_size: 1, ...settings });
+  const name = (setting) => FIELDS[setting] ?? setting;
+  const failed = await fill(Object.fromEntries(wanted.map(([key, value]) => [name(key), spelled(fields[name(key)], value)])));
+  for (const [setting] of wanted) if (failed.includes(name(setting))) unrestored.push(found.fields[setting] ?? setting);
   announce();
   const rest = unrestored.length ? ` Not restored: ${unrestored.join("; ")}.` : "";
   return `Restored the settings of ${file.name}.${rest}`;

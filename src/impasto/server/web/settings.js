@@ -6,8 +6,8 @@ import { $, html } from "./dom.js";
 export const form = $("settings");
 export const fields = form.elements;
 const STORED = "impasto.settings.1";
-const USUAL = ["width", "height", "steps", "cfg_scale", "sampler_name", "scheduler"];
-let usual = {};
+const USUAL = ["width", "height", "steps", "cfg_scale", "sampler_name", "scheduler", "guidance", "strength"];
+export let usual = {}; // the chosen model's own settings, and what it takes
 
 export const announce = () => form.dispatchEvent(new Event("input"));
 
@@ -36,24 +36,43 @@ export async function start(info, models) {
   }
   set("model", info.model.name);
   adopt(info.model);
-  for (const [name, value] of Object.entries(stored())) if (fields[name]) set(name, value);
+  await fill(stored());
 
   form.addEventListener("input", remember);
   // A field in a closed section cannot show why it is refused.
   form.addEventListener("invalid", (event) => event.target.closest("details")?.setAttribute("open", ""), true);
-  fields.model.addEventListener("change", async () => {
-    const name = fields.model.value;
-    const found = await call(`impasto/v1/info?model=${encodeURIComponent(name)}`).catch(() => null); // the plan says why
-    if (found && name === fields.model.value) adopt(found.model);
-    announce();
-  });
+  fields.model.addEventListener("change", () => lookUp().then(announce));
+  fields.variant.addEventListener("change", () => lookUp(fields.variant.value).then(announce));
 }
 
-/** Takes a model's usual settings, wherever the last model's have not been changed. */
+/** Adopts the chosen model. If it does not open, the plan says why. */
+async function lookUp(variant = "") {
+  const model = fields.model.value;
+  const found = await call(`impasto/v1/info?${new URLSearchParams({ model, variant })}`).catch(() => null);
+  if (found && model === fields.model.value) adopt(found.model);
+}
+
+/** Sets fields, the model first since the others depend on it. Returns the names of those that could not be set. */
+export async function fill({ model = fields.model.value, variant = "", ...rest }) {
+  const failed = set("model", model) ? [] : ["model"];
+  if (fields.model.value !== usual.name || (variant && variant !== usual.variant)) await lookUp(variant);
+  if (variant && variant !== usual.variant) failed.push("variant");
+  return [...failed, ...Object.keys(rest).filter((name) => !(fields[name] && set(name, rest[name])))];
+}
+
+/** Takes a model's usual settings, wherever the last model's have not been changed, and offers only what it has. */
 function adopt(model) {
   for (const name of USUAL) {
-    if (usual[name] === undefined || fields[name].value === String(usual[name])) set(name, model[name]);
+    if (!usual.name || fields[name].value === String(usual[name] ?? "")) set(name, model[name] ?? "");
   }
+  for (const side of [fields.width, fields.height]) {
+    side.min = side.step = model.size_step;
+    side.value = Math.max(1, Math.round(side.value / model.size_step)) * model.size_step;
+  }
+  fields.variant.replaceChildren(...model.variants.map((value) => html("option", { value, selected: value === model.variant }, value)));
+  $("variant-label").hidden = model.variants.length < 2;
+  $("guidance-label").hidden = model.guidance === null;
+  $("references-section").hidden = !model.references;
   usual = model;
 }
 
@@ -86,6 +105,8 @@ export function request() {
     ...Object.fromEntries(numbers.map((name) => [name, Number(fields[name].value)])),
     ...Object.fromEntries(texts.map((name) => [name, fields[name].value])),
     ...Object.fromEntries(optional.map((name) => [name, fields[name].value || null])),
+    variant: fields.model.value === usual.name ? fields.variant.value : null,
+    guidance: $("guidance-label").hidden ? null : fields.guidance.value || null,
     seed: fields.seed.value || -1, // as text, since a seed can have more digits than a number holds
     enable_hr: hires(),
     denoising_strength: Number(fields.hr_strength.value),

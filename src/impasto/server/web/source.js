@@ -2,7 +2,7 @@
 
 import { call, dataUri, pngBlob } from "./api.js";
 import { $, picker, reporting } from "./dom.js";
-import { announce, fields, set } from "./settings.js";
+import { announce, fields, set, usual } from "./settings.js";
 
 const [picture, mask] = [$("source"), $("mask")];
 const paint = mask.getContext("2d", { willReadFrequently: true });
@@ -24,7 +24,8 @@ export async function use(file) {
 
   // The job keeps its area and takes the picture's proportions.
   const fit = Math.sqrt((fields.width.value * fields.height.value) / (size.width * size.height));
-  for (const side of ["width", "height"]) set(side, Math.max(8, Math.round((size[side] * fit) / 8) * 8));
+  const step = usual.size_step;
+  for (const side of ["width", "height"]) set(side, Math.max(1, Math.round((size[side] * fit) / step)) * step);
   $("source-section").open = true;
   show(file.name);
 }
