@@ -42,7 +42,8 @@ function(impasto_add_kernels name)
   target_compile_definitions(impasto_cpu PRIVATE IMPASTO_HAS_${upper})
 endfunction()
 
-add_library(impasto_cpu STATIC src/isa.cpp src/packing.cpp src/pages.cpp src/partition.cpp src/thread_pool.cpp)
+add_library(impasto_cpu STATIC src/isa.cpp src/packing.cpp src/pages.cpp src/partition.cpp src/thread_pool.cpp
+            src/runtime/bounds.cpp src/runtime/commands.cpp)
 target_include_directories(impasto_cpu PUBLIC src)
 target_compile_features(impasto_cpu PUBLIC cxx_std_17)
 target_link_libraries(impasto_cpu PUBLIC Threads::Threads)

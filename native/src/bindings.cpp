@@ -1,4 +1,4 @@
-// The only file that knows Python. Memory is passed as addresses; the Python side keeps it alive.
+// The only file that knows Python.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
@@ -6,11 +6,11 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
-#include <type_traits>
 
 #include "device.h"
 #include "isa.h"
 #include "packing.h"
+#include "runtime/commands.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -19,53 +19,63 @@ namespace impasto {
 namespace {
 
 using Address = std::uintptr_t;
+using Bytes = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-// A struct's field as Python passes it, and back.
-template <class Field>
-using Passed = std::conditional_t<std::is_pointer_v<Field>, Address, Field>;
-
-template <class Field>
-Field received(Passed<Field> value) {
-  if constexpr (std::is_pointer_v<Field>) {
-    return reinterpret_cast<Field>(value);
-  } else {
-    return value;
-  }
-}
-
-// Binds an aggregate with these fields, to be made from keyword arguments.
-template <class Struct, class... Fields, class... Names>
-void bind_struct(nb::module_& module, const char* name, Names... names) {
-  nb::class_<Struct>(module, name)
-      .def(
-          "__init__", [](Struct* self, Passed<Fields>... values) { new (self) Struct{received<Fields>(values)...}; },
-          names...);
-}
-
-struct Routine {
-  std::vector<Op> ops;
+// A list and the arrays that it points into.
+struct LoadedList {
+  std::vector<Bytes> arrays;
+  CommandList commands;
 };
 
-template <class... Ops>
-void bind_routine(nb::module_& module, std::variant<Ops...>*) {
-  auto routine = nb::class_<Routine>(module, "Routine").def(nb::init<>());
-  (routine.def("append", [](Routine& self, const Ops& op) { self.ops.emplace_back(op); }), ...);
+LoadedList load(const Device& device, const nb::bytes& list, const std::vector<Bytes>& arrays) {
+  std::vector<Buffer> buffers;
+  for (const Bytes& array : arrays) buffers.push_back({array.data(), Index(array.size())});
+  return {arrays, CommandList(list.c_str(), Index(list.size()), buffers, device.panel_width())};
 }
 
-// Signal handlers need the GIL, which another thread may hold for milliseconds, so it is not taken after every op.
-constexpr std::chrono::milliseconds kSignalInterval{100};
+// Hands the commands that are not kernels to a Python object. The GIL is taken only for those, and for signals.
+class PythonHost final : public Host {
+ public:
+  explicit PythonHost(nb::handle host) : host_(host) {}
 
-void run_routine(Device& device, const Routine& routine) {
-  const nb::gil_scoped_release released;
-  auto checked = std::chrono::steady_clock::now();
-  for (const Op& op : routine.ops) {
-    if (std::chrono::steady_clock::now() - checked > kSignalInterval) {
-      const nb::gil_scoped_acquire acquired;
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
-      checked = std::chrono::steady_clock::now();
-    }
-    device.run(op);
+  void perform(const Fill& fill) override { call("fill", fill.segment); }
+  void perform(const Await& await) override { call("wait", await.segment); }
+  void perform(const Spill& spill) override { transfer("spill", spill, PyBUF_READ); }
+  void perform(const Restore& restore) override { transfer("restore", restore, PyBUF_WRITE); }
+
+  void before_command() override {
+    if (std::chrono::steady_clock::now() - checked_ < kSignalInterval) return;
+    const nb::gil_scoped_acquire acquired;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    checked_ = std::chrono::steady_clock::now();
   }
+
+ private:
+  // Another thread may hold the GIL for milliseconds, so it is not taken before every command.
+  static constexpr std::chrono::milliseconds kSignalInterval{100};
+
+  void call(const char* method, Index segment) {
+    const nb::gil_scoped_acquire acquired;
+    host_.attr(method)(segment);
+  }
+
+  template <class Transfer>
+  void transfer(const char* method, const Transfer& op, int access) {
+    const nb::gil_scoped_acquire acquired;
+    char* const data = const_cast<char*>(static_cast<const char*>(op.data));
+    const nb::object view = nb::steal(PyMemoryView_FromMemory(data, op.bytes, access));
+    if (!view.is_valid()) throw nb::python_error();
+    host_.attr(method)(view, op.position);
+  }
+
+  nb::handle host_;
+  std::chrono::steady_clock::time_point checked_ = std::chrono::steady_clock::now();
+};
+
+void run(Device& device, const LoadedList& list, nb::handle host) {
+  PythonHost adapter(host);
+  const nb::gil_scoped_release released;
+  list.commands.run(device, adapter);
 }
 
 nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>> allocate(std::size_t bytes) {
@@ -99,47 +109,6 @@ void bind_enums(nb::module_& m) {
       .value("winograd6", ConvKernel::winograd6);
 }
 
-void bind_ops(nb::module_& m) {
-  using In = const void*;
-  using Floats = const float*;
-  bind_struct<Input, In, In, Floats, Index, Index, Index, Index, Index, bool, bool, Storage>(
-      m, "Input", "x"_a, "tail"_a, "affine"_a, "images"_a, "height"_a, "width"_a, "x_channels"_a, "tail_channels"_a,
-      "silu"_a, "upsample"_a, "storage"_a);
-  bind_struct<Output, void*, Floats, In, In, Index, Index, Index, Index, Index, Activation, Storage, In, Index>(
-      m, "Output", "out"_a, "bias"_a, "image_bias"_a, "residual"_a, "images"_a, "height"_a, "width"_a, "channels"_a,
-      "image_bias_stride"_a, "activation"_a, "storage"_a, "gate"_a, "gate_stride"_a);
-  bind_struct<PackedWeights, const void*, Storage, Blocks>(m, "PackedWeights", "data"_a, "storage"_a,
-                                                           "blocks"_a = Blocks::none);
-  bind_struct<Quantise, In, void*, Index, Index, Storage, Blocks>(m, "Quantise", "packed"_a, "out"_a, "elements"_a,
-                                                                  "taps"_a, "storage"_a, "blocks"_a);
-  bind_struct<Linear, Input, PackedWeights, Output, bool>(m, "Linear", "input"_a, "weights"_a, "output"_a,
-                                                          "strassen"_a);
-  bind_struct<Conv, Input, PackedWeights, Output, Index, Index, ConvKernel>(
-      m, "Conv", "input"_a, "weights"_a, "output"_a, "stride"_a, "pad"_a, "kernel"_a);
-  bind_struct<Rows, In, Index, Index>(m, "Rows", "data"_a, "image_stride"_a, "stride"_a);
-  bind_struct<Pointwise, Rows, Rows, Rows, Rows, Rows, Rows, Rows, Rows, Floats, Floats, Floats, Index, Index, Index,
-              Index, Index, Index, bool, bool, Activation, float, float, Storage>(
-      m, "Pointwise", "x"_a, "tail"_a, "times"_a, "scale"_a, "shift"_a, "y"_a, "gate"_a, "out"_a, "affine"_a,
-      "slopes"_a, "gain"_a, "images"_a, "height"_a, "width"_a, "channels"_a, "x_width"_a, "x_channels"_a, "upsample"_a,
-      "repeat"_a, "activation"_a, "slope"_a, "factor"_a, "storage"_a);
-  bind_struct<GroupStats, Input, In, Index, Floats, Floats, Index, float, double*, float*>(
-      m, "GroupStats", "input"_a, "image_bias"_a, "image_bias_stride"_a, "gain"_a, "bias"_a, "groups"_a, "eps"_a,
-      "partials"_a, "affine"_a);
-  bind_struct<Norm, Rows, Rows, Rows, Floats, Floats, void*, Index, Index, Index, Index, bool, float, Storage>(
-      m, "Norm", "x"_a, "scale"_a, "shift"_a, "gain"_a, "bias"_a, "out"_a, "images"_a, "tokens"_a, "heads"_a,
-      "head_size"_a, "rms"_a, "eps"_a, "storage"_a);
-  bind_struct<Rope, Rows, Floats, void*, Index, Index, Index, Index, Index, bool, Storage>(
-      m, "Rope", "x"_a, "rotations"_a, "out"_a, "images"_a, "tables"_a, "tokens"_a, "heads"_a, "head_size"_a,
-      "halves"_a, "storage"_a);
-  bind_struct<ScoreBias, Floats, Index, Index, Index, Index>(m, "ScoreBias", "data"_a, "images_per_table"_a,
-                                                             "table_stride"_a, "head_stride"_a, "query_stride"_a);
-  bind_struct<Attention, In, In, In, void*, Index, Index, Index, Index, Index, Index, Index, Index, Index, bool, float,
-              ScoreBias, Storage>(m, "Attention", "q"_a, "k"_a, "v"_a, "out"_a, "q_stride"_a, "k_stride"_a,
-                                  "v_stride"_a, "images"_a, "queries"_a, "keys"_a, "heads"_a, "key_heads"_a,
-                                  "head_size"_a, "causal"_a, "divisor"_a, "bias"_a, "storage"_a);
-  bind_routine(m, static_cast<Op*>(nullptr));
-}
-
 void bind_device(nb::module_& m) {
   nb::class_<Isa>(m, "Isa")
       .def_ro("name", &Isa::name)
@@ -148,19 +117,23 @@ void bind_device(nb::module_& m) {
       .def_prop_ro("panel_width", [](const Isa& isa) { return isa.kernels->panel_width; });
   m.def("instruction_sets", instruction_sets);
 
-  bind_struct<WeightLayout, Index, Index, Index, Index, Storage, bool, Blocks>(
-      m, "WeightLayout", "outputs"_a, "inputs"_a, "taps"_a, "panel_width"_a, "storage"_a, "gated"_a,
-      "blocks"_a = Blocks::none);
+  nb::class_<WeightLayout>(m, "WeightLayout")
+      .def(nb::init<Index, Index, Index, Index, Storage, bool, Blocks>(), "outputs"_a, "inputs"_a, "taps"_a,
+           "panel_width"_a, "storage"_a, "gated"_a, "blocks"_a = Blocks::none);
   m.def("packed_bytes", packed_bytes);
   m.def("allocate", allocate);
 
+  nb::exception<CommandError>(m, "CommandError", PyExc_ValueError);
+  nb::class_<LoadedList>(m, "CommandList");
   nb::class_<Device>(m, "Device")
       .def("__init__", [](Device* self, const Isa& isa, Index threads) { new (self) Device(isa, threads); })
-      .def("run", run_routine)
+      .def("load", load, "data"_a, "buffers"_a.noconvert())
+      .def("run", run, "commands"_a, "host"_a = nb::none())
       .def(
           "pack_rows",
           [](Device& self, const WeightLayout& layout, Address rows, Index first, Index count, Address packed) {
-            pack_rows(layout, received<const void*>(rows), first, count, received<void*>(packed), self.pool());
+            pack_rows(layout, reinterpret_cast<const void*>(rows), first, count, reinterpret_cast<void*>(packed),
+                      self.pool());
           },
           nb::call_guard<nb::gil_scoped_release>());
 
@@ -176,6 +149,5 @@ void bind_device(nb::module_& m) {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a back end that is still open at exit is no fault
   impasto::bind_enums(module);
-  impasto::bind_ops(module);
   impasto::bind_device(module);
 }

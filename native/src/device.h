@@ -15,6 +15,7 @@ class Device {
   Device(const Isa& isa, Index threads) : isa_(isa), pool_(threads) {}
 
   ThreadPool& pool() { return pool_; }
+  Index panel_width() const { return isa_.kernels->panel_width; }
 
   // Allocates nothing. The result does not depend on the count of threads.
   void run(const Op& op) {

@@ -42,8 +42,9 @@ struct Input {
   const float* affine;  // [images][2][x_channels + tail_channels]
   Index images, height, width, x_channels, tail_channels;
   bool silu;
-  bool upsample;  // pixel (y, x) is read from (y / 2, x / 2), up to the output's size
+  bool upsample;  // pixel (y, x) is read from (y / 2, x / 2); a side of the output that is odd drops the last
   Storage storage;
+  Index skip = 0;  // for a band of a convolution: the rows, after upsampling, that lie above those of the output
 };
 
 // What an op writes: activation(result + bias) * gate + image_bias + residual. `residual` may be `out` itself.
@@ -123,6 +124,9 @@ struct GroupStats {
   float eps;
   double* partials;  // room for [images][kStatsSlices][groups][2]
   float* affine;
+  // For a picture in bands. Moments are [images][count of pixels, mean, variance][groups].
+  const float* earlier = nullptr;  // the moments of the bands before, which count too
+  bool running = false;            // `affine` gets the moments so far instead
 };
 
 // Each image is summed in at most this many slices, whatever the count of threads.

@@ -10,8 +10,8 @@
 #include <random>
 #include <vector>
 
-#include "device.h"
 #include "packing.h"
+#include "runtime/commands.h"
 
 namespace impasto {
 
@@ -102,6 +102,13 @@ class Fixture {
       packed_ = std::move(blocks);
     }
     return {packed_.data(), layout_.storage, layout_.blocks};
+  }
+
+  std::vector<Buffer> arrays() {
+    std::vector<Buffer> all{{packed_.data(), Index(packed_.size()) * 4}};
+    for (std::vector<float>& array : arrays_) all.push_back({array.data(), Index(array.size()) * 4});
+    for (std::vector<std::uint16_t>& array : narrow_arrays_) all.push_back({array.data(), Index(array.size()) * 2});
+    return all;
   }
 
   const Storage storage;

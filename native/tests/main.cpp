@@ -1,5 +1,6 @@
 // Every kernel of every instruction set that this CPU has, against plain loops, on seeded awkward shapes.
-// Each op also has to give the same bits on one thread and on five, and to allocate nothing.
+// Each op also has to give the same bits on one thread and on five, and to allocate nothing. As a command it has
+// to give them again, and a damaged copy of that command has to be refused or to stay within its buffers.
 //
 // Usage: native_tests [SEEDS [INSTRUCTION_SET...]]. Without names, all that the CPU has; a named one that it lacks
 // fails.
@@ -13,6 +14,7 @@
 
 #include "fixture.h"
 #include "isa.h"
+#include "lists.h"
 #include "plain.h"
 
 namespace {
@@ -93,8 +95,23 @@ class Suite {
           relative_error([&](Index at) { return plain::element(got.data(), storage, at); }, want) - rounding;
       if (!(error < kLimits[narrow ? int(storage) : 0])) fail(*target, label, "is off by " + std::to_string(error));
       if (got != run(target->several)) fail(*target, label, "depends on the count of threads");
+      if (tested.size() == 1) {
+        OneCommand command(op, fixture.arrays());
+        if (const char* fault = command.fault(target->one, out, got, unsigned(target->checked))) {
+          fail(*target, label, fault);
+        }
+      }
       target->worst = std::max(target->worst, error);
       ++target->checked;
+    }
+  }
+
+  // For a command that is not a kernel, and leaves `data` as it is.
+  void check_command(const Command& command, std::vector<char>& data) {
+    for (unsigned seed = 0; seed < 20 && !targets_.empty(); ++seed) {
+      OneCommand list(command, {{data.data(), Index(data.size())}});
+      const void* const out = command.index() < 2 ? nullptr : data.data();
+      if (const char* fault = list.fault(targets_[0]->one, out, data, seed)) fail(*targets_[0], "a transfer", fault);
     }
   }
 
@@ -183,6 +200,33 @@ void test_conv(Suite& suite, const std::string& name, Fixture& f, Shape s, Resiz
   }
 }
 
+// Some rows of a convolution, from only the input's rows that they need, against the same rows of the whole.
+void test_band(Suite& suite, const std::string& name, Fixture& f, Resize resize) {
+  const Index width = f.pick({2, 5, 9}), inputs = f.channels(), outputs = f.channels();
+  const bool up = resize == Resize::up, down = resize == Resize::down;
+  Conv op{f.input(1, up ? 6 : down ? 24 : 12, width, inputs, 0), {}, {}, 1 + down, down ? f.pick({0, 1}) : 1, {}};
+  const Index out_width = up ? 2 * width : down ? (width + op.pad - 2) / 2 + 1 : width;
+  const Index row = out_width * outputs, first = f.pick({0, 2, 6}), count = f.pick({2, 6});
+  op.input.upsample = up;
+  op.output = f.output(1, 12, out_width, outputs, Activation::none);
+  op.output.residual = nullptr;
+  f.make_weights(outputs, inputs, 9, false);
+  const plain::Result whole = plain::evaluate(op, f.weights);
+
+  const Index top = std::max<Index>(first * op.stride - op.pad, 0) >> up;
+  const Index end = std::min(op.input.height, (((first + count - 1) * op.stride - op.pad + 2) >> up) + 1);
+  const Index row_bytes = width * inputs * (f.storage == Storage::f32 ? 4 : 2);
+  void* const rows = f.activations((end - top) * width * inputs);
+  std::memcpy(rows, static_cast<const char*>(op.input.x) + top * row_bytes, std::size_t((end - top) * row_bytes));
+  op.input.x = rows, op.input.height = end - top, op.input.skip = first * op.stride - (top << up);
+  op.output.out = f.activations(count * row), op.output.height = count;
+  const plain::Result want(whole.begin() + first * row, whole.begin() + (first + count) * row);
+  for (int kernel = 0; kernel < (down ? 2 : 5); ++kernel) {
+    op.kernel = ConvKernel(kernel);
+    suite.check("band with kernel " + std::to_string(kernel) + " " + name, op, f, op.output.out, want);
+  }
+}
+
 void test_pointwise(Suite& suite, const std::string& name, Fixture& f, Shape s) {
   Pointwise op{};
   op.x = f.rows(s.images, s.height * s.width, s.x_channels);
@@ -221,7 +265,6 @@ void test_group_stats(Suite& suite, const std::string& name, Fixture& f, Index p
                  false,
                  false,
                  f.storage};
-  std::vector<double> partials(images * kStatsSlices * groups * 2);
   const GroupStats op{in,
                       f.maybe() ? f.activations(images * channels) : nullptr,
                       channels,
@@ -229,7 +272,7 @@ void test_group_stats(Suite& suite, const std::string& name, Fixture& f, Index p
                       f.values(channels),
                       groups,
                       1e-5f,
-                      partials.data(),
+                      reinterpret_cast<double*>(f.values(images * kStatsSlices * groups * 4)),
                       f.values(images * 2 * channels)};
   suite.check("group stats " + name, op, f, op.affine, plain::evaluate(op));
 }
@@ -308,6 +351,12 @@ void test_attention(Suite& suite, const std::string& name, Fixture& f, Index que
   suite.check("attention " + name, op, f, op.out, plain::evaluate(op));
 }
 
+void test_host_commands(Suite& suite) {
+  std::vector<char> data(40);
+  const Command commands[] = {Fill{2}, Await{0}, Spill{data.data(), 40, 24}, Restore{data.data(), 40, 0}};
+  for (const Command& command : commands) suite.check_command(command, data);
+}
+
 void test_random_shapes(Suite& suite, unsigned seed) {
   const std::string name = "of seed " + std::to_string(seed);
   Fixture f(seed, Storage(seed / 3 % 3));
@@ -316,6 +365,7 @@ void test_random_shapes(Suite& suite, unsigned seed) {
   test_conv(suite, name, f, random_shape(f), Resize(seed % 3));
   test_linear(suite, "in blocks " + name, f, {2, 1, 3, f.pick({21, 85}), 11, f.pick({7, 64})});
   test_conv(suite, "in blocks " + name, f, {1, 2, 3, f.pick({32, 64}), 0, f.channels()}, Resize(seed % 3));
+  test_band(suite, name, f, Resize(seed % 3));
   test_pointwise(suite, name, f, random_shape(f));
   test_group_stats(suite, name, f, f.pick({3, 8, 13, 150}));
   test_norm(suite, name, f);
@@ -362,5 +412,6 @@ int main(int argc, char** argv) {
   constexpr int kStorages = 3;
 #endif
   for (int storage = 0; storage < kStorages; ++storage) impasto::test_large_shapes(suite, impasto::Storage(storage));
+  impasto::test_host_commands(suite);
   return suite.report();
 }

@@ -19,7 +19,9 @@ constexpr Pixel kPadding{0, -1};
 
 // What a convolution sees at (y, x) of an image, before padding is counted.
 IMPASTO_INLINE Pixel pixel_at(const Input& in, const Output& out, Index image, Index y, Index x) {
-  const Index height = in.upsample ? out.height : in.height, width = in.upsample ? out.width : in.width;
+  const Index height = in.upsample ? 2 * in.height - (out.height & 1) : in.height;
+  const Index width = in.upsample ? out.width : in.width;
+  y += in.skip;
   if (y < 0 || y >= height || x < 0 || x >= width) return kPadding;
   return {image, (image * in.height + (y >> in.upsample)) * in.width + (x >> in.upsample)};
 }

@@ -72,7 +72,6 @@ void slice_stats(const GroupStats& op, Index image, Range pixels, double* result
 void write_affine(const GroupStats& op, Index image, const Split& slices, const double* results) {
   const Index channels = channels_of(op.input), width = channels / op.groups;
   const double pixels = double(op.input.height * op.input.width);
-  float* const affine = op.affine + image * 2 * channels;
   for (Index group = 0; group < op.groups; ++group) {
     const auto result = [&](Index slice) { return results + 2 * (slice * op.groups + group); };
     double mean = 0, variance = 0;
@@ -82,7 +81,21 @@ void write_affine(const GroupStats& op, Index image, const Split& slices, const 
       const double distance = result(slice)[0] - mean;
       variance += double(slices[slice].size) * (result(slice)[1] + distance * distance);
     }
-    const double inverse = 1 / __builtin_sqrt(variance / pixels + op.eps);
+    double seen = pixels;
+    if (op.earlier) {
+      const float* const earlier = op.earlier + image * 3 * op.groups + group;
+      const double before = earlier[0], distance = earlier[op.groups] - mean;
+      seen += before;
+      variance += before * (earlier[2 * op.groups] + distance * distance * pixels / seen);
+      mean += distance * before / seen;
+    }
+    if (op.running) {
+      float* const moments = op.affine + image * 3 * op.groups + group;
+      moments[0] = float(seen), moments[op.groups] = float(mean), moments[2 * op.groups] = float(variance / seen);
+      continue;
+    }
+    float* const affine = op.affine + image * 2 * channels;
+    const double inverse = 1 / __builtin_sqrt(variance / seen + op.eps);
     for (Index channel = group * width; channel < (group + 1) * width; ++channel) {
       const double added = added_to(op, image, channel);
       affine[channel] = float(op.gain[channel] * inverse);

@@ -1,7 +1,9 @@
-"""native/src/bindings.cpp. The structs are described in native/src/ops.h; a pointer is an address, or 0."""
+"""native/src/bindings.cpp. commands.py has the lists that a device loads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,161 +42,16 @@ class ConvKernel(Enum):
     winograd4 = 3
     winograd6 = 4
 
-class Input:
-    def __init__(
-        self,
-        x: int,
-        tail: int,
-        affine: int,
-        images: int,
-        height: int,
-        width: int,
-        x_channels: int,
-        tail_channels: int,
-        silu: bool,
-        upsample: bool,
-        storage: Storage,
-    ) -> None: ...
+class CommandError(ValueError): ...
+class CommandList: ...
 
-class Output:
-    def __init__(
-        self,
-        out: int,
-        bias: int,
-        image_bias: int,
-        residual: int,
-        images: int,
-        height: int,
-        width: int,
-        channels: int,
-        image_bias_stride: int,
-        activation: Activation,
-        storage: Storage,
-        gate: int,
-        gate_stride: int,
-    ) -> None: ...
+class Host(Protocol):
+    """What carries out the commands that are not kernels."""
 
-class PackedWeights:
-    def __init__(self, data: int, storage: Storage, blocks: Blocks = ...) -> None: ...
-
-class Quantise:
-    def __init__(self, packed: int, out: int, elements: int, taps: int, storage: Storage, blocks: Blocks) -> None: ...
-
-class Linear:
-    def __init__(self, input: Input, weights: PackedWeights, output: Output, strassen: bool) -> None: ...
-
-class Conv:
-    def __init__(
-        self, input: Input, weights: PackedWeights, output: Output, stride: int, pad: int, kernel: ConvKernel
-    ) -> None: ...
-
-class Rows:
-    def __init__(self, data: int, image_stride: int, stride: int) -> None: ...
-
-class Pointwise:
-    def __init__(
-        self,
-        x: Rows,
-        tail: Rows,
-        times: Rows,
-        scale: Rows,
-        shift: Rows,
-        y: Rows,
-        gate: Rows,
-        out: Rows,
-        affine: int,
-        slopes: int,
-        gain: int,
-        images: int,
-        height: int,
-        width: int,
-        channels: int,
-        x_width: int,
-        x_channels: int,
-        upsample: bool,
-        repeat: bool,
-        activation: Activation,
-        slope: float,
-        factor: float,
-        storage: Storage,
-    ) -> None: ...
-
-class GroupStats:
-    def __init__(
-        self,
-        input: Input,
-        image_bias: int,
-        image_bias_stride: int,
-        gain: int,
-        bias: int,
-        groups: int,
-        eps: float,
-        partials: int,
-        affine: int,
-    ) -> None: ...
-
-class Norm:
-    def __init__(
-        self,
-        x: Rows,
-        scale: Rows,
-        shift: Rows,
-        gain: int,
-        bias: int,
-        out: int,
-        images: int,
-        tokens: int,
-        heads: int,
-        head_size: int,
-        rms: bool,
-        eps: float,
-        storage: Storage,
-    ) -> None: ...
-
-class Rope:
-    def __init__(
-        self,
-        x: Rows,
-        rotations: int,
-        out: int,
-        images: int,
-        tables: int,
-        tokens: int,
-        heads: int,
-        head_size: int,
-        halves: bool,
-        storage: Storage,
-    ) -> None: ...
-
-class ScoreBias:
-    def __init__(
-        self, data: int, images_per_table: int, table_stride: int, head_stride: int, query_stride: int
-    ) -> None: ...
-
-class Attention:
-    def __init__(
-        self,
-        q: int,
-        k: int,
-        v: int,
-        out: int,
-        q_stride: int,
-        k_stride: int,
-        v_stride: int,
-        images: int,
-        queries: int,
-        keys: int,
-        heads: int,
-        key_heads: int,
-        head_size: int,
-        causal: bool,
-        divisor: float,
-        bias: ScoreBias,
-        storage: Storage,
-    ) -> None: ...
-
-class Routine:
-    def append(self, op: Linear | Conv | Pointwise | GroupStats | Norm | Rope | Attention | Quantise, /) -> None: ...
+    def fill(self, segment: int, /) -> None: ...
+    def wait(self, segment: int, /) -> None: ...
+    def spill(self, data: memoryview, position: int, /) -> None: ...
+    def restore(self, data: memoryview, position: int, /) -> None: ...
 
 @dataclass(frozen=True)
 class Isa:
@@ -217,7 +74,8 @@ class WeightLayout:
 
 class Device:
     def __init__(self, isa: Isa, threads: int, /) -> None: ...
-    def run(self, routine: Routine, /) -> None: ...
+    def load(self, data: bytes, buffers: Sequence[NDArray[np.uint8]], /) -> CommandList: ...
+    def run(self, commands: CommandList, host: Host | None = None) -> None: ...
     def pack_rows(self, layout: WeightLayout, rows: int, first: int, count: int, packed: int, /) -> None: ...
 
 def instruction_sets() -> list[Isa]: ...

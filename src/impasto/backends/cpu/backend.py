@@ -10,8 +10,9 @@ from impasto.backends.base import Backend, ConvMode, Program, Weights
 from impasto.backends.cpu.choices import conv_kernels, linear_kernels
 from impasto.backends.cpu.clock import measure
 from impasto.backends.cpu.extension import choose_isa, native
+from impasto.backends.cpu.lowering import COVERAGE, scratch_bytes
 from impasto.backends.cpu.processor import processor_name, usable_cpus
-from impasto.backends.cpu.program import COVERAGE, CpuProgram, scratch_bytes
+from impasto.backends.cpu.program import CpuProgram
 from impasto.backends.cpu.weights import CpuPacking, CpuWeights
 from impasto.backends.host_memory import free_host_bytes
 from impasto.backends.weight_store import weight_uses

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from impasto.backends.cpu.extension import native
-from impasto.backends.cpu.program import CpuProgram, dtype_of, scratch_bytes
+from impasto.backends.cpu.lowering import scratch_bytes
+from impasto.backends.cpu.program import CpuProgram, dtype_of
 from impasto.backends.cpu.weights import CpuWeights
 from impasto.backends.timing import ROUTINE, Clock, Repetition, one_op_plan, sample_tensors, time_kernels
 from impasto.graph.ops import Conv, Op

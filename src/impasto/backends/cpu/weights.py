@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from impasto.backends.cpu.commands import Operand, QuantiseCommand, encode
 from impasto.backends.cpu.extension import native
 from impasto.backends.weight_store import WeightStore, WeightUse, weight_uses
-from impasto.graph.ops import Conv, Linear, Op
+from impasto.graph.ops import Op
 from impasto.graph.values import ceil_div
 from impasto.graph.weight import Weight
 from impasto.tensors.quantised import QuantisedTensor
@@ -76,12 +77,11 @@ class CpuWeights(WeightStore[WeightUse, _Packed]):
         super().__init__(tensors)
         self._device, self._panel_width = device, panel_width
 
-    def address(self, op: Op, weight: Weight) -> int:
-        return self._places[WeightUse.of(op, weight)].memory.ctypes.data
+    def packing(self, use: WeightUse) -> CpuPacking:
+        return self._layout(use, self.tensors)
 
-    def packed(self, op: Conv | Linear) -> native.PackedWeights:
-        packing, memory = self._places[WeightUse.of(op, op.weight)]
-        return native.PackedWeights(memory.ctypes.data, packing.storage, packing.blocks)
+    def memory(self, use: WeightUse) -> NDArray[np.uint8]:
+        return self._places[use].memory
 
     def _units(self, ops: Iterable[Op]) -> list[WeightUse]:
         return weight_uses(ops)
@@ -154,8 +154,6 @@ class _Packer:
         if packing.use.weight.shape[0] % packing.panel_width:
             packed[:] = 0  # the padding
         self._pack_rows(plain, bases, packed)
-        elements, routine = packed.nbytes // plain.dtype.itemsize, native.Routine()
-        routine.append(
-            native.Quantise(packed.ctypes.data, memory.ctypes.data, elements, plain.taps, plain.storage, packing.blocks)
-        )
-        self._device.run(routine)
+        elements = packed.nbytes // plain.dtype.itemsize
+        command = QuantiseCommand(Operand(0), Operand(1), elements, plain.taps, plain.storage, packing.blocks)
+        self._device.run(self._device.load(encode([command]), [packed, memory]))
