@@ -231,7 +231,7 @@ def pair(stem, up=UP, down=DOWN):
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [
-        (pair("lora_unet_double_blocks_0_img_attn_proj"), "is a LoRA for Flux, and model is SD 1"),
+        (pair("lora_unet_double_blocks_0_img_attn_proj"), "is a LoRA for a relative of FLUX, and model is SD 1"),
         (pair("transformer.transformer_blocks.0.attn.to_q"), "is a LoRA for a diffusion transformer"),
         (pair("lora_te2_text_projection"), "is a LoRA for SDXL"),
         (pair("elsewhere"), "none of its layers is in the model"),
@@ -266,7 +266,7 @@ def test_a_shared_text_encoder_does_not_let_another_familys_lora_in(published, t
     model, notes = apply_loras(published("sd15"), [LoraUse(write_arrays(tmp_path / "a.safetensors", text))])
     assert notes == [] and list(map(len, changed(model))) == [0, 1]
     flux = write_arrays(tmp_path / "b.safetensors", text | pair("lora_unet_double_blocks_0_img_attn_proj"))
-    with pytest.raises(ModelError, match="is a LoRA for Flux"):
+    with pytest.raises(ModelError, match="is a LoRA for a relative of FLUX"):
         apply_loras(published("sd15"), [LoraUse(flux)])
 
 

@@ -33,7 +33,7 @@ LONE_VAE = Kind(
 LORA = Kind(
     "lora",
     "a LoRA",
-    r"[._]lora[._](down|up|A|B)\.|\.(hada_w1_a|lokr_w1|oft_diag|oft_blocks)",
+    r"[._]lora[12]?[._](down|up|A|B)\.|\.(hada_w1_a|lokr_w1|oft_diag|oft_blocks)",
     _PASS_WITH.format("--lora"),
 )
 EMBEDDING = Kind(

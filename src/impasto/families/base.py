@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from impasto.backends.base import Array
 from impasto.errors import RequestError
+from impasto.families.common.lora_names import LoraLayer, LoraModules
 from impasto.families.common.validate import Network
 from impasto.families.latents import LatentFormat
 from impasto.families.parts import Reading
@@ -251,8 +252,8 @@ class Architecture(ABC):
         return ()
 
     @abstractmethod
-    def lora_modules(self, role: str, tensor_names: tuple[str, ...]) -> Mapping[str, str]:
-        """The network's module for each name that LoRA files give it, with underscores for dots."""
+    def lora_modules(self, role: str, tensor_names: tuple[str, ...]) -> LoraModules:
+        """The network's layers for each name that LoRA files give a module."""
 
     @property
     def lora_title(self) -> str | None:
@@ -265,6 +266,11 @@ class Architecture(ABC):
 
     def lora_columns(self, tensor_name: str) -> int | None:
         """If a LoRA may cover only the first columns of this tensor of the denoiser, how many those are."""
+        return None
+
+    @property
+    def control_input(self) -> str | None:
+        """The denoiser's first matrix, if a control LoRA may double its inputs to take a picture's latent."""
         return None
 
     def refiner_misfit(self, refiner: Architecture) -> str | None:
@@ -313,6 +319,6 @@ class Family(ABC):
     def network_folders(self, folder: Path) -> Sequence[str]:
         """The subfolders whose weights `read_folder` reads, judged from the configs. The hub fetches only these."""
 
-    def lora_origin(self, layers: Iterable[tuple[str, str, tuple[int, ...]]]) -> str | None:
-        """Which of the family's models a LoRA is for, if its layers show that. Each is a network, name and shape."""
+    def lora_origin(self, layers: Sequence[LoraLayer]) -> str | None:
+        """Which of the family's models a LoRA is for, if its layers show that."""
         return None

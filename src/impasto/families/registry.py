@@ -1,9 +1,10 @@
 """The families that Impasto runs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from impasto.families.base import Architecture, Family
+from impasto.families.common.lora_names import LoraLayer, other_model
 from impasto.families.flux.flux1 import FLUX1
 from impasto.families.flux.flux2 import FLUX2
 from impasto.families.sd.family import StableDiffusionFamily
@@ -24,6 +25,11 @@ def family_of_file(tensor_names: Collection[str]) -> Family | None:
 
 def family_of_folder(folder: Path) -> Family | None:
     return next((family for family in FAMILIES if family.claims_folder(folder)), None)
+
+
+def lora_origin(layers: Sequence[LoraLayer]) -> str | None:
+    """What messages call the model that a LoRA is for, if its layers show that."""
+    return next(filter(None, (family.lora_origin(layers) for family in FAMILIES)), None) or other_model(layers)
 
 
 def published() -> dict[str, tuple[Architecture, Training]]:

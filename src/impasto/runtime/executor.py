@@ -16,6 +16,7 @@ from impasto.graph.values import Value
 from impasto.graph.weight import BlockType, Weight, WeightFormat
 from impasto.runtime.planner import Planned, Planner
 from impasto.runtime.stage import Slot, Stage
+from impasto.tensors.dither import dithered
 from impasto.tensors.quantised import quantised, widened
 from impasto.tensors.stored import Tensors, assumed_tensors, formats_of
 
@@ -166,7 +167,8 @@ class Executor:
 
     def _stored(self, slot: Slot, tensors: Tensors) -> Tensors:
         tensors = widened(tensors) if self._exact else tensors
-        return quantised(tensors, self._block_type) if self._block_type and slot.quantisable else tensors
+        tensors = quantised(tensors, self._block_type) if self._block_type and slot.quantisable else tensors
+        return dithered(tensors) if slot.precision == "bf16" else tensors
 
     def _stored_or_assumed(self, slot: Slot, weights: Iterable[Weight]) -> Tensors:
         return self._stored(slot, self.tensors.get(slot.network) or assumed_tensors(weights))

@@ -42,27 +42,25 @@ class QuantisedTensor(StoredTensor):
 def quantised(tensors: Tensors, block_type: BlockType) -> Tensors:
     """A network's matrices and filters in this type, where they can be. Reads nothing.
 
-    Apply it after any patches: a small change to values that are quantised already would be rounded away.
+    Apply it after any patches.
     """
-    return {
-        name: QuantisedTensor(tensor, block_type) if _gains(name, tensor, block_type) else tensor
-        for name, tensor in tensors.items()
-    }
+    return {name: _in_blocks(t, block_type) if _suits(name, t) else t for name, t in tensors.items()}
 
 
 def widened(tensors: Tensors) -> Tensors:
-    """A network's tensors with the exact values of quantised ones, in float32. Reads nothing."""
-    return {name: _exact(tensor) for name, tensor in tensors.items()}
+    """A network's tensors with the exact values of quantised and patched ones, in float32. Reads nothing."""
+    return {name: tensor.exact() for name, tensor in tensors.items()}
 
 
-def _exact(tensor: StoredTensor) -> StoredTensor:
-    return replace(tensor, base=_exact(tensor.base)) if isinstance(tensor, PatchedTensor) else tensor.exact()
+def _in_blocks(tensor: StoredTensor, block_type: BlockType) -> StoredTensor:
+    if not isinstance(tensor, PatchedTensor):
+        return tensor if tensor.block_type == block_type else QuantisedTensor(tensor, block_type)
+    if tensor.base.is_coarse:  # a small change would be rounded back to the same codes, so it stays on top, in floats
+        return replace(tensor, base=_in_blocks(tensor.base, block_type))
+    return QuantisedTensor(tensor.exact(), block_type)
 
 
-def _gains(name: str, tensor: StoredTensor, block_type: BlockType) -> bool:
+def _suits(name: str, tensor: StoredTensor) -> bool:
     if len(tensor.shape) < 2 or tensor.shape[0] < _FEWEST_OUTPUTS or tensor.shape[1] % BLOCK_ELEMENTS:
         return False
-    if name.endswith("embedding.weight"):  # a table, of which only a prompt's rows are ever read
-        return False
-    unpatched = tensor.base if isinstance(tensor, PatchedTensor) else tensor
-    return unpatched.block_type != block_type
+    return not name.endswith("embedding.weight")  # a table, of which only a prompt's rows are ever read

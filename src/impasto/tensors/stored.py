@@ -22,6 +22,7 @@ class StoredTensor(ABC):
     block_type: BlockType | None = None
     # Whether `dtype` rounds the values of a quantised tensor, to keep two bytes for each. `exact` gives them whole.
     rounds: bool = False
+    is_coarse: bool = False  # whether it is stored quantised in any way, plain FP8 included
 
     @abstractmethod
     def read_into(self, out: NDArray[Any]) -> None:
@@ -51,6 +52,7 @@ class _ExactTensor(StoredTensor):
 
     def __post_init__(self) -> None:
         self.shape, self.dtype, self.block_type = self.base.shape, np.dtype(np.float32), self.base.block_type
+        self.is_coarse = self.base.is_coarse
 
     def read_into(self, out: NDArray[Any]) -> None:
         self.base.read_into(out)

@@ -96,11 +96,11 @@ def _merged(tensor: StoredTensor, parts: Iterator[torch.Tensor]) -> torch.Tensor
         return next(parts)
     base = _merged(tensor.base, parts).reshape(tensor.shape[0], -1)
     factors = [{name: next(parts) for name in patch.factors} for patch in tensor.patches]
-    first = tensor.patches[0]
-    if len(factors) == 1 and type(first) is LowRank and all(f.dtype == base.dtype for f in factors[0].values()):
+    first, dtype = tensor.patches[0], getattr(torch, tensor.dtype.name)
+    if len(factors) == 1 and type(first) is LowRank and all(t.dtype == dtype for t in (base, *factors[0].values())):
         # By far the commonest case, in one launch. It too sums in float32 and rounds once.
         return torch.addmm(base, factors[0]["up"].flatten(1), factors[0]["down"].flatten(1), alpha=first.scale)
     weight = base.to(torch.float32, copy=True)
     for patch, own in zip(tensor.patches, factors, strict=True):
         weight = patch.apply(weight, {name: factor.float() for name, factor in own.items()})
-    return weight.to(base.dtype)
+    return weight.to(dtype)

@@ -1,28 +1,18 @@
 """Puts LoRAs on a checkpoint. No weight is read: the result says what to add to which, and a back end does it."""
 
-import math
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from impasto.checkpoints.checkpoint import Checkpoint
-from impasto.checkpoints.lora.file import Layer, Lora, open_lora
-from impasto.checkpoints.lora.forms import LayerChange
-from impasto.checkpoints.lora.keys import UNET
-from impasto.errors import ModelError
-from impasto.families.base import DENOISER, VAE
-from impasto.families.registry import FAMILIES
-from impasto.tensors.patches import FirstColumns, Patch, PatchedTensor
+from impasto.checkpoints.lora.file import open_lora
+from impasto.checkpoints.lora.matching import Match, match_lora, unmatched_notes
+from impasto.errors import RequestError
+from impasto.families.base import DENOISER
+from impasto.tensors.patches import ColumnSquares, Excerpt, FirstColumns, Patch, PatchedTensor
 from impasto.tensors.stored import Tensors
 
-_FOREIGN = {
-    "Flux": r"double_blocks|single_(transformer_)?blocks",
-    "SD 3": r"joint_blocks",
-    "a diffusion transformer": r"^(lora_)?transformer_|^blocks_|^transformer_blocks_",
-}
-
-Patches = dict[str, dict[str, list[Patch]]]  # network -> tensor -> its patches, in order
+Patches = dict[str, list[Patch]]  # each tensor's, in order
 
 
 @dataclass(frozen=True)
@@ -31,31 +21,36 @@ class LoraUse:
     text: float = 1.0  # the strength in the text encoders
     unet: float = 1.0
     blocks: str | None = None  # the weights by block as they are written, which the family reads
+    has_picture: bool = False  # whether a conditioner runs the inputs that a control LoRA adds
 
 
 def apply_loras(checkpoint: Checkpoint, uses: Sequence[LoraUse]) -> tuple[Checkpoint, list[str]]:
     """The checkpoint with the LoRAs on it, and notes. What none of them changes stays the very object that it was."""
     if not uses:
         return checkpoint, []
-    architecture = checkpoint.architecture
-    roles = {network: role for role, network in architecture.folder_names.items() if role != VAE}
-    networks = {network: checkpoint.tensors[role] for network, role in roles.items()}
-    modules = {network: architecture.lora_modules(roles[network], tuple(own)) for network, own in networks.items()}
-
-    patches: Patches = {network: {} for network in networks}
-    notes = []
+    patches: dict[str, Patches] = {role: {} for role in checkpoint.tensors}
+    notes: list[str] = []
+    history: tuple[Hashable, ...] = ()
     for use in uses:
-        lora = open_lora(use.path)
-        matches = _matches(lora, checkpoint, networks, modules)
-        weight = block_weigher(checkpoint, use)
-        for layer, change, name in matches:
-            if strength := (use.unet if layer.network == UNET else use.text) * weight(roles[layer.network], name):
-                patch = change.at(strength)
-                if change.shape[1] == architecture.lora_columns(name):
-                    patch = FirstColumns(patch, change.shape[1])
-                patches[layer.network].setdefault(name, []).append(patch)
-        notes += _unmatched_notes(lora, matches)
-    patched = {roles[network]: _patched(tensors, patches[network]) for network, tensors in networks.items()}
+        lora, weight = open_lora(use.path), block_weigher(checkpoint, use)
+        matches, history = match_lora(lora, checkpoint), (*history, lora, use)
+        if not use.has_picture and any(match.widens for match in matches):
+            raise RequestError(
+                f"{use.path.name} is a control LoRA, which needs a picture. "
+                "Pass both with --control LORA IMAGE, and not as a LoRA."
+            )
+        for match in matches:
+            tensors, own = checkpoint.tensors[match.role], patches[match.role]
+            squares = _column_squares(match, tensors, own, history)
+            for name in match.names:
+                if strength := (use.unet if match.role == DENOISER else use.text) * weight(match.role, name):
+                    first = match.stack[name] if len(match.stack) > 1 or match.widens else None
+                    patch = match.change.at(strength, first, squares)
+                    if match.change.shape[1] == checkpoint.architecture.lora_columns(name):
+                        patch = FirstColumns(patch, match.change.shape[1])
+                    own.setdefault(name, []).append(patch)
+        notes += unmatched_notes(lora, matches)
+    patched = {role: _patched(tensors, patches[role]) for role, tensors in checkpoint.tensors.items()}
     return replace(checkpoint, tensors={**checkpoint.tensors, **patched}), list(dict.fromkeys(notes))
 
 
@@ -66,85 +61,18 @@ def block_weigher(checkpoint: Checkpoint, use: LoraUse) -> Callable[[str, str], 
     return checkpoint.architecture.lora_block_weigher(use.blocks, tuple(checkpoint.tensors[DENOISER]))
 
 
-def _matches(
-    lora: Lora, checkpoint: Checkpoint, networks: Mapping[str, Tensors], modules: Mapping[str, Mapping[str, str]]
-) -> list[tuple[Layer, LayerChange, str]]:
-    """Each change that has a tensor to go to, with that tensor's name."""
-    matches = []
-    for layer, module in _placed(lora, checkpoint, modules):
-        tensors = networks[layer.network]
-        for change in layer.changes:
-            if (tensor := tensors.get(name := f"{module}.{change.parameter}")) is None:
-                continue
-            shape = (tensor.shape[0], math.prod(tensor.shape[1:]))
-            if change.shape not in (shape, (shape[0], checkpoint.architecture.lora_columns(name))):
-                misfit = "{} is {}x{} where the model's is {}x{}".format(
-                    ascii(layer.module[:100]), *change.shape, *shape
-                )
-                raise _refusal(lora, checkpoint, misfit)
-            matches.append((layer, change, name))
-    if not matches:
-        raise _refusal(lora, checkpoint, f"none of its layers is in the model, such as {lora.layers[0].module[:100]!a}")
-    return matches
-
-
-def _placed(lora: Lora, checkpoint: Checkpoint, modules: Mapping[str, Mapping[str, str]]) -> list[tuple[Layer, str]]:
-    """The layers that the model has, each with its module there."""
-    placed: dict[tuple[str, str], Layer] = {}
-    for layer in lora.layers:
-        module = modules.get(layer.network, {}).get(layer.name)
-        # Some files hold a layer under two names. As in diffusers, its own counts.
-        if module and ((layer.network, module) not in placed or layer.name == module.replace(".", "_")):
-            placed[layer.network, module] = layer
-    # Families share text encoders, so a part of another's LoRA may fit.
-    is_text_only = len(placed) < len(lora.layers) and all(network != UNET for network, _ in placed)
-    if is_text_only and (refusal := _other_family(lora, checkpoint)):
-        raise refusal
-    return [(layer, module) for (_, module), layer in placed.items()]
+def _column_squares(match: Match, tensors: Tensors, patches: Patches, history: Hashable) -> ColumnSquares | None:
+    """A DoRA with a length for each input measures it down all the layers of a stack, as they are patched so far."""
+    if not (match.change.per_input and len(match.stack) > 1 and (direction := match.change.addition)):
+        return None
+    parts = tuple(
+        PatchedTensor(tensors[name], (*patches.get(name, ()), Excerpt(direction, first)))
+        for name, first in match.stack.items()
+    )
+    return ColumnSquares(parts, (history, *(part.base for part in parts)))
 
 
 def _patched(tensors: Tensors, patches: Mapping[str, list[Patch]]) -> Tensors:
     if not patches:
         return tensors
     return {**tensors, **{name: PatchedTensor(tensors[name], tuple(own)) for name, own in patches.items()}}
-
-
-def _unmatched_notes(lora: Lora, matches: list[tuple[Layer, LayerChange, str]]) -> list[str]:
-    used = {
-        tensor
-        for layer, change, _ in matches
-        for tensor in (*layer.numbers, *change.addition.factors.values(), change.magnitude)
-    }
-    used.update(tensor for tensors in lora.embeddings.values() for tensor in tensors.values())
-    if not (unmatched := [key for key, tensor in lora.file.tensors.items() if tensor not in used]):
-        return []
-    return [
-        f"{lora.file.path.name}: {len(unmatched):,} of {len(lora.file.tensors):,} keys match nothing in the model "
-        f"and are not used, such as {unmatched[0][:100]!a}."
-    ]
-
-
-def _refusal(lora: Lora, checkpoint: Checkpoint, reason: str) -> ModelError:
-    return _other_family(lora, checkpoint) or ModelError(
-        f"{lora.file.path.name} is a LoRA for another architecture than {checkpoint.name}'s: {reason}. "
-        "Use it with the model that it was made for."
-    )
-
-
-def _other_family(lora: Lora, checkpoint: Checkpoint) -> ModelError | None:
-    model = checkpoint.architecture.lora_title
-    if (made_for := _made_for(lora)) in (None, model):
-        return None
-    way_out = (
-        f"is {model}. Use a LoRA for {model}" if model else "has another architecture. Use a LoRA that was made for it"
-    )
-    return ModelError(f"{lora.file.path.name} is a LoRA for {made_for}, and {checkpoint.name} {way_out}.")
-
-
-def _made_for(lora: Lora) -> str | None:
-    for layer in lora.layers:
-        for family, pattern in _FOREIGN.items():
-            if re.search(pattern, layer.name):
-                return family
-    layers = [(layer.network, layer.name, layer.changes[0].shape) for layer in lora.layers]
-    return next(filter(None, (family.lora_origin(layers) for family in FAMILIES)), None)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from impasto.checkpoints.detect import kind_of
 from impasto.checkpoints.lora.forms import MAX_RANK, LayerChange, MisfitError, changes
-from impasto.checkpoints.lora.keys import locate, split_key
+from impasto.checkpoints.lora.keys import UNET, locate, split_key
 from impasto.errors import ModelError
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.storage_types import ITEM_BYTES
@@ -80,7 +80,7 @@ def _opened(path: Path, stamp: Hashable) -> Lora:
     config = _peft_config(file)
     with file.opened() as stream:  # once, for there may be a thousand alphas
         layers = [_layer(module, roles, config, stream) for module, roles in modules.items()]
-    if not any(layer.changes for layer in layers):
+    if not any(change.addition for layer in layers for change in layer.changes):  # a checkpoint has whole gains too
         raise ModelError(f"{path.name} is {_what_it_is(file)}. Use a LoRA, LoCon, LoHa, LoKr or DoRA file.")
     return Lora(file, tuple(layer for layer in layers if layer.changes), embeddings)
 
@@ -157,7 +157,8 @@ def _setting(name: str, value: object) -> object:
 
 def _configured(config: Mapping[str, Any], network: str, module: str) -> dict[str, float]:
     def setting(name: str) -> Any:
-        return config.get(f"{network}.{name}", config.get(name))
+        keys = (f"{network}.{name}", *[f"transformer.{name}"] * (network == UNET), name)
+        return next((config[key] for key in keys if key in config), None)
 
     alpha = setting("lora_alpha") or setting("alpha")
     if patterns := setting("alpha_pattern"):

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from impasto.tensors.files.tensor_file import FileTensor
-from impasto.tensors.patches import Addition, Difference, Hadamard, Kronecker, LowRank, Patch, Rescaled, Tucker
+from impasto.tensors.patches import Addition, ColumnSquares, Difference, Excerpt, Hadamard, Kronecker, LowRank, Patch, Replacement, Rescaled, Tucker
+from impasto.tensors.stored import StoredTensor
 
-MAX_RANK = 4096  # bounds the memory that a merge takes; the widest layer has 2,816 inputs
+MAX_RANK = 4096  # bounds the memory that a merge takes; published LoRAs stay far below it
 
 Roles = Mapping[str, FileTensor]
 ScaleOf = Callable[[int | None], float]  # from the rank, which a change that is stored whole does not have
@@ -20,14 +21,25 @@ class MisfitError(Exception):
 class LayerChange(NamedTuple):
     parameter: str  # weight or bias
     shape: tuple[int, int]  # [first axis, all others]
-    addition: Addition
+    addition: Addition | None
     magnitude: FileTensor | None = None
     per_input: bool = False
+    whole: FileTensor | None = None  # in place of an addition
 
-    def at(self, strength: float) -> Patch:
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        factors = self.addition.factors.values() if self.addition else ()
+        return [*factors, *filter(None, (self.magnitude, self.whole))]
+
+    def at(self, strength: float, first: int | None = None, squares: ColumnSquares | None = None) -> Patch:
+        """The patch for a weight of this change's shape or, with `first`, for a smaller one that starts at that row."""
+        if self.whole is not None:  # whatever the strength, as in diffusers and ComfyUI
+            return Replacement(self.whole, first or 0)
+        assert self.addition
         if self.magnitude is not None:
-            return Rescaled(self.addition, self.magnitude, self.per_input, strength)
-        return type(self.addition)(self.addition.factors, self.addition.scale * strength)
+            return Rescaled(self.addition, self.magnitude, self.per_input, strength, first or 0, squares)
+        addition = type(self.addition)(self.addition.factors, self.addition.scale * strength)
+        return addition if first is None else Excerpt(addition, first)
 
 
 class _Matrix(NamedTuple):
@@ -39,6 +51,8 @@ class _Matrix(NamedTuple):
 
 def changes(roles: Roles, scale_of: ScaleOf) -> Iterator[LayerChange]:
     """Tensors that make up no whole change are passed over."""
+    if "set_weight" in roles:
+        yield LayerChange("weight", _sides(roles["set_weight"]), None, whole=roles["set_weight"])
     kind, matrix = _form(roles)
     if matrix:
         scale = scale_of(matrix.rank)

@@ -19,7 +19,7 @@ from impasto.families.base import DENOISER, Architecture, Defaults, DenoiserShap
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named
 from impasto.families.common.layer_map import LayerMap
-from impasto.families.common.lora_names import encoder_layers
+from impasto.families.common.lora_names import LoraModules, encoder_layers, modules_of
 from impasto.families.common.outline import Outline
 from impasto.families.common.validate import Network, UnusableError
 from impasto.families.parts import PartFinder, Wanted
@@ -63,6 +63,7 @@ class Transformer(Architecture, Generic[ConfigT]):
     diffusers_class: ClassVar[str]
     own_layers: ClassVar[LayerMap]  # under the names of the model's own code, which ComfyUI keeps
     diffusers_layers: ClassVar[LayerMap]
+    lora_layers: ClassVar[LayerMap] = {}  # under names that only LoRA files have
     telling_layers: ClassVar[tuple[str, ...]]  # those that no other family has all of
     network: ClassVar[Callable[..., Graph]]
     channels_first: ClassVar[bool] = True  # whether a token holds (channel, dy, dx), or else (dy, dx, channel)
@@ -193,8 +194,8 @@ class Transformer(Architecture, Generic[ConfigT]):
     def folder_names(self) -> Mapping[str, str]:
         return {**super().folder_names, DENOISER: "transformer"}
 
-    def lora_modules(self, role: str, tensor_names: tuple[str, ...]) -> Mapping[str, str]:
-        return {} if role == DENOISER else encoder_layers(tensor_names)
+    def lora_modules(self, role: str, tensor_names: tuple[str, ...]) -> LoraModules:
+        return _lora_modules(type(self), tensor_names) if role == DENOISER else encoder_layers(tensor_names)
 
 
 def read_rotary(published: Rotary, head_size: int, settings: JsonConfig | None, axes_key: str) -> Rotary:
@@ -209,6 +210,17 @@ def read_rotary(published: Rotary, head_size: int, settings: JsonConfig | None, 
             f"a single file does not say how heads of {head_size} channels are rotated. Use the diffusers folder."
         )
     return Rotary(tuple(axis * head_size // sum(published.axes) for axis in published.axes), published.theta)
+
+
+@lru_cache(8)
+def _lora_modules(kind: type[Transformer[Any]], tensor_names: tuple[str, ...]) -> LoraModules:
+    layers = modules_of(tensor_names)
+    modules: dict[str, tuple[str, ...]] = {}
+    for naming in (kind.diffusers_layers, kind.own_layers, kind.lora_layers, {layer: (layer,) for layer in layers}):
+        for module, stack in naming.items():
+            if present := tuple(layer for layer in stack if layer in layers):
+                modules.setdefault(module.replace(".", "_"), present)
+    return modules
 
 
 @lru_cache(4)

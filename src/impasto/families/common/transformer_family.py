@@ -1,9 +1,10 @@
 """Recognises and reads a diffusion transformer, however it is stored."""
 
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from impasto.families.common.folders import folder_tensors
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named
 from impasto.families.common.layer_map import by_last_layer, unstacked
+from impasto.families.common.lora_names import LEAST_SHARE, LoraLayer
 from impasto.families.common.outline import Outline
 from impasto.families.common.transformer import Transformer
 from impasto.families.common.validate import checked, naming, require_known, shapes_of
@@ -66,6 +68,15 @@ class TransformerFamily(Family):
     def network_folders(self, folder: Path) -> Sequence[str]:
         return list(self._usual.folder_names.values())[::-1]
 
+    def lora_origin(self, layers: Sequence[LoraLayer]) -> str | None:
+        """The published model that has nearly all of the LoRA's layers, in their sizes."""
+        own = [layer for layer in layers if layer.network == DENOISER]
+        for architecture, _ in self.published.values():
+            shapes = _module_shapes(architecture)
+            if own and sum(shapes.get(layer.name) == layer.shape for layer in own) >= LEAST_SHARE * len(own):
+                return architecture.lora_title
+        return None
+
     def _prefix(self, names: Collection[str]) -> str | None:
         def holds(prefix: str) -> bool:
             return all(any(prefix + name in names for name in spellings) for spellings in self._telling)
@@ -105,6 +116,16 @@ class TransformerFamily(Family):
             if layers[name].size == shapes[name][0]:
                 layers[name] = replace(layers[name], shape=shapes[name], strides=())
         return checked("transformer", shapes, layers)
+
+
+@cache
+def _module_shapes(architecture: Transformer[Any]) -> dict[str, tuple[int, int]]:
+    """The rows and columns of each module that a LoRA can name."""
+    shapes = shapes_of(architecture.denoiser(DenoiserShape(1, PATCH, PATCH, 1)))
+    return {
+        name: (sum(shapes[f"{layer}.weight"][0] for layer in stack), math.prod(shapes[f"{stack[0]}.weight"][1:]))
+        for name, stack in architecture.lora_modules(DENOISER, tuple(shapes)).items()
+    }
 
 
 def _denoiser_folder(folder: Path) -> Path:

@@ -15,6 +15,7 @@ from impasto.families.common.clip import ClipPooler
 from impasto.families.common.config_key import config_key
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named
+from impasto.families.common.layer_map import layer_map
 from impasto.families.common.outline import Outline
 from impasto.families.common.t5 import T5Encoder
 from impasto.families.common.transformer import Grid, Variant
@@ -35,6 +36,7 @@ from impasto.text.prompts import Embedding
 from impasto.text.vocabulary import T5_VOCABULARY
 
 _SCHNELL_TOKENS = 256
+_FIRST_MATRIX = "img_in.weight"
 # The upright sizes at which Kontext saw its reference pictures. It saw each on its side too.
 _KONTEXT_SIZES = ((672, 1568), (688, 1504), (720, 1456), (752, 1392), (800, 1328), (832, 1248), (880, 1184),
                   (944, 1104), (1024, 1024))  # fmt: skip
@@ -66,6 +68,11 @@ class Flux1(Flux):
         {"net.0.proj": "mlp_up", "net.2": "mlp_down"},
         {"norm.linear": "mod", "proj_mlp": "mlp_up", "proj_out": "proj"},
     )
+    lora_layers: ClassVar = {  # XLabs'
+        **layer_map({"qkv1": "q k v", "proj1": "proj"}, "double_blocks.#.", "double_blocks.#.img."),
+        **layer_map({"qkv2": "q k v", "proj2": "proj"}, "double_blocks.#.", "double_blocks.#.txt."),
+        **layer_map({"qkv": "q k v"}, "single_blocks.#.", "single_blocks.#."),
+    }
     telling_layers = ("img_in", "vector_in.in_layer", "single_blocks.0.mod", "final_layer.linear")
 
     @classmethod
@@ -118,6 +125,14 @@ class Flux1(Flux):
         if self.is_inpainting and self.config.in_channels != _fill_channels(self.config, vae):
             return f"shrinks pictures {vae.scale} times, which does not suit this model's mask"
         return super().vae_misfit(vae, training)
+
+    def lora_columns(self, tensor_name: str) -> int | None:
+        """Fill takes dev's LoRAs."""
+        return self.config.out_channels if self.is_inpainting and tensor_name == _FIRST_MATRIX else None
+
+    @property
+    def control_input(self) -> str | None:
+        return None if self.is_inpainting else _FIRST_MATRIX
 
     def latent_format(self, training: Training) -> LatentFormat:
         return FLUX1_LATENTS

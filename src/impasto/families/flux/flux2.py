@@ -90,6 +90,10 @@ class Flux2(Flux):
     def key(self) -> str:
         return _NAMES.get(self.config) or config_key(self.family, self.config)
 
+    @property
+    def lora_title(self) -> str:
+        return self.title + {_KLEIN_4B: " 4B", _KLEIN_9B: " 9B"}.get(self.config, "")
+
     def log_shift(self, line: ShiftLine, tokens: int, steps: int) -> float:
         few, many = (slope * tokens + intercept for slope, intercept in (_AT_10_STEPS, _AT_200_STEPS))
         return many if tokens > _MOST_FITTED_TOKENS else few + (many - few) * (steps - 10) / (200 - 10)

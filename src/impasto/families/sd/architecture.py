@@ -13,7 +13,7 @@ from impasto.errors import RequestError
 from impasto.families.base import DENOISER, VAE, Architecture, Defaults, DenoiserShape, SingleFile, text_role
 from impasto.families.common.clip import ClipEncoder, after_penultimate
 from impasto.families.common.config_key import config_key
-from impasto.families.common.lora_names import encoder_layers, modules_of
+from impasto.families.common.lora_names import LoraModules, encoder_layers, modules_of
 from impasto.families.common.record import record_metadata
 from impasto.families.latents import LatentFormat
 from impasto.families.sd.block_weights import BASE, block_weights
@@ -162,7 +162,7 @@ class StableDiffusion(Architecture):
     def latent_format(self, training: Training) -> LatentFormat:
         return LatentFormat(training.latent_scale, self._colours)
 
-    def lora_modules(self, role: str, tensor_names: tuple[str, ...]) -> Mapping[str, str]:
+    def lora_modules(self, role: str, tensor_names: tuple[str, ...]) -> LoraModules:
         return unet_layers(self.unet, tensor_names) if role == DENOISER else encoder_layers(tensor_names)
 
     @property

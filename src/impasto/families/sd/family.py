@@ -5,6 +5,7 @@ from pathlib import Path
 
 from impasto.families.base import Family, ModelParts
 from impasto.families.common.json_config import JsonConfig
+from impasto.families.common.lora_names import LoraLayer
 from impasto.families.parts import Reading
 from impasto.families.sd import folder as folders
 from impasto.families.sd import single_file
@@ -43,5 +44,5 @@ class StableDiffusionFamily(Family):
         is_sdxl = JsonConfig(folder / "unet" / "config.json", optional=True).get("addition_embed_type")
         return "text_encoder", *["text_encoder_2"] * bool(is_sdxl), "vae", "unet"
 
-    def lora_origin(self, layers: Iterable[tuple[str, str, tuple[int, ...]]]) -> str | None:
+    def lora_origin(self, layers: Sequence[LoraLayer]) -> str | None:
         return made_for(layers)

@@ -65,6 +65,10 @@ class FileTensor(StoredTensor):
         return next((name for name in get_args(BlockType) if name == self.stored.lower()), None)
 
     @property
+    def is_coarse(self) -> bool:  # type: ignore[override]
+        return self.quantisation is not None or FLOAT_BYTES.get(self.stored) == 1
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 
