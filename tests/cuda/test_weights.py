@@ -7,6 +7,8 @@ from support.graphs import normed_chain
 from support.running import random_tensors
 
 from impasto.graph.passes import optimise
+from impasto.tensors.dither import dithered
+from impasto.tensors.files.storage_types import bfloat16
 from impasto.tensors.patches import Hadamard, LowRank, PatchedTensor
 from impasto.tensors.stored import ArrayTensor, ResidentTensor
 
@@ -55,13 +57,13 @@ def of_kind(kind, dtype=np.float16):
     return {name: kind(tensor.read()) for name, tensor in random_tensors(GRAPH, dtype=dtype).items()}
 
 
-def with_patches(tensors, kinds):
+def with_patches(tensors, kinds, dtype=np.float16, scale=0.1):
     random = np.random.default_rng(1)
 
     def patch(kind, tensor):
         up, down = (tensor.shape[0], 2), (2, *tensor.shape[1:])
         shapes = {"up": up, "down": down} if kind is LowRank else {"w1_a": up, "w1_b": down, "w2_a": up, "w2_b": down}
-        return kind({n: ArrayTensor(random.standard_normal(s).astype(np.float16)) for n, s in shapes.items()}, 0.1)
+        return kind({n: ArrayTensor(random.standard_normal(s).astype(dtype)) for n, s in shapes.items()}, scale)
 
     return {
         name: PatchedTensor(tensor, tuple(patch(kind, tensor) for kind in kinds)) if len(tensor.shape) > 1 else tensor
@@ -79,6 +81,20 @@ def test_patches_merge_as_on_the_host_and_leave_no_trace(backend, kinds):
     for _ in range(2):  # the second time, the bases come from pinned memory
         assert (packed(backend, patched, weights)[1] - want).norm() < 2e-4 * want.norm()
         assert torch.equal(packed(backend, tensors, weights)[1], plain)
+
+
+def test_a_weak_patch_on_bfloat16_weights_is_kept_in_float16(backend):
+    tensors = of_kind(ArrayTensor, bfloat16())
+    patched = with_patches(tensors, [LowRank], bfloat16(), 1e-4)
+    plain, got = (packed(backend, each)[1] for each in (tensors, patched))
+    want = packed(backend, {name: ArrayTensor(tensor.exact().read()) for name, tensor in patched.items()})[1]
+    assert (got - want).norm() < 0.5 * (want - plain).norm()
+
+
+def test_dithering_leaves_bfloat16_values_alone(backend):
+    patched = dithered(with_patches(of_kind(ArrayTensor, bfloat16()), [LowRank], bfloat16(), 0))
+    want = packed(backend, of_kind(ArrayTensor, bfloat16()))[1]
+    assert torch.equal(packed(backend, patched)[1], want)
 
 
 def test_what_is_read_twice_is_not_read_again(backend):

@@ -89,7 +89,8 @@ def test_the_comparison_notices_a_layer_left_out(skipped, tmp_path):
 
 @on_the_cpu_first
 def test_swapping_builds_nothing_and_removal_restores_the_bits(device, folder):
-    with load(tiny_file("sd15"), device, lora_dir=folder) as pipe:
+    precision = "f16" if device.startswith("cuda") else "auto"  # an exact merge needs more room than a float16 file's
+    with load(tiny_file("sd15"), device, lora_dir=folder, precision=precision) as pipe:
         plain, watch = draw(pipe, **SMALL), Watch(pipe)
         a, b, none = (draw(pipe, PROMPT + tag, **SMALL) for tag in ("<lora:a:1>", "<lora:b:1>", ""))
         assert watch.take() == []

@@ -37,6 +37,7 @@ _MODELS = {
     "flux1-schnell": ("FluxTransformer2DModel", _FLUX1 | {"guidance_embeds": False}, "FluxPipeline"),
     "flux1-kontext": ("FluxTransformer2DModel", _FLUX1, "FluxKontextPipeline"),
     "flux1-fill": ("FluxTransformer2DModel", _FLUX1 | {"in_channels": 384, "out_channels": 64}, "FluxFillPipeline"),
+    "flux1-canny": ("FluxTransformer2DModel", _FLUX1 | {"in_channels": 128, "out_channels": 64}, "FluxControlPipeline"),
 }
 _SHIFTS = {"z-image": {"shift": 3.0}, "flux1-schnell": {"shift": 1.0}}
 

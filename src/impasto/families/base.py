@@ -7,7 +7,7 @@ their inputs. Nothing outside this package asks which family it has.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -271,6 +271,15 @@ class Architecture(ABC):
     @property
     def control_input(self) -> str | None:
         """The denoiser's first matrix, if a control LoRA may double its inputs to take a picture's latent."""
+        return None
+
+    @property
+    def needs_control(self) -> bool:
+        """Whether the denoiser has those inputs already, and cannot do without a control picture."""
+        return False
+
+    def control_guidance(self, name: str) -> float | None:
+        """The embedded guidance that suits the control LoRA of this name, where that is known."""
         return None
 
     def refiner_misfit(self, refiner: Architecture) -> str | None:

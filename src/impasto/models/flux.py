@@ -8,6 +8,7 @@ from impasto.graph.builder import Builder, Rewrite
 from impasto.graph.graph import Graph
 from impasto.graph.values import Rate, Value
 from impasto.models.transformer import (
+    EMBEDDED,
     ROTATIONS,
     TIME_WIDTH,
     TOKENS,
@@ -66,7 +67,7 @@ def flux(
     blocks = _Blocks(config, g.silu(_vector(g, config, rows)), _F16_STREAM_SCALE if f16 else 1.0)
     context = g.input("context", rows, text_tokens, config.context_width, rate=Rate.PROMPT)
     text = blocks.embedded(g, "txt_in", context)
-    image = blocks.embedded(g, "img_in", g.tap(TOKENS, g.input("latent", images, tokens, config.in_channels)))
+    image = blocks.embedded(g, "img_in", g.tap(TOKENS, g.input("latent", images, tokens, config.in_channels)), EMBEDDED)
     image = g.repeat(image) if paired else image
     rotations = g.tap(ROTATIONS, g.table(ROTATIONS, 1, text_tokens + image.tokens, config.head_size, rate=Rate.JOB))
 
@@ -105,8 +106,9 @@ class _Blocks:
     vector: Value  # activated already
     stream_scale: float
 
-    def embedded(self, g: Builder, name: str, x: Value) -> Value:
-        return g.scaled(self._linear(g, name, x, self.config.width), self.stream_scale)
+    def embedded(self, g: Builder, name: str, x: Value, tap: str | None = None) -> Value:
+        x = self._linear(g, name, x, self.config.width)
+        return g.scaled(g.tap(tap, x) if tap else x, self.stream_scale)
 
     def modulations(self, g: Builder, count: int) -> list[_Modulation]:
         width = self.config.width

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from impasto.graph.builder import Builder
 from impasto.graph.values import Value
 
-# The taps: the picture's tokens before they are embedded, and the table of every token's rotations.
-TOKENS, ROTATIONS = "tokens", "rotations"
+# The taps: the picture's tokens before and after they are embedded, and the table of every token's rotations.
+TOKENS, EMBEDDED, ROTATIONS = "tokens", "embedded", "rotations"
 PATCH = 2  # a token is this many latent cells square
 TIME_WIDTH = 256
 

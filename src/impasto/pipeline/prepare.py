@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.embeddings import find_embeddings
 from impasto.checkpoints.lora.apply import LoraUse
+from impasto.pipeline.conditioning.control_latent import require_control
 from impasto.pipeline.guidance import Guidance, Side
 from impasto.pipeline.loras import LoraSearch, NamedLora
 from impasto.pipeline.model import Model
@@ -27,7 +28,8 @@ class PreparedRequest:
 
     @property
     def loras(self) -> tuple[LoraUse, ...]:
-        return tuple(lora.use for lora in self.named_loras)
+        brought = (use for conditioner in self.settings.conditioners for use in conditioner.loras)
+        return (*(lora.use for lora in self.named_loras), *brought)
 
     @property
     def rows(self) -> tuple[int, ...]:
@@ -50,6 +52,7 @@ class PreparedRequest:
 
 def prepare_request(request: Request, checkpoint: Checkpoint, files: UserFiles) -> PreparedRequest:
     settings = settle(files.located(request, checkpoint), Model.of(checkpoint), files.cache)
+    require_control(request, checkpoint)
     return prepare_prompts(settings, checkpoint, files, LoraSearch(checkpoint, files))
 
 

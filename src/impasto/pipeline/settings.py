@@ -111,6 +111,8 @@ def settle(request: Request, model: Model, files: FileCache | None = None) -> Se
     hires_steps = whole("hires steps", request.hires_steps, 0, MAX_STEPS, default=0) or sampling.steps
 
     conditioners = tuple(each for opener in OPENERS for each in opener(request, model, source, files))
+    if sampling.guidance and request.guidance is None:
+        sampling = sampling._replace(guidance=next((x.guidance for x in conditioners if x.guidance), sampling.guidance))
     natural = next((size for each in conditioners if (size := each.natural_size)), None)
     if natural and not source and request.width is None and request.height is None:
         sizes, _, _ = _canvas(replace(request, width=natural[0], height=natural[1]), model)

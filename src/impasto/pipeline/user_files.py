@@ -86,7 +86,7 @@ class UserFiles:
             if isinstance(given, list | tuple):
                 return [place(kind, each) for each in given]
             if is_dataclass(given) and hasattr(given, "model"):
-                return replace(given, model=models.locate(kind, given.model))  # type: ignore[type-var]
+                return replace(given, model=_control_model(given.model, checkpoint, models))  # type: ignore[type-var]
             return given if str(given).lower() in UPSCALERS else models.locate(kind, given)
 
         return replace(request, **{name: place(kind, getattr(request, name)) for name, kind in _NAMED.items()})
@@ -113,6 +113,16 @@ class UserFiles:
     def clear(self) -> None:
         self.cache.clear()
         self._patched, self._hashes = None, {}
+
+
+def _control_model(given: Location, checkpoint: Checkpoint, models: ModelFolder) -> Location:
+    """A control may also be a LoRA, which people keep with their other LoRAs, or the checkpoint itself."""
+    if checkpoint.architecture.needs_control and given == checkpoint.name:
+        return checkpoint.path
+    if checkpoint.architecture.control_input:
+        with suppress(ModelError):
+            given = models.locate("LoRA", given)
+    return models.locate("ControlNet", given)
 
 
 def _folders(kind: Kind, given: Locations, models: ModelFolder) -> tuple[Path, ...] | None:

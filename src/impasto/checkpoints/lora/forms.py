@@ -5,7 +5,19 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from impasto.tensors.files.tensor_file import FileTensor
-from impasto.tensors.patches import Addition, ColumnSquares, Difference, Excerpt, Hadamard, Kronecker, LowRank, Patch, Replacement, Rescaled, Tucker
+from impasto.tensors.patches import (
+    Addition,
+    ColumnSquares,
+    Difference,
+    Excerpt,
+    Hadamard,
+    Kronecker,
+    LowRank,
+    Patch,
+    Replacement,
+    Rescaled,
+    Tucker,
+)
 from impasto.tensors.stored import StoredTensor
 
 MAX_RANK = 4096  # bounds the memory that a merge takes; published LoRAs stay far below it

@@ -1,4 +1,4 @@
-"""FLUX.1 dev, schnell, Kontext and Fill, with CLIP-L and T5 as their text encoders."""
+"""FLUX.1 dev, schnell, Kontext, Fill, Canny and Depth, with CLIP-L and T5 as their text encoders."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ from impasto.text.prompts import Embedding
 from impasto.text.vocabulary import T5_VOCABULARY
 
 _SCHNELL_TOKENS = 256
+_CONTROLS = ("canny", "depth")
 _FIRST_MATRIX = "img_in.weight"
 # The upright sizes at which Kontext saw its reference pictures. It saw each on its side too.
 _KONTEXT_SIZES = ((672, 1568), (688, 1504), (720, 1456), (752, 1392), (800, 1328), (832, 1248), (880, 1184),
@@ -60,6 +61,8 @@ class Flux1(Flux):
         "kontext": Variant(28, guidance=3.5, references=1, names="kontext"),
         "schnell": Variant(4, shift=1),
         "fill": Variant(50, guidance=30, strength=1),
+        "canny": Variant(50, guidance=30, names="canny"),
+        "depth": Variant(30, guidance=10, names="depth"),
     }
     diffusers_class = "FluxTransformer2DModel"
     diffusers_layers = diffusers_layers(
@@ -78,8 +81,8 @@ class Flux1(Flux):
     @classmethod
     def infer(cls, outline: Outline, tensors: Named, settings: JsonConfig | None) -> FluxConfig:
         config = super().infer(outline, tensors, settings)
-        if config.out_channels < config.in_channels <= 2 * config.out_channels:
-            raise UnusableError("FLUX.1 Canny and Depth are not supported. Use dev, schnell, Kontext or Fill.")
+        if config.out_channels < config.in_channels < 2 * config.out_channels:
+            raise UnusableError(f"no FLUX.1 model has {config.in_channels} input channels. Use a published one.")
         return config
 
     @classmethod
@@ -94,6 +97,8 @@ class Flux1(Flux):
         return wanted_flux1_vae(self.vae)
 
     def possible_variants(self) -> Sequence[str]:
+        if self.needs_control:
+            return _CONTROLS
         return ("fill",) if self.is_inpainting else ("dev", "kontext") if self.config.embeds_guidance else ("schnell",)
 
     def as_variant(self, name: str) -> tuple[Architecture, Training]:
@@ -113,7 +118,7 @@ class Flux1(Flux):
 
     @property
     def is_inpainting(self) -> bool:
-        return self.config.in_channels > self.config.out_channels
+        return self.config.in_channels > 2 * self.config.out_channels
 
     def inpainting_input(self, latent: Floats, repainted: NDArray[np.bool_]) -> Floats:
         """Fill sees the mask at full size: each latent cell's pixels are channels."""
@@ -127,12 +132,20 @@ class Flux1(Flux):
         return super().vae_misfit(vae, training)
 
     def lora_columns(self, tensor_name: str) -> int | None:
-        """Fill takes dev's LoRAs."""
-        return self.config.out_channels if self.is_inpainting and tensor_name == _FIRST_MATRIX else None
+        """Fill, Canny and Depth take dev's LoRAs."""
+        is_wider = self.config.in_channels > self.config.out_channels
+        return self.config.out_channels if is_wider and tensor_name == _FIRST_MATRIX else None
 
     @property
     def control_input(self) -> str | None:
         return None if self.is_inpainting else _FIRST_MATRIX
+
+    @property
+    def needs_control(self) -> bool:
+        return self.config.in_channels == 2 * self.config.out_channels
+
+    def control_guidance(self, name: str) -> float | None:
+        return next((self.variants[kind].guidance for kind in _CONTROLS if kind in name.lower()), None)
 
     def latent_format(self, training: Training) -> LatentFormat:
         return FLUX1_LATENTS

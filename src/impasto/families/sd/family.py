@@ -1,6 +1,6 @@
 """Recognises the files and folders of SD 1, SD 2 and SDXL."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from impasto.families.base import Family, ModelParts

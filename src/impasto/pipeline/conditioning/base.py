@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from PIL import Image
 
 from impasto.backends.base import Backend
+from impasto.checkpoints.lora.apply import LoraUse
 from impasto.pipeline.denoiser import Steer
 from impasto.pipeline.stages import Wiring
 from impasto.tensors.stored import Floats, Tensors
@@ -39,6 +40,16 @@ class Conditioner(ABC):
     def tensors(self) -> Mapping[str, Tensors]:
         """The weights of its own networks, by the names that its wiring gives them."""
         return {}
+
+    @property
+    def loras(self) -> Sequence[LoraUse]:
+        """The LoRAs that it puts on the checkpoint, after the request's own."""
+        return ()
+
+    @property
+    def guidance(self) -> float | None:
+        """The embedded guidance that a job gets if the request gives none."""
+        return None
 
     @property
     def wiring(self) -> Wiring | None:

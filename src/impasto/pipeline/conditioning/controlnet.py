@@ -1,8 +1,6 @@
 """ControlNets: the picture that one is given, its place beside the UNet, and the steps at which it runs."""
 
 import math
-import re
-import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,35 +14,24 @@ from impasto.checkpoints.checkpoint import Addon
 from impasto.checkpoints.control_type import MASKED_VALUES, ControlType, control_type_of, find_control_type
 from impasto.checkpoints.hashing import controlnet_hash
 from impasto.checkpoints.loading import open_controlnet
-from impasto.errors import RequestError
 from impasto.families.base import Architecture
 from impasto.graph.builder import Rewrite
 from impasto.graph.values import Rate, Value
-from impasto.models.canny import canny
 from impasto.models.config import ControlNetConfig
 from impasto.models.controlnet import adding_residuals, controlnet, gain_name, hint_encoder, residual_name
-from impasto.pipeline.checks import check_location, real
 from impasto.pipeline.conditioning.base import Conditioner, PassContext
+from impasto.pipeline.conditioning.control_unit import ControlUnit, controls_of, open_unit
 from impasto.pipeline.denoiser import Denoiser, Steer, Steering
 from impasto.pipeline.file_cache import FileCache
 from impasto.pipeline.images.mask import HALF
-from impasto.pipeline.images.read import on_white, read_picture
 from impasto.pipeline.images.source import Source
 from impasto.pipeline.model import Model
-from impasto.pipeline.png_text.syntax import plain, title
 from impasto.pipeline.request import Control, Request
 from impasto.pipeline.stages import DenoiserStage, Wiring, substituted
 from impasto.runtime.stage import Part, PartId, RoutineId
 from impasto.tensors.stored import Floats, Tensors
 
-MAX_CONTROLS = 8
-MAX_WEIGHT = 10
-# Each mode's name in A1111.
-MODES = {"balanced": "Balanced", "prompt": "My prompt is more important", "controlnet": "ControlNet is more important"}
 _SOFTENING, _LAST_RESIDUAL = 0.825, 12  # A1111 weakens each residual by this for every place before SD 1's last
-_CANNY = re.compile(r"canny(?::(\d{1,4}):(\d{1,4}))?")
-_USUAL_THRESHOLDS = (100, 200)
-_SHAPE_TOLERANCE = 0.02
 _HINT = "hint"  # the part that encodes the picture
 
 
@@ -129,16 +116,10 @@ class ControlSteering(Steering):
 
 @dataclass(frozen=True, eq=False)
 class ControlNet(Conditioner):
-    number: int
+    unit: ControlUnit
     addon: Addon[ControlNetConfig]
     digest: str | None
-    picture: Image.Image  # RGB, as it was given
-    weight: float
-    start: float
-    end: float
-    thresholds: tuple[int, int] | None  # Canny's, if it runs
     type: ControlType
-    mode: str
     hole: Image.Image | None  # grey, white where an inpainting ControlNet is not shown the picture
 
     @property
@@ -147,7 +128,7 @@ class ControlNet(Conditioner):
 
     @property
     def wiring(self) -> ControlWiring:
-        return ControlWiring(self.number, self.addon.config)
+        return ControlWiring(self.unit.number, self.addon.config)
 
     @property
     def suspect(self) -> str:
@@ -156,14 +137,12 @@ class ControlNet(Conditioner):
     def prepare(self, context: PassContext) -> Steer:
         gains = [self.gain(step, context.steps) for step in range(context.steps)]
         pooled = self.type == "shuffle"
-        rule = ResidualRule(pooled, self.mode != "balanced", pooled or self.mode == "controlnet")
+        rule = ResidualRule(pooled, self.unit.mode != "balanced", pooled or self.unit.mode == "controlnet")
         return partial(ControlSteering, self.wiring, context.backend.upload(self.hint(*context.size)), gains, rule)
 
     def hint(self, width: int, height: int) -> Floats:
-        """The picture as [1, height, width, 3] in 0..1. Edges are found at this size, so they stay one pixel wide."""
-        pixels = np.asarray(ImageOps.fit(self.picture, (width, height), Image.Resampling.LANCZOS))
-        if self.thresholds:
-            pixels = canny(pixels, *self.thresholds)[..., None].repeat(3, axis=-1)
+        """The picture as [1, height, width, 3] in 0..1."""
+        pixels = self.unit.pixels((width, height))
         hint = (pixels[..., ::-1] if self.addon.config.bgr else pixels).astype(np.float32) / np.float32(255)
         if self.hole:
             hole = ImageOps.fit(self.hole, (width, height), Image.Resampling.BILINEAR)
@@ -172,79 +151,35 @@ class ControlNet(Conditioner):
 
     def gain(self, step: int, steps: int) -> float:
         """A ControlNet runs in the steps that lie wholly inside its range, as in diffusers."""
-        return 0.0 if step / steps < self.start or (step + 1) / steps > self.end else self.weight
+        return 0.0 if step / steps < self.unit.start or (step + 1) / steps > self.unit.end else self.unit.weight
 
     def notes(self, size: tuple[int, int], steps: Sequence[int]) -> list[str]:
-        name, (width, height), notes = self.addon.name, self.picture.size, []
-        if abs(width * size[1] / (height * size[0]) - 1) > _SHAPE_TOLERANCE:
-            notes.append(
-                f"The picture for {name} is {width}x{height}, so it is cropped to the shape of {size[0]}x{size[1]}."
-            )
-        if self.weight and not any(self.gain(step, count) for count in steps for step in range(count)):
-            notes.append(f"{name} has no effect: no whole step lies between {self.start:g} and {self.end:g}.")
+        name, unit = self.addon.name, self.unit
+        notes = unit.notes(name, size)
+        if unit.weight and not any(self.gain(step, count) for count in steps for step in range(count)):
+            notes.append(f"{name} has no effect: no whole step lies between {unit.start:g} and {unit.end:g}.")
         return notes
 
     def png_fields(self) -> Mapping[str, object]:
-        """One unit, as A1111's ControlNet extension writes it."""
-        low, high = self.thresholds or (None, None)
-        unit = {
-            "Module": "canny" if self.thresholds else "none",
-            "Model": title(plain(self.addon.name), self.digest),
-            "Weight": self.weight,
-            "Resize Mode": "Crop and Resize",
-            "Threshold A": low,
-            "Threshold B": high,
-            "Guidance Start": self.start,
-            "Guidance End": self.end,
-            "Pixel Perfect": True,
-            "Control Mode": MODES[self.mode],
-            "Control Type": None if self.type == "plain" else self.type,
-        }
-        text = ", ".join(f"{key}: {value}" for key, value in unit.items() if value is not None)
-        return {f"ControlNet {self.number}": text}
+        return self.unit.png_fields(self.addon.name, self.digest, None if self.type == "plain" else self.type)
 
 
 def open_controlnets(request: Request, model: Model, source: Source | None, files: FileCache) -> list[Conditioner]:
-    given: object = request.control
-    controls = [given] if isinstance(given, Control) else [] if given is None else given
-    if not isinstance(controls, list | tuple) or not all(isinstance(control, Control) for control in controls):
-        raise RequestError(f"The control must be an impasto.Control or a list of them, not {reprlib.repr(given)}.")
-    if len(controls) > MAX_CONTROLS:
-        raise RequestError(f"{len(controls)} ControlNets were given, and the most is {MAX_CONTROLS}.")
-    return [_open(number, control, model.architecture, source, files) for number, control in enumerate(controls)]
+    if (architecture := model.architecture).control_input:  # its controls are LoRAs
+        return []
+    return [_open(number, each, architecture, source, files) for number, each in enumerate(controls_of(request))]
 
 
 def _open(
     number: int, control: Control, architecture: Architecture, source: Source | None, files: FileCache
 ) -> ControlNet:
-    check_location("ControlNet", control.model)
-    weight = real("control weight", control.weight, 0, MAX_WEIGHT, default=1)
-    start = real("control start", control.start, 0, 1, default=0)
-    end = real("control end", control.end, 0, 1, default=1)
-    if start >= end:
-        raise RequestError(f"A ControlNet's start, {start:g}, must be below its end, {end:g}.")
-    thresholds = _thresholds(control.preprocessor)
+    unit = open_unit(number, control, source)
     addon = files.open(open_controlnet, control.model, architecture)
-    if (mode := str(control.mode).lower()) not in MODES:
-        raise RequestError(f"Unknown control mode {mode[:60]!r}. Choose from {', '.join(MODES)}.")
     kind = files.open(control_type_of, addon.path) if control.type is None else find_control_type(control.type)
-    picture = read_picture(control.image, "control picture")
-    if source:  # a control picture is usually made from the image, so it loses the same edges
-        picture = source.trimmed_alike(picture)
-    hole = _hole(picture, source) if kind in MASKED_VALUES else None
-    digest = controlnet_hash(addon.path)
-    return ControlNet(number, addon, digest, on_white(picture), weight, start, end, thresholds, kind, mode, hole)
+    hole = _hole(unit.picture, source) if kind in MASKED_VALUES else None
+    return ControlNet(unit, addon, controlnet_hash(addon.path), kind, hole)
 
 
 def _hole(picture: Image.Image, source: Source | None) -> Image.Image:
     """What an inpainting ControlNet is to fill: the job's mask or, without one, what is transparent in its picture."""
     return source.mask if source and source.mask else ImageOps.invert(picture.convert("RGBA").getchannel("A"))
-
-
-def _thresholds(preprocessor: object) -> tuple[int, int] | None:
-    name = str(preprocessor).lower()
-    if name == "none":
-        return None
-    if not (match := _CANNY.fullmatch(name)):
-        raise RequestError(f"Unknown preprocessor {name[:60]!r}. Choose none, canny, or canny:LOW:HIGH.")
-    return (int(match[1]), int(match[2])) if match[1] else _USUAL_THRESHOLDS

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from impasto.pipeline.conditioning.base import Conditioner
+from impasto.pipeline.conditioning.control_latent import open_control_latents
 from impasto.pipeline.conditioning.controlnet import open_controlnets
 from impasto.pipeline.conditioning.inpainting import open_inpainting
 from impasto.pipeline.conditioning.reference import open_references
@@ -15,5 +16,6 @@ from impasto.pipeline.request import Request
 OPENERS: list[Callable[[Request, Model, Source | None, FileCache], list[Conditioner]]] = [
     open_inpainting,
     open_controlnets,
+    open_control_latents,
     open_references,
 ]

@@ -9,7 +9,7 @@ from typing import Any
 from impasto.checkpoints.control_type import CONTROL_TYPES
 from impasto.checkpoints.sources import NamedFile
 from impasto.checkpoints.usual_folders import Kind
-from impasto.pipeline.conditioning.controlnet import MODES
+from impasto.pipeline.conditioning.control_unit import MODES
 from impasto.pipeline.conditioning.reference import REFERENCES_FIELD
 from impasto.pipeline.images.read import read_picture
 from impasto.pipeline.png_text.fields import FIELDS, RecordedField

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from impasto.pipeline.conditioning.controlnet import MAX_CONTROLS
+from impasto.pipeline.conditioning.control_unit import MAX_CONTROLS
 from impasto.pipeline.request import LATENT_UPSCALERS
 from impasto.sampling.samplers import SAMPLERS, automatic_schedule
 from impasto.sampling.schedules import SCHEDULES, schedule_label

@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 from pydantic import AliasChoices, Field, ValidationError, model_validator
 
 from impasto.checkpoints.control_type import MASKED_VALUES, control_type_of, find_control_type
-from impasto.pipeline.conditioning.controlnet import MAX_CONTROLS, MODES
+from impasto.pipeline.conditioning.control_unit import MAX_CONTROLS, MODES
 from impasto.pipeline.images.mask import read_mask
 from impasto.pipeline.images.read import on_white
 from impasto.pipeline.request import Control

@@ -1,0 +1,102 @@
+"""One `Control` of a request, checked: its picture and settings, whichever kind of model is to read them."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from impasto.errors import RequestError
+from impasto.models.canny import canny
+from impasto.pipeline.checks import check_location, real
+from impasto.pipeline.images.read import on_white, read_picture
+from impasto.pipeline.images.source import Source
+from impasto.pipeline.png_text.syntax import plain, title
+from impasto.pipeline.request import Control, Request
+
+MAX_CONTROLS = 8
+MAX_WEIGHT = 10
+# Each mode's name in A1111.
+MODES = {"balanced": "Balanced", "prompt": "My prompt is more important", "controlnet": "ControlNet is more important"}
+_CANNY = re.compile(r"canny(?::(\d{1,4}):(\d{1,4}))?")
+_USUAL_THRESHOLDS = (100, 200)
+_SHAPE_TOLERANCE = 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class ControlUnit:
+    number: int  # among the request's, from 0
+    picture: Image.Image  # as it was given
+    weight: float
+    start: float
+    end: float
+    thresholds: tuple[int, int] | None  # Canny's, if it runs
+    mode: str
+
+    def pixels(self, size: tuple[int, int]) -> NDArray[np.uint8]:
+        """The picture as [height, width, 3]. Edges are found at this size, so they stay one pixel wide."""
+        pixels = np.asarray(ImageOps.fit(on_white(self.picture), size, Image.Resampling.LANCZOS))
+        return canny(pixels, *self.thresholds)[..., None].repeat(3, axis=-1) if self.thresholds else pixels
+
+    def notes(self, name: str, size: tuple[int, int]) -> list[str]:
+        width, height = self.picture.size
+        if abs(width * size[1] / (height * size[0]) - 1) <= _SHAPE_TOLERANCE:
+            return []
+        return [f"The picture for {name} is {width}x{height}, so it is cropped to the shape of {size[0]}x{size[1]}."]
+
+    def png_fields(self, name: str, digest: str | None, kind: str | None = None) -> Mapping[str, object]:
+        """One unit, as A1111's ControlNet extension writes it."""
+        low, high = self.thresholds or (None, None)
+        unit = {
+            "Module": "canny" if self.thresholds else "none",
+            "Model": title(plain(name), digest),
+            "Weight": self.weight,
+            "Resize Mode": "Crop and Resize",
+            "Threshold A": low,
+            "Threshold B": high,
+            "Guidance Start": self.start,
+            "Guidance End": self.end,
+            "Pixel Perfect": True,
+            "Control Mode": MODES[self.mode],
+            "Control Type": kind,
+        }
+        text = ", ".join(f"{key}: {value}" for key, value in unit.items() if value is not None)
+        return {f"ControlNet {self.number}": text}
+
+
+def controls_of(request: Request) -> list[Control]:
+    given: object = request.control
+    controls = [given] if isinstance(given, Control) else [] if given is None else given
+    if not isinstance(controls, list | tuple) or not all(isinstance(control, Control) for control in controls):
+        raise RequestError(f"The control must be an impasto.Control or a list of them, not {reprlib.repr(given)}.")
+    if len(controls) > MAX_CONTROLS:
+        raise RequestError(f"{len(controls)} ControlNets were given, and the most is {MAX_CONTROLS}.")
+    return list(controls)
+
+
+def open_unit(number: int, control: Control, source: Source | None) -> ControlUnit:
+    check_location("ControlNet", control.model)
+    weight = real("control weight", control.weight, 0, MAX_WEIGHT, default=1)
+    start = real("control start", control.start, 0, 1, default=0)
+    end = real("control end", control.end, 0, 1, default=1)
+    if start >= end:
+        raise RequestError(f"A ControlNet's start, {start:g}, must be below its end, {end:g}.")
+    thresholds = _thresholds(control.preprocessor)
+    if (mode := str(control.mode).lower()) not in MODES:
+        raise RequestError(f"Unknown control mode {mode[:60]!r}. Choose from {', '.join(MODES)}.")
+    picture = read_picture(control.image, "control picture")
+    if source:  # a control picture is usually made from the image, so it loses the same edges
+        picture = source.trimmed_alike(picture)
+    return ControlUnit(number, picture, weight, start, end, thresholds, mode)
+
+
+def _thresholds(preprocessor: object) -> tuple[int, int] | None:
+    name = str(preprocessor).lower()
+    if name == "none":
+        return None
+    if not (match := _CANNY.fullmatch(name)):
+        raise RequestError(f"Unknown preprocessor {name[:60]!r}. Choose none, canny, or canny:LOW:HIGH.")
+    return (int(match[1]), int(match[2])) if match[1] else _USUAL_THRESHOLDS
