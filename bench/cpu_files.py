@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -12,6 +13,8 @@ ROOT = Path(__file__).resolve().parents[1]
 CACHE = ROOT / "build" / "bench"
 IMPASTO = [sys.executable, "-m", "impasto"]
 SPAWN = multiprocessing.get_context("spawn")
+KLEIN, CUT_KLEIN = "flux2-klein-4b", "flux2-klein-4b-cut"
+KLEIN_TEXT_TOKENS = 512
 
 sys.path.append(str(ROOT / "tests"))  # the tests' seeded models
 os.environ["CI"] = "true"  # OpenVINO's converter sends no telemetry from CI
@@ -23,15 +26,29 @@ def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def checkpoint(cache: Path, model: str, *, device: str = "cpu") -> Path:
-    """The path of a full-size seeded checkpoint, as a float16 single file. Each `device` draws other weights."""
+    """The path of a full-size seeded checkpoint: a float16 single file, which each `device` draws anew, or klein's."""
+    if model in (KLEIN, CUT_KLEIN):
+        return klein_files(cache, model)[0]
     folder = cache if device == "cpu" else cache / device
     return _kept(folder / f"{model}.safetensors", _write_checkpoint, model, device)
+
+
+def klein_files(cache: Path, model: str = KLEIN) -> list[Path]:
+    """Seeded klein 4B, its text encoder and its VAE, as they are published, in a folder like ComfyUI's.
+
+    CUT_KLEIN has one double and four single blocks at full width, and a text encoder with narrow feed-forwards.
+    """
+    layouts = {"diffusion_models/flux-2-klein-4b": KLEIN, "text_encoders/qwen_3_4b": "qwen3-4b"}
+    return [
+        _kept(cache / model / f"{place}.safetensors", _write_published, layout, model == CUT_KLEIN)
+        for place, layout in (layouts | {"vae/flux2-vae": "vae-flux2"}).items()
+    ]
 
 
 def openvino_model(cache: Path, model: str, network: str, *, compressed: bool) -> Path:
     """A network's file in OpenVINO's format. `compressed` stores the weights in float16, in which they are exact."""
     name = f"{model}-{network}-{'f16' if compressed else 'f32'}.xml"
-    return _kept(cache / name, _write_openvino, model, network, compressed)
+    return _kept(cache / name, _write_openvino, cache, model, network, compressed)
 
 
 def torch_network(model: str, network: str) -> Any:
@@ -53,13 +70,34 @@ def torch_network(model: str, network: str) -> Any:
     return Positional().eval()
 
 
+def torch_klein(path: Path) -> Any:
+    """diffusers' klein with this file's weights in float32, as a function of `network_inputs`."""
+    import torch
+    from support.transformers import klein_from_file
+
+    class Positional(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.inner = klein_from_file(path).float()
+
+        def forward(self, *inputs: torch.Tensor) -> Any:
+            names = "hidden_states", "encoder_hidden_states", "timestep", "img_ids", "txt_ids"
+            return self.inner(**dict(zip(names, inputs, strict=True)), return_dict=False)[0]
+
+    return Positional().eval()
+
+
 def network_inputs(model: str, network: str, size: int) -> list[Any]:
-    """A network's inputs: both rows of a guided step, or one latent to decode."""
+    """A network's inputs: both rows of a guided step, the one row of klein's, or one latent to decode."""
     import numpy as np
 
     def normal(*shape: int) -> Any:
         return np.random.default_rng(0).standard_normal(shape, np.float32)
 
+    if model in (KLEIN, CUT_KLEIN):
+        tokens, text = (size // 16) ** 2, KLEIN_TEXT_TOKENS
+        positions = normal(1, tokens, 4), normal(1, text, 4)
+        return [normal(1, tokens, 128), normal(1, text, 7680), np.full(1, 0.5, np.float32), *positions]
     if network == "vae":
         return [normal(1, 4, size // 8, size // 8)]
     shared = [normal(2, 4, size // 8, size // 8), np.full(2, 500, np.float32)]
@@ -86,6 +124,20 @@ def _write_checkpoint(path: Path, model: str, device: str) -> None:
     _write_schedule(seeded_file(model, path.parent, device=device))
 
 
+def _write_published(path: Path, name: str, cut: bool) -> None:
+    from support.checkpoints import read_layout
+    from support.layouts import seeded_layout
+
+    layout = read_layout(name)
+    if cut:
+        layout = {
+            key: (stored, tuple(256 if ".mlp." in key and side == max(shape) else side for side in shape))
+            for key, (stored, shape) in layout.items()
+            if not re.match(r"double_blocks\.[1-9]|single_blocks\.([4-9]|\d\d)", key)
+        }
+    seeded_layout(path, layout)
+
+
 def _write_schedule(path: Path) -> None:
     """Writes a real noise schedule over the seeded file's zeros, with which stable-diffusion.cpp would run on NaN."""
     import numpy as np
@@ -99,10 +151,13 @@ def _write_schedule(path: Path) -> None:
             stream.write(np.cumprod(1 - betas).astype(tensor.dtype).tobytes())
 
 
-def _write_openvino(path: Path, model: str, network: str, compressed: bool) -> None:
+def _write_openvino(path: Path, cache: Path, model: str, network: str, compressed: bool) -> None:
     import openvino
     import torch
 
     example = tuple(map(torch.from_numpy, network_inputs(model, network, 64)))
-    converted = openvino.convert_model(torch_network(model, network), example_input=example)
+    module = torch_klein(checkpoint(cache, model)) if model == CUT_KLEIN else torch_network(model, network)
+    with torch.no_grad():
+        traced = torch.jit.trace(module, example, check_trace=False)  # the check would run it twice more
+    converted = openvino.convert_model(traced, example_input=example)
     openvino.save_model(converted, path, compress_to_fp16=compressed)

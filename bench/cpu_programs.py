@@ -16,13 +16,17 @@ Timed = Callable[[], float]
 
 @dataclass(frozen=True)
 class Work:
-    """A guided UNet step or a VAE decode."""
+    """A step of the denoiser, guided unless it is klein's, or a VAE decode."""
 
     model: str
     network: str
     size: int
     threads: int
     cache: Path
+
+    @property
+    def is_klein(self) -> bool:
+        return self.model in (cpu_files.KLEIN, cpu_files.CUT_KLEIN)
 
 
 class Program(Protocol):
@@ -34,6 +38,7 @@ class Impasto:
     precision: str = "f32"
     conv: str = "auto"
     home: Path | None = None  # a state folder that holds one engine
+    type: Any = None
 
     def load(self, work: Work) -> Timed:
         from impasto.engines.store import EngineStore
@@ -42,21 +47,19 @@ class Impasto:
         from impasto.pipeline.model import Model, ModelOnDevice
         from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
         from impasto.reports.op_times import repeatable_call
-        from impasto.runtime.executor import Executor
 
-        options = DeviceOptions("cpu", self.precision, work.threads, self.conv)
+        options = DeviceOptions("cpu", self.precision, work.threads, self.conv, self.type)
         setup = ModelOnDevice.open(Model.named(cpu_files.checkpoint(work.cache, work.model)), options)
         choices, cells = KernelChoices(), work.size // 8
         if self.home:
             [engine], _ = EngineStore(self.home / "engines").usable(setup.target)
             choices = engine.choices
         if work.network == "unet":
-            stage = DenoiserStage(
-                setup.model.architecture, setup.precision, 1, cells, cells, (DenoiserCall(77, True, choices),)
-            )
+            call = DenoiserCall(cpu_files.KLEIN_TEXT_TOKENS if work.is_klein else 77, not work.is_klein, choices)
+            stage = DenoiserStage(setup.model.architecture, setup.precision, 1, cells, cells, (call,))
         else:
             stage = VaeStage(setup.model.architecture, setup.precision, cells, cells, choices=choices)
-        return _timed(repeatable_call(Executor(setup.planner, setup.model.tensors), stage))
+        return _timed(repeatable_call(setup.executor(), stage))
 
 
 @dataclass(frozen=True)
@@ -103,8 +106,13 @@ class StableDiffusionCpp:
     def load(self, work: Work) -> Timed:
         import stable_diffusion_cpp as library
 
+        if work.is_klein:
+            parts = map(str, cpu_files.klein_files(work.cache, work.model))
+            paths = dict(zip(("diffusion_model_path", "llm_path", "vae_path"), parts, strict=True))
+        else:
+            paths = {"model_path": str(cpu_files.checkpoint(work.cache, work.model))}
         model = library.StableDiffusion(
-            str(cpu_files.checkpoint(work.cache, work.model)),
+            **paths,
             n_threads=work.threads,
             wtype=self.weights,
             vae_decode_only=True,
@@ -114,12 +122,13 @@ class StableDiffusionCpp:
             verbose=False,
         )
 
-        [trial] = model.generate_image("a cat", width=64, height=64, sample_method="euler", sample_steps=1)
+        usual = {"sample_method": "euler", "cfg_scale": 1.0 if work.is_klein else 7.0}
+        [trial] = model.generate_image("a cat", width=64, height=64, sample_steps=1, **usual)
         if all(darkest == lightest for darkest, lightest in trial.getextrema()):
             raise RuntimeError(f"stable-diffusion.cpp draws a flat picture. Delete the checkpoint in {work.cache}.")
 
         def generate(**settings: Any) -> None:
-            model.generate_image("a cat", width=work.size, height=work.size, sample_method="euler", **settings)
+            model.generate_image("a cat", width=work.size, height=work.size, **usual, **settings)
 
         return _paused_steps(generate) if work.network == "unet" else _logged_decode(generate)
 

@@ -1,13 +1,16 @@
-"""Full-size files with the headers of published ones and no weights. They are sparse, so they take no room."""
+"""Full-size files with the headers of published ones: sparse, so that they take no room, or with seeded weights."""
 
 import json
 import math
+import re
 from pathlib import Path
 
 import gguf
 import numpy as np
 
 from impasto.tensors.files.readers import open_file
+from impasto.tensors.files.storage_types import FLOAT_BYTES, ITEM_BYTES, float_type
+from impasto.tensors.seeded import SeededTensor
 from support.checkpoints import read_layout, write_layout
 
 _CONVROT = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}).encode()
@@ -50,3 +53,17 @@ def _gguf(path, layout):
     with path.open("r+b") as file:
         file.truncate(writer.ggml_pad(path.stat().st_size, 32) + total)
     return path
+
+
+def seeded_layout(path, layout):
+    """Writes a listing's tensors with noise that repeats, since drawing billions of numbers takes minutes."""
+
+    def data(key):
+        stored, shape = layout[key]
+        if stored not in FLOAT_BYTES:
+            return bytes(math.prod(shape) * ITEM_BYTES[stored])
+        name = re.sub(r"(scale|running_var)$", r"\1.weight", key)  # so that these lie near 1
+        return SeededTensor(name, shape, float_type(stored).read_as).read().view(np.uint8)
+
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    return write_layout(path, layout, data)

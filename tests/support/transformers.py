@@ -1,6 +1,7 @@
 """Seeded diffusers pipelines of the transformer families, small or at full size, and the files that users have."""
 
 import gzip
+import json
 import re
 from functools import cache
 from importlib.resources import files
@@ -11,7 +12,8 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import save_file
+from diffusers.loaders.single_file_utils import convert_flux2_transformer_checkpoint_to_diffusers
+from safetensors.torch import load_file, save_file
 
 from impasto.families.base import DenoiserShape
 from impasto.families.text import Encoding
@@ -19,6 +21,7 @@ from support.checkpoints import scratch
 from support.oracles import clip_tokenizer, network_config, seeded_module
 from support.pipelines import exact_float32
 from support.running import run_graph
+from support.shared import shared_file
 from support.text_encoders import qwen_tokenizer, seeded_qwen, seeded_t5
 
 NO_QUANT_CONVS = {"use_quant_conv": False, "use_post_quant_conv": False}
@@ -63,6 +66,20 @@ def seeded_transformer(name, *, device="cpu", dtype=torch.float32, **changes):
     with torch.device("meta"):
         empty = getattr(diffusers, kind)(**config | changes)
     return seeded_module(empty, "transformer", device=device, dtype=dtype)
+
+
+def klein_from_file(path):
+    """diffusers' klein 4B, or as many of its blocks as a file holds. The weights stay mapped, in the file's type."""
+    state = convert_flux2_transformer_checkpoint_to_diffusers(load_file(path))
+    blocks = {
+        name: len({key.split(".")[1] for key in state if key.startswith(prefix)})
+        for name, prefix in (("num_layers", "transformer_blocks"), ("num_single_layers", "single_transformer_blocks"))
+    }
+    config = json.loads(shared_file("configs", "flux2-klein-4b", "transformer", "config.json").read_text())
+    with torch.device("meta"):
+        module = diffusers.Flux2Transformer2DModel.from_config(config | blocks)
+    module.load_state_dict(state, assign=True)
+    return module.eval().requires_grad_(False)
 
 
 @cache
