@@ -152,6 +152,21 @@ class Executor:
             for slot in [slot for slot in self._formats if slot.network in changed and slot not in self._weights]:
                 del self._formats[slot]
 
+    def network_bytes(self, network: str) -> int:
+        return self._packed_bytes([slot for slot in self._weights if slot.network == network])
+
+    def rename(self, network: str, name: str | None) -> None:
+        """Keep a network's packed weights under another name, or with None release them.
+
+        Under a name that no stage uses they are idle, so `prepare` releases them when it needs their room.
+        """
+        for slot in [slot for slot in self._weights if slot.network == network]:
+            weights, formats = self._weights[slot], self._formats.pop(slot)
+            self._release([slot])
+            if name is not None:
+                renamed = slot._replace(network=name)
+                self._weights[renamed], self._formats[renamed] = weights, formats
+
     def release_all(self) -> None:
         self._release(list(self._weights))
         self.backend.resize_arena(0)

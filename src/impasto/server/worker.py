@@ -7,10 +7,10 @@ from functools import partial
 
 from impasto.engines.store import EngineStore
 from impasto.errors import DeviceError, ImpastoError
-from impasto.pipeline.batching import BatchPipeline
 from impasto.pipeline.builds.queue import build_all
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Event, Picture
+from impasto.pipeline.resident import ResidentPipeline
 from impasto.server.batch_queue import BatchQueue, Ticket
 from impasto.server.config import WorkerOptions
 from impasto.server.tasks import BuildTask, GenerateTask, ModelRef, PromptFolders, TaskStarted
@@ -26,7 +26,7 @@ class Worker:
         backend = device.open()  # a missing device then fails at start-up, and not in every job
         self._name = backend.device
         backend.close()
-        self._pipeline: BatchPipeline | None = None
+        self._pipeline: ResidentPipeline | None = None
         self._loaded: ModelRef | None = None
         self._folders = PromptFolders()
         self.thread = threading.Thread(target=self._serve, name=f"impasto-{self._name}", daemon=True)
@@ -79,13 +79,13 @@ class Worker:
         if self._queue.closed or all(each.closed for each in batch):
             raise _AbandonedError
 
-    def _load(self, model_ref: ModelRef, folders: PromptFolders) -> BatchPipeline:
+    def _load(self, model_ref: ModelRef, folders: PromptFolders) -> ResidentPipeline:
         device, options = self._device, self._options
         if folders != self._folders:  # a pipeline keeps the folders that it was loaded with
             self._unload()
             self._folders = folders
         if self._pipeline is None:
-            self._pipeline = BatchPipeline.load(
+            self._pipeline = ResidentPipeline.load(
                 model_ref.model,
                 **model_ref.parts,
                 device=device.device,
