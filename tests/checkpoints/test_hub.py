@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load
 from support.addons import tiny_controlnet
 from support.checkpoints import tiny_folder
+from support.transformers import small_file, small_folder, small_pipeline, tiny_autoencoder_file
 
 COMMIT = "1" * 40
 SCRIPT = """
@@ -31,6 +32,13 @@ for name in sys.argv[1:]:
         print(checkpoint.name, checkpoint.architecture.family, checkpoint.tensors["vae"]["quant_conv.bias"].read().size)
     except ModelError as error:
         print(error)
+"""
+TRANSFORMER_SCRIPT = """
+import sys
+from impasto.checkpoints.loading import open_checkpoint, open_tiny_vae
+model, tiny, *encoders = sys.argv[1:]
+architecture = open_checkpoint(model, text_encoders=encoders).architecture
+print(architecture.family, architecture.vocabulary.path.name, open_tiny_vae(tiny).config.latent_channels)
 """
 
 
@@ -69,8 +77,7 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path):
-    folder = tiny_folder("sdxl")
-    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    files = repo_of(tiny_folder("sdxl"))
     files["unet/diffusion_pytorch_model.fp16.safetensors"] = files["unet/diffusion_pytorch_model.safetensors"]
     files |= dict.fromkeys(["whole.safetensors", "safety_checker/model.safetensors", "vae/model.bin"], b"unwanted")
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
@@ -82,7 +89,7 @@ def hub(tmp_path):
         "single": {"whole.safetensors": b"unwanted"},
     }
 
-    def run(*names, **settings):
+    def run(*names, script=SCRIPT, **settings):
         kept = {
             k: v
             for k, v in os.environ.items()
@@ -90,7 +97,7 @@ def hub(tmp_path):
         }
         own = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "NO_PROXY": "*"}
         own |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1", **settings}
-        command = [sys.executable, "-c", SCRIPT, *names]
+        command = [sys.executable, "-c", script, *names]
         return subprocess.run(
             command, env=kept | own, cwd=tmp_path, capture_output=True, encoding="utf-8", errors="replace", check=True
         )
@@ -100,6 +107,10 @@ def hub(tmp_path):
     yield server
     server.shutdown()
     server.server_close()
+
+
+def repo_of(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def weights_sent(hub):
@@ -146,7 +157,7 @@ def test_pickled_weights_are_fetched_where_there_are_no_others(hub):
 def test_a_controlnet_and_a_refiner_by_id(hub, tmp_path):
     tiny_controlnet("sdxl").save_pretrained(tmp_path / "control")
     for repo, folder in (("control", tmp_path / "control"), ("refiner", tiny_folder("sdxl-refiner"))):
-        hub.repos[repo] = {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+        hub.repos[repo] = repo_of(folder)
     for is_cached in (False, True):
         hub.requests = 0
         lines = hub.run("owner/model&owner/control", "owner/refiner").stdout.splitlines()
@@ -164,3 +175,24 @@ def test_refusals_download_no_weights(hub):
     assert "download that and pass it with -m" in single
     assert "could not be fetched" in hub.run("owner/model", HF_HUB_OFFLINE="1").stdout
     assert weights_sent(hub) == []
+
+
+def test_a_transformer_in_shards_without_the_encoder_that_a_flag_replaces(hub, tmp_path):
+    small_pipeline("flux1").transformer.save_pretrained(tmp_path / "shards" / "transformer", max_shard_size="1MB")
+    own = {name: data for name, data in repo_of(small_folder("flux1")).items() if not name.startswith("transformer/")}
+    hub.repos["flux"] = own | repo_of(tmp_path / "shards") | {"flux1-dev.safetensors": b"unwanted"}
+    hub.repos["taef2"] = {"taef2.safetensors": tiny_autoencoder_file(32).read_bytes(), "README.md": b"unwanted"}
+    t5 = str(small_file("flux1").parents[1] / "text_encoders" / "t5xxl_fp16.safetensors")
+
+    def run(*encoders):
+        hub.sent.clear()
+        hub.requests = 0
+        return hub.run("owner/flux", "owner/taef2", *encoders, script=TRANSFORMER_SCRIPT).stdout
+
+    assert run(t5) == "flux1 t5_tokenizer.json.gz 32\n"
+    folders = [name.split("/")[1] for name in weights_sent(hub)]
+    assert set(folders) == {"text_encoder", "transformer", "vae", "taef2.safetensors"}
+    assert folders.count("transformer") > 1
+    assert run() == "flux1 tokenizer.json 32\n"
+    assert weights_sent(hub) == ["flux/text_encoder_2/model.safetensors"]
+    assert run() and hub.requests == 0

@@ -148,6 +148,16 @@ def test_variants_have_their_own_defaults(name, stem, variant, steps, cfg_scale,
     assert any("--variant" in note for note in model.notes) == (variant is None)
 
 
+def test_a_folders_shift_or_a_files_own_name_tells_its_variant(tmp_path):
+    folder = shutil.copytree(small_folder("z-image"), tmp_path / "mine", copy_function=os.link)
+    (schedule := folder / "scheduler" / "scheduler_config.json").unlink()
+    schedule.write_text('{"shift": 6.0}')
+    assert open_checkpoint(folder).training == open_checkpoint(small_file("z-image"), variant="base").training
+    (cached := tmp_path / "models--Comfy-Org--z_image").mkdir()
+    os.link(small_file("z-image"), path := cached / "z_image_turbo_bf16.safetensors")
+    assert open_checkpoint(path, need_vae=False, need_text=False).training.variant == "turbo"
+
+
 def test_the_user_names_a_variant_that_the_tensors_allow():
     assert open_checkpoint(small_folder("flux2"), variant="Distilled").training.variant == "distilled"
     with pytest.raises(RequestError, match="Choose from: dev, kontext"):

@@ -9,11 +9,9 @@ import pytest
 import torch
 from support.checkpoints import ldm_vae, tiny_file, write_tensors
 from support.layouts import layout_file
-from support.oracles import seeded_module
 from support.running import LIMITS, relative_error, run_graph
 from support.shared import shared_file
-from support.transformers import NO_QUANT_CONVS, flux1_vae, flux2_vae
-from torch import nn
+from support.transformers import NO_QUANT_CONVS, flux1_vae, flux2_vae, taef
 
 import impasto
 from impasto.checkpoints.loading import open_checkpoint, open_tiny_vae, open_vae
@@ -130,17 +128,6 @@ def test_a_key_that_is_left_over_is_refused(tmp_path):
     path = write_tensors(tmp_path / "vae.safetensors", flux2_vae().state_dict() | {"bn.weight": torch.ones(128)})
     with pytest.raises(ModelError, match=r"bn\.weight"):
         open_vae(path)
-
-
-def taef(latent_channels):
-    """diffusers has taef1's design. taef2 adds a normed branch before each block at the latent's resolution."""
-    sizes = {"encoder_block_out_channels": (16,) * 4, "decoder_block_out_channels": (16,) * 4}
-    tiny = diffusers.AutoencoderTiny(latent_channels=latent_channels, **sizes)
-    for block in (*tiny.decoder.layers[2:5], *tiny.encoder.layers[-4:-1]) if latent_channels == 32 else ():
-        wider, narrower = nn.Conv2d(16, 64, 1, bias=False), nn.Conv2d(64, 16, 1, bias=False)
-        block.pool = nn.Sequential(wider, nn.GroupNorm(4, 64), nn.ReLU(), narrower)
-        block.register_forward_pre_hook(lambda block, given: given[0] + block.pool(given[0]))
-    return seeded_module(tiny, "taef")
 
 
 @pytest.mark.parametrize("channels", [16, 32])

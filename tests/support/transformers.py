@@ -14,6 +14,7 @@ import torch
 import transformers
 from diffusers.loaders.single_file_utils import convert_flux2_transformer_checkpoint_to_diffusers
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 from impasto.families.base import DenoiserShape
 from impasto.families.text import Encoding
@@ -59,6 +60,22 @@ def flux2_vae(**changes):
     statistics.running_mean.copy_(torch.linspace(-1, 1, 128).sin())
     statistics.running_var.copy_(torch.linspace(0, 9, 128) % 2 + 1e-3)
     return vae
+
+
+def taef(latent_channels):
+    """diffusers has taef1's design. taef2 adds a normed branch before each block at the latent's resolution."""
+    sizes = {"encoder_block_out_channels": (16,) * 4, "decoder_block_out_channels": (16,) * 4}
+    tiny = diffusers.AutoencoderTiny(latent_channels=latent_channels, **sizes)
+    for block in (*tiny.decoder.layers[2:5], *tiny.encoder.layers[-4:-1]) if latent_channels == 32 else ():
+        wider, narrower = nn.Conv2d(16, 64, 1, bias=False), nn.Conv2d(64, 16, 1, bias=False)
+        block.pool = nn.Sequential(wider, nn.GroupNorm(4, 64), nn.ReLU(), narrower)
+        block.register_forward_pre_hook(lambda block, given: given[0] + block.pool(given[0]))
+    return seeded_module(tiny, "taef")
+
+
+@cache
+def tiny_autoencoder_file(latent_channels):
+    return save(taef(latent_channels).state_dict(), Path(scratch().name) / f"taef-{latent_channels}.safetensors")
 
 
 def seeded_transformer(name, *, device="cpu", dtype=torch.float32, **changes):

@@ -1,7 +1,7 @@
 """A model as the rest of Impasto sees it, whatever file or folder it came from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -24,6 +24,9 @@ class Checkpoint:
     tensors: Mapping[str, Tensors]  # by role; each network may come from a file of its own
     notes: tuple[str, ...] = ()  # what was assumed, for the user to read
     given_prediction: Prediction | None = None  # the user's, in place of the model's own
+    part_notes: tuple[str, ...] = ()  # those of the notes that say which parts were borrowed or are missing
+    borrowed: tuple[Path, ...] = ()  # the files of parts that the model lacks and the user did not name
+    spare: Mapping[str, Tensors] = field(default_factory=dict)  # by role: layers that only other programs run
 
     def used_tensors(self, role: str) -> Tensors:
         """The network's tensors that a job can read. Only a fault in these may stop a command."""

@@ -1,5 +1,6 @@
-"""Writes a model as one float16 safetensors file, or as the GGUF file that stable-diffusion.cpp loads."""
+"""Writes a model as one safetensors file, or as the GGUF file that stable-diffusion.cpp and ComfyUI-GGUF load."""
 
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,16 +15,19 @@ from impasto._units import format_need, format_room
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.checkpoints.lora.apply import LoraUse, apply_loras
+from impasto.checkpoints.sources import source_file
 from impasto.errors import ModelError, RequestError
 from impasto.families.training import Training
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.tensor_file import FileTensor
-from impasto.tensors.files.writing import BLOCK, TYPES, TensorEntry, write_gguf, write_safetensors
+from impasto.tensors.files.writing import BLOCK, BLOCK_TYPES, TensorEntry, write_gguf, write_safetensors
 from impasto.tensors.stored import StoredTensor, Tensors
 
+TYPES = ("auto", "f16", "bf16", *BLOCK_TYPES)  # auto is the family's choice
 _WRITERS = {".safetensors": write_safetensors, ".gguf": write_gguf}
 # Few bytes, and their errors reach every pixel. stable-diffusion.cpp's converter spares the first three too.
 _NEVER_QUANTISED = ("embedding", "time_embed.", "label_emb.", "text_projection")
+_PROBE = "A red fox, 2 naïve owls and 一只猫."
 _STALE_METADATA = ("general.", "impasto.", "modelspec.hash", "sshs_", "format", "_quantization", "quantization")
 
 
@@ -33,7 +37,7 @@ def check_target(target: Path, stored_type: str, *, overwrite: bool) -> None:
         raise RequestError(f"Unknown type {stored_type[:20]!r}. Choose from: {', '.join(TYPES)}.")
     if target.suffix.lower() not in _WRITERS:
         raise RequestError(f"The output's suffix says which format to write: end {target} in .safetensors or .gguf.")
-    if stored_type != "f16" and target.suffix.lower() != ".gguf":
+    if stored_type in BLOCK_TYPES and target.suffix.lower() != ".gguf":
         raise RequestError(f"Only GGUF holds {stored_type} weights. Name the output {target.stem}.gguf.")
     with _writing(target):
         if target.exists() and not target.is_file():
@@ -45,7 +49,7 @@ def check_target(target: Path, stored_type: str, *, overwrite: bool) -> None:
 def convert(
     checkpoint: Checkpoint,
     target: Path,
-    stored_type: str = "f16",
+    stored_type: str = "auto",
     loras: Sequence[LoraUse] = (),
     *,
     overwrite: bool = False,
@@ -54,9 +58,17 @@ def convert(
     """Returns notes. `target` appears whole or not at all, and only once it has been opened again as the same model."""
     check_target(target, stored_type, overwrite=overwrite)
     merged, notes = apply_loras(checkpoint, loras)
-    suffix = target.suffix.lower()
-    single = merged.architecture.single_file(_without_damaged_idle(merged), merged.training)
-    entries = [_typed(entry, stored_type) for entry in single.entries] + _markers(merged.training, suffix)
+    suffix, left_out = target.suffix.lower(), _left_out(checkpoint)
+    networks = {role: {} if role in left_out else own for role, own in _without_damaged_idle(merged).items()}
+    if any(merged.tensors[role] is not checkpoint.tensors[role] for role in left_out):
+        notes.append("The LoRAs' changes to a text encoder are left out with it. Pass --text-encoder to include both.")
+    if left_out:
+        notes.append(
+            f"The file is without the {' and '.join(sorted(left_out)).replace('vae', 'VAE')}, as its source is."
+        )
+    single = merged.architecture.single_file(networks, merged.training, gguf=suffix == ".gguf")
+    wide_vectors = suffix == ".gguf" and merged.architecture.comes_in_parts
+    entries = [_typed(entry, stored_type, wide_vectors) for entry in single.entries] + _markers(merged.training, suffix)
     done, total = 0, sum(entry.nbytes for entry in entries)
 
     def written(entry: TensorEntry) -> None:
@@ -69,10 +81,17 @@ def convert(
         _require_apart(target, {*(tensor.file.path for tensor in sources), *(use.path for use in loras)})
         with _staged(target, total, overwrite=overwrite) as partial:
             _WRITERS[suffix](partial, entries, _metadata(checkpoint, single.metadata, loras, suffix), written)
-            _require_same_model(partial, checkpoint)
-    if stored_type != "f16" and any(tensor.quantisation for tensor in sources):
+            _require_same_model(partial, checkpoint, whole=not left_out)
+    if stored_type in BLOCK_TYPES and any(tensor.quantisation for tensor in sources):
         notes.append("The model was quantised already, and the errors add up. Convert the original if you have it.")
     return notes + single.notes
+
+
+def _left_out(checkpoint: Checkpoint) -> set[str]:
+    """The roles that the source does not hold and no flag names, if the family's files may lack some."""
+    files = {role: source_file(tensors) for role, tensors in checkpoint.tensors.items()}
+    lacking = {role for role, file in files.items() if file is None or file.path in checkpoint.borrowed}
+    return lacking if checkpoint.architecture.comes_in_parts else set()
 
 
 def _without_damaged_idle(checkpoint: Checkpoint) -> dict[str, Tensors]:
@@ -80,7 +99,8 @@ def _without_damaged_idle(checkpoint: Checkpoint) -> dict[str, Tensors]:
     networks: dict[str, Tensors] = {}
     for role, tensors in checkpoint.tensors.items():
         used = checkpoint.used_tensors(role)
-        networks[role] = {name: tensor for name, tensor in tensors.items() if name in used or _fits_float16(tensor)}
+        sound = {name: tensor for name, tensor in tensors.items() if name in used or _fits_float16(tensor)}
+        networks[role] = {**sound, **checkpoint.spare.get(role, {})}
     return networks
 
 
@@ -89,10 +109,17 @@ def _fits_float16(tensor: StoredTensor) -> bool:
         return bool(np.isfinite(tensor.read().astype(np.float16)).all())
 
 
-def _typed(entry: TensorEntry, stored_type: str) -> TensorEntry:
-    """stable-diffusion.cpp takes only matrices quantised, in blocks along their rows."""
+def _typed(entry: TensorEntry, stored_type: str, wide_vectors: bool) -> TensorEntry:
+    """stable-diffusion.cpp takes only matrices quantised, in blocks along their rows.
+
+    ComfyUI-GGUF decodes only layers' weights, so a transformer's vectors and learned tokens are float32.
+    """
+    if wide_vectors and math.prod(entry.shape) == entry.shape[-1]:
+        return replace(entry, type="f32")
+    if stored_type not in BLOCK_TYPES:
+        return entry if stored_type == "auto" else replace(entry, type=stored_type)
     suits = len(entry.shape) == 2 and entry.shape[1] % BLOCK == 0
-    spared = any(part in entry.key for part in _NEVER_QUANTISED)
+    spared = entry.spared or any(part in entry.key for part in _NEVER_QUANTISED)
     return replace(entry, type=stored_type) if suits and not spared else entry
 
 
@@ -115,7 +142,7 @@ def _metadata(
     if merged := " ".join(filter(None, (own.get("impasto.merged"), *tags))):
         metadata["impasto.merged"] = merged
     if suffix == ".gguf":
-        metadata["general.architecture"] = checkpoint.architecture.family
+        metadata.setdefault("general.architecture", checkpoint.architecture.family)
     return {_encodable(key): _encodable(value) for key, value in metadata.items()}
 
 
@@ -133,9 +160,12 @@ def _require_apart(target: Path, sources: Iterable[Path]) -> None:
         raise RequestError(f"{target} is one of the files being read, and is never written over. Name another output.")
 
 
-def _require_same_model(path: Path, checkpoint: Checkpoint) -> None:
+def _require_same_model(path: Path, checkpoint: Checkpoint, *, whole: bool) -> None:
+    """A file holds no tokenizer, so a folder's own has to agree with the one that comes with Impasto."""
     try:
-        if open_checkpoint(path).architecture == checkpoint.architecture:
+        got, want = open_checkpoint(path, need_vae=whole, need_text=whole).architecture, checkpoint.architecture
+        same = got == want if whole else got.key == want.key
+        if same and (not checkpoint.path.is_dir() or got.tokenize(_PROBE) == want.tokenize(_PROBE)):
             return
     except ModelError:
         pass

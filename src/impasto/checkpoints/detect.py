@@ -30,6 +30,12 @@ LONE_VAE = Kind(
     r"\n(first_stage_model\.)?decoder\.conv_in\.weight",
     _PASS_WITH.format("--vae"),
 )
+TEXT_ENCODER = Kind(
+    "text encoder",
+    "a text encoder",
+    r"token_embedding\.weight|\nencoder\.block\.0\.|embed_tokens\.weight|\ntoken_embd\.",
+    _PASS_WITH.format("--text-encoder"),
+)
 LORA = Kind(
     "lora",
     "a LoRA",
@@ -77,12 +83,7 @@ _KINDS = (
     Kind("flux", "a relative of FLUX that is not supported", r"double_blocks\.|single_transformer_blocks\."),
     Kind("other model", "a model of a family that is not supported", r"\nmodel\.diffusion_model\.|adaln_single\."),
     LONE_VAE,
-    Kind(
-        "text encoder",
-        "a text encoder",
-        r"token_embedding\.weight|\nencoder\.block\.0\.|embed_tokens\.weight|\ntoken_embd\.",
-        _PASS_WITH.format("--text-encoder"),
-    ),
+    TEXT_ENCODER,
     EMBEDDING,
     TINY_VAE,
     UPSCALER,

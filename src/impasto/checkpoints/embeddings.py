@@ -12,7 +12,7 @@ from impasto.checkpoints.detect import kind_of
 from impasto.checkpoints.hashing import embedding_hash
 from impasto.checkpoints.lookup import ListedFile, listing
 from impasto.checkpoints.lora.file import Lora, open_lora
-from impasto.errors import ModelError
+from impasto.errors import ModelError, RequestError
 from impasto.families.base import Architecture
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.tensor_file import FileTensor
@@ -33,9 +33,14 @@ def find_embeddings(
 
     They are files in the `folders` or, failing that, come bundled in one of the `loras` in use.
     """
-    if not (widths := architecture.embedding_widths):
-        return []
     texts = list(texts)
+    if not (widths := architecture.embedding_widths):
+        if called := next((name for text in texts for name in _called_for(text, folders)), None):
+            raise RequestError(
+                f"{architecture.title} takes no embeddings, which are for SD 1, SD 2 and SDXL. "
+                f"Remove embedding:{called} from the prompt."
+            )
+        return []
     candidates: list[tuple[str, tuple[str, ...], _Opener]] = [
         (file.name, _aliases(file), partial(_in_file, file)) for file in listing(folders)
     ]
@@ -53,6 +58,12 @@ def find_embeddings(
     openers = plain | marked
     names = set().union(*(names_in(text, plain) for text in texts)) if plain else set()
     return list(dict.fromkeys(_first_usable(name, openers[name], widths) for name in sorted(names & openers.keys())))
+
+
+def _called_for(text: str, folders: Sequence[Path]) -> list[str]:
+    """The embeddings that a text names in ComfyUI's way. A bare name is only a word to a model that takes none."""
+    files = listing(folders) if "embedding:" in text else []
+    return [file.name for file in files if any(f"embedding:{name}" in text for name in (file.name, file.place))]
 
 
 def _first_usable(name: str, openers: Sequence[_Opener], widths: _Widths) -> Embedding:

@@ -1,7 +1,7 @@
 """From what the user names to a Checkpoint or an Addon."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast, get_args
@@ -19,6 +19,7 @@ from impasto.families.base import VAE, Architecture, ModelParts
 from impasto.families.common.folders import folder_tensors
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named, under
+from impasto.families.common.text_encoders import Design, encoder_designs
 from impasto.families.common.vae import read_vae_file, read_vae_folder, require_plain_tiny_vae
 from impasto.families.common.validate import Network, naming
 from impasto.families.parts import MissingPartError, Reading
@@ -61,8 +62,10 @@ def open_checkpoint(
         raise RequestError(f"Unknown prediction {prediction!r}. Choose from: eps, v, x0, flow.")
     vae, vae_notes = choose_vae(model, vae)
     chosen_vae = None if vae is None else open_vae(vae)  # first, so that a slip here costs no download
-    name, path = locate(model, "model" if chosen_vae is None else "model without vae")
-    encoders, own = [locate(each, "add-on")[1] for each in text_encoders], path if path.is_dir() else open_file(path)
+    encoders = [locate(each, "add-on")[1] for each in text_encoders]
+    replaced = {design for each in encoders for design in encoder_designs(each)}
+    name, path = locate(model, "model" if chosen_vae is None else "model without vae", replaced)
+    own = path if path.is_dir() else open_file(path)
     search = PartSearch(own, encoders, models, ["VAE"] * need_vae + ["text encoder"] * need_text)
     parts = _read_parts(own, Reading(search, prediction, variant))
     search.require_all_taken()
@@ -81,6 +84,9 @@ def open_checkpoint(
         tensors={**parts.tensors, VAE: decoder.tensors if decoder else {}},
         notes=(*([_DEMO_NOTE] if model is None else []), *parts.notes, *search.notes, *vae_notes, *faults),
         given_prediction=prediction,
+        part_notes=tuple(search.notes),
+        borrowed=tuple(search.borrowed),
+        spare=parts.spare,
     )
 
 
@@ -148,8 +154,11 @@ def open_upscaler(location: Location) -> Addon[UpscalerConfig]:
     return Addon(source.name, source.path, network.config, network.tensors)
 
 
-def locate(model: Location | None, want: hub.Want = "model") -> tuple[str, Path]:
-    """A name for people, and the file or folder, which is downloaded if need be. What exists here always wins."""
+def locate(model: Location | None, want: hub.Want = "model", without: Collection[Design] = ()) -> tuple[str, Path]:
+    """A name for people, and the file or folder, which is downloaded if need be. What exists here always wins.
+
+    Text encoders of the designs `without` are not downloaded.
+    """
     if model is None:
         return "demo", DEMO_FOLDER
     if not isinstance(model, str | os.PathLike):
@@ -169,7 +178,7 @@ def locate(model: Location | None, want: hub.Want = "model") -> tuple[str, Path]
     except OSError as error:
         raise ModelError(f"Cannot read {given[:300]}: {error.strerror}.") from error
     if is_hub_id:
-        return given, hub.fetch(given, want)
+        return given, hub.fetch(given, want, without)
     if given.lower().startswith(("http://", "https://")):
         raise ModelError(
             f"{given[:300]} is a web address. Download the file and name that, "

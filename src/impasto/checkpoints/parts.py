@@ -34,6 +34,7 @@ class PartSearch(PartFinder):
         self._taken: set[Path] = set()
         self._asked: list[str] = []
         self.notes: list[str] = []
+        self.borrowed: list[Path] = []  # the files that were found in the usual folders
 
     def given(self, wanted: Wanted[PartT]) -> PartT | None:
         if wanted.kind != "text encoder":
@@ -50,9 +51,13 @@ class PartSearch(PartFinder):
     def find(self, wanted: Wanted[PartT]) -> PartT | None:
         if part := self.given(wanted) or self._in_model(wanted):
             return part
-        if wanted.kind not in self._needed:
+        try:
+            return self._nearby(wanted)
+        except ModelError as error:
+            if wanted.kind in self._needed:
+                raise
+            self.notes.append(str(error))
             return None
-        return self._nearby(wanted)
 
     def require_all_taken(self) -> None:
         """Refuse a text encoder that the user named and the model has no use for."""
@@ -91,12 +96,14 @@ class PartSearch(PartFinder):
                 f"that. Say which with {flag}."
             )
         if not found:
-            self.require_all_taken()
+            if wanted.kind in self._needed:
+                self.require_all_taken()
             raise MissingPartError(
                 f"{self._path.name} lacks its {title}. That is published as {wanted.published}. Pass it with {flag}, "
                 f"or put it into a {_FOLDERS[wanted.kind]} folder beside the model's folder or under --models."
             )
         self.notes.append(f"The {wanted.kind} is {found[0][0].name}. For another, pass {flag}.")
+        self.borrowed.append(found[0][0].absolute())
         return found[0][1]
 
 

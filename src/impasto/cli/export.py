@@ -42,6 +42,7 @@ def export(
     from impasto.cli.loras import parse_lora
     from impasto.cli.progress import Display
     from impasto.export.folder import NETWORKS, facts_of, parts_of, write_folder
+    from impasto.families.sd.architecture import require_unet
     from impasto.pipeline.devices import DeviceOptions
     from impasto.pipeline.events import Note, Progress
 
@@ -49,6 +50,7 @@ def export(
     precision = DeviceOptions(precision=precision).precision
     precision = "f32" if precision == "auto" else precision
     uses = [parse_lora(text) for text in loras or ()]
+    require_unet(open_checkpoint(model, vae=vae, need_vae=False, need_text=False).architecture, "Export to ONNX")
     opened = open_checkpoint(model, vae=vae, prediction=cast("Prediction | None", prediction), need_vae="vae" in wanted)
     checkpoint, notes = apply_loras(opened, uses)
     parts = parts_of(checkpoint, wanted, precision, control=control, clip_skip=clip_skip)

@@ -149,7 +149,7 @@ def generate(
     from impasto.cli.outputs import Outputs
     from impasto.cli.progress import Display
     from impasto.cli.prompt_list import checked_prompts, read_prompts
-    from impasto.cli.repeat import plan_repeat, read_recipe
+    from impasto.cli.repeat import for_model, plan_repeat, read_recipe
 
     if prompt is not None and prompt_list is not None:
         context.fail("Give either PROMPT or --prompts, not both")
@@ -179,6 +179,10 @@ def generate(
             models=models,
         )
         with pipeline, outputs:
+            if embedding_dir and not (architecture := pipeline.model.architecture).embedding_widths:
+                raise RequestError(f"{architecture.title} takes no embeddings. Drop --embedding-dir.")
+            if recipe:
+                settings = for_model(settings, recipe, pipeline.model, _written(context))
             prompts = checked_prompts(listed, pipeline, settings, display) if listed else prompts
             seeds, passes = _run_jobs(pipeline, prompts, settings, recipe, outputs)
     if as_json:

@@ -15,6 +15,10 @@ _MOST_ENTRIES, _MOST_CHARACTERS = 12, 100
 def inspect(
     named: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as -m.")] = None,
     model: options.Model = None,
+    vae: options.Vae = None,
+    text_encoders: options.TextEncoders = None,
+    variant: options.Variant = None,
+    models: options.Models = None,
     as_json: options.Json = False,
 ) -> None:
     """Say what a model file or folder holds, from its headers."""
@@ -22,7 +26,7 @@ def inspect(
 
     if named is not None and model is not None:
         raise RequestError("Two models are named. Inspect one at a time.")
-    found = describe(model if named is None else named)
+    found = describe(model if named is None else named, options.model_choices(vae, text_encoders, variant, models))
     if as_json:
         console.emit(found)
         return
@@ -39,6 +43,8 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Kind", f"{found['kind']}, {found['layout']}"
     if found["family"]:
         yield "Family", family_title(found["family"])
+    if found["variant"]:
+        yield "Variant", found["variant"]
     if found["design"]:
         yield "Design", found["design"]
     if found["usable"]:
@@ -50,6 +56,8 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
         count = network["parameters"]
         amount = f"{count / 1e6:,.1f} million" if count >= 100_000 else f"{count:,}"
         yield name, f"{amount} parameters, {' and '.join(network['types'])}"
+    if found["missing"]:
+        yield "Missing", ", ".join(found["missing"])
     if ignored := found["ignored"]:
         yield "Not used", f"{console.counted(len(ignored), 'tensor')}, such as {_short(ignored[0])}"
     entries = list(found["metadata"].items())

@@ -18,6 +18,7 @@ from impasto.errors import RequestError
 from impasto.pipeline.events import Note, OnEvent, Progress
 from impasto.pipeline.images.read import read_picture
 from impasto.pipeline.layout import MemorySavings
+from impasto.pipeline.model import Model
 from impasto.pipeline.png_text.embedded import read_sidecar
 from impasto.pipeline.png_text.recipe import Recipe
 from impasto.pipeline.png_text.restore import Restored, control_model, restore
@@ -90,6 +91,17 @@ def plan_repeat(recipe: Recipe, given: Mapping[str, Any], on_event: OnEvent) -> 
     savings = {field.name: values.pop(field.name) for field in fields(MemorySavings) if field.name in values}
     settings = {field.name: values.pop(field.name) for field in fields(Request) if field.name in values}
     return Repeat(settings, values, MemorySavings(**savings), controls)
+
+
+def for_model(settings: Mapping[str, Any], recipe: Recipe, model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A repeat's settings with what the picture's maker left unsaid about this model, and without what it ignored."""
+    settings, architecture = dict(settings), model.architecture
+    if "guidance" not in given and architecture.defaults(model.training).guidance is None:
+        settings.pop("guidance", None)
+    if "shift" not in given and "Shift" not in recipe.fields:
+        version = recipe.fields.get("Version", "")
+        settings["shift"] = architecture.peer_shift(model.training, "Forge" if re.match(r"f\d", version) else version)
+    return settings
 
 
 def _controls(recipe: Recipe, given: Mapping[str, Any], find: "_Finder", restored: Restored) -> list[str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -80,6 +80,7 @@ class Architecture(ABC):
     title: ClassVar[str]  # as messages name it
     overflows_f16: ClassVar[Collection[str]] = ()  # the roles whose activations pass float16's 65504
     prefers_bf16: ClassVar[bool] = False  # whether it runs in bfloat16 where a device would default to float16
+    comes_in_parts: ClassVar[bool] = False  # whether other programs take its denoiser as a file by itself
     usual_tokens: ClassVar[tuple[int, int, int] | None] = None  # of a plain profile; None if it counts CLIP's chunks
     denoiser_title: ClassVar[str] = "UNet"  # as messages name it
     published_type: ClassVar[np.dtype[Any]] = np.dtype(
@@ -118,6 +119,10 @@ class Architecture(ABC):
     def as_variant(self, name: str) -> tuple[Architecture, Training]:
         """A published architecture as one of its variants has it."""
         raise RequestError(f"{self.title} has no variants to choose from. Drop --variant.")
+
+    def peer_shift(self, training: Training, program: str) -> float | None:
+        """The shift at which "ComfyUI" or "Forge" samples the model unless told otherwise, if that is not its own."""
+        return None
 
     # The denoiser.
 
@@ -286,7 +291,8 @@ class Architecture(ABC):
         """Why the other model cannot take over this one's sampling, as the rest of a sentence that names it."""
         return f"cannot refine a {self.title} model, which takes no refiner. Drop it."
 
-    def single_file(self, tensors: Mapping[str, Tensors], training: Training) -> SingleFile:
+    def single_file(self, tensors: Mapping[str, Tensors], training: Training, *, gguf: bool) -> SingleFile:
+        """The networks that have tensors. Only a model that `comes_in_parts` may have some without."""
         raise RequestError(f"{self.title} models cannot be converted. Use the model's files as they are.")
 
 
@@ -301,6 +307,7 @@ class ModelParts:
     open_vae: Callable[[], Network[VaeConfig] | None]  # not called if the user names another, so it may be broken
     usual_vae: str  # where the VAE is published, for a model that has none
     notes: list[str]
+    spare: Mapping[str, Tensors] = field(default_factory=dict)  # by role: see `Network.spare`
 
 
 class Family(ABC):

@@ -60,7 +60,11 @@ class ZImage(Transformer[ZImageConfig]):
         "turbo": Variant(8, shift=3, names=r"turbo|(?<![a-z])zit(?![a-z])"),
         # The base model's own files are called by the family's name and a precision.
         "base": Variant(
-            50, 5, shift=3, names=r"base|(?<![a-z])zib(?![a-z])|(^|--)z.?image([-_.](b?f|fp|q|nv|int)|$|\.)"
+            50,
+            5,
+            shift=6,
+            names=r"base|(?<![a-z])zib(?![a-z])|(^|--)z.?image([-_.](b?f|fp|q|nv|int)|$|\.)",
+            peer_shifts={"ComfyUI": 3},
         ),
     }
     diffusers_class = "ZImageTransformer2DModel"
@@ -77,6 +81,7 @@ class ZImage(Transformer[ZImageConfig]):
         {"to_q": "q", "to_k": "k", "to_v": "v", "norm_q": "q_norm", "norm_k": "k_norm", "to_out.0": "proj"},
     )
     telling_layers = ("cap_embedder.1", "noise_refiner.0.mod", "final_layer.linear")
+    gguf_name, quantised_stacks = "lumina2", ("layers.",)
     network = z_image
     channels_first = False
 
@@ -121,6 +126,10 @@ class ZImage(Transformer[ZImageConfig]):
     @property
     def rotary(self) -> Rotary:
         return self.config.rotary
+
+    @property
+    def eps(self) -> float:
+        return self.config.eps
 
     def latent_format(self, training: Training) -> LatentFormat:
         return FLUX1_LATENTS

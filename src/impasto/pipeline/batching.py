@@ -9,6 +9,7 @@ from impasto.errors import ModelError, RequestError
 from impasto.pipeline.events import OnEvent, PassReport
 from impasto.pipeline.layout import MemorySavings
 from impasto.pipeline.loras import LoraSearch
+from impasto.pipeline.model import Model
 from impasto.pipeline.pipeline import Pipeline
 from impasto.pipeline.prepare import PreparedRequest, prepare_prompts, prepare_request
 from impasto.pipeline.request import Request
@@ -16,6 +17,10 @@ from impasto.pipeline.request import Request
 
 class BatchPipeline(Pipeline):
     """A pipeline that checks requests ahead, and runs several of them as one job."""
+
+    @property
+    def model(self) -> Model:
+        return self._setup.model
 
     def prepare(self, request: Request) -> PreparedRequest:
         """Check a request against the present checkpoint, and open the files that it names."""

@@ -14,6 +14,7 @@ from impasto.engines.profile import Profile, Range
 from impasto.errors import RequestError
 from impasto.families.base import DENOISER, Architecture
 from impasto.families.registry import published
+from impasto.families.sd.architecture import require_unet
 from impasto.families.training import Training
 from impasto.graph.values import Precision
 from impasto.pipeline.devices import DeviceOptions, wide_range, without_fp8
@@ -90,6 +91,8 @@ class ModelOnDevice:
 
     @staticmethod
     def open(model: Model, options: DeviceOptions, backend: Backend | None = None) -> "ModelOnDevice":
+        if options.device == "tensorrt":
+            require_unet(model.architecture, "TensorRT")
         return ModelOnDevice(model, options, Planner(backend or options.open()))
 
     @property

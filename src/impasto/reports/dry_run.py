@@ -83,7 +83,8 @@ def dry_run(
     rows = rows or _rows(setup, settings, files, tokens, negative_tokens)
     engines = AvailableEngines.read(setup.target)
     layouts = partial(lay_out, setup, settings, rows, engines)
-    notes = [*setup.notes, *settings.notes, *engines.notes]
+    parts = checkpoint.notes if checkpoint and checkpoint.architecture.comes_in_parts else ()
+    notes = [*parts, *setup.notes, *settings.notes, *engines.notes]
     if max_memory is None and setup.backend.largest_allocation is None:
         return DryRun(setup, settings, layouts(MemorySavings()), notes)
     cap = parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory

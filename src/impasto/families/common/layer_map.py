@@ -50,3 +50,15 @@ def unstacked(tensors: Named, layers: LayerMap, shapes: Shapes) -> dict[str, Fil
             raise damaged(f"{tensor.key} and {result[twice].key} are the same layer")
         result.update(zip(names, parts, strict=True))
     return result
+
+
+def stacks_of(names: Collection[str], layers: LayerMap) -> dict[str, list[str]]:
+    """For each tensor of a file, those of a graph's tensors, `names`, that it stacks. It undoes `unstacked`."""
+    stacks = {
+        f"{module}.{parameter}": own
+        for module in layers
+        for parameter in ("weight", "bias")
+        if (own := stacked_in(layers, module, parameter, names))
+    }
+    stacked = {name for own in stacks.values() for name in own}
+    return stacks | {name: [name] for name in names if name not in stacked}

@@ -155,9 +155,11 @@ def checked_qwen(config: QwenConfig, tensors: Named, states: tuple[int, ...]) ->
             f"the text encoder has {config.layers} layers, and the model reads the outputs of "
             f"{', '.join(map(str, states))}. Use the text encoder that was published with the model."
         )
-    known = {TOKEN_TABLE, "lm_head.weight", *shapes_of(qwen(config, 1, (config.layers,)))}
+    whole = shapes_of(qwen(config, 1, (config.layers,)))
+    known = {TOKEN_TABLE, "lm_head.weight", *whole}
     require_known(
         "text encoder", tensors, known, r"layers\.[0-9]+\.self_attn\.rotary_emb\.inv_freq|spiece_model|logit_scale"
     )
     shapes = {TOKEN_TABLE: table_shape(tensors, TOKEN_TABLE, config.width), **shapes_of(qwen(config, 1, states))}
-    return Network(config, checked("text encoder", shapes, tensors))
+    spare = {name: t for name, t in tensors.items() if name in whole and name not in shapes and t.is_readable}
+    return Network(config, checked("text encoder", shapes, tensors), spare)

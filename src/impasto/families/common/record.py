@@ -11,12 +11,14 @@ from typing import Any, TypeVar, get_args
 from impasto.errors import ModelError
 from impasto.families.training import Distillation, Training
 from impasto.models.config import ClipConfig, UNetConfig, VaeConfig
+from impasto.models.qwen import QwenConfig
+from impasto.models.t5 import T5Config
 from impasto.tensors.files.tensor_file import TensorFile
 
 FORMAT = 1
 FORMAT_KEY, RECORD_KEY = "impasto.format", "impasto.model"
 
-T = TypeVar("T", UNetConfig, VaeConfig, ClipConfig, Training)
+T = TypeVar("T", UNetConfig, VaeConfig, ClipConfig, QwenConfig, T5Config, Training)
 Check = Callable[[Any], bool]
 
 
@@ -30,6 +32,25 @@ def _number(below: float) -> Check:
 
 def _choice(*choices: object) -> Check:
     return lambda value: value in choices
+
+
+def _real(within: float) -> Check:
+    return lambda value: type(value) in (int, float) and abs(value) < within
+
+
+def _list(*checks: Check) -> Check:
+    return lambda value: (
+        type(value) is list and len(value) == len(checks) and all(c(v) for c, v in zip(checks, value, strict=True))
+    )
+
+
+def _is_axes(value: Any) -> bool:
+    return type(value) is list and all(_PARTS(axis) and not axis % 2 for axis in value)
+
+
+def _is_shift_line(value: Any) -> bool:
+    tokens, logarithm = _count(1, 1 << 30), _real(20)
+    return _list(tokens, logarithm, tokens, logarithm)(value) and value[0] != value[2]
 
 
 _PARTS = _count(1, 4096)
@@ -58,6 +79,13 @@ _FIELDS: dict[str, dict[str, Check]] = {
         "shift": _number(1 << 20),
         "zero_empty_negative": _choice(False, True),
     },
+    # The rest are a transformer's.
+    "transformer": {"eps": _number(1), "theta": _number(1e12), "axes": _is_axes},
+    "flow": {"variant": lambda value: type(value) is str, "shift": _number(1 << 20), "shift_line": _is_shift_line},
+    "latents": {"scaling": _real(1 << 20), "shift": _real(1000), "statistics_eps": _real(1)},
+    "clip": _ENCODER,
+    "qwen": {"theta": _number(1e12), "eps": _number(1)},
+    "t5": {"max_distance": _count(1, 1 << 20), "eps": _number(1)},
 }
 
 
@@ -86,13 +114,18 @@ def record_metadata(
 ) -> dict[str, str]:
     sources: dict[str, object] = {"unet": unet, "vae": vae, "training": training}
     sources |= {f"text_encoder_{index}": config for index, config in enumerate(encoders)}
-    sections = {
-        section: {name: value for name in _FIELDS[section] if (value := getattr(source, name)) is not None}
-        for section, source in sources.items()
-    }
+    sections = {section: section_of(section, source) for section, source in sources.items()}
     if training.prediction != "flow":
         del sections["training"]["shift"]
     sections["levels"] = {f"heads_{number}": level.heads for number, level in enumerate(unet.levels)}
+    return metadata_of(sections)
+
+
+def section_of(section: str, source: object) -> dict[str, Any]:
+    return {name: value for name in _FIELDS[section] if (value := getattr(source, name)) is not None}
+
+
+def metadata_of(sections: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
     return {FORMAT_KEY: str(FORMAT), RECORD_KEY: json.dumps(sections)}
 
 

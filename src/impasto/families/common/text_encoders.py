@@ -1,19 +1,23 @@
 """Finds the text encoders in a file that has no config, whether it is one encoder or a whole checkpoint."""
 
 import re
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from impasto.families.common.clip import clip_names, infer_clip
+from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named, under
 from impasto.families.common.qwen import infer_qwen, qwen_names
 from impasto.families.common.t5 import infer_t5, t5_names
-from impasto.families.common.validate import UnusableError
+from impasto.families.common.validate import UnusableError, naming
 from impasto.models.clip import TOKEN_TABLE
 from impasto.models.config import CLIP_L, OPENCLIP_G, OPENCLIP_H, ClipConfig
 from impasto.models.qwen import QwenConfig
 from impasto.models.t5 import T5Config
+from impasto.tensors.files.readers import open_file
 
 EncoderKind = Literal["CLIP-L", "CLIP-G", "OpenCLIP-H", "T5", "Qwen3"]
+Design = tuple[str, str]  # an encoder's model_type and width, as transformers' configs have them
 
 # One key that each design has and no other, after any prefix.
 _ANCHOR = re.compile(
@@ -24,6 +28,7 @@ _ANCHOR = re.compile(
     r")\.weight"
 )
 _ANCHOR_ENDS = ("token_embedding.weight", ".q.weight", "attn_q.weight", "q_proj.weight")
+_MODEL_TYPES = {"T5": "t5", "Qwen3": "qwen3"}
 _CLIPS: dict[EncoderKind, ClipConfig] = {"CLIP-L": CLIP_L, "CLIP-G": OPENCLIP_G, "OpenCLIP-H": OPENCLIP_H}
 
 
@@ -49,6 +54,16 @@ def find_text_encoders(tensors: Named) -> list[FoundEncoder]:
         elif not anchor["prefix"].endswith("encoder."):  # CLIP's layers have the same names
             found.append(_qwen(qwen_names(own)))
     return found
+
+
+def encoder_designs(path: Path) -> set[Design]:
+    """Those of the encoders in a file, in an encoder's folder, or in a diffusers folder. A folder needs no weights."""
+    if path.is_dir():
+        configs = (JsonConfig(each / "config.json", optional=True) for each in (path, *path.glob("text_encoder*")))
+        return {(str(c.get("model_type")), str(c.get("hidden_size") or c.get("d_model"))) for c in configs if c.values}
+    with naming(path.name):
+        found = find_text_encoders(open_file(path).tensors)
+    return {(_MODEL_TYPES.get(each.kind, "clip_text_model"), str(each.config.width)) for each in found}
 
 
 def _own(tensors: Named, prefix: str) -> Named:

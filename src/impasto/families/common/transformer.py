@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -15,12 +15,14 @@ from PIL import Image
 
 from impasto.backends.base import Array
 from impasto.errors import RequestError
-from impasto.families.base import DENOISER, Architecture, Defaults, DenoiserShape
+from impasto.families.base import DENOISER, Architecture, Defaults, DenoiserShape, SingleFile
+from impasto.families.common.all_in_one import DENOISER_PREFIX, other_entries, other_sections
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named
-from impasto.families.common.layer_map import LayerMap
+from impasto.families.common.layer_map import LayerMap, stacks_of
 from impasto.families.common.lora_names import LoraModules, encoder_layers, modules_of
 from impasto.families.common.outline import Outline
+from impasto.families.common.record import metadata_of
 from impasto.families.common.validate import Network, UnusableError
 from impasto.families.parts import PartFinder, Wanted
 from impasto.families.text import TextEncoder
@@ -30,7 +32,8 @@ from impasto.graph.graph import Graph
 from impasto.models.config import VaeConfig
 from impasto.models.transformer import PATCH, Positions, Rotary
 from impasto.sampling.levels import FlowLevels, NoiseLevels
-from impasto.tensors.stored import Floats
+from impasto.tensors.files.writing import TensorEntry, kept_entry
+from impasto.tensors.stored import Floats, Tensors
 from impasto.text.vocabulary import Vocabulary
 
 ConfigT = TypeVar("ConfigT")
@@ -49,6 +52,7 @@ class Variant(NamedTuple):
     strength: float = Defaults().strength
     references: int = 0  # the most reference pictures that it takes
     names: str = "$^"  # a pattern for the names of its files, in lower case
+    peer_shifts: Mapping[str, float] = {}  # see `Architecture.peer_shift`
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class Transformer(Architecture, Generic[ConfigT]):
     vocabulary: Vocabulary = field(compare=False)  # another one needs no other plan
 
     prefers_bf16, denoiser_title, published_type = True, "transformer", np.dtype(bfloat16)
+    comes_in_parts = True
     usual_tokens = (1, 512, 512)
     variants: ClassVar[Mapping[str, Variant]]
     diffusers_class: ClassVar[str]
@@ -65,6 +70,8 @@ class Transformer(Architecture, Generic[ConfigT]):
     diffusers_layers: ClassVar[LayerMap]
     lora_layers: ClassVar[LayerMap] = {}  # under names that only LoRA files have
     telling_layers: ClassVar[tuple[str, ...]]  # those that no other family has all of
+    gguf_name: ClassVar[str]  # the architecture as ComfyUI-GGUF knows it
+    quantised_stacks: ClassVar[tuple[str, ...]]  # how the names of the layers that `convert` quantises start
     network: ClassVar[Callable[..., Graph]]
     channels_first: ClassVar[bool] = True  # whether a token holds (channel, dy, dx), or else (dy, dx, channel)
 
@@ -105,6 +112,9 @@ class Transformer(Architecture, Generic[ConfigT]):
     def defaults(self, training: Training) -> Defaults:
         own = self.variants[str(training.variant)]
         return Defaults(own.steps, own.cfg_scale, "euler", "simple", own.guidance, own.strength)
+
+    def peer_shift(self, training: Training, program: str) -> float | None:
+        return self.variants[str(training.variant)].peer_shifts.get(program)
 
     def noise_levels(self, training: Training, size: tuple[int, int], steps: int) -> NoiseLevels:
         line = training.shift_line
@@ -149,6 +159,10 @@ class Transformer(Architecture, Generic[ConfigT]):
     @property
     @abstractmethod
     def rotary(self) -> Rotary: ...
+
+    @property
+    @abstractmethod
+    def eps(self) -> float: ...
 
     @abstractmethod
     def positions(self, text_tokens: int, picture: Grid, *references: Grid) -> Positions:
@@ -196,6 +210,30 @@ class Transformer(Architecture, Generic[ConfigT]):
 
     def lora_modules(self, role: str, tensor_names: tuple[str, ...]) -> LoraModules:
         return _lora_modules(type(self), tensor_names) if role == DENOISER else encoder_layers(tensor_names)
+
+    def single_file(self, tensors: Mapping[str, Tensors], training: Training, *, gguf: bool) -> SingleFile:
+        others = list(other_entries(self.text_encoders, self.vae, tensors, gguf=gguf))
+        entries = [*self._own_entries(tensors[DENOISER], DENOISER_PREFIX if others else ""), *others]
+        flow: dict[str, object] = {"variant": training.variant}
+        if training != self.training(str(training.variant)):
+            flow |= {"shift_line": training.shift_line} if training.shift_line else {"shift": training.shift}
+        own = {"eps": self.eps, "theta": self.rotary.theta, "axes": self.rotary.axes}
+        record = metadata_of(
+            {"transformer": own, "flow": flow, **other_sections(self.text_encoders, self.vae, tensors)}
+        )
+        return SingleFile(entries, record | ({"general.architecture": self.gguf_name} if gguf else {}), [])
+
+    def own_key(self, name: str) -> str:
+        """A tensor's key in the makers' files, from its module's name there and PyTorch's for its parameter."""
+        return name
+
+    def _own_entries(self, tensors: Tensors, prefix: str) -> Iterator[TensorEntry]:
+        for name, stack in stacks_of(tensors, self.own_layers).items():
+            parts = [tensors[each] for each in stack]
+            key, shape = self.own_key(name), (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+            if shape[1:] == (1,):  # the graph holds a learned token as a column
+                key, shape = key.removesuffix(".weight"), (1, shape[0]) if key.endswith(".weight") else shape[:1]
+            yield kept_entry(prefix + key, shape, parts, spared=not key.startswith(self.quantised_stacks))
 
 
 def read_rotary(published: Rotary, head_size: int, settings: JsonConfig | None, axes_key: str) -> Rotary:

@@ -16,11 +16,12 @@ from impasto.families.common.key_names import Named
 from impasto.families.common.layer_map import by_last_layer, unstacked
 from impasto.families.common.lora_names import LEAST_SHARE, LoraLayer
 from impasto.families.common.outline import Outline
+from impasto.families.common.record import NO_RECORD, Record, read_record
 from impasto.families.common.transformer import Transformer
 from impasto.families.common.validate import checked, naming, require_known, shapes_of
 from impasto.families.parts import Reading
 from impasto.families.training import ShiftLine, Training
-from impasto.models.transformer import PATCH
+from impasto.models.transformer import PATCH, Rotary
 from impasto.tensors.files.tensor_file import TensorFile
 
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.", "transformer.", "net.", "")
@@ -55,7 +56,7 @@ class TransformerFamily(Family):
     def read_file(self, file: TensorFile, reading: Reading) -> ModelParts:
         prefix = self._prefix(file.tensors) or ""
         own = {name.removeprefix(prefix): t for name, t in file.tensors.items() if not name.startswith(_OTHER_NETWORKS)}
-        return self._read("single file", file.path, own, None, reading)
+        return self._read("single file", file.path, own, None, reading, read_record(file))
 
     def claims_folder(self, folder: Path) -> bool:
         settings = JsonConfig(_denoiser_folder(folder) / "config.json", optional=True)
@@ -84,7 +85,13 @@ class TransformerFamily(Family):
         return next(filter(holds, _PREFIXES), None)
 
     def _read(
-        self, layout: str, path: Path, tensors: Named, settings: JsonConfig | None, reading: Reading
+        self,
+        layout: str,
+        path: Path,
+        tensors: Named,
+        settings: JsonConfig | None,
+        reading: Reading,
+        record: Record = NO_RECORD,
     ) -> ModelParts:
         kind = type(self._usual)
         if reading.prediction not in (None, "flow"):
@@ -94,18 +101,21 @@ class TransformerFamily(Family):
         with naming(path if settings else path.name):
             tensors = {_with_parameter(name): tensor for name, tensor in tensors.items()}
             whole = by_last_layer(tensors, self._layers)
-            config = kind.infer(Outline("transformer", whole), whole, settings)
+            config = _corrected(kind.infer(Outline("transformer", whole), whole, settings), record)
             denoiser = self._checked(replace(self._usual, config=config), tensors)
         architecture, encoders = kind.assemble(config, reading.parts)
-        variant, notes = _variant(architecture, path, reading.variant)
-        training = architecture.training(variant)
-        if settings:
-            training = _scheduled(training, JsonConfig(path / "scheduler" / "scheduler_config.json", optional=True))
+        schedule, flow = (
+            JsonConfig(path / "scheduler" / "scheduler_config.json", optional=True),
+            record.sections.get("flow", {}),
+        )
+        variant, notes = _variant(architecture, path, reading.variant, flow.get("variant"), schedule)
+        training = _recorded(_scheduled(architecture.training(variant), schedule), flow)
+        spare = {text_role(index): each.spare for index, each in enumerate(encoders) if each}
         networks = {text_role(index): each.tensors if each else {} for index, each in enumerate(encoders)}
         vae = architecture.wanted_vae()
         open_vae = partial(reading.parts.find, vae)
         return ModelParts(
-            layout, architecture, training, {DENOISER: denoiser, **networks}, open_vae, vae.published, notes
+            layout, architecture, training, {DENOISER: denoiser, **networks}, open_vae, vae.published, notes, spare
         )
 
     def _checked(self, architecture: Transformer[Any], tensors: Named) -> Named:
@@ -137,18 +147,42 @@ def _with_parameter(name: str) -> str:
     return name if name.endswith((".weight", ".bias")) else f"{name.removesuffix('.scale')}.weight"
 
 
-def _variant(architecture: Transformer[Any], path: Path, asked: str | None) -> tuple[str, list[str]]:
-    """Variants with the same tensors are told apart by the user, by a folder's index or by the model's name."""
-    possible = architecture.possible_variants()
+def _corrected(config: Any, record: Record) -> Any:
+    own = record.sections.get("transformer", {})
+    axes = tuple(own.get("axes", ()))
+    if (len(axes), sum(axes)) != (len(config.rotary.axes), config.head_size):  # the record may be another model's
+        return config
+    return replace(config, rotary=Rotary(axes, own.get("theta", config.rotary.theta)), eps=own.get("eps", config.eps))
+
+
+def _recorded(training: Training, flow: Mapping[str, Any]) -> Training:
+    """The training with the shift that `convert` took over from a folder, unless the user names another variant."""
+    if flow.get("variant") != training.variant:
+        return training
+    if "shift_line" in flow:
+        return replace(training, shift_line=ShiftLine(*flow["shift_line"]))
+    return replace(training, shift=flow["shift"], shift_line=None) if "shift" in flow else training
+
+
+def _variant(
+    architecture: Transformer[Any], path: Path, asked: str | None, recorded: str | None, schedule: JsonConfig
+) -> tuple[str, list[str]]:
+    """Variants with the same tensors are told apart by the user, by what the model states, or by its name."""
+    possible, variants = architecture.possible_variants(), architecture.variants
     if asked is not None:
         if asked.lower() not in possible:
             raise RequestError(f"{path.name} cannot be the variant {asked[:60]!r}. Choose from: {', '.join(possible)}.")
         return asked.lower(), []
-    stated = architecture.stated_variant(JsonConfig(path / "model_index.json", optional=True))
-    name = next((part for part in path.parts if part.startswith("models--")), path.name).lower()  # in the hub's cache
-    named = (each for each in possible if re.search(architecture.variants[each].names, name))
-    if found := (stated if stated in possible else None) or next(named, None):
-        return found, []
+    stated = recorded or architecture.stated_variant(JsonConfig(path / "model_index.json", optional=True))
+    repositories = (part for part in path.parts if part.startswith("models--"))  # in the hub's cache
+    names = (path.parent.name if path.name == _FOLDER else path.name, *repositories)
+    clues = (
+        *(each for each in possible if each == stated),
+        *(each for name in names for each in possible if re.search(variants[each].names, name.lower())),
+        *(each for each in possible if variants[each].shift == schedule.get("shift")),
+    )
+    if clues:
+        return clues[0], []
     others = " or ".join(f"--variant {each}" for each in possible[1:])
     note = (
         f"Nothing tells which {architecture.title} this is, so it runs as {possible[0]}. If it is not, pass {others}."

@@ -49,8 +49,8 @@ def read_vae_file(file: TensorFile) -> Network[VaeConfig] | None:
     if not any(name.startswith("decoder.") for name in tensors):
         return None
     with naming(file.path.name):
-        tensors = vae_names(tensors)
-        return checked_vae(read_record(file).correct("vae", infer_vae(tensors)), tensors)
+        tensors, record = vae_names(tensors), read_record(file)
+        return checked_vae(record.correct("latents", record.correct("vae", infer_vae(tensors))), tensors)
 
 
 def read_vae_folder(folder: Path) -> Network[VaeConfig]:

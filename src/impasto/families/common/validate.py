@@ -6,7 +6,7 @@ An `UnusableError` says what is wrong without saying where; `naming` adds the fi
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from impasto.errors import ModelError
@@ -46,6 +46,7 @@ def damaged(how: str) -> UnusableError:
 class Network(Generic[ConfigT]):
     config: ConfigT
     tensors: Named  # those that the graphs read, and no others
+    spare: Named = field(default_factory=dict)  # layers that no job runs, which `convert` keeps for other programs
 
 
 def checked_whole(network: str, shapes: Shapes, tensors: Named) -> dict[str, FileTensor]:

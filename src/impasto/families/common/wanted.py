@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from impasto.families.common.clip import checked_lone_clip, clip_config, clip_names
 from impasto.families.common.folders import folder_tensors
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named
 from impasto.families.common.qwen import checked_qwen, qwen_config, qwen_names
+from impasto.families.common.record import read_record
 from impasto.families.common.t5 import checked_t5, t5_config, t5_names
 from impasto.families.common.text_encoders import EncoderKind, find_text_encoders
 from impasto.families.common.tokens import read_vocabulary
@@ -58,7 +59,7 @@ def wanted_qwen(width: int, states: Callable[[QwenConfig], tuple[int, ...]]) -> 
         f"Qwen3-{size}B",
         f"qwen_3_{size}b.safetensors in {repository}",
         "text_encoder",
-        _in_file("Qwen3", width, lambda config, tensors: found(config, tensors, QWEN_VOCABULARY)),
+        _in_file("Qwen3", "qwen", width, lambda config, tensors: found(config, tensors, QWEN_VOCABULARY)),
         from_folder,
         f"qwen3{size}b",
         "vl|embedding",
@@ -72,7 +73,9 @@ def wanted_t5(width: int, subfolder: str) -> Wanted[FoundText[T5Config]]:
         network = checked_t5(t5_config(settings), t5_names(folder_tensors(folder)))
         return FoundText(network, read_vocabulary(_tokenizer(folder), T5_VOCABULARY))
 
-    from_file = _in_file("T5", width, lambda config, tensors: FoundText(checked_t5(config, tensors), T5_VOCABULARY))
+    from_file = _in_file(
+        "T5", "t5", width, lambda config, tensors: FoundText(checked_t5(config, tensors), T5_VOCABULARY)
+    )
     published, names = f"t5xxl_fp16.safetensors {_FLUX_ENCODERS}", "t5(v11)?xxl(encoder|enconly)?"
     return Wanted("text encoder", "T5-XXL", published, subfolder, from_file, from_folder, names, "oldt5|pile|umt5")
 
@@ -88,6 +91,7 @@ def wanted_clip(
             if isinstance(config, ClipConfig) and (config.width == width if width else kind == name):
                 projection = config.projection_width if standard.projection_width else 0
                 own = replace(config, activation=standard.activation, pad_token=standard.pad_token)
+                own = read_record(file).correct("clip", own)
                 return checked_lone_clip(replace(own, projection_width=projection), tensors, penultimate=penultimate)
         return None
 
@@ -121,11 +125,13 @@ def wanted_flux1_vae(usual: VaeConfig) -> Wanted[Network[VaeConfig]]:
 
 
 def _in_file(
-    kind: EncoderKind, width: int, found: Callable[[Any, Named], FoundText[ConfigT]]
+    kind: EncoderKind, section: str, width: int, found: Callable[[Any, Named], FoundText[ConfigT]]
 ) -> Callable[[TensorFile], FoundText[ConfigT] | None]:
     def from_file(file: TensorFile) -> FoundText[ConfigT] | None:
         fitting = (each for each in find_text_encoders(file.tensors) if (each.kind, each.config.width) == (kind, width))
-        return next((found(each.config, each.tensors) for each in fitting), None)
+        return next(
+            (found(read_record(file).correct(section, cast(Any, each.config)), each.tensors) for each in fitting), None
+        )
 
     return from_file
 

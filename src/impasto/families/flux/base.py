@@ -66,6 +66,7 @@ def diffusers_layers(
 class Flux(Transformer[FluxConfig]):
     usual: ClassVar[FluxConfig]
     own_layers = _OWN_LAYERS
+    gguf_name, quantised_stacks = "flux", ("double_blocks.", "single_blocks.")
     network = flux
 
     @classmethod
@@ -99,6 +100,13 @@ class Flux(Transformer[FluxConfig]):
     @property
     def rotary(self) -> Rotary:
         return self.config.rotary
+
+    @property
+    def eps(self) -> float:
+        return self.config.eps
+
+    def own_key(self, name: str) -> str:
+        return name.replace("_norm.weight", "_norm.scale")
 
     def conditioning(
         self, encodings: Sequence[Encoding], size: tuple[int, int], guidance: float, *, negative: bool

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -38,6 +39,7 @@ from impasto.text.vocabulary import T5_VOCABULARY
 _SCHNELL_TOKENS = 256
 _CONTROLS = ("canny", "depth")
 _FIRST_MATRIX = "img_in.weight"
+_PEER_SHIFTS = dict.fromkeys(("ComfyUI", "Forge"), math.exp(1.15))  # they use the shift for a megapixel at every size
 # The upright sizes at which Kontext saw its reference pictures. It saw each on its side too.
 _KONTEXT_SIZES = ((672, 1568), (688, 1504), (720, 1456), (752, 1392), (800, 1328), (832, 1248), (880, 1184),
                   (944, 1104), (1024, 1024))  # fmt: skip
@@ -57,12 +59,12 @@ class Flux1(Flux):
     usual = FluxConfig()
     overflows_f16 = (text_role(1),)
     variants: ClassVar = {
-        "dev": Variant(28, guidance=3.5, names="^(?!.*kontext).*(dev|krea)"),
-        "kontext": Variant(28, guidance=3.5, references=1, names="kontext"),
-        "schnell": Variant(4, shift=1),
-        "fill": Variant(50, guidance=30, strength=1),
-        "canny": Variant(50, guidance=30, names="canny"),
-        "depth": Variant(30, guidance=10, names="depth"),
+        "dev": Variant(28, guidance=3.5, names="^(?!.*kontext).*(dev|krea)", peer_shifts=_PEER_SHIFTS),
+        "kontext": Variant(28, guidance=3.5, references=1, names="kontext", peer_shifts=_PEER_SHIFTS),
+        "schnell": Variant(4, shift=1, peer_shifts={"Forge": math.e}),
+        "fill": Variant(50, guidance=30, strength=1, peer_shifts=_PEER_SHIFTS),
+        "canny": Variant(50, guidance=30, names="canny", peer_shifts=_PEER_SHIFTS),
+        "depth": Variant(30, guidance=10, names="depth", peer_shifts=_PEER_SHIFTS),
     }
     diffusers_class = "FluxTransformer2DModel"
     diffusers_layers = diffusers_layers(
@@ -103,7 +105,8 @@ class Flux1(Flux):
 
     def as_variant(self, name: str) -> tuple[Architecture, Training]:
         _, training = super().as_variant(name)
-        channels = _fill_channels(self.config, self.vae) if name == "fill" else self.config.out_channels
+        latents = 1 + (name in _CONTROLS)
+        channels = _fill_channels(self.config, self.vae) if name == "fill" else latents * self.config.out_channels
         config = replace(self.config, in_channels=channels, embeds_guidance=name != "schnell")
         return Flux1(self.vae, config, _encoders(config, CLIP_L, T5_XXL), self.vocabulary), training
 

@@ -39,6 +39,7 @@ _KLEIN_9B = replace(_KLEIN_4B, width=4096, hidden_width=12288, double_blocks=8, 
 _NAMES = {_KLEIN_4B: "flux2-klein-4b", _KLEIN_9B: "flux2-klein-9b"}
 _STATES = (9, 18, 27)
 _MOST_REFERENCES = 10
+_PEER_SHIFTS = {"ComfyUI": math.exp(2.02)}
 _REFERENCE_SPACING = 10  # between the pictures, along the first axis of the positions
 # Its makers' fit of the best shift's logarithm: a slope and an intercept in tokens, for 10 and for 200 steps.
 _AT_10_STEPS, _AT_200_STEPS, _MOST_FITTED_TOKENS = (8.73809524e-05, 1.89833333), (0.00016927, 0.45666666), 4300
@@ -49,8 +50,10 @@ class Flux2(Flux):
     usual = _KLEIN_4B
     overflows_f16 = (text_role(0),)
     variants: ClassVar = {
-        "distilled": Variant(4, references=_MOST_REFERENCES, names=r"distill|^(?!.*base).*klein.?[49]b"),
-        "base": Variant(50, 4, references=_MOST_REFERENCES, names="base"),
+        "distilled": Variant(
+            4, references=_MOST_REFERENCES, names=r"distill|^(?!.*base).*klein.?[49]b", peer_shifts=_PEER_SHIFTS
+        ),
+        "base": Variant(50, 4, references=_MOST_REFERENCES, names="base", peer_shifts=_PEER_SHIFTS),
     }
     diffusers_class = "Flux2Transformer2DModel"
     diffusers_layers = diffusers_layers(

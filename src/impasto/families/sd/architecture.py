@@ -186,7 +186,7 @@ class StableDiffusion(Architecture):
             return "takes other inputs than a refiner does. Name an ordinary checkpoint."
         return None
 
-    def single_file(self, tensors: Mapping[str, Tensors], training: Training) -> SingleFile:
+    def single_file(self, tensors: Mapping[str, Tensors], training: Training, *, gguf: bool) -> SingleFile:
         entries = ldm_entries(self.family, self.unet, self.vae, self.text_encoders, tensors)
         notes = []
         if training.prediction == "v" and isinstance(self, Sd1):

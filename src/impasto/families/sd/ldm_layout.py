@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from impasto.families.base import DENOISER, VAE, text_role
 from impasto.families.common.clip import VOCABULARY
+from impasto.families.common.ldm_vae import ldm_shape, ldm_vae_entries
 from impasto.families.common.lora_names import modules_of
-from impasto.families.sd.ldm_names import ldm_unet_modules, ldm_vae_module, openclip_name
+from impasto.families.sd.ldm_names import ldm_unet_modules, openclip_name
 from impasto.models.clip import CHUNK_LENGTH, POSITION_TABLE, TOKEN_TABLE, clip
 from impasto.models.config import ClipConfig, UNetConfig, VaeConfig
 from impasto.tensors.files.writing import TensorEntry
@@ -18,7 +19,7 @@ _OPENCLIP = ".model."  # how the prefix of an encoder with OpenCLIP's names ends
 def ldm_entries(
     family: str, unet: UNetConfig, vae: VaeConfig, encoders: Sequence[ClipConfig], tensors: Mapping[str, Tensors]
 ) -> list[TensorEntry]:
-    entries = [*_unet(family, unet, tensors[DENOISER]), *_vae(vae, tensors[VAE])]
+    entries = [*_unet(family, unet, tensors[DENOISER]), *ldm_vae_entries(vae, tensors[VAE], "first_stage_model.")]
     for index, (prefix, config) in enumerate(zip(_encoder_prefixes(family, len(encoders)), encoders, strict=True)):
         # SD 2's files hold a last layer that never runs.
         own = _encoder(replace(config, layers=config.layers + (family == "sd2")), tensors[text_role(index)])
@@ -39,22 +40,8 @@ def _unet(family: str, config: UNetConfig, tensors: Tensors) -> Iterator[TensorE
     filters = ("conv_shortcut", *(("proj_in", "proj_out") if family == "sd1" else ()))
     for name, tensor in tensors.items():
         module, _, parameter = name.rpartition(".")
-        shape = _shape(tensor.shape, as_filter=module.endswith(filters))
+        shape = ldm_shape(tensor.shape, as_filter=module.endswith(filters))
         yield TensorEntry(f"model.diffusion_model.{modules[module]}.{parameter}", shape, (tensor,))
-
-
-def _vae(config: VaeConfig, tensors: Tensors) -> Iterator[TensorEntry]:
-    for name, tensor in tensors.items():
-        module, _, parameter = name.rpartition(".")
-        key = f"first_stage_model.{ldm_vae_module(config, module)}.{parameter}"
-        yield TensorEntry(key, _shape(tensor.shape, as_filter=True), (tensor,))
-
-
-def _shape(shape: tuple[int, ...], *, as_filter: bool) -> tuple[int, ...]:
-    """A matrix and a 1x1 filter are one thing to the graphs, but not to other programs."""
-    if len(shape) == 1 or shape[2:] not in ((), (1, 1)):
-        return shape
-    return (*shape[:2], 1, 1) if as_filter else shape[:2]
 
 
 def _encoder(config: ClipConfig, tensors: Tensors) -> list[TensorEntry]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from impasto.models.config import UNetConfig, VaeConfig
+from impasto.models.config import UNetConfig
 
 _UNET_ENDS = {
     "time_embedding.linear_1": "time_embed.0",
@@ -23,8 +23,6 @@ _RESIDUAL_LAYERS = {
     "conv_shortcut": "skip_connection",
 }
 _UNET_BLOCK = re.compile(r"(.+?\.(resnets|attentions|downsamplers|upsamplers)\.[0-9]+)\.(.+)")
-
-_VAE_ATTENTION = {"group_norm": "norm", "to_q": "q", "to_k": "k", "to_v": "v", "to_out": "proj_out"}
 
 _OPENCLIP_ENDS = {
     "embeddings.token_embedding": "token_embedding.weight",
@@ -76,23 +74,6 @@ def _unet_blocks(config: UNetConfig) -> dict[str, str]:
             number += 1
         blocks[f"up_blocks.{index}.upsamplers.0"] = f"output_blocks.{number - 1}.{2 if level.up[-1] else 1}"
     return blocks
-
-
-def ldm_vae_module(config: VaeConfig, module: str) -> str:
-    match module.split("."):
-        case [half, "conv_norm_out"]:
-            return f"{half}.norm_out"
-        case [half, "mid_block", "attentions", "0", layer, *_]:
-            return f"{half}.mid.attn_1.{_VAE_ATTENTION[layer]}"
-        case [half, "mid_block", "resnets", index, layer]:
-            return f"{half}.mid.block_{int(index) + 1}.{layer}"
-        case [half, blocks, number, kind, index, layer]:
-            side = blocks.removesuffix("_blocks")
-            level = f"{half}.{side}.{len(config.channels) - 1 - int(number) if side == 'up' else number}"
-            if kind != "resnets":
-                return f"{level}.{side}sample.conv"
-            return f"{level}.block.{index}.{'nin_shortcut' if layer == 'conv_shortcut' else layer}"
-    return module
 
 
 def openclip_name(name: str) -> str:

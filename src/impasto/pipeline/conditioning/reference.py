@@ -24,10 +24,10 @@ from impasto.pipeline.images.autoencoder import signed
 from impasto.pipeline.images.read import GivenPicture, on_white, read_picture
 from impasto.pipeline.images.source import Source
 from impasto.pipeline.model import Model
+from impasto.pipeline.png_text.syntax import REFERENCES_FIELD
 from impasto.pipeline.request import Request
 from impasto.pipeline.stages import Wiring
 
-REFERENCES_FIELD = "Reference images"
 _TOKENS_INPUT, _ROTATIONS_INPUT = "reference_tokens", "reference_rotations"
 
 

@@ -1,13 +1,15 @@
 """Spells the graph that ComfyUI keeps in a picture as A1111's parameters, as far as it is made of the plain nodes."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from impasto.errors import RequestError
-from impasto.pipeline.png_text.syntax import format_parameters
+from impasto.families.training import ShiftLine
+from impasto.pipeline.png_text.syntax import OWN_SHIFT, REFERENCES_FIELD, format_parameters
 from impasto.sampling.samplers import find_sampler
 from impasto.sampling.schedules import schedule_label
 from impasto.text.lora_tags import format_tag
@@ -17,7 +19,7 @@ _SAMPLERS = ("KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdva
 # These change nothing that the parameters do not already say.
 _PLAIN = re.compile(
     r"(Save|Preview)\w+|VAE(De|En)code(Tiled)?|KSamplerSelect|RandomNoise|Basic(Scheduler|Guider)|CFGGuider|"
-    r"Primitive\w+|LoadImage(Mask)?|ConditioningZeroOut"
+    r"Primitive\w+|LoadImage(Mask)?|ConditioningZeroOut|Flux2Scheduler|FluxKontextImageScale|GetImageSize"
 )
 _LATENT_UPSCALERS = {"bilinear": "Latent", "nearest-exact": "Latent (nearest-exact)", "bicubic": "Latent (bicubic)"}
 
@@ -105,12 +107,15 @@ def _parameters(graph: _Graph) -> str | None:
     loader = graph.first("CheckpointLoader(Simple)?|UNETLoader|UnetLoaderGGUF", model, "model")
     clips = graph.first("(Dual|Triple)?CLIPLoader(GGUF)?", first)
     skip = graph.value(graph.first("CLIPSetLastLayer", positive), "stop_at_clip_layer")
+    references = graph.all("ReferenceLatent", positive, "conditioning", "positive")
+    graph.all("ReferenceLatent", graph.source(guider, "negative"), "conditioning")
+    guidance = graph.first("FluxGuidance|CLIPTextEncodeFlux", positive)
     fields = {
         "Steps": graph.setting(first, "steps"),
         "Sampler": _sampler_label(graph.setting(first, "sampler_name")),
         "Schedule type": _schedule_label(graph.setting(first, "scheduler")),
         "CFG scale": 1 if guider.kind == "BasicGuider" else graph.setting(first, "cfg"),
-        "Distilled CFG Scale": graph.value(graph.first("FluxGuidance", positive), "guidance"),
+        "Distilled CFG Scale": graph.value(guidance, "guidance"),
         **_training(graph, model),
         "Seed": graph.setting(first, "seed", "noise_seed"),
         **_canvas(graph, first),
@@ -119,7 +124,12 @@ def _parameters(graph: _Graph) -> str | None:
         **{f"Text encoder {n}": graph.value(clips, f"clip_name{n}", *["clip_name"] * (n == 1)) for n in (1, 2, 3)},
         "Clip skip": -skip if skip and skip < -1 else None,
         "RNG": "CPU",
+        REFERENCES_FIELD: len(references) or None,
     }
+    if references and fields.get("Denoising strength") == 1 and fields.get("Mask blur") is None:
+        del fields["Denoising strength"]  # the reference only gives its size to the noise
+    if graph.first("Flux2Scheduler", first, "sigmas"):
+        fields |= {"Schedule type": schedule_label("simple"), "Shift": OWN_SHIFT}
     if len(later) == 1:
         fields |= _second_pass(graph, later[0], first)
     tags = [_lora_tag(graph, node) for node in reversed(graph.all("LoraLoader(ModelOnly)?", model, "model"))]
@@ -132,6 +142,13 @@ def _training(graph: _Graph, model: _Node | None) -> dict[str, object]:
     """What the user told ComfyUI of how the model was trained."""
     if flow := graph.first("ModelSampling(SD3|AuraFlow)", model, "model"):
         return {"Prediction": "flow", "Shift": graph.value(flow, "shift")}
+    if flux := graph.first("ModelSamplingFlux", model, "model"):
+        width, height, least, most = (
+            graph.value(flux, name) for name in ("width", "height", "base_shift", "max_shift")
+        )
+        if None in (width, height, least, most):
+            return {"Shift": OWN_SHIFT}  # its size comes from another node, which is then the picture's
+        return {"Shift": f"{math.exp(ShiftLine(at_few=least, at_many=most).at(width * height // 16**2)):.10g}"}
     told = graph.first("ModelSamplingDiscrete", model, "model")
     kind = graph.value(told, "sampling")
     return {

@@ -16,10 +16,10 @@ _MOST_LISTED = 20
 def differences(old: Recipe, new: Recipe) -> Iterator[str]:
     """A note on each file that is not the one that made the picture, and on another precision."""
     files = [
-        (row.setting.replace("_", " ") if row.kind == "checkpoint" else row.kind, old.file(key), new.file(key))
+        (row.setting.replace("_", " ") if row.kind == "checkpoint" else row.kind, then, now)
         for row in FIELDS
         if row.kind and row.setting
-        for key in (row.key, *old.numbered(row.key))
+        for then, now in _pairs(old, new, row.key)
     ]
     units = zip(old.units.values(), new.units.values(), strict=False)
     files += [("ControlNet", control_model(then), control_model(now)) for then, now in units]
@@ -29,6 +29,14 @@ def differences(old: Recipe, new: Recipe) -> Iterator[str]:
     if (precision := old.fields.get("Precision")) not in (None, new.fields["Precision"]):
         yield f"The picture was made in {str(precision)[:20]}, not {new.fields['Precision']}."
     yield from _prompt_files(old, new)
+
+
+def _pairs(old: Recipe, new: Recipe, key: str) -> list[tuple[NamedFile, NamedFile]]:
+    """A field's files then and now. Programs number files in any order, so those that both have are left out."""
+    then, now = ([recipe.file(each) for each in recipe.numbered(key)] for recipe in (old, new))
+    gone = [file for file in then if all(_differ(file, other) for other in now)]
+    added = [file for file in now if all(_differ(other, file) for other in then)]
+    return [(old.file(key), new.file(key)), *zip(gone, added, strict=False)]
 
 
 def _prompt_files(old: Recipe, new: Recipe) -> Iterator[str]:

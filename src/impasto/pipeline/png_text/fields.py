@@ -13,7 +13,7 @@ from impasto.graph.values import Precision
 from impasto.graph.weight import BlockType
 from impasto.pipeline.layout import MemorySavings
 from impasto.pipeline.model import ModelOnDevice
-from impasto.pipeline.png_text.syntax import format_hashes, title
+from impasto.pipeline.png_text.syntax import OWN_SHIFT, format_hashes, title
 from impasto.pipeline.prepare import PreparedRequest
 from impasto.pipeline.request import UPSCALERS, Request
 from impasto.pipeline.settings import Settings
@@ -87,6 +87,10 @@ def _sampler(name: str) -> str:
     return name  # as it is, since it may imply a schedule
 
 
+def _shift(text: str) -> float | None:
+    return None if text == OWN_SHIFT else float(text)
+
+
 def _size(made: Made) -> str:
     return "{}x{}".format(*made.settings.sizes[0])
 
@@ -130,7 +134,7 @@ FIELDS = (
     _Field("Steps", "steps", lambda m: m.settings.steps, int),
     _Field("Sampler", "sampler", lambda m: m.settings.sampler.label, _sampler),
     _Field("Schedule type", "scheduler", lambda m: schedule_label(m.settings.scheduler), find_schedule),
-    _Field("Shift", "shift", lambda m: m.settings.solving.shift, float, of_model=True),
+    _Field("Shift", "shift", lambda m: m.settings.solving.shift, _shift, of_model=True),
     _Field(
         "Noise Schedule",
         "zero_terminal_snr",

@@ -31,7 +31,7 @@ _WEB_UI = (_SLASHES, _BRACES, _EMBEDDING, _BROKEN_TAG)
 _COMFYUI = (r"[\[\]]|\bBREAK\b", _AND, _HASH, _SLASHES, _BRACES, _BROKEN_TAG)
 _PROGRAMS = {r"v1\.[0-7]\.": (*_WEB_UI, _HASH), r"[vf]?\d+\.\d": _WEB_UI, "ComfyUI": _COMFYUI}
 # Other programs write these for transformers, which take a prompt as it is typed.
-_TRANSFORMER_FIELDS = {"Distilled CFG Scale", "Shift", "Text encoder 1"}
+_TRANSFORMER_FIELDS = {"Distilled CFG Scale", "Shift", "Text encoder 1", "Module 2"}
 
 
 def migrated(prompt: str, negative: str, fields: Mapping[str, str]) -> tuple[str, str, dict[str, str]]:

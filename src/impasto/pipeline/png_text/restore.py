@@ -10,11 +10,10 @@ from impasto.checkpoints.control_type import CONTROL_TYPES
 from impasto.checkpoints.sources import NamedFile
 from impasto.checkpoints.usual_folders import Kind
 from impasto.pipeline.conditioning.control_unit import MODES
-from impasto.pipeline.conditioning.reference import REFERENCES_FIELD
 from impasto.pipeline.images.read import read_picture
 from impasto.pipeline.png_text.fields import FIELDS, RecordedField
 from impasto.pipeline.png_text.recipe import Recipe, named_file
-from impasto.pipeline.png_text.syntax import title
+from impasto.pipeline.png_text.syntax import REFERENCES_FIELD, title
 from impasto.sampling.samplers import automatic_schedule, find_sampler
 
 FindFile = Callable[[Kind, NamedFile], Path | None]

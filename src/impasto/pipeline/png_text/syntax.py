@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from impasto.errors import RequestError
 
 MAX_CHARACTERS = 1_000_000
+REFERENCES_FIELD = "Reference images"
+OWN_SHIFT = "Automatic"  # the model's own, where the picture's maker would otherwise have used another
 MAIN_FIELDS = frozenset({"Steps", "Sampler", "CFG scale", "Seed", "Size"})
 
 _FEWEST_FIELDS = 3  # a last line with fewer is part of the prompt

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from impasto.errors import ModelError
 from impasto.tensors.stored import StoredTensor
 
-TYPES = ("f16", "q8_0", "q5_0", "q5_1", "q4_0", "q4_1")
+FLOAT_TYPES: dict[str, np.dtype[Any]] = {"f16": np.dtype("f2"), "bf16": np.dtype(bfloat16), "f32": np.dtype("f4")}
+BLOCK_TYPES = ("q8_0", "q5_0", "q5_1", "q4_0", "q4_1")
 BLOCK = 32  # the elements that share a scale, in each quantised type
 
 _AT_ONCE = 1 << 20  # elements that are checked or quantised together
@@ -28,14 +30,22 @@ class TensorEntry:
     parts: tuple[StoredTensor, ...] = ()
     transposed: bool = False
     type: str = "f16"
+    spared: bool = False  # whether it keeps its type when others are quantised
 
     @property
     def nbytes(self) -> int:
-        if self.type == "f16":
-            return 2 * math.prod(self.shape)
+        if self.type in FLOAT_TYPES:
+            return FLOAT_TYPES[self.type].itemsize * math.prod(self.shape)
         import gguf
 
         return math.prod(gguf.quant_shape_to_byte_shape(self.shape, _ggml_type(self.type)))
+
+
+def kept_entry(key: str, shape: tuple[int, ...], parts: Sequence[StoredTensor], *, spared: bool) -> TensorEntry:
+    """An entry in the narrowest type that holds its parts as a job reads them."""
+    dtypes = {part.dtype for part in parts}
+    kind = next((name for name, dtype in FLOAT_TYPES.items() if dtypes == {dtype}), "f32")
+    return TensorEntry(key, shape, tuple(parts), type=kind, spared=spared)
 
 
 OnWritten = Callable[[TensorEntry], None]
@@ -47,7 +57,11 @@ def write_safetensors(
     header: dict[str, Any] = {"__metadata__": {**metadata, "format": "pt"}}
     size = 0
     for entry in entries:
-        header[entry.key] = {"dtype": "F16", "shape": entry.shape, "data_offsets": [size, size + entry.nbytes]}
+        header[entry.key] = {
+            "dtype": entry.type.upper(),
+            "shape": entry.shape,
+            "data_offsets": [size, size + entry.nbytes],
+        }
         size += entry.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -78,22 +92,26 @@ def write_gguf(path: Path, entries: Sequence[TensorEntry], metadata: Mapping[str
 
 def _encoded(entries: Iterable[TensorEntry], written: OnWritten) -> Iterator[NDArray[Any]]:
     for entry in entries:
-        yield _halves(entry) if entry.type == "f16" else _quantised(_halves(entry), entry)
+        values = _values(entry, FLOAT_TYPES.get(entry.type, FLOAT_TYPES["f16"]))
+        yield values.view(np.uint8) if entry.type in FLOAT_TYPES else _quantised(values, entry)
         written(entry)
 
 
-def _halves(entry: TensorEntry) -> NDArray[np.float16]:
-    """An entry's values as flat float16. A part that is longer than the entry is cut."""
+def _values(entry: TensorEntry, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An entry's values, flat. A part that is longer than the entry is cut."""
     if not entry.parts:
-        return np.zeros(math.prod(entry.shape), np.float16)
+        return np.zeros(math.prod(entry.shape), dtype)
     with np.errstate(over="ignore"):
-        arrays = [part.read().astype(np.float16, copy=False) for part in entry.parts]
+        arrays = [
+            (part if part.dtype == dtype else part.exact()).read().astype(dtype, copy=False) for part in entry.parts
+        ]
     array = np.concatenate(arrays) if arrays[1:] else arrays[0]
     flat = (array.T if entry.transposed else array).ravel()[: math.prod(entry.shape)]
+    exponent = np.array(np.inf, dtype).view(f"u{dtype.itemsize}")
     for run in _runs(flat):
-        if ((run.view(np.uint16) & 0x7C00) == 0x7C00).any():  # all exponent bits; np.isfinite is slow on float16
+        if ((run.view(exponent.dtype) & exponent) == exponent).any():  # np.isfinite is slow on 16 bits
             raise ModelError(
-                f"{entry.key} holds NaN or a number too large for float16. "
+                f"{entry.key} holds NaN or a number too large for {dtype}. "
                 "The model is damaged, or a LoRA that was merged into it is damaged or too strong."
             )
     return flat
@@ -108,7 +126,7 @@ def _quantised(flat: NDArray[np.float16], entry: TensorEntry) -> NDArray[np.uint
     return np.concatenate([gguf.quantize(run.astype(np.float32).reshape(-1, width), kind) for run in _runs(flat)])
 
 
-def _runs(flat: NDArray[np.float16]) -> Iterator[NDArray[np.float16]]:
+def _runs(flat: NDArray[Any]) -> Iterator[NDArray[Any]]:
     return (flat[start : start + _AT_ONCE] for start in range(0, flat.size, _AT_ONCE))
 
 

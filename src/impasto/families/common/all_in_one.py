@@ -1,0 +1,48 @@
+"""A transformer's other networks as an all-in-one file holds them, with what their shapes do not show."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from impasto.families.base import VAE, text_role
+from impasto.families.common.clip import ClipPooler
+from impasto.families.common.ldm_vae import ldm_vae_entries
+from impasto.families.common.qwen import QwenEncoder
+from impasto.families.common.record import section_of
+from impasto.families.common.t5 import T5Encoder
+from impasto.families.text import TextEncoder
+from impasto.models.config import VaeConfig
+from impasto.models.qwen import QWEN3_8B
+from impasto.tensors.files.writing import TensorEntry, kept_entry
+from impasto.tensors.stored import Tensors
+
+DENOISER_PREFIX = "model.diffusion_model."
+_TABLES = ("embed", "shared.", "relative_attention_bias")
+
+
+def other_entries(
+    encoders: Sequence[TextEncoder], vae: VaeConfig, tensors: Mapping[str, Tensors], *, gguf: bool
+) -> Iterator[TensorEntry]:
+    for index, encoder in enumerate(encoders):
+        prefix = f"text_encoders.{_place(encoder, gguf=gguf)}."
+        for name, tensor in tensors[text_role(index)].items():
+            yield kept_entry(prefix + name, tensor.shape, [tensor], spared=any(word in name for word in _TABLES))
+    for entry in ldm_vae_entries(vae, tensors[VAE], "vae."):
+        yield kept_entry(entry.key, entry.shape, entry.parts, spared=True)
+
+
+def other_sections(
+    encoders: Sequence[TextEncoder], vae: VaeConfig, tensors: Mapping[str, Tensors]
+) -> dict[str, dict[str, Any]]:
+    sources: dict[str, object] = dict.fromkeys(("vae", "latents"), vae) if tensors[VAE] else {}
+    for index, encoder in enumerate(encoders):
+        assert isinstance(encoder, QwenEncoder | T5Encoder | ClipPooler)
+        if tensors[text_role(index)]:
+            sources["clip" if isinstance(encoder, ClipPooler) else encoder.vocabulary] = encoder.config
+    return {section: section_of(section, source) for section, source in sources.items()}
+
+
+def _place(encoder: TextEncoder, *, gguf: bool) -> str:
+    """ComfyUI's path. Only stable-diffusion.cpp takes encoders from a GGUF file, and it has its own for Qwen3."""
+    if not isinstance(encoder, QwenEncoder):
+        return "t5xxl.transformer" if isinstance(encoder, T5Encoder) else "clip_l.transformer.text_model"
+    return "llm.model" if gguf else f"qwen3_{8 if encoder.config.width == QWEN3_8B.width else 4}b.transformer.model"

@@ -1,0 +1,130 @@
+"""Whole jobs of transformers on quantised files and with tiny decoders, and the memory that they hold."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from support.internals import setup_of
+from support.pipelines import PROMPT, Watch, assert_same_picture, blots, difference, load
+from support.transformers import FAMILIES, part_files, save, small_file, taef, tiny_autoencoder_file
+
+from impasto import Preview
+from impasto.families.latents import LatentFormat
+from impasto.pipeline.model import Model, ModelOnDevice
+from impasto.pipeline.request import Request
+from impasto.reports.dry_run import dry_run
+from impasto.reports.memory import report_memory
+
+JOB = {"width": 48, "height": 32, "steps": 2, "cfg_scale": 1, "seed": 7}
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def fp8(weight):
+    codes = (weight / (scale := weight.abs().max() / 448)).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale": scale}, codes.float() * scale
+
+
+def convrot(weight):
+    small = (torch.ones(4, 4) - 2 * torch.eye(4).flip(0)) / 2
+
+    def rotated(matrix):
+        return (matrix.reshape(-1, 16) @ torch.kron(small, small)).reshape(matrix.shape)
+
+    scale = rotated(weight).abs().amax(1, keepdim=True) / 127
+    codes = (rotated(weight) / scale).round()
+    text = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 16})
+    marker = torch.tensor(list(text.encode()), dtype=torch.uint8)
+    return {"weight": codes.to(torch.int8), "weight_scale": scale, "comfy_quant": marker}, rotated(codes * scale)
+
+
+def nvfp4(weight):
+    """In ComfyUI's order."""
+    rows, groups, second = len(weight), weight.reshape(len(weight), -1, 16), weight.abs().max() / (6 * 448)
+    scales = (groups.abs().amax(2, keepdim=True) / (6 * second)).to(torch.float8_e4m3fn)
+    steps = (groups.abs()[..., None] / (scales.float() * second)[..., None] - E2M1).abs().argmin(3)
+    codes = (steps + 8 * (groups < 0)).to(torch.uint8).reshape(rows, -1)
+    padded = torch.nn.functional.pad(scales[..., 0].view(torch.uint8), (0, -groups.shape[1] % 4, 0, -rows % 128))
+    tiled = padded.reshape(-1, 4, 32, padded.shape[1] // 4, 4).permute(0, 3, 2, 1, 4).reshape(padded.shape)
+    marker = torch.tensor(list(b'{"format": "nvfp4"}'), dtype=torch.uint8)
+    parts = {"weight": codes[:, ::2] << 4 | codes[:, 1::2], "weight_scale": tiled.view(torch.float8_e4m3fn)}
+    wide = (E2M1[steps] * groups.sign() * scales.float() * second).reshape(weight.shape)
+    return parts | {"weight_scale_2": second, "comfy_quant": marker}, wide
+
+
+def is_layer(key, tensor, block):
+    return key.endswith(".weight") and tensor.ndim == 2 and not tensor.shape[1] % block and "position" not in key
+
+
+def write_scaled(tensors, path, encode):
+    """Writes the quantised file, and gives the values that it stands for."""
+    stored, wide = dict(tensors), dict(tensors)
+    for key in (key for key, tensor in tensors.items() if is_layer(key, tensor, 16)):
+        parts, wide[key] = encode(tensors[key])
+        stored |= {key.removesuffix("weight") + name: part for name, part in parts.items()}
+    save(stored, path.with_suffix(".safetensors"))
+    return wide
+
+
+def write_gguf(tensors, path, _):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer, wide, kind = gguf.GGUFWriter(path.with_suffix(".gguf"), "flux"), {}, gguf.GGMLQuantizationType
+    for key, tensor in tensors.items():
+        stored = kind.Q4_0 if is_layer(key, tensor, 32) else kind.F32
+        writer.add_tensor(key, data := gguf.quantize(tensor.numpy(), stored), raw_dtype=stored)
+        wide[key] = torch.tensor(gguf.dequantize(data, stored))
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    return wide
+
+
+def draw(model, **options):
+    with load(model, "cpu", **options) as pipe:
+        return np.stack(pipe.generate(PROMPT, **JOB).images)
+
+
+@pytest.mark.parametrize(("name", "encode"), [("flux1", fp8), ("z-image", convrot), ("flux2", nvfp4), ("flux2", None)])
+def test_quantised_denoisers_and_encoders_draw_what_their_widened_weights_do(name, encode, tmp_path):
+    for place, tensors in part_files(name).items():
+        if place.startswith("vae/"):
+            save(tensors, tmp_path / "small" / f"{place}.safetensors")
+        else:
+            tensors = (write_scaled if encode else write_gguf)(tensors, tmp_path / "small" / place, encode)
+        save(tensors, tmp_path / "wide" / f"{place}.safetensors")
+    want = draw(name, models=tmp_path / "wide")
+    assert_same_picture(draw(name, models=tmp_path / "small", precision="f32"), want, "f32" if encode else "f16")
+    assert_same_picture(draw(name, models=tmp_path / "small"), want, "f16")
+    assert difference(want, draw(small_file(name))) > 0.1
+
+
+@pytest.mark.parametrize(("name", "channels"), [("z-image", 16), ("flux2", 32)])
+def test_tiny_decoders_take_the_latent_as_the_denoiser_leaves_it(name, channels, monkeypatch):
+    latents, to_vae, events = [], LatentFormat.to_vae, []
+    monkeypatch.setattr(LatentFormat, "to_vae", lambda self, latent: to_vae(self, latents.append(latent) or latent))
+    with load(small_file(name), "cpu") as pipe:
+        pipe.generate(PROMPT, **JOB, preview_every=1, on_event=events.append)
+        tiny = dict.fromkeys(("taesd", "previewer"), tiny_autoencoder_file(channels))
+        (got,) = pipe.generate(PROMPT, **JOB, **tiny, on_event=events.append).images
+    latent = torch.tensor(latents[0]).reshape(1, 4, 6, channels).permute(0, 3, 1, 2)
+    with torch.no_grad():
+        want = (taef(channels).decode(latent).sample[0].permute(1, 2, 0).numpy().clip(-1, 1) + 1) * 127.5
+    assert difference(np.asarray(got), want) < 0.5
+    previews = [event.image for event in events if isinstance(event, Preview)]
+    assert {image.size for image in previews} == {(6, 4), (48, 32)}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_memory_says_what_the_job_holds(name):
+    job = JOB | {"cfg_scale": 2} | ({"reference": [blots(32, 48)]} if name == "flux2" else {})
+    with load(small_file(name), "cpu") as pipe:
+        own, watch = setup_of(pipe), Watch(pipe)
+        setup = ModelOnDevice.open(Model.named(small_file(name)), own.options, own.backend)
+        usage = report_memory(dry_run(setup, Request(prompt=PROMPT * 9, **job))).usage
+        pipe.generate(PROMPT * 9, **job)
+        assert watch.held_bytes == usage.weights_bytes + usage.arena_bytes
