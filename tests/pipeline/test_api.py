@@ -41,14 +41,16 @@ RECORDS = {
     "PassReport": "width height engine seconds",
 }
 METHODS = {
-    "load": "model device precision vae prediction threads conv max_memory type lora_dir embedding_dir models",
+    "load": "model device precision vae text_encoders prediction variant threads conv max_memory type lora_dir "
+    "embedding_dir models",
     "generate": "self prompt on_event keep_images settings",
-    "switch": "self model vae prediction",
+    "switch": "self model vae text_encoders prediction variant",
     "close": "self",
 }
 SETTINGS = (
-    "prompt negative_prompt width height steps cfg_scale seed count batch_size sampler scheduler rng clip_skip "
-    "hires_scale hires_steps hires_strength hires_upscaler engine strict image strength mask "
+    "prompt negative_prompt width height steps cfg_scale guidance seed count batch_size sampler scheduler shift "
+    "zero_terminal_snr eta noise_seed_delta rng clip_skip hires_scale hires_steps hires_strength hires_upscaler "
+    "hires_sampler hires_scheduler engine strict image strength mask reference "
     "loras control refiner refiner_switch taesd preview_every previewer"
 )
 UPSCALER = {
