@@ -19,7 +19,6 @@ from impasto.checkpoints.convert import convert
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.checkpoints.lora.apply import LoraUse, apply_loras
 from impasto.errors import ModelError, RequestError
-from impasto.families.sd.ldm_layout import ldm_entries
 from impasto.tensors.files.readers import open_file
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "converted"
@@ -66,7 +65,9 @@ def test_from_single_file(tmp_path, name):
 def test_names_and_shapes_equal_the_published_files(tmp_path, layout):
     listing = read_layout(layout)
     path = write_layout(tmp_path / "model.safetensors", listing)
-    got = {entry.key: entry.shape for entry in ldm_entries(open_checkpoint(path))}
+    model = open_checkpoint(path)
+    single = model.architecture.single_file(model.tensors, model.training, gguf=False)
+    got = {entry.key: entry.shape for entry in single.entries}
     path.unlink()
     unused = ("position_ids", "logit_scale", "cond_stage_model.model.text_projection")
     networks = ("model.", "first_stage_model.", "cond_stage_model.", "conditioner.")
@@ -89,7 +90,8 @@ def test_nothing_is_lost_but_rounding(tmp_path, suffix):
 def test_quantised_tensors_equal_the_gguf_packages(tmp_path, kind):
     convert(demo(), path := tmp_path / "model.gguf", kind)
     model = demo()
-    sources = {entry.key: entry for entry in model.architecture.single_file(model.tensors, model.training).entries}
+    single = model.architecture.single_file(model.tensors, model.training, gguf=True)
+    sources = {entry.key: entry for entry in single.entries}
     tensors = gguf.GGUFReader(path).tensors
     quantised = [tensor for tensor in tensors if tensor.tensor_type.name != "F16"]
     assert {tensor.tensor_type.name for tensor in quantised} == {kind.upper()}

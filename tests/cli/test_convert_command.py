@@ -32,7 +32,7 @@ def test_loras_and_their_weights(impasto):
     [
         (("-o", "a.ckpt"), ".safetensors or .gguf"),
         (("-o", "a.safetensors", "--type", "q4_0"), "Name the output a.gguf"),
-        (("-o", "a.gguf", "--type", "q3_k"), "Choose from: f16, q8_0"),
+        (("-o", "a.gguf", "--type", "q3_k"), "Choose from: auto, f16, bf16, q8_0"),
         (("-o", "old.gguf"), "--force"),
         (("-o", "old.gguf/a.gguf"), "Cannot write"),
         (("-o", "a.gguf", "--lora", "gone.safetensors:0.5"), "Cannot read the LoRA gone.safetensors"),

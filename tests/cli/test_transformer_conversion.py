@@ -65,6 +65,20 @@ def test_a_lone_denoiser_stays_one_unless_flags_name_its_parts(impasto):
     assert np.array_equal(picture(impasto, "two.safetensors", "--models", models), picture(impasto, source))
 
 
+def test_a_lora_is_merged_into_the_rows_of_a_fused_layer(impasto):
+    own = part_files("flux2")["diffusion_models/flux2"]
+    state, draw = {key: tensor.bfloat16() for key, tensor in own.items()}, torch.Generator().manual_seed(0)
+    up, down = (torch.randn(shape, generator=draw) / 20 for shape in ((64, 2), (2, 64)))
+    layer = "transformer.transformer_blocks.0.attn.to_k"
+    lora = save({f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}, "ink.safetensors")
+    impasto("convert", save(state, "bf16.safetensors"), "--lora", f"{lora}:0.5", "-o", "inked.safetensors")
+    got, fused = load_file("inked.safetensors"), "double_blocks.0.img_attn.qkv.weight"
+    want = state.pop(fused).float()
+    want[64:128] += 0.5 * up @ down
+    torch.testing.assert_close(got.pop(fused), want, rtol=1e-3, atol=1e-6)
+    torch.testing.assert_close(got, state, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("name", "stated"), [("z-image", "lumina2"), ("flux2", "flux")])
 def test_gguf_is_as_comfyui_gguf_has_it_and_converts_back(impasto, name, stated):
     state = {key: tensor.bfloat16() for key, tensor in part_files(name)[f"diffusion_models/{name}"].items()}

@@ -16,7 +16,7 @@ from impasto.families.common.key_names import Named
 from impasto.families.common.layer_map import layer_map
 from impasto.families.common.outline import Outline
 from impasto.families.common.qwen import MAX_TOKENS, QwenEncoder
-from impasto.families.common.transformer import Grid, Transformer, Variant, read_rotary
+from impasto.families.common.transformer import Grid, ModelVariant, Transformer, read_rotary
 from impasto.families.common.transformer_family import TransformerFamily
 from impasto.families.common.validate import MAX_LAYERS, Network, require_divisible, require_within
 from impasto.families.common.wanted import wanted_flux1_vae, wanted_qwen
@@ -57,9 +57,9 @@ class ZImage(Transformer[ZImageConfig]):
     overflows_f16 = (text_role(0),)
     usual_tokens = (1, 128, MAX_TOKENS)
     variants: ClassVar = {
-        "turbo": Variant(8, shift=3, names=r"turbo|(?<![a-z])zit(?![a-z])"),
+        "turbo": ModelVariant(8, shift=3, names=r"turbo|(?<![a-z])zit(?![a-z])"),
         # The base model's own files are called by the family's name and a precision.
-        "base": Variant(
+        "base": ModelVariant(
             50,
             5,
             shift=6,

@@ -42,7 +42,7 @@ Grid = tuple[int, int]  # a picture's rows and columns of tokens
 NATIVE_SIZE = 1024
 
 
-class Variant(NamedTuple):
+class ModelVariant(NamedTuple):
     """One of the models that share an architecture."""
 
     steps: int
@@ -64,7 +64,7 @@ class Transformer(Architecture, Generic[ConfigT]):
     prefers_bf16, denoiser_title, published_type = True, "transformer", np.dtype(bfloat16)
     comes_in_parts = True
     usual_tokens = (1, 512, 512)
-    variants: ClassVar[Mapping[str, Variant]]
+    variants: ClassVar[Mapping[str, ModelVariant]]
     diffusers_class: ClassVar[str]
     own_layers: ClassVar[LayerMap]  # under the names of the model's own code, which ComfyUI keeps
     diffusers_layers: ClassVar[LayerMap]

@@ -19,7 +19,7 @@ from impasto.families.common.key_names import Named
 from impasto.families.common.layer_map import layer_map
 from impasto.families.common.outline import Outline
 from impasto.families.common.t5 import T5Encoder
-from impasto.families.common.transformer import Grid, Variant
+from impasto.families.common.transformer import Grid, ModelVariant
 from impasto.families.common.transformer_family import TransformerFamily
 from impasto.families.common.validate import Network, UnusableError
 from impasto.families.common.wanted import wanted_clip, wanted_flux1_vae, wanted_t5
@@ -59,12 +59,12 @@ class Flux1(Flux):
     usual = FluxConfig()
     overflows_f16 = (text_role(1),)
     variants: ClassVar = {
-        "dev": Variant(28, guidance=3.5, names="^(?!.*kontext).*(dev|krea)", peer_shifts=_PEER_SHIFTS),
-        "kontext": Variant(28, guidance=3.5, references=1, names="kontext", peer_shifts=_PEER_SHIFTS),
-        "schnell": Variant(4, shift=1, peer_shifts={"Forge": math.e}),
-        "fill": Variant(50, guidance=30, strength=1, peer_shifts=_PEER_SHIFTS),
-        "canny": Variant(50, guidance=30, names="canny", peer_shifts=_PEER_SHIFTS),
-        "depth": Variant(30, guidance=10, names="depth", peer_shifts=_PEER_SHIFTS),
+        "dev": ModelVariant(28, guidance=3.5, names="^(?!.*kontext).*(dev|krea)", peer_shifts=_PEER_SHIFTS),
+        "kontext": ModelVariant(28, guidance=3.5, references=1, names="kontext", peer_shifts=_PEER_SHIFTS),
+        "schnell": ModelVariant(4, shift=1, peer_shifts={"Forge": math.e}),
+        "fill": ModelVariant(50, guidance=30, strength=1, peer_shifts=_PEER_SHIFTS),
+        "canny": ModelVariant(50, guidance=30, names="canny", peer_shifts=_PEER_SHIFTS),
+        "depth": ModelVariant(30, guidance=10, names="depth", peer_shifts=_PEER_SHIFTS),
     }
     diffusers_class = "FluxTransformer2DModel"
     diffusers_layers = diffusers_layers(
