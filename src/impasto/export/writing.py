@@ -29,7 +29,7 @@ def weights_bytes(draft: OnnxGraph) -> int:
 def converted(name: str, tensor: StoredTensor, dtype: np.dtype[Any]) -> NDArray[Any]:
     try:
         with np.errstate(over="raise"):
-            values = np.ascontiguousarray(tensor.read(), dtype)
+            values = np.ascontiguousarray((tensor.exact() if dtype == np.float32 else tensor).read(), dtype)
     except FloatingPointError:
         raise ModelError(f"The weight {name} is too large for {dtype.name}. Pass --precision f32.") from None
     if not np.isfinite(values).all():

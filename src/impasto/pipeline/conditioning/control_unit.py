@@ -74,11 +74,12 @@ def controls_of(request: Request) -> list[Control]:
         raise RequestError(f"The control must be an impasto.Control or a list of them, not {reprlib.repr(given)}.")
     if len(controls) > MAX_CONTROLS:
         raise RequestError(f"{len(controls)} ControlNets were given, and the most is {MAX_CONTROLS}.")
+    for control in controls:
+        check_location("ControlNet", control.model)
     return list(controls)
 
 
 def open_unit(number: int, control: Control, source: Source | None) -> ControlUnit:
-    check_location("ControlNet", control.model)
     weight = real("control weight", control.weight, 0, MAX_WEIGHT, default=1)
     start = real("control start", control.start, 0, 1, default=0)
     end = real("control end", control.end, 0, 1, default=1)

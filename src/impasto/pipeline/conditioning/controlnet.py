@@ -173,8 +173,8 @@ def open_controlnets(request: Request, model: Model, source: Source | None, file
 def _open(
     number: int, control: Control, architecture: Architecture, source: Source | None, files: FileCache
 ) -> ControlNet:
-    unit = open_unit(number, control, source)
     addon = files.open(open_controlnet, control.model, architecture)
+    unit = open_unit(number, control, source)
     kind = files.open(control_type_of, addon.path) if control.type is None else find_control_type(control.type)
     hole = _hole(unit.picture, source) if kind in MASKED_VALUES else None
     return ControlNet(unit, addon, controlnet_hash(addon.path), kind, hole)
