@@ -26,12 +26,14 @@ F16, BF16 = torch.float16, torch.bfloat16
 HOPPER = {
     "together": (product.module, Tile(80, 1, False), BF16),
     "alternating": (product.module, Tile(160, 2, True), F16),
-    "gate and tanh gelu": (product.module, Tile(80, 1, False), BF16, True, True),
+    "gate and tanh gelu": (product.module, Tile(80, 1, False), BF16, product.Extras(has_gate=True, gelu_tanh=True)),
+    "rotations and bands": (product.module, Tile(128, 1, False), BF16, product.Extras(rotates=True, wide=True)),
     "fp8": (product.module, Tile(128, 1, False), FP8),
     "halo": (product.module, Tile(128, 2, True, halo=True), BF16),
     "thin": (product.module, Tile(8, 1, False, halo=True), F16),
     "halved attention": (attention.module, attention.Blocking(2, 128, 3, 2, halves=True), 40, F16),
     "cross-attention": (attention.module, attention.Blocking(2, 80, 2, 1, guesses=False), 160, BF16),
+    "persistent attention": (attention.persistent_module, 2, BF16),
     "wide attention": (attention.module, attention.WIDE, attention.WIDE_HEAD, BF16),
 }
 EVERY_TILE = [pytest.param((product.module, tile, F16), id=str(tile), marks=pytest.mark.full) for tile in TILES]

@@ -6,9 +6,12 @@ import pytest
 import torch
 from support.running import random_inputs, random_tensors, relative_error, run_graph
 
+from impasto import RequestError
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.graph.builder import Builder
 from impasto.graph.passes import optimise
+from impasto.pipeline.devices import DeviceOptions
+from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.tensors.stored import ArrayTensor
 
 
@@ -51,3 +54,8 @@ def test_the_error_is_that_of_rounding_whatever_the_sizes(open_card, monkeypatch
     # A product rounds two operands. The feed-forward half has three products, and the gate's error counts a bit more.
     assert 1.0 < relative_error(got["wide"], want["wide"]) / rounding_error() < 1.7
     assert relative_error(got["fed"], want["fed"]) / rounding_error() < 3.0
+
+
+def test_a_transformer_is_refused_by_name():
+    with pytest.raises(RequestError, match="Z-Image cannot run in FP8"):
+        ModelOnDevice.open(Model.named("z-image"), DeviceOptions("cuda", "fp8"), ReferenceBackend())

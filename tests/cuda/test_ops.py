@@ -5,14 +5,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.graphs import normed_chain, transformer_block
-from support.op_cases import KINDS, OP_LIMITS, covering_ops, op_error, random_op
+from support.op_cases import KINDS, OP_LIMITS, covering_ops, op_error, random_op, transformer_ops
 from support.running import LIMITS, random_inputs, random_tensors, relative_error, run_graph
 
+from impasto.backends.cuda import dispatch
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.graph import ops
 from impasto.graph.passes import optimise
 from impasto.graph.values import Value
 from impasto.graph.weight import Weight
+
+TRANSFORMER_OPS = transformer_ops(2, 2, 48, 24)
 
 
 def errors_of(backend, op, precision, **options):
@@ -62,6 +65,17 @@ def test_a_transformer_block(open_card, triton):
     got, want = run_graph(backend, graph, tensors, inputs, "f16"), run_graph(ReferenceBackend(), graph, tensors, inputs)
     assert not [note for note in backend.take_notes() if "takes over" in note]
     assert max(relative_error(got[name], want[name]) for name in want) < LIMITS["f16"]
+
+
+@pytest.mark.parametrize("name", TRANSFORMER_OPS)
+def test_a_transformers_fusions_and_their_last_resort(open_card, name, monkeypatch):
+    op = TRANSFORMER_OPS[name]
+    errors = errors_of(open_card(), op, "f16")
+    monkeypatch.setattr(dispatch, "_products", lambda *_: [])
+    monkeypatch.setattr(dispatch, "_triton", lambda *_: [])
+    errors |= errors_of(open_card(), op, "f16")
+    assert {"torch", "triton"} <= {kernel.split()[0] for kernel in errors}
+    assert max(errors.values()) < OP_LIMITS["f16"], errors
 
 
 @pytest.mark.parametrize("side", [9, 40])

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from support.graphs import normed_chain, transformer_block
-from support.op_cases import OP_LIMITS, op_error, random_op
+from support.graphs import normed_chain, small_transformers, transformer_block
+from support.op_cases import OP_LIMITS, op_error, random_op, transformer_ops
 from support.running import LIMITS, random_inputs, random_tensors, relative_error, run_graph
 
 from impasto.backends.cuda.hopper.product import supports
@@ -68,6 +68,22 @@ def test_the_transformers_epilogues(backend, gated, precision):
     check(backend, op, precision)
 
 
+@pytest.mark.parametrize("name", ["swiglu", "gated tanh gelu", "rotations", "lead", "skip"])
+@pytest.mark.parametrize(("tokens", "precision"), [(37, "f16"), (1230, "bf16")])
+def test_wide_products(backend, name, tokens, precision):
+    """Few tokens allow a split. Many give each block several tiles, in more than one band."""
+    check(backend, transformer_ops(2, tokens, 2304, 128)[name], precision)
+
+
+@pytest.mark.parametrize("name", ["flux1", "flux2", "z-image"])
+def test_transformers_with_heads_of_128(backend, name):
+    graph = small_transformers(images=2, size=128, tokens=300, text=77)[name]
+    tensors, inputs = random_tensors(graph, dtype=np.float16), random_inputs(graph)
+    inputs = {name: np.sin(array) if "rotations" in name else array for name, array in inputs.items()}
+    got, want = run_graph(backend, graph, tensors, inputs, "f16"), run_graph(ReferenceBackend(), graph, tensors, inputs)
+    assert relative_error(got["prediction"], want["prediction"]) < LIMITS["f16"]
+
+
 @pytest.mark.parametrize("precision", ["f16", "bf16"])
 def test_a_transformer_block(backend, precision):
     graph = transformer_block(2, 77, 1100, 4, 128)
@@ -105,9 +121,9 @@ def test_attention(backend, size, queries, keys, cross):
 
 
 @pytest.mark.parametrize("precision", ["f16", "bf16"])
-@pytest.mark.parametrize(("size", "heads"), [(40, 2), (64, 33), (160, 2)])
+@pytest.mark.parametrize(("size", "heads"), [(40, 2), (64, 33), (128, 33), (160, 2)])
 def test_attention_whose_late_scores_dwarf_the_first(backend, size, heads, precision):
-    """Exponentials then overflow unless the maximum is raised. 33 heads make whole blocks and halved ones."""
+    """Exponentials then overflow unless the maximum is raised. 33 heads are several rounds of blocks."""
     q, k, v = (Value(name, (1, 1090, heads * size)) for name in "qkv")
     check(backend, ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, heads=heads), precision, scale=3.5)
 

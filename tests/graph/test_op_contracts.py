@@ -39,6 +39,8 @@ FUNCTIONS = {
 }
 # Only passes make these, from several ops, and tests/cuda runs them in whole graphs.
 FROM_PASSES = {(ops.Linear, field) for field in ("norm_gain", "norm_bias", "norm_eps", "fp8")}
+FROM_PASSES |= {(ops.Linear, field) for field in ("skip", "glu", "q_gain", "k_gain", "head_eps", "rotations", "lead")}
+FROM_PASSES |= {(ops.Norm, field) for field in ("gate", "view gate", "residual")}
 
 
 def everywhere(t, name, like, absent):

@@ -5,20 +5,23 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support.graphs import random_graph, split_once, transformer_block
+from support.graphs import random_graph, small_transformers, split_once, transformer_block
 from support.running import random_inputs, random_tensors, relative_error, run_graph
 
 from impasto.backends.reference.backend import ReferenceBackend
+from impasto.families.base import DenoiserShape
+from impasto.families.registry import published
 from impasto.graph import ops
 from impasto.graph.builder import Builder
 from impasto.graph.passes import optimise
 from impasto.graph.passes.formats import assign_formats
 from impasto.graph.passes.fuse import fuse
-from impasto.graph.passes.hoist import repeat_batch
+from impasto.graph.passes.hoist import hoist, repeat_batch
 from impasto.graph.passes.merge import MAX_STACK_ELEMENTS, merge_duplicates, merge_linears
 from impasto.graph.passes.share import delay_repeats
 from impasto.graph.plan import make_plan
 from impasto.graph.signature import signature
+from impasto.graph.values import Rate
 from impasto.models.clip import clip
 from impasto.models.config import ClipConfig, Level, UNetConfig, VaeConfig
 from impasto.models.unet import unet
@@ -34,6 +37,7 @@ GRAPHS = {
     "decoder": vae_decoder(VAE, 2, 3, 4),
     "encoder": vae_encoder(VAE, 1, 6, 8),
     "transformer": transformer_block(),
+    **small_transformers(images=2),
     "clip": clip(ClipConfig(16, 2, 32, 2, "quick_gelu", 0, projection_width=8), 1, 1, normed=False),
 }
 FUSED = ("tail", "affine", "silu", "upsample", "image_bias", "residual", "activation")
@@ -142,9 +146,20 @@ def test_only_weights_of_one_format_are_stacked():
 def test_a_transformers_modulations_and_gates_are_fused_and_its_projections_stacked():
     graph = optimise(GRAPHS["transformer"], everything)
     stacks = {tuple(name.split(".")[0] for name in weight.names) for weight in graph.weights if len(weight.names) > 1}
-    assert stacks == {("modulation", "scale"), ("q", "k", "v"), ("w1", "w3")}
+    assert stacks == {("modulation", "scale"), ("q", "k", "v"), ("w3", "w1")}
     assert [op.name for op in graph.ops if isinstance(op, ops.Linear) and op.gate] == ["out"]
     assert sum(isinstance(op, ops.Norm) and op.scale is not None for op in graph.ops) == 2
+
+
+@pytest.mark.parametrize("f16", [False, True])
+@pytest.mark.parametrize(("name", "most_handed"), [("flux1", 14), ("flux2-klein-4b", 2), ("z-image", 3)])
+def test_a_published_transformers_step_is_fused_and_is_handed_few_vectors(name, most_handed, f16):
+    routines = hoist(optimise(published()[name][0].denoiser(DenoiserShape(1, 16, 16, 32, f16=f16)), everything))
+    step, counts = routines[Rate.STEP].ops, kinds(routines[Rate.STEP])
+    assert len(routines[Rate.TIMESTEP].outputs) <= most_handed
+    assert counts[ops.Rope] == 0
+    assert f16 or counts[ops.Pointwise] == 0
+    assert counts[ops.CopyTokens] <= 3 + sum(isinstance(op, ops.Linear) and op.lead is not None for op in step)
 
 
 def test_guidance_halves_share_the_work_before_the_first_cross_attention():

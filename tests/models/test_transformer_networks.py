@@ -9,7 +9,7 @@ from support.transformers import FAMILIES, TransformerCall, small_file, small_pi
 
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.models import flux, z_image
-from impasto.models.transformer import Rotary, grid_positions
+from impasto.models.transformer import Rotary, grid_positions, only
 from impasto.pipeline.devices import open_backend
 
 
@@ -34,8 +34,8 @@ def test_agrees_with_diffusers(name, device, precision):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_comparison_notices_a_miswired_block(name, monkeypatch):
-    def unrotated_keys(g, q, k, v, table):
-        return g.attention(g.rope(q, table), k, v, q.channels // table.channels)
+    def unrotated_keys(g, q, k, v, table, asking=None):
+        return g.attention(only(g, g.rope(q, table), asking), k, v, q.channels // table.channels)
 
     monkeypatch.setattr(z_image if name == "z-image" else flux, "rotary_attention", unrotated_keys)
     assert error(name) > LIMITS["bf16"]

@@ -7,6 +7,9 @@ from impasto.graph.builder import Builder
 from impasto.graph.graph import Graph
 from impasto.graph.passes.hoist import hoist
 from impasto.graph.values import Rate
+from impasto.models.flux import FluxConfig, flux
+from impasto.models.transformer import Rotary
+from impasto.models.z_image import ZImageConfig, z_image
 
 
 def random_graph(seed, steps=30):
@@ -87,3 +90,15 @@ def normed_chain(images, height, width, channels, groups):
     )
     h = g.conv("larger", g.upsample(h, 2 * height, 2 * width), channels)
     return g.graph(out=g.conv("smaller", g.group_norm("norm5", h, groups, 1e-5), channels, stride=2))
+
+
+def small_transformers(images=1, size=16, heads=2, tokens=11, text=5):
+    """FLUX.1, FLUX.2 and Z-Image with a few blocks."""
+    width, rotary = heads * size, Rotary((size,), 100.0)
+    first = FluxConfig(width, 2 * width, 1, 2, 8, 8, 16, 8, 8, rotary=rotary)
+    second = replace(first, pooled_width=0, embeds_guidance=False, second_design=True)
+    return {
+        "flux1": flux(first, images, tokens, text),
+        "flux2": flux(second, images, tokens, text),
+        "z-image": z_image(ZImageConfig(width, 2 * width, 1, 1, 8, 16, 8, rotary), images, tokens, text),
+    }

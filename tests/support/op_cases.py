@@ -254,3 +254,28 @@ def op_error(backend, op, kernel, precision, **options):
         return kernel if other is op else backend.kernels(other, precision)[0]
 
     return relative_error(run_graph(backend, graph, tensors, inputs, precision, passes=False, kernel=pick)["out"], want)
+
+
+def transformer_ops(images, tokens, width, head_size):
+    """One op for each fusion that only the passes make of a transformer's blocks. `width` is a multiple of the head."""
+    x, out, gate = (
+        Value("x", (images, tokens, width)),
+        Value("out", (images, tokens, width)),
+        _view("gate", (images, width)),
+    )
+    added = {"gate": gate, "residual": Value("residual", out.shape)}
+
+    def linear(outputs, x=x, out=out, **fields):
+        return ops.Linear(out=out, x=x, weight=_weight("w", outputs, width), bias=_weight("bias", outputs), **fields)
+
+    heads = {name: _weight(name, head_size) for name in ("q_gain", "k_gain")} | {"head_eps": 0.1}
+    heads["rotations"] = Value("rotations", (1, tokens + 9, head_size), "f32")
+    lead, joined = Value("lead", (images, 7, 3 * width)), Value("out", (images, 7 + tokens, 3 * width))
+    return {
+        "swiglu": linear(2 * width, activation="silu", glu=True),
+        "gated tanh gelu": linear(2 * width, activation="gelu_tanh", glu=True),
+        "rotations": linear(3 * width, out=Value("out", (images, tokens, 3 * width)), **heads),
+        "lead": linear(3 * width, out=joined, lead=lead, **heads),
+        "skip": linear(width, x=Value("x", (images, 3 + tokens, width)), skip=3, **added),
+        "norm": ops.Norm(out=out, x=x, eps=1e-5, rms=True, gain=_weight("gain", width), **added),
+    }

@@ -262,24 +262,33 @@ def velocity(name, output, height, width):
 class TransformerCall:
     """One call of a transformer on random inputs, by diffusers and by Impasto."""
 
-    def __init__(self, name, architecture, height, width, text_tokens, *, timestep=700.0):
+    def __init__(self, name, architecture, height, width, text_tokens, *, timestep=700.0, guidance=3.5):
+        self.guidance = guidance
         self.name, self.architecture, self.timestep, draw = name, architecture, timestep, np.random.default_rng(0)
         self.latent = draw.standard_normal((1, height, width, architecture.latent_channels), np.float32)
         self.context = draw.standard_normal((text_tokens, architecture.context_width), np.float32)
         self.pooled = draw.standard_normal(getattr(architecture.config, "pooled_width", 0), np.float32)
 
-    def by_diffusers(self, module):
+    def diffusers_inputs(self, module):
         like = {"device": module.device, "dtype": module.dtype}
         given = (self.latent.transpose(0, 3, 1, 2), self.context[None], self.pooled[None])
-        inputs = diffusers_inputs(self.name, *(torch.from_numpy(each).to(**like) for each in given), self.timestep)
+        return diffusers_inputs(
+            self.name, *(torch.from_numpy(each).to(**like) for each in given), self.timestep, self.guidance
+        )
+
+    def by_diffusers(self, module):
         with exact_float32():
-            (output,) = module(**inputs, return_dict=False)
+            (output,) = module(**self.diffusers_inputs(module), return_dict=False)
         return velocity(self.name, output, *self.latent.shape[1:3]).float().cpu().numpy()
 
+    def conditioning(self):
+        size = tuple(side * self.architecture.vae.scale for side in self.latent.shape[2:0:-1])
+        return self.architecture.conditioning(
+            [Encoding(self.context, self.pooled)], size, self.guidance, negative=False
+        )
+
     def by_impasto(self, backend, tensors, precision):
-        architecture, (_, height, width, _) = self.architecture, self.latent.shape
-        size = (width * architecture.vae.scale, height * architecture.vae.scale)
-        rows = architecture.conditioning([Encoding(self.context, self.pooled)], size, 3.5, negative=False)
+        architecture, (_, height, width, _), rows = self.architecture, self.latent.shape, self.conditioning()
         inputs = {name: row[None] for name, row in rows.items()} | architecture.timestep_inputs([self.timestep])
         inputs["latent"] = architecture.pack(self.latent)
         graph = architecture.denoiser(

@@ -86,6 +86,7 @@ class Architecture(ABC):
     published_type: ClassVar[np.dtype[Any]] = np.dtype(
         np.float16
     )  # of the weights, which an architecture's name stands for
+    has_fp8: ClassVar[bool] = True  # whether its denoiser has layers that --precision fp8 narrows
     syntax: ClassVar[PromptSyntax] = PromptSyntax()  # as typed: no comments, AND or schedules
 
     @property

@@ -98,7 +98,7 @@ class Linear(Op):
     """x: [..., in] times the transpose of weight: [out, in]. Serves 1x1 convolutions too."""
 
     takes_views = ("gate",)
-    in_float32 = ("affine",)
+    in_float32 = ("affine", "rotations")
     in_place = "residual"
 
     x: Value
@@ -110,14 +110,27 @@ class Linear(Op):
     tail: Value | None = None  # fused, as in Conv
     affine: Value | None = None  # fused, as in Conv
     silu: bool = False  # fused, as in Conv
+    skip: int = 0  # fused: so many of each image's first tokens are left out
     activation: Activation | None = None  # fused: after the bias
+    glu: bool = False  # fused: only the second half of the channels is activated, and multiplies the first
+    # Fused, all four: the thirds of the channels are q, k and v. Each head of q and k gets an RMS norm and then Rope,
+    # from one table whose first rows are those of out's tokens.
+    q_gain: Weight | None = None
+    k_gain: Weight | None = None
+    head_eps: float = 0.0
+    rotations: Value | None = None
     gate: Value | None = None  # fused: [images, out], multiplied at every pixel
     residual: Value | None = None  # fused: added to the result
     fp8: bool = False  # the weights, and x once it is normed, are rounded to FP8; x need not carry moments then
+    lead: Value | None = None  # fused: tokens that go into `out` as they are, before each image's results
+
+    @property
+    def halves_channels(self) -> bool:
+        return self.glu or self.activation == "geglu"
 
     @property
     def flops(self) -> int:
-        return 2 * self.out.rows * self.weight.size
+        return 2 * (self.out.rows - (self.lead.rows if self.lead else 0)) * self.weight.size
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -158,7 +171,8 @@ class GroupStats(GroupOp):
 class Norm(Op):
     """Each of a token's `heads` runs of channels, less its mean, over sqrt(its mean square + eps)."""
 
-    takes_views = ("x", "scale", "shift")
+    takes_views = ("x", "scale", "shift", "gate")
+    in_place = "residual"
 
     x: Value
     eps: float
@@ -168,6 +182,8 @@ class Norm(Op):
     bias: Weight | None = None  # [head size], added
     scale: Value | None = None  # fused, as in Pointwise
     shift: Value | None = None  # fused, as in Pointwise
+    gate: Value | None = None  # fused, as in Linear
+    residual: Value | None = None  # fused: added to the result
 
     @property
     def head_size(self) -> int:

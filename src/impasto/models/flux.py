@@ -15,6 +15,7 @@ from impasto.models.transformer import (
     Rotary,
     embedder,
     normed_heads,
+    only,
     rotary_attention,
     swiglu,
 )
@@ -80,11 +81,12 @@ def flux(
         streams = {name: g / f"double_blocks.{index}.{name}" for name in ("txt", "img")}
         own = [modulations(block, name) for name, block in streams.items()]
         text, image = blocks.double(list(streams.values()), (text, image), own, rotations)
-    x = g.join_tokens(text, image)
+    x, picture = g.join_tokens(text, image), range(text_tokens, text_tokens + tokens)
     for index in range(config.single_blocks):
         block = g / f"single_blocks.{index}"
-        x = blocks.single(block, x, modulations(block, "single")[0], rotations)
-    return g.graph(prediction=blocks.final(g / "final_layer", g.slice_tokens(x, text_tokens, tokens)))
+        kept = picture if index == config.single_blocks - 1 else None
+        x = blocks.single(block, x, modulations(block, "single")[0], rotations, kept)
+    return g.graph(prediction=blocks.final(g / "final_layer", x if config.single_blocks else only(g, x, picture)))
 
 
 def _vector(g: Builder, config: FluxConfig, rows: int) -> Value:
@@ -130,10 +132,11 @@ class _Blocks:
             results.append(g.add_gated(x, self._linear(g, "mlp_down", hidden, x.channels), second.gate))
         return results
 
-    def single(self, g: Builder, x: Value, mod: _Modulation, rotations: Value) -> Value:
+    def single(self, g: Builder, x: Value, mod: _Modulation, rotations: Value, kept: range | None) -> Value:
+        """With `kept`, the other tokens only serve as keys and values, and the result leaves them out."""
         h = self._modulated(g, x, mod)
-        both = g.concat(rotary_attention(g, *self._heads(g, h), rotations), self._hidden(g, h))
-        return g.add_gated(x, self._linear(g, "proj", both, x.channels), mod.gate)
+        both = g.concat(rotary_attention(g, *self._heads(g, h), rotations, kept), self._hidden(g, only(g, h, kept)))
+        return g.add_gated(only(g, x, kept), self._linear(g, "proj", both, x.channels), mod.gate)
 
     def final(self, g: Builder, x: Value) -> Value:
         shift, scale = (self._linear(g, name, self.vector, x.channels) for name in ("shift", "scale"))

@@ -49,8 +49,14 @@ def normed_heads(g: Builder, x: Value, heads: int, eps: float, *, bias: bool) ->
     return g.rms_norm("q_norm", q, eps, heads=heads), g.rms_norm("k_norm", k, eps, heads=heads), v
 
 
-def rotary_attention(g: Builder, q: Value, k: Value, v: Value, rotations: Value) -> Value:
-    return g.attention(g.rope(q, rotations), g.rope(k, rotations), v, q.channels // rotations.channels)
+def rotary_attention(g: Builder, q: Value, k: Value, v: Value, rotations: Value, asking: range | None = None) -> Value:
+    """The result for the tokens in `asking`, or for all."""
+    q = only(g, g.rope(q, rotations), asking)
+    return g.attention(q, g.rope(k, rotations), v, q.channels // rotations.channels)
+
+
+def only(g: Builder, x: Value, tokens: range | None) -> Value:
+    return g.slice_tokens(x, tokens.start, len(tokens)) if tokens else x
 
 
 def swiglu(g: Builder, x: Value, channels: int, scale: float = 1.0) -> Value:

@@ -89,6 +89,12 @@ class ModelOnDevice:
     options: DeviceOptions
     planner: Planner
 
+    def __post_init__(self) -> None:
+        if self.options.precision == "fp8" and not self.model.architecture.has_fp8:
+            raise RequestError(
+                f"{self.model.architecture.title} cannot run in FP8, which is for UNets. Drop --precision fp8."
+            )
+
     @staticmethod
     def open(model: Model, options: DeviceOptions, backend: Backend | None = None) -> "ModelOnDevice":
         if options.device == "tensorrt":

@@ -9,6 +9,7 @@ from impasto.backends.cuda.library import cublas, cudnn_graphs, torch_ops
 from impasto.backends.cuda.nvrtc_kernels import norms, pointwise, products
 from impasto.backends.cuda.packing import GATE_BLOCK
 from impasto.backends.cuda.product import Product
+from impasto.backends.cuda.token_runs import by_run, has_runs, one_run
 from impasto.backends.cuda.unfuse import completed
 from impasto.graph import ops
 from impasto.graph.coverage import Coverage
@@ -19,15 +20,15 @@ _LEAST_CARRIED_PIXELS = 1024  # below this one program holds a whole group, and 
 
 # What each source of kernels implements. For products that includes what `completed` adds around them.
 _CONV = "stride pad tail affine silu upsample residual moments"
-_LINEAR = "bias norm_gain norm_bias norm_eps tail affine silu residual moments"
+_LINEAR = "bias norm_gain norm_bias norm_eps tail affine silu residual moments q_gain k_gain head_eps rotations"
 _TRITON = Coverage(
     "Triton",
     {
         ops.Conv: f"{_CONV} image_bias",
-        ops.Linear: f"{_LINEAR} activation gate fp8",
+        ops.Linear: f"{_LINEAR} activation glu gate fp8",
         ops.GroupNorm: "tail image_bias silu moments",
         ops.GroupStats: "tail image_bias moments",
-        ops.Norm: "heads rms gain bias scale shift moments",
+        ops.Norm: "heads rms gain bias scale shift gate residual moments",
         ops.Rope: "halves moments",
         ops.Attention: "causal key_heads scale bias cross moments",
         ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain moments",
@@ -38,7 +39,7 @@ _HOPPER = Coverage(
     "Hopper",
     {
         ops.Conv: f"{_CONV} image_bias",
-        ops.Linear: f"{_LINEAR} activation gate fp8",
+        ops.Linear: f"{_LINEAR} activation glu gate fp8",
         ops.Attention: "scale cross moments",
     },
 )
@@ -63,17 +64,24 @@ def accepts(op: ops.Op, precision: Precision, card: Card) -> bool:
         return able and (not op.x.moments or op.out.channels % (2 * op.groups) == 0)
     if not isinstance(op, ops.Conv | ops.Linear):
         return True
+    if has_runs(op):
+        whole_only = op.tail or op.affine or op.norm_gain or op.fp8 or op.out.moments or (op.lead and op.residual)
+        return card.triton and not whole_only and accepts(one_run(op), precision, card)
     ours = card.hopper and _HOPPER.covers(op) and wgmma.supports(op, precision)
     if (op.affine and not (ours and _suits_halo(op, card))) or (op.out.moments and not (ours and _can_carry(op))):
         return False
     if isinstance(op, ops.Linear):
+        if (op.glu or op.rotations) and (not card.triton or op.fp8 or op.norm_gain or op.out.moments):
+            return False
+        if op.rotations and (op.activation or op.gate or op.residual):
+            return False
         if op.gate and (not ours or op.activation or op.norm_gain):  # elsewhere it would rule cuBLAS out
             return False
         if op.fp8 and (op.tail or op.x.channels % 16 or op.out.channels % 16 or op.activation not in (None, "geglu")):
             return False
         if op.norm_gain and (not (ours or op.fp8) or op.tail or op.residual or op.out.moments):
             return False
-        return not (op.activation and op.residual) and (op.activation != "geglu" or op.out.channels % GATE_BLOCK == 0)
+        return not (op.activation and op.residual) and (not op.halves_channels or op.out.channels % GATE_BLOCK == 0)
     doubled = op.out.rows == 4 * op.x.rows and not (op.residual or op.image_bias)
     return (doubled or not op.upsample) and (ours or not op.image_bias)
 
@@ -98,6 +106,8 @@ def _can_carry(op: ops.Conv | ops.Linear) -> bool:
 def candidates(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
     """The kernels that can run an op, the default first. All that any kernel covers, torch's do too."""
     torch_ops.COVERAGE.require(op)
+    if has_runs(op):
+        return list(map(by_run, candidates(one_run(op), precision, card)))
     if isinstance(op, ops.Conv | ops.Linear):
         return _products(op, precision, card) or [last_resort(op, precision)]
     ours = card.hopper and _HOPPER.covers(op)
@@ -117,6 +127,8 @@ def candidates(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
 
 
 def last_resort(op: ops.Op, precision: Precision) -> Kernel:
+    if has_runs(op):
+        return by_run(last_resort(one_run(op), precision))
     return completed(torch_ops.KERNEL, op, precision)
 
 
@@ -160,7 +172,7 @@ def _nvrtc(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
 
 def _products(op: ops.Conv | ops.Linear, precision: Precision, card: Card) -> list[Kernel]:
     found = [
-        completed(wgmma.kernel(tiling), op, precision, has={"moments", *["affine"] * tiling.tile.halo})
+        completed(wgmma.kernel(tiling), op, precision, has=wgmma.done_by(tiling.tile, op))
         for tiling in (wgmma.tilings(op, precision, card) if card.hopper and _HOPPER.covers(op) else ())
     ]
     ready = []

@@ -57,13 +57,16 @@ class ModuleLaunch(CompiledLaunch):
         params: Callable[[], ctypes.Structure],
         grid: tuple[int, ...],
         cluster: int = 1,
+        siblings: Iterable[Module] = (),
     ) -> None:
+        """`siblings` are what the same op takes at other sizes. They are compiled too, so that those need not wait."""
+        self.modules = {module, *siblings}
         self.module, self._card, self._params, self._grid, self._cluster = module, card, params, grid, cluster
         self._made: ctypes.Structure | None = None
 
     def compile(self, pool: Executor) -> None:
-        if self.module not in _compiling:
-            _compiling[self.module] = pool.submit(self.module.cubin)
+        for module in self.modules - _compiling.keys():
+            _compiling[module] = pool.submit(module.cubin)
 
     def __call__(self) -> None:
         self._made = self._made or self._params()

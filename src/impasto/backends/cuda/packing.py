@@ -26,7 +26,7 @@ class Packing:
 
     filter: [out, 3, 3, in].
     folded: [4 x out, 2, 2, in]. Enlarging by 2 and then filtering equals four 2x2 filters, one per output phase.
-    gated: GEGLU's value and gate rows alternate in runs of GATE_BLOCK, so that one thread holds both.
+    gated: a gated layer's value and gate rows alternate in runs of GATE_BLOCK, so that one thread holds both.
     A fused layer norm's gain and bias go into the matrix and its bias. The rows are also centred, which subtracts the
     input's mean; all that is left for a kernel is to divide by the input's deviation.
     With `fp8`, "scales" holds what the matrix is to be multiplied by, and what a gated result is to be divided by.
@@ -42,7 +42,7 @@ class Packing:
         if isinstance(op, Conv):
             return Packing(sources, "folded" if op.upsample else "filter")
         if isinstance(op, Linear):
-            return Packing(sources, "gated" if op.activation == "geglu" else "plain", op.fp8)
+            return Packing(sources, "gated" if op.halves_channels else "plain", op.fp8)
         return Packing(sources, "plain")
 
     @property

@@ -6,6 +6,8 @@ from impasto.graph.activations import Activation
 from impasto.graph.ops import Conv, Linear
 from impasto.graph.values import ceil_div
 
+_WIDEST_UNET = 2048  # no linear layer of a UNet or of CLIP has more than this many inputs and outputs both
+
 
 @dataclass(frozen=True)
 class Product:
@@ -26,11 +28,17 @@ class Product:
     out_width: int
     stride: int = 1
     pad: int = 0
-    activation: Activation | None = None
+    activation: Activation | None = None  # with `gated`, that of the gate
+    gated: bool = False
 
     @property
     def phases(self) -> int:
         return 4 if self.side == 2 else 1
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is a large transformer's. Its rows may then be a prompt's, which must not call for new code."""
+        return self.side == 1 and min(self.columns, self.channels + self.tail_channels) > _WIDEST_UNET
 
     @property
     def chunks(self) -> int:
@@ -41,7 +49,8 @@ class Product:
     def of(op: Conv | Linear) -> "Product":
         sizes = (op.weight.shape[0], op.x.channels, op.tail.channels if op.tail else 0)
         if isinstance(op, Linear):
-            return Product(op.x.rows, *sizes, 1, 1, op.x.rows, 1, op.x.rows, activation=op.activation)
+            activation = "gelu" if op.activation == "geglu" else op.activation
+            return Product(op.x.rows, *sizes, 1, 1, op.x.rows, 1, op.x.rows, 1, 0, activation, op.halves_channels)
         walked, side = (op.x, 2) if op.upsample else (op.out, 3)
         (_, height, width, _), (_, out_height, out_width, _) = op.x.shape, walked.shape
         return Product(walked.rows, *sizes, side, height, width, out_height, out_width, op.stride, op.pad)

@@ -10,7 +10,7 @@ from impasto.graph.values import Precision, Value, aligned
 
 
 def completed(kernel: Kernel, op: ops.Op, precision: Precision, *, has: Set[str] = frozenset()) -> Kernel:
-    """`has` names what the kernel does itself: "affine", and "moments", both to read and to write."""
+    """`has` names what the kernel does itself: "affine", "rotations", and "moments", both to read and to write."""
     prepared = _prepared_input(op, has)
     extra = aligned(prepared.data_bytes(precision)) if prepared else 0
     return Kernel(kernel.name, partial(_launches, kernel, has), kernel.scratch_bytes + extra)
@@ -40,7 +40,14 @@ def _launches(kernel: Kernel, has: Set[str], site: Site[ops.Op]) -> Iterator[Lau
         site = replace(
             site, op=replace(op, x=prepared, tail=None, affine=None, silu=False), tensors=tensors | {"x": normed}
         )
-    yield from kernel.launches(site)
+    if isinstance(op, ops.Linear) and op.rotations and "rotations" not in has:
+        from impasto.backends.cuda.triton_kernels import tokens
+
+        plain = replace(op, q_gain=None, k_gain=None, head_eps=0.0, rotations=None)
+        yield from kernel.launches(replace(site, op=plain))
+        yield tokens.rotate_heads(site, op.head_eps)
+    else:
+        yield from kernel.launches(site)
     if op.out.moments and "moments" not in has:
         from impasto.backends.cuda.triton_kernels import rows
 

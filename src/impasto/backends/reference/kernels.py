@@ -19,10 +19,11 @@ COVERAGE = Coverage(
     "The reference back end",
     {
         ops.Conv: "stride pad tail affine silu upsample image_bias residual moments",
-        ops.Linear: "bias norm_gain norm_bias norm_eps tail affine silu activation gate residual moments",
+        ops.Linear: "bias norm_gain norm_bias norm_eps tail affine silu activation gate residual moments "
+        "skip glu q_gain k_gain head_eps rotations lead",
         ops.GroupNorm: "tail image_bias silu moments",
         ops.GroupStats: "tail image_bias moments",
-        ops.Norm: "heads rms gain bias scale shift moments",
+        ops.Norm: "heads rms gain bias scale shift gate residual moments",
         ops.Rope: "halves moments",
         ops.Attention: "causal key_heads scale bias cross moments",
         ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain moments",
@@ -35,10 +36,9 @@ def evaluate(op: ops.Op, given: Mapping[str, Tensor]) -> Tensor:
     COVERAGE.require(op)
     match op:
         case ops.Conv():
-            return _epilogue(_convolve(op, _prologue(op, given), given["weight"]), given)
+            return _epilogue(_convolve(op, _prologue(op, given), given["weight"]) + given["bias"], given)
         case ops.Linear():
-            x = _prologue(op, given)
-            return _epilogue(_product(x, given["weight"]), given, op.activation)
+            return _linear(op, given)
         case ops.GroupStats():
             return _group_affine(op, given).astype(np.float32)
         case ops.GroupNorm():
@@ -46,9 +46,11 @@ def evaluate(op: ops.Op, given: Mapping[str, Tensor]) -> Tensor:
             return _activate(out, "silu") if op.silu else out
         case ops.Norm():
             heads = _normalised(_by_head(given["x"], op.head_size), op.eps, rms=op.rms)
-            return _modulated((heads * given.get("gain", 1) + given.get("bias", 0)).reshape(op.out.shape), given)
+            normed = (heads * given.get("gain", 1) + given.get("bias", 0)).reshape(op.out.shape)
+            return _epilogue(_modulated(normed, given), given)
         case ops.Rope():
-            return _rotate(op, given)
+            table = given["rotations"].repeat(op.x.images // op.rotations.images, axis=0)
+            return _rotated(_by_head(given["x"], op.head_size), table, halves=op.halves).reshape(op.out.shape)
         case ops.Attention():
             return _attend(op, given)
         case ops.Pointwise():
@@ -89,11 +91,24 @@ def _prologue(op: ops.Conv | ops.Linear, given: Mapping[str, Tensor]) -> Tensor:
     return _activate(x, "silu") if op.silu else x
 
 
-def _epilogue(x: Tensor, given: Mapping[str, Tensor], activation: Activation | None = None) -> Tensor:
-    if "bias" in given:
-        x = x + given["bias"]
-    if activation:
-        x = _activate(x, activation)
+def _linear(op: ops.Linear, given: Mapping[str, Tensor]) -> Tensor:
+    x = _product(_prologue(op, given)[:, op.skip :], given["weight"]) + given.get("bias", 0)
+    if op.activation:
+        times, x = np.split(x, 2, axis=-1) if op.glu else (1, x)
+        x = times * _activate(x, op.activation)
+    if op.rotations:
+        table = given["rotations"][:, op.lead.tokens if op.lead else 0 : op.out.tokens]
+        q, k, v = np.split(_by_head(x, op.rotations.channels), 3, axis=2)
+        normed = (
+            _normalised(q, op.head_eps, rms=True) * given["q_gain"],
+            _normalised(k, op.head_eps, rms=True) * given["k_gain"],
+        )
+        x = np.concatenate([*(_rotated(each, table) for each in normed), v], axis=2).reshape(x.shape)
+    x = _epilogue(x, given)
+    return np.concatenate([given["lead"], x], axis=1) if op.lead else x
+
+
+def _epilogue(x: Tensor, given: Mapping[str, Tensor]) -> Tensor:
     if "gate" in given:
         x = x * _per_image(given["gate"], x)
     if "image_bias" in given:
@@ -143,14 +158,13 @@ def _normalised(x: Tensor, eps: float, *, rms: bool = False) -> Tensor:
     return np.asarray(centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + eps))
 
 
-def _rotate(op: ops.Rope, given: Mapping[str, Tensor]) -> Tensor:
-    x, half = _by_head(given["x"], op.head_size), op.head_size // 2
-    table = given["rotations"].repeat(op.x.images // op.rotations.images, axis=0)[:, :, None]
-    cos, sin = table[..., 0::2], table[..., 1::2]
-    a, b = (slice(half), slice(half, None)) if op.halves else (slice(0, None, 2), slice(1, None, 2))
+def _rotated(x: Tensor, table: Tensor, *, halves: bool = False) -> Tensor:
+    """x is `_by_head`."""
+    half, cos, sin = x.shape[-1] // 2, table[:, :, None, 0::2], table[:, :, None, 1::2]
+    a, b = (slice(half), slice(half, None)) if halves else (slice(0, None, 2), slice(1, None, 2))
     out = np.empty(x.shape, np.float32)
     out[..., a], out[..., b] = x[..., a] * cos - x[..., b] * sin, x[..., a] * sin + x[..., b] * cos
-    return out.reshape(op.out.shape)
+    return out
 
 
 def _group_affine(op: ops.GroupOp, given: Mapping[str, Tensor]) -> Tensor:

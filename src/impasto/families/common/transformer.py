@@ -63,6 +63,7 @@ class Transformer(Architecture, Generic[ConfigT]):
 
     prefers_bf16, denoiser_title, published_type = True, "transformer", np.dtype(bfloat16)
     comes_in_parts = True
+    has_fp8 = False
     usual_tokens = (1, 512, 512)
     variants: ClassVar[Mapping[str, ModelVariant]]
     diffusers_class: ClassVar[str]

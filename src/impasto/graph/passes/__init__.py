@@ -3,7 +3,7 @@
 from impasto.graph.graph import Graph
 from impasto.graph.passes.fp8 import use_fp8
 from impasto.graph.passes.fuse import Accepts, fuse
-from impasto.graph.passes.merge import merge_duplicates, merge_linears
+from impasto.graph.passes.merge import merge_duplicates, merge_linears, merge_maps
 from impasto.graph.passes.moments import carry_moments
 from impasto.graph.passes.share import delay_repeats
 
@@ -16,6 +16,6 @@ def optimise(graph: Graph, accepts: Accepts, *, hoisted: bool = True, fp8: bool 
     and moments last, when it is known which op writes each value.
     Without `hoisted`, only linears of one layer are merged: a wider merge keeps its result alive all through the step.
     """
-    graph = merge_linears(merge_duplicates(graph), across_layers=hoisted)
+    graph = merge_maps(merge_linears(merge_duplicates(graph), across_layers=hoisted))
     graph = fuse(delay_repeats(graph), accepts)
     return carry_moments(use_fp8(graph, accepts) if fp8 else graph, accepts)

@@ -1,7 +1,7 @@
 """Passes that do in one op what the network wrote as several."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 
 from impasto.graph.graph import Graph
@@ -31,21 +31,17 @@ def merge_linears(graph: Graph, *, across_layers: bool = True) -> Graph:
     """Stack the weights of linears that share an input, and hand out views of the one result.
 
     That fuses q, k and v. Across layers it also makes one product of every block's time projection, and one of every
-    cross-attention's keys and values.
+    cross-attention's keys and values. A gate and its value are stacked by themselves, so that their wide result need
+    not be alive beside q, k and v, and so that they can be fused.
     """
     readers = graph.readers()
 
-    def read_only_as_view(value: Value) -> bool:
-        return all(
-            reader and all(_suits_view(reader, field) for field, read in reader.operands.items() if read.root is value)
-            for reader in readers[value]
-        )
-
     siblings: dict[Hashable, list[Linear]] = defaultdict(list)
     for op in graph.ops:
-        if isinstance(op, Linear) and read_only_as_view(op.out):
+        if isinstance(op, Linear) and _read_only_as_view(op.out, readers):
             layer = across_layers or op.name.rpartition(".")[0]
-            siblings[op.x, op.weight.format, op.bias is None, layer].append(op)
+            gating = next((each for each in readers[op.out] if isinstance(each, Pointwise) and each.times), None)
+            siblings[op.x, op.weight.format, op.bias is None, layer, gating].append(op)
 
     merged: dict[Op, Op] = {}
     views: dict[Value, Value] = {}
@@ -58,9 +54,42 @@ def merge_linears(graph: Graph, *, across_layers: bool = True) -> Graph:
         for op in group:
             views[op.out] = out.view(start, op.out.channels)
             start += op.out.channels
+    return _with_views(graph, merged, views)
 
+
+def merge_maps(graph: Graph) -> Graph:
+    """Where several parts of a stacked vector are activated or scaled alike, do that once, to all of it.
+
+    A transformer's gates then reach each step as one value, and not as one for each branch of each block.
+    """
+    readers = graph.readers()
+    siblings: dict[Hashable, list[Pointwise]] = defaultdict(list)
+    for op in graph.ops:
+        if not isinstance(op, Pointwise) or not op.options <= {"activation", "y", "factor"}:
+            continue
+        if op.x.base and op.x.tokens == 1 and op.y in (None, op.x) and _read_only_as_view(op.out, readers):
+            siblings[op.x.root, op.activation, op.y is None, op.factor].append(op)
+
+    merged: dict[Op, Op] = {}
+    views: dict[Value, Value] = {}
+    for first, *others in (group for group in siblings.values() if len(group) > 1):
+        whole = first.x.root
+        merged[first] = replace(first, out=(out := Value(whole.name, whole.shape)), x=whole, y=first.y and whole)
+        views |= {op.out: out.view(op.x.start, op.x.channels) for op in (first, *others)}
+    return _with_views(graph, merged, views)
+
+
+def _with_views(graph: Graph, merged: Mapping[Op, Op], views: Mapping[Value, Value]) -> Graph:
+    """The first op of each group is replaced, the others are dropped, and all their results are read as views."""
     ops = tuple(merged.get(op, op) for op in graph.ops if op in merged or op.out not in views)
-    return Graph(ops, graph.outputs).mapped(lambda value: views.get(value, value))
+    return Graph(ops, graph.outputs).mapped(lambda value: views.get(value, value)) if views else graph
+
+
+def _read_only_as_view(value: Value, readers: Mapping[Value, list[Op | None]]) -> bool:
+    return all(
+        reader and all(_suits_view(reader, field) for field, read in reader.operands.items() if read.root is value)
+        for reader in readers[value]
+    )
 
 
 def _suits_view(reader: Op, field: str) -> bool:

@@ -1,4 +1,4 @@
-"""Builds and launches attention.cu and wide_attention.cu."""
+"""Builds and launches attention.cu, wide_attention.cu and persistent_attention.cu."""
 
 import ctypes
 import math
@@ -47,11 +47,14 @@ class Blocking:
 
 
 WIDE_HEAD, WIDE = 512, Blocking(2, 64, 2, 1, cluster=2)
+TRANSFORMER_HEAD, PERSISTENT = 128, Blocking(2, 128, 5, 1)
 
 
 def kernels(op: Attention, precision: Precision, card: Card) -> list[Kernel]:
     if precision == "f32" or op.causal or 192 < op.head_size != WIDE_HEAD or not heads_are_aligned(op):
         return []
+    if op.head_size == TRANSFORMER_HEAD:  # the default is the same at every length, so a new prompt needs no new code
+        return [Kernel(f"wgmma persistent{' paired' * (n - 1)}", partial(_persistent_launches, n)) for n in (2, 1)]
     if op.head_size == WIDE_HEAD:
         found = [WIDE]
     elif op.cross:
@@ -78,7 +81,7 @@ def module(blocking: Blocking, head: int, dtype: torch.dtype) -> Module:
     groups, keys, stages, head = blocking.groups, blocking.keys, blocking.stages, head // blocking.cluster
     settings = {"HEAD": head, "BN": keys, "GROUPS": groups, "RESIDENT": blocking.resident, "STAGES": stages}
     settings |= {"HALVES": blocking.halves, "GUESSES": blocking.guesses}
-    instructions = wgmma("mix_values", head, dtype, from_registers=True)
+    instructions = wgmma("mix_values", head, dtype, from_registers=True, transposed=True)
     for width in (keys, keys // 2)[: 1 + blocking.halves]:
         instructions += wgmma("first_scores", width, dtype, adds=False) + wgmma("more_scores", width, dtype)
     wide = blocking.cluster > 1
@@ -94,10 +97,31 @@ def _launches(blocking: Blocking, site: Site[Attention]) -> Iterator[Launch]:
     grid: tuple[int, ...] = (blocking.tiles(op) + blocking.halved_tiles(op, site.card),)
     if blocking.cluster > 1:
         grid = (ceil_div(op.queries, 64 * blocking.groups) * blocking.cluster, op.heads, op.q.images)
-    yield ModuleLaunch(site.card, code, partial(_params, blocking, site), grid, blocking.cluster)
+    params = partial(_params, blocking, site, blocking.tiles(op) - blocking.halved_tiles(op, site.card))
+    yield ModuleLaunch(site.card, code, params, grid, blocking.cluster)
 
 
-def _params(blocking: Blocking, site: Site[Attention]) -> AttentionParams:
+@cache
+def persistent_module(cluster: int, dtype: torch.dtype) -> Module:
+    head, groups, keys, stages = TRANSFORMER_HEAD, PERSISTENT.groups, PERSISTENT.keys, PERSISTENT.stages
+    settings = {"HEAD": head, "BN": keys, "GROUPS": groups, "STAGES": stages, "CLUSTER": cluster}
+    instructions = wgmma("mix_values", head, dtype, from_registers=True, transposed=True)
+    for name in ("first_scores", "more_scores"):
+        instructions += wgmma(name, keys, dtype, adds=name == "more_scores", from_registers=True)
+    names = ["softmax.cuh", "persistent_attention.cu"]
+    source = assemble(settings | {"BF16": dtype == torch.bfloat16}, instructions, names, AttentionParams)
+    return Module("attention", source, 384, 2 * head * (2 * 64 * groups + stages * keys) + 16 * (stages + 1))
+
+
+def _persistent_launches(cluster: int, site: Site[Attention]) -> Iterator[Launch]:
+    op = site.op
+    units = op.q.images * op.heads * ceil_div(op.queries, 64 * PERSISTENT.groups * cluster)
+    grid = (min(units, site.card.clusters[cluster - 1]) * cluster,)
+    params = partial(_params, PERSISTENT, site, units)
+    yield ModuleLaunch(site.card, persistent_module(cluster, site.dtype), params, grid, cluster)
+
+
+def _params(blocking: Blocking, site: Site[Attention], whole: int) -> AttentionParams:
     op, params = site.op, driver.aligned_structure(AttentionParams)
     for field, rows in (("q", 64 * blocking.groups), ("k", blocking.keys), ("v", blocking.keys), ("out", 16)):
         tokens, stride = op.keys if field in ("k", "v") else op.queries, getattr(op, field).stride
@@ -106,5 +130,5 @@ def _params(blocking: Blocking, site: Site[Attention]) -> AttentionParams:
         by_head = site[field].as_strided((op.q.images, tokens, heads, size), (tokens * stride, stride, size, 1))
         driver.map_boxes(getattr(params, field), by_head, 1, rows, 1)
     params.queries, params.keys, params.scale = op.queries, op.keys, math.log2(math.e) / op.divisor
-    params.heads, params.whole = op.heads, blocking.tiles(op) - blocking.halved_tiles(op, site.card)
+    params.heads, params.whole = op.heads, whole
     return params

@@ -10,7 +10,7 @@ struct Lane {
   INLINE int row(int slab, int half) const { return first_row + 64 * slab + 8 * half; }
 
   INLINE int64 out_row(int slab, int half) const {
-    if (!HALO && p.side != 2) return row(slab, half);
+    if (WIDE || (!HALO && p.side != 2)) return row(slab, half);
     const int2 at = place(p, row(slab, half));
     if (p.side != 2) return at.y * p.out_width + at.x;
     return (2 * at.y + (tile.phase >> 1)) * 2 * p.out_width + 2 * at.x + (tile.phase & 1);
@@ -64,7 +64,7 @@ INLINE void row_variances(const Lane& t, float (&variance)[SLABS][2]) {
 // The sums are multiplied by `scale` at the end, so the bias goes in divided by it. Without a norm, times `unit`.
 INLINE void start(const Lane& t, Sums& sums, float (&scale)[SLABS][2], float unit) {
   const Params& p = t.p;
-  const bool normed = !HALO && !FP8 && p.norm_moments;
+  const bool normed = !HALO && !FP8 && !WIDE && p.norm_moments;
   float spread[SLABS][2];
   if (normed) row_variances(t, spread);
 #pragma unroll
@@ -85,7 +85,7 @@ INLINE void start(const Lane& t, Sums& sums, float (&scale)[SLABS][2], float uni
       }
     }
   }
-  if (!FP8 && p.image_bias) {
+  if (!FP8 && !WIDE && p.image_bias) {
 #pragma unroll
     for (int i = 0; i < SLABS * 2; ++i) {
       const int image = min(t.row(i / 2, i % 2), p.rows - 1) / p.pixels;
@@ -102,7 +102,7 @@ INLINE void start(const Lane& t, Sums& sums, float (&scale)[SLABS][2], float uni
 INLINE void prefetch_start(const Lane& t, const Tile& next) {
   const Params& p = t.p;
   if (p.bias && t.lane <= BN / 16) prefetch_l1(p.bias + min(next.column + 16 * t.lane, p.columns - 1));
-  if (HALO || FP8 || !p.norm_moments) return;
+  if (HALO || FP8 || WIDE || !p.norm_moments) return;
   const int slots = (p.channels + 63) / 64;
 #pragma unroll
   for (int i = 0; i < SLABS * 2; ++i) {
@@ -243,7 +243,49 @@ INLINE float gelu(float x) {
 }
 
 INLINE float activate(float x) {
+  if (SWIGLU) return fmaf(0.5f * x, fast_tanh(0.5f * x), 0.5f * x);
   return GELU_TANH ? fmaf(0.5f * x, fast_tanh(x * fmaf(x * x, 0.0356774081f, 0.797884561f)), 0.5f * x) : x;
+}
+
+INLINE float gating(float x) { return SWIGLU || GELU_TANH ? activate(x) : gelu(x); }
+
+// The RMS norm and rotation of heads of 128 columns, if the tile is in q or k. Four threads hold a row, each whole pairs.
+INLINE void rotate_heads(const Lane& t, Sums& sums) {
+  constexpr int HEADS = BN / 128;
+  const Params& p = t.p;
+  if (3 * t.tile.column >= 2 * p.columns) return;
+  const uint32* gains = reinterpret_cast<const uint32*>(3 * t.tile.column < p.columns ? p.q_gain : p.k_gain) + t.lane % 4;
+#pragma unroll
+  for (int slab = 0; slab < SLABS; ++slab) {
+    float2 turns[2][16], factors[HEADS + !HEADS];  // x for the upper row and y for the lower
+#pragma unroll
+    for (int i = 0; i < 32; ++i)
+      turns[i / 16][i % 16] = p.rotations[int64(t.row(slab, i / 16) % p.pixels) * 64 + i % 16 * 4 + t.lane % 4];
+#pragma unroll
+    for (int head = 0; head < HEADS; ++head) {
+      float2 squares = {0, 0};
+#pragma unroll
+      for (int block = 0; block < 16; ++block) {
+        const float* four = &sums[slab][64 * head + 4 * block];
+        squares.x = fmaf(four[0], four[0], fmaf(four[1], four[1], squares.x));
+        squares.y = fmaf(four[2], four[2], fmaf(four[3], four[3], squares.y));
+      }
+      squares = quad_sum(squares);
+      factors[head] = {rsqrtf(fmaf(squares.x, 1.0f / 128, p.eps)), rsqrtf(fmaf(squares.y, 1.0f / 128, p.eps))};
+    }
+#pragma unroll
+    for (int block = 0; block < 16; ++block) {
+      const float2 gain = unpack(gains[4 * block]);
+#pragma unroll
+      for (int i = 0; i < 2 * HEADS; ++i) {
+        float* two = &sums[slab][i / 2 * 64 + 4 * block + i % 2 * 2];
+        const float factor = i % 2 ? factors[i / 2].y : factors[i / 2].x;
+        const float a = two[0] * factor * gain.x, b = two[1] * factor * gain.y;
+        const float2 turn = turns[i % 2][block];
+        two[0] = a * turn.x - b * turn.y, two[1] = a * turn.y + b * turn.x;
+      }
+    }
+  }
 }
 
 // Passes through shared memory to turn a thread's 4 bytes of a row into 16, which `order` may rearrange.
@@ -287,7 +329,7 @@ INLINE void store_plain(const Lane& t, const Sums& sums, const float (&scale)[SL
 // A value's gate is in the next block.
 INLINE void store_gated(const Lane& t, const Sums& sums, const float (&scale)[SLABS][2]) {
   const auto word = [&](int slab, int half, int block) {
-    const auto gated = [&](int i) { return sums[slab][i] * scale[slab][half] * gelu(sums[slab][i + 4] * scale[slab][half]); };
+    const auto gated = [&](int i) { return sums[slab][i] * scale[slab][half] * gating(sums[slab][i + 4] * scale[slab][half]); };
     return pack(gated(8 * block + 2 * half), gated(8 * block + 2 * half + 1));
   };
   store<2>(t, word, [](uint4 piece) { return piece; });

@@ -11,7 +11,7 @@
 // All sums have a fixed order. Channel counts are multiples of 8, but for the columns if BN is 8. `out` may be the
 // residual.
 //
-// product.py puts before this: BN, SLABS, ALTERNATE, HALO, STAGES, BF16, FP8, HAS_GATE and GELU_TANH; ptx.cuh;
+// product.py puts before this: BN, SLABS, ALTERNATE, HALO, STAGES, BF16, FP8 and the fields of Extras; ptx.cuh;
 // wgmma() for that BN; work.cuh; gathered.cuh or halo.cuh; and epilogue.cuh.
 
 INLINE void pin(Sums& sums) {
@@ -63,10 +63,11 @@ INLINE void consume(const Work& w, char* memory, int warp, int lane) {
     if (ALTERNATE) multiplier.skip_tile(w);
     if (!ALTERNATE && !HALO && SLABS == 1 && p.splits.value > 1) gather(w, sums[0], memory, warp, lane);
     if (!finishes) continue;
-    if (!HALO && p.row_moments) store_row_moments(t, sums);
-    if (p.channel_moments) store_channel_moments(t, sums, group, warp);
+    if (ROTATES) rotate_heads(t, sums);
+    if (!HALO && !WIDE && p.row_moments) store_row_moments(t, sums);
+    if (!WIDE && p.channel_moments) store_channel_moments(t, sums, group, warp);
     if constexpr (BN == 8) store_thin(t, sums);
-    else if (HALO || !p.gated) store_plain(t, sums, scale);
+    else if (HALO || HAS_GATE || ROTATES || !(SWIGLU || p.gated)) store_plain(t, sums, scale);
     else if constexpr (FP8) store_gated_fp8(t, sums, __frcp_rn(out_scale));
     else store_gated(t, sums, scale);
   }

@@ -4,13 +4,14 @@ import ctypes
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 
 from impasto.backends.cuda import driver
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.hopper.sources import assemble, wgmma
-from impasto.backends.cuda.hopper.tiling import PATCH, Tile, Tiling, ranked
+from impasto.backends.cuda.hopper.tiling import PATCH, WIDE_TILES, Tile, Tiling, ranked
 from impasto.backends.cuda.kernel import FP8, Kernel, Launch, Site
 from impasto.backends.cuda.modules import Module, ModuleLaunch
 from impasto.backends.cuda.product import Product
@@ -19,8 +20,10 @@ from impasto.graph.values import Precision
 
 CANDIDATES = 6
 EARLY_SLOTS = 3  # more would queue ahead of the first input, and delay the first product
+HEAD = 128  # the size of the heads that the epilogue can rotate
 
 _POINTERS = "out bias image_bias gate affine norm_moments row_moments channel_moments scales x_scale out_scale"
+_HEAD_POINTERS = "q_gain k_gain rotations"
 _SIZES = "rows columns channels tail_channels side stride pad out_height out_width"
 _INTEGERS = f"{_SIZES} bias_stride gated silu has_residual paired early units clusters down_first"
 _DIVISORS = "cluster splits chunks inner across line lines pixels"
@@ -33,7 +36,27 @@ class ProductParams(ctypes.Structure):
         *((name, ctypes.c_int) for name in _INTEGERS.split()),
         *((name, ctypes.c_uint32 * 3) for name in _DIVISORS.split()),
         ("eps", ctypes.c_float),
+        *((name, ctypes.c_void_p) for name in _HEAD_POINTERS.split()),
+        *((name, ctypes.c_uint32 * 3) for name in ("band", "last_inner")),
+        ("whole_bands", ctypes.c_int),
     )
+
+
+class Extras(NamedTuple):
+    """What transformers need is compiled in only where it is used, so that it costs others nothing."""
+
+    has_gate: bool = False
+    gelu_tanh: bool = False
+    swiglu: bool = False
+    rotates: bool = False
+    wide: bool = False  # tiles are dealt out in bands, and what only UNets need is left out
+
+    @staticmethod
+    def of(op: Conv | Linear) -> "Extras":
+        if isinstance(op, Conv):
+            return Extras()
+        activations = (op.activation == "gelu_tanh", op.activation == "silu")
+        return Extras(op.gate is not None, *activations, op.rotations is not None, _product(op).is_wide)
 
 
 def supports(op: Conv | Linear, precision: Precision) -> bool:
@@ -45,7 +68,10 @@ def supports(op: Conv | Linear, precision: Precision) -> bool:
         widths += [op.gate.start, op.gate.stride]
     thin = isinstance(op, Conv) and p.columns < 8 and not (op.image_bias or op.residual or op.out.moments)
     widths += [] if thin else [op.out.channels]
-    return precision != "f32" and p.activation in (None, "geglu", "gelu_tanh") and all(n % 8 == 0 for n in widths)
+    if p.is_wide and (op.out.moments or "norm_gain" in op.weights):
+        return False
+    activations = ("gelu", "gelu_tanh", "silu") if p.gated else (None, "gelu_tanh")
+    return precision != "f32" and p.activation in activations and all(n % 8 == 0 for n in widths)
 
 
 def tilings(op: Conv | Linear, precision: Precision, card: Card) -> list[Tiling]:
@@ -54,7 +80,20 @@ def tilings(op: Conv | Linear, precision: Precision, card: Card) -> list[Tiling]
     # Channel moments are added up within a warpgroup, which a split into more than two would tear apart.
     most_splits = 2 if op.out.moments == "channel" else 8
     found = ranked(_product(op), card.clusters, most_splits=most_splits, normed=op.affine is not None)
+    found = [tiling for tiling in found if _rotates(tiling.tile, op)] or found
     return [tiling for tiling in found if op.out.dtype != "fp8" or tiling.tile.columns % 32 == 0][:CANDIDATES]
+
+
+def done_by(tile: Tile, op: Conv | Linear) -> set[str]:
+    """What `completed` need not add."""
+    return {"moments", *["affine"] * tile.halo, *["rotations"] * _rotates(tile, op)}
+
+
+def _rotates(tile: Tile, op: Conv | Linear) -> bool:
+    """A tile has to hold whole heads, and of only one of q, k and v."""
+    if not isinstance(op, Linear) or not op.rotations or op.rotations.channels != HEAD:
+        return False
+    return tile.columns % HEAD == 0 and op.out.channels // 3 % tile.columns == 0
 
 
 def _product(op: Conv | Linear) -> Product:
@@ -68,11 +107,10 @@ def kernel(tiling: Tiling) -> Kernel:
 
 
 @cache
-def module(tile: Tile, dtype: torch.dtype, has_gate: bool = False, gelu_tanh: bool = False) -> Module:
-    """The transformers' two epilogues are compiled in only where they are used, so that they cost others nothing."""
+def module(tile: Tile, dtype: torch.dtype, extras: Extras = Extras()) -> Module:  # noqa: B008 (it is a tuple)
     settings = {"BN": tile.columns, "SLABS": tile.slabs, "ALTERNATE": tile.alternate, "HALO": tile.halo}
     settings |= {"STAGES": tile.stages, "BF16": dtype == torch.bfloat16, "FP8": dtype == FP8}
-    settings |= {"HAS_GATE": has_gate, "GELU_TANH": gelu_tanh}
+    settings |= {name.upper(): setting for name, setting in extras._asdict().items()}
     names = ["work.cuh", "halo.cuh" if tile.halo else "gathered.cuh", "epilogue.cuh", "product.cu"]
     return Module(
         "product", assemble(settings, wgmma("wgmma", tile.columns, dtype), names, ProductParams), 384, tile.shared_bytes
@@ -84,16 +122,26 @@ def _launches(tiling: Tiling, site: Site[Conv | Linear]) -> Iterator[Launch]:
     if tiling.splits == 1:  # persistent: each block takes every so-manyth tile
         clusters = min(clusters, site.card.clusters[tiling.cluster - 1])
     params = partial(_params, tiling, site, clusters)
-    code = module(
-        tiling.tile, site["weight"].dtype, "gate" in site.tensors, _product(site.op).activation == "gelu_tanh"
-    )
-    yield ModuleLaunch(site.card, code, params, (clusters * tiling.cluster,), tiling.cluster)
+    dtype, extras = site["weight"].dtype, Extras.of(site.op)
+    tiles = [tile for tile in WIDE_TILES if _product(site.op).is_wide and _rotates(tile, site.op) == extras.rotates]
+    code, *siblings = (module(tile, dtype, extras) for tile in (tiling.tile, *tiles))
+    yield ModuleLaunch(site.card, code, params, (clusters * tiling.cluster,), tiling.cluster, siblings)
 
 
 def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> ProductParams:
     op, product, params = site.op, _product(site.op), driver.aligned_structure(ProductParams)
     _map_tensors(params, tiling, site)
-    for field in ("out", "bias", "image_bias", "gate", "affine", "scales", "x.scale", "out.scale"):
+    for field in (
+        "out",
+        "bias",
+        "image_bias",
+        "gate",
+        "affine",
+        "scales",
+        "x.scale",
+        "out.scale",
+        *_HEAD_POINTERS.split(),
+    ):
         setattr(params, field.replace(".", "_"), site.address(field))
     for field in _SIZES.split():
         setattr(params, field, getattr(product, field))
@@ -101,11 +149,13 @@ def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> Product
         setattr(params, f"{op.out.moments}_moments", site.address("out.moments"))
     if isinstance(op, Linear) and op.norm_gain:
         params.norm_moments, params.eps = site.address("x.moments"), op.norm_eps
+    if isinstance(op, Linear) and op.rotations:
+        params.eps = op.head_eps
     if isinstance(op, Conv) and op.image_bias:
         params.bias_stride = op.image_bias.stride
     if isinstance(op, Linear) and op.gate:
         params.bias_stride = op.gate.stride
-    params.gated, params.silu, params.has_residual = product.activation == "geglu", op.silu, op.residual is not None
+    params.gated, params.silu, params.has_residual = product.gated, op.silu, op.residual is not None
     params.paired, params.early, params.units, params.clusters = (
         tiling.paired,
         EARLY_SLOTS,
@@ -116,6 +166,10 @@ def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> Product
 
     (down, across), (tall, wide) = tiling.grid(product), PATCH if tiling.tile.halo else (1, 1)
     inner = down if params.down_first else across * product.phases
+    if product.is_wide:
+        line, inner = inner, tiling.band(product, down=bool(params.down_first))
+        params.whole_bands, rest = divmod(line, inner)
+        params.band, params.last_inner = divisor(params.units // line * inner), divisor(rest or inner)
     pixels = op.x.tokens if isinstance(op, Linear) else product.out_height * product.out_width
     places = (product.out_width // wide, product.out_height // tall, pixels)
     divisors = (tiling.cluster, tiling.splits, product.chunks, inner, across, *places)

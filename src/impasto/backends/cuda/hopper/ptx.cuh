@@ -87,6 +87,20 @@ INLINE void barrier_wait(uint32 barrier, uint32 parity) {
       "@!done bra AGAIN;}" ::"r"(barrier), "r"(parity) : "memory");
 }
 
+// A place in a ring of slots, and the parity of its barriers' round.
+template <int SLOTS>
+struct Ring {
+  int slot = 0, parity = 0;
+
+  INLINE void next() {
+    if (++slot == SLOTS) slot = 0, parity ^= 1;
+  }
+  INLINE void skip(uint32 steps) {
+    parity ^= (slot + steps) / SLOTS & 1;
+    slot = (slot + steps) % SLOTS;
+  }
+};
+
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 INLINE void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
@@ -115,6 +129,12 @@ INLINE void copy_box(uint32 to, const TensorMap& map, uint32 barrier, int a, int
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%3, %4, %5, %6}], [%2];"
                ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
+INLINE void copy_box_to_pair(uint32 to, const TensorMap& map, uint32 barrier, int a, int b, int c, int d) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d), "h"(uint16(3)) : "memory");
 }
 
 // What lies outside the tensor is left out. The source may be reused or freed after `await_stores`.

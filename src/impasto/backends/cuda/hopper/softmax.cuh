@@ -3,7 +3,7 @@
 struct Params {  // mirrored in attention.py
   TensorMap q, k, v, out;
   int queries, keys, heads;
-  int whole;  // blocks before those that are halved, see attention.cu
+  int whole;  // attention.cu: the blocks before those that are halved. persistent_attention.cu: all units of work
   float scale;  // with log2(e)
 };
 
@@ -22,8 +22,8 @@ INLINE void pin(float (&values)[N]) {
   for (int i = 0; i < N; ++i) pin(values[i]);
 }
 
-template <int N>
-INLINE void issue_scores(float (&scores)[N], uint64 q, uint64 k) {
+template <int N, class Descriptor>
+INLINE void issue_scores(float (&scores)[N], Descriptor q, uint64 k) {
   wgmma_begin();
   first_scores(scores, q, k);
 #pragma unroll

@@ -7,6 +7,7 @@ from impasto.backends.cuda.product import Product
 from impasto.graph.values import ceil_div
 
 PATCH = (16, 8)  # lines and pixels of a tile in halo.cuh
+BAND = 2304  # rows or columns: the tiles that run at once then cover about a square, whose operands fit in L2
 _SHARED_BYTES = 227 * 1024
 _FIXED_BYTES = 8 * 1024 + 512  # the warps' staging areas and the barriers
 _PATCH_BYTES = 3 * 23 * 1024
@@ -46,6 +47,8 @@ TILES = (
     *(Tile(columns, 1, False, halo=True) for columns in (8, 256)),
     *(Tile(columns, 2, True, halo=True) for columns in (128, 160)),
 )
+# Those of wide products. They are few, because all are compiled as soon as one is needed.
+WIDE_TILES = (Tile(256, 1, False), Tile(144, 2, False), Tile(128, 2, True), Tile(128, 1, False))
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,11 @@ class Tiling:
     def units(self, product: Product) -> int:
         down, across = self.grid(product)
         return down * across * product.phases
+
+    def band(self, product: Product, *, down: bool) -> int:
+        """How many units a wide product goes down, or across, before it moves on the other way."""
+        line = self.grid(product)[0 if down else 1]
+        return ceil_div(line, ceil_div(product.rows if down else product.columns, BAND))
 
     def cycles(self, product: Product, clusters: Sequence[int], normed: bool) -> float:
         """Fitted to measurements. A processor does 32 x 64 products a cycle and takes in about 64 bytes.
@@ -104,7 +112,7 @@ def ranked(product: Product, clusters: Sequence[int], *, most_splits: int, norme
 
 
 def _tilings(product: Product, clusters: Sequence[int], most_splits: int) -> Iterator[Tiling]:
-    for tile in TILES:
+    for tile in WIDE_TILES if product.is_wide else TILES:
         if (tile.columns == 8) != (product.columns < 8) or (tile.halo and not fits_halo(product)):
             continue
         yield Tiling(tile)

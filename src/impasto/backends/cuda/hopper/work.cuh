@@ -26,6 +26,11 @@ struct Params {  // mirrored in product.py
   Divisor inner, across;  // units along the index that runs fastest; tiles across one phase
   Divisor line, lines, pixels;  // places along a line, and lines in an image (see `place`); an image's rows
   float eps;
+  const uint16 *q_gain, *k_gain;  // with ROTATES
+  const float2* rotations;
+  // With WIDE, the fastest index is cut into bands of `inner` units, and a last one of `last_inner`.
+  Divisor band, last_inner;  // band: all the units in a whole one
+  int whole_bands;
 };
 
 constexpr int BM = 64 * SLABS * (ALTERNATE ? 1 : 2);
@@ -53,19 +58,6 @@ struct Tile {
   int row, column, phase;
 };
 
-template <int SLOTS>
-struct Ring {
-  int slot = 0, parity = 0;
-
-  INLINE void next() {
-    if (++slot == SLOTS) slot = 0, parity ^= 1;
-  }
-  INLINE void skip(uint32 steps) {
-    parity ^= (slot + steps) / SLOTS & 1;
-    slot = (slot + steps) % SLOTS;
-  }
-};
-
 // This block's share of the product.
 struct Work {
   const Params& p;
@@ -81,7 +73,12 @@ struct Work {
   }
 
   INLINE Tile tile(int unit) const {
-    const int fast = unit % p.inner, slow = unit / p.inner;
+    int fast = unit % p.inner, slow = unit / p.inner;
+    if (WIDE) {
+      const int band = unit / p.band, within = unit % p.band;
+      const Divisor& inner = band < p.whole_bands ? p.inner : p.last_inner;
+      fast = band * p.inner.value + within % inner, slow = within / inner;
+    }
     const int down = p.down_first ? fast : slow, across = p.down_first ? slow : fast;
     return {(p.paired ? 2 * down + rank : down) * BM, across % p.across * BN, across / p.across};
   }

@@ -23,15 +23,16 @@ BAND = 1 << 22  # elements
 TEMPORARY_BYTES = 416 << 20  # a few bands and cuDNN's workspace, in the graphs' pool and again outside it; measured
 _ROW_FIELDS = ("x", "tail", "times", "y", "residual", "out")
 
-# `completed` adds the products' prologues and moments.
+# `completed` adds the products' prologues, rotations and moments, and `by_run` their `skip` and `lead`.
 COVERAGE = Coverage(
     "The CUDA back end",
     {
         ops.Conv: "stride pad tail affine silu upsample image_bias residual moments",
-        ops.Linear: "bias norm_gain norm_bias norm_eps tail affine silu activation gate residual fp8 moments",
+        ops.Linear: "bias norm_gain norm_bias norm_eps tail affine silu activation gate residual fp8 moments "
+        "skip glu q_gain k_gain head_eps rotations lead",
         ops.GroupNorm: "tail image_bias silu moments",
         ops.GroupStats: "tail image_bias moments",
-        ops.Norm: "heads rms gain bias scale shift moments",
+        ops.Norm: "heads rms gain bias scale shift gate residual moments",
         ops.Rope: "halves moments",
         ops.Attention: "causal key_heads scale bias cross moments",
         ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain moments",
@@ -78,7 +79,8 @@ def _run(site: Site[ops.Op]) -> None:
                 band["out"].copy_(_linear(op, site, images, band))
         case ops.Norm():
             for images, band in _bands(site):
-                band["out"].copy_(_modulated(_normalised(op, site, band["x"]), site, images))
+                normed = _modulated(_normalised(op, site, band["x"]), site, images)
+                band["out"].copy_(_gated_and_added(normed, site, images, band))
         case ops.Rope():
             _rotate(op, site)
         case ops.Pointwise():
@@ -116,14 +118,18 @@ def _linear(op: ops.Linear, site: Site[ops.Op], images: slice, band: _Band) -> t
         x = x * site.tensors.get("x.scale", 1) + site.tensors.get("bias", 0)
     else:
         x = functional.linear(x, site["weight"], site.get("bias"))
-    if op.activation == "geglu":
+    if op.halves_channels:
         x = x.unflatten(-1, (-1, 2, GATE_BLOCK)).transpose(-2, -3).flatten(-3)
-    x = _activate(x, op.activation)
+    x = x.chunk(2, -1)[0] * _activate(x.chunk(2, -1)[1], op.activation) if op.glu else _activate(x, op.activation)
     if op.out.dtype == "fp8":
         return (x / site["out.scale"].copy_(site["scales"][1:])).clamp(-FP8_MAX, FP8_MAX)
-    if op.gate:
+    return _gated_and_added(x, site, images, band)
+
+
+def _gated_and_added(x: torch.Tensor, site: Site[ops.Op], images: slice, band: _Band) -> torch.Tensor:
+    if "gate" in site.tensors:
         x = x.float() * site["gate"][images, None]
-    return x + band["residual"] if op.residual else x
+    return x + band["residual"] if "residual" in band else x
 
 
 def _normalised(op: ops.Norm, site: Site[ops.Op], x: torch.Tensor) -> torch.Tensor:

@@ -79,9 +79,9 @@ def _matmul(x, tail, weight, bias, image_bias, gates, residual, out, scales, x_s
         acc *= tl.load(scales) if x_scale is None else tl.load(scales) * tl.load(x_scale)
     if bias is not None:
         acc += tl.load(bias + column, column_live, 0.0).to(tl.float32)[None, :]
-    if ACTIVATION == "geglu":
+    if GATE:
         value, gate = acc.reshape(BM, BN // (2 * GATE), 2, GATE).permute(0, 1, 3, 2).split()
-        result = (value * activate(gate, "gelu")).reshape(BM, BN // 2)
+        result = (value * activate(gate, ACTIVATION)).reshape(BM, BN // 2)
         place, out_columns = first // 2 + tl.arange(0, BN // 2), tl.multiple_of(columns // 2, GATE)
     else:
         result, place, out_columns = activate(acc, ACTIVATION), column, columns
@@ -111,7 +111,7 @@ def kernels(op: Conv | Linear, precision: Precision) -> list[Kernel]:
         tiles = [(64, 64, 16, 4, 3)]
     else:
         tiles = [(128, 128, 64, 8, 3), (64, 64, 64, 4, 4), (128, 64, 64, 4, 3), (128, 256, 32, 8, 3)]
-        if product.rows * product.columns < 128 * 128 * 64:  # too few large tiles to fill a card
+        if product.rows * product.columns < 128 * 128 * 64 and not product.is_wide:  # too few to fill a card
             tiles[:2] = tiles[1::-1]
     return [Kernel(f"triton {tile[0]}x{tile[1]}", partial(_launches, *tile)) for tile in tiles]
 
@@ -125,5 +125,5 @@ def _launches(bm: int, bn: int, bk: int, warps: int, stages: int, site: Site[Con
         p.rows, p.columns, p.channels, p.tail_channels, 0 if per_image is None else per_image.stride(0),
         p.height, p.width, p.out_height, p.out_width, p.stride, p.pad, site.op.out.tokens,
         SIDE=p.side, FLAT=p.channels if p.side == 3 and p.channels < 16 and not p.tail_channels else 0,
-        ACTIVATION=p.activation, GATE=GATE_BLOCK, BM=bm, BN=bn, BK=bk, num_warps=warps, num_stages=stages,
+        ACTIVATION=p.activation, GATE=GATE_BLOCK * p.gated, BM=bm, BN=bn, BK=bk, num_warps=warps, num_stages=stages,
     )  # fmt: skip

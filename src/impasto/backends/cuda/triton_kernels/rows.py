@@ -14,9 +14,10 @@ from impasto.graph.values import MOMENT_RUN, ceil_div
 
 
 @triton.jit(do_not_specialize=["count", "tokens"])
-def _norm(x, gain, bias, scale, shift, out, count, tokens, eps, X_STRIDE: tl.constexpr, SCALE_STRIDE: tl.constexpr,
-          SHIFT_STRIDE: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, RMS: tl.constexpr, LANES: tl.constexpr,
-          UNITS: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
+def _norm(x, gain, bias, scale, shift, gate, residual, out, count, tokens, eps, X_STRIDE: tl.constexpr,
+          SCALE_STRIDE: tl.constexpr, SHIFT_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, HEADS: tl.constexpr,
+          SIZE: tl.constexpr, RMS: tl.constexpr, LANES: tl.constexpr, UNITS: tl.constexpr,
+          OVERLAP: tl.constexpr):  # fmt: skip
     """A unit is one of the `count` heads of all tokens."""
     unit, lane = tl.program_id(0) * UNITS + tl.arange(0, UNITS)[:, None], tl.arange(0, LANES)[None, :]
     row, channel, mask = unit // HEADS, unit % HEADS * SIZE + lane, (unit < count) & (lane < SIZE)
@@ -24,6 +25,7 @@ def _norm(x, gain, bias, scale, shift, out, count, tokens, eps, X_STRIDE: tl.con
     biases = tl.load(bias + lane, lane < SIZE) if bias is not None else None
     await_inputs(OVERLAP)
     values = load_rows(x, row.to(tl.int64), X_STRIDE, channel, mask)
+    added = tl.load(residual + unit.to(tl.int64) * SIZE + lane, mask) if residual is not None else None
     if not RMS:
         values = tl.where(mask, values - tl.sum(values, 1, keep_dims=True) / SIZE, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps)
@@ -32,6 +34,10 @@ def _norm(x, gain, bias, scale, shift, out, count, tokens, eps, X_STRIDE: tl.con
     if biases is not None:
         values += biases.to(tl.float32)
     values = modulate(values, scale, shift, row // tokens, channel, mask, SCALE_STRIDE, SHIFT_STRIDE)
+    if gate is not None:
+        values *= load_rows(gate, row // tokens, GATE_STRIDE, channel, mask)
+    if added is not None:
+        values += added.to(tl.float32)
     tl.store(out + unit.to(tl.int64) * SIZE + lane, values, mask)
 
 
@@ -87,9 +93,10 @@ def norm(card: Card, tensors: Mapping[str, torch.Tensor], eps: float, heads: int
     count, lanes = x.numel() // size, power_of_two(size)
     units = max(1, 4096 // lanes)
     return TritonLaunch(
-        card, _norm, (ceil_div(count, units),), *map(tensors.get, ("x", "gain", "bias", "scale", "shift", "out")),
+        card, _norm, (ceil_div(count, units),),
+        *map(tensors.get, ("x", "gain", "bias", "scale", "shift", "gate", "residual", "out")),
         count, x.shape[1:-1].numel(), eps,
-        **{f"{field.upper()}_STRIDE": row_stride(tensors.get(field)) for field in ("x", "scale", "shift")},
+        **{f"{field.upper()}_STRIDE": row_stride(tensors.get(field)) for field in ("x", "scale", "shift", "gate")},
         HEADS=heads, SIZE=size, RMS=rms, LANES=lanes, UNITS=units,
     )  # fmt: skip
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+import torch
 import triton
 import triton.language as tl
 
-from impasto.backends.cuda.kernel import Kernel, Launch, Site, power_of_two
+from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.kernel import Kernel, Launch, Site, power_of_two, row_stride
 from impasto.backends.cuda.triton_kernels.common import TritonLaunch, await_inputs, load_rows
-from impasto.graph.ops import CopyTokens, Rope
+from impasto.graph.ops import CopyTokens, Op, Rope
 from impasto.graph.values import ceil_div
 
 _ELEMENTS = 2048  # that one program takes
@@ -36,6 +38,22 @@ def _rope(x, rotations, out, count, tokens, sharers, STRIDE: tl.constexpr, HEADS
         tl.store(out + lane, tl.join(a * cos - b * sin, a * sin + b * cos).reshape(UNITS, LANES), mask)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _rotate_heads(out, q_gain, k_gain, rotations, tokens, eps, HEADS: tl.constexpr, SIZE: tl.constexpr,
+                  LANES: tl.constexpr, UNITS: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
+    """In place, on UNITS heads of one token's q, or of its k if the grid's axis 2 is 1."""
+    row, part = tl.program_id(0), tl.program_id(2)
+    head, lane = tl.program_id(1) * UNITS + tl.arange(0, UNITS)[:, None], tl.arange(0, LANES)[None, :]
+    gains = tl.where(part == 0, tl.load(q_gain + lane, lane < SIZE, 0.0), tl.load(k_gain + lane, lane < SIZE, 0.0))
+    await_inputs(OVERLAP)
+    at, mask = out + ((3 * row.to(tl.int64) + part) * HEADS + head) * SIZE + lane, (head < HEADS) & (lane < SIZE)
+    values = tl.load(at, mask, 0.0).to(tl.float32)
+    cos, sin = load_rows(rotations, row % tokens + 0 * head, SIZE, lane, mask).reshape(UNITS, LANES // 2, 2).split()
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps) * gains.to(tl.float32)
+    a, b = values.reshape(UNITS, LANES // 2, 2).split()
+    tl.store(at, tl.join(a * cos - b * sin, a * sin + b * cos).reshape(UNITS, LANES), mask)
+
+
 @triton.jit(do_not_specialize=["x_tokens", "out_tokens", "source", "target", "count"])
 def _copy_tokens(x, out, x_tokens, out_tokens, source, target, count, STRIDE: tl.constexpr, CHANNELS: tl.constexpr,
                  ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
@@ -57,15 +75,31 @@ def _rope_launches(site: Site[Rope]) -> Iterator[Launch]:
     )  # fmt: skip
 
 
+def rotate_heads(site: Site[Op], eps: float) -> Launch:
+    """The norms and rotations of a linear layer's q and k, for a kernel that has left them out."""
+    out, size = site.op.out, site["rotations"].shape[-1]
+    heads, lanes = out.channels // 3 // size, power_of_two(size)
+    units = max(1, _ELEMENTS // 2 // lanes)
+    return TritonLaunch(
+        site.card, _rotate_heads, (out.rows, ceil_div(heads, units), 2),
+        site["out"], site["q_gain"], site["k_gain"], site["rotations"], out.tokens, eps,
+        HEADS=heads, SIZE=size, LANES=lanes, UNITS=units,
+    )  # fmt: skip
+
+
+def copy_tokens(card: Card, x: torch.Tensor, out: torch.Tensor, source: int, target: int, count: int) -> Launch:
+    """Copies `count` tokens of each image, from `source` on in x to `target` on in out."""
+    rows, channels = _ELEMENTS // _COLUMNS, out.shape[-1]
+    return TritonLaunch(
+        card, _copy_tokens, (ceil_div(count, rows), ceil_div(channels, _COLUMNS), len(out)),
+        x, out, x.shape[1:-1].numel(), out.shape[1:-1].numel(), source, target, count,
+        STRIDE=row_stride(x), CHANNELS=channels, ROWS=rows, COLUMNS=_COLUMNS,
+    )  # fmt: skip
+
+
 def _copy_launches(site: Site[CopyTokens]) -> Iterator[Launch]:
-    op, out, rows = site.op, site.op.out, _ELEMENTS // _COLUMNS
-    for field, source, target, count in op.runs():
-        x = op.operands[field]
-        yield TritonLaunch(
-            site.card, _copy_tokens, (ceil_div(count, rows), ceil_div(out.channels, _COLUMNS), out.images),
-            site[field], site["out"], x.tokens, out.tokens, source, target, count,
-            STRIDE=x.stride, CHANNELS=out.channels, ROWS=rows, COLUMNS=_COLUMNS,
-        )  # fmt: skip
+    for field, *run in site.op.runs():
+        yield copy_tokens(site.card, site[field], site["out"], *run)
 
 
 ROPE = Kernel("triton", _rope_launches)

@@ -1,0 +1,191 @@
+// Attention for heads of 128, where the products are the limit: out = softmax(q k^T * scale) v.
+//
+// Each block stays on its processor and takes tiles of 128 queries in turn. One thread feeds a ring of STAGES slots with
+// keys and values alternately, and runs ahead into the next tile. Two warpgroups hold 64 queries each, in registers, and
+// take turns at the tensor cores: while one mixes a block of values and scores the next keys, the other exponentiates.
+// With CLUSTER 2, two blocks work on one head, and each fetches half of every slot for both.
+//
+// As in attention.cu, a row's maximum is kept for as long as it serves. The scores stay in registers beside their
+// exponentials, so a warp that sees an overflow raises the maximum and does only the exponentials again.
+//
+// attention.py puts before this: HEAD, BN, GROUPS, STAGES, CLUSTER and BF16; ptx.cuh; the wgmma functions; and
+// softmax.cuh. The tensor maps are those of attention.cu.
+
+constexpr int TILE_BYTES = RUNS * Q_RUN, SLOT_BYTES = RUNS * KEY_RUN;
+constexpr int RESULT = TILE_BYTES, RING = 2 * TILE_BYTES;  // the queries come first
+constexpr int FULL = RING + STAGES * SLOT_BYTES, EMPTY = FULL + 8 * (STAGES + 1);
+constexpr int QUERIES = STAGES;  // the queries' barriers follow the ring's
+constexpr int TURN_BARRIER = 1;  // named barriers, one for each warpgroup
+constexpr float LARGEST_SUM = BF16 ? 1e12f : 60000.0f;  // of one thread's exponentials in a block
+
+using Queries = uint32[HEAD / 16][4];
+
+struct Task {
+  int query, head, image;
+
+  INLINE Task(const Params& p, uint32 unit) {
+    const uint32 across = (p.queries + 128 * CLUSTER - 1) / (128 * CLUSTER);
+    query = (unit % across * CLUSTER + blockIdx.x % CLUSTER) * 128;
+    head = unit / across % p.heads, image = unit / across / p.heads;
+  }
+};
+
+INLINE void feed(const Params& p, uint32 shared) {
+  static_assert(RUNS == 2 && GROUPS == 2 && CLUSTER <= 2);
+  Ring<STAGES> ring;
+  for (int unit = blockIdx.x / CLUSTER, round = 0; unit < p.whole; unit += gridDim.x / CLUSTER, round ^= 1) {
+    const Task task(p, unit);
+    barrier_wait(shared + EMPTY + 8 * QUERIES, round ^ 1);
+    barrier_expect(shared + FULL + 8 * QUERIES, TILE_BYTES);
+    for (int run = 0; run < RUNS; ++run)
+      copy_box(shared + run * Q_RUN, p.q, shared + FULL + 8 * QUERIES, 64 * run, task.head, task.query, task.image);
+#pragma unroll 1
+    for (int i = 0; i / 2 * BN < p.keys; ++i, ring.next()) {
+      const uint32 slot = shared + RING + ring.slot * SLOT_BYTES, full = shared + FULL + 8 * ring.slot;
+      const TensorMap& map = i % 2 ? p.v : p.k;
+      barrier_wait(shared + EMPTY + 8 * ring.slot, ring.parity ^ 1);
+      barrier_expect(full, SLOT_BYTES);
+#pragma unroll
+      for (int run = blockIdx.x % CLUSTER; run < RUNS; run += CLUSTER) {
+        const int column = task.head * HEAD + 64 * run;
+        if (CLUSTER > 1) copy_box_to_pair(slot + run * KEY_RUN, map, full, column, 0, i / 2 * BN, task.image);
+        else copy_box(slot + run * KEY_RUN, map, full, column, 0, i / 2 * BN, task.image);
+      }
+    }
+  }
+}
+
+// A warp's side of the ring.
+struct Reader {
+  uint32 shared;
+  int lane;
+  Ring<STAGES> ring;
+
+  // Waits for the next slot, and gives its index.
+  INLINE int take() {
+    const int slot = ring.slot;
+    barrier_wait(shared + FULL + 8 * slot, ring.parity);
+    ring.next();
+    return slot;
+  }
+  INLINE uint32 address(int slot) const { return shared + RING + slot * SLOT_BYTES; }
+  INLINE void release(int slot) const {
+    if (lane < CLUSTER) barrier_arrive(in_block(shared + EMPTY + 8 * slot, lane));
+  }
+};
+
+INLINE void load_queries(Queries& q, uint32 shared, int warp, int lane, int round) {
+  const int row = 16 * warp + lane % 16;
+  barrier_wait(shared + FULL + 8 * QUERIES, round);
+#pragma unroll
+  for (int i = 0; i < HEAD / 16; ++i)
+    load_fragments(shared + i / 4 * Q_RUN + row * 128 + (((2 * i + lane / 16) ^ row) & 7) * 16, q[i]);
+  publish_to_async();  // without it, the copy of the next queries can overtake the reads above
+  __syncwarp();
+  if (lane == 0) barrier_arrive(in_block(shared + EMPTY + 8 * QUERIES, blockIdx.x % CLUSTER));
+}
+
+INLINE void score(Scores<BN>& scores, const Queries& q, uint32 keys) {
+  const uint64 k = operand_at(keys);
+  wgmma_begin();
+  first_scores(scores, q[0], k);
+#pragma unroll
+  for (int i = 1; i < HEAD / 16; ++i) more_scores(scores, q[i], k + i / 4 * KEY_RUN / 16 + i % 4 * 2);
+  wgmma_commit();
+}
+
+// Leaves the scores as they are. The exponentials' sum counts once it is committed.
+INLINE void exponentiate(Shares<BN>& shares, const Scores<BN>& scores, float scale, Softmax& softmax) {
+#pragma unroll
+  for (int i = 0; i < BN / 4; ++i) {
+    const float even = fast_exp2(fmaf(scores[2 * i], scale, -softmax.most[i % 2]));
+    const float odd = fast_exp2(fmaf(scores[2 * i + 1], scale, -softmax.most[i % 2]));
+    softmax.sum[i % 2] = i < 2 ? even + odd : softmax.sum[i % 2] + (even + odd);
+    shares[i / 4][i % 4] = pack(even, odd);
+  }
+}
+
+INLINE void attend(const Params& p, uint32 shared, int warp, int lane) {
+  const int mine = TURN_BARRIER + warp / 4, other = TURN_BARRIER + (warp / 4 ^ 1);
+  Reader reader{shared, lane};
+  if (warp >= 4) named_arrive(other, 256);
+#pragma unroll 1
+  for (int unit = blockIdx.x / CLUSTER, round = 0; unit < p.whole; unit += gridDim.x / CLUSTER, round ^= 1) {
+    Queries q;
+    Scores<BN> scores;
+    Shares<BN> shares;
+    Mixed out = {};
+    Softmax softmax;
+    load_queries(q, shared, warp, lane, round);
+
+    const int first = reader.take();
+    named_sync(mine, 256);
+    score(scores, q, reader.address(first));
+    named_arrive(other, 256);
+    wgmma_wait<0>();
+    pin(scores);
+    reader.release(first);
+    mask(scores, p.keys, lane);
+    softmax.raise(scores, p.scale);
+    exponentiate(shares, scores, p.scale, softmax);
+    softmax.commit();
+#pragma unroll 1
+    for (int left = p.keys - BN; left > 0; left -= BN) {
+      const int values = reader.take(), keys = reader.take();
+      named_sync(mine, 256);
+      issue_mix(out, shares, reader.address(values));
+      score(scores, q, reader.address(keys));
+      named_arrive(other, 256);
+      wgmma_wait<1>();
+      reader.release(values);
+      wgmma_wait<0>();
+      pin(out), pin(scores);
+      reader.release(keys);
+      mask(scores, left, lane);
+      exponentiate(shares, scores, p.scale, softmax);
+      if (!__all_sync(~0u, softmax.sum[0] + softmax.sum[1] < LARGEST_SUM)) {
+        softmax.raise(scores, p.scale), softmax.rescale(out);
+        exponentiate(shares, scores, p.scale, softmax);
+      }
+      softmax.commit();
+    }
+    const int last = reader.take();
+    named_sync(mine, 256);
+    issue_mix(out, shares, reader.address(last));
+    named_arrive(other, 256);
+    wgmma_wait<0>();
+    pin(out);
+    reader.release(last);
+
+    const Task task(p, unit);
+    softmax.store(out, p, shared + RESULT + warp * 2048, 0, task.head, task.query + 16 * warp, task.image, lane);
+    __syncwarp();
+  }
+  if (warp < 4) named_sync(mine, 256);  // takes the turn that the other warpgroup's last product handed over
+}
+
+extern "C" __global__ void __launch_bounds__(384, 1) attention(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) char memory[];
+  const uint32 shared = __cvta_generic_to_shared(memory);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  if (threadIdx.x == 32) prefetch_map(p.q), prefetch_map(p.k), prefetch_map(p.v), prefetch_map(p.out);
+  if (threadIdx.x <= QUERIES) {
+    barrier_init(shared + FULL + 8 * lane, 1);
+    barrier_init(shared + EMPTY + 8 * lane, lane == QUERIES ? 8 : 8 * CLUSTER);
+    publish_barriers();
+  }
+  if (CLUSTER > 1) cluster_sync();
+  else __syncthreads();
+  await_inputs();
+  release_next_kernel();
+
+  if (warp < 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (threadIdx.x == 0) feed(p, shared);
+    if (CLUSTER > 1) cluster_sync();
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    attend(p, shared, warp - 4, lane);
+    if (CLUSTER > 1) cluster_sync();  // the partner may still be signalling this block's barriers
+  }
+}
