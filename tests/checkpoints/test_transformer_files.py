@@ -7,7 +7,7 @@ import diffusers.loaders.single_file_utils as converters
 import numpy as np
 import pytest
 import torch
-from support.checkpoints import tiny_file, tiny_pipeline
+from support.checkpoints import read_layout, tiny_file, tiny_pipeline
 from support.layouts import layout_file
 from support.transformers import (
     FAMILIES,
@@ -198,6 +198,20 @@ def test_every_published_layout_is_recognised_with_no_key_left_over(name, layout
     assert [each.config.width for each in model.architecture.encoders()] == [
         each.config.width for each in usual.encoders()
     ]
+
+
+@pytest.mark.parametrize(
+    ("source", "own"),
+    [
+        ("diffusers-z-image", "z-image"),
+        ("diffusers-flux2-klein-4b", "flux2-klein-4b"),
+        ("diffusers-flux1", "flux1-dev"),
+    ],
+)
+def test_converting_gives_the_names_and_shapes_of_the_makers_files(source, own, tmp_path):
+    model = open_checkpoint(layout_file(source, tmp_path), need_vae=False, need_text=False)
+    entries = model.architecture.single_file(model.tensors, model.training, gguf=False).entries
+    assert {entry.key: entry.shape for entry in entries} == {key: shape for key, (_, shape) in read_layout(own).items()}
 
 
 @pytest.mark.parametrize(

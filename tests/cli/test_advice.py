@@ -96,7 +96,7 @@ def test_a_command_suggests_only_its_own_flags(impasto, command):
     told = impasto.run(command, "-m", DEMO_FOLDER / "vae" / "diffusion_pytorch_model.safetensors", *CPU).err
     assert "is a VAE" in told and "-m" in flags_in(told)
     assert set(flags_in(told)) <= flags_by_command()[(command,)]
-    assert ("--vae" in told) == (command == "memory")
+    assert ("--vae" in told) == (command in ("explain", "memory"))
 
 
 @pytest.mark.parametrize("size", [64, 2048])
