@@ -15,6 +15,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median, quantiles
+from subprocess import DEVNULL
 from unittest.mock import patch
 
 import numpy as np
@@ -114,7 +115,10 @@ def _request(url, number):
 def mixed():
     """Sends the mix of requests, and returns whether none was lost and memory stayed flat."""
     outcomes, resident = Counter(), []
-    with serving_command("--device", "cpu", "-t", 1) as (url, _), ThreadPoolExecutor(CLIENTS) as clients:
+    with (
+        serving_command("--device", "cpu", "-t", 1, stderr=DEVNULL) as (url, _),
+        ThreadPoolExecutor(CLIENTS) as clients,
+    ):
         for numbers in np.array_split(range(REQUESTS), ROUNDS):
             outcomes.update(clients.map(lambda number: _request(url, number), numbers.tolist()))
             until(lambda: not metric(url, "impasto_jobs_running") + metric(url, "impasto_jobs_waiting"))

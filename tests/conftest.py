@@ -64,6 +64,7 @@ def home(tmp_path_factory, monkeypatch):
     """No test sees the user's engines, or another test's."""
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("IMPASTO_HOME", str(folder))
+    monkeypatch.setattr("platformdirs.user_data_path", lambda *_, **__: folder.with_name(f"{folder.name}-data"))
     return folder
 
 

@@ -68,9 +68,8 @@ def served(models):
 @pytest.fixture
 def url(served):
     address, service = served
-    options = service.options
     yield address
-    service.options = options
+    service.options.clear()
     until(lambda: not service.jobs.all)
 
 

@@ -7,11 +7,10 @@ import sd_parsers
 import webuiapi
 from PIL import Image, ImageDraw
 from support.pictures import describe
-from support.serving import QUICK, from_base64, to_base64
+from support.serving import QUICK, from_base64, to_base64, translated
 
 import impasto
 from impasto.server.a1111.bodies import Generation
-from impasto.server.a1111.routes import parse_body
 
 DIRECT = {"width": 64, "height": 64, "steps": 2, "seed": 7, "sampler": "euler_a"}  # webuiapi's default sampler
 
@@ -115,7 +114,7 @@ def test_a_control_picture_is_cut_to_the_part_that_is_repainted(served, more, co
     unit = {"model": "edges", "image": to_base64(control)} | more
     sent = {"init_images": [to_base64(Image.new("RGB", (128, 128)))], "mask": to_base64(mask), "mask_blur": 0}
     body = Generation(**QUICK, **sent, alwayson_scripts={"controlnet": {"args": [unit]}})
-    (taken,) = parse_body(body, served[1]).request.control
+    (taken,) = translated(body, served[1]).control
     assert len(taken.image.getcolors()) == colours
     assert taken.image.getpixel((32, 32)) == (255, 255, 0)
 
@@ -150,8 +149,8 @@ def test_lists_and_switching_models(api, models):
     assert api.controlnet_version() == 3
     assert api.get_hypernetworks() == api.get_prompt_styles() == api.get_realesrgan_models() == []
     assert api.skip() is None
-    with pytest.raises(RuntimeError, match=r"404.*does not support /sdapi/v1/extra-single-image.*impasto upscale"):
-        api.extra_single_image(scene())
+    with pytest.raises(RuntimeError, match=r"404.*does not support /sdapi/v1/extra-batch-images.*extra-single-image"):
+        api.extra_batch_images([scene()])
     assert api.get_progress()["progress"] == api.get_progress()["state"]["job_count"] == 0
 
     first = api.txt2img(**QUICK).image
@@ -178,8 +177,8 @@ def test_openai_draws(client, pipe):
     assert all(same(from_base64(got.b64_json), image) for got, image in zip(made.data, want, strict=True))
     assert [model.id for model in client.models.list()] == ["demo", "more_other", "torn"]
     assert client.models.retrieve("more/other").id == "more_other"
-    with pytest.raises(openai.NotFoundError, match="Use /sdapi/v1/img2img"):
-        client.images.edit(image=b"", prompt="a star")
+    with pytest.raises(openai.NotFoundError, match="Use /v1/images/edits"):
+        client.post("/images/variations", cast_to=object)
 
     asked = {"response_format": "url", "output_format": "webp", "quality": "standard", "user": "someone"}
     (linked,) = client.images.generate(prompt="a star", size="32x32", extra_body={"steps": 1}, **asked).data
@@ -193,7 +192,7 @@ def test_openai_draws(client, pipe):
         ("background", "transparent", openai.BadRequestError),
         ("style", "vivid", openai.BadRequestError),
         ("size", "large", openai.BadRequestError),
-        ("model", "dall-e-3", openai.NotFoundError),
+        ("model", "absent", openai.NotFoundError),
     ],
 )
 def test_openai_is_refused_in_its_own_form(client, field, value, kind):

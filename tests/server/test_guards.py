@@ -21,6 +21,7 @@ def guarded():
         ({}, 200),
         ({"Host": "localhost:7860", "Origin": "http://localhost:7860"}, 200),
         ({"Host": "[::1]:7860"}, 200),
+        ({"Host": "host.docker.internal:7860"}, 200),
         ({"Host": "STUDIO.example", "Origin": "https://studio.example"}, 200),
         ({"Origin": FRIEND, "Sec-Fetch-Site": "cross-site"}, 200),
         ({"Host": "other.example:7860", "Origin": "http://other.example:7860"}, 403),
@@ -51,14 +52,19 @@ def test_only_an_allowed_site_passes_the_browsers_preflight(guarded):
         assert response.headers.get("Access-Control-Allow-Origin") == allowed
 
 
-def test_every_route_but_health_needs_the_password(guarded):
-    paths = guarded.get("/openapi.json", auth=("bob", "a:b")).json()["paths"]
+def test_every_route_but_the_probes_needs_the_password(guarded):
+    paths = (document := guarded.get("/openapi.json", auth=("bob", "a:b")).json())["paths"]
+    assert document["security"] == [{name: []} for name in document["components"]["securitySchemes"]] != []
+    assert [path for path, route in paths.items() if route.get("get", {}).get("security") == []] == [
+        "/health",
+        "/ready",
+    ]
     assert {"/sdapi/v1/txt2img", "/v1/images/generations", "/impasto/v1/builds", "/metrics"} < paths.keys()
     streamed = paths["/impasto/v1/generate"]["post"]["responses"]
     assert (list(streamed), list(streamed["200"]["content"])) == (["200", "4XX"], ["application/x-ndjson"])
     assert guarded.head("/health").status_code == 200
     for path in (*paths, "/", "/openapi.json"):
-        assert guarded.get(path).status_code == (200 if path == "/health" else 401)
+        assert (guarded.get(path).status_code == 401) == (path not in ("/health", "/ready"))
     for wrong in ("Basic YW5uOndyb25n", "Basic !", "Bearer", "Bearer ann", "Digest ann"):
         response = guarded.get("/metrics", headers={"Authorization": wrong})
         assert (response.status_code, response.headers["WWW-Authenticate"][:5]) == (401, "Basic")

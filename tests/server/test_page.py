@@ -6,12 +6,13 @@ import re
 import shutil
 import sys
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 from playwright.sync_api import expect, sync_playwright
-from support.serving import serving, until
+from support.serving import serving, to_base64, until
 
 from impasto.pipeline.png_text.embedded import exif_with
 from impasto.pipeline.sampling_pass import SamplingPass
@@ -37,8 +38,17 @@ LEAN = [
 FORGET = """async () => {
     const archive = await import("/web/archive.js");
     await Promise.all((await archive.all()).map(archive.forget));
+    await Promise.all(["source", "mask", "references"].map((name) => archive.remember(name, null)));
     localStorage.clear();
 }"""
+# A picture as version 1 of the gallery, which was kept in the browser, stored it.
+OLD_GALLERY = """(text) => new Promise((resolve) => {
+    const blob = new Blob([Uint8Array.from(atob(text), (c) => c.charCodeAt(0))], { type: "image/png" });
+    indexedDB.open("impasto", 1).onsuccess = ({ target }) => {
+        const store = target.result.transaction("pictures", "readwrite").objectStore("pictures");
+        store.put({ blob, seed: "5", prompt: "an old fox", caption: "Seed 5", id: 1767000000000 }).onsuccess = resolve;
+    };
+})"""
 PATIENCE = 120_000
 expect.set_options(timeout=PATIENCE)
 
@@ -74,6 +84,7 @@ def page(tab, url):
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
     tab.evaluate(FORGET)
+    tab.context.clear_cookies()
     assert not problems
 
 
@@ -121,6 +132,9 @@ def test_generating_by_keyboard_then_stopping(page, pipe, served, monkeypatch):
     expect(page.locator("#picture")).to_have_attribute("alt", "Preview")
     expect(page.locator("#status")).to_have_text(re.compile(r"Sampling 64x64, \d+ of 500"))
     (job,) = served[1].jobs.all
+    page.reload()
+    expect(page.locator("#picture")).to_have_attribute("alt", "Preview")
+    assert served[1].jobs.all == [job]
     button(page, "Stop").press("Enter")
     expect(page.locator("#status")).to_have_text("Stopped.")
     expect(button(page, "Generate")).to_be_focused()
@@ -183,6 +197,9 @@ def test_a_dropped_png_restores_its_settings_and_a_painted_mask_limits_the_chang
     expect(page.locator("#source-state")).to_have_text(MARKUP)
     box = page.locator("#mask").bounding_box()
     page.locator("#mask").click(position={"x": box["width"] / 4, "y": box["height"] / 2})
+    until(lambda: page.evaluate("async () => (await import('/web/archive.js')).recall('mask')"))
+    page.reload()
+    expect(page.locator("#passes")).to_contain_text("96 × 64")  # noqa: RUF001
     button(page, "Generate").click()
     picture = downloaded(page)
     expect(page.locator("[name=noise_seed_delta]")).to_have_value("31337")
@@ -282,4 +299,29 @@ def test_the_form_follows_the_model(tab, transformers, tmp_path):
         button(tab, "Generate").click()
         recorded = downloaded(tab).info["parameters"]
         assert all(text in recorded for text in ("Steps: 1,", "Variant: base", "Reference images: 1"))
+        tab.evaluate(FORGET)
         tab.goto("about:blank")
+
+
+def test_the_gallery_is_this_browsers_and_a_failed_save_is_told(page, http, served, monkeypatch):
+    pictures = page.locator("#gallery img")
+    page.evaluate(OLD_GALLERY, to_base64(old := Image.new("RGB", (8, 8), "red")))
+    fill(page, {"Prompt": "mine", "Images": 2, "Steps": 1})
+    button(page, "Generate").click()
+    expect(pictures).to_have_count(2)
+    expect(button(page, "Stop")).to_be_hidden()
+    button(page, "Delete").click()
+    expect(pictures).to_have_count(1)
+    page.reload()
+    expect(pictures).to_have_count(2)
+    assert [each.get_attribute("alt") for each in pictures.all()] == ["mine", "an old fox"]
+    assert http.get(pictures.first.get_attribute("src")).status_code == 404
+    assert http.get("/impasto/v1/jobs").json()["jobs"] == []
+
+    page.context.clear_cookies()  # as another browser
+    page.reload()
+    expect(pictures).to_have_attribute("alt", "an old fox")
+    assert np.array_equal(downloaded(page), old)
+    monkeypatch.setattr("impasto.server.job_store.publish", Mock(side_effect=OSError(28, "No space left on device")))
+    button(page, "Generate").click()
+    expect(page.locator("#problem")).to_contain_text("could not save this: No space left on device")

@@ -1,5 +1,6 @@
 """`impasto serve --ray` on a local cluster of two replicas."""
 
+import io
 import json
 import os
 import sys
@@ -10,6 +11,7 @@ import httpx
 import numpy as np
 import psutil
 import pytest
+from PIL import Image
 from support.serving import ENDLESS, QUICK, connect, from_base64, metric, reply, send, serving_command, until
 
 # Run by every Python process of the cluster. It refuses, and writes down, any address but loopback, and notes
@@ -113,3 +115,19 @@ def test_killing_a_replica_loses_no_accepted_request(cluster, pipe):
         want = pipe.generate(**QUICK | {"steps": 8, "seed": 10 * number + 1}).images[0]
         assert np.array_equal(from_base64(answer["images"][1]), want)
     assert metric(url, "impasto_retries_total") >= 1
+
+
+def test_a_kept_job_runs_on_ray_and_fails_when_it_has_killed_three_replicas(cluster, pipe):
+    url, server, _ = cluster
+    with httpx.Client(base_url=f"{url}/impasto/v1", timeout=600, trust_env=False, verify=False) as http:
+        killer = http.post("/jobs", json=ENDLESS).json()["id"]
+        for tries in (1, 2, 3):
+            until(lambda tries=tries: http.get(f"/jobs/{killer}").json()["tries"] == tries, 300)
+            for each in server.children(recursive=True):
+                if _lives(each) and "ServeReplica" in "".join(each.cmdline()[:1]):
+                    each.kill()
+        assert "3 times" in http.get(f"/jobs/{killer}/events").text.splitlines()[-1]
+        job = http.post("/jobs", json=QUICK).json()["id"]
+        http.get(f"/jobs/{job}/events")
+        got = Image.open(io.BytesIO(http.get(f"/jobs/{job}/pictures/0.png").content))
+        assert np.array_equal(got, pipe.generate(**QUICK).images[0])

@@ -45,7 +45,7 @@ REFUSED = [
     ({"alwayson_scripts": {"ControlNet": {"args": [UNIT | {"module": "inpaint_only"}]}}}, 422, "img2img"),
     ({"alwayson_scripts": {"ControlNet": {"args": [UNIT | {"mask": PICTURE}]}}}, 422, "ControlNet.0.mask"),
     ({"alwayson_scripts": {"ControlNet": {"args": [UNIT | {"weight": "x"}]}}}, 422, "ControlNet.0.weight"),
-    ({"save_images": True, "send_images": False}, 422, "--outputs"),
+    ({"override_settings": {"sd_vae_decode_method": "TAESD"}}, 422, "taesd_decoder"),
     ({"override_settings": {"sd_model_checkpoint": "torn"}}, 422, "torn.safetensors"),
     ({"prompt": "<lora:absent>"}, 422, "absent"),
     ({"cfg_scale": 1, "negative_prompt": "x" * 20_001}, 422, "negative_prompt"),
@@ -80,7 +80,7 @@ def test_fields_at_neutral_values_pass_and_change_nothing(http):
     }
     plain, wordy = (http.post("/sdapi/v1/txt2img", json=QUICK | more).json() for more in ({}, neutral))
     assert wordy["images"] == plain["images"]
-    assert all(words in json.loads(wordy["info"])["comments"] for words in ("without --outputs", "unheard_of"))
+    assert "unheard_of" in json.loads(wordy["info"])["comments"]
 
 
 def test_models_are_never_paths(http, models):

@@ -24,6 +24,7 @@ from impasto.server.model_index import ModelIndex
         (["-m", __file__], "test_serve_command.py"),
         (["--device", "abacus"], "abacus"),
         (["--replicas", "2"], "--ray"),
+        (["--outputs", __file__], "another folder with --outputs"),
         (["--ray", "--replicas", "3:1"], "1:4"),
     ],
 )
@@ -59,8 +60,8 @@ def test_folders_that_change_under_a_running_server(tmp_path, models):
     def draw(**more):
         return reply(send(connect(url), QUICK | {"prompt": "a <lora:ink:1>", "width": 32, "height": 32} | more))
 
-    (outputs := tmp_path / "outputs").touch()
-    with serving(tmp_path, outputs=outputs) as (url, _):
+    with serving(tmp_path) as (url, service):
+        shutil.rmtree(service.store.folder, ignore_errors=True)
         status, refusal = draw()
         assert status == 422 and "<lora:ink:1>" in refusal["detail"]
         unsaved = draw(prompt="a", save_images=True, send_images=False)[1]

@@ -7,7 +7,7 @@ import httpx
 import numpy as np
 import pytest
 from PIL import Image
-from support.serving import QUICK, from_base64, serving, to_base64
+from support.serving import QUICK, from_base64, serving, to_base64, translated
 
 import impasto
 from impasto.checkpoints.convert import convert
@@ -15,7 +15,6 @@ from impasto.checkpoints.loading import open_checkpoint
 from impasto.pipeline.png_text.recipe import Recipe
 from impasto.pipeline.png_text.restore import control_settings, restore
 from impasto.server.a1111.bodies import Generation
-from impasto.server.a1111.routes import parse_body
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +80,6 @@ def test_a_units_mask_marks_what_an_inpainting_controlnet_fills(served):
     both = {"image": to_base64(Image.new("RGB", (64, 64), "red")), "mask": to_base64(mask)}
     unit = {"model": "edges", "module": "inpaint_global_harmonious", "image": both}
     body = Generation(**QUICK, alwayson_scripts={"controlnet": {"args": [unit]}})
-    (control,) = parse_body(body, served[1]).request.control
+    (control,) = translated(body, served[1]).control
     assert control.type == "inpaint"
     assert np.array_equal(255 - np.asarray(control.image.getchannel("A")), mask)

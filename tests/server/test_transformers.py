@@ -6,12 +6,11 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from support.serving import connect, from_base64, metric, reply, send, serving, to_base64, until
+from support.serving import connect, from_base64, metric, reply, send, serving, to_base64, translated, until
 
 import impasto
 from impasto.cli.main import main
 from impasto.server.a1111.bodies import Generation
-from impasto.server.a1111.routes import parse_body
 
 SMALL = {"prompt": "a [red] #fox", "width": 32, "height": 32, "steps": 2, "seed": 3}
 PICTURE = Image.linear_gradient("L").resize((64, 80)).convert("RGB")
@@ -37,7 +36,7 @@ def test_each_model_gets_its_own_defaults(served, http):
     assert listed == ["demo", "flux1", "flux2"]
     wanted = {"demo": (512, 50, 7, None), "flux1": (1024, 28, 1, 3.5), "flux2": (1024, 4, 1, None)}
     for model, want in wanted.items():
-        request = parse_body(Generation(**using(model)), served[1]).request
+        request = translated(Generation(**using(model)), served[1])
         assert (request.width, request.steps, request.cfg_scale, request.guidance) == want
     info = http.get("/impasto/v1/info?model=flux1&variant=kontext").json()["model"]
     assert (info["size_step"], info["guidance"], info["references"] > 0) == (16, 3.5, True)

@@ -4,12 +4,15 @@ import base64
 import http.client
 import io
 import json
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 from PIL import Image
 
@@ -24,6 +27,7 @@ def serving(models=None, *, devices=("cpu",), threads=1, max_batch=8, first=(), 
     """Yields the URL and the service."""
     from impasto.pipeline.devices import DeviceOptions
     from impasto.server.config import ServerConfig, WorkerOptions
+    from impasto.server.job_store import JobStore
     from impasto.server.listening import Server, listen, url_of
     from impasto.server.local import LocalPool
     from impasto.server.model_index import ModelIndex
@@ -32,8 +36,9 @@ def serving(models=None, *, devices=("cpu",), threads=1, max_batch=8, first=(), 
     model_index = ModelIndex(models, *first)
     options = tuple(DeviceOptions(device, threads=threads if device == "cpu" else None) for device in devices)
     work = WorkerOptions(options, None, max_batch)
-    service = Service(ServerConfig(**config), model_index, LocalPool(work))
-    with listen("127.0.0.1", 0, may_expose=False) as listener:
+    with tempfile.TemporaryDirectory() as outputs, listen("127.0.0.1", 0, may_expose=False) as listener:
+        config = ServerConfig(**{"outputs": Path(outputs)} | config)
+        service = Service(config, model_index, LocalPool(work), JobStore(config.outputs, config.quota))
         server = Server(service, listener)
         thread = threading.Thread(target=server.serve_until_stopped)
         thread.start()
@@ -47,7 +52,8 @@ def serving(models=None, *, devices=("cpu",), threads=1, max_batch=8, first=(), 
 @contextmanager
 def serving_command(*flags, **options):
     """Yields the URL and the process, and ends it as Ctrl-C would."""
-    command = [sys.executable, "-m", "impasto", "serve", "--port", "0", *map(str, flags)]
+    outputs = tempfile.TemporaryDirectory()  # a later --outputs takes its place
+    command = [sys.executable, "-m", "impasto", "serve", "--port", "0", "--outputs", outputs.name, *map(str, flags)]
     with feeling_ctrl_c():
         process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
     try:
@@ -60,16 +66,29 @@ def serving_command(*flags, **options):
             process.communicate(timeout=120)
         finally:
             process.kill()
+            outputs.cleanup()
 
 
 def connect(url):
     return http.client.HTTPConnection(url.removeprefix("http://"), timeout=600)
 
 
-def send(connection, body, path="/sdapi/v1/txt2img"):
+def translated(body, service):
+    """The pipeline's request for an A1111 body."""
+    from impasto.server.a1111.translate import translate_body
+
+    return translate_body(body, service.options[""], service.validator).request
+
+
+def send(connection, body, path="/sdapi/v1/txt2img", user=None):
     """Does not wait for the reply. Closing the connection abandons the request."""
-    connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+    connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"} | bearer(user))
     return connection
+
+
+def bearer(user):
+    """The header of a user whose password is `secret`."""
+    return {"Authorization": f"Bearer {user}:secret"} if user else {}
 
 
 def reply(connection):
@@ -77,13 +96,14 @@ def reply(connection):
     return response.status, json.loads(response.read())
 
 
-def metric(url, sample):
-    """`sample` is a name with its labels, as /metrics spells them."""
+def metric(url, sample, user=None):
+    """`sample` is a name with its labels, as /metrics spells them. The models' counts are added up."""
     connection = connect(url)
-    connection.request("GET", "/metrics")
+    connection.request("GET", "/metrics", headers=bearer(user))
     lines = connection.getresponse().read().decode().splitlines()
     connection.close()
-    return next((float(line.split()[-1]) for line in lines if line.startswith(f"{sample} ")), 0)
+    plain = (re.sub(r',?model="[^"]*",?', "", line).replace("{}", "") for line in lines)
+    return sum(float(line.split()[-1]) for line in plain if line.startswith(f"{sample} "))
 
 
 def until(condition, patience=120):

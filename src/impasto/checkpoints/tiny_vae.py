@@ -12,6 +12,7 @@ from impasto.families.common import validate
 from impasto.families.common.key_names import Named
 from impasto.families.common.outline import Outline
 from impasto.families.common.validate import UnusableError, damaged
+from impasto.families.training import Training
 from impasto.models.config import TinyVaeConfig
 from impasto.models.tiny_vae import tiny_decoder, tiny_encoder
 from impasto.tensors.stored import ArrayTensor, Tensors
@@ -19,7 +20,15 @@ from impasto.tensors.stored import ArrayTensor, Tensors
 Half = Literal["decoder", "encoder"]
 
 _PUBLISHED = {4: "taesd or taesdxl", 16: "taef1", 32: "taef2"}  # by latent channels
+_SDXL_LATENT_SCALE = 0.13025
 _KEY = re.compile(r"(?:(?:taesd_)?(decoder|encoder)\.)?(?:layers\.)?([0-9]{1,2})\.(.+)")
+
+
+def published_name(architecture: Architecture, training: Training) -> str | None:
+    """The name of the tiny VAE that is made for this model's latents."""
+    if architecture.latent_channels == 4:
+        return "taesdxl" if training.latent_scale == _SDXL_LATENT_SCALE else "taesd"
+    return _PUBLISHED.get(architecture.latent_channels)
 
 
 def require_suited(tiny: Addon[TinyVaeConfig], architecture: Architecture) -> None:

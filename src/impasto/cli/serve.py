@@ -1,7 +1,9 @@
 """`impasto serve`."""
 
+import logging
 import re
 import socket
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,7 +19,10 @@ from impasto.errors import ImpastoError, RequestError
 if TYPE_CHECKING:
     from impasto.server.config import Access
 
-_EXTRAS = {"server": ("fastapi", "uvicorn", "prometheus_client", "pybase64"), "ray": ("ray",)}
+_EXTRAS = {
+    "server": ("fastapi", "uvicorn", "prometheus_client", "psutil", "pybase64", "python_multipart"),
+    "ray": ("ray",),
+}
 
 
 class ServeCommand(TyperCommand):
@@ -53,8 +58,13 @@ def serve(
         list[str] | None, Option("--allow-origin", metavar="URL", help="A site whose pages may call the server.")
     ] = None,
     outputs: Annotated[
-        Path | None, Option("--outputs", metavar="DIR", help="Where pictures go that are sent with save_images.")
+        Path | None,
+        Option("--outputs", metavar="DIR", help="Where jobs and pictures are kept. Default: your data folder."),
     ] = None,
+    quota: Annotated[str, Option("--quota", metavar="SIZE", help="How much each user may keep there.")] = "10GiB",
+    grace: Annotated[
+        float, Option("--grace", metavar="SECONDS", min=0, help="How long running jobs go on after SIGTERM.")
+    ] = 25,
     max_queue: Annotated[int, Option("--max-queue", metavar="N", min=1, help="Requests that may wait or run.")] = 64,
     max_batch: Annotated[
         int, Option("--max-batch", metavar="N", min=1, max=64, help="Images of waiting requests that run together.")
@@ -78,9 +88,9 @@ def serve(
     _require_extra("server")
     if ray:
         _require_extra("ray")
-    from impasto.pipeline.images.save import check_writable
     from impasto.server.cluster import RayPool
     from impasto.server.config import ServerConfig, WorkerOptions
+    from impasto.server.job_store import JobStore
     from impasto.server.listening import Server, listen, url_of
     from impasto.server.local import LocalPool
     from impasto.server.model_index import ModelChoice, ModelIndex
@@ -90,10 +100,9 @@ def serve(
         raise RequestError("--replicas is for --ray. Without Ray, repeat --device.")
     if ray and devices and (len(devices) > 1 or ":" in devices[0]):
         raise RequestError("Ray hands out the devices. Give --device only their kind, such as cuda, and --replicas.")
-    config = ServerConfig(_access(api_auth, host, hosts or [], origins or []), max_queue, _folder(outputs))
+    access = _access(api_auth, host, hosts or [], origins or [])
+    config = ServerConfig(_folder(outputs) or _data_folder() / "outputs", access, max_queue, parse_bytes(quota), grace)
     counts = _replicas(replicas) if replicas else None
-    if config.outputs:
-        check_writable(config.outputs / "picture.png")
     with listen(host, port, may_expose=bool(api_auth) or no_auth) as listener:
         model_index = ModelIndex(_folder(models), model, text_encoders or (), variant)
         first = model_index.reference(ModelChoice(model_index.first))
@@ -104,19 +113,39 @@ def serve(
             None if max_memory is None else parse_bytes(max_memory),
             max_batch,
         )
+        store = JobStore(config.outputs, config.quota)
         pool = RayPool(ray, work, first, counts) if ray else LocalPool(work)
-        server = Server(Service(config, model_index, pool), listener)
+        server = Server(Service(config, model_index, pool, store), listener, warm_up=True)
+        if store.path.stem != "jobs":
+            console.note(f"Another server uses {config.outputs}, so this one's jobs are in {store.path.name}.")
         for text in () if ray else work.devices[0].notes:
             console.note(text)
         if model_index.first.path is None:
             console.note("There is only the demo model, which draws coloured shapes. Name yours with --models DIR.")
         console.say(f"Serving {model_index.first.file} at {url_of(listener)}")
+        _log_to_stderr()
         server.serve_until_stopped()
 
 
 def _require_extra(extra: str) -> None:
     if not all(map(find_spec, _EXTRAS[extra])):
         raise ImpastoError(f'This needs more packages. In the source folder, run: pip install ".[{extra}]"')
+
+
+def _log_to_stderr() -> None:
+    (handler := logging.StreamHandler()).setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    log = logging.getLogger("impasto.server")
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+
+
+def _data_folder() -> Path:
+    """This is not IMPASTO_HOME, which is a cache that people delete."""
+    from platformdirs import user_data_path
+
+    with suppress(OSError):  # the store says why
+        (folder := user_data_path("impasto", appauthor=False)).mkdir(0o700, parents=True, exist_ok=True)
+    return folder
 
 
 def _folder(given: Path | None) -> Path | None:

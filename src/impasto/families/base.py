@@ -125,6 +125,14 @@ class Architecture(ABC):
         """The shift at which "ComfyUI" or "Forge" samples the model unless told otherwise, if that is not its own."""
         return None
 
+    def possible_variants(self) -> Sequence[str]:
+        """The models that the tensors could be, where several share them."""
+        return ()
+
+    def most_references(self, training: Training) -> int:
+        """How many reference pictures the model takes."""
+        return 0
+
     # The denoiser.
 
     @abstractmethod

@@ -60,6 +60,6 @@ def _network_names(model: Model) -> dict[str, str | None]:
     """For each role, a name that stands for the same tensors of the same, unchanged file."""
     files = {role: source_file(tensors) for role, tensors in model.tensors.items()}
     return {
-        role: file and repr((role, file.path, stamp(file.path), hash(frozenset(model.tensors[role]))))
+        role: repr((role, file.path, stamp(file.path), hash(frozenset(model.tensors[role])))) if file else None
         for role, file in files.items()
     }

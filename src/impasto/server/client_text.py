@@ -37,6 +37,7 @@ FIELDS = {
 # The flags of `impasto serve` that messages name. Advice that names any other flag is left out.
 SERVER_FLAGS = (
     *("--allow-host", "--allow-origin", "--conv", "--device", "--max-memory", "--models", "--outputs", "--precision"),
+    "--replicas",
     *("--type", "-m", "-t"),
 )
 _PHRASES = {

@@ -3,21 +3,22 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from impasto._files import home
 from impasto.errors import DeviceError, ImpastoError
 from impasto.pipeline.devices import DeviceOptions
-from impasto.server.config import WorkerOptions
+from impasto.server.config import MAX_TRIES, WorkerOptions
 from impasto.server.http_errors import RefusedError
 from impasto.server.local import LocalPool
-from impasto.server.tasks import EstimateRequest, GenerateTask, ModelRef, OnReport, Report, Task
+from impasto.server.tasks import EstimateRequest, GenerateTask, ModelRef, OnReport, Report, Task, TaskStarted
 
 LOCAL = "local"
 _APPLICATION = "impasto"
-_MOST_TRIES = 3  # limited, in case it is the request that kills the replicas
+_MOST_SENDS = 3 * MAX_TRIES  # a request also has to be sent again when it only waited at a replica that died
 
 
 def _model_id(model_ref: ModelRef) -> str:
@@ -98,7 +99,10 @@ class RayPool:
         device, resources, fewest, most, room = _place_replicas(options.devices[0], replicas)
         if self._is_own and fewest > room:  # another cluster may grow, but for this one Ray would wait for ever
             raise DeviceError(f"This machine has room for {room} replicas, not {fewest}. Lower --replicas or -t.")
-        scaling = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": options.max_batch / 2}
+        self.devices, self.max_batch = most, options.max_batch
+        self._waiting: list[GenerateTask] = []  # those that were sent and have not started
+        # The server sends only a batch ahead for each replica, so a higher target would never be passed.
+        scaling = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": min(2, self.max_batch / 2)}
         deployment = serve.deployment(
             _replica_class(),
             name="device",
@@ -117,25 +121,62 @@ class RayPool:
             self.close()
             raise DeviceError(f"Ray could not start the replicas: {str(error).strip().splitlines()[-1]}") from error
 
-    async def run(self, task: Task, on_report: OnReport) -> None:
-        model_id = _model_id(task.model_ref) if isinstance(task, GenerateTask) else ""
-        handle = self._handle.options(stream=True, multiplexed_model_id=model_id)
+    async def run(self, task: Task, on_report: OnReport, on_try: Callable[[], None] | None = None) -> None:
+        """A request whose replica dies is sent again. Ray Serve reroutes only those that no replica had taken."""
+        from ray.exceptions import RayActorError
 
-        async def attempt() -> None:
-            reports = handle.run.remote(task)
-            try:
-                async for report in reports:
-                    if isinstance(report, ImpastoError):
-                        raise report
-                    on_report(report)
-            except asyncio.CancelledError:
-                reports.cancel()
-                raise
+        tries = 0
 
-        await _with_retries(attempt)
+        def relay(report: Report) -> None:
+            nonlocal tries
+            if isinstance(report, TaskStarted):
+                tries += 1
+                if on_try:
+                    on_try()
+            on_report(report)
+
+        for _ in range(_MOST_SENDS):
+            with suppress(RayActorError):
+                return await self._send(task, relay)
+            if tries >= MAX_TRIES:
+                break
+            if isinstance(task, GenerateTask):
+                task = replace(task, key=None)  # if it kills replicas, it takes no batch with it again
+        raise RefusedError(500, f"The worker died each of the {tries} times that it ran this job. Ray's logs say why.")
+
+    async def _send(self, task: Task, on_report: OnReport) -> None:
+        reports = self._handle.options(stream=True, multiplexed_model_id=self._affinity(task)).run.remote(task)
+        self._waiting += [task] if isinstance(task, GenerateTask) else []
+        try:
+            async for report in reports:
+                self._waiting = [each for each in self._waiting if each is not task]
+                if isinstance(report, ImpastoError):
+                    raise report
+                on_report(report)
+        except asyncio.CancelledError:
+            reports.cancel()
+            raise
+        finally:
+            self._waiting = [each for each in self._waiting if each is not task]
+
+    def _affinity(self, task: Task) -> str:
+        """A task goes to a replica that holds its model, unless another batch waits for those already."""
+        if not isinstance(task, GenerateTask):
+            return ""
+        rivals = (each for each in self._waiting if each.model_ref == task.model_ref)
+        return "" if any(task.key is None or each.key != task.key for each in rivals) else _model_id(task.model_ref)
+
+    async def unload(self) -> None:
+        raise RefusedError(422, "Ray's replicas cannot be told to unload. With --replicas 0:N, idle ones end.")
 
     async def estimate(self, request: EstimateRequest) -> dict[str, Any]:
-        result: dict[str, Any] | ImpastoError = await _with_retries(lambda: self._handle.estimate.remote(request))
+        from ray.exceptions import RayActorError
+
+        result: dict[str, Any] | ImpastoError = DeviceError("The replica died. Ray's logs say why.")
+        for _ in range(MAX_TRIES):
+            with suppress(RayActorError):
+                result = await self._handle.estimate.remote(request)
+                break
         if isinstance(result, ImpastoError):
             raise result
         return result
@@ -147,18 +188,6 @@ class RayPool:
         if not self._is_own:  # the cluster, and others' applications on it, stay
             serve.delete(_APPLICATION)
         ray.shutdown()
-
-
-async def _with_retries(attempt: Any) -> Any:
-    """Send a request again if its replica dies. Ray Serve reroutes only those that the replica had not begun."""
-    from ray.exceptions import RayActorError
-
-    for _ in range(_MOST_TRIES):
-        try:
-            return await attempt()
-        except RayActorError:
-            continue
-    raise RefusedError(503, f"{_MOST_TRIES} replicas died while they ran this request. Ray's logs say why.")
 
 
 def _connect(address: str) -> None:

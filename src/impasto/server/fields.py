@@ -11,6 +11,8 @@ from impasto.pipeline.checks import listed
 from impasto.server import pictures
 from impasto.server.http_errors import unsupported
 from impasto.server.model_index import ModelChoice, ModelIndex
+from impasto.server.request_log import current_entry
+from impasto.text.prompts import MAX_CHARACTERS
 
 _MOST_NAMED = 20
 
@@ -28,6 +30,14 @@ class RequestBody(BaseModel):
     @classmethod
     def _null_is_absent(cls, given: Any) -> Any:
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_prompts_from_the_log(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            texts = (value for key, value in given.items() if "prompt" in key.lower() or key == "infotext")
+            current_entry().prompts += (str(text)[: 2 * MAX_CHARACTERS] for text in texts)
+        return given
 
     def neutral_values(self) -> Mapping[str, tuple[Any, ...]]:
         return self.NEUTRAL

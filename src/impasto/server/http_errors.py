@@ -1,7 +1,6 @@
 """Turns any error into an HTTP status and a body in the form that the client expects."""
 
 import json
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from impasto.errors import EngineError, ImpastoError, ModelError, OutOfMemoryError, RequestError
-
-log = logging.getLogger("impasto.server")
+from impasto.server.request_log import current_entry, log
 
 _STATUSES = {RequestError: 422, ModelError: 422, EngineError: 422, OutOfMemoryError: 507, ImpastoError: 500}
 _MOST_PROBLEMS = 8
@@ -64,9 +62,14 @@ def invalid(problems: Sequence[Mapping[str, Any]], within: str = "") -> RefusedE
 
 def respond(refusal: RefusedError, path: str, for_client: Callable[[str], str] = str) -> AsciiJsonResponse:
     status, text = refusal.status_code, for_client(refusal.detail)
+    current_entry().cause = text
     if not path.startswith("/v1/"):
         body = {"error": "HTTPException", "detail": text, "body": "", "errors": text}  # as A1111's errors
         return AsciiJsonResponse(body, status, refusal.headers)
+    return AsciiJsonResponse(openai_error(refusal, text), 400 if status == 422 else status, refusal.headers)
+
+
+def openai_error(refusal: RefusedError, text: str) -> dict[str, Any]:
+    status = refusal.status_code
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    error = {"message": text, "type": kind, "param": refusal.field, "code": None}
-    return AsciiJsonResponse({"error": error}, 400 if status == 422 else status, refusal.headers)
+    return {"error": {"message": text, "type": kind, "param": refusal.field, "code": None}}

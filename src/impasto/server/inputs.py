@@ -19,6 +19,7 @@ from impasto.sampling.schedules import schedule_label
 from impasto.server import pictures
 from impasto.server.model_index import ModelIndex
 from impasto.server.service import ServiceDep
+from impasto.server.users import ClientDep
 
 router = APIRouter(prefix="/impasto/v1", tags=["Impasto"])
 _PREVIEW_SIDE = 2048
@@ -35,7 +36,7 @@ class SentSource(SentPicture):
 
 
 @router.post("/source")
-async def read_source(body: SentSource, service: ServiceDep) -> dict[str, Any]:
+async def read_source(body: SentSource, service: ServiceDep, client: ClientDep) -> dict[str, Any]:
     """A picture's size, and it or its mask as img2img would read it, in a PNG of at most 2048 pixels a side."""
 
     def read() -> dict[str, Any]:
@@ -45,14 +46,14 @@ async def read_source(body: SentSource, service: ServiceDep) -> dict[str, Any]:
         shown.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE), Image.Resampling.BILINEAR)
         return {"width": width, "height": height, "preview": pictures.preview_base64(shown)}
 
-    with service.jobs.reserve():
+    with service.jobs.reserve(client):
         return await service.validator.run(read)
 
 
 @router.post("/settings")
-async def read_settings(body: SentPicture, service: ServiceDep) -> dict[str, Any]:
+async def read_settings(body: SentPicture, service: ServiceDep, client: ClientDep) -> dict[str, Any]:
     """The settings that a picture records, as `generate --from` reads them, with the server's names for files."""
-    with service.jobs.reserve():
+    with service.jobs.reserve(client):
         return await service.validator.run(lambda: _settings(body.image, service.model_index))
 
 

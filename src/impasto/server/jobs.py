@@ -1,167 +1,205 @@
-"""The accepted requests: how many there may be, how far each is, and how one is stopped."""
+"""Takes each accepted job through the queue, the pool and the store, to its end."""
 
 import asyncio
-import itertools
-import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from starlette.requests import Request
-
-from impasto.pipeline.builds.queue import BuildReport
-from impasto.pipeline.events import Note, Preview, Progress
+from impasto.server.config import ServerConfig
+from impasto.server.fair_queue import FairQueue
 from impasto.server.http_errors import RefusedError, as_refusal
+from impasto.server.job import ServerJob
+from impasto.server.job_store import JobStore
 from impasto.server.metrics import Metrics
+from impasto.server.request_log import log_line, without_prompts
 from impasto.server.tasks import DevicePool, EncodedPicture, GenerateTask, Report, Task, TaskStarted
+from impasto.server.users import Client, User
 
-
-class ServerJob:
-    """An accepted request. Only its latest progress and preview are kept, so a slow client costs no memory."""
-
-    def __init__(self, task: Task, notes: tuple[str, ...]) -> None:
-        self.task, self.notes = task, dict.fromkeys(notes)
-        self.accepted = time.monotonic()
-        self.began: float | None = None
-        self.progress: Progress | None = None
-        self.sampling: Progress | None = None
-        self.preview: Preview | None = None
-        self.pictures: dict[int, EncodedPicture] = {}  # keyed by seed, so that a retry adds none twice
-        self.built: BuildReport | None = None
-        self.failure: RefusedError | None = None
-        self.stopped = self.skipping = False
-        self.changed, self.ended = asyncio.Event(), asyncio.Event()
-        self.runner: asyncio.Future[None] | None = None
-        self._passes: dict[str, float] = {}
-
-    @property
-    def fraction(self) -> float:
-        """The share of the job that is done. Each pass is weighted by its pixels."""
-        if not isinstance(self.task, GenerateTask):
-            return self.progress.done / max(1, self.progress.total) if self.progress else 0.0
-        areas = [math.prod(size) for size in dict.fromkeys(self.task.sizes)]
-        return sum(share * area for share, area in zip(self._passes.values(), areas, strict=False)) / sum(areas)
-
-    def stop(self) -> None:
-        if self.runner and not self.stopped:
-            self.stopped = self.skipping or self.runner.cancel()
-
-    def skip(self) -> None:
-        """Give up the batch that is being made, and go on with those after it."""
-        if self.runner and not self.stopped and not self.skipping:
-            self.skipping = self.runner.cancel()
-
-    async def result(self) -> list[EncodedPicture]:
-        """Wait for the job's pictures. A job that was stopped has those that were finished by then."""
-        await self.ended.wait()
-        if self.failure:
-            raise self.failure
-        return [self.pictures[seed] for seed in sorted(self.pictures)]
-
-    def record(self, report: Report) -> None:
-        match report:
-            case TaskStarted():
-                self.began = self.began or time.monotonic()
-            case Note():
-                self.notes[report.text] = None
-            case Progress():
-                self.progress = report
-                if report.task.startswith("Sampling"):
-                    self.sampling, self._passes[report.task] = report, report.done / report.total
-            case Preview():
-                if self.preview is None or self.preview.done != report.done:  # keep a batch's first
-                    self.preview = report
-            case EncodedPicture():
-                self.pictures[report.seed] = report
-                if report.unsaved:
-                    self.notes["A picture could not be saved, so it is only sent. The server's log says why."] = None
-            case BuildReport():
-                self.built = report
-        self.changed.set()
+_MOST_RECENT = 1024
 
 
 class JobRegistry:
-    def __init__(self, pool: DevicePool, capacity: int, metrics: Metrics) -> None:
-        self._pool, self._capacity, self._metrics = pool, capacity, metrics
-        self.all: list[ServerJob] = []  # the oldest first
-        self._arriving, self._closed = 0, False
+    def __init__(
+        self,
+        config: ServerConfig,
+        pool: DevicePool,
+        store: JobStore,
+        metrics: Metrics,
+        for_client: Callable[[str], str],
+    ) -> None:
+        self._pool, self._store, self._metrics, self._for_client = pool, store, metrics, for_client
+        self._queue = FairQueue(config.max_queue, pool.devices, pool.max_batch, is_shared=len(config.access.names) > 1)
+        self._background: set[asyncio.Future[Any]] = set()  # the loop holds its tasks only weakly
+        self.recent: deque[tuple[str, str]] = deque(maxlen=_MOST_RECENT)  # the owners and labels of ended jobs
+        self.is_closed = self.has_drawn = False
         metrics.running.set_function(lambda: len(self.running))
         metrics.waiting.set_function(lambda: len(self.all) - len(self.running))
+
+    @property
+    def all(self) -> list[ServerJob]:
+        """Every user's jobs that wait or run, the oldest first. Routes ask `of` instead."""
+        return self._queue.jobs
 
     @property
     def running(self) -> list[ServerJob]:
         return [job for job in self.all if job.began]
 
-    @contextmanager
-    def reserve(self) -> Iterator[None]:
-        """Hold a place in the queue while a request is checked, so that a full server refuses before decoding."""
-        if len(self.all) + self._arriving >= self._capacity:
-            text = f"The queue is full, with {self._capacity} requests. Try again shortly."
-            raise RefusedError(429, text, headers={"Retry-After": "1"})
-        self._arriving += 1
-        try:
-            yield
-        finally:
-            self._arriving -= 1
+    def of(self, user: User) -> list[ServerJob]:
+        """The user's jobs: those that run, and then those that wait, the oldest first."""
+        return sorted((job for job in self.all if job.owner == user.id), key=lambda job: not job.began)
 
-    def start(self, task: Task, client: Request, notes: tuple[str, ...] = ()) -> ServerJob:
-        """Start a job, which stops if its client disconnects."""
-        if self._closed:
-            raise _stopping()
-        job = ServerJob(task, notes)
+    def reserve(self, client: Client) -> AbstractContextManager[None]:
+        if self.is_closed:
+            raise stopping()
+        return self._queue.reserve(client.user.id, client.body_bytes)
 
-        async def watch() -> None:
-            while (await client.receive())["type"] != "http.disconnect":
-                pass
-            job.stop()
-
-        self.all.append(job)
-        self._run(job, task, asyncio.ensure_future(watch()))
+    def start(self, job: ServerJob, client: Client | None = None) -> ServerJob:
+        """Start a job. One that has a client stops if that disconnects."""
+        if client:
+            job.has_client, job.body_bytes = True, client.body_bytes
+        if self.is_closed:
+            job.stop(suspend=True)
+        turn, task = self._queue.enter(job), job.task
+        if isinstance(task, GenerateTask) and task.holds_pictures:
+            job.task, task = task.without_pictures(), task if turn.is_set() else None
+        self._spawn(self._run(job, task, turn, client))
         return job
 
-    def close(self) -> None:
-        """Stop all jobs. Clients get their finished pictures, and those with none are told to try again."""
-        self._closed = True
+    def close(self, *, spare_running: bool = False) -> None:
+        """Stop the jobs. Clients get their finished pictures, and jobs that have no client run after a restart."""
+        self.is_closed = True
         for job in self.all:
-            job.stop()
+            if not (spare_running and job.began):
+                job.stop(suspend=True)
 
-    def _run(self, job: ServerJob, task: Task, watcher: asyncio.Future[None]) -> None:
-        """Run `task`, which is the job's own or the part of it that follows a skipped batch."""
-        tries = itertools.count()
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Future[None]:
+        self._background.add(future := asyncio.ensure_future(work))
+        future.add_done_callback(self._background.discard)
+        return future
+
+    async def _run(self, job: ServerJob, task: Task | None, turn: asyncio.Event, client: Client | None) -> None:
+        watcher, saves = self._spawn(_stop_when_gone(job, client)) if client else None, list[asyncio.Future[None]]()
+        try:
+            if not turn.is_set():
+                await job.stoppable(turn.wait())
+            if task is None and job.rebuild and (whole := await job.stoppable(job.rebuild())):
+                job.task, task = whole.without_pictures(), replace(whole, key=None)  # so a crash fails no other job
+            on_try = partial(self._count_try, job) if job.stored else None
+            while task and not job.stopped:
+                await job.stoppable(self._pool.run(task, self._reporter(job, saves), on_try))
+                task = task.after_batch(job.pictures) if job.skipping and isinstance(task, GenerateTask) else None
+                job.skipping = False
+        except Exception as error:
+            job.failure = as_refusal(error)
+        if watcher:
+            watcher.cancel()
+        await asyncio.gather(*saves)
+        await self._end(job)
+
+    def _reporter(self, job: ServerJob, saves: list[asyncio.Future[None]]) -> Callable[[Report], None]:
+        is_retry = bool(job.stored and job.stored.tries)
 
         def on_report(report: Report) -> None:
+            nonlocal is_retry
             if isinstance(report, TaskStarted):
-                self._metrics.retries.inc(next(tries) > 0)
+                self._metrics.retries.inc(is_retry)
+                is_retry = True
                 if not job.began:
-                    self._metrics.wait.observe(time.monotonic() - job.accepted)
+                    self._metrics.wait.labels(_model(job)).observe(time.monotonic() - job.accepted)
                     self._metrics.batch_requests.observe(report.batch_requests)
+                    self._queue.started(job)
+            if isinstance(report, EncodedPicture) and job.stored:
+                if report.seed not in job.pictures and report.seed not in job.saved:
+                    saves.append(self._spawn(self._save(job, report, after=saves[-1:])))
+                report = report if job.has_client else replace(report, data=b"")
             job.record(report)
 
-        def on_end(runner: asyncio.Future[None]) -> None:
-            skipped, job.skipping = job.skipping and runner.cancelled() and not job.stopped, False
-            if skipped and isinstance(task, GenerateTask) and (rest := task.after_batch(job.pictures)):
-                self._run(job, rest, watcher)
+        return on_report
+
+    def _count_try(self, job: ServerJob) -> None:
+        assert job.stored
+        with suppress(RefusedError):  # saving its pictures will fail too, and say why
+            self._store.begin_try(job.stored)
+
+    async def _save(self, job: ServerJob, picture: EncodedPicture, after: list[asyncio.Future[None]]) -> None:
+        assert job.stored
+        await asyncio.gather(*after)
+        try:
+            saving = partial(self._store.save, job.stored, picture.seed, picture.data, picture.parameters)
+            job.saved[picture.seed] = await asyncio.to_thread(saving)
+        except Exception as error:
+            if job.has_client:
+                job.notes[f"A picture could not be saved, so it is only sent. {as_refusal(error).detail}"] = None
             else:
-                watcher.cancel()
-                self._end(job, None if runner.cancelled() else runner.exception())
+                job.failure = as_refusal(error)
+                job.stop()
+        job.announce()
 
-        job.runner = asyncio.ensure_future(self._pool.run(task, on_report))
-        job.runner.add_done_callback(on_end)
-
-    def _end(self, job: ServerJob, error: BaseException | None) -> None:
-        job.runner = None
-        self.all.remove(job)
-        self._metrics.jobs.labels("failed" if error else "stopped" if job.stopped else "done").inc()
-        self._metrics.images.inc(len(job.pictures))
-        if job.began:
-            self._metrics.run.observe(time.monotonic() - job.began)
-        if error:
-            job.failure = as_refusal(error)
-        elif self._closed and job.stopped and not job.pictures:
-            job.failure = _stopping()
+    async def _end(self, job: ServerJob) -> None:
+        if isinstance(job.task, GenerateTask) and job.pictures:
+            self.has_drawn = True
+            job.stopped &= len(job.pictures) < job.task.count  # the stop came too late
+        is_left = job.stopped and job.suspended and not job.failure
+        if is_left and job.stored and not job.has_client:
+            with suppress(RefusedError):
+                await asyncio.to_thread(self._store.put_back, job.stored)
+            job.failure = RefusedError(503, "The server is stopping. The job goes on once it is back.")
+        else:
+            job.failure = stopping() if is_left and not job.pictures else job.failure
+            if job.stored and not await self._record_end(job):
+                self._spawn(self._record_end_later(job))
+            self._count_end(job)
+        self._queue.leave(job)
+        self.recent.append((job.owner, job.label or job.id))
+        job.rebuild = None
         job.ended.set()
-        job.changed.set()
+        job.announce()
+
+    async def _record_end(self, job: ServerJob) -> bool:
+        assert job.stored
+        error = job.failure and {"status": job.failure.status_code, "text": self._for_client(job.failure.detail)}
+        outcome = {"ended": time.time(), "notes": list(map(self._for_client, job.notes)), "error": error}
+        with suppress(RefusedError):
+            await asyncio.to_thread(self._store.finish, job.stored, job.status, outcome)
+            return True
+        return False
+
+    async def _record_end_later(self, job: ServerJob) -> None:
+        """Wait for a full disk to have room again."""
+        while not self.is_closed and not await self._record_end(job):
+            await asyncio.sleep(5)
+
+    def _count_end(self, job: ServerJob) -> None:
+        model, seconds = _model(job), time.monotonic() - job.began if job.began else None
+        self._metrics.jobs.labels(job.status.replace("cancelled", "stopped"), model).inc()
+        self._metrics.images.labels(model).inc(len(job.pictures))
+        if seconds is not None:
+            self._metrics.run.labels(model).observe(seconds)
+        cause = job.failure and without_prompts(job.failure.detail, _prompts(job))
+        log_line(
+            request=job.request_id, job=job.id, model=model, status=job.status, pictures=len(job.pictures), cause=cause
+        )
 
 
-def _stopping() -> RefusedError:
+async def _stop_when_gone(job: ServerJob, client: Client) -> None:
+    await client.until_gone()
+    job.stop()
+
+
+def _model(job: ServerJob) -> str:
+    name = job.task.model if isinstance(job.task, GenerateTask) else job.stored.summary["model"] if job.stored else ""
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _prompts(job: ServerJob) -> list[str]:
+    if isinstance(job.task, GenerateTask):
+        return [job.task.request.prompt, job.task.request.negative_prompt]
+    return [job.stored.summary["prompt"], job.stored.summary["negative_prompt"]] if job.stored else []
+
+
+def stopping() -> RefusedError:
     return RefusedError(503, "The server is stopping. Send the request again once it is back.")

@@ -1,7 +1,11 @@
 """Opens the listening socket, and runs uvicorn on it."""
 
+import asyncio
 import ipaddress
+import signal
 import socket
+import time
+from types import FrameType
 
 import uvicorn
 
@@ -9,7 +13,7 @@ from impasto.errors import RequestError
 from impasto.server.app import make_app
 from impasto.server.service import Service
 
-_GRACE_SECONDS = 5
+_REPLY_SECONDS = 5  # for the last replies to be sent
 
 
 def listen(host: str, port: int, *, may_expose: bool) -> socket.socket:
@@ -35,15 +39,17 @@ def url_of(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, listener: socket.socket) -> None:
-        self._service, self._listener = service, listener
+    def __init__(self, service: Service, listener: socket.socket, *, warm_up: bool = False) -> None:
+        """Without `warm_up`, the first checkpoint is loaded when a job or /ready asks for it."""
+        self._service, self._listener, self._warm_up = service, listener, warm_up
+        self._deadline = 0.0  # until when running jobs may go on
         options = uvicorn.Config(
             make_app(service),
             lifespan="off",
             ws="none",
             log_level="warning",
             server_header=False,
-            timeout_graceful_shutdown=_GRACE_SECONDS,
+            timeout_graceful_shutdown=_REPLY_SECONDS,
         )
         super().__init__(options)
 
@@ -51,9 +57,28 @@ class Server(uvicorn.Server):
         try:
             self.run([self._listener])
         finally:
-            self._service.validator.close()
-            self._service.pool.close()
+            self._service.close()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._warm_up:
+            self._service.warm_up()
+        self._service.resume()
+        await super().startup(sockets)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """SIGTERM leaves running jobs their grace period, and Ctrl-C ends it."""
+        if sig != signal.SIGTERM:
+            self._deadline = 0.0
+        elif not self.should_exit:
+            self._deadline = time.monotonic() + self._service.config.grace
+        super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._service.jobs.close()
+        """The port stays open while jobs finish, so that their clients can follow them."""
+        jobs = self._service.jobs
+        jobs.close(spare_running=True)
+        while jobs.all and not self.force_exit:
+            if time.monotonic() >= self._deadline:
+                jobs.close()
+            await asyncio.sleep(0.02)
         await super().shutdown(sockets)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -12,7 +13,7 @@ from impasto.server import pictures
 from impasto.server.batch_queue import BatchQueue, Ticket
 from impasto.server.config import WorkerOptions
 from impasto.server.estimates import Estimator
-from impasto.server.tasks import EstimateRequest, GenerateTask, OnReport, Task
+from impasto.server.tasks import EstimateRequest, GenerateTask, OnReport, Task, TaskStarted, UpscaleTask
 from impasto.server.worker import Worker
 
 _MOST_ENCODERS = 8
@@ -23,16 +24,23 @@ _PROGRESS_SECONDS = 0.1
 class LocalPool:
     def __init__(self, options: WorkerOptions) -> None:
         self._queue, self._estimator = BatchQueue(options.max_batch), Estimator(options)
+        self.devices, self.max_batch = len(options.devices), options.max_batch
         self._workers = [Worker(device, options, self._queue) for device in options.devices]
         # Pillow compresses without the GIL, so the encoders overlap each other and the device's next batch.
         self._encoders = ThreadPoolExecutor(min(_MOST_ENCODERS, os.cpu_count() or 1), "impasto-encoder")
         self._estimating = ThreadPoolExecutor(1, "impasto-estimator")
 
-    async def run(self, task: Task, on_report: OnReport) -> None:
+    async def run(self, task: Task, on_report: OnReport, on_try: Callable[[], None] | None = None) -> None:
         loop, inbox, arrived = asyncio.get_running_loop(), deque[Any](), asyncio.Event()
 
         def send(item: object) -> None:
-            if isinstance(item, Picture) and isinstance(task, GenerateTask):
+            nonlocal on_try
+            if isinstance(item, TaskStarted) and on_try:
+                on_try()
+                on_try = None  # to run it again after its batch has failed is no new try
+            if isinstance(item, Picture):
+                if not isinstance(task, GenerateTask | UpscaleTask):
+                    return
                 item = self._encoders.submit(pictures.encode, item, task.output)
             inbox.append(item)
             if not isinstance(item, Progress | Preview | Note):
@@ -62,6 +70,9 @@ class LocalPool:
             raise
         finally:
             self._queue.withdraw(ticket)
+
+    async def unload(self) -> None:
+        await asyncio.gather(*(asyncio.to_thread(worker.unload) for worker in self._workers))
 
     async def estimate(self, request: EstimateRequest) -> dict[str, Any]:
         return await asyncio.wrap_future(self._estimating.submit(self._estimator.estimate, request))

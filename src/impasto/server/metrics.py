@@ -11,13 +11,17 @@ class Metrics:
         own = self.registry = CollectorRegistry()
         ProcessCollector(registry=own)
         self.responses = Counter("impasto_responses", "HTTP responses.", ("route", "status"), registry=own)
-        self.jobs = Counter("impasto_jobs", "Accepted jobs that have ended.", ("outcome",), registry=own)
+        self.jobs = Counter("impasto_jobs", "Accepted jobs that have ended.", ("outcome", "model"), registry=own)
         self.retries = Counter("impasto_retries", "Jobs that were started again.", registry=own)
-        self.images = Counter("impasto_images", "Pictures made.", registry=own)
+        self.images = Counter("impasto_images", "Pictures made.", ("model",), registry=own)
         self.waiting = Gauge("impasto_jobs_waiting", "Jobs in the queue.", registry=own)
         self.running = Gauge("impasto_jobs_running", "Jobs on a device.", registry=own)
-        self.wait = Histogram("impasto_wait_seconds", "A job's time in the queue.", buckets=_SECONDS, registry=own)
-        self.run = Histogram("impasto_run_seconds", "A job's time after that.", buckets=_SECONDS, registry=own)
+        self.wait = Histogram(
+            "impasto_wait_seconds", "A job's time in the queue.", ("model",), buckets=_SECONDS, registry=own
+        )
+        self.run = Histogram(
+            "impasto_run_seconds", "A job's time after that.", ("model",), buckets=_SECONDS, registry=own
+        )
         self.batch_requests = Histogram(
             "impasto_batch_requests", "Requests in a job's batch.", buckets=(1, 2, 4, 8, 16), registry=own
         )

@@ -1,20 +1,19 @@
 """Decodes the pictures that clients send, and encodes those that they get."""
 
 import io
-import time
 from collections.abc import Sequence
 
 import pybase64  # the standard library takes milliseconds a picture, holding the GIL
-from PIL import Image
+from PIL import Image, ImageOps
 
 from impasto.errors import RequestError
 from impasto.pipeline.events import Picture
 from impasto.pipeline.images.read import read_picture
-from impasto.pipeline.images.save import encode_png, save_png
+from impasto.pipeline.images.save import encode_png
 from impasto.pipeline.png_text.embedded import exif_with
 from impasto.pipeline.png_text.syntax import format_parameters, parse_parameters
 from impasto.server.config import MAX_INPUT_PIXELS
-from impasto.server.http_errors import RefusedError, log
+from impasto.server.http_errors import RefusedError
 from impasto.server.tasks import EncodedPicture, OutputOptions
 
 
@@ -45,23 +44,21 @@ def decode_all(texts: Sequence[str], field: str) -> list[Image.Image]:
 
 
 def encode(picture: Picture, output: OutputOptions) -> EncodedPicture:
-    image, text = output.region.apply(picture.image) if output.region else picture.image, picture.parameters
+    image, text = picture.image, picture.parameters
+    image = output.colours.apply(image) if output.colours else image
+    image = output.region.apply(image) if output.region else image
+    if output.size and output.size != image.size:
+        image = ImageOps.fit(image, output.size, Image.Resampling.LANCZOS)
     if output.recorded:
         prompt, negative, fields = parse_parameters(text)
         last = {"Version": fields.pop("Version")}
         text = format_parameters(prompt, negative, {**fields, **output.recorded, **last})
-    if output.folder:
-        try:
-            path = save_png(image, text, output.folder / time.strftime(f"%Y-%m-%d/%H%M%S-{picture.seed}.png"))
-            return EncodedPicture(path.read_bytes(), picture.seed, text)
-        except (RequestError, OSError) as error:  # the client still gets the picture
-            log.warning("%s", error)
     if output.format == "png":
         data = encode_png(image, text)
     else:
         image.save(buffer := io.BytesIO(), output.format, quality=output.quality, exif=exif_with(text))
         data = buffer.getvalue()
-    return EncodedPicture(data, picture.seed, text, unsaved=bool(output.folder))
+    return EncodedPicture(data, picture.seed, text, image.size)
 
 
 def as_base64(data: bytes) -> str:

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import asdict, replace
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
 from impasto._files import Location
@@ -13,7 +13,6 @@ from impasto.engines.engine import Engine
 from impasto.engines.presets import PRESETS, preset
 from impasto.engines.profile import parse_profile
 from impasto.engines.store import EngineStore
-from impasto.families.common.transformer import Transformer
 from impasto.pipeline import request as pipeline
 from impasto.pipeline.builds.queue import BuildRequest
 from impasto.pipeline.model import Model, is_architecture_name
@@ -21,12 +20,13 @@ from impasto.pipeline.settings import settle
 from impasto.sampling.schedules import schedule_label
 from impasto.server import config
 from impasto.server.a1111 import routes as a1111
-from impasto.server.a1111.bodies import Generation
+from impasto.server.a1111.bodies import OwnGeneration
+from impasto.server.a1111.translate import translate_body
 from impasto.server.http_errors import RefusedError
-from impasto.server.model_index import ModelChoice
 from impasto.server.service import Service, ServiceDep
 from impasto.server.streaming import JsonLinesResponse, stream
 from impasto.server.tasks import BuildTask, EstimateRequest
+from impasto.server.users import ANONYMOUS, AdminDep, Client, ClientDep
 
 router = APIRouter(prefix="/impasto/v1", tags=["Impasto"])
 _MOST_PROFILES = 64
@@ -65,13 +65,15 @@ class EngineName(BaseModel):
 
 
 @router.get("/info")
-async def info(service: ServiceDep, model: str = "", variant: str = "") -> dict[str, Any]:
+async def info(service: ServiceDep, client: ClientDep, model: str = "", variant: str = "") -> dict[str, Any]:
     """The limits, the presets, and the usual settings of a checkpoint: by default, of the one in use."""
 
     def describe() -> dict[str, Any]:
-        entry = service.model_index.find("checkpoint", model, "model") if model else service.options.model
-        usual = service.options.choice if entry == service.options.model else ModelChoice(entry)
-        checkpoint = service.validator.checkpoint(replace(usual, variant=variant[:40] or None))
+        options = service.options[client.user.name]
+        entry = service.model_index.find("checkpoint", model, "model") if model else options.model
+        checkpoint = service.validator.checkpoint(
+            replace(options.for_model(entry).choice, variant=variant[:40] or None)
+        )
         architecture, training = checkpoint.architecture, checkpoint.training
         settings = settle(pipeline.Request(), Model.of(checkpoint))
         return {
@@ -86,49 +88,48 @@ async def info(service: ServiceDep, model: str = "", variant: str = "") -> dict[
             "strength": architecture.defaults(training).strength,
             "size_step": architecture.size_step,
             "variant": training.variant,
-            "variants": list(architecture.possible_variants()) if isinstance(architecture, Transformer) else [],
-            "references": architecture.variants[str(training.variant)].references
-            if isinstance(architecture, Transformer)
-            else 0,
+            "variants": list(architecture.possible_variants()),
+            "references": architecture.most_references(training),
         }
 
     return {
         "version": __version__,
         "model": await service.validator.run(describe),
+        "user": {"name": client.user.name, "is_admin": client.user.is_admin, "is_shared": client.user == ANONYMOUS},
         "presets": {name: [profile.describe() for profile in profiles] for name, profiles in PRESETS.items()},
-        "limits": {**_LIMITS, "queue": service.config.max_queue},
+        "limits": {**_LIMITS, "queue": service.config.max_queue, "quota_bytes": service.config.quota},
     }
 
 
 @router.post("/generate", response_class=JsonLinesResponse)
-async def generate(body: Generation, service: ServiceDep, client: Request) -> JsonLinesResponse:
+async def generate(body: OwnGeneration, service: ServiceDep, client: ClientDep) -> JsonLinesResponse:
     """txt2img or img2img, with its progress, previews and pictures as lines of JSON. Hang up to stop it."""
     return stream(await a1111.start(body, service, client), service)
 
 
 @router.post("/explain")
-async def explain(body: Generation, service: ServiceDep) -> dict[str, Any]:
+async def explain(body: OwnGeneration, service: ServiceDep, client: ClientDep) -> dict[str, Any]:
     """Which engine each pass of this request would use, and why."""
-    return await _estimate("explain", body, service)
+    return await _estimate("explain", body, service, client)
 
 
 @router.post("/memory")
-async def memory(body: Generation, service: ServiceDep) -> dict[str, Any]:
+async def memory(body: OwnGeneration, service: ServiceDep, client: ClientDep) -> dict[str, Any]:
     """How much memory this request would take."""
-    return await _estimate("memory", body, service)
+    return await _estimate("memory", body, service, client)
 
 
 @router.post("/builds", response_class=JsonLinesResponse)
-async def build(body: Builds, service: ServiceDep, client: Request) -> JsonLinesResponse:
+async def build(body: Builds, service: ServiceDep, client: AdminDep) -> JsonLinesResponse:
     """Builds every profile once for each architecture among the models, and reports in lines of JSON."""
 
     def task() -> BuildTask:
         profiles = (*(each for name in body.presets for each in preset(name[:80])), *map(parse_profile, body.profiles))
-        models = [_model_to_build(name, service) for name in dict.fromkeys(body.models)] or [service.options.model.path]
+        models = [_model_to_build(name, service) for name in dict.fromkeys(body.models)]
+        models = models or [service.options[client.user.name].model.path]
         return BuildTask(tuple(BuildRequest(model, profiles) for model in models), body.force)
 
-    with service.jobs.reserve():
-        return stream(service.jobs.start(await service.validator.run(task), client), service)
+    return stream(await service.start_task(task, client), service)
 
 
 @router.get("/engines")
@@ -138,7 +139,9 @@ def list_engines() -> list[dict[str, Any]]:
 
 
 @router.post("/engines/{action}")
-async def change_engine(action: Literal["pin", "unpin", "remove"], body: EngineName) -> list[dict[str, Any]]:
+async def change_engine(
+    action: Literal["pin", "unpin", "remove"], body: EngineName, _: AdminDep
+) -> list[dict[str, Any]]:
     """Pins, unpins or removes an engine, and returns all engines as they are afterwards."""
     store = EngineStore()
     if not any(engine["name"] == body.name for engine in await asyncio.to_thread(list_engines)):
@@ -147,9 +150,12 @@ async def change_engine(action: Literal["pin", "unpin", "remove"], body: EngineN
     return await asyncio.to_thread(list_engines)
 
 
-async def _estimate(topic: Literal["explain", "memory"], body: Generation, service: Service) -> dict[str, Any]:
-    with service.jobs.reserve():
-        task = await service.validator.run(lambda: service.validator.validate(a1111.parse_body(body, service)))
+async def _estimate(
+    topic: Literal["explain", "memory"], body: OwnGeneration, service: Service, client: Client
+) -> dict[str, Any]:
+    options, validator = service.options[client.user.name], service.validator
+    with service.jobs.reserve(client):
+        task = await validator.run(lambda: validator.validate(translate_body(body, options, validator)))
         result = await service.pool.estimate(EstimateRequest(topic, task))
     public: dict[str, Any] = service.for_client.of_json(result)
     return public

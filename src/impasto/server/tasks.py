@@ -13,6 +13,7 @@ from impasto.families.training import Prediction
 from impasto.pipeline.builds import queue
 from impasto.pipeline.events import Note, Preview, Progress
 from impasto.pipeline.request import Request
+from impasto.server.colours import ColourCorrection
 from impasto.server.resize import InpaintRegion
 
 Format = Literal["png", "jpeg", "webp"]
@@ -56,7 +57,8 @@ class OutputOptions:
     quality: int = 100  # for JPEG and WebP
     region: InpaintRegion | None = None
     recorded: Mapping[str, object] = field(default_factory=dict)  # further fields for the picture's parameters
-    folder: Path | None = None  # where the picture is also saved
+    colours: ColourCorrection | None = None
+    size: tuple[int, int] | None = None  # what the picture is scaled and cropped to
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,20 @@ class GenerateTask:
     rows: tuple[int, ...]  # the rows of context of each part of the prompt and, if it runs, of the negative prompt
     key: Hashable  # tasks with the same model and key can share a batch; None if this one cannot
     folders: PromptFolders = field(default_factory=PromptFolders)
+    model: str = ""  # the checkpoint's name for clients
+
+    @property
+    def output_size(self) -> tuple[int, int]:
+        return self.output.region.whole.size if self.output.region else self.sizes[-1]
+
+    @property
+    def holds_pictures(self) -> bool:
+        return bool(self.request.image or self.request.reference or self.request.control)
+
+    def without_pictures(self) -> "GenerateTask":
+        """The task as it is known while it waits. It cannot be run."""
+        request = replace(self.request, image=None, mask=None, reference=None, control=None)
+        return replace(self, request=request, output=replace(self.output, region=None, colours=None), key=None)
 
     def after_batch(self, finished: Collection[int]) -> "GenerateTask | None":
         """The rest of this task after its current batch, given the seeds of the pictures that are finished."""
@@ -84,6 +100,22 @@ class GenerateTask:
 class BuildTask:
     requests: tuple[queue.BuildRequest, ...]
     force: bool
+
+
+@dataclass(frozen=True)
+class UpscaleTask:
+    upscaler: Path
+    image: str  # in base64, as it was sent, which is far smaller than its pixels
+    scale: float
+    output: OutputOptions
+
+
+@dataclass(frozen=True)
+class WarmTask:
+    """Brings a checkpoint's weights onto a device."""
+
+    model_ref: ModelRef
+    folders: PromptFolders
 
 
 @dataclass(frozen=True)
@@ -105,10 +137,10 @@ class EncodedPicture:
     data: bytes
     seed: int
     parameters: str
-    unsaved: bool = False  # whether saving it failed
+    size: tuple[int, int]
 
 
-Task = GenerateTask | BuildTask
+Task = GenerateTask | BuildTask | UpscaleTask | WarmTask
 Report = TaskStarted | Note | Progress | Preview | EncodedPicture | queue.BuildReport
 OnReport = Callable[[Report], None]
 
@@ -116,8 +148,16 @@ OnReport = Callable[[Report], None]
 class DevicePool(Protocol):
     """The devices that run tasks: this process's, or a Ray cluster's."""
 
-    async def run(self, task: Task, on_report: OnReport) -> None:
-        """Run a task to its end. Cancelling the call stops the task within a step."""
+    devices: int  # the most batches that can run at once
+    max_batch: int
+
+    async def run(self, task: Task, on_report: OnReport, on_try: Callable[[], None] | None = None) -> None:
+        """Run a task to its end. Cancelling the call stops the task within a step.
+
+        `on_try` is called, on any thread, before each try can end this process.
+        """
+
+    async def unload(self) -> None: ...
 
     async def estimate(self, request: EstimateRequest) -> dict[str, Any]: ...
 

@@ -10,14 +10,12 @@ from impasto.server.http_errors import RefusedError
 router = APIRouter(include_in_schema=False)
 
 _WAYS_OUT = {
-    ("/sdapi/v1/extra-single-image", "/sdapi/v1/extra-batch-images"): "Use hires fix, or run `impasto upscale`.",
+    ("/sdapi/v1/extra-batch-images",): "Send each picture to /sdapi/v1/extra-single-image.",
     ("/sdapi/v1/interrogate",): "It has no captioning model.",
     ("/sdapi/v1/create/{kind}", "/sdapi/v1/train/{kind}"): "It does not train.",
-    ("/sdapi/v1/memory",): "POST /impasto/v1/memory says what a request needs.",
-    ("/sdapi/v1/unload-checkpoint", "/sdapi/v1/reload-checkpoint"): "A checkpoint stays until another is used.",
     ("/sdapi/v1/server-stop", "/sdapi/v1/server-restart", "/sdapi/v1/server-kill"): "Stop it with Ctrl-C.",
     ("/controlnet/detect",): "Send the picture with the module canny, or the finished map with none.",
-    ("/v1/images/edits", "/v1/images/variations"): "Use /sdapi/v1/img2img.",
+    ("/v1/images/variations",): "Use /v1/images/edits.",
 }
 
 

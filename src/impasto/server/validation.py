@@ -23,7 +23,7 @@ from impasto.pipeline.user_files import UserFiles
 from impasto.server import config
 from impasto.server.http_errors import RefusedError
 from impasto.server.model_index import ModelChoice, ModelIndex
-from impasto.server.tasks import GenerateTask, ModelRef, OutputOptions, PromptFolders
+from impasto.server.tasks import GenerateTask, ModelRef, OutputOptions, PromptFolders, WarmTask
 from impasto.text.lora_tags import written_tags
 from impasto.text.prompts import MAX_CHARACTERS
 from impasto.text.syntax import PromptSyntax
@@ -63,7 +63,7 @@ class RequestValidator:
 
     def validate(self, parsed: ParsedRequest) -> GenerateTask:
         model_ref, checkpoint = self._open(parsed.choice)
-        folders = PromptFolders(self.model_index.folders("LoRA"), self.model_index.folders("embedding"))
+        folders = self._folders()
         _check_prompts(parsed.request, folders, checkpoint.architecture.syntax)
         prepared = prepare_request(parsed.request, checkpoint, self._user_files(*folders))
         settings = prepared.settings
@@ -82,7 +82,14 @@ class RequestValidator:
             rows=prepared.rows,
             key=None if prepared.key is prepared or settings.count > settings.batch_size else prepared.key,
             folders=folders,
+            model=parsed.choice.model.file,
         )
+
+    def warming(self, choice: ModelChoice) -> WarmTask:
+        return WarmTask(self._open(choice)[0], self._folders())
+
+    def _folders(self) -> PromptFolders:
+        return PromptFolders(self.model_index.folders("LoRA"), self.model_index.folders("embedding"))
 
     def _open(self, choice: ModelChoice) -> tuple[ModelRef, Checkpoint]:
         """The checkpoint, and a reference whose version also covers the parts that were found for it."""

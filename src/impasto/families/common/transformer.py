@@ -184,8 +184,11 @@ class Transformer(Architecture, Generic[ConfigT]):
     def takes_references(self) -> bool:
         return any(variant.references for variant in self.variants.values())
 
+    def most_references(self, training: Training) -> int:
+        return self.variants[str(training.variant)].references
+
     def check_references(self, training: Training, count: int) -> None:
-        if count <= (most := self.variants[str(training.variant)].references):
+        if count <= (most := self.most_references(training)):
             return
         own = f"{self.title} {training.variant}"
         if most:

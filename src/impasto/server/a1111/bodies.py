@@ -1,12 +1,15 @@
 """The bodies of txt2img and img2img, with A1111's names and defaults."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field
 
 from impasto.engines.profile import MAX_SIZE, SIZE_STEP
-from impasto.server.fields import OwnFields
+from impasto.server.a1111.options import A1111Options
+from impasto.server.fields import FewTexts, OwnFields
+from impasto.server.model_index import ModelIndex
 
 T = TypeVar("T")
 Side = Annotated[int, Field(ge=SIZE_STEP, le=MAX_SIZE)]
@@ -17,7 +20,7 @@ Blur = Annotated[int, Field(ge=0, le=256)]
 _HARMLESS = (
     *("subseed", "seed_enable_extras", "s_tmin", "s_tmax"),  # they act only through a field that is refused
     "image_cfg_scale",  # for InstructPix2Pix
-    *("do_not_save_grid", "do_not_reload_embeddings", "include_init_images", "force_task_id", "comments"),
+    *("do_not_save_grid", "do_not_reload_embeddings", "include_init_images", "comments"),
     "script_args",
     *("url", "auth"),  # clients that relay a request leave their own settings in it
 )
@@ -26,7 +29,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("subseed_strength", "s_min_uncond", "token_merging_ratio"), (0,)),
     **dict.fromkeys(("restore_faces", "tiling", "disable_extra_networks"), (False,)),
     **dict.fromkeys(("script_name", "infotext", "controlnet_units"), ("", [], False)),
-    "styles": ([], [""], ["None"], ""),
 }
 _NEUTRAL_IN_HIRES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("firstphase_width", "firstphase_height", "token_merging_ratio_hr"), (0,)),
@@ -45,9 +47,11 @@ class Generation(OwnFields):
 
     HARMLESS: ClassVar = (*_HARMLESS, *_NEUTRAL_IN_HIRES, *_NEUTRAL_IN_IMG2IMG)
     IGNORES_UNKNOWN: ClassVar = True
+    A1111_DEFAULTS: ClassVar[bool] = True  # whether the models that A1111 runs get its size and steps
 
     prompt: str = ""
     negative_prompt: str = ""
+    styles: FewTexts = Field(default_factory=list)
     seed: int = -1
     sampler_name: str = ""
     sampler_index: str = "Euler"
@@ -74,6 +78,7 @@ class Generation(OwnFields):
     send_images: bool = True
     save_images: bool = False
     do_not_save_samples: bool = False
+    force_task_id: str | int = Field("", description="A name for /internal/progress.")
 
     enable_hr: bool = False
     hr_scale: float = 2
@@ -105,6 +110,10 @@ class Generation(OwnFields):
         """A1111's img2img has no hires fix, and ignores its fields."""
         return self.enable_hr and not self.init_images
 
+    def options(self, usual: A1111Options, model_index: ModelIndex) -> A1111Options:
+        """The options of this request, for a user whose own are `usual`."""
+        return usual.changed(self.override_settings, model_index)
+
     def given(self, name: str, default: T) -> T:
         """The field's value if the client sent it."""
         value: T = getattr(self, name) if name in self.model_fields_set else default
@@ -117,3 +126,26 @@ class Generation(OwnFields):
         """The fields that the reply repeats as `parameters`. Pictures are not sent back."""
         hidden = {"init_images", "mask", "reference", "alwayson_scripts", "override_settings"}
         return {name: getattr(self, name) for name in type(self).model_fields if name not in hidden}
+
+
+class OwnGeneration(Generation):
+    """The body of Impasto's own routes."""
+
+    model: str = Field("", description="A checkpoint. Default: the one in use.")
+
+    def options(self, usual: A1111Options, model_index: ModelIndex) -> A1111Options:
+        if not self.model:
+            return super().options(usual, model_index)
+        model = model_index.find("checkpoint", self.model, "model")
+        return replace(super().options(usual.for_model(model), model_index), model=model)
+
+
+class JobBody(OwnGeneration):
+    """A txt2img or img2img body. What it leaves out is the model's own."""
+
+    A1111_DEFAULTS: ClassVar = False
+
+    def settled(self, usual: A1111Options, model_index: ModelIndex) -> "JobBody":
+        """The body with the user's options written into it."""
+        options = self.options(usual, model_index)
+        return self.model_copy(update={"model": options.model.file, "override_settings": options.settings()})

@@ -9,6 +9,7 @@ from impasto.pipeline.request import LATENT_UPSCALERS
 from impasto.sampling.samplers import SAMPLERS, automatic_schedule
 from impasto.sampling.schedules import SCHEDULES, schedule_label
 from impasto.server.a1111.scripts import MODULES
+from impasto.server.a1111.styles import read_styles
 from impasto.server.service import ServiceDep
 
 router = APIRouter(tags=["A1111"])
@@ -86,6 +87,11 @@ def embeddings(service: ServiceDep) -> dict[str, Any]:
     return {"loaded": {entry.stem: details for entry in service.model_index.entries("embedding")}, "skipped": {}}
 
 
+@router.get("/sdapi/v1/prompt-styles")
+def styles(service: ServiceDep) -> Rows:
+    return [style._asdict() for style in read_styles(service.model_index.folder.root).values()]
+
+
 @router.get("/sdapi/v1/scripts")
 def scripts() -> dict[str, list[str]]:
     return {"txt2img": ["controlnet"], "img2img": ["controlnet"]}
@@ -126,7 +132,7 @@ def _refresh() -> None:
     """There is nothing to do, since every list is read afresh."""
 
 
-for _name in ("hypernetworks", "face-restorers", "realesrgan-models", "prompt-styles", "script-info", "extensions"):
+for _name in ("hypernetworks", "face-restorers", "realesrgan-models", "script-info", "extensions"):
     router.add_api_route(f"/sdapi/v1/{_name}", _none, name=_name)
 for _name in ("refresh-checkpoints", "refresh-vae", "refresh-loras", "refresh-embeddings"):
     router.add_api_route(f"/sdapi/v1/{_name}", _refresh, name=_name, methods=["POST"])

@@ -23,7 +23,6 @@ _FIXED: dict[str, Any] = {
     "token_merging_ratio": 0,
     "token_merging_ratio_hr": 0,
     "token_merging_ratio_img2img": 0,
-    "img2img_color_correction": False,
     "img2img_fix_steps": False,
     "img2img_background_color": "#ffffff",
     "initial_noise_multiplier": 1,
@@ -31,7 +30,6 @@ _FIXED: dict[str, Any] = {
     "emphasis": "Original",
     "enable_emphasis": True,
     "comma_padding_backtrack": 20,
-    "sd_vae_decode_method": "Full",
     "sd_vae_encode_method": "Full",
     "sd_hypernetwork": "None",
     "sd_lora": "None",
@@ -70,6 +68,9 @@ class A1111Options:
     zero_terminal_snr: bool = False
     previews: bool = True
     preview_steps: int = 10
+    previewer: str = "Approx cheap"
+    decoder: str = "Full"
+    corrects_colours: bool = False
 
     @property
     def rng(self) -> str:
@@ -79,10 +80,17 @@ class A1111Options:
     def choice(self) -> ModelChoice:
         return ModelChoice(self.model, self.module_vae or self.vae, self.text_encoders)
 
+    def for_model(self, model: ModelEntry) -> "A1111Options":
+        """The options for a request that names its model. Another model's VAE and text encoders are left behind."""
+        return self if model == self.model else replace(self, model=model, vae=None, module_vae=None, text_encoders=())
+
     def as_json(self) -> dict[str, Any]:
+        model = {"sd_model_checkpoint": self.model.title, "sd_checkpoint_hash": self.model.sha256}
+        return {**model, **self.settings(), **_FIXED}
+
+    def settings(self) -> dict[str, Any]:
+        """All that can be changed but the checkpoint, under A1111's names."""
         return {
-            "sd_model_checkpoint": self.model.title,
-            "sd_checkpoint_hash": self.model.sha256,
             "sd_vae": self.vae.file if self.vae else "Automatic",
             "forge_additional_modules": [each.file for each in (self.module_vae, *self.text_encoders) if each],
             "CLIP_stop_at_last_layers": self.clip_skip,
@@ -93,7 +101,9 @@ class A1111Options:
             "sd_noise_schedule": _NOISE_SCHEDULES[self.zero_terminal_snr],
             "live_previews_enable": self.previews,
             "show_progress_every_n_steps": self.preview_steps,
-            **_FIXED,
+            "show_progress_type": self.previewer,
+            "sd_vae_decode_method": self.decoder,
+            "img2img_color_correction": self.corrects_colours,
         }
 
     def changed(self, given: Mapping[str, Any], model_index: ModelIndex) -> "A1111Options":
@@ -132,6 +142,14 @@ def _change(key: str, value: Any, model_index: ModelIndex) -> dict[str, Any]:
             return {"previews": bool(value)}
         case "show_progress_every_n_steps":
             return {"preview_steps": _whole(key, value, -1, 999)}
+        case "show_progress_type":  # all kinds but TAESD get the same cheap preview
+            return {"previewer": _text(key, value)[:40]}
+        case "sd_vae_decode_method":
+            if value not in ("Full", "TAESD"):
+                raise unsupported(key, value, "Choose from: Full, TAESD.")
+            return {"decoder": value}
+        case "img2img_color_correction":
+            return {"corrects_colours": bool(value)}
     if key in _FIXED:
         if value != _FIXED[key]:
             raise unsupported(key, value, f"Leave it at {_FIXED[key]}.")

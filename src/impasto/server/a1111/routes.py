@@ -1,11 +1,11 @@
-"""The routes that make pictures, follow them and change settings."""
+"""The routes that make pictures and change settings."""
 
 import asyncio
 import json
-import time
+from functools import partial
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from pybase64 import b64encode
 from pydantic import BaseModel
 
@@ -15,11 +15,11 @@ from impasto.server import pictures
 from impasto.server.a1111.bodies import Generation
 from impasto.server.a1111.translate import translate_body
 from impasto.server.http_errors import RefusedError
-from impasto.server.jobs import ServerJob
+from impasto.server.job import ServerJob
 from impasto.server.model_index import ModelChoice
-from impasto.server.service import Service, ServiceDep
+from impasto.server.service import Keeping, Service, ServiceDep
 from impasto.server.tasks import EncodedPicture, GenerateTask
-from impasto.server.validation import ParsedRequest
+from impasto.server.users import Client, ClientDep
 
 router = APIRouter(prefix="/sdapi/v1", tags=["A1111"])
 
@@ -34,94 +34,57 @@ class Inspected(BaseModel):
     image: str
 
 
-def parse_body(body: Generation, service: Service) -> ParsedRequest:
-    return translate_body(body, service.options, service.validator, service.config.outputs)
-
-
-async def start(body: Generation, service: Service, client: Request) -> ServerJob:
-    job = await service.start_job(lambda: parse_body(body, service), client)
-    if not body.override_settings_restore_afterwards:
-        await set_options(body.override_settings, service)
+async def start(body: Generation, service: Service, client: Client) -> ServerJob:
+    parse = partial(translate_body, body, service.options[client.user.name], service.validator)
+    job = await service.start_job(
+        parse, client, Keeping() if body.save_images and not body.do_not_save_samples else None
+    )
+    job.label = str(body.force_task_id)[:200]
+    await keep_overrides(body, service, client)
     return job
 
 
+async def keep_overrides(body: Generation, service: Service, client: Client) -> None:
+    if not body.override_settings_restore_afterwards:
+        await set_options(body.override_settings, service, client)
+
+
 @router.post("/txt2img", response_model=Generated)
-async def txt2img(body: Generation, service: ServiceDep, client: Request) -> Response:
+async def txt2img(body: Generation, service: ServiceDep, client: ClientDep) -> Response:
     """As in A1111, img2img's fields are ignored."""
     return await _generate(body.model_copy(update={"init_images": [], "mask": ""}), service, client)
 
 
 @router.post("/img2img", response_model=Generated)
-async def img2img(body: Generation, service: ServiceDep, client: Request) -> Response:
+async def img2img(body: Generation, service: ServiceDep, client: ClientDep) -> Response:
     if not body.init_images:
         raise RefusedError(404, "init_images is missing. Send a picture in base64.", field="init_images")
     return await _generate(body, service, client)
 
 
-@router.get("/progress")
-async def progress(service: ServiceDep, skip_current_image: bool = False) -> dict[str, Any]:
-    """The progress of the oldest running job."""
-    jobs = service.jobs
-    job = next(iter(jobs.running), None)
-    steps, done, preview = (job.sampling, job.fraction, job.preview) if job else (None, 0.0, None)
-    elapsed = time.monotonic() - job.began if job and job.began else 0.0
-    doing = job.progress.task if job and job.progress else ""
-    return {
-        "progress": max(done, 0.01) if jobs.all else 0.0,  # clients take 0 to mean idle
-        "eta_relative": elapsed / done - elapsed if done else 0.0,
-        "state": {
-            "skipped": bool(job and job.skipping),
-            "interrupted": bool(job and job.stopped),
-            "stopping_generation": False,
-            "job": doing,
-            "job_count": len(jobs.all),
-            "job_timestamp": time.strftime("%Y%m%d%H%M%S", time.localtime(time.time() - elapsed)) if job else "0",
-            "job_no": 0,
-            "sampling_step": steps.done if steps else 0,
-            "sampling_steps": steps.total if steps else 0,
-        },
-        "current_image": pictures.preview_base64(preview.image) if preview and not skip_current_image else None,
-        "textinfo": service.for_client(doing) or None,
-    }
-
-
-@router.post("/interrupt")
-async def interrupt(service: ServiceDep) -> dict[str, Any]:
-    """Stops the pictures that are being made. Their requests return those that were finished."""
-    for job in _generating_jobs(service):
-        job.stop()
-    return {}
-
-
-@router.post("/skip")
-async def skip(service: ServiceDep) -> None:
-    """Gives up the batch that is being made. A request with `n_iter` goes on with its next."""
-    for job in _generating_jobs(service):
-        job.skip()
-
-
 @router.get("/options")
-async def get_options(service: ServiceDep) -> dict[str, Any]:
-    return await asyncio.to_thread(service.options.as_json)
+async def get_options(service: ServiceDep, client: ClientDep) -> dict[str, Any]:
+    return await asyncio.to_thread(service.options[client.user.name].as_json)
 
 
 @router.post("/options")
-async def set_options(given: dict[str, Any], service: ServiceDep) -> None:
-    """Changes settings. If any is refused, none is changed."""
+async def set_options(given: dict[str, Any], service: ServiceDep, client: ClientDep) -> None:
+    """Changes the user's settings. If any is refused, none is changed."""
 
     def change() -> None:
-        options = service.options.changed(given, service.model_index)
+        before = service.options[client.user.name]
+        options = before.changed(given, service.model_index)
         if options.module_vae or options.text_encoders:  # Forge's clients set the model and these in either order
             service.model_index.reference(ModelChoice(options.model)).open(whole=False)
-        elif options.choice != service.options.choice:
+        elif options.choice != before.choice:
             service.validator.checkpoint(options.choice)
-        service.options = options
+        service.options[client.user.name] = options
 
     await service.validator.run(change)
 
 
 @router.post("/png-info")
-async def png_info(body: Inspected, service: ServiceDep) -> dict[str, Any]:
+async def png_info(body: Inspected, service: ServiceDep, client: ClientDep) -> dict[str, Any]:
     def read() -> dict[str, Any]:
         info = pictures.decode(body.image, "image").info
         items = {key: value for key, value in info.items() if isinstance(key, str) and isinstance(value, str)}
@@ -133,26 +96,22 @@ async def png_info(body: Inspected, service: ServiceDep) -> dict[str, Any]:
         parameters = {"Prompt": prompt, "Negative prompt": negative, **fields} if text else {}
         return {"info": text, "items": items, "parameters": parameters}
 
-    with service.jobs.reserve():
+    with service.jobs.reserve(client):
         return await service.validator.run(read)
 
 
-def _generating_jobs(service: Service) -> list[ServerJob]:
-    return [job for job in service.jobs.running if isinstance(job.task, GenerateTask)]
-
-
-async def _generate(body: Generation, service: Service, client: Request) -> Response:
+async def _generate(body: Generation, service: Service, client: Client) -> Response:
     job = await start(body, service, client)
     made = await job.result()
     notes = "".join(f"{service.for_client(note)}\n" for note in job.notes)
-    rest = json.dumps({"parameters": body.echo(), "info": json.dumps(_info(job, made, notes))})
+    rest = json.dumps({"parameters": body.echo(), "info": json.dumps(_info(body, job, made, notes))})
     # Base64 needs no escaping, and a JSON encoder would hold the GIL for milliseconds a picture to find that out.
-    sent = [each for each in made if body.send_images or each.unsaved]
+    sent = [each for each in made if body.send_images or (job.stored and each.seed not in job.saved)]
     images = [part for each in sent for part in (b",", b'"', b64encode(each.data), b'"')]
     return Response(b"".join([b'{"images": [', *images[1:], b"], ", rest[1:].encode()]), media_type="application/json")
 
 
-def _info(job: ServerJob, made: list[EncodedPicture], notes: str) -> dict[str, Any]:
+def _info(body: Generation, job: ServerJob, made: list[EncodedPicture], notes: str) -> dict[str, Any]:
     assert isinstance(job.task, GenerateTask)
     request, (width, height) = job.task.request, job.task.sizes[0]
     fields = parse_parameters(made[0].parameters)[2] if made else {}
@@ -180,7 +139,7 @@ def _info(job: ServerJob, made: list[EncodedPicture], notes: str) -> dict[str, A
         "extra_generation_params": {},
         "index_of_first_image": 0,
         "infotexts": [each.parameters for each in made],
-        "styles": [],
+        "styles": body.styles,
         "clip_skip": request.clip_skip,
         "version": fields.get("Version"),
         "interrupted": job.stopped,

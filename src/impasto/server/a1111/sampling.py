@@ -22,7 +22,7 @@ _TUNED = {
 def sampling_settings(body: Generation, options: A1111Options, checkpoint: Checkpoint) -> dict[str, Any]:
     """The request's keywords. What the body leaves out is A1111's default, unless the model needs its own."""
     usual, given = checkpoint.architecture.defaults(checkpoint.training), body.model_fields_set
-    if usual == Defaults():
+    if body.A1111_DEFAULTS and usual == Defaults():
         usual = usual._replace(steps=_A1111_STEPS)
     name = body.sampler_name or (body.sampler_index if "sampler_index" in given else "")
     sampler = _sampler(body, name or usual.sampler, "sampler_name")

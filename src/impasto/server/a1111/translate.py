@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from impasto.checkpoints.checkpoint import Checkpoint
+from impasto.checkpoints.tiny_vae import published_name
 from impasto.pipeline.request import UPSCALERS, Request
 from impasto.server.a1111.bodies import Generation
 from impasto.server.a1111.options import A1111Options
 from impasto.server.a1111.sampling import sampling_settings
 from impasto.server.a1111.scripts import controls
 from impasto.server.a1111.sources import Img2ImgInput, read_source, start_picture
+from impasto.server.a1111.styles import styled
+from impasto.server.colours import ColourCorrection
 from impasto.server.http_errors import RefusedError, unsupported
 from impasto.server.model_index import ModelIndex
 from impasto.server.resize import Size
@@ -18,12 +21,10 @@ from impasto.server.tasks import OutputOptions
 from impasto.server.validation import ParsedRequest, RequestValidator, check_size
 
 
-def translate_body(
-    body: Generation, options: A1111Options, validator: RequestValidator, outputs: Path | None
-) -> ParsedRequest:
+def translate_body(body: Generation, options: A1111Options, validator: RequestValidator) -> ParsedRequest:
     """The request that a body stands for, for a user with these options."""
     model_index = validator.model_index
-    options = options.changed(body.override_settings, model_index)
+    options = body.options(options, model_index)
     checkpoint = validator.checkpoint(choice := body.model_choice(options.choice, model_index))
     notes, step = body.refuse_others(), checkpoint.architecture.size_step
     if body.mask and not body.init_images:
@@ -42,9 +43,10 @@ def translate_body(
     sampling = sampling_settings(body, options, checkpoint)
     usual = checkpoint.architecture.defaults(checkpoint.training)
     refines = body.refiner_checkpoint not in ("", "None", "none")
+    prompt, negative_prompt = styled(body.prompt, body.negative_prompt, body.styles, model_index.folder.root)
     request = Request(
-        prompt=body.prompt,
-        negative_prompt=body.negative_prompt,
+        prompt=prompt,
+        negative_prompt=negative_prompt,
         width=None if follows_reference else width,
         height=None if follows_reference else height,
         seed=body.seed,
@@ -58,31 +60,42 @@ def translate_body(
         control=controls(body.alwayson_scripts, model_index, size, source, notes) or None,
         refiner=_refiner(body, model_index) if refines else None,
         refiner_switch=body.refiner_switch_at if refines else None,
-        preview_every=options.preview_steps if options.previews and options.preview_steps > 0 else None,
+        **_decoders(options, checkpoint, model_index, notes),
         **sampling,
         **(_hires(body, size, step, sampling, options, model_index) if body.is_hires else {}),
     )
-    output = OutputOptions(region=source.region, recorded=source.recorded, folder=_save_folder(body, outputs, notes))
+    colours = ColourCorrection(source.picture, source.mask) if source.picture and options.corrects_colours else None
+    recorded = {**source.recorded, "Color correction": True} if colours else source.recorded
+    output = OutputOptions(region=source.region, recorded=recorded, colours=colours)
     return ParsedRequest(choice, request, output, (*notes, *source.notes))
 
 
 def _asked_size(body: Generation, checkpoint: Checkpoint, start: Size | None) -> Size:
-    """A side that is left out is A1111's 512. For a model that A1111 lacks, it is the picture's or the model's own."""
-    if checkpoint.training.variant is None:
+    """A side that is left out is the picture's or the model's own. A1111's routes give the models that it runs 512."""
+    if body.A1111_DEFAULTS and checkpoint.training.variant is None:
         return body.width, body.height
     width, height = start or (checkpoint.training.native_size,) * 2
     return body.given("width", width), body.given("height", height)
 
 
-def _save_folder(body: Generation, outputs: Path | None, notes: list[str]) -> Path | None:
-    """The folder in which the server keeps a copy of this request's pictures, if it keeps one."""
-    if not body.save_images or body.do_not_save_samples:
-        return None
-    if outputs is None:
-        if not body.send_images:
-            raise unsupported("save_images", True, "Start the server with --outputs DIR, or send send_images = true.")
-        notes.append("The server keeps no copy, since it was started without --outputs.")
-    return outputs
+def _decoders(
+    options: A1111Options, checkpoint: Checkpoint, model_index: ModelIndex, notes: list[str]
+) -> dict[str, Any]:
+    """The request's previews, and its use of TAESD for them and for its pictures."""
+    previews = options.previews and options.preview_steps > 0
+    settings: dict[str, Any] = {"preview_every": options.preview_steps if previews else None}
+    uses = {"taesd": options.decoder == "TAESD", "previewer": previews and options.previewer == "TAESD"}
+    if not any(uses.values()):
+        return settings
+    name = published_name(checkpoint.architecture, checkpoint.training)
+    entries = {entry.stem.lower(): entry for entry in model_index.entries("TAESD")}
+    if found := entries.get(f"{name}_decoder") or entries.get(str(name)):
+        return settings | {keyword: found.path for keyword, is_used in uses.items() if is_used}
+    missing = f"The server has no {name}_decoder in a folder VAE-taesd or vae_approx within --models"
+    if uses["taesd"]:
+        raise RefusedError(422, f"{missing}. Set sd_vae_decode_method to Full.", field="sd_vae_decode_method")
+    notes.append(f"{missing}, so the previews are approximate.")
+    return settings
 
 
 def _refiner(body: Generation, model_index: ModelIndex) -> Path:

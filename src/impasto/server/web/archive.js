@@ -1,24 +1,33 @@
-// Keeps the gallery in the browser, since the server keeps no pictures. Without storage, each call does nothing.
+// What the browser keeps: the pictures that a job starts from, and the gallery from before the server kept one.
 
-const opened = new Promise((resolve, reject) => {
-  const request = indexedDB.open("impasto", 1);
-  request.onupgradeneeded = () => request.result.createObjectStore("pictures", { keyPath: "id" });
-  request.onsuccess = () => resolve(request.result);
-  request.onerror = () => reject(request.error);
-});
+/** Gives a function that runs one request on the store, and fails where storage is off or full. */
+function opening(name, store, options) {
+  const opened = new Promise((resolve, reject) => {
+    const request = indexedDB.open(name, 1);
+    request.onupgradeneeded = () => request.result.createObjectStore(store, options);
+    request.onsuccess = () => resolve(request.result);
+    request.onerror = () => reject(request.error);
+  });
+  opened.catch(() => {}); // each use says so
+  return async (mode, act) => {
+    const transaction = (await opened).transaction(store, mode);
+    const request = act(transaction.objectStore(store));
+    return new Promise((resolve, reject) => {
+      transaction.oncomplete = () => resolve(request.result);
+      transaction.onabort = () => reject(transaction.error);
+    });
+  };
+}
 
-const using = (mode, act) =>
-  opened.then(
-    (database) =>
-      new Promise((resolve) => {
-        const request = act(database.transaction("pictures", mode).objectStore("pictures"));
-        request.onsuccess = () => resolve(request.result);
-        request.onerror = () => resolve();
-      }),
-    () => undefined,
-  );
+const pictures = opening("impasto", "pictures", { keyPath: "id" });
+const inputs = opening("impasto-inputs", "inputs");
 
 /** The oldest first. */
-export const all = async () => (await using("readonly", (store) => store.getAll())) ?? [];
-export const keep = (picture) => using("readwrite", (store) => store.put(picture));
-export const forget = (picture) => using("readwrite", (store) => store.delete(picture.id));
+export const all = () => pictures("readonly", (store) => store.getAll()).catch(() => []);
+export const forget = (picture) => pictures("readwrite", (store) => store.delete(picture.id));
+
+export const recall = (name) => inputs("readonly", (store) => store.get(name)).catch(() => undefined);
+export const remember = (name, value) =>
+  inputs("readwrite", (store) => store.put(value, name)).catch(() => {
+    throw new Error("The browser could not save this picture, so a reload will lose it.");
+  });

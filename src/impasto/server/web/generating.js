@@ -1,6 +1,6 @@
-// One job, from the button to the gallery.
+// One job, from the button to the gallery. It runs on the server whether or not the page stays open.
 
-import { follow, pngBlob } from "./api.js";
+import { call, follow, remove, Unavailable } from "./api.js";
 import { $, reporting, setBusy } from "./dom.js";
 import * as gallery from "./gallery.js";
 import { showNotes } from "./plan.js";
@@ -8,13 +8,15 @@ import * as references from "./references.js";
 import * as settings from "./settings.js";
 import * as source from "./source.js";
 
-let running;
+const JOBS = "impasto/v1/jobs";
+const PAUSE = 1000; // milliseconds between tries to reach the server
+let running; // the promise of the job that is being followed
+let isShared; // whether the server cannot tell this browser from others
 
-async function generate(signal) {
-  const body = { ...settings.request(), ...source.request(), ...references.request() };
-  const began = performance.now();
+/** Returns whether the job was stopped. */
+async function watch({ id, prompt }) {
   const notes = [];
-  for await (const event of follow("impasto/v1/generate", body, signal)) {
+  for await (const event of follow(`${JOBS}/${id}/events`)) {
     if (event.type === "progress") {
       $("progress").value = event.fraction;
       $("status").textContent = event.total > 1 ? `${event.task}, ${event.done} of ${event.total}` : event.task;
@@ -24,26 +26,33 @@ async function generate(signal) {
       notes.push(event.text);
       showNotes(notes);
     } else if (event.type === "picture") {
-      const seed = event.parameters.split("\n").at(-1).match(/Seed: (\d+)/)[1]; // as text, to keep every digit
-      const seconds = ((performance.now() - began) / 1000).toFixed(1);
-      const caption = `Seed ${seed} · ${body.steps} steps · ${body.sampler_name} · ${seconds} s`;
-      gallery.add({ blob: pngBlob(event.image), seed, prompt: body.prompt, caption });
+      gallery.add(event.path, event.parameters, prompt);
     } else if (event.type === "done") {
       return event.interrupted;
     }
   }
 }
 
-async function submit() {
-  const { signal } = (running = new AbortController());
+async function watchThroughOutages(job) {
+  for (;;) {
+    try {
+      return await watch(job);
+    } catch (error) {
+      if (!(error instanceof Unavailable)) throw error;
+      $("status").textContent = "Waiting for the server. The job goes on when it is back.";
+      await new Promise((resolve) => setTimeout(resolve, PAUSE));
+    }
+  }
+}
+
+async function run(accepted) {
   let stopped = false;
+  running = accepted;
   setBusy($("run"), $("stop"), true);
   Object.assign($("progress"), { hidden: false, value: 0 });
   $("frame").scrollIntoView({ block: "nearest" });
   try {
-    stopped = await generate(signal);
-  } catch (error) {
-    if (!(stopped = signal.aborted)) throw error;
+    stopped = await watchThroughOutages(await accepted);
   } finally {
     running = undefined;
     setBusy($("run"), $("stop"), false);
@@ -53,15 +62,31 @@ async function submit() {
   }
 }
 
+async function submit() {
+  if (isShared) throw new Error("Allow cookies for this page and reload it, or others would see your pictures.");
+  return call(JOBS, { ...settings.request(), ...source.request(), ...references.request() });
+}
+
+const stop = () => running && reporting($("problem"), async () => remove(`${JOBS}/${(await running).id}`));
+
+/** Follows the job that was left running among these, or tells why the last one failed while the page was closed. */
+export async function rejoin(user, jobs) {
+  isShared = user.is_shared;
+  const active = jobs.find(({ status }) => status === "queued" || status === "running");
+  if (running) return;
+  if (active) await run(active);
+  else if (jobs[0]?.error) throw new Error(`Your last job failed. ${jobs[0].error.text}`);
+}
+
 export function start() {
   settings.form.addEventListener("submit", (event) => {
     event.preventDefault();
-    if (!running) reporting($("problem"), submit);
+    if (!running) reporting($("problem"), () => run(submit()));
   });
-  $("stop").addEventListener("click", () => running.abort());
+  $("stop").addEventListener("click", stop);
   addEventListener("keydown", (event) => {
     if ($("generate-view").hidden) return;
-    if (event.key === "Escape") running?.abort();
+    if (event.key === "Escape") stop();
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
       event.preventDefault();
       settings.form.requestSubmit();

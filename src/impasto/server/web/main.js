@@ -33,17 +33,16 @@ addEventListener("hashchange", route);
 route();
 onDrop(restoreFrom);
 picker($("choose-png"), $("png-file"), restoreFrom);
-$("reuse").addEventListener("click", () => restoreFrom(gallery.current()));
-$("start-from").addEventListener("click", () => reporting($("problem"), () => source.use(gallery.current())));
+$("reuse").addEventListener("click", () => reporting($("problem"), () => gallery.current().then(restoreFrom)));
+$("start-from").addEventListener("click", () => reporting($("problem"), () => gallery.current().then(source.use)));
 generating.start();
-source.start();
-references.start();
-gallery.start();
 
 reporting($("problem"), async () => {
-  const [info, models] = await Promise.all([call("impasto/v1/info"), call("sdapi/v1/sd-models")]);
+  const parts = [gallery.start(), source.start(), references.start()];
+  const [info, models, jobs] = await Promise.all([call("impasto/v1/info"), call("sdapi/v1/sd-models"), ...parts]);
   await settings.start(info, models);
   building.start(info, models, () => refreshEngines().then(plan.refresh));
   plan.start(engines.mark);
   settings.announce();
+  await generating.rejoin(info.user, jobs);
 });

@@ -1,6 +1,7 @@
 // The image that a job starts from, and the mask that is painted on it.
 
 import { call, dataUri, pngBlob } from "./api.js";
+import * as archive from "./archive.js";
 import { $, picker, reporting } from "./dom.js";
 import { announce, fields, set, usual } from "./settings.js";
 
@@ -11,24 +12,33 @@ let image; // the file as it was chosen; the canvas only shows it
 /** The server reads pictures and masks, so the page takes the same files as the command line, by the same rules. */
 async function read(body) {
   const { preview, ...size } = await call("impasto/v1/source", body);
-  return [await createImageBitmap(pngBlob(preview)), size];
+  return [pngBlob(preview), size];
 }
 
 export async function use(file) {
   const chosen = await dataUri(file);
-  const [bitmap, size] = await read({ image: chosen });
-  image = chosen;
-  picture.width = mask.width = bitmap.width;
-  picture.height = mask.height = bitmap.height;
-  picture.getContext("2d").drawImage(bitmap, 0, 0);
+  const [preview, size] = await read({ image: chosen });
+  const source = { name: file.name, image: chosen, preview };
 
   // The job keeps its area and takes the picture's proportions.
   const fit = Math.sqrt((fields.width.value * fields.height.value) / (size.width * size.height));
   const step = usual.size_step;
   for (const side of ["width", "height"]) set(side, Math.max(1, Math.round((size[side] * fit) / step)) * step);
-  $("source-section").open = true;
-  show(file.name);
+  await open(source);
+  await Promise.all([archive.remember("mask", null), archive.remember("source", source)]);
 }
+
+async function open(source) {
+  const bitmap = await createImageBitmap(source.preview);
+  image = source.image;
+  picture.width = mask.width = bitmap.width;
+  picture.height = mask.height = bitmap.height;
+  picture.getContext("2d").drawImage(bitmap, 0, 0);
+  $("source-section").open = true;
+  show(source.name);
+}
+
+const rememberMask = () => archive.remember("mask", mask.toDataURL().split(",")[1]);
 
 function show(name) {
   $("source-tools").hidden = $("remove-source").hidden = !name;
@@ -40,9 +50,9 @@ function show(name) {
 const repaints = (data) => data.some((value, at) => at % 4 === 3 && value >= 128);
 
 async function useMask(file) {
-  const [bitmap] = await read({ image, mask: await dataUri(file) });
+  const [preview] = await read({ image, mask: await dataUri(file) });
   const grey = mask.cloneNode().getContext("2d");
-  grey.drawImage(bitmap, 0, 0);
+  grey.drawImage(await createImageBitmap(preview), 0, 0);
   const pixels = grey.getImageData(0, 0, mask.width, mask.height);
   const { data } = pixels;
   for (let at = 0; at < data.length; at += 4) {
@@ -51,6 +61,7 @@ async function useMask(file) {
   }
   if (!repaints(data)) throw new Error(`${file.name} marks nothing to repaint. Paint the parts that should change white.`);
   paint.putImageData(pixels, 0, 0);
+  await rememberMask();
 }
 
 function stroke(from, to) {
@@ -87,13 +98,17 @@ export function request() {
   };
 }
 
-export function start() {
+export async function start() {
   picker($("choose-source"), $("source-file"), (file) => reporting($("problem"), () => use(file)));
   picker($("choose-mask"), $("mask-file"), (file) => reporting($("problem"), () => useMask(file)));
-  $("clear-mask").addEventListener("click", () => paint.clearRect(0, 0, mask.width, mask.height));
+  $("clear-mask").addEventListener("click", () => {
+    paint.clearRect(0, 0, mask.width, mask.height);
+    reporting($("problem"), rememberMask);
+  });
   $("remove-source").addEventListener("click", () => {
     $("choose-source").focus();
     show("");
+    reporting($("problem"), () => Promise.all(["source", "mask"].map((name) => archive.remember(name, null))));
   });
   let last;
   mask.addEventListener("pointerdown", (event) => {
@@ -103,4 +118,9 @@ export function start() {
   mask.addEventListener("pointermove", (event) => {
     if (mask.hasPointerCapture(event.pointerId)) stroke(last, (last = [event.offsetX, event.offsetY]));
   });
+  mask.addEventListener("lostpointercapture", () => reporting($("problem"), rememberMask));
+
+  const [source, painted] = await Promise.all(["source", "mask"].map(archive.recall));
+  if (source) await open(source);
+  if (source && painted) paint.drawImage(await createImageBitmap(pngBlob(painted)), 0, 0);
 }
