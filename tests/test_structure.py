@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from collections import Counter
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,7 @@ import impasto
 from impasto.families.registry import published
 
 ROOT = Path(impasto.__file__).parent
+TESTS = Path(__file__).parent
 
 
 @cache
@@ -41,3 +43,39 @@ def test_only_families_test_a_familys_name():
         and any(isinstance(part, ast.Constant) and part.value in names for part in ast.walk(node))
     ]
     assert comparisons == []
+
+
+def private_names_defined(nodes):
+    names = set()
+    for node in nodes:
+        match node:
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
+                names.add(name)
+            case ast.Attribute(value=ast.Name(id="self"), attr=name, ctx=ast.Store()):
+                names.add(name)
+    return {name for name in names if re.fullmatch(r"_[^_].*", name)}
+
+
+def names_reached(node):
+    """The attributes that a node reads, writes, imports, or names to a function such as setattr or patch."""
+    match node:
+        case ast.Attribute(attr=name):
+            return [name]
+        case ast.ImportFrom(names=aliases):
+            return [alias.name for alias in aliases]
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)) if re.search("attr$|patch|object", name):
+            texts = (each.value for each in node.args[:2] if isinstance(each, ast.Constant))
+            return [str(text).rpartition(".")[2] for text in texts]
+    return []
+
+
+def test_tests_reach_impastos_private_attributes_only_through_the_helper():
+    private = private_names_defined(node for tree in trees().values() for node in ast.walk(tree))
+    private.discard("_replace")  # every named tuple has it
+    reached = {}
+    for path in TESTS.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        if names := {name for node in nodes for name in names_reached(node)} & private - private_names_defined(nodes):
+            reached[path.relative_to(TESTS).as_posix()] = names
+    assert reached.pop("support/internals.py")
+    assert reached == {}

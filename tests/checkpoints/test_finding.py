@@ -109,7 +109,7 @@ def test_the_first_folder_wins_and_none_is_explained(folder):
 def test_every_file_has_a_name_that_finds_it(folder):
     finder = LoraFinder([folder])
     names = {finder.name_of(path): path for path in files_in([folder])}
-    assert len(names) == len(finder._files) and all(finder.find(name) == path for name, path in names.items())
+    assert len(names) == len(listing([folder])) and all(finder.find(name) == path for name, path in names.items())
     assert {"InkV1.5", "styles/twin"} <= names.keys()
     assert finder.name_of(Path("elsewhere", "ink", "adapter_model.safetensors")) == "ink"
 

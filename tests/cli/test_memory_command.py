@@ -10,7 +10,7 @@ from impasto.tensors.files.tensor_file import FileTensor
 
 MIB = 1 << 20
 CPU = ("--device", "cpu", "--precision", "f32", "-t", "2")
-TARGETS = [
+LIMITS = [
     ("sd15", "unet", 256, 22),
     ("sd15", "unet", 384, 40),
     ("sd15", "unet", 512, 64),
@@ -28,18 +28,18 @@ def one_row(impasto, model, network, side, conv="winograd"):
 
 
 def documented(label):
-    """A row of the table in docs/memory.md, in the order of TARGETS."""
+    """A row of the table in docs/memory.md, in the order of LIMITS."""
     text = (Path(__file__).parents[2] / "docs" / "memory.md").read_text(encoding="utf-8")
     row = next(line for line in text.splitlines() if line.startswith(f"| {label}"))
     return [float(cell.strip("* ")) for cell in row.split("|")[2:-1]]
 
 
-@pytest.mark.parametrize(("model", "network", "side", "target"), TARGETS)
-def test_winograd_meets_its_target_and_never_takes_more_than_im2col(impasto, model, network, side, target):
+@pytest.mark.parametrize(("model", "network", "side", "limit"), LIMITS)
+def test_winograd_keeps_to_its_limit_and_never_takes_more_than_im2col(impasto, model, network, side, limit):
     found = one_row(impasto, model, network, side)
-    assert found["compute_bytes"] <= target * MIB
+    assert found["compute_bytes"] <= limit * MIB
     assert found["compute_bytes"] <= one_row(impasto, model, network, side, "im2col")["compute_bytes"]
-    column = TARGETS.index((model, network, side, target))
+    column = LIMITS.index((model, network, side, limit))
     assert found["compute_bytes"] / MIB == pytest.approx(documented("**Impasto")[column], rel=0.03)
     assert found["conditioning_bytes"] / MIB == pytest.approx(documented("Impasto's conditioning")[column], rel=0.03)
 

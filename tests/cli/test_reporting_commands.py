@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from support import internals
+from support.internals import set_constants
 
 from impasto.backends.cpu import extension
 from impasto.backends.cpu.backend import CpuBackend
@@ -14,7 +15,7 @@ SMALL = ("--device", "cpu", "-t", "1", "-W", "64", "-H", "64")
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr("impasto.reports.op_times._SECONDS", 0.01)
+    set_constants(monkeypatch, op_timing_seconds=0.01)
 
 
 @pytest.fixture

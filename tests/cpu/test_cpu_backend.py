@@ -201,16 +201,16 @@ def compute_bytes(backend, network, pixels):
 
 
 @pytest.mark.parametrize(
-    ("network", "pixels", "target"),
+    ("network", "pixels", "limit"),
     [
         *[(network, *column) for network in ("sd15", "sdxl") for column in ((256, 22), (384, 40), (512, 64))],
         ("sdxl", 1024, 210),
         ("vae", 512, 540),
     ],
 )
-def test_winograd_keeps_to_its_memory_limit_and_needs_no_more_than_im2col(network, pixels, target):
+def test_winograd_keeps_to_its_memory_limit_and_needs_no_more_than_im2col(network, pixels, limit):
     winograd, im2col = (compute_bytes(CpuBackend(2, mode), network, pixels) for mode in ("winograd", "im2col"))
-    assert winograd <= min(im2col, target * MIB)
+    assert winograd <= min(im2col, limit * MIB)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

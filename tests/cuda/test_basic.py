@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.cards import InterpretedBackend, imaginary_card
+from support.internals import cuda_kernels, load_cuda_modules_with
 from support.op_cases import KINDS, OP_LIMITS, covering_ops, op_error, random_op
 
 from impasto.backends.cuda import shared_objects
@@ -67,7 +68,7 @@ def backend(request, monkeypatch):
     def matmul(x, other, out, workspace, *, bias=None):
         return lambda: out.copy_(x.float() @ other.float() + (0 if bias is None else bias))
 
-    monkeypatch.setattr("impasto.backends.cuda.modules._loaded", request.getfixturevalue("emulate"))
+    load_cuda_modules_with(monkeypatch, request.getfixturevalue("emulate"))
     monkeypatch.setattr("impasto.backends.cuda.library.cublas.Matmul", matmul)
     made = InterpretedBackend(triton=False)
     made.card = replace(made.card, nvrtc=True, cublas=True)
@@ -128,7 +129,7 @@ def test_they_compile(capability):
         launch.module.source: launch.module
         for call in calls
         for site in [empty_site(call.op, "f16", backend.card, call.scratch_bytes)]
-        for launch in backend._kernels(call.op, "f16")[call.kernel].launches(site)
+        for launch in cuda_kernels(backend, call.op, "f16")[call.kernel].launches(site)
         if isinstance(launch, ModuleLaunch)
     }
     assert len(modules) == 3

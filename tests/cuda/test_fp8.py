@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from support.internals import leave_products_to_torch
 from support.running import random_inputs, random_tensors, relative_error, run_graph
 
 from impasto import RequestError
@@ -38,7 +39,7 @@ def test_the_error_is_that_of_rounding_whatever_the_sizes(open_card, monkeypatch
     if "fp8" not in backend.precisions:
         pytest.xfail("needs a card with FP8")
     if kernels == "torch":
-        monkeypatch.setattr("impasto.backends.cuda.dispatch._products", lambda *arguments: [])
+        leave_products_to_torch(monkeypatch)
     graph = block(300, 336) if on_card else block(9, 48)
     tensors = {
         name: ArrayTensor(tensor.read() * np.float16(1 if name.startswith("norm") else strength))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.graphs import normed_chain
+from support.internals import set_constants
 from support.running import random_tensors
 
 from impasto.graph.passes import optimise
@@ -38,8 +39,7 @@ class Resident(ArrayTensor, ResidentTensor):
 
 @pytest.fixture
 def backend(open_card, monkeypatch):
-    monkeypatch.setattr("impasto.backends.cuda.uploading._BATCH_BYTES", 4096)
-    monkeypatch.setattr("impasto.backends.cuda.packing._BAND", 200)
+    set_constants(monkeypatch, upload_batch_bytes=4096, packing_band=200)
     backend = open_card(hopper=True)
     with backend.active():
         yield backend

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.internals import fresh_survey, hide_cpu_extension, hide_cuda
 
-from impasto.backends.cpu import extension
-from impasto.backends.opencl import android, discovery
+from impasto.backends.opencl import android
 from impasto.errors import DeviceError
 from impasto.pipeline.devices import open_backend
 
@@ -48,9 +48,9 @@ def test_doctor_on_a_phone_with_nothing_compiled():
 
 
 def test_auto_is_opencl_only_without_the_cpu_kernels(device, monkeypatch):
-    monkeypatch.setattr("impasto.pipeline.devices._has_cuda", lambda: False)
+    hide_cuda(monkeypatch)
     assert open_backend().device == "cpu"
-    monkeypatch.setattr(extension, "_failure", ModuleNotFoundError())
+    hide_cpu_extension(monkeypatch)
     assert open_backend().device == "opencl:0"
 
 
@@ -64,7 +64,7 @@ def test_a_driver_that_the_loader_misses_is_found_and_the_fix_works(phone, tmp_p
     """PoCL stands in for a Mali's library."""
     (phone / "egl/libGLES_mali.so").symlink_to(POCL)
     monkeypatch.setenv("OCL_ICD_VENDORS", str(phone))  # a folder without .icd files
-    found = discovery._survey_drivers.__wrapped__()
+    found = fresh_survey()
     assert not found.devices and "no driver loads" in found.problem
     assert f"`export OCL_ICD_VENDORS={POCL.resolve()}`" in found.fix
 
@@ -87,10 +87,10 @@ def test_what_is_said_when_no_way_works(phone, tmp_path):
 def test_a_driver_that_crashes_as_it_loads_is_reported(tmp_path, monkeypatch):
     (tmp_path / "pyopencl.py").write_text("import os\nos._exit(139)")
     monkeypatch.syspath_prepend(tmp_path)
-    assert "crashed" in discovery._survey_drivers.__wrapped__().problem
+    assert "crashed" in fresh_survey().problem
 
 
 def test_a_driver_that_crashes_only_as_the_process_ends_is_used(device, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import atexit, os\natexit.register(os._exit, 139)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert device.name in [each.name for each in discovery._survey_drivers.__wrapped__().devices]
+    assert device.name in [each.name for each in fresh_survey().devices]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from support.internals import forbid_opencl_compiling, load_binary
 from support.op_cases import KINDS, OP_LIMITS, op_error, random_op
 
 from impasto.backends.opencl import self_test, variants
@@ -73,7 +74,7 @@ def test_the_work_group_limit_is_asked_per_kernel(device, monkeypatch):
 
 def test_what_passed_once_is_neither_tried_nor_compiled_again(backend, monkeypatch):
     monkeypatch.setattr("impasto.backends.opencl.self_test.ask", None)
-    monkeypatch.setattr(Context, "_compile", None)
+    forbid_opencl_compiling(monkeypatch)
     assert op_error(backend, random_op("norm", 0, backend), "opencl", "f32") < OP_LIMITS["f32"]
     for update in ({"driver": "newer"}, {"version": "OpenCL 3.0 v1.r44p0"}):
         assert cache_folder(replace(backend.chip, **update)) != cache_folder(backend.chip)
@@ -82,9 +83,9 @@ def test_what_passed_once_is_neither_tried_nor_compiled_again(backend, monkeypat
 def test_a_damaged_binary_never_reaches_the_driver(backend, tmp_path, monkeypatch):
     sound = next(cache_folder(backend.chip).glob("norm-*.bin"))
     (torn := tmp_path / "torn.bin").write_bytes(sound.read_bytes()[:-1])
-    assert backend.context._load(sound)
+    assert load_binary(backend.context, sound)
     monkeypatch.setattr(self_test.cl, "Program", None)
-    assert backend.context._load(torn) is None
+    assert load_binary(backend.context, torn) is None
 
 
 @pytest.mark.full

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 from support.checkpoints import tiny_file
-from support.internals import bound_stages
+from support.internals import bound_stages, recorded_encodings
 from support.pipelines import CARD, QUICK, Watch, assert_same_picture, blots, draw, force_savings, load, store_engine
 
 from impasto import Picture, Preview
 from impasto.engines.store import EngineStore
-from impasto.pipeline import prompting
 from impasto.pipeline.request import Request
 
 SHARED = QUICK | {"width": 32, "height": 32, "sampler": "euler_a", "preview_every": 2}
@@ -58,8 +57,7 @@ def test_only_orders_of_one_shape_and_setting_share_a_key():
 
 
 def test_a_chunk_is_encoded_once(monkeypatch):
-    encoded, real = [], prompting._encode
-    monkeypatch.setattr(prompting, "_encode", lambda *given: encoded.append(given[-1]) or real(*given))
+    encoded = recorded_encodings(monkeypatch)
     with load(tiny_file("sd15"), "cpu") as pipe:
         first = draw(pipe, "a fox", negative_prompt="blurry")
         draw(pipe, "a whale", negative_prompt="blurry")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import ldm_vae, single_file_tensors, tiny_file, tiny_folder, tiny_pipeline, write_tensors
+from support.internals import set_constants
 from support.pipelines import CARD, HOST_CUDA, PROMPT, QUICK, Watch, difference, draw, load, on_every_device
 
 from impasto import ModelError, NumericError, Picture
@@ -130,7 +131,7 @@ def test_a_failed_switch_leaves_the_old_checkpoint(device, other, monkeypatch):
         with pytest.raises(ModelError, match="There is no file"):
             pipe.switch(other.with_name("absent.safetensors"))
         monkeypatch.setattr(FileTensor, "read_into", fail_in_the_unet)
-        monkeypatch.setattr("impasto.tensors.files.batched_read._PLAIN_TYPES", ())  # so that cuda reads through it too
+        set_constants(monkeypatch, types_read_in_batches=())  # so that cuda reads through it too
         with pytest.raises(ModelError, match="disk is gone"):
             pipe.switch(other)
         assert np.array_equal(draw(pipe), original(device))

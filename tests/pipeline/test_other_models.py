@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageDraw
 from support.addons import taesd_file, tiny_taesd
 from support.checkpoints import tiny_file, tiny_pipeline
-from support.internals import setup_of
+from support.internals import set_constants, setup_of
 from support.pipelines import (
     LIMITS,
     PROMPT,
@@ -94,7 +94,7 @@ def test_the_refiner_takes_over_as_in_diffusers(device):
 
 
 def test_the_comparison_notices_swapped_scores(monkeypatch):
-    monkeypatch.setattr("impasto.families.sd.architecture._SCORES", {False: 2.5, True: 6.0})
+    set_constants(monkeypatch, aesthetic_scores={False: 2.5, True: 6.0})
     assert difference(refine(refiner_switch=0.2), refined(0.2)) > 5 * LIMITS["f32"]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
+from support.internals import set_constants
 from support.pipelines import (
     LIMITS,
     PROMPT,
@@ -24,7 +25,6 @@ from support.transformers import FAMILIES, as_pipeline, own_names, save, small_f
 from torch.utils._pytree import tree_leaves
 
 from impasto import RequestError
-from impasto.families.flux import flux1
 
 SIZE = {"width": 80, "height": 48}  # 15 tokens, so that Z-Image pads them
 every_family = pytest.mark.parametrize("name", FAMILIES)
@@ -156,7 +156,7 @@ def test_klein_edits_from_several_pictures_at_the_first_ones_size():
 def test_kontext(monkeypatch):
     from diffusers.pipelines.flux import pipeline_flux_kontext
 
-    monkeypatch.setattr(flux1, "_KONTEXT_SIZES", ((32, 64), (48, 48)))
+    set_constants(monkeypatch, kontext_sizes=((32, 64), (48, 48)))
     monkeypatch.setattr(pipeline_flux_kontext, "PREFERRED_KONTEXT_RESOLUTIONS", [(32, 64), (48, 48), (64, 32)])
     with load(small_file("flux1"), "cpu") as pipe:
         with pytest.raises(RequestError, match="pass --variant kontext"):

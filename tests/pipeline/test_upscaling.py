@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from support.addons import tiny_upscaler, upscaler_file
 from support.checkpoints import tiny_file, tiny_pipeline
-from support.internals import bound_stages, executor_of
+from support.internals import bound_stages, executor_of, set_constants
 from support.pipelines import (
     CARD,
     LIMITS,
@@ -56,8 +56,7 @@ def test_tiles_leave_no_seam(kind, scale, monkeypatch):
     monkeypatch.setattr("impasto.pipeline.images.upscale.LARGEST_TILE", 64)
     assert worst() <= 2
     assert events[-1] == Progress("Upscaling", 6, 6)
-    monkeypatch.setattr("impasto.pipeline.images.upscale._OVERLAP", 0)
-    monkeypatch.setattr("impasto.pipeline.images.upscale._MARGIN", 0)
+    set_constants(monkeypatch, tile_overlap=0, tile_margin=0)
     assert worst() > 10
 
 

@@ -105,7 +105,7 @@ class INetworkDefinition(Checked):
 
     def mark_weights_refittable(self, name):
         self._refittable.append(name)
-        return name in self._weights
+        return name in self._weight_names
 
 
 class OnnxParser(Checked):
@@ -115,7 +115,7 @@ class OnnxParser(Checked):
 
     def parse_from_file(self, path):
         self._network._model = onnx.load(path)
-        self._network._weights = {tensor.name for tensor in self._network._model.graph.initializer}
+        self._network._weight_names = {tensor.name for tensor in self._network._model.graph.initializer}
         return not world.fail("parse_from_file")
 
 

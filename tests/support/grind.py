@@ -12,6 +12,7 @@ from impasto.backends.opencl.context import Context
 from impasto.backends.opencl.device import describe, handles
 from impasto.backends.opencl.lowering import Form
 from impasto.backends.opencl.self_test import examine
+from support.internals import forget_programs
 
 if __name__ == "__main__":
     forms, *edit = sys.argv[1:]
@@ -27,5 +28,5 @@ if __name__ == "__main__":
         assert old in variants.sources()[name]
         variants.sources()[name] = variants.sources()[name].replace(old, new)
         print("Edited.", file=sys.stderr, flush=True)
-        context._programs.clear()
+        forget_programs(context)
         examine(Form(*fields), context)

@@ -1,5 +1,23 @@
 """The one place where tests reach into private attributes, so that a refactoring has one file to follow."""
 
+_CONSTANTS = {
+    "aesthetic_scores": "impasto.families.sd.architecture._SCORES",
+    "elements_converted_at_once": "impasto.tensors.files.tensor_file._CONVERTED_AT_ONCE",
+    "kontext_sizes": "impasto.families.flux.flux1._KONTEXT_SIZES",
+    "op_timing_seconds": "impasto.reports.op_times._SECONDS",
+    "packing_band": "impasto.backends.cuda.packing._BAND",
+    "tile_margin": "impasto.pipeline.images.upscale._MARGIN",
+    "tile_overlap": "impasto.pipeline.images.upscale._OVERLAP",
+    "types_read_in_batches": "impasto.tensors.files.batched_read._PLAIN_TYPES",
+    "upload_batch_bytes": "impasto.backends.cuda.uploading._BATCH_BYTES",
+}
+
+
+def set_constants(monkeypatch, **values):
+    """Give private constants other values for one test."""
+    for name, value in values.items():
+        monkeypatch.setattr(_CONSTANTS[name], value)
+
 
 def bound_calls_paired(adapter):
     """For each UNet program that a host's adapter has bound, whether it shares work between the halves of its rows."""
@@ -69,3 +87,55 @@ def pretend_hardware(monkeypatch, pci_devices, *, has_nvidia_driver):
 
     monkeypatch.setattr(devices, "_PCI_DEVICES", pci_devices)
     monkeypatch.setattr(devices, "_has_nvidia_driver", lambda: has_nvidia_driver)
+
+
+def hide_cuda(monkeypatch):
+    monkeypatch.setattr("impasto.pipeline.devices._has_cuda", lambda: False)
+
+
+def recorded_encodings(monkeypatch):
+    """A list that grows with each run of a text encoder."""
+    from impasto.pipeline import prompting
+
+    encoded, real = [], prompting._encode
+    monkeypatch.setattr(prompting, "_encode", lambda *given: encoded.append(given[-1]) or real(*given))
+    return encoded
+
+
+def cuda_kernels(backend, op, precision):
+    """The kernels that a cuda back end has for an op, by name."""
+    return backend._kernels(op, precision)
+
+
+def load_cuda_modules_with(monkeypatch, loader):
+    monkeypatch.setattr("impasto.backends.cuda.modules._loaded", loader)
+
+
+def leave_products_to_torch(monkeypatch):
+    monkeypatch.setattr("impasto.backends.cuda.dispatch._products", lambda *arguments: [])
+
+
+def workspace_of(runner):
+    """The workspace that a TensorRT runner has allocated for itself, or None."""
+    return runner._workspace
+
+
+def fresh_survey():
+    """The OpenCL drivers as they are now. `survey` remembers its first answer."""
+    from impasto.backends.opencl import discovery
+
+    return discovery._survey_drivers.__wrapped__()
+
+
+def forbid_opencl_compiling(monkeypatch):
+    monkeypatch.setattr("impasto.backends.opencl.context.Context._compile", None)
+
+
+def load_binary(context, path):
+    """The OpenCL program in a cached binary, or None if the context refuses it."""
+    return context._load(path)
+
+
+def forget_programs(context):
+    """Make an OpenCL context build its programs again."""
+    context._programs.clear()

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import read_layout, single_file_tensors, tiny_pipeline, write_tensors
+from support.internals import set_constants
 from support.layouts import opened_layout
 
 import impasto
 from impasto.errors import ModelError
 from impasto.families.common.folders import folder_tensors
 from impasto.reports.describe import describe
-from impasto.tensors.files import tensor_file
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.scaled import read_codes
 
@@ -106,7 +106,7 @@ FORMATS = {
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_whole_and_cut(opened, monkeypatch, name):
-    monkeypatch.setattr(tensor_file, "_CONVERTED_AT_ONCE", 30_001)  # so that pieces end inside rows
+    set_constants(monkeypatch, elements_converted_at_once=30_001)  # so that pieces end inside rows
     (parts, want), metadata = FORMATS[name]
     ((key, tensor),) = opened(parts, metadata).items()
     want = want.float().numpy()

@@ -8,6 +8,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from support import fake_tensorrt
 from support.fake_tensorrt import aligned_empty, plan_of
+from support.internals import workspace_of
 
 import impasto
 from impasto.tensorrt import Runner, library
@@ -48,7 +49,7 @@ def test_each_call_takes_its_own_profile_and_all_share_one_workspace(world):
         assert torch.equal(runner(inputs)["y"], inputs["x"] * 3.0 + 1)
     assert [call.profile for call in world.calls] == [0, 1, 2, 0, 1]
     assert (world.contexts, len({call.workspace for call in world.calls})) == (3, 1)
-    assert runner._workspace.nbytes == max(profile.memory_bytes for profile in runner.profiles)
+    assert workspace_of(runner).nbytes == max(profile.memory_bytes for profile in runner.profiles)
 
 
 def test_the_named_inputs_rank_the_profiles_that_cover_them_all(world):
@@ -91,7 +92,7 @@ def test_a_profile_and_a_workspace_can_be_given(world):
     runner = Runner(plan())
     lent = aligned_empty([runner.profiles[2].memory_bytes + 1], torch.uint8)
     runner(given(1, 16), profile=2, workspace=lent)
-    assert (world.calls[0].profile, world.calls[0].workspace, runner._workspace) == (2, lent.data_ptr(), None)
+    assert (world.calls[0].profile, world.calls[0].workspace, workspace_of(runner)) == (2, lent.data_ptr(), None)
     for wrong in ({"profile": 1, "workspace": lent}, {"profile": 2, "workspace": lent[1:]}, {"profile": 3}):
         with pytest.raises(impasto.RequestError, match=r"needs a workspace|no profile 3"):
             runner(given(1, 16), **wrong)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from impasto._files import home, write_atomically
 from impasto._units import format_bytes
 from impasto.backends.opencl.device import OpenClDevice, handles
-from impasto.backends.opencl.variants import Variant
+from impasto.backends.opencl.variants import KernelVariant
 from impasto.errors import OutOfMemoryError
 
 _CACHE_VERSION = 1
@@ -42,7 +42,7 @@ class Context:
         self._context = cl.Context([self.handle])
         self.queue = cl.CommandQueue(self._context)
         self.nothing = self.allocate(16)  # stands in for an address that is not given
-        self._programs: dict[Variant, Any] = {}
+        self._programs: dict[KernelVariant, Any] = {}
 
     def profiling_queue(self) -> Any:
         return cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
@@ -71,7 +71,7 @@ class Context:
             self.queue, to.buffer, source.buffer, byte_count=nbytes, src_offset=source.offset, dst_offset=to.offset
         )
 
-    def program(self, variant: Variant) -> Any:
+    def program(self, variant: KernelVariant) -> Any:
         """The built variant, from a cached binary or from source. Only a trial may be the first to build one."""
         if variant not in self._programs:
             source = variant.source

@@ -12,7 +12,7 @@ from impasto.backends.opencl.choices import PLAIN_ATTENTION
 from impasto.backends.opencl.device import OpenClDevice
 from impasto.backends.opencl.packing import BITS, Piece, pieces, stored_as
 from impasto.backends.opencl.tiles import ATTENTION_TILES, PLAIN_COLUMNS, SMALL_GROUP, Method, padded
-from impasto.backends.opencl.variants import Variant
+from impasto.backends.opencl.variants import KernelVariant
 from impasto.backends.weight_store import WeightUse
 from impasto.graph import ops
 from impasto.graph.activations import CODES, Activation
@@ -48,7 +48,7 @@ Argument = Address | int | float
 
 
 class Launch(NamedTuple):
-    variant: Variant
+    variant: KernelVariant
     groups: int
     arguments: tuple[Argument, ...]
     flops: int
@@ -156,10 +156,10 @@ class _Lowering:
             case _:
                 raise NotImplementedError(type(op))
 
-    def _variant(self, kernel: str, threads: int = SMALL_GROUP, **constants: int) -> Variant:
+    def _variant(self, kernel: str, threads: int = SMALL_GROUP, **constants: int) -> KernelVariant:
         common = {"half": self.form.precision == "f16", "ragged": self.form.ragged}
         common |= {"nvidia": self.device.is_nvidia, "rolled": self.device.is_cpu}
-        return Variant(kernel, threads, tuple((name.upper(), int(n)) for name, n in (common | constants).items()))
+        return KernelVariant(kernel, threads, tuple((name.upper(), int(n)) for name, n in (common | constants).items()))
 
     def _each(self, kernel: str, count: int, arguments: tuple[Argument, ...], **constants: int) -> Launch:
         """The launch of a kernel whose `count` threads work alone."""

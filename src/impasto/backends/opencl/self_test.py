@@ -24,7 +24,7 @@ from impasto.backends.opencl.lowering import Form, lower
 from impasto.backends.opencl.packing import QUANTISED
 from impasto.backends.opencl.self_test_cases import samples
 from impasto.backends.opencl.single_op import relative_error
-from impasto.backends.opencl.variants import Variant
+from impasto.backends.opencl.variants import KernelVariant
 
 PATIENCE = 600.0  # seconds for one kernel
 _LIMIT, _HALF_LIMIT = 1e-4, 2e-3  # the reference reads quantised weights rounded to float16
@@ -38,7 +38,7 @@ class Failure(NamedTuple):
     log: str = ""
 
 
-def variants_of(form: Form, device: OpenClDevice) -> list[Variant]:
+def variants_of(form: Form, device: OpenClDevice) -> list[KernelVariant]:
     return list(dict.fromkeys(each.variant for op in samples(form) for each in lower(op, form.kernel, form, device)))
 
 

@@ -20,7 +20,7 @@ _INCLUDES = {
 
 
 @dataclass(frozen=True)
-class Variant:
+class KernelVariant:
     kernel: str
     threads: int
     constants: tuple[tuple[str, int], ...]
