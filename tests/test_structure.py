@@ -71,7 +71,7 @@ def names_reached(node):
 
 def test_tests_reach_impastos_private_attributes_only_through_the_helper():
     private = private_names_defined(node for tree in trees().values() for node in ast.walk(tree))
-    private.discard("_replace")  # every named tuple has it
+    private -= {"_modules", "_replace"}  # torch's modules and named tuples have these too
     reached = {}
     for path in TESTS.rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))

@@ -1,9 +1,13 @@
 import json
+from functools import cache
 from typing import NamedTuple
 
 import pytest
+from typer.main import get_command
 
 from impasto.cli.main import main
+
+_built_once = cache(get_command)  # typer builds all the commands again for each call
 
 
 class Outcome(NamedTuple):
@@ -46,6 +50,7 @@ class Shell:
 @pytest.fixture
 def impasto(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("typer.main.get_command", _built_once)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE"):
         monkeypatch.delenv(name, raising=False)

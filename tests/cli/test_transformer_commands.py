@@ -3,6 +3,7 @@
 import shlex
 
 import pytest
+from support.internals import set_constants
 from support.transformers import FAMILIES, small_file
 
 CPU = ("--device", "cpu", "-t", 1)
@@ -73,7 +74,7 @@ def test_what_cannot_be_built_is_named(impasto):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_bench_times_a_transformer(impasto, name, monkeypatch):
-    monkeypatch.setattr("impasto.reports.op_times._SECONDS", 0.0)
+    set_constants(monkeypatch, op_timing_seconds=0.0)
     more = ("--reference", "32x32") if name == "flux2" else ()
     said = impasto("bench", "-m", small_file(name), *more, *SMALL).out
     assert " transformer, 32x32" in said and "ms a step" in said

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -33,11 +35,31 @@ def _fp8_conversions(monkeypatch):
     monkeypatch.setattr(interpreter, "_convert_float", exact)
 
 
+@pytest.fixture(autouse=True)
+def _no_idle_work(monkeypatch):
+    """Triton 3.6's interpreter spends half its time on overflow checks whose results it drops, and on patching its
+    language again for each call within a kernel."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    builder, patch, launch = interpreter.interpreter_builder, interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched = {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*arguments, **constants):
+        patched.clear()
+        return launch(*arguments, **constants)
+
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
 @pytest.fixture(scope="module", params=["interpreter", pytest.param("card", marks=pytest.mark.gpu)])
 def open_card(request):
     """Opens the back end with or without Hopper's own kernels and fusions."""
-    from dataclasses import replace
-
     from support.cards import InterpretedBackend
 
     from impasto.backends.cuda.backend import CudaBackend

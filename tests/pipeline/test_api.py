@@ -163,7 +163,7 @@ def test_a_pipeline_refuses_to_be_used_from_its_own_callback(pipe, call):
         ({"hires_steps": 5}, "without a hires scale"),
         ({"hires_scale": 8, "width": 4096}, "a side is at most 16384"),
         ({"hires_scale": 2, "hires_steps": 20, "hires_strength": 0.01}, "Raise the strength"),
-        ({"hires_scale": 2, "hires_upscaler": "esrgan"}, "Choose latent or lanczos"),
+        ({"hires_scale": 2, "hires_upscaler": "esrgan"}, "Unknown upscaler 'esrgan'. Choose from latent"),
         ({"mask": "a.png"}, "A mask was given without an image"),
         ({"strength": 0.5}, "A strength was given without an image"),
         ({"image": "a.png", "strength": 1.5}, "strength must be a number from 0 to 1"),

@@ -9,9 +9,9 @@ A table is a float32 input whose first axis divides the count of images: each en
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, ClassVar, TypeVar
 
 from impasto.graph.activations import Activation, Function
@@ -35,7 +35,12 @@ class Op:
         return self.out.name
 
     @property
-    def operands(self) -> dict[str, Value]:
+    def settings(self) -> dict[str, Any]:
+        """Every field by name, in order."""
+        return {field: value for field, value in vars(self).items() if field != "operands"}
+
+    @cached_property  # every pass asks every op
+    def operands(self) -> Mapping[str, Value]:
         return {field: value for field, value in vars(self).items() if isinstance(value, Value) and field != "out"}
 
     @property
@@ -61,7 +66,8 @@ class Op:
     def mapped(self: OpT, change: Callable[[Value], Value]) -> OpT:
         """The same op with `change` applied to its operands and its output."""
         changes: dict[str, Any] = {field: change(value) for field, value in self.operands.items()}
-        return replace(self, out=change(self.out), **changes)
+        out = change(self.out)
+        return self if out is self.out and changes == self.operands else replace(self, out=out, **changes)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -20,7 +20,7 @@ def signature(op: Op, *, formats: bool = True) -> Signature:
     Stored engines and timings hold these words, so an op's name and the names and order of its fields must stay.
     """
     words = [type(op).__name__.lower()]
-    for field, setting in vars(op).items():
+    for field, setting in op.settings.items():
         if isinstance(setting, Value):
             words.append(f"{field}={setting.channels}{'+' + setting.moments if setting.moments else ''}")
         elif isinstance(setting, Weight):

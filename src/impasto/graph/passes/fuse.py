@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeGuard
 
 from impasto.graph import ops
@@ -17,7 +18,11 @@ class _Sources:
 
     def __init__(self, graph: Graph) -> None:
         self.writers: dict[Value, Op] = {}
-        self._readers = graph.readers()
+        self._graph = graph
+
+    @cached_property
+    def _readers(self) -> dict[Value, list[Op | None]]:
+        return self._graph.readers()
 
     def any(self, value: Value) -> Op | None:
         return self.writers.get(value)
@@ -47,7 +52,8 @@ def fuse(graph: Graph, accepts: Accepts) -> Graph:
             for new in next((way for way in rule(op, sources) if all(map(allowed, way))), [op]):
                 sources.writers[new.out] = new
                 rewritten.append(new)
-        graph = graph.with_ops(rewritten)
+        if tuple(rewritten) != graph.ops:
+            graph = graph.with_ops(rewritten)
     return graph
 
 
@@ -134,7 +140,7 @@ def _norm(op: Op, sources: _Sources) -> Iterator[list[Op]]:
         norm = sources.sole(op.x)
         if isinstance(norm, ops.GroupNorm):
             affine = Value(norm.name, (norm.out.images, 2, norm.out.channels), "f32")
-            fields = {field: value for field, value in vars(norm).items() if field not in ("out", "silu")}
+            fields = {field: value for field, value in norm.settings.items() if field not in ("out", "silu")}
             reader = replace(op, x=norm.x, tail=norm.tail, affine=affine, silu=norm.silu)
             yield [ops.GroupStats(out=affine, **fields), reader]
 
