@@ -129,14 +129,14 @@ def serve(options: dict[str, Any], settings: dict[str, Any]) -> None:
 
 def trained_vae(name: str, folder: Path) -> tuple[Path | None, str]:
     """A folder for --vae, or None for the checkpoint's own, and what it holds."""
-    from support import trained
+    from support import downloads, trained
 
     if name == "sdxl" and (rounded := trained.rounded_decoder()):
         rounded[0].save_pretrained(folder)
         return folder, "SDXL's trained decoder, rounded to 7 bits"
     try:
         return trained.hub_folder(name), trained.REPOSITORIES[name]
-    except trained.NotDownloadedError as error:
+    except downloads.NotDownloadedError as error:
         return None, f"a seeded VAE ({error})"
 
 

@@ -2,9 +2,12 @@ import gc
 import os
 import signal
 from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
 # Triton reads this when it is imported, which diffusers may do. On a card the same tests compile the kernels.
 if not torch.cuda.is_available():
@@ -34,6 +37,24 @@ def pytest_addoption(parser):
     parser.addoption("--checkpoint", help="also compare this file or diffusers folder with diffusers")
     parser.addoption("--checkpoint-config", help="for a file: the diffusers folder or hub id that has its configs")
     parser.addoption("--checkpoint-device", default="auto", help="where Impasto runs it")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    """One worker collects before the others, or each would compile the same thousands of modules to bytecode."""
+    with ExitStack() as turn:
+        if hasattr(session.config, "workerinput"):
+            folder = Path(session.config.option.basetemp).parent
+            turn.enter_context(FileLock(folder / "collection.lock"))
+            if (folder / "collected").exists():
+                turn.close()
+            (folder / "collected").touch()
+        gc.disable()
+        try:
+            return (yield)
+        finally:
+            gc.freeze()  # what was imported stays, so no collection needs to walk it
+            gc.enable()
 
 
 @pytest.hookimpl(trylast=True)
@@ -69,11 +90,15 @@ def home(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def kernel_cache(tmp_path_factory):
+def kernel_cache(request, tmp_path_factory):
+    """The OpenCL kernels that this run has built. All workers share them."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if hasattr(request.config, "workerinput") else own
+    (shared / "kernels").mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or each kernel is compiled twice
-        patch.setenv("POCL_CACHE_DIR", str(tmp_path_factory.mktemp("pocl")))
-        yield tmp_path_factory.mktemp("kernels")
+        patch.setenv("POCL_CACHE_DIR", str(shared / "pocl"))
+        yield shared / "kernels"
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Sets up the test environment, and runs the linters, the type checker, the native tests and pytest side by side."""
 
 import argparse
+import os
 import shutil
 import sys
 import time
@@ -23,6 +24,8 @@ _LINTERS = {
 }
 _MARKERS = {"full": "full and not gpu and not tensorrt", "gpu": "gpu and not tensorrt", "tensorrt": "tensorrt"}
 _WORKERS = ("-n", "auto", "--maxprocesses", "4")  # each holds its own torch and models
+# glibc then keeps freed memory for the next allocation and asks for huge pages. Other systems ignore it.
+_MALLOC = {"hugetlb": 1, "tcache_count": 2000, "mmap_threshold": 32 << 20, "trim_threshold": 256 << 20}
 _STARTED = time.monotonic()
 
 
@@ -71,7 +74,8 @@ def check_native(environment: Environment, mode: str, installing: list[Future[No
 
 
 def check_all(environment: Environment, *, install: bool) -> int:
-    with ThreadPoolExecutor(2 + len(_NATIVE_TOOLS) + len(_LINTERS)) as pool:
+    os.environ.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{key}={value}" for key, value in _MALLOC.items()))
+    with ThreadPoolExecutor(3 + len(_NATIVE_TOOLS) + len(_LINTERS)) as pool:
         installing = [pool.submit(install_packages)] if install else []
         if not shutil.which("c++"):
             wait(installing)
@@ -80,6 +84,7 @@ def check_all(environment: Environment, *, install: bool) -> int:
         for installation in installing:
             installation.result()
         announce("set-up", True)
+        pool.submit(environment.capture, environment.python, "-m", "support.downloads", cwd=ROOT / "tests")
         for name, (program, *words) in _LINTERS.items():
             checks[name] = pool.submit(check, environment, name, str(environment.programs / program), *words)
         by_file = ("--dist", "loadfile", "--no-loadscope-reorder")  # in the order that tests/conftest.py gives

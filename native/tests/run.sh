@@ -24,13 +24,13 @@ check() {
     tsan)
       options=("-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=thread" -DIMPASTO_AVX512=OFF) seeds=18
       # All sets share out their work with the same code, and the portable one would take most of the time.
-      if grep -qs avx2 /proc/cpuinfo; then sets=(avx2); fi
+      if grep -qs avx2 /proc/cpuinfo; then sets=(avx2) options+=(-DIMPASTO_SLOW_PORTABLE=ON); fi
       # TSan cannot place its shadow memory under the address randomisation of recent kernels.
       if setarch -R true 2>/dev/null; then launcher=(setarch -R); fi
       ;;
     aarch64)
       options=(-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
-        -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
+        -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static -DIMPASTO_SLOW_PORTABLE=ON)
       launcher=(qemu-aarch64 -cpu max) sets=(neon neon_fp16 neon_bf16) # every aarch64 CPU has NEON
       ;;
     bochs)

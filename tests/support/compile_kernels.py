@@ -9,6 +9,7 @@ a quarter of the time, so the other shapes are taken that far, except where 8.6 
 It is a program of its own because Triton chooses between compiling and interpreting once per process.
 """
 
+import gc
 import json
 import sys
 from functools import partial
@@ -90,6 +91,7 @@ def shared_bytes(launch, *, finish):
 
         stages["llir"] = allocate
 
+    launch.constants["sanitize_overflow"] = False  # only a debug build keeps these checks, but every build writes them
     triton.knobs.runtime.add_stages_inspection_hook = allocate_early
     try:
         launch.compile(None)
@@ -122,6 +124,8 @@ def needs(name, precision, capability, hand, hands):
 def main(name, precision, extent, *capabilities):
     triton.knobs.compilation.disable_line_info = True
     triton.knobs.nvidia.disable_ptxas_opt = extent == "dealt"
+    triton.knobs.compilation.store_binary_only = True
+    gc.freeze()  # or each collection walks all of torch
     found = {}
     for at, capability in enumerate(capabilities):
         hand, hands = {"all": (0, 1), "dealt": (at, len(capabilities))}[extent]

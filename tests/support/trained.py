@@ -10,17 +10,13 @@ from pathlib import Path
 import diffusers
 import numpy as np
 import torch
-from huggingface_hub import snapshot_download
 from PIL import Image
 
+from support.downloads import downloaded
 from support.oracles import seeded_module
 
 REPOSITORIES = {"sd15": "stabilityai/sd-vae-ft-mse", "sdxl": "stabilityai/sdxl-vae"}
 DECODER_VARIABLE = "IMPASTO_TEST_DECODER"  # names a file that tools/round_decoder.py wrote
-
-
-class NotDownloadedError(Exception):
-    pass
 
 
 def photograph(size):
@@ -30,15 +26,7 @@ def photograph(size):
 
 def hub_folder(name):
     """The folder of a name in REPOSITORIES, in the hub's cache."""
-    return downloaded(REPOSITORIES[name], ["config.json", "diffusion_pytorch_model.safetensors"])
-
-
-def downloaded(repository, files):
-    try:
-        return Path(snapshot_download(repository, allow_patterns=files))
-    except Exception as error:  # each version of the client has its own HTTP library, with its own errors
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise NotDownloadedError(f"{repository} cannot be downloaded: {cause}") from error
+    return downloaded(REPOSITORIES[name])
 
 
 def hub_vae(name):

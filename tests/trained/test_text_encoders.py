@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from support import trained
+from support import downloads
 from support.running import LIMITS, relative_error
 from support.text_encoders import encoded
 
@@ -27,8 +27,8 @@ def backend():
 
 def downloaded(repository):
     try:
-        return trained.downloaded(repository, ["config.json", "model.safetensors", "tokenizer*.json"])
-    except trained.NotDownloadedError as error:
+        return downloads.downloaded(repository)
+    except downloads.NotDownloadedError as error:
         pytest.skip(str(error))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import trained
 from support.checkpoints import tiny_file, tiny_pipeline
+from support.downloads import NotDownloadedError
 from support.internals import encoding_to
 from support.oracles import seeded_pipeline
 from support.pipelines import PROMPT, assert_same_picture, difference, expected, recast
@@ -22,7 +23,7 @@ FLOAT16_MAX = 65504
 def downloaded(name):
     try:
         return trained.hub_folder(name)
-    except trained.NotDownloadedError as error:
+    except NotDownloadedError as error:
         pytest.skip(str(error))
 
 
