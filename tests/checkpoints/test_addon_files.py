@@ -95,7 +95,7 @@ def test_slips(openers, tmp_path):
         ("controlnet", addons.controlnet_file("sdxl"), r"does not fit: it has channels \[64, 64, 128\]"),
         ("taesd", tmp_path / "taesd_encoder.pth", "has no decoder"),
         ("old", tmp_path / "absent.pth", "There is no file"),
-        ("old", tmp_path, "no .safetensors weights"),
+        ("old", tmp_path, "no .safetensors or .bin weights"),
     ]:
         with pytest.raises(ModelError, match=message):
             openers[kind](location)

@@ -229,7 +229,7 @@ def test_few_step_models(write, stem, metadata, distillation, size, guessed):
         ("esrgan-*", "upscaler", "is an upscaler"),
         ("taesd-*", "tiny vae", "TAESD"),
         ("diffusers-clip-*", "text encoder", "is a text encoder"),
-        ("diffusers-*-unet", "unet", "without its text encoder"),
+        ("diffusers-*-unet", "unet", "lacks its text encoder"),
     ],
 )
 def test_what_is_not_a_usable_model_is_named(write, pattern, kind, message):

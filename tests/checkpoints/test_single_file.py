@@ -185,7 +185,7 @@ def test_a_separate_vae_is_used(edited, tmp_path, form, drop):
     [
         ("sd15", {"drop": "middle_block.1.proj_in.bias"}, "UNet lacks mid_block.attentions.0.proj_in.bias"),
         ("sd15", {"drop": "output_blocks.2."}, "halves of the UNet do not match"),
-        ("sd15", {"drop": "cond_stage_model"}, "0 text encoders"),
+        ("sd15", {"drop": "cond_stage_model"}, "lacks its text encoder, CLIP-L"),
         ("sdxl", {"drop": "embedders.1"}, "1 text encoders and its UNet needs 2"),
         ("sd15", {"add": {f"{UNET}out.0.bias": [65]}}, r"out.0.bias has shape \[65\] where the UNet needs \[64\]"),
         ("sd15", {"add": {f"{UNET}time_embed.0.bias": ("U8", [256])}}, "stored as 'U8'"),
@@ -197,7 +197,7 @@ def test_a_separate_vae_is_used(edited, tmp_path, form, drop):
         ("sdxl", {"add": {"edm_vpred.sigma_max": []}}, "EDM.*not supported yet"),
         ("sdxl", {"add": {"edm_mean": [4], "edm_std": [4]}}, "EDM.*not supported yet"),
         ("sd15", {"drop": UNET, "add": {f"{UNET}joint_blocks.0.x_block.attn.qkv.weight": [2]}}, "SD 3"),
-        ("sd15", {"drop": UNET, "add": {"double_blocks.0.img_attn.qkv.weight": [2]}}, "Flux"),
+        ("sd15", {"drop": UNET, "add": {"double_blocks.0.img_attn.qkv.weight": [2]}}, "a relative of FLUX"),
         ("sd15", {"drop": UNET, "add": {f"{UNET}clip_txt_mapper.weight": [2]}}, "family that is not supported"),
         ("sd15", {"drop": "", "add": {"classifier.weight": [2]}}, "does not recognise"),
     ],
