@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.graphs import normed_chain, transformer_block
+from support.internals import hide_triton_kernels, leave_products_to_torch
 from support.op_cases import KINDS, OP_LIMITS, covering_ops, op_error, random_op, transformer_ops
 from support.running import LIMITS, random_inputs, random_tensors, relative_error, run_graph
 
-from impasto.backends.cuda import dispatch
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.graph import ops
 from impasto.graph.passes import optimise
@@ -71,8 +71,8 @@ def test_a_transformer_block(open_card, triton):
 def test_a_transformers_fusions_and_their_last_resort(open_card, name, monkeypatch):
     op = TRANSFORMER_OPS[name]
     errors = errors_of(open_card(), op, "f16")
-    monkeypatch.setattr(dispatch, "_products", lambda *_: [])
-    monkeypatch.setattr(dispatch, "_triton", lambda *_: [])
+    leave_products_to_torch(monkeypatch)
+    hide_triton_kernels(monkeypatch)
     errors |= errors_of(open_card(), op, "f16")
     assert {"torch", "triton"} <= {kernel.split()[0] for kernel in errors}
     assert max(errors.values()) < OP_LIMITS["f16"], errors

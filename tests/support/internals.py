@@ -115,6 +115,10 @@ def leave_products_to_torch(monkeypatch):
     monkeypatch.setattr("impasto.backends.cuda.dispatch._products", lambda *arguments: [])
 
 
+def hide_triton_kernels(monkeypatch):
+    monkeypatch.setattr("impasto.backends.cuda.dispatch._triton", lambda *arguments: [])
+
+
 def workspace_of(runner):
     """The workspace that a TensorRT runner has allocated for itself, or None."""
     return runner._workspace
