@@ -8,7 +8,7 @@ import torch
 BURST_SECONDS = 0.25  # long enough for the card to settle at the clock that its power limit allows
 
 
-def burst_milliseconds(call: Callable[[], object]) -> float:
+def burst_milliseconds(call: Callable[[], object], seconds: float = BURST_SECONDS) -> float:
     """The mean time of `call`, with calls queued back to back, as a sampler queues them."""
 
     def timed(calls: int) -> float:
@@ -20,7 +20,7 @@ def burst_milliseconds(call: Callable[[], object]) -> float:
         return (time.perf_counter() - start) / calls
 
     first = timed(1)
-    return 1e3 * (first if first > BURST_SECONDS else timed(max(1, round(BURST_SECONDS / first))))
+    return 1e3 * (first if first > seconds else timed(max(1, round(seconds / first))))
 
 
 def step_milliseconds(generate: Callable[..., object], steps: int) -> float:

@@ -34,6 +34,7 @@ from impasto.runtime.executor import Executor
 from impasto.runtime.planner import Planner
 
 ROUNDS = 5
+SECONDS = 0.6  # of a burst: the power limit makes the clock swing over several steps
 MOST_STEPS = 256  # in one burst
 
 
@@ -74,7 +75,7 @@ class Steps:
 
     def milliseconds(self, stage: DenoiserStage) -> float:
         with self.backend.active():
-            return burst_milliseconds(self._step(stage))
+            return burst_milliseconds(self._step(stage), SECONDS)
 
     def print_ops(self, stage: DenoiserStage) -> None:
         """Events between the ops keep them from overlapping, so the sum is a little more than a step."""
@@ -119,7 +120,7 @@ def compare(name: str) -> None:
     ours = Steps(name)
     replay, activation_bytes = compiled_diffusers(name)
     timers = {
-        "peer": lambda: burst_milliseconds(replay),
+        "peer": lambda: burst_milliseconds(replay, SECONDS),
         "tuned": lambda: ours.milliseconds(ours.tuned),
         "default": lambda: ours.milliseconds(ours.default),
     }

@@ -33,7 +33,7 @@ HOPPER = {
     "thin": (product.module, Tile(8, 1, False, halo=True), F16),
     "halved attention": (attention.module, attention.Blocking(2, 128, 3, 2, halves=True), 40, F16),
     "cross-attention": (attention.module, attention.Blocking(2, 80, 2, 1, guesses=False), 160, BF16),
-    "persistent attention": (attention.persistent_module, 2, BF16),
+    "persistent attention": (attention.persistent_module, BF16),
     "wide attention": (attention.module, attention.WIDE, attention.WIDE_HEAD, BF16),
 }
 EVERY_TILE = [pytest.param((product.module, tile, F16), id=str(tile), marks=pytest.mark.full) for tile in TILES]

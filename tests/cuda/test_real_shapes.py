@@ -14,6 +14,7 @@ from support.running import random_tensors, relative_error, run_graph
 from impasto.backends.cuda import dispatch
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.sample_sites import sample_sites
+from impasto.families.registry import published
 from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.graph.builder import Builder
 from impasto.graph.passes import optimise
@@ -34,6 +35,8 @@ STAGES = {
     "sdxl 832x1216": DenoiserStage(ARCHITECTURES["sdxl"], "f16", 1, 152, 104, (DenoiserCall(77, True),)),
     "sdxl fp8": DenoiserStage(ARCHITECTURES["sdxl"], "fp8", 1, 128, 128, (DenoiserCall(77, True),)),
     "sd15 fp8": DenoiserStage(ARCHITECTURES["sd15"], "fp8", 1, 72, 64, (DenoiserCall(77, True),)),
+    "klein 1024": DenoiserStage(published()["flux2-klein-4b"][0], "bf16", 1, 128, 128, (DenoiserCall(512, False),)),
+    "z-image 832x1216": DenoiserStage(published()["z-image"][0], "bf16", 1, 152, 104, (DenoiserCall(96, True),)),
     "sd15 vae 768": VaeStage(ARCHITECTURES["sd15"], "f16", 96, 96),
 }
 
@@ -74,19 +77,20 @@ def results(kernel, site):
 )
 def test_candidates_agree_with_torch_and_repeat(name, lacking):
     backend, faults = CudaBackend(replace(open_backend("cuda").card, **lacking)), []
+    precision = backend.storage(STAGES[name].precision)
     work = {signature(op): op for op in Planner(backend).plan(STAGES[name]).ops}
     with backend.active():
-        backend.compile([(op, kernel) for op in work.values() for kernel in backend.kernels(op, "f16")], "f16")
+        backend.compile([(op, kernel) for op in work.values() for kernel in backend.kernels(op, precision)], precision)
         for key, op in work.items():
-            kernels, plain = dispatch.candidates(op, "f16", backend.card), dispatch.last_resort(op, "f16")
+            kernels, plain = dispatch.candidates(op, precision, backend.card), dispatch.last_resort(op, precision)
             room = max(kernel.scratch_bytes for kernel in (*kernels, plain))
-            site = with_true_moments(sample_sites(op, "f16", backend.card, room, 1)[0])
+            site = with_true_moments(sample_sites(op, precision, backend.card, room, 1)[0])
             want = results(plain, site)
             for kernel in kernels:
                 first, *others = (results(kernel, site) for _ in range(4))
                 worst = max(map(error, first, want))
                 repeats = all(all(map(torch.equal, first, other)) for other in others)
-                if not (worst < (FP8_OP_LIMIT if getattr(op, "fp8", False) else OP_LIMITS["f16"]) and repeats):
+                if not (worst < (FP8_OP_LIMIT if getattr(op, "fp8", False) else OP_LIMITS[precision]) and repeats):
                     faults.append(f"{key} {kernel.name}: error {worst:.1e}, {'repeats' if repeats else 'varies'}")
     assert not faults, "\n".join(faults)
 

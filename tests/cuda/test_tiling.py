@@ -35,3 +35,12 @@ def test_every_tiling_covers_the_product_and_a_split_one_is_resident():
             assert across * tiling.tile.columns >= columns
             assert tiling.splits == 1 or tiling.units(product) <= clusters[tiling.splits - 1]
             assert not tiling.tile.halo or (height % 16, width % 8) == (0, 0)
+
+
+def test_the_last_round_of_a_wide_products_tiles_is_nearly_full_at_the_native_size():
+    clusters = imaginary_card((9, 0)).clusters
+    for rows, columns, depth in ((4608, 3072, 12288), (4608, 18432, 3072), (4160, 3840, 10240), (4160, 20480, 3840)):
+        product = Product(rows, columns, depth, 0, 1, 1, rows, 1, rows)
+        best = ranked(product, clusters, most_splits=8, normed=False)[0]
+        rounds = -(-best.units(product) // clusters[best.cluster - 1])
+        assert 1 <= rounds * clusters[0] * best.tile.rows * best.tile.columns / (rows * columns) < 1.05

@@ -69,9 +69,9 @@ def test_the_transformers_epilogues(backend, gated, precision):
 
 
 @pytest.mark.parametrize("name", ["swiglu", "gated tanh gelu", "rotations", "lead", "skip"])
-@pytest.mark.parametrize(("tokens", "precision"), [(37, "f16"), (1230, "bf16")])
+@pytest.mark.parametrize(("tokens", "precision"), [(37, "f16"), (1200, "bf16")])
 def test_wide_products(backend, name, tokens, precision):
-    """Few tokens allow a split. Many give each block several tiles, in more than one band."""
+    """Few tokens allow a split. Many give each block several tiles, in two bands with an odd count of rows."""
     check(backend, transformer_ops(2, tokens, 2304, 128)[name], precision)
 
 

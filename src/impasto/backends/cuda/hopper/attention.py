@@ -54,7 +54,7 @@ def kernels(op: Attention, precision: Precision, card: Card) -> list[Kernel]:
     if precision == "f32" or op.causal or 192 < op.head_size != WIDE_HEAD or not heads_are_aligned(op):
         return []
     if op.head_size == TRANSFORMER_HEAD:  # the default is the same at every length, so a new prompt needs no new code
-        return [Kernel(f"wgmma persistent{' paired' * (n - 1)}", partial(_persistent_launches, n)) for n in (2, 1)]
+        return [Kernel("wgmma persistent", _persistent_launches)]
     if op.head_size == WIDE_HEAD:
         found = [WIDE]
     elif op.cross:
@@ -102,9 +102,9 @@ def _launches(blocking: Blocking, site: Site[Attention]) -> Iterator[Launch]:
 
 
 @cache
-def persistent_module(cluster: int, dtype: torch.dtype) -> Module:
+def persistent_module(dtype: torch.dtype) -> Module:
     head, groups, keys, stages = TRANSFORMER_HEAD, PERSISTENT.groups, PERSISTENT.keys, PERSISTENT.stages
-    settings = {"HEAD": head, "BN": keys, "GROUPS": groups, "STAGES": stages, "CLUSTER": cluster}
+    settings = {"HEAD": head, "BN": keys, "GROUPS": groups, "STAGES": stages}
     instructions = wgmma("mix_values", head, dtype, from_registers=True, transposed=True)
     for name in ("first_scores", "more_scores"):
         instructions += wgmma(name, keys, dtype, adds=name == "more_scores", from_registers=True)
@@ -113,12 +113,10 @@ def persistent_module(cluster: int, dtype: torch.dtype) -> Module:
     return Module("attention", source, 384, 2 * head * (2 * 64 * groups + stages * keys) + 16 * (stages + 1))
 
 
-def _persistent_launches(cluster: int, site: Site[Attention]) -> Iterator[Launch]:
-    op = site.op
-    units = op.q.images * op.heads * ceil_div(op.queries, 64 * PERSISTENT.groups * cluster)
-    grid = (min(units, site.card.clusters[cluster - 1]) * cluster,)
-    params = partial(_params, PERSISTENT, site, units)
-    yield ModuleLaunch(site.card, persistent_module(cluster, site.dtype), params, grid, cluster)
+def _persistent_launches(site: Site[Attention]) -> Iterator[Launch]:
+    tiles = PERSISTENT.tiles(site.op)
+    params = partial(_params, PERSISTENT, site, tiles)
+    yield ModuleLaunch(site.card, persistent_module(site.dtype), params, (min(tiles, site.card.processors),))
 
 
 def _params(blocking: Blocking, site: Site[Attention], whole: int) -> AttentionParams:

@@ -3,12 +3,11 @@
 // Each block stays on its processor and takes tiles of 128 queries in turn. One thread feeds a ring of STAGES slots with
 // keys and values alternately, and runs ahead into the next tile. Two warpgroups hold 64 queries each, in registers, and
 // take turns at the tensor cores: while one mixes a block of values and scores the next keys, the other exponentiates.
-// With CLUSTER 2, two blocks work on one head, and each fetches half of every slot for both.
 //
 // As in attention.cu, a row's maximum is kept for as long as it serves. The scores stay in registers beside their
 // exponentials, so a warp that sees an overflow raises the maximum and does only the exponentials again.
 //
-// attention.py puts before this: HEAD, BN, GROUPS, STAGES, CLUSTER and BF16; ptx.cuh; the wgmma functions; and
+// attention.py puts before this: HEAD, BN, GROUPS, STAGES and BF16; ptx.cuh; the wgmma functions; and
 // softmax.cuh. The tensor maps are those of attention.cu.
 
 constexpr int TILE_BYTES = RUNS * Q_RUN, SLOT_BYTES = RUNS * KEY_RUN;
@@ -24,16 +23,14 @@ struct Task {
   int query, head, image;
 
   INLINE Task(const Params& p, uint32 unit) {
-    const uint32 across = (p.queries + 128 * CLUSTER - 1) / (128 * CLUSTER);
-    query = (unit % across * CLUSTER + blockIdx.x % CLUSTER) * 128;
-    head = unit / across % p.heads, image = unit / across / p.heads;
+    const uint32 across = (p.queries + 127) / 128;
+    query = unit % across * 128, head = unit / across % p.heads, image = unit / across / p.heads;
   }
 };
 
 INLINE void feed(const Params& p, uint32 shared) {
-  static_assert(RUNS == 2 && GROUPS == 2 && CLUSTER <= 2);
   Ring<STAGES> ring;
-  for (int unit = blockIdx.x / CLUSTER, round = 0; unit < p.whole; unit += gridDim.x / CLUSTER, round ^= 1) {
+  for (int unit = blockIdx.x, round = 0; unit < p.whole; unit += gridDim.x, round ^= 1) {
     const Task task(p, unit);
     barrier_wait(shared + EMPTY + 8 * QUERIES, round ^ 1);
     barrier_expect(shared + FULL + 8 * QUERIES, TILE_BYTES);
@@ -46,11 +43,8 @@ INLINE void feed(const Params& p, uint32 shared) {
       barrier_wait(shared + EMPTY + 8 * ring.slot, ring.parity ^ 1);
       barrier_expect(full, SLOT_BYTES);
 #pragma unroll
-      for (int run = blockIdx.x % CLUSTER; run < RUNS; run += CLUSTER) {
-        const int column = task.head * HEAD + 64 * run;
-        if (CLUSTER > 1) copy_box_to_pair(slot + run * KEY_RUN, map, full, column, 0, i / 2 * BN, task.image);
-        else copy_box(slot + run * KEY_RUN, map, full, column, 0, i / 2 * BN, task.image);
-      }
+      for (int run = 0; run < RUNS; ++run)
+        copy_box(slot + run * KEY_RUN, map, full, task.head * HEAD + 64 * run, 0, i / 2 * BN, task.image);
     }
   }
 }
@@ -70,7 +64,7 @@ struct Reader {
   }
   INLINE uint32 address(int slot) const { return shared + RING + slot * SLOT_BYTES; }
   INLINE void release(int slot) const {
-    if (lane < CLUSTER) barrier_arrive(in_block(shared + EMPTY + 8 * slot, lane));
+    if (lane == 0) barrier_arrive(shared + EMPTY + 8 * slot);
   }
 };
 
@@ -82,7 +76,7 @@ INLINE void load_queries(Queries& q, uint32 shared, int warp, int lane, int roun
     load_fragments(shared + i / 4 * Q_RUN + row * 128 + (((2 * i + lane / 16) ^ row) & 7) * 16, q[i]);
   publish_to_async();  // without it, the copy of the next queries can overtake the reads above
   __syncwarp();
-  if (lane == 0) barrier_arrive(in_block(shared + EMPTY + 8 * QUERIES, blockIdx.x % CLUSTER));
+  if (lane == 0) barrier_arrive(shared + EMPTY + 8 * QUERIES);
 }
 
 INLINE void score(Scores<BN>& scores, const Queries& q, uint32 keys) {
@@ -110,7 +104,7 @@ INLINE void attend(const Params& p, uint32 shared, int warp, int lane) {
   Reader reader{shared, lane};
   if (warp >= 4) named_arrive(other, 256);
 #pragma unroll 1
-  for (int unit = blockIdx.x / CLUSTER, round = 0; unit < p.whole; unit += gridDim.x / CLUSTER, round ^= 1) {
+  for (int unit = blockIdx.x, round = 0; unit < p.whole; unit += gridDim.x, round ^= 1) {
     Queries q;
     Scores<BN> scores;
     Shares<BN> shares;
@@ -171,21 +165,18 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention(const __grid_cons
   if (threadIdx.x == 32) prefetch_map(p.q), prefetch_map(p.k), prefetch_map(p.v), prefetch_map(p.out);
   if (threadIdx.x <= QUERIES) {
     barrier_init(shared + FULL + 8 * lane, 1);
-    barrier_init(shared + EMPTY + 8 * lane, lane == QUERIES ? 8 : 8 * CLUSTER);
+    barrier_init(shared + EMPTY + 8 * lane, 8);
     publish_barriers();
   }
-  if (CLUSTER > 1) cluster_sync();
-  else __syncthreads();
+  __syncthreads();
   await_inputs();
   release_next_kernel();
 
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (threadIdx.x == 0) feed(p, shared);
-    if (CLUSTER > 1) cluster_sync();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     attend(p, shared, warp - 4, lane);
-    if (CLUSTER > 1) cluster_sync();  // the partner may still be signalling this block's barriers
   }
 }

@@ -1,7 +1,7 @@
 """Builds and launches product.cu."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -16,11 +16,12 @@ from impasto.backends.cuda.kernel import FP8, Kernel, Launch, Site
 from impasto.backends.cuda.modules import Module, ModuleLaunch
 from impasto.backends.cuda.product import Product
 from impasto.graph.ops import Conv, Linear
-from impasto.graph.values import Precision
+from impasto.graph.values import Precision, ceil_div
 
 CANDIDATES = 6
 EARLY_SLOTS = 3  # more would queue ahead of the first input, and delay the first product
 HEAD = 128  # the size of the heads that the epilogue can rotate
+_MOST_GATED_COLUMNS = 320  # of all slabs; beside more sums, gates spill from the registers
 
 _POINTERS = "out bias image_bias gate affine norm_moments row_moments channel_moments scales x_scale out_scale"
 _HEAD_POINTERS = "q_gain k_gain rotations"
@@ -38,7 +39,7 @@ class ProductParams(ctypes.Structure):
         ("eps", ctypes.c_float),
         *((name, ctypes.c_void_p) for name in _HEAD_POINTERS.split()),
         *((name, ctypes.c_uint32 * 3) for name in ("band", "last_inner")),
-        ("whole_bands", ctypes.c_int),
+        *((name, ctypes.c_int) for name in ("whole_bands", "tiles")),
     )
 
 
@@ -80,8 +81,15 @@ def tilings(op: Conv | Linear, precision: Precision, card: Card) -> list[Tiling]
     # Channel moments are added up within a warpgroup, which a split into more than two would tear apart.
     most_splits = 2 if op.out.moments == "channel" else 8
     found = ranked(_product(op), card.clusters, most_splits=most_splits, normed=op.affine is not None)
-    found = [tiling for tiling in found if _rotates(tiling.tile, op)] or found
+    tiles = _suitable([tiling.tile for tiling in found], op)
+    found = [tiling for tiling in found if tiling.tile in tiles]
     return [tiling for tiling in found if op.out.dtype != "fp8" or tiling.tile.columns % 32 == 0][:CANDIDATES]
+
+
+def _suitable(tiles: Iterable[Tile], op: Conv | Linear) -> list[Tile]:
+    """Those that have room for the op's epilogue, and of those the ones that do its rotations, if any can."""
+    roomy = [tile for tile in tiles if "gate" not in op.operands or tile.slabs * tile.columns <= _MOST_GATED_COLUMNS]
+    return [tile for tile in roomy if _rotates(tile, op)] or roomy
 
 
 def done_by(tile: Tile, op: Conv | Linear) -> set[str]:
@@ -123,7 +131,7 @@ def _launches(tiling: Tiling, site: Site[Conv | Linear]) -> Iterator[Launch]:
         clusters = min(clusters, site.card.clusters[tiling.cluster - 1])
     params = partial(_params, tiling, site, clusters)
     dtype, extras = site["weight"].dtype, Extras.of(site.op)
-    tiles = [tile for tile in WIDE_TILES if _product(site.op).is_wide and _rotates(tile, site.op) == extras.rotates]
+    tiles = _suitable(WIDE_TILES, site.op) if extras.wide else []
     code, *siblings = (module(tile, dtype, extras) for tile in (tiling.tile, *tiles))
     yield ModuleLaunch(site.card, code, params, (clusters * tiling.cluster,), tiling.cluster, siblings)
 
@@ -167,9 +175,9 @@ def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> Product
     (down, across), (tall, wide) = tiling.grid(product), PATCH if tiling.tile.halo else (1, 1)
     inner = down if params.down_first else across * product.phases
     if product.is_wide:
-        line, inner = inner, tiling.band(product, down=bool(params.down_first))
-        params.whole_bands, rest = divmod(line, inner)
-        params.band, params.last_inner = divisor(params.units // line * inner), divisor(rest or inner)
+        down, inner = ceil_div(product.rows, tiling.tile.rows), tiling.band(product)
+        (params.whole_bands, rest), params.tiles = divmod(down, inner), down * across
+        params.band, params.last_inner = divisor(inner * across), divisor(rest or inner)
     pixels = op.x.tokens if isinstance(op, Linear) else product.out_height * product.out_width
     places = (product.out_width // wide, product.out_height // tall, pixels)
     divisors = (tiling.cluster, tiling.splits, product.chunks, inner, across, *places)

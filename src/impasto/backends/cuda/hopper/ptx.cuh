@@ -131,12 +131,6 @@ INLINE void copy_box(uint32 to, const TensorMap& map, uint32 barrier, int a, int
                ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
-INLINE void copy_box_to_pair(uint32 to, const TensorMap& map, uint32 barrier, int a, int b, int c, int d) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
-               ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d), "h"(uint16(3)) : "memory");
-}
-
 // What lies outside the tensor is left out. The source may be reused or freed after `await_stores`.
 INLINE void store_box(uint32 from, const TensorMap& map, int a, int b, int c, int d) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"

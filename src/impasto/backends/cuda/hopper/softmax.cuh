@@ -3,7 +3,7 @@
 struct Params {  // mirrored in attention.py
   TensorMap q, k, v, out;
   int queries, keys, heads;
-  int whole;  // attention.cu: the blocks before those that are halved. persistent_attention.cu: all units of work
+  int whole;  // attention.cu: the blocks before those that are halved. persistent_attention.cu: all the tiles
   float scale;  // with log2(e)
 };
 

@@ -7,7 +7,7 @@ from impasto.backends.cuda.product import Product
 from impasto.graph.values import ceil_div
 
 PATCH = (16, 8)  # lines and pixels of a tile in halo.cuh
-BAND = 2304  # rows or columns: the tiles that run at once then cover about a square, whose operands fit in L2
+BAND = 2304  # rows: the tiles that run at once then cover about a square, whose operands fit in L2
 _SHARED_BYTES = 227 * 1024
 _FIXED_BYTES = 8 * 1024 + 512  # the warps' staging areas and the barriers
 _PATCH_BYTES = 3 * 23 * 1024
@@ -47,8 +47,14 @@ TILES = (
     *(Tile(columns, 1, False, halo=True) for columns in (8, 256)),
     *(Tile(columns, 2, True, halo=True) for columns in (128, 160)),
 )
-# Those of wide products. They are few, because all are compiled as soon as one is needed.
-WIDE_TILES = (Tile(256, 1, False), Tile(144, 2, False), Tile(128, 2, True), Tile(128, 1, False))
+# The tiles of wide products, and the time that each takes for the same work when sustained: alone, and paired. At the
+# power limit that follows the bytes that it fetches. They are few, because all are compiled when one is needed.
+WIDE_TILES = {
+    Tile(256, 1, False): (1.05, 1.0),
+    Tile(192, 2, True): (1.05, 0.99),
+    Tile(144, 2, False): (1.07, 1.08),
+    Tile(128, 2, True): (1.3, 1.15),
+}
 
 
 @dataclass(frozen=True)
@@ -73,12 +79,13 @@ class Tiling:
 
     def units(self, product: Product) -> int:
         down, across = self.grid(product)
+        if product.is_wide:  # its pairs need not be in one column
+            return ceil_div(ceil_div(product.rows, self.tile.rows) * across, 1 + self.paired)
         return down * across * product.phases
 
-    def band(self, product: Product, *, down: bool) -> int:
-        """How many units a wide product goes down, or across, before it moves on the other way."""
-        line = self.grid(product)[0 if down else 1]
-        return ceil_div(line, ceil_div(product.rows if down else product.columns, BAND))
+    def band(self, product: Product) -> int:
+        """How many tiles a wide product goes down before it moves on to the next columns. It is even, to suit pairs."""
+        return 2 * ceil_div(product.rows, 2 * self.tile.rows * ceil_div(product.rows, BAND))
 
     def cycles(self, product: Product, clusters: Sequence[int], normed: bool) -> float:
         """Fitted to measurements. A processor does 32 x 64 products a cycle and takes in about 64 bytes.
@@ -92,6 +99,8 @@ class Tiling:
         step = max(area / 32 + arriving / 500, arriving / 56)
         step *= 0.94 + 16 / max(tile.columns, 128) if normed and tile.halo else 1
         step *= 0.99 if self.paired and (tile.alternate or tile.halo) else 1
+        if product.is_wide:
+            step = area / 32 * WIDE_TILES[tile][self.paired]
         products = ceil_div(_steps(product), self.splits) * step
         ends = 450 + area / (16 if tile.alternate else 19)
         extra = (1900 + area / 6.5) * (self.splits > 1) + 700 * self.paired

@@ -28,9 +28,9 @@ struct Params {  // mirrored in product.py
   float eps;
   const uint16 *q_gain, *k_gain;  // with ROTATES
   const float2* rotations;
-  // With WIDE, the fastest index is cut into bands of `inner` units, and a last one of `last_inner`.
-  Divisor band, last_inner;  // band: all the units in a whole one
-  int whole_bands;
+  // With WIDE, tiles are numbered down bands that are `inner` tiles tall, and a last one of `last_inner`.
+  Divisor band, last_inner;  // band: all the tiles in a whole one
+  int whole_bands, tiles;
 };
 
 constexpr int BM = 64 * SLABS * (ALTERNATE ? 1 : 2);
@@ -56,6 +56,7 @@ using Sums = float[SLABS][BN / 2];
 
 struct Tile {
   int row, column, phase;
+  bool alone = false;  // its partner is in other columns, so they share no weights
 };
 
 // This block's share of the product.
@@ -73,14 +74,19 @@ struct Work {
   }
 
   INLINE Tile tile(int unit) const {
-    int fast = unit % p.inner, slow = unit / p.inner;
-    if (WIDE) {
-      const int band = unit / p.band, within = unit % p.band;
-      const Divisor& inner = band < p.whole_bands ? p.inner : p.last_inner;
-      fast = band * p.inner.value + within % inner, slow = within / inner;
-    }
+    if (WIDE) return tile_in_band(p.paired ? 2 * unit + rank : unit);
+    const int fast = unit % p.inner, slow = unit / p.inner;
     const int down = p.down_first ? fast : slow, across = p.down_first ? slow : fast;
     return {(p.paired ? 2 * down + rank : down) * BM, across % p.across * BN, across / p.across};
+  }
+
+  // A pair takes two tiles in a row, also across the foot of a band, so an odd count of rows leaves no block idle.
+  INLINE Tile tile_in_band(int index) const {
+    if (index >= p.tiles) return {p.rows, 0, 0, true};
+    const int band = index / p.band, within = index % p.band;
+    const Divisor& tall = band < p.whole_bands ? p.inner : p.last_inner;
+    const int down = within % tall;
+    return {int(band * p.inner.value + down) * BM, within / tall * BN, 0, down == (rank ? 0 : tall.value - 1)};
   }
 
   // The last pair of blocks may have only one tile. The other block loads the first rows, and stores nothing.
@@ -104,7 +110,9 @@ struct Work {
     const int depth = tap * (p.channels + p.tail_channels) + channel(chunk), row = tile.phase * p.columns + tile.column;
     const uint32 to = slot(index) + WEIGHTS, full = barrier(FULL, index);
     barrier_expect(full, SLOT_BYTES);
-    if (p.paired) copy_tile_to_pair(to + rank * BN * 64, p.weight, full, depth, row + rank * BN / 2);
+    if (WIDE && p.paired && tile.alone)
+      copy_tile(to, p.weight, full, depth, row), copy_tile(to + BN * 64, p.weight, full, depth, row + BN / 2);
+    else if (p.paired) copy_tile_to_pair(to + rank * BN * 64, p.weight, full, depth, row + rank * BN / 2);
     else copy_tile(to, p.weight, full, depth, row);
   }
 
