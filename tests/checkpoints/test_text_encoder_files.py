@@ -12,7 +12,7 @@ from impasto.families.common.t5 import checked_t5, t5_config
 from impasto.families.common.text_encoders import find_text_encoders
 from impasto.families.common.validate import UnusableError
 from impasto.models.config import CLIP_L, OPENCLIP_G, OPENCLIP_H
-from impasto.models.qwen import QWEN3_4B, QWEN3_8B, QwenConfig
+from impasto.models.qwen import QWEN3_4B, QWEN3_8B, QWEN3_VL_4B, QWEN3_VL_8B, QWEN25_VL_7B, QwenConfig
 from impasto.models.t5 import T5_XXL
 from impasto.tensors.files.readers import open_file
 
@@ -22,7 +22,7 @@ def checked(file):
     file.path.unlink()
     found = find_text_encoders(file.tensors)
     for kind, config, tensors in found:
-        if kind == "Qwen3":
+        if kind.startswith("Qwen"):
             checked_qwen(config, tensors, (9, 18, 27))
         else:
             (checked_t5 if kind == "T5" else checked_lone_clip)(config, tensors)
@@ -43,6 +43,9 @@ def checked(file):
         ("qwen3-4b", "Qwen3", QWEN3_4B),
         ("qwen3-8b", "Qwen3", QWEN3_8B),
         ("gguf-llamacpp-qwen3-4b-q8_0", "Qwen3", QWEN3_4B),
+        ("qwen3-vl-4b", "Qwen3-VL", QWEN3_VL_4B),
+        ("qwen3-vl-8b", "Qwen3-VL", QWEN3_VL_8B),
+        ("qwen2.5-vl-7b-fp8-scaled", "Qwen2.5-VL", QWEN25_VL_7B),
     ],
 )
 def test_published_encoders(tmp_path, name, kind, config, prefix):
@@ -60,12 +63,6 @@ def test_published_encoders(tmp_path, name, kind, config, prefix):
 )
 def test_encoders_inside_other_files(tmp_path, name, encoders):
     assert checked(opened_layout(name, tmp_path)) == encoders
-
-
-@pytest.mark.parametrize("name", ["qwen3-vl-4b", "qwen3-vl-8b", "qwen2.5-vl-7b-fp8-scaled"])
-def test_vision_language_models_are_refused(tmp_path, name):
-    with pytest.raises(UnusableError, match="Qwen-VL"):
-        checked(opened_layout(name, tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -97,6 +94,9 @@ def test_a_qwen_without_its_unused_layers(tmp_path):
     [
         ("z-image-turbo/text_encoder", qwen_config, QWEN3_4B),
         ("flux2-klein-9b/text_encoder", qwen_config, QWEN3_8B),
+        ("krea2/text_encoder", qwen_config, QWEN3_VL_4B),
+        ("qwen-image-2.1/text_encoder", qwen_config, QWEN3_VL_8B),
+        ("qwen-image/text_encoder", qwen_config, QWEN25_VL_7B),
         ("flux1-dev/text_encoder_2", t5_config, T5_XXL),
     ],
 )

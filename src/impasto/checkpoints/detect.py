@@ -8,6 +8,7 @@ from pathlib import Path
 from impasto.checkpoints.lookup import SUFFIXES
 from impasto.families.common.folders import file_names
 from impasto.families.common.json_config import JsonConfig
+from impasto.families.common.qwen_vae import QWEN_VAE_CLASSES
 from impasto.families.registry import family_of_file
 from impasto.tensors.files.tensor_file import TensorFile
 
@@ -27,7 +28,7 @@ CHECKPOINT = Kind("checkpoint", "a checkpoint", "")  # whatever a family claims
 LONE_VAE = Kind(
     "vae",
     "a VAE",
-    r"\n(first_stage_model\.)?decoder\.conv_in\.weight",
+    r"\n(first_stage_model\.)?decoder\.(conv_in\.weight|head\.0\.gamma)",
     _PASS_WITH.format("--vae"),
 )
 TEXT_ENCODER = Kind(
@@ -109,7 +110,7 @@ def what_folder_is(folder: Path) -> str:
         pipeline = str(index.get("_class_name", "model"))[:80]
         return f"is a {pipeline}, which is not supported. {_PASS_A_CHECKPOINT}"
     if name := JsonConfig(folder / "config.json", optional=True).get("_class_name"):
-        if name in ("AutoencoderKL", "AutoencoderKLFlux2"):
+        if name in ("AutoencoderKL", "AutoencoderKLFlux2", *QWEN_VAE_CLASSES):
             return f"is a VAE. {LONE_VAE.advice}"
         return f"holds one {str(name)[:80]}. Pass the folder that holds model_index.json, or a checkpoint, with -m."
     files = [name for name in file_names(folder) if name.endswith(SUFFIXES)]

@@ -26,6 +26,7 @@ from impasto.families.training import Training
 from impasto.graph.builder import Rewrite
 from impasto.graph.graph import Graph
 from impasto.models.config import VaeConfig
+from impasto.models.qwen_vae import QwenVaeConfig, qwen_decoder, qwen_encoder
 from impasto.models.vae import vae_decoder, vae_encoder
 from impasto.sampling.levels import NoiseLevels
 from impasto.tensors.files.tensor_file import TensorFile
@@ -237,6 +238,10 @@ class Architecture(ABC):
         """Why a VAE cannot take the usual one's place, as the rest of a sentence that names it."""
         if vae.latent_channels != self.latent_channels:
             return f"has {vae.latent_channels} latent channels and this {self.title} model has {self.latent_channels}"
+        if type(vae) is not type(self.vae):
+            return f"is of another design than {self.title}'s"
+        if vae.pixel_channels != self.vae.pixel_channels:
+            return f"makes pixels of {vae.pixel_channels} channels, unlike {self.title}'s"
         if bool(vae.statistics_eps) != bool(self.vae.statistics_eps):
             return f"{'has' if vae.statistics_eps else 'lacks'} latent statistics (bn), unlike {self.title}'s"
         if self.vae.quant_convs and not vae.quant_convs and not vae.statistics_eps:
@@ -247,10 +252,14 @@ class Architecture(ABC):
 
     def decoder(self, height: int, width: int) -> Graph:
         """The VAE's decoder for one latent of this many cells."""
+        if isinstance(self.vae, QwenVaeConfig):
+            return qwen_decoder(self.vae, 1, height, width)
         return vae_decoder(self.vae, 1, height, width)
 
     def encoder(self, height: int, width: int) -> Graph:
         """The VAE's encoder for one picture whose latent has this many cells."""
+        if isinstance(self.vae, QwenVaeConfig):
+            return qwen_encoder(self.vae, 1, height * self.vae.scale, width * self.vae.scale)
         return vae_encoder(self.vae, 1, height * self.vae.scale, width * self.vae.scale)
 
     # Other files.

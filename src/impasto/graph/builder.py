@@ -131,6 +131,10 @@ class Builder:
         assert x.shape == times.shape, (x, times)
         return self._emit(ops.Pointwise(out=Value(x.name, x.shape), x=x, activation=activation, times=times))
 
+    def multiply(self, x: Value, times: Value) -> Value:
+        assert x.shape == times.shape, (x, times)
+        return self._emit(ops.Pointwise(out=Value(x.name, x.shape), x=x, times=times))
+
     def silu(self, x: Value) -> Value:
         return self.activate(x, "silu")
 

@@ -45,6 +45,7 @@ class VaeConfig:
     # From a folder's config, if that states a shift. See `LatentFormat.with_vae`.
     scaling: float = 0
     shift: float = 0
+    pixel_channels: int = 3  # 4 with alpha
 
     @property
     def scale(self) -> int:

@@ -1,7 +1,7 @@
 """The decoder layers of Qwen and Llama, used as a text encoder."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,10 +25,14 @@ class QwenConfig:
     biases: bool = False  # of q, k and v, as in Qwen2
     theta: float = 1e6
     eps: float = 1e-6
+    vision: bool = False  # whether these are the text layers of Qwen-VL, whose weights differ from the plain model's
 
 
 QWEN3_4B = QwenConfig(2560, 32, 8, 128, 9728, 36)
 QWEN3_8B = QwenConfig(4096, 32, 8, 128, 12288, 36)
+QWEN3_VL_4B = replace(QWEN3_4B, theta=5e6, vision=True)
+QWEN3_VL_8B = replace(QWEN3_8B, theta=5e6, vision=True)
+QWEN25_VL_7B = QwenConfig(3584, 28, 4, 128, 18944, 28, head_norms=False, biases=True, vision=True)
 
 
 def qwen(config: QwenConfig, length: int, states: Collection[int], *, masked: bool = False) -> Graph:

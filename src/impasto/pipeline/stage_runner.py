@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from impasto.backends.base import Array, Backend
 from impasto.errors import NumericError
+from impasto.models.qwen_vae import ODD_ROWS, odd_rows
 from impasto.pipeline.devices import wide_range
 from impasto.pipeline.events import Note, OnEvent, Progress
 from impasto.pipeline.stages import UpscalerStage, VaeStage
@@ -49,9 +50,12 @@ class StageRunner:
         return self.executor[stage]
 
     def call(self, bound: Bound, image: NDArray[np.float32], part: PartId | None = None) -> Array:
-        """Run a part of one input and one output, by default the stage's main one, on one image."""
+        """Run a part that turns one picture into another, by default the stage's main one, on one image."""
         routine = RoutineId(part) if part else bound.planned.main
-        (source,), (result,) = bound.planned.inputs[routine].values(), bound.planned.graphs[routine].outputs.values()
+        inputs = dict(bound.planned.inputs[routine])
+        if rows := inputs.pop(ODD_ROWS, None):
+            bound.program.write(rows, self.backend.upload(odd_rows(rows)))
+        (source,), (result,) = inputs.values(), bound.planned.graphs[routine].outputs.values()
         bound.program.write(source, self.backend.upload(image[None]))
         bound.program.run(routine)
         return bound.program.read(result)[0]

@@ -6,12 +6,14 @@ from typing import Any
 from impasto.families.base import VAE, text_role
 from impasto.families.common.clip import ClipPooler
 from impasto.families.common.ldm_vae import ldm_vae_entries
-from impasto.families.common.qwen import QwenEncoder
+from impasto.families.common.qwen import VISION, QwenEncoder
+from impasto.families.common.qwen_vae import qwen_vae_entries
 from impasto.families.common.record import section_of
 from impasto.families.common.t5 import T5Encoder
 from impasto.families.text import TextEncoder
 from impasto.models.config import VaeConfig
 from impasto.models.qwen import QWEN3_8B
+from impasto.models.qwen_vae import QwenVaeConfig
 from impasto.tensors.files.writing import TensorEntry, kept_entry
 from impasto.tensors.stored import Tensors
 
@@ -25,7 +27,13 @@ def other_entries(
     for index, encoder in enumerate(encoders):
         prefix = f"text_encoders.{_place(encoder, gguf=gguf)}."
         for name, tensor in tensors[text_role(index)].items():
-            yield kept_entry(prefix + name, tensor.shape, [tensor], spared=any(word in name for word in _TABLES))
+            # Qwen-VL is known by its names, since its source may lack the vision tower.
+            inner = "language_model." * (_has_vision(encoder) and not name.startswith(VISION))
+            spared = any(word in name for word in _TABLES)
+            yield kept_entry(prefix + inner + name, tensor.shape, [tensor], spared=spared)
+    if isinstance(vae, QwenVaeConfig):
+        yield from qwen_vae_entries(tensors[VAE], "vae.")
+        return
     for entry in ldm_vae_entries(vae, tensors[VAE], "vae."):
         yield kept_entry(entry.key, entry.shape, entry.parts, spared=True)
 
@@ -45,4 +53,10 @@ def _place(encoder: TextEncoder, *, gguf: bool) -> str:
     """ComfyUI's path. Only stable-diffusion.cpp takes encoders from a GGUF file, and it has its own for Qwen3."""
     if not isinstance(encoder, QwenEncoder):
         return "t5xxl.transformer" if isinstance(encoder, T5Encoder) else "clip_l.transformer.text_model"
-    return "llm.model" if gguf else f"qwen3_{8 if encoder.config.width == QWEN3_8B.width else 4}b.transformer.model"
+    size = 8 if encoder.config.width == QWEN3_8B.width else 4
+    name = f"qwen3{'vl' * encoder.config.vision}_{size}b" if encoder.config.head_norms else "qwen25_7b"
+    return "llm.model" if gguf else f"{name}.transformer.model"
+
+
+def _has_vision(encoder: TextEncoder) -> bool:
+    return isinstance(encoder, QwenEncoder) and encoder.config.vision

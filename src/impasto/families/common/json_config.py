@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,14 @@ class JsonConfig:
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
         return default if value is None else value
+
+    def section(self, key: str) -> "JsonConfig":
+        """These settings, overridden by those in the object under `key`."""
+        if not isinstance(own := self.get(key, {}), dict):
+            raise self.refusal(key)
+        nested = copy(self)
+        nested.values = self.values | own
+        return nested
 
     def refusal(self, key: str) -> ModelError:
         value = json.dumps(self.values.get(key))

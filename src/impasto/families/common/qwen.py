@@ -1,4 +1,4 @@
-"""Qwen3 as a text encoder: reading it, and running it on a prompt.
+"""Qwen3 or Qwen-VL as a text encoder: reading it, and running it on a prompt.
 
 Its residual stream nears float16's limit, so an architecture lists this encoder's role in `overflows_f16`.
 """
@@ -25,13 +25,26 @@ from impasto.families.common.validate import (
 )
 from impasto.families.text import Encoding, TextEncoder, TokenizedPrompt
 from impasto.graph.graph import Graph
-from impasto.models.qwen import QWEN3_4B, QWEN3_8B, TOKEN_TABLE, QwenConfig, qwen, qwen_rotations
+from impasto.models.qwen import (
+    QWEN3_4B,
+    QWEN3_8B,
+    QWEN3_VL_4B,
+    QWEN3_VL_8B,
+    QWEN25_VL_7B,
+    TOKEN_TABLE,
+    QwenConfig,
+    qwen,
+    qwen_rotations,
+)
 from impasto.tensors.stored import Floats, Tensors
 from impasto.text.vocabulary import QWEN_VOCABULARY, Tokens, Vocabulary
 
 MAX_TOKENS = 512
+VISION = "visual."  # how the names of the vision tower's tensors start
 _LENGTHS = (64, 128, 256, MAX_TOKENS)  # few, so that a new prompt seldom needs a new plan
 
+_VISION_TYPES = {"qwen3_vl": "qwen3", "qwen2_5_vl": "qwen2"}
+_PLAIN_ROPE = ("default", "mrope")  # text has one place on all of the second kind's axes
 _GGUF_ENDS = {"token_embd": "embed_tokens", "output_norm": "norm", "output": "lm_head"}
 _GGUF_LAYERS = {
     **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
@@ -92,14 +105,15 @@ class QwenEncoder(TextEncoder):
 
 
 def qwen_config(settings: JsonConfig) -> QwenConfig:
-    """From the config.json of Qwen3, or of Qwen2 or Llama, whose layers differ only in norms and biases."""
-    kind = settings.choice("model_type", "qwen3", ("qwen3", "qwen2", "llama"))
+    """From the config.json of Qwen3, or of Qwen2, Qwen-VL or Llama, whose layers differ only in norms and biases."""
+    stated = settings.choice("model_type", "qwen3", ("qwen3", "qwen2", "llama", *_VISION_TYPES))
+    kind, settings = _VISION_TYPES.get(stated, stated), settings.section("text_config")
     settings.choice("hidden_act", "silu", SILU_NAMES)
     settings.require({"attention_bias": False, "mlp_bias": False, "use_sliding_window": False})
     theta = settings.get("rope_theta", 10_000)
     for key in ("rope_scaling", "rope_parameters"):  # transformers 5 writes the second, with theta in it
         rope = settings.get(key, {})
-        if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) != "default":
+        if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) not in _PLAIN_ROPE:
             raise settings.refusal(key)
         theta = rope.get("rope_theta", theta)
         if type(theta) not in (int, float) or not 1 < theta < 1e12:
@@ -116,37 +130,42 @@ def qwen_config(settings: JsonConfig) -> QwenConfig:
         biases=kind == "qwen2",
         theta=float(theta),
         eps=settings.number("rms_norm_eps", 1e-6),
+        vision=stated in _VISION_TYPES,
     )
 
 
 def qwen_names(tensors: Named) -> Named:
     """The tensors under the graph's names, from transformers' (with or without `model.`) or llama.cpp's."""
-    bare = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    bare = {name.removeprefix("model.").removeprefix("language_model."): tensor for name, tensor in tensors.items()}
     return from_llama_cpp(bare, ("blk", "layers"), _GGUF_LAYERS, _GGUF_ENDS)
 
 
-def infer_qwen(tensors: Named) -> QwenConfig:
-    """Qwen3's sizes from its shapes. A published model whose last layers were dropped keeps its count of them."""
+def infer_qwen(tensors: Named, *, vision: bool = False) -> QwenConfig:
+    """The sizes from the shapes. A published model whose last layers were dropped keeps its count of them."""
     outline, attention = Outline("text encoder", tensors), "layers.0.self_attn"
-    head_norm = tensors[f"{attention}.q_norm.weight"]
+    head_norms = outline.has(f"{attention}.q_norm")
+    usual = QWEN25_VL_7B if not head_norms else QWEN3_VL_4B if vision else QWEN3_4B
+    head_size = outline.length(f"{attention}.q_norm") if head_norms else usual.head_size
+    first = tensors[f"{attention}.q_proj.weight"]
     queries, keys = outline.outputs(f"{attention}.q_proj"), outline.outputs(f"{attention}.k_proj")
-    require_divisible("text encoder", keys, head_norm.size, "channels of a head")
-    config = QwenConfig(
+    require_divisible("text encoder", keys, head_size, "channels of a head")
+    config = replace(
+        usual,
         width=outline.inputs(f"{attention}.q_proj"),
-        heads=queries // head_norm.size,
-        key_heads=keys // head_norm.size,
-        head_size=head_norm.size,
+        heads=queries // head_size,
+        key_heads=keys // head_size,
+        head_size=head_size,
         hidden_width=outline.outputs("layers.0.mlp.up_proj"),
         layers=outline.count("layers"),
-        theta=gguf_setting(head_norm, "rope.freq_base", QwenConfig.theta),
-        eps=gguf_setting(head_norm, "attention.layer_norm_rms_epsilon", QwenConfig.eps),
+        theta=gguf_setting(first, "rope.freq_base", usual.theta),
+        eps=gguf_setting(first, "attention.layer_norm_rms_epsilon", QwenConfig.eps),
     )
-    whole = replace(config, layers=max(config.layers, QWEN3_4B.layers))
-    return whole if whole in (QWEN3_4B, QWEN3_8B) else config
+    whole = replace(config, layers=max(config.layers, usual.layers))
+    return whole if whole in (QWEN3_4B, QWEN3_8B, QWEN3_VL_4B, QWEN3_VL_8B, QWEN25_VL_7B) else config
 
 
 def checked_qwen(config: QwenConfig, tensors: Named, states: tuple[int, ...]) -> Network[QwenConfig]:
-    """The tensors that these states need. The later layers and `lm_head` may be there or not; nothing else may."""
+    """The tensors that these states need. Only the later layers, `lm_head` and a vision tower may be there too."""
     require_within("text encoder layers", config.layers, MAX_LAYERS)
     require_divisible("text encoder", config.heads, config.key_heads, "groups of heads")
     require_divisible("text encoder", config.head_size, 2, "halves of a head")
@@ -155,7 +174,10 @@ def checked_qwen(config: QwenConfig, tensors: Named, states: tuple[int, ...]) ->
             f"the text encoder has {config.layers} layers, and the model reads the outputs of "
             f"{', '.join(map(str, states))}. Use the text encoder that was published with the model."
         )
-    whole = shapes_of(qwen(config, 1, (config.layers,)))
+    whole = {
+        *shapes_of(qwen(config, 1, (config.layers,))),
+        *(name for name in tensors if config.vision and name.startswith(VISION)),
+    }
     known = {TOKEN_TABLE, "lm_head.weight", *whole}
     require_known(
         "text encoder", tensors, known, r"layers\.[0-9]+\.self_attn\.rotary_emb\.inv_freq|spiece_model|logit_scale"

@@ -16,7 +16,7 @@ from impasto.models.qwen import QwenConfig
 from impasto.models.t5 import T5Config
 from impasto.tensors.files.readers import open_file
 
-EncoderKind = Literal["CLIP-L", "CLIP-G", "OpenCLIP-H", "T5", "Qwen3"]
+EncoderKind = Literal["CLIP-L", "CLIP-G", "OpenCLIP-H", "T5", "Qwen3", "Qwen3-VL", "Qwen2.5-VL"]
 Design = tuple[str, str]  # an encoder's model_type and width, as transformers' configs have them
 
 # One key that each design has and no other, after any prefix.
@@ -28,7 +28,7 @@ _ANCHOR = re.compile(
     r")\.weight"
 )
 _ANCHOR_ENDS = ("token_embedding.weight", ".q.weight", "attn_q.weight", "q_proj.weight")
-_MODEL_TYPES = {"T5": "t5", "Qwen3": "qwen3"}
+MODEL_TYPES = {"T5": "t5", "Qwen3": "qwen3", "Qwen3-VL": "qwen3_vl", "Qwen2.5-VL": "qwen2_5_vl"}
 _CLIPS: dict[EncoderKind, ClipConfig] = {"CLIP-L": CLIP_L, "CLIP-G": OPENCLIP_G, "OpenCLIP-H": OPENCLIP_H}
 
 
@@ -52,7 +52,7 @@ def find_text_encoders(tensors: Named) -> list[FoundEncoder]:
         elif anchor["t5"]:
             found.append(FoundEncoder("T5", infer_t5(own := t5_names(own)), own))
         elif not anchor["prefix"].endswith("encoder."):  # CLIP's layers have the same names
-            found.append(_qwen(qwen_names(own)))
+            found.append(_qwen(own))
     return found
 
 
@@ -60,10 +60,18 @@ def encoder_designs(path: Path) -> set[Design]:
     """Those of the encoders in a file, in an encoder's folder, or in a diffusers folder. A folder needs no weights."""
     if path.is_dir():
         configs = (JsonConfig(each / "config.json", optional=True) for each in (path, *path.glob("text_encoder*")))
-        return {(str(c.get("model_type")), str(c.get("hidden_size") or c.get("d_model"))) for c in configs if c.values}
+        return {(str(each.get("model_type")), str(stated_width(each))) for each in configs if each.values}
     with naming(path.name):
         found = find_text_encoders(open_file(path).tensors)
-    return {(_MODEL_TYPES.get(each.kind, "clip_text_model"), str(each.config.width)) for each in found}
+    return {(MODEL_TYPES.get(each.kind, "clip_text_model"), str(each.config.width)) for each in found}
+
+
+def stated_width(settings: JsonConfig) -> object:
+    return settings.section("text_config").get("hidden_size") or settings.get("d_model")
+
+
+def qwen_kind(config: QwenConfig) -> EncoderKind:
+    return "Qwen3" if not config.vision else "Qwen3-VL" if config.head_norms else "Qwen2.5-VL"
 
 
 def _own(tensors: Named, prefix: str) -> Named:
@@ -82,13 +90,14 @@ def _clip(tensors: Named) -> FoundEncoder:
     return FoundEncoder(kind, infer_clip(tensors, _CLIPS[kind]), tensors)
 
 
-def _qwen(tensors: Named) -> FoundEncoder:
-    """Qwen3-VL's text layers have Qwen3's shapes and other weights, so only its vision tower or its name shows it."""
-    stated = next(iter(tensors.values())).file.metadata.get("general.architecture", "")
-    if "vl" in stated or any(name.startswith(("visual.", "language_model.")) for name in tensors):
-        what = "a vision-language model, such as Qwen-VL"
-    elif "layers.0.self_attn.q_norm.weight" not in tensors or stated.startswith("gemma"):
-        what = "a language model other than Qwen3"
-    else:
-        return FoundEncoder("Qwen3", infer_qwen(tensors), tensors)
-    raise UnusableError(f"this text encoder is {what}, which is not supported. Use the one published with the model.")
+def _qwen(found: Named) -> FoundEncoder:
+    """Qwen3-VL's text layers have Qwen3's shapes and other weights, so only its vision tower or its names show it."""
+    stated, tensors = next(iter(found.values())).file.metadata.get("general.architecture", ""), qwen_names(found)
+    vision = "vl" in stated or any(re.match(r"(model\.)?(visual|language_model)\.", name) for name in found)
+    marks = ("q_norm.weight", "q_proj.bias") if vision else ("q_norm.weight",)
+    if stated.startswith("gemma") or not any(f"layers.0.self_attn.{mark}" in tensors for mark in marks):
+        raise UnusableError(
+            "this text encoder is a language model other than Qwen3 and Qwen-VL, which is not supported. "
+            "Use the one published with the model."
+        )
+    return FoundEncoder(qwen_kind(config := infer_qwen(tensors, vision=vision)), config, tensors)

@@ -1,4 +1,4 @@
-"""Reading the VAE of LDM's design, which SD and FLUX use, under either naming, from a file or a diffusers folder."""
+"""Reading a VAE from a file or a diffusers folder. That of LDM's design, which SD and FLUX use, has two namings."""
 
 import re
 from pathlib import Path
@@ -7,6 +7,7 @@ from impasto.families.common.folders import folder_tensors
 from impasto.families.common.json_config import SILU_NAMES, JsonConfig
 from impasto.families.common.key_names import Named, under, with_modules
 from impasto.families.common.outline import Outline
+from impasto.families.common.qwen_vae import QWEN_VAE_CLASSES, is_qwen_vae, read_qwen_vae
 from impasto.families.common.record import read_record
 from impasto.families.common.validate import (
     MAX_BLOCKS,
@@ -49,14 +50,18 @@ def read_vae_file(file: TensorFile) -> Network[VaeConfig] | None:
     if not any(name.startswith("decoder.") for name in tensors):
         return None
     with naming(file.path.name):
+        if is_qwen_vae(tensors):
+            return read_qwen_vae(tensors)
         tensors, record = vae_names(tensors), read_record(file)
         return checked_vae(record.correct("latents", record.correct("vae", infer_vae(tensors))), tensors)
 
 
 def read_vae_folder(folder: Path) -> Network[VaeConfig]:
-    config = vae_config(JsonConfig(folder / "config.json"))
+    settings = JsonConfig(folder / "config.json")
     with naming(folder):
-        return checked_vae(config, vae_names(folder_tensors(folder)))
+        if settings.get("_class_name") in QWEN_VAE_CLASSES:
+            return read_qwen_vae(folder_tensors(folder), settings)
+        return checked_vae(vae_config(settings), vae_names(folder_tensors(folder)))
 
 
 def vae_config(settings: JsonConfig) -> VaeConfig:

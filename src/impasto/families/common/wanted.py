@@ -1,5 +1,6 @@
 """The published text encoders and VAEs that families share, as parts to be found."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,13 +13,14 @@ from impasto.families.common.key_names import Named
 from impasto.families.common.qwen import checked_qwen, qwen_config, qwen_names
 from impasto.families.common.record import read_record
 from impasto.families.common.t5 import checked_t5, t5_config, t5_names
-from impasto.families.common.text_encoders import EncoderKind, find_text_encoders
+from impasto.families.common.text_encoders import MODEL_TYPES, EncoderKind, find_text_encoders, stated_width
 from impasto.families.common.tokens import read_vocabulary
 from impasto.families.common.vae import read_vae_file, read_vae_folder
 from impasto.families.common.validate import Network
 from impasto.families.parts import Wanted
 from impasto.models.config import CLIP_L, OPENCLIP_G, OPENCLIP_H, ClipConfig, VaeConfig
-from impasto.models.qwen import QWEN3_8B, QwenConfig
+from impasto.models.qwen import QwenConfig
+from impasto.models.qwen_vae import QwenVaeConfig
 from impasto.models.t5 import T5Config
 from impasto.tensors.files.tensor_file import TensorFile
 from impasto.text.vocabulary import QWEN_VOCABULARY, T5_VOCABULARY, Vocabulary
@@ -31,6 +33,18 @@ _CLIPS: dict[ClipConfig, tuple[EncoderKind, str, str]] = {
     OPENCLIP_G: ("CLIP-G", "clipg", "the folder text_encoder_2 of stabilityai/stable-diffusion-xl-base-1.0"),
     OPENCLIP_H: ("OpenCLIP-H", "cliph", "the folder text_encoder of any SD 2 model in diffusers' layout"),
 }
+# Each Qwen's sizes by their widths, and where they are published. The first stands for any other width.
+_QWENS: dict[EncoderKind, dict[int, tuple[str, str]]] = {
+    "Qwen3": {
+        2560: ("4B", "qwen_3_4b.safetensors in Comfy-Org/z_image_turbo"),
+        4096: ("8B", "qwen_3_8b.safetensors in Comfy-Org/flux2-klein-9B"),
+    },
+    "Qwen3-VL": {
+        2560: ("4B", "qwen3vl_4b_bf16.safetensors in Comfy-Org/Krea-2"),
+        4096: ("8B", "qwen3vl_8b_bf16.safetensors in Comfy-Org/Qwen-Image-2.1"),
+    },
+    "Qwen2.5-VL": {3584: ("7B", "qwen_2.5_vl_7b_fp8_scaled.safetensors in Comfy-Org/Qwen-Image_ComfyUI")},
+}
 
 
 @dataclass(frozen=True)
@@ -39,36 +53,38 @@ class FoundText(Generic[ConfigT]):
     vocabulary: Vocabulary
 
 
-def wanted_qwen(width: int, states: Callable[[QwenConfig], tuple[int, ...]]) -> Wanted[FoundText[QwenConfig]]:
-    """Qwen3 of this width, checked as far as the `states` that are read."""
-    size, repository = (
-        ("8", "Comfy-Org/flux2-klein-9B") if width == QWEN3_8B.width else ("4", "Comfy-Org/z_image_turbo")
-    )
+def wanted_qwen(
+    width: int, states: Callable[[QwenConfig], tuple[int, ...]], kind: EncoderKind = "Qwen3"
+) -> Wanted[FoundText[QwenConfig]]:
+    """A Qwen of this kind and width, checked as far as the `states` that are read."""
+    sizes = _QWENS[kind]
+    size, published = sizes.get(width) or next(iter(sizes.values()))
 
     def found(config: QwenConfig, tensors: Named, vocabulary: Vocabulary) -> FoundText[QwenConfig]:
         return FoundText(checked_qwen(config, tensors, states(config)), vocabulary)
 
     def from_folder(folder: Path) -> FoundText[QwenConfig] | None:
-        if not (settings := _settings(folder, "qwen3", "hidden_size", width)):
+        if not (settings := _settings(folder, MODEL_TYPES[kind], width)):
             return None
         vocabulary = read_vocabulary(_tokenizer(folder), QWEN_VOCABULARY)
         return found(qwen_config(settings), qwen_names(folder_tensors(folder)), vocabulary)
 
+    name, plain = f"{kind}-{size}", kind == "Qwen3"
     return Wanted(
         "text encoder",
-        f"Qwen3-{size}B",
-        f"qwen_3_{size}b.safetensors in {repository}",
+        name,
+        published,
         "text_encoder",
-        _in_file("Qwen3", "qwen", width, lambda config, tensors: found(config, tensors, QWEN_VOCABULARY)),
+        _in_file(kind, "qwen", width, lambda config, tensors: found(config, tensors, QWEN_VOCABULARY)),
         from_folder,
-        f"qwen3{size}b",
-        "vl|embedding",
+        re.sub(r"\W", "", name.lower()) + ("" if plain else "(instruct)?"),
+        "vl|embedding" if plain else "embedding|reranker",
     )
 
 
 def wanted_t5(width: int, subfolder: str) -> Wanted[FoundText[T5Config]]:
     def from_folder(folder: Path) -> FoundText[T5Config] | None:
-        if not (settings := _settings(folder, "t5", "d_model", width)):
+        if not (settings := _settings(folder, "t5", width)):
             return None
         network = checked_t5(t5_config(settings), t5_names(folder_tensors(folder)))
         return FoundText(network, read_vocabulary(_tokenizer(folder), T5_VOCABULARY))
@@ -96,7 +112,7 @@ def wanted_clip(
         return None
 
     def from_folder(folder: Path) -> Network[ClipConfig] | None:
-        if not _settings(folder, "clip_text_model", "hidden_size", width or standard.width):
+        if not _settings(folder, "clip_text_model", width or standard.width):
             return None
         return checked_lone_clip(
             folder_clip_config(folder, standard), clip_names(folder_tensors(folder)), penultimate=penultimate
@@ -112,16 +128,30 @@ def folder_clip_config(folder: Path, standard: ClipConfig) -> ClipConfig:
 
 
 def wanted_vae(usual: VaeConfig, name: str, published: str, usual_names: str) -> Wanted[Network[VaeConfig]]:
-    def from_file(file: TensorFile) -> Network[VaeConfig] | None:
-        first = next((t for key, t in file.tensors.items() if key.endswith("decoder.conv_in.weight")), None)
-        return read_vae_file(file) if first and first.shape[1:2] == (usual.latent_channels,) else None
+    is_qwen = isinstance(usual, QwenVaeConfig)
 
-    return Wanted("VAE", name, published, "vae", from_file, read_vae_folder, usual_names, "sd3|stablediffusion3")
+    def from_file(file: TensorFile) -> Network[VaeConfig] | None:
+        firsts = ("decoder.conv_in.weight", "decoder.conv1.weight")
+        first = next((tensor for key, tensor in file.tensors.items() if key.endswith(firsts)), None)
+        same_design = any(key.endswith(".gamma") and "decoder." in key for key in file.tensors) == is_qwen
+        return read_vae_file(file) if first and same_design and first.shape[1:2] == (usual.latent_channels,) else None
+
+    others = "(?<![a-z])wan" if is_qwen else "sd3|stablediffusion3"
+    return Wanted("VAE", name, published, "vae", from_file, read_vae_folder, usual_names, others)
 
 
 def wanted_flux1_vae(usual: VaeConfig) -> Wanted[Network[VaeConfig]]:
     published = "ae.safetensors in black-forest-labs/FLUX.1-schnell"
     return wanted_vae(usual, "FLUX.1's", published, "(flux1?|zimage(turbo)?)?ae|(flux1?|zimage(turbo)?)vae")
+
+
+def wanted_qwen_vae(usual: VaeConfig) -> Wanted[Network[VaeConfig]]:
+    """`usual` is QWEN_VAE or QWEN_21_VAE."""
+    if isinstance(usual, QwenVaeConfig) and usual.shortcuts:
+        published = "qwen_image_2.1_vae_bf16.safetensors in Comfy-Org/Qwen-Image-2.1"
+        return wanted_vae(usual, "Qwen-Image 2.1's", published, "qwenimage21vae")
+    published = "qwen_image_vae.safetensors in Comfy-Org/Qwen-Image_ComfyUI"
+    return wanted_vae(usual, "Qwen-Image's", published, "qwenimagevae")
 
 
 def _in_file(
@@ -136,10 +166,10 @@ def _in_file(
     return from_file
 
 
-def _settings(folder: Path, model_type: str, width_key: str, width: int) -> JsonConfig | None:
+def _settings(folder: Path, model_type: str, width: int) -> JsonConfig | None:
     """The folder's config, if it is that of such an encoder."""
     settings = JsonConfig(folder / "config.json")
-    return settings if (settings.get("model_type"), settings.get(width_key)) == (model_type, width) else None
+    return settings if (settings.get("model_type"), stated_width(settings)) == (model_type, width) else None
 
 
 def _tokenizer(encoder: Path) -> Path:
