@@ -9,17 +9,25 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from cpu_files import CACHE, IMPASTO, checkpoint, in_own_process
 from cpu_programs import Impasto, Work
+from PIL import Image
 
 from impasto import Pipeline, Progress
 from impasto.graph.weight import BlockType
-from impasto.pipeline.devices import open_backend
+from impasto.pipeline.devices import DeviceOptions, open_backend
+from impasto.pipeline.model import Model, ModelOnDevice
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
+from impasto.reports.op_times import repeatable_call
+from impasto.runtime.executor import Executor
+from impasto.runtime.usage import usage_of
 
 MIB = 1 << 20
 THREADS = 2  # each thread has its own scratch, so the figures depend on their number
@@ -62,37 +70,96 @@ def predicted_mib(model: object, network: str, size: int, *flags: str) -> dict[s
     return {part: answer[f"{part}_bytes"] / MIB for part in ("weights", "compute", "conditioning")}
 
 
-def run_job(options: argparse.Namespace, flags: list[str]) -> tuple[float, float]:
-    """A job's seconds and peak MiB, from the start of the process to the saved picture, with an empty state folder."""
-    model = checkpoint(options.cache, "sd15")
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["generate", PROMPT, "-m", str(model), "--steps", str(options.steps), "-o", f"{folder}/out.png"]
+class Run(NamedTuple):
+    seconds: float
+    peak_mib: float
+    pixels: Any
+
+
+def run_job(options: argparse.Namespace, flags: list[str], model: str = "sd15") -> Run:
+    """A job from the start of the process to the saved picture, with an empty state folder."""
+    with tempfile.TemporaryDirectory(dir=options.cache) as folder:
+        out = f"{folder}/out.png"
+        command = [
+            "generate",
+            PROMPT,
+            *model_flags(options, model),
+            "--steps",
+            str(options.steps),
+            "-s",
+            "1",
+            "-o",
+            out,
+        ]
         start = time.perf_counter()
         environment = os.environ | {"IMPASTO_HOME": folder}
         with subprocess.Popen([*IMPASTO, *command, *DEVICE, *flags], env=environment, stdout=sys.stderr) as process:
             _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit("The job failed.")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+        if status:
+            sys.exit("The job failed.")
+        return Run(time.perf_counter() - start, usage.ru_maxrss / 1024, np.asarray(Image.open(out), int))
 
 
-def whole_job(options: argparse.Namespace, flags: list[str]) -> None:
-    seconds, peak = run_job(options, flags)
-    header(f"SD 1.5 at 512, {options.steps} steps", "Seconds", "Peak RSS, MiB")
-    row(" ".join(flags) or "default", seconds, peak)
+def model_flags(options: argparse.Namespace, model: str) -> list[str]:
+    return ["-m", str(checkpoint(options.cache, model))]
 
 
-def quantised_job(options: argparse.Namespace) -> None:
-    """Runs a float16 and a quantised job in turns, and prints their times and each one's highest peak."""
-    flags = ["--type", "q8_0", "--max-memory", "1.5GiB"]
-    plain, quantised = zip(
-        *((run_job(options, []), run_job(options, flags)) for _ in range(options.rounds)), strict=True
-    )
-    header(f"SD 1.5 at 512, {options.steps} steps", "Seconds in each round", "Peak RSS, MiB")
-    for name, runs in ("float16", plain), (" ".join(flags), quantised):
-        row(name, ", ".join(f"{seconds:.1f}" for seconds, _ in runs), max(peak for _, peak in runs))
-    ratio = min(quantised)[0] / min(plain)[0]
-    print(f"\nThe quantised job's best round takes {ratio:.2f} times float16's.")
+def predicted_total(options: argparse.Namespace, flags: list[str], model: str = "sd15") -> float:
+    answer = subprocess.check_output([*IMPASTO, "memory", *model_flags(options, model), *DEVICE, *flags, "--json"])
+    return float(json.loads(answer)["total_bytes"] / MIB)
+
+
+def compared_jobs(options: argparse.Namespace, flags: list[str]) -> None:
+    """Runs the default job and one with these flags in turns, and prints their times and each one's highest peak."""
+    rounds = [(run_job(options, []), run_job(options, flags)) for _ in range(options.rounds)]
+    plain, other = zip(*rounds, strict=True)
+    header(f"SD 1.5 at 512, {options.steps} steps", "Seconds in each round", "Peak RSS, MiB", "Predicted")
+    for own, runs in ([], plain), (flags, other):
+        times, peak = ", ".join(f"{run.seconds:.1f}" for run in runs), max(run.peak_mib for run in runs)
+        row(" ".join(own) or "default", times, peak, predicted_total(options, own))
+    ratio = min(run.seconds for run in other) / min(run.seconds for run in plain)
+    difference = np.abs(other[0].pixels - plain[0].pixels).max()
+    print(f"\nThe best round takes {ratio:.2f} times the default's. Pixels differ by at most {difference} of 255.")
+
+
+def capped_job(options: argparse.Namespace) -> None:
+    flags = ["--max-memory", options.cap, "-W", str(options.size), "-H", str(options.size)]
+    run = run_job(options, flags, options.model)
+    header(f"{options.model}, {options.steps} steps", "Seconds", "Peak RSS, MiB", "Predicted")
+    row(" ".join(flags), run.seconds, run.peak_mib, predicted_total(options, flags, options.model))
+
+
+def timed_in_turns(options: argparse.Namespace, title: str, stages: dict[str, tuple[Executor, Any]]) -> None:
+    """Prints each stage's buffer, its best time, and that time over the first stage's."""
+    calls = {name: repeatable_call(*given) for name, given in stages.items()}
+    rounds = [[timeit.timeit(call, number=1) for call in calls.values()] for _ in range(options.rounds)]
+    header(title, "Compute buffer, MiB", "Seconds in each round", "Ratio")
+    for (name, (executor, stage)), times in zip(stages.items(), zip(*rounds, strict=True), strict=True):
+        ratio = min(times) / min(each[0] for each in rounds)
+        buffer = usage_of(executor, [stage]).compute_bytes / MIB
+        row(name, buffer, ", ".join(f"{seconds:.2f}" for seconds in times), f"{ratio:.2f}")
+
+
+def open_sd15(options: argparse.Namespace) -> ModelOnDevice:
+    return ModelOnDevice.open(Model.named(checkpoint(options.cache, "sd15")), DeviceOptions("cpu", "auto", THREADS))
+
+
+def decodes(options: argparse.Namespace) -> None:
+    for precision in ("f32", "f16"):
+        whole, banded, spilled = (open_sd15(options) for _ in range(3))
+        whole.backend.band_pixels = None
+        stage = VaeStage(whole.model.architecture, precision, 64, 64)
+        stages = {"whole": (whole.executor(), stage), "in bands": (banded.executor(), stage)}
+        if precision == "f32":
+            stages["spilling"] = spilled.executor(), replace(stage, spill_above=16 * MIB)
+        timed_in_turns(options, f"A decode at 512 in {precision}", stages)
+
+
+def streamed_steps(options: argparse.Namespace) -> None:
+    resident, streaming = open_sd15(options), open_sd15(options)
+    stage = DenoiserStage(resident.model.architecture, "f32", 1, 64, 64, (DenoiserCall(77, True),))
+    stages = {"resident": (resident.executor(), stage), "streamed": (streaming.executor(), replace(stage, resident=0))}
+    timed_in_turns(options, "An SD 1.5 step at 512", stages)
 
 
 def types(options: argparse.Namespace) -> None:
@@ -112,8 +179,6 @@ def types(options: argparse.Namespace) -> None:
 
 def measure_growth(work: Work) -> float:
     """The MiB by which RSS peaks above its level before loading, while a network loads and runs."""
-    import impasto.reports.op_times  # noqa: F401  (code is not part of the growth)
-
     open_backend("cpu")
     [before] = own_kib("status", "VmRSS")
     Impasto().load(work)()
@@ -178,9 +243,11 @@ def buffers(options: argparse.Namespace) -> None:
 
 
 CHECKS = {
-    "job": lambda options: whole_job(options, []),
-    "capped-job": lambda options: whole_job(options, ["--max-memory", "2GiB"]),
-    "quantised-job": quantised_job,
+    "capped-job": capped_job,
+    "streamed-job": lambda options: compared_jobs(options, ["--max-memory", "512MiB"]),
+    "quantised-job": lambda options: compared_jobs(options, ["--type", "q8_0", "--max-memory", "1.5GiB"]),
+    "decodes": decodes,
+    "streamed-steps": streamed_steps,
     "types": types,
     "growth": growth,
     "steps": steps,
@@ -192,7 +259,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="+", choices=CHECKS)
     parser.add_argument("--steps", type=int, default=20, help="of a whole job")
-    parser.add_argument("--rounds", type=int, default=2, help="of quantised-job")
+    parser.add_argument("--rounds", type=int, default=2, help="of whatever is timed in turns")
+    parser.add_argument("--model", default="sd15", help="of capped-job: sd15, sdxl, or klein as cpu_files.py names it")
+    parser.add_argument("--size", type=int, default=512, help="of capped-job")
+    parser.add_argument("--cap", default="512MiB", help="of capped-job")
     parser.add_argument("--cache", type=Path, default=CACHE, help="where the seeded checkpoint is kept")
     options = parser.parse_args()
     print(open_backend("cpu", threads=THREADS).description)

@@ -33,6 +33,29 @@ struct Lanes {
   Index first, first_row, begin, end;
 };
 
+// Exchanges the upper `Bits` of each pair in `a` with the lower in `b`.
+template <int Bits>
+void exchange(std::uint64_t& a, std::uint64_t& b) {
+  const std::uint64_t difference = (a >> Bits ^ b) & (Bits == 16 ? 0x0000ffff0000ffff : 0xffffffff);
+  a ^= difference << Bits;
+  b ^= difference;
+}
+
+// One chunk of four outputs' 16-bit weights, as 4 x 4 transposes within words. Streamed weights are packed at every
+// step, and moving them one by one would take longer than reading them.
+template <Index Taps>
+void pack_four(const void* rows, Index row_step, void* lanes, Index width) {
+#pragma GCC unroll 36
+  for (Index at = 0; at < kChunk * Taps; at += 4) {
+    std::uint64_t w[4];
+    for (Index n = 0; n < 4; ++n) std::memcpy(&w[n], static_cast<const char*>(rows) + 2 * (n * row_step + at), 8);
+    exchange<16>(w[0], w[1]), exchange<16>(w[2], w[3]), exchange<32>(w[0], w[2]), exchange<32>(w[1], w[3]);
+    for (Index n = 0; n < 4; ++n) {
+      std::memcpy(static_cast<char*>(lanes) + 2 * ((at + n) % Taps * kChunk + (at + n) / Taps) * width, &w[n], 8);
+    }
+  }
+}
+
 template <class Element, Index Taps>
 void pack_panel(const void* context, Index panel, float*) {
   const Job& job = *static_cast<const Job*>(context);
@@ -46,6 +69,13 @@ void pack_panel(const void* context, Index panel, float*) {
       for (Index lane = begin; lane < end; ++lane) {
         const Element* from = static_cast<const Element*>(job.rows) + ((first_row + lane) * inputs + input) * Taps;
         Element* to = static_cast<Element*>(job.packed) + panel * panel_size(job.layout) + input * Taps * width;
+        if (sizeof(Element) == 2 && lane + 4 <= end && count % kChunk == 0) {
+          for (Index i = 0; i < count; i += kChunk) {
+            pack_four<Taps>(from + i * Taps, inputs * Taps, to + i * Taps * width + first + lane, width);
+          }
+          lane += 3;
+          continue;
+        }
         for (Index i = 0; i < count; ++i) {
           for (Index tap = 0; tap < Taps; ++tap) to[(tap * kChunk + i) * width + first + lane] = *from++;
         }

@@ -18,7 +18,7 @@ LIMITS = [
     ("sdxl", "unet", 384, 40),
     ("sdxl", "unet", 512, 64),
     ("sdxl", "unet", 1024, 210),
-    ("sd15", "vae", 512, 540),
+    ("sd15", "vae", 512, 272),
 ]
 
 
@@ -77,11 +77,15 @@ def test_a_whole_job_holds_all_weights_and_the_largest_buffer_and_reads_none(imp
 def test_a_cap_shows_what_is_given_up_or_the_least_that_fits(impasto):
     capped = impasto("memory", "-m", "sd15", "--max-memory", "2GiB", *CPU, "--json")
     assert capped.json["total_bytes"] <= 2 << 30 and "released when its stage ends" in capped.err
+    streamed = impasto("memory", "-m", "sd15", "--max-memory", "512MiB", *CPU, "--json")
+    assert 460 * MIB < streamed.json["total_bytes"] <= 512 * MIB and "read from the file" in streamed.err
     assert "needs at least" in impasto.refused("memory", "--max-memory", "1MiB", *CPU)
 
 
 def test_the_plot_shows_the_plan_and_marks_its_peak(impasto):
-    found = impasto.json("memory", "-m", "sd15", "--network", "vae", "--plot", "plan.png", *CPU)
+    found = impasto.json(
+        "memory", "-m", "sd15", "--network", "vae", "-W", "128", "-H", "128", "--plot", "plan.png", *CPU
+    )
     with Image.open(found["plot"]) as image:
         red, green, blue = np.asarray(image, np.int16)[150:770, 100:1560].transpose(2, 0, 1)
     filled = np.ptp([red, green, blue], axis=0) > 40

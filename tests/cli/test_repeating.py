@@ -13,7 +13,6 @@ from support.checkpoints import tiny_file
 from support.pipelines import blots
 
 from impasto import Pipeline
-from impasto.pipeline.layout import MemorySavings
 from impasto.pipeline.png_text.syntax import parse_parameters
 
 CPU = ("--device", "cpu", "-t", "1")
@@ -125,15 +124,12 @@ def test_retouching_keeps_a_pictures_size(impasto, recorded, size):
     assert pixels.shape[:2] == size[::-1] and np.array_equal(pixels[8:], np.asarray(blots(*size))[8:])
 
 
-def test_precision_and_tiles_are_recorded_and_repeated(impasto, monkeypatch):
-    flags = ("a", "-W", "320", "-H", "32", "--steps", "1", "-s", "1", "--precision", "f32")
-    plain = made(impasto, *flags)[0]
-    with monkeypatch.context() as short_of_memory:
-        short_of_memory.setattr("impasto.pipeline.fitting.MemorySavings", lambda: MemorySavings(tile=32))
-        tiled, fields, _ = made(impasto, *flags, "-o", "first.png")
-    assert (fields["Precision"], fields["VAE tile cells"]) == ("f32", "32") and not np.array_equal(tiled, plain)
+def test_precision_is_recorded_and_repeated(impasto):
+    flags = ("a", "-W", "32", "-H", "32", "--steps", "1", "-s", "1", "--precision", "f16")
+    first, fields, _ = made(impasto, *flags, "-o", "first.png")
+    assert fields["Precision"] == "f16"
     again, repeated, _ = made(impasto, "--from", "first.png")
-    assert np.array_equal(again, tiled) and repeated == fields
+    assert np.array_equal(again, first) and repeated == fields
     record("Precision: fp8")
     assert "made in fp8, not" in made(impasto, "--from", "old.png")[2]
 

@@ -205,7 +205,7 @@ def compute_bytes(backend, network, pixels):
     [
         *[(network, *column) for network in ("sd15", "sdxl") for column in ((256, 22), (384, 40), (512, 64))],
         ("sdxl", 1024, 210),
-        ("vae", 512, 540),
+        ("vae", 512, 540),  # whole; test_bands.py has it in bands
     ],
 )
 def test_winograd_keeps_to_its_memory_limit_and_needs_no_more_than_im2col(network, pixels, limit):

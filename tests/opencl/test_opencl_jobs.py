@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
+from support.bands import banded_error, overlaid, spilled
 from support.opencl import H100, PHONE, recorded_allocations
 from support.running import LIMITS, random_inputs, random_tensors, relative_error, run_graph
 
@@ -18,11 +20,13 @@ from impasto.backends.weight_store import weight_uses
 from impasto.errors import OutOfMemoryError
 from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.graph.builder import Builder
+from impasto.graph.ops import Conv, Linear
 from impasto.graph.plan import make_plan
 from impasto.models.config import VaeConfig
 from impasto.models.vae import vae_decoder
 from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
 from impasto.runtime.planner import Planner
+from impasto.tensors.quantised import quantised
 from impasto.tensors.stored import ArrayTensor
 
 MIB = 1 << 20
@@ -85,6 +89,25 @@ def test_weights_and_arena_are_cut_to_the_largest_allocation(device):
     assert max(sizes) <= limit < 2 * 96 * 400
 
 
+@pytest.mark.parametrize("cut", [overlaid, spilled])
+def test_bands_and_streamed_weights_give_the_whole_result(backend, cut):
+    def plain(op):
+        return "direct plain" if isinstance(op, Conv | Linear) else backend.kernels(op, "f32")[0]
+
+    for seed in range(2):
+        assert banded_error(backend, cut, seed, kernel=plain, streamed=lambda op: True) < 2e-5
+
+
+def test_a_streamed_weight_may_be_in_pieces(device):
+    backend, g = OpenClBackend(device), Builder()
+    graph = g.graph(out=g.activate(g.linear("wide", g.linear("first", g.input("x", 1, 5, 8), 64), 600), "geglu"))
+    tensors = quantised(random_tensors(graph, dtype=np.float16), "q8_0")
+    want = run_graph(ReferenceBackend(), graph, tensors, random_inputs(graph))["out"]
+    with mock.patch("impasto.backends.opencl.packing._PIECE_BYTES", 1 << 14):
+        got = run_graph(backend, graph, tensors, random_inputs(graph), streamed=lambda op: True)["out"]
+    assert relative_error(got, want) < LIMITS["f16"]
+
+
 def test_a_value_that_no_buffer_holds_is_refused(device):
     with pytest.raises(OutOfMemoryError, match="smaller size"):
         assert_decodes(OpenClBackend(replace(device, largest_allocation=32 << 10)))
@@ -115,7 +138,7 @@ def test_the_compute_buffer_meets_the_cpus_limits(chip):
         key: DenoiserStage(ARCHITECTURES[key[0]], "f32", 1, key[1] // 8, key[1] // 8, (DenoiserCall(77, False),))
         for key in limits
     }
-    limits["sd15", "vae"], stages["sd15", "vae"] = 540, VaeStage(ARCHITECTURES["sd15"], "f32", 64, 64)
+    limits["sd15", "vae"], stages["sd15", "vae"] = 320, VaeStage(ARCHITECTURES["sd15"], "f32", 64, 64)
     for key, stage in stages.items():
         plan = Planner(OpenClBackend(chip)).plan(stage).plan
         assert plan.arena_bytes - plan.conditioning_bytes <= limits[key] * MIB, key

@@ -17,7 +17,6 @@ from support.pipelines import PROMPT, QUICK, Watch, assert_same_picture, draw, l
 
 import impasto
 from impasto import DeviceError, ImpastoError, ModelError, Note, Picture, Pipeline, Progress, RequestError, Upscaler
-from impasto.pipeline.layout import MemorySavings
 from impasto.pipeline.png_text.fields import Made
 from impasto.pipeline.png_text.syntax import parse_parameters
 from impasto.pipeline.png_text.write import parameters_text
@@ -220,5 +219,5 @@ def test_any_settings_are_settled_or_refused_briefly(pipe, changes):
     else:
         settled = order.settings
         assert all(side > 0 and side % 8 == 0 for size in settled.sizes for side in size)
-        text = parameters_text(Made(setup_of(pipe), order, 1, MemorySavings(), JobHashes({})))
+        text = parameters_text(Made(setup_of(pipe), order, 1, JobHashes({})))
         assert parse_parameters(text)[2]["Steps"] == str(settled.steps)

@@ -102,7 +102,7 @@ def test_the_encoder_is_fitted_into_the_least_memory_with_the_rest():
     with load(None, "cpu", max_memory=f"{least}MiB") as pipe:
         watch = Watch(pipe)
         result = pipe.generate(PROMPT, **settings)
-    assert any("the VAE works in tiles" in note for note in result.notes)
+    assert any("run in bands" in note for note in result.notes)
     assert watch.peak_bytes + watch.backend.fixed_scratch_bytes + watch.backend.reserve_bytes <= least << 20
 
 

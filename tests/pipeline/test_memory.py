@@ -1,17 +1,22 @@
 """Fitting a job under max_memory, freeing, and carrying on after a failure."""
 
+import errno
 import gc
 import itertools
+import os
 import re
+import shutil
+import threading
 import weakref
 from functools import cache, partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from support.checkpoints import tiny_file
-from support.internals import executor_of, loaded_weights, setup_of
-from support.pictures import describe
+from support.internals import bound_stages, executor_of, loaded_weights, setup_of
+from support.loras import write_lora
 from support.pipelines import (
     CARD,
     HOST_CUDA,
@@ -19,15 +24,15 @@ from support.pipelines import (
     QUICK,
     Watch,
     assert_same_picture,
+    blots,
     build_engine,
-    difference,
     draw,
     force_savings,
     load,
     on_every_device,
 )
 
-from impasto import ImpastoError, OutOfMemoryError, Progress
+from impasto import ImpastoError, ModelError, OutOfMemoryError, Progress
 from impasto.engines.available import AvailableEngines
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.fitting import fit
@@ -36,6 +41,8 @@ from impasto.pipeline.layout import MemorySavings, lay_out
 from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.request import Request
 from impasto.pipeline.settings import settle
+from impasto.reports.dry_run import dry_run
+from impasto.reports.memory import report_memory
 from impasto.runtime.executor import Executor
 
 
@@ -43,42 +50,34 @@ def fitter(setup, **request):
     """From a cap to what the job would do under it."""
     settings = settle(Request(**request), setup.model)
     layouts = cache(partial(lay_out, setup, settings, [77, 77], AvailableEngines()))
-    return partial(fit, setup, Executor(setup.planner, setup.model.tensors), settings, layouts, within_free=False)
-
-
-def descend(fit_under):
-    """Each fit in turn, as the cap falls to just under the one before."""
-    fits = [fit_under(None)]
-    while True:
-        try:
-            fits.append(fit_under(fits[-1].usage.total_bytes - 1))
-        except OutOfMemoryError:
-            return fits
+    return partial(fit, Executor(setup.planner, setup.model.tensors), settings, layouts, within_free=False)
 
 
 def given_up(savings):
     return [name for name, value in vars(savings).items() if value != getattr(MemorySavings, name)]
 
 
-def test_what_costs_only_time_is_given_up_first():
+def test_a_falling_cap_costs_only_time_and_keeps_resident_what_it_can():
     setup = ModelOnDevice.open(Model.named("sd15"), DeviceOptions("cpu", "f32", threads=2))
-    fits = descend(fitter(setup, batch_size=2))
-    order = list(dict.fromkeys(name for each in fits for name in given_up(each.layout.savings)))
-    assert order[:5] == ["release", "most_images", "in_turn", "hoisted", "narrow"]
-    assert fits[0].notes == []
-    for each in fits[1:]:
-        savings, (note,) = each.layout.savings, each.notes
-        assert ("changes the picture" in note) == bool(savings.narrow or savings.tile)
-        assert note.count(";") == len(given_up(savings)) - 1
+    fit_under, shares = fitter(setup), []
+    assert fit_under(None).notes == []
+    for mebibytes, wanted in ((2000, ""), (1024, "streamed"), (512, "streamed"), (350, "streamed spill_above")):
+        fitted = fit_under(mebibytes << 20)
+        savings, (note,) = fitted.layout.savings, fitted.notes
+        assert [name for name in given_up(savings) if name in ("streamed", "spill_above")] == wanted.split()
+        assert ("read from the file" in note, "temporary file" in note) == (savings.streamed, "spill" in wanted)
+        assert 0.9 * (mebibytes << 20) < fitted.usage.total_bytes <= mebibytes << 20
+        assert {stage.precision for stage in fitted.layout.stages} == {"f32"}
+        shares.append(savings.share("unet"))
+    assert shares == sorted(shares, reverse=True) and 0.4 < shares[1] < 0.6
 
 
-def test_tiles_come_last_and_shrink():
-    setup = ModelOnDevice.open(Model.named(None), DeviceOptions("cpu", "f32", threads=2))
-    all_savings = [each.layout.savings for each in descend(fitter(setup, width=1024, height=1024))]
-    tiles = [savings.tile for savings in all_savings if savings.tile]
-    assert tiles == sorted(tiles, reverse=True)
-    assert tiles[-1] < tiles[0] < 128
-    assert next(savings for savings in all_savings if savings.narrow).tile is None
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["sdxl", "flux2-klein-4b"])
+def test_large_models_fit_a_phone_at_1024(name):
+    setup = ModelOnDevice.open(Model.named(name), DeviceOptions("cpu", "f32", threads=2))
+    job = dry_run(setup, Request(width=1024, height=1024), max_memory="1.5GiB")
+    assert report_memory(job).usage.total_bytes <= 1536 << 20
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu", HOST_CUDA])
@@ -91,15 +90,53 @@ def test_sacrifices_of_time_leave_the_picture(device, monkeypatch):
             assert_same_picture(draw(pipe, **settings), want)
 
 
-@pytest.mark.parametrize(("savings", "limit"), [({"narrow": True}, 0.5), ({"tile": 24}, 8)], ids=str)
-def test_the_other_sacrifices_change_it_a_little(savings, limit, monkeypatch):
-    settings = {"prompt": "a green triangle on a white background", "width": 256, "height": 224, "steps": 6}
-    with load(None, "cpu") as pipe:
-        want = draw(pipe, cfg_scale=7, **settings)
-        force_savings(monkeypatch, **savings)
-        got = draw(pipe, cfg_scale=7, **settings)
-    assert 0 < difference(got, want) < limit
-    assert describe(got[0]) == describe(want[0])
+@pytest.mark.parametrize("device", ["cpu", HOST_CUDA, CARD])
+def test_spilling_leaves_the_picture(device, monkeypatch):
+    settings = {"image": blots(40, 56), "width": 40, "height": 56, "strength": 0.5}
+    with load(None, device, precision="f32") as pipe:
+        want = draw(pipe, **settings)
+        force_savings(monkeypatch, spill_above=1 << 15)
+        assert np.abs(draw(pipe, **settings) - want.astype(int)).max() <= 1
+        plans = (executor_of(pipe)[stage].planned.plan for stage in bound_stages(pipe))
+        assert sum(routine.spill_bytes > 0 for plan in plans for routine in plan.routines.values()) == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"type": "q4_0"}, {"precision": "bf16"}], ids=str)
+def test_streaming_gives_the_same_bits_with_and_without_a_lora(options, monkeypatch, tmp_path):
+    with load(tiny_file("sd15"), "cpu", **options) as pipe:
+        lora = write_lora(tmp_path / "style.safetensors", setup_of(pipe).model.architecture)
+        jobs = [{"width": 24, "height": 16, "loras": loras} for loras in (None, {lora: 1.0})]
+        wants = [draw(pipe, **job) for job in jobs]
+        resident = sum(weights.nbytes for weights in loaded_weights(pipe))
+    assert not np.array_equal(*wants)
+    with load(tiny_file("sd15"), "cpu", **options) as pipe:
+        force_savings(monkeypatch, streamed=True, resident=(("unet", 0.25),))
+        for job, want in zip(jobs, wants, strict=True):
+            assert np.array_equal(draw(pipe, **job), want)
+        assert sum(weights.nbytes for weights in loaded_weights(pipe)) < resident / 3
+
+
+def test_a_model_that_is_replaced_while_it_streams_stops_the_job(monkeypatch, tmp_path):
+    path = shutil.copy(tiny_file("sd15"), tmp_path / "model.safetensors")
+
+    def touch(event):
+        if isinstance(event, Progress) and event.task.startswith("Sampling") and event.done:
+            os.utime(path, (0, 0))
+
+    force_savings(monkeypatch, streamed=True)
+    with load(path, "cpu") as pipe, pytest.raises(ModelError, match="has changed since it was opened"):
+        draw(pipe, width=16, height=16, on_event=touch)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("impasto-weights")]
+
+
+def test_a_spill_that_cannot_be_written_names_the_folder(monkeypatch):
+    def full(**options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    force_savings(monkeypatch, spill_above=1 << 15)
+    monkeypatch.setattr("impasto.backends.moves.tempfile", SimpleNamespace(TemporaryFile=full))
+    with load(None, "cpu") as pipe, pytest.raises(OutOfMemoryError, match=r"No space left.*set IMPASTO_HOME"):
+        draw(pipe)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -109,8 +146,10 @@ def test_tiles_of_a_local_function_join_exactly(seed):
     tile = tuple(np.minimum(cells, random.integers(9, 50)))
     image = random.standard_normal((*cells, 2), np.float32)
     large = image.repeat(4, 0).repeat(4, 1)
-    np.testing.assert_allclose(in_tiles(lambda x: x.repeat(4, 0).repeat(4, 1), image, tile, 1, 4), large, atol=1e-5)
-    np.testing.assert_allclose(in_tiles(lambda x: x[::4, ::4], large, tile, 4, 1), image, atol=1e-5)
+    np.testing.assert_allclose(
+        in_tiles(lambda x: x.repeat(4, 0).repeat(4, 1), image, tile, 1, 4, overlap=8), large, atol=1e-5
+    )
+    np.testing.assert_allclose(in_tiles(lambda x: x[::4, ::4], large, tile, 4, 1, overlap=8), image, atol=1e-5)
 
 
 @on_every_device
@@ -160,9 +199,9 @@ def test_a_limit_on_one_buffer_is_met_or_named(monkeypatch):
     monkeypatch.setattr(setup.backend, "largest_allocation", largest // 2)
     fitted = fitter(ModelOnDevice.open(setup.model, setup.options, setup.backend), width=512, height=512)(None)
     assert fitted.usage.largest_bytes <= largest // 2
-    assert given_up(fitted.layout.savings) == ["tile"]
+    assert given_up(fitted.layout.savings) == ["spill_above"]
     assert fitted.notes[0].startswith("The job would need one buffer of")
-    monkeypatch.setattr(setup.backend, "largest_allocation", 1 << 16)
+    monkeypatch.setattr(setup.backend, "largest_allocation", 1 << 17)
     with pytest.raises(OutOfMemoryError, match=r"one buffer of .* reference allows 0\.1 MiB\. Choose a smaller size"):
         fitter(ModelOnDevice.open(setup.model, setup.options, setup.backend), width=64, height=64)(None)
 

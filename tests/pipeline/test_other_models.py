@@ -150,10 +150,10 @@ def test_taesd_decodes_and_previews(device):
     assert np.array_equal(np.stack(result.images), got("sd15", device))
 
 
-def test_taesd_in_tiles(monkeypatch):
-    whole = got("sd15", taesd=taesd_file(), width=320)
-    force_savings(monkeypatch, tile=32)
-    assert 0 < difference(got("sd15", taesd=taesd_file(), width=320), whole) < 1
+def test_taesd_in_bands(monkeypatch):
+    whole = got("sd15", taesd=taesd_file())
+    force_savings(monkeypatch, spill_above=1 << 17)
+    assert_same_picture(got("sd15", taesd=taesd_file()), whole)
 
 
 def test_the_cheap_preview_shows_the_picture():

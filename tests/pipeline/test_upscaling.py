@@ -80,17 +80,17 @@ def test_another_scale_transparency_and_parameters():
         network.upscale(picture)
 
 
-def test_a_cap_shrinks_the_tiles():
+def test_a_cap_is_met_with_bands_and_the_same_tiles():
     picture, events = blots(200, 200), []
     with upscaler("compact", 4) as network:
         want = np.asarray(network.upscale(picture))
         cap = usage_of(executor_of(network), list(bound_stages(network)), 800 * 800).total_bytes - 1
     with upscaler("compact", 4, max_memory=cap) as network:
         assert_same_picture(np.asarray(network.upscale(picture, on_event=events.append)), want)
-    assert events[0].text.endswith("so the upscaler's tiles are at most 192 pixels.")
+    assert events[0].text.endswith("run in bands and are kept in a temporary file.")
 
 
-def test_a_cap_that_no_tile_fits():
+def test_a_cap_that_nothing_fits():
     with upscaler(max_memory="1MiB") as network, pytest.raises(OutOfMemoryError, match="needs at least"):
         network.upscale(blots(16, 16))
 

@@ -7,6 +7,7 @@ from impasto.graph.builder import Builder
 from impasto.graph.graph import Graph
 from impasto.graph.passes.hoist import hoist
 from impasto.graph.values import Rate
+from impasto.models.blocks import attention, res_block
 from impasto.models.flux import FluxConfig, flux
 from impasto.models.transformer import Rotary
 from impasto.models.z_image import ZImageConfig, z_image
@@ -102,3 +103,30 @@ def small_transformers(images=1, size=16, heads=2, tokens=11, text=5):
         "flux2": flux(second, images, tokens, text),
         "z-image": z_image(ZImageConfig(width, 2 * width, 1, 1, 8, 16, 8, rotary), images, tokens, text),
     }
+
+
+def picture_network(seed, steps=7):
+    """One picture of any size through the blocks of VAEs and upscalers, in any order, with skips between them."""
+    draw, g = random.Random(seed), Builder()
+    values = [g.conv("first", g.input("x", 1, draw.randint(9, 26), draw.randint(2, 7), 3), 8)]
+    for step in range(steps):
+        x, name, channels = values[-1], f"op{step}", draw.choice([4, 8, 16])
+        height, width = x.shape[1:3]
+        earlier = draw.choice([value for value in values if value.shape[:3] == x.shape[:3]])
+        match draw.randrange(8):
+            case 0 | 1 if height < 30:
+                larger = g.upsample(x, 2 * height - (draw.random() < 0.2), 2 * width)
+                y = res_block(g / name, g.conv(name, larger, 16), None, 8, 2, 1e-3) if step % 2 else larger
+            case 2 if min(height, width) > 3:
+                y = g.conv(name, x, channels, stride=2, pad=draw.randint(0, 1))
+            case 3:
+                y = g.rectify(g.conv(name, g.concat(earlier, x), channels), 0.2)
+            case 4 if earlier.shape == x.shape:
+                y = g.add_scaled(earlier, x, 0.5)
+            case 5 if height * width < 200:
+                normed = g.group_norm(name, x, 2, 1e-3)
+                y = g.add(x, attention(g / name, normed, normed, heads=1))
+            case _:
+                y = res_block(g / name, x, None, channels, 2, 1e-3)
+        values.append(y)
+    return g.graph(out=g.conv("last", values[-1], 3))

@@ -5,6 +5,7 @@ import numpy as np
 from impasto.graph.passes import optimise
 from impasto.graph.passes.formats import assign_formats
 from impasto.graph.plan import make_plan
+from impasto.graph.ring import with_ring
 from impasto.tensors.stored import ArrayTensor, formats_of
 
 # Relative L2 error of one network call against float32.
@@ -43,8 +44,11 @@ def in_formats(backend, graph, tensors):
     return assign_formats(graph, formats_of(tensors or {}, backend.weight_formats))
 
 
-def run_graph(backend, graph, tensors, inputs, precision="f32", *, passes=True, kernel=None):
-    """The graph's outputs by name. `kernel(op)` picks a kernel; the default is the back end's."""
+def run_graph(backend, graph, tensors, inputs, precision="f32", *, passes=True, kernel=None, streamed=None):
+    """The graph's outputs by name. `kernel(op)` picks a kernel; the default is the back end's.
+
+    `streamed(op)` says whether an op's weights are streamed.
+    """
     graph = in_formats(backend, graph, tensors)
     if passes:
         graph = optimise(graph, lambda op: backend.accepts(op, precision))
@@ -54,6 +58,9 @@ def run_graph(backend, graph, tensors, inputs, precision="f32", *, passes=True, 
         return name, backend.scratch_bytes(op, name, precision)
 
     plan = make_plan({"main": graph}, backend.storage(precision), choose, chunk_bytes=backend.largest_allocation)
+    if streamed:
+        ops = (op for op in graph.ops if op.weights and streamed(op))
+        plan = with_ring(plan, {op: backend.weights_bytes([op], precision, tensors) for op in ops})
     with backend.active():
         backend.resize_arena(plan.arena_bytes)
         program = backend.bind(plan, backend.load(tensors, precision))

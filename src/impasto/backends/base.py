@@ -76,6 +76,8 @@ class Backend(ABC):
     weight_formats: Collection[WeightFormat] = ()  # the formats that it keeps as stored; others become floats
     runs_only_engines = False  # whether a denoiser runs compiled whole, by another library, and so needs an engine
     largest_allocation: int | None = None  # where a device limits one buffer: plans are cut to it
+    streams = False  # whether its programs fill slots, so that weights need not be resident
+    band_pixels: int | None = None  # the smallest band that keeps it busy; with None, bands are cut only to spill
 
     # Planning. None of it allocates or touches the device.
 
@@ -108,6 +110,10 @@ class Backend(ABC):
     def weights_bytes(self, ops: Iterable[Op], precision: Precision, tensors: Tensors | None) -> int:
         """What these ops' weights take once packed in their formats. Without `tensors`, floats count as float16."""
 
+    def staging_bytes(self, plan: Plan, reading_bytes: int) -> int:
+        """What a plan's moves take outside the arena, if the host reads a streamed tensor in `reading_bytes`."""
+        return reading_bytes
+
     # Memory.
 
     @abstractmethod
@@ -135,7 +141,10 @@ class Backend(ABC):
 
     @abstractmethod
     def bind(self, plan: Plan, weights: Weights) -> Program:
-        """Pack, compile and capture all that the plan needs, so that running it does none of that."""
+        """Pack, compile and capture all that the plan needs, so that running it does none of that.
+
+        Only streamed weights are left for later: each run reads them from the store's tensors.
+        """
 
     def upload(self, array: NDArray[np.float32]) -> Array:
         return array

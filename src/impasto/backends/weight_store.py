@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from itertools import accumulate
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from impasto.backends.base import Weights
 from impasto.errors import ModelError
 from impasto.graph.ops import Linear, Op
+from impasto.graph.plan import Plan
 from impasto.graph.weight import Weight
 from impasto.tensors.stored import Tensors, differs
 
@@ -41,6 +43,12 @@ def weight_uses(ops: Iterable[Op]) -> list[WeightUse]:
     return list(dict.fromkeys(WeightUse.of(op, weight) for op in ops for weight in op.weights.values()))
 
 
+def slot_offsets(op: Op, offset: int, nbytes: Callable[[WeightUse], int]) -> dict[WeightUse, int]:
+    """Where each of a streamed op's weights lies, from `offset` on. Vectors come first, which keeps them aligned."""
+    uses = sorted(weight_uses([op]), key=lambda use: len(use.weight.shape))
+    return dict(zip(uses, accumulate(map(nbytes, uses), initial=offset), strict=False))
+
+
 UnitT = TypeVar("UnitT", bound=PackingUnit)
 PlaceT = TypeVar("PlaceT")
 
@@ -62,13 +70,16 @@ class WeightStore(Weights, Generic[UnitT, PlaceT]):
         new = [unit for unit in self._units(ops) if unit not in self._places]
         if not new:
             return
-        for unit in new:
-            if problem := _mismatch(unit, self.tensors):
-                raise ModelError(problem)
+        self._check(new)
         places, nbytes = self._allocate(new)
         self._fill(places, None)
         self._places |= places
         self._nbytes += nbytes
+
+    def prepare(self, plan: Plan, without: Collection[Op] = ()) -> None:
+        """Pack the plan's resident weights, and check the streamed ones, so that no run finds a fault in them."""
+        self._check(self._units(call.op for call in plan.calls() if call.weights_offset is not None))
+        self.pack(op for op in plan.resident_ops() if op not in without)
 
     def replace(self, tensors: Tensors) -> bool:
         old = self.tensors
@@ -83,6 +94,11 @@ class WeightStore(Weights, Generic[UnitT, PlaceT]):
         if changed:
             self._fill(changed, old)
         return True
+
+    def _check(self, units: Iterable[UnitT]) -> None:
+        for unit in units:
+            if problem := _mismatch(unit, self.tensors):
+                raise ModelError(problem)
 
     @abstractmethod
     def _units(self, ops: Iterable[Op]) -> Iterable[UnitT]:

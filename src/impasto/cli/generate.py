@@ -245,7 +245,6 @@ def _load(repeat: "Repeat | None", **options: Any) -> "BatchPipeline":
             raise
         # This device may lack the recorded precision. Its own is then the closest, and a note says so.
         pipeline = BatchPipeline.load(**{**options, **repeat.options, "precision": options["precision"]})
-    pipeline.repeat_savings(repeat.savings)
     return pipeline
 
 

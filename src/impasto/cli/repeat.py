@@ -17,7 +17,6 @@ from impasto.checkpoints.usual_folders import Kind
 from impasto.errors import RequestError
 from impasto.pipeline.events import Note, OnEvent, Progress
 from impasto.pipeline.images.read import read_picture
-from impasto.pipeline.layout import MemorySavings
 from impasto.pipeline.model import Model
 from impasto.pipeline.png_text.embedded import read_sidecar
 from impasto.pipeline.png_text.recipe import Recipe
@@ -33,7 +32,6 @@ _RECORD_VAES = ("Impasto", "ComfyUI")  # these never use a VAE beside the checkp
 class Repeat:
     settings: dict[str, Any]  # the keywords of `generate` that the picture supplies
     options: dict[str, Any]  # those of `load`
-    savings: MemorySavings  # those that changed the picture
     controls: list[str]  # models and pictures in turn, as --control gives them
 
 
@@ -88,9 +86,8 @@ def plan_repeat(recipe: Recipe, given: Mapping[str, Any], on_event: OnEvent) -> 
         **({"model": given["model"]} if "model" in given else {}),
         **restored.values,
     }
-    savings = {field.name: values.pop(field.name) for field in fields(MemorySavings) if field.name in values}
     settings = {field.name: values.pop(field.name) for field in fields(Request) if field.name in values}
-    return Repeat(settings, values, MemorySavings(**savings), controls)
+    return Repeat(settings, values, controls)
 
 
 def for_model(settings: Mapping[str, Any], recipe: Recipe, model: Model, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,23 +4,52 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from impasto.graph.ops import Op
 from impasto.graph.values import Value
 from impasto.graph.weight import Weight
 
 
+class Band(NamedTuple):
+    """Some rows of a picture, from row `first` on. To ops and kernels a band is a value like any other."""
+
+    whole: Value
+    first: int
+
+    @property
+    def start(self) -> int:
+        """The elements of the whole that lie before the band."""
+        return self.first * self.whole.shape[2] * self.whole.channels
+
+
+class Overlay(NamedTuple):
+    """A value written in bands may lie over a donor that is read in bands, if it starts `lead` elements before."""
+
+    donor: Value
+    lead: int
+
+
 @dataclass(frozen=True)
 class Graph:
     ops: tuple[Op, ...]
     outputs: Mapping[str, Value]
+    # The rest is set by the passes in bands.py, for the memory planner.
+    bands: Mapping[Value, Band] = field(default_factory=dict)
+    overlays: Mapping[Value, Overlay] = field(default_factory=dict)
+    spilled: frozenset[Value] = frozenset()  # these lie in a file, and only their bands in memory
+
+    def whole(self, value: Value) -> Value:
+        """The value that this one is a band or a view of, or else itself."""
+        band = self.bands.get(value.root)
+        return band.whole if band else value.root
 
     @property
     def inputs(self) -> list[Value]:
         """The values that are read and that no op of this graph writes."""
-        written = {op.out for op in self.ops}
-        read = [value.root for op in self.ops for value in op.operands.values()] + list(self.outputs.values())
+        written = {self.whole(op.out) for op in self.ops}
+        read = [self.whole(value) for op in self.ops for value in op.operands.values()] + list(self.outputs.values())
         return [value for value in dict.fromkeys(read) if value not in written]
 
     @property

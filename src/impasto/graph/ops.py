@@ -93,6 +93,8 @@ class Conv(Op):
     upsample: bool = False  # fused: the input is enlarged to out's size, as in Pointwise
     image_bias: Value | None = None  # fused: [images, out], added at every pixel
     residual: Value | None = None  # fused: added to the result
+    band: bool = False  # `out` is some rows of a picture, and x has the rows above and below them that the picture has
+    above: int = 0  # for a band: the input's rows, once it is enlarged, that lie above out's
 
     @property
     def flops(self) -> int:
@@ -168,9 +170,16 @@ class GroupNorm(GroupOp):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GroupStats(GroupOp):
-    """A group norm not yet applied: out is float32 [images, 2, channels], and x * out[:, 0] + out[:, 1] is the norm."""
+    """A group norm not yet applied: out is float32 [images, 2, channels], and x * out[:, 0] + out[:, 1] is the norm.
 
-    in_float32 = ("out",)
+    A picture in bands has one such op for each, and they hand on moments: [images, 3, groups], holding the count of
+    pixels, the mean and the variance.
+    """
+
+    in_float32 = ("out", "earlier")
+
+    earlier: Value | None = None  # the moments of the bands before, which count too
+    running: bool = False  # `out` is the moments so far
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from impasto.graph.graph import Graph
 from impasto.graph.ops import Op
+from impasto.graph.placement import Buffer, off_seams, place
 from impasto.graph.values import Precision, Value, aligned
 
 RoutineKey = Hashable  # whoever makes a plan names its routines; back ends only look them up
@@ -22,27 +24,65 @@ class Call:
     kernel: str
     scratch_offset: int
     scratch_bytes: int
+    weights_offset: int | None = None  # where in the arena the op's weights lie, if they are streamed
 
 
-@dataclass
-class Buffer:
-    """A block of the arena that is in use from call `first` to call `last` of its routine, both included."""
+@dataclass(frozen=True)
+class Transfer:
+    """A copy between the arena and a position in the spill file."""
 
-    name: str
+    offset: int
     nbytes: int
-    first: int
-    last: int
-    offset: int = 0
+    position: int
 
-    @property
-    def end(self) -> int:
-        return self.offset + self.nbytes
+
+class Spill(Transfer):
+    """A copy to the file."""
+
+
+class Restore(Transfer):
+    """A copy from the file."""
+
+
+@dataclass(frozen=True)
+class FillSlot:
+    """The filling of a slot with this segment's weights may start, since no earlier call has need of the slot."""
+
+    segment: int
+
+
+@dataclass(frozen=True)
+class AwaitSlot:
+    """The next call needs this segment's weights."""
+
+    segment: int
+
+
+Move = Spill | Restore | FillSlot | AwaitSlot
+
+
+class Streamed(NamedTuple):
+    """The place of one op's weights in a slot."""
+
+    op: Op
+    offset: int
+    nbytes: int
 
 
 @dataclass(frozen=True)
 class Routine:
     calls: tuple[Call, ...]
     buffers: tuple[Buffer, ...]
+    moves: Mapping[int, tuple[Move, ...]] = field(default_factory=dict)  # by the call that they come before
+    segments: tuple[tuple[Streamed, ...], ...] = ()  # the weights that are in a slot together
+    spill_bytes: int = 0
+
+    def steps(self) -> Iterator[Call | Move]:
+        """All that running the routine takes, in order."""
+        for index, call in enumerate(self.calls):
+            yield from self.moves.get(index, ())
+            yield call
+        yield from self.moves.get(len(self.calls), ())
 
     def live_bytes(self) -> list[int]:
         """The bytes of temporaries that are in use during each call."""
@@ -50,6 +90,10 @@ class Routine:
         for buffer in self.buffers:
             changes[buffer.first] += buffer.nbytes
             changes[buffer.last + 1] -= buffer.nbytes
+            if donor := buffer.donor:
+                shared = min(buffer.end, donor.end) - donor.offset
+                changes[buffer.first] -= shared
+                changes[donor.last + 1] += shared
         return list(accumulate(changes[:-1]))
 
 
@@ -91,6 +135,10 @@ class Plan:
         for routine in self.routines.values():
             yield from routine.calls
 
+    def resident_ops(self) -> list[Op]:
+        """The ops whose weights are not streamed."""
+        return [call.op for call in self.calls() if call.weights_offset is None]
+
 
 def make_plan(
     graphs: Mapping[KeyT, Graph],
@@ -105,79 +153,91 @@ def make_plan(
     offsets, floor = {}, 0
     for port in ports:
         nbytes = aligned(port.nbytes(precision))
-        offsets[port] = _off_seams(floor, nbytes, chunk_bytes)
+        offsets[port] = off_seams(floor, nbytes, chunk_bytes)
         floor = offsets[port] + nbytes
 
     routines: dict[RoutineKey, Routine] = {}
     for name, graph in graphs.items():
-        homes = _lifetimes(graph, precision, set(ports))
+        homes = _lifetimes(graph, precision, set(ports), chunk_bytes)
         choices = [choose(op) for op in graph.ops]
         scratch = [Buffer(f"{op.name} scratch", aligned(choices[i][1]), i, i) for i, op in enumerate(graph.ops)]
-        buffers = [*{id(home): home for home in homes.values()}.values(), *(s for s in scratch if s.nbytes)]
-        _place(buffers, floor, chunk_bytes)
+        buffers = [*dict.fromkeys(homes.values()), *(s for s in scratch if s.nbytes)]
+        place(buffers, floor, chunk_bytes)
         offsets.update({value: home.offset for value, home in homes.items()})
+        for value, band in graph.bands.items():
+            if band.whole not in graph.spilled:
+                offsets[value] = offsets[band.whole] + band.start * value.item_bytes(precision)
         calls = (Call(op, choices[i][0], scratch[i].offset, choices[i][1]) for i, op in enumerate(graph.ops))
-        routines[name] = Routine(tuple(calls), tuple(buffers))
+        moves, spill_bytes = _transfers(graph, precision, offsets)
+        routines[name] = Routine(tuple(calls), tuple(buffers), moves, spill_bytes=spill_bytes)
 
     end = max((buffer.end for routine in routines.values() for buffer in routine.buffers), default=floor)
     hoisted = sum(aligned(port.nbytes(precision)) for port in ports if port in conditioning)
     return Plan(precision, routines, offsets, ports, hoisted, end, chunk_bytes)
 
 
-def _lifetimes(graph: Graph, precision: Precision, ports: set[Value]) -> dict[Value, Buffer]:
-    """A buffer for each temporary. An op that works in place takes over the buffer of an input that dies there."""
-    last_read = {value.root: index for index, op in enumerate(graph.ops) for value in op.operands.values()}
+def _lifetimes(graph: Graph, precision: Precision, ports: set[Value], chunk_bytes: int | None) -> dict[Value, Buffer]:
+    """A buffer for each temporary. An op that works in place takes over the buffer of an input that dies there.
+
+    A band lies in its whole's buffer, unless that is spilled. It then has its own, from the call that first touches it.
+    """
+
+    def owner(value: Value) -> Value:
+        return value.root if (whole := graph.whole(value)) in graph.spilled else whole
+
+    last_use = {owner(value): index for index, op in enumerate(graph.ops) for value in (op.out, *op.operands.values())}
     homes: dict[Value, Buffer] = {}
     for index, op in enumerate(graph.ops):
-        if op.out in ports:
+        read, out = [owner(value) for value in op.operands.values()], owner(op.out)
+        for restored in read if graph.spilled else ():
+            if restored not in homes and restored not in ports:
+                homes[restored] = Buffer(restored.name, aligned(restored.nbytes(precision)), index, last_use[restored])
+        if out in ports or out in homes:
             continue
         donor = op.operands.get(op.in_place or "")
         if (
             donor in homes
-            and last_read[donor] == index
-            and donor.shape == op.out.shape
-            and sum(value.root is donor for value in op.operands.values()) == 1
+            and out is op.out
+            and last_use[donor] == index
+            and donor.shape == out.shape
+            and read.count(donor) == 1
         ):
             home = homes[donor]
-            home.nbytes = max(home.nbytes, aligned(op.out.nbytes(precision)))
+            home.nbytes = max(home.nbytes, aligned(out.nbytes(precision)))
         else:
-            home = Buffer(op.name, aligned(op.out.nbytes(precision)), index, index)
-        home.last = last_read.get(op.out, index)
-        homes[op.out] = home
+            home = Buffer(op.name, aligned(out.nbytes(precision)), index, index)
+            if overlay := graph.overlays.get(out):
+                home.lay_over(homes[overlay.donor], aligned(overlay.lead * out.item_bytes(precision)), chunk_bytes)
+        home.last = last_use[out]
+        homes[out] = home
     return homes
 
 
-def _place(buffers: list[Buffer], floor: int, chunk_bytes: int | None) -> None:
-    """Give each buffer the lowest offset that is free for its whole life.
+def _transfers(
+    graph: Graph, precision: Precision, offsets: Mapping[Value, int]
+) -> tuple[dict[int, tuple[Move, ...]], int]:
+    """The moves of the spilled values' bands, and the size of the file, in which values that never meet share bytes."""
+    places: dict[Value, Buffer] = {}
+    touched: dict[Value, tuple[int, bool]] = {}  # each band's first call, and whether that writes it
+    for index, op in enumerate(graph.ops if graph.spilled else ()):
+        for value in (op.out, *op.operands.values()):
+            if (whole := graph.whole(value)) in graph.spilled and value.root in graph.bands:
+                places.setdefault(
+                    whole, Buffer(whole.name, aligned(whole.nbytes(precision)), index, index)
+                ).last = index
+                touched.setdefault(value.root, (index, value is op.out))
+    place(list(places.values()), 0, None)
 
-    No one order is best on every network, and the sizes are too irregular for an exact search, so try largest first
-    and largest area (bytes times calls) first, and keep the smaller result.
-    """
-    orders = (
-        sorted(buffers, key=lambda buffer: -buffer.nbytes),
-        sorted(buffers, key=lambda buffer: -buffer.nbytes * (buffer.last - buffer.first + 1)),
-    )
-    _first_fit(min(orders, key=lambda order: _first_fit(order, floor, chunk_bytes)), floor, chunk_bytes)
-
-
-def _first_fit(buffers: list[Buffer], floor: int, chunk_bytes: int | None) -> int:
-    taken: dict[int, list[tuple[int, int]]] = {}  # call -> the ranges in use during it
-    top = floor
-    for buffer in buffers:
-        life = range(buffer.first, buffer.last + 1)
-        buffer.offset = _off_seams(floor, buffer.nbytes, chunk_bytes)
-        for start, end in sorted({span for index in life for span in taken.get(index, ())}):
-            if buffer.end <= start:
-                break
-            buffer.offset = _off_seams(max(buffer.offset, end), buffer.nbytes, chunk_bytes)
-        for index in life:
-            taken.setdefault(index, []).append((buffer.offset, buffer.end))
-        top = max(top, buffer.end)
-    return top
-
-
-def _off_seams(offset: int, nbytes: int, chunk_bytes: int | None) -> int:
-    """The first offset from this one at which the block lies in one chunk, if any can hold it."""
-    if chunk_bytes is None or not chunk_bytes - offset % chunk_bytes < nbytes <= chunk_bytes:
-        return offset
-    return offset + -offset % chunk_bytes
+    moves: dict[int, tuple[Move, ...]] = defaultdict(tuple)
+    for value, (
+        index,
+        written,
+    ) in touched.items():  # in order of calls, so a call's spill comes before the next's restores
+        band = graph.bands[value]
+        copy = (
+            offsets[value],
+            value.nbytes(precision),
+            places[band.whole].offset + band.start * value.item_bytes(precision),
+        )
+        moves[index + written] += (Spill(*copy) if written else Restore(*copy),)
+    return dict(moves), max((each.end for each in places.values()), default=0)

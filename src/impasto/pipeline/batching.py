@@ -7,7 +7,6 @@ from impasto.checkpoints.lora.apply import LoraUse, apply_loras
 from impasto.engines.profile import MAX_BATCH
 from impasto.errors import ModelError, RequestError
 from impasto.pipeline.events import OnEvent, PassReport
-from impasto.pipeline.layout import MemorySavings
 from impasto.pipeline.loras import LoraSearch
 from impasto.pipeline.model import Model
 from impasto.pipeline.pipeline import Pipeline
@@ -46,10 +45,6 @@ class BatchPipeline(Pipeline):
                 if not checkpoint.architecture.syntax.is_comment(prompt):
                     kept.append(prompt)
             return kept
-
-    def repeat_savings(self, savings: MemorySavings) -> None:
-        """Make the savings of memory that changed an earlier picture, even where there is no need."""
-        self._savings = replace(savings, narrow=savings.narrow and "f16" in self._setup.backend.precisions)
 
     def run_batch(
         self, requests: Sequence[tuple[PreparedRequest, OnEvent]], batch_size: int | None = None

@@ -1,4 +1,4 @@
-"""How much memory a job takes, and what it gives up when there is less."""
+"""How much memory a job takes, and what it gives up when there is less. That is only ever time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,13 +7,15 @@ from typing import Any
 from impasto._units import format_need
 from impasto.errors import EngineError, OutOfMemoryError
 from impasto.pipeline.layout import Layout, MemorySavings
-from impasto.pipeline.model import ModelOnDevice
 from impasto.pipeline.settings import Settings
 from impasto.pipeline.stages import UpscalerStage, VaeStage
 from impasto.runtime.executor import Executor
+from impasto.runtime.stage import Stage
 from impasto.runtime.usage import Limits, Usage, usage_of
 
-_TILES = (128, 96, 64, 48, 32)  # latent cells; below 32, the tiles' colours drift apart
+SPILLING = "the largest layers of pixels run in bands and are kept in a temporary file"
+_HALVINGS = 6  # of the largest buffer, by spilling; bands are then a few rows
+_SHARES = 64  # the steps in which a network's resident share is chosen
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,6 @@ def _phase_usages(executor: Executor, layout: Layout) -> list[Usage]:
 
 
 def fit(
-    setup: ModelOnDevice,
     executor: Executor,
     settings: Settings,
     lay_out: Callable[[MemorySavings], Layout],
@@ -57,7 +58,7 @@ def fit(
 
     steps: list[dict[str, Any]] = []
     tried, wanted = [usage], usage
-    for step in _sacrifices(setup, settings):
+    for step in _sacrifices(executor, settings, layout):
         steps.append(step)
         try:
             layout, usage = attempt(_savings(steps))
@@ -65,18 +66,22 @@ def fit(
             steps.pop()
             continue
         tried.append(usage)
-        if limits.allow(usage):
-            break
-    else:
-        least = min(tried, key=lambda found: (limits.excess(found), found.total_bytes))
-        raise OutOfMemoryError(limits.refusal(settings.sizes[-1], least))
+        spills_more = sum("spill_above" in each for each in steps) > 1
+        if limits.allow(usage) or (spills_more and limits.distance(usage) == limits.distance(tried[-2])):
+            break  # if smaller bands gain nothing, something else is the peak
+    if not limits.allow(usage):
+        raise OutOfMemoryError(limits.refusal(settings.sizes[-1], min(tried, key=limits.distance)))
 
     # An early sacrifice may have been for a phase that was not the problem: take back those that are not needed.
     for step in reversed(steps[:-1]):
         others = [other for other in steps if other is not step]
+        if "release" in step and layout.savings.streamed:  # it leaves the most room for each network's resident share
+            continue
         if limits.allow((without := attempt(_savings(others)))[1]):
             steps, (layout, usage) = others, without
-    described = "; ".join(_described(layout, setup.model.architecture.vae.scale))
+    if layout.savings.streamed:
+        layout, usage = attempt(_most_resident(layout, lambda savings: limits.allow(attempt(savings)[1])))
+    described = "; ".join(_described(layout))
     note = f"{limits.obstacle(wanted)}, so {described}. It now takes {format_need(usage.total_bytes)}."
     overhead = max(phase.overhead_bytes for phase in _phase_usages(executor, layout))
     # Cap the weights that are kept between stages, so that memory stays within the figure in the note.
@@ -87,8 +92,14 @@ def _savings(steps: Sequence[dict[str, Any]]) -> MemorySavings:
     return MemorySavings(**{name: value for step in steps for name, value in step.items()})
 
 
-def _sacrifices(setup: ModelOnDevice, settings: Settings) -> Iterator[dict[str, Any]]:
-    """The savings to try, in order: those that cost only time, then those that change the picture a little."""
+def spill_sizes(executor: Executor, stages: Sequence[Stage]) -> list[int]:
+    """The values of `spill_above` to try for these stages, from the mildest on."""
+    largest = max(executor.plan(stage).plan.largest_bytes for stage in stages)
+    return [largest >> halvings for halvings in range(1, _HALVINGS + 1)]
+
+
+def _sacrifices(executor: Executor, settings: Settings, usual: Layout) -> Iterator[dict[str, Any]]:
+    """The savings to try, in order."""
     yield {"release": True}
     images = settings.batch_size
     while images > 1:
@@ -96,13 +107,33 @@ def _sacrifices(setup: ModelOnDevice, settings: Settings) -> Iterator[dict[str, 
     if settings.guided:
         yield {"in_turn": True}
     yield {"hoisted": False}
-    if setup.precision == "f32" and "f16" in setup.backend.precisions:
-        yield {"narrow": True}
-    cells = max(settings.sizes[-1]) // setup.model.architecture.vae.scale
-    yield from ({"tile": tile} for tile in _TILES if tile < cells)
+    if executor.backend.streams:
+        yield {"streamed": True}
+    of_pixels = [stage for stage in usual.stages if isinstance(stage, VaeStage | UpscalerStage)]
+    yield from ({"spill_above": largest} for largest in spill_sizes(executor, of_pixels))
 
 
-def _described(layout: Layout, scale: int) -> Iterator[str]:
+def _most_resident(layout: Layout, fits: Callable[[MemorySavings], bool]) -> MemorySavings:
+    """The layout's savings, which fit with no weight resident, with as much of each network resident as still fits."""
+    savings = layout.savings
+
+    def keeping(network: str, shares: int) -> MemorySavings:
+        return replace(savings, resident=(*savings.resident, (network, shares / _SHARES)))
+
+    for network in _networks(layout):
+        low, high = (_SHARES, 0) if fits(keeping(network, _SHARES)) else (0, _SHARES)  # `low` fits, and `high` does not
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if fits(keeping(network, middle)) else (low, middle)
+        savings = keeping(network, low)
+    return savings
+
+
+def _networks(layout: Layout) -> list[str]:
+    return list(dict.fromkeys(stage.slots[0].network for stage in layout.stages))
+
+
+def _described(layout: Layout) -> Iterator[str]:
     savings = layout.savings
     if savings.release:
         yield "each network is released when its stage ends"
@@ -112,9 +143,9 @@ def _described(layout: Layout, scale: int) -> Iterator[str]:
         yield "the prompt and the negative run in turn"
     if not savings.hoisted:
         yield "the prompt's keys and values are recomputed at each step"
-    if savings.narrow:
-        yield "activations are kept in 16 bits, which changes the picture slightly"
-    if savings.tile:
-        yield f"the VAE works in tiles of {savings.tile * scale} pixels, which changes the picture slightly"
-    if savings.tile and layout.upscalers:
-        yield f"the upscaler's tiles are {layout.upscalers[0].width}x{layout.upscalers[0].height}"
+    shares = {network: 1 - share for network in _networks(layout) if (share := savings.share(network)) < 1}
+    if shares:
+        listed = ", ".join(f"{network} {share:.0%}" for network, share in shares.items())
+        yield f"weights are read from the file each time they are used ({listed})"
+    if savings.spill_above:
+        yield SPILLING

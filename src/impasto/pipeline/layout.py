@@ -10,7 +10,6 @@ from impasto.engines.choose_engine import Choice, Shape, choose
 from impasto.engines.tuned_kernels import KernelChoices
 from impasto.errors import DeviceError
 from impasto.families.base import DENOISER, VAE, text_role
-from impasto.graph.values import Precision
 from impasto.models.config import TinyVaeConfig
 from impasto.pipeline.devices import without_fp8
 from impasto.pipeline.images.upscale import enlarged_pixels, upscaler_stages
@@ -24,19 +23,19 @@ _UNTUNED = KernelChoices()  # one object, so that stages compare without looking
 
 @dataclass(frozen=True)
 class MemorySavings:
-    """What a job gives up to use less memory. By default, nothing."""
+    """What a job gives up to use less memory. By default, nothing. Each costs time, and none changes the picture."""
 
     release: bool = False  # only one network is in memory at a time
     most_images: int | None = None
     in_turn: bool = False  # the prompt's and the negative's rows run one after the other
     hoisted: bool = True
-    narrow: bool = False  # 16-bit activations where the precision is float32
-    tile: int | None = None  # the VAE's largest side, in latent cells
+    streamed: bool = False  # weights are read from their files as they are needed,
+    resident: tuple[tuple[str, float], ...] = ()  # but for this share of each of these networks'
+    spill_above: int | None = None  # the VAE and the upscaler keep values of more bytes than this in a file
 
-    def joined(self, other: "MemorySavings") -> "MemorySavings":
-        """These savings, and those of the other's that change the picture."""
-        tile = min(filter(None, (self.tile, other.tile)), default=None)
-        return replace(self, narrow=self.narrow or other.narrow, tile=tile)
+    def share(self, network: str) -> float:
+        """The share of the weights that is resident in the stages whose main network this is."""
+        return dict(self.resident).get(network, 0.0) if self.streamed else 1.0
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ def lay_out(
     setup: ModelOnDevice, settings: Settings, rows: Sequence[int], engines: AvailableEngines, savings: MemorySavings
 ) -> Layout:
     """`rows` are the lengths of the sides' contexts: the prompt's parts, and then the negative if it runs."""
-    architecture, precision = setup.model.architecture, _precision(setup, savings)
+    architecture, precision = setup.model.architecture, setup.precision
     size = min(settings.batch_size, savings.most_images or settings.batch_size)
     batches = [min(size, settings.count - first) for first in range(0, settings.count, size)]
     splitter, passes = _BatchSplitter(setup, settings, rows, engines, savings), []
@@ -108,14 +107,15 @@ def lay_out(
 
     def vae(size: tuple[int, int], *, decodes: bool = True, tiny: AuxNetwork[TinyVaeConfig] | None = None) -> VaeStage:
         of = next((each for each in passes if (each.width, each.height) == size), passes[0])
-        height, width = (min(side // architecture.vae.scale, savings.tile or side) for side in size[::-1])
-        own = without_fp8(precision) if tiny else setup.safe_precision(VAE, precision)
-        return VaeStage(architecture, own, height, width, decodes, _tuned(of.choices[0]), tiny)
+        height, width = (side // architecture.vae.scale for side in size[::-1])
+        own = without_fp8(precision) if tiny else setup.safe_precision(VAE)
+        saved = savings.share(tiny.network if tiny else VAE), savings.spill_above
+        return VaeStage(architecture, own, height, width, decodes, _tuned(of.choices[0]), tiny, *saved)
 
     upscalers = []
     if upscaler := _aux_network(settings, "upscaler"):
-        tile = savings.tile and savings.tile * architecture.vae.scale // 2  # in about the memory of the VAE's
-        upscalers = upscaler_stages(upscaler, precision, settings.sizes[0], settings.sizes[1], tile)
+        rounds = upscaler_stages(upscaler, precision, settings.sizes[0], settings.sizes[1], savings.spill_above)
+        upscalers = [replace(stage, resident=savings.share(upscaler.network)) for stage in rounds]
     text = text_stages(setup, settings.clip_skip, rows)
     if refiner := refiner_setup(setup, settings):
         text += text_stages(refiner, settings.clip_skip, rows, REFINER)
@@ -124,7 +124,7 @@ def lay_out(
     return Layout(
         savings=savings,
         batches=batches,
-        text=text,
+        text=[replace(stage, resident=savings.share(stage.network)) for stage in text],
         passes=passes,
         encoders={size: vae(size, decodes=False) for size in encoded},
         first_decoder=vae(settings.sizes[0]) if settings.via_pixels else None,
@@ -171,7 +171,7 @@ class _BatchSplitter:
         setup, scale = self._setup, self._setup.model.architecture.vae.scale
         return DenoiserStage(
             setup.model.architecture,
-            setup.safe_precision(DENOISER, _precision(setup, self._savings)),
+            setup.safe_precision(DENOISER),
             images,
             height // scale,
             width // scale,
@@ -179,6 +179,7 @@ class _BatchSplitter:
             hoisted=self._savings.hoisted and not setup.backend.runs_only_engines,
             wirings=self._wirings,
             previewer=_aux_network(self._settings, "previewer"),
+            resident=self._savings.share(DENOISER),
         )
 
     def _refining(self, refiner: ModelOnDevice, stage: DenoiserStage, width: int, height: int) -> Group:
@@ -187,7 +188,8 @@ class _BatchSplitter:
         if any(choice.images_per_call < stage.images for choice in choices):
             choices = self._choose(width, height, stage.images, AvailableEngines(), None)
         architecture, network, calls = refiner.model.architecture, REFINER.format(DENOISER), self._calls(choices)
-        return Group(replace(stage, architecture=architecture, network=network, calls=calls, wirings=()), choices)
+        own = replace(stage, architecture=architecture, network=network, calls=calls, wirings=())
+        return Group(replace(own, resident=self._savings.share(network)), choices)
 
     def _choose(
         self, width: int, height: int, images: int, among: AvailableEngines, forced: str | None
@@ -219,10 +221,6 @@ def text_stages(setup: ModelOnDevice, clip_skip: int, rows: Sequence[int], namin
         for index, encoder in enumerate(setup.model.architecture.encoders(clip_skip))
         for length in dict.fromkeys(map(encoder.length, rows))
     ]
-
-
-def _precision(setup: ModelOnDevice, savings: MemorySavings) -> Precision:
-    return "f16" if savings.narrow else setup.precision
 
 
 def _aux_network(settings: Settings, network: str) -> AuxNetwork[Any] | None:

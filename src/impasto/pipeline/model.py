@@ -132,9 +132,9 @@ class ModelOnDevice:
         tensors = {**self.model.tensors, **(aux_tensors or {})}
         return Executor(self.planner, tensors, self.options.type, exact=self.options.precision == "f32")
 
-    def safe_precision(self, role: str, wanted: Precision | None = None) -> Precision:
-        """The precision that a network runs in: the wanted one, by default the job's, unless it would overflow."""
-        precision = wanted or self.precision
+    def safe_precision(self, role: str) -> Precision:
+        """The precision that a network runs in: the job's, unless it would overflow."""
+        precision = self.precision
         if role in self.model.architecture.overflows_f16:
             return wide_range(self.backend, without_fp8(precision))
         return precision if role == DENOISER else without_fp8(precision)

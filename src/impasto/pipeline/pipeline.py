@@ -22,7 +22,7 @@ from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Event, Note, OnEvent, PassReport, Picture, Result
 from impasto.pipeline.fitting import fit
 from impasto.pipeline.job import ImageSpec, Job
-from impasto.pipeline.layout import Layout, MemorySavings, lay_out, refiner_setup
+from impasto.pipeline.layout import Layout, lay_out, refiner_setup
 from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.png_text.fields import Made, recorded_networks
 from impasto.pipeline.png_text.write import parameters_text
@@ -46,7 +46,6 @@ class Pipeline:
         self._lock = threading.RLock()
         self._files, self._encodings = files or UserFiles(), Encodings()
         self._closed = self._busy = False
-        self._savings = MemorySavings()  # those that every job makes, whatever the memory
 
     @classmethod
     def load(
@@ -195,7 +194,7 @@ class Pipeline:
         executor.switch(tensors | settings.aux_tensors)
         engines = AvailableEngines.read(setup.target)
         layouts = partial(lay_out, setup, settings, first.rows, engines)
-        fitted = fit(setup, executor, settings, lambda each: layouts(each.joined(self._savings)), self._max_memory)
+        fitted = fit(executor, settings, layouts, self._max_memory)
 
         for prepared, on_event in requests:
             for text in (*checkpoint.notes, *prepared.notes):
@@ -212,7 +211,7 @@ class Pipeline:
                 for prepared, own in requests
                 for i in range(prepared.settings.count)
             ],
-            lambda spec: parameters_text(Made(setup, spec.request, spec.seed, fitted.layout.savings, hashes)),
+            lambda spec: parameters_text(Made(setup, spec.request, spec.seed, hashes)),
         )
 
 

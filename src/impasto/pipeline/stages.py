@@ -40,10 +40,11 @@ class TextStage:
     network: str
     encoder: TextEncoder
     length: int  # tokens in a call
+    resident: float = 1.0
 
     @property
     def slots(self) -> Sequence[Slot]:
-        return (Slot(self.network, self.precision),)
+        return (Slot(self.network, self.precision, resident=self.resident),)
 
     def parts(self) -> list[Part]:
         return [Part(self.slots[0], self.encoder.graph(self.length))]
@@ -100,15 +101,17 @@ class DenoiserStage:
     wirings: tuple[Wiring, ...] = ()
     previewer: AuxNetwork[TinyVaeConfig] | None = None
     hosted: bool = False  # another program samples, so only the prompt's context is known ahead
+    resident: float = 1.0
 
     @property
     def slots(self) -> Sequence[Slot]:
         networks = (self.network, *(network for wiring in self.wirings for network in wiring.networks))
-        previewers = [Slot(self.previewer.network, self.precision, quantisable=False)] if self.previewer else []
+        previewers = [_pixel_slot(self.previewer.network, self)] if self.previewer else []
         return (*map(self.slot, networks), *previewers)
 
     def slot(self, network: str) -> Slot:
-        return Slot(network, self.precision, "" if self.hoisted else "by layer")  # hoisting stacks weights differently
+        variant = "" if self.hoisted else "by layer"  # hoisting stacks weights differently
+        return Slot(network, self.precision, variant, resident=self.resident)
 
     def shape(self, call: int) -> DenoiserShape:
         own, f16 = self.calls[call], self.precision in ("f16", "fp8")
@@ -150,18 +153,20 @@ class VaeStage:
     decodes: bool = True
     choices: KernelChoices = field(default_factory=KernelChoices)
     tiny: AuxNetwork[TinyVaeConfig] | None = None  # in place of the checkpoint's decoder
+    resident: float = 1.0
+    spill_above: int | None = None
 
     @property
     def slots(self) -> Sequence[Slot]:
         half = "decoder" if self.decodes else "encoder"  # they share nothing, so each is released by itself
-        return (Slot(self.tiny.network if self.tiny else VAE, self.precision, half, quantisable=False),)
+        return (_pixel_slot(self.tiny.network if self.tiny else VAE, self, half),)
 
     def parts(self) -> list[Part]:
         if self.tiny:
             graph = tiny_decoder(self.tiny.config, 1, self.height, self.width)
         else:
             graph = (self.architecture.decoder if self.decodes else self.architecture.encoder)(self.height, self.width)
-        return [Part(self.slots[0], graph, choices=self.choices)]
+        return [Part(self.slots[0], graph, choices=self.choices, banded=not self.tiny, spill_above=self.spill_above)]
 
 
 @dataclass(frozen=True)
@@ -170,13 +175,20 @@ class UpscalerStage:
     height: int  # of a tile, in pixels
     width: int
     upscaler: AuxNetwork[UpscalerConfig]
+    resident: float = 1.0
+    spill_above: int | None = None
 
     @property
     def slots(self) -> Sequence[Slot]:
-        return (Slot(self.upscaler.network, self.precision, quantisable=False),)
+        return (_pixel_slot(self.upscaler.network, self),)
 
     def parts(self) -> list[Part]:
-        return [Part(self.slots[0], upscaler(self.upscaler.config, 1, self.height, self.width))]
+        graph = upscaler(self.upscaler.config, 1, self.height, self.width)
+        return [Part(self.slots[0], graph, banded=True, spill_above=self.spill_above)]
+
+
+def _pixel_slot(network: str, stage: DenoiserStage | VaeStage | UpscalerStage, variant: str = "") -> Slot:
+    return Slot(network, stage.precision, variant, quantisable=False, resident=stage.resident)
 
 
 def substituted(graph: Graph, values: Mapping[Value, Value]) -> Graph:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
@@ -18,10 +19,11 @@ from impasto.models.config import UpscalerConfig
 from impasto.pipeline.checks import check_location, real
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Note, OnEvent
+from impasto.pipeline.fitting import SPILLING, spill_sizes
 from impasto.pipeline.images.fill import without_alpha
 from impasto.pipeline.images.read import MAX_PIXELS, GivenPicture, read_picture
 from impasto.pipeline.images.save import KEPT_TEXTS
-from impasto.pipeline.images.upscale import LARGEST_TILE, Size, enlarge, enlarged_pixels, upscaler_stages
+from impasto.pipeline.images.upscale import Size, enlarge, enlarged_pixels, upscaler_stages
 from impasto.pipeline.stage_runner import StageRunner
 from impasto.pipeline.stages import AuxNetwork, UpscalerStage
 from impasto.runtime.executor import Executor
@@ -29,7 +31,6 @@ from impasto.runtime.planner import Planner
 from impasto.runtime.usage import Limits, usage_of
 
 MAX_SCALE = 16
-_TILES = (LARGEST_TILE, 192, 128, 96)
 
 
 class Upscaler:
@@ -69,7 +70,7 @@ class Upscaler:
         picture = read_picture(image, "image")
         factor = real("scale", scale, 1, MAX_SCALE, default=self.scale)
         target = (int(picture.width * factor), int(picture.height * factor))
-        stages = upscaler_stages(self._network, self.precision, picture.size, target, None)
+        stages = upscaler_stages(self._network, self.precision, picture.size, target)
         if (largest := max(enlarged_pixels(stages, picture.size), target[0] * target[1])) > MAX_PIXELS:
             raise RequestError(f"That would make {largest:,} pixels, and the most is {MAX_PIXELS:,}. Shrink the image.")
         report = on_event or (lambda event: None)
@@ -82,7 +83,7 @@ class Upscaler:
             try:
                 self._busy = True
                 with self._executor.active():
-                    stages, room = self._fit(picture.size, target, largest, report)
+                    stages, room = self._fit(stages, picture.size, largest, report)
                     for stage in stages:
                         pixels = enlarge(StageRunner(self._executor, room, report), stage, pixels)
             finally:
@@ -113,15 +114,16 @@ class Upscaler:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _fit(self, size: Size, target: Size, pixels: int, report: OnEvent) -> tuple[list[UpscalerStage], int | None]:
-        """The stages with the largest tiles that fit, and the room for weights and arena."""
-        limits, obstacle = Limits.of(self._executor, self._max_memory), None
-        for tile in _TILES:
-            stages = upscaler_stages(self._network, self.precision, size, target, tile)
-            usage = usage_of(self._executor, stages, pixels)
+    def _fit(
+        self, stages: list[UpscalerStage], size: Size, pixels: int, report: OnEvent
+    ) -> tuple[list[UpscalerStage], int | None]:
+        """The stages, spilling as little as fits, and the room for weights and arena."""
+        limits, tried = Limits.of(self._executor, self._max_memory), []
+        for largest in (None, *spill_sizes(self._executor, stages)):
+            stages = [replace(stage, spill_above=largest) for stage in stages]
+            tried.append(usage := usage_of(self._executor, stages, pixels))
             if limits.allow(usage):
-                if obstacle:
-                    report(Note(f"{obstacle}, so the upscaler's tiles are at most {tile} pixels."))
+                if largest:
+                    report(Note(f"{limits.obstacle(tried[0])}, so {SPILLING}."))
                 return stages, limits.room(usage)
-            obstacle = obstacle or limits.obstacle(usage)
-        raise OutOfMemoryError(limits.refusal(size, usage))
+        raise OutOfMemoryError(limits.refusal(size, min(tried, key=limits.distance)))

@@ -3,18 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from impasto._units import format_need, format_room
 from impasto.errors import OutOfMemoryError
 from impasto.pipeline.events import Note, OnEvent, Progress
-from impasto.pipeline.images.tiling import in_tiles
 from impasto.pipeline.stages import DenoiserStage, VaeStage
 from impasto.reports.dry_run import DryRun, check_network
 from impasto.reports.op_times import OpTime, median_seconds, repeatable_call, time_ops
 from impasto.runtime.usage import usage_of
 from impasto.tensors.seeded import seeded_tensors
-from impasto.tensors.stored import Floats
 
 
 @dataclass(frozen=True)
@@ -25,7 +21,7 @@ class Timing:
 
 
 def run_benchmark(job: DryRun, network: str, on_event: OnEvent, *, ops: bool = False) -> Timing:
-    """A step covers the whole batch, in however many calls; a decode, one image, in however many tiles."""
+    """A step covers the whole batch, in however many calls; a decode, one image."""
     check_network(network)
     setup, backend, runs = job.setup, job.setup.backend, _runs(job, network)
     stages = list(runs)
@@ -61,16 +57,7 @@ def _runs(job: DryRun, network: str) -> Counter[DenoiserStage | VaeStage]:
     layout, last = job.layout, job.layout.passes[-1]
     if network == "unet":
         return Counter(group.stage for batch in layout.batches for group in last.groups[batch])
-    scale, decoder = job.setup.model.architecture.vae.scale, layout.decoder
-    runs: Counter[DenoiserStage | VaeStage] = Counter()
-
-    def count(tile: Floats) -> Floats:
-        runs[decoder] += 1
-        return tile
-
-    latent = np.zeros((last.height // scale, last.width // scale, 1), np.float32)
-    in_tiles(count, latent, (decoder.height, decoder.width), 1, 1)
-    return runs
+    return Counter([layout.decoder])
 
 
 def _repeated(op: OpTime, times: int) -> OpTime:

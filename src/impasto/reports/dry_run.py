@@ -88,7 +88,7 @@ def dry_run(
     if max_memory is None and setup.backend.largest_allocation is None:
         return DryRun(setup, settings, layouts(MemorySavings()), notes)
     cap = parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory
-    fitted = fit(setup, setup.executor(settings.aux_tensors), settings, layouts, cap, within_free=False)
+    fitted = fit(setup.executor(settings.aux_tensors), settings, layouts, cap, within_free=False)
     return DryRun(setup, settings, fitted.layout, [*notes, *fitted.notes])
 
 

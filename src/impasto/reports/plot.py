@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from PIL import Image, ImageDraw, ImageFont
 
 from impasto._units import format_bytes
-from impasto.graph.plan import Buffer, Plan, Routine
+from impasto.graph.placement import Buffer
+from impasto.graph.plan import Plan, Routine
+from impasto.graph.ring import SLOT_NAME
 
 _WIDTH, _HEIGHT = 1600, 900
 _LEFT, _TOP, _RIGHT, _BOTTOM = 100, 150, 1560, 770
@@ -21,6 +23,7 @@ _COLOURS = {
     "Activation": "#7fb0de",
     "Long-lived activation": "#f0b45a",
     "Kernel scratch": "#b28bd0",
+    "Streamed weights": "#e08f8f",
     "Conditioning": "#7cc29a",
     "Inputs and outputs": "#aab2bb",
 }
@@ -98,6 +101,8 @@ def draw_lifetimes(plan: Plan, title: str, subtitle: str) -> Image.Image:
 def _kind(buffer: Buffer) -> str:
     if buffer.name.endswith(" scratch"):
         return "Kernel scratch"
+    if buffer.name == SLOT_NAME:
+        return "Streamed weights"
     return "Activation" if buffer.last - buffer.first <= _BRIEF_CALLS else "Long-lived activation"
 
 

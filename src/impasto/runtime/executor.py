@@ -5,17 +5,19 @@ import traceback
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from cachetools import LRUCache
 
 from impasto.backends.base import Array, Program, Weights
 from impasto.errors import OutOfMemoryError
+from impasto.graph.ops import Op
 from impasto.graph.plan import Plan, RoutineKey
 from impasto.graph.values import Value
 from impasto.graph.weight import BlockType, Weight, WeightFormat
 from impasto.runtime.planner import Planned, Planner
 from impasto.runtime.stage import Slot, Stage
+from impasto.runtime.streaming import streamed
 from impasto.tensors.dither import dithered
 from impasto.tensors.quantised import quantised, widened
 from impasto.tensors.stored import Tensors, assumed_tensors, formats_of
@@ -65,6 +67,7 @@ class Executor:
         self.tensors = dict(tensors or {})
         self._formats: dict[Slot, frozenset[tuple[str, WeightFormat]]] = {}
         self._weights_bytes: LRUCache[Hashable, int] = LRUCache(64)
+        self._streamed: LRUCache[Stage, Planned] = LRUCache(64)
         self._weights: dict[Slot, Weights] = {}
         self._programs: LRUCache[Stage, Bound] = LRUCache(MOST_PROGRAMS)
 
@@ -73,8 +76,15 @@ class Executor:
 
     def plan(self, stage: Stage) -> Planned:
         """The stage's plan for the formats that its weights have here."""
-        formats = ((slot, self._formats_in(slot, stage)) for slot in stage.slots)
-        return self.planner.plan(stage, frozenset(pair for pair in formats if pair[1]))
+        formats = ((slot._replace(resident=1.0), self._formats_in(slot, stage)) for slot in stage.slots)
+        stored, share = frozenset(pair for pair in formats if pair[1]), stage.slots[0].resident
+        if share == 1:
+            return self.planner.plan(stage, stored)
+        if stage not in self._streamed:  # the graphs do not depend on the share, so trying another plans none again
+            whole = self.planner.plan(replace(cast(Any, stage), resident=1.0), stored)
+            tensors = {slot: self._stored_or_assumed(slot, _weights_of(whole.ops_in(slot))) for slot in whole.slots}
+            self._streamed[stage] = streamed(whole, self.backend, tensors, share)
+        return self._streamed[stage]
 
     @property
     def held_bytes(self) -> int:
@@ -84,13 +94,14 @@ class Executor:
         return max(self.plan(stage).plan.arena_bytes for stage in stages)
 
     def weights_bytes(self, stages: Sequence[Stage], network: str | None = None) -> int:
-        """The packed size of all the weights that the stages read, or of one network's among them."""
+        """The packed size of the resident weights that the stages read, or of one network's among them."""
         if (key := (tuple(stages), network)) not in self._weights_bytes:
             plans, total = [self.plan(stage) for stage in stages], 0
             for slot in {slot for planned in plans for slot in planned.slots if network in (None, slot.network)}:
-                ops = [op for planned in plans for op in planned.ops_in(slot)]
-                weights = (weight for op in ops for weight in op.weights.values())
-                total += self.backend.weights_bytes(ops, slot.precision, self._stored_or_assumed(slot, weights))
+                ops = [op for planned in plans for op in planned.resident_ops_in(slot)]
+                total += self.backend.weights_bytes(
+                    ops, slot.precision, self._stored_or_assumed(slot, _weights_of(ops))
+                )
             self._weights_bytes[key] = total
         return self._weights_bytes[key]
 
@@ -133,7 +144,8 @@ class Executor:
     def switch(self, tensors: Mapping[str, Tensors]) -> None:
         """Take other tensors for these networks: another checkpoint's, or the same with other LoRAs.
 
-        Where the shapes and formats are the same, programs stay bound, because the weights stay in place.
+        Where the shapes and formats are the same, programs stay bound, because the weights stay in place. A slot
+        that streams is released, since its plans depend on the tensors.
         """
         changed = {network: new for network, new in tensors.items() if new is not self.tensors.get(network)}
         slots = [slot for slot in self._weights if slot.network in changed]
@@ -141,7 +153,7 @@ class Executor:
             for slot in slots:
                 new = self._stored(slot, changed[slot.network])
                 fits = _same_sizes(self.tensors[slot.network], new) and self._formats[slot] == self._formats_of(new)
-                if not (fits and self._weights[slot].replace(new)):
+                if not (fits and slot.resident == 1 and self._weights[slot].replace(new)):
                     self._release([slot])
         except BaseException:  # half of each is neither: read the old ones again when they are needed
             self._release(slots)
@@ -149,6 +161,7 @@ class Executor:
         if changed:
             self.tensors = self.tensors | changed
             self._weights_bytes.clear()
+            self._streamed.clear()
             for slot in [slot for slot in self._formats if slot.network in changed and slot not in self._weights]:
                 del self._formats[slot]
 
@@ -206,6 +219,10 @@ class Executor:
             del self._programs[stage]
         for slot in slots:
             self._weights.pop(slot, None)
+
+
+def _weights_of(ops: Iterable[Op]) -> Iterator[Weight]:
+    return (weight for op in ops for weight in op.weights.values())
 
 
 def _weights_in(stage: Stage, slot: Slot) -> Iterator[Weight]:

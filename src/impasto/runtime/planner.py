@@ -11,12 +11,13 @@ from impasto.engines.tuned_kernels import KernelChoices
 from impasto.graph.graph import Graph
 from impasto.graph.ops import Op
 from impasto.graph.passes import optimise
+from impasto.graph.passes.bands import accepting_bands, overlay_bands, spill_bands
 from impasto.graph.passes.formats import assign_formats
 from impasto.graph.passes.hoist import hoist, repeat_batch
 from impasto.graph.plan import Plan, make_plan
-from impasto.graph.values import Rate, Value
+from impasto.graph.values import Precision, Rate, Value
 from impasto.graph.weight import WeightFormat
-from impasto.runtime.stage import PartId, RoutineId, Slot, Stage
+from impasto.runtime.stage import Part, PartId, RoutineId, Slot, Stage
 
 TIME_BLOCK = 16  # timesteps' work is done for this many calls at once; a fixed number keeps the steps out of plans
 _MOST_PLANS = 32
@@ -32,6 +33,7 @@ class Planned:
     inputs: Mapping[RoutineId, Mapping[str, Value]]  # those of the network itself, without what is hoisted
     handed: Mapping[PartId, Mapping[str, Value]]  # where a step reads each output of its part's timestep routine
     slots: Mapping[Slot, list[RoutineId]]  # the routines that read each slot's weights
+    reading_bytes: int = 0  # the most that the host needs to read one of the streamed weights
 
     @property
     def main(self) -> RoutineId:
@@ -50,6 +52,10 @@ class Planned:
 
     def ops_in(self, slot: Slot) -> list[Op]:
         return [op for routine in self.slots.get(slot, ()) for op in self.graphs[routine].ops]
+
+    def resident_ops_in(self, slot: Slot) -> list[Op]:
+        calls = (call for routine in self.slots.get(slot, ()) for call in self.plan.routines[routine].calls)
+        return [call.op for call in calls if call.weights_offset is None]
 
     def routines_of(self, part: PartId) -> dict[Rate, RoutineId]:
         return {routine.rate: routine for routine in self.graphs if routine.part == part}
@@ -74,10 +80,9 @@ def _plan(backend: Backend, stage: Stage, formats: Formats) -> Planned:
     choices: dict[Op, KernelChoices] = {}
     conditioning: set[Value] = set()
     for part in parts:
-        graph = assign_formats(part.graph, dict(stored.get(part.slot, ())))
-        graph = optimise(graph, lambda op: backend.accepts(op, precision), hoisted=part.hoisted, fp8=precision == "fp8")
+        graph = _optimised(assign_formats(part.graph, dict(stored.get(part.slot, ()))), part, backend, precision)
         by_rate, handed[part.id] = _split(graph) if part.hoisted else ({max(v.rate for v in graph.inputs): graph}, {})
-        computed = {op.out for op in graph.ops}
+        computed = {graph.whole(op.out) for op in graph.ops}
         conditioning.update(handed[part.id].values())
         for rate, own in by_rate.items():
             routine, read = RoutineId(part.id, rate), own.inputs
@@ -97,6 +102,18 @@ def _plan(backend: Backend, stage: Stage, formats: Formats) -> Planned:
     if backend.runs_only_engines and steps:
         plan = backend.adopt(plan, {step: (graphs[step], files) for step, files in steps.items()})
     return Planned(graphs, plan, inputs, handed, slots)
+
+
+def _optimised(graph: Graph, part: Part, backend: Backend, precision: Precision) -> Graph:
+    def accepts(op: Op) -> bool:
+        return backend.accepts(op, precision)
+
+    storage = backend.storage(precision)
+    if part.spill_above is not None:
+        fused = optimise(graph, accepting_bands(accepts, storage, part.spill_above))
+        return spill_bands(fused, storage, part.spill_above)
+    graph = optimise(graph, accepts, hoisted=part.hoisted, fp8=precision == "fp8")
+    return overlay_bands(graph, storage, backend.band_pixels) if part.banded and backend.band_pixels else graph
 
 
 def _split(graph: Graph) -> tuple[dict[Rate, Graph], Mapping[str, Value]]:

@@ -19,6 +19,7 @@ class Slot(NamedTuple):
     precision: Precision
     variant: str = ""
     quantisable: bool = True  # false for the networks that make pixels: they are small, and their errors would show
+    resident: float = 1.0  # the share of the weights' bytes that stays in memory; the rest is streamed
 
 
 class PartId(NamedTuple):
@@ -43,6 +44,8 @@ class Part:
     choices: KernelChoices = field(default_factory=KernelChoices)
     hoisted: bool = False  # whether it is split into a routine for each rate of its inputs
     compiled: tuple[Compiled, ...] | None = None  # for a denoiser: its engine's files, on a back end that runs such
+    banded: bool = False  # whether it works on one picture, whose largest layers may run in bands
+    spill_above: int | None = None  # values of more bytes than this are kept in a file, which takes bands too
 
     @property
     def id(self) -> PartId:
@@ -50,7 +53,7 @@ class Part:
 
 
 class Stage(Hashable, Protocol):
-    """Equal stages have the same plan."""
+    """Equal stages have the same plan. One that can stream is a dataclass, whose field `resident` its slots get."""
 
     @property
     def precision(self) -> Precision: ...

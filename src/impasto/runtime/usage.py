@@ -12,10 +12,10 @@ _PIXEL_BYTES = 48  # a picture in float32, and the temporaries that turn it into
 
 @dataclass(frozen=True)
 class Usage:
-    weights_bytes: int
+    weights_bytes: int  # those that are resident; the slots of the others are in the arena
     compute_bytes: int  # the arena, but for the next field, and every thread's scratch
     conditioning_bytes: int
-    reserve_bytes: int  # estimated: the process or the driver, and pictures on their way out
+    reserve_bytes: int  # estimated: the process or the driver, pictures on their way out, and what is being moved
     arena_bytes: int
     largest_bytes: int  # the size of the largest single buffer
     peak: str  # the network and op at which most is in use
@@ -52,6 +52,10 @@ class Limits:
         """The bytes by which the largest buffer exceeds the device's limit."""
         return 0 if self.buffer is None else max(0, usage.largest_bytes - self.buffer)
 
+    def distance(self, usage: Usage) -> tuple[int, int]:
+        """A key by which the usage that comes nearest to being allowed is the least."""
+        return self.excess(usage), usage.total_bytes
+
     def room(self, usage: Usage) -> int | None:
         return None if self.total is None else self.total - usage.overhead_bytes
 
@@ -87,11 +91,13 @@ def usage_of(executor: Executor, stages: Sequence[Stage], pixels: int = 0, netwo
     largest = max(stages, key=lambda stage: executor.arena_bytes([stage]))
     planned, backend = executor.plan(largest), executor.backend
     plan = planned.plan
+    moving = (each for each in map(executor.plan, stages) if any(own.moves for own in each.plan.routines.values()))
+    staging = (backend.staging_bytes(each.plan, each.reading_bytes) for each in moving)
     return Usage(
         weights_bytes=executor.weights_bytes(stages, network),
         compute_bytes=plan.arena_bytes - plan.conditioning_bytes + backend.fixed_scratch_bytes,
         conditioning_bytes=plan.conditioning_bytes,
-        reserve_bytes=backend.reserve_bytes + _PIXEL_BYTES * pixels,
+        reserve_bytes=backend.reserve_bytes + _PIXEL_BYTES * pixels + max(staging, default=0),
         arena_bytes=plan.arena_bytes,
         largest_bytes=max(executor.plan(stage).plan.largest_bytes for stage in stages),
         peak=planned.peak,

@@ -25,11 +25,13 @@ from impasto.tensors.stored import Tensors
 
 MAX_THREADS = 1024
 _RESERVE_BYTES = 96 << 20  # Python, NumPy, the tokenizer and the graphs
+_BAND_PIXELS = 1024  # for each thread: enough of Winograd's squares to pay for transforming the filters
 
 
 class CpuBackend(Backend):
     weight_formats = get_args(BlockType)
     device = "cpu"
+    streams = True
 
     def __init__(self, threads: int | None = None, conv: ConvMode = "auto") -> None:
         if threads is not None and not 1 <= threads <= MAX_THREADS:
@@ -38,6 +40,7 @@ class CpuBackend(Backend):
         # Only AMX multiplies bfloat16 so much faster that it surely outruns Winograd in float32.
         self.precisions = ("bf16", "f32", "f16") if self._isa.name == "amx" else ("f32", "f16", "bf16")
         self.threads = threads or min(usable_cpus(), MAX_THREADS)
+        self.band_pixels = self.threads * _BAND_PIXELS
         chip = f"{processor_name()}, {self._isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
         self.description = chip if conv == "auto" else f"{chip}, {conv} convolution"
         self.fingerprint = f"cpu {self.description}"

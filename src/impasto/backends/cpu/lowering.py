@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from impasto.backends.cpu import commands
 from impasto.backends.cpu.commands import UNUSED, Command, Operand
 from impasto.backends.cpu.extension import native
-from impasto.backends.weight_store import WeightUse
+from impasto.backends.weight_store import WeightUse, slot_offsets
 from impasto.errors import ModelError
 from impasto.graph import ops
 from impasto.graph.activations import Activation
 from impasto.graph.coverage import Coverage
-from impasto.graph.plan import Call, Plan, Routine
+from impasto.graph.plan import Call, FillSlot, Move, Plan, Routine, Spill, Transfer
 from impasto.graph.values import Value
 from impasto.graph.weight import Weight
 
@@ -26,10 +27,10 @@ ARENA = 0  # the first buffer
 COVERAGE = Coverage(
     "The CPU back end",
     {
-        ops.Conv: "stride pad tail affine silu upsample image_bias residual",
+        ops.Conv: "stride pad tail affine silu upsample image_bias residual band above",
         ops.Linear: "bias tail affine silu activation gate residual",
         ops.GroupNorm: "tail image_bias silu",
-        ops.GroupStats: "tail image_bias",
+        ops.GroupStats: "tail image_bias earlier running",
         ops.Norm: "heads rms gain bias scale shift",
         ops.Rope: "halves",
         ops.Attention: "causal key_heads scale bias cross",
@@ -61,21 +62,30 @@ def _check_limit(op: ops.Op, what: str, size: int, limit: int) -> None:
         raise ModelError(f"{op.name} has {size:,} {what}; the CPU kernels take {limit:,}. Use --device reference.")
 
 
+def _moved(move: Move) -> Command:
+    if isinstance(move, Transfer):
+        kind = commands.SpillCommand if isinstance(move, Spill) else commands.RestoreCommand
+        return kind(Operand(ARENA, move.offset), move.nbytes, move.position)
+    return (commands.FillCommand if isinstance(move, FillSlot) else commands.AwaitCommand)(move.segment)
+
+
 class CpuLowering:
-    """Each weight is a buffer of its own, so a list does not depend on an instruction set's packing."""
+    """Each resident weight is a buffer of its own, so a list does not depend on an instruction set's packing."""
 
     def __init__(self, plan: Plan, packing: Callable[[WeightUse], CpuPacking]) -> None:
         self._plan, self._packing, self._storage = plan, packing, native.Storage[plan.precision]
         self.buffers: dict[WeightUse, int] = {}  # the number of each weight that the lists so far read, in order
+        self._slots = {call.op: call.weights_offset for call in plan.calls()}
 
     def command_list(self, routine: Routine) -> bytes:
-        return commands.encode(command for call in routine.calls for command in self._lower(call))
+        lowered = (self._lower(step) if isinstance(step, Call) else [_moved(step)] for step in routine.steps())
+        return commands.encode(chain.from_iterable(lowered), len(routine.segments), routine.spill_bytes)
 
     def _lower(self, call: Call) -> Iterator[Command]:
         COVERAGE.require(call.op)
         match op := call.op:
             case ops.Conv():
-                source = self._input(op.x, op.tail, self._at(op.affine), op.silu, op.upsample)
+                source = self._input(op.x, op.tail, self._at(op.affine), op.silu, op.upsample)._replace(skip=op.above)
                 result = self._output(op.out, self._weight(op, op.bias), op.image_bias, op.residual)
                 kernel = native.ConvKernel[call.kernel]
                 yield commands.ConvCommand(source, self._packed(op), result, op.stride, op.pad, kernel)
@@ -84,7 +94,8 @@ class CpuLowering:
                 result = self._output(op.out, self._weight(op, op.bias), None, op.residual, op.activation, op.gate)
                 yield commands.LinearCommand(source, self._packed(op), result, call.kernel == "strassen")
             case ops.GroupStats():
-                yield self._group_stats(op, Operand(ARENA, call.scratch_offset), self._at(op.out))
+                stats = self._group_stats(op, Operand(ARENA, call.scratch_offset), self._at(op.out))
+                yield stats._replace(earlier=self._at(op.earlier), running=op.running)
             case ops.GroupNorm():
                 partials = Operand(ARENA, call.scratch_offset)
                 affine = partials.after(_partials_bytes(op))
@@ -110,7 +121,10 @@ class CpuLowering:
     def _weight(self, op: ops.Op, weight: Weight | None) -> Operand:
         if weight is None:
             return UNUSED
-        return Operand(self.buffers.setdefault(WeightUse.of(op, weight), 1 + len(self.buffers)))
+        use = WeightUse.of(op, weight)
+        if (offset := self._slots[op]) is None:
+            return Operand(self.buffers.setdefault(use, 1 + len(self.buffers)))
+        return Operand(ARENA, slot_offsets(op, offset, lambda each: self._packing(each).nbytes)[use])
 
     def _packed(self, op: ops.Conv | ops.Linear) -> commands.PackedWeights:
         packing = self._packing(WeightUse.of(op, op.weight))

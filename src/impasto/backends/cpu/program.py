@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from impasto.backends.base import Array, Program
 from impasto.backends.cpu.extension import native
 from impasto.backends.cpu.lowering import CpuLowering
 from impasto.backends.cpu.weights import CpuWeights
+from impasto.backends.moves import Mover
 from impasto.graph.plan import Plan, RoutineKey
 from impasto.graph.values import Precision, Value
 
@@ -28,7 +30,7 @@ class CpuProgram(Program):
         if plan.arena_bytes > arena.nbytes:
             raise ValueError(f"A plan of {plan.arena_bytes} bytes in an arena of {arena.nbytes}")
         self.plan, self._weights, self._arena, self._device = plan, weights, arena, device
-        weights.pack(call.op for call in plan.calls())
+        weights.prepare(plan)
         lowering = CpuLowering(plan, weights.packing)
         lists = {name: lowering.command_list(routine) for name, routine in plan.routines.items()}
         buffers = [arena, *map(weights.memory, lowering.buffers)]
@@ -44,4 +46,5 @@ class CpuProgram(Program):
             super().write(value, array)
 
     def run(self, routine: RoutineKey) -> None:
-        self._device.run(self._lists[routine])
+        with Mover(self.plan.routines[routine], partial(self._weights.stream, self._arena)) as mover:
+            self._device.run(self._lists[routine], mover)

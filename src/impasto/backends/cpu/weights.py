@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from impasto.backends.cpu.commands import Operand, QuantiseCommand, encode
 from impasto.backends.cpu.extension import native
-from impasto.backends.weight_store import WeightStore, WeightUse, weight_uses
+from impasto.backends.weight_store import WeightStore, WeightUse, slot_offsets, weight_uses
 from impasto.graph.ops import Op
+from impasto.graph.plan import Streamed
 from impasto.graph.values import ceil_div
 from impasto.graph.weight import Weight
 from impasto.tensors.quantised import QuantisedTensor
@@ -21,6 +22,7 @@ from impasto.tensors.stored import Tensors, read_weight, stored_dtype
 
 _STORAGE = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _LINE_BYTES = 64
+_UNPADDED = 64  # a multiple of every panel and chunk
 
 
 class CpuPacking(NamedTuple):
@@ -82,6 +84,16 @@ class CpuWeights(WeightStore[WeightUse, _Packed]):
 
     def memory(self, use: WeightUse) -> NDArray[np.uint8]:
         return self._places[use].memory
+
+    def stream(self, arena: NDArray[np.uint8], segment: Sequence[Streamed]) -> None:
+        """Pack a segment's weights into their slot."""
+        places = {}
+        for op, first, _ in segment:
+            for use, offset in slot_offsets(op, first, lambda each: self.packing(each).nbytes).items():
+                places[use] = _Packed(packing := self.packing(use), arena[offset : offset + packing.nbytes])
+                if packing.is_vector or any(side % _UNPADDED for side in use.weight.shape[:2]):
+                    places[use].memory[:] = 0  # packing leaves the padding as it finds it
+        self._fill(places, None)
 
     def _units(self, ops: Iterable[Op]) -> list[WeightUse]:
         return weight_uses(ops)

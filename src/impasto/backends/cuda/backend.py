@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain, pairwise
 from weakref import WeakSet
 
 import numpy as np
@@ -68,6 +69,10 @@ class CudaBackend(Backend):
     def weights_bytes(self, ops: Iterable[Op], precision: Precision, tensors: Tensors | None) -> int:
         return sum(packing.nbytes(precision) for packing in set(map(Packing.of, ops)))
 
+    def staging_bytes(self, plan: Plan, reading_bytes: int) -> int:
+        """Bands run on torch's kernels, whose temporaries the fixed scratch counts only where Triton is missing."""
+        return torch_ops.TEMPORARY_BYTES - self.fixed_scratch_bytes
+
     def free_bytes(self) -> int | None:
         device = self.card.device
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -101,13 +106,14 @@ class CudaBackend(Backend):
         }
         self._compile_launches(launch for routine in drafts.values() for draft in routine for launch in draft)
         for name, pairs in sites.items():
-            launches = [
-                launch
+            tried = [
+                self._tried(draft, call.kernel, site, plan.precision)
                 for (site, call), draft in zip(pairs, drafts[name], strict=True)
-                for launch in self._tried(draft, call.kernel, site, plan.precision)
             ]
-            program.held.append(launches)
-            program.replays[name] = self._replay(launches)
+            program.held.append(tried)
+            # The host takes part in a move, so a graph ends at each.
+            cuts = pairwise([*sorted({0, *plan.routines[name].moves}), len(tried)])
+            program.replays[name] = {a: self._replay(list(chain.from_iterable(tried[a:b]))) for a, b in cuts}
         return program
 
     def upload(self, array: NDArray[np.float32]) -> Array:

@@ -1,5 +1,7 @@
 """Which fusions a card takes, which kernels can run an op, and which of them is the default."""
 
+from dataclasses import replace
+
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.hopper import attention as wgmma_attention
 from impasto.backends.cuda.hopper import product as wgmma
@@ -59,6 +61,8 @@ _NVRTC = Coverage(
 def accepts(op: ops.Op, precision: Precision, card: Card) -> bool:
     if not torch_ops.COVERAGE.covers(op):
         return False
+    if torch_ops.is_band(op):
+        return not isinstance(op, ops.Conv) or accepts(replace(op, band=False, affine=None), precision, card)
     if isinstance(op, ops.GroupOp):
         able = card.hopper or isinstance(op, ops.GroupNorm)
         return able and (not op.x.moments or op.out.channels % (2 * op.groups) == 0)
@@ -129,7 +133,7 @@ def candidates(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
 def last_resort(op: ops.Op, precision: Precision) -> Kernel:
     if has_runs(op):
         return by_run(last_resort(one_run(op), precision))
-    return completed(torch_ops.KERNEL, op, precision)
+    return completed(torch_ops.KERNEL, op, precision, has={"affine"} if torch_ops.is_band(op) else set())
 
 
 def _triton(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:

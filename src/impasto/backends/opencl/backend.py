@@ -27,7 +27,8 @@ from impasto.backends.opencl.weights import OpenClWeights
 from impasto.backends.weight_store import weight_uses
 from impasto.errors import DeviceError
 from impasto.graph.ops import Linear, Op
-from impasto.graph.plan import Plan
+from impasto.graph.plan import Plan, Transfer
+from impasto.graph.ring import SLOT_NAME
 from impasto.graph.signature import Signature, signature
 from impasto.graph.values import ALIGNMENT, Precision
 from impasto.tensors.stored import Tensors
@@ -42,6 +43,8 @@ _MOST_OFFERS = 4096  # that are remembered; a server sees sizes without end
 class OpenClBackend(Backend):
     weight_formats = KEPT_FORMATS
     precisions = ("f32", "f16")
+    streams = True
+    band_pixels = 12 << 10  # a hundred tiles of rows; not timed on a GPU
 
     def __init__(self, device: OpenClDevice, conv: ConvMode = "auto") -> None:
         self.chip, self._conv = device, conv
@@ -75,6 +78,13 @@ class OpenClBackend(Backend):
 
     def weights_bytes(self, ops: Iterable[Op], precision: Precision, tensors: Tensors | None) -> int:
         return sum(packed_bytes(use.weight, tensors) for use in weight_uses(ops))
+
+    def staging_bytes(self, plan: Plan, reading_bytes: int) -> int:
+        """Moves pass through the host, which holds each slot's next weights or one band. Only shared memory counts."""
+        routines = plan.routines.values()
+        slots = (sum(each.nbytes for each in routine.buffers if each.name == SLOT_NAME) for routine in routines)
+        bands = (step.nbytes for routine in routines for step in routine.steps() if isinstance(step, Transfer))
+        return (reading_bytes + max(slots) + max(bands, default=0)) * self.chip.shares_host_memory
 
     def free_bytes(self) -> int | None:
         """The device's memory less our own use: OpenCL does not say what other programs hold of it."""

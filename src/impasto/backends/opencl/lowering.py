@@ -24,10 +24,10 @@ from impasto.tensors.stored import Tensors
 COVERAGE = Coverage(
     "The OpenCL back end",
     {
-        ops.Conv: "stride pad tail affine silu upsample image_bias residual",
+        ops.Conv: "stride pad tail affine silu upsample image_bias residual band above",
         ops.Linear: "bias tail affine silu activation gate residual",
         ops.GroupNorm: "tail image_bias silu",
-        ops.GroupStats: "tail image_bias",
+        ops.GroupStats: "tail image_bias earlier running",
         ops.Norm: "heads rms gain bias scale shift",
         ops.Rope: "halves",
         ops.Attention: "causal key_heads scale bias cross",
@@ -104,9 +104,14 @@ def _picture(value: Value) -> tuple[int, int]:
 
 
 def _source(
-    x: Value, tail: Value | None = None, affine: Address = None, silu: bool = False, upsample: bool = False
+    x: Value,
+    tail: Value | None = None,
+    affine: Address = None,
+    silu: bool = False,
+    upsample: bool = False,
+    skip: int = 0,
 ) -> tuple[Argument, ...]:
-    return x, tail, affine, silu, upsample, *_picture(x), x.channels, x.channels + (tail.channels if tail else 0)
+    return x, tail, affine, silu, upsample, *_picture(x), x.channels, x.channels + (tail.channels if tail else 0), skip
 
 
 def _result(
@@ -195,7 +200,7 @@ class _Lowering:
     def _product(self, op: ops.Conv | ops.Linear, method: Method) -> Iterator[Launch]:
         outputs, inputs = op.weight.shape[:2]
         if isinstance(op, ops.Conv):
-            source, window = _source(op.x, op.tail, op.affine, op.silu, op.upsample), (9, op.stride, op.pad)
+            source, window = _source(op.x, op.tail, op.affine, op.silu, op.upsample, op.above), (9, op.stride, op.pad)
             result = _result(op.out, op.image_bias, op.residual, self._vector(op.bias))
         else:
             source, window = _source(op.x, op.tail, op.affine, op.silu), (1, 1, 0)
@@ -228,7 +233,7 @@ class _Lowering:
             count = min(step, squares - first)
             arguments = *source, *result, points, first, count
             yield self._each("winograd_input", count * padded(inputs), arguments, side=method.side)
-            rows_in = points, None, None, False, False, 1, count, padded(inputs), padded(inputs)
+            rows_in = points, None, None, False, False, 1, count, padded(inputs), padded(inputs), 0
             rows_out = None, *_rows(None, None), None, None, CODES[None], count, 1, count, outputs
             yield from multiply((*rows_in, *rows_out), count, (1, 1, 0))
             arguments = *result, partials, first, count
@@ -240,7 +245,9 @@ class _Lowering:
         launch = self._each("group_sums", op.x.images * slices * quads, (*source, sums, op.x.images, slices))
         yield launch._replace(flops=_MOVING_FLOPS * op.x.rows * quads)
         addresses = sums, op.image_bias, self._vector(op.gain), self._vector(op.bias), affine
-        arguments = *source, *addresses, op.image_bias.stride if op.image_bias else 0, slices, op.groups, float(op.eps)
+        stride = op.image_bias.stride if op.image_bias else 0
+        arguments: tuple[Argument, ...] = *source, *addresses, stride, slices, op.groups, float(op.eps)
+        arguments += (op.earlier, op.running) if isinstance(op, ops.GroupStats) else (None, False)
         yield Launch(self._variant("group_affine"), op.x.images * op.groups, arguments, launch.flops)
 
     def _attention(self, op: ops.Attention, kernel: str) -> Launch:

@@ -9,8 +9,10 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from impasto.backends.base import Program
+from impasto.backends.moves import Mover
 from impasto.backends.opencl.context import Context, Place
 from impasto.backends.opencl.launching import Ready, prepare, start
 from impasto.backends.opencl.lowering import Form, Scratch, lower
@@ -19,7 +21,7 @@ from impasto.backends.opencl.port import Port
 from impasto.backends.opencl.weights import OpenClWeights
 from impasto.backends.reference.kernels import evaluate
 from impasto.graph.ops import Op
-from impasto.graph.plan import Call, Plan, RoutineKey
+from impasto.graph.plan import AwaitSlot, Call, FillSlot, Move, Plan, RoutineKey, Spill
 from impasto.graph.values import Value
 from impasto.tensors.stored import read_weight
 
@@ -48,9 +50,13 @@ class OpenClProgram(Program):
         """An op whose kernel is None runs on the host."""
         # Kernels do not keep their arguments alive, so the weights and the arena are kept here.
         self.plan, self._weights, self._arena, self._context = plan, weights, arena, context
-        weights.pack(op for op, kernel in kernels.items() if kernel)
+        weights.prepare(plan, without={op for op, kernel in kernels.items() if not kernel})
         self.routines: dict[RoutineKey, list[Any]] = {
-            name: [step for call in routine.calls for step in self._steps(call, kernels[call.op])]
+            name: [
+                each
+                for step in routine.steps()
+                for each in (self._steps(step, kernels[step.op]) if isinstance(step, Call) else [step])
+            ]
             for name, routine in plan.routines.items()
         }
 
@@ -58,12 +64,28 @@ class OpenClProgram(Program):
         return Port.of(value, self.plan.precision, self._context, self._arena.place(self.plan.offset(value.root)))
 
     def run(self, routine: RoutineKey) -> None:
-        for on_host, steps in groupby(self.routines[routine], lambda step: isinstance(step, Op)):
-            if on_host:
-                for op in steps:
-                    self._run_on_host(op)
-            else:
-                start(steps, self._context.queue, self._context.device)
+        with Mover(self.plan.routines[routine], self._weights.read_segment) as mover:
+            for launches, steps in groupby(self.routines[routine], lambda step: isinstance(step, Ready)):
+                if launches:
+                    start(steps, self._context.queue, self._context.device)
+                    continue
+                for step in steps:
+                    self._run_on_host(step) if isinstance(step, Op) else self._move(step, mover)
+
+    def _move(self, move: Move, mover: Mover[list[tuple[int, NDArray[Any]]]]) -> None:
+        """The queue runs in order, so each copy waits for the launches before it. Meanwhile the thread packs ahead."""
+        if isinstance(move, FillSlot):
+            mover.fill(move.segment)
+        elif isinstance(move, AwaitSlot):
+            for offset, packed in mover.wait(move.segment):
+                self._context.write(*self._arena.place(offset), packed)
+        elif isinstance(move, Spill):
+            mover.spill(
+                self._context.read(*self._arena.place(move.offset), (move.nbytes,), np.uint8).data, move.position
+            )
+        else:
+            mover.restore((staged := np.empty(move.nbytes, np.uint8)).data, move.position)
+            self._context.write(*self._arena.place(move.offset), staged)
 
     def _steps(self, call: Call, kernel: str | None) -> Iterable[Ready | Op]:
         if kernel is None:
@@ -72,6 +94,8 @@ class OpenClProgram(Program):
         return prepare(lower(call.op, kernel, form, self._context.device), self._context, partial(self._locate, call))
 
     def _locate(self, call: Call, address: Value | Piece | Scratch) -> Place:
+        if isinstance(address, Piece) and call.weights_offset is not None:
+            return self._arena.place(self._weights.slot_offsets(call.op, call.weights_offset)[address])
         if isinstance(address, Piece):
             return Place(self._weights.buffer(address))
         if isinstance(address, Scratch):

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from impasto.backends.opencl.context import Context
 from impasto.backends.opencl.packing import Piece, pack, packed_bytes, pieces, stored_as
-from impasto.backends.weight_store import WeightStore, WeightUse, weight_uses
+from impasto.backends.opencl.tiles import padded
+from impasto.backends.weight_store import WeightStore, WeightUse, slot_offsets, weight_uses
 from impasto.graph.ops import Op
+from impasto.graph.plan import Streamed
 from impasto.tensors.stored import Tensors
 
 _Buffers = dict[Piece, Any]
@@ -25,6 +27,20 @@ class OpenClWeights(WeightStore[WeightUse, _Buffers]):
 
     def buffer(self, piece: Piece) -> Any:
         return self._places[piece.use][piece]
+
+    def slot_offsets(self, op: Op, first: int) -> dict[Piece, int]:
+        """Where each piece of a streamed op's weights lies in the arena."""
+        offsets, largest = {}, self._context.device.largest_allocation
+        for use, offset in slot_offsets(op, first, lambda each: packed_bytes(each.weight, self.tensors)).items():
+            column_bytes = packed_bytes(use.weight, self.tensors) // padded(use.weight.shape[0])
+            for piece in pieces(use, stored_as(use.weight, self.tensors), largest):
+                offsets[piece] = offset + piece.first * column_bytes
+        return offsets
+
+    def read_segment(self, segment: Sequence[Streamed]) -> list[tuple[int, NDArray[Any]]]:
+        """A segment's pieces, packed on the host, each with its offset in the arena. It does not call the driver."""
+        offsets = (pair for op, first, _ in segment for pair in self.slot_offsets(op, first).items())
+        return [(at, pack(piece, self.tensors, stored_as(piece.use.weight, self.tensors))) for piece, at in offsets]
 
     def _units(self, ops: Iterable[Op]) -> list[WeightUse]:
         return weight_uses(ops)

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from impasto.backends.base import Backend, Program, Weights
 from impasto.backends.host_memory import free_host_bytes
+from impasto.backends.moves import Mover
 from impasto.backends.reference.kernels import COVERAGE, evaluate
-from impasto.backends.weight_store import WeightStore, WeightUse
+from impasto.backends.weight_store import WeightStore, WeightUse, slot_offsets
 from impasto.graph.ops import Op
-from impasto.graph.plan import Plan, RoutineKey
+from impasto.graph.plan import AwaitSlot, Call, FillSlot, Plan, RoutineKey, Spill, Streamed
 from impasto.graph.values import Precision, Value
 from impasto.graph.weight import Weight
 from impasto.tensors.stored import Tensors, read_weight
@@ -40,17 +41,37 @@ class ReferenceWeights(WeightStore[WeightUse, NDArray[np.float32]]):
 class ReferenceProgram(Program):
     def __init__(self, plan: Plan, weights: ReferenceWeights, arena: NDArray[np.uint8]) -> None:
         self.plan, self._weights, self._arena = plan, weights, arena
-        weights.pack(call.op for call in plan.calls())
+        weights.prepare(plan)
 
     def port(self, value: Value) -> Any:
         whole = np.ndarray(value.root.shape, np.float32, self._arena, self.plan.offset(value.root))
         return whole[..., value.start : value.start + value.channels]
 
     def run(self, routine: RoutineKey) -> None:
-        for call in self.plan.routines[routine].calls:
-            given = {field: self.port(value) for field, value in call.op.operands.items()}
-            given |= {field: self._weights[weight] for field, weight in call.op.weights.items()}
-            self.write(call.op.out, evaluate(call.op, given))
+        with Mover(self.plan.routines[routine], self._stream) as mover:
+            for step in self.plan.routines[routine].steps():
+                if isinstance(step, Call):
+                    self._call(step)
+                elif isinstance(step, FillSlot | AwaitSlot):
+                    (mover.fill if isinstance(step, FillSlot) else mover.wait)(step.segment)
+                else:
+                    data = self._arena[step.offset : step.offset + step.nbytes].data
+                    (mover.spill if isinstance(step, Spill) else mover.restore)(data, step.position)
+
+    def _call(self, call: Call) -> None:
+        weights = self._weights if call.weights_offset is None else self._in_slot(call.op, call.weights_offset)
+        given = {field: self.port(value) for field, value in call.op.operands.items()}
+        given |= {field: weights[weight] for field, weight in call.op.weights.items()}
+        self.write(call.op.out, evaluate(call.op, given))
+
+    def _in_slot(self, op: Op, first: int) -> dict[Weight, NDArray[np.float32]]:
+        offsets = slot_offsets(op, first, lambda use: 4 * use.weight.size).items()
+        return {use.weight: np.ndarray(use.weight.shape, np.float32, self._arena, offset) for use, offset in offsets}
+
+    def _stream(self, segment: Sequence[Streamed]) -> None:
+        for op, first, _ in segment:
+            for weight, array in self._in_slot(op, first).items():
+                read_weight(weight, self._weights.tensors, array.reshape(-1))
 
 
 class ReferenceBackend(Backend):
@@ -58,6 +79,7 @@ class ReferenceBackend(Backend):
     description = "NumPy"
     fingerprint = "reference"
     precisions = ("f32",)
+    streams = True
 
     def __init__(self) -> None:
         self._arena = np.empty(0, np.uint8)

@@ -18,11 +18,11 @@ _QUERY_BLOCK = 1024  # bounds the score matrix
 COVERAGE = Coverage(
     "The reference back end",
     {
-        ops.Conv: "stride pad tail affine silu upsample image_bias residual moments",
+        ops.Conv: "stride pad tail affine silu upsample image_bias residual band above moments",
         ops.Linear: "bias norm_gain norm_bias norm_eps tail affine silu activation gate residual moments "
         "skip glu q_gain k_gain head_eps rotations lead",
         ops.GroupNorm: "tail image_bias silu moments",
-        ops.GroupStats: "tail image_bias moments",
+        ops.GroupStats: "tail image_bias earlier running moments",
         ops.Norm: "heads rms gain bias scale shift gate residual moments",
         ops.Rope: "halves moments",
         ops.Attention: "causal key_heads scale bias cross moments",
@@ -117,10 +117,10 @@ def _epilogue(x: Tensor, given: Mapping[str, Tensor]) -> Tensor:
 
 
 def _convolve(op: ops.Conv, x: Tensor, weight: Tensor) -> Tensor:
-    if op.upsample:
-        x = _enlarge(x, op.out.shape)
-    x = np.pad(x, ((0, 0), (op.pad, 1), (op.pad, 1), (0, 0)))
     _, height, width, _ = op.out.shape
+    if op.upsample:
+        x = _enlarge(x, (len(x), 2 * x.shape[1] - height % 2, width))
+    x = np.pad(x, ((0, 0), (op.pad, 1), (op.pad, 1), (0, 0)))[:, op.above :]
     out = np.zeros(op.out.shape, np.float32)
     for dy, dx in np.ndindex(3, 3):
         out += _product(x[:, dy :: op.stride, dx :: op.stride][:, :height, :width], weight[:, :, dy, dx])
@@ -172,7 +172,17 @@ def _group_affine(op: ops.GroupOp, given: Mapping[str, Tensor]) -> Tensor:
     images, channels = len(x), x.shape[-1]
     added = given.get("image_bias", np.zeros((images, channels)))
     grouped = (x + _per_image(added, x)).reshape(images, -1, op.groups, channels // op.groups)
-    mean, variance = (stat(grouped, axis=(1, 3)).repeat(channels // op.groups, axis=1) for stat in (np.mean, np.var))
+    mean, variance = grouped.mean((1, 3)), grouped.var((1, 3))
+    count = np.full_like(mean, grouped.shape[1])
+    if "earlier" in given:
+        counts, means, variances = np.stack([given["earlier"], np.stack([count, mean, variance], 1)]).transpose(
+            2, 0, 1, 3
+        )
+        count, mean = counts.sum(0), np.average(means, 0, counts)
+        variance = np.average(variances + (means - mean) ** 2, 0, counts)
+    if isinstance(op, ops.GroupStats) and op.running:
+        return np.stack([count, mean, variance], axis=1)
+    mean, variance = (each.repeat(channels // op.groups, axis=1) for each in (mean, variance))
     scale = given["gain"] / np.sqrt(variance + op.eps)
     return np.stack([scale, given["bias"] + (added - mean) * scale], axis=1)
 

@@ -5,11 +5,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from impasto.backends.base import Array, as_pixels
 from impasto.families.base import VAE
 from impasto.families.latents import LatentFormat
 from impasto.models.tiny_vae import soft_clamp
-from impasto.pipeline.images.tiling import in_tiles
 from impasto.pipeline.model import Model
 from impasto.pipeline.stage_runner import StageRunner
 from impasto.pipeline.stages import VaeStage
@@ -27,8 +25,7 @@ def signed(pixels: NDArray[np.uint8]) -> Floats:
 
 class Autoencoder:
     def __init__(self, runner: StageRunner, model: Model) -> None:
-        self._runner, self._backend = runner, runner.backend
-        self._scale, self._model = model.architecture.vae.scale, model
+        self._runner, self._backend, self._model = runner, runner.backend, model
 
     @cached_property
     def _format(self) -> LatentFormat:
@@ -40,14 +37,8 @@ class Autoencoder:
         given = soft_clamp(latent) if stage.tiny else self._format.to_vae(latent)
 
         def attempt(bound: Bound) -> NDArray[np.uint8] | None:
-            def run(tile: Floats) -> Array:
-                pixels = self._runner.call(bound, tile)
-                return 2.0 * pixels - 1.0 if stage.tiny else pixels
-
-            size = (stage.height, stage.width)
-            if latent.shape[:2] == size:
-                return self._backend.download_pixels(run(given))
-            return as_pixels(in_tiles(lambda tile: self._backend.download(run(tile)), given, size, 1, self._scale))
+            pixels = self._runner.call(bound, given)
+            return self._backend.download_pixels(2.0 * pixels - 1.0 if stage.tiny else pixels)
 
         return self._runner.finite(stage, attempt, *(_TAESD if stage.tiny else _VAE))
 
@@ -55,10 +46,7 @@ class Autoencoder:
         """The mean of the latent's distribution, so that a seed fixes the picture."""
 
         def attempt(bound: Bound) -> Floats | None:
-            def run(tile: Floats) -> Floats:
-                return self._backend.download(self._runner.call(bound, tile))
-
-            moments = in_tiles(run, pixels, (stage.height, stage.width), self._scale, 1)
+            moments = self._backend.download(self._runner.call(bound, pixels))
             mean = self._format.from_vae(moments[..., : moments.shape[-1] // 2])
             return mean if np.isfinite(mean).all() else None
 

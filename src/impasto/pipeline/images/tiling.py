@@ -1,12 +1,10 @@
-"""Running a network on overlapping tiles of one size, and blending the results."""
+"""Running an upscaler on overlapping tiles of one size, and blending the results."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from impasto.tensors.stored import Floats
-
-OVERLAP = 8  # latent cells, at least
 
 
 def in_tiles(
@@ -16,7 +14,7 @@ def in_tiles(
     unit: int,
     out_unit: int,
     *,
-    overlap: int = OVERLAP,
+    overlap: int,
     margin: int = 0,
 ) -> Floats:
     """Sizes are in cells. A cell is `unit` elements of the image, [h, w, c], and `out_unit` of the result.

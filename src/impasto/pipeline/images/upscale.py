@@ -25,21 +25,22 @@ Size = tuple[int, int]
 
 
 def upscaler_stages(
-    upscaler: AuxNetwork[UpscalerConfig], precision: Precision, size: Size, target: Size, most: int | None
+    upscaler: AuxNetwork[UpscalerConfig], precision: Precision, size: Size, target: Size, spill_above: int | None = None
 ) -> list[UpscalerStage]:
     """A stage for each round: the network is run again on its own result until that is large enough, as in A1111.
 
-    Tiles are the smallest that cover the picture with as few as those of `most` pixels would.
+    Tiles are the smallest that cover the picture with as few as the largest would. Their size is part of the picture,
+    so it never depends on the memory.
     """
-    scale, cell, most = upscaler.config.scale, upscaler.config.unshuffle, min(most or LARGEST_TILE, LARGEST_TILE)
+    scale, cell = upscaler.config.scale, upscaler.config.unshuffle
 
     def side(pixels: int) -> int:
-        count = tile_count(pixels, most, _OVERLAP)
+        count = tile_count(pixels, LARGEST_TILE, _OVERLAP)
         return cell * math.ceil((_OVERLAP + (pixels - _OVERLAP) / count) / cell)
 
     rounds = next((n for n in range(1, _MOST_ROUNDS) if scale == 1 or scale**n * size[0] >= target[0]), _MOST_ROUNDS)
     sides = ((side(scale**n * size[1]), side(scale**n * size[0])) for n in range(rounds))
-    return [UpscalerStage(without_fp8(precision), *each, upscaler) for each in sides]
+    return [UpscalerStage(without_fp8(precision), *each, upscaler, spill_above=spill_above) for each in sides]
 
 
 def enlarged_pixels(stages: Sequence[UpscalerStage], size: Size) -> int:

@@ -11,7 +11,6 @@ from impasto.families.base import DENOISER, VAE
 from impasto.families.training import Prediction
 from impasto.graph.values import Precision
 from impasto.graph.weight import BlockType
-from impasto.pipeline.layout import MemorySavings
 from impasto.pipeline.model import ModelOnDevice
 from impasto.pipeline.png_text.syntax import OWN_SHIFT, format_hashes, title
 from impasto.pipeline.prepare import PreparedRequest
@@ -30,7 +29,6 @@ class Made:
     setup: ModelOnDevice
     prepared: PreparedRequest
     seed: int
-    savings: MemorySavings
     hashes: JobHashes
 
     @property
@@ -69,7 +67,7 @@ class RecordedField(NamedTuple):
     """One field, under A1111's name where A1111 has one."""
 
     key: str
-    setting: str | None  # the keyword of `generate` or `load`, or the memory saving; None if the field only describes
+    setting: str | None  # the keyword of `generate` or `load`; None if the field only describes
     write: Callable[[Made], object]  # None leaves the field out, and a list makes "KEY 1", "KEY 2" and so on
     read: Callable[[str], object] | None = None  # it raises ValueError or KeyError for what Impasto has no equal of
     kind: Kind | None = None  # what the field names, if `read` does not know the value
@@ -188,6 +186,4 @@ FIELDS = (
     _Field("TAESD", "taesd", lambda m: _titled(m.addon("taesd")), kind="TAESD"),
     _Field("Precision", "precision", lambda m: m.setup.precision, _one_of(get_args(Precision))),
     _Field("Weight type", "type", lambda m: m.setup.options.type, _one_of(get_args(BlockType))),
-    _Field("Activations", "narrow", lambda m: "f16" if m.savings.narrow else None, _one_of({"f16": True})),
-    _Field("VAE tile cells", "tile", lambda m: m.savings.tile, _one_of({str(n): n for n in range(8, 1025, 8)})),
 )

@@ -27,11 +27,11 @@ _ROW_FIELDS = ("x", "tail", "times", "y", "residual", "out")
 COVERAGE = Coverage(
     "The CUDA back end",
     {
-        ops.Conv: "stride pad tail affine silu upsample image_bias residual moments",
+        ops.Conv: "stride pad tail affine silu upsample image_bias residual band above moments",
         ops.Linear: "bias norm_gain norm_bias norm_eps tail affine silu activation gate residual fp8 moments "
         "skip glu q_gain k_gain head_eps rotations lead",
         ops.GroupNorm: "tail image_bias silu moments",
-        ops.GroupStats: "tail image_bias moments",
+        ops.GroupStats: "tail image_bias earlier running moments",
         ops.Norm: "heads rms gain bias scale shift gate residual moments",
         ops.Rope: "halves moments",
         ops.Attention: "causal key_heads scale bias cross moments",
@@ -41,6 +41,11 @@ COVERAGE = Coverage(
 )
 
 _Band = dict[str, torch.Tensor]
+
+
+def is_band(op: ops.Op) -> bool:
+    """Whether the op is one band's share of a convolution or of a norm's statistics, which only torch runs."""
+    return not op.options.isdisjoint(("band", "earlier", "running"))
 
 
 def exact_cudnn() -> AbstractContextManager[None]:
@@ -225,6 +230,17 @@ def _group_affine(op: ops.GroupOp, site: Site[ops.Op]) -> torch.Tensor:
     means = pivot + offset + added
     mean = by_group(means)
     variance = by_group(squares / pixels - offset.square() + (means - mean).square()).clamp(min=0)
+    if is_band(op):
+        width, seen = means.shape[1] // op.groups, torch.full_like(mean, pixels)
+        if "earlier" in site.tensors:
+            before, their_mean, their_variance = (
+                site["earlier"][..., None].expand(-1, -1, -1, width).flatten(2).unbind(1)
+            )
+            seen, distance = seen + before, their_mean - mean
+            variance = (pixels * variance + before * (their_variance + distance.square() * pixels / seen)) / seen
+            mean = mean + distance * before / seen
+        if "running" in op.options:
+            return torch.stack([seen, mean, variance], 1)[..., ::width]
     scale = site["gain"] * (variance + op.eps).rsqrt()
     return torch.stack([scale, site["bias"] + (added - mean) * scale], 1)
 
@@ -262,13 +278,16 @@ def _attend_with_bias(op: ops.Attention, bias: torch.Tensor, *operands: torch.Te
 def _convolve(op: ops.Conv, site: Site[ops.Op]) -> None:
     """In bands of the lines that the filter walks, which for a folded upsampler are the input's."""
     (images, height, width, _), weight = op.x.shape, site["weight"].permute(0, 3, 1, 2)
-    lines, most = height if op.upsample else op.out.shape[1], max(1, BAND // (width * sum(weight.shape[:2])))
-    together = max(1, most // lines)
+    lines, most = op.out.shape[1] >> op.upsample, max(1, BAND // (width * sum(weight.shape[:2])))
+    together, shift = max(1, most // lines), (op.above >> op.upsample) - op.pad
     bias = site["bias"].repeat(4) if op.upsample else site["bias"]
     for image, first in product(range(0, images, together), range(0, lines, most)):
         chosen, end = slice(image, image + together), min(first + most, lines)
-        top, bottom = first * op.stride - op.pad, (end - 1) * op.stride - op.pad + 3
+        top, bottom = first * op.stride + shift, (end - 1) * op.stride + shift + 3
         x = _joined({f: site[f][chosen, max(top, 0) : bottom] for f in ("x", "tail") if f in site.tensors})
+        if op.affine:  # only in a band; elsewhere `completed` has applied it
+            scale, offset = site["affine"][chosen, :, None, None].unbind(1)
+            x = _activate(torch.addcmul(offset, x, scale), "silu" if op.silu else None).to(x.dtype)
         x = functional.pad(x, (0, 0, op.pad, 1, max(-top, 0), max(bottom - height, 0)))
         result = functional.conv2d(x.permute(0, 3, 1, 2), weight, bias, op.stride).permute(0, 2, 3, 1)
         if op.upsample:

@@ -35,12 +35,15 @@ typedef struct {
   const global item *x, *tail;
   const global float *affine;
   int has_affine, silu, upsample, height, width, x_channels, channels;
+  int skip;  // for a band of a convolution: the rows, after upsampling, that lie above those of the result
 } Source;
 
 #define SOURCE_ARGUMENTS(ACCESS) \
-  ACCESS(x), READS(tail), READS(affine), int silu, int upsample, int height, int width, int x_channels, int channels
+  ACCESS(x), READS(tail), READS(affine), int silu, int upsample, int height, int width, int x_channels, int channels, \
+      int skip
 #define SOURCE \
-  {AT(item, x), AT(item, tail), AT(float, affine), GIVEN(affine), silu, upsample, height, width, x_channels, channels}
+  {AT(item, x), AT(item, tail), AT(float, affine), GIVEN(affine), silu, upsample, height, width, x_channels, channels, \
+   skip}
 
 typedef struct {
   global item *out;
@@ -60,7 +63,8 @@ typedef struct {
 
 // The stored pixel at (y, x) of the input as it is after upsampling, or -1 in the padding.
 INLINE int pixel_at(const Source *s, const Result *r, int image, int y, int x) {
-  int height = s->upsample ? r->height : s->height, width = s->upsample ? r->width : s->width;
+  int height = s->upsample ? 2 * s->height - (r->height & 1) : s->height, width = s->upsample ? r->width : s->width;
+  y += s->skip;
   int inside = y >= 0 && y < height && x >= 0 && x < width;
   return inside ? (image * s->height + (y >> s->upsample)) * s->width + (x >> s->upsample) : -1;
 }

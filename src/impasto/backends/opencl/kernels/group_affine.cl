@@ -1,6 +1,7 @@
 // The second half: from group_sums to out[image][2][channel], a scale and a shift. One work group for each norm group.
+// `earlier` and `running` are as in graph/ops.py.
 KERNEL group_affine(SOURCE_ARGUMENTS(READS), READS(sums), READS(image_bias), READS(gain), READS(bias), UPDATES(out),
-                    int image_bias_stride, int slices, int groups, float eps) {
+                    int image_bias_stride, int slices, int groups, float eps, READS(earlier), int running) {
   local float shared[THREADS];
   const Source s = SOURCE;
   const int image = GROUP / groups, size = s.channels / groups, first = GROUP % groups * size;
@@ -25,8 +26,26 @@ KERNEL group_affine(SOURCE_ARGUMENTS(READS), READS(sums), READS(image_bias), REA
     count += n;
     mean += gap * n / count;
   }
-  const float all = (float)pixels * (float)size, group_mean = sum_over(THREADS, count * mean, shared) / all;
-  const float variance = sum_over(THREADS, spread + count * (mean - group_mean) * (mean - group_mean), shared) / all;
+  const float all = (float)pixels * (float)size;
+  float group_mean = sum_over(THREADS, count * mean, shared) / all, seen = (float)pixels;
+  float variance = sum_over(THREADS, spread + count * (mean - group_mean) * (mean - group_mean), shared) / all;
+
+  const int moments = image * 3 * groups + GROUP % groups;
+  if (GIVEN(earlier)) {
+    const global float *earlier_moments = AT(float, earlier) + moments;
+    seen += earlier_moments[0];
+    const float share = earlier_moments[0] / seen, own = (float)pixels / seen;
+    const float distance = (earlier_moments[groups] - pivot - added_pivot) - group_mean;
+    variance = own * variance + share * (earlier_moments[2 * groups] + own * distance * distance);
+    group_mean += share * distance;
+  }
+  if (running) {
+    if (THREAD < 3) {
+      AT(float, out)[moments + THREAD * groups] =
+          THREAD == 0 ? seen : THREAD == 1 ? group_mean + added_pivot + pivot : variance;
+    }
+    return;
+  }
 
   for (int c = first + THREAD; c < first + size; c += THREADS) {
     float scale = AT(float, gain)[c] * rsqrt((variance < 0.f ? 0.f : variance) + eps);
