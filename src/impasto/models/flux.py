@@ -1,6 +1,6 @@
 """The transformer of FLUX.1 and FLUX.2: blocks with two streams, for text and picture, then blocks with one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from impasto.models.transformer import (
 )
 
 # The streams of trained models pass float16's range. Only layer norms read them, so they can be kept smaller.
-_F16_STREAM_SCALE = 1 / 16
+F16_STREAM_SCALE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class FluxConfig:
         return sum(self.rotary.axes)
 
 
-class _Modulation(NamedTuple):
+class Modulation(NamedTuple):
     shift: Value
     scale: Value
     gate: Value
@@ -65,31 +65,46 @@ def flux(
 ) -> Graph:
     """latent [images, tokens, in] -> prediction [rows, tokens, out]. With `paired`, each image has two rows."""
     g, rows = Builder(rewrites=rewrites), images * (1 + paired)
-    blocks = _Blocks(config, g.silu(_vector(g, config, rows)), _F16_STREAM_SCALE if f16 else 1.0)
+    blocks = Blocks(config, g.silu(modulating_vector(g, config, rows)), F16_STREAM_SCALE if f16 else 1.0)
+    shared = {name: blocks.modulations(g / name, count) for name, count in (("txt", 2), ("img", 2), ("single", 1))}
+
+    def modulations(block: Builder, kind: str, index: int) -> list[Modulation]:
+        return shared[kind] if config.second_design else blocks.modulations(block, len(shared[kind]))
+
+    x = both_stacks(g, blocks, modulations, images, tokens, text_tokens, paired=paired)
+    return g.graph(prediction=blocks.final(g / "final_layer", x))
+
+
+def both_stacks(
+    g: Builder,
+    blocks: "Blocks",
+    modulations: Callable[[Builder, str, int], Sequence[Modulation]],
+    images: int,
+    tokens: int,
+    text_tokens: int,
+    *,
+    paired: bool,
+) -> Value:
+    """The picture's tokens after the last block. `modulations` gets a block, "txt", "img" or "single", and an index."""
+    config, rows = blocks.config, images * (1 + paired)
     context = g.input("context", rows, text_tokens, config.context_width, rate=Rate.PROMPT)
     text = blocks.embedded(g, "txt_in", context)
     image = blocks.embedded(g, "img_in", g.tap(TOKENS, g.input("latent", images, tokens, config.in_channels)), EMBEDDED)
     image = g.repeat(image) if paired else image
     rotations = g.tap(ROTATIONS, g.table(ROTATIONS, 1, text_tokens + image.tokens, config.head_size, rate=Rate.JOB))
-
-    shared = {name: blocks.modulations(g / name, count) for name, count in (("txt", 2), ("img", 2), ("single", 1))}
-
-    def modulations(block: Builder, kind: str) -> list[_Modulation]:
-        return shared[kind] if config.second_design else blocks.modulations(block, len(shared[kind]))
-
     for index in range(config.double_blocks):
         streams = {name: g / f"double_blocks.{index}.{name}" for name in ("txt", "img")}
-        own = [modulations(block, name) for name, block in streams.items()]
+        own = [modulations(block, name, index) for name, block in streams.items()]
         text, image = blocks.double(list(streams.values()), (text, image), own, rotations)
     x, picture = g.join_tokens(text, image), range(text_tokens, text_tokens + tokens)
     for index in range(config.single_blocks):
         block = g / f"single_blocks.{index}"
         kept = picture if index == config.single_blocks - 1 else None
-        x = blocks.single(block, x, modulations(block, "single")[0], rotations, kept)
-    return g.graph(prediction=blocks.final(g / "final_layer", x if config.single_blocks else only(g, x, picture)))
+        x = blocks.single(block, x, modulations(block, "single", index)[0], rotations, kept)
+    return x if config.single_blocks else only(g, x, picture)
 
 
-def _vector(g: Builder, config: FluxConfig, rows: int) -> Value:
+def modulating_vector(g: Builder, config: FluxConfig, rows: int) -> Value:
     """What every modulation is made from."""
 
     def embedded(name: str, width: int, rate: Rate) -> Value:
@@ -103,7 +118,9 @@ def _vector(g: Builder, config: FluxConfig, rows: int) -> Value:
 
 
 @dataclass(frozen=True)
-class _Blocks:
+class Blocks:
+    """FLUX's blocks and their parts, which its relatives share."""
+
     config: FluxConfig
     vector: Value  # activated already
     stream_scale: float
@@ -112,43 +129,55 @@ class _Blocks:
         x = self._linear(g, name, x, self.config.width)
         return g.scaled(g.tap(tap, x) if tap else x, self.stream_scale)
 
-    def modulations(self, g: Builder, count: int) -> list[_Modulation]:
+    def modulations(self, g: Builder, count: int) -> list[Modulation]:
         width = self.config.width
-        parts = g.split(self._linear(g, "mod", self.vector, 3 * count * width), *[width] * (3 * count))
+        return self.grouped(g, g.split(self._linear(g, "mod", self.vector, 3 * count * width), *[width] * (3 * count)))
+
+    def grouped(self, g: Builder, parts: Sequence[Value]) -> list[Modulation]:
+        """Each three vectors are a shift, a scale and a gate."""
         triples = zip(parts[0::3], parts[1::3], parts[2::3], strict=True)
-        return [_Modulation(shift, scale, g.scaled(gate, self.stream_scale)) for shift, scale, gate in triples]
+        return [Modulation(shift, scale, g.scaled(gate, self.stream_scale)) for shift, scale, gate in triples]
 
     def double(
-        self, gs: Sequence[Builder], xs: Sequence[Value], mods: Sequence[Sequence[_Modulation]], rotations: Value
+        self, gs: Sequence[Builder], xs: Sequence[Value], mods: Sequence[Sequence[Modulation]], rotations: Value
     ) -> list[Value]:
         """Each sequence holds the text's entry and then the picture's."""
-        heads = [self._heads(g, self._modulated(g, x, mod[0])) for g, x, mod in zip(gs, xs, mods, strict=True)]
+        heads = [self.heads(g, self.modulated(g, x, mod[0])) for g, x, mod in zip(gs, xs, mods, strict=True)]
         q, k, v = (gs[1].join_tokens(*both) for both in zip(*heads, strict=True))
         attended, results = rotary_attention(gs[1], q, k, v, rotations), []
         for g, x, (first, second), start in zip(gs, xs, mods, (0, xs[0].tokens), strict=True):
-            own = g.slice_tokens(attended, start, x.tokens)
-            x = g.add_gated(x, self._linear(g, "proj", own, x.channels), first.gate)
-            hidden = self._hidden(g, self._modulated(g, x, second))
-            results.append(g.add_gated(x, self._linear(g, "mlp_down", hidden, x.channels), second.gate))
+            x = self.add_attended(g, x, g.slice_tokens(attended, start, x.tokens), first)
+            results.append(self.feed_forward(g, x, second))
         return results
 
-    def single(self, g: Builder, x: Value, mod: _Modulation, rotations: Value, kept: range | None) -> Value:
+    def add_attended(self, g: Builder, x: Value, attended: Value, mod: Modulation) -> Value:
+        return g.add_gated(x, self._linear(g, "proj", attended, x.channels), mod.gate)
+
+    def feed_forward(self, g: Builder, x: Value, mod: Modulation) -> Value:
+        hidden = self._hidden(g, self.modulated(g, x, mod))
+        return g.add_gated(x, self._linear(g, "mlp_down", hidden, x.channels), mod.gate)
+
+    def single(self, g: Builder, x: Value, mod: Modulation, rotations: Value, kept: range | None) -> Value:
         """With `kept`, the other tokens only serve as keys and values, and the result leaves them out."""
-        h = self._modulated(g, x, mod)
-        both = g.concat(rotary_attention(g, *self._heads(g, h), rotations, kept), self._hidden(g, only(g, h, kept)))
+        h = self.modulated(g, x, mod)
+        both = g.concat(rotary_attention(g, *self.heads(g, h), rotations, kept), self._hidden(g, only(g, h, kept)))
         return g.add_gated(only(g, x, kept), self._linear(g, "proj", both, x.channels), mod.gate)
 
     def final(self, g: Builder, x: Value) -> Value:
+        return self._linear(g, "linear", self.shifted(g, x), self.config.out_channels)
+
+    def shifted(self, g: Builder, x: Value) -> Value:
+        """x normalised and modulated with no gate, as before the last layer."""
         shift, scale = (self._linear(g, name, self.vector, x.channels) for name in ("shift", "scale"))
-        return self._linear(g, "linear", g.modulate(self._normalised(g, x), scale, shift), self.config.out_channels)
+        return g.modulate(self.normalised(g, x), scale, shift)
 
-    def _modulated(self, g: Builder, x: Value, mod: _Modulation) -> Value:
-        return g.modulate(self._normalised(g, x), mod.scale, mod.shift)
+    def modulated(self, g: Builder, x: Value, mod: Modulation) -> Value:
+        return g.modulate(self.normalised(g, x), mod.scale, mod.shift)
 
-    def _normalised(self, g: Builder, x: Value) -> Value:
+    def normalised(self, g: Builder, x: Value) -> Value:
         return g.normalise(x, self.config.eps * self.stream_scale**2)
 
-    def _heads(self, g: Builder, x: Value) -> tuple[Value, Value, Value]:
+    def heads(self, g: Builder, x: Value) -> tuple[Value, Value, Value]:
         heads = x.channels // self.config.head_size
         return normed_heads(g, x, heads, self.config.eps, bias=not self.config.second_design)
 
