@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from impasto.backends.cpu.backend import CpuBackend
+from impasto.pipeline.job import Job
 from impasto.pipeline.resident import ResidentPipeline
 from impasto.tensors.files.tensor_file import FileTensor
 
@@ -60,3 +61,17 @@ def test_denoisers_share_their_encoder_and_vae_across_other_families(transformer
         draw(pipeline, "demo")
         got, read = draw(pipeline, "tuned")
         assert np.array_equal(got, first) and read == {"diffusion_models"}
+
+
+def test_a_job_does_not_fail_for_the_sake_of_idle_checkpoints(http, monkeypatch):
+    assert http.post("/sdapi/v1/txt2img", json=TINY).status_code == 200
+    run, faults = Job.run, [MemoryError()]
+
+    def short_of_memory(*arguments):
+        if faults:
+            raise faults.pop()
+        return run(*arguments)
+
+    monkeypatch.setattr(Job, "run", short_of_memory)
+    answer = http.post("/sdapi/v1/txt2img", json=TINY | {"override_settings": {"sd_model_checkpoint": "other"}})
+    assert len(answer.json()["images"]) == 1 and not faults

@@ -27,6 +27,10 @@ class ResidentPipeline(BatchPipeline):
     def held_bytes(self) -> int:
         return self._executor.held_bytes
 
+    @property
+    def has_spare(self) -> bool:
+        return any(map(self._executor.network_bytes, self._spare))
+
     def switch(self, model: Location | None, **parts: Any) -> None:
         new = Model.of(self._files.open_checkpoint(model, **parts))
         names, executor = _network_names(new), self._executor
@@ -38,9 +42,15 @@ class ResidentPipeline(BatchPipeline):
                     executor.rename(name, role)
             self._setup, self._names = replace(self._setup, model=new), names
             self._encodings.clear()
-            self._spare = [name for name in self._spare if executor.network_bytes(name)]
-            while len(self._spare) > _MOST_SPARE:
-                executor.rename(self._spare.pop(0), None)
+            is_blind = Limits.of(executor, self._max_memory).total is None  # nothing would say when they do not fit
+        self.release_spare(keep=0 if is_blind else _MOST_SPARE)
+
+    def release_spare(self, keep: int = 0) -> None:
+        """Release the networks that were set aside, but for the latest few."""
+        with self._using():
+            self._spare = [name for name in self._spare if self._executor.network_bytes(name)]
+            while len(self._spare) > keep:
+                self._executor.rename(self._spare.pop(0), None)
 
     def _set_aside(self, new: Model, names: dict[str, str | None]) -> None:
         """What has no room stays where it is, to be overwritten, which saves binding its programs again."""

@@ -86,11 +86,11 @@ def make_app(service: Service) -> ASGIApp:
     app.state.service = service
     for router in (
         a1111.router,
+        job_routes.router,
         progress.router,
         extras.router,
         memory.router,
         openai.router,
-        job_routes.router,
         routes.router,
         inputs.router,
         lists.router,

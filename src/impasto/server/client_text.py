@@ -58,6 +58,8 @@ class ClientText:
 
     def __call__(self, text: str) -> str:
         """A note, an error or a line of progress, for a client."""
+        if not re.search(r"[-/\\]|impasto build", text):  # as in most lines of progress
+            return text
         lines = text.split("\n")
         tuning = [n for n, line in enumerate(lines) if n and _BUILD_COMMAND.search(line)]
         advice = [_BUILD_COMMAND.sub(lambda found: self._build_route(found[0]), lines[n]) for n in tuning]

@@ -6,7 +6,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -105,20 +105,21 @@ class JobStore:
 
     def __init__(self, folder: Path, quota: int) -> None:
         self.folder, self.quota, self._lock = folder, quota, threading.RLock()
+        self._closing = ExitStack()
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self.path, self._file_lock = _claim(folder)
-            self._database = _connect(self.path)
+            self.path, file_lock = _claim(folder)
+            self._closing.callback(file_lock.release)
+            self._database = self._closing.enter_context(closing(_connect(self.path)))
+            self._staging = self._closing.enter_context(staging_folder(folder))
             (self._latest,) = self._database.execute("SELECT coalesce(max(created), 0) FROM jobs").fetchone()
         except (OSError, sqlite3.Error) as error:
             cause = getattr(error, "strerror", None) or error
             raise RequestError(f"Cannot keep jobs in {folder}: {cause}. Pass another folder with --outputs.") from error
-        self._expire()
 
     def close(self) -> None:
         with self._lock:
-            self._database.close()
-            self._file_lock.release()
+            self._closing.close()
 
     # What clients ask for.
 
@@ -173,8 +174,8 @@ class JobStore:
         """Accept a job if the owner's quota has room for its pictures. With a `request`, it outlasts this process."""
         text, body = json.dumps(summary), json.dumps(request) if request is not None else ""
         nbytes = _RECORD_BYTES + len(text) + len(body) + picture_bytes
-        self._expire()
         with self._writing(durably=True) as database:
+            self._expire()
             if idempotency:
                 self.refuse_repeat(owner, idempotency)
             if (used := self.used_bytes(owner)) + nbytes > self.quota:
@@ -195,6 +196,7 @@ class JobStore:
     def unfinished(self) -> list[tuple[StoredJob, bool]]:
         """The jobs that the last process left, the oldest first, and whether each has a request to run again."""
         with self._writing() as database:
+            self._expire()
             database.execute("UPDATE jobs SET status = 'queued' WHERE status = 'running'")
             repeatable = {job for (job,) in database.execute("SELECT job FROM requests")}
             return [(job, job.created in repeatable) for job in self._select("status = 'queued' ORDER BY created")]
@@ -219,10 +221,14 @@ class JobStore:
         """A picture's name follows from its job, so a second try replaces a file that the first left unrecorded."""
         moment = time.strftime("%Y-%m-%d/%H%M%S", time.localtime(job.created // 1_000_000))
         picture = StoredPicture(seed - job.summary["seed"], f"{moment}-{job.id[:8]}-{seed}.png", parameters)
-        with _as_refusal(), staging_folder(self.folder) as staging:
-            (path := self.folder / picture.file).parent.mkdir(exist_ok=True)
-            (staged := staging / "picture").write_bytes(data)
-            publish(staged, path, overwrite=True)
+        path, staged = self.folder / picture.file, self._staging / f"{job.id}-{seed}"
+        with _as_refusal():
+            try:
+                path.parent.mkdir(exist_ok=True)
+                staged.write_bytes(data)
+                publish(staged, path, overwrite=True)
+            finally:
+                staged.unlink(missing_ok=True)
         with self._writing() as database:
             row = [job.created, picture.number, picture.file, json.dumps(parameters), len(data)]
             database.execute("INSERT OR REPLACE INTO pictures VALUES (?, ?, ?, ?, ?)", row)
@@ -246,8 +252,7 @@ class JobStore:
         self._database.execute(query, [_RECORD_BYTES, job.created])
 
     def _expire(self) -> None:
-        with suppress(RefusedError), self._writing() as database:
-            database.execute("DELETE FROM jobs WHERE expires < ?", [time.time()])
+        self._database.execute("DELETE FROM jobs WHERE expires < ?", [time.time()])
 
     def _select(self, condition: str, *values: object) -> list[StoredJob]:
         with self._lock:
@@ -276,7 +281,7 @@ class JobStore:
 def _as_refusal() -> Iterator[None]:
     try:
         yield
-    except (OSError, sqlite3.OperationalError) as error:
+    except (OSError, sqlite3.DatabaseError) as error:
         log.warning("Cannot write to the folder of --outputs: %s", error)
         cause = getattr(error, "strerror", None) or error
         raise RefusedError(507, f"The server could not save this: {cause}. Tell its operator.") from error

@@ -60,6 +60,8 @@ class Worker:
         try:
             match task := batch[0].task:
                 case BuildTask():
+                    if self._pipeline:  # tuning needs room of its own
+                        self._pipeline.release_spare()
                     batch[0].send(build_all(task.requests, self._device, EngineStore(), report, force=task.force))
                 case UpscaleTask():
                     self._upscale(task, report)
@@ -85,7 +87,13 @@ class Worker:
             (pipeline.prepare(task.request), partial(self._relay, batch, ticket))
             for task, ticket in zip(tasks, batch, strict=True)
         ]
-        pipeline.run_batch(prepared, tasks[0].request.batch_size if len(tasks) == 1 else None)
+        run = partial(pipeline.run_batch, prepared, tasks[0].request.batch_size if len(tasks) == 1 else None)
+        if pipeline.has_spare:  # what is free is an estimate, and no job may fail for the sake of idle checkpoints
+            with suppress(OutOfMemoryError):
+                run()
+                return
+            pipeline.release_spare()
+        run()
 
     def _warm(self, task: WarmTask, report: OnEvent) -> None:
         """Run one step. A card prepares kernels for each size, so it gets the usual one; elsewhere any will do."""
