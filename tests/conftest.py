@@ -30,6 +30,10 @@ SLOW_FIRST = (
     "tests/models/",
     "tests/pipeline/",
     "tests/cli/",
+    "tests/trained/",  # not sooner, since tools/check.py is downloading their networks meanwhile
+    "tests/hosts/",
+    "tests/trt/",
+    "tests/checkpoints/",
 )
 
 
