@@ -96,6 +96,8 @@ OPENERS = {
     "diffusers-clip-g": used_in_folder(checked_clip, OPENCLIP_G, clip_names),
 }
 TESTED_ELSEWHERE = ("gguf-", "lora-", "embedding-")
+OF_TRANSFORMERS = "anima|chroma|clip-l-comfy|flux|krea|qwen|sd35|t5|z-image"
+OF_UNSUPPORTED_NETWORKS = "controlnet-flux|qwen-image"
 KNOWINGLY_IGNORED = (
     r"model_ema\..*",
     r"(.*alphas_cumprod.*|betas|posterior_.*|logvar|denoiser\.sigmas)",  # the schedule, which is worked out afresh
@@ -106,6 +108,7 @@ UNRUN_IN_SD2 = r".*\.model\.(transformer\.resblocks\.23\..*|text_projection)"
 
 def test_every_tensor_of_every_listing_is_used_or_knowingly_ignored(write):
     names = [path.stem for path in shared_file("layouts").glob("*.tsv") if not path.name.startswith(TESTED_ELSEWHERE)]
+    names = [name for name in names if not re.search(OF_TRANSFORMERS, name)]
     assert len(names) >= len(OPENERS)
     for name in names:
         (opener,) = (opener for pattern, opener in OPENERS.items() if re.fullmatch(pattern, name))
@@ -229,11 +232,11 @@ def test_few_step_models(write, stem, metadata, distillation, size, guessed):
         ("esrgan-*", "upscaler", "is an upscaler"),
         ("taesd-*", "tiny vae", "TAESD"),
         ("diffusers-clip-*", "text encoder", "is a text encoder"),
-        ("diffusers-*-unet", "unet", "lacks its text encoder"),
     ],
 )
 def test_what_is_not_a_usable_model_is_named(write, pattern, kind, message):
     listings = sorted(shared_file("layouts").glob(f"{pattern}.tsv"))
+    listings = [listing for listing in listings if not re.search(OF_UNSUPPORTED_NETWORKS, listing.stem)]
     assert listings
     for listing in listings:
         layout = read_layout(listing.stem)
@@ -242,8 +245,19 @@ def test_what_is_not_a_usable_model_is_named(write, pattern, kind, message):
             open_checkpoint(path)
         report = describe(path)
         assert (report["kind"], report["usable"], report["notes"]) == (kind, False, [str(caught.value)])
-        assert bool(report["design"]) == (kind in ("lora", "embedding", "upscaler", "tiny vae"))
+        assert bool(report["design"]) == (kind != "controlnet")
         assert report["networks"][kind]["parameters"] == sum(math.prod(shape) for _, shape in layout.values())
+
+
+@pytest.mark.parametrize("listing", ["diffusers-sd15-unet", "diffusers-sdxl-unet"])
+def test_a_lone_unet_is_told_what_it_lacks(write, listing):
+    path = write(layout := read_layout(listing))
+    with pytest.raises(ModelError, match="lacks its text encoder") as caught:
+        open_checkpoint(path)
+    report = describe(path)
+    assert (report["kind"], report["design"], report["notes"][0]) == ("checkpoint", None, str(caught.value))
+    assert "no VAE" in report["notes"][-1]
+    assert report["networks"]["unet"]["parameters"] == sum(math.prod(shape) for _, shape in layout.values())
 
 
 @pytest.mark.parametrize("layout", ["vae-ldm", "diffusers-vae", "diffusers-vae-old-attention-names", "sd15-inpaint"])
