@@ -34,7 +34,7 @@ from impasto.runtime.executor import Executor
 from impasto.runtime.planner import Planner
 
 ROUNDS = 5
-SECONDS = 0.6  # of a burst: the power limit makes the clock swing over several steps
+SECONDS = 0.5  # of a burst: the power limit makes the clock swing over several steps
 MOST_STEPS = 256  # in one burst
 
 

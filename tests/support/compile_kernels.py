@@ -30,7 +30,7 @@ from impasto.models.clip import clip
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder
 from support.cards import imaginary_card
-from support.graphs import transformer_block
+from support.graphs import small_transformers, transformer_block
 
 LIKE_86 = (80, 89)  # the same instructions but for FP8, and no less shared memory
 
@@ -53,7 +53,7 @@ def launches(card, name, precision):
     architecture = ARCHITECTURES[name]
     graphs = [unet(architecture.unet, 1, side, side, 77, paired=True) for side in (64, 33)]
     graphs += [vae_decoder(architecture.vae, 1, 64, 64), clip(architecture.text_encoders[-1], 2, 2, normed=True)]
-    graphs.append(transformer_block(heads=2, size=128))
+    graphs += [small_transformers(size=128)["flux2"], transformer_block(heads=2, size=128)]
     accepts = partial(dispatch.accepts, precision=precision, card=card)
     fused = [optimise(graph, accepts) for graph in graphs]
     if card.capability >= (8, 9):

@@ -18,6 +18,7 @@ from impasto.graph.coverage import Coverage
 from impasto.graph.values import MOMENT_RUN, Precision, ceil_div
 
 _LEAST_CARRIED_PIXELS = 1024  # below this one program holds a whole group, and reads it once anyway
+_MOST_PROMPT_TOKENS = 512
 
 
 # What each source of kernels implements. For products that includes what `completed` adds around them.
@@ -185,6 +186,8 @@ def _products(op: ops.Conv | ops.Linear, precision: Precision, card: Card) -> li
     if isinstance(op, ops.Conv) and card.cudnn and not found and _LIBRARIES.covers(op):
         ready = cudnn_graphs.conv_kernels(op, precision)
     others = [completed(kernel, op, precision) for kernel in ready]
+    if Product.of(op).is_wide and op.x.tokens <= _MOST_PROMPT_TOKENS and found:
+        return others + found  # cuBLAS has smaller tiles for so few rows
     if card.triton and not found and _TRITON.covers(op):
         from impasto.backends.cuda.triton_kernels import matmul
 

@@ -111,23 +111,26 @@ INLINE void prefetch_start(const Lane& t, const Tile& next) {
   }
 }
 
-INLINE const uint16* gate_of(const Lane& t, int slab, int half) {
-  return t.p.gate + min(t.row(slab, half), t.p.rows - 1) / t.p.pixels * t.p.bias_stride;
-}
+INLINE int image_of(const Lane& t, int slab, int half) { return min(t.row(slab, half), t.p.rows - 1) / t.p.pixels; }
 
 INLINE void prefetch_gate(const Lane& t) {
-  if (t.lane <= BN / 16) prefetch_l1(gate_of(t, 0, 0) + min(t.tile.column + 16 * t.lane, t.p.columns - 1));
+  const uint16* gates = t.p.gate + image_of(t, 0, 0) * t.p.bias_stride;
+  if (t.lane <= BN / 16) prefetch_l1(gates + min(t.tile.column + 16 * t.lane, t.p.columns - 1));
 }
 
-// Where the depth is split, each part is gated before they are added up.
+// An image at a time, since a thread's rows are nearly always of one. Where the depth is split, each part is gated.
 INLINE void apply_gate(const Lane& t, Sums& sums) {
-#pragma unroll
-  for (int i = 0; i < SLABS * 2; ++i) {
-    const uint16* row = gate_of(t, i / 2, i % 2);
+#pragma unroll 1
+  for (int image = image_of(t, 0, 0); image <= image_of(t, SLABS - 1, 1); ++image) {
+    const uint32* pairs = reinterpret_cast<const uint32*>(t.p.gate + image * t.p.bias_stride + t.tile.column) + t.lane % 4;
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) {
-      const float2 gate = t.pair_of(row, block);
-      sums[i / 2][4 * block + i % 2 * 2] *= gate.x, sums[i / 2][4 * block + i % 2 * 2 + 1] *= gate.y;
+      const float2 gate = unpack(8 * block < t.p.columns - t.tile.column ? pairs[4 * block] : 0);
+#pragma unroll
+      for (int i = 0; i < SLABS * 2; ++i) {
+        float* two = &sums[i / 2][4 * block + i % 2 * 2];
+        if (image_of(t, i / 2, i % 2) == image) two[0] *= gate.x, two[1] *= gate.y;
+      }
     }
   }
 }

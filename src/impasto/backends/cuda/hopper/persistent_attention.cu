@@ -3,6 +3,8 @@
 // Each block stays on its processor and takes tiles of 128 queries in turn. One thread feeds a ring of STAGES slots with
 // keys and values alternately, and runs ahead into the next tile. Two warpgroups hold 64 queries each, in registers, and
 // take turns at the tensor cores: while one mixes a block of values and scores the next keys, the other exponentiates.
+// Only EARLY of the runs of 16 values are mixed before the scoring and the rest after it, so a warpgroup can start on
+// its exponentials, in the registers that the early runs have left, before its own turn ends.
 //
 // As in attention.cu, a row's maximum is kept for as long as it serves. The scores stay in registers beside their
 // exponentials, so a warp that sees an overflow raises the maximum and does only the exponentials again.
@@ -15,6 +17,7 @@ constexpr int RESULT = TILE_BYTES, RING = 2 * TILE_BYTES;  // the queries come f
 constexpr int FULL = RING + STAGES * SLOT_BYTES, EMPTY = FULL + 8 * (STAGES + 1);
 constexpr int QUERIES = STAGES;  // the queries' barriers follow the ring's
 constexpr int TURN_BARRIER = 1;  // named barriers, one for each warpgroup
+constexpr int KEY_STEPS = BN / 16, EARLY = 3;  // 4 measured 2% slower
 constexpr float LARGEST_SUM = BF16 ? 1e12f : 60000.0f;  // of one thread's exponentials in a block
 
 using Queries = uint32[HEAD / 16][4];
@@ -55,10 +58,12 @@ struct Reader {
   int lane;
   Ring<STAGES> ring;
 
+  INLINE void await_next() const { barrier_wait(shared + FULL + 8 * ring.slot, ring.parity); }
+
   // Waits for the next slot, and gives its index.
   INLINE int take() {
     const int slot = ring.slot;
-    barrier_wait(shared + FULL + 8 * slot, ring.parity);
+    await_next();
     ring.next();
     return slot;
   }
@@ -88,14 +93,24 @@ INLINE void score(Scores<BN>& scores, const Queries& q, uint32 keys) {
   wgmma_commit();
 }
 
+template <int FIRST, int END>
+INLINE void mix(Mixed& out, const Shares<BN>& shares, uint32 values) {
+  wgmma_begin();
+#pragma unroll
+  for (int i = FIRST; i < END; ++i) mix_values(out, shares[i], operand_at(values, 1024, KEY_RUN) + i * 128);
+  wgmma_commit();
+}
+
 // Leaves the scores as they are. The exponentials' sum counts once it is committed.
+template <int FIRST = 0, int END = KEY_STEPS>
 INLINE void exponentiate(Shares<BN>& shares, const Scores<BN>& scores, float scale, Softmax& softmax) {
 #pragma unroll
-  for (int i = 0; i < BN / 4; ++i) {
+  for (int i = 4 * FIRST; i < 4 * END; ++i) {
     const float even = fast_exp2(fmaf(scores[2 * i], scale, -softmax.most[i % 2]));
     const float odd = fast_exp2(fmaf(scores[2 * i + 1], scale, -softmax.most[i % 2]));
     softmax.sum[i % 2] = i < 2 ? even + odd : softmax.sum[i % 2] + (even + odd);
     shares[i / 4][i % 4] = pack(even, odd);
+    asm volatile("" : "+r"(shares[i / 4][i % 4])::"memory");  // as `pin` does
   }
 }
 
@@ -127,16 +142,21 @@ INLINE void attend(const Params& p, uint32 shared, int warp, int lane) {
     for (int left = p.keys - BN; left > 0; left -= BN) {
       const int values = reader.take(), keys = reader.take();
       named_sync(mine, 256);
-      issue_mix(out, shares, reader.address(values));
+      pin(out);
+      mix<0, EARLY>(out, shares, reader.address(values));
       score(scores, q, reader.address(keys));
+      mix<EARLY, KEY_STEPS>(out, shares, reader.address(values));
       named_arrive(other, 256);
       wgmma_wait<1>();
-      reader.release(values);
-      wgmma_wait<0>();
-      pin(out), pin(scores);
+      pin(scores);
       reader.release(keys);
       mask(scores, left, lane);
-      exponentiate(shares, scores, p.scale, softmax);
+      exponentiate<0, EARLY>(shares, scores, p.scale, softmax);
+      reader.await_next();  // its loop keeps ptxas from moving the wait below ahead of those exponentials
+      wgmma_wait<0>();
+      pin(out);
+      reader.release(values);
+      exponentiate<EARLY>(shares, scores, p.scale, softmax);
       if (!__all_sync(~0u, softmax.sum[0] + softmax.sum[1] < LARGEST_SUM)) {
         softmax.raise(scores, p.scale), softmax.rescale(out);
         exponentiate(shares, scores, p.scale, softmax);

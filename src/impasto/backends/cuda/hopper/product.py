@@ -1,7 +1,7 @@
 """Builds and launches product.cu."""
 
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -21,7 +21,6 @@ from impasto.graph.values import Precision, ceil_div
 CANDIDATES = 6
 EARLY_SLOTS = 3  # more would queue ahead of the first input, and delay the first product
 HEAD = 128  # the size of the heads that the epilogue can rotate
-_MOST_GATED_COLUMNS = 320  # of all slabs; beside more sums, gates spill from the registers
 
 _POINTERS = "out bias image_bias gate affine norm_moments row_moments channel_moments scales x_scale out_scale"
 _HEAD_POINTERS = "q_gain k_gain rotations"
@@ -86,10 +85,9 @@ def tilings(op: Conv | Linear, precision: Precision, card: Card) -> list[Tiling]
     return [tiling for tiling in found if op.out.dtype != "fp8" or tiling.tile.columns % 32 == 0][:CANDIDATES]
 
 
-def _suitable(tiles: Iterable[Tile], op: Conv | Linear) -> list[Tile]:
-    """Those that have room for the op's epilogue, and of those the ones that do its rotations, if any can."""
-    roomy = [tile for tile in tiles if "gate" not in op.operands or tile.slabs * tile.columns <= _MOST_GATED_COLUMNS]
-    return [tile for tile in roomy if _rotates(tile, op)] or roomy
+def _suitable(tiles: Collection[Tile], op: Conv | Linear) -> list[Tile]:
+    """Those that do the op's rotations, if it has any and some can."""
+    return [tile for tile in tiles if _rotates(tile, op)] or list(tiles)
 
 
 def done_by(tile: Tile, op: Conv | Linear) -> set[str]:

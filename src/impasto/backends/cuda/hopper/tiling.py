@@ -52,7 +52,7 @@ TILES = (
 WIDE_TILES = {
     Tile(256, 1, False): (1.05, 1.0),
     Tile(192, 2, True): (1.05, 0.99),
-    Tile(144, 2, False): (1.07, 1.08),
+    Tile(144, 2, False): (1.08, 1.06),
     Tile(128, 2, True): (1.3, 1.15),
 }
 
@@ -99,7 +99,7 @@ class Tiling:
         step = max(area / 32 + arriving / 500, arriving / 56)
         step *= 0.94 + 16 / max(tile.columns, 128) if normed and tile.halo else 1
         step *= 0.99 if self.paired and (tile.alternate or tile.halo) else 1
-        if product.is_wide:
+        if product.is_wide and waves > 1:
             step = area / 32 * WIDE_TILES[tile][self.paired]
         products = ceil_div(_steps(product), self.splits) * step
         ends = 450 + area / (16 if tile.alternate else 19)
