@@ -67,6 +67,7 @@ def suites(home: Path) -> dict[str, Suite]:
         "own": Suite("sd15", "unet", [ours, built, im2col]),
         "threads": Suite("sd15", "unet", [ours, *threads]),
         "sdxl": Suite("sdxl", "unet", [ours, Entry("OpenVINO", OpenVino(compressed=True))]),
+        "int8": Suite("sdxl", "unet", [Entry("Impasto, int8", Impasto("int8")), ours]),
         "bf16": Suite("sd15", "unet", bfloat16),
     }
 

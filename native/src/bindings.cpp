@@ -92,7 +92,13 @@ void bind_enums(nb::module_& m) {
       .value("q5_0", Blocks::q5_0)
       .value("q5_1", Blocks::q5_1)
       .value("q4_0", Blocks::q4_0)
-      .value("q4_1", Blocks::q4_1);
+      .value("q4_1", Blocks::q4_1)
+      .value("q2_k", Blocks::q2_k)
+      .value("q3_k", Blocks::q3_k)
+      .value("q4_k", Blocks::q4_k)
+      .value("q5_k", Blocks::q5_k)
+      .value("q6_k", Blocks::q6_k)
+      .value("int8", Blocks::int8);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("geglu", Activation::geglu)
@@ -106,7 +112,12 @@ void bind_enums(nb::module_& m) {
       .value("im2col", ConvKernel::im2col)
       .value("winograd2", ConvKernel::winograd2)
       .value("winograd4", ConvKernel::winograd4)
-      .value("winograd6", ConvKernel::winograd6);
+      .value("winograd6", ConvKernel::winograd6)
+      .value("int8", ConvKernel::int8);
+  nb::enum_<LinearKernel>(m, "LinearKernel")
+      .value("native", LinearKernel::native)
+      .value("strassen", LinearKernel::strassen)
+      .value("int8", LinearKernel::int8);
 }
 
 void bind_device(nb::module_& m) {
@@ -114,6 +125,7 @@ void bind_device(nb::module_& m) {
       .def_ro("name", &Isa::name)
       .def_ro("supported", &Isa::supported)
       .def_ro("proven", &Isa::proven)
+      .def_prop_ro("has_int8", [](const Isa& isa) { return isa.int8 != nullptr; })
       .def_prop_ro("panel_width", [](const Isa& isa) { return isa.kernels->panel_width; });
   m.def("instruction_sets", instruction_sets);
 

@@ -8,7 +8,7 @@
 
 namespace impasto {
 
-using Op = std::variant<Linear, Conv, Pointwise, GroupStats, Norm, Rope, Attention, Quantise>;
+using Op = std::variant<Linear, Conv, Pointwise, GroupStats, Norm, Rope, Attention, Quantise, Hadamard>;
 
 class Device {
  public:
@@ -22,11 +22,13 @@ class Device {
     std::visit([this](const auto& each) { dispatch(each); }, op);
   }
 
-  // The 16-bit products that will run this op, or null if its arithmetic is float32.
+  // The 16-bit or 8-bit products that will run this op, or null if its arithmetic is float32.
   const Products* narrow_products(const Linear& op) const {
-    return op.strassen ? nullptr : products_for(op.input.storage);
+    if (op.kernel == LinearKernel::int8) return isa_.int8;
+    return op.kernel == LinearKernel::strassen ? nullptr : products_for(op.input.storage);
   }
   const Products* narrow_products(const Conv& op) const {
+    if (op.kernel == ConvKernel::int8) return isa_.int8;
     return op.kernel == ConvKernel::direct || op.kernel == ConvKernel::im2col ? products_for(op.input.storage)
                                                                               : nullptr;
   }
@@ -49,16 +51,19 @@ class Device {
     return narrow_products(op) ? *narrow_products(op) : isa_.kernels->products;
   }
 
-  void dispatch(const Linear& op) { (op.strassen ? isa_.kernels->strassen : products(op).linear)(op, pool_); }
+  void dispatch(const Linear& op) {
+    (op.kernel == LinearKernel::strassen ? isa_.kernels->strassen : products(op).linear)(op, pool_);
+  }
   void dispatch(const Conv& op) {
     if (op.kernel == ConvKernel::direct) return products(op).direct(op, pool_);
-    if (op.kernel == ConvKernel::im2col) return products(op).im2col(op, pool_);
+    if (op.kernel == ConvKernel::im2col || op.kernel == ConvKernel::int8) return products(op).im2col(op, pool_);
     isa_.kernels->winograd(op, pool_);
   }
   void dispatch(const Pointwise& op) { isa_.kernels->pointwise(op, pool_); }
   void dispatch(const GroupStats& op) { isa_.kernels->group_stats(op, pool_); }
   void dispatch(const Norm& op) { isa_.kernels->norm(op, pool_); }
   void dispatch(const Rope& op) { isa_.kernels->rope(op, pool_); }
+  void dispatch(const Hadamard& op) { isa_.kernels->hadamard(op, pool_); }
   void dispatch(const Quantise& op) { isa_.kernels->quantise(op, pool_); }
   void dispatch(const Attention& op) { products(op).attention(op, pool_); }
 

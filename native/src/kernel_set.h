@@ -35,9 +35,9 @@ Partition partition(const Work& work, Index threads);
 // The ops that multiply matrices.
 struct Products {
   void (*linear)(const Linear&, ThreadPool&);
-  void (*direct)(const Conv&, ThreadPool&);
+  void (*direct)(const Conv&, ThreadPool&);  // 8-bit products leave this null
   void (*im2col)(const Conv&, ThreadPool&);
-  void (*attention)(const Attention&, ThreadPool&);  // 16-bit products may leave this null
+  void (*attention)(const Attention&, ThreadPool&);  // 16-bit and 8-bit products may leave this null
 };
 
 // Every op, in float32 arithmetic.
@@ -50,6 +50,7 @@ struct KernelSet {
   void (*group_stats)(const GroupStats&, ThreadPool&);
   void (*norm)(const Norm&, ThreadPool&);
   void (*rope)(const Rope&, ThreadPool&);
+  void (*hadamard)(const Hadamard&, ThreadPool&);
   void (*quantise)(const Quantise&, ThreadPool&);
 };
 

@@ -15,25 +15,40 @@ constexpr Index kChunk = 16;
 
 enum class Storage { f32, f16, bf16 };
 
-// GGUF's quantised types, in which a block of inputs shares a scale.
-enum class Blocks { none, q8_0, q5_0, q5_1, q4_0, q4_1 };
-constexpr Index kBlockInputs = 32;
+// Quantised weights: GGUF's types, in which a block of inputs shares a scale, and bytes with one scale for each output.
+// Quantise makes the first five.
+enum class Blocks { none, q8_0, q5_0, q5_1, q4_0, q4_1, q2_k, q3_k, q4_k, q5_k, q6_k, int8 };
+constexpr Index kBlockInputs = 32;  // of the smallest blocks
 
-// A block holds a float16 scale, perhaps a float16 minimum, the fifth bits if there are any, and the other bits.
 struct BlockFormat {
   int bits;
-  bool has_minimum;
-  Index bytes;
+  Index inputs, bytes;
+  Index halves_at, halves;  // where its float16 numbers lie: a scale, and then perhaps one for the minimum
+  Index row_bytes;          // before an output's blocks: its float32 scale, if it has one
 };
-constexpr BlockFormat kBlockFormats[] = {{},           {8, false, 34}, {5, false, 22}, {5, true, 24}, {4, false, 18},
-                                         {4, true, 20}};
+constexpr BlockFormat kBlockFormats[] = {{},
+                                         {8, 32, 34, 0, 1, 0},
+                                         {5, 32, 22, 0, 1, 0},
+                                         {5, 32, 24, 0, 2, 0},
+                                         {4, 32, 18, 0, 1, 0},
+                                         {4, 32, 20, 0, 2, 0},
+                                         {2, 256, 84, 80, 2, 0},
+                                         {3, 256, 110, 108, 1, 0},
+                                         {4, 256, 144, 0, 2, 0},
+                                         {5, 256, 176, 0, 2, 0},
+                                         {6, 256, 210, 208, 1, 0},
+                                         {8, 32, 32, 0, 0, 4}};
 
 // In the order of graph/activations.py. geglu, for Linear only, halves the channels: the first half times gelu of the
 // second.
 enum class Activation { none, geglu, silu, gelu, quick_gelu, gelu_tanh, tanh };
 
-// winogradN is F(NxN, 3x3), for stride 1 only.
-enum class ConvKernel { direct, im2col, winograd2, winograd4, winograd6 };
+// strassen is always in float32 arithmetic, and multiplies sizes that it cannot halve plainly. int8 rounds both
+// operands to bytes, in blocks of kBlockInputs; an instruction set that cannot multiply bytes runs it in float32.
+enum class LinearKernel { native, strassen, int8 };
+
+// winogradN is F(NxN, 3x3), for stride 1 only. int8 is im2col, with the arithmetic of LinearKernel's.
+enum class ConvKernel { direct, im2col, winograd2, winograd4, winograd6, int8 };
 
 // What an op reads: x and tail joined along their channels, times affine[image][0] plus affine[image][1], then SiLU.
 struct Input {
@@ -80,7 +95,7 @@ struct Linear {
   Input input;
   PackedWeights weights;
   Output output;
-  bool strassen;  // always in float32 arithmetic; sizes that it cannot halve are multiplied plainly
+  LinearKernel kernel;
 };
 
 // 3x3, with `pad` zeros above and to the left. Takes no activation.
@@ -150,6 +165,14 @@ struct Rope {
   void* out;
   Index images, tables, tokens, heads, head_size;
   bool halves;
+  Storage storage;
+};
+
+// Multiplies each run of `size` elements by ConvRot's Hadamard matrix. `size` is 16, 64 or 256.
+struct Hadamard {
+  const void* x;
+  void* out;
+  Index runs, size;
   Storage storage;
 };
 

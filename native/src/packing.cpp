@@ -84,20 +84,33 @@ void pack_panel(const void* context, Index panel, float*) {
   }
 }
 
+// The bytes of one output's quantised weights.
+Index row_size(const WeightLayout& layout) {
+  const BlockFormat format = kBlockFormats[int(layout.blocks)];
+  return format.row_bytes + layout.inputs / format.inputs * layout.taps * format.bytes;
+}
+
 void pack_panel_of_blocks(const void* context, Index panel, float*) {
   const Job& job = *static_cast<const Job*>(context);
   const BlockFormat format = kBlockFormats[int(job.layout.blocks)];
-  const Index blocks = job.layout.inputs / kBlockInputs, taps = job.layout.taps, width = job.layout.panel_width;
-  const Index header = format.has_minimum ? 4 : 2;
+  const Index blocks = job.layout.inputs / format.inputs, taps = job.layout.taps, width = job.layout.panel_width;
+  const Index size = row_size(job.layout), halves_end = format.halves_at + 2 * format.halves;
+  char* const start = static_cast<char*>(job.packed) + panel * size * width;
   for (Index half = 0; half < halves(job.layout); ++half) {
     const Lanes lanes(job, panel, half);
+    const auto row = [&](Index lane) { return static_cast<const char*>(job.rows) + (lanes.first_row + lane) * size; };
+    for (Index lane = lanes.begin; lane < lanes.end; ++lane) {
+      std::memcpy(start + (lanes.first + lane) * format.row_bytes, row(lane), std::size_t(format.row_bytes));
+    }
     for (Index block = 0; block < blocks * taps; ++block) {
-      char* const to = static_cast<char*>(job.packed) + (panel * blocks * taps + block) * format.bytes * width;
+      char* const to = start + (format.row_bytes + block * format.bytes) * width;
       for (Index lane = lanes.begin; lane < lanes.end; ++lane) {
-        const Index index = ((lanes.first_row + lane) * taps + block % taps) * blocks + block / taps;
-        const char* const from = static_cast<const char*>(job.rows) + index * format.bytes;
-        for (Index at = 0; at < header; at += 2) std::memcpy(to + at * width + 2 * (lanes.first + lane), from + at, 2);
-        for (Index at = header; at < format.bytes; ++at) to[at * width + lanes.first + lane] = from[at];
+        const char* const from = row(lane) + format.row_bytes + (block % taps * blocks + block / taps) * format.bytes;
+        const Index own = lanes.first + lane;
+        Index at = 0;
+        for (; at < format.halves_at; ++at) to[at * width + own] = from[at];
+        for (; at < halves_end; at += 2) std::memcpy(to + at * width + 2 * own, from + at, 2);
+        for (; at < format.bytes; ++at) to[at * width + own] = from[at];
       }
     }
   }
@@ -111,9 +124,8 @@ TaskFunction packer(Index taps) {
 }  // namespace
 
 Index packed_bytes(const WeightLayout& layout) {
-  const Index elements = panels(layout) * panel_size(layout);
-  if (layout.blocks != Blocks::none) return elements / kBlockInputs * kBlockFormats[int(layout.blocks)].bytes;
-  return elements * (layout.storage == Storage::f32 ? 4 : 2);
+  if (layout.blocks != Blocks::none) return panels(layout) * layout.panel_width * row_size(layout);
+  return panels(layout) * panel_size(layout) * (layout.storage == Storage::f32 ? 4 : 2);
 }
 
 void pack_rows(const WeightLayout& layout, const void* rows, Index first, Index count, void* packed, ThreadPool& pool) {

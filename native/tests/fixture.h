@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "packing.h"
+#include "plain.h"
 #include "runtime/commands.h"
 
 namespace impasto {
@@ -76,7 +77,7 @@ class Fixture {
 
   // Multiples of 2^-10 with eight bits at most, which every stored type holds exactly.
   void make_weights(Index outputs, Index inputs, Index taps, bool gated) {
-    const Blocks blocks = inputs % kBlockInputs ? Blocks::none : Blocks(random_() % std::size(kBlockFormats));
+    const Blocks blocks = inputs % kBlockInputs ? Blocks::none : Blocks(random_() % (int(Blocks::q4_1) + 1));
     layout_ = {outputs, inputs, taps, 0, Storage(pick({0, 1, 2})), gated, blocks};
     weights.resize(outputs * inputs * taps);
     for (float& x : weights) x = float(Index(random_() % 511) - 255) / 1024;
@@ -88,6 +89,53 @@ class Fixture {
     }
     quantises_ = blocks != Blocks::none && maybe();
     split_ = random_() % outputs;
+  }
+
+  // Random bytes as a matrix of this type, but for scales that keep its values small.
+  void make_random_blocks(Index outputs, Index inputs, bool gated, Blocks blocks) {
+    const BlockFormat format = kBlockFormats[int(blocks)];
+    blocks_.clear();
+    for (Index output = 0; output < outputs; ++output) {
+      const float scale = float(pick({2, 3})) / 1024;
+      blocks_.insert(blocks_.end(), as_bytes(&scale), as_bytes(&scale) + format.row_bytes);
+      for (Index at = 0; at < inputs / format.inputs * format.bytes; ++at) {
+        const Index in_halves = at % format.bytes - format.halves_at;
+        const bool holds_exponent = in_halves > 0 && in_halves < 2 * format.halves && in_halves % 2;
+        blocks_.push_back(std::uint8_t(holds_exponent ? (random_() & 0x83) | 0x08 : random_()));
+      }
+    }
+    layout_ = {outputs, inputs, 1, 0, Storage::f32, gated, blocks};
+    quantises_ = false, split_ = random_() % outputs;
+    weights.clear();
+    for (Index at = 0; at < outputs * inputs; ++at) {
+      weights.push_back(plain::weight(&blocks_[at / inputs * (blocks_.size() / outputs)], blocks, at % inputs));
+    }
+  }
+
+  // Weights that int8 holds exactly, as floats.
+  void make_byte_weights(Index outputs, Index inputs, Index taps) {
+    layout_ = {outputs, inputs, taps, 0, Storage(pick({0, 1, 2})), false, Blocks::none};
+    quantises_ = false, split_ = random_() % outputs;
+    weights.resize(outputs * inputs * taps);
+    for (Index row = 0; row < outputs * taps; ++row) {
+      const std::vector<float> values = byte_row(inputs, false);
+      for (Index input = 0; input < inputs; ++input)
+        weights[(row / taps * inputs + input) * taps + row % taps] = values[input];
+    }
+  }
+
+  // An input that int8 holds exactly, even where neighbours have to lie close together.
+  Input byte_input(Index images, Index height, Index width, Index channels) {
+    void* const x = activations(images * height * width * channels);
+    for (Index at = 0; at < images * height * width * channels;) {
+      for (const float value : byte_row(channels, true)) put(x, at++, 8 * value);
+    }
+    return {x, nullptr, nullptr, images, height, width, channels, 0, false, false, storage};
+  }
+
+  void put(void* array, Index at, float value) const {
+    if (storage == Storage::f32) static_cast<float*>(array)[at] = value;
+    if (storage != Storage::f32) static_cast<std::uint16_t*>(array)[at] = narrow(value, storage);
   }
 
   PackedWeights pack(const KernelSet& kernels, ThreadPool& pool) {
@@ -115,19 +163,34 @@ class Fixture {
   std::vector<float> weights;
 
  private:
+  static const std::uint8_t* as_bytes(const void* data) { return static_cast<const std::uint8_t*>(data); }
+
+  // Blocks of whole numbers up to 127, times a power of two. A fifth of the blocks hold only the largest size.
+  std::vector<float> byte_row(Index count, bool pairs_share_sign) {
+    std::vector<float> row(count);
+    float scale = 0, sign = 0;
+    bool extreme = false;
+    for (Index at = 0; at < count; ++at) {
+      if (at % kBlockInputs == 0) scale = float(pick({1, 2, 4})) / 2048, extreme = random_() % 5 == 0;
+      if (at % 2 == 0 || !pairs_share_sign) sign = float(pick({-1, 1}));
+      row[at] = sign * scale * float(extreme || at % kBlockInputs == 0 ? 127 : random_() % 128);
+    }
+    return row;
+  }
+
   // Numbers that a block holds exactly, and that block as GGUF stores it. The first two span the whole range, so
   // quantising the numbers gives the block again.
   void make_block(float* values, Index step) {
     const BlockFormat format = kBlockFormats[int(layout_.blocks)];
+    const bool has_minimum = format.halves == 2;
     const int largest = format.bits == 8 ? 127 : (1 << format.bits) - 1;
     const int least = format.bits == 8 ? -127 : 0, zero = format.bits == 8 ? 0 : (largest + 1) / 2;
     const float scale = float(pick({1, 2})) / float(8 << format.bits);
-    const float origin = -scale * float(format.has_minimum ? zero + pick({-3, 2}) : zero);
+    const float origin = -scale * float(has_minimum ? zero + pick({-3, 2}) : zero);
     const std::uint16_t header[] = {narrow(scale, Storage::f16), narrow(origin, Storage::f16)};
     blocks_.resize(blocks_.size() + format.bytes);
     std::uint8_t* const block = &blocks_[blocks_.size() - format.bytes];
-    std::uint8_t *const fifth_bits = block + (format.has_minimum ? 4 : 2), *const codes =
-                                                                               fifth_bits + 4 * (format.bits == 5);
+    std::uint8_t *const fifth_bits = block + (has_minimum ? 4 : 2), *const codes = fifth_bits + 4 * (format.bits == 5);
     std::memcpy(block, header, fifth_bits - block);
     for (int i = 0; i < kBlockInputs; ++i) {
       const int code = i == 0 ? least : i == 1 ? largest : least + int(random_() % (largest - least + 1));

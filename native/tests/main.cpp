@@ -38,6 +38,7 @@ constexpr const char* kStorageNames[] = {"f32", "f16", "bf16"};
 
 // Relative L2 errors beyond that of rounding the result: in float32 arithmetic, then with operands of each 16-bit type.
 constexpr double kLimits[] = {2e-5, 3e-3, 6e-3};
+constexpr double kExact = kLimits[0], kRoundedToBytes = 6e-2;  // of a few results, among which some cancel
 
 Storage storage_of(const Linear& op) { return op.output.storage; }
 Storage storage_of(const Conv& op) { return op.output.storage; }
@@ -64,9 +65,10 @@ class Suite {
     }
   }
 
-  // `out` is where the op writes, and may hold one of its inputs.
+  // `out` is where the op writes, and may hold one of its inputs. With `byte_limit`, it runs only in int8 arithmetic.
   template <class Kind>
-  void check(const std::string& name, Kind op, Fixture& fixture, void* out, const plain::Result& want) {
+  void check(const std::string& name, Kind op, Fixture& fixture, void* out, const plain::Result& want,
+             double byte_limit = 0) {
     const Storage storage = storage_of(op);
     const std::string label = name + " in " + kStorageNames[int(fixture.storage)];
     char *const begin = static_cast<char*>(out), *const end = begin + want.size() * (storage == Storage::f32 ? 4 : 2);
@@ -75,6 +77,7 @@ class Suite {
     std::vector<const void*> tested;  // instruction sets share tables
     for (const auto& target : targets_) {
       const Products* narrow = target->one.narrow_products(op);
+      if (byte_limit && !narrow) continue;
       const void* table = narrow ? static_cast<const void*>(narrow) : target->isa.kernels;
       if (std::find(tested.begin(), tested.end(), table) != tested.end()) continue;
       tested.push_back(table);
@@ -93,7 +96,8 @@ class Suite {
       const std::vector<char> got = run(target->one);
       const double error =
           relative_error([&](Index at) { return plain::element(got.data(), storage, at); }, want) - rounding;
-      if (!(error < kLimits[narrow ? int(storage) : 0])) fail(*target, label, "is off by " + std::to_string(error));
+      const double limit = byte_limit ? byte_limit : kLimits[narrow ? int(storage) : 0];
+      if (!(error < limit)) fail(*target, label, "is off by " + std::to_string(error));
       if (got != run(target->several)) fail(*target, label, "depends on the count of threads");
       if (tested.size() == 1) {
         OneCommand command(op, fixture.arrays());
@@ -161,20 +165,23 @@ Shape random_shape(Fixture& f) {
   return {f.pick({1, 2, 3}), f.side(), f.side(), f.channels(), f.maybe() ? f.channels() : 0, f.channels()};
 }
 
-void test_linear(Suite& suite, const std::string& name, Fixture& f, Shape s) {
+void test_linear(Suite& suite, const std::string& name, Fixture& f, Shape s, Blocks random_blocks = Blocks::none) {
   const auto activation = Activation(f.pick({0, 0, 1, 1, 2, 3, 4, 5, 6}));
   const bool gated = activation == Activation::geglu;
   Linear op{f.input(s.images, s.height, s.width, s.x_channels, s.tail_channels),
             {},
             f.output(s.images, s.height, s.width, s.outputs, activation),
-            false};
+            LinearKernel::native};
   if (!f.maybe()) op.output.bias = f.values(s.outputs << gated);
   if (f.maybe()) op.output.gate = f.activations((s.images - 1) * op.output.gate_stride + s.outputs);
   f.make_weights(s.outputs << gated, s.x_channels + s.tail_channels, 1, gated);
+  if (random_blocks != Blocks::none) f.make_random_blocks(s.outputs << gated, s.x_channels, gated, random_blocks);
   const plain::Result want = plain::evaluate(op, f.weights);
   suite.check("linear " + name, op, f, op.output.out, want);
-  op.strassen = true;
+  op.kernel = LinearKernel::strassen;
   suite.check("strassen " + name, op, f, op.output.out, want);
+  op.kernel = LinearKernel::int8;
+  suite.check("int8 linear " + name, op, f, op.output.out, want, kRoundedToBytes);
 }
 
 enum class Resize { none, down, up };
@@ -198,6 +205,8 @@ void test_conv(Suite& suite, const std::string& name, Fixture& f, Shape s, Resiz
     op.kernel = ConvKernel(kernel);
     suite.check(kernels[kernel] + name, op, f, op.output.out, want);
   }
+  op.kernel = ConvKernel::int8;
+  suite.check("int8 conv " + name, op, f, op.output.out, want, kRoundedToBytes);
 }
 
 // Some rows of a convolution, from only the input's rows that they need, against the same rows of the whole.
@@ -225,6 +234,38 @@ void test_band(Suite& suite, const std::string& name, Fixture& f, Resize resize)
     op.kernel = ConvKernel(kernel);
     suite.check("band with kernel " + std::to_string(kernel) + " " + name, op, f, op.output.out, want);
   }
+}
+
+// With operands that bytes hold exactly, int8 has to be as exact as float32.
+void test_exact_bytes(Suite& suite, const std::string& name, Fixture& f, Shape s, Index taps, Blocks blocks) {
+  const Input in = f.byte_input(s.images, s.height, s.width, s.x_channels);
+  const Output out = f.output(s.images, s.height, s.width, s.outputs, Activation::none);
+  blocks == Blocks::none ? f.make_byte_weights(s.outputs, s.x_channels, taps)
+                         : f.make_random_blocks(s.outputs, s.x_channels, false, blocks);
+  const auto check = [&](auto op) {
+    suite.check("int8 " + name, op, f, out.out, plain::evaluate(op, f.weights), kExact);
+  };
+  taps == 1 ? check(Linear{in, {}, out, LinearKernel::int8}) : check(Conv{in, {}, out, 1, 1, ConvKernel::int8});
+}
+
+// Every product is as large as can be, and of one sign, whichever signs neighbouring activations have.
+void test_no_saturation(Suite& suite, Fixture& f) {
+  constexpr Index kPatterns = 4, kInputs = 64;
+  const auto value = [](Index at) { return at / kInputs >> at % 2 & 1 ? -1.0f : 1.0f; };
+  const Linear op{f.byte_input(1, 1, kPatterns, kInputs),
+                  {},
+                  f.output(1, 1, kPatterns, kPatterns, Activation::none),
+                  LinearKernel::int8};
+  f.make_byte_weights(kPatterns, kInputs, 1);
+  for (Index at = 0; at < kPatterns * kInputs; ++at)
+    f.put(const_cast<void*>(op.input.x), at, f.weights[at] = value(at));
+  suite.check("int8 at its limits", op, f, op.output.out, plain::evaluate(op, f.weights), 1e-2);
+}
+
+void test_hadamard(Suite& suite, const std::string& name, Fixture& f) {
+  const Index runs = f.pick({1, 3}), size = f.pick({16, 64, 256});
+  const Hadamard op{f.activations(runs * size), f.activations(runs * size), runs, size, f.storage};
+  suite.check("hadamard " + name, op, f, op.out, plain::evaluate(op));
 }
 
 void test_pointwise(Suite& suite, const std::string& name, Fixture& f, Shape s) {
@@ -372,6 +413,9 @@ void test_random_shapes(Suite& suite, unsigned seed) {
   test_rope(suite, name, f);
   const Index queries = f.pick({1, 5, 33, 101}), keys = f.pick({1, 77, 97, 193, queries, queries});
   test_attention(suite, name, f, queries, keys, f.pick({1, 7, 16, 40}));
+  test_hadamard(suite, name, f);
+  const Shape small{f.pick({1, 2}), f.pick({1, 3}), f.side(), f.pick({7, 32, 48, 70}), 0, f.channels()};
+  test_exact_bytes(suite, name, f, small, seed % 2 ? 9 : 1, Blocks::none);
 }
 
 // Each is long along one axis, to cross the borders between blocks and to fill the scratch.
@@ -390,6 +434,17 @@ void test_large_shapes(Suite& suite, Storage storage) {
   test_conv(suite, "that fills the scratch", f, {100, 1, 1, 320, 0, 2}, Resize::none);
   test_conv(suite, "of many images", f, {250, 1, 1, 33, 0, 2}, Resize::down);
   test_conv(suite, "of a wide image", f, {1, 13, 199, 3, 0, 5}, Resize::down);
+  test_exact_bytes(suite, "with many rows", f, {1, 1, 531, 32, 0, 17}, 1, Blocks::none);
+  test_exact_bytes(suite, "with many inputs", f, {1, 1, 5, 810, 0, 33}, 1, Blocks::none);
+  test_no_saturation(suite, f);
+  if (storage == Storage::f32) {
+    for (const Blocks type : {Blocks::q8_0, Blocks::q5_0, Blocks::q4_0, Blocks::int8}) {
+      test_exact_bytes(suite, "taking codes as they are", f, {1, 1, 5, 64, 0, 35}, 1, type);
+    }
+    for (int type = int(Blocks::q2_k); type <= int(Blocks::q6_k); ++type) {
+      test_linear(suite, "of K-quant " + std::to_string(type), f, {1, 1, 2, 256, 0, 20}, Blocks(type));
+    }
+  }
   test_pointwise(suite, "of many pixels", f, {2, 30, 31, 33, 7, 0});
   test_group_stats(suite, "of every slice", f, 64 * kStatsSlices + 41);
   test_attention(suite, "with many queries", f, 1100, 3, 5);

@@ -116,6 +116,49 @@ double rounded(double x, Storage storage) {
   return std::ldexp(std::nearbyint(std::ldexp(x, -last_bit)), last_bit);
 }
 
+float weight(const unsigned char* row, Blocks type, Index input) {
+  const BlockFormat format = kBlockFormats[int(type)];
+  const unsigned char* const b = row + format.row_bytes + input / format.inputs * format.bytes;
+  const int i = int(input % format.inputs), run = i / 32, part = i / 16;
+  float scale;
+  std::uint16_t halves[2] = {};
+  std::memcpy(&scale, row, sizeof scale);
+  std::memcpy(halves, b + format.halves_at, std::size_t(2 * format.halves));
+  const float d = float(element(halves, Storage::f16, 0)), minimum = float(element(halves, Storage::f16, 1));
+  // Codes of `width` bits that lie from byte `at` on, in rounds of `span` bytes which fill the lowest bits first.
+  const auto code = [=](int at, int width, int span, int index) {
+    const int each = 8 / width * span;
+    return b[at + index / each * span + index % span] >> index % each / span * width & ((1 << width) - 1);
+  };
+  const auto six_bits = [=](int at, int shift) {
+    return run < 4 ? b[at + run] & 63 : (b[8 + run] >> shift & 15) | b[at + run - 4] >> 6 << 4;
+  };
+  switch (type) {
+    case Blocks::int8:
+      return scale * float(std::int8_t(b[i]));
+    case Blocks::q8_0:
+      return d * float(std::int8_t(b[2 + i]));
+    case Blocks::q5_0:
+      return d * float(code(6, 4, 16, i) + 16 * code(2, 1, 1, i) - 16);
+    case Blocks::q4_0:
+      return d * float(code(2, 4, 16, i) - 8);
+    case Blocks::q2_k:
+      return d * float((b[part] & 15) * code(16, 2, 32, i)) - minimum * float(b[part] >> 4);
+    case Blocks::q3_k:
+      return d * float((code(96, 4, 8, part) + 16 * code(104, 2, 4, part) - 32) *
+                       (code(32, 2, 32, i) + 4 * code(0, 1, 32, i) - 4));
+    case Blocks::q4_k:
+      return d * float(six_bits(4, 0) * code(16, 4, 32, i)) - minimum * float(six_bits(8, 4));
+    case Blocks::q5_k:
+      return d * float(six_bits(4, 0) * (code(48, 4, 32, i) + 16 * code(16, 1, 32, i))) -
+             minimum * float(six_bits(8, 4));
+    case Blocks::q6_k:
+      return d * float(std::int8_t(b[192 + part]) * (code(0, 4, 64, i) + 16 * code(128, 2, 32, i) - 32));
+    default:
+      return NAN;
+  }
+}
+
 Result evaluate(const Linear& op, const std::vector<float>& weights) {
   const Result values = prologue(op.input);
   const Index channels = channels_of(op.input);
@@ -140,6 +183,20 @@ Result evaluate(const Conv& op, const std::vector<float>& weights) {
     }
     return sum;
   });
+}
+
+// Each pair of base-4 digits that lies on the anti-diagonal flips the sign.
+Result evaluate(const Hadamard& op) {
+  const Result x = elements(op.x, op.storage, 0, op.runs * op.size);
+  Result results(x.size());
+  for (Index at = 0; at < op.runs * op.size; ++at) {
+    for (Index from = 0; from < op.size; ++from) {
+      double factor = 1;
+      for (Index unit = 1; unit < op.size; unit *= 4) factor *= at / unit % 4 + from / unit % 4 == 3 ? -0.5 : 0.5;
+      results[at] += factor * x[at - at % op.size + from];
+    }
+  }
+  return results;
 }
 
 Result evaluate(const Pointwise& op) {

@@ -15,12 +15,16 @@ double element(const void* array, Storage storage, Index at);
 double rounded(double x, Storage storage);
 
 // `weights` is [outputs][inputs] or [outputs][inputs][3][3]; the op's own packed weights are not read.
+// One weight of a quantised row, as GGUF stores it. The types with a minimum for each 32 inputs are left out.
+float weight(const unsigned char* row, Blocks type, Index input);
+
 Result evaluate(const Linear& op, const std::vector<float>& weights);
 Result evaluate(const Conv& op, const std::vector<float>& weights);
 Result evaluate(const Pointwise& op);
 Result evaluate(const GroupStats& op);
 Result evaluate(const Norm& op);
 Result evaluate(const Rope& op);
+Result evaluate(const Hadamard& op);
 Result evaluate(const Attention& op);
 
 }  // namespace impasto::plain

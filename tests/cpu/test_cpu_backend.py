@@ -111,7 +111,9 @@ def test_measure_times_only_a_band_of_a_large_picture(stride, upsample, source):
 def test_16_bit_activations_halve_the_arena():
     backend = CpuBackend(1)
     graphs = {"all": optimise(vae_decoder(ARCHITECTURES["sd15"].vae, 1, 64, 64), accepts(backend))}
-    sizes = {precision: plan_for(backend, graphs, precision=precision).arena_bytes for precision in backend.precisions}
+    sizes = {
+        precision: plan_for(backend, graphs, precision=precision).arena_bytes for precision in ("f32", "f16", "bf16")
+    }
     assert sizes["f16"] == sizes["bf16"] == pytest.approx(sizes["f32"] / 2, rel=0.01)
 
 
@@ -275,6 +277,8 @@ def test_a_senseless_thread_count_is_refused(threads):
 
 
 class FakeIsa:
+    has_int8 = False
+
     def __init__(self, name, supported, proven):
         self.name, self.supported, self.proven = name, supported, proven
 

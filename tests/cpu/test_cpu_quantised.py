@@ -28,7 +28,7 @@ def kind(block_type):
 
 def round_trip(rows, block_type):
     blocks = gguf.quantize(np.ascontiguousarray(rows, np.float32), kind(block_type))
-    return gguf.dequantize(blocks, kind(block_type)).astype(np.float16)
+    return gguf.dequantize(blocks, kind(block_type))
 
 
 def in_file(folder, arrays, types):
@@ -86,7 +86,7 @@ def test_quantising_on_load_equals_the_gguf_package(isa, block_type, stored):
     tensors = quantised({"w": ArrayTensor(array)}, block_type)
     want = round_trip(array, block_type)
     np.testing.assert_array_equal(as_multiplied(linear(1003, 96), tensors), want)
-    np.testing.assert_array_equal(tensors["w"].read(), want)
+    np.testing.assert_array_equal(tensors["w"].read(), want.astype(np.float16))
 
 
 @pytest.mark.parametrize("block_type", TYPES)
@@ -105,9 +105,9 @@ def test_mixed_types_keep_their_values_and_a_file_can_be_quantised_again(tmp_pat
     tensors, op = in_file(tmp_path, arrays, ["q8_0", "q4_0"]), linear(64, 64, ("a", "b"))
     a, b = round_trip(arrays["a"], "q8_0"), round_trip(arrays["b"], "q4_0")
     np.testing.assert_array_equal(np.vstack([as_multiplied(linear(32, 64, (n,)), tensors) for n in "ab"]), [*a, *b])
-    for block_type, want in ("q4_0", b), ("q5_1", round_trip(b, "q5_1")):
+    for block_type, want in ("q4_0", b), ("q5_1", round_trip(np.float16(b), "q5_1")):
         got = as_multiplied(op, quantised(tensors, block_type))
-        np.testing.assert_array_equal(got, np.vstack([round_trip(a, block_type), want]))
+        np.testing.assert_array_equal(got, np.vstack([round_trip(np.float16(a), block_type), want]))
 
 
 @pytest.mark.parametrize("block_type", TYPES)
@@ -117,7 +117,7 @@ def test_every_convolution_gives_the_bits_of_the_widened_filters(isa, block_type
     op = ops.Conv(out=Value("out", (1, 5, 7, 19)), x=Value("x", (1, 5, 7, 352)), **weights)
     tensors = quantised({"w": ArrayTensor(filters), "bias": bias}, block_type)
     widened = round_trip(filters.transpose(0, 2, 3, 1), block_type).transpose(0, 3, 1, 2)
-    np.testing.assert_array_equal(tensors["w"].read(), widened)
+    np.testing.assert_array_equal(tensors["w"].read(), widened.astype(np.float16))
     for kernel in ("direct", "im2col", "winograd2", "winograd4", "winograd6"):
         want = run(op, {"w": ArrayTensor(widened), "bias": bias}, kernel)
         np.testing.assert_array_equal(run(op, tensors, kernel), want)

@@ -95,7 +95,7 @@ def failing(backend, name, module, cases, on_a_card="f16"):
     torch.cuda.empty_cache()
     failures = []
     for label, case in cases.items():
-        for precision in backend.precisions if backend.device == "cpu" else [on_a_card]:
+        for precision in LIMITS if backend.device == "cpu" else [on_a_card]:
             error, limit = case.error(backend, precision), LIMITS[precision]
             print(line := f"{name} {label} on {backend.device} in {precision}: {error:.2e} (limit {limit:.0e})")
             if not error < limit:

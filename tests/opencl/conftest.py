@@ -12,7 +12,7 @@ USUAL_FORMS = [
     )
     for ragged in (False, True)
     if not ragged or kind in ("product", "pointwise")
-] + [Form("product", "direct plain", "f32", False, "q8")]
+] + [Form("product", "direct plain", "f32", False, "q8_0")]
 
 
 @pytest.fixture

@@ -66,9 +66,11 @@ def test_every_product_tile_is_clean(tile):
 @pytest.mark.parametrize(
     "form",
     [
-        ("direct 32x64/2", "f16", True, "q4"),
+        ("direct 32x64/2", "f16", True, "q4_1"),
+        ("direct plain", "f32", False, "q6_k"),
+        ("direct 32x64", "f32", False, "int8"),
         ("winograd4 32x64", "f32", False, "float16"),
-        ("winograd2 32x128", "f16", False, "q8"),
+        ("winograd2 32x128", "f16", False, "q8_0"),
     ],
     ids=str,
 )

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.graphs import transformer_block
+from support.kept_formats import kept_error
 from support.op_cases import KINDS, OP_LIMITS, covering_ops, op_error, random_op
 from support.running import in_formats, random_inputs, random_tensors, relative_error, run_graph
 
@@ -20,7 +21,7 @@ from impasto.graph import ops
 from impasto.graph.builder import Builder
 from impasto.graph.graph import Graph
 from impasto.graph.values import Value
-from impasto.graph.weight import BlockType, Weight
+from impasto.graph.weight import BlockType, QuantisedFormat, Weight
 from impasto.tensors.quantised import quantised
 
 everywhere = pytest.mark.parametrize(
@@ -103,6 +104,22 @@ def assert_reads_blocks(backend, kernels, block_type):
 )
 def test_quantised_weights(backend, unoptimised, block_type):
     assert_reads_blocks(backend, ["direct plain"] * 2, block_type)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.full] * (n != "convrot256")) for n in get_args(QuantisedFormat)]
+)
+def test_a_format_keeps_its_size_and_its_exact_values(backend, unoptimised, name, tmp_path):
+    assert kept_error(backend, tmp_path, name) < 2e-6
+
+
+@everywhere
+@pytest.mark.parametrize("name", ["q4_k", "convrot64"])
+def test_a_format_in_tiles_and_16_bits(backend, unoptimised, where, name, tmp_path):
+    def kernel(op):
+        return "direct 32x64/2" if isinstance(op, ops.Linear) else "opencl"
+
+    assert kept_error(backend, tmp_path, name, "f16", kernel) < OP_LIMITS["f16"]
 
 
 @everywhere

@@ -2,10 +2,23 @@
 // load serves two products. A chunk of a tile's rows and 16 rows of a panel already lie as the registers want them.
 #pragma once
 
+#ifdef IMPASTO_BYTES
+#include "bytes.h"
+#else
 #include "words.h"
+#endif
 
 namespace impasto {
 namespace {
+
+// The words of depth that one instruction takes. A block of bytes fills only half of a register.
+#ifdef IMPASTO_BYTES
+constexpr std::uint8_t kStepWords = kCodeWords;
+#define IMPASTO_TILE_PRODUCT "tdpbssd"
+#else
+constexpr std::uint8_t kStepWords = kChunk;
+#define IMPASTO_TILE_PRODUCT "tdpbf16ps"
+#endif
 
 #ifndef IMPASTO_MODEL
 
@@ -28,7 +41,7 @@ IMPASTO_INLINE void amx_zero() {
 }
 template <int C, int A, int B>
 IMPASTO_INLINE void amx_add_products() {
-  __asm__ volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(C), "i"(A), "i"(B));
+  __asm__ volatile(IMPASTO_TILE_PRODUCT " %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(C), "i"(A), "i"(B));
 }
 
 // Gives the registers their shape for one task. Releasing them spares the system 8 KiB at each switch of thread.
@@ -39,7 +52,10 @@ struct TileRegisters {
       std::uint16_t row_bytes[16];
       std::uint8_t rows[16];
     };
-    static constexpr Shapes kShapes{1, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    static constexpr Shapes kShapes{1,
+                                    {},
+                                    {64, 64, 64, 64, 4 * kStepWords, 4 * kStepWords, 64, 64},
+                                    {16, 16, 16, 16, 16, 16, kStepWords, kStepWords}};
     __asm__ volatile("ldtilecfg %0" ::"m"(kShapes));
   }
   ~TileRegisters() { __asm__ volatile("tilerelease"); }
@@ -51,7 +67,8 @@ thread_local float registers[8][kGrain][kLanes];
 
 template <int Register, bool Streams = false>
 void amx_load(const float* from, Index stride) {
-  for (Index row = 0; row < kGrain; ++row) store(registers[Register][row], load(from + row * stride));
+  constexpr Index kRows = Register < 6 ? kGrain : kStepWords;
+  for (Index row = 0; row < kRows; ++row) store(registers[Register][row], load(from + row * stride));
 }
 template <int Register>
 void amx_store(float* to, Index stride) {
@@ -63,7 +80,7 @@ void amx_zero() {
 }
 template <int C, int A, int B>
 void amx_add_products() {
-  for (Index k = 0; k < kChunk; ++k) {
+  for (Index k = 0; k < kStepWords; ++k) {
     for (Index row = 0; row < kGrain; ++row) {
       const Vec a = splat_word(&registers[A][row][k]);
       store(registers[C][row], add_products(load(registers[C][row]), a, load(registers[B][k])));
@@ -74,6 +91,8 @@ void amx_add_products() {
 struct TileRegisters {};
 
 #endif
+
+#ifndef IMPASTO_BYTES
 
 // The upper 16 rows of a tile, and the lower ones too if `Both`.
 template <bool Both, class Tile>
@@ -122,6 +141,8 @@ template <Index Rows, class Tile>
 IMPASTO_INLINE void multiply_tile(Tile a, const float* b, Index depth, float* c, bool accumulate) {
   multiply(Rows, a, b, depth, c, accumulate);
 }
+
+#endif
 
 }  // namespace
 }  // namespace impasto

@@ -5,27 +5,34 @@
 // the last one each tile goes straight to the output.
 #pragma once
 
-#include "fused_io.h"
-#include "microkernel.h"
-#include "panels.h"
+#ifdef IMPASTO_BYTES
+#include "byte_operands.h"
+#else
+#include "operands.h"
+#endif
 
 namespace impasto {
 namespace {
 
-// By kBlockChunks: 300 KiB, in L2. CPUs with AMX have 2 MiB of it, and more to gain from each converted panel.
-constexpr Index kBlockPixels = kGrain == 1 ? 240 : 512;
-constexpr Index kBlockChunks = 20;  // by a panel of 16: 20 KiB, in L1. Every width in the UNet is a multiple of it.
-constexpr Index kWrittenRows = 3;   // activated in step; more would spill registers
+// By kBlockChunks: 300 KiB, in L2. Bytes, and AMX all the more, have more to gain from each converted panel.
+constexpr Index kBlockPixels = kGrain == 1 ? 240 : kGrain == kTileRows ? 384 : 512;
+constexpr Index kWrittenRows = kGrain == kTileRows ? 4 : 3;  // activated in step; more would spill registers
 
 // A thread's scratch: the rows, one widened panel, one converted panel, and the sums.
 constexpr Index kPanelFloats = kBlockChunks * kChunk * kPanel;
 constexpr Index kWidenedFloats = Panels::widened_floats(kBlockChunks * kPerWord);
-constexpr Index kRowsFloats = kScratchFloats * (kGrain == 1 ? 2 : 3) / 8;
+constexpr Index kRowsFloats = kGrain == 1 ? kScratchFloats / 4 : 48 * kChunk * kBlockPixels;
 constexpr Index kBlockPanels =
     (kScratchFloats - kWidenedFloats - kPanelFloats - kRowsFloats - kWrittenRows * kPanel) / (kBlockPixels * kPanel);
 
 // What it costs to read a pixel and to convert a panel, in products of one pixel by one panel. AMX's are estimates.
-constexpr double kPixelCost = kGrain == 1 ? 12.0 / kPanel : 4, kConvertCost = kGrain == 1 ? 6 : 48;
+#if defined(IMPASTO_AMX)
+constexpr double kPixelCost = 4, kConvertCost = 48;
+#elif defined(IMPASTO_BYTES)
+constexpr double kPixelCost = 32.0 / kPanel, kConvertCost = 12;
+#else
+constexpr double kPixelCost = 12.0 / kPanel, kConvertCost = 6;
+#endif
 
 // The output pixels of a task, and their division into tiles.
 struct PixelBlock {
@@ -45,40 +52,8 @@ IMPASTO_INLINE Index channels_per_panel(const Output& out) {
 }
 IMPASTO_INLINE Index panels_of(const Output& out) { return divide_up(out.channels, channels_per_panel(out)); }
 
-// A chunk of words holds kPerWord neighbouring chunks of channels, lane by lane. These are the channels' chunks.
+// A chunk of words holds kPerWord neighbouring chunks of channels. These are the channels' chunks.
 IMPASTO_INLINE Range in_channels(Range words) { return {words.begin * kPerWord, words.size * kPerWord}; }
-
-// Some chunks of words of one pixel, written `to_step` apart.
-IMPASTO_INLINE void read_words(const Input& in, Pixel pixel, Range chunks, float* to, Index to_step) {
-  if constexpr (kPerWord == 1) return read_chunks(in, pixel, chunks, to, to_step);
-  alignas(kLineBytes) float values[kBlockChunks * kPerWord * kChunk];
-  read_chunks(in, pixel, in_channels(chunks), values, kChunk);
-  for (Index chunk = 0; chunk < chunks.size; ++chunk) {
-    for (Index lane = 0; lane < kChunk; lane += kLanes) {
-      const auto part = [&](Index n) { return load(values + (chunk * kPerWord + n) * kChunk + lane); };
-      store(to + chunk * to_step + lane, words_of(part));
-    }
-  }
-}
-
-// A panel's weights for some chunks of channels, as words. Converting them here, once per block of pixels, costs far
-// less than doing so in the inner loop.
-const float* convert(Stored weights, Index chunks, Index taps, float* to) {
-  if (kPerWord == 1 && weights.storage == Storage::f32) return static_cast<const float*>(weights.data);
-  const Index size = taps * kChunk * kPanel;
-  with_constant(weights.storage, [=](auto type) {
-    for (Index chunk = 0; chunk < chunks; chunk += kPerWord) {
-      const Stored from = Stored{weights.data, type.value} + chunk * size;
-      float* const words = to + chunk / kPerWord * size;
-#pragma GCC unroll 4
-      for (Index at = 0; at < size; at += kLanes) {
-        const auto part = [&](Index n) { return n == 0 || chunk + n < chunks ? load(from, n * size + at) : Vec{}; };
-        store(words + at, words_of(part));
-      }
-    }
-  });
-  return to;
-}
 
 // The last batch may run past the tile's rows. A second version of the loop for the rest might be rounded differently,
 // and which rows are left over depends on the count of threads.
@@ -125,6 +100,7 @@ void multiply_block(Rows& rows, Index input_chunks, const PackedWeights& packed,
   const PixelBlock& block = rows.block;
   [[maybe_unused]] const TileRegisters held;
   float *const widened = scratch + kRowsFloats, *const converted = widened + kWidenedFloats;
+  const Index slot_rows = kGrain == 1 ? block.pixel_count : round_up(block.pixel_count, kTileRows);  // whole tiles
   const Panels weights(packed, input_chunks, Rows::kTaps);
   const Split passes = Split::at_most(divide_up(input_chunks, kPerWord), kBlockChunks / Rows::kTaps);
   const auto chunks_in = [&](Index pass) {
@@ -138,9 +114,9 @@ void multiply_block(Rows& rows, Index input_chunks, const PackedWeights& packed,
     const Index depth = passes[pass].size * Rows::kTaps * kChunk;
     const bool last = pass + 1 == passes.parts;
     for (Index panel = panels.begin; panel < panels.end(); ++panel) {
-      const float* b = convert(weights.read(panel, chunks, widened), chunks.size, Rows::kTaps, converted);
+      const float* b = convert(weights, panel, chunks, Rows::kTaps, widened, converted);
       const Index slot = passes.parts > 1 ? panel - panels.begin : 0, channel = panel * channels_per_panel(out);
-      float* const sums = converted + kPanelFloats + slot * block.pixel_count * kPanel;
+      float* const sums = converted + kPanelFloats + slot * slot_rows * kPanel;
 
       Lookahead lookahead = panel + 1 < panels.end()
                                 ? weights.lookahead(panel + 1, chunks, block.tile_count)

@@ -1,4 +1,5 @@
-// Vectors, and the size of the register tile. Only this file, words.h and amx.h know one instruction set from another.
+// Vectors, and the size of the register tile. Only this file, words.h, bytes.h and amx.h know one instruction set from
+// another.
 #pragma once
 
 #include <cstdint>
@@ -26,24 +27,27 @@ namespace {
 // A tile of the product is kTileRows by kPanelVectors vectors. Its sums, one row of the panel and one broadcast have
 // to fit the registers, and there have to be 8 sums or more to cover the latency of two FMA units.
 #if defined(IMPASTO_AMX)
-constexpr Index kLanes = 16, kTileRows = 32, kPanelVectors = 2;  // 2 x 2 of AMX's registers: see amx.h
+constexpr Index kLanes = 16, kFloatRows = 32, kPanelVectors = 2;  // 2 x 2 of AMX's registers: see amx.h
 #elif defined(__AVX512F__) || defined(IMPASTO_AVX512_GEOMETRY)
-constexpr Index kLanes = 16, kTileRows = 12, kPanelVectors = 2;  // 27 of 32 registers
+constexpr Index kLanes = 16, kFloatRows = 12, kPanelVectors = 2;  // 27 of 32 registers
 #elif defined(IMPASTO_AVX2)
-constexpr Index kLanes = 8, kTileRows = 6, kPanelVectors = 2;  // 15 of 16
+constexpr Index kLanes = 8, kFloatRows = 6, kPanelVectors = 2;  // 15 of 16
 #elif defined(IMPASTO_NEON)
-constexpr Index kLanes = 4, kTileRows = 6, kPanelVectors = 4;  // 29 of 32
+constexpr Index kLanes = 4, kFloatRows = 6, kPanelVectors = 4;  // 29 of 32
 #else
-constexpr Index kLanes = 4, kTileRows = 6, kPanelVectors = 2;  // 15 of 16, and one for the product without FMA
+constexpr Index kLanes = 4, kFloatRows = 6, kPanelVectors = 2;  // 15 of 16, and one for the product without FMA
 #endif
 constexpr Index kPanel = kPanelVectors * kLanes;
 constexpr Index kLineBytes = 64;
 
-// A tile's rows and its depth cost as much as the next multiple of this.
-#ifdef IMPASTO_AMX
-constexpr Index kGrain = 16;
+// A tile's rows, and with AMX its depth, cost as much as the next multiple of kGrain. Products of bytes need more
+// registers beside their sums, and so have fewer rows.
+#if defined(IMPASTO_AMX)
+constexpr Index kTileRows = kFloatRows, kGrain = 16;
+#elif defined(IMPASTO_BYTES)
+constexpr Index kTileRows = kFloatRows * 2 / 3, kGrain = kTileRows;
 #else
-constexpr Index kGrain = 1;
+constexpr Index kTileRows = kFloatRows, kGrain = 1;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -126,7 +130,13 @@ IMPASTO_INLINE void store_int8(void* to, Ints x) {
   __builtin_memcpy(to, &bytes, sizeof bytes);
 }
 
-IMPASTO_INLINE Vec from_bf16(HalfBits halves) { return Vec(__builtin_convertvector(halves, Bits) << 16); }
+IMPASTO_INLINE Vec from_bf16(HalfBits halves) {
+#ifdef IMPASTO_AVX2
+  return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(halves))) << 16);  // GCC would widen each half by itself
+#else
+  return Vec(__builtin_convertvector(halves, Bits) << 16);
+#endif
+}
 
 // Like `to_f16`, rounds to the nearest, and ties to even.
 IMPASTO_INLINE HalfBits to_bf16(Vec x) {
@@ -168,16 +178,17 @@ IMPASTO_INLINE HalfBits to_f16(Vec x) {
 #endif
 }
 
+#ifdef __clang__
+#define IMPASTO_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define IMPASTO_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Bits{__VA_ARGS__})
+#endif
+
 // Swaps the blocks beside the diagonal in each square of 2 x 2 blocks.
 template <Index Block, Index... Lane>
 IMPASTO_INLINE void swap_blocks(Vec& upper, Vec& lower, std::integer_sequence<Index, Lane...>) {
-#ifdef __clang__
-#define IMPASTO_SHUFFLE(...) __builtin_shufflevector(upper, lower, __VA_ARGS__)
-#else
-#define IMPASTO_SHUFFLE(...) __builtin_shuffle(upper, lower, Bits{__VA_ARGS__})
-#endif
-  const Vec first = IMPASTO_SHUFFLE((Lane & Block ? Lane - Block + kLanes : Lane)...);
-  lower = IMPASTO_SHUFFLE((Lane & Block ? Lane + kLanes : Lane + Block)...);
+  const Vec first = IMPASTO_SHUFFLE(upper, lower, (Lane & Block ? Lane - Block + kLanes : Lane)...);
+  lower = IMPASTO_SHUFFLE(upper, lower, (Lane & Block ? Lane + kLanes : Lane + Block)...);
   upper = first;
 }
 

@@ -50,7 +50,7 @@ class Checker {
 
   void operator()(const Conv& op) {
     multiplication(op.input, op.weights, op.output, 9);
-    const bool plain = op.kernel == ConvKernel::direct || op.kernel == ConvKernel::im2col;
+    const bool plain = op.kernel < ConvKernel::winograd2 || op.kernel > ConvKernel::winograd6;
     require((op.stride == 1 || (op.stride == 2 && plain)) && op.pad <= 1, "the kernel takes no such stride or padding");
     require(op.output.activation == Activation::none && !op.output.gate, "a convolution takes no activation or gate");
     require(op.input.skip <= 2, "a band has too many rows above it");
@@ -128,19 +128,26 @@ class Checker {
   }
 
   void operator()(const Quantise& op) {
-    require(op.blocks != Blocks::none && (op.taps == 1 || op.taps == 9), "there is no such quantisation");
+    require(op.blocks != Blocks::none && op.blocks <= Blocks::q4_1 && (op.taps == 1 || op.taps == 9),
+            "there is no such quantisation");
     require(op.elements > 0 && op.elements % (op.taps * kBlockInputs * limits_.panel_width) == 0,
             "the elements are not whole blocks");
     needed(op.packed, Count(op.elements), item_bytes(op.storage));
     needed(op.out, Count(op.elements / kBlockInputs) * Count(kBlockFormats[int(op.blocks)].bytes / 2), 2);
   }
 
+  void operator()(const Hadamard& op) {
+    require(op.size == 16 || op.size == 64 || op.size == 256, "there is no such rotation");
+    needed(op.x, product({op.runs, op.size}), item_bytes(op.storage));
+    needed(op.out, product({op.runs, op.size}), item_bytes(op.storage));
+  }
+
  private:
   template <class Pointer>
   void optional(const Pointer& pointer, Count items, Index bytes_each) {
     if (!pointer) return;
-    const auto reach = std::find_if(unchecked_.begin(), unchecked_.end(),
-                                    [&](const Reach& each) { return each.field == &pointer; });
+    const auto reach =
+        std::find_if(unchecked_.begin(), unchecked_.end(), [&](const Reach& each) { return each.field == &pointer; });
     require(reach != unchecked_.end() && items * Count(bytes_each) <= Count(reach->bytes),
             "an operand runs past the end of its buffer");
     require(reinterpret_cast<std::uintptr_t>(pointer) % std::uintptr_t(bytes_each) == 0, "an operand is misaligned");
@@ -187,7 +194,8 @@ class Checker {
     optional(out.image_bias, span(Count(out.images), out.image_bias_stride, Count(out.channels)), bytes_each);
     optional(out.gate, span(Count(out.images), out.gate_stride, Count(out.channels)), bytes_each);
 
-    require(weights.blocks == Blocks::none || inputs % kBlockInputs == 0, "the inputs are not whole blocks");
+    require(weights.blocks == Blocks::none || inputs % kBlockFormats[int(weights.blocks)].inputs == 0,
+            "the inputs are not whole blocks");
     const Index outputs = out.channels << gated;
     const WeightLayout layout{outputs, inputs, taps, limits_.panel_width, weights.storage, gated, weights.blocks};
     needed(weights.data, Count(packed_bytes(layout)) / 4, 4);

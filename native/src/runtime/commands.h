@@ -45,7 +45,7 @@ struct Restore {
 
 // New kinds go at the end, so that the others keep their numbers.
 using Command = std::variant<Fill, Await, Spill, Restore, Linear, Conv, Pointwise, GroupStats, Norm, Rope, Attention,
-                             Quantise>;
+                             Quantise, Hadamard>;
 
 struct Buffer {
   void* data;

@@ -29,7 +29,7 @@ inline auto fields(Fill& s) { return std::tie(s.segment); }
 inline auto fields(Await& s) { return std::tie(s.segment); }
 inline auto fields(Spill& s) { return std::tie(s.data, s.bytes, s.position); }
 inline auto fields(Restore& s) { return std::tie(s.data, s.bytes, s.position); }
-inline auto fields(Linear& s) { return std::tie(s.input, s.weights, s.output, s.strassen); }
+inline auto fields(Linear& s) { return std::tie(s.input, s.weights, s.output, s.kernel); }
 inline auto fields(Conv& s) { return std::tie(s.input, s.weights, s.output, s.stride, s.pad, s.kernel); }
 inline auto fields(Pointwise& s) {
   return std::tie(s.x, s.tail, s.times, s.scale, s.shift, s.y, s.gate, s.out, s.affine, s.slopes, s.gain, s.images,
@@ -52,6 +52,7 @@ inline auto fields(Attention& s) {
                   s.key_heads, s.head_size, s.causal, s.divisor, s.bias, s.storage);
 }
 inline auto fields(Quantise& s) { return std::tie(s.packed, s.out, s.elements, s.taps, s.storage, s.blocks); }
+inline auto fields(Hadamard& s) { return std::tie(s.x, s.out, s.runs, s.size, s.storage); }
 
 // The largest word that stands for a value of each type.
 constexpr Index largest(bool) { return 1; }
@@ -59,7 +60,8 @@ constexpr Index largest(Index) { return Index(~std::size_t{0} >> 2); }
 constexpr Index largest(Storage) { return Index(Storage::bf16); }
 constexpr Index largest(Blocks) { return Index(std::size(kBlockFormats)) - 1; }
 constexpr Index largest(Activation) { return Index(Activation::tanh); }
-constexpr Index largest(ConvKernel) { return Index(ConvKernel::winograd6); }
+constexpr Index largest(ConvKernel) { return Index(ConvKernel::int8); }
+constexpr Index largest(LinearKernel) { return Index(LinearKernel::int8); }
 
 // Calls visit(field) for each number and pointer of a struct, those of nested structs included.
 template <class Field, class Visit>

@@ -15,8 +15,7 @@ from impasto.graph.graph import Graph
 from impasto.graph.ops import Op
 from impasto.graph.plan import Plan, make_plan
 from impasto.graph.values import Precision
-from impasto.tensors.quantised import QuantisedTensor
-from impasto.tensors.seeded import SeededTensor
+from impasto.tensors.seeded import SeededBlocks, SeededTensor
 from impasto.tensors.stored import StoredTensor, Tensors, assumed_tensors
 
 ROUTINE = "op"
@@ -38,8 +37,10 @@ def sample_tensors(op: Op, dtype: DTypeLike = np.float16) -> Tensors:
     tensors: dict[str, StoredTensor] = {}
     for weight in op.weights.values():
         for name, part in assumed_tensors([weight]).items():
-            floats = SeededTensor(name, part.shape, dtype)
-            tensors[name] = floats if weight.format == "float" else QuantisedTensor(floats, weight.format)
+            if weight.format == "float":
+                tensors[name] = SeededTensor(name, part.shape, dtype)
+            else:
+                tensors[name] = SeededBlocks(name, part.shape, weight.format)
     return tensors
 
 

@@ -99,7 +99,7 @@ Engine = Annotated[str | None, Option("--engine", metavar="NAME", help="Use this
 Device = Annotated[
     str, Option("--device", metavar="NAME", help="auto, cpu, cuda[:N], opencl[:N], tensorrt or reference.")
 ]
-Precision = Annotated[str, Option("--precision", metavar="NAME", help="auto, f32, f16, bf16 or fp8.")]
+Precision = Annotated[str, Option("--precision", metavar="NAME", help="auto, f32, f16, bf16, fp8 or int8.")]
 Conv = Annotated[str, Option("--conv", metavar="NAME", help="On the CPU and OpenCL: auto, winograd, direct or im2col.")]
 Prediction = Annotated[
     str | None, Option("--prediction", metavar="NAME", help="eps, v, x0 or flow. Default: what the model says.")

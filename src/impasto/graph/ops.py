@@ -231,6 +231,18 @@ class Rope(Op):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class HadamardTransform(Op):
+    """Each run of `size` channels times ConvRot's Hadamard matrix, by which the weights that read it are rotated."""
+
+    x: Value
+    size: int  # 16, 64 or 256
+
+    @property
+    def runs(self) -> int:
+        return self.x.rows * self.x.channels // self.size
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Attention(Op):
     """softmax(q k^T * scale + bias) v. All axes between an operand's first and last count as its tokens."""
 

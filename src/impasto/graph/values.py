@@ -7,10 +7,17 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Literal
 
-Precision = Literal["f32", "f16", "bf16", "fp8"]  # fp8 is f16, but for the operands of the UNet's large linears
-ITEM_BYTES: dict[Precision, int] = {"f32": 4, "f16": 2, "bf16": 2, "fp8": 2}
+Precision = Literal["f32", "f16", "bf16", "fp8", "int8"]
+ITEM_BYTES: dict[Precision, int] = {"f32": 4, "f16": 2, "bf16": 2, "fp8": 2, "int8": 4}
+# The 8-bit precisions round the operands of the denoiser's large products. All else is in these.
+_AROUND_8_BITS: dict[Precision, Precision] = {"fp8": "f16", "int8": "f32"}
 MOMENT_RUN = 64
 ALIGNMENT = 256  # what cuBLASLt and cuDNN ask for; a multiple of every CPU's cache line
+
+
+def without_8_bits(precision: Precision) -> Precision:
+    """The precision of activations, and of every network but the denoiser: the others have little to gain."""
+    return _AROUND_8_BITS.get(precision, precision)
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -10,7 +10,7 @@ PipeT = TypeVar("PipeT")
 def accelerate(pipe: PipeT, precision: str = "auto") -> PipeT:
     """Let Impasto run the UNet and the VAE of a diffusers pipeline for SD 1, SD 2 or SDXL. Returns the same pipeline.
 
-    It follows the pipeline's device. `precision` is f32, f16, bf16 or fp8; "auto" is the UNet's own type.
+    It follows the pipeline's device. `precision` is f32, f16, bf16, fp8 or int8; "auto" is the UNet's own type.
     """
     _require_unet(pipe)
     from impasto.hosts.diffusers_pipeline import take_over

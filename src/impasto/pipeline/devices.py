@@ -158,11 +158,6 @@ class DeviceOptions:
         return command_line(["impasto", "build", *named, *specs, *flags])
 
 
-def without_fp8(precision: Precision) -> Precision:
-    """The precision of every network but the denoiser: the others have little to gain from FP8."""
-    return "f16" if precision == "fp8" else precision
-
-
 def wide_range(backend: Backend, precision: Precision) -> Precision:
     if precision != "f16":
         return precision

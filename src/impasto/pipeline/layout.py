@@ -10,8 +10,8 @@ from impasto.engines.choose_engine import Choice, Shape, choose
 from impasto.engines.tuned_kernels import KernelChoices
 from impasto.errors import DeviceError
 from impasto.families.base import DENOISER, VAE, text_role
+from impasto.graph.values import without_8_bits
 from impasto.models.config import TinyVaeConfig
-from impasto.pipeline.devices import without_fp8
 from impasto.pipeline.images.upscale import enlarged_pixels, upscaler_stages
 from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.settings import REFINER, Settings
@@ -108,7 +108,7 @@ def lay_out(
     def vae(size: tuple[int, int], *, decodes: bool = True, tiny: AuxNetwork[TinyVaeConfig] | None = None) -> VaeStage:
         of = next((each for each in passes if (each.width, each.height) == size), passes[0])
         height, width = (side // architecture.vae.scale for side in size[::-1])
-        own = without_fp8(precision) if tiny else setup.safe_precision(VAE)
+        own = without_8_bits(precision) if tiny else setup.safe_precision(VAE)
         saved = savings.share(tiny.network if tiny else VAE), savings.spill_above
         return VaeStage(architecture, own, height, width, decodes, _tuned(of.choices[0]), tiny, *saved)
 

@@ -16,8 +16,8 @@ from impasto.families.base import DENOISER, Architecture
 from impasto.families.registry import published
 from impasto.families.sd.architecture import require_unet
 from impasto.families.training import Training
-from impasto.graph.values import Precision
-from impasto.pipeline.devices import DeviceOptions, wide_range, without_fp8
+from impasto.graph.values import Precision, without_8_bits
+from impasto.pipeline.devices import DeviceOptions, wide_range
 from impasto.pipeline.user_files import UserFiles
 from impasto.runtime.executor import Executor
 from impasto.runtime.planner import Planner
@@ -122,6 +122,8 @@ class ModelOnDevice:
         if self.precision == "fp8":
             denoiser = self.model.architecture.denoiser_title
             notes.append(f"The {denoiser}'s large linear layers run in FP8, which changes the picture slightly.")
+        if self.precision == "int8":
+            notes.append("The denoiser's large products run in int8, which changes the picture slightly.")
         if self.options.type:
             is_kept = self.options.type in self.backend.weight_formats
             vain = "" if is_kept else f" On {self.backend.device} that saves no memory."
@@ -136,8 +138,8 @@ class ModelOnDevice:
         """The precision that a network runs in: the job's, unless it would overflow."""
         precision = self.precision
         if role in self.model.architecture.overflows_f16:
-            return wide_range(self.backend, without_fp8(precision))
-        return precision if role == DENOISER else without_fp8(precision)
+            return wide_range(self.backend, without_8_bits(precision))
+        return precision if role == DENOISER else without_8_bits(precision)
 
     def build_command(self, profile: Profile) -> str:
         checkpoint, key = self.model.checkpoint, self.target.architecture

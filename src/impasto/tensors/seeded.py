@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from impasto.graph.graph import Graph
+from impasto.graph.weight import BLOCK_LAYOUTS, ROTATED, QuantisedFormat, layout_name
+from impasto.tensors.files.scaled import rotation
 from impasto.tensors.stored import StoredTensor, Tensors
 
 _POOL = 262_139  # a prime, so that no two rows of a matrix are the same
@@ -52,6 +54,35 @@ class SeededTensor(StoredTensor):
         else:
             pool = _pool(3, float(self._name.endswith("weight")))
         return pool[zlib.crc32(self._name.encode()) % _POOL :][:_POOL]
+
+
+class SeededBlocks(StoredTensor):
+    """Random bytes in a quantised format, with scales that keep the values under 1. It reads as `read_blocks` says."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], block_type: QuantisedFormat) -> None:
+        self.shape, self.dtype, self.block_type, self._name = shape, np.dtype(np.float32), block_type, name
+        self._layout = layout_name(block_type)
+
+    def read_blocks(self) -> NDArray[np.uint8]:
+        layout, random = BLOCK_LAYOUTS[self._layout], np.random.default_rng(zlib.crc32(self._name.encode()))
+        rows = math.prod(self.shape) // self.shape[1]
+        blocks = random.integers(256, size=(rows, self.shape[1] // layout.inputs, layout.nbytes), dtype=np.uint8)
+        halves = blocks[..., layout.halves]
+        halves[..., 1::2] = halves[..., 1::2] & 0x83 | 0x08  # a random sign, and a size of 2^-13 to 2^-12
+        scales = random.uniform(2**-9, 2**-8, (rows, layout.prefix // 4)).astype(np.float32)
+        return np.concatenate([scales.view(np.uint8), blocks.reshape(rows, -1)], axis=1).reshape(-1)
+
+    def read_into(self, out: NDArray[Any]) -> None:
+        import gguf
+
+        rows = self.read_blocks().reshape(math.prod(self.shape) // self.shape[1], -1)
+        if self._layout == "int8":
+            size = ROTATED.get(str(self.block_type), 1)
+            values = (rows[:, 4:].view(np.int8) * rows[:, :4].view(np.float32)).reshape(-1, size) @ rotation(size)
+        else:
+            values = gguf.dequantize(rows, gguf.GGMLQuantizationType[self._layout.upper()])
+        inputs_last = np.moveaxis(out.reshape(self.shape), 1, -1)
+        inputs_last[...] = values.reshape(inputs_last.shape)
 
 
 def seeded_tensors(graphs: Iterable[Graph], dtype: DTypeLike = np.float16) -> Tensors:

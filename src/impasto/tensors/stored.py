@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from impasto.graph.weight import BLOCK_ELEMENTS, BlockType, Weight, WeightFormat
+from impasto.graph.weight import BLOCK_ELEMENTS, QuantisedFormat, Weight, WeightFormat
 
 Floats = NDArray[np.float32]
 
@@ -18,8 +18,8 @@ class StoredTensor(ABC):
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]  # float32, float16 or ml_dtypes.bfloat16; other stored types are converted as they are read
-    # If set, the values are those of `read_blocks`, rounded to float16. A back end may keep the blocks instead.
-    block_type: BlockType | None = None
+    # If set, the values are those of `read_blocks`, rounded to `dtype`. A back end may keep the blocks instead.
+    block_type: QuantisedFormat | None = None
     # Whether `dtype` rounds the values of a quantised tensor, to keep two bytes for each. `exact` gives them whole.
     rounds: bool = False
     is_coarse: bool = False  # whether it is stored quantised in any way, plain FP8 included
@@ -38,7 +38,7 @@ class StoredTensor(ABC):
         return out
 
     def read_blocks(self) -> NDArray[np.uint8]:
-        """GGUF's bytes, flat. Blocks run along the second axis: a filter bank's are [out][3][3][in / 32]."""
+        """The rows' bytes, flat. Blocks run along the second axis: a filter bank's are [out][3][3][in / 32]."""
         raise TypeError("The tensor is not quantised")
 
     def read_rows(self, rows: NDArray[np.integer[Any]]) -> NDArray[Any]:

@@ -25,6 +25,12 @@ class Blocks(Enum):
     q5_1 = 3
     q4_0 = 4
     q4_1 = 5
+    q2_k = 6
+    q3_k = 7
+    q4_k = 8
+    q5_k = 9
+    q6_k = 10
+    int8 = 11
 
 class Activation(Enum):
     none = 0
@@ -41,6 +47,12 @@ class ConvKernel(Enum):
     winograd2 = 2
     winograd4 = 3
     winograd6 = 4
+    int8 = 5
+
+class LinearKernel(Enum):
+    native = 0
+    strassen = 1
+    int8 = 2
 
 class CommandError(ValueError): ...
 class CommandList: ...
@@ -58,6 +70,7 @@ class Isa:
     name: str
     supported: bool
     proven: bool
+    has_int8: bool
     panel_width: int
 
 class WeightLayout:

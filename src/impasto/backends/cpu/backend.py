@@ -19,8 +19,8 @@ from impasto.backends.weight_store import weight_uses
 from impasto.errors import DeviceError, RequestError
 from impasto.graph.ops import Conv, Linear, Op
 from impasto.graph.plan import Plan
-from impasto.graph.values import Precision
-from impasto.graph.weight import BlockType
+from impasto.graph.values import Precision, without_8_bits
+from impasto.graph.weight import QuantisedFormat
 from impasto.tensors.stored import Tensors
 
 MAX_THREADS = 1024
@@ -29,7 +29,7 @@ _BAND_PIXELS = 1024  # for each thread: enough of Winograd's squares to pay for 
 
 
 class CpuBackend(Backend):
-    weight_formats = get_args(BlockType)
+    weight_formats = get_args(QuantisedFormat)
     device = "cpu"
     streams = True
 
@@ -39,6 +39,8 @@ class CpuBackend(Backend):
         self._isa, self._conv = choose_isa(), conv
         # Only AMX multiplies bfloat16 so much faster that it surely outruns Winograd in float32.
         self.precisions = ("bf16", "f32", "f16") if self._isa.name == "amx" else ("f32", "f16", "bf16")
+        if self._isa.has_int8:
+            self.precisions += ("int8",)
         self.threads = threads or min(usable_cpus(), MAX_THREADS)
         self.band_pixels = self.threads * _BAND_PIXELS
         chip = f"{processor_name()}, {self._isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
@@ -64,6 +66,9 @@ class CpuBackend(Backend):
 
     def scratch_bytes(self, op: Op, kernel: str, precision: Precision) -> int:
         return scratch_bytes(op)
+
+    def storage(self, precision: Precision) -> Precision:
+        return without_8_bits(precision)
 
     @property
     def fixed_scratch_bytes(self) -> int:
@@ -95,7 +100,7 @@ class CpuBackend(Backend):
         return CpuProgram(plan, weights, self._arena, self._device)
 
     def measure(self, op: Op, kernels: Sequence[str], precision: Precision) -> Mapping[str, float]:
-        return measure(op, kernels, precision, self._device, self.threads, self._isa.panel_width)
+        return measure(op, kernels, self.storage(precision), self._device, self.threads, self._isa.panel_width)
 
     def close(self) -> None:
         super().close()

@@ -11,7 +11,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 if TYPE_CHECKING:
-    from impasto.backends.cpu._native import Activation, Blocks, ConvKernel, Storage
+    from impasto.backends.cpu._native import Activation, Blocks, ConvKernel, LinearKernel, Storage
 
 MAGIC = int.from_bytes(b"IMPCMDS", "little")
 VERSION = 1
@@ -105,7 +105,7 @@ class LinearCommand(NamedTuple):
     input: Input
     weights: PackedWeights
     output: Output
-    strassen: bool
+    kernel: LinearKernel
 
 
 class ConvCommand(NamedTuple):
@@ -215,6 +215,14 @@ class QuantiseCommand(NamedTuple):
     blocks: Blocks
 
 
+class HadamardCommand(NamedTuple):
+    x: Operand
+    out: Operand
+    runs: int
+    size: int
+    storage: Storage
+
+
 # A command's number is its place here, as in the C++ variant.
 Command = (
     FillCommand
@@ -229,6 +237,7 @@ Command = (
     | RopeCommand
     | AttentionCommand
     | QuantiseCommand
+    | HadamardCommand
 )
 _NUMBERS = {kind: number for number, kind in enumerate(get_args(Command))}
 

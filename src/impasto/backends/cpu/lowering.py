@@ -33,6 +33,7 @@ COVERAGE = Coverage(
         ops.GroupStats: "tail image_bias earlier running",
         ops.Norm: "heads rms gain bias scale shift",
         ops.Rope: "halves",
+        ops.HadamardTransform: "",
         ops.Attention: "causal key_heads scale bias cross",
         ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain",
         ops.CopyTokens: "more first",
@@ -92,7 +93,7 @@ class CpuLowering:
             case ops.Linear():
                 source = self._input(op.x, op.tail, self._at(op.affine), op.silu)
                 result = self._output(op.out, self._weight(op, op.bias), None, op.residual, op.activation, op.gate)
-                yield commands.LinearCommand(source, self._packed(op), result, call.kernel == "strassen")
+                yield commands.LinearCommand(source, self._packed(op), result, native.LinearKernel[call.kernel])
             case ops.GroupStats():
                 stats = self._group_stats(op, Operand(ARENA, call.scratch_offset), self._at(op.out))
                 yield stats._replace(earlier=self._at(op.earlier), running=op.running)
@@ -105,6 +106,8 @@ class CpuLowering:
                 yield self._norm(op)
             case ops.Rope():
                 yield self._rope(op)
+            case ops.HadamardTransform():
+                yield commands.HadamardCommand(self._at(op.x), self._at(op.out), op.runs, op.size, self._storage)
             case ops.Attention():
                 yield self._attention(op)
             case ops.Pointwise():

@@ -16,7 +16,7 @@ from impasto.backends.weight_store import WeightStore, WeightUse, slot_offsets, 
 from impasto.graph.ops import Op
 from impasto.graph.plan import Streamed
 from impasto.graph.values import ceil_div
-from impasto.graph.weight import Weight
+from impasto.graph.weight import Weight, layout_name
 from impasto.tensors.quantised import QuantisedTensor
 from impasto.tensors.stored import Tensors, read_weight, stored_dtype
 
@@ -50,7 +50,7 @@ class CpuPacking(NamedTuple):
 
     @property
     def blocks(self) -> native.Blocks:
-        return native.Blocks["none" if self.use.weight.format == "float" else self.use.weight.format]
+        return native.Blocks["none" if self.use.weight.format == "float" else layout_name(self.use.weight.format)]
 
     @property
     def storage(self) -> native.Storage:

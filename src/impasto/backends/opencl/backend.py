@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 from weakref import WeakSet
 
 import pyopencl as cl
@@ -18,7 +18,7 @@ from impasto.backends.opencl import choices
 from impasto.backends.opencl.context import Context
 from impasto.backends.opencl.device import OpenClDevice
 from impasto.backends.opencl.lowering import COVERAGE, Form
-from impasto.backends.opencl.packing import KEPT_FORMATS, packed_bytes
+from impasto.backends.opencl.packing import packed_bytes
 from impasto.backends.opencl.program import Arena, OpenClProgram
 from impasto.backends.opencl.scratch import scratch_bytes
 from impasto.backends.opencl.self_test import Failure, Trials
@@ -31,6 +31,7 @@ from impasto.graph.plan import Plan, Transfer
 from impasto.graph.ring import SLOT_NAME
 from impasto.graph.signature import Signature, signature
 from impasto.graph.values import ALIGNMENT, Precision
+from impasto.graph.weight import QuantisedFormat
 from impasto.tensors.stored import Tensors
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ _MOST_OFFERS = 4096  # that are remembered; a server sees sizes without end
 
 
 class OpenClBackend(Backend):
-    weight_formats = KEPT_FORMATS
+    weight_formats = get_args(QuantisedFormat)
     precisions = ("f32", "f16")
     streams = True
     band_pixels = 12 << 10  # a hundred tiles of rows; not timed on a GPU

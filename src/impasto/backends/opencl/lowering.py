@@ -10,7 +10,7 @@ from typing import NamedTuple
 from impasto.backends.opencl import scratch
 from impasto.backends.opencl.choices import PLAIN_ATTENTION
 from impasto.backends.opencl.device import OpenClDevice
-from impasto.backends.opencl.packing import BITS, Piece, pieces, stored_as
+from impasto.backends.opencl.packing import Piece, constants_for, pieces, stored_as
 from impasto.backends.opencl.tiles import ATTENTION_TILES, PLAIN_COLUMNS, SMALL_GROUP, Method, padded
 from impasto.backends.opencl.variants import KernelVariant
 from impasto.backends.weight_store import WeightUse
@@ -30,6 +30,7 @@ COVERAGE = Coverage(
         ops.GroupStats: "tail image_bias earlier running",
         ops.Norm: "heads rms gain bias scale shift",
         ops.Rope: "halves",
+        ops.HadamardTransform: "",
         ops.Attention: "causal key_heads scale bias cross",
         ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain",
         ops.CopyTokens: "more first",
@@ -88,6 +89,8 @@ class Form:
                 return Form("norm", kernel, precision, ragged or op.head_size % 4 > 0)
             case ops.Rope():
                 return Form("rope", kernel, precision, False)
+            case ops.HadamardTransform():
+                return Form("hadamard", kernel, precision, False)
             case ops.CopyTokens():
                 return Form("copy tokens", kernel, precision, ragged)
         return Form("pointwise", kernel, precision, ragged)
@@ -154,6 +157,9 @@ class _Lowering:
                 count = op.x.rows * op.x.channels // 2
                 sizes = count, op.x.images // op.rotations.images, op.x.tokens, op.heads, op.head_size
                 yield self._each("rope", count, (*_rows(op.x), op.rotations, op.out, *sizes, op.halves))
+            case ops.HadamardTransform():
+                count = op.runs * op.size // 4
+                yield self._each("hadamard", count, (op.x, op.out, count, op.size))
             case ops.Pointwise():
                 yield self._pointwise(op)
             case ops.CopyTokens():
@@ -209,8 +215,8 @@ class _Lowering:
         points, partials = Scratch(0), Scratch(points_bytes) if partials_bytes else None
 
         tile, stored = method.tile, self.form.stored
-        constants = {**asdict(tile), "side": method.side, "weight_bits": BITS[stored]}
-        constants |= {"bfloat": stored == "bfloat16"} | ({"half": False} if method.side else {})
+        constants = {**asdict(tile), "side": method.side, **constants_for(stored)}
+        constants |= {"half": False} if method.side else {}
         variant = self._variant("product", tile.threads, **constants)
 
         def multiply(operands: tuple[Argument, ...], rows: int, window: tuple[int, int, int]) -> Iterator[Launch]:

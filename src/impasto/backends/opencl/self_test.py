@@ -21,7 +21,6 @@ from impasto.backends.opencl.child import ChildDiedError, ask, reply
 from impasto.backends.opencl.context import Context, cache_folder, digest
 from impasto.backends.opencl.device import OpenClDevice
 from impasto.backends.opencl.lowering import Form, lower
-from impasto.backends.opencl.packing import QUANTISED
 from impasto.backends.opencl.self_test_cases import samples
 from impasto.backends.opencl.single_op import relative_error
 from impasto.backends.opencl.variants import KernelVariant
@@ -135,7 +134,7 @@ def examine(form: Form, context: Context) -> tuple[str, str] | None:
             gap = relative_error(op, form.kernel, form.precision, form.stored or "float32", context)
         except cl.Error as error:
             return "it does not run", str(error)
-        if not gap < (_HALF_LIMIT if form.precision == "f16" or form.stored in QUANTISED else _LIMIT):
+        if not gap < (_HALF_LIMIT if form.precision == "f16" else _LIMIT):
             logs = (context.program(each).get_build_info(context.handle, cl.program_build_info.LOG) for each in needed)
             return f"it gives wrong numbers (a relative error of {gap:.1e})", "".join(logs)
     return None

@@ -5,19 +5,18 @@ from dataclasses import replace
 from typing import get_args
 
 from impasto.backends.opencl.lowering import Form
-from impasto.backends.opencl.packing import QUANTISED
 from impasto.backends.opencl.tiles import Method
 from impasto.graph import ops
 from impasto.graph.activations import Function
 from impasto.graph.values import Value
-from impasto.graph.weight import Weight
+from impasto.graph.weight import BLOCK_LAYOUTS, BlockType, Weight
 
 
 def samples(form: Form) -> list[ops.Op]:
     # Winograd's kernels take any count of channels, so they get the harder one.
     odd = int(form.ragged or form.kernel.startswith("winograd"))
     makers = {"product": _products, "attention": _attention, "group norm": _group_norms, "norm": _norms}
-    makers |= {"rope": _ropes, "pointwise": _pointwise, "copy tokens": _token_copies}
+    makers |= {"rope": _ropes, "hadamard": _hadamards, "pointwise": _pointwise, "copy tokens": _token_copies}
     return list(makers[form.kind](form, odd))
 
 
@@ -30,8 +29,15 @@ def _view(name: str, *shape: int) -> Value:
 
 
 def _products(form: Form, odd: int) -> Iterator[ops.Op]:
-    method = Method.named(form.kernel)
-    inputs, few, outputs = *((64, 32) if form.stored in QUANTISED else (20 - odd, 4 - odd)), 12 - odd
+    method, layout = Method.named(form.kernel), BLOCK_LAYOUTS.get(form.stored)
+    inputs, few, outputs = *((2 * layout.inputs, layout.inputs) if layout else (20 - odd, 4 - odd)), 12 - odd
+    if not layout or form.stored in get_args(BlockType):  # the other formats hold only matrices
+        yield from _convolutions(method, inputs, few, outputs, odd)
+    if not method.side:
+        yield from _linears(method, inputs, outputs, odd)
+
+
+def _convolutions(method: Method, inputs: int, few: int, outputs: int, odd: int) -> Iterator[ops.Op]:
     out = Value("out", (2, 5, 6, outputs))
     filters = {"weight": _weight("weight", outputs, inputs, 3, 3), "bias": _weight("bias", outputs)}
     yield ops.Conv(
@@ -50,7 +56,10 @@ def _products(form: Form, odd: int) -> Iterator[ops.Op]:
         return
     x, out = Value("x", (1, 5, 6, few)), Value("out", (1, 2, 3, outputs))
     yield ops.Conv(out=out, x=x, stride=2, pad=0, weight=_weight("weight", outputs, few, 3, 3), bias=filters["bias"])
-    # One has a second tile of rows, and the other of columns.
+
+
+def _linears(method: Method, inputs: int, outputs: int, odd: int) -> Iterator[ops.Op]:
+    """One has a second tile of rows, and the other of columns."""
     rows, columns = method.tile.tile_rows + 3, method.tile.tile_columns + 8 - 2 * odd
     x, out = Value("x", (1, rows, inputs)), Value("out", (1, rows, outputs))
     gate = _view("gate", 1, outputs)
@@ -99,6 +108,11 @@ def _ropes(form: Form, odd: int) -> Iterator[ops.Op]:
     x, rotations = _view("x", 4, 3, 12), Value("rotations", (2, 3, 6), "f32")
     for halves in (False, True):
         yield ops.Rope(out=Value("out", x.shape), x=x, rotations=rotations, halves=halves)
+
+
+def _hadamards(form: Form, odd: int) -> Iterator[ops.Op]:
+    for size in (16, 64, 256):
+        yield ops.HadamardTransform(out=Value("out", (3, 3 * size)), x=Value("x", (3, 3 * size)), size=size)
 
 
 def _pointwise(form: Form, odd: int) -> Iterator[ops.Op]:

@@ -9,7 +9,7 @@ from importlib.resources import files
 from impasto.graph.activations import CODE_NAMES
 
 _INCLUDES = {
-    "product": ("fused", "winograd"),
+    "product": ("fused", "winograd", "weights"),
     "winograd_input": ("fused", "winograd"),
     "winograd_output": ("fused", "winograd"),
     "gather": ("fused",),

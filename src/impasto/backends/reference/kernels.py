@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from impasto.graph import ops
 from impasto.graph.activations import Activation, Function
 from impasto.graph.coverage import Coverage
+from impasto.tensors.files.scaled import rotation
 
 Tensor = NDArray[Any]
 _QUERY_BLOCK = 1024  # bounds the score matrix
@@ -25,6 +26,7 @@ COVERAGE = Coverage(
         ops.GroupStats: "tail image_bias earlier running moments",
         ops.Norm: "heads rms gain bias scale shift gate residual moments",
         ops.Rope: "halves moments",
+        ops.HadamardTransform: "",
         ops.Attention: "causal key_heads scale bias cross moments",
         ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain moments",
         ops.CopyTokens: "more first moments",
@@ -51,6 +53,8 @@ def evaluate(op: ops.Op, given: Mapping[str, Tensor]) -> Tensor:
         case ops.Rope():
             table = given["rotations"].repeat(op.x.images // op.rotations.images, axis=0)
             return _rotated(_by_head(given["x"], op.head_size), table, halves=op.halves).reshape(op.out.shape)
+        case ops.HadamardTransform():
+            return np.asarray(given["x"].reshape(-1, op.size) @ rotation(op.size)).reshape(op.out.shape)
         case ops.Attention():
             return _attend(op, given)
         case ops.Pointwise():

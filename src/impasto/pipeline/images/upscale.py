@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from impasto.graph.values import Precision
+from impasto.graph.values import Precision, without_8_bits
 from impasto.models.config import UpscalerConfig
 from impasto.models.upscaler import upscaler_input, upscaler_output
-from impasto.pipeline.devices import without_fp8
 from impasto.pipeline.events import Progress
 from impasto.pipeline.images.tiling import in_tiles, tile_count
 from impasto.pipeline.stage_runner import StageRunner
@@ -40,7 +39,7 @@ def upscaler_stages(
 
     rounds = next((n for n in range(1, _MOST_ROUNDS) if scale == 1 or scale**n * size[0] >= target[0]), _MOST_ROUNDS)
     sides = ((side(scale**n * size[1]), side(scale**n * size[0])) for n in range(rounds))
-    return [UpscalerStage(without_fp8(precision), *each, upscaler, spill_above=spill_above) for each in sides]
+    return [UpscalerStage(without_8_bits(precision), *each, upscaler, spill_above=spill_above) for each in sides]
 
 
 def enlarged_pixels(stages: Sequence[UpscalerStage], size: Size) -> int:

@@ -71,6 +71,15 @@ class ScaledRows(ScaledType):
     def scales(self) -> Floats:
         return self.scale.read().astype(np.float32).reshape(-1, 1)
 
+    @property
+    def format(self) -> str | None:
+        if self.codes != "I8":
+            return None
+        return f"convrot{self.rotated}" if self.rotated else "int8"
+
+    def as_kept(self, raw: Bytes, first_blocks: NDArray[np.integer[Any]]) -> Bytes:
+        return np.concatenate([self.scales[first_blocks % len(self.scales)].view(np.uint8), raw], axis=1)
+
     def decode(self, raw: Bytes, first_block: int, dtype: np.dtype[Any]) -> NDArray[Any]:
         if self.codes not in _LARGEST:
             values = float_type(self.codes).decode(raw, 0, dtype).astype(np.float32)

@@ -27,6 +27,15 @@ class StorageType:
     def read_as(self) -> np.dtype[Any]:
         return self._read_as
 
+    @property
+    def format(self) -> str | None:
+        """The weight format that it is, where a file's name for the type does not say."""
+        return None
+
+    def as_kept(self, raw: Bytes, first_blocks: NDArray[np.integer[Any]]) -> Bytes:
+        """Rows in their weight format, from their stored bytes and the number of each one's first block."""
+        return raw
+
     def decode(self, raw: Bytes, first_block: int, dtype: np.dtype[Any]) -> NDArray[Any]:
         """The values of a run of whole blocks, flat, either exact or in `dtype`."""
         return raw.view(self.read_as)

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from impasto.errors import ModelError
-from impasto.graph.weight import BlockType
+from impasto.graph.weight import QuantisedFormat
 from impasto.tensors.files.storage_types import FLOAT_BYTES, StorageType, float_type
 from impasto.tensors.stored import StoredTensor
 
@@ -59,10 +59,11 @@ class FileTensor(StoredTensor):
         return bool(self.quantisation and self.quantisation.rounds)
 
     @property
-    def block_type(self) -> BlockType | None:  # type: ignore[override]
+    def block_type(self) -> QuantisedFormat | None:  # type: ignore[override]
         if not self.quantisation or not self.has_whole(self.quantisation.block_elements):
             return None
-        return next((name for name in get_args(BlockType) if name == self.stored.lower()), None)
+        own = self.quantisation.format or self.stored.lower()
+        return next((name for name in get_args(QuantisedFormat) if name == own), None)
 
     @property
     def is_coarse(self) -> bool:  # type: ignore[override]
@@ -130,7 +131,10 @@ class FileTensor(StoredTensor):
     def read_blocks(self) -> NDArray[np.uint8]:
         if self.block_type is None:
             return super().read_blocks()
-        return self.read_bytes(self._type.block_elements, self._type.block_bytes).reshape(-1)
+        kind = self._type
+        firsts = np.concatenate([run.first + run.strides[0] * np.arange(run.shape[0]) for run in self.runs])
+        raw = self.read_bytes(kind.block_elements, kind.block_bytes)
+        return kind.as_kept(raw, firsts // kind.block_elements).reshape(-1)
 
     def read_bytes(self, elements: int, nbytes: int) -> NDArray[np.uint8]:
         """A matrix's rows as they are stored, in blocks of `nbytes` for so many `elements`. See `has_whole`."""

@@ -9,33 +9,6 @@
 // There are `parts` products. They are runs of the depth, which keep a large device busy on a small result, or with
 // SIDE, Winograd's points. Their sums go to `partials`, [parts][rows][columns], and another kernel finishes them.
 
-#if WEIGHT_BITS == 32
-typedef float4 weight_quad;
-#define widen_weights(stored) (stored)
-#elif WEIGHT_BITS == 8
-typedef uint weight_quad;
-#define widen_weights(codes) convert_float4(as_uchar4(codes))
-#elif WEIGHT_BITS == 4
-typedef ushort weight_quad;
-#define widen_weights(codes) convert_float4((uint4)(codes) >> (uint4)(0, 4, 8, 12) & (uint4)(15))
-#elif BFLOAT
-typedef uint2 weight_quad;
-INLINE float4 widen_weights(uint2 w) {
-  return as_float4((uint4)(w.x << 16, w.x & 0xffff0000u, w.y << 16, w.y & 0xffff0000u));
-}
-#else
-typedef uint2 weight_quad;
-#define widen_weights widen_halves
-#endif
-
-// Quantised weights are codes. 32 lines share their scales and offsets, which are therefore nearly always in the cache.
-#if WEIGHT_BITS <= 8
-INLINE float4 decode(float4 codes, uint4 map) { return codes * widen_halves(map.xy) + widen_halves(map.zw); }
-#define MAPS ((const global uint4 *)(weights + (SIDE ? 9 : taps) * inputs * weight_quads))
-#define WEIGHTS(stored, line, quad) decode(widen_weights(stored), MAPS[(line) / 32 * weight_quads + (quad)])
-#else
-#define WEIGHTS(stored, line, quad) widen_weights(stored)
-#endif
 #define LINE(k) (tap * inputs + min(depth + (k), inputs - 1))
 
 // Transformed filters would take four to eight times the memory of the 3x3 ones. So each point's are made from the
@@ -118,11 +91,11 @@ KERNEL product(SOURCE_ARGUMENTS(READS), RESULT_ARGUMENTS, READS(weights), UPDATE
       // Past the edges any valid address will do: those inputs become zeros, and those columns are not stored.
       EACH_INPUT loaded[i] = fetch(&s, max(pixels[i], 0), c < s.channels ? c : 0);
       EACH_WEIGHT {
-        int at = LINE(WEIGHT_ROW(i)) * weight_quads + own_quad;
+        const int line = LINE(WEIGHT_ROW(i));
 #if SIDE
-        EACH(t, 9) loaded_weights[i][t] = shares[t] != 0.f ? weights[at + t * inputs * weight_quads] : (weight_quad)(0);
+        EACH(t, 9) loaded_weights[i][t] = shares[t] != 0.f ? FETCH(line + t * inputs, own_quad) : (weight_quad)(0);
 #else
-        loaded_weights[i][0] = weights[at];
+        loaded_weights[i][0] = FETCH(line, own_quad);
 #endif
       }
     }
@@ -176,7 +149,7 @@ KERNEL product(SOURCE_ARGUMENTS(READS), RESULT_ARGUMENTS, READS(weights), UPDATE
     float4 factors[4][QUADS];
     EACH(k, 4) EACH(j, QUADS) {
       int own_quad = min((COLUMN(j) - first_column) / 4, weight_quads - 1);
-      factors[k][j] = WEIGHTS(weights[LINE(k) * weight_quads + own_quad], LINE(k), own_quad);
+      factors[k][j] = WEIGHTS(FETCH(LINE(k), own_quad), LINE(k), own_quad);
     }
     EACH(i, ROWS) if (pixels[i] >= 0) {
       float4 v = prologue(&s, widen(fetch(&s, pixels[i], depth)), images[i], depth);
