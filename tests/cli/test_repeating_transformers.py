@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from support.pipelines import blots
-from support.transformers import small_file, write_comfyui
+from support.transformer_loras import kohya, matrices, own_state
+from support.transformers import save, small_file, write_comfyui
 
 from impasto.pipeline.png_text.syntax import parse_parameters
 
@@ -43,6 +44,19 @@ def test_parts_variant_and_references_come_back(impasto):
     assert np.array_equal(again, pixels) and repeated == fields and fields["Variant"] == "base"
     assert "made with" not in notes and "Not repeated" not in notes
     assert "with --reference" in impasto.refused("generate", "--from", "first.png", *named[:2])
+
+
+@pytest.mark.parametrize("precision", ["auto", "f32"])
+def test_weights_are_widened_again_only_if_they_were(impasto, precision):
+    model, *_ = write_comfyui("z-image", "models")
+    save({key: tensor.bfloat16() for key, tensor in own_state("z-image").items()}, model)
+    save(kohya(matrices(own_state("z-image"))), "models/loras/ink.safetensors")
+    pixels, fields, _ = made(
+        impasto, "<lora:ink:0.3>", "-m", model, *QUICK, "--precision", precision, "-o", "first.png"
+    )
+    again, repeated, notes = made(impasto, "--from", "first.png", "-m", model)
+    assert np.array_equal(again, pixels) and repeated == fields and "Not repeated" not in notes
+    assert ("Exact weights" in fields) == (precision == "f32")
 
 
 @pytest.mark.parametrize(("name", "log_shift", "guidance"), [("flux1", 1.15, 2.5), ("flux1-schnell", 1, None)])

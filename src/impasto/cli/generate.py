@@ -245,6 +245,8 @@ def _load(repeat: "Repeat | None", **options: Any) -> "BatchPipeline":
             raise
         # This device may lack the recorded precision. Its own is then the closest, and a note says so.
         pipeline = BatchPipeline.load(**{**options, **repeat.options, "precision": options["precision"]})
+    if "precision" in repeat.options and not repeat.exact:
+        pipeline.prefer_auto_precision()
     return pipeline
 
 

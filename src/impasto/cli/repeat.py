@@ -21,7 +21,7 @@ from impasto.pipeline.model import Model
 from impasto.pipeline.png_text.embedded import read_sidecar
 from impasto.pipeline.png_text.recipe import Recipe
 from impasto.pipeline.png_text.restore import Restored, control_model, restore
-from impasto.pipeline.png_text.syntax import parse_hashes, plain, title
+from impasto.pipeline.png_text.syntax import EXACT_FIELD, parse_hashes, plain, title
 from impasto.pipeline.request import Request
 
 _MOST_NAMED = 5
@@ -33,6 +33,7 @@ class Repeat:
     settings: dict[str, Any]  # the keywords of `generate` that the picture supplies
     options: dict[str, Any]  # those of `load`
     controls: list[str]  # models and pictures in turn, as --control gives them
+    exact: bool  # whether its weights were widened to float32
 
 
 def read_recipe(path: str) -> Recipe:
@@ -87,7 +88,7 @@ def plan_repeat(recipe: Recipe, given: Mapping[str, Any], on_event: OnEvent) -> 
         **restored.values,
     }
     settings = {field.name: values.pop(field.name) for field in fields(Request) if field.name in values}
-    return Repeat(settings, values, controls)
+    return Repeat(settings, values, controls, EXACT_FIELD in recipe.fields)
 
 
 def for_model(settings: Mapping[str, Any], recipe: Recipe, model: Model, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -46,6 +46,12 @@ class BatchPipeline(Pipeline):
                     kept.append(prompt)
             return kept
 
+    def prefer_auto_precision(self) -> None:
+        """Before any job, go over to `auto` if that comes to the same precision. Only a named f32 widens weights."""
+        auto = replace(self._setup, options=replace(self._setup.options, precision="auto"))
+        if auto.precision == self.precision:
+            self._setup, self._executor = auto, auto.executor()
+
     def run_batch(
         self, requests: Sequence[tuple[PreparedRequest, OnEvent]], batch_size: int | None = None
     ) -> list[PassReport]:

@@ -12,7 +12,7 @@ from impasto.families.training import Prediction
 from impasto.graph.values import Precision
 from impasto.graph.weight import BlockType
 from impasto.pipeline.model import ModelOnDevice
-from impasto.pipeline.png_text.syntax import OWN_SHIFT, format_hashes, title
+from impasto.pipeline.png_text.syntax import EXACT_FIELD, OWN_SHIFT, format_hashes, title
 from impasto.pipeline.prepare import PreparedRequest
 from impasto.pipeline.request import UPSCALERS, Request
 from impasto.pipeline.settings import Settings
@@ -124,6 +124,14 @@ def _lora_hashes(made: Made) -> str | None:
     return format_hashes((name, made.hashes.of_lora(use.path)) for name, use in made.prepared.named_loras)
 
 
+def _exact(made: Made) -> bool | None:
+    """Whether a named f32 kept quantised or merged weights from being rounded to 16 bits, as `auto` does not."""
+    if made.setup.options.precision != "f32":
+        return None
+    tensors = (tensor for network in made.checkpoint.tensors.values() for tensor in network.values())
+    return bool(made.prepared.loras) or any(tensor.exact() is not tensor for tensor in tensors) or None
+
+
 _RNGS = {"nv": "philox", "gpu": "philox", "cpu": "cpu"}
 _Field = RecordedField
 
@@ -185,5 +193,6 @@ FIELDS = (
     _Field("VAE Decoder", None, lambda m: m.addon("taesd") and "TAESD"),
     _Field("TAESD", "taesd", lambda m: _titled(m.addon("taesd")), kind="TAESD"),
     _Field("Precision", "precision", lambda m: m.setup.precision, _one_of(get_args(Precision))),
+    _Field(EXACT_FIELD, None, _exact),
     _Field("Weight type", "type", lambda m: m.setup.options.type, _one_of(get_args(BlockType))),
 )
