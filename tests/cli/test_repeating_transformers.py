@@ -118,3 +118,16 @@ def test_comfyuis_klein_with_a_reference(impasto):
     pixels, _, notes = made(impasto, *repeat, *reference)
     want, _, _ = made(impasto, PROMPT, "-m", small_file("flux2"), *QUICK, "--rng", "cpu", *reference)
     assert np.array_equal(pixels, want) and "Not repeated" not in notes
+
+
+@pytest.mark.parametrize("is_transformer", [True, False])
+def test_the_model_decides_whether_comfyuis_marks_need_escaping(impasto, tiny, is_transformer):
+    """Here the graph's nodes suggest the other kind of model."""
+    comfyui_graph(
+        "model", told=("PrimitiveNode", {"conditioning": ["text", 0]}), **{"clip": ("", {})} if is_transformer else {}
+    )
+    model = small_file("z-image") if is_transformer else tiny
+    (path,) = impasto.json("generate", "--from", "old.png", "-m", model, "--allow-missing", *CPU)["images"]
+    with Image.open(path) as image:
+        prompt, _, _ = parse_parameters(image.info["parameters"])
+    assert prompt == (PROMPT if is_transformer else r"a \[fox|owl\] and \#ff8800")

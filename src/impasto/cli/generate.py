@@ -182,6 +182,8 @@ def generate(
             if embedding_dir and not (architecture := pipeline.model.architecture).embedding_widths:
                 raise RequestError(f"{architecture.title} takes no embeddings. Drop --embedding-dir.")
             if recipe:
+                recipe = recipe.spelled_for(pipeline.model.architecture.syntax)
+                prompts = prompts if listed else [_prompt(context, prompt, recipe)]
                 settings = for_model(settings, recipe, pipeline.model, _written(context))
             prompts = checked_prompts(listed, pipeline, settings, display) if listed else prompts
             seeds, passes = _run_jobs(pipeline, prompts, settings, recipe, outputs)

@@ -82,11 +82,7 @@ def plan_repeat(recipe: Recipe, given: Mapping[str, Any], on_event: OnEvent) -> 
         sentences.append("Another program made the picture, so the result may differ from it.")
     for text in filter(None, [restored.note, *sentences]):
         on_event(Note(text))
-    values = {
-        "negative_prompt": recipe.negative_prompt,
-        **({"model": given["model"]} if "model" in given else {}),
-        **restored.values,
-    }
+    values = {**({"model": given["model"]} if "model" in given else {}), **restored.values}
     settings = {field.name: values.pop(field.name) for field in fields(Request) if field.name in values}
     return Repeat(settings, values, controls, EXACT_FIELD in recipe.fields)
 
@@ -94,6 +90,7 @@ def plan_repeat(recipe: Recipe, given: Mapping[str, Any], on_event: OnEvent) -> 
 def for_model(settings: Mapping[str, Any], recipe: Recipe, model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
     """A repeat's settings with what the picture's maker left unsaid about this model, and without what it ignored."""
     settings, architecture = dict(settings), model.architecture
+    settings["negative_prompt"] = given.get("negative_prompt", recipe.negative_prompt)
     if "guidance" not in given and architecture.defaults(model.training).guidance is None:
         settings.pop("guidance", None)
     if "shift" not in given and "Shift" not in recipe.fields:

@@ -33,6 +33,8 @@ class PromptPart(NamedTuple):
 class PromptSyntax:
     """Prompts are read as they are typed. Only LoRA tags are taken out."""
 
+    as_typed = True
+
     def resolve(self, text: str, random: Random) -> tuple[str, list[str]]:
         """The text as a PNG records it, still with its LoRA tags, and notes. Resolving that again changes nothing."""
         check_length(text)
@@ -50,6 +52,8 @@ class PromptSyntax:
 
 class WebUiSyntax(PromptSyntax):
     """A1111's comments, AND, editing and alternation, and ComfyUI's comments and choices."""
+
+    as_typed = False
 
     def resolve(self, text: str, random: Random) -> tuple[str, list[str]]:
         check_length(text)

@@ -34,14 +34,19 @@ _PROGRAMS = {r"v1\.[0-7]\.": (*_WEB_UI, _HASH), r"[vf]?\d+\.\d": _WEB_UI, "Comfy
 _TRANSFORMER_FIELDS = {"Distilled CFG Scale", "Shift", "Text encoder 1", "Module 2"}
 
 
-def migrated(prompt: str, negative: str, fields: Mapping[str, str]) -> tuple[str, str, dict[str, str]]:
-    """The result of `parse_parameters` in today's spelling."""
+def migrated(
+    prompt: str, negative: str, fields: Mapping[str, str], as_typed: bool | None = None
+) -> tuple[str, str, dict[str, str]]:
+    """The result of `parse_parameters` in today's spelling.
+
+    `as_typed` is whether the model takes prompts as they are typed. Without it, that is guessed from the fields.
+    """
     program = fields.get("Version", "")
     marks: Collection[str] = ()
     if program.startswith("Impasto"):
         if VERSION_FIELD not in fields:
             prompt, negative = _from_version_1(prompt, negative, fields.get("Lora hashes", ""))
-    elif _TRANSFORMER_FIELDS.isdisjoint(fields):
+    elif not (_TRANSFORMER_FIELDS & fields.keys() if as_typed is None else as_typed):
         marks = next((marks for pattern, marks in _PROGRAMS.items() if re.match(pattern, program)), ())
     others = {key: value for key, value in fields.items() if key != VERSION_FIELD}
     return _escaped(prompt, marks), _escaped(negative, marks), others

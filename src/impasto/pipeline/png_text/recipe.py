@@ -11,6 +11,7 @@ from impasto.checkpoints.sources import NamedFile
 from impasto.errors import RequestError
 from impasto.pipeline.png_text.migrate import migrated
 from impasto.pipeline.png_text.syntax import MAIN_FIELDS, parse_fields, parse_parameters, parse_title
+from impasto.text.syntax import PromptSyntax
 
 _CONTROL = re.compile(r"ControlNet \d")
 _LATENT_CELL = 8
@@ -22,11 +23,16 @@ class Recipe:
     negative_prompt: str
     fields: dict[str, str]
     picture_size: tuple[int, int] | None = None
+    text: str = ""  # as it was recorded
 
     @staticmethod
-    def parse(text: str, picture_size: tuple[int, int] | None = None) -> "Recipe":
-        prompt, negative, fields = migrated(*parse_parameters(text))
-        return Recipe(prompt, negative, _respelled(fields), picture_size)
+    def parse(text: str, picture_size: tuple[int, int] | None = None, as_typed: bool | None = None) -> "Recipe":
+        prompt, negative, fields = migrated(*parse_parameters(text), as_typed)
+        return Recipe(prompt, negative, _respelled(fields), picture_size, text)
+
+    def spelled_for(self, syntax: PromptSyntax) -> "Recipe":
+        """The recipe with its prompts spelled for the model that is to read them, once that is known."""
+        return Recipe.parse(self.text, self.picture_size, syntax.as_typed)
 
     @staticmethod
     def of(picture: Image.Image, name: str) -> "Recipe":

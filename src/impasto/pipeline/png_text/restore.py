@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -169,4 +169,4 @@ def _with_modules(recipe: Recipe, find: FindFile) -> tuple[Recipe, set[str]]:
     fields, modules = dict(recipe.fields), recipe.numbered("Module")
     for number, key in enumerate(modules, 1):
         fields["VAE" if find("VAE", recipe.file(key)) else f"Text encoder {number}"] = fields[key]
-    return Recipe(recipe.prompt, recipe.negative_prompt, fields, recipe.picture_size), set(modules)
+    return replace(recipe, fields=fields), set(modules)
