@@ -120,6 +120,13 @@ def test_img2img(name, kind):
         assert_same_picture(draw(pipe, **settings), by_diffusers(name, oracle=oracle, **settings))
 
 
+def test_a_strength_below_one_steps_share_is_not_rounded_up_to_it():
+    with load(small_file("flux2"), "cpu") as pipe:
+        none, weak, quarter = (draw(pipe, image=blots(80, 48), strength=each, steps=4) for each in (0, 0.05, 0.25))
+        assert np.array_equal(weak, draw(pipe, image=blots(80, 48), strength=0.05, steps=20))
+    assert 0 < difference(weak, none) < difference(quarter, none)
+
+
 @every_family
 def test_inpainting_and_hires_fix(name):
     picture, inside = blots(80, 48), np.asarray(box_mask()) > 0

@@ -13,6 +13,7 @@ from impasto.pipeline.images import hires
 from impasto.pipeline.images.previews import preview
 from impasto.pipeline.layout import Group
 from impasto.pipeline.model import Model
+from impasto.pipeline.request import MAX_STEPS
 from impasto.pipeline.settings import Settings
 from impasto.pipeline.stage_runner import StageRunner
 from impasto.pipeline.stages import DenoiserStage, Wiring
@@ -148,11 +149,12 @@ class _RefinerSwitch:
 def _flow_steps(steps: int, strength: float) -> tuple[int, int]:
     """The length of a flow model's schedule for img2img, and how many of its last steps are run, as in diffusers.
 
-    The first step starts from pure noise, which would lose the picture, so only a strength of 1 runs it.
+    The first step starts from pure noise, which would lose the picture, so only a strength of 1 runs it. Less than
+    one step's share gets a finer schedule, since the last of four shifted steps can start at three quarters noise.
     """
     if strength == 1:
         return steps, steps
-    length = max(steps, 2)
+    length = max(steps, 2, int(1 / max(strength, 1 / MAX_STEPS)))
     return length, min(max(math.ceil(round(length * strength, 9)), 1), length - 1)
 
 
