@@ -160,6 +160,12 @@ def test_klein_edits_from_several_pictures_at_the_first_ones_size():
     assert_same_picture(got[:1], by_diffusers("flux2", image=pictures, width=None, height=None, cfg_scale=2))
 
 
+def test_the_side_that_is_not_given_follows_the_reference():
+    with load(small_file("flux2"), "cpu") as pipe:
+        assert draw(pipe, reference=blots(64, 32), width=96, height=None).shape == (1, 48, 96, 3)
+        assert draw(pipe, reference=blots(64, 32), width=None, height=16).shape == (1, 16, 32, 3)
+
+
 def test_kontext(monkeypatch):
     from diffusers.pipelines.flux import pipeline_flux_kontext
 

@@ -17,7 +17,7 @@ from impasto.pipeline.checks import check_location, real, whole
 from impasto.pipeline.conditioning.base import Conditioner
 from impasto.pipeline.conditioning.registry import OPENERS
 from impasto.pipeline.file_cache import FileCache
-from impasto.pipeline.images.source import Source, open_source
+from impasto.pipeline.images.source import Source, open_source, size_in_proportion
 from impasto.pipeline.model import Model
 from impasto.pipeline.request import (
     DEFAULT_REFINER_SWITCH,
@@ -114,8 +114,9 @@ def settle(request: Request, model: Model, files: FileCache | None = None) -> Se
     if sampling.guidance and request.guidance is None:
         sampling = sampling._replace(guidance=next((x.guidance for x in conditioners if x.guidance), sampling.guidance))
     natural = next((size for each in conditioners if (size := each.natural_size)), None)
-    if natural and not source and request.width is None and request.height is None:
-        sizes, _, _ = _canvas(replace(request, width=natural[0], height=natural[1]), model)
+    if natural and not source:
+        width, height = size_in_proportion(natural, *_asked(request, sizes[0]), architecture.size_step)
+        sizes, _, _ = _canvas(replace(request, width=width, height=height), model)
     steps_run = [source.steps_run(sampling.steps) if source else sampling.steps, hires_steps][: len(sizes)]
     notes += (note for each in conditioners for note in each.notes(sizes[0], steps_run))
     addons = _addons(request, architecture, files)
@@ -227,7 +228,6 @@ def _open_refiner(location: Location) -> Checkpoint:
 
 
 def _source(request: Request, size: tuple[int, int], model: Model) -> Source | None:
-    """`size` holds the checked width and height, of which only those that were asked for count."""
     if request.image is None:
         if request.mask is not None:
             raise RequestError("A mask was given without an image. Add the picture to repaint with -i.")
@@ -239,10 +239,13 @@ def _source(request: Request, size: tuple[int, int], model: Model) -> Source | N
     if request.hires_scale is not None:
         raise RequestError("Hires fix does not apply to an image. Drop the hires scale and give a larger width.")
     strength = real("strength", request.strength, 0, 1, default=model.architecture.defaults(model.training).strength)
-    asked = (size[0] if request.width else None, size[1] if request.height else None)
-    return open_source(
-        request.image, request.mask, strength, asked, model.architecture.size_step, model.training.native_size
-    )
+    step, native = model.architecture.size_step, model.training.native_size
+    return open_source(request.image, request.mask, strength, _asked(request, size), step, native)
+
+
+def _asked(request: Request, size: tuple[int, int]) -> tuple[int | None, int | None]:
+    """Those of the checked width and height that the request gives."""
+    return size[0] if request.width else None, size[1] if request.height else None
 
 
 def _sizes(request: Request, native: int, step: int) -> tuple[tuple[int, int], ...]:

@@ -33,7 +33,7 @@ class Conditioner(ABC):
 
     @property
     def natural_size(self) -> tuple[int, int] | None:
-        """The size that a job gets if the request gives none and starts from no picture."""
+        """The size, or with one side given the proportions, of a job that starts from no picture."""
         return None
 
     @property

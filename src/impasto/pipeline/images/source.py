@@ -47,7 +47,7 @@ def open_source(
 ) -> Source:
     """`asked` are the width and height, where they were given. The others follow from the picture's."""
     original = on_white(read_picture(image, "image"))
-    size, notes = _size(original.size, *asked, step), []
+    size, notes = size_in_proportion(original.size, *asked, step), []
     if retouched := mask is not None and asked == (None, None):  # every pixel outside the mask has to come back
         size = (original.width + -original.width % step, original.height + -original.height % step)
     if max(size) > MAX_SIZE:
@@ -85,7 +85,8 @@ def _reframed(picture: Image.Image, size: Size) -> Image.Image:
     return picture.crop((left, top, left + size[0], top + size[1]))
 
 
-def _size(own: Size, width: int | None, height: int | None, step: int) -> Size:
+def size_in_proportion(own: Size, width: int | None, height: int | None, step: int) -> Size:
+    """The sides that are given, and the others in a picture's proportions."""
     given, of = (width, own[0]) if width else (height, own[1]) if height else (1, 1)
     across, down = (max(step, side * given // of // step * step) for side in own)
     return width or across, height or down
