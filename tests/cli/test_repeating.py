@@ -67,6 +67,14 @@ def test_every_recorded_file_is_found_under_models(impasto, tiny, renamed):
     assert "with --control-image" in impasto.refused("generate", "--from", "first.png", "--models", "models")
 
 
+def test_a_model_may_have_an_architectures_name(impasto, tiny):
+    install(tiny, "checkpoints/sdxl.safetensors")
+    assert made(impasto, "a", "--models", "models", "-m", "sdxl", *QUICK)[1]["Model"] == "sdxl"
+    explained = (impasto.json("explain", "-m", name, "--models", "models", *CPU) for name in ("sdxl", tiny, "sd21"))
+    by_name, by_path, published = (each["architecture"] for each in explained)
+    assert by_name == by_path and published == "sd21"
+
+
 def test_a_recorded_name_is_never_opened_as_a_path_or_fetched(impasto, tiny, monkeypatch):
     monkeypatch.setattr("impasto.checkpoints.hub.fetch", lambda *_: pytest.fail("A recorded name was fetched"))
     Path("models").mkdir()

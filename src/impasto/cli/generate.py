@@ -156,7 +156,7 @@ def generate(
     recipe = None if repeated is None else read_recipe(repeated)
     listed = None if prompt_list is None else read_prompts(prompt_list)
     prompts = list(listed.values()) if listed else [_prompt(context, prompt, recipe)]
-    _require_weights(model)
+    _require_weights(model, models)
     with Display() as display:
         outputs = Outputs(output, prompts[0], display, announce=not as_json)
         repeat = plan_repeat(recipe, _written(context), display) if recipe else None
@@ -252,11 +252,11 @@ def _load(repeat: "Repeat | None", **options: Any) -> "BatchPipeline":
     return pipeline
 
 
-def _require_weights(model: str | None) -> None:
+def _require_weights(model: str | None, models: str | None) -> None:
     """Refuse an architecture's name, which other commands take for -m."""
     from impasto.pipeline.model import is_architecture_name
 
-    if is_architecture_name(model):
+    if is_architecture_name(model, models):
         raise ModelError(f"{model} names an architecture, which has no weights. Pass a checkpoint with -m.")
 
 

@@ -9,6 +9,7 @@ from impasto._files import Location
 from impasto.backends.base import Backend
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.loading import DEMO_FOLDER
+from impasto.checkpoints.model_folder import ModelFolder, matches
 from impasto.engines.engine import Target
 from impasto.engines.profile import Profile, Range
 from impasto.errors import RequestError
@@ -24,9 +25,11 @@ from impasto.runtime.planner import Planner
 from impasto.tensors.stored import Tensors
 
 
-def is_architecture_name(model: Location | None) -> bool:
-    """Whether the user means a published architecture, such as "sdxl". A file of that name comes first."""
-    return isinstance(model, str) and model in published() and not os.path.lexists(model)
+def is_architecture_name(model: Location | None, models: Location | None = None) -> bool:
+    """Whether the user means a published architecture, such as "sdxl". A file of that name, also in `models`, wins."""
+    if not isinstance(model, str) or model not in published() or os.path.lexists(model):
+        return False
+    return not matches(model, ModelFolder.open(models).entries("checkpoint"))
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Model:
 
     @staticmethod
     def named(model: Location | None, choices: ModelChoices = NO_CHOICES) -> "Model":
-        if not is_architecture_name(model):
+        if not is_architecture_name(model, choices.models):
             return Model.of(choices.open(model))
         for flag, given in (("--vae", choices.vae), ("--text-encoder", choices.text_encoders)):
             if given:
