@@ -24,6 +24,7 @@ from support.transformers import (
 from impasto import ModelError, RequestError
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.checkpoints.model_folder import ModelFolder
+from impasto.checkpoints.sources import separate_part
 from impasto.families.registry import published
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
@@ -64,6 +65,25 @@ def test_every_way_of_storing_gives_the_same_weights(name, tmp_path):
     ):
         assert got.architecture.key == want.architecture.key
         assert_same_weights(got, want)
+
+
+@pytest.mark.parametrize("place", ["own.safetensors", "transformer", "transformer/diffusion_pytorch_model.safetensors"])
+def test_a_denoiser_takes_the_parts_of_the_diffusers_folder_that_it_lies_in(place, tmp_path):
+    folder = shutil.copytree(small_folder("flux1"), tmp_path / "clone", copy_function=os.link)
+    os.link(small_file("flux1"), folder / "own.safetensors")
+    got = open_checkpoint(folder / place)
+    assert_same_weights(got, open_checkpoint(folder))
+    assert not any(separate_part(got, role) for role in got.tensors)
+    assert {path.parent.name for path in got.borrowed} == {"text_encoder", "text_encoder_2", "vae"}
+
+
+def test_a_text_encoder_is_found_as_a_folder_of_shards(tmp_path):
+    denoiser, qwen, _ = write_comfyui("z-image", tmp_path)
+    small_pipeline("z-image").text_encoder.save_pretrained(qwen.with_name("Qwen3-4B"), max_shard_size="1MB")
+    qwen.unlink()
+    assert len(list(qwen.parent.glob("*/*.safetensors"))) > 1
+    assert_same_weights(got := open_checkpoint(denoiser), open_checkpoint(small_folder("z-image")))
+    assert separate_part(got, "text encoder 1") == "Qwen3-4B"
 
 
 def test_only_the_layers_that_are_read_are_kept():

@@ -102,7 +102,7 @@ class ModelFolder:
         """What a flag or keyword stands for: a path that exists, or else a model in this folder, or else a hub id."""
         if self.root is None or not isinstance(given, str) or not given or os.path.lexists(user_path(given)):
             return given
-        entries = self._with_folders(kind)
+        entries = self.entries_and_folders(kind)
         if (found := only_match(given, entries)) and found.path:
             return found.path
         if re.fullmatch("[0-9a-f]{8,64}", given) and (path := self.recorded(kind, "", given)):
@@ -125,7 +125,7 @@ class ModelFolder:
 
         Files that were never used have to be read for their hashes, and `on_hashing` is told how far that is.
         """
-        entries = [*further, *self._with_folders(kind)]
+        entries = [*further, *self.entries_and_folders(kind)]
         named = matches(name, entries) if name else []
         if digest:
             likeness = SequenceMatcher(b=name[:200].casefold())
@@ -142,7 +142,7 @@ class ModelFolder:
         found = only_match(name, named) if named else None
         return found and found.path
 
-    def _with_folders(self, kind: Kind) -> list[ModelEntry]:
+    def entries_and_folders(self, kind: Kind) -> list[ModelEntry]:
         """The entries, and the folders of those networks that are kept in diffusers' layout."""
         entries = self.entries(kind)
         nested = (entry for entry in entries if entry.path and "/" in entry.file and kind != "checkpoint")

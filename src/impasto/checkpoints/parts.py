@@ -6,6 +6,7 @@ from pathlib import Path
 
 from impasto.checkpoints.detect import kind_of
 from impasto.checkpoints.model_folder import ModelFolder
+from impasto.checkpoints.usual_folders import diffusers_folder_around
 from impasto.errors import ModelError
 from impasto.families.common.folders import file_names
 from impasto.families.common.validate import naming
@@ -79,15 +80,21 @@ class PartSearch(PartFinder):
         return part
 
     def _nearby(self, wanted: Wanted[PartT]) -> PartT:
-        """Of the files with the usual name, the most precise. Failing those, the only file that fits."""
-        listed = [entry.path for entry in self._models.entries(wanted.kind) if entry.path]
+        """The part in the diffusers folder around the model, or the most precise file with the usual name.
+
+        Failing those, it is the only file that fits.
+        """
+        listed = [entry.path for entry in self._models.entries_and_folders(wanted.kind) if entry.path]
         beside = [self._path.parent / name for name in file_names(self._path.parent) if name.endswith(SUFFIXES)]
         usual = [path for path in dict.fromkeys(listed + beside) if _is_named(path, wanted.usual_names)]
-        found, faults = _fitting(wanted, sorted(usual, key=lambda path: -path.stat().st_size), most=1)
-        if not found and faults:
-            raise faults[0]
+        around = diffusers_folder_around(self._path)
+        found, _ = _fitting(wanted, [around / wanted.subfolder] if around else [], most=1)
         if not found:
-            others = [path for path in listed if not re.search(wanted.other_names, _letters(path))]
+            found, faults = _fitting(wanted, sorted(usual, key=lambda path: -path.stat().st_size), most=1)
+            if not found and faults:
+                raise faults[0]
+        if not found:
+            others = [path for path in listed if path.is_file() and not re.search(wanted.other_names, _letters(path))]
             found, _ = _fitting(wanted, others[:MAX_CANDIDATES], most=2)
         flag, title = _FLAGS[wanted.kind], f"{wanted.kind}, {wanted.name}"
         if found[1:]:
@@ -102,9 +109,10 @@ class PartSearch(PartFinder):
                 f"{self._path.name} lacks its {title}. That is published as {wanted.published}. Pass it with {flag}, "
                 f"or put it into a {_FOLDERS[wanted.kind]} folder beside the model's folder or under --models."
             )
-        self.notes.append(f"The {wanted.kind} is {found[0][0].name}. For another, pass {flag}.")
-        self.borrowed.append(found[0][0].absolute())
-        return found[0][1]
+        path, part = found[0]
+        self.notes.append(f"The {wanted.kind} is {path.name}{'/' * path.is_dir()}. For another, pass {flag}.")
+        self.borrowed += path.absolute().iterdir() if path.is_dir() else [path.absolute()]
+        return part
 
 
 def _read(wanted: Wanted[PartT], path: Path) -> PartT | None:

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from impasto.checkpoints.checkpoint import Checkpoint
+from impasto.checkpoints.usual_folders import diffusers_folder_around
 from impasto.tensors.files.tensor_file import FileTensor, TensorFile
 from impasto.tensors.stored import Tensors
 
@@ -32,5 +33,7 @@ def separate_part(checkpoint: Checkpoint, role: str) -> str | None:
         return None
     if not is_in_folder(file):
         return file.path.name
+    if file.path in checkpoint.borrowed and file.path.parents[1] == diffusers_folder_around(checkpoint.path):
+        return None  # it is found again in the same way
     repository = next(filter(None, map(_HUB_CACHE.fullmatch, file.path.parts)), None)
     return "/".join(repository.groups()) if repository else file.path.parent.name

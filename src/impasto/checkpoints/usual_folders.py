@@ -53,6 +53,11 @@ def root_above(checkpoint: Path) -> Path | None:
     return next((each.parent for each in checkpoint.parents if each.name.lower() in names), None)
 
 
+def diffusers_folder_around(denoiser: Path) -> Path | None:
+    """The diffusers folder that holds this lone denoiser, at its top, as FLUX's repositories do, or one level down."""
+    return next((each for each in denoiser.parents[:2] if (each / "model_index.json").is_file()), None)
+
+
 def folders_beside(checkpoint: Path, kind: Kind) -> tuple[Path, ...]:
     """The folders for one kind of model in the installation that holds this checkpoint.
 
