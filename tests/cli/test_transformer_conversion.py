@@ -55,6 +55,13 @@ def test_what_shapes_do_not_show_is_recorded(impasto):
     assert open_checkpoint("turbo.gguf", variant="turbo").training.shift == 3
 
 
+def test_a_variant_that_was_only_assumed_is_not_recorded(impasto):
+    impasto("convert", small_file("flux2"), "-o", "klein-base.safetensors")
+    assert impasto.json("inspect", "klein-base.safetensors")["variant"] == "base"
+    impasto("convert", small_file("flux2"), "-o", "told-base.safetensors", "--variant", "distilled")
+    assert impasto.json("inspect", "told-base.safetensors")["variant"] == "distilled"
+
+
 def test_a_lone_denoiser_stays_one_unless_flags_name_its_parts(impasto):
     source, models = small_file("flux2"), small_file("flux2").parents[1]
     said = impasto("convert", source, "-o", "lone.safetensors").err

@@ -1,6 +1,6 @@
 """How a model was trained, as far as sampling has to know."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Prediction = Literal["eps", "v", "x0", "flow"]
@@ -37,6 +37,7 @@ class Training:
     shift: float = 3.0  # a flow model's k, where it does not follow from the size
     shift_line: ShiftLine | None = None  # where it does
     variant: str | None = None  # which of the models that share the architecture's tensors, such as "turbo"
+    variant_assumed: bool = field(default=False, compare=False)  # whether nothing told which it is
     beta_schedule: str = "scaled_linear"
     beta_start: float = 0.00085
     beta_end: float = 0.012

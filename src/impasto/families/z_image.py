@@ -16,7 +16,7 @@ from impasto.families.common.key_names import Named
 from impasto.families.common.layer_map import layer_map
 from impasto.families.common.outline import Outline
 from impasto.families.common.qwen import MAX_TOKENS, QwenEncoder
-from impasto.families.common.transformer import Grid, ModelVariant, Transformer, read_rotary
+from impasto.families.common.transformer import UNDISTILLED, Grid, ModelVariant, Transformer, read_rotary
 from impasto.families.common.transformer_family import TransformerFamily
 from impasto.families.common.validate import MAX_LAYERS, Network, require_divisible, require_within
 from impasto.families.common.wanted import wanted_flux1_vae, wanted_qwen
@@ -57,13 +57,13 @@ class ZImage(Transformer[ZImageConfig]):
     overflows_f16 = (text_role(0),)
     usual_tokens = (1, 128, MAX_TOKENS)
     variants: ClassVar = {
-        "turbo": ModelVariant(8, shift=3, names=r"turbo|(?<![a-z])zit(?![a-z])"),
+        "turbo": ModelVariant(8, shift=3, names=rf"^(?!.*{UNDISTILLED}).*(turbo|(?<![a-z])zit(?![a-z]))"),
         # The base model's own files are called by the family's name and a precision.
         "base": ModelVariant(
             50,
             5,
             shift=6,
-            names=r"base|(?<![a-z])zib(?![a-z])|(^|--)z.?image([-_.](b?f|fp|q|nv|int)|$|\.)",
+            names=rf"base|{UNDISTILLED}|(?<![a-z])zib(?![a-z])|(^|--)z.?image([-_.](b?f|fp|q|nv|int)|$|\.)",
             peer_shifts={"ComfyUI": 3},
         ),
     }

@@ -40,6 +40,7 @@ ConfigT = TypeVar("ConfigT")
 Grid = tuple[int, int]  # a picture's rows and columns of tokens
 
 NATIVE_SIZE = 1024
+UNDISTILLED = r"(?<![a-z])(de|un|non)[-_ ]?(turbo|distill)"  # in the name of a model whose distillation was undone
 
 
 class ModelVariant(NamedTuple):
@@ -221,6 +222,8 @@ class Transformer(Architecture, Generic[ConfigT]):
         flow: dict[str, object] = {"variant": training.variant}
         if training != self.training(str(training.variant)):
             flow |= {"shift_line": training.shift_line} if training.shift_line else {"shift": training.shift}
+        elif training.variant_assumed:
+            flow = {}  # the new file's name may yet tell
         own = {"eps": self.eps, "theta": self.rotary.theta, "axes": self.rotary.axes}
         record = metadata_of(
             {"transformer": own, "flow": flow, **other_sections(self.text_encoders, self.vae, tensors)}

@@ -110,6 +110,7 @@ class TransformerFamily(Family):
         )
         variant, notes = _variant(architecture, path, reading.variant, flow.get("variant"), schedule)
         training = _recorded(_scheduled(architecture.training(variant), schedule), flow)
+        training = replace(training, variant_assumed=bool(notes))
         spare = {text_role(index): each.spare for index, each in enumerate(encoders) if each}
         networks = {text_role(index): each.tensors if each else {} for index, each in enumerate(encoders)}
         vae = architecture.wanted_vae()

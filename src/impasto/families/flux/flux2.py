@@ -17,7 +17,7 @@ from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named
 from impasto.families.common.outline import Outline
 from impasto.families.common.qwen import MAX_TOKENS, QwenEncoder
-from impasto.families.common.transformer import NATIVE_SIZE, Grid, ModelVariant
+from impasto.families.common.transformer import NATIVE_SIZE, UNDISTILLED, Grid, ModelVariant
 from impasto.families.common.transformer_family import TransformerFamily
 from impasto.families.common.validate import Network, UnusableError
 from impasto.families.common.wanted import wanted_qwen, wanted_vae
@@ -51,9 +51,12 @@ class Flux2(Flux):
     overflows_f16 = (text_role(0),)
     variants: ClassVar = {
         "distilled": ModelVariant(
-            4, references=_MOST_REFERENCES, names=r"distill|^(?!.*base).*klein.?[49]b", peer_shifts=_PEER_SHIFTS
+            4,
+            references=_MOST_REFERENCES,
+            names=rf"^(?!.*{UNDISTILLED})(.*distill|(?!.*base).*klein.?[49]b)",
+            peer_shifts=_PEER_SHIFTS,
         ),
-        "base": ModelVariant(50, 4, references=_MOST_REFERENCES, names="base", peer_shifts=_PEER_SHIFTS),
+        "base": ModelVariant(50, 4, references=_MOST_REFERENCES, names=f"base|{UNDISTILLED}", peer_shifts=_PEER_SHIFTS),
     }
     diffusers_class = "Flux2Transformer2DModel"
     diffusers_layers = diffusers_layers(
