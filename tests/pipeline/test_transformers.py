@@ -30,6 +30,11 @@ SIZE = {"width": 80, "height": 48}  # 15 tokens, so that Z-Image pads them
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
 
+def load_small(name, device):
+    """The small Z-Image pipeline has Turbo's shift, but its file has the base model's name."""
+    return load(small_file(name), device, variant="turbo" if name == "z-image" else None)
+
+
 def draw(pipe, prompt=PROMPT, **settings):
     return np.stack(
         pipe.generate(prompt, **SIZE | {"steps": 3, "cfg_scale": 1, "seed": 7, "rng": "cpu"} | settings).images
@@ -52,7 +57,7 @@ def plain(name):
 @every_family
 @on_every_device
 def test_text_to_image(name, device):
-    with load(small_file(name), device) as pipe:
+    with load_small(name, device) as pipe:
         assert_same_picture(draw(pipe), plain(name), pipe.precision)
 
 
@@ -65,7 +70,7 @@ def test_a_diffusers_folder_and_16_bits(name):
 
 @every_family
 def test_on_opencl(name, opencl_device):
-    with load(small_file(name), f"opencl:{opencl_device.index}") as pipe:
+    with load_small(name, f"opencl:{opencl_device.index}") as pipe:
         assert_same_picture(draw(pipe), plain(name))
 
 
@@ -76,7 +81,7 @@ def test_true_guidance_together_and_in_turn(name, negative, monkeypatch):
     """The prompt is as typed: none of it is A1111's syntax."""
     prompt, own = '{"a": (red:1.5) [fox|owl]} AND #ff8800', {"negative_prompt": negative} if negative else {}
     want = by_diffusers(name, prompt, cfg_scale=2, **own)
-    with load(small_file(name), "cpu") as pipe:
+    with load_small(name, "cpu") as pipe:
         assert_same_picture(draw(pipe, prompt, cfg_scale=2, **own), want)
         force_savings(monkeypatch, in_turn=True, hoisted=False, release=True)
         assert_same_picture(draw(pipe, prompt, cfg_scale=2, **own), want)
@@ -84,7 +89,7 @@ def test_true_guidance_together_and_in_turn(name, negative, monkeypatch):
 
 @every_family
 def test_a_batch_draws_each_seeds_picture_and_a_new_prompt_binds_nothing(name):
-    with load(small_file(name), "cpu") as pipe:
+    with load_small(name, "cpu") as pipe:
         batch = draw(pipe, seed=6, batch_size=2, cfg_scale=2)
         assert difference(batch[1:], draw(pipe, cfg_scale=2)) < LIMITS["f32"]
         watch = Watch(pipe)
@@ -115,7 +120,7 @@ def box_mask():
 @pytest.mark.parametrize(("name", "kind"), [("z-image", "ZImageImg2ImgPipeline"), ("flux1", "FluxImg2ImgPipeline")])
 def test_img2img(name, kind):
     settings = {"image": blots(80, 48), "strength": 0.6, "steps": 4}
-    with load(small_file(name), "cpu") as pipe, encoder_means():
+    with load_small(name, "cpu") as pipe, encoder_means():
         oracle = as_pipeline(kind, small_pipeline(name).components)
         assert_same_picture(draw(pipe, **settings), by_diffusers(name, oracle=oracle, **settings))
 
@@ -130,7 +135,7 @@ def test_a_strength_below_one_steps_share_is_not_rounded_up_to_it():
 @every_family
 def test_inpainting_and_hires_fix(name):
     picture, inside = blots(80, 48), np.asarray(box_mask()) > 0
-    with load(small_file(name), "cpu") as pipe:
+    with load_small(name, "cpu") as pipe:
         (got,) = draw(pipe, image=picture, mask=box_mask())
         assert np.array_equal(got[~inside], np.asarray(picture)[~inside])
         assert difference(got[inside], np.asarray(picture)[inside]) > 10
