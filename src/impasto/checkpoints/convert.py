@@ -32,7 +32,7 @@ _STALE_METADATA = ("general.", "impasto.", "modelspec.hash", "sshs_", "format", 
 
 
 def check_target(target: Path, stored_type: str, *, overwrite: bool) -> None:
-    """Cheap, so that a slip shows before a model is downloaded."""
+    """Refuse a wrong output or type. This is cheap, so that a slip shows before a model is downloaded."""
     if stored_type not in TYPES:
         raise RequestError(f"Unknown type {stored_type[:20]!r}. Choose from: {', '.join(TYPES)}.")
     if target.suffix.lower() not in _WRITERS:
@@ -55,7 +55,7 @@ def convert(
     overwrite: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[str]:
-    """Returns notes. `target` appears whole or not at all, and only once it has been opened again as the same model."""
+    """Write the model, and return notes. `target` appears whole, and only once it has opened as the same model."""
     check_target(target, stored_type, overwrite=overwrite)
     merged, notes = apply_loras(checkpoint, loras)
     suffix, left_out = target.suffix.lower(), _left_out(checkpoint)
@@ -131,7 +131,7 @@ def _markers(training: Training, suffix: str) -> list[TensorEntry]:
 def _metadata(
     checkpoint: Checkpoint, record: Mapping[str, str], loras: Sequence[LoraUse], suffix: str
 ) -> dict[str, str]:
-    """The source's is kept, for it may name the author and the licence."""
+    """The new file's metadata. The source's is kept, for it may name the author and the licence."""
     own = open_file(checkpoint.path).metadata if checkpoint.path.is_file() else {}
     metadata = {key: value for key, value in own.items() if key and not key.startswith(_STALE_METADATA)}
     metadata["modelspec.prediction_type"] = {"eps": "epsilon"}.get(

@@ -94,7 +94,7 @@ def _in_file(listed: ListedFile, widths: _Widths) -> Embedding:
 
 @lru_cache(_KEPT)
 def _in_unchanged_file(path: Path, stamp: Hashable, listed: ListedFile, widths: _Widths) -> Embedding:
-    """The same object every time, so that prompts that use it compare equal."""
+    """A file's embedding. It is the same object every time, so that prompts that use it compare equal."""
     file = open_file(path)
     if not (tensors := _vectors(file.tensors)) and (kind := kind_of(file)).name != "embedding":
         raise ModelError(f"{path.name} is {kind.phrase}, and cannot be used as an embedding.")
@@ -129,7 +129,7 @@ def _read(source: str, tensors: list[FileTensor], widths: _Widths) -> tuple[NDAr
 
 
 def _vectors(named: Mapping[str, FileTensor]) -> list[FileTensor]:
-    """One for each encoder. A1111 nests it in string_to_param, kohya calls it emb_params, diffusers by its word."""
+    """Each encoder's vectors. A1111's key is string_to_param, kohya's emb_params, and diffusers' the word."""
     named = {key: tensor for key, tensor in named.items() if key.startswith("string_to_param")} or named
     by_ending = {key.rpartition("/")[2]: tensor for key, tensor in named.items()}
     if all(key in by_ending for key in _SDXL_KEYS):
@@ -144,5 +144,5 @@ def _family(widths: _Widths) -> str:
 
 
 def _letters(text: str) -> str:
-    """Without what the tokenizer and the prompt's syntax pass over."""
+    """The text without what the tokenizer and the prompt's syntax pass over."""
     return "".join(unicodedata.normalize("NFC", text).lower().replace("\\", "").split())

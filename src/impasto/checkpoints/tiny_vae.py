@@ -62,7 +62,7 @@ def read_tiny_vae(found: Named, half: Half) -> tuple[TinyVaeConfig, Tensors]:
 
 
 def _layers(tensors: Named, half: Half) -> list[Named]:
-    """Those that have tensors, in order. A file that does not name its half is an encoder if it starts at layer 0."""
+    """The layers that have tensors, in order. A half that is not named is an encoder if it starts at layer 0."""
     unnamed = "encoder" if "0.weight" in tensors else "decoder"
     numbered = [
         (int(match[2]), match[3], tensor)

@@ -61,7 +61,7 @@ class Job:
         self._schedules: dict[tuple[PreparedRequest, int], list[list[Schedule]]] = {}
 
     def run(self, specs: Sequence[ImageSpec], parameters: Callable[[ImageSpec], str]) -> list[PassReport]:
-        """Reports each picture as an event."""
+        """Make the pictures, and report each as an event."""
         layout, self._loras = self._layout, specs[0].request.named_loras
         if not layout.savings.release:
             self._runner.prepare(*layout.stages)

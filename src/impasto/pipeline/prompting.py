@@ -23,7 +23,7 @@ class Encodings:
         )
 
     def of(self, runner: StageRunner, stage: TextStage, prompt: TokenizedPrompt) -> Encoding:
-        """One prompt through one text encoder. The pooled output is the first piece's."""
+        """A prompt's encoding by one text encoder. The pooled output is the first piece's."""
         tensors, encodings = runner.executor.tensors[stage.network], []
         for piece in prompt.pieces[stage.encoder.vocabulary]:
             kept = self._kept.get((stage, piece))

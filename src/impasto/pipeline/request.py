@@ -39,7 +39,7 @@ class Control:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """None leaves a setting to the model. docs/python.md describes each."""
+    """A job's settings, which docs/python.md describes. None leaves one to the model."""
 
     prompt: str = ""
     negative_prompt: str = ""

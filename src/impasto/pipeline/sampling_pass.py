@@ -36,7 +36,7 @@ class NoiseBatch:
 
 class SamplingPass:
     def __init__(self, model: Model, settings: Settings, index: int) -> None:
-        """Raises for any setting that is wrong, before anything is loaded."""
+        """Plan the pass. This raises for any setting that is wrong, before anything is loaded."""
         self._settings, self.size = settings, settings.sizes[index]
         length, self.steps = settings.steps, settings.steps
         if index:

@@ -26,7 +26,7 @@ class PromptPart(NamedTuple):
 
     @property
     def entries(self) -> list[str]:
-        """Its different texts."""
+        """The part's different texts, in the order of their first use."""
         return list(dict.fromkeys(text for texts in self.texts for text in texts))
 
 

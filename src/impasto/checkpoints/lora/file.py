@@ -50,7 +50,7 @@ class Lora:
 
 
 def open_lora(path: Path) -> Lora:
-    """The same object until the file changes, which is what makes its patches compare equal."""
+    """A file's LoRA. It is the same object until the file changes, so that its patches compare equal."""
     try:
         status = path.stat()
     except (OSError, ValueError) as error:

@@ -93,7 +93,7 @@ class Transformer(Architecture, Generic[ConfigT]):
     def wanted_vae(self) -> Wanted[Network[VaeConfig]]: ...
 
     def possible_variants(self) -> Sequence[str]:
-        """Those that the tensors allow. The first is assumed where nothing tells."""
+        """The variants that the tensors allow. The first is assumed where nothing tells."""
         return tuple(self.variants)
 
     def stated_variant(self, index: JsonConfig) -> str | None:

@@ -110,7 +110,7 @@ def infer_vae(tensors: Named) -> VaeConfig:
 
 
 def checked_vae(config: VaeConfig, tensors: Named) -> Network[VaeConfig]:
-    """Whether it suits a model is for `Architecture.vae_misfit` to say."""
+    """The VAE with its tensors checked. Whether it suits a model is for `Architecture.vae_misfit` to say."""
     require_within("VAE levels", len(config.channels), MAX_LEVELS)
     require_within("residual blocks in a level", config.blocks, MAX_BLOCKS)
     if len(config.decoder_channels) not in (0, len(config.channels)):

@@ -84,7 +84,7 @@ def read_picture(
 
 
 def on_white(picture: Image.Image) -> Image.Image:
-    """From RGBA to RGB."""
+    """An RGBA picture in RGB, as it looks on white."""
     flat = Image.new("RGB", picture.size, "white")
     flat.paste(picture, mask=picture)
     return flat

@@ -23,7 +23,7 @@ _INDENTED_LOOKALIKE = re.compile(r"^ (?= *Negative prompt:)", re.MULTILINE)
 
 
 def format_parameters(prompt: str, negative: str, fields: Mapping[str, object]) -> str:
-    """Fields that are None are left out. With three or more, `parse_parameters` gives everything back exactly."""
+    """The parameters text, without fields that are None. With three or more, `parse_parameters` undoes it."""
     parts = [
         _LOOKALIKE.sub(" ", prompt),
         f"Negative prompt: {_LOOKALIKE.sub(' ', negative)}" if negative else "",
@@ -33,7 +33,7 @@ def format_parameters(prompt: str, negative: str, fields: Mapping[str, object]) 
 
 
 def parse_parameters(text: str) -> tuple[str, str, dict[str, str]]:
-    """(prompt, negative prompt, fields)."""
+    """The prompt, the negative prompt and the fields of a parameters text."""
     if len(text) > MAX_CHARACTERS:
         raise RequestError(f"The parameters text has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}.")
     prompts, last_line = _split(text)
@@ -64,12 +64,12 @@ def parse_fields(line: str) -> dict[str, str]:
 
 
 def plain(name: str) -> str:
-    """For a field within a field, which readers split at commas and colons."""
+    """The name without commas and colons, at which readers split a field within a field."""
     return name.replace(",", "").replace(":", "")
 
 
 def format_hashes(files: Iterable[tuple[str, str | None]]) -> str | None:
-    """From names and hashes. Two files may have one name."""
+    """The value of a field such as "Lora hashes", from names and hashes. Two files may have one name."""
     return ", ".join(dict.fromkeys(f"{plain(name)}: {plain(digest)}" for name, digest in files if digest)) or None
 
 
