@@ -40,7 +40,7 @@ def unet(
 
 
 @dataclass(frozen=True)
-class Blocks:
+class UNetBlocks:
     """The two halves of a UNet, given what all their blocks read. A ControlNet is a copy of the first half."""
 
     config: UNetConfig
@@ -76,7 +76,7 @@ class Blocks:
         return _transformer(g / f"attentions.{index}", x, self.context, heads, depth, groups) if depth else x
 
 
-def conditioned_blocks(g: Builder, config: UNetConfig, images: int, tokens: int, *, paired: bool) -> Blocks:
+def conditioned_blocks(g: Builder, config: UNetConfig, images: int, tokens: int, *, paired: bool) -> UNetBlocks:
     """Declares the inputs context and time, and added and guidance where the config has them."""
     rows = 2 * images if paired else images
     context = g.input("context", rows, tokens, config.context_width, rate=Rate.PROMPT)
@@ -90,7 +90,7 @@ def conditioned_blocks(g: Builder, config: UNetConfig, images: int, tokens: int,
     if config.added_width:
         added = g.input("added", rows, config.added_width, rate=Rate.PROMPT)
         time = g.add(time, _embed(g / "add_embedding", added, config.time_width))
-    return Blocks(config, time, context)
+    return UNetBlocks(config, time, context)
 
 
 def _embed(g: Builder, x: Value, width: int) -> Value:
