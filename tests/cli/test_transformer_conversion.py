@@ -55,6 +55,13 @@ def test_what_shapes_do_not_show_is_recorded(impasto):
     assert open_checkpoint("turbo.gguf", variant="turbo").training.shift == 3
 
 
+def test_flux1_says_that_it_takes_no_controlnet(impasto):
+    save({"controlnet_blocks.0.weight": torch.zeros(2, 2)}, "union.safetensors")
+    Image.new("RGB", (32, 32)).save("edges.png")
+    said = impasto.refused("generate", "a", "-m", small_file("flux1"), "--control", "union.safetensors", "edges.png")
+    assert "which FLUX.1 does not take" in said and "Canny or Depth" in said
+
+
 def test_a_variant_that_was_only_assumed_is_not_recorded(impasto):
     impasto("convert", small_file("flux2"), "-o", "klein-base.safetensors")
     assert impasto.json("inspect", "klein-base.safetensors")["variant"] == "base"
