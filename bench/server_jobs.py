@@ -170,26 +170,32 @@ def overhead(folder, count=60):
     return True
 
 
+def _fill(url, service, count):
+    """Fill a server's store with copies of one real job, all of them the listing user's."""
+    job = json.loads(ask(connect(url), "POST", JOBS, QUICK)[1])["id"]
+    ask(connect(url), "GET", f"{JOBS}/{job}/events")
+    with closing(sqlite3.connect(service.store.path)) as database, database:
+        numbers = [(number, job) for number in range(1, count)]
+        columns = "owner, NULL, NULL, summary, status, tries, outcome, NULL, bytes"
+        database.executemany(f"INSERT INTO jobs SELECT ?1, ?1, {columns} FROM jobs WHERE id = ?2", numbers)
+        picture = "number, file, parameters, pictures.bytes FROM pictures JOIN jobs ON job = created"
+        database.executemany(f"INSERT INTO pictures SELECT ?1, {picture} WHERE id = ?2", numbers)
+
+
 def listing(folder, count=100_000):
-    """The store is filled with copies of one real job, all of them the listing user's."""
-    with serving(outputs=folder) as (url, service):
-        connection = connect(url)
-        job = json.loads(ask(connection, "POST", JOBS, QUICK)[1])["id"]
-        ask(connection, "GET", f"{JOBS}/{job}/events")
-        for first, total in ((1, count // 100), (count // 100, count)):
-            with closing(sqlite3.connect(service.store.path)) as database, database:
-                numbers = [(number, job) for number in range(first, total)]
-                columns = "owner, NULL, NULL, summary, status, tries, outcome, NULL, bytes"
-                database.executemany(f"INSERT INTO jobs SELECT ?1, ?1, {columns} FROM jobs WHERE id = ?2", numbers)
-                picture = "number, file, parameters, pictures.bytes FROM pictures JOIN jobs ON job = created"
-                database.executemany(f"INSERT INTO pictures SELECT ?1, {picture} WHERE id = ?2", numbers)
-            for name, query in {"the newest": "", "half way": f"before={total // 2}", "none": "status=failed"}.items():
-                times = []
-                for _ in range(100):
-                    began = time.perf_counter()
-                    page = ask(connection, "GET", f"{JOBS}?{query}")[1]
-                    times.append(1000 * (time.perf_counter() - began))
-                print(f"{total:,} jobs, {name} ({len(json.loads(page)['jobs'])} listed): {median(times):.2f} ms")
+    """Two servers are asked in turn, so that whatever else the machine does slows both alike."""
+    with serving(outputs=folder / "few") as few, serving(outputs=folder / "many") as many:
+        servers = {count // 100: few, count: many}
+        for total, server in servers.items():
+            _fill(*server, total)
+        connections = {total: connect(url) for total, (url, _) in servers.items()}
+        for name, query in {"The newest 50": "", "50 from half way": "before={}", "No match": "status=failed"}.items():
+            times = {total: [] for total in servers}
+            for total, connection in [*connections.items()] * 100:
+                began = time.perf_counter()
+                assert ask(connection, "GET", f"{JOBS}?{query.format(total // 2)}")[0] == 200
+                times[total].append(1000 * (time.perf_counter() - began))
+            print(f"{name}: {'; '.join(f'{median(own):.2f} ms among {total:,}' for total, own in times.items())}")
     return True
 
 
