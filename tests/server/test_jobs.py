@@ -184,6 +184,7 @@ def test_readiness_waits_for_a_warm_model(monkeypatch):
         until(lambda: http.get("/ready").status_code == 200)
 
 
+@pytest.mark.full
 @pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
 def test_the_command_survives_a_kill_and_finishes_running_work_on_sigterm(tmp_path, pipe):
     flags = ("--device", "cpu", "-t", 1, "--outputs", tmp_path, "--grace", 600)
