@@ -13,8 +13,11 @@ import numpy as np
 import torch
 import transformers
 from cpu_memory import DEMO_PROMPTS
+from huggingface_hub import snapshot_download
 from support import trained
+from support.downloads import downloaded
 from support.eight_bits import torch_int8
+from support.oracles import clip_tokenizer
 from support.running import relative_error, run_graph
 
 import impasto
@@ -34,27 +37,26 @@ Case = tuple[torch.nn.Module, Callable[[], torch.Tensor]]
 
 
 def smollm2() -> Case:
-    folder = trained.downloaded(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", ["*config.json", "model.safetensors", "tokenizer*"]
-    )
+    folder = downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
     model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
     given = transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt")
     return model, lambda: model(**given).last_hidden_state
 
 
 def vit() -> Case:
-    folder = trained.downloaded("google/vit-base-patch16-224", ["config.json", "model.safetensors"])
+    folder = snapshot_download("google/vit-base-patch16-224", allow_patterns=["config.json", "model.safetensors"])
     model = transformers.ViTModel.from_pretrained(folder, add_pooling_layer=False)
     pixels = torch.from_numpy(np.asarray(trained.photograph(224), np.float32) / 127.5 - 1).permute(2, 0, 1)[None]
     return model, lambda: model(pixels).last_hidden_state
 
 
 def demo() -> Case:
-    pipeline = diffusers.StableDiffusionPipeline.from_pretrained(DEMO_FOLDER, torch_dtype=torch.float32)
-    context, _ = pipeline.encode_prompt(list(DEMO_PROMPTS), "cpu", 1, False)
-    side, generator = pipeline.unet.config.sample_size, torch.Generator().manual_seed(0)
-    latents = torch.randn(len(DEMO_PROMPTS), pipeline.unet.config.in_channels, side, side, generator=generator)
-    return pipeline.unet, lambda: pipeline.unet(latents, 900, context).sample
+    unet = diffusers.UNet2DConditionModel.from_pretrained(DEMO_FOLDER / "unet").float()
+    encoder = transformers.CLIPTextModel.from_pretrained(DEMO_FOLDER / "text_encoder", dtype=torch.float32)
+    ids = clip_tokenizer()(list(DEMO_PROMPTS), padding="max_length", return_tensors="pt").input_ids
+    context, side = encoder(ids).last_hidden_state, unet.config.sample_size
+    latents = torch.randn(len(ids), unet.config.in_channels, side, side, generator=torch.Generator().manual_seed(0))
+    return unet, lambda: unet(latents, 900, context).sample
 
 
 def product(x: torch.Tensor, layer: torch.nn.Linear) -> Graph:
