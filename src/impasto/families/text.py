@@ -28,6 +28,7 @@ class TextEncoder(ABC):
     """One text encoder as a job runs it. Subclasses are frozen dataclasses, since equal ones share their plans."""
 
     vocabulary: ClassVar[str]  # its key in `TokenizedPrompt.pieces`
+    host_bytes: ClassVar[int] = 0  # what its tokenizer and its results keep on the host, beyond the usual reserve
 
     @abstractmethod
     def length(self, rows: int) -> int:

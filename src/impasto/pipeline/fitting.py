@@ -34,7 +34,9 @@ def job_usage(executor: Executor, layout: Layout) -> Usage:
 
 def _phase_usages(executor: Executor, layout: Layout) -> list[Usage]:
     together = layout.phases if layout.savings.release else [layout.stages]
-    return [usage_of(executor, s, layout.pixels * isinstance(s[-1], VaeStage | UpscalerStage)) for s in together]
+    usages = [usage_of(executor, s, layout.pixels * isinstance(s[-1], VaeStage | UpscalerStage)) for s in together]
+    for_text = max((stage.encoder.host_bytes for stage in layout.text), default=0) * (executor.backend.device == "cpu")
+    return [replace(usage, reserve_bytes=usage.reserve_bytes + for_text) for usage in usages]
 
 
 def fit(

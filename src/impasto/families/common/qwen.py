@@ -65,6 +65,7 @@ class QwenEncoder(TextEncoder):
     padded: bool = False  # whether the encoding has MAX_TOKENS rows, or only the prompt's
 
     vocabulary = "qwen"
+    host_bytes = 96 << 20  # the tokenizer takes 57 MiB, and each copy of klein's context 15
 
     def tokenize(self, text: str, vocabulary: Vocabulary = QWEN_VOCABULARY, *, thinking: bool) -> TokenizedPrompt:
         """The prompt in the chat template. Z-Image leaves `thinking` on, and FLUX.2 klein turns it off.
