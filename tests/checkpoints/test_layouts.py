@@ -97,7 +97,7 @@ OPENERS = {
 }
 TESTED_ELSEWHERE = ("gguf-", "lora-", "embedding-")
 OF_TRANSFORMERS = "anima|chroma|clip-l-comfy|flux|krea|qwen|sd35|t5|z-image"
-OF_UNSUPPORTED_NETWORKS = "controlnet-flux|qwen-image"
+OF_UNSUPPORTED_NETWORKS = "controlnet-flux"
 KNOWINGLY_IGNORED = (
     r"model_ema\..*",
     r"(.*alphas_cumprod.*|betas|posterior_.*|logvar|denoiser\.sigmas)",  # the schedule, which is worked out afresh

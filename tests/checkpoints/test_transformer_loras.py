@@ -103,7 +103,7 @@ def test_published_layouts_are_used_whole_and_refused_by_every_other_model(publi
             apply_loras(published(other), uses)
 
 
-def test_a_lora_of_an_unsupported_model_is_refused_though_some_blocks_fit(published, tmp_path):
+def test_a_lora_of_another_family_is_refused_though_some_blocks_fit(published, tmp_path):
     layers = {"attn.to_q": 3072, "img_mlp.net.2": 12288}
     shapes = {f"transformer_blocks.{n}.{layer}": (3072, size) for n in range(60) for layer, size in layers.items()}
     path = save(low_rank(shapes, str), tmp_path / "a.safetensors")

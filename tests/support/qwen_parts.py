@@ -5,9 +5,12 @@ from functools import cache
 import diffusers
 import torch
 import transformers
+from transformers.initialization import no_init_weights
 
 from support.oracles import seeded_module, seeded_tensor
 from support.text_encoders import QWEN_SIZES
+
+_VISION = {"hidden_size": 64, "intermediate_size": 40, "num_heads": 16}
 
 
 @cache
@@ -25,18 +28,27 @@ def qwen_vae(version=1):
     return vae
 
 
-def seeded_qwen3_vl(**changes):
+def seeded_qwen3_vl(vision_blocks=1, **changes):
     """transformers' Qwen3VLForConditionalGeneration. `changes` are to the sizes of its text layers."""
-    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
-    text = QWEN_SIZES | {"rope_parameters": rope, "tie_word_embeddings": True} | changes
-    vision = {"depth": 3, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "num_position_embeddings": 16}
-    vision |= {"out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": [0, 1]}
-    config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=True)
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    text = QWEN_SIZES | {"rope_parameters": rope} | changes
+    vision = _VISION | {"depth": vision_blocks, "out_hidden_size": text["hidden_size"], "num_position_embeddings": 16}
+    config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision)
     return _seeded(transformers.Qwen3VLForConditionalGeneration, config)
 
 
+def seeded_qwen25_vl():
+    """A file does not show the size of this design's heads, so it has one of the published size."""
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+    text = QWEN_SIZES | {"hidden_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 128}
+    text |= {"num_hidden_layers": 2, "rope_parameters": rope, "rms_norm_eps": 1e-6}
+    vision = _VISION | {"depth": 8, "out_hidden_size": 128, "fullatt_block_indexes": [7]}
+    config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision)
+    return _seeded(transformers.Qwen2_5_VLForConditionalGeneration, config)
+
+
 def _seeded(kind, config):
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         model = kind(config)
     seeded_module(model.model, "qwen")
     model.lm_head = torch.nn.Identity()

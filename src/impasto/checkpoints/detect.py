@@ -34,7 +34,7 @@ LONE_VAE = Kind(
 TEXT_ENCODER = Kind(
     "text encoder",
     "a text encoder",
-    r"token_embedding\.weight|\nencoder\.block\.0\.|embed_tokens\.weight|\ntoken_embd\.",
+    r"token_embedding\.weight|\nencoder\.block\.0\.|embed_tokens\.weight|\ntoken_embd\.|\nv\.patch_embd\.",
     _PASS_WITH.format("--text-encoder"),
 )
 LORA = Kind(

@@ -50,6 +50,7 @@ class DenoiserShape(NamedTuple):
     tokens: int  # the rows of the prompt's context
     paired: bool = False  # whether each image has two rows in a row, its prompt's and its negative's
     f16: bool = False  # whether activations are float16, so that the large ones must be scaled down
+    references: tuple[int, ...] = ()  # the tokens of each reference picture
 
 
 class Defaults(NamedTuple):
@@ -150,6 +151,10 @@ class Architecture(ABC):
     def unpack(self, prediction: Array, height: int, width: int) -> Array:
         """The denoiser's output as [rows, height, width, c]."""
         return prediction
+
+    def guided(self, sides: Sequence[tuple[float, Array]]) -> Sequence[tuple[float, Array]]:
+        """The weights and predictions that are summed, given those of the prompt and, if it runs, the negative."""
+        return sides
 
     def arrange_noise(self, drawn: Floats) -> Floats:
         """Noise [images, c, height, width] with channels last, each number where the model's own code would put it."""

@@ -7,6 +7,9 @@ from impasto.families.base import Architecture, Family
 from impasto.families.common.lora_names import LoraLayer, other_model
 from impasto.families.flux.flux1 import FLUX1
 from impasto.families.flux.flux2 import FLUX2
+from impasto.families.krea2 import KREA2
+from impasto.families.qwen_image import QWEN_IMAGE
+from impasto.families.qwen_image21 import QWEN_IMAGE_21
 from impasto.families.sd.family import StableDiffusionFamily
 from impasto.families.training import Training
 from impasto.families.z_image import Z_IMAGE
@@ -16,6 +19,9 @@ FAMILIES: list[Family] = [
     Z_IMAGE,
     FLUX2,
     FLUX1,
+    QWEN_IMAGE_21,
+    KREA2,
+    QWEN_IMAGE,
 ]
 
 

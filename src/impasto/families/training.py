@@ -36,6 +36,7 @@ class Training:
     zero_terminal_snr: bool = False
     shift: float = 3.0  # a flow model's k, where it does not follow from the size
     shift_line: ShiftLine | None = None  # where it does
+    terminal: float = 0.0  # the noise at which a flow model's last step starts, if its schedule is stretched to that
     variant: str | None = None  # which of the models that share the architecture's tensors, such as "turbo"
     variant_assumed: bool = field(default=False, compare=False)  # whether nothing told which it is
     beta_schedule: str = "scaled_linear"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -86,9 +87,9 @@ class Builder:
         gain = self._weight(name, "weight", x.channels // heads)
         return self._emit(ops.Norm(out=self._value(name, x.shape), x=x, eps=eps, heads=heads, rms=True, gain=gain))
 
-    def normalise(self, x: Value, eps: float = 1e-6, *, rms: bool = False) -> Value:
+    def normalise(self, x: Value, eps: float = 1e-6, *, rms: bool = False, heads: int = 1) -> Value:
         """A layer norm or an RMS norm that has no weights."""
-        return self._emit(ops.Norm(out=self._value("norm", x.shape), x=x, eps=eps, rms=rms))
+        return self._emit(ops.Norm(out=self._value("norm", x.shape), x=x, eps=eps, heads=heads, rms=rms))
 
     def rope(self, x: Value, rotations: Value, *, halves: bool = False) -> Value:
         """Rotate each head by a `table` of [tables, tokens, head size]: a cosine and a sine for each pair."""
@@ -130,6 +131,12 @@ class Builder:
         """activation(x) * times. With silu that is SwiGLU."""
         assert x.shape == times.shape, (x, times)
         return self._emit(ops.Pointwise(out=Value(x.name, x.shape), x=x, activation=activation, times=times))
+
+    def sigmoid_gated(self, x: Value, times: Value) -> Value:
+        """sigmoid(x) * times, by way of tanh."""
+        half = self.scaled(times, 1 / 2)
+        out = Value(x.name, x.shape)
+        return self._emit(ops.Pointwise(out=out, x=self.scaled(x, 1 / 2), activation="tanh", times=half, y=half))
 
     def multiply(self, x: Value, times: Value) -> Value:
         assert x.shape == times.shape, (x, times)
@@ -198,6 +205,15 @@ class Builder:
         out = self._value("upsample", (x.images, height, width, x.channels))
         return self._emit(ops.Pointwise(out=out, x=x, upsample=True))
 
+    def copy(self, x: Value) -> Value:
+        """Linear layers that read the copy are not stacked with those that read x."""
+        return self._emit(ops.Pointwise(out=Value(x.name, x.shape), x=x))
+
+    def reshape(self, x: Value, *shape: int) -> Value:
+        """A copy of x's elements in another shape. They must not come from `repeat` or the timestep alone."""
+        assert math.prod(shape) == math.prod(x.shape), (x, shape)
+        return self.copy(Value(x.name, shape, base=self._whole(x)))
+
     def repeat(self, x: Value) -> Value:
         x = self._whole(x)  # `delay_repeats` hands it to whatever reads the result
         return self._emit(ops.Pointwise(out=x.with_images(2 * x.images), x=x, repeat=True))
@@ -219,4 +235,4 @@ class Builder:
         return op.out
 
     def _whole(self, x: Value) -> Value:
-        return self._emit(ops.Pointwise(out=Value(x.name, x.shape), x=x)) if x.base else x
+        return self.copy(x) if x.base else x

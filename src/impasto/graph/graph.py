@@ -92,4 +92,7 @@ def rebased(value: Value, root: Value) -> Value:
     """The channels of `root` that `value` is of its own root."""
     if value.base is None:
         return root
+    if value.is_reshaped:
+        assert root.shape == value.base.shape, (value, root)
+        return replace(value, base=root)
     return value if value.base is root else replace(root.view(value.start, value.channels), name=value.name)

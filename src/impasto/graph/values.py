@@ -42,6 +42,7 @@ class Value:
     """An activation, [images, ..., channels], with channels last in memory. Compared by identity.
 
     A view is a run of another value's channels, from `start`. It owns no memory, and its rows lie `stride` apart.
+    One that `is_reshaped` is all of the other's elements in another shape. Only a copy reads that kind.
 
     With `moments`, whatever writes the value also leaves float32 pairs of (sum, sum of squares) behind it, which spare
     a norm one pass over the data. For "channel" they are [rows / MOMENT_RUN, channels / 2]: per pair of channels, the
@@ -85,8 +86,12 @@ class Value:
         return self.base or self
 
     @property
+    def is_reshaped(self) -> bool:
+        return self.base is not None and self.shape[:-1] != self.base.shape[:-1]
+
+    @property
     def stride(self) -> int:
-        return self.root.channels
+        return self.channels if self.is_reshaped else self.root.channels
 
     def item_bytes(self, precision: Precision) -> int:
         return 1 if self.dtype == "fp8" else ITEM_BYTES[self.dtype or precision]

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 from impasto.graph.builder import Builder, Rewrite
@@ -141,11 +143,12 @@ class Blocks:
     def double(
         self, gs: Sequence[Builder], xs: Sequence[Value], mods: Sequence[Sequence[Modulation]], rotations: Value
     ) -> list[Value]:
-        """Each sequence holds the text's entry and then the picture's."""
+        """Each sequence holds the text's entry and then those of the pictures."""
         heads = [self.heads(g, self.modulated(g, x, mod[0])) for g, x, mod in zip(gs, xs, mods, strict=True)]
-        q, k, v = (gs[1].join_tokens(*both) for both in zip(*heads, strict=True))
+        q, k, v = (reduce(gs[1].join_tokens, parts) for parts in zip(*heads, strict=True))
         attended, results = rotary_attention(gs[1], q, k, v, rotations), []
-        for g, x, (first, second), start in zip(gs, xs, mods, (0, xs[0].tokens), strict=True):
+        starts = accumulate((x.tokens for x in xs[:-1]), initial=0)
+        for g, x, (first, second), start in zip(gs, xs, mods, starts, strict=True):
             x = self.add_attended(g, x, g.slice_tokens(attended, start, x.tokens), first)
             results.append(self.feed_forward(g, x, second))
         return results

@@ -1,6 +1,6 @@
 """The decoder layers of Qwen and Llama, used as a text encoder."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -35,10 +35,19 @@ QWEN3_VL_8B = replace(QWEN3_8B, theta=5e6, vision=True)
 QWEN25_VL_7B = QwenConfig(3584, 28, 4, 128, 18944, 28, head_norms=False, biases=True, vision=True)
 
 
-def qwen(config: QwenConfig, length: int, states: Collection[int], *, masked: bool = False) -> Graph:
+def qwen(
+    config: QwenConfig,
+    length: int,
+    states: Collection[int],
+    *,
+    masked: bool = False,
+    normed: bool = True,
+    before_layer: Callable[[Builder, int, Value], Value] = lambda g, index, x: x,
+) -> Graph:
     """embeddings [1, length, width] and `qwen_rotations` -> state_N for each of `states`. Later layers are left out.
 
-    State N is transformers' hidden_states[N]: the output of N layers, with the final norm only after the last layer.
+    State N is transformers' hidden_states[N]: the output of N layers, with the final norm only after the last layer,
+    and only if `normed`. `before_layer` may change what enters each layer.
     With `masked` there is also an input `mask` [1, 1, 1, length], which is minus infinity at the keys to pass over.
     """
     g = Builder()
@@ -47,9 +56,9 @@ def qwen(config: QwenConfig, length: int, states: Collection[int], *, masked: bo
     mask = g.table("mask", 1, 1, 1, length) if masked else None
     outputs = {}
     for number in range(1, max(states) + 1):
-        x = _layer(g / f"layers.{number - 1}", x, rotations, mask, config)
+        x = _layer(g / f"layers.{number - 1}", before_layer(g, number - 1, x), rotations, mask, config)
         if number in states:
-            outputs[f"state_{number}"] = g.rms_norm("norm", x, config.eps) if number == config.layers else x
+            outputs[f"state_{number}"] = g.rms_norm("norm", x, config.eps) if normed and number == config.layers else x
     return g.graph(**outputs)
 
 

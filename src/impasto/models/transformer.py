@@ -11,6 +11,8 @@ from impasto.graph.values import Value
 
 # The taps: the picture's tokens before and after they are embedded, and the table of every token's rotations.
 TOKENS, EMBEDDED, ROTATIONS = "tokens", "embedded", "rotations"
+# The inputs of a job with reference pictures: their tokens, and the table that takes the place of ROTATIONS.
+REFERENCE_TOKENS, REFERENCE_ROTATIONS = "reference_tokens", "reference_rotations"
 PATCH = 2  # a token is this many latent cells square
 TIME_WIDTH = 256
 
@@ -28,8 +30,9 @@ class Rotary:
         """[tokens, head size]: a cosine and a sine for each pair of channels."""
         runs = []
         for places, channels in zip(positions.T, self.axes, strict=True):
-            angles = np.outer(np.arange(places.max() + 1), self.theta ** -(np.arange(0, channels, 2) / channels))
-            runs.append(np.stack([np.cos(angles), np.sin(angles)], -1, dtype=np.float32).reshape(-1, channels)[places])
+            distinct, index = np.unique(places, return_inverse=True)
+            angles = np.outer(distinct, self.theta ** -(np.arange(0, channels, 2) / channels))
+            runs.append(np.stack([np.cos(angles), np.sin(angles)], -1, dtype=np.float32).reshape(-1, channels)[index])
         return np.concatenate(runs, axis=1)
 
 
@@ -38,9 +41,18 @@ def grid_positions(*axes: int | Sequence[int]) -> Positions:
     return np.stack(np.meshgrid(*map(np.asarray, axes), indexing="ij"), -1).reshape(-1, len(axes))
 
 
+def centred(count: int) -> range:
+    return range(count // 2 - count, count // 2)
+
+
 def embedder(g: Builder, x: Value, hidden: int, channels: int, *, bias: bool = True) -> Value:
     """The two layers that turn a timestep, a guidance scale or a pooled prompt into a vector."""
     return g.linear("out_layer", g.silu(g.linear("in_layer", x, hidden, bias=bias)), channels, bias=bias)
+
+
+def offset_norm(g: Builder, name: str, x: Value, eps: float, heads: int = 1) -> Value:
+    """An RMS norm whose file holds the gain less one."""
+    return g.add(g.normalise(x, eps, rms=True, heads=heads), g.rms_norm(name, x, eps, heads=heads))
 
 
 def normed_heads(g: Builder, x: Value, heads: int, eps: float, *, bias: bool) -> tuple[Value, Value, Value]:

@@ -115,7 +115,7 @@ class Denoiser:
             outputs += [output[0::2], output[1::2]] if self.stage.calls[call].paired else [output]
         self._made += 1
         estimate = x if c_skip == 1 else c_skip * x
-        for weight, output in zip(self._prompts.weights, outputs, strict=True):
+        for weight, output in architecture.guided(list(zip(self._prompts.weights, outputs, strict=True))):
             estimate = estimate + c_out * weight * output
         for steering in self._steerings:
             estimate = steering.constrain(estimate)

@@ -37,7 +37,7 @@ class Guidance:
     """A request's prompts, read by its family's syntax but not yet tokenized."""
 
     def __init__(self, settings: Settings, architecture: Architecture) -> None:
-        self._architecture, syntax, request = architecture, architecture.syntax, settings.request
+        self._architecture, syntax, request = settings.prompting(architecture), architecture.syntax, settings.request
         random, timelines = Random(settings.seed), _timelines(settings)
         self.prompt, self.notes = syntax.resolve(request.prompt, random)
         self.notes += check_tags(self.prompt, negative=False)

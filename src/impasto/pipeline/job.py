@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from impasto.backends.base import Array
@@ -110,7 +111,8 @@ class Job:
         """An encoder does all its work in one go, so that it can be released before the next is loaded."""
         results: _Encoded = {side: [[] for _ in side.entries] for request in requests for side in request.sides}
         stages = {(stage.network, stage.length): stage for stage in self._layout.text}
-        for index, encoder in enumerate(model.architecture.encoders(self._settings.clip_skip)):
+        encoders = self._settings.prompting(model.architecture).encoders(self._settings.clip_skip)
+        for index, encoder in enumerate(encoders):
             for side, entries in results.items():
                 stage = stages[naming.format(text_role(index)), encoder.length(side.rows)]
                 for prompt, encodings in zip(side.entries, entries, strict=True):
@@ -183,7 +185,7 @@ class Job:
             return hires.enlarge_latents(self._backend, self._backend.upload(latents), height, width, str(upscaler))
         pictures = [self._vae.decode(layout.first_decoder, latent) for latent in latents]
         for stage in layout.upscalers:
-            pictures = [enlarge(self._runner, stage, pixels) for pixels in pictures]
+            pictures = [_with_alpha(enlarge(self._runner, stage, pixels[..., :3]), pixels) for pixels in pictures]
         fitted = (np.asarray(Image.fromarray(each).resize(sizes[1], hires.pixel_filter(upscaler))) for each in pictures)
         encoder = layout.encoders[sizes[1]]
         return self._backend.upload(np.stack([self._vae.encode(encoder, signed(each)) for each in fitted]))
@@ -211,3 +213,10 @@ class Job:
             named = " or ".join(list(dict.fromkeys(suspects))[:4])
             advice = f"Try without {named}, which may be damaged or too strong. Otherwise: {advice}"
         raise NumericError(f"The {network} produced NaN or infinity, so there is no picture. {advice}.")
+
+
+def _with_alpha(enlarged: NDArray[np.uint8], original: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """An upscaler sees only colours, so any alpha of the original is resampled."""
+    if original.shape[-1] == 3:
+        return enlarged
+    return np.dstack([enlarged, np.asarray(Image.fromarray(original[..., 3]).resize(enlarged.shape[1::-1]))])

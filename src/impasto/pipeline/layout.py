@@ -9,7 +9,7 @@ from impasto.engines.available import AvailableEngines
 from impasto.engines.choose_engine import Choice, Shape, choose
 from impasto.engines.tuned_kernels import KernelChoices
 from impasto.errors import DeviceError
-from impasto.families.base import DENOISER, VAE, text_role
+from impasto.families.base import DENOISER, VAE, Architecture, text_role
 from impasto.graph.values import without_8_bits
 from impasto.models.config import TinyVaeConfig
 from impasto.pipeline.images.upscale import enlarged_pixels, upscaler_stages
@@ -116,7 +116,7 @@ def lay_out(
     if upscaler := _aux_network(settings, "upscaler"):
         rounds = upscaler_stages(upscaler, precision, settings.sizes[0], settings.sizes[1], savings.spill_above)
         upscalers = [replace(stage, resident=savings.share(upscaler.network)) for stage in rounds]
-    text = text_stages(setup, settings.clip_skip, rows)
+    text = text_stages(setup, settings.clip_skip, rows, prompting=settings.prompting(architecture))
     if refiner := refiner_setup(setup, settings):
         text += text_stages(refiner, settings.clip_skip, rows, REFINER)
     encoded = [size for size, used in zip(settings.sizes, (settings.source, settings.via_pixels), strict=False) if used]
@@ -214,11 +214,18 @@ def refiner_setup(setup: ModelOnDevice, settings: Settings) -> ModelOnDevice | N
     return replace(setup, model=Model.of(settings.refiner)) if settings.refiner else None
 
 
-def text_stages(setup: ModelOnDevice, clip_skip: int, rows: Sequence[int], naming: str = "{}") -> list[TextStage]:
+def text_stages(
+    setup: ModelOnDevice,
+    clip_skip: int,
+    rows: Sequence[int],
+    naming: str = "{}",
+    *,
+    prompting: Architecture | None = None,
+) -> list[TextStage]:
     """For each text encoder, a stage for each length that prompts of these `rows` need."""
     return [
         TextStage(setup.safe_precision(text_role(index)), naming.format(text_role(index)), encoder, length)
-        for index, encoder in enumerate(setup.model.architecture.encoders(clip_skip))
+        for index, encoder in enumerate((prompting or setup.model.architecture).encoders(clip_skip))
         for length in dict.fromkeys(map(encoder.length, rows))
     ]
 

@@ -84,6 +84,12 @@ class Settings:
         """The guidance scale that the denoiser is told, if it takes one."""
         return self.cfg_scale if self.guidance is None else self.guidance
 
+    def prompting(self, architecture: Architecture) -> Architecture:
+        """The architecture as it reads this job's prompts."""
+        for conditioner in self.conditioners:
+            architecture = conditioner.prompting(architecture)
+        return architecture
+
     @property
     def aux_tensors(self) -> dict[str, Tensors]:
         """The weights of each network that the job needs beside the checkpoint's."""

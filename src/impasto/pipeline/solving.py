@@ -27,7 +27,7 @@ class Solving:
     def noise_levels(self, model: Model, size: tuple[int, int], steps: int) -> NoiseLevels:
         levels = model.architecture.noise_levels(model.training, size, steps)
         if self.shift is not None and isinstance(levels, FlowLevels):
-            return replace(levels, shift=self.shift)
+            return replace(levels, shift=self.shift, terminal=0.0)
         if self.zero_terminal_snr and isinstance(levels, BetaLevels):
             return replace(levels, zero_terminal_snr=True)
         return levels

@@ -69,9 +69,14 @@ class Wiring(ABC):
         return ()
 
     @property
+    def references(self) -> tuple[int, ...]:
+        """The tokens of each picture that it adds."""
+        return ()
+
+    @property
     def tokens(self) -> int:
         """How many tokens it adds to those of the prompt. They count when an engine is chosen."""
-        return 0
+        return sum(self.references)
 
     @abstractmethod
     def rewrite(self) -> Rewrite:
@@ -115,7 +120,8 @@ class DenoiserStage:
 
     def shape(self, call: int) -> DenoiserShape:
         own, f16 = self.calls[call], self.precision in ("f16", "fp8")
-        return DenoiserShape(self.images, self.height, self.width, own.tokens, own.paired, f16)
+        references = tuple(count for wiring in self.wirings for count in wiring.references)
+        return DenoiserShape(self.images, self.height, self.width, own.tokens, own.paired, f16, references)
 
     def call_part(self, network: str, call: int, graph: Graph) -> Part:
         """A network that runs in this call, with the call's kernels and the stage's hoisting."""

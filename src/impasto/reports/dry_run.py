@@ -93,7 +93,11 @@ def dry_run(
 
 
 def _rows(setup: ModelOnDevice, settings: Settings, files: UserFiles, tokens: int, negative_tokens: int) -> list[int]:
-    architecture, request, checkpoint = setup.model.architecture, settings.request, setup.model.checkpoint
+    architecture, request, checkpoint = (
+        settings.prompting(setup.model.architecture),
+        settings.request,
+        setup.model.checkpoint,
+    )
     if not request.prompt and not request.negative_prompt:
         return [architecture.context_rows(count) for count in (tokens, negative_tokens)[: 1 + settings.guided]]
     guidance = Guidance(settings, architecture)

@@ -117,6 +117,9 @@ class FlowLevels(NoiseLevels):
     """
 
     shift: float = 1.0
+    # If set, the levels are stretched so that the last of so many evenly spaced `steps` starts at this s.
+    terminal: float = 0.0
+    steps: int = 1
 
     train_steps = 1000
     axis = FLOW
@@ -132,8 +135,15 @@ class FlowLevels(NoiseLevels):
         return (PURE_NOISE, *(self.shift * sigma for sigma in ALIGNED_SDXL[1:]))
 
     def sigma(self, t: float) -> float:
-        s = (float(t) + 1) / self.train_steps
-        return FLOW.sigma(self.shift * s / (self.shift * s + (1 - s)))
+        s, last = (float(t) + 1) / self.train_steps, 1 / self.steps
+        if not self.terminal or self.steps == 1:
+            return FLOW.sigma(self._shifted(s))
+        if s < last:  # other schedules go lower, where the stretch would pass 0
+            return FLOW.sigma(self.terminal * s / last)
+        return FLOW.sigma(1 - (1 - self._shifted(s)) * (1 - self.terminal) / (1 - self._shifted(last)))
+
+    def _shifted(self, s: float) -> float:
+        return self.shift * s / (self.shift * s + (1 - s))
 
     def timestep(self, sigma: float) -> float:
         return self.train_steps * FLOW.level(sigma)

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from impasto.errors import RequestError
 from impasto.pipeline.events import Picture
-from impasto.pipeline.images.read import read_picture
+from impasto.pipeline.images.read import on_white, read_picture
 from impasto.pipeline.images.save import encode_png
 from impasto.pipeline.png_text.embedded import exif_with
 from impasto.pipeline.png_text.syntax import format_parameters, parse_parameters
@@ -56,6 +56,7 @@ def encode(picture: Picture, output: OutputOptions) -> EncodedPicture:
     if output.format == "png":
         data = encode_png(image, text)
     else:
+        image = on_white(image) if (output.format, image.mode) == ("jpeg", "RGBA") else image
         image.save(buffer := io.BytesIO(), output.format, quality=output.quality, exif=exif_with(text))
         data = buffer.getvalue()
     return EncodedPicture(data, picture.seed, text, image.size)

@@ -108,7 +108,7 @@ def tensors_at(memory: torch.Tensor, offset: int, value: Value, precision: Preci
     root = value.root
     end = offset + root.data_bytes(precision)
     dtype = FP8 if value.dtype == "fp8" else DTYPES[value.dtype or precision]
-    whole = memory[offset:end].view(dtype).view(root.shape)
+    whole = memory[offset:end].view(dtype).view(*value.shape[:-1], value.stride)
     found = {"": whole.narrow(-1, value.start, value.channels) if value.base else whole}
     if root.moments or root.dtype == "fp8":
         behind = memory[aligned(end) : offset + root.nbytes(precision)]

@@ -44,7 +44,7 @@ class ReferenceProgram(Program):
         weights.prepare(plan)
 
     def port(self, value: Value) -> Any:
-        whole = np.ndarray(value.root.shape, np.float32, self._arena, self.plan.offset(value.root))
+        whole = np.ndarray((*value.shape[:-1], value.stride), np.float32, self._arena, self.plan.offset(value.root))
         return whole[..., value.start : value.start + value.channels]
 
     def run(self, routine: RoutineKey) -> None:

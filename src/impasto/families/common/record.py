@@ -81,7 +81,12 @@ _FIELDS: dict[str, dict[str, Check]] = {
     },
     # The rest are a transformer's.
     "transformer": {"eps": _number(1), "theta": _number(1e12), "axes": _is_axes},
-    "flow": {"variant": lambda value: type(value) is str, "shift": _number(1 << 20), "shift_line": _is_shift_line},
+    "flow": {
+        "variant": lambda value: type(value) is str,
+        "shift": _number(1 << 20),
+        "shift_line": _is_shift_line,
+        "terminal": lambda value: _real(1)(value) and value >= 0,
+    },
     "latents": {"scaling": _real(1 << 20), "shift": _real(1000), "statistics_eps": _real(1)},
     "clip": _ENCODER,
     "qwen": {"theta": _number(1e12), "eps": _number(1)},

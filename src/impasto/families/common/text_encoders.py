@@ -51,7 +51,7 @@ def find_text_encoders(tensors: Named) -> list[FoundEncoder]:
             found.append(_clip(clip_names(own)))
         elif anchor["t5"]:
             found.append(FoundEncoder("T5", infer_t5(own := t5_names(own)), own))
-        elif not anchor["prefix"].endswith("encoder."):  # CLIP's layers have the same names
+        elif not anchor["prefix"].endswith("encoder.") and anchor["prefix"] != "v.":  # CLIP's and an mmproj's layers
             found.append(_qwen(own))
     return found
 

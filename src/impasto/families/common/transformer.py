@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -23,14 +23,14 @@ from impasto.families.common.layer_map import LayerMap, stacks_of
 from impasto.families.common.lora_names import LoraModules, encoder_layers, modules_of
 from impasto.families.common.outline import Outline
 from impasto.families.common.record import metadata_of
-from impasto.families.common.validate import Network, UnusableError
+from impasto.families.common.validate import Network, Shapes, UnusableError, shapes_of
 from impasto.families.parts import PartFinder, Wanted
 from impasto.families.text import TextEncoder
 from impasto.families.training import ShiftLine, Training
 from impasto.graph.builder import Rewrite
 from impasto.graph.graph import Graph
 from impasto.models.config import VaeConfig
-from impasto.models.transformer import PATCH, Positions, Rotary
+from impasto.models.transformer import PATCH, REFERENCE_ROTATIONS, Positions, Rotary
 from impasto.sampling.levels import FlowLevels, NoiseLevels
 from impasto.tensors.files.writing import TensorEntry, kept_entry
 from impasto.tensors.stored import Floats, Tensors
@@ -50,6 +50,8 @@ class ModelVariant(NamedTuple):
     cfg_scale: float = 1
     guidance: float | None = None
     shift: float | ShiftLine = ShiftLine()
+    terminal: float = 0.0  # see `Training.terminal`
+    keeps_shift: bool = False  # whether its pipeline ignores the shift by size that a folder's scheduler states
     strength: float = Defaults().strength
     references: int = 0  # the most reference pictures that it takes
     names: str = "$^"  # a pattern for the names of its files, in lower case
@@ -75,6 +77,8 @@ class Transformer(Architecture, Generic[ConfigT]):
     gguf_name: ClassVar[str]  # the architecture as ComfyUI-GGUF knows it
     quantised_stacks: ClassVar[tuple[str, ...]]  # how the names of the layers that `convert` quantises start
     network: ClassVar[Callable[..., Graph]]
+    markers: ClassVar[tuple[str, ...]] = ()  # tensors that mean something by being there, and are not read
+    patch: ClassVar[int] = PATCH  # the side of a token, in latent cells
     channels_first: ClassVar[bool] = True  # whether a token holds (channel, dy, dx), or else (dy, dx, channel)
 
     # Reading.
@@ -100,14 +104,19 @@ class Transformer(Architecture, Generic[ConfigT]):
         """The variant that a diffusers folder's model_index.json names."""
         return None
 
+    def for_variant(self, variant: str) -> Transformer[ConfigT]:
+        """The architecture, where variants with the same tensors are run in different ways."""
+        return self
+
     def training(self, variant: str) -> Training:
         line, fixed = (shift, 1.0) if isinstance(shift := self.variants[variant].shift, ShiftLine) else (None, shift)
-        return Training(prediction="flow", shift=fixed, shift_line=line, variant=variant, native_size=NATIVE_SIZE)
+        flow = Training(prediction="flow", shift=fixed, shift_line=line, terminal=self.variants[variant].terminal)
+        return replace(flow, variant=variant, native_size=NATIVE_SIZE)
 
     def as_variant(self, name: str) -> tuple[Architecture, Training]:
         if name not in self.variants:
             raise RequestError(f"{self.title} has no variant {name[:60]!r}. Choose from: {', '.join(self.variants)}.")
-        return self, self.training(name)
+        return self.for_variant(name), self.training(name)
 
     # Sampling.
 
@@ -120,15 +129,20 @@ class Transformer(Architecture, Generic[ConfigT]):
 
     def noise_levels(self, training: Training, size: tuple[int, int], steps: int) -> NoiseLevels:
         line = training.shift_line
-        return FlowLevels(math.exp(self.log_shift(line, self.tokens_in(size), steps)) if line else training.shift)
+        shift = math.exp(self.log_shift(line, self.tokens_in(size), steps)) if line else training.shift
+        return FlowLevels(shift, training.terminal, steps) if training.terminal else FlowLevels(shift)
 
     def log_shift(self, line: ShiftLine, tokens: int, steps: int) -> float:
         return line.at(tokens)
 
     def denoiser(self, shape: DenoiserShape, rewrites: Sequence[Rewrite] = ()) -> Graph:
-        tokens = (shape.height // PATCH) * (shape.width // PATCH)
+        tokens = (shape.height // self.patch) * (shape.width // self.patch)
         options = {"paired": shape.paired, "f16": shape.f16, "rewrites": rewrites}
         return type(self).network(self.config, shape.images, tokens, shape.tokens, **options)
+
+    def shapes(self) -> Shapes:
+        """Those of all the denoiser's tensors, with any that only the host or only some jobs read."""
+        return shapes_of(self.denoiser(DenoiserShape(1, PATCH, PATCH, 1)))
 
     # Tokens.
 
@@ -137,25 +151,25 @@ class Transformer(Architecture, Generic[ConfigT]):
         return max(8, PATCH * self.vae.scale)
 
     def grid(self, size: tuple[int, int]) -> Grid:
-        width, height = (side // (PATCH * self.vae.scale) for side in size)
+        width, height = (side // (self.patch * self.vae.scale) for side in size)
         return height, width
 
     def tokens_in(self, size: tuple[int, int]) -> int:
         return math.prod(self.grid(size))
 
     def pack(self, latents: Array) -> Array:
-        images, height, width, channels = latents.shape
-        patches = latents.reshape(images, height // PATCH, PATCH, width // PATCH, PATCH, channels).swapaxes(2, 3)
-        patches = patches.reshape(images, -1, PATCH * PATCH, channels)
+        (images, height, width, channels), patch = latents.shape, self.patch
+        patches = latents.reshape(images, height // patch, patch, width // patch, patch, channels).swapaxes(2, 3)
+        patches = patches.reshape(images, -1, patch * patch, channels)
         return (patches.swapaxes(2, 3) if self.channels_first else patches).reshape(
-            images, -1, PATCH * PATCH * channels
+            images, -1, patch * patch * channels
         )
 
     def unpack(self, prediction: Array, height: int, width: int) -> Array:
-        rows, tokens, _ = prediction.shape
+        (rows, tokens, _), patch = prediction.shape, self.patch
         if self.channels_first:
-            prediction = prediction.reshape(rows, tokens, -1, PATCH * PATCH).swapaxes(2, 3)
-        patches = prediction.reshape(rows, height // PATCH, width // PATCH, PATCH, PATCH, -1)
+            prediction = prediction.reshape(rows, tokens, -1, patch * patch).swapaxes(2, 3)
+        patches = prediction.reshape(rows, height // patch, width // patch, patch, patch, -1)
         return patches.swapaxes(2, 3).reshape(rows, height, width, -1)
 
     @property
@@ -207,6 +221,16 @@ class Transformer(Architecture, Generic[ConfigT]):
         """The picture at the size at which the model was trained to see it."""
         raise NotImplementedError
 
+    def showing(self, pictures: Sequence[Image.Image]) -> Transformer[ConfigT]:
+        """The architecture for the prompts of a job with these references, which are at their own sizes."""
+        return self
+
+    def reference_tables(
+        self, text_tokens: int, size: tuple[int, int], references: Sequence[tuple[int, int]]
+    ) -> Mapping[str, Floats]:
+        """The denoiser's tables of rotations in a job with reference pictures of these sizes."""
+        return {REFERENCE_ROTATIONS: self.rotations(text_tokens, size, *references)}
+
     # Other files.
 
     @property
@@ -222,6 +246,8 @@ class Transformer(Architecture, Generic[ConfigT]):
         flow: dict[str, object] = {"variant": training.variant}
         if training != self.training(str(training.variant)):
             flow |= {"shift_line": training.shift_line} if training.shift_line else {"shift": training.shift}
+            if training.terminal != self.variants[str(training.variant)].terminal:
+                flow["terminal"] = training.terminal
         elif training.variant_assumed:
             flow = {}  # the new file's name may yet tell
         own = {"eps": self.eps, "theta": self.rotary.theta, "axes": self.rotary.axes}

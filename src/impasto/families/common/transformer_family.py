@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from impasto.errors import RequestError
-from impasto.families.base import DENOISER, DenoiserShape, Family, ModelParts, text_role
+from impasto.families.base import DENOISER, Family, ModelParts, text_role
 from impasto.families.common.folders import folder_tensors
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named
@@ -18,10 +18,10 @@ from impasto.families.common.lora_names import LEAST_SHARE, LoraLayer
 from impasto.families.common.outline import Outline
 from impasto.families.common.record import NO_RECORD, Record, read_record
 from impasto.families.common.transformer import Transformer
-from impasto.families.common.validate import checked, naming, require_known, shapes_of
+from impasto.families.common.validate import checked, naming, require_known
 from impasto.families.parts import Reading
 from impasto.families.training import ShiftLine, Training
-from impasto.models.transformer import PATCH, Rotary
+from impasto.models.transformer import Rotary
 from impasto.tensors.files.tensor_file import TensorFile
 
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.", "transformer.", "net.", "")
@@ -30,7 +30,6 @@ _FOLDER = "transformer"
 _SCHEDULE_FIXED = {
     "_class_name": "FlowMatchEulerDiscreteScheduler",
     "num_train_timesteps": 1000,
-    "shift_terminal": None,
     "time_shift_type": "exponential",
     **dict.fromkeys(("invert_sigmas", "stochastic_sampling"), False),
     **dict.fromkeys(("use_beta_sigmas", "use_exponential_sigmas", "use_karras_sigmas"), False),
@@ -109,7 +108,8 @@ class TransformerFamily(Family):
             record.sections.get("flow", {}),
         )
         variant, notes = _variant(architecture, path, reading.variant, flow.get("variant"), schedule)
-        training = _recorded(_scheduled(architecture.training(variant), schedule), flow)
+        architecture, keeps_shift = architecture.for_variant(variant), kind.variants[variant].keeps_shift
+        training = _recorded(_scheduled(architecture.training(variant), schedule, keeps_shift=keeps_shift), flow)
         training = replace(training, variant_assumed=bool(notes))
         spare = {text_role(index): each.spare for index, each in enumerate(encoders) if each}
         networks = {text_role(index): each.tensors if each else {} for index, each in enumerate(encoders)}
@@ -120,9 +120,9 @@ class TransformerFamily(Family):
         )
 
     def _checked(self, architecture: Transformer[Any], tensors: Named) -> Named:
-        shapes = shapes_of(architecture.denoiser(DenoiserShape(1, PATCH, PATCH, 1)))
+        shapes = architecture.shapes()
         layers = unstacked(tensors, self._layers, shapes)
-        require_known("transformer", layers, shapes)
+        require_known("transformer", layers, {*shapes, *map(_with_parameter, architecture.markers)})
         for name in (name for name, shape in shapes.items() if shape[1:] == (1,) and name in layers):  # learned tokens
             if layers[name].size == shapes[name][0]:
                 layers[name] = replace(layers[name], shape=shapes[name], strides=())
@@ -132,7 +132,7 @@ class TransformerFamily(Family):
 @cache
 def _module_shapes(architecture: Transformer[Any]) -> dict[str, tuple[int, int]]:
     """The rows and columns of each module that a LoRA can name."""
-    shapes = shapes_of(architecture.denoiser(DenoiserShape(1, PATCH, PATCH, 1)))
+    shapes = architecture.shapes()
     return {
         name: (sum(shapes[f"{layer}.weight"][0] for layer in stack), math.prod(shapes[f"{stack[0]}.weight"][1:]))
         for name, stack in architecture.lora_modules(DENOISER, tuple(shapes)).items()
@@ -160,6 +160,7 @@ def _recorded(training: Training, flow: Mapping[str, Any]) -> Training:
     """The training with the shift that `convert` took over from a folder, unless the user names another variant."""
     if flow.get("variant") != training.variant:
         return training
+    training = replace(training, terminal=flow.get("terminal", training.terminal))
     if "shift_line" in flow:
         return replace(training, shift_line=ShiftLine(*flow["shift_line"]))
     return replace(training, shift=flow["shift"], shift_line=None) if "shift" in flow else training
@@ -191,12 +192,16 @@ def _variant(
     return possible[0], [note] * bool(others)
 
 
-def _scheduled(training: Training, schedule: JsonConfig) -> Training:
+def _scheduled(training: Training, schedule: JsonConfig, *, keeps_shift: bool) -> Training:
     if not schedule.values:
         return training
     schedule.require(_SCHEDULE_FIXED)
+    terminal = schedule.number("shift_terminal", 0, below=1) if schedule.get("shift_terminal") else 0.0
+    training = replace(training, terminal=terminal)
     if not schedule.get("use_dynamic_shifting"):
         return replace(training, shift=schedule.number("shift", 1), shift_line=None)
+    if keeps_shift:
+        return training
     usual = ShiftLine()
     few, many = (
         schedule.count("base_image_seq_len", usual.few_tokens),

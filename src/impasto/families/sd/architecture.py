@@ -99,7 +99,7 @@ class StableDiffusion(Architecture):
         )
 
     def denoiser(self, shape: DenoiserShape, rewrites: Sequence[Rewrite] = ()) -> Graph:
-        images, height, width, tokens, paired, _ = shape
+        images, height, width, tokens, paired, *_ = shape
         return unet(self.unet, images, height, width, tokens, paired=paired, rewrites=rewrites)
 
     @property

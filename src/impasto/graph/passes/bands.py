@@ -13,7 +13,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from impasto.graph.graph import Band, Graph, Overlay, rebased
-from impasto.graph.ops import Conv, GroupStats, Linear, Op, Pointwise
+from impasto.graph.ops import Conv, GroupStats, Linear, Norm, Op, Pointwise
 from impasto.graph.passes.fuse import Accepts
 from impasto.graph.values import Precision, Value
 
@@ -97,7 +97,7 @@ def _height(op: Op) -> int:
 
 def _can_band(op: Op) -> bool:
     """A band is one run of memory only in a single image."""
-    return isinstance(op, Conv | Linear | Pointwise | GroupStats) and _is_picture(op.x) and op.out.images == 1
+    return isinstance(op, Conv | Linear | Norm | Pointwise | GroupStats) and _is_picture(op.x) and op.out.images == 1
 
 
 def _is_large(op: Op, precision: Precision, largest: int) -> bool:

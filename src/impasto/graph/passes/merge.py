@@ -95,7 +95,7 @@ def _read_only_as_view(value: Value, readers: Mapping[Value, list[Op | None]]) -
 def _suits_view(reader: Op, field: str) -> bool:
     """A result that is only activated, added or joined stays whole, since fusion then saves more than stacking."""
     if reader.operands[field].base:
-        return True
+        return not reader.operands[field].is_reshaped
     fusable = isinstance(reader, Pointwise) and field in ("x", "tail", "y") and not reader.times
     return field in reader.takes_views and not fusable
 

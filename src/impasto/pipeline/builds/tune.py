@@ -101,7 +101,7 @@ def _stages(
     cells = [max(1, side // architecture.vae.scale) for side in (height, width)]
     call = DenoiserCall(architecture.context_rows(tokens), paired)
     further = tokens - call.tokens if architecture.takes_references else 0
-    wirings = (ReferenceWiring(further),) if further > 0 else ()
+    wirings = (ReferenceWiring((further,)),) if further > 0 else ()
     precision = setup.safe_precision(DENOISER)
     denoiser = DenoiserStage(architecture, precision, images, cells[0], cells[1], (call,), wirings=wirings)
     return denoiser, VaeStage(architecture, setup.safe_precision(VAE), cells[0], cells[1])

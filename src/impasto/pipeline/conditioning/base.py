@@ -8,6 +8,7 @@ from PIL import Image
 
 from impasto.backends.base import Backend
 from impasto.checkpoints.lora.apply import LoraUse
+from impasto.families.base import Architecture
 from impasto.pipeline.denoiser import Steer
 from impasto.pipeline.stages import Wiring
 from impasto.tensors.stored import Floats, Tensors
@@ -65,6 +66,10 @@ class Conditioner(ABC):
     def suspect(self) -> str | None:
         """What a message calls it, if it can be the cause of NaN."""
         return None
+
+    def prompting(self, architecture: Architecture) -> Architecture:
+        """The architecture that reads the job's prompts, whose text encoders may be shown pictures."""
+        return architecture
 
     @abstractmethod
     def prepare(self, context: PassContext) -> Steer:

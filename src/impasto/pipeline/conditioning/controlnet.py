@@ -54,7 +54,7 @@ class ControlWiring(Wiring):
         return adding_residuals(self.number)
 
     def call_parts(self, stage: DenoiserStage, call: int, ports: Mapping[str, Value]) -> Iterable[Part]:
-        images, height, width, tokens, paired, _ = stage.shape(call)
+        images, height, width, tokens, paired, *_ = stage.shape(call)
         graph = controlnet(self.config, images, height, width, tokens, paired=paired, control=self.number)
         linked = substituted(graph, {value: ports[name] for name, value in graph.outputs.items()})
         return [stage.call_part(self.network, call, linked)]

@@ -67,7 +67,7 @@ class Inpainting(Conditioner):
         """The VAE changes every pixel a little, so those outside the mask are taken from the picture."""
         if self.source is None or self.mask is None:
             return image
-        return self.source.unpadded(Image.composite(image, self.source.picture, self.mask))
+        return self.source.unpadded(Image.composite(image, self.source.picture.convert(image.mode), self.mask))
 
     def png_fields(self) -> Mapping[str, object]:
         return {"Mask blur": 0} if self.mask else {}  # this is how A1111's text shows inpainting

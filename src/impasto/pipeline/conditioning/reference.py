@@ -12,10 +12,11 @@ from PIL import Image
 
 from impasto.backends.base import Array
 from impasto.errors import RequestError
+from impasto.families.base import Architecture
 from impasto.families.common.transformer import Transformer
 from impasto.graph.builder import Builder, Rewrite, Tap
 from impasto.graph.values import Rate, Value
-from impasto.models.transformer import ROTATIONS, TOKENS
+from impasto.models.transformer import REFERENCE_ROTATIONS, REFERENCE_TOKENS, ROTATIONS, TOKENS
 from impasto.pipeline.checks import listed
 from impasto.pipeline.conditioning.base import Conditioner, PassContext
 from impasto.pipeline.denoiser import Denoiser, Steer, Steering
@@ -28,24 +29,22 @@ from impasto.pipeline.png_text.syntax import REFERENCES_FIELD
 from impasto.pipeline.request import Request
 from impasto.pipeline.stages import Wiring
 
-_TOKENS_INPUT, _ROTATIONS_INPUT = "reference_tokens", "reference_rotations"
-
 
 @dataclass(frozen=True)
 class ReferenceWiring(Wiring):
-    count: int  # of the tokens of all the pictures
+    counts: tuple[int, ...]  # of each picture's tokens
 
     title = "reference pictures"
 
     @property
-    def tokens(self) -> int:
-        return self.count
+    def references(self) -> tuple[int, ...]:
+        return self.counts
 
     def rewrite(self) -> Rewrite:
         def joining(g: Builder, tap: Tap, x: Value) -> Value:
             if tap.name == TOKENS:
-                return g.join_tokens(x, g.input(_TOKENS_INPUT, x.images, self.count, x.channels, rate=Rate.JOB))
-            return g.table(_ROTATIONS_INPUT, *x.shape, rate=Rate.JOB) if tap.name == ROTATIONS else x
+                return g.join_tokens(x, g.input(REFERENCE_TOKENS, x.images, self.tokens, x.channels, rate=Rate.JOB))
+            return g.table(REFERENCE_ROTATIONS, *x.shape, rate=Rate.JOB) if tap.name == ROTATIONS else x
 
         return joining
 
@@ -54,6 +53,7 @@ class ReferenceWiring(Wiring):
 class References(Conditioner):
     architecture: Transformer[Any]
     pictures: tuple[Image.Image, ...]  # at the sizes at which the model sees them
+    reading: Architecture  # with a text encoder that is shown them, where it looks at pictures
 
     def encoded_sizes(self, size: tuple[int, int]) -> Sequence[tuple[int, int]]:
         return [picture.size for picture in self.pictures]
@@ -64,7 +64,10 @@ class References(Conditioner):
 
     @property
     def wiring(self) -> Wiring:
-        return ReferenceWiring(sum(self.architecture.tokens_in(picture.size) for picture in self.pictures))
+        return ReferenceWiring(tuple(self.architecture.tokens_in(picture.size) for picture in self.pictures))
+
+    def prompting(self, architecture: Architecture) -> Architecture:
+        return self.reading
 
     def prepare(self, context: PassContext) -> Steer:
         latents = (context.encode(signed(np.asarray(picture))) for picture in self.pictures)
@@ -76,9 +79,10 @@ class References(Conditioner):
 
     def _write(self, tokens: Array, size: tuple[int, int], denoiser: Denoiser) -> Steering:
         for call, runner in zip(denoiser.stage.calls, denoiser.calls, strict=True):
-            table = self.architecture.rotations(call.tokens, size, *(picture.size for picture in self.pictures))
-            runner.write(_TOKENS_INPUT, tokens)
-            runner.write(_ROTATIONS_INPUT, denoiser.backend.upload(table))
+            tables = self.architecture.reference_tables(call.tokens, size, [each.size for each in self.pictures])
+            runner.write(REFERENCE_TOKENS, tokens)
+            for name, table in tables.items():
+                runner.write(name, denoiser.backend.upload(table))
         return Steering()
 
 
@@ -88,7 +92,10 @@ def open_references(request: Request, model: Model, source: Source | None, files
 
 def reference_tokens(pictures: Sequence[GivenPicture], model: Model) -> int:
     """How many tokens these reference pictures add to a job."""
-    return _references(pictures, model).wiring.tokens if pictures else 0
+    if not pictures:
+        return 0
+    references, plain = _references(pictures, model), model.architecture
+    return references.wiring.tokens + references.prompting(plain).context_rows(0) - plain.context_rows(0)
 
 
 def _references(given: Sequence[GivenPicture], model: Model) -> References:
@@ -97,5 +104,6 @@ def _references(given: Sequence[GivenPicture], model: Model) -> References:
             f"{architecture.title} takes no reference pictures. To start from a picture, pass it with -i."
         )
     architecture.check_references(model.training, len(given))
-    pictures = (architecture.as_reference(on_white(read_picture(each, "reference picture"))) for each in given)
-    return References(architecture, tuple(pictures))
+    read = (read_picture(each, "reference picture") for each in given)
+    pictures = list(read if architecture.vae.pixel_channels == 4 else map(on_white, read))
+    return References(architecture, tuple(map(architecture.as_reference, pictures)), architecture.showing(pictures))

@@ -33,7 +33,7 @@ class Autoencoder:
         return architecture.latent_format(self._model.training).with_vae(architecture.vae, self._model.tensors[VAE])
 
     def decode(self, stage: VaeStage, latent: Floats) -> NDArray[np.uint8]:
-        """The pixels [height, width, 3] of one latent [h, w, channels]."""
+        """The pixels [height, width, 3 or 4] of one latent [h, w, channels]."""
         given = soft_clamp(latent) if stage.tiny else self._format.to_vae(latent)
 
         def attempt(bound: Bound) -> NDArray[np.uint8] | None:
@@ -43,7 +43,9 @@ class Autoencoder:
         return self._runner.finite(stage, attempt, *(_TAESD if stage.tiny else _VAE))
 
     def encode(self, stage: VaeStage, pixels: Floats) -> Floats:
-        """The mean of the latent's distribution, so that a seed fixes the picture."""
+        """The mean of the latent's distribution, so that a seed fixes the picture. Colours alone are opaque."""
+        if pixels.shape[-1] < stage.architecture.vae.pixel_channels:
+            pixels = np.pad(pixels, ((0, 0), (0, 0), (0, 1)), constant_values=1)
 
         def attempt(bound: Bound) -> Floats | None:
             moments = self._backend.download(self._runner.call(bound, pixels))
