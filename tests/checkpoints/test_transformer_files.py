@@ -111,10 +111,10 @@ def test_among_several_parts_the_name_decides_or_else_the_user(tmp_path):
     qwen.with_name("broken.safetensors").write_bytes(b"half a download")
     notes = " ".join(open_checkpoint(denoiser).notes)
     assert "encoder is qwen_3_4b.safetensors" in notes and "VAE is ae.safetensors" in notes
-    vae.rename(vae.with_name("sharp.safetensors"))
-    assert "VAE is sharp.safetensors" in " ".join(open_checkpoint(denoiser).notes)
-    os.link(vae.with_name("sharp.safetensors"), vae.with_name("soft.safetensors"))
-    with pytest.raises(ModelError, match=r"both sharp.* and soft.* Say which with --vae"):
+    vae.rename(vae.with_name("flux-sharp.safetensors"))
+    assert "VAE is flux-sharp.safetensors" in " ".join(open_checkpoint(denoiser).notes)
+    os.link(vae.with_name("flux-sharp.safetensors"), vae.with_name("flux-soft.safetensors"))
+    with pytest.raises(ModelError, match=r"both flux-sharp.* and flux-soft.* Say which with --vae"):
         open_checkpoint(denoiser)
 
 
@@ -237,9 +237,7 @@ def test_converting_gives_the_names_and_shapes_of_the_makers_files(source, own, 
     assert {entry.key: entry.shape for entry in entries} == {key: shape for key, (_, shape) in read_layout(own).items()}
 
 
-@pytest.mark.parametrize(
-    "layout", ["chroma", "flux3-klein", "diffusers-flux3-klein", "controlnet-flux1-instantx-union"]
-)
+@pytest.mark.parametrize("layout", ["flux3-klein", "diffusers-flux3-klein", "controlnet-flux1-instantx-union"])
 def test_relatives_are_refused(layout, tmp_path):
     with pytest.raises(ModelError, match=r"not supported|does not recognise"):
         open_checkpoint(layout_file(layout, tmp_path), need_vae=False, need_text=False)

@@ -9,10 +9,12 @@ from impasto.checkpoints.lookup import SUFFIXES
 from impasto.families.common.folders import file_names
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.qwen_vae import QWEN_VAE_CLASSES
-from impasto.families.registry import family_of_file
+from impasto.families.registry import family_of_file, published
 from impasto.tensors.files.tensor_file import TensorFile
 
-_PASS_A_CHECKPOINT = "Pass an SD 1, SD 2, SDXL, Z-Image, FLUX.1 or FLUX.2 klein model with -m."
+_PASS_A_CHECKPOINT = "Pass a model of one of these families with -m: {}.".format(
+    ", ".join(dict.fromkeys(architecture.title for architecture, _ in published().values()))
+)
 _PASS_WITH = "Pass it with {}. Pass a checkpoint with -m."
 
 
@@ -75,14 +77,34 @@ _OTHER_CONTROLS = {
     "an IP adapter": r"\nip_adapter[./]",
 }
 
+# Each by its makers' names and by diffusers'. One that shares layers with another comes before it.
+_OTHER_FAMILIES = {
+    "Wan": r"head\.modulation|condition_embedder\.text_embedder\.",
+    "HunyuanVideo or HunyuanImage": r"txt_in\.individual_token_refiner\.|context_embedder\.token_refiner\.",
+    "Hunyuan-DiT": r"text_embedding_padding",
+    "OmniGen 2": r"ref_image_refiner\.",
+    "Lumina 2": r"noise_refiner\.0\.(adaLN_modulation\.1|norm1\.linear)\.",
+    "HiDream": r"double_stream_blocks\.0\.block\.",
+    "Sana": r"mlp\.inverted_conv\.|ff\.conv_inverted\.",
+    "LTX-Video": r"patchify_proj\.|\ntime_embed\.emb\.timestep_embedder\.",
+    "PixArt": r"[\n.]t_block\.1\.|adaln_single\.",
+    "AuraFlow": r"double_layers\.0\.|joint_transformer_blocks\.",
+    "Stable Cascade": r"clip_txt_(pooled_)?mapper\.",
+    "Cosmos": r"adaln_modulation_self_attn\.|time_embed\.t_embedder\.",
+    "Mochi": r"t5_yproj\.|time_embed\.caption_proj\.",
+    "CogVideoX or CogView": r"patch_embed\.text_proj\.",
+    "Chroma Radiance": r"nerf_blocks\.",
+}
+
 # The first match wins: a ControlNet holds half of a UNet.
 _KINDS = (
     *(Kind("other control", f"{what}, which is not supported", pattern) for what, pattern in _OTHER_CONTROLS.items()),
     LORA,
     CONTROLNET,
-    Kind("sd3", "an SD 3 model, a family that is not supported", r"joint_blocks\.|pos_embed\.proj\."),
+    *(Kind("other model", f"{name}, a family that is not supported", mark) for name, mark in _OTHER_FAMILIES.items()),
+    Kind("sd3", "a relative of SD 3 that is not supported", r"joint_blocks\.|pos_embed\.proj\."),
     Kind("flux", "a relative of FLUX that is not supported", r"double_blocks\.|single_transformer_blocks\."),
-    Kind("other model", "a model of a family that is not supported", r"\nmodel\.diffusion_model\.|adaln_single\."),
+    Kind("other model", "a model of a family that is not supported", r"\nmodel\.diffusion_model\."),
     LONE_VAE,
     TEXT_ENCODER,
     EMBEDDING,

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from impasto.pipeline.model import ModelChoices
 
 _MODELS = "A checkpoint file (.safetensors, .ckpt, .gguf), a diffusers folder or a Hugging Face id"
-ARCHITECTURES = "sd15, sd21, sdxl, z-image, flux1, flux2-klein-4b or flux2-klein-9b"
+ARCHITECTURES = "sd15, sd21, sdxl, z-image, flux1, flux2-klein-4b or another in docs/transformers.md"
 
 Model = Annotated[str | None, Option("-m", "--model", metavar="MODEL", help=f"{_MODELS}. Default: the demo model.")]
 ModelOrArchitecture = Annotated[

@@ -179,6 +179,12 @@ class Architecture(ABC):
         `size` is the width and height in pixels, and `guidance` the scale for a denoiser that is told one.
         """
 
+    def table_inputs(
+        self, tensors: Tensors, encodings: Sequence[Encoding], size: tuple[int, int]
+    ) -> Mapping[str, Floats]:
+        """As `conditioning`, for the inputs that the host looks up in the denoiser's own `tensors`."""
+        return {}
+
     @abstractmethod
     def timestep_inputs(self, timesteps: Sequence[float]) -> Mapping[str, Floats]:
         """Each input that changes with the timestep, with a row for each of these."""
@@ -241,6 +247,8 @@ class Architecture(ABC):
 
     def vae_misfit(self, vae: VaeConfig, training: Training) -> str | None:
         """Why a VAE cannot take the usual one's place, as the rest of a sentence that names it."""
+        if vae.origin and self.vae.origin not in ("", vae.origin):
+            return f"is {vae.origin}'s, which has the shapes of {self.vae.origin}'s but other latents"
         if vae.latent_channels != self.latent_channels:
             return f"has {vae.latent_channels} latent channels and this {self.title} model has {self.latent_channels}"
         if type(vae) is not type(self.vae):

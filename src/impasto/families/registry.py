@@ -5,12 +5,14 @@ from pathlib import Path
 
 from impasto.families.base import Architecture, Family
 from impasto.families.common.lora_names import LoraLayer, other_model
+from impasto.families.flux.chroma import CHROMA
 from impasto.families.flux.flux1 import FLUX1
 from impasto.families.flux.flux2 import FLUX2
 from impasto.families.krea2 import KREA2
 from impasto.families.qwen_image import QWEN_IMAGE
 from impasto.families.qwen_image21 import QWEN_IMAGE_21
 from impasto.families.sd.family import StableDiffusionFamily
+from impasto.families.sd3 import SD3
 from impasto.families.training import Training
 from impasto.families.z_image import Z_IMAGE
 
@@ -22,6 +24,8 @@ FAMILIES: list[Family] = [
     QWEN_IMAGE_21,
     KREA2,
     QWEN_IMAGE,
+    CHROMA,
+    SD3,
 ]
 
 

@@ -198,6 +198,11 @@ class Builder:
         assert 0 <= first < first + count <= x.tokens, (x, first, count)
         return self._emit(ops.CopyTokens(out=Value(x.name, (x.images, count, x.channels)), x=x, first=first))
 
+    def token(self, x: Value, index: int) -> Value:
+        """[images, channels]: one of each image's tokens, as a vector that can modulate."""
+        assert 0 <= index < x.tokens, (x, index)
+        return self._emit(ops.CopyTokens(out=Value(x.name, (x.images, x.channels)), x=x, first=index))
+
     def upsample(self, x: Value, height: int, width: int) -> Value:
         assert ((height + 1) // 2, (width + 1) // 2) == x.shape[1:3], (x, height, width)
         if (height, width) == x.shape[1:3]:  # one pixel; a kernel would be asked to enlarge it in place

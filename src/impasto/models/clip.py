@@ -12,11 +12,11 @@ TOKEN_TABLE = "embeddings.token_embedding.weight"
 POSITION_TABLE = "embeddings.position_embedding.weight"
 
 
-def clip(config: ClipConfig, chunks: int, layers: int, *, normed: bool) -> Graph:
+def clip(config: ClipConfig, chunks: int, layers: int, *, normed: bool, pooled: bool = False) -> Graph:
     """embeddings [chunks, 77, width], the sum of both tables' rows -> hidden, the state after `layers` layers.
 
     If the config has a projection there is also `projected`, for every token; the pooled prompt is its row at the
-    first end-of-text token. It always comes from the last layer.
+    first end-of-text token. It always comes from the last layer. With `pooled`, a CLIP with no projection has it too.
     """
     g = Builder()
     states = [g.input("embeddings", chunks, CHUNK_LENGTH, config.width)]
@@ -26,6 +26,8 @@ def clip(config: ClipConfig, chunks: int, layers: int, *, normed: bool) -> Graph
     if config.projection_width:
         last = g.layer_norm("final_layer_norm", states[-1], config.eps)
         outputs["projected"] = g.linear("text_projection", last, config.projection_width, bias=False)
+    elif pooled:
+        outputs["projected"] = g.layer_norm("final_layer_norm", states[-1], config.eps)
     return g.graph(**outputs)
 
 

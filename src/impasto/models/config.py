@@ -1,6 +1,6 @@
 """The sizes of the UNet families' networks and of the add-ons. Nothing here depends on a checkpoint's values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 INPAINTING_CHANNELS = 9
@@ -45,6 +45,7 @@ class VaeConfig:
     # From a folder's config, if that states a shift. See `LatentFormat.with_vae`.
     scaling: float = 0
     shift: float = 0
+    origin: str = field(default="", compare=False)  # whose it is, where that is known and shapes do not show it
     pixel_channels: int = 3  # 4 with alpha
 
     @property
@@ -107,7 +108,8 @@ def _levels(channels: tuple[int, ...], heads: tuple[int, ...], depths: tuple[int
     return tuple(Level(c, h, (d,) * 2, (d,) * 3) for c, h, d in zip(channels, heads, depths, strict=True))
 
 
-FLUX1_VAE = VaeConfig(latent_channels=16, quant_convs=False)
+FLUX1_VAE = VaeConfig(latent_channels=16, quant_convs=False, origin="FLUX.1")
+SD3_VAE = VaeConfig(latent_channels=16, quant_convs=False, origin="SD 3")
 FLUX2_VAE = VaeConfig(latent_channels=32, statistics_eps=1e-4)
 
 CLIP_L = ClipConfig(768, 12, 3072, 12, "quick_gelu", pad_token=49407)

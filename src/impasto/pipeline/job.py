@@ -12,7 +12,7 @@ from PIL import Image
 
 from impasto.backends.base import Array
 from impasto.errors import NumericError
-from impasto.families.base import text_role
+from impasto.families.base import DENOISER, text_role
 from impasto.families.text import Encoding
 from impasto.pipeline.denoiser import Prompts, Schedule
 from impasto.pipeline.devices import wide_range
@@ -101,8 +101,12 @@ class Job:
 
     def _schedule(self, model: Model, encodings: _Encoded, side: Side, index: int) -> Schedule:
         size, guidance = self._passes[index].size, self._settings.embedded_scale
+        architecture, tensors = model.architecture, self._runner.executor.tensors[DENOISER]
         conditionings = {
-            entry: model.architecture.conditioning(encodings[side][entry], size, guidance, negative=side.negative)
+            entry: {
+                **architecture.conditioning(encodings[side][entry], size, guidance, negative=side.negative),
+                **architecture.table_inputs(tensors, encodings[side][entry], size),
+            }
             for entry in set(side.schedule[index])
         }
         return [conditionings[entry] for entry in side.schedule[index]]

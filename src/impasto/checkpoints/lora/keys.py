@@ -26,7 +26,7 @@ _ROLES = {"A": "down", "B": "up", "w_norm": "diff", "b_norm": "diff_b", "magnitu
 _PREFIX = re.compile(
     r"""
     (?: base_model_model_ )?
-    (?: (?P<second> lora_te[23]_ | text_encoder_2_ | text_encoders_ (?: clip_g | t5xxl ) _transformer_
+    (?: (?P<second> lora_te[23]_ | text_encoder_[23]_ | text_encoders_ (?: clip_g | t5xxl ) _transformer_
                   | (?= encoder_block_ ) )
       | (?P<first> lora_te1?_ | text_encoder_ | text_encoders_ (?: clip_[lh] | qwen(?:3|3vl|25)_[478]b ) _transformer_
                  | (?= text_model_ | encoder_ ) )

@@ -71,7 +71,9 @@ def _known_layers(lora: Lora, checkpoint: Checkpoint) -> Iterator[tuple[Layer, s
     """The layers that the model has, each with its network's role and its modules there. Preferred names come first."""
     for role, folder in checkpoint.architecture.folder_names.items():
         network = UNET if role == DENOISER else folder
-        if role == VAE or not (layers := [layer for layer in lora.layers if layer.network == network]):
+        # T5 is the first, second or third encoder, by family. No other network has its layers' names.
+        layers = [layer for layer in lora.layers if layer.network == network or layer.name.startswith("encoder_block_")]
+        if role == VAE or not layers:
             continue
         modules = checkpoint.architecture.lora_modules(role, tuple(checkpoint.tensors[role]))
         ranks = {name: rank for rank, name in enumerate(modules)}

@@ -113,6 +113,24 @@ class ClipPooler(TextEncoder):
         return Encoding(np.zeros((0, self.config.width), np.float32), np.zeros(self.config.width, np.float32))
 
 
+@dataclass(frozen=True)
+class ClipStates(ClipPooler):
+    """CLIP as SD 3 uses it: the prompt as typed, its penultimate states, and its pooled output."""
+
+    def graph(self, length: int) -> Graph:
+        return clip(self.config, 1, self.config.layers - 1, normed=False, pooled=True)
+
+    def inputs(self, tensors: Tensors, piece: Tokens, length: int) -> Mapping[str, Floats]:
+        return super().inputs(tensors, piece._replace(pad=self.config.pad_token), length)
+
+    def encoding(self, outputs: Mapping[str, Floats], piece: Tokens) -> Encoding:
+        return Encoding(outputs["hidden"][0].copy(), outputs["projected"][0, piece.ids.index(EOS)].copy())
+
+    def zeros(self, rows: int) -> Encoding:
+        pooled = np.zeros(self.config.projection_width or self.config.width, np.float32)
+        return Encoding(np.zeros((CHUNK_LENGTH, self.config.width), np.float32), pooled)
+
+
 def clip_config(settings: JsonConfig, tokenizer: list[JsonConfig], standard: ClipConfig) -> ClipConfig:
     """`tokenizer` holds the files that may name the padding token; `standard` is the family's own encoder."""
     settings.require({"model_type": "clip_text_model", "max_position_embeddings": CHUNK_LENGTH})

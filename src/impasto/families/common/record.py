@@ -126,6 +126,11 @@ def record_metadata(
     return metadata_of(sections)
 
 
+def clip_section(*, second: bool) -> str:
+    """Where a transformer's CLIP is recorded. A second one is CLIP-G, as in SDXL."""
+    return "text_encoder_1" if second else "clip"
+
+
 def section_of(section: str, source: object) -> dict[str, Any]:
     return {name: value for name in _FIELDS[section] if (value := getattr(source, name)) is not None}
 

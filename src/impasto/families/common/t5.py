@@ -28,6 +28,7 @@ from impasto.models.t5 import BIAS_TABLE, TOKEN_TABLE, T5Config, position_bias, 
 from impasto.tensors.stored import Floats, Tensors
 from impasto.text.vocabulary import T5_VOCABULARY, Tokens, Vocabulary
 
+_SHORTEST = 64  # lengths double from here, so that a new prompt seldom needs a new plan
 _TIED_TABLE = "encoder.embed_tokens.weight"
 _UNUSED = r"(decoder|dec|lm_head|output)\..+|encoder\.embed_tokens\.weight|spiece_model|logit_scale"
 _GGUF_ENDS = {"token_embd": "shared", "enc.output_norm": "encoder.final_layer_norm"}
@@ -43,32 +44,41 @@ _GGUF_LAYERS = {
 
 @dataclass(frozen=True)
 class T5Encoder(TextEncoder):
-    """Every prompt is padded to `tokens` rows, and the padding is attended to, as FLUX.1 was trained."""
+    """Every prompt is padded to `tokens` rows, and the padding is attended to, as FLUX.1 was trained.
+
+    If it is `masked`, as for Chroma, padding is passed over, and the encoding keeps only its first row.
+    """
 
     config: T5Config
     tokens: int = 512
+    masked: bool = False
 
     vocabulary = "t5"
 
     def tokenize(self, text: str, vocabulary: Vocabulary = T5_VOCABULARY) -> TokenizedPrompt:
         tokens, notes = vocabulary.tokens(text, self.tokens)
-        return TokenizedPrompt({self.vocabulary: (tokens,)}, self.tokens, notes)
+        return TokenizedPrompt({self.vocabulary: (tokens,)}, self._rows(tokens), notes)
 
     def length(self, rows: int) -> int:
-        return self.tokens
+        return min(max(_SHORTEST, 1 << (rows - 1).bit_length()), self.tokens) if self.masked else self.tokens
 
     def graph(self, length: int) -> Graph:
         return t5(self.config, length)
 
     def inputs(self, tensors: Tensors, piece: Tokens, length: int) -> Mapping[str, Floats]:
         bias = position_bias(self.config, tensors[BIAS_TABLE].exact().read().astype(np.float32), length)
+        if self.masked:
+            bias[..., len(piece.ids) :] = -np.inf
         return {"embeddings": embedded(tensors[TOKEN_TABLE], piece, length), "position_bias": bias}
 
     def encoding(self, outputs: Mapping[str, Floats], piece: Tokens) -> Encoding:
-        return Encoding(outputs["hidden"][0].copy(), np.empty(0, np.float32))
+        return Encoding(outputs["hidden"][0, : self._rows(piece)].copy(), np.empty(0, np.float32))
 
     def zeros(self, rows: int) -> Encoding:
         return Encoding(np.zeros((rows, self.config.width), np.float32), np.empty(0, np.float32))
+
+    def _rows(self, tokens: Tokens) -> int:
+        return min(len(tokens.ids) + 1, self.tokens) if self.masked else self.tokens
 
 
 def t5_config(settings: JsonConfig) -> T5Config:

@@ -80,6 +80,7 @@ class Transformer(Architecture, Generic[ConfigT]):
     markers: ClassVar[tuple[str, ...]] = ()  # tensors that mean something by being there, and are not read
     patch: ClassVar[int] = PATCH  # the side of a token, in latent cells
     channels_first: ClassVar[bool] = True  # whether a token holds (channel, dy, dx), or else (dy, dx, channel)
+    predicts_channels_last: ClassVar[bool] = False  # whether a predicted token has the second order in any case
 
     # Reading.
 
@@ -95,6 +96,14 @@ class Transformer(Architecture, Generic[ConfigT]):
 
     @abstractmethod
     def wanted_vae(self) -> Wanted[Network[VaeConfig]]: ...
+
+    def shapes(self) -> Shapes:
+        """Those of all the denoiser's tensors, with any that only the host or only some jobs read."""
+        return shapes_of(self.denoiser(DenoiserShape(1, PATCH, PATCH, 1)))
+
+    def stored_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape that files give a tensor which `shapes` lists as a matrix."""
+        return shape
 
     def possible_variants(self) -> Sequence[str]:
         """The variants that the tensors allow. The first is assumed where nothing tells."""
@@ -167,7 +176,7 @@ class Transformer(Architecture, Generic[ConfigT]):
 
     def unpack(self, prediction: Array, height: int, width: int) -> Array:
         (rows, tokens, _), patch = prediction.shape, self.patch
-        if self.channels_first:
+        if self.channels_first and not self.predicts_channels_last:
             prediction = prediction.reshape(rows, tokens, -1, patch * patch).swapaxes(2, 3)
         patches = prediction.reshape(rows, height // patch, width // patch, patch, patch, -1)
         return patches.swapaxes(2, 3).reshape(rows, height, width, -1)
@@ -264,6 +273,7 @@ class Transformer(Architecture, Generic[ConfigT]):
         for name, stack in stacks_of(tensors, self.own_layers).items():
             parts = [tensors[each] for each in stack]
             key, shape = self.own_key(name), (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+            shape = self.stored_shape(stack[0], shape)
             if shape[1:] == (1,):  # the graph holds a learned token as a column
                 key, shape = key.removesuffix(".weight"), (1, shape[0]) if key.endswith(".weight") else shape[:1]
             yield kept_entry(prefix + key, shape, parts, spared=not key.startswith(self.quantised_stacks))

@@ -45,7 +45,12 @@ class TransformerFamily(Family):
         self._usual = next(iter(models.values()))
         self._layers = {**self._usual.own_layers, **self._usual.diffusers_layers}
         self._telling = [
-            [f"{module}.weight" for module, stack in {layer: (layer,), **self._layers}.items() if layer in stack]
+            [
+                module + parameter
+                for module, stack in {layer: (layer,), **self._layers}.items()
+                if layer in stack
+                for parameter in (".weight", "")
+            ]
             for layer in self._usual.telling_layers
         ]
 
@@ -126,6 +131,9 @@ class TransformerFamily(Family):
         for name in (name for name, shape in shapes.items() if shape[1:] == (1,) and name in layers):  # learned tokens
             if layers[name].size == shapes[name][0]:
                 layers[name] = replace(layers[name], shape=shapes[name], strides=())
+        for name, tensor in layers.items():
+            if tensor.shape == architecture.stored_shape(name, shapes[name]) != shapes[name] and tensor.is_contiguous:
+                layers[name] = replace(tensor, shape=shapes[name], strides=())
         return checked("transformer", shapes, layers)
 
 

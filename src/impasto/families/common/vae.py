@@ -9,6 +9,7 @@ from impasto.families.common.key_names import Named, under, with_modules
 from impasto.families.common.outline import Outline
 from impasto.families.common.qwen_vae import QWEN_VAE_CLASSES, is_qwen_vae, read_qwen_vae
 from impasto.families.common.record import read_record
+from impasto.families.common.twin_vaes import with_origin
 from impasto.families.common.validate import (
     MAX_BLOCKS,
     MAX_LEVELS,
@@ -53,7 +54,8 @@ def read_vae_file(file: TensorFile) -> Network[VaeConfig] | None:
         if is_qwen_vae(tensors):
             return read_qwen_vae(tensors)
         tensors, record = vae_names(tensors), read_record(file)
-        return checked_vae(record.correct("latents", record.correct("vae", infer_vae(tensors))), tensors)
+        config = record.correct("latents", record.correct("vae", infer_vae(tensors)))
+        return checked_vae(with_origin(config, file), tensors)
 
 
 def read_vae_folder(folder: Path) -> Network[VaeConfig]:
@@ -61,7 +63,7 @@ def read_vae_folder(folder: Path) -> Network[VaeConfig]:
     with naming(folder):
         if settings.get("_class_name") in QWEN_VAE_CLASSES:
             return read_qwen_vae(folder_tensors(folder), settings)
-        return checked_vae(vae_config(settings), vae_names(folder_tensors(folder)))
+        return checked_vae(with_origin(vae_config(settings)), vae_names(folder_tensors(folder)))
 
 
 def vae_config(settings: JsonConfig) -> VaeConfig:

@@ -10,11 +10,13 @@ from impasto.families.common.clip import checked_lone_clip, clip_config, clip_na
 from impasto.families.common.folders import folder_tensors
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named
+from impasto.families.common.outline import Outline
 from impasto.families.common.qwen import checked_qwen, qwen_config, qwen_names
-from impasto.families.common.record import read_record
+from impasto.families.common.record import clip_section, read_record
 from impasto.families.common.t5 import checked_t5, t5_config, t5_names
 from impasto.families.common.text_encoders import MODEL_TYPES, EncoderKind, find_text_encoders, stated_width
 from impasto.families.common.tokens import read_vocabulary
+from impasto.families.common.twin_vaes import TWINS
 from impasto.families.common.vae import read_vae_file, read_vae_folder
 from impasto.families.common.validate import Network
 from impasto.families.parts import Wanted
@@ -97,26 +99,32 @@ def wanted_t5(width: int, subfolder: str) -> Wanted[FoundText[T5Config]]:
 
 
 def wanted_clip(
-    standard: ClipConfig, width: int | None, subfolder: str, *, penultimate: bool = False
+    standard: ClipConfig, width: int | None, subfolder: str, *, penultimate: bool = False, projected: bool = False
 ) -> Wanted[Network[ClipConfig]]:
-    """A CLIP in the place of the published one, `standard`. With no `width`, its kind decides whether it fits."""
+    """A CLIP in the place of the published one, `standard`. With no `width`, its kind decides whether it fits.
+
+    With `projected`, a CLIP-L keeps the projection that a folder has, or that `convert` took over from one.
+    """
     name, usual_names, published = _CLIPS[standard]
+
+    def checked(config: ClipConfig, tensors: Named, *, trusted: bool) -> Network[ClipConfig]:
+        if projected and trusted and "text_projection.weight" in tensors:
+            config = replace(config, projection_width=Outline("text encoder", tensors).outputs("text_projection"))
+        return checked_lone_clip(config, tensors, penultimate=penultimate)
 
     def from_file(file: TensorFile) -> Network[ClipConfig] | None:
         for kind, config, tensors in find_text_encoders(file.tensors):
             if isinstance(config, ClipConfig) and (config.width == width if width else kind == name):
                 projection = config.projection_width if standard.projection_width else 0
                 own = replace(config, activation=standard.activation, pad_token=standard.pad_token)
-                own = read_record(file).correct("clip", own)
-                return checked_lone_clip(replace(own, projection_width=projection), tensors, penultimate=penultimate)
+                own = (record := read_record(file)).correct(clip_section(second=standard is OPENCLIP_G), own)
+                return checked(replace(own, projection_width=projection), tensors, trusted=bool(record.sections))
         return None
 
     def from_folder(folder: Path) -> Network[ClipConfig] | None:
         if not _settings(folder, "clip_text_model", width or standard.width):
             return None
-        return checked_lone_clip(
-            folder_clip_config(folder, standard), clip_names(folder_tensors(folder)), penultimate=penultimate
-        )
+        return checked(folder_clip_config(folder, standard), clip_names(folder_tensors(folder)), trusted=True)
 
     return Wanted("text encoder", name, published, subfolder, from_file, from_folder, usual_names)
 
@@ -136,7 +144,9 @@ def wanted_vae(usual: VaeConfig, name: str, published: str, usual_names: str) ->
         same_design = any(key.endswith(".gamma") and "decoder." in key for key in file.tensors) == is_qwen
         return read_vae_file(file) if first and same_design and first.shape[1:2] == (usual.latent_channels,) else None
 
-    others = "(?<![a-z])wan" if is_qwen else "sd3|stablediffusion3"
+    others = "(?<![a-z])wan" if is_qwen else "$^"
+    if usual.origin:  # shapes do not tell the twins apart, so only a file whose name does is borrowed
+        others = f"^(?!.*({TWINS[usual.origin].names}))"
     return Wanted("VAE", name, published, "vae", from_file, read_vae_folder, usual_names, others)
 
 

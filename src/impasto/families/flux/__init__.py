@@ -1,1 +1,1 @@
-"""FLUX.1 and FLUX.2, which share one design of transformer."""
+"""FLUX.1 and the transformers that descend from it."""

@@ -65,6 +65,7 @@ def diffusers_layers(
 
 class Flux(Transformer[FluxConfig]):
     usual: ClassVar[FluxConfig]
+    time_layer: ClassVar[str] = "time_in.in_layer"  # the first that sees the timestep
     own_layers = _OWN_LAYERS
     gguf_name, quantised_stacks = "flux", ("double_blocks.", "single_blocks.")
     network = flux
@@ -83,7 +84,7 @@ class Flux(Transformer[FluxConfig]):
             out_channels=outline.outputs("final_layer.linear"),
             context_width=outline.inputs("txt_in"),
             pooled_width=outline.inputs("vector_in.in_layer") if cls.usual.pooled_width else 0,
-            time_width=outline.inputs("time_in.in_layer"),
+            time_width=outline.inputs(cls.time_layer),
             embeds_guidance=outline.has("guidance_in.in_layer"),
             second_design=cls.usual.second_design,
             rotary=read_rotary(cls.usual.rotary, head_size, settings, "axes_dims_rope"),
