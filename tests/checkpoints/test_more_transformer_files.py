@@ -1,5 +1,6 @@
 """The published files of Chroma, SD 3.5, FLUX 3 klein and Anima, by their headers, and the refused families."""
 
+import re
 from inspect import signature
 
 import diffusers
@@ -11,16 +12,22 @@ from support.layouts import layout_file
 from impasto import ModelError
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.cli.main import main
+from impasto.families.base import DenoiserShape
 from impasto.families.registry import published
+from impasto.graph.passes.hoist import hoist
+from impasto.graph.values import Rate
 
 _SD35_PARTS = {"clip-l-comfy": "clip_l", "diffusers-clip-g": "clip_g", "t5xxl-fp8-scaled": "t5xxl"}
 _PARTS = {
     "chroma": {"t5xxl": "t5xxl", "vae-flux1": "ae"},
     "sd35-large": _SD35_PARTS | {"vae-flux1": "sd3_vae"},
     "sd35-medium": _SD35_PARTS,
+    "flux3-klein": {"qwen3-vl-4b": "qwen3vl_4b", "qwen3-4b": "qwen_3_4b", "vae-flux2": "flux2-vae"},
+    "anima": {"qwen3-0.6b": "qwen_3_06b_base", "vae-qwen-image": "qwen_image_vae"},
 }
 _LAYOUTS = {"chroma": "chroma", "sd35-large": "sd35-large", "diffusers-sd35-large": "sd35-large"}
-_LAYOUTS |= {"sd35-medium": "sd35-medium"}
+_LAYOUTS |= {"sd35-medium": "sd35-medium", "anima": "anima", "diffusers-flux3-klein": "flux3-klein"}
+_LAYOUTS |= {f"flux3-klein{kind}": "flux3-klein" for kind in ("", "-int8-convrot", "-nvfp4")}
 
 
 def installed(layout, parts, models):
@@ -87,3 +94,13 @@ def test_inspect_names_a_family_that_is_not_supported(kind, family, tmp_path, ca
     main(["inspect", str(write_layout(tmp_path / "model.safetensors", layout))])
     said = " ".join("".join(capsys.readouterr()).split())
     assert family in said and "not supported" in said and "damaged" not in said
+
+
+@pytest.mark.parametrize(
+    ("name", "once"), [("flux3-klein", r"txt_in|cond_in|early\."), ("anima", r"llm_adapter|cross_attn.[kv]")]
+)
+def test_what_does_not_depend_on_the_step_is_done_once(name, once):
+    architecture, _ = published()[name][0].as_variant("base")
+    graphs = hoist(architecture.denoiser(DenoiserShape(1, 8, 8, 80, paired=True, references=(4,))))
+    slow, fast = ({w.names[0] for w in graphs[rate].weights} for rate in (Rate.PROMPT, Rate.STEP))
+    assert slow and not [each for each in fast if re.search(once, each) and not each.startswith("early.image.")]

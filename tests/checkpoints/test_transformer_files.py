@@ -237,7 +237,7 @@ def test_converting_gives_the_names_and_shapes_of_the_makers_files(source, own, 
     assert {entry.key: entry.shape for entry in entries} == {key: shape for key, (_, shape) in read_layout(own).items()}
 
 
-@pytest.mark.parametrize("layout", ["flux3-klein", "diffusers-flux3-klein", "controlnet-flux1-instantx-union"])
+@pytest.mark.parametrize("layout", ["controlnet-flux1-instantx-union"])
 def test_relatives_are_refused(layout, tmp_path):
     with pytest.raises(ModelError, match=r"not supported|does not recognise"):
         open_checkpoint(layout_file(layout, tmp_path), need_vae=False, need_text=False)

@@ -120,7 +120,7 @@ def test_inspect_describes_models_and_their_parts(impasto):
     designs = {
         "gguf-llamacpp-t5xxl-q8_0": "T5, 24 layers of width 4096",
         "qwen3-4b": "Qwen3, 36 layers of width 2560",
-        "vae-flux1": "16 latent channels, with the shapes for Z-Image, FLUX.1",
+        "vae-flux1": "16 latent channels, with the shapes for Z-Image, FLUX.1, Chroma",
     }
     for layout, design in designs.items():
         assert impasto.json("inspect", layout_file(layout, "vae" if "vae" in layout else "clip"))["design"] == design

@@ -24,13 +24,14 @@ from support.transformers import save
 from impasto import RequestError
 from impasto.cli.main import main
 
-GUIDED = ("chroma", "sd35")
-FAMILIES = GUIDED
+GUIDED = ("chroma", "sd35", "anima", "flux3-base")
+FAMILIES = ("chroma", "sd35", "anima", "flux3", pytest.param("flux3-base", marks=pytest.mark.full))
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
 
 def guidance(name):
-    return {"cfg_scale": 2, "negative_prompt": "blurry"} if name in GUIDED else {}
+    """Anima's negative is empty, since it then has no tokens at all."""
+    return {"cfg_scale": 2, "negative_prompt": "blurry" * (name != "anima")} if name in GUIDED else {}
 
 
 def draw(pipe, name, prompt=PROMPT, **settings):
@@ -47,6 +48,14 @@ def plain(name):
 def test_text_to_image(name):
     with load(small_folder(name), "cpu") as pipe:
         assert_same_picture(draw(pipe, name), plain(name))
+
+
+@pytest.mark.parametrize("name", ["flux3-base", pytest.param("flux3", marks=pytest.mark.full)])
+def test_flux3_edits_from_several_pictures_at_the_first_ones_size(name):
+    pictures, size = [blots(85, 70), blots(64, 96, seed=2)], {"width": None, "height": None}
+    with load(small_folder(name), "cpu") as pipe:
+        got = draw(pipe, name, reference=pictures, **size)
+    assert_same_picture(got, by_diffusers(name, image=pictures, **size, **guidance(name)))
 
 
 @pytest.mark.full

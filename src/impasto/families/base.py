@@ -189,6 +189,10 @@ class Architecture(ABC):
     def timestep_inputs(self, timesteps: Sequence[float]) -> Mapping[str, Floats]:
         """Each input that changes with the timestep, with a row for each of these."""
 
+    def target_inputs(self, targets: Sequence[float]) -> Mapping[str, Floats]:
+        """As `timestep_inputs`, for a denoiser that is also told the timestep at which each call's step ends."""
+        return {}
+
     @abstractmethod
     def noise_levels(self, training: Training, size: tuple[int, int], steps: int) -> NoiseLevels:
         """The levels for a schedule of this many steps. `size` is the width and height in pixels."""

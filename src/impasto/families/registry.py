@@ -3,11 +3,13 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from impasto.families.anima import ANIMA
 from impasto.families.base import Architecture, Family
 from impasto.families.common.lora_names import LoraLayer, other_model
 from impasto.families.flux.chroma import CHROMA
 from impasto.families.flux.flux1 import FLUX1
 from impasto.families.flux.flux2 import FLUX2
+from impasto.families.flux.flux3 import FLUX3
 from impasto.families.krea2 import KREA2
 from impasto.families.qwen_image import QWEN_IMAGE
 from impasto.families.qwen_image21 import QWEN_IMAGE_21
@@ -24,7 +26,9 @@ FAMILIES: list[Family] = [
     QWEN_IMAGE_21,
     KREA2,
     QWEN_IMAGE,
+    FLUX3,
     CHROMA,
+    ANIMA,
     SD3,
 ]
 

@@ -28,6 +28,7 @@ class QwenConfig:
     vision: bool = False  # whether these are the text layers of Qwen-VL, whose weights differ from the plain model's
 
 
+QWEN3_06B = QwenConfig(1024, 16, 8, 128, 3072, 28)
 QWEN3_4B = QwenConfig(2560, 32, 8, 128, 9728, 36)
 QWEN3_8B = QwenConfig(4096, 32, 8, 128, 12288, 36)
 QWEN3_VL_4B = replace(QWEN3_4B, theta=5e6, vision=True)

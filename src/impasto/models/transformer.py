@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ REFERENCE_TOKENS, REFERENCE_ROTATIONS = "reference_tokens", "reference_rotations
 PATCH = 2  # a token is this many latent cells square
 TIME_WIDTH = 256
 
-Positions = NDArray[np.integer]  # [tokens, axes]
+Positions = NDArray[Any]  # [tokens, axes]; whole numbers in most families
 
 
 @dataclass(frozen=True)

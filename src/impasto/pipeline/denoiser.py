@@ -39,6 +39,7 @@ class Evaluation(NamedTuple):
 
     step: int
     timestep: float
+    target: float = 0.0  # the timestep at which the step ends
 
 
 class Steering:
@@ -73,7 +74,10 @@ class Denoiser:
     ) -> None:
         self.backend, self.stage, self.bound, self.evaluations = backend, stage, bound, evaluations
         self._prompts, self._prediction, self._made = prompts, prediction, 0
-        self._timesteps = stage.architecture.timestep_inputs([each.timestep for each in evaluations])
+        self._timesteps = {
+            **stage.architecture.timestep_inputs([each.timestep for each in evaluations]),
+            **stage.architecture.target_inputs([each.target for each in evaluations]),
+        }
         self._runners: list[tuple[int, PartRunner]] = []
         self.calls = [self.runner(stage.network, call) for call in range(len(stage.calls))]
         self._steerings = [steer(self) for steer in steers]

@@ -54,7 +54,8 @@ class SamplingPass:
         self._axis = levels.axis
         self._sigmas = schedule(self._scheduler, levels, length, discard_penultimate=discard)[-self.steps - 1 :]
         planned = evaluations(self._sampler, self._sigmas, self._axis)
-        calls = self._evaluations = [Evaluation(step, levels.timestep(sigma)) for step, sigma in planned]
+        ends = [levels.timestep(sigma) if sigma else 0.0 for sigma in self._sigmas[1:]]
+        calls = self._evaluations = [Evaluation(step, levels.timestep(sigma), ends[step]) for step, sigma in planned]
 
         self.models, self.notes, self._switch = [model], list[str](), len(calls)
         if settings.refiner and index == len(settings.sizes) - 1:

@@ -28,7 +28,7 @@ _PREFIX = re.compile(
     (?: base_model_model_ )?
     (?: (?P<second> lora_te[23]_ | text_encoder_[23]_ | text_encoders_ (?: clip_g | t5xxl ) _transformer_
                   | (?= encoder_block_ ) )
-      | (?P<first> lora_te1?_ | text_encoder_ | text_encoders_ (?: clip_[lh] | qwen(?:3|3vl|25)_[478]b ) _transformer_
+      | (?P<first> lora_te1?_ | text_encoder_ | text_encoders_ (?: clip_[lh] | qwen[0-9vl]+_[0-9]+b ) _transformer_
                  | (?= text_model_ | encoder_ ) )
       | (?: lora_unet_ | lycoris_ | unet_ | (?: model_ )? diffusion_model_ | (?: lora_ )? transformer_ (?! blocks_ ) )*
     )

@@ -12,7 +12,7 @@ from impasto.families.common.record import clip_section, section_of
 from impasto.families.common.t5 import T5Encoder
 from impasto.families.text import TextEncoder
 from impasto.models.config import VaeConfig
-from impasto.models.qwen import QWEN3_8B
+from impasto.models.qwen import QWEN3_06B, QWEN3_8B
 from impasto.models.qwen_vae import QwenVaeConfig
 from impasto.tensors.files.writing import TensorEntry, kept_entry
 from impasto.tensors.stored import Tensors
@@ -55,7 +55,7 @@ def _place(encoder: TextEncoder, index: int, *, gguf: bool) -> str:
     """ComfyUI's path. Only stable-diffusion.cpp takes encoders from a GGUF file, and it has its own for Qwen3."""
     if not isinstance(encoder, QwenEncoder):
         return "t5xxl.transformer" if isinstance(encoder, T5Encoder) else f"clip_{'lg'[index]}.transformer.text_model"
-    size = 8 if encoder.config.width == QWEN3_8B.width else 4
+    size = {QWEN3_06B.width: "06", QWEN3_8B.width: "8"}.get(encoder.config.width, "4")
     name = f"qwen3{'vl' * encoder.config.vision}_{size}b" if encoder.config.head_norms else "qwen25_7b"
     return "llm.model" if gguf else f"{name}.transformer.model"
 

@@ -70,6 +70,7 @@ class Transformer(Architecture, Generic[ConfigT]):
     usual_tokens = (1, 512, 512)
     variants: ClassVar[Mapping[str, ModelVariant]]
     diffusers_class: ClassVar[str]
+    more_folders: ClassVar[Mapping[str, str]] = {}  # where diffusers keeps parts of the denoiser, with their prefixes
     own_layers: ClassVar[LayerMap]  # under the names of the model's own code, which ComfyUI keeps
     diffusers_layers: ClassVar[LayerMap]
     lora_layers: ClassVar[LayerMap] = {}  # under names that only LoRA files have
@@ -148,10 +149,6 @@ class Transformer(Architecture, Generic[ConfigT]):
         tokens = (shape.height // self.patch) * (shape.width // self.patch)
         options = {"paired": shape.paired, "f16": shape.f16, "rewrites": rewrites}
         return type(self).network(self.config, shape.images, tokens, shape.tokens, **options)
-
-    def shapes(self) -> Shapes:
-        """Those of all the denoiser's tensors, with any that only the host or only some jobs read."""
-        return shapes_of(self.denoiser(DenoiserShape(1, PATCH, PATCH, 1)))
 
     # Tokens.
 

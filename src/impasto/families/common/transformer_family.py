@@ -64,14 +64,17 @@ class TransformerFamily(Family):
 
     def claims_folder(self, folder: Path) -> bool:
         settings = JsonConfig(_denoiser_folder(folder) / "config.json", optional=True)
-        return bool(settings.get("_class_name") == self._usual.diffusers_class)
+        has_rest = all((folder / name).is_dir() for name in self._usual.more_folders)
+        return has_rest and bool(settings.get("_class_name") == self._usual.diffusers_class)
 
     def read_folder(self, folder: Path, reading: Reading) -> ModelParts:
         own = _denoiser_folder(folder)
-        return self._read("diffusers folder", folder, folder_tensors(own), JsonConfig(own / "config.json"), reading)
+        prefixes = {own: "", **{folder / name: prefix for name, prefix in self._usual.more_folders.items()}}
+        tensors = {prefix + key: t for each, prefix in prefixes.items() for key, t in folder_tensors(each).items()}
+        return self._read("diffusers folder", folder, tensors, JsonConfig(own / "config.json"), reading)
 
     def network_folders(self, folder: Path) -> Sequence[str]:
-        return list(self._usual.folder_names.values())[::-1]
+        return [*self._usual.folder_names.values(), *self._usual.more_folders][::-1]
 
     def lora_origin(self, layers: Sequence[LoraLayer]) -> str | None:
         """The published model that has nearly all of the LoRA's layers, in their sizes."""

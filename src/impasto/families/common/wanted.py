@@ -40,6 +40,7 @@ _QWENS: dict[EncoderKind, dict[int, tuple[str, str]]] = {
     "Qwen3": {
         2560: ("4B", "qwen_3_4b.safetensors in Comfy-Org/z_image_turbo"),
         4096: ("8B", "qwen_3_8b.safetensors in Comfy-Org/flux2-klein-9B"),
+        1024: ("0.6B", "qwen_3_06b_base.safetensors in circlestone-labs/Anima"),
     },
     "Qwen3-VL": {
         2560: ("4B", "qwen3vl_4b_bf16.safetensors in Comfy-Org/Krea-2"),

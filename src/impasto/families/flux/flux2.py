@@ -38,25 +38,54 @@ _KLEIN_4B = FluxConfig(3072, 9216, 5, 20, 128, 128, 7680, 0, 256, False, True, R
 _KLEIN_9B = replace(_KLEIN_4B, width=4096, hidden_width=12288, double_blocks=8, single_blocks=24, context_width=12288)
 _NAMES = {_KLEIN_4B: "flux2-klein-4b", _KLEIN_9B: "flux2-klein-9b"}
 _STATES = (9, 18, 27)
-_MOST_REFERENCES = 10
+MOST_REFERENCES = 10
 _PEER_SHIFTS = {"ComfyUI": math.exp(2.02)}
 _REFERENCE_SPACING = 10  # between the pictures, along the first axis of the positions
 # Its makers' fit of the best shift's logarithm: a slope and an intercept in tokens, for 10 and for 200 steps.
 _AT_10_STEPS, _AT_200_STEPS, _MOST_FITTED_TOKENS = (8.73809524e-05, 1.89833333), (0.00016927, 0.45666666), 4300
 
 
-class Flux2(Flux):
+class Flux2Pictures(Flux):
+    """FLUX.2's latents and reference pictures, which FLUX 3 keeps."""
+
+    def wanted_vae(self) -> Wanted[Network[VaeConfig]]:
+        return wanted_vae(self.vae, "FLUX.2's", "flux2-vae.safetensors in Comfy-Org/flux2-dev", "(flux2)?v?ae")
+
+    def arrange_noise(self, drawn: Floats) -> Floats:
+        """Its noise is drawn for the tokens' channels, and not the latent's."""
+        images, channels, height, width = drawn.shape
+        return np.asarray(self.unpack(drawn.reshape(images, channels * PATCH**2, -1).swapaxes(1, 2), height, width))
+
+    def latent_format(self, training: Training) -> LatentFormat:
+        return FLUX2_LATENTS
+
+    def as_reference(self, picture: Image.Image) -> Image.Image:
+        """At most a megapixel, with what does not fill a token cropped from both sides."""
+        if (scale := NATIVE_SIZE / math.sqrt(picture.width * picture.height)) < 1:
+            size = (max(int(picture.width * scale), 1), max(int(picture.height * scale), 1))
+            picture = picture.resize(size, Image.Resampling.LANCZOS)
+        if min(picture.size) < self.size_step:
+            raise RequestError(
+                f"A reference picture's sides must have at least {self.size_step} pixels. Use a larger one."
+            )
+        (left, width), (top, height) = (
+            (side % self.size_step // 2, side - side % self.size_step) for side in picture.size
+        )
+        return picture.crop((left, top, left + width, top + height))
+
+
+class Flux2(Flux2Pictures):
     family, title = "flux2", "FLUX.2 klein"
     usual = _KLEIN_4B
     overflows_f16 = (text_role(0),)
     variants: ClassVar = {
         "distilled": ModelVariant(
             4,
-            references=_MOST_REFERENCES,
+            references=MOST_REFERENCES,
             names=rf"^(?!.*{UNDISTILLED})(.*distill|(?!.*base).*klein.?[49]b)",
             peer_shifts=_PEER_SHIFTS,
         ),
-        "base": ModelVariant(50, 4, references=_MOST_REFERENCES, names=f"base|{UNDISTILLED}", peer_shifts=_PEER_SHIFTS),
+        "base": ModelVariant(50, 4, references=MOST_REFERENCES, names=f"base|{UNDISTILLED}", peer_shifts=_PEER_SHIFTS),
     }
     diffusers_class = "Flux2Transformer2DModel"
     diffusers_layers = diffusers_layers(
@@ -86,9 +115,6 @@ class Flux2(Flux):
         vocabulary = found.vocabulary if found else QWEN_VOCABULARY
         return cls(vae, config, (encoder,), vocabulary), [found.network if found else None]
 
-    def wanted_vae(self) -> Wanted[Network[VaeConfig]]:
-        return wanted_vae(self.vae, "FLUX.2's", "flux2-vae.safetensors in Comfy-Org/flux2-dev", "(flux2)?v?ae")
-
     def stated_variant(self, index: JsonConfig) -> str | None:
         return ("distilled" if index.get("is_distilled") else "base") if index.values else None
 
@@ -104,14 +130,6 @@ class Flux2(Flux):
         few, many = (slope * tokens + intercept for slope, intercept in (_AT_10_STEPS, _AT_200_STEPS))
         return many if tokens > _MOST_FITTED_TOKENS else few + (many - few) * (steps - 10) / (200 - 10)
 
-    def arrange_noise(self, drawn: Floats) -> Floats:
-        """Its noise is drawn for the tokens' channels, and not the latent's."""
-        images, channels, height, width = drawn.shape
-        return np.asarray(self.unpack(drawn.reshape(images, channels * PATCH**2, -1).swapaxes(1, 2), height, width))
-
-    def latent_format(self, training: Training) -> LatentFormat:
-        return FLUX2_LATENTS
-
     def tokenize(self, text: str, embeddings: Sequence[Embedding] = ()) -> TokenizedPrompt:
         (encoder,) = self.text_encoders
         assert isinstance(encoder, QwenEncoder)
@@ -124,20 +142,6 @@ class Flux2(Flux):
         grids = enumerate((picture, *references))
         pictures = (grid_positions(_REFERENCE_SPACING * index, *map(range, grid), 0) for index, grid in grids)
         return np.concatenate([grid_positions(0, 0, 0, range(text_tokens)), *pictures])
-
-    def as_reference(self, picture: Image.Image) -> Image.Image:
-        """At most a megapixel, with what does not fill a token cropped from both sides."""
-        if (scale := NATIVE_SIZE / math.sqrt(picture.width * picture.height)) < 1:
-            size = (max(int(picture.width * scale), 1), max(int(picture.height * scale), 1))
-            picture = picture.resize(size, Image.Resampling.LANCZOS)
-        if min(picture.size) < self.size_step:
-            raise RequestError(
-                f"A reference picture's sides must have at least {self.size_step} pixels. Use a larger one."
-            )
-        (left, width), (top, height) = (
-            (side % self.size_step // 2, side - side % self.size_step) for side in picture.size
-        )
-        return picture.crop((left, top, left + width, top + height))
 
 
 FLUX2 = TransformerFamily(
