@@ -134,7 +134,7 @@ class TransformerFamily(Family):
         for name in (name for name, shape in shapes.items() if shape[1:] == (1,) and name in layers):  # learned tokens
             if layers[name].size == shapes[name][0]:
                 layers[name] = replace(layers[name], shape=shapes[name], strides=())
-        for name, tensor in layers.items():
+        for name, tensor in ((name, tensor) for name, tensor in layers.items() if name in shapes):  # not the markers
             if tensor.shape == architecture.stored_shape(name, shapes[name]) != shapes[name] and tensor.is_contiguous:
                 layers[name] = replace(tensor, shape=shapes[name], strides=())
         return checked("transformer", shapes, layers)
