@@ -34,6 +34,7 @@ def texts():
             node.targets[0].id: node.value.value
             for node in tree.body
             if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant)
+            if isinstance(node.targets[0], ast.Name)
         }
         skipped = {node.value for node in nodes if isinstance(node, ast.Expr)}
         skipped |= {part for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values}

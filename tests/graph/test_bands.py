@@ -3,13 +3,13 @@
 import pytest
 from support.bands import banded_error, overlaid, spilled
 from support.cards import InterpretedBackend, imaginary_card
+from support.internals import let_results_overtake_donors
 from support.running import LIMITS
 
 from impasto.backends.cpu.backend import CpuBackend
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.families.sd.architecture import ARCHITECTURES
-from impasto.graph.passes import bands
 from impasto.models.config import UpscalerConfig
 from impasto.pipeline.stages import AuxNetwork, UpscalerStage, VaeStage
 from impasto.runtime.planner import Planner
@@ -40,7 +40,7 @@ def test_cudas_bands_give_the_whole_result():
 
 
 def test_the_comparison_notices_a_result_that_overtakes_its_donor(monkeypatch):
-    monkeypatch.setattr(bands, "_lead", lambda *given: 0)
+    let_results_overtake_donors(monkeypatch)
     assert not all(banded_error(CpuBackend(1), overlaid, seed) < 1e-2 for seed in range(4))
 
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from functools import cache
-from unittest import mock
 
 import numpy as np
 import pytest
 from support.bands import banded_error, overlaid, spilled
+from support.internals import set_constants
 from support.opencl import H100, PHONE, recorded_allocations
 from support.running import LIMITS, random_inputs, random_tensors, relative_error, run_graph
 
@@ -98,13 +98,13 @@ def test_bands_and_streamed_weights_give_the_whole_result(backend, cut):
         assert banded_error(backend, cut, seed, kernel=plain, streamed=lambda op: True) < 2e-5
 
 
-def test_a_streamed_weight_may_be_in_pieces(device):
+def test_a_streamed_weight_may_be_in_pieces(device, monkeypatch):
     backend, g = OpenClBackend(device), Builder()
     graph = g.graph(out=g.activate(g.linear("wide", g.linear("first", g.input("x", 1, 5, 8), 64), 600), "geglu"))
     tensors = quantised(random_tensors(graph, dtype=np.float16), "q8_0")
     want = run_graph(ReferenceBackend(), graph, tensors, random_inputs(graph))["out"]
-    with mock.patch("impasto.backends.opencl.packing._PIECE_BYTES", 1 << 14):
-        got = run_graph(backend, graph, tensors, random_inputs(graph), streamed=lambda op: True)["out"]
+    set_constants(monkeypatch, opencl_piece_bytes=1 << 14)
+    got = run_graph(backend, graph, tensors, random_inputs(graph), streamed=lambda op: True)["out"]
     assert relative_error(got, want) < LIMITS["f16"]
 
 

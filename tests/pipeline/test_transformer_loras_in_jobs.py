@@ -10,7 +10,7 @@ from diffusers.loaders import lora_conversion_utils
 from safetensors.torch import load_file, save_file
 from support import pipelines
 from support.pipelines import LIMITS, Watch, assert_same_picture, blots, difference, encoder_means, expected, load
-from support.transformer_loras import RANK, control_lora, kohya, matrices, own_state, pipeline_copy
+from support.transformer_loras import control_lora, kohya, matrices, own_state, pipeline_copy
 from support.transformers import save, small_file, small_pipeline
 
 from impasto import Control, ModelError, RequestError
@@ -127,9 +127,7 @@ def with_control_lora(path, weight):
     constants = tuple(sizes.get(each, each) if type(each) is int else each for each in convert.__code__.co_consts)
     convert = type(convert)(convert.__code__.replace(co_consts=constants), convert.__globals__)
     oracle = pipeline_copy("flux1", "FluxControlPipeline")
-    tensors, down = load_file(path), "final_layer.adaLN_modulation.1.lora_A.weight"
-    tensors[down] = tensors[down].roll(RANK // 2, 0)  # the converter wrongly swaps the halves of the rank too
-    oracle.load_lora_weights(convert(tensors), adapter_name="control")
+    oracle.load_lora_weights(convert(load_file(path)), adapter_name="control")
     oracle.set_adapters("control", weight)
     return oracle
 

@@ -4,6 +4,7 @@ _CONSTANTS = {
     "aesthetic_scores": "impasto.families.sd.architecture._SCORES",
     "elements_converted_at_once": "impasto.tensors.files.tensor_file._CONVERTED_AT_ONCE",
     "kontext_sizes": "impasto.families.flux.flux1._KONTEXT_SIZES",
+    "opencl_piece_bytes": "impasto.backends.opencl.packing._PIECE_BYTES",
     "op_timing_seconds": "impasto.reports.op_times._SECONDS",
     "packing_band": "impasto.backends.cuda.packing._BAND",
     "tile_margin": "impasto.pipeline.images.upscale._MARGIN",
@@ -75,6 +76,11 @@ def bound_stages(owner):
 
 def loaded_weights(owner):
     return list(owner._executor._weights.values())
+
+
+def let_results_overtake_donors(monkeypatch):
+    """Make the bands pass lay a result over its input with no gap between them."""
+    monkeypatch.setattr("impasto.graph.passes.bands._lead", lambda *given: 0)
 
 
 def spoil_arena(backend):

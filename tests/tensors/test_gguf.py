@@ -103,7 +103,10 @@ def test_a_quantised_model_equals_its_widened_values_in_safetensors(path, name, 
 def test_listings_of_full_size_files(path, layout, architecture):
     layout_file(layout, path.parent, path.stem)
     assert open_checkpoint(path).architecture == ARCHITECTURES[architecture]
-    assert set(describe(path)["ignored"]) <= {"alphas_cumprod"}
+    never_run = ("layers.11.", "final_layer_norm") if architecture == "sdxl" else ()  # the end of its first encoder
+    assert {key for key in describe(path)["ignored"] if not any(part in key for part in never_run)} <= {
+        "alphas_cumprod"
+    }
 
 
 @pytest.mark.parametrize("kind", QUANTISED, ids=lambda kind: kind.name)
@@ -178,8 +181,12 @@ def test_a_type_that_cannot_be_widened_is_named(path):
 
 
 def test_a_unet_alone_is_named(path):
-    with pytest.raises(ModelError, match="a UNet without its text encoder"):
-        open_checkpoint(write(path, {"time_embed.0.weight": TABLE}))
+    prefix, whole = "model.diffusion_model.", single_file_tensors(tiny_pipeline("sd15"))
+    unet = {
+        key.removeprefix(prefix): each.contiguous().numpy() for key, each in whole.items() if key.startswith(prefix)
+    }
+    with pytest.raises(ModelError, match="lacks its text encoder"):
+        open_checkpoint(write(path, unet))
 
 
 def header(tensors=0, values=0, version=3):

@@ -169,7 +169,7 @@ class Anima(Transformer[AnimaConfig]):
         return {
             **{name: np.where(places < n, 0, -np.inf).astype(np.float32)[None, None] for name, n in counts.items()},
             "context": np.pad(states, ((0, MAX_TOKENS - len(states)), (0, 0))),
-            "kept": np.outer(places < queries, np.ones(self.config.adapter_width, np.float32)),
+            "kept": np.outer((places < queries).astype(np.float32), np.ones(self.config.adapter_width, np.float32)),
             "no_padding": np.zeros((self.tokens_in(size), MASK_CHANNELS), np.float32),
             "text_rotations": Rotary((self.config.adapter_head_size,), _ADAPTER_THETA).table(places[:, None]),
             ROTATIONS: self.rotations(0, size),

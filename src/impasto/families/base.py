@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,9 +85,7 @@ class Architecture(ABC):
     comes_in_parts: ClassVar[bool] = False  # whether other programs take its denoiser as a file by itself
     usual_tokens: ClassVar[tuple[int, int, int] | None] = None  # of a plain profile; None if it counts CLIP's chunks
     denoiser_title: ClassVar[str] = "UNet"  # as messages name it
-    published_type: ClassVar[np.dtype[Any]] = np.dtype(
-        np.float16
-    )  # of the weights, which an architecture's name stands for
+    published_type: ClassVar[str] = "float16"  # the type of the weights that an architecture's name stands for
     has_fp8: ClassVar[bool] = True  # whether its denoiser has layers that --precision fp8 narrows
     syntax: ClassVar[PromptSyntax] = PromptSyntax()  # as typed: no comments, AND or schedules
 

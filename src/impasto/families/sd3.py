@@ -68,7 +68,7 @@ def _encoders(first: ClipConfig, second: ClipConfig, t5: T5Config) -> tuple[Text
 
 class Sd3(Transformer[Sd3Config]):
     family, title = "sd35", "SD 3.5"
-    published_type = np.dtype(np.float16)
+    published_type = "float16"
     overflows_f16 = (text_role(2),)
     usual_tokens = (1, _ROWS, _ROWS)
     variants: ClassVar = {
@@ -204,7 +204,7 @@ class Sd3(Transformer[Sd3Config]):
         self, tensors: Tensors, encodings: Sequence[Encoding], size: tuple[int, int]
     ) -> Mapping[str, Floats]:
         places = self.positions(0, self.grid(size)) @ (self.config.table_side, 1)
-        return {"positions": tensors[POSITION_TABLE].read_rows(places).astype(np.float32)}
+        return {"positions": tensors[POSITION_TABLE].read_rows(places.astype(np.intp)).astype(np.float32)}
 
     def timestep_inputs(self, timesteps: Sequence[float]) -> Mapping[str, Floats]:
         return {"time": timestep_embedding(timesteps, self.config.time_width)}

@@ -10,6 +10,7 @@ from impasto.pipeline.stages import DenoiserStage, VaeStage
 from impasto.reports.dry_run import DryRun, check_network
 from impasto.reports.op_times import OpTime, median_seconds, repeatable_call, time_ops
 from impasto.runtime.usage import usage_of
+from impasto.tensors.files.storage_types import numpy_type
 from impasto.tensors.seeded import seeded_tensors
 
 
@@ -25,7 +26,7 @@ def run_benchmark(job: DryRun, network: str, on_event: OnEvent, *, ops: bool = F
     check_network(network)
     setup, backend, runs = job.setup, job.setup.backend, _runs(job, network)
     stages = list(runs)
-    graphs, dtype = (part.graph for part in stages[0].parts()), setup.model.architecture.published_type
+    graphs, dtype = (part.graph for part in stages[0].parts()), numpy_type(setup.model.architecture.published_type)
     executor = setup.executor({network: setup.model.tensors.get(network) or seeded_tensors(graphs, dtype)})
     usage, free = usage_of(executor, stages), backend.free_bytes()
     needed = usage.total_bytes - usage.reserve_bytes

@@ -9,8 +9,6 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-import numpy as np
-from ml_dtypes import bfloat16
 from PIL import Image
 
 from impasto.backends.base import Array
@@ -64,7 +62,7 @@ class Transformer(Architecture, Generic[ConfigT]):
     text_encoders: tuple[TextEncoder, ...]
     vocabulary: Vocabulary = field(compare=False)  # another one needs no other plan
 
-    prefers_bf16, denoiser_title, published_type = True, "transformer", np.dtype(bfloat16)
+    prefers_bf16, denoiser_title, published_type = True, "transformer", "bfloat16"
     comes_in_parts = True
     has_fp8 = False
     usual_tokens = (1, 512, 512)

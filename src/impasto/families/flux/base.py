@@ -67,7 +67,8 @@ class Flux(Transformer[FluxConfig]):
     usual: ClassVar[FluxConfig]
     time_layer: ClassVar[str] = "time_in.in_layer"  # the first that sees the timestep
     own_layers = _OWN_LAYERS
-    gguf_name, quantised_stacks = "flux", ("double_blocks.", "single_blocks.")
+    gguf_name = "flux"
+    quantised_stacks: ClassVar[tuple[str, ...]] = ("double_blocks.", "single_blocks.")
     network = flux
 
     @classmethod

@@ -118,7 +118,7 @@ class Flux3(Flux2Pictures):
         **layer_map({"linear": "scale shift"}, "norm_out.", "final_layer."),
     }
     telling_layers = ("img_in", f"early.{PICTURE}.mod", "final_layer.linear")
-    gguf_name, quantised_stacks = "flux", ("content_mode_blocks.", "txt_mode_blocks.", "single_blocks.")
+    quantised_stacks = ("content_mode_blocks.", "txt_mode_blocks.", "single_blocks.")
 
     @classmethod
     def infer(cls, outline: Outline, tensors: Named, settings: JsonConfig | None) -> Flux3Config:
@@ -155,7 +155,8 @@ class Flux3(Flux2Pictures):
         return ("distilled" if self.config.embeds_target else "base",)
 
     def for_variant(self, variant: str) -> Flux3:
-        return replace(self, config=replace(self.config, embeds_target=variant == "distilled"))
+        config: Any = replace(self.config, embeds_target=variant == "distilled")  # mypy cannot see the narrowed field
+        return replace(self, config=config)
 
     @property
     def key(self) -> str:

@@ -76,6 +76,11 @@ def bfloat16() -> np.dtype[Any]:
     return dtype
 
 
+def numpy_type(name: str) -> np.dtype[Any]:
+    """The type that NumPy calls so. Only bfloat16 costs the import of ml_dtypes."""
+    return bfloat16() if name == "bfloat16" else np.dtype(name)
+
+
 @cache
 def byte_values(stored: str) -> NDArray[np.float32]:
     """The value of each of the 256 bytes of F8_E4M3, F8_E5M2 or I8."""

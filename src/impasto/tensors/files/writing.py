@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from impasto.errors import ModelError
+from impasto.tensors.files.storage_types import numpy_type
 from impasto.tensors.stored import StoredTensor
 
-FLOAT_TYPES: dict[str, np.dtype[Any]] = {"f16": np.dtype("f2"), "bf16": np.dtype(bfloat16), "f32": np.dtype("f4")}
+FLOAT_TYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}
 BLOCK_TYPES = ("q8_0", "q5_0", "q5_1", "q4_0", "q4_1")
 BLOCK = 32  # the elements that share a scale, in each quantised type
 
@@ -35,7 +35,7 @@ class TensorEntry:
     @property
     def nbytes(self) -> int:
         if self.type in FLOAT_TYPES:
-            return FLOAT_TYPES[self.type].itemsize * math.prod(self.shape)
+            return numpy_type(FLOAT_TYPES[self.type]).itemsize * math.prod(self.shape)
         import gguf
 
         return math.prod(gguf.quant_shape_to_byte_shape(self.shape, _ggml_type(self.type)))
@@ -43,7 +43,7 @@ class TensorEntry:
 
 def kept_entry(key: str, shape: tuple[int, ...], parts: Sequence[StoredTensor], *, spared: bool) -> TensorEntry:
     """An entry in the narrowest type that holds its parts as a job reads them."""
-    dtypes = {part.dtype for part in parts}
+    dtypes = {part.dtype.name for part in parts}
     kind = next((name for name, dtype in FLOAT_TYPES.items() if dtypes == {dtype}), "f32")
     return TensorEntry(key, shape, tuple(parts), type=kind, spared=spared)
 
@@ -92,7 +92,7 @@ def write_gguf(path: Path, entries: Sequence[TensorEntry], metadata: Mapping[str
 
 def _encoded(entries: Iterable[TensorEntry], written: OnWritten) -> Iterator[NDArray[Any]]:
     for entry in entries:
-        values = _values(entry, FLOAT_TYPES.get(entry.type, FLOAT_TYPES["f16"]))
+        values = _values(entry, numpy_type(FLOAT_TYPES.get(entry.type, "float16")))
         yield values.view(np.uint8) if entry.type in FLOAT_TYPES else _quantised(values, entry)
         written(entry)
 
