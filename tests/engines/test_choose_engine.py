@@ -114,3 +114,10 @@ def test_the_suggested_profile_covers_the_miss():
         choice = choose([engine(choose([], shape).suggested_profile.spec())], shape)
         assert choice.engine is not None and choice.images_per_call == shape.images
     assert choose([SMALL], Shape(20000, 512)).suggested_profile is None
+
+
+def test_only_an_engine_that_is_near_is_just_missed():
+    near = engine("size=512")
+    missed = {side: choose([near], Shape(side, side)).just_missed for side in (512, 576, 768, 1024)}
+    assert missed == {512: False, 576: True, 768: True, 1024: False}
+    assert not choose([], Shape(512, 512)).just_missed

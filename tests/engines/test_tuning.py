@@ -6,7 +6,7 @@ import pytest
 
 from impasto.engines import timings
 from impasto.engines.timings import TimingCache
-from impasto.engines.tuning import tune
+from impasto.engines.tuning import gain, tune
 from impasto.graph.ops import Linear
 from impasto.graph.signature import Signature, signature
 from impasto.graph.values import Value
@@ -20,7 +20,7 @@ def linear(rows):
 
 
 class ScriptedBackend:
-    """Offers, for an op with so many rows, these kernels with these times; None cannot run."""
+    """Offers, for an op with so many rows, these kernels with these times; None cannot run, and a list has each call's."""
 
     def __init__(self, script, before_measuring=lambda rows: None):
         self.script, self.before_measuring = script, before_measuring
@@ -35,7 +35,9 @@ class ScriptedBackend:
     def measure(self, op, kernels, precision):
         self.before_measuring(op.x.rows)
         self.log.append(op.x.rows)
-        return {kernel: seconds for kernel in kernels if (seconds := self.script[op.x.rows][kernel]) is not None}
+        times = {kernel: self.script[op.x.rows][kernel] for kernel in kernels}
+        times = {kernel: each.pop(0) if isinstance(each, list) else each for kernel, each in times.items()}
+        return {kernel: seconds for kernel, seconds in times.items() if seconds is not None}
 
 
 def run(backend, root, **options):
@@ -61,10 +63,39 @@ def test_each_distinct_op_is_compiled_first_and_timed_once(tmp_path):
     backend, seen = ScriptedBackend({1: {"a": 2, "b": 1}, 2: {"a": 1, "b": 2}, 3: {"a": 1}}), []
     ops = [linear(rows) for rows in (1, 2, 1, 3, 2)]
     choices = tune(backend, ops, "f32", TimingCache("chip", "f32", tmp_path), lambda *step: seen.append(step))
-    assert backend.log == [[(1, "a"), (1, "b"), (2, "a"), (2, "b")], 1, 2]
+    assert backend.log == [[(1, "a"), (1, "b"), (2, "a"), (2, "b")], 1, 1, 2]  # a winner is timed again
     assert seen == [(0, 2), (1, 2), (2, 2)]
     assert choices.kernel(linear(1), ["a", "b"]) == "b"
     assert choices.kernel(linear(1), ["a", "c"]) == choices.kernel(linear(3), ["a", "b"]) == "a"
+
+
+def test_a_lucky_timing_wins_nothing(tmp_path):
+    script = {
+        1: {"a": 1.0, "b": [0.8, 1.0]},
+        2: {"a": 1.0, "b": [0.5, 1.1], "c": [0.9, 0.9]},
+        3: {"a": [1.0, 2.0], "b": [0.8, 1.6]},  # a slow spell hits both
+        4: {"a": 1.0, "b": [0.8, None]},
+    }
+    assert run(ScriptedBackend(script), tmp_path) == {1: "a", 2: "c", 3: "b", 4: "a"}
+    assert run(again := ScriptedBackend(script), tmp_path) == {1: "a", 2: "c", 3: "b", 4: "a"} and not again.log
+
+
+def test_a_choice_has_to_win_at_the_ends_of_the_range_too(tmp_path):
+    wins, loses = {"a": 2, "b": 1}, {"a": 1, "b": 2}
+    backend = ScriptedBackend({100: wins, 90: wins, 120: loses, 400: wins})
+    ends = map(linear, (90, 100, 120, 400))
+    choices = tune(backend, [linear(100)], "f32", TimingCache("chip", "f32", tmp_path), ends=ends)
+    kernels = {rows: choices.kernel(linear(rows), ["a", "b"]) for rows in (90, 100, 118, 120, 400)}
+    assert kernels == {90: "b", 100: "b", 118: "a", 120: "a", 400: "a"}
+    assert 400 not in backend.log  # it inherits nothing, so it is not timed
+
+
+def test_the_gain_counts_every_call_of_every_op(tmp_path):
+    backend = ScriptedBackend({10: {"a": 4.0, "b": [1.0, 2.0]}, 20: {"a": 1.0, "b": 3.0}, 40: {"a": 3.0}})
+    ops, cache = [linear(rows) for rows in (10, 10, 20, 40)], TimingCache("chip", "f32", tmp_path)
+    choices = tune(backend, ops, "f32", cache)
+    assert gain(backend, ops, "f32", cache, choices) == (4 + 4 + 1 + 3) / (2 + 2 + 1 + 3)
+    assert gain(backend, ops[2:], "f32", cache, choices) == 1
 
 
 def test_a_new_candidate_or_a_fresh_cache_times_again(tmp_path):
@@ -84,7 +115,7 @@ def test_timings_reach_the_disk_while_tuning(tmp_path, monkeypatch):
         on_disk.append(TimingCache("chip", "f32", tmp_path).get(signature(linear(1)), "ab"))
 
     run(ScriptedBackend({1: {"a": 2, "b": 1}, 2: {"a": 2, "b": 1}}, look), tmp_path)
-    assert on_disk == [None, {"a": 2, "b": 1}]
+    assert (on_disk[0], on_disk[-1]) == (None, {"a": 2, "b": 1})
 
 
 def test_an_interrupted_build_keeps_its_timings(tmp_path):

@@ -132,11 +132,12 @@ def _show_engines(finished: Sequence["BuildResult"]) -> None:
                 engine.name,
                 engine.profile.describe(),
                 format_bytes(engine.memory_bytes),
+                "" if engine.gain is None else f"{engine.gain:.2f}x",
                 f"built in {seconds:.1f} s" if built else "already built",
             )
             for engine, built, seconds, _ in own
         ]
-        console.table(("Engine", "Covers", "Memory", "Status"), rows, right={2})
+        console.table(("Engine", "Covers", "Memory", "Gain", "Status"), rows, right={2, 3})
         show_plans([item.engine for item in {item.engine.name: item for item in own}.values()])
 
 
@@ -154,6 +155,7 @@ def engine_fields(engine: "Engine") -> dict[str, Any]:
         "name": engine.name,
         "profile": engine.profile.spec(),
         "memory_bytes": engine.memory_bytes,
+        "gain": engine.gain,
         "path": str(engine.path),
         "architecture": engine.target.architecture,
         "device": engine.target.device,

@@ -33,6 +33,7 @@ class Engine:
     memory: Range  # bytes of working memory at the profile's min, opt and max
     compiled: tuple[Compiled, ...] = ()
     path: Path | None = field(default=None, compare=False)  # set by the store
+    gain: float | None = None  # a step's time on default kernels over its time on these, at opt; None if not measured
 
     @property
     def name(self) -> str:

@@ -43,6 +43,7 @@ class _EngineRecord:
     choices: list[tuple[str, tuple[Positive, ...], str]]  # each op's family and size, and its kernel
     compiled: tuple[_CompiledRecord, ...] = ()
     chunked: bool = True  # written only for transformers, so a UNet's file is as the first release wrote it
+    gain: float | None = None
 
 
 def encode_engine(engine: Engine) -> dict[str, object]:
@@ -58,6 +59,7 @@ def encode_engine(engine: Engine) -> dict[str, object]:
         "memory_bytes": [int(nbytes) for nbytes in engine.memory],
         "choices": [[*signature, kernel] for signature, kernel in sorted(engine.choices.items())],
         **({"compiled": compiled} if compiled else {}),
+        **({} if engine.gain is None else {"gain": float(engine.gain)}),
         **({} if engine.profile.chunked else {"chunked": False}),
     }
 
@@ -77,4 +79,5 @@ def decode_engine(body: object, compiled_path: Callable[[Target, str], Path]) ->
             Compiled(compiled_path(target, file.sha256), precision=target.precision, **asdict(file))
             for file in record.compiled
         ),
+        gain=record.gain,
     )

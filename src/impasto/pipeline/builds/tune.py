@@ -9,12 +9,12 @@ from impasto.engines.profile import Profile, Range
 from impasto.engines.store import EngineStore
 from impasto.engines.timings import TimingCache
 from impasto.engines.tuned_kernels import KernelChoices
-from impasto.engines.tuning import tune
+from impasto.engines.tuning import gain, tune
 from impasto.errors import OutOfMemoryError
 from impasto.families.base import DENOISER, VAE
 from impasto.graph.ops import Op
 from impasto.graph.signature import Signature, signature
-from impasto.graph.values import Precision
+from impasto.graph.values import Precision, Rate
 from impasto.pipeline.conditioning.reference import ReferenceWiring
 from impasto.pipeline.events import Note, OnEvent, Progress
 from impasto.pipeline.layout import text_stages
@@ -55,33 +55,39 @@ def _tuned(setup: ModelOnDevice, profile: Profile, progress: Callable[[int, int]
         _stages(setup, *corner)
         for corner in zip(profile.width, profile.height, profile.batch, profile.tokens, paired, strict=True)
     ]
-    best = corners[1]
+    best, others = corners[1], list(_samples(setup, profile))
     _check_room(setup, profile, best)
+    _compile(setup, best, [*others, *text_stages(setup, 1, [architecture.context_rows(profile.tokens.opt)])])
 
-    work: dict[Precision, dict[tuple[Signature, str], Op]] = {}
-    stages: list[Stage] = [
-        *best,
-        *_samples(setup, profile),
-        *text_stages(setup, 1, [architecture.context_rows(profile.tokens.opt)]),
-    ]
-    for stage in stages:
-        wanted = work.setdefault(stage.precision, {})
-        for op in {signature(op): op for op in planner.plan(stage).ops}.values():
-            kernels = backend.kernels(op, stage.precision)
-            wanted |= {(signature(op), kernel): op for kernel in (kernels if stage in best else kernels[:1])}
-    for precision, wanted in work.items():
-        backend.compile([(op, kernel) for (_, kernel), op in wanted.items()], precision)
+    def ops_of(stages: Sequence[Stage], precision: Precision) -> list[Op]:
+        return [op for stage in stages if stage.precision == precision for op in planner.plan(stage).ops]
 
-    winners: dict[Signature, str] = {}
     timed_on = f"{backend.fingerprint}, kernels {backend.kernels_version}"
-    for precision in dict.fromkeys(stage.precision for stage in best):
-        ops = [op for stage in best if stage.precision == precision for op in planner.plan(stage).ops]
-        winners |= tune(backend, ops, precision, TimingCache(timed_on, precision, fresh=fresh), progress)
+    caches = {stage.precision: TimingCache(timed_on, stage.precision, fresh=fresh) for stage in best}
+    winners: dict[Signature, str] = {}
+    for precision, cache in caches.items():
+        winners |= tune(backend, ops_of(best, precision), precision, cache, progress, ends=ops_of(others, precision))
     choices = KernelChoices(winners)
 
+    step = planner.plan(denoiser := best[0])
+    step_ops = [call.op for name in step.graphs if name.rate == Rate.STEP for call in step.plan.routines[name].calls]
+    gained = gain(backend, step_ops, denoiser.precision, caches[denoiser.precision], choices)
     tuned = (replace(unet, calls=(replace(unet.calls[0], choices=choices),)) for unet, _ in corners)
     memory = Range(*(planner.plan(stage).plan.arena_bytes + backend.fixed_scratch_bytes for stage in tuned))
-    return Engine(profile, setup.target, architecture.context_width, architecture.vae.scale, choices, memory)
+    units = architecture.context_width, architecture.vae.scale
+    return Engine(profile, setup.target, *units, choices, memory, gain=gained)
+
+
+def _compile(setup: ModelOnDevice, best: Sequence[Stage], others: Sequence[Stage]) -> None:
+    """Compile every candidate at opt, and the default kernels of the other stages."""
+    work: dict[Precision, dict[tuple[Signature, str], Op]] = {}
+    for stage in [*best, *others]:
+        wanted = work.setdefault(stage.precision, {})
+        for op in {signature(op): op for op in setup.planner.plan(stage).ops}.values():
+            kernels = setup.backend.kernels(op, stage.precision)
+            wanted |= {(signature(op), kernel): op for kernel in (kernels if stage in best else kernels[:1])}
+    for precision, wanted in work.items():
+        setup.backend.compile([(op, kernel) for (_, kernel), op in wanted.items()], precision)
 
 
 def _check_room(setup: ModelOnDevice, profile: Profile, best: Sequence[Stage]) -> None:
