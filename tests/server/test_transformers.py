@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from support.serving import connect, from_base64, metric, reply, send, serving, to_base64, translated, until
 
 import impasto
@@ -40,6 +41,18 @@ def test_each_model_gets_its_own_defaults(served, http):
         assert (request.width, request.steps, request.cfg_scale, request.guidance) == want
     info = http.get("/impasto/v1/info?model=flux1&variant=kontext").json()["model"]
     assert (info["size_step"], info["guidance"], info["references"] > 0) == (16, 3.5, True)
+    presets = {name: http.get(f"/impasto/v1/info?model={name}").json()["presets"]["512"] for name in ("demo", "flux2")}
+    assert presets["demo"][0].endswith("up to 150 tokens") and presets["flux2"][0].endswith(" 512 tokens")
+
+
+@pytest.mark.parametrize(
+    ("fields", "prompt"), [("Model: flux2", "a // b"), ("Model: demo, Shift: 3", r"a \// b"), ("Shift: 3", r"a \// b")]
+)
+def test_another_programs_prompt_is_spelled_for_the_model_that_will_read_it(http, fields, prompt):
+    (info := PngInfo()).add_text("parameters", f"a // b\nSteps: 2, Sampler: Euler, Seed: 1, {fields}, Version: f2.0.1")
+    body = {"image": to_base64(PICTURE, pnginfo=info)}
+    assert http.post("/impasto/v1/settings", json=body).json()["prompt"] == prompt
+    assert http.post("/sdapi/v1/png-info", json=body).json()["parameters"]["Prompt"] == prompt
 
 
 def test_forges_fields_and_a_shared_batch(served, url, http, transformers, busy):

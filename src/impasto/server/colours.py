@@ -15,12 +15,17 @@ class ColourCorrection:
     mask: Image.Image | None  # outside it, pixels are the original's already
 
     def apply(self, result: Image.Image) -> Image.Image:
+        corrected = self._matched(result.convert("RGB"))
+        if result.mode == "RGBA":
+            corrected.putalpha(result.getchannel("A"))
+        return Image.composite(corrected, result, self.mask) if self.mask else corrected
+
+    def _matched(self, result: Image.Image) -> Image.Image:
         """Match the histograms in Lab, and then give each pixel its own luminosity back."""
         pairs = zip(result.convert("LAB").split(), self.original.convert("LAB").split(), strict=True)
         matched = Image.merge("LAB", [own.point(_matching(own, wanted)) for own, wanted in pairs]).convert("RGB")
         pixels = _with_luminosity(np.asarray(matched, np.float32), np.asarray(result, np.float32) @ _LUMA)
-        corrected = Image.fromarray(np.rint(pixels).astype(np.uint8))
-        return Image.composite(corrected, result, self.mask) if self.mask else corrected
+        return Image.fromarray(np.rint(pixels).astype(np.uint8))
 
 
 def _matching(band: Image.Image, wanted: Image.Image) -> list[int]:

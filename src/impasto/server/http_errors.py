@@ -1,6 +1,7 @@
 """Turns any error into an HTTP status and a body in the form that the client expects."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -57,7 +58,14 @@ def invalid(problems: Sequence[Mapping[str, Any]], within: str = "") -> RefusedE
         if problem["type"] == "json_invalid" or not any(place):
             return RefusedError(400, "The body must be a JSON object, sent as Content-Type: application/json.")
         found[".".join(filter(None, place))] = problem["msg"]
-    return RefusedError(422, " ".join(f"{name}: {text}." for name, text in found.items()), field=next(iter(found)))
+    return RefusedError(422, " ".join(map(_sentence, found.items())), field=next(iter(found)))
+
+
+def _sentence(problem: tuple[str, str]) -> str:
+    name, text = problem
+    text = text.replace("less than or equal to", "at most").replace("greater than or equal to", "at least")
+    demand = re.fullmatch(r"\w+ should (.*?)(, unable to parse .*| after validation.*)?", text)
+    return f"{name} must {demand[1]}." if demand else f"{name}: {text}."
 
 
 def respond(refusal: RefusedError, path: str, for_client: Callable[[str], str] = str) -> AsciiJsonResponse:

@@ -17,16 +17,20 @@ from impasto.server.http_errors import RefusedError
 from impasto.server.tasks import EncodedPicture, OutputOptions
 
 
-def decode(text: str, field: str, *, colours: bool = True) -> Image.Image:
-    """Decode base64 or a data URI as `read_picture` reads a file."""
+def file_of(text: str, field: str) -> bytes:
+    """The contents of a file that is sent in base64 or as a data URI."""
     try:
-        data = pybase64.b64decode("".join(text.rpartition(",")[2].split()), validate=True)
+        return pybase64.b64decode("".join(text.rpartition(",")[2].split()), validate=True)
     except ValueError:
         raise RefusedError(
             422, f"{field} must be a picture file in base64, not a path or a URL.", field=field
         ) from None
+
+
+def decode(text: str, field: str, *, colours: bool = True) -> Image.Image:
+    """Decode a file that is sent as `read_picture` reads one."""
     try:
-        return read_picture(io.BytesIO(data), field, colours=colours, most_pixels=MAX_INPUT_PIXELS)
+        return read_picture(io.BytesIO(file_of(text, field)), field, colours=colours, most_pixels=MAX_INPUT_PIXELS)
     except RequestError as error:
         raise RefusedError(422, str(error), field=field) from None
 

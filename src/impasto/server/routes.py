@@ -9,11 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from impasto._files import Location
 from impasto._version import __version__
+from impasto.checkpoints.control_type import CONTROL_TYPES
 from impasto.engines.engine import Engine
 from impasto.engines.presets import PRESETS, preset
-from impasto.engines.profile import parse_profile
+from impasto.engines.profile import MAX_SIZE, Profile, parse_profile
 from impasto.engines.store import EngineStore
+from impasto.errors import RequestError
 from impasto.pipeline import request as pipeline
+from impasto.pipeline.builds.profiles import profile_for
 from impasto.pipeline.builds.queue import BuildRequest
 from impasto.pipeline.model import Model, is_architecture_name
 from impasto.pipeline.settings import settle
@@ -34,6 +37,7 @@ _LIMITS = {
     "body_bytes": config.MAX_BODY_BYTES,
     "body_items": config.MAX_BODY_ITEMS,
     "input_pixels": config.MAX_INPUT_PIXELS,
+    "side": MAX_SIZE,
     "pixels": config.MAX_PIXELS,
     "total_pixels": config.MAX_TOTAL_PIXELS,
     "steps": config.MAX_STEPS,
@@ -74,29 +78,14 @@ async def info(service: ServiceDep, client: ClientDep, model: str = "", variant:
         checkpoint = service.validator.checkpoint(
             replace(options.for_model(entry).choice, variant=variant[:40] or None)
         )
-        architecture, training = checkpoint.architecture, checkpoint.training
-        settings = settle(pipeline.Request(), Model.of(checkpoint))
-        return {
-            "name": entry.file,
-            "width": settings.sizes[0][0],
-            "height": settings.sizes[0][1],
-            "steps": settings.steps,
-            "cfg_scale": settings.cfg_scale,
-            "sampler_name": settings.sampler.label,
-            "scheduler": schedule_label(settings.scheduler),
-            "guidance": settings.guidance,
-            "strength": architecture.defaults(training).strength,
-            "size_step": architecture.size_step,
-            "variant": training.variant,
-            "variants": list(architecture.possible_variants()),
-            "references": architecture.most_references(training),
-        }
+        opened = Model.of(checkpoint)
+        presets = {name: [_described(each, opened) for each in profiles] for name, profiles in PRESETS.items()}
+        return {"model": {"name": entry.file, **_usual_settings(opened), **_abilities(opened)}, "presets": presets}
 
     return {
         "version": __version__,
-        "model": await service.validator.run(describe),
+        **await service.validator.run(describe),
         "user": {"name": client.user.name, "is_admin": client.user.is_admin, "is_shared": client.user == ANONYMOUS},
-        "presets": {name: [profile.describe() for profile in profiles] for name, profiles in PRESETS.items()},
         "limits": {**_LIMITS, "queue": service.config.max_queue, "quota_bytes": service.config.quota},
     }
 
@@ -148,6 +137,41 @@ async def change_engine(
         raise RefusedError(404, f"No engine is named {body.name[:100]!r}.", field="name")
     await asyncio.to_thread(getattr(store, action), **body.model_dump())
     return await asyncio.to_thread(list_engines)
+
+
+def _usual_settings(model: Model) -> dict[str, Any]:
+    settings = settle(pipeline.Request(), model)
+    return {
+        "width": settings.sizes[0][0],
+        "height": settings.sizes[0][1],
+        "steps": settings.steps,
+        "cfg_scale": settings.cfg_scale,
+        "sampler_name": settings.sampler.label,
+        "scheduler": schedule_label(settings.scheduler),
+        "guidance": settings.guidance,
+        "strength": model.architecture.defaults(model.training).strength,
+        "variant": model.training.variant,
+    }
+
+
+def _abilities(model: Model) -> dict[str, Any]:
+    architecture = model.architecture
+    return {
+        "size_step": architecture.size_step,
+        "variants": list(architecture.possible_variants()),
+        "references": architecture.most_references(model.training),
+        "max_clip_skip": architecture.clip_skip(architecture.max_clip_skip)[0],
+        "controls": bool(architecture.control_input) or not architecture.comes_in_parts,
+        "control_types": CONTROL_TYPES,
+    }
+
+
+def _described(profile: Profile, model: Model) -> str:
+    """What a preset's profile covers when it is built for this model, or why it cannot be."""
+    try:
+        return profile_for(model, profile).describe()
+    except RequestError as error:
+        return str(error)
 
 
 async def _estimate(

@@ -127,7 +127,9 @@ class Service:
         summary = {"model": task.model, **texts, "width": width, "height": height}
         summary |= {"seed": request.seed, "count": task.count}
         # A PNG of noise is a little larger than its pixels, and it holds the prompts.
-        most = task.count * (math.ceil(3.05 * width * height) + 4 * sum(map(len, texts.values())) + 2048)
+        most = task.count * (
+            math.ceil(1.017 * task.channels * width * height) + 4 * sum(map(len, texts.values())) + 2048
+        )
         settled = {"seed": request.seed, "variant": task.model_ref.variant}
         body = None if keeping.request is None else {**keeping.request, **settled}
         return self.store.add(job.id, job.owner, summary, most, body, keeping.idempotency)

@@ -72,6 +72,7 @@ class GenerateTask:
     key: Hashable  # tasks with the same model and key can share a batch; None if this one cannot
     folders: PromptFolders = field(default_factory=PromptFolders)
     model: str = ""  # the checkpoint's name for clients
+    channels: int = 3  # of its pictures
 
     @property
     def output_size(self) -> tuple[int, int]:

@@ -83,6 +83,7 @@ class RequestValidator:
             key=None if prepared.key is prepared or settings.count > settings.batch_size else prepared.key,
             folders=folders,
             model=parsed.choice.model.file,
+            channels=checkpoint.architecture.vae.pixel_channels,
         )
 
     def warming(self, choice: ModelChoice) -> WarmTask:

@@ -10,6 +10,7 @@ from pybase64 import b64encode
 from pydantic import BaseModel
 
 from impasto.pipeline.png_text.migrate import migrated
+from impasto.pipeline.png_text.recipe import Recipe
 from impasto.pipeline.png_text.syntax import parse_parameters
 from impasto.server import pictures
 from impasto.server.a1111.bodies import Generation
@@ -17,6 +18,7 @@ from impasto.server.a1111.translate import translate_body
 from impasto.server.http_errors import RefusedError
 from impasto.server.job import ServerJob
 from impasto.server.model_index import ModelChoice
+from impasto.server.recipes import syntax_for
 from impasto.server.service import Keeping, Service, ServiceDep
 from impasto.server.tasks import EncodedPicture, GenerateTask
 from impasto.server.users import Client, ClientDep
@@ -89,7 +91,8 @@ async def png_info(body: Inspected, service: ServiceDep, client: ClientDep) -> d
         info = pictures.decode(body.image, "image").info
         items = {key: value for key, value in info.items() if isinstance(key, str) and isinstance(value, str)}
         text = items.pop("parameters", "")
-        prompt, negative, fields = migrated(*parse_parameters(text))
+        syntax = syntax_for(Recipe.parse(text), service.options[client.user.name], service.validator) if text else None
+        prompt, negative, fields = migrated(*parse_parameters(text), syntax.as_typed if syntax else None)
         for key in ("Size", "Hires resize"):
             if "x" in fields.get(key, ""):
                 fields[f"{key}-1"], _, fields[f"{key}-2"] = fields.pop(key).partition("x")

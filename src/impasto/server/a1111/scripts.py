@@ -149,7 +149,8 @@ def _picture(unit: _ControlNetUnit, place: str, size: Size, source: Img2ImgInput
             return resized(resized(layer, region.whole.size, how).crop(region.box), size, Resize.STRETCH)
         return layer if how is Resize.CROP else resized(layer, size, how)  # the pipeline crops, at each pass's size
 
-    shown, picture = given.convert("RGBA").getchannel("A"), fitted(on_white(given)).copy()
+    given = given.convert("RGBA")
+    shown, picture = given.getchannel("A"), fitted(on_white(given)).copy()
     # Clients send a blank mask with every unit.
     sent = decode(unit.mask, f"{place}mask", colours=False) if unit.mask else None
     if sent and (mask := read_mask(sent, on_white(given))[0]).getbbox():

@@ -4,7 +4,7 @@
 export class Unavailable extends Error {}
 
 const unreachable = () => new Unavailable("The server does not answer. Is it still running?");
-const refused = (status, text) => new (status > 501 && status < 505 ? Unavailable : Error)(text);
+const refused = (status, text) => Object.assign(new (status > 501 && status < 505 ? Unavailable : Error)(text), { status });
 
 /** The full address of a path, without the password that the page's may hold, which fetch refuses. */
 export const address = (path) => new URL(path.replace(/^\//, ""), location.origin + location.pathname).href;
@@ -20,7 +20,7 @@ export async function send(path, body, options) {
 }
 
 export const call = async (path, body, signal) => (await send(path, body, { signal })).json();
-export const remove = async (path) => (await send(path, null, { method: "DELETE" })).json();
+export const remove = async (path) => (await send(path, null, { method: "DELETE", keepalive: true })).json();
 
 /** Yields events until the last. Aborting the signal hangs up. */
 export async function* follow(path, body, signal) {
@@ -39,18 +39,3 @@ export async function* follow(path, body, signal) {
     }
   }
 }
-
-export function pngBlob(base64) {
-  const text = atob(base64);
-  const data = new Uint8Array(text.length);
-  for (let at = 0; at < text.length; at++) data[at] = text.charCodeAt(at);
-  return new Blob([data], { type: "image/png" });
-}
-
-export const dataUri = (blob) =>
-  new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error("That file cannot be read."));
-    reader.readAsDataURL(blob);
-  });

@@ -1,4 +1,4 @@
-// What the browser keeps: the pictures that a job starts from, and the gallery from before the server kept one.
+// What the browser keeps: the form, the pictures that a job starts from, and the gallery from before the server kept one.
 
 /** Gives a function that runs one request on the store, and fails where storage is off or full. */
 function opening(name, store, options) {
@@ -31,3 +31,20 @@ export const remember = (name, value) =>
   inputs("readwrite", (store) => store.put(value, name)).catch(() => {
     throw new Error("The browser could not save this picture, so a reload will lose it.");
   });
+
+/** Small values, which are there at once. Where storage is off, they last only as long as the page. */
+export function stored(key, fallback) {
+  try {
+    return JSON.parse(localStorage.getItem(key)) ?? fallback;
+  } catch {
+    return fallback;
+  }
+}
+
+export function store(key, value) {
+  try {
+    localStorage.setItem(key, JSON.stringify(value));
+  } catch {
+    // Storage is off or full.
+  }
+}

@@ -50,13 +50,21 @@ async function submit(onEnd) {
   onEnd();
 }
 
-export function start(info, models, onEnd) {
-  $("build-models").append(...models.map(({ filename }) => tick("models", filename, { checked: filename === info.model.name })));
-  $("build-presets").append(...Object.entries(info.presets).map(([name, ranges]) => tick("presets", name, {}, ranges.join("\n"))));
+/** Lists the checkpoints, and the presets as they are for the model that is chosen. Ticks stay. */
+export function list(info, models) {
+  const chosen = { models: boxes("models").length ? ticked("models") : [info.model.name], presets: ticked("presets") };
+  const box = (name, value, title) => tick(name, value, { checked: chosen[name].includes(value) }, title);
+  const focused = [...form.elements].indexOf(document.activeElement);
+  $("build-models").replaceChildren(...models.map((name) => box("models", name)));
+  $("build-presets").replaceChildren(...Object.entries(info.presets).map(([name, ranges]) => box("presets", name, ranges.join("\n"))));
   $("all-models-label").hidden = models.length < 2;
+  form.elements[focused]?.focus();
+}
+
+export function start(onEnd) {
   form.addEventListener("change", ({ target }) => {
     if (target === $("all-models")) for (const box of boxes("models")) box.checked = target.checked;
-    $("all-models").checked = ticked("models").length === models.length;
+    $("all-models").checked = ticked("models").length === boxes("models").length;
   });
   form.addEventListener("submit", (event) => {
     event.preventDefault();

@@ -23,30 +23,29 @@ export function bytes(count) {
   return `${+(count / 1024 ** power).toFixed(power === 3 ? 2 : 1)} ${["KiB", "MiB", "GiB"][power - 1]}`;
 }
 
-/** A button opens a hidden file input, and `take` gets the file. */
-export function picker(button, input, take) {
-  button.addEventListener("click", () => input.click());
-  input.addEventListener("change", () => {
-    const [file] = input.files;
-    input.value = "";
-    if (file) take(file);
-  });
+export const icon = (name) => svg("svg", {}, svg("use", { href: `#${name}` }));
+export const canvas = (width, height) => Object.assign(document.createElement("canvas"), { width, height });
+
+/** Opens the sections around an element, and moves the focus to it. */
+export function reveal(element) {
+  for (let at = element; (at = at.parentElement.closest("details")); ) at.open = true;
+  element.focus({ preventScroll: true });
+  element.scrollIntoView({ block: "nearest" });
 }
 
 /** The start button stays focusable while it is busy, so that the keyboard keeps its place. */
 export function setBusy(start, stop, busy) {
-  if (!busy && document.activeElement === stop) start.focus();
+  if (!busy && stop.contains(document.activeElement)) start.focus();
   start.setAttribute("aria-disabled", busy);
   stop.hidden = !busy;
 }
 
-/** Runs `work`, and shows in `place` why it failed. */
-export async function reporting(place, work) {
-  place.textContent = "";
-  try {
-    await work();
-  } catch (error) {
-    place.textContent = error.message;
-    place.scrollIntoView({ block: "nearest" });
-  }
+/** A double click counts once. Its second half would hit whatever the first has put under the pointer. */
+export function ignoreSecondClicks() {
+  const ignore = (event) => {
+    if (event.detail < 2 || !event.target.closest("button:not(.repeats), .button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  addEventListener("click", ignore, true);
 }

@@ -1,8 +1,9 @@
 // The list of built engines, with pinning and removing.
 
 import { call } from "./api.js";
-import { $, bytes, html, reporting, tint } from "./dom.js";
+import { $, bytes, html, tint } from "./dom.js";
 import { drawMap } from "./map.js";
+import { reporting } from "./messages.js";
 import * as plan from "./plan.js";
 
 const TARGET = ["architecture", "device", "precision"];
@@ -24,11 +25,12 @@ const identity = (engine) => Object.fromEntries(["name", ...TARGET].map((key) =>
 
 function act(action, engine) {
   if (action === "remove" && !confirm(`Remove the engine ${engine.name}?`)) return;
-  reporting($("engine-problem"), async () => {
+  const change = async () => {
     engines = await call(`impasto/v1/engines/${action}`, identity(engine));
     show();
     await plan.refresh();
-  });
+  };
+  reporting(change, $("engine-problem"));
 }
 
 function show() {

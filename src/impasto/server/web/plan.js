@@ -2,28 +2,41 @@
 
 import { call } from "./api.js";
 import { $, bytes, html, tint } from "./dom.js";
+import { inPageTerms } from "./messages.js";
+import { blank } from "./pictures.js";
+import { formBody } from "./request.js";
 import * as settings from "./settings.js";
 
 const PAUSE = 200; // milliseconds after the last key
 const PARTS = { Weights: tint(0), Compute: tint(1), Conditioning: tint(2), Reserve: { "--tint": "var(--edge)" } };
 let asking, timer, listener;
 
-export const showNotes = (notes) => $("notes").replaceChildren(...notes.map((note) => html("li", {}, note)));
+const showNotes = (notes) => $("notes").replaceChildren(...notes.map((note) => html("li", {}, inPageTerms(note))));
+
+function summarise(text, isProblem = false) {
+  $("forecast").textContent = text;
+  $("forecast").classList.toggle("problem", isProblem);
+}
 
 export async function refresh() {
   asking?.abort();
   const { signal } = (asking = new AbortController());
-  const body = settings.request();
   try {
+    const body = formBody(blank);
     const explained = await call("impasto/v1/explain", body, signal);
     $("passes").replaceChildren(...explained.passes.map(pass));
     $("device").textContent = `${explained.precision} on ${explained.device}`;
     showNotes(explained.notes);
     listener(explained);
-    showMemory(await call("impasto/v1/memory", body, signal));
+    const usage = await call("impasto/v1/memory", body, signal);
+    const passes = explained.passes.map(({ width, height, engine }) => `${width} × ${height} on ${engine ?? "default kernels"}`);
+    showMemory(usage);
+    summarise(`${passes.join(", then ")} · ${bytes(usage.total_bytes)}`);
   } catch (error) {
     if (signal.aborted) return;
-    $("passes").replaceChildren(html("p", { class: "problem" }, error.message));
+    const text = inPageTerms(error.message);
+    summarise(text, true);
+    $("passes").replaceChildren(html("p", { class: "problem" }, text));
     $("memory").replaceChildren();
     showNotes([]);
   }
@@ -59,7 +72,7 @@ function showMemory(usage) {
 /** `onExplained` gets each new explanation. */
 export function start(onExplained) {
   listener = onExplained;
-  settings.form.addEventListener("input", () => {
+  settings.onChange(() => {
     clearTimeout(timer);
     timer = setTimeout(refresh, PAUSE);
   });

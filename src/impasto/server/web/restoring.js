@@ -1,7 +1,12 @@
 // From a picture's recorded settings back to the form.
 
-import { call, dataUri } from "./api.js";
-import { announce, fields, fill, set } from "./settings.js";
+import { $ } from "./dom.js";
+import { defaultOf } from "./fields.js";
+import { notify } from "./messages.js";
+import { chooseFile, sendFile } from "./pictures.js";
+import { announce, fill, named, refreshLists } from "./settings.js";
+import * as source from "./source.js";
+import * as units from "./units.js";
 
 // The form's fields, where their names are not the settings'.
 const FIELDS = {
@@ -14,47 +19,58 @@ const FIELDS = {
   hires_sampler: "hr_sampler_name",
   hires_scheduler: "hr_scheduler",
 };
-// What a picture means by leaving a setting out.
-const IMPLIED = {
-  ...{ clip_skip: 1, scheduler: "Automatic", rng: "NV", vae: "Automatic" },
-  ...{ hires_steps: "", hires_upscaler: "Latent", hires_sampler: "Use same sampler", hires_scheduler: "Use same scheduler" },
-  ...{ eta: "", noise_seed_delta: "", prediction: "", shift: "", zero_terminal_snr: false },
-};
+// A picture that leaves one of these out says nothing of it. For any other field it means the default.
+const UNSAID = ["model", "variant", "width", "height", "steps", "cfg_scale", "guidance", "sampler_name", "seed", "strength"];
 
-/** The value as the field's list spells it, if it has one. */
-function spelled(field, value) {
-  const text = value === "philox" ? "NV" : String(value);
-  const values = [...(field?.options ?? [])].map((option) => option.value);
-  return values.includes(text) ? text : (values.find((each) => each.toLowerCase() === text.toLowerCase()) ?? text);
-}
-
-/** Returns a sentence on what was restored. */
-export async function restore(file) {
-  const found = await call("impasto/v1/settings", { image: await dataUri(file) });
+/** What a file records. `values` are under the names of the form's fields, and `spelled` has the text of each. */
+export async function recordOf(file) {
+  const [[found]] = await Promise.all([sendFile("settings", file), refreshLists()]);
   const { precision, text_encoders, ...settings } = found.settings; // those are the server's to choose
-  const { prompt, negative_prompt, unrestored } = found;
-  set("enable_hr", "hires_scale" in settings);
-  const wanted = Object.entries({ ...IMPLIED, prompt, negative_prompt, batch_size: 1, ...settings });
-  const name = (setting) => FIELDS[setting] ?? setting;
-  const failed = await fill(Object.fromEntries(wanted.map(([key, value]) => [name(key), spelled(fields[name(key)], value)])));
-  for (const [setting] of wanted) if (failed.includes(name(setting))) unrestored.push(found.fields[setting] ?? setting);
-  announce();
-  const rest = unrestored.length ? ` Not restored: ${unrestored.join("; ")}.` : "";
-  return `Restored the settings of ${file.name}.${rest}`;
+  const renamed = (object) => Object.fromEntries(Object.entries(object).map(([key, value]) => [FIELDS[key] ?? key, value]));
+  const implied = named().filter(({ name }) => !UNSAID.includes(name)).map((field) => [field.name, defaultOf(field)]);
+  const values = {
+    ...Object.fromEntries(implied),
+    ...renamed({ ...settings, rng: settings.rng === "cpu" ? "CPU" : "NV" }),
+    ...{ prompt: found.prompt, negative_prompt: found.negative_prompt, enable_hr: "hires_scale" in settings },
+    use_source: found.needs.includes("image"),
+  };
+  return { ...found, values, spelled: renamed(found.fields) };
 }
 
-export function onDrop(take) {
-  const holdsFile = (event) => event.dataTransfer.types.includes("Files");
-  addEventListener("dragover", (event) => {
-    if (!holdsFile(event)) return;
-    event.preventDefault();
-    document.body.classList.add("dropping");
+/** A picture holds none of those that it was made from, so the user has to look at the ones that are loaded. */
+function request(needs, hasUnits) {
+  const mask = needs.includes("mask") ? " and a mask" : "";
+  const what = source.name() ? `Check that ${source.name()} is the one` : "Choose it under Start image";
+  return [
+    needs.includes("image") && `It was made from another image${mask}, which it does not hold. ${what}.`,
+    hasUnits && "It does not hold the pictures of its ControlNets and references. Choose or check those.",
+  ];
+}
+
+export async function restore(file) {
+  const found = await recordOf(file).catch((error) => {
+    if (!error.message.startsWith("The picture holds no parameters")) throw error;
+    notify(`${file.name} holds no settings. Editors and websites often remove them.`, { "Start from it": () => source.use(file) });
   });
-  addEventListener("dragleave", (event) => event.relatedTarget || document.body.classList.remove("dropping"));
-  addEventListener("drop", (event) => {
-    document.body.classList.remove("dropping");
-    if (!holdsFile(event)) return;
-    event.preventDefault();
-    take(event.dataTransfer.files[0]);
-  });
+  if (!found) return;
+  const { values, spelled, needs, controls, references } = found;
+  const off = $("source-tools").hidden || values.use_source ? [] : [source.name()];
+  const failed = await fill(values);
+  if (values.use_source && source.isMasked() && !needs.includes("mask")) {
+    source.clearMask();
+    off.push("the mask");
+  }
+  off.push(...units.restore("controls", controls.map(units.recordedControl)), ...units.restore("references", references));
+  $("source-section").open ||= values.use_source;
+  announce();
+
+  const unrestored = [...found.unrestored, ...failed.map((name) => spelled[name] ?? name)];
+  const sentences = [
+    `Restored the settings of ${file.name}.`,
+    off.length && `Switched off: ${off.join(", ")}.`,
+    ...request(needs, controls.length + references.length),
+    unrestored.length && `Not restored: ${unrestored.join("; ")}.`,
+  ];
+  const choose = async () => source.use(await chooseFile(), true);
+  notify(sentences.filter(Boolean).join(" "), values.use_source ? { "Choose image": choose } : {});
 }

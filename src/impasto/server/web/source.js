@@ -1,126 +1,144 @@
-// The image that a job starts from, and the mask that is painted on it.
+// The image that a job starts from, with its mask.
 
-import { call, dataUri, pngBlob } from "./api.js";
 import * as archive from "./archive.js";
-import { $, picker, reporting } from "./dom.js";
-import { announce, fields, set, usual } from "./settings.js";
+import { $, reveal } from "./dom.js";
+import * as editor from "./editor.js";
+import * as mask from "./mask.js";
+import { notify, onClick, showError, Unready } from "./messages.js";
+import { chooseFile, pngBlob, read, sendFile } from "./pictures.js";
+import { announce, fields, inSteps, onChange, set, usual } from "./settings.js";
 
-const [picture, mask] = [$("source"), $("mask")];
-const paint = mask.getContext("2d", { willReadFrequently: true });
-let image; // the file as it was chosen; the canvas only shows it
+const LARGE = 4; // times the model's usual area
+const PREVIEW_SIDE = 720;
+let picture; // with `before`, the form's size before it came
 
-/** The server reads pictures and masks, so the page takes the same files as the command line, by the same rules. */
-async function read(body) {
-  const { preview, ...size } = await call("impasto/v1/source", body);
-  return [pngBlob(preview), size];
+export const name = () => picture?.name;
+const size = () => [fields.width.value, fields.height.value];
+const isCloseUp = () => fields.only_masked.value === "true";
+export const isMasked = () => Boolean(picture && mask.asUri());
+
+/** The size at which a model works on a whole picture: its own, or for a large one the model's usual area. */
+export function workingSize({ width, height }, model = usual) {
+  const excess = (width * height) / (model.width * model.height);
+  return [width, height].map((side) => inSteps(excess > LARGE ? side / Math.sqrt(excess) : side, model.size_step));
 }
 
-export async function use(file) {
-  const chosen = await dataUri(file);
-  const [preview, size] = await read({ image: chosen });
-  const source = { name: file.name, image: chosen, preview };
-
-  // The job keeps its area and takes the picture's proportions.
-  const fit = Math.sqrt((fields.width.value * fields.height.value) / (size.width * size.height));
-  const step = usual.size_step;
-  for (const side of ["width", "height"]) set(side, Math.max(1, Math.round((size[side] * fit) / step)) * step);
-  await open(source);
-  await Promise.all([archive.remember("mask", null), archive.remember("source", source)]);
+function resize([width, height]) {
+  set("width", width);
+  set("height", height);
 }
 
-async function open(source) {
-  const bitmap = await createImageBitmap(source.preview);
-  image = source.image;
-  picture.width = mask.width = bitmap.width;
-  picture.height = mask.height = bitmap.height;
-  picture.getContext("2d").drawImage(bitmap, 0, 0);
-  $("source-section").open = true;
-  show(source.name);
+/** The form takes the picture's size, unless it holds settings that were restored and wait for this picture. */
+export async function use(file, isAwaited = fields.use_source.checked && !picture) {
+  const chosen = { ...(await read(file)), before: picture?.before ?? size() };
+  if (isMasked()) offerUndo(`${picture.name} and its mask are replaced.`);
+  else notify();
+  await keep(chosen, null);
+  if (!isAwaited) {
+    set("only_masked", false);
+    resize(workingSize(picture));
+  }
+  switchOn(true);
+  reveal($("edit-mask"));
 }
 
-const rememberMask = () => archive.remember("mask", mask.toDataURL().split(",")[1]);
+export const retouch = (file) => use(file).then(editor.open);
 
-function show(name) {
-  $("source-tools").hidden = $("remove-source").hidden = !name;
-  $("source-state").textContent = name;
-  $("hires-fields").disabled = Boolean(name);
+async function remove() {
+  offerUndo(`${picture.name} is removed.`);
+  if (fields.use_source.checked) resize(picture.before);
+  await keep(null, null);
+  switchOn(false);
+  $("choose-source").focus();
+}
+
+function offerUndo(text) {
+  const [last, painted, lastSize] = [picture, mask.saved(), size()];
+  const Undo = async () => {
+    await keep(last, painted);
+    resize(lastSize);
+    switchOn(true);
+  };
+  notify(text, { Undo });
+}
+
+/** Switched on with no image, the form asks for one. */
+function switchOn(isOn) {
+  set("use_source", isOn);
   announce();
 }
 
-const repaints = (data) => data.some((value, at) => at % 4 === 3 && value >= 128);
+async function open(chosen, painted) {
+  const [bitmap, kept] = await Promise.all([chosen?.preview, painted && pngBlob(painted)].map((blob) => blob && createImageBitmap(blob)));
+  picture = chosen;
+  if (!chosen) return;
+  Object.assign($("source"), { width: bitmap.width, height: bitmap.height }).getContext("2d").drawImage(bitmap, 0, 0);
+  mask.reset(bitmap.width, bitmap.height, kept);
+  drawPreview();
+}
 
-async function useMask(file) {
-  const [preview] = await read({ image, mask: await dataUri(file) });
-  const grey = mask.cloneNode().getContext("2d");
-  grey.drawImage(await createImageBitmap(preview), 0, 0);
-  const pixels = grey.getImageData(0, 0, mask.width, mask.height);
-  const { data } = pixels;
-  for (let at = 0; at < data.length; at += 4) {
-    data[at + 3] = data[at];
-    data.fill(255, at, at + 3);
+async function keep(chosen, painted) {
+  await open(chosen, painted);
+  Promise.all([archive.remember("source", chosen), archive.remember("mask", painted)]).catch(showError);
+}
+
+function drawPreview() {
+  const scale = PREVIEW_SIDE / Math.max(mask.surface.width, mask.surface.height);
+  const [width, height] = [mask.surface.width, mask.surface.height].map((side) => Math.max(1, side * scale));
+  const preview = Object.assign($("source-preview").firstChild, { width, height }).getContext("2d");
+  preview.drawImage($("source"), 0, 0, width, height);
+  preview.globalAlpha = 0.55;
+  preview.drawImage(mask.surface, 0, 0, width, height);
+}
+
+function show() {
+  const isOn = fields.use_source.checked;
+  $("source-switch").hidden = !picture && !isOn;
+  $("source-tools").hidden = $("edit-mask").hidden = !(picture && isOn);
+  $("remove-source").hidden = !picture;
+  $("source-state").textContent = !isOn ? "" : !picture ? "Needs its image" : `${picture.name}${isMasked() ? ", masked" : ""}`;
+  for (const each of $("source-tools").querySelectorAll(".masked")) each.hidden = !isMasked();
+  $("padding-label").hidden = !isCloseUp();
+  $("source-size").textContent = isMasked() ? `The result keeps this image's ${picture.width} × ${picture.height}.` : "";
+}
+
+async function loadMask() {
+  const file = await chooseFile();
+  const [{ preview }] = await sendFile("source", file, "mask", { image: picture.image });
+  if (!mask.load(await createImageBitmap(pngBlob(preview)))) {
+    throw new Error(`${file.name} marks nothing to repaint. Paint the parts that should change white.`);
   }
-  if (!repaints(data)) throw new Error(`${file.name} marks nothing to repaint. Paint the parts that should change white.`);
-  paint.putImageData(pixels, 0, 0);
-  await rememberMask();
 }
 
-function stroke(from, to) {
-  const scale = mask.width / mask.clientWidth;
-  Object.assign(paint, { strokeStyle: "#fff", lineCap: "round", lineWidth: ($("brush").value * mask.width) / 100 });
-  paint.beginPath();
-  paint.moveTo(from[0] * scale, from[1] * scale);
-  paint.lineTo(to[0] * scale + 0.01, to[1] * scale); // a line of no length is not drawn
-  paint.stroke();
-}
-
-/** White on black, or undefined if nothing is painted. */
-function maskUri() {
-  const { data } = paint.getImageData(0, 0, mask.width, mask.height);
-  if (!repaints(data)) return undefined;
-  const flat = mask.cloneNode().getContext("2d");
-  flat.fillRect(0, 0, mask.width, mask.height);
-  flat.drawImage(mask, 0, 0);
-  return flat.canvas.toDataURL();
+/** Clears the mask as the editor would, so that its Undo brings it back. */
+export function clearMask() {
+  mask.clear();
+  drawPreview();
 }
 
 /** The fields that make a request an img2img one. */
-export function request() {
-  if ($("source-tools").hidden) return {};
-  return {
-    init_images: [image],
-    denoising_strength: Number(fields.strength.value),
-    resize_mode: 1,
-    mask: maskUri(),
-    inpainting_fill: 1,
-    // What is repainted goes back into the whole picture, which so keeps its size. The job sees this much around it.
-    inpaint_full_res: true,
-    inpaint_full_res_padding: Math.max(fields.width.value, fields.height.value),
-  };
+export function request(content) {
+  if (!fields.use_source.checked) return {};
+  if (!picture) throw new Unready("Choose the image to start from, or untick “Start from an image”.", $("choose-source"));
+  const start = { init_images: [content(picture)], resize_mode: 1 };
+  if (!isMasked()) return start;
+  // What is repainted always goes back into the whole image, which so keeps its size.
+  const padding = isCloseUp() ? fields.mask_padding.value : Math.min(fields.width.max, Math.max(picture.width, picture.height));
+  return { ...start, mask: mask.asUri(), inpainting_fill: 1, inpaint_full_res: true, inpaint_full_res_padding: padding };
 }
 
 export async function start() {
-  picker($("choose-source"), $("source-file"), (file) => reporting($("problem"), () => use(file)));
-  picker($("choose-mask"), $("mask-file"), (file) => reporting($("problem"), () => useMask(file)));
-  $("clear-mask").addEventListener("click", () => {
-    paint.clearRect(0, 0, mask.width, mask.height);
-    reporting($("problem"), rememberMask);
+  onClick("choose-source", async () => use(await chooseFile()));
+  onClick("remove-source", remove);
+  onClick("choose-mask", loadMask, $("editor-problem"));
+  for (const id of ["edit-mask", "source-preview"]) onClick(id, editor.open);
+  editor.start();
+  mask.onChange(() => {
+    editor.showHistory();
+    archive.remember("mask", mask.saved()).catch((error) => showError(error, $("editor-problem")));
   });
-  $("remove-source").addEventListener("click", () => {
-    $("choose-source").focus();
-    show("");
-    reporting($("problem"), () => Promise.all(["source", "mask"].map((name) => archive.remember(name, null))));
-  });
-  let last;
-  mask.addEventListener("pointerdown", (event) => {
-    mask.setPointerCapture(event.pointerId);
-    stroke((last = [event.offsetX, event.offsetY]), last);
-  });
-  mask.addEventListener("pointermove", (event) => {
-    if (mask.hasPointerCapture(event.pointerId)) stroke(last, (last = [event.offsetX, event.offsetY]));
-  });
-  mask.addEventListener("lostpointercapture", () => reporting($("problem"), rememberMask));
-
-  const [source, painted] = await Promise.all(["source", "mask"].map(archive.recall));
-  if (source) await open(source);
-  if (source && painted) paint.drawImage(await createImageBitmap(pngBlob(painted)), 0, 0);
+  $("editor").addEventListener("close", () => (drawPreview(), announce()));
+  fields.only_masked.addEventListener("input", () => resize(isCloseUp() ? [usual.width, usual.height] : workingSize(picture)));
+  onChange(show);
+  await open(...(await Promise.all(["source", "mask"].map(archive.recall))));
 }
