@@ -159,7 +159,10 @@ def test_a_tensor_that_nothing_consumes_is_an_error(change, message, tmp_path):
         ("flux2", "flux-2-klein-base-9b", "base", 50, 4),
         ("flux1", "flux1-dev", "dev", 28, 1),
         ("flux1", "flux1-dev-kontext_fp8_scaled", "kontext", 28, 1),
-        ("flux1-schnell", "anything", "schnell", 4, 1),
+        ("flux1-schnell", "flux1-schnell-fp8", "schnell", 4, 1),
+        ("flux1-schnell", "anything", None, 4, 1),
+        ("flux1-schnell", "flux-dev-de-distill-Q8_0", "base", 28, 3.5),
+        ("flux1-schnell", "LibreFLUX-schnell", "base", 28, 3.5),
         ("flux1-fill", "anything", "fill", 50, 1),
     ],
 )
@@ -167,7 +170,7 @@ def test_variants_have_their_own_defaults(name, stem, variant, steps, cfg_scale,
     os.link(small_file(name), path := tmp_path / f"{stem}.safetensors")
     model = open_checkpoint(path, need_vae=False, need_text=False)
     assert model.architecture.defaults(model.training)[:2] == (steps, cfg_scale)
-    assert model.training.variant == (variant or "turbo")
+    assert model.training.variant == (variant or {"z-image": "turbo", "flux1-schnell": "schnell"}[name])
     assert any("--variant" in note for note in model.notes) == (variant is None)
 
 

@@ -169,4 +169,4 @@ def test_other_programs_names_for_the_same_files_draw_no_note(impasto, tiny):
     _, fields, notes = made(impasto, "--from", "old.png", "--models", "models")
     assert (fields["Model"], fields["Hires upscaler"]) == ("dream", "RealESRGAN_x4plus") and "made with" not in notes
     record("Denoising strength: 0.5, Hires resize: 64x64")
-    assert "other proportions, 64x64" in impasto.refused("generate", "--from", "old.png")
+    assert made(impasto, "--from", "old.png")[0].shape == (64, 64, 3)

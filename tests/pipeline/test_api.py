@@ -30,7 +30,7 @@ RECORDS = {
     "Progress": "task done total",
     "Picture": "image seed parameters",
     "Preview": "image seed done total",
-    "Control": "model image weight start end preprocessor type mode",
+    "Control": "model image weight start end preprocessor type mode crop_to_mask",
     "Result": "images seeds parameters passes notes",
     "ShapeRange": "min opt max",
     "Candidate": "name ranges memory_bytes",
@@ -47,9 +47,12 @@ METHODS = {
     "close": "self",
 }
 SETTINGS = (
-    "prompt negative_prompt width height steps cfg_scale guidance seed count batch_size sampler scheduler shift "
-    "zero_terminal_snr eta noise_seed_delta rng clip_skip hires_scale hires_steps hires_strength hires_upscaler "
-    "hires_sampler hires_scheduler engine strict image strength mask reference "
+    "prompt negative_prompt width height steps cfg_scale guidance seed variation_seed variation_strength count "
+    "batch_size sampler scheduler shift "
+    "zero_terminal_snr eta noise_seed_delta rng clip_skip hires_scale hires_width hires_height hires_steps "
+    "hires_strength hires_upscaler hires_prompt hires_negative_prompt hires_sampler hires_scheduler engine strict "
+    "image strength resize_mode mask invert_mask mask_blur masked_content only_masked mask_padding outpaint tile_size "
+    "tile_overlap reference "
     "loras control refiner refiner_switch taesd preview_every previewer"
 )
 UPSCALER = {
@@ -166,7 +169,18 @@ def test_a_pipeline_refuses_to_be_used_from_its_own_callback(pipe, call):
         ({"mask": "a.png"}, "A mask was given without an image"),
         ({"strength": 0.5}, "A strength was given without an image"),
         ({"image": "a.png", "strength": 1.5}, "strength must be a number from 0 to 1"),
-        ({"image": "a.png", "hires_scale": 2}, "Hires fix does not apply to an image"),
+        ({"image": "a.png", "hires_scale": 2, "strength": 0.5}, "Hires fix takes the image as it is"),
+        ({"hires_scale": 2, "hires_width": 128}, "A hires scale and a hires size were both given"),
+        ({"hires_width": 100}, "The hires width 100 is not a multiple of 8"),
+        ({"hires_prompt": "a"}, "--hires-prompt was given without a hires scale"),
+        ({"variation_seed": 3}, "A variation seed was given without its strength"),
+        ({"image": "a.png", "only_masked": True}, "--only-masked was given without a mask"),
+        ({"image": "a.png", "outpaint": (8, 0, 0, 0)}, "Outpainting sets the size and the mask itself"),
+        ({"image": "a.png", "outpaint": "8,8", "width": None, "height": None}, "must be 4 numbers, LEFT,TOP,RIGHT"),
+        ({"image": "a.png", "outpaint": "0,0,-8,0", "width": None, "height": None}, "margin must be a whole number"),
+        ({"tile_size": 32}, "--tile-size was given without a picture to redraw"),
+        ({"tile_size": 32, "hires_scale": 2, "hires_upscaler": "latent"}, "Tiles are cut from pixels"),
+        ({"tile_size": 8, "hires_scale": 8, "width": 512}, "That makes 32,768 tiles"),
         ({"image": b"bytes"}, "image must be a Pillow image or a path, not bytes"),
         ({"image": "absent.png"}, "Cannot read the image absent.png: No such file"),
         ({"keep_images": False}, "Pass an on_event that takes them"),

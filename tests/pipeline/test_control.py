@@ -108,7 +108,7 @@ def test_image_to_image():
 def test_a_picture_of_the_images_size_loses_the_same_edges():
     photo = blots(61, 46)
     settings = tiny("sd15", "cpu").prepare(Request(image=photo, control=control(picture=photo))).settings
-    assert np.array_equal(np.rint(255 * settings.conditioners[0].hint(56, 40)[0]), np.asarray(photo)[3:43, 2:58])
+    assert np.array_equal(settings.conditioners[0].unit.pixels((56, 40)), np.asarray(photo)[3:43, 2:58])
     assert np.array_equal(settings.source.picture, np.asarray(photo)[3:43, 2:58])
 
 

@@ -109,7 +109,8 @@ def blots(width, height, seed=1):
 def force_savings(monkeypatch, **savings):
     """Jobs give up exactly this."""
     monkeypatch.setattr(
-        "impasto.pipeline.pipeline.lay_out", lambda *given: lay_out(*given[:-1], MemorySavings(**savings))
+        "impasto.pipeline.pipeline.lay_out",
+        lambda *given, **more: lay_out(*given[:-1], MemorySavings(**savings), **more),
     )
 
 

@@ -47,6 +47,12 @@ def generate(
     seed: Annotated[
         int | None, Option("-s", "--seed", metavar="N", help="Of the first image; the next count up. Default: random.")
     ] = None,
+    variation_seed: Annotated[
+        int | None, Option(metavar="N", help="A second seed. It counts up in place of --seed. Default: random.")
+    ] = None,
+    variation_strength: Annotated[
+        float | None, Option(metavar="X", help="How far the noise turns toward the second seed's, from 0 to 1.")
+    ] = None,
     count: Annotated[
         int | None, Option("-b", "--count", metavar="N", help="Images in all. Default: --batch-size.")
     ] = None,
@@ -75,18 +81,42 @@ def generate(
     ] = "philox",
     clip_skip: Annotated[int, Option(metavar="N", help="2 leaves out the text encoder's last layer.")] = 1,
     hires_scale: options.HiresScale = None,
+    hires_width: options.HiresWidth = None,
+    hires_height: options.HiresHeight = None,
+    hires_prompt: Annotated[str | None, Option(metavar="TEXT", help="Default: the first pass's.")] = None,
+    hires_negative_prompt: Annotated[str | None, Option(metavar="TEXT", help="Default: the first pass's.")] = None,
     hires_steps: Annotated[int | None, Option(metavar="N", help="Of the second pass. Default: --steps.")] = None,
-    hires_strength: Annotated[float, Option(metavar="X", help="How much the second pass may change.")] = 0.7,
-    hires_upscaler: options.HiresUpscaler = "latent",
+    hires_strength: Annotated[
+        float | None,
+        Option(metavar="X", help="How much the second pass may change. Default for SD: 0.7, or 0.4 for -i and tiles."),
+    ] = None,
+    hires_upscaler: options.HiresUpscaler = None,
     hires_sampler: Annotated[str | None, Option(metavar="NAME", help="Default: the first pass's.")] = None,
     hires_scheduler: Annotated[str | None, Option(metavar="NAME", help="Default: the first pass's.")] = None,
-    image: Annotated[
-        str | None, Option("-i", "--image", metavar="FILE", help="Start from this picture, by default at its size.")
+    image: options.Image = None,
+    resize_mode: Annotated[
+        str | None,
+        Option(metavar="NAME", help="How it gets other proportions: crop, stretch or extend. Default: crop."),
     ] = None,
     strength: Annotated[
         float | None, Option(metavar="X", help="How much of the picture may change, from 0 to 1. Default: 0.75.")
     ] = None,
-    mask: Annotated[str | None, Option(metavar="FILE", help="Repaint the picture only where this is white.")] = None,
+    mask: options.Mask = None,
+    invert_mask: Annotated[bool, Option("--invert-mask/--no-invert-mask", help="Repaint where it is black.")] = False,
+    mask_blur: Annotated[
+        int | None, Option(metavar="PIXELS", help="Soften its edge outward. Default: 0, or 4 with --only-masked.")
+    ] = None,
+    masked_content: Annotated[
+        str | None,
+        Option(metavar="NAME", help="What repainting starts from: original, or fill for the colours around."),
+    ] = None,
+    only_masked: options.OnlyMasked = False,
+    mask_padding: Annotated[
+        int | None, Option(metavar="PIXELS", help="What --only-masked sees around the mask. Default: 32.")
+    ] = None,
+    outpaint: options.Outpaint = None,
+    tile_size: options.TileSize = None,
+    tile_overlap: Annotated[int | None, Option(metavar="PIXELS", help="Default: an eighth of a tile.")] = None,
     reference: options.Reference = None,
     loras: options.Loras = None,
     lora_dir: Annotated[
@@ -207,7 +237,7 @@ def _job_settings(context: Context, recipe: "Recipe | None", repeat: "Repeat | N
     from impasto.cli.controls import given_controls
     from impasto.cli.loras import given_loras
     from impasto.pipeline.png_text.restore import control_settings
-    from impasto.pipeline.request import Request
+    from impasto.pipeline.request import HIRES_SIZES, Request
 
     written, names = _written(context), {field.name for field in fields(Request)} - {"prompt"}
     if "control_image" in written and not repeat:
@@ -220,7 +250,7 @@ def _job_settings(context: Context, recipe: "Recipe | None", repeat: "Repeat | N
         {**context.params, **({"control": repeat.controls} if repeat else {})}, recorded
     )
     settings["loras"] = given_loras(context.params["loras"] or ())
-    if "hires_scale" not in settings and (unused := sorted(written.keys() & {"hires_strength", "hires_upscaler"})):
+    if not settings.keys() & HIRES_SIZES and (unused := sorted(written.keys() & {"hires_strength", "hires_upscaler"})):
         raise RequestError(
             f"--{unused[0].replace('_', '-')} was given without a hires scale. Add one, such as --hires-scale 2."
         )

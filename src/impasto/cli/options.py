@@ -80,12 +80,33 @@ NegativeTokens = Annotated[int, Option("--negative-tokens", metavar="N", help="T
 HiresScale = Annotated[
     float | None, Option("--hires-scale", metavar="X", help="Enlarge by this much, and sample a second pass.")
 ]
+HiresWidth = Annotated[
+    int | None, Option("--hires-width", metavar="PIXELS", help="In place of --hires-scale: the second pass's width.")
+]
+HiresHeight = Annotated[
+    int | None, Option("--hires-height", metavar="PIXELS", help="Or its height. Both together crop the first picture.")
+]
+Image = Annotated[
+    str | None, Option("-i", "--image", metavar="FILE", help="Start from this picture, by default at its size.")
+]
+Mask = Annotated[str | None, Option("--mask", metavar="FILE", help="Repaint the picture only where this is white.")]
+OnlyMasked = Annotated[
+    bool,
+    Option("--only-masked/--whole-picture", help="Draw just the masked area, enlarged to -W and -H, and put it back."),
+]
+Outpaint = Annotated[
+    str | None, Option("--outpaint", metavar="LEFT,TOP,RIGHT,BOTTOM", help="Extend -i's picture by so many pixels.")
+]
+TileSize = Annotated[
+    int | None, Option("--tile-size", metavar="N", help="Redraw -i's picture, or the hires pass, in blended tiles.")
+]
 HiresUpscaler = Annotated[
-    str,
+    str | None,
     Option(
         "--hires-upscaler",
         metavar="NAME",
-        help='latent, another of A1111\'s such as "Latent (nearest)" or lanczos, or an ESRGAN file.',
+        help='latent, another of A1111\'s such as "Latent (nearest)" or lanczos, or an ESRGAN file. '
+        "Default: latent, or lanczos for -i and tiles.",
     ),
 ]
 Control = Annotated[  # the list holds models and pictures in turn: see ControlNetCommand
@@ -94,7 +115,9 @@ Control = Annotated[  # the list holds models and pictures in turn: see ControlN
 ]
 Refiner = Annotated[str | None, Option("--refiner", metavar="MODEL", help="A model that takes over the last steps.")]
 Taesd = Annotated[str | None, Option("--taesd", metavar="FILE", help="Decode with TAESD: faster, with less detail.")]
-Engine = Annotated[str | None, Option("--engine", metavar="NAME", help="Use this engine in place of the closest.")]
+Engine = Annotated[
+    str | None, Option("--engine", metavar="NAME", help="Use this engine in place of the closest, or none.")
+]
 
 Device = Annotated[
     str, Option("--device", metavar="NAME", help="auto, cpu, cuda[:N], opencl[:N], tensorrt or reference.")
@@ -193,7 +216,7 @@ def model_choices(
 
 def sized_references(words: list[str] | None) -> tuple["GivenPicture", ...]:
     """The pictures that --reference names, with a blank one for each size. A file of that name comes first."""
-    from PIL import Image
+    from PIL.Image import new
 
     from impasto.pipeline.images.read import MAX_PIXELS
 
@@ -202,6 +225,6 @@ def sized_references(words: list[str] | None) -> tuple["GivenPicture", ...]:
             return word
         if not 0 < int(size[1]) * int(size[2]) <= MAX_PIXELS:
             raise RequestError(f"A reference picture has 1 to {MAX_PIXELS:,} pixels, so it cannot be {word}.")
-        return Image.new("L", (int(size[1]), int(size[2])))
+        return new("L", (int(size[1]), int(size[2])))
 
     return tuple(map(picture, words or ()))

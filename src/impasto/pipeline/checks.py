@@ -4,9 +4,12 @@ import numbers
 import os
 import reprlib
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from impasto.errors import RequestError
+
+ChoiceT = TypeVar("ChoiceT", bound=str)
 
 
 def whole(name: str, value: Any, least: int, most: int, *, default: int) -> int:
@@ -23,6 +26,31 @@ def real(name: str, value: Any, least: float, most: float, *, default: float) ->
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < least or not value <= most:
         raise RequestError(f"The {name} must be a number from {least:g} to {most:g}, not {reprlib.repr(value)}.")
     return float(value)
+
+
+def switch(name: str, value: Any) -> bool:
+    if value not in (None, False, True):
+        raise RequestError(f"The setting {name} must be True or False.")
+    return bool(value)
+
+
+def one_of(name: str, value: Any, choices: Sequence[ChoiceT]) -> ChoiceT:
+    """The first of the choices is the default."""
+    wanted = choices[0] if value is None else str(value).lower()
+    if found := next((each for each in choices if each == wanted), None):
+        return found
+    raise RequestError(f"Unknown {name} {wanted[:60]!r}. Choose from {', '.join(choices)}.")
+
+
+def several(name: str, value: Any, parts: Sequence[str]) -> Sequence[Any]:
+    """A setting that has a number for each of `parts`. It may be text with commas, as in a flag or a PNG."""
+    given = value
+    if isinstance(value, str):
+        with suppress(ValueError):
+            given = [int(word) if word.strip().isdecimal() else float(word) for word in value[:200].split(",")]
+    if not isinstance(given, list | tuple) or len(given) != len(parts) or None in given:
+        raise RequestError(f"The {name} must be {len(parts)} numbers, {','.join(parts)}, not {reprlib.repr(value)}.")
+    return given
 
 
 def check_location(name: str, value: Any) -> None:

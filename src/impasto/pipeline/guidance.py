@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from impasto.errors import RequestError
@@ -37,6 +37,7 @@ class Guidance:
     """A request's prompts, read by its family's syntax but not yet tokenized."""
 
     def __init__(self, settings: Settings, architecture: Architecture) -> None:
+        self._settings, self._plain = settings, architecture
         self._architecture, syntax, request = settings.prompting(architecture), architecture.syntax, settings.request
         random, timelines = Random(settings.seed), _timelines(settings)
         self.prompt, self.notes = syntax.resolve(request.prompt, random)
@@ -58,6 +59,15 @@ class Guidance:
         elif request.negative_prompt.strip():
             where = "on this model" if architecture.embeds_cfg_scale else "at guidance 1 or less"
             self.notes.append(f"The negative prompt has no effect {where}.")
+
+    def for_hires(self) -> "Guidance | None":
+        """The second pass's, if it has prompts of its own."""
+        request = self._settings.request
+        if not request.hires_prompt and not request.hires_negative_prompt:
+            return None
+        prompt, negative = request.hires_prompt or self.prompt, request.hires_negative_prompt or self.negative_prompt
+        own = replace(request, prompt=prompt, negative_prompt=negative)
+        return Guidance(replace(self._settings, request=own), self._plain)
 
     @property
     def texts(self) -> list[str]:

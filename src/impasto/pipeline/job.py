@@ -1,10 +1,11 @@
 """Requests that share their settings, from prompts to pictures."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,10 +30,12 @@ from impasto.pipeline.prompting import Encodings
 from impasto.pipeline.sampling_pass import NoiseBatch, SamplingPass
 from impasto.pipeline.settings import REFINER, Settings
 from impasto.pipeline.stage_runner import StageRunner
-from impasto.sampling.noise import NoiseStream
+from impasto.sampling.noise import NoiseStream, Variation
 from impasto.tensors.stored import Floats
 
 _Encoded = dict[Side, list[list[Encoding]]]  # for each entry of a side, each text encoder's result
+_Pixels = NDArray[np.uint8]
+_Start = Any  # what a pass starts from: its latents on the device, one picture's pixels if it has tiles, or None
 
 
 class ImageSpec(NamedTuple):
@@ -40,6 +43,7 @@ class ImageSpec(NamedTuple):
 
     request: PreparedRequest
     seed: int
+    variation: Variation | None
     on_event: OnEvent  # for its previews and its picture
 
 
@@ -56,10 +60,11 @@ class Job:
         self._setup, self._runner, self._encodings = setup, runner, encodings
         self._settings, self._layout, self._passes = settings, layout, passes
         self._backend, self._on_event, self._vae = setup.backend, runner.on_event, Autoencoder(runner, setup.model)
-        self._seconds, self._steps_done = [0.0] * len(passes), [0] * len(passes)
+        self._laid_out = dict(zip(passes, layout.passes, strict=True))
+        self._seconds, self._steps_done = dict.fromkeys(passes, 0.0), dict.fromkeys(passes, 0)
         self._loras: Sequence[NamedLora] = ()
         # For each request and pass: each side's schedule, for each of the pass's models.
-        self._schedules: dict[tuple[PreparedRequest, int], list[list[Schedule]]] = {}
+        self._schedules: dict[tuple[PreparedRequest, SamplingPass], list[list[Schedule]]] = {}
 
     def run(self, specs: Sequence[ImageSpec], parameters: Callable[[ImageSpec], str]) -> list[PassReport]:
         """Make the pictures, and report each as an event."""
@@ -73,34 +78,59 @@ class Job:
         with ThreadPoolExecutor(1) as aside:
             coming = aside.submit(self._draw_noise, batches[0])
             self._condition(list(dict.fromkeys(spec.request for spec in specs)))
-            encoded = self._prepare_passes()
+            start = self._prepare_passes()
             for batch, following in zip(batches, [*batches[1:], None], strict=True):
-                noises = coming.result()
-                start = None if encoded is None else self._backend.upload(np.stack([encoded] * len(batch)))
-                latents = self._sample(0, batch, noises[0], start)
-                if len(self._passes) == 2:
-                    latents = self._sample(1, batch, noises[1], self._enlarge(latents))
+                pictures = self._draw(batch, coming.result(), start)
                 if following:
                     coming = aside.submit(self._draw_noise, following)
-                self._deliver(batch, latents, parameters)
+                self._deliver(batch, pictures, parameters)
         engines = (each.choices[0].engine for each in layout.passes)
         return [
-            PassReport(*each.size, engine.name if engine else None, seconds)
-            for each, engine, seconds in zip(self._passes, engines, self._seconds, strict=True)
+            PassReport(*self._settings.sizes[each.index], engine.name if engine else None, self._seconds[each])
+            for each, engine in zip(self._passes, engines, strict=True)
         ]
 
+    def _draw(self, batch: Sequence[ImageSpec], noises: Sequence[list[NoiseBatch]], start: _Start) -> Iterator[_Pixels]:
+        """Sample a batch. Its pictures are decoded as they are taken, unless they are made in tiles."""
+        if len(self._passes) == 2:
+            start = self._enlarge(self._sample(self._passes[0], batch, noises[0], None))
+        elif start is not None and not self._settings.canvas.tiles:
+            start = start[[0] * len(batch)]
+        if self._settings.canvas.tiles:
+            return iter([self._draw_tiles(batch, noises[-1][0], start)])
+        latents = self._sample(self._passes[-1], batch, noises[-1], start)
+        return (self._vae.decode(self._layout.decoder, latent) for latent in latents)
+
+    def _draw_tiles(self, batch: Sequence[ImageSpec], noise: NoiseBatch, pixels: _Pixels) -> _Pixels:
+        """Redraw one picture. The tiles are cut from one noise too, so that they agree where they overlap."""
+        each, scale, blended = self._passes[-1], self._setup.model.architecture.vae.scale, None
+        encode = partial(self._encode_picture, reported=False)  # the steps' progress runs on from tile to tile
+        for (left, top, right, bottom), shares in self._settings.canvas.tiles or ():
+            latent = encode(signed(pixels[top:bottom, left:right]))
+            each.prepare(self._runner, latent, encode, (left, top))
+            first = noise.first[:, top // scale : bottom // scale, left // scale : right // scale]
+            (stream := self._noise_stream(batch, each.size)).next()
+            own = NoiseBatch(noise.group, noise.images, stream, np.ascontiguousarray(first))
+            [latent] = self._sample(each, batch, [own], self._backend.upload(latent[None]))
+            tile = self._vae.decode(self._layout.decoder, latent)
+            blended = np.zeros((*pixels.shape[:2], tile.shape[-1]), np.float32) if blended is None else blended
+            blended[top:bottom, left:right] += tile * shares
+        assert blended is not None
+        return np.rint(blended, out=blended).astype(np.uint8)
+
     def _condition(self, requests: Sequence[PreparedRequest]) -> None:
+        sides = [side for request in requests for each in self._passes for side in request.sides_in(each.index)]
         named = zip(self._passes[-1].models, ("{}", REFINER), strict=False)
-        encoded = [self._encode(model, naming, requests) for model, naming in named]
-        for index, each in enumerate(self._passes):
+        encoded = [self._encode(model, naming, sides) for model, naming in named]
+        for each in self._passes:
             for request in requests:
-                self._schedules[request, index] = [
-                    [self._schedule(model, encodings, side, index) for side in request.sides]
+                self._schedules[request, each] = [
+                    [self._schedule(model, encodings, side, each) for side in request.sides_in(each.index)]
                     for model, encodings in zip(each.models, encoded, strict=False)
                 ]
 
-    def _schedule(self, model: Model, encodings: _Encoded, side: Side, index: int) -> Schedule:
-        size, guidance = self._passes[index].size, self._settings.embedded_scale
+    def _schedule(self, model: Model, encodings: _Encoded, side: Side, each: SamplingPass) -> Schedule:
+        size, index, guidance = each.size, each.index, self._settings.embedded_scale
         architecture, tensors = model.architecture, self._runner.executor.tensors[DENOISER]
         conditionings = {
             entry: {
@@ -111,9 +141,9 @@ class Job:
         }
         return [conditionings[entry] for entry in side.schedule[index]]
 
-    def _encode(self, model: Model, naming: str, requests: Sequence[PreparedRequest]) -> _Encoded:
+    def _encode(self, model: Model, naming: str, sides: Sequence[Side]) -> _Encoded:
         """An encoder does all its work in one go, so that it can be released before the next is loaded."""
-        results: _Encoded = {side: [[] for _ in side.entries] for request in requests for side in request.sides}
+        results: _Encoded = {side: [[] for _ in side.entries] for side in sides}
         stages = {(stage.network, stage.length): stage for stage in self._layout.text}
         encoders = self._settings.prompting(model.architecture).encoders(self._settings.clip_skip)
         for index, encoder in enumerate(encoders):
@@ -128,76 +158,100 @@ class Job:
                     encodings.append(encoding)
         return results
 
-    def _prepare_passes(self) -> Floats | None:
-        """Get each pass's conditioners ready, and return the latent that the job starts from."""
-        source, start = self._settings.source, None
-        for each in self._passes:
-            start = self._encode_picture(signed(np.asarray(source.picture))) if source else None
-            each.prepare(self._backend, start, self._encode_picture)
-        return start
+    def _prepare_passes(self) -> _Start:
+        """Get each pass's conditioners ready, and return what every image starts from. Tiles get theirs later."""
+        canvas, latent = self._settings.canvas, None
+        if canvas.source and not canvas.tiles:
+            latent = self._encode_picture(signed(np.asarray(canvas.source.picture)))
+        for each in self._passes[: -1 if canvas.tiles else None]:
+            each.prepare(self._runner, latent, self._encode_picture)
+        if canvas.first_picture and self._settings.via_pixels:
+            return self._enlarge_pixels([np.asarray(canvas.first_picture)])
+        if canvas.first_picture:
+            return self._enlarge(self._encode_picture(signed(np.asarray(canvas.first_picture)))[None])
+        if canvas.source:
+            return np.asarray(canvas.source.picture) if latent is None else self._backend.upload(latent[None])
+        return None
 
-    def _encode_picture(self, pixels: Floats) -> Floats:
-        self._on_event(Progress("Encoding", 0, 1))
+    def _encode_picture(self, pixels: Floats, *, reported: bool = True) -> Floats:
+        report = self._on_event if reported else lambda event: None
+        report(Progress("Encoding", 0, 1))
         latent = self._vae.encode(self._layout.encoders[pixels.shape[1], pixels.shape[0]], pixels)
-        self._on_event(Progress("Encoding", 1, 1))
+        report(Progress("Encoding", 1, 1))
         return latent
 
     def _draw_noise(self, batch: Sequence[ImageSpec]) -> list[list[NoiseBatch]]:
         """The first noise of each group, in each pass."""
-        architecture, noises = self._setup.model.architecture, []
-        channels = architecture.vae.latent_channels
-        for each in self._layout.passes:
+        arrange, rng, noises = self._setup.model.architecture.arrange_noise, self._settings.request.rng, []
+        for each, laid_out in self._laid_out.items():
             own, first = [], 0
-            for group in each.groups[len(batch)]:
+            for group in laid_out.groups[len(batch)]:
                 images = slice(first, first := first + group.stage.images)
-                seeds, shape = [one.seed for one in batch[images]], (channels, group.stage.height, group.stage.width)
-                stream = NoiseStream(seeds, shape, self._settings.request.rng)
-                own.append(NoiseBatch(group, images, stream, architecture.arrange_noise(stream.next())))
+                stream = self._noise_stream(batch[images], self._settings.sizes[each.index])
+                for noise, spec in zip(drawn := stream.next(), batch[images], strict=True):
+                    if spec.variation:
+                        noise[...] = spec.variation.applied(noise, rng)
+                own.append(NoiseBatch(group, images, stream, arrange(drawn)))
             noises.append(own)
         return noises
 
-    def _sample(
-        self, index: int, batch: Sequence[ImageSpec], noises: Sequence[NoiseBatch], start: Array | None
-    ) -> Floats:
-        each, groups = self._passes[index], self._layout.passes[index].groups
+    def _noise_stream(self, images: Sequence[ImageSpec], size: tuple[int, int]) -> NoiseStream:
+        vae = self._setup.model.architecture.vae
+        shape = (vae.latent_channels, size[1] // vae.scale, size[0] // vae.scale)
+        return NoiseStream([spec.seed for spec in images], shape, self._settings.request.rng)
 
+    def _sample(
+        self, each: SamplingPass, batch: Sequence[ImageSpec], noises: Sequence[NoiseBatch], start: Array | None
+    ) -> Floats:
         def show(place: int, image: Image.Image, done: int) -> None:
             batch[place].on_event(Preview(image, batch[place].seed, done, each.steps))
 
         self._runner.prepare(*self._layout.sampling)
-        began, results = time.perf_counter(), []
-        task = "Sampling {}x{}".format(*each.size)
-        total = each.steps * sum(len(groups[size]) for size in self._layout.batches)
-        self._on_event(Progress(task, self._steps_done[index], total))
+        began, results, groups = time.perf_counter(), [], self._laid_out[each].groups
+        task = "Sampling {}x{}".format(*self._settings.sizes[each.index])
+        tiles = self._settings.canvas.tiles if each is self._passes[-1] else None
+        total = each.steps * sum(len(groups[size]) for size in self._layout.batches) * (len(tiles) if tiles else 1)
+        self._on_event(Progress(task, self._steps_done[each], total))
         for noise in noises:
             requests = [spec.request for spec in batch[noise.images]]
-            images = (self._schedules[one, index] for one in (requests if len(set(requests)) > 1 else requests[:1]))
-            weights, has_negative = requests[0].weights, requests[0].sides[-1].negative
+            images = (self._schedules[one, each] for one in (requests if len(set(requests)) > 1 else requests[:1]))
+            sides = requests[0].sides_in(each.index)
+            weights, has_negative = [side.weight for side in sides], sides[-1].negative
             prompts = [Prompts(weights, schedules, has_negative) for schedules in zip(*images, strict=True)]
             for x in each.run(self._runner, noise, prompts, start, show):  # noqa: B007
-                self._steps_done[index] += 1
-                self._on_event(Progress(task, self._steps_done[index], total))
+                self._steps_done[each] += 1
+                self._on_event(Progress(task, self._steps_done[each], total))
             results.append(self._backend.download(x))
             self._check_finite(self._setup.model.architecture.denoiser_title, results[-1])
-        self._seconds[index] += time.perf_counter() - began
+        self._seconds[each] += time.perf_counter() - began
         return np.concatenate(results)
 
-    def _enlarge(self, latents: Floats) -> Array:
-        layout, sizes, upscaler = self._layout, self._settings.sizes, self._settings.request.hires_upscaler
-        if layout.first_decoder is None:
-            width, height = (side // self._setup.model.architecture.vae.scale for side in sizes[1])
-            return hires.enlarge_latents(self._backend, self._backend.upload(latents), height, width, str(upscaler))
-        pictures = [self._vae.decode(layout.first_decoder, latent) for latent in latents]
-        for stage in layout.upscalers:
+    def _enlarge(self, latents: Floats) -> _Start:
+        if decoder := self._layout.first_decoder:
+            return self._enlarge_pixels([self._vae.decode(decoder, latent) for latent in latents])
+        canvas, scale = self._settings.canvas, self._setup.model.architecture.vae.scale
+        (width, height), upscaler = (side // scale for side in canvas.enlarged), self._settings.request.hires_upscaler
+        enlarged = hires.enlarge_latents(self._backend, self._backend.upload(latents), height, width, str(upscaler))
+        left, top, right, bottom = (side // scale for side in hires.middle(canvas.enlarged, canvas.sizes[1], scale))
+        return enlarged[:, top:bottom, left:right]
+
+    def _enlarge_pixels(self, pictures: Sequence[_Pixels]) -> _Start:
+        canvas, method = self._settings.canvas, hires.pixel_filter(self._settings.request.hires_upscaler)
+        for stage in self._layout.upscalers:
             pictures = [_with_alpha(enlarge(self._runner, stage, pixels[..., :3]), pixels) for pixels in pictures]
-        fitted = (np.asarray(Image.fromarray(each).resize(sizes[1], hires.pixel_filter(upscaler))) for each in pictures)
-        encoder = layout.encoders[sizes[1]]
+        box = hires.middle(canvas.enlarged, canvas.sizes[1], self._setup.model.architecture.vae.scale)
+        fitted = (np.asarray(Image.fromarray(each).resize(canvas.enlarged, method).crop(box)) for each in pictures)
+        if canvas.tiles:
+            return next(fitted)
+        encoder = self._layout.encoders[canvas.sizes[1]]
         return self._backend.upload(np.stack([self._vae.encode(encoder, signed(each)) for each in fitted]))
 
-    def _deliver(self, batch: Sequence[ImageSpec], latents: Floats, parameters: Callable[[ImageSpec], str]) -> None:
-        for done, (latent, spec) in enumerate(zip(latents, batch, strict=True)):
+    def _deliver(
+        self, batch: Sequence[ImageSpec], pictures: Iterator[_Pixels], parameters: Callable[[ImageSpec], str]
+    ) -> None:
+        for done, spec in enumerate(batch):
             self._on_event(Progress("Decoding", done, len(batch)))
-            image = Image.fromarray(self._vae.decode(self._layout.decoder, latent))
+            image = Image.fromarray(next(pictures))
             for conditioner in self._settings.conditioners:
                 image = conditioner.finish(image)
             image.info["parameters"] = text = parameters(spec)

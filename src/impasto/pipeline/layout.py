@@ -18,6 +18,7 @@ from impasto.pipeline.settings import REFINER, Settings
 from impasto.pipeline.stages import AuxNetwork, DenoiserCall, DenoiserStage, TextStage, UpscalerStage, VaeStage
 from impasto.runtime.stage import Stage
 
+NO_ENGINE = "none"  # as an engine's name: the default kernels, whatever is built
 _UNTUNED = KernelChoices()  # one object, so that stages compare without looking into it
 
 
@@ -94,16 +95,24 @@ class Layout:
 
 
 def lay_out(
-    setup: ModelOnDevice, settings: Settings, rows: Sequence[int], engines: AvailableEngines, savings: MemorySavings
+    setup: ModelOnDevice,
+    settings: Settings,
+    rows: Sequence[int],
+    engines: AvailableEngines,
+    savings: MemorySavings,
+    *,
+    hires_rows: Sequence[int] | None = None,
 ) -> Layout:
     """`rows` are the lengths of the sides' contexts: the prompt's parts, and then the negative if it runs."""
-    architecture, precision = setup.model.architecture, setup.precision
-    size = min(settings.batch_size, savings.most_images or settings.batch_size)
+    architecture, precision, canvas = setup.model.architecture, setup.precision, settings.canvas
+    size = 1 if settings.one_by_one else min(settings.batch_size, savings.most_images or settings.batch_size)
     batches = [min(size, settings.count - first) for first in range(0, settings.count, size)]
-    splitter, passes = _BatchSplitter(setup, settings, rows, engines, savings), []
-    for number, sides in enumerate(settings.sizes, 1):
-        last = number == len(settings.sizes)
+    passes, lengths = [], list[int]()
+    for index in canvas.passes:
+        own_rows, sides, last = (index and hires_rows) or rows, canvas.window(index), index == canvas.passes[-1]
+        splitter = _BatchSplitter(setup, settings, own_rows, engines, savings)
         passes.append(Pass(*sides, {n: splitter.split(*sides, n, last=last) for n in dict.fromkeys(batches)}))
+        lengths += own_rows
 
     def vae(size: tuple[int, int], *, decodes: bool = True, tiny: AuxNetwork[TinyVaeConfig] | None = None) -> VaeStage:
         of = next((each for each in passes if (each.width, each.height) == size), passes[0])
@@ -114,23 +123,24 @@ def lay_out(
 
     upscalers = []
     if upscaler := _aux_network(settings, "upscaler"):
-        rounds = upscaler_stages(upscaler, precision, settings.sizes[0], settings.sizes[1], savings.spill_above)
+        rounds = upscaler_stages(upscaler, precision, canvas.sizes[0], canvas.enlarged, savings.spill_above)
         upscalers = [replace(stage, resident=savings.share(upscaler.network)) for stage in rounds]
-    text = text_stages(setup, settings.clip_skip, rows, prompting=settings.prompting(architecture))
+    text = text_stages(setup, settings.clip_skip, lengths, prompting=settings.prompting(architecture))
     if refiner := refiner_setup(setup, settings):
-        text += text_stages(refiner, settings.clip_skip, rows, REFINER)
-    encoded = [size for size, used in zip(settings.sizes, (settings.source, settings.via_pixels), strict=False) if used]
-    encoded += (size for each in settings.conditioners for own in settings.sizes for size in each.encoded_sizes(own))
+        text += text_stages(refiner, settings.clip_skip, lengths, REFINER)
+    windows = [canvas.window(index) for index in canvas.passes]
+    encoded = windows[-1:] if canvas.source or settings.via_pixels else [*canvas.sizes[: bool(canvas.first_picture)]]
+    encoded += (size for each in settings.conditioners for own in windows for size in each.encoded_sizes(own))
     return Layout(
         savings=savings,
         batches=batches,
         text=[replace(stage, resident=savings.share(stage.network)) for stage in text],
         passes=passes,
         encoders={size: vae(size, decodes=False) for size in encoded},
-        first_decoder=vae(settings.sizes[0]) if settings.via_pixels else None,
+        first_decoder=vae(canvas.sizes[0]) if settings.via_pixels and not canvas.first_picture else None,
         upscalers=upscalers,
-        decoder=vae(settings.sizes[-1], tiny=_aux_network(settings, "taesd")),
-        pixels=max(math.prod(settings.sizes[-1]), enlarged_pixels(upscalers, settings.sizes[0])),
+        decoder=vae(windows[-1], tiny=_aux_network(settings, "taesd")),
+        pixels=max(*map(math.prod, (canvas.enlarged, canvas.output_size)), enlarged_pixels(upscalers, canvas.sizes[0])),
     )
 
 
@@ -194,12 +204,18 @@ class _BatchSplitter:
     def _choose(
         self, width: int, height: int, images: int, among: AvailableEngines, forced: str | None
     ) -> tuple[Choice, ...]:
+        if unwanted := forced == NO_ENGINE and all(engine.name != forced for engine in among.engines):
+            among, forced = AvailableEngines(), None
         among.check_name(forced)
         added = sum(wiring.tokens for wiring in self._wirings)
         model = self._setup.model
         chunks = (model.architecture.profile_chunks(rows + added) for rows in self._lengths)
         shapes = (Shape(width, height, images, 1 + self._paired, count, model.usual_tokens) for count in chunks)
         fallback = not self._setup.backend.runs_only_engines
+        if unwanted:
+            return tuple(
+                Choice(None, images, (), f"{shape}: no engine, as --engine none asks.", None) for shape in shapes
+            )
         return tuple(choose(among.engines, s, forced=forced, pinned=among.pinned, fallback=fallback) for s in shapes)
 
     def _calls(self, choices: Sequence[Choice]) -> tuple[DenoiserCall, ...]:

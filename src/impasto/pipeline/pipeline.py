@@ -189,11 +189,11 @@ class Pipeline:
         setup, executor, checkpoint, first = self._setup, self._executor, self._checkpoint, requests[0][0]
         count = sum(prepared.settings.count for prepared, _ in requests)
         settings = replace(first.settings, count=count, batch_size=min(count, batch_size))
-        passes = [SamplingPass(setup.model, settings, index) for index in range(len(settings.sizes))]
+        passes = [SamplingPass(setup.model, settings, index) for index in settings.canvas.passes]
         tensors, lora_notes = self._files.tensors(checkpoint, first.loras)
         executor.switch(tensors | settings.aux_tensors)
         engines = AvailableEngines.read(setup.target)
-        layouts = partial(lay_out, setup, settings, first.rows, engines)
+        layouts = partial(lay_out, setup, settings, first.rows, engines, hires_rows=first.hires_rows)
         fitted = fit(executor, settings, layouts, self._max_memory)
 
         for prepared, on_event in requests:
@@ -207,11 +207,11 @@ class Pipeline:
         job = Job(setup, StageRunner(executor, fitted.room, report), self._encodings, settings, fitted.layout, passes)
         return job.run(
             [
-                ImageSpec(prepared, prepared.settings.seed + i, own)
+                ImageSpec(prepared, *prepared.settings.seeds(i), own)
                 for prepared, own in requests
                 for i in range(prepared.settings.count)
             ],
-            lambda spec: parameters_text(Made(setup, spec.request, spec.seed, hashes)),
+            lambda spec: parameters_text(Made(setup, spec.request, spec.seed, hashes, spec.variation)),
         )
 
 

@@ -1,11 +1,13 @@
 """A request with its prompts read and its files found: all that can be checked without the device."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.embeddings import find_embeddings
 from impasto.checkpoints.lora.apply import LoraUse
+from impasto.errors import RequestError
 from impasto.pipeline.conditioning.control_latent import require_control
 from impasto.pipeline.guidance import Guidance, Side
 from impasto.pipeline.loras import LoraSearch, NamedLora
@@ -13,7 +15,22 @@ from impasto.pipeline.model import Model
 from impasto.pipeline.request import Request
 from impasto.pipeline.settings import Settings, settle
 from impasto.pipeline.user_files import UserFiles
+from impasto.text.lora_tags import parse_tag, written_tags
 from impasto.text.prompts import Embedding
+
+# The settings that each image of a batch has for itself, or that a batch's key holds in another form.
+_UNSHARED = (
+    *("prompt", "negative_prompt", "hires_prompt", "hires_negative_prompt"),
+    *("seed", "variation_seed", "count", "batch_size", "loras", "control"),
+)
+
+
+class HiresPrompts(NamedTuple):
+    """The second pass's prompts as the PNG records them, where they are not the first one's."""
+
+    prompt: str | None
+    negative_prompt: str | None
+    sides: tuple[Side, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +42,15 @@ class PreparedRequest:
     named_loras: tuple[NamedLora, ...]
     embeddings: tuple[Embedding, ...]
     notes: tuple[str, ...]
+    hires: HiresPrompts | None = None
+
+    def sides_in(self, index: int) -> tuple[Side, ...]:
+        """The sides of one pass."""
+        return self.hires.sides if index and self.hires else self.sides
+
+    @property
+    def hires_rows(self) -> tuple[int, ...]:
+        return tuple(side.rows for side in self.sides_in(1))
 
     @property
     def loras(self) -> tuple[LoraUse, ...]:
@@ -36,18 +62,14 @@ class PreparedRequest:
         return tuple(side.rows for side in self.sides)
 
     @property
-    def weights(self) -> tuple[float, ...]:
-        return tuple(side.weight for side in self.sides)
-
-    @property
     def key(self) -> Hashable:
         """Requests with equal keys differ only in their prompts, seeds and counts, so they can share a batch."""
         conditioners = tuple(conditioner.batch_key for conditioner in self.settings.conditioners)
-        if self.settings.source or None in conditioners:
+        if self.settings.request.image is not None or None in conditioners:
             return self
-        own = {"prompt": "", "negative_prompt": "", "seed": None, "count": None, "batch_size": 1}
-        shared = replace(self.settings.request, loras=None, control=None, **own)  # type: ignore[arg-type]
-        return shared, self.rows, self.weights, self.loras, conditioners
+        shared = replace(self.settings.request, **{name: getattr(Request, name) for name in _UNSHARED})
+        sides = tuple(tuple((side.rows, side.weight) for side in self.sides_in(index)) for index in (0, 1))
+        return shared, sides, self.loras, conditioners
 
 
 def prepare_request(request: Request, checkpoint: Checkpoint, files: UserFiles) -> PreparedRequest:
@@ -60,15 +82,32 @@ def prepare_prompts(
     settings: Settings, checkpoint: Checkpoint, files: UserFiles, search: LoraSearch
 ) -> PreparedRequest:
     guidance = Guidance(settings, checkpoint.architecture)
-    loras, prompt = search.of_request(guidance.prompt, settings.request.loras)
+    second, (loras, prompt) = guidance.for_hires(), search.of_request(guidance.prompt, settings.request.loras)
 
     folders, bundles = files.folders("embedding", checkpoint), [lora.use.path for lora in loras]
-    embeddings = find_embeddings(guidance.texts, folders, checkpoint.architecture, bundles)
-    notes = [*settings.notes, *guidance.notes, *search.notes]
+    texts = [*guidance.texts, *(second.texts if second else ())]
+    embeddings = find_embeddings(texts, folders, checkpoint.architecture, bundles)
+    notes = [*settings.notes, *guidance.notes, *(second.notes if second else ()), *search.notes]
     if embeddings and files.embedding_folders is None:  # nobody asked for them
         notes.append(f"These words are read as embeddings: {', '.join(each.name for each in embeddings)}.")
-    sides = guidance.sides(embeddings)
-    notes += (note for side in sides for entry in side.entries for note in entry.notes)
-    return PreparedRequest(
-        settings, prompt, guidance.negative_prompt, sides, tuple(loras), tuple(embeddings), tuple(dict.fromkeys(notes))
+    sides, hires = guidance.sides(embeddings), _hires_prompts(second, guidance, prompt, embeddings) if second else None
+    notes += (
+        note for side in (*sides, *(hires.sides if hires else ())) for each in side.entries for note in each.notes
     )
+    distinct = tuple(dict.fromkeys(notes))
+    return PreparedRequest(
+        settings, prompt, guidance.negative_prompt, sides, tuple(loras), tuple(embeddings), distinct, hires
+    )
+
+
+def _hires_prompts(second: Guidance, first: Guidance, tagged: str, embeddings: Sequence[Embedding]) -> HiresPrompts:
+    """`tagged` is the first pass's prompt with a tag for each of the job's LoRAs."""
+    applied = [parse_tag(tag) for prompt in (tagged, first.prompt) for tag in written_tags(prompt)]
+    if other := next((tag for tag in written_tags(second.prompt) if parse_tag(tag) not in applied), None):
+        raise RequestError(
+            f"The hires prompt has {other[:200]}, and both passes use the first one's LoRAs. "
+            "Drop the tag, or enlarge the finished picture in a job of its own with -i."
+        )
+    prompts = ((second.prompt, first.prompt), (second.negative_prompt, first.negative_prompt))
+    prompt, negative = (None if own == before else own for own, before in prompts)
+    return HiresPrompts(prompt, negative, second.sides(embeddings))

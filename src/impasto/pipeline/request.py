@@ -20,6 +20,7 @@ LATENT_UPSCALERS = (
 )
 UPSCALERS = (*LATENT_UPSCALERS, "lanczos", "nearest")
 DEFAULT_REFINER_SWITCH = 0.8
+HIRES_SIZES = ("hires_scale", "hires_width", "hires_height")  # any of these settings asks for hires fix
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Control:
     preprocessor: str | None = None  # "canny", or with thresholds "canny:100:200"
     type: str | None = None  # such as "inpaint" or "shuffle"; by default, as the file's hash, config or name says
     mode: str = "balanced"  # or which is more important: "prompt" or "controlnet"
+    crop_to_mask: bool = True  # with `only_masked`: whether the picture shows the whole image, and is cut like it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +51,8 @@ class Request:
     cfg_scale: float | None = None
     guidance: float | None = None
     seed: int | None = None
+    variation_seed: int | None = None
+    variation_strength: float | None = None
     count: int | None = None
     batch_size: int = 1
     sampler: str | None = None
@@ -60,16 +64,29 @@ class Request:
     rng: str = "philox"
     clip_skip: int = 1
     hires_scale: float | None = None
+    hires_width: int | None = None
+    hires_height: int | None = None
     hires_steps: int | None = None
-    hires_strength: float = 0.7
-    hires_upscaler: Location = "latent"
+    hires_strength: float | None = None
+    hires_upscaler: Location | None = None
+    hires_prompt: str | None = None
+    hires_negative_prompt: str | None = None
     hires_sampler: str | None = None
     hires_scheduler: str | None = None
     engine: str | None = None
     strict: bool = False
     image: GivenPicture | None = None
     strength: float | None = None
+    resize_mode: str | None = None
     mask: GivenPicture | None = None
+    invert_mask: bool = False
+    mask_blur: int | tuple[int, int] | None = None
+    masked_content: str | None = None
+    only_masked: bool = False
+    mask_padding: int | None = None
+    outpaint: Sequence[int] | str | None = None
+    tile_size: int | None = None
+    tile_overlap: int | None = None
     reference: GivenPicture | Sequence[GivenPicture] | None = None
     loras: Mapping[Location, float | tuple[float, float] | tuple[float, float, str]] | None = None
     control: Control | Sequence[Control] | None = None
@@ -78,3 +95,7 @@ class Request:
     taesd: Location | None = None
     preview_every: int | None = None
     previewer: Location | None = None
+
+    @property
+    def is_hires(self) -> bool:
+        return any(getattr(self, name) is not None for name in HIRES_SIZES)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from impasto.backends.base import Array, Backend
+from impasto.backends.base import Array
 from impasto.pipeline.conditioning.base import PassContext
 from impasto.pipeline.denoiser import Denoiser, Evaluation, Prompts, Steer
 from impasto.pipeline.images import hires
@@ -37,12 +37,12 @@ class NoiseBatch:
 class SamplingPass:
     def __init__(self, model: Model, settings: Settings, index: int) -> None:
         """Plan the pass. This raises for any setting that is wrong, before anything is loaded."""
-        self._settings, self.size = settings, settings.sizes[index]
+        self._settings, self.index, self.size = settings, index, settings.canvas.window(index)
         length, self.steps = settings.steps, settings.steps
         if index:
             self.steps = settings.hires_steps
-            length = hires.schedule_length(self.steps, settings.request.hires_strength)
-            if model.training.prediction == "flow" and settings.request.hires_strength < 1:
+            length = hires.schedule_length(self.steps, settings.hires_strength)
+            if model.training.prediction == "flow" and settings.hires_strength < 1:
                 length = max(length, self.steps + 1)  # the first step would lose the picture, as in `_flow_steps`
         elif settings.source and model.training.prediction == "flow":
             length, self.steps = _flow_steps(length, settings.source.strength)
@@ -50,7 +50,8 @@ class SamplingPass:
             self.steps = settings.source.steps_run(length)
         solving = settings.solving
         self._sampler, self._scheduler = solving.samplers[index], solving.schedulers[index]
-        levels, discard = solving.noise_levels(model, self.size, length), self._sampler.discard_penultimate
+        levels_of = solving.redrawing_levels if index else solving.noise_levels
+        levels, discard = levels_of(model, self.size, length), self._sampler.discard_penultimate
         self._axis = levels.axis
         self._sigmas = schedule(self._scheduler, levels, length, discard_penultimate=discard)[-self.steps - 1 :]
         planned = evaluations(self._sampler, self._sigmas, self._axis)
@@ -62,7 +63,7 @@ class SamplingPass:
             self.models.append(Model.of(settings.refiner))
             cutoff = round(levels.train_steps * (1 - settings.refiner_switch))
             self._switch = next((i for i, call in enumerate(calls) if round(call.timestep, 3) < cutoff), len(calls))
-            if (own := solving.noise_levels(self.models[1], self.size, length)).axis != levels.axis:
+            if (own := levels_of(self.models[1], self.size, length)).axis != levels.axis:
                 calls[self._switch :] = (Evaluation(at, own.timestep(sigma)) for at, sigma in planned[self._switch :])
             if self._switch == len(calls):
                 self.notes.append("The refiner has no effect: no step comes after its switch. Lower --refiner-switch.")
@@ -73,9 +74,16 @@ class SamplingPass:
                 )
         self._steers: list[tuple[Wiring | None, Steer]] = []
 
-    def prepare(self, backend: Backend, source_latent: Floats | None, encode: Callable[[Floats], Floats]) -> None:
-        """Get the job's conditioners ready for this pass."""
-        context = PassContext(backend, self.size, self.steps, source_latent, encode)
+    def prepare(
+        self,
+        runner: StageRunner,
+        source_latent: Floats | None,
+        encode: Callable[[Floats], Floats],
+        corner: tuple[int, int] = (0, 0),
+    ) -> None:
+        """Get the job's conditioners ready for this pass, or for its tile that starts at this left and top."""
+        whole = self._settings.sizes[self.index]
+        context = PassContext(runner, self.size, self.steps, source_latent, encode, whole, corner)
         self._steers = [(each.wiring, each.prepare(context)) for each in self._settings.conditioners]
 
     def run(

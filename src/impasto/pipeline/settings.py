@@ -10,27 +10,28 @@ from impasto._files import Location
 from impasto.checkpoints.checkpoint import Addon, Checkpoint
 from impasto.checkpoints.loading import open_checkpoint, open_tiny_vae, open_upscaler
 from impasto.checkpoints.tiny_vae import require_suited
-from impasto.engines.profile import MAX_BATCH, MAX_SIZE
+from impasto.engines.profile import MAX_BATCH
 from impasto.errors import RequestError
 from impasto.families.base import VAE, Architecture
+from impasto.pipeline.canvas import Canvas, asked_size, settle_canvas
 from impasto.pipeline.checks import check_location, real, whole
 from impasto.pipeline.conditioning.base import Conditioner
 from impasto.pipeline.conditioning.registry import OPENERS
 from impasto.pipeline.file_cache import FileCache
-from impasto.pipeline.images.source import Source, open_source, size_in_proportion
+from impasto.pipeline.images.resize import Size
+from impasto.pipeline.images.source import Source, size_in_proportion
 from impasto.pipeline.model import Model
 from impasto.pipeline.request import (
     DEFAULT_REFINER_SWITCH,
     LATENT_UPSCALERS,
     MAX_CFG_SCALE,
     MAX_COUNT,
-    MAX_HIRES_SCALE,
     MAX_STEPS,
     UPSCALERS,
     Request,
 )
 from impasto.pipeline.solving import Solving, settle_solving
-from impasto.sampling.noise import MAX_SEED, RNGS
+from impasto.sampling.noise import MAX_SEED, RNGS, Variation
 from impasto.sampling.samplers import Sampler
 from impasto.tensors.stored import Tensors
 
@@ -50,25 +51,49 @@ class Settings:
     """A request with nothing left open."""
 
     request: Request
-    sizes: tuple[tuple[int, int], ...]  # each pass's width and height
+    canvas: Canvas
     steps: int
     hires_steps: int
+    hires_strength: float
     cfg_scale: float
     guided: bool
     seed: int
+    variation: Variation | None
     count: int
     batch_size: int
     solving: Solving
     guidance: float | None  # for a denoiser that is told a scale of its own
     clip_skip: int
     via_pixels: bool  # whether hires fix enlarges the decoded picture, and not the latent
-    source: Source | None
     conditioners: tuple[Conditioner, ...]
     addons: Mapping[str, Addon[Any]]  # by network: "taesd", "previewer" and "upscaler"
     refiner: Checkpoint | None
     refiner_switch: float
     preview_every: int  # steps; 0 for never
     notes: tuple[str, ...]
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        return self.canvas.sizes
+
+    @property
+    def output_size(self) -> Size:
+        return self.canvas.output_size
+
+    @property
+    def source(self) -> Source | None:
+        return self.canvas.source
+
+    @property
+    def one_by_one(self) -> bool:
+        """Whether the images cannot share a batch."""
+        return self.canvas.tiles is not None
+
+    def seeds(self, number: int) -> tuple[int, Variation | None]:
+        """Those of one of the job's images. As in A1111, variations share their seed, and their own seeds count up."""
+        if self.variation:
+            return self.seed, self.variation._replace(seed=self.variation.seed + number)
+        return self.seed + number, None
 
     @property
     def sampler(self) -> Sampler:
@@ -111,20 +136,28 @@ def settle(request: Request, model: Model, files: FileCache | None = None) -> Se
     seed = whole("seed", request.seed, -1, MAX_SEED - count + 1, default=-1)
     asked_skip = whole("clip skip", request.clip_skip, 1, architecture.max_clip_skip, default=1)
     clip_skip, skip_notes = architecture.clip_skip(asked_skip)
-    strength = real("hires strength", request.hires_strength, 0.01, 1, default=Request.hires_strength)
-    sizes, source, size_notes = _canvas(request, model)
-    notes += [*skip_notes, *size_notes]
+    variation, canvas = _variation(request, count), settle_canvas(request, model)
+    request = replace(request, hires_upscaler=_upscaler(request))
     hires_steps = whole("hires steps", request.hires_steps, 0, MAX_STEPS, default=0) or sampling.steps
 
-    conditioners = tuple(each for opener in OPENERS for each in opener(request, model, source, files))
+    conditioners = tuple(each for opener in OPENERS for each in opener(request, model, canvas.source, files))
     if sampling.guidance and request.guidance is None:
         sampling = sampling._replace(guidance=next((x.guidance for x in conditioners if x.guidance), sampling.guidance))
-    natural = next((size for each in conditioners if (size := each.natural_size)), None)
-    if natural and not source:
-        width, height = size_in_proportion(natural, *_asked(request, sizes[0]), architecture.size_step)
-        sizes, _, _ = _canvas(replace(request, width=width, height=height), model)
-    steps_run = [source.steps_run(sampling.steps) if source else sampling.steps, hires_steps][: len(sizes)]
-    notes += (note for each in conditioners for note in each.notes(sizes[0], steps_run))
+    canvas = _canvas(request, model, canvas, conditioners)
+    from_latent = request.is_hires and str(request.hires_upscaler).lower() in LATENT_UPSCALERS
+    window, gentle = (
+        canvas.window(canvas.passes[-1]),
+        not from_latent and (request.image is not None or bool(canvas.tiles)),
+    )
+    usual = sampling.solving.redrawing_strength(model, window, hires_steps, gentle=gentle)
+    strength = real("hires strength", request.hires_strength, 0.01, 1, default=usual)
+    if canvas.tiles and canvas.source and not canvas.source.mask and request.strength is None:
+        canvas = replace(canvas, source=replace(canvas.source, strength=usual))
+    steps_run = [canvas.source.steps_run(sampling.steps) if canvas.source else sampling.steps, hires_steps]
+    notes += [*skip_notes, *canvas.notes]
+    notes += (
+        note for each in conditioners for note in each.notes(canvas.sizes[0], [steps_run[n] for n in canvas.passes])
+    )
     addons = _addons(request, architecture, files)
     if "taesd" in addons:
         notes.append(f"{addons['taesd'].name} decodes in place of the VAE, which is faster and loses fine detail.")
@@ -133,15 +166,15 @@ def settle(request: Request, model: Model, files: FileCache | None = None) -> Se
     return Settings(
         **sampling._asdict(),
         request=replace(request, hires_strength=strength, rng=request.rng.lower()),
-        sizes=sizes,
+        canvas=canvas,
         hires_steps=hires_steps,
+        hires_strength=strength,
         seed=secrets.randbits(32) if seed == -1 else seed,
+        variation=variation,
         count=count,
         batch_size=min(batch_size, count),
         clip_skip=clip_skip,
-        via_pixels=len(sizes) == 2
-        and ("upscaler" in addons or str(request.hires_upscaler).lower() not in LATENT_UPSCALERS),
-        source=source,
+        via_pixels=request.is_hires and not from_latent,
         conditioners=conditioners,
         addons=addons,
         refiner=refiner,
@@ -158,6 +191,8 @@ def _check_texts(request: Request) -> None:
         "rng",
         "sampler",
         "scheduler",
+        "hires_prompt",
+        "hires_negative_prompt",
         "hires_sampler",
         "hires_scheduler",
         "engine",
@@ -188,14 +223,34 @@ def _guidance(request: Request, model: Model) -> float | None:
     return None
 
 
-def _canvas(request: Request, model: Model) -> tuple[tuple[tuple[int, int], ...], Source | None, Sequence[str]]:
-    """Each pass's size, the picture that the job starts from, and notes."""
-    native, step = model.training.native_size, model.architecture.size_step
-    sizes = _sizes(request, native, step)
-    if source := _source(request, sizes[0], model):
-        return (source.picture.size,), source, source.notes
-    note = "This is a refiner, which is made to finish a picture. Give it one with -i, or use --refiner."
-    return sizes, None, [note] * model.architecture.is_refiner
+def _canvas(request: Request, model: Model, canvas: Canvas, conditioners: Sequence[Conditioner]) -> Canvas:
+    """The canvas, in the proportions that a conditioner gives a job that starts from no picture."""
+    natural = next((size for each in conditioners if (size := each.natural_size)), None)
+    if not natural or request.image is not None:
+        return canvas
+    width, height = size_in_proportion(natural, *asked_size(request), model.architecture.size_step)
+    return settle_canvas(replace(request, width=width, height=height), model)
+
+
+def _upscaler(request: Request) -> Location:
+    """What enlarges the first picture. Tiles are cut from pixels, and a picture's own are sharper than its latent."""
+    if (given := request.hires_upscaler) is None:
+        return "latent" if request.image is None and request.tile_size is None else "lanczos"
+    if request.is_hires and request.tile_size is not None and str(given).lower() in LATENT_UPSCALERS:
+        raise RequestError(
+            "Tiles are cut from pixels, which a latent upscaler does not make. Use --hires-upscaler lanczos."
+        )
+    return given
+
+
+def _variation(request: Request, count: int) -> Variation | None:
+    strength = real("variation strength", request.variation_strength, 0, 1, default=0)
+    seed = whole("variation seed", request.variation_seed, -1, MAX_SEED - count + 1, default=-1)
+    if seed != -1 and request.variation_strength is None:
+        raise RequestError(
+            "A variation seed was given without its strength. Add one, such as --variation-strength 0.2."
+        )
+    return Variation(secrets.randbits(32) if seed == -1 else seed, strength) if strength else None
 
 
 def _refiner(request: Request, base: Architecture, files: FileCache) -> Checkpoint | None:
@@ -218,12 +273,13 @@ def _addons(request: Request, architecture: Architecture, files: FileCache) -> d
             addons[network] = files.open(open_tiny_vae, location)
             require_suited(addons[network], architecture)
     check_location("upscaler", upscaler := request.hires_upscaler)
+    assert upscaler is not None
     if not (isinstance(upscaler, str) and upscaler.lower() in UPSCALERS):
         if not set(name := os.fspath(upscaler)) & {".", "/", os.sep} and not os.path.lexists(name):
             raise RequestError(
                 f"Unknown upscaler {name[:60]!r}. Choose from {', '.join(UPSCALERS)}, or name an ESRGAN file."
             )
-        if request.hires_scale is None:
+        if not request.is_hires:
             raise RequestError("An upscaler was given without a hires scale. Add one, such as --hires-scale 2.")
         addons["upscaler"] = files.open(open_upscaler, upscaler)
     return addons
@@ -231,43 +287,3 @@ def _addons(request: Request, architecture: Architecture, files: FileCache) -> d
 
 def _open_refiner(location: Location) -> Checkpoint:
     return open_checkpoint(location, need_vae=False)
-
-
-def _source(request: Request, size: tuple[int, int], model: Model) -> Source | None:
-    if request.image is None:
-        if request.mask is not None:
-            raise RequestError("A mask was given without an image. Add the picture to repaint with -i.")
-        if request.strength is not None:
-            raise RequestError(
-                "A strength was given without an image. Add one with -i; hires fix has its own strength."
-            )
-        return None
-    if request.hires_scale is not None:
-        raise RequestError("Hires fix does not apply to an image. Drop the hires scale and give a larger width.")
-    strength = real("strength", request.strength, 0, 1, default=model.architecture.defaults(model.training).strength)
-    step, native = model.architecture.size_step, model.training.native_size
-    return open_source(request.image, request.mask, strength, _asked(request, size), step, native)
-
-
-def _asked(request: Request, size: tuple[int, int]) -> tuple[int | None, int | None]:
-    """Those of the checked width and height that the request gives."""
-    return size[0] if request.width else None, size[1] if request.height else None
-
-
-def _sizes(request: Request, native: int, step: int) -> tuple[tuple[int, int], ...]:
-    sides = {name: whole(name, getattr(request, name), step, MAX_SIZE, default=native) for name in ("width", "height")}
-    for name, side in sides.items():
-        if spare := side % step:
-            raise RequestError(
-                f"The {name} {side} is not a multiple of {step}. Use {side - spare} or {side - spare + step}."
-            )
-    first = (sides["width"], sides["height"])
-    if request.hires_scale is None:
-        if request.hires_steps:
-            raise RequestError("Hires steps were given without a hires scale. Add one, such as --hires-scale 2.")
-        return (first,)
-    scale = real("hires scale", request.hires_scale, 1, MAX_HIRES_SCALE, default=2)
-    width, height = (int(side * scale) // step * step for side in first)
-    if max(width, height) > MAX_SIZE:
-        raise RequestError(f"Hires fix would make {width}x{height}; a side is at most {MAX_SIZE}. Lower the scale.")
-    return first, (width, height)

@@ -1,14 +1,17 @@
 """The settings of a request that say how each pass is solved: its sampler, its schedule and its noise."""
 
+import math
 from dataclasses import dataclass, replace
 
 from impasto.errors import RequestError
-from impasto.pipeline.checks import real, whole
+from impasto.pipeline.checks import real, switch, whole
 from impasto.pipeline.model import Model
-from impasto.pipeline.request import MAX_ETA, MAX_SEED_DELTA, SHIFTS, Request
+from impasto.pipeline.request import MAX_ETA, MAX_SEED_DELTA, MAX_STEPS, SHIFTS, Request
 from impasto.sampling.levels import BetaLevels, FlowLevels, NoiseLevels
 from impasto.sampling.samplers import Sampler, find_sampler
 from impasto.sampling.schedules import find_schedule
+
+_HIRES_REDRAW, _GENTLE_REDRAW = (0.7, 3.0), (0.4, 1.2)  # a strength, and about the sigma that it means to SD
 
 
 @dataclass(frozen=True)
@@ -32,19 +35,32 @@ class Solving:
             return replace(levels, zero_terminal_snr=True)
         return levels
 
+    def redrawing_levels(self, model: Model, size: tuple[int, int], steps: int) -> NoiseLevels:
+        """The levels of a hires pass. A flow model's shift grows with the size until little of the first picture is
+        left at any strength, so it stops at that of the native size, which ComfyUI and Forge use at every size.
+        """
+        native = (model.training.native_size,) * 2
+        return self.noise_levels(model, min(size, native, key=math.prod), steps)
+
+    def redrawing_strength(self, model: Model, size: tuple[int, int], steps: int, *, gentle: bool) -> float:
+        """The default strength of hires fix or, if `gentle`, of redrawing a picture that should stay recognisable.
+
+        A flow model gets the strength at which it starts with as much noise as SD does.
+        """
+        strength, sigma = _GENTLE_REDRAW if gentle else _HIRES_REDRAW
+        if isinstance(levels := self.redrawing_levels(model, size, steps), FlowLevels):
+            return max(min(strength, round(sigma / (sigma + levels.shift), 2)), min(1, steps / (MAX_STEPS - 2)), 0.01)
+        return strength
+
 
 def settle_solving(request: Request, model: Model) -> tuple[Solving, list[str]]:
     usual = model.architecture.defaults(model.training)
     samplers = [find_sampler(request.sampler or usual.sampler)]
     schedulers = [find_schedule(request.scheduler or samplers[0].scheduler or usual.scheduler)]
-    if request.hires_scale is not None:
+    if request.is_hires:
         own = find_sampler(request.hires_sampler) if request.hires_sampler else None
         samplers.append(own or samplers[0])
         schedulers.append(find_schedule(request.hires_scheduler or (own and own.scheduler) or schedulers[0]))
-    elif request.hires_sampler or request.hires_scheduler:
-        raise RequestError(
-            "A hires sampler or scheduler was given without a hires scale. Add one, such as --hires-scale 2."
-        )
     notes = []
     if request.eta is not None:
         eta = real("eta", request.eta, 0, MAX_ETA, default=1)
@@ -53,7 +69,8 @@ def settle_solving(request: Request, model: Model) -> tuple[Solving, list[str]]:
             notes.append(f"Eta has no effect on {samplers[0].name}.")
     delta = whole("noise seed delta", request.noise_seed_delta, -MAX_SEED_DELTA, MAX_SEED_DELTA, default=0)
     delta *= any(each.takes_seed_delta and each.eta != 0 for each in samplers)
-    return Solving(tuple(samplers), tuple(schedulers), _shift(request, model), _zero_snr(request), delta), notes
+    zero_snr = switch("zero_terminal_snr", request.zero_terminal_snr)
+    return Solving(tuple(samplers), tuple(schedulers), _shift(request, model), zero_snr, delta), notes
 
 
 def _shift(request: Request, model: Model) -> float | None:
@@ -65,9 +82,3 @@ def _shift(request: Request, model: Model) -> float | None:
             "was trained that way."
         )
     return real("shift", request.shift, *SHIFTS, default=1)
-
-
-def _zero_snr(request: Request) -> bool:
-    if request.zero_terminal_snr not in (None, False, True):
-        raise RequestError("The setting zero_terminal_snr must be True or False.")
-    return bool(request.zero_terminal_snr)

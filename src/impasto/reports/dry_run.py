@@ -39,7 +39,10 @@ class DryRun:
     def describe(self, network: str | None = None) -> str:
         checkpoint, images = self.setup.model.checkpoint, self.settings.batch_size
         name = checkpoint.name if checkpoint else self.setup.target.architecture
-        sizes = [f"{width}x{height}" for width, height in self.settings.sizes]
+        canvas = self.settings.canvas
+        sizes = ["{}x{}".format(*canvas.sizes[index]) for index in canvas.passes]
+        if canvas.tiles:
+            sizes[-1] += " in tiles of {}x{}".format(*canvas.tiles.size)
         if network == "vae":
             return f"{name} VAE, {sizes[-1]}, one image at a time"
         batch = f"{images} image{'s' * (images > 1)}, {'guided' if self.settings.guided else 'unguided'}"
@@ -82,7 +85,7 @@ def dry_run(
     settings = settle(files.located(request, checkpoint) if checkpoint else request, setup.model)
     rows = rows or _rows(setup, settings, files, tokens, negative_tokens)
     engines = AvailableEngines.read(setup.target)
-    layouts = partial(lay_out, setup, settings, rows, engines)
+    layouts = partial(lay_out, setup, settings, rows, engines, hires_rows=_hires_rows(setup, settings, files))
     parts = checkpoint.notes if checkpoint and checkpoint.architecture.comes_in_parts else ()
     notes = [*parts, *setup.notes, *settings.notes, *engines.notes]
     if max_memory is None and setup.backend.largest_allocation is None:
@@ -107,6 +110,14 @@ def _rows(setup: ModelOnDevice, settings: Settings, files: UserFiles, tokens: in
         side.rows if given[side.negative][0] else architecture.context_rows(given[side.negative][1])
         for side in guidance.sides(find_embeddings(guidance.texts, folders, architecture))
     ]
+
+
+def _hires_rows(setup: ModelOnDevice, settings: Settings, files: UserFiles) -> list[int] | None:
+    architecture, checkpoint = setup.model.architecture, setup.model.checkpoint
+    if (second := Guidance(settings, architecture).for_hires()) is None:
+        return None
+    folders = files.folders("embedding", checkpoint) if checkpoint else ()
+    return [side.rows for side in second.sides(find_embeddings(second.texts, folders, architecture))]
 
 
 def check_network(network: str) -> None:

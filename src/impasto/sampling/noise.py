@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,6 +95,22 @@ class _TorchCpu:
 
 _GENERATORS: dict[str, type[_Philox | _TorchCpu]] = {"philox": _Philox, "cpu": _TorchCpu}
 RNGS = tuple(_GENERATORS)
+
+
+class Variation(NamedTuple):
+    """A second seed, toward whose noise an image's first noise is turned."""
+
+    seed: int
+    strength: float
+
+    def applied(self, noise: NDArray[np.float32], rng: str) -> NDArray[np.float32]:
+        """A1111's spherical blend, which takes each column of each channel of [c, height, width] as one vector."""
+        other = NoiseStream([self.seed], noise.shape, rng).next()[0].astype(np.float64)
+        lengths = np.linalg.norm(noise, axis=1, keepdims=True) * np.linalg.norm(other, axis=1, keepdims=True)
+        angle = np.arccos(np.clip((noise * other).sum(axis=1, keepdims=True) / lengths, -1, 1))
+        sine, shares = np.sin(angle), (1 - self.strength, self.strength)
+        own, its = (np.where(sine < 1e-3, share, np.sin(share * angle) / np.maximum(sine, 1e-3)) for share in shares)
+        return np.asarray(own * noise + its * other, np.float32)
 
 
 class NoiseStream:

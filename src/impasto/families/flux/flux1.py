@@ -19,7 +19,7 @@ from impasto.families.common.key_names import Named
 from impasto.families.common.layer_map import layer_map
 from impasto.families.common.outline import Outline
 from impasto.families.common.t5 import T5Encoder
-from impasto.families.common.transformer import Grid, ModelVariant
+from impasto.families.common.transformer import UNDISTILLED, Grid, ModelVariant
 from impasto.families.common.transformer_family import TransformerFamily
 from impasto.families.common.validate import Network, UnusableError
 from impasto.families.common.wanted import wanted_clip, wanted_flux1_vae, wanted_t5
@@ -37,6 +37,8 @@ from impasto.text.prompts import Embedding
 from impasto.text.vocabulary import T5_VOCABULARY
 
 _SCHNELL_TOKENS = 256
+_UNGUIDED = ("schnell", "base")  # the variants without a guidance embedding; the second had its distillation undone
+_UNDISTILLED = f"{UNDISTILLED}|(open|libre).?flux"
 _CONTROLS = ("canny", "depth")
 _FIRST_MATRIX = "img_in.weight"
 _PEER_SHIFTS = dict.fromkeys(("ComfyUI", "Forge"), math.exp(1.15))  # they use the shift for a megapixel at every size
@@ -45,8 +47,8 @@ _KONTEXT_SIZES = ((672, 1568), (688, 1504), (720, 1456), (752, 1392), (800, 1328
                   (944, 1104), (1024, 1024))  # fmt: skip
 
 
-def _encoders(config: FluxConfig, clip: ClipConfig, t5: T5Config) -> tuple[ClipPooler, T5Encoder]:
-    return ClipPooler(clip), T5Encoder(t5, T5Encoder.tokens if config.embeds_guidance else _SCHNELL_TOKENS)
+def _encoders(clip: ClipConfig, t5: T5Config) -> tuple[ClipPooler, T5Encoder]:
+    return ClipPooler(clip), T5Encoder(t5)
 
 
 def _fill_channels(config: FluxConfig, vae: VaeConfig) -> int:
@@ -61,7 +63,8 @@ class Flux1(Flux):
     variants: ClassVar = {
         "dev": ModelVariant(28, guidance=3.5, names="^(?!.*kontext).*(dev|krea)", peer_shifts=_PEER_SHIFTS),
         "kontext": ModelVariant(28, guidance=3.5, references=1, names="kontext", peer_shifts=_PEER_SHIFTS),
-        "schnell": ModelVariant(4, shift=1, peer_shifts={"Forge": math.e}),
+        "schnell": ModelVariant(4, shift=1, names=f"^(?!.*({_UNDISTILLED})).*schnell", peer_shifts={"Forge": math.e}),
+        "base": ModelVariant(28, 3.5, names=_UNDISTILLED, peer_shifts={"ComfyUI": 1, "Forge": math.e}),
         "fill": ModelVariant(50, guidance=30, strength=1, peer_shifts=_PEER_SHIFTS),
         "canny": ModelVariant(50, guidance=30, names="canny", peer_shifts=_PEER_SHIFTS),
         "depth": ModelVariant(30, guidance=10, names="depth", peer_shifts=_PEER_SHIFTS),
@@ -91,7 +94,7 @@ class Flux1(Flux):
     def assemble(cls, config: FluxConfig, parts: PartFinder) -> tuple[Flux1, Sequence[Network[Any] | None]]:
         clip = parts.find(wanted_clip(CLIP_L, config.pooled_width, "text_encoder"))
         t5 = parts.find(wanted_t5(config.context_width, "text_encoder_2"))
-        encoders = _encoders(config, clip.config if clip else CLIP_L, t5.network.config if t5 else T5_XXL)
+        encoders = _encoders(clip.config if clip else CLIP_L, t5.network.config if t5 else T5_XXL)
         vae = replace(FLUX1_VAE, latent_channels=config.out_channels // PATCH**2)
         return cls(vae, config, encoders, t5.vocabulary if t5 else T5_VOCABULARY), [clip, t5.network if t5 else None]
 
@@ -101,14 +104,20 @@ class Flux1(Flux):
     def possible_variants(self) -> Sequence[str]:
         if self.needs_control:
             return _CONTROLS
-        return ("fill",) if self.is_inpainting else ("dev", "kontext") if self.config.embeds_guidance else ("schnell",)
+        return ("fill",) if self.is_inpainting else ("dev", "kontext") if self.config.embeds_guidance else _UNGUIDED
 
     def as_variant(self, name: str) -> tuple[Architecture, Training]:
         _, training = super().as_variant(name)
         latents = 1 + (name in _CONTROLS)
         channels = _fill_channels(self.config, self.vae) if name == "fill" else latents * self.config.out_channels
-        config = replace(self.config, in_channels=channels, embeds_guidance=name != "schnell")
-        return Flux1(self.vae, config, _encoders(config, CLIP_L, T5_XXL), self.vocabulary), training
+        config = replace(self.config, in_channels=channels, embeds_guidance=name not in _UNGUIDED)
+        return Flux1(self.vae, config, _encoders(CLIP_L, T5_XXL), self.vocabulary).for_variant(name), training
+
+    def for_variant(self, variant: str) -> Flux1:
+        clip, t5 = self.text_encoders
+        assert isinstance(t5, T5Encoder)
+        tokens = _SCHNELL_TOKENS if variant == "schnell" else T5Encoder.tokens
+        return replace(self, text_encoders=(clip, replace(t5, tokens=tokens)))
 
     def stated_variant(self, index: JsonConfig) -> str | None:
         return {"FluxPipeline": "dev", "FluxKontextPipeline": "kontext"}.get(str(index.get("_class_name")))

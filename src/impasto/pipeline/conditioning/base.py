@@ -4,12 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from impasto.backends.base import Backend
 from impasto.checkpoints.lora.apply import LoraUse
 from impasto.families.base import Architecture
 from impasto.pipeline.denoiser import Steer
+from impasto.pipeline.stage_runner import StageRunner
 from impasto.pipeline.stages import Wiring
 from impasto.tensors.stored import Floats, Tensors
 
@@ -18,11 +21,22 @@ from impasto.tensors.stored import Floats, Tensors
 class PassContext:
     """What a conditioner is told about one pass of a job."""
 
-    backend: Backend
-    size: tuple[int, int]  # the width and height in pixels
+    runner: StageRunner
+    size: tuple[int, int]  # the width and height in pixels: of a tile, if the pass has tiles
     steps: int
     source_latent: Floats | None  # of the picture that the job starts from
     encode: Callable[[Floats], Floats]  # pixels in -1..1 to their latent; only at the `encoded_sizes`
+    whole: tuple[int, int]  # the size of the pass's picture
+    corner: tuple[int, int]  # the tile's left and top in it
+
+    @property
+    def backend(self) -> Backend:
+        return self.runner.backend
+
+    def cut(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """The tile's part of pixels that have the whole picture's size."""
+        (left, top), (width, height) = self.corner, self.size
+        return pixels[top : top + height, left : left + width]
 
 
 class Conditioner(ABC):

@@ -60,7 +60,8 @@ class _ControlLatent(Conditioner):
         return self.unit.png_fields(self.name, controlnet_hash(self.path))
 
     def tokens(self, context: PassContext) -> Floats:
-        return np.asarray(self.architecture.pack(context.encode(signed(self.unit.pixels(context.size)))[None]))
+        pixels = context.cut(self.unit.pixels(context.whole))
+        return np.asarray(self.architecture.pack(context.encode(signed(pixels))[None]))
 
 
 class ControlModel(_ControlLatent):

@@ -3,7 +3,7 @@
 import re
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from impasto.errors import RequestError
 from impasto.models.canny import canny
-from impasto.pipeline.checks import check_location, real
+from impasto.pipeline.checks import check_location, real, switch
 from impasto.pipeline.images.read import on_white, read_picture
 from impasto.pipeline.images.source import Source
 from impasto.pipeline.png_text.syntax import plain, title
@@ -35,11 +35,15 @@ class ControlUnit:
     end: float
     thresholds: tuple[int, int] | None  # Canny's, if it runs
     mode: str
+    crop_to_mask: bool = True
+    _fitted: dict[tuple[int, int], NDArray[np.uint8]] = field(default_factory=dict)  # every tile asks for the whole
 
     def pixels(self, size: tuple[int, int]) -> NDArray[np.uint8]:
         """The picture as [height, width, 3]. Edges are found at this size, so they stay one pixel wide."""
-        pixels = np.asarray(ImageOps.fit(on_white(self.picture), size, Image.Resampling.LANCZOS))
-        return canny(pixels, *self.thresholds)[..., None].repeat(3, axis=-1) if self.thresholds else pixels
+        if size not in self._fitted:
+            pixels = np.asarray(ImageOps.fit(on_white(self.picture), size, Image.Resampling.LANCZOS))
+            self._fitted[size] = canny(pixels, *self.thresholds)[..., None].repeat(3, -1) if self.thresholds else pixels
+        return self._fitted[size]
 
     def notes(self, name: str, size: tuple[int, int]) -> list[str]:
         width, height = self.picture.size
@@ -62,6 +66,7 @@ class ControlUnit:
             "Pixel Perfect": True,
             "Control Mode": MODES[self.mode],
             "Control Type": kind,
+            "Inpaint Crop Input Image": None if self.crop_to_mask else False,
         }
         text = ", ".join(f"{key}: {value}" for key, value in unit.items() if value is not None)
         return {f"ControlNet {self.number}": text}
@@ -89,9 +94,10 @@ def open_unit(number: int, control: Control, source: Source | None) -> ControlUn
     if (mode := str(control.mode).lower()) not in MODES:
         raise RequestError(f"Unknown control mode {mode[:60]!r}. Choose from {', '.join(MODES)}.")
     picture = read_picture(control.image, "control picture")
-    if source:  # a control picture is usually made from the image, so it loses the same edges
-        picture = source.trimmed_alike(picture)
-    return ControlUnit(number, picture, weight, start, end, thresholds, mode)
+    follows = switch("crop_to_mask", control.crop_to_mask) or not (source and source.region)
+    if source and follows:  # a control picture is usually made from the image, so it loses the same edges
+        picture = source.framed_alike(picture)
+    return ControlUnit(number, picture, weight, start, end, thresholds, mode, follows)
 
 
 def _thresholds(preprocessor: object) -> tuple[int, int] | None:

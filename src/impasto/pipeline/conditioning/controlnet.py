@@ -138,15 +138,15 @@ class ControlNet(Conditioner):
         gains = [self.gain(step, context.steps) for step in range(context.steps)]
         pooled = self.type == "shuffle"
         rule = ResidualRule(pooled, self.unit.mode != "balanced", pooled or self.unit.mode == "controlnet")
-        return partial(ControlSteering, self.wiring, context.backend.upload(self.hint(*context.size)), gains, rule)
+        return partial(ControlSteering, self.wiring, context.backend.upload(self.hint(context)), gains, rule)
 
-    def hint(self, width: int, height: int) -> Floats:
+    def hint(self, context: PassContext) -> Floats:
         """The picture as [1, height, width, 3] in 0..1."""
-        pixels = self.unit.pixels((width, height))
+        pixels = context.cut(self.unit.pixels(context.whole))
         hint = (pixels[..., ::-1] if self.addon.config.bgr else pixels).astype(np.float32) / np.float32(255)
         if self.hole:
-            hole = ImageOps.fit(self.hole, (width, height), Image.Resampling.BILINEAR)
-            hint[np.asarray(hole) >= HALF] = MASKED_VALUES[self.type]
+            hole = ImageOps.fit(self.hole, context.whole, Image.Resampling.BILINEAR)
+            hint[context.cut(np.asarray(hole)) >= HALF] = MASKED_VALUES[self.type]
         return hint[None]
 
     def gain(self, step: int, steps: int) -> float:

@@ -1,6 +1,6 @@
 """Repainting part of a picture, with an ordinary model or with one that is trained for it."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -64,18 +64,13 @@ class Inpainting(Conditioner):
         return partial(InpaintingSteering, canvas, self._blend(context))
 
     def finish(self, image: Image.Image) -> Image.Image:
-        """The VAE changes every pixel a little, so those outside the mask are taken from the picture."""
-        if self.source is None or self.mask is None:
-            return image
-        return self.source.unpadded(Image.composite(image, self.source.picture.convert(image.mode), self.mask))
-
-    def png_fields(self) -> Mapping[str, object]:
-        return {"Mask blur": 0} if self.mask else {}  # this is how A1111's text shows inpainting
+        return self.source.retouched(image) if self.source else image
 
     def _canvas(self, context: PassContext) -> Floats:
         """What an inpainting model takes after the latent: the mask, and the picture encoded with grey under it."""
-        pixels = signed(np.asarray(self.picture)) if self.picture else np.zeros((*context.size[::-1], 3), np.float32)
-        repainted = np.asarray(self.mask) >= HALF if self.mask else np.ones(pixels.shape[:2], bool)
+        shape = context.size[::-1]
+        pixels = signed(context.cut(np.asarray(self.picture))) if self.picture else np.zeros((*shape, 3), np.float32)
+        repainted = context.cut(np.asarray(self.mask)) >= HALF if self.mask else np.ones(shape, bool)
         latent = context.encode(np.where(repainted[..., None], np.float32(0), pixels))
         return self.architecture.inpainting_input(latent, repainted)
 
@@ -83,8 +78,8 @@ class Inpainting(Conditioner):
         """Each latent element's share of the estimate, and what is added from the picture's own latent."""
         if self.mask is None or (latent := context.source_latent) is None:
             return None
-        height, width = latent.shape[:2]
-        cells = np.asarray(self.mask).reshape(height, self.mask.height // height, width, -1).max(axis=(1, 3)) >= HALF
+        (height, width), mask = latent.shape[:2], context.cut(np.asarray(self.mask))
+        cells = mask.reshape(height, len(mask) // height, width, -1).max(axis=(1, 3)) >= HALF
         shares = np.repeat(cells[None, ..., None], latent.shape[-1], axis=-1).astype(np.float32)
         return context.backend.upload(shares), context.backend.upload((1 - shares) * latent)
 

@@ -6,6 +6,7 @@ from PIL import Image
 
 from impasto.backends.base import Array, Backend
 from impasto.errors import RequestError
+from impasto.pipeline.images.resize import Box, Size
 from impasto.pipeline.request import MAX_STEPS
 from impasto.tensors.stored import Floats
 
@@ -26,6 +27,12 @@ def schedule_length(steps: int, strength: float) -> int:
 def pixel_filter(upscaler: object) -> Image.Resampling:
     """How the decoded picture, or what an upscaling network made of it, is brought to the second pass's size."""
     return Image.Resampling.NEAREST if str(upscaler).lower() == "nearest" else Image.Resampling.LANCZOS
+
+
+def middle(enlarged: Size, size: Size, cell: int) -> Box:
+    """The part of the enlarged picture that a second pass of other proportions keeps. It starts on a latent cell."""
+    left, top = ((side - own) // cell // 2 * cell for side, own in zip(enlarged, size, strict=True))
+    return left, top, left + size[0], top + size[1]
 
 
 def enlarge_latents(backend: Backend, latents: Array, height: int, width: int, upscaler: str = "latent") -> Array:

@@ -1,5 +1,6 @@
 """The picture that a job starts from, brought to the job's size."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,13 +8,37 @@ from PIL import Image, ImageOps
 
 from impasto.engines.profile import MAX_SIZE
 from impasto.errors import RequestError
+from impasto.pipeline.images.fill import filled
 from impasto.pipeline.images.mask import HALF, read_mask
 from impasto.pipeline.images.read import GivenPicture, on_white, read_picture
+from impasto.pipeline.images.resize import (
+    Box,
+    MaskedRegion,
+    ResizeMode,
+    Size,
+    extended,
+    feathered,
+    nothing_marked,
+    region_around,
+    resized,
+)
 
 _MOST_STRENGTH = 0.999
 _LARGE = 4  # times the area that the model was trained on
+_SCALED = {"crop": "scaled and cropped", "stretch": "stretched", "extend": "scaled and extended"}
 
-Size = tuple[int, int]
+
+@dataclass(frozen=True)
+class Framing:
+    """How a picture and its mask become what the job sees."""
+
+    resize_mode: ResizeMode = "crop"
+    inverted: bool = False
+    blur: tuple[int, int] = (0, 0)
+    fill: bool = False  # whether the colours around the mask replace what lies under it
+    padding: int | None = None  # if set, the job sees only the mask and this much around it
+    margins: Box | None = None  # for outpainting: what is added on each side, and painted
+    tiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,19 +47,37 @@ class Source:
     mask: Image.Image | None  # grey, white where it is repainted
     strength: float
     notes: tuple[str, ...]
-    own_size: Size | None  # of the picture as it was given, if it is only trimmed or padded, and not scaled
+    own_size: Size | None  # of the picture with its margins, if it is only trimmed or padded, and not scaled
+    framing: Framing = Framing()
+    region: MaskedRegion | None = None
+
+    @property
+    def output_size(self) -> Size:
+        if self.region:
+            return self.region.whole.size
+        width, height = map(min, self.own_size or self.picture.size, self.picture.size)
+        return width, height
 
     def steps_run(self, steps: int) -> int:
         """How many of a schedule's last steps are run, as in A1111."""
         return int(min(self.strength, _MOST_STRENGTH) * steps) + 1
 
-    def trimmed_alike(self, other: Image.Image) -> Image.Image:
-        """Another picture of the same size as this one was, with the same edges trimmed or padded."""
+    def framed_alike(self, other: Image.Image) -> Image.Image:
+        """Another picture of the same scene, cut to the same region or with the same edges trimmed or added."""
+        if self.region:
+            cut = resized(other, self.region.whole.size, "crop").crop(self.region.box)
+            return resized(cut, self.picture.size, "stretch")
+        if (margins := self.framing.margins) and _with_margins(other.size, margins) == self.own_size:
+            other = extended(other, margins)
         return _reframed(other, self.picture.size) if other.size == self.own_size else other
 
-    def unpadded(self, result: Image.Image) -> Image.Image:
-        size = tuple(map(min, self.own_size or result.size, result.size))
-        return result if size == result.size else result.crop((0, 0, size[0], size[1]))
+    def retouched(self, result: Image.Image) -> Image.Image:
+        """The finished picture. The VAE changes every pixel a little, so those outside the mask are the source's."""
+        if self.region:
+            return self.region.apply(result)
+        if self.mask is None:
+            return result
+        return Image.composite(result, self.picture.convert(result.mode), self.mask).crop((0, 0, *self.output_size))
 
 
 def open_source(
@@ -44,43 +87,84 @@ def open_source(
     asked: tuple[int | None, int | None],
     step: int,
     native: int,
+    framing: Framing = Framing(),
 ) -> Source:
     """`asked` are the width and height, where they were given. The others follow from the picture's."""
-    original = on_white(read_picture(image, "image"))
-    size, notes = size_in_proportion(original.size, *asked, step), []
-    if retouched := mask is not None and asked == (None, None):  # every pixel outside the mask has to come back
-        size = (original.width + -original.width % step, original.height + -original.height % step)
+    original, marked, notes = _marked(on_white(read_picture(image, "image")), mask, framing)
+    region, own_size, mode = None, None, framing.resize_mode
+    if marked and framing.padding is not None:
+        size = _region_size(original, marked, framing.padding, asked, step, native)
+        region, mode = region_around(original, marked, framing.padding, size), "stretch"
+        original, marked = original.crop(region.box), region.mask
+    elif marked and asked == (None, None):  # every pixel outside the mask has to come back
+        size, own_size = (
+            (original.width + -original.width % step, original.height + -original.height % step),
+            original.size,
+        )
+    else:
+        size = size_in_proportion(original.size, *asked, step)
+        # Cutting a few pixels off leaves the others as they are, which resampling would not.
+        if mode == "crop" and all(0 <= own - side < step for own, side in zip(original.size, size, strict=True)):
+            own_size = original.size
+        if size != original.size:
+            how = "trimmed" if own_size else _SCALED[mode]
+            notes.insert(0, f"The image is {how} from {original.width}x{original.height} to {size[0]}x{size[1]}.")
+    _check_size(size)
+    if asked == (None, None) and size[0] * size[1] > _LARGE * native**2 and not framing.tiled:
+        notes.append(f"The model is made for about {native}x{native}. A smaller width or height is much faster.")
+
+    def fitted(picture: Image.Image, method: Image.Resampling) -> Image.Image:
+        return _reframed(picture, size) if own_size else resized(picture, size, mode, method)
+
+    picture, marked = fitted(original, Image.Resampling.LANCZOS), marked and fitted(marked, Image.Resampling.BILINEAR)
+    if marked and np.asarray(marked).max() < HALF:
+        raise nothing_marked()
+    picture = filled(picture, marked) if marked and framing.fill else picture
+    return Source(picture, marked, strength, tuple(notes), own_size, framing, region)
+
+
+def _marked(
+    picture: Image.Image, mask: GivenPicture | None, framing: Framing
+) -> tuple[Image.Image, Image.Image | None, list[str]]:
+    """The picture with any margins, its finished mask at that size, and notes."""
+    if framing.margins:
+        _check_size(_with_margins(picture.size, framing.margins))
+        marked = ImageOps.expand(Image.new("L", picture.size), framing.margins, "white")
+        return filled(extended(picture, framing.margins), marked), feathered(marked, framing.blur), []
+    if mask is None:
+        return picture, None, []
+    marked, notes = read_mask(mask, picture)
+    if framing.inverted:
+        marked, notes = ImageOps.invert(marked), [note.replace("repainted", "kept") for note in notes]
+    return picture, feathered(marked, framing.blur), notes
+
+
+def _region_size(
+    picture: Image.Image, mask: Image.Image, padding: int, asked: tuple[int | None, int | None], step: int, native: int
+) -> Size:
+    """By default a region is drawn at the model's own area. It is square unless the picture's edges forbid that."""
+    own = region_around(picture, mask, padding, (1, 1)).mask.size
+    if asked != (None, None):
+        return size_in_proportion(own, *asked, step)
+    width, height = (max(step, round(side * native / math.sqrt(math.prod(own)) / step) * step) for side in own)
+    return width, height
+
+
+def _with_margins(size: Size, margins: Box) -> Size:
+    return size[0] + margins[0] + margins[2], size[1] + margins[1] + margins[3]
+
+
+def _check_size(size: Size) -> None:
     if max(size) > MAX_SIZE:
         raise RequestError(
             f"The image would make {size[0]}x{size[1]}; a side is at most {MAX_SIZE}. Give a smaller width or height."
         )
-    # Cutting a few pixels off leaves the others as they are, which resampling would not.
-    trimmed = retouched or all(0 <= own - side < step for own, side in zip(original.size, size, strict=True))
-    if size != original.size and not retouched:
-        how = "trimmed" if trimmed else "scaled and cropped"
-        notes.append(f"The image is {how} from {original.width}x{original.height} to {size[0]}x{size[1]}.")
-    if asked == (None, None) and size[0] * size[1] > _LARGE * native**2:
-        notes.append(f"The model is made for about {native}x{native}. A smaller width or height is much faster.")
-
-    def fitted(picture: Image.Image, method: Image.Resampling) -> Image.Image:
-        return _reframed(picture, size) if trimmed else ImageOps.fit(picture, size, method)
-
-    repainted = None
-    if mask is not None:
-        whole, said = read_mask(mask, original)
-        repainted, notes = fitted(whole, Image.Resampling.BILINEAR), notes + said
-        if np.asarray(repainted).max() < HALF:
-            raise RequestError("The mask marks nothing to repaint. Paint the parts that should change white.")
-    picture = fitted(original, Image.Resampling.LANCZOS)
-    return Source(picture, repainted, strength, tuple(notes), original.size if trimmed else None)
 
 
 def _reframed(picture: Image.Image, size: Size) -> Image.Image:
     """The picture with its last row and column repeated up to a larger size, or its middle at a smaller one."""
     if size[0] > picture.width or size[1] > picture.height:
-        margins = [(0, size[1] - picture.height), (0, size[0] - picture.width), (0, 0)]
-        pixels = np.asarray(picture)
-        return Image.fromarray(np.pad(pixels, margins[: pixels.ndim], "edge"))
+        return extended(picture, (0, 0, size[0] - picture.width, size[1] - picture.height))
     left, top = (picture.width - size[0]) // 2, (picture.height - size[1]) // 2
     return picture.crop((left, top, left + size[0], top + size[1]))
 

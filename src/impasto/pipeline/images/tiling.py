@@ -1,6 +1,6 @@
-"""Running an upscaler on overlapping tiles of one size, and blending the results."""
+"""Running a network on overlapping tiles of one size, and blending the results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -22,18 +22,24 @@ def in_tiles(
     What lies within `margin` of a cut has seen the cut, and is thrown away.
     """
     cells = (image.shape[0] // unit, image.shape[1] // unit)
-    rows, columns = (_spans(count, size, out_unit, overlap, margin) for count, size in zip(cells, tile, strict=True))
     out = None
-    for top, down in rows:
-        for left, across in columns:
-            part = run(image[top * unit : (top + tile[0]) * unit, left * unit : (left + tile[1]) * unit])
-            if out is None:
-                out = np.zeros((cells[0] * out_unit, cells[1] * out_unit, part.shape[-1]), np.float32)
-            out[top * out_unit :, left * out_unit :][: len(down), : len(across)] += (
-                part * np.outer(down, across)[..., None]
-            )
+    for top, left, shares in tile_shares(cells, tile, out_unit, overlap, margin):
+        part = run(image[top * unit : (top + tile[0]) * unit, left * unit : (left + tile[1]) * unit])
+        if out is None:
+            out = np.zeros((cells[0] * out_unit, cells[1] * out_unit, part.shape[-1]), np.float32)
+        out[top * out_unit :, left * out_unit :][: shares.shape[0], : shares.shape[1]] += part * shares
     assert out is not None
     return out
+
+
+def tile_shares(
+    cells: tuple[int, int], tile: tuple[int, int], unit: int, overlap: int, margin: int = 0
+) -> Iterator[tuple[int, int, Floats]]:
+    """Each tile's first row and column in cells, and its share of each element that it covers, as [h, w, 1]."""
+    rows, columns = (_spans(count, size, unit, overlap, margin) for count, size in zip(cells, tile, strict=True))
+    for top, down in rows:
+        for left, across in columns:
+            yield top, left, np.outer(down, across)[..., None]
 
 
 def tile_count(cells: int, size: int, overlap: int) -> int:

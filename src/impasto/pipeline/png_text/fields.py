@@ -1,6 +1,6 @@
 """The table of recorded settings. Each row says how one field of a picture's parameters is written and read back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
@@ -11,12 +11,23 @@ from impasto.families.base import DENOISER, VAE
 from impasto.families.training import Prediction
 from impasto.graph.values import Precision
 from impasto.graph.weight import BlockType
+from impasto.pipeline.canvas import MASKED_CONTENTS
+from impasto.pipeline.images.resize import RESIZE_MODES
+from impasto.pipeline.images.source import Framing
 from impasto.pipeline.model import ModelOnDevice
-from impasto.pipeline.png_text.syntax import EXACT_FIELD, OWN_SHIFT, format_hashes, title
+from impasto.pipeline.png_text.syntax import (
+    EXACT_FIELD,
+    FIRST_PASS_FIELD,
+    OUTPAINT_FIELD,
+    OWN_SHIFT,
+    format_hashes,
+    title,
+)
 from impasto.pipeline.prepare import PreparedRequest
-from impasto.pipeline.request import UPSCALERS, Request
+from impasto.pipeline.request import HIRES_SIZES, UPSCALERS, Request
 from impasto.pipeline.settings import Settings
 from impasto.pipeline.user_files import JobHashes
+from impasto.sampling.noise import Variation
 from impasto.sampling.samplers import find_sampler
 from impasto.sampling.schedules import find_schedule, schedule_label
 from impasto.tensors.stored import Tensors
@@ -30,6 +41,7 @@ class Made:
     prepared: PreparedRequest
     seed: int
     hashes: JobHashes
+    variation: Variation | None = None
 
     @property
     def settings(self) -> Settings:
@@ -71,7 +83,7 @@ class RecordedField(NamedTuple):
     write: Callable[[Made], object]  # None leaves the field out, and a list makes "KEY 1", "KEY 2" and so on
     read: Callable[[str], object] | None = None  # it raises ValueError or KeyError for what Impasto has no equal of
     kind: Kind | None = None  # what the field names, if `read` does not know the value
-    needs: str | None = None  # the setting without which this one means nothing
+    needs: str | None = None  # the setting without which this one means nothing, or a name in `ANY_OF`
     of_model: bool = False  # whether the setting belongs to the recorded checkpoint, and would not suit another
 
 
@@ -94,7 +106,38 @@ def _size(made: Made) -> str:
 
 
 def _hires(write: Callable[[Made], object]) -> Callable[[Made], object]:
-    return lambda made: None if made.request.hires_scale is None else write(made)
+    return lambda made: write(made) if made.request.is_hires else None
+
+
+def _hires_size(made: Made) -> str | None:
+    width, height = made.request.hires_width, made.request.hires_height
+    return f"{width or 0}x{height or 0}" if width or height else None
+
+
+def _hires_side(axis: int) -> Callable[[str], int | None]:
+    """A1111 writes 0 for a side that follows from the other, and rounds each down to latent cells."""
+    return lambda size: int(size.partition("x")[2 * axis]) // 8 * 8 or None
+
+
+def _masked(write: Callable[[Framing], object]) -> Callable[[Made], object]:
+    return lambda made: write(source.framing) if (source := made.settings.source) and source.mask else None
+
+
+def _blur(text: str) -> int | tuple[int, int]:
+    across, _, down = text.partition("x")
+    return (int(across), int(down)) if down else int(across)
+
+
+def _resize_mode(made: Made) -> str | None:
+    return None if (mode := str(made.request.resize_mode).lower()) in ("none", "crop") else mode.capitalize()
+
+
+def _numbers(kind: Callable[[str], float]) -> Callable[[str], tuple[float, ...]]:
+    return lambda text: tuple(map(kind, text.split(",")))
+
+
+def _listed(numbers: Sequence[float] | None) -> str | None:
+    return ",".join(f"{each:.10g}" for each in numbers) if numbers else None
 
 
 def _upscaler(made: Made) -> object:
@@ -134,6 +177,8 @@ def _exact(made: Made) -> bool | None:
 
 _RNGS = {"nv": "philox", "gpu": "philox", "cpu": "cpu"}
 _Field = RecordedField
+# What a row may need, where any one of several settings will do.
+ANY_OF = {"hires": HIRES_SIZES, "picture": ("image", *HIRES_SIZES)}
 
 # A file that is written as a NamedFile takes two fields, "KEY hash" and "KEY". One that is titled takes one.
 FIELDS = (
@@ -154,6 +199,8 @@ FIELDS = (
     _Field("CFG scale", "cfg_scale", lambda m: m.settings.cfg_scale, float),
     _Field("Distilled CFG Scale", "guidance", lambda m: m.settings.guidance, float, of_model=True),  # Forge's name
     _Field("Seed", "seed", lambda m: m.seed, int),
+    _Field("Variation seed", "variation_seed", lambda m: m.variation and m.variation.seed, int),
+    _Field("Variation seed strength", "variation_strength", lambda m: m.variation and m.variation.strength, float),
     _Field("Size", "width", _size, lambda size: int(size.partition("x")[0])),
     _Field("Size", "height", _size, lambda size: int(size.partition("x")[2])),
     _Field("Model", "model", lambda m: m.whole(m.checkpoint), kind="checkpoint"),
@@ -172,14 +219,58 @@ FIELDS = (
     _Field(
         "Denoising strength", "strength", lambda m: (own := m.settings.source) and own.strength, float, needs="image"
     ),
+    _Field("Denoising strength", "hires_strength", _hires(lambda m: m.settings.hires_strength), float, needs="hires"),
+    _Field("Resize mode", "resize_mode", _resize_mode, _one_of(RESIZE_MODES), needs="image"),
+    _Field(OUTPAINT_FIELD, "outpaint", _masked(lambda own: _listed(own.margins)), _numbers(int), needs="image"),
     _Field(
-        "Denoising strength", "hires_strength", _hires(lambda m: m.request.hires_strength), float, needs="hires_scale"
+        "Mask blur", "mask_blur", _masked(lambda own: "x".join(map(str, dict.fromkeys(own.blur)))), _blur, needs="mask"
     ),
-    _Field("Hires upscale", "hires_scale", _hires(lambda m: float(m.request.hires_scale or 1)), float),
-    _Field("Hires steps", "hires_steps", _hires(lambda m: m.request.hires_steps or None), int, needs="hires_scale"),
-    _Field("Hires upscaler", "hires_upscaler", _hires(_upscaler), _one_of(UPSCALERS), "upscaler", "hires_scale"),
-    _Field("Hires sampler", "hires_sampler", _hires_sampler, _sampler, needs="hires_scale"),
-    _Field("Hires schedule type", "hires_scheduler", _hires_schedule, find_schedule, needs="hires_scale"),
+    _Field(
+        "Mask mode",
+        "invert_mask",
+        _masked(lambda own: "Inpaint not masked" if own.inverted else None),
+        _one_of({"inpaint not masked": True, "inpaint masked": False}),
+        needs="mask",
+    ),
+    _Field(
+        "Inpaint area",
+        "only_masked",
+        _masked(lambda own: None if own.padding is None else "Only masked"),
+        _one_of({"only masked": True, "whole picture": False}),
+        needs="mask",
+    ),
+    _Field("Masked area padding", "mask_padding", _masked(lambda own: own.padding), int, needs="only_masked"),
+    _Field(
+        "Masked content",
+        "masked_content",
+        _masked(lambda own: "fill" if own.fill else None),
+        _one_of(MASKED_CONTENTS),
+        needs="mask",
+    ),
+    _Field("Hires upscale", "hires_scale", lambda m: m.request.hires_scale and float(m.request.hires_scale), float),
+    _Field("Hires resize", "hires_width", _hires_size, _hires_side(0)),
+    _Field("Hires resize", "hires_height", _hires_size, _hires_side(1)),
+    _Field(FIRST_PASS_FIELD, None, lambda m: m.settings.canvas.first_picture and "Image"),
+    _Field("Hires steps", "hires_steps", _hires(lambda m: m.request.hires_steps or None), int, needs="hires"),
+    _Field("Hires upscaler", "hires_upscaler", _hires(_upscaler), _one_of(UPSCALERS), "upscaler", "hires"),
+    _Field("Hires sampler", "hires_sampler", _hires_sampler, _sampler, needs="hires"),
+    _Field("Hires schedule type", "hires_scheduler", _hires_schedule, find_schedule, needs="hires"),
+    _Field("Hires prompt", "hires_prompt", lambda m: (own := m.prepared.hires) and own.prompt, str, needs="hires"),
+    _Field(
+        "Hires negative prompt",
+        "hires_negative_prompt",
+        lambda m: (own := m.prepared.hires) and own.negative_prompt,
+        str,
+        needs="hires",
+    ),
+    _Field("Tile size", "tile_size", lambda m: (own := m.settings.canvas.tiles) and own.side, int, needs="picture"),
+    _Field(
+        "Tile overlap",
+        "tile_overlap",
+        lambda m: (own := m.settings.canvas.tiles) and own.overlap,
+        int,
+        needs="tile_size",
+    ),
     _Field("Refiner", "refiner", lambda m: _titled(m.whole(m.settings.refiner)), kind="checkpoint"),
     _Field(
         "Refiner switch at",

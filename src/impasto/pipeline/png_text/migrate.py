@@ -49,6 +49,7 @@ def migrated(
     elif not (_TRANSFORMER_FIELDS & fields.keys() if as_typed is None else as_typed):
         marks = next((marks for pattern, marks in _PROGRAMS.items() if re.match(pattern, program)), ())
     others = {key: value for key, value in fields.items() if key != VERSION_FIELD}
+    others |= {key: _escaped(fields[key], marks) for key in ("Hires prompt", "Hires negative prompt") if key in fields}
     return _escaped(prompt, marks), _escaped(negative, marks), others
 
 

@@ -10,7 +10,8 @@ from PIL import Image
 from impasto.checkpoints.sources import NamedFile
 from impasto.errors import RequestError
 from impasto.pipeline.png_text.migrate import migrated
-from impasto.pipeline.png_text.syntax import MAIN_FIELDS, parse_fields, parse_parameters, parse_title
+from impasto.pipeline.png_text.syntax import FIRST_PASS_FIELD, MAIN_FIELDS, parse_fields, parse_parameters, parse_title
+from impasto.pipeline.request import MAX_HIRES_SCALE
 from impasto.text.syntax import PromptSyntax
 
 _CONTROL = re.compile(r"ControlNet \d")
@@ -51,7 +52,7 @@ class Recipe:
 
     @property
     def is_from_image(self) -> bool:
-        return "Denoising strength" in self.fields and not self.is_hires
+        return FIRST_PASS_FIELD in self.fields or ("Denoising strength" in self.fields and not self.is_hires)
 
     @property
     def units(self) -> dict[str, dict[str, str]]:
@@ -89,7 +90,9 @@ def _respelled(fields: dict[str, str]) -> dict[str, str]:
             fields["Hires resize"], fields["Size"] = fields["Size"], fields.pop("First pass size")
         pairs = [pair for pair in zip(_sides(fields["Hires resize"]), _sides(fields["Size"]), strict=True) if pair[0]]
         scale = math.ceil(max(target / side for target, side in pairs) * 1e6) / 1e6  # up, since sides round down
-        if all(int(side * scale) // _LATENT_CELL == target // _LATENT_CELL for target, side in pairs):
+        if 1 <= scale <= MAX_HIRES_SCALE and all(
+            int(side * scale) // _LATENT_CELL == target // _LATENT_CELL for target, side in pairs
+        ):
             fields["Hires upscale"] = f"{scale:.10g}"
             del fields["Hires resize"]
     return fields

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ from impasto.checkpoints.sources import NamedFile
 from impasto.checkpoints.usual_folders import Kind
 from impasto.pipeline.conditioning.control_unit import MODES
 from impasto.pipeline.images.read import read_picture
-from impasto.pipeline.png_text.fields import FIELDS, RecordedField
+from impasto.pipeline.png_text.fields import ANY_OF, FIELDS, RecordedField
 from impasto.pipeline.png_text.recipe import Recipe, named_file
-from impasto.pipeline.png_text.syntax import REFERENCES_FIELD, title
+from impasto.pipeline.png_text.syntax import FIRST_PASS_FIELD, OUTPAINT_FIELD, REFERENCES_FIELD, title
+from impasto.pipeline.request import HIRES_SIZES, LATENT_UPSCALERS
 from impasto.sampling.samplers import automatic_schedule, find_sampler
 
 FindFile = Callable[[Kind, NamedFile], Path | None]
@@ -53,14 +55,18 @@ def restore(recipe: Recipe, given: Mapping[str, Any], find: FindFile, *, same_mo
     result, used = Restored(), {*_DESCRIPTIVE, *recipe.units}
     recipe, modules = _with_modules(recipe, find)
     used |= modules
-    for row in sorted(FIELDS, key=lambda row: row.needs is not None):
+    is_retouched = cache(lambda: _is_retouched(recipe, given))
+    for row in sorted(FIELDS, key=lambda row: 2 if row.key == "Size" else row.needs is not None):
         keys = [row.key] if row.key in recipe.fields else recipe.numbered(row.key)
-        if not keys or not _applies(row, recipe, {**result.values, **given}):
+        settings = {**result.values, **given}
+        if not keys or not _applies(row, recipe, settings, is_retouched):
             continue
         used |= {*keys, f"{row.key} hash"}
         if row.setting is None or row.setting in given or (row.of_model and not same_model):
             continue
-        if row.key == "Size" and "image" in given and not _scales_image(recipe, given):
+        if row.key == "Size" and "image" in given and not _scales_image(recipe, given, settings, is_retouched):
+            continue
+        if row.setting in HIRES_SIZES and given.keys() & HIRES_SIZES:
             continue
         values = [_value(row, recipe, key, find, result.missing) for key in keys]
         if None not in values:
@@ -69,10 +75,7 @@ def restore(recipe: Recipe, given: Mapping[str, Any], find: FindFile, *, same_mo
 
     if recipe.is_from_image and "image" not in given:
         result.missing["Denoising strength"] = "from another, which it does not hold. Pass that one with -i."
-    if "Hires resize" in recipe.fields and not given.keys() & {"image", "hires_scale"}:
-        size = recipe.fields["Hires resize"][:20]
-        result.missing["Hires resize"] = f"with a second pass of other proportions, {size}. Choose a --hires-scale."
-    if "Mask blur" in recipe.fields and "mask" not in given:
+    if "Mask blur" in recipe.fields and not given.keys() & {"mask", "outpaint"} and OUTPAINT_FIELD not in recipe.fields:
         result.missing["Mask blur"] = "with a mask, which it does not hold. Pass that with --mask."
     if REFERENCES_FIELD in recipe.fields and "reference" not in given:
         result.missing[REFERENCES_FIELD] = (
@@ -100,6 +103,8 @@ def control_settings(unit: Mapping[str, str]) -> dict[str, Any]:
         settings["mode"] = mode
     if unit.get("Control Type") in CONTROL_TYPES:
         settings["type"] = unit["Control Type"]
+    if unit.get("Inpaint Crop Input Image") == "False":
+        settings["crop_to_mask"] = False
     if unit.get("Module", "").lower() == "canny":
         settings["preprocessor"] = "canny"
         with suppress(KeyError, ValueError, OverflowError):
@@ -111,26 +116,47 @@ def flag_of(setting: str) -> str:
     return _FLAGS.get(setting, f"--{setting.replace('_', '-')}")
 
 
-def _applies(row: RecordedField, recipe: Recipe, settings: Mapping[str, Any]) -> bool:
+def _applies(row: RecordedField, recipe: Recipe, settings: Mapping[str, Any], is_retouched: Callable[[], bool]) -> bool:
     """Whether a field means this row's setting. One strength is recorded, for either a picture or hires fix."""
-    if row.setting == "hires_scale":
-        return "image" not in settings
-    if row.key == "Denoising strength" and recipe.is_hires != (row.needs == "hires_scale"):
+
+    def has(need: str) -> bool:
+        return any(settings.get(name, False) is not False for name in ANY_OF.get(need, (need,)))
+
+    if row.setting in HIRES_SIZES:
+        return not has("image") or (FIRST_PASS_FIELD in recipe.fields and not has("mask") and not is_retouched())
+    if row.key == "Denoising strength" and not recipe.is_hires == has("hires") == (row.needs == "hires"):
         return False
-    return row.needs is None or row.needs in settings
+    if row.setting == "outpaint" and (has("mask") or has("hires") or is_retouched()):
+        return False
+    if row.needs in ("mask", "only_masked") and is_retouched():  # they belong to the mask that made it
+        return False
+    if row.setting == "mask_blur" and has("outpaint"):
+        return True
+    if row.setting == "hires_upscaler" and has("tile_size") and "Tile size" not in recipe.fields:
+        return recipe.fields[row.key].lower() not in LATENT_UPSCALERS
+    return row.needs is None or has(row.needs)
 
 
-def _scales_image(recipe: Recipe, given: Mapping[str, Any]) -> bool:
+def _is_retouched(recipe: Recipe, given: Mapping[str, Any]) -> bool:
+    """Whether the given image is the picture itself, or an enlarged copy, and not the one that it was made from."""
+    if given.get("image") is None:  # there is none, or it is still to be chosen
+        return False
+    return Recipe.parse(read_picture(given["image"], "image").info.get("parameters", "")).fields == recipe.fields
+
+
+def _scales_image(
+    recipe: Recipe, given: Mapping[str, Any], settings: Mapping[str, Any], is_retouched: Callable[[], bool]
+) -> bool:
     """Whether the recorded size applies to the given image, as it does only where a job from that image is repeated.
 
-    The picture itself, or an enlarged copy with the same parameters, is being retouched and keeps its size.
+    A picture that is retouched keeps its size. With only the masked area drawn, the size is that area's.
     """
-    as_made = recipe.picture_size and recipe.fields["Size"] == "{}x{}".format(*recipe.picture_size)
-    if not (recipe.is_from_image and as_made) or given.keys() & {"width", "height"}:
+    if given.keys() & {"width", "height"} or "outpaint" in settings:
         return False
-    if given["image"] is None:  # it is still to be chosen
-        return True
-    return Recipe.parse(read_picture(given["image"], "image").info.get("parameters", "")).fields != recipe.fields
+    if settings.get("only_masked"):
+        return "Inpaint area" in recipe.fields and not is_retouched()
+    as_made = recipe.picture_size and recipe.fields["Size"] == "{}x{}".format(*recipe.picture_size)
+    return bool(recipe.is_from_image and (as_made or FIRST_PASS_FIELD in recipe.fields)) and not is_retouched()
 
 
 def _value(row: RecordedField, recipe: Recipe, key: str, find: FindFile, missing: dict[str, str]) -> object:

@@ -8,6 +8,8 @@ from impasto.errors import RequestError
 
 MAX_CHARACTERS = 1_000_000
 REFERENCES_FIELD = "Reference images"
+FIRST_PASS_FIELD = "First pass"  # there if hires fix started from a picture
+OUTPAINT_FIELD = "Outpaint"
 EXACT_FIELD = "Exact weights"
 OWN_SHIFT = "Automatic"  # the model's own, where the picture's maker would otherwise have used another
 MAIN_FIELDS = frozenset({"Steps", "Sampler", "CFG scale", "Seed", "Size"})

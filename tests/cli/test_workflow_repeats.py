@@ -1,0 +1,57 @@
+"""Each of an illustrator's flags changes the picture, is repeated by --from, and is counted by `impasto memory`."""
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw
+from support.pipelines import blots
+
+CPU = ("--device", "cpu", "-t", "1")
+SIZE = "-W 32 -H 32"
+
+
+@pytest.fixture(autouse=True)
+def pictures(impasto):
+    blots(48, 40).save("in.png")
+    ImageDraw.Draw(mask := Image.new("L", (48, 40))).rectangle((8, 8, 19, 19), 255)
+    mask.save("mask.png")
+
+
+def made(impasto, *words):
+    result = impasto.json("generate", *words, *CPU)
+    with Image.open(path := result["images"][-1]) as image:
+        return np.asarray(image), image.info["parameters"], path, "\n".join(result["notes"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "inputs"),
+    [
+        (f"{SIZE} --variation-strength 0.4 -b 2", ""),
+        (f"{SIZE} --hires-width 56 --hires-height 40 --hires-prompt a,wolf --hires-negative-prompt blurry", ""),
+        ("--hires-scale 1.5 --tile-size 48 --tile-overlap 16", "-i in.png"),
+        ("-W 24 -H 32 --only-masked --mask-padding 3 --mask-blur 1 --masked-content fill", "-i in.png --mask mask.png"),
+        (f"{SIZE} --resize-mode extend --invert-mask", "-i in.png --mask mask.png"),
+        ("--outpaint 0,5,16,0 --mask-blur 2", "-i in.png"),
+    ],
+)
+def test_a_repeat_gives_the_same_picture(impasto, tiny, flags, inputs):
+    pixels, text, path, _ = made(impasto, "a fox", "-m", tiny, "--steps", "2", *flags.split(), *inputs.split())
+    again, same, _, notes = made(impasto, "--from", path, "-m", tiny, *inputs.split())
+    assert np.array_equal(again, pixels) and same == text and "Not repeated" not in notes
+    if inputs:
+        assert "Pass that one with -i" in impasto.refused("generate", "--from", path, "-m", tiny)
+
+
+def test_a_picture_is_enlarged_and_extended_with_its_own_settings(impasto, tiny):
+    _, _, path, _ = made(impasto, "a fox", "-m", tiny, "--steps", "2", "-i", "in.png")
+    large, text, path, _ = made(impasto, "--from", path, "-m", tiny, "-i", path, "--hires-scale", "2")
+    assert large.shape[:2] == (80, 96) and text.startswith("a fox") and "Denoising strength: 0.4" in text
+    wide, _, _, _ = made(impasto, "--from", path, "-m", tiny, "-i", path, "--outpaint", "8,0,0,0")
+    assert np.array_equal(wide[:, 8:], large)
+
+
+def test_tiles_take_one_tiles_memory(impasto):
+    def compute(*words):
+        return impasto.json("memory", "-m", "sd15", *CPU, *words)["compute_bytes"]
+
+    tiled = compute("-i", "in.png", "-W", "2048", "-H", "2048", "--tile-size", "256")
+    assert tiled == compute("-i", "in.png", "-W", "256", "-H", "256")
