@@ -68,6 +68,21 @@ def test_a_job_gives_the_pictures_of_the_python_api(http, pipe):
     assert http.post(JOBS, json=TINY | {"model": "absent"}).status_code == 404
 
 
+def test_a_job_runs_while_it_is_flushed_and_is_accepted_only_after(served, http, blocker, monkeypatch):
+    flushed = []
+
+    def fail_once_it_runs(descriptor):
+        flushed.append(os.fstat(descriptor).st_ino)
+        until(lambda: served[1].jobs.running)
+        raise OSError(5, "Input/output error")
+
+    monkeypatch.setattr(job_store.os, "fsync", fail_once_it_runs)
+    assert http.post(JOBS, json=blocker).status_code == 507
+    assert flushed == [Path(f"{served[1].store.path}-wal").stat().st_ino]
+    until(lambda: not served[1].jobs.all)
+    assert http.get(JOBS).json()["jobs"][0]["status"] == "failed"
+
+
 def test_hanging_up_leaves_a_job_running_and_cancelling_ends_it(http, blocker):
     running, waiting = (http.post(JOBS, json=body).json() for body in (blocker, TINY))
     for _ in range(2):

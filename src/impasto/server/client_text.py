@@ -4,6 +4,7 @@ import json
 import os
 import re
 from contextlib import suppress
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,7 @@ _PHRASES = {
     rf"\b(?:Pass|Use|Try) (?=(another )?({'|'.join(SERVER_FLAGS)})\b)": "Start the server with ",
     rf"\b(?:pass|use|try) (?=(another )?({'|'.join(SERVER_FLAGS)})\b)": "start the server with ",
 }
+_MOST_REMEMBERED = 64
 _BUILD_COMMAND = re.compile(r"(?<=: )impasto build .*")
 _PATH_START = r"(?<![^\s'\"`(\[=,])(?!/(?:sdapi/v1|impasto/v1|v1|controlnet)/)"  # and not a route's
 _FOLDER = r"[\\/]+[^\s\\/]+"
@@ -55,11 +57,13 @@ _FOLDER = r"[\\/]+[^\s\\/]+"
 class ClientText:
     def __init__(self, model_index: ModelIndex) -> None:
         self._model_index = model_index
+        self._rewritten = lru_cache(_MOST_REMEMBERED)(self._rewrite)  # most jobs have the same notes
 
     def __call__(self, text: str) -> str:
         """A note, an error or a line of progress, for a client."""
-        if not re.search(r"[-/\\]|impasto build", text):  # as in most lines of progress
-            return text
+        return self._rewritten(text) if re.search(r"[-/\\]|impasto build", text) else text
+
+    def _rewrite(self, text: str) -> str:
         lines = text.split("\n")
         tuning = [n for n, line in enumerate(lines) if n and _BUILD_COMMAND.search(line)]
         advice = [_BUILD_COMMAND.sub(lambda found: self._build_route(found[0]), lines[n]) for n in tuning]

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import json
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Response
@@ -73,13 +73,12 @@ async def submit(
         if idempotency_key:
             idempotency = Idempotency(idempotency_key, await asyncio.to_thread(_digest, body))
             await asyncio.to_thread(service.store.refuse_repeat, owner, idempotency)
-        with service.jobs.reserve(client):
-            options = service.options[client.user.name]
-            settled = await service.validator.run(partial(body.settled, options, service.model_index))
-        keeping = Keeping(settled.model_dump(exclude_unset=True), idempotency)
-        stored = (await service.start_job(partial(service.parse_job, settled), client, keeping)).stored
+        settled = cache(partial(body.settled, service.options[client.user.name], service.model_index))
+        job = await service.start_job(lambda: service.parse_job(settled()), client, Keeping(settled, idempotency))
+        stored = job.stored
         await keep_overrides(body, service, client)
     except RepeatedJobError as repeated:
+        await asyncio.to_thread(service.store.flush)  # the first request may still be waiting for the disk
         stored = await _find(repeated.job_id, service, client)
     assert stored
     return AsciiJsonResponse(_view(stored, service, client), 202, {"Location": f"{router.prefix}/{stored.id}"})

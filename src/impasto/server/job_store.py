@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import sqlite3
 import threading
 import time
@@ -171,10 +172,13 @@ class JobStore:
         request: Mapping[str, Any] | None = None,
         idempotency: Idempotency | None = None,
     ) -> StoredJob:
-        """Accept a job if the owner's quota has room for its pictures. With a `request`, it outlasts this process."""
+        """Accept a job if the owner's quota has room for its pictures. With a `request`, it outlasts this process.
+
+        It outlasts a power cut only after `flush`.
+        """
         text, body = json.dumps(summary), json.dumps(request) if request is not None else ""
         nbytes = _RECORD_BYTES + len(text) + len(body) + picture_bytes
-        with self._writing(durably=True) as database:
+        with self._writing() as database:
             self._expire()
             if idempotency:
                 self.refuse_repeat(owner, idempotency)
@@ -192,6 +196,14 @@ class JobStore:
             if body:
                 database.execute("INSERT INTO requests VALUES (?, ?)", [created, body])
         return StoredJob(created, job_id, owner, "queued", 0, summary, {})
+
+    def flush(self) -> None:
+        """Wait until all that was written is on the disk. Unlike a durable transaction, this holds up no other.
+
+        A commit is complete once it is in the write-ahead log, and SQLite flushes by itself what it moves out of that.
+        """
+        with _as_refusal(), self.path.with_name(f"{self.path.name}-wal").open("rb+") as write_ahead_log:
+            os.fsync(write_ahead_log.fileno())
 
     def unfinished(self) -> list[tuple[StoredJob, bool]]:
         """The jobs that the last process left, the oldest first, and whether each has a request to run again."""

@@ -179,8 +179,9 @@ async def _estimate(
 ) -> dict[str, Any]:
     options, validator = service.options[client.user.name], service.validator
     with service.jobs.reserve(client):
-        task = await validator.run(lambda: validator.validate(translate_body(body, options, validator)))
-        result = await service.pool.estimate(EstimateRequest(topic, task))
+        async with service.estimating:
+            task = await validator.run(lambda: validator.validate(translate_body(body, options, validator)))
+            result = await service.pool.estimate(EstimateRequest(topic, task))
     public: dict[str, Any] = service.for_client.of_json(result)
     return public
 

@@ -4,10 +4,10 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from fastapi import Depends, Request
 
@@ -16,7 +16,7 @@ from impasto.server.a1111.options import A1111Options
 from impasto.server.a1111.translate import translate_body
 from impasto.server.client_text import ClientText
 from impasto.server.config import MAX_TRIES, ServerConfig
-from impasto.server.http_errors import as_refusal
+from impasto.server.http_errors import RefusedError, as_refusal
 from impasto.server.job import ServerJob
 from impasto.server.job_store import Idempotency, JobStore, StoredJob
 from impasto.server.jobs import JobRegistry
@@ -33,7 +33,7 @@ Parse = Callable[[], ParsedRequest]
 class Keeping(NamedTuple):
     """How the store keeps a job. With no `request` it keeps only the pictures, and the client waits for them."""
 
-    request: Mapping[str, Any] | None = None  # a `JobBody` that needs none of the user's options
+    request: Callable[[], JobBody] | None = None  # gives a body that needs none of the user's options
     idempotency: Idempotency | None = None
 
 
@@ -44,20 +44,34 @@ class Service:
         self.for_client = ClientText(model_index)
         self.jobs = JobRegistry(config, pool, store, self.metrics, self.for_client)
         self.options = defaultdict[str, A1111Options](lambda: A1111Options(model_index.first))  # by user name
+        self.estimating = asyncio.Lock()  # so that only one request for an estimate holds its decoded pictures
         self._warming: asyncio.Future[bool] | None = None
 
     async def start_job(self, parse: Parse, client: Client, keeping: Keeping | None = None) -> ServerJob:
-        """Parse and validate a request on the validator's thread, and start its job."""
+        """Parse and validate a request on the validator's thread, and start its job. A kept one is then on disk."""
+        job = ServerJob(client.user.id, None)
+
+        def accept() -> int | None:
+            job.task, notes = self._check(parse)
+            job.notes = dict.fromkeys(notes)
+            job.stored = keeping and self._keep(job, job.task, keeping)
+            return job.task.request.seed
+
         with self.jobs.reserve(client):
-            task, notes = await self.validator.run(partial(self._check, parse))
-            job = ServerJob(client.user.id, task, notes)
-            if keeping:
-                job.stored = await asyncio.to_thread(self._keep, job, task, keeping)
-            if keeping and keeping.request is not None:
-                job.rebuild = partial(self._rebuild_stored, job)
-                return self.jobs.start(job)
-            job.rebuild = partial(self._rebuild, parse, task.request.seed)
-            return self.jobs.start(job, client)
+            seed = await self.validator.run(accept)
+            job.accepted = time.monotonic()
+            if not (keeping and keeping.request):
+                job.rebuild = partial(self._rebuild, parse, seed)
+                return self.jobs.start(job, client)
+            job.rebuild = partial(self._rebuild_stored, job)
+            self.jobs.start(job)
+        try:
+            await asyncio.to_thread(self.store.flush)  # the job runs meanwhile
+        except RefusedError as refusal:
+            job.failure = refusal
+            job.stop()
+            raise
+        return job
 
     async def start_task(self, make: Callable[[], Task], client: Client) -> ServerJob:
         with self.jobs.reserve(client):
@@ -131,7 +145,7 @@ class Service:
             math.ceil(1.017 * task.channels * width * height) + 4 * sum(map(len, texts.values())) + 2048
         )
         settled = {"seed": request.seed, "variant": task.model_ref.variant}
-        body = None if keeping.request is None else {**keeping.request, **settled}
+        body = keeping.request().model_dump(exclude_unset=True) | settled if keeping.request else None
         return self.store.add(job.id, job.owner, summary, most, body, keeping.idempotency)
 
 
