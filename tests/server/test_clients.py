@@ -10,6 +10,9 @@ from support.pictures import describe
 from support.serving import QUICK, from_base64, to_base64, translated
 
 import impasto
+from impasto.checkpoints.loading import open_checkpoint
+from impasto.pipeline.model import Model
+from impasto.pipeline.settings import settle
 from impasto.server.a1111.bodies import Generation
 
 DIRECT = {"width": 64, "height": 64, "steps": 2, "seed": 7, "sampler": "euler_a"}  # webuiapi's default sampler
@@ -72,7 +75,7 @@ def test_webuiapi_draws_what_is_asked_and_sd_parsers_reads_it(api):
         ({"enable_hr": True, "hr_scale": 1.5}, {"hires_scale": 1.5}),
         (
             {"enable_hr": True, "hr_resize_x": 96, "hr_upscaler": "Lanczos", "hr_second_pass_steps": 1},
-            {"hires_scale": 1.5, "hires_upscaler": "lanczos", "hires_steps": 1},
+            {"hires_width": 96, "hires_upscaler": "lanczos", "hires_steps": 1},
         ),
         (
             {"enable_hr": True, "hr_scale": 1.5, "hr_upscaler": "None"},
@@ -81,6 +84,20 @@ def test_webuiapi_draws_what_is_asked_and_sd_parsers_reads_it(api):
         (
             {"override_settings": {"CLIP_stop_at_last_layers": 2.0, "randn_source": "CPU"}},
             {"clip_skip": 2, "rng": "cpu"},
+        ),
+        (
+            {"subseed": 3, "subseed_strength": 0.25, "batch_size": 2, "n_iter": 2},
+            {"variation_seed": 3, "variation_strength": 0.25, "batch_size": 2, "count": 4},
+        ),
+        (
+            {
+                "enable_hr": True,
+                "hr_resize_x": 100,
+                "hr_resize_y": 80,
+                "hr_prompt": "a star",
+                "hr_negative_prompt": "red",
+            },
+            {"hires_width": 96, "hires_height": 80, "hires_prompt": "a star", "hires_negative_prompt": "red"},
         ),
         ({"prompt": "a sparkle <lora:ink:0.5>"}, {}),
     ],
@@ -114,9 +131,10 @@ def test_a_control_picture_is_cut_to_the_part_that_is_repainted(served, more, co
     unit = {"model": "edges", "image": to_base64(control)} | more
     sent = {"init_images": [to_base64(Image.new("RGB", (128, 128)))], "mask": to_base64(mask), "mask_blur": 0}
     body = Generation(**QUICK, **sent, alwayson_scripts={"controlnet": {"args": [unit]}})
-    (taken,) = translated(body, served[1]).control
-    assert len(taken.image.getcolors()) == colours
-    assert taken.image.getpixel((32, 32)) == (255, 255, 0)
+    settings = settle(translated(body, served[1]), Model.of(open_checkpoint(None)))
+    taken = settings.conditioners[-1].unit.picture.convert("RGB")
+    assert len(taken.getcolors()) == colours
+    assert taken.getpixel((32, 32)) == (255, 255, 0)
 
 
 def test_img2img_stretches_by_default(api, pipe):
@@ -142,7 +160,13 @@ def test_lists_and_switching_models(api, models):
     assert api.util_get_model_names() == ["demo", "more/other", "torn.safetensors"]
     assert {"Euler a", "DPM++ 2M"} < set(api.util_get_sampler_names())
     assert {"automatic", "karras"} < set(api.util_get_scheduler_names())
-    assert [each["name"] for each in api.get_upscalers() + api.get_loras()] == ["Lanczos", "Nearest", "2x", "ink"]
+    assert [each["name"] for each in api.get_upscalers() + api.get_loras()] == [
+        "None",
+        "Lanczos",
+        "Nearest",
+        "2x",
+        "ink",
+    ]
     assert [each["model_name"] for each in api.get_sd_vae()] == ["plain.safetensors"]
     assert list(api.get_embeddings()["loaded"]) == ["sparkle"]
     assert api.controlnet_model_list() == ["edges"]

@@ -1,6 +1,7 @@
 """The page's tools in Chromium: the mask editor, and the pickers."""
 
 import io
+import re
 
 import numpy as np
 import pytest
@@ -25,9 +26,11 @@ from support.browser import (
 from support.serving import from_base64, to_base64
 
 import impasto
+from impasto.pipeline.png_text.syntax import parse_parameters
 
 pytestmark = pytest.mark.full
 SMALL = {"width": 64, "height": 64, "steps": 2, "seed": 7}
+SEEDS = {"seed": "Seed", "variation_seed": "Variation seed"}
 WHITE = Image.new("RGB", (200, 100), "white")
 SHAPES = Image.radial_gradient("L").resize((64, 64)).point(lambda level: 255 * (level < 120)).convert("RGB")
 
@@ -208,4 +211,57 @@ def test_a_lora_and_a_controlnet_are_picked_kept_and_restored(page, pipe, models
     page.locator("#gallery button").last.click()
     from_menu(page, "Reuse settings")
     expect(page.locator("#controls-state")).to_have_text("edges")
+    assert np.array_equal(made_by(page), want)
+
+
+def reworked(page, action, submit, count=1, **values):
+    button(page, action).click()
+    fill(page, values)
+    return made_by(page, submit, count)
+
+
+def test_vary_upscale_and_extend_follow_the_picture_and_not_the_form(page, pipe):
+    fill(page, {"Prompt": "a red circle", "Guidance": 3})
+    made_by(page)
+    fill(page, {"Prompt": "a star", "Steps": 999})
+    look = {"prompt": "a red circle", "steps": 2, "cfg_scale": 3}
+
+    def assert_made(picture, **settings):
+        fields = parse_parameters(picture.info["parameters"])[2]
+        seeds = {name: int(fields[key]) for name, key in SEEDS.items() if key in fields}
+        assert np.array_equal(picture, pipe.generate(**look, **seeds | settings).images[0])
+
+    varied = reworked(page, "Vary", "Make variations", Variations=1)
+    assert_made(varied, width=64, height=64, seed=7, variation_strength=0.1)
+    again = reworked(page, "Vary", "Make variations")
+    assert_made(again, image=varied, strength=0.38)
+    wider = reworked(page, "Extend", "Extend this picture")
+    assert_made(wider, image=again, outpaint=(16, 0, 16, 0), mask_blur=4)
+    larger = reworked(page, "Upscale", "Upscale this picture", Times=1.5)
+    assert_made(larger, image=wider, hires_scale=1.5)
+    expect(field(page, "Prompt")).to_have_value("a star")
+
+    for result, start in ((wider, again), (larger, wider)):
+        drop(page, "result.png", png(result, result.info["parameters"]))
+        expect(page.locator("#notice-text")).to_contain_text("It was made from another image")
+        expect(page.locator("#notice-text")).not_to_contain_text("Not restored")
+        choose(page, "Choose image", png(start), name := f"{start.width}.png")
+        expect(page.locator("#source-state")).to_have_text(name)
+        assert np.array_equal(made_by(page), result)
+
+
+def test_the_forms_further_settings_reach_the_job_and_come_back(page, pipe):
+    for title in ("Hires fix", "More"):
+        unfold(page, title)
+    page.get_by_label("Enlarge, then sample again").check()
+    page.get_by_text("Another size or prompt").click()
+    fill(page, {"Hires width": 96, "Hires height": 80, "Hires prompt": "a star", "Tile size": 64})
+    fill(page, {"Variation": 0.2, "Variation seed": 2**53 + 1})
+    settings = {"hires_width": 96, "hires_height": 80, "hires_prompt": "a star", "tile_size": 64}
+    settings |= {"variation_strength": 0.2, "variation_seed": 2**53 + 1}
+    assert np.array_equal(made_by(page), want := pipe.generate("", **SMALL, **settings).images[0])
+    page.evaluate("localStorage.clear()")
+    reload(page)
+    from_menu(page, "Reuse settings")
+    expect(page.locator("#notice-text")).to_have_text(re.compile(r"Restored the settings of [\w-]+\.png\.$"))
     assert np.array_equal(made_by(page), want)

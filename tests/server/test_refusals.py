@@ -16,7 +16,6 @@ REFUSED = [
     *(
         ({name: value}, 422, name)
         for name, value in {
-            "subseed_strength": 0.3,
             "restore_faces": True,
             "tiling": True,
             "styles": ["noir"],
@@ -35,9 +34,12 @@ REFUSED = [
     ({"shift": 3}, 422, "flow"),
     ({"prediction": "x1"}, 422, "prediction"),
     (HIRES | {"firstphase_width": 32}, 422, "firstphase_width"),
-    (HIRES | {"hr_prompt": "another"}, 422, "hr_prompt"),
+    (HIRES | {"hr_prompt": "x" * 20_001}, 422, "hr_prompt"),
     (HIRES | {"hr_upscaler": "LDSR"}, 422, "hr_upscaler"),
-    (HIRES | {"hr_resize_x": 128, "hr_resize_y": 96}, 422, "hr_resize_y"),
+    (HIRES | {"tile_size": 64, "hr_upscaler": "Latent"}, 422, "hr_upscaler lanczos"),
+    ({"tile_size": 64}, 422, "tile_size was given without"),
+    ({"script_name": "SD upscale"}, 422, "img2img"),
+    ({"width": 99999}, 422, "width must be at most 16384."),
     ({"override_settings": {"token_merging_ratio": 0.5}}, 422, "token_merging_ratio"),
     ({"alwayson_scripts": {"ADetailer": {"args": [True, {}]}}}, 422, "ADetailer"),
     ({"alwayson_scripts": {"ControlNet": {"args": [UNIT | {"module": "depth"}]}}}, 422, "ControlNet.0.module"),

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from impasto.pipeline.images.fill import filled
-from impasto.server.resize import Resize, feathered, region_around, resized
+from impasto.pipeline.images.resize import feathered, region_around, resized
 
 
 def test_a_patch_holds_the_mask_and_has_the_jobs_proportions_where_it_can():
@@ -41,4 +41,4 @@ def test_feathering_leaves_the_marked_area_whole():
 
 def test_extending_repeats_the_edge():
     picture = Image.fromarray(np.array([[10, 20], [30, 40]], np.uint8))
-    assert np.asarray(resized(picture, (4, 2), Resize.EXTEND)).tolist() == [[10, 10, 20, 20], [30, 30, 40, 40]]
+    assert np.asarray(resized(picture, (4, 2), "extend")).tolist() == [[10, 10, 20, 20], [30, 30, 40, 40]]

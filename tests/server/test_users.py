@@ -117,8 +117,10 @@ def test_waiting_requests_hold_no_decoded_pictures(enqueue, url, served, blocker
     first = enqueue("ann", blocker)
     connections = [send(connect(url), body | {"seed": -1}, "/sdapi/v1/img2img", "bob") for _ in range(4)]
     until(lambda: len(served[1].jobs.all) == 5)
-    # Only the request that is next on the device has its pixels.
-    assert sum(type(each) is Image.Image and (each.mode, each.size) == ("RGB", size) for each in gc.get_objects()) == 1
+    for kept in (body, body | {"enable_hr": True, "init_images": [], "mask": "", "firstpass_image": body["mask"]}):
+        assert reply(send(connect(url), kept, JOBS, "ann"))[0] == 202
+    # Only the request that is next on the device has its picture and its mask.
+    assert sum(type(each) is Image.Image and each.size == size for each in gc.get_objects()) == 2
     first.close()
     for info in (json.loads(reply(each)[1]["info"]) for each in connections):
         assert info["all_seeds"] == [info["seed"]]
@@ -161,7 +163,7 @@ def test_the_log_has_each_request_and_its_refusal_and_no_prompt(bob, caplog):
     caplog.set_level(logging.INFO, "impasto.server")
     made = bob.post("/sdapi/v1/txt2img", json=TINY | {"prompt": "privé wombat"}, headers={"X-Request-Id": "mine-1"})
     refused = bob.post("/sdapi/v1/txt2img", json=TINY | {"prompt": "<lora:wombat:1>"})
-    bob.post("/sdapi/v1/txt2img", json=TINY | {"enable_hr": True, "hr_prompt": "privé\nwombat"})
+    bob.post("/sdapi/v1/txt2img", json=TINY | {"enable_hr": True, "hr_prompt": "privé\n<lora:wombat:1>"})
     bob.get("/a%0Ab", headers=bearer("cy"))
     assert made.headers["X-Request-Id"] == "mine-1" and "wombat" in refused.text
     job, request, refusal, _, stranger = caplog.messages

@@ -3,11 +3,11 @@
 import math
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from impasto.pipeline.builds.queue import BuildReport
 from impasto.pipeline.events import Event
-from impasto.server.tasks import GenerateTask, ModelRef, Task, TaskStarted
+from impasto.server.tasks import DrawnPicture, GenerateTask, ModelRef, Task, TaskStarted
 
 MOST_SHARED_PIXELS = 4 * 1024 * 1024  # a larger batch is no faster, and the arena would keep its size
 
@@ -18,9 +18,9 @@ class Ticket:
 
     task: Task
     # The last item sent is None or an error.
-    send: Callable[[Event | TaskStarted | BuildReport | Exception | None], None]
+    send: Callable[[Event | DrawnPicture | TaskStarted | BuildReport | Exception | None], None]
     closed: bool = False  # whether the task has ended, or its client has left
-    seeds: set[int] = field(default_factory=set)  # the seeds of the pictures that have been sent
+    pictures: int = 0  # those that the present attempt has sent
 
     def close(self, error: Exception | None = None) -> None:
         if not self.closed:

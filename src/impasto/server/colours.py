@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from impasto.pipeline.images.source import Source
+
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -13,12 +15,22 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 class ColourCorrection:
     original: Image.Image
     mask: Image.Image | None  # outside it, pixels are the original's already
+    corner: tuple[int, int] = (0, 0)  # of the mask in the result
+
+    @staticmethod
+    def of(source: Source) -> "ColourCorrection":
+        if source.region:
+            return ColourCorrection(source.picture, source.region.mask, source.region.box[:2])
+        return ColourCorrection(source.picture, source.mask and source.mask.crop((0, 0, *source.output_size)))
 
     def apply(self, result: Image.Image) -> Image.Image:
-        corrected = self._matched(result.convert("RGB"))
-        if result.mode == "RGBA":
-            corrected.putalpha(result.getchannel("A"))
-        return Image.composite(corrected, result, self.mask) if self.mask else corrected
+        (left, top), (width, height) = self.corner, (self.mask or result).size
+        part, whole = result.crop((left, top, left + width, top + height)), result.copy()
+        corrected = self._matched(part.convert("RGB"))
+        if part.mode == "RGBA":
+            corrected.putalpha(part.getchannel("A"))
+        whole.paste(corrected, self.corner, self.mask)
+        return whole
 
     def _matched(self, result: Image.Image) -> Image.Image:
         """Match the histograms in Lab, and then give each pixel its own luminosity back."""

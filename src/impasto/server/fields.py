@@ -15,6 +15,7 @@ from impasto.server.request_log import current_entry
 from impasto.text.prompts import MAX_CHARACTERS
 
 _MOST_NAMED = 20
+_KEYWORDS = ("guidance", "shift", "variation_seed", "variation_strength")  # these go to the pipeline as they are
 
 FewTexts = Annotated[list[str], BeforeValidator(listed), Field(max_length=16)]  # a single one needs no list
 
@@ -64,6 +65,8 @@ class OwnFields(RequestBody):
     prediction: Prediction | None = Field(None, description="What the model predicts, in place of what it says.")
     guidance: float | None = Field(None, description="The embedded guidance of a model that has it.")
     shift: float | None = Field(None, description="A flow model's shift, in place of its own.")
+    variation_seed: int | None = Field(None, description="It counts up, and every picture keeps the seed.")
+    variation_strength: float | None = Field(None, description="How far the noise turns toward the variation seed's.")
     reference: FewTexts = Field([], description="Reference pictures in base64, for a model that edits.")
 
     def model_choice(self, usual: ModelChoice, model_index: ModelIndex) -> ModelChoice:
@@ -72,4 +75,4 @@ class OwnFields(RequestBody):
 
     def own_settings(self) -> dict[str, Any]:
         references = pictures.decode_all(self.reference, "reference")
-        return {"guidance": self.guidance, "shift": self.shift, "reference": references or None}
+        return {**{name: getattr(self, name) for name in _KEYWORDS}, "reference": references or None}

@@ -32,14 +32,14 @@ class ServerJob:
         self.body_bytes = 0  # of the request, if that stays in memory
         self.has_client = False  # whether a request waits for it; otherwise it outlasts this process
         self.stored: StoredJob | None = None
-        self.saved: dict[int, StoredPicture] = {}  # by seed
+        self.saved: dict[int, StoredPicture] = {}  # by number
         self.accepted = time.monotonic()
         self.began: float | None = None
         self.progress: Progress | None = None
         self.sampling: Progress | None = None
         self.previews: deque[Preview] = deque(maxlen=MOST_PREVIEWS)
         self.preview_count = 0
-        self.pictures: dict[int, EncodedPicture] = {}  # by seed, so that a retry adds none twice
+        self.pictures: dict[int, EncodedPicture] = {}  # by number, so that a retry adds none twice
         self.built: BuildReport | None = None
         self.failure: RefusedError | None = None
         self.stopped = self.skipping = False
@@ -52,7 +52,7 @@ class ServerJob:
     def of(stored: StoredJob) -> "ServerJob":
         job = ServerJob(stored.owner, None, stored.outcome.get("notes", ()))
         job.id, job.stored = stored.id, stored
-        job.saved = {stored.summary["seed"] + picture.number: picture for picture in stored.pictures}
+        job.saved = {picture.number: picture for picture in stored.pictures}
         job.stopped = stored.status == "cancelled"
         if error := stored.outcome.get("error"):
             job.failure = RefusedError(error["status"], error["text"])
@@ -116,7 +116,7 @@ class ServerJob:
         await self.ended.wait()
         if self.failure:
             raise self.failure
-        return [self.pictures[seed] for seed in sorted(self.pictures)]
+        return [self.pictures[number] for number in sorted(self.pictures)]
 
     def record(self, report: Report) -> None:
         match report:
@@ -133,7 +133,7 @@ class ServerJob:
                     self.previews.append(report)
                     self.preview_count += 1
             case EncodedPicture():
-                self.pictures[report.seed] = report
+                self.pictures[report.number] = report
             case BuildReport():
                 self.built = report
         self.announce()

@@ -47,6 +47,7 @@ class JobView(BaseModel):
     width: int
     height: int
     seed: int
+    variation_seed: int | None = Field(description="The first picture's, if they are variations.")
     count: int
     tries: int
     created: float = Field(description="Seconds since 1970.")
@@ -187,10 +188,11 @@ def _view(stored: StoredJob, service: Service, client: Client) -> dict[str, Any]
         if stored.status != "done"
         else 1.0,
         "pictures": [picture_path(stored.id, each.number) for each in stored.pictures],
-        "seeds": [stored.summary["seed"] + each.number for each in stored.pictures],
+        "seeds": [stored.seed_of(each.number) for each in stored.pictures],
         "parameters": [each.parameters for each in stored.pictures],
         "notes": list(map(service.for_client, live.notes)) if live else stored.outcome.get("notes", []),
         "error": stored.outcome.get("error"),
+        "variation_seed": None,
         **stored.summary,
         "tries": stored.tries,
         "created": stored.created / 1e6,

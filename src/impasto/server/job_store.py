@@ -72,7 +72,7 @@ _COLUMNS = "created, id, owner, status, tries, summary, outcome"
 
 
 class StoredPicture(NamedTuple):
-    number: int  # its seed less the job's
+    number: int  # among the job's, from 0
     file: str  # within the store's folder
     parameters: str
 
@@ -84,9 +84,13 @@ class StoredJob:
     owner: str
     status: Status
     tries: int
-    summary: Mapping[str, Any]  # the model, the prompts, the size, the first seed and the count
+    summary: Mapping[str, Any]  # the model, the prompts, the size, the first seeds and the count
     outcome: Mapping[str, Any]  # once it has ended: when, its notes and its error
     pictures: Sequence[StoredPicture] = ()
+
+    def seed_of(self, number: int) -> int:
+        """Variations share their seed, and their own seeds count up."""
+        return int(self.summary["seed"]) + (number if self.summary.get("variation_seed") is None else 0)
 
 
 class Idempotency(NamedTuple):
@@ -229,11 +233,12 @@ class JobStore:
             query = "UPDATE jobs SET status = 'queued', tries = tries - 1 WHERE created = ? AND status = 'running'"
             database.execute(query, [job.created])
 
-    def save(self, job: StoredJob, seed: int, data: bytes, parameters: str) -> StoredPicture:
+    def save(self, job: StoredJob, number: int, data: bytes, parameters: str) -> StoredPicture:
         """A picture's name follows from its job, so a second try replaces a file that the first left unrecorded."""
         moment = time.strftime("%Y-%m-%d/%H%M%S", time.localtime(job.created // 1_000_000))
-        picture = StoredPicture(seed - job.summary["seed"], f"{moment}-{job.id[:8]}-{seed}.png", parameters)
-        path, staged = self.folder / picture.file, self._staging / f"{job.id}-{seed}"
+        variation = "" if (first := job.summary.get("variation_seed")) is None else f"-{first + number}"
+        picture = StoredPicture(number, f"{moment}-{job.id[:8]}-{job.seed_of(number)}{variation}.png", parameters)
+        path, staged = self.folder / picture.file, self._staging / f"{job.id}-{number}"
         with _as_refusal():
             try:
                 path.parent.mkdir(exist_ok=True)

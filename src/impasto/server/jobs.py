@@ -18,6 +18,7 @@ from impasto.server.metrics import Metrics
 from impasto.server.request_log import log_line, without_prompts
 from impasto.server.tasks import DevicePool, EncodedPicture, GenerateTask, Report, Task, TaskStarted
 from impasto.server.users import Client, User
+from impasto.server.validation import PROMPTS
 
 _MOST_RECENT = 1024
 
@@ -113,7 +114,7 @@ class JobRegistry:
                     self._metrics.batch_requests.observe(report.batch_requests)
                     self._queue.started(job)
             if isinstance(report, EncodedPicture) and job.stored:
-                if report.seed not in job.pictures and report.seed not in job.saved:
+                if report.number not in job.pictures and report.number not in job.saved:
                     saves.append(self._spawn(self._save(job, report, after=saves[-1:])))
                 report = report if job.has_client else replace(report, data=b"")
             job.record(report)
@@ -129,8 +130,8 @@ class JobRegistry:
         assert job.stored
         await asyncio.gather(*after)
         try:
-            saving = partial(self._store.save, job.stored, picture.seed, picture.data, picture.parameters)
-            job.saved[picture.seed] = await asyncio.to_thread(saving)
+            saving = partial(self._store.save, job.stored, picture.number, picture.data, picture.parameters)
+            job.saved[picture.number] = await asyncio.to_thread(saving)
         except Exception as error:
             if job.has_client:
                 job.notes[f"A picture could not be saved, so it is only sent. {as_refusal(error).detail}"] = None
@@ -197,7 +198,7 @@ def _model(job: ServerJob) -> str:
 
 def _prompts(job: ServerJob) -> list[str]:
     if isinstance(job.task, GenerateTask):
-        return [job.task.request.prompt, job.task.request.negative_prompt]
+        return [getattr(job.task.request, name) or "" for name in PROMPTS]
     return [job.stored.summary["prompt"], job.stored.summary["negative_prompt"]] if job.stored else []
 
 

@@ -8,12 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from impasto.pipeline.events import Note, Picture, Preview, Progress
+from impasto.pipeline.events import Note, Preview, Progress
 from impasto.server import pictures
 from impasto.server.batch_queue import BatchQueue, Ticket
 from impasto.server.config import WorkerOptions
 from impasto.server.estimates import Estimator
-from impasto.server.tasks import EstimateRequest, GenerateTask, OnReport, Task, TaskStarted, UpscaleTask
+from impasto.server.tasks import DrawnPicture, EstimateRequest, GenerateTask, OnReport, Task, TaskStarted, UpscaleTask
 from impasto.server.worker import Worker
 
 _MOST_ENCODERS = 8
@@ -38,10 +38,10 @@ class LocalPool:
             if isinstance(item, TaskStarted) and on_try:
                 on_try()
                 on_try = None  # to run it again after its batch has failed is no new try
-            if isinstance(item, Picture):
+            if isinstance(item, DrawnPicture):
                 if not isinstance(task, GenerateTask | UpscaleTask):
                     return
-                item = self._encoders.submit(pictures.encode, item, task.output)
+                item = self._encoders.submit(pictures.encode, item.picture, task.output, item.number)
             inbox.append(item)
             if not isinstance(item, Progress | Preview | Note):
                 with suppress(RuntimeError):  # the loop has closed

@@ -47,10 +47,9 @@ def decode_all(texts: Sequence[str], field: str) -> list[Image.Image]:
     return decoded
 
 
-def encode(picture: Picture, output: OutputOptions) -> EncodedPicture:
+def encode(picture: Picture, output: OutputOptions, number: int = 0) -> EncodedPicture:
     image, text = picture.image, picture.parameters
     image = output.colours.apply(image) if output.colours else image
-    image = output.region.apply(image) if output.region else image
     if output.size and output.size != image.size:
         image = ImageOps.fit(image, output.size, Image.Resampling.LANCZOS)
     if output.recorded:
@@ -63,7 +62,7 @@ def encode(picture: Picture, output: OutputOptions) -> EncodedPicture:
         image = on_white(image) if (output.format, image.mode) == ("jpeg", "RGBA") else image
         image.save(buffer := io.BytesIO(), output.format, quality=output.quality, exif=exif_with(text))
         data = buffer.getvalue()
-    return EncodedPicture(data, picture.seed, text, image.size)
+    return EncodedPicture(data, number, picture.seed, text, image.size)
 
 
 def as_base64(data: bytes) -> str:

@@ -11,7 +11,7 @@ from impasto.checkpoints.usual_folders import Kind
 from impasto.errors import ImpastoError
 from impasto.pipeline.png_text.recipe import Recipe
 from impasto.pipeline.png_text.restore import control_model, control_settings, restore
-from impasto.pipeline.png_text.syntax import MAX_CHARACTERS, REFERENCES_FIELD, has_settings
+from impasto.pipeline.png_text.syntax import MAX_CHARACTERS, OUTPAINT_FIELD, REFERENCES_FIELD, has_settings
 from impasto.sampling.samplers import find_sampler
 from impasto.sampling.schedules import schedule_label
 from impasto.server import pictures
@@ -60,10 +60,13 @@ def settings_of(recipe: Recipe, options: A1111Options, validator: RequestValidat
         if isinstance(value, Path):
             return found[value].name if name == "hires_upscaler" else found[value].file
         labels = {"sampler": lambda own: find_sampler(own).label, "scheduler": schedule_label, "seed": str}
-        name = name.removeprefix("hires_")
+        name = name.removeprefix("hires_").removeprefix("variation_")
         return labels[name](value) if name in labels else value  # a seed can have more digits than JSON readers keep
 
-    needs = {"image": recipe.is_from_image, "mask": "Mask blur" in recipe.fields}
+    needs = {
+        "image": recipe.is_from_image,
+        "mask": "Mask blur" in recipe.fields and OUTPAINT_FIELD not in recipe.fields,
+    }
     given = {"reference": None} | {name: None for name, is_needed in needs.items() if is_needed}
     restored = restore(recipe, given, find)
     controls = {key: _control(unit, model_index) for key, unit in recipe.units.items()}

@@ -4,10 +4,10 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import Depends, Request
 
@@ -51,17 +51,17 @@ class Service:
         """Parse and validate a request on the validator's thread, and start its job. A kept one is then on disk."""
         job = ServerJob(client.user.id, None)
 
-        def accept() -> int | None:
+        def accept() -> dict[str, Any]:
             job.task, notes = self._check(parse)
             job.notes = dict.fromkeys(notes)
             job.stored = keeping and self._keep(job, job.task, keeping)
-            return job.task.request.seed
+            return _seeds(job.task)
 
         with self.jobs.reserve(client):
-            seed = await self.validator.run(accept)
+            seeds = await self.validator.run(accept)
             job.accepted = time.monotonic()
             if not (keeping and keeping.request):
-                job.rebuild = partial(self._rebuild, parse, seed)
+                job.rebuild = partial(self._rebuild, parse, seeds)
                 return self.jobs.start(job, client)
             job.rebuild = partial(self._rebuild_stored, job)
             self.jobs.start(job)
@@ -119,10 +119,10 @@ class Service:
         parsed = parse()
         return self.validator.validate(parsed), parsed.notes
 
-    async def _rebuild(self, parse: Parse, seed: int | None) -> GenerateTask:
+    async def _rebuild(self, parse: Parse, seeds: Mapping[str, Any]) -> GenerateTask:
         def task() -> GenerateTask:
             parsed = parse()
-            return self.validator.validate(replace(parsed, request=replace(parsed.request, seed=seed)))
+            return self.validator.validate(replace(parsed, request=replace(parsed.request, **seeds)))
 
         return await self.validator.run(task)
 
@@ -139,14 +139,19 @@ class Service:
         request, (width, height) = task.request, task.output_size
         texts = {"prompt": request.prompt, "negative_prompt": request.negative_prompt}
         summary = {"model": task.model, **texts, "width": width, "height": height}
-        summary |= {"seed": request.seed, "count": task.count}
+        summary |= {**_seeds(task), "count": task.count}
         # A PNG of noise is a little larger than its pixels, and it holds the prompts.
         most = task.count * (
             math.ceil(1.017 * task.channels * width * height) + 4 * sum(map(len, texts.values())) + 2048
         )
-        settled = {"seed": request.seed, "variant": task.model_ref.variant}
+        settled = {**_seeds(task), "variant": task.model_ref.variant}
         body = keeping.request().model_dump(exclude_unset=True) | settled if keeping.request else None
         return self.store.add(job.id, job.owner, summary, most, body, keeping.idempotency)
+
+
+def _seeds(task: GenerateTask) -> dict[str, Any]:
+    """The seeds that were drawn for a task, with which another try gives the same pictures."""
+    return {"seed": task.request.seed, "variation_seed": task.request.variation_seed}
 
 
 async def _service(request: Request) -> Service:

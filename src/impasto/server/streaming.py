@@ -82,8 +82,9 @@ class _JobReporter:
             yield {"type": "progress", "task": task, **counts, "fraction": job.fraction}
         if job.preview and job.preview is not self._preview:
             yield {"type": "preview", "image": pictures.preview_base64(job.preview.image)}
-        for seed, saved in islice(job.saved.items(), self._saved, None) if not job.has_client else ():
-            path = picture_path(job.id, saved.number)
+        for number, saved in islice(job.saved.items(), self._saved, None) if not job.has_client else ():
+            assert job.stored
+            path, seed = picture_path(job.id, number), job.stored.seed_of(number)
             yield {"type": "picture", "path": path, "seed": seed, "parameters": saved.parameters}
         for each in islice(job.pictures.values(), self._pictures, None) if job.has_client else ():
             image = pictures.as_base64(each.data)

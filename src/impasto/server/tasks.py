@@ -11,10 +11,9 @@ from impasto.checkpoints.loading import open_checkpoint
 from impasto.checkpoints.model_folder import ModelFolder
 from impasto.families.training import Prediction
 from impasto.pipeline.builds import queue
-from impasto.pipeline.events import Note, Preview, Progress
+from impasto.pipeline.events import Note, Picture, Preview, Progress
 from impasto.pipeline.request import Request
 from impasto.server.colours import ColourCorrection
-from impasto.server.resize import InpaintRegion
 
 Format = Literal["png", "jpeg", "webp"]
 
@@ -55,7 +54,6 @@ class OutputOptions:
 
     format: Format = "png"
     quality: int = 100  # for JPEG and WebP
-    region: InpaintRegion | None = None
     recorded: Mapping[str, object] = field(default_factory=dict)  # further fields for the picture's parameters
     colours: ColourCorrection | None = None
     size: tuple[int, int] | None = None  # what the picture is scaled and cropped to
@@ -64,19 +62,17 @@ class OutputOptions:
 @dataclass(frozen=True)
 class GenerateTask:
     model_ref: ModelRef
-    request: Request  # its seed and count are settled, so that a retry gives the same pictures
+    request: Request  # its seeds and count are settled, so that a retry gives the same pictures
     output: OutputOptions
     count: int
-    sizes: tuple[tuple[int, int], ...]  # the width and height of each pass
+    sizes: tuple[tuple[int, int], ...]  # the width and height of each pass that is sampled
     rows: tuple[int, ...]  # the rows of context of each part of the prompt and, if it runs, of the negative prompt
     key: Hashable  # tasks with the same model and key can share a batch; None if this one cannot
     folders: PromptFolders = field(default_factory=PromptFolders)
     model: str = ""  # the checkpoint's name for clients
+    output_size: tuple[int, int] = (0, 0)
     channels: int = 3  # of its pictures
-
-    @property
-    def output_size(self) -> tuple[int, int]:
-        return self.output.region.whole.size if self.output.region else self.sizes[-1]
+    first_number: int = 0  # of its pictures among the job's, if batches before it were skipped
 
     @property
     def holds_pictures(self) -> bool:
@@ -85,16 +81,16 @@ class GenerateTask:
     def without_pictures(self) -> "GenerateTask":
         """The task as it is known while it waits. It cannot be run."""
         request = replace(self.request, image=None, mask=None, reference=None, control=None)
-        return replace(self, request=request, output=replace(self.output, region=None, colours=None), key=None)
+        return replace(self, request=request, output=replace(self.output, colours=None), key=None)
 
     def after_batch(self, finished: Collection[int]) -> "GenerateTask | None":
-        """The rest of this task after its current batch, given the seeds of the pictures that are finished."""
-        first, size = self.request.seed, self.request.batch_size
-        assert first is not None
-        passed = (sum(seed >= first for seed in finished) // size + 1) * size
+        """The rest of this task after its current batch, given the numbers of the pictures that are finished."""
+        size, counting = self.request.batch_size, "seed" if self.request.variation_seed is None else "variation_seed"
+        passed = (sum(number >= self.first_number for number in finished) // size + 1) * size
         if (count := self.count - passed) <= 0:
             return None
-        return replace(self, request=replace(self.request, seed=first + passed, count=count), count=count)
+        request = replace(self.request, count=count, **{counting: getattr(self.request, counting) + passed})
+        return replace(self, request=request, count=count, first_number=self.first_number + passed)
 
 
 @dataclass(frozen=True)
@@ -134,8 +130,15 @@ class TaskStarted:
 
 
 @dataclass(frozen=True)
+class DrawnPicture:
+    picture: Picture
+    number: int = 0  # among its job's, since variations all have one seed
+
+
+@dataclass(frozen=True)
 class EncodedPicture:
     data: bytes
+    number: int
     seed: int
     parameters: str
     size: tuple[int, int]

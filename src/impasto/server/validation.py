@@ -21,6 +21,7 @@ from impasto.pipeline.sampling_pass import SamplingPass
 from impasto.pipeline.settings import Settings
 from impasto.pipeline.user_files import UserFiles
 from impasto.server import config
+from impasto.server.colours import ColourCorrection
 from impasto.server.http_errors import RefusedError
 from impasto.server.model_index import ModelChoice, ModelIndex
 from impasto.server.tasks import GenerateTask, ModelRef, OutputOptions, PromptFolders, WarmTask
@@ -28,6 +29,7 @@ from impasto.text.lora_tags import written_tags
 from impasto.text.prompts import MAX_CHARACTERS
 from impasto.text.syntax import PromptSyntax
 
+PROMPTS = ("prompt", "negative_prompt", "hires_prompt", "hires_negative_prompt")
 _MOST_OPEN = 8
 
 T = TypeVar("T")
@@ -41,6 +43,7 @@ class ParsedRequest:
     request: Request
     output: OutputOptions = field(default_factory=OutputOptions)
     notes: tuple[str, ...] = ()
+    corrects_colours: bool = False
 
 
 class RequestValidator:
@@ -67,18 +70,21 @@ class RequestValidator:
         _check_prompts(parsed.request, folders, checkpoint.architecture.syntax)
         prepared = prepare_request(parsed.request, checkpoint, self._user_files(*folders))
         settings = prepared.settings
-        _check_limits(settings, parsed.output)
-        for index in range(len(settings.sizes)):
+        _check_limits(settings)
+        for index in settings.canvas.passes:
             SamplingPass(Model.of(checkpoint), settings, index)  # some schedules limit the steps
         output = parsed.output
+        if parsed.corrects_colours and settings.source:
+            output = replace(output, colours=ColourCorrection.of(settings.source), recorded={"Color correction": True})
         if (vae := parsed.choice.vae) and vae.path:
             output = replace(output, recorded={**output.recorded, "VAE": vae.file})
         return GenerateTask(
             model_ref=model_ref,
-            request=replace(parsed.request, seed=settings.seed, count=settings.count),
+            request=_settled(parsed.request, settings),
             output=output,
             count=settings.count,
-            sizes=settings.sizes,
+            sizes=tuple(settings.sizes[index] for index in settings.canvas.passes),
+            output_size=settings.output_size,
             rows=prepared.rows,
             key=None if prepared.key is prepared or settings.count > settings.batch_size else prepared.key,
             folders=folders,
@@ -101,6 +107,11 @@ class RequestValidator:
         return replace(named, version=hash((named.version, known[1]))), known[0]
 
 
+def _settled(request: Request, settings: Settings) -> Request:
+    variation_seed = settings.variation.seed if settings.variation else None
+    return replace(request, seed=settings.seed, variation_seed=variation_seed, count=settings.count)
+
+
 def _part_stamps(checkpoint: Checkpoint) -> Hashable:
     return tuple(stamp(file.path) for file in map(source_file, checkpoint.tensors.values()) if file)
 
@@ -112,22 +123,23 @@ def check_size(width: int, height: int) -> None:
 
 def _check_prompts(request: Request, folders: PromptFolders, syntax: PromptSyntax) -> None:
     """Refuse an overlong negative prompt even if it is not used, and a tag with no folder in the server's terms."""
-    for name in ("prompt", "negative_prompt"):
-        if (length := len(getattr(request, name))) > MAX_CHARACTERS:
+    for keyword in PROMPTS:
+        if (length := len(getattr(request, keyword) or "")) > MAX_CHARACTERS:
+            name = keyword.replace("hires", "hr")
             raise RefusedError(422, f"{name} has {length:,} characters. Shorten it to {MAX_CHARACTERS:,}.", field=name)
     if not folders.loras and (tags := written_tags(syntax.resolve(request.prompt, Random(request.seed))[0])):
         text = f"The server has no LoRAs. Drop {tags[0][:200]}, or put its file in a folder Lora within --models."
         raise RefusedError(422, text, field="prompt")
 
 
-def _check_limits(settings: Settings, output: OutputOptions) -> None:
+def _check_limits(settings: Settings) -> None:
     check_size(*settings.sizes[-1])
     counts = {
         "steps": (max(settings.steps, settings.hires_steps), config.MAX_STEPS),
         "images in a batch": (settings.batch_size, config.MAX_BATCH_SIZE),
         "images": (settings.count, config.MAX_IMAGES),
     }
-    width, height = output.region.whole.size if output.region else settings.sizes[-1]
+    width, height = settings.output_size
     counts["pixels in all"] = (settings.count * width * height, config.MAX_TOTAL_PIXELS)
     for what, (asked, most) in counts.items():
         if asked > most:

@@ -16,7 +16,16 @@ from impasto.pipeline.upscaler import Upscaler
 from impasto.server import pictures
 from impasto.server.batch_queue import BatchQueue, Ticket
 from impasto.server.config import WorkerOptions
-from impasto.server.tasks import BuildTask, GenerateTask, ModelRef, PromptFolders, TaskStarted, UpscaleTask, WarmTask
+from impasto.server.tasks import (
+    BuildTask,
+    DrawnPicture,
+    GenerateTask,
+    ModelRef,
+    PromptFolders,
+    TaskStarted,
+    UpscaleTask,
+    WarmTask,
+)
 
 _WARMING_SIDE = 64
 
@@ -87,7 +96,12 @@ class Worker:
             (pipeline.prepare(task.request), partial(self._relay, batch, ticket))
             for task, ticket in zip(tasks, batch, strict=True)
         ]
-        run = partial(pipeline.run_batch, prepared, tasks[0].request.batch_size if len(tasks) == 1 else None)
+
+        def run() -> None:
+            for ticket in batch:
+                ticket.pictures = 0
+            pipeline.run_batch(prepared, tasks[0].request.batch_size if len(tasks) == 1 else None)
+
         if pipeline.has_spare:  # what is free is an estimate, and no job may fail for the sake of idle checkpoints
             with suppress(OutOfMemoryError):
                 run()
@@ -119,12 +133,14 @@ class Worker:
 
     def _relay(self, batch: Sequence[Ticket], ticket: Ticket, event: Event) -> None:
         """Send an event to one ticket, and stop the batch if nobody waits for any of it."""
-        if not ticket.closed:
-            ticket.send(event)
-            if isinstance(event, Picture) and isinstance(ticket.task, GenerateTask):
-                ticket.seeds.add(event.seed)
-                if len(ticket.seeds) == ticket.task.count:
-                    ticket.close()  # this client need not wait while the others' pictures are decoded
+        task = ticket.task
+        if not ticket.closed and isinstance(event, Picture) and isinstance(task, GenerateTask):
+            ticket.send(DrawnPicture(event, task.first_number + ticket.pictures))
+            ticket.pictures += 1
+            if ticket.pictures == task.count:
+                ticket.close()  # this client need not wait while the others' pictures are decoded
+        elif not ticket.closed:
+            ticket.send(DrawnPicture(event) if isinstance(event, Picture) else event)
         if self._queue.closed or all(each.closed for each in batch):
             raise _AbandonedError
 

@@ -6,7 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field
 
+from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.engines.profile import MAX_SIZE, SIZE_STEP
+from impasto.pipeline.canvas import MAX_BLUR
 from impasto.server.a1111.options import A1111Options
 from impasto.server.fields import FewTexts, OwnFields
 from impasto.server.model_index import ModelIndex
@@ -14,25 +16,24 @@ from impasto.server.model_index import ModelIndex
 T = TypeVar("T")
 Side = Annotated[int, Field(ge=SIZE_STEP, le=MAX_SIZE)]
 OptionalSide = Annotated[int, Field(ge=0, le=MAX_SIZE)]
-Blur = Annotated[int, Field(ge=0, le=256)]
+Blur = Annotated[int, Field(ge=0, le=MAX_BLUR)]
+Margins = tuple[OptionalSide, OptionalSide, OptionalSide, OptionalSide]
 
 # The fields of A1111 and Forge that never change a picture here, and so deserve no note.
 _HARMLESS = (
-    *("subseed", "seed_enable_extras", "s_tmin", "s_tmax"),  # they act only through a field that is refused
+    *("s_tmin", "s_tmax"),  # they act only through a field that is refused
     "image_cfg_scale",  # for InstructPix2Pix
     *("do_not_save_grid", "do_not_reload_embeddings", "include_init_images", "comments"),
-    "script_args",
     *("url", "auth"),  # clients that relay a request leave their own settings in it
 )
 # The fields that change A1111's picture and that Impasto lacks, with the values at which they change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("subseed_strength", "s_min_uncond", "token_merging_ratio"), (0,)),
+    **dict.fromkeys(("s_min_uncond", "token_merging_ratio"), (0,)),
     **dict.fromkeys(("restore_faces", "tiling", "disable_extra_networks"), (False,)),
-    **dict.fromkeys(("script_name", "infotext", "controlnet_units"), ("", [], False)),
+    **dict.fromkeys(("infotext", "controlnet_units"), ("", [], False)),
 }
 _NEUTRAL_IN_HIRES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("firstphase_width", "firstphase_height", "token_merging_ratio_hr"), (0,)),
-    "firstpass_image": ("",),
     "hr_additional_modules": ([], ["Use same choices"]),
 }
 _NEUTRAL_IN_IMG2IMG: dict[str, tuple[Any, ...]] = {
@@ -53,6 +54,9 @@ class Generation(OwnFields):
     negative_prompt: str = ""
     styles: FewTexts = Field(default_factory=list)
     seed: int = -1
+    subseed: int = -1
+    subseed_strength: float = 0
+    seed_enable_extras: bool = True
     sampler_name: str = ""
     sampler_index: str = "Euler"
     scheduler: str = "Automatic"
@@ -75,6 +79,8 @@ class Generation(OwnFields):
     override_settings: dict[str, Any] = Field(default_factory=dict)
     override_settings_restore_afterwards: bool = True
     alwayson_scripts: dict[str, dict[str, list[Any]]] = Field(default_factory=dict)
+    script_name: str = ""
+    script_args: list[Any] = Field(default_factory=list)
     send_images: bool = True
     save_images: bool = False
     do_not_save_samples: bool = False
@@ -93,6 +99,9 @@ class Generation(OwnFields):
     hr_negative_prompt: str = ""
     hr_cfg: float | None = None
     hr_distilled_cfg: float | None = None
+    firstpass_image: str = Field("", description="A picture in base64 that takes the place of the first pass.")
+    tile_size: Side | None = Field(None, description="Redraws img2img's picture, or the hires pass, in such tiles.")
+    tile_overlap: OptionalSide | None = None
 
     init_images: list[str] = Field(default_factory=list)
     resize_mode: Literal[0, 1, 2, 3] = 0
@@ -104,11 +113,16 @@ class Generation(OwnFields):
     inpaint_full_res: bool = True
     inpaint_full_res_padding: OptionalSide = 0
     inpainting_mask_invert: bool = False
+    outpaint: Margins | None = Field(None, description="The pixels to add on the left, top, right and bottom.")
 
     @property
     def is_hires(self) -> bool:
         """A1111's img2img has no hires fix, and ignores its fields."""
         return self.enable_hr and not self.init_images
+
+    def has_a1111_defaults(self, checkpoint: Checkpoint) -> bool:
+        """Whether a size or a hires strength that is left out is A1111's: on its routes, for its models."""
+        return self.A1111_DEFAULTS and checkpoint.training.variant is None
 
     def options(self, usual: A1111Options, model_index: ModelIndex) -> A1111Options:
         """The options of this request, for a user whose own are `usual`."""
@@ -124,7 +138,8 @@ class Generation(OwnFields):
 
     def echo(self) -> dict[str, Any]:
         """The fields that the reply repeats as `parameters`. Pictures are not sent back."""
-        hidden = {"init_images", "mask", "reference", "alwayson_scripts", "override_settings"}
+        hidden = {"init_images", "mask", "firstpass_image", "reference"}
+        hidden |= {"alwayson_scripts", "script_args", "override_settings"}
         return {name: getattr(self, name) for name in type(self).model_fields if name not in hidden}
 
 

@@ -10,13 +10,13 @@ from pydantic import Field
 
 from impasto.checkpoints.loading import open_upscaler
 from impasto.pipeline.events import Picture
+from impasto.pipeline.images.resize import Size
 from impasto.pipeline.upscaler import MAX_SCALE
 from impasto.server import pictures
 from impasto.server.config import MAX_INPUT_PIXELS
 from impasto.server.fields import RequestBody
 from impasto.server.http_errors import RefusedError
 from impasto.server.model_index import ModelIndex
-from impasto.server.resize import Size
 from impasto.server.service import ServiceDep
 from impasto.server.tasks import OutputOptions, UpscaleTask
 from impasto.server.users import ClientDep

@@ -8,7 +8,8 @@ from impasto.pipeline.conditioning.control_unit import MAX_CONTROLS
 from impasto.pipeline.request import LATENT_UPSCALERS
 from impasto.sampling.samplers import SAMPLERS, automatic_schedule
 from impasto.sampling.schedules import SCHEDULES, schedule_label
-from impasto.server.a1111.scripts import MODULES
+from impasto.server.a1111.controlnet import MODULES
+from impasto.server.a1111.scripts import ALWAYS_ON, CONTROLNET, SELECTABLE, upscaler_names
 from impasto.server.a1111.styles import read_styles
 from impasto.server.service import ServiceDep
 
@@ -53,7 +54,7 @@ def schedulers() -> Rows:
 
 @router.get("/sdapi/v1/upscalers")
 def upscalers(service: ServiceDep) -> Rows:
-    names = ["Lanczos", "Nearest", *(entry.name for entry in service.model_index.entries("upscaler"))]
+    names = upscaler_names(service.model_index)
     return [{"name": name, "model_name": None, "model_path": None, "model_url": None, "scale": None} for name in names]
 
 
@@ -94,7 +95,7 @@ def styles(service: ServiceDep) -> Rows:
 
 @router.get("/sdapi/v1/scripts")
 def scripts() -> dict[str, list[str]]:
-    return {"txt2img": ["controlnet"], "img2img": ["controlnet"]}
+    return {"txt2img": [CONTROLNET, *ALWAYS_ON], "img2img": [*SELECTABLE, CONTROLNET, *ALWAYS_ON]}
 
 
 @router.get("/sdapi/v1/cmd-flags")

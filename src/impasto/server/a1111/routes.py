@@ -54,7 +54,7 @@ async def keep_overrides(body: Generation, service: Service, client: Client) -> 
 @router.post("/txt2img", response_model=Generated)
 async def txt2img(body: Generation, service: ServiceDep, client: ClientDep) -> Response:
     """As in A1111, img2img's fields are ignored."""
-    return await _generate(body.model_copy(update={"init_images": [], "mask": ""}), service, client)
+    return await _generate(body.model_copy(update={"init_images": [], "mask": "", "outpaint": None}), service, client)
 
 
 @router.post("/img2img", response_model=Generated)
@@ -109,7 +109,7 @@ async def _generate(body: Generation, service: Service, client: Client) -> Respo
     notes = "".join(f"{service.for_client(note)}\n" for note in job.notes)
     rest = json.dumps({"parameters": body.echo(), "info": json.dumps(_info(body, job, made, notes))})
     # Base64 needs no escaping, and a JSON encoder would hold the GIL for milliseconds a picture to find that out.
-    sent = [each for each in made if body.send_images or (job.stored and each.seed not in job.saved)]
+    sent = [each for each in made if body.send_images or (job.stored and each.number not in job.saved)]
     images = [part for each in sent for part in (b",", b'"', b64encode(each.data), b'"')]
     return Response(b"".join([b'{"images": [', *images[1:], b"], ", rest[1:].encode()]), media_type="application/json")
 
@@ -117,6 +117,7 @@ async def _generate(body: Generation, service: Service, client: Client) -> Respo
 def _info(body: Generation, job: ServerJob, made: list[EncodedPicture], notes: str) -> dict[str, Any]:
     assert isinstance(job.task, GenerateTask)
     request, (width, height) = job.task.request, job.task.sizes[0]
+    subseed = request.variation_seed
     fields = parse_parameters(made[0].parameters)[2] if made else {}
     return {
         "prompt": request.prompt,
@@ -125,9 +126,9 @@ def _info(body: Generation, job: ServerJob, made: list[EncodedPicture], notes: s
         "all_negative_prompts": [request.negative_prompt] * len(made),
         "seed": request.seed,
         "all_seeds": [each.seed for each in made],
-        "subseed": -1,
-        "all_subseeds": [-1] * len(made),
-        "subseed_strength": 0,
+        "subseed": -1 if subseed is None else subseed,
+        "all_subseeds": [-1 if subseed is None else subseed + each.number for each in made],
+        "subseed_strength": request.variation_strength or 0,
         "width": width,
         "height": height,
         "sampler_name": fields.get("Sampler"),
@@ -138,7 +139,7 @@ def _info(body: Generation, job: ServerJob, made: list[EncodedPicture], notes: s
         "sd_model_name": fields.get("Model"),
         "sd_model_hash": fields.get("Model hash"),
         "sd_vae_name": fields.get("VAE"),
-        "denoising_strength": request.hires_strength if request.hires_scale else request.strength,
+        "denoising_strength": request.hires_strength if request.is_hires else request.strength,
         "extra_generation_params": {},
         "index_of_first_image": 0,
         "infotexts": [each.parameters for each in made],

@@ -35,6 +35,9 @@ def sampling_settings(body: Generation, options: A1111Options, checkpoint: Check
         "zero_terminal_snr": options.zero_terminal_snr,
         "noise_seed_delta": options.seed_delta,
     }
+    if body.variation_strength is None and body.seed_enable_extras and body.subseed_strength:
+        own_seed = body.given("variation_seed", body.subseed)
+        settings |= {"variation_seed": own_seed, "variation_strength": body.subseed_strength}
     # Forge's clients send distilled_cfg_scale whatever the model, and Forge ignores it where it does not apply.
     if usual.guidance is not None and body.guidance is None:
         settings["guidance"] = body.given("distilled_cfg_scale", usual.guidance)

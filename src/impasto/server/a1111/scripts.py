@@ -1,162 +1,143 @@
-"""`alwayson_scripts`: the units of the ControlNet extension. Any other script must be switched off."""
+"""The scripts of A1111 and Forge. Each one's arguments stand for fields of a request, and are rewritten as those."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from PIL import Image, ImageOps
-from pydantic import AliasChoices, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from impasto.checkpoints.control_type import MASKED_VALUES, control_type_of, find_control_type
-from impasto.pipeline.conditioning.control_unit import MAX_CONTROLS, MODES
-from impasto.pipeline.images.mask import read_mask
-from impasto.pipeline.images.read import on_white
-from impasto.pipeline.request import Control
-from impasto.server.a1111.sources import Img2ImgInput
-from impasto.server.fields import RequestBody
+from impasto.pipeline.request import MAX_HIRES_SCALE
+from impasto.server.a1111.bodies import Blur, Generation, OptionalSide, Side
 from impasto.server.http_errors import RefusedError, invalid, unsupported
 from impasto.server.model_index import ModelIndex
 from impasto.server.pictures import decode
-from impasto.server.resize import Resize, Size, resized
 
-_INPAINTING = ("inpaint_global_harmonious", "inpaint_only", "inpaint")  # the last is the first one's old name
-MODULES = ("none", "canny", "tile_resample", *_INPAINTING[:2])
-_MODES: dict[int | str, str] = {**dict(enumerate(MODES)), **{label: name for name, label in MODES.items()}}
-_RESIZES: dict[int | str, Resize] = {
-    **dict(zip(("Just Resize", "Crop and Resize", "Resize and Fill"), Resize, strict=True)),
-    **{int(how): how for how in Resize},
-}
-_USUAL_RESOLUTION = 512
-_LEAST_RESAMPLING = 1.1  # below this rate, tile_resample leaves the picture as it is
+CONTROLNET = "controlnet"
+_OUTPAINTING_STEP = 64
+_Direction = Literal["left", "up", "right", "down"]
+
+ScriptT = TypeVar("ScriptT", bound="_Script")
 
 
-class _ControlNetUnit(RequestBody):
-    HARMLESS: ClassVar = ("low_vram", "lowvram", "save_detected_map", "is_ui", "pulid_mode", "union_control_type")
-    NEUTRAL: ClassVar = {
-        "hr_option": ("Both", 0),
-        "input_mode": ("simple",),
-        **dict.fromkeys(("guess_mode", "guessmode", "loopback"), (False,)),
-        **dict.fromkeys(("advanced_weighting", "effective_region_mask", "ipadapter_input", "batch_images"), ("", [])),
-    }
-    IGNORES_UNKNOWN: ClassVar = True
+class _Script(BaseModel):
+    """The fields are the script's arguments in their order, with its defaults."""
 
-    enabled: bool = True
-    image: str = Field("", validation_alias=AliasChoices("image", "input_image"))
-    mask: str = Field("", validation_alias=AliasChoices("mask", "mask_image"))
-    control_mode: int | str = "Balanced"
-    control_type: str | None = None  # Impasto's own
-    module: str = "none"
-    model: str = "None"
-    weight: float = 1
-    resize_mode: int | str = "Crop and Resize"
-    guidance_start: float = 0
-    guidance_end: float = 1
-    threshold_a: float = -1
-    threshold_b: float = -1
-    processor_res: int = -1
-    pixel_perfect: bool = False
-    inpaint_crop_input_image: bool = True
+    model_config = ConfigDict(allow_inf_nan=False)
+    FIXED: ClassVar[tuple[str, ...]] = ()  # the arguments of which Impasto has only the default
 
-    @model_validator(mode="before")
     @classmethod
-    def _unpack_image(cls, given: Any) -> Any:
-        """The extension also takes the picture and its mask together, under `image`."""
-        if isinstance(given, dict) and isinstance(both := given.get("image"), dict):
-            return {**given, "image": both.get("image") or "", "mask": both.get("mask") or ""}
-        return given
+    def of(cls: type[ScriptT], arguments: Sequence[Any], place: str) -> ScriptT:
+        given = {name: value for name, value in zip(cls.model_fields, arguments, strict=False) if value is not None}
+        try:
+            script = cls.model_validate(given)
+        except ValidationError as error:
+            raise invalid(error.errors(), place) from None
+        for name in cls.FIXED:
+            if (value := getattr(script, name)) != (usual := cls.model_fields[name].default):
+                raise unsupported(f"{place}.{name}", value, f"Send {usual}.")
+        return script
+
+    def fields(self, body: Generation, model_index: ModelIndex, notes: list[str]) -> dict[str, Any]:
+        """The fields that it stands for. None takes one out."""
+        raise NotImplementedError
 
 
-def controls(
-    scripts: Mapping[str, Mapping[str, list[Any]]],
-    model_index: ModelIndex,
-    size: Size,
-    source: Img2ImgInput,
-    notes: list[str],
-) -> list[Control]:
-    found: list[Control] = []
-    for script, settings in scripts.items():
-        place, arguments = f"alwayson_scripts.{script[:40]}", settings.get("args", [])
-        if script.lower() != "controlnet":
-            if arguments and arguments[0] is not False:
-                raise RefusedError(422, f"{place} is not supported; of the scripts, only ControlNet is.", field=place)
+class _SdUpscale(_Script):
+    info: Any = None
+    overlap: OptionalSide = 64
+    upscaler: Annotated[int, Field(ge=0)] | str = 0
+    scale: Annotated[float, Field(ge=1, le=MAX_HIRES_SCALE)] = 2
+
+    def fields(self, body: Generation, model_index: ModelIndex, notes: list[str]) -> dict[str, Any]:
+        side, names = min(body.width, body.height), upscaler_names(model_index)
+        if body.width != body.height:
+            notes.append(f"Tiles are square, so they have the shorter side, {side}.")
+        if isinstance(name := self.upscaler, int):
+            if name >= len(names):
+                raise unsupported("script_args.upscaler", name, "Use a name or a place in /sdapi/v1/upscalers.")
+            name = names[name]
+        tiling: dict[str, Any] = {"tile_size": side, "tile_overlap": min(self.overlap, side // 2)}
+        tiling |= {"width": None, "height": None, "denoising_strength": body.denoising_strength}
+        if name.lower() == "none":
+            return tiling
+        if body.mask:
+            raise unsupported("mask", "a picture", "SD upscale redraws all of the picture. Leave it out.")
+        return tiling | {
+            **{"init_images": None, "firstpass_image": body.init_images[0], "enable_hr": True},
+            **{"hr_scale": self.scale, "hr_upscaler": name},
+            "hr_second_pass_steps": min(body.steps, int(body.denoising_strength * body.steps) + 1),  # as img2img runs
+        }
+
+
+def _outpainting(
+    body: Generation, pixels: int, blur: int, directions: Sequence[str], notes: list[str]
+) -> dict[str, Any]:
+    """As in both scripts, a side that grows ends as a multiple of 64, and opposite margins share what that adds."""
+    size, margins = decode(body.init_images[0], "init_images").size, [0] * 4
+    for axis, pair in enumerate((("left", "right"), ("up", "down"))):
+        before, after = (pixels * (each in directions) for each in pair)
+        if wanted := before + after:
+            added = wanted + -(size[axis] + wanted) % _OUTPAINTING_STEP
+            margins[axis] = before * added // wanted
+            margins[axis + 2] = added - margins[axis]
+    notes.append("All new sides are painted in one pass, from the colours next to them, so the result is not A1111's.")
+    return {"outpaint": margins, "mask_blur": blur, "mask": None, "denoising_strength": body.denoising_strength}
+
+
+class _OutpaintingMk2(_Script):
+    info: Any = None
+    pixels: Side = 128
+    mask_blur: Blur = 8
+    direction: list[_Direction] = ["left", "up", "right", "down"]
+
+    def fields(self, body: Generation, model_index: ModelIndex, notes: list[str]) -> dict[str, Any]:
+        return _outpainting(body, self.pixels, self.mask_blur, self.direction, notes)
+
+
+class _PoorMansOutpainting(_Script):
+    FIXED: ClassVar = ("inpainting_fill",)
+
+    pixels: Side = 128
+    mask_blur: Blur = 4
+    inpainting_fill: int = 0
+    direction: list[_Direction] = ["left", "up", "right", "down"]
+
+    def fields(self, body: Generation, model_index: ModelIndex, notes: list[str]) -> dict[str, Any]:
+        return _outpainting(body, self.pixels, self.mask_blur, self.direction, notes)
+
+
+# By their names in lower case. The first are for img2img's `script_name`, and the others for `alwayson_scripts`.
+SELECTABLE: dict[str, type[_Script]] = {
+    "sd upscale": _SdUpscale,
+    "outpainting mk2": _OutpaintingMk2,
+    "poor man's outpainting": _PoorMansOutpainting,
+}
+ALWAYS_ON: dict[str, type[_Script]] = {}
+
+
+def upscaler_names(model_index: ModelIndex) -> list[str]:
+    """In A1111's order, since SD upscale takes a place in this list."""
+    return ["None", "Lanczos", "Nearest", *(entry.name for entry in model_index.entries("upscaler"))]
+
+
+def without_scripts(body: Generation, model_index: ModelIndex, notes: list[str]) -> Generation:
+    """The body with fields in place of all scripts but ControlNet. Any that Impasto lacks must be switched off."""
+    scripts = [_selected(body)] if body.script_name else []
+    for name, settings in body.alwayson_scripts.items():
+        place, arguments = f"alwayson_scripts.{name[:50]}", settings.get("args", [])
+        if name.lower() == CONTROLNET or not arguments or arguments[0] is False:
             continue
-        for number, given in enumerate(arguments):
-            try:
-                unit = _ControlNetUnit.model_validate(given)
-            except ValidationError as error:
-                raise invalid(error.errors(), f"{place}.{number}") from None
-            if unit.enabled and (unit.model.lower(), unit.module.lower()) != ("none", "none"):
-                if len(found) == MAX_CONTROLS:
-                    raise RefusedError(422, f"{place} has more than {MAX_CONTROLS} units. Send fewer.", field=place)
-                found.append(_control(unit, f"{place}.{number}.", model_index, size, source, notes))
-    return found
+        if name.lower() not in ALWAYS_ON:
+            raise RefusedError(422, f"{place} is not supported. /sdapi/v1/scripts lists those that are.", field=place)
+        scripts.append(ALWAYS_ON[name.lower()].of(arguments, place))
+    for script in scripts:
+        try:
+            body = body.model_validate(body.model_dump(exclude_unset=True) | script.fields(body, model_index, notes))
+        except ValidationError as error:
+            raise invalid(error.errors()) from None
+    return body
 
 
-def _control(
-    unit: _ControlNetUnit, place: str, model_index: ModelIndex, size: Size, source: Img2ImgInput, notes: list[str]
-) -> Control:
-    notes += unit.refuse_others(place)
-    if unit.control_mode not in _MODES:
-        raise unsupported(f"{place}control_mode", unit.control_mode, "Use 0 (balanced), 1 (prompt) or 2 (ControlNet).")
-    if unit.resize_mode not in _RESIZES:
-        raise unsupported(f"{place}resize_mode", unit.resize_mode, "Use 0 (stretch), 1 (crop) or 2 (extend).")
-    preprocessor = _preprocessor(unit, place, size, source, notes)
-    model = model_index.find("ControlNet", unit.model, f"{place}model").path
-    assert model is not None
-    kind = find_control_type(unit.control_type) if unit.control_type else control_type_of(model)
-    if unit.module.lower() in _INPAINTING and kind == "plain" and not unit.control_type:
-        kind = "inpaint"
-    picture = _picture(unit, place, size, source, inpaints=kind in MASKED_VALUES)
-    start, end = unit.guidance_start, unit.guidance_end
-    return Control(
-        model,
-        picture,
-        weight=unit.weight,
-        start=start,
-        end=end,
-        preprocessor=preprocessor,
-        type=kind,
-        mode=_MODES[unit.control_mode],
-    )
-
-
-def _preprocessor(unit: _ControlNetUnit, place: str, size: Size, source: Img2ImgInput, notes: list[str]) -> str:
-    if (module := unit.module.lower()) not in (*MODULES, *_INPAINTING):
-        raise unsupported(f"{place}module", unit.module, "Use one of module_list, or send the finished map with none.")
-    if module == "tile_resample" and unit.threshold_a >= _LEAST_RESAMPLING:
-        raise unsupported(f"{place}threshold_a", unit.threshold_a, "Send 1, and shrink the picture yourself.")
-    if module == "inpaint_only" and source.mask is None:
-        way_out = "Send the picture and its mask to img2img, or use inpaint_global_harmonious."
-        raise unsupported(f"{place}module", unit.module, way_out)
-    if module != "canny":
-        return "none"
-    if not unit.pixel_perfect and unit.processor_res != min(size):
-        if unit.processor_res > 0 and unit.processor_res != _USUAL_RESOLUTION:
-            raise unsupported(f"{place}processor_res", unit.processor_res, "Send pixel_perfect = true.")
-        notes.append("Canny's edges are found at the picture's own size, as with pixel_perfect.")
-    low, high = (int(own) if own >= 0 else usual for own, usual in ((unit.threshold_a, 100), (unit.threshold_b, 200)))
-    return f"canny:{low}:{high}"
-
-
-def _picture(unit: _ControlNetUnit, place: str, size: Size, source: Img2ImgInput, *, inpaints: bool) -> Image.Image:
-    """The unit's picture. For an inpainting ControlNet it is transparent under the unit's mask."""
-    if (given := decode(unit.image, f"{place}image") if unit.image else source.picture) is None:
-        raise RefusedError(422, f"{place}image is missing. Send the ControlNet's picture.", field=f"{place}image")
-    how, region = _RESIZES[unit.resize_mode], source.region
-
-    def fitted(layer: Image.Image) -> Image.Image:
-        # The control picture covers the whole source, of which the job repaints only a region.
-        if region and unit.image and unit.inpaint_crop_input_image:
-            return resized(resized(layer, region.whole.size, how).crop(region.box), size, Resize.STRETCH)
-        return layer if how is Resize.CROP else resized(layer, size, how)  # the pipeline crops, at each pass's size
-
-    given = given.convert("RGBA")
-    shown, picture = given.getchannel("A"), fitted(on_white(given)).copy()
-    # Clients send a blank mask with every unit.
-    sent = decode(unit.mask, f"{place}mask", colours=False) if unit.mask else None
-    if sent and (mask := read_mask(sent, on_white(given))[0]).getbbox():
-        if not inpaints:
-            raise unsupported(f"{place}mask", "a picture", "Only an inpainting ControlNet takes one.")
-        shown = ImageOps.invert(mask)
-    if inpaints:
-        picture.putalpha(fitted(shown))
-    return picture
+def _selected(body: Generation) -> _Script:
+    if not (kind := SELECTABLE.get(body.script_name.lower())) or not body.init_images:
+        raise unsupported("script_name", body.script_name, f"The scripts are img2img's: {', '.join(SELECTABLE)}.")
+    return kind.of(body.script_args, "script_args")

@@ -7,16 +7,14 @@ from dataclasses import replace
 from PIL import Image, ImageOps
 
 from impasto.checkpoints.checkpoint import Checkpoint
+from impasto.engines.profile import MAX_SIZE
 from impasto.pipeline.checks import listed
-from impasto.pipeline.images.mask import read_mask
-from impasto.pipeline.images.read import on_white
 from impasto.pipeline.request import Request
 from impasto.server import pictures
 from impasto.server.a1111.options import A1111Options
 from impasto.server.http_errors import RefusedError
 from impasto.server.model_index import ModelEntry, ModelIndex
 from impasto.server.openai.bodies import ImageEdit, ImageGeneration, Quality
-from impasto.server.resize import InpaintRegion
 from impasto.server.tasks import OutputOptions
 from impasto.server.validation import ParsedRequest, RequestValidator
 
@@ -66,22 +64,20 @@ def _as_edit(parsed: ParsedRequest, body: ImageEdit, checkpoint: Checkpoint) -> 
     if edits and not body.mask and body.strength is None:
         return replace(parsed, request=replace(request, reference=[first, *references]))
 
-    whole, output = on_white(first), parsed.output
     mask = _transparent_part(pictures.decode(body.mask, "mask", colours=False) if body.mask else first)
     if body.mask and mask is None:
         raise RefusedError(422, "The mask has no transparent pixels. Erase the parts that should change.", field="mask")
-    mask = mask and read_mask(mask, whole)[0]
     strength = 1.0 if mask and body.strength is None else body.strength
-    picture, step, native = whole, checkpoint.architecture.size_step, checkpoint.training.native_size
-    if request.width is None and (area := whole.width * whole.height) > _LARGE * native**2:
-        # A photograph is worked on at the model's size, and what is repainted goes back into the whole of it.
-        width, height = (max(1, round(side * native / math.sqrt(area) / step)) * step for side in whole.size)
-        picture = whole.resize((width, height), Image.Resampling.LANCZOS)
-        if mask:
-            output = replace(output, region=InpaintRegion(whole, (0, 0, *whole.size), mask))
-            mask = mask.resize(picture.size, Image.Resampling.BILINEAR)
-    request = replace(request, image=picture, mask=mask, strength=strength, reference=references or None)
-    return replace(parsed, request=request, output=output)
+    request = replace(request, image=first, mask=mask, strength=strength, reference=references or None)
+    step, native = checkpoint.architecture.size_step, checkpoint.training.native_size
+    if request.width is not None or (area := first.width * first.height) <= _LARGE * native**2:
+        return replace(parsed, request=request)
+    # A photograph is worked on at the model's size, and what is repainted goes back into the whole of it.
+    width, height = (max(1, round(side * native / math.sqrt(area) / step)) * step for side in first.size)
+    request = replace(request, width=width, height=height)
+    if mask:
+        return replace(parsed, request=replace(request, only_masked=True, mask_padding=MAX_SIZE, mask_blur=0))
+    return replace(parsed, request=replace(request, resize_mode="stretch"))
 
 
 def _transparent_part(picture: Image.Image) -> Image.Image | None:

@@ -29,8 +29,9 @@ function enginesIn(notes) {
 /** The seed is read from the text, which keeps every digit. */
 function described(path, parameters, { prompt, notes, width, height }) {
   const value = (name) => parameters.split("\n").at(-1).match(`(?:^|, )${name}: ([^,]*)`)?.[1];
-  const facts = [`Seed ${value("Seed")}`, `${width} × ${height}`, `${value("Steps")} steps`, enginesIn(notes)];
-  return { path, prompt, parameters, notes, seed: value("Seed"), caption: facts.filter(Boolean).join(" · ") };
+  const seeds = [value("Seed"), value("Variation seed")].filter(Boolean);
+  const facts = [`Seed ${seeds.join(", variation ")}`, `${width} × ${height}`, `${value("Steps")} steps`, enginesIn(notes)];
+  return { path, prompt, parameters, notes, seed: seeds.join("-"), caption: facts.filter(Boolean).join(" · ") };
 }
 
 /** A job that is joined again tells of its pictures again. */

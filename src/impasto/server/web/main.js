@@ -11,6 +11,7 @@ import * as messages from "./messages.js";
 import { chooseFile } from "./pictures.js";
 import * as plan from "./plan.js";
 import { restore } from "./restoring.js";
+import * as reworking from "./reworking.js";
 import * as settings from "./settings.js";
 import * as source from "./source.js";
 import * as units from "./units.js";
@@ -48,6 +49,7 @@ async function open() {
   building.list(settings.info, settings.models());
   building.start(() => refreshEngines().then(plan.refresh));
   generating.start();
+  reworking.start();
   onFile((target, file) => {
     location.hash = "#generate";
     reporting(() => TAKERS[target](file));

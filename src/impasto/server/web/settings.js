@@ -20,6 +20,9 @@ export const set = (name, value) => put(fields[name], value);
 export const models = () => [...fields.model.options].map((option) => option.value);
 export const inSteps = (side, step = usual.size_step) => Math.max(1, Math.round(side / step)) * step;
 
+/** What the job does with its start image: redraw, upscale or extend. Empty if it has none. */
+export const sourceUse = () => (fields.use_source.checked ? fields.source_use.value : "");
+
 /** The values of the fields that are in use. */
 export const values = () => Object.fromEntries(named().filter(isInUse).map((field) => [field.name, valueOf(field)]));
 
@@ -31,7 +34,9 @@ export async function refreshLists() {
   const lists = { "sd-models": "filename", "latent-upscale-modes": "name", upscalers: "name", "sd-vae": "model_name" };
   const [models, latents, upscalers, vaes] = await Promise.all(Object.entries(lists).map((pair) => names(...pair)));
   offer(fields.model, models);
-  offer(fields.hr_upscaler, [...latents, ...upscalers]);
+  const enlargers = upscalers.filter((name) => name !== "None"); // which is A1111's other name for Lanczos
+  offer(fields.hr_upscaler, ["Automatic", ...latents, ...enlargers]);
+  offer($("upscale").elements.upscaler, enlargers);
   offer(fields.vae, ["Automatic", "None", ...vaes]);
 }
 
@@ -94,9 +99,18 @@ function adopt(found) {
 const changedIn = (section) => named(section).filter((field) => isInUse(field) && valueOf(field) !== defaultOf(field)).map(labelOf).join(", ");
 
 function update() {
-  $("hires-section").hidden = fields.use_source.checked;
-  $("hires-fields").hidden = !fields.enable_hr.checked;
-  $("hires-state").textContent = fields.enable_hr.checked ? `${fields.hr_scale.value}×` : "";
+  const use = sourceUse();
+  const isHires = use ? use === "upscale" : fields.enable_hr.checked;
+  const hiresSize = [fields.hr_resize_x.value, fields.hr_resize_y.value].filter(Boolean).join(" × ");
+  const offered = {
+    ...{ width: !use || use === "redraw", height: !use || use === "redraw", enable_hr: !use, hr_scale: !hiresSize },
+    ...{ tile_size: use || isHires, tile_overlap: (use || isHires) && fields.tile_size.value },
+    variation_seed: fields.variation_strength.value > 0,
+  };
+  for (const [name, isOffered] of Object.entries(offered)) fields[name].parentElement.hidden = !isOffered;
+  $("hires-section").hidden = Boolean(use) && !isHires;
+  $("hires-fields").hidden = !isHires;
+  $("hires-state").textContent = isHires ? hiresSize || `${fields.hr_scale.value}×` : "";
   $("more-state").textContent = changedIn($("more"));
   store(STORED, Object.fromEntries(named().map((field) => [field.name, valueOf(field)])));
 }

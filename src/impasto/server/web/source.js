@@ -6,11 +6,12 @@ import * as editor from "./editor.js";
 import * as mask from "./mask.js";
 import { notify, onClick, showError, Unready } from "./messages.js";
 import { chooseFile, pngBlob, read, sendFile } from "./pictures.js";
-import { announce, fields, inSteps, onChange, set, usual } from "./settings.js";
+import { announce, fields, form, inSteps, onChange, set, sourceUse, usual } from "./settings.js";
 
-const LARGE = 4; // times the model's usual area
+export const LARGE = 4; // times the model's usual area
 const PREVIEW_SIDE = 720;
 let picture; // with `before`, the form's size before it came
+let isAwaited; // whether restored settings wait for their image
 
 export const name = () => picture?.name;
 const size = () => [fields.width.value, fields.height.value];
@@ -18,9 +19,9 @@ const isCloseUp = () => fields.only_masked.value === "true";
 export const isMasked = () => Boolean(picture && mask.asUri());
 
 /** The size at which a model works on a whole picture: its own, or for a large one the model's usual area. */
-export function workingSize({ width, height }, model = usual) {
-  const excess = (width * height) / (model.width * model.height);
-  return [width, height].map((side) => inSteps(excess > LARGE ? side / Math.sqrt(excess) : side, model.size_step));
+function workingSize({ width, height }) {
+  const excess = (width * height) / (usual.width * usual.height);
+  return [width, height].map((side) => inSteps(excess > LARGE ? side / Math.sqrt(excess) : side));
 }
 
 function resize([width, height]) {
@@ -29,20 +30,28 @@ function resize([width, height]) {
 }
 
 /** The form takes the picture's size, unless it holds settings that were restored and wait for this picture. */
-export async function use(file, isAwaited = fields.use_source.checked && !picture) {
-  const chosen = { ...(await read(file)), before: picture?.before ?? size() };
+export async function use(file) {
+  const brought = { ...(await read(file)), before: picture?.before ?? size() };
   if (isMasked()) offerUndo(`${picture.name} and its mask are replaced.`);
   else notify();
-  await keep(chosen, null);
-  if (!isAwaited) {
+  await keep(brought, null);
+  if (!sourceUse()) set("source_use", "redraw");
+  if (!sourceUse() || !isAwaited) {
     set("only_masked", false);
     resize(workingSize(picture));
   }
+  isAwaited = false;
   switchOn(true);
   reveal($("edit-mask"));
 }
 
-export const retouch = (file) => use(file).then(editor.open);
+export const awaitImage = () => (isAwaited = true);
+
+export async function retouch(file) {
+  switchOn(false);
+  await use(file);
+  editor.open();
+}
 
 async function remove() {
   offerUndo(`${picture.name} is removed.`);
@@ -68,38 +77,40 @@ function switchOn(isOn) {
   announce();
 }
 
-async function open(chosen, painted) {
-  const [bitmap, kept] = await Promise.all([chosen?.preview, painted && pngBlob(painted)].map((blob) => blob && createImageBitmap(blob)));
-  picture = chosen;
-  if (!chosen) return;
+async function open(brought, painted) {
+  const [bitmap, kept] = await Promise.all([brought?.preview, painted && pngBlob(painted)].map((blob) => blob && createImageBitmap(blob)));
+  picture = brought;
+  if (!brought) return;
   Object.assign($("source"), { width: bitmap.width, height: bitmap.height }).getContext("2d").drawImage(bitmap, 0, 0);
   mask.reset(bitmap.width, bitmap.height, kept);
-  drawPreview();
 }
 
-async function keep(chosen, painted) {
-  await open(chosen, painted);
-  Promise.all([archive.remember("source", chosen), archive.remember("mask", painted)]).catch(showError);
+async function keep(brought, painted) {
+  await open(brought, painted);
+  Promise.all([archive.remember("source", brought), archive.remember("mask", painted)]).catch(showError);
 }
 
-function drawPreview() {
+function drawPreview(hasMask) {
   const scale = PREVIEW_SIDE / Math.max(mask.surface.width, mask.surface.height);
   const [width, height] = [mask.surface.width, mask.surface.height].map((side) => Math.max(1, side * scale));
   const preview = Object.assign($("source-preview").firstChild, { width, height }).getContext("2d");
   preview.drawImage($("source"), 0, 0, width, height);
   preview.globalAlpha = 0.55;
-  preview.drawImage(mask.surface, 0, 0, width, height);
+  if (hasMask) preview.drawImage(mask.surface, 0, 0, width, height);
 }
 
 function show() {
-  const isOn = fields.use_source.checked;
-  $("source-switch").hidden = !picture && !isOn;
-  $("source-tools").hidden = $("edit-mask").hidden = !(picture && isOn);
+  const use = sourceUse();
+  const hasMask = use === "redraw" && isMasked();
+  const states = [use, hasMask && "mask", hasMask && isCloseUp() && "close-up"];
+  $("source-switch").hidden = !picture && !use;
+  $("source-tools").hidden = !(picture && use);
+  $("edit-mask").hidden = $("source-preview").disabled = !picture || use !== "redraw";
   $("remove-source").hidden = !picture;
-  $("source-state").textContent = !isOn ? "" : !picture ? "Needs its image" : `${picture.name}${isMasked() ? ", masked" : ""}`;
-  for (const each of $("source-tools").querySelectorAll(".masked")) each.hidden = !isMasked();
-  $("padding-label").hidden = !isCloseUp();
-  $("source-size").textContent = isMasked() ? `The result keeps this image's ${picture.width} × ${picture.height}.` : "";
+  $("source-state").textContent = !use ? "" : !picture ? "Needs its image" : `${picture.name}${hasMask ? ", masked" : ""}`;
+  for (const each of $("source-tools").querySelectorAll("[data-for]")) each.hidden = !each.dataset.for.split(" ").some((state) => states.includes(state));
+  $("source-hint").textContent = hasMask ? `The result keeps this image's ${picture.width} × ${picture.height}.` : use === "upscale" ? "Hires fix, below, says how." : "";
+  if (picture) drawPreview(hasMask);
 }
 
 async function loadMask() {
@@ -110,21 +121,11 @@ async function loadMask() {
   }
 }
 
-/** Clears the mask as the editor would, so that its Undo brings it back. */
-export function clearMask() {
-  mask.clear();
-  drawPreview();
-}
-
-/** The fields that make a request an img2img one. */
-export function request(content) {
-  if (!fields.use_source.checked) return {};
+/** What a request starts from, if anything. */
+export function chosen(content) {
+  if (!sourceUse()) return undefined;
   if (!picture) throw new Unready("Choose the image to start from, or untick “Start from an image”.", $("choose-source"));
-  const start = { init_images: [content(picture)], resize_mode: 1 };
-  if (!isMasked()) return start;
-  // What is repainted always goes back into the whole image, which so keeps its size.
-  const padding = isCloseUp() ? fields.mask_padding.value : Math.min(fields.width.max, Math.max(picture.width, picture.height));
-  return { ...start, mask: mask.asUri(), inpainting_fill: 1, inpaint_full_res: true, inpaint_full_res_padding: padding };
+  return { image: content(picture), width: picture.width, height: picture.height, mask: sourceUse() === "redraw" && mask.asUri() };
 }
 
 export async function start() {
@@ -137,8 +138,10 @@ export async function start() {
     editor.showHistory();
     archive.remember("mask", mask.saved()).catch((error) => showError(error, $("editor-problem")));
   });
-  $("editor").addEventListener("close", () => (drawPreview(), announce()));
+  $("editor").addEventListener("close", announce);
   fields.only_masked.addEventListener("input", () => resize(isCloseUp() ? [usual.width, usual.height] : workingSize(picture)));
+  form.addEventListener("submit", () => (isAwaited &&= !picture));
   onChange(show);
   await open(...(await Promise.all(["source", "mask"].map(archive.recall))));
+  isAwaited = !picture;
 }
