@@ -34,10 +34,11 @@ def load_plugin(monkeypatch):
 def work(monkeypatch):
     """Counts what the CPU back end is asked for: "bind" for each program, "pack" for each weight that it reads."""
     from impasto.backends.cpu.backend import CpuBackend
-    from impasto.hosts.tensors import HostTensor
+    from impasto.hosts.tensors import HostRows, HostTensor
 
     counts = Counter()
-    for kind, owner, name in (("bind", CpuBackend, "bind"), ("pack", HostTensor, "read_into")):
+    reads = [("pack", kind, "read_into") for kind in (HostTensor, HostRows)]
+    for kind, owner, name in (("bind", CpuBackend, "bind"), *reads):
 
         def counted(*arguments, kind=kind, original=getattr(owner, name)):  # noqa: B008
             counts[kind] += 1

@@ -1,6 +1,8 @@
 """The adapter on the tensors of a host whose UNet is LDM's."""
 
+import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,10 +10,12 @@ from support import internals, ldm
 from support.engines import engine
 from support.internals import setup_of
 
+from impasto.backends.cpu.backend import CpuBackend
 from impasto.engines.store import EngineStore
-from impasto.hosts.adapter import Adapter
+from impasto.hosts.adapter import Adapter, require_capacity
 from impasto.hosts.layers import ChangeDetector
 from impasto.hosts.ldm import LdmUNetTakeover
+from impasto.hosts.tensors import HostPatch, HostTensor, UnsupportedError
 
 
 class Host:
@@ -157,6 +161,47 @@ def test_inputs_that_do_not_fit_go_to_the_host_and_the_next_job_comes_back(given
     assert reason in host.warned[0]
     host.takeover.begin()
     assert host.error(*ldm.inputs()) < 1e-4
+
+
+def test_a_job_that_does_not_fit_the_free_memory_is_declined_before_anything_is_allocated(work, monkeypatch):
+    host, free = Host(), [1 << 40]
+    monkeypatch.setattr(CpuBackend, "free_bytes", lambda backend: free[0])
+    host(*ldm.inputs())
+    needed = host.takeover.adapter.held_bytes
+    host, free[0] = Host(), needed - 1
+    work.clear()
+    assert host(*ldm.inputs()) is None
+    assert re.search(r"because it needs .*iB more in Impasto, and cpu has .*iB free", host.warned[0])
+    assert not work
+    host.takeover.begin()
+    free[0] = needed
+    assert host.error(*ldm.inputs()) < 1e-4
+    free[0] = 0  # what is held already is not asked for again, but a larger arena is
+    assert host(*ldm.inputs(rows=1)) is not None
+    assert host(*ldm.inputs(size=32)) is None
+
+
+def test_the_hosts_weights_leave_the_card_first_where_two_copies_do_not_fit(monkeypatch):
+    host, on_card = Host(), [True]
+    monkeypatch.setattr("impasto.hosts.takeover.is_on_cpu", lambda module: not on_card[0])
+    monkeypatch.setattr(host.unet, "to", lambda device: on_card.insert(0, False))
+    monkeypatch.setattr(CpuBackend, "free_bytes", lambda backend: 0 if on_card[0] else 1 << 40)
+    assert host.error(*ldm.inputs()) < 1e-4
+    assert not host.warned
+
+
+def test_weights_that_no_empty_card_holds_are_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=8 << 30))
+    require_capacity(torch.device("cuda:0"), 7 << 30)
+    with pytest.raises(UnsupportedError, match=r"take 12(\.0+)? GiB in Impasto, and cuda:0 has 8"):
+        require_capacity(torch.device("cuda:0"), 12 << 30)
+
+
+def test_a_weak_lora_survives_in_bfloat16():
+    base = ldm.noise(64, 256).bfloat16()
+    merged = HostTensor(base, base.device, HostPatch(None, lambda weight: weight * 1.001)).resident
+    assert merged.dtype == torch.bfloat16
+    assert (merged.float().abs().sum() / base.float().abs().sum()).item() == pytest.approx(1.001, abs=2e-4)
 
 
 def test_a_precision_that_the_device_lacks_is_named():

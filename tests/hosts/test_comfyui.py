@@ -334,6 +334,13 @@ def test_the_manager_holds_our_memory_in_place_of_the_hosts_and_can_free_it(comf
     assert left() is None
 
 
+def test_in_an_unknown_version_the_nodes_say_so_once_and_pass_their_inputs_on(load_plugin, caplog):
+    nodes, given = load_plugin("comfyui/__init__.py", {"comfy": {}})["NODE_CLASS_MAPPINGS"], object()
+    assert nodes["ImpastoModel"]().run(given) == nodes["ImpastoVae"]().run(given) == (given,)
+    assert nodes["ImpastoBuild"]().run(given, "512")["result"] == (given,)
+    assert caplog.text.count("not one that Impasto knows") == 1
+
+
 def test_the_vae_node_decodes_and_hands_another_design_back(comfy, caplog):
     oracle, latent = seeded_network("sd15", "vae"), ldm.noise(2, 4, 3, 4)
     want = oracle.decode(latent).sample.sigmoid().movedim(1, -1)

@@ -5,6 +5,7 @@ import sys
 from collections import defaultdict
 from contextlib import nullcontext
 from functools import wraps
+from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -32,7 +33,7 @@ def fire(event, *arguments):
         callback(*arguments)
 
 
-def start(load_plugin, model, more_modules):
+def start(load_plugin, model, more_modules, *, lacking=()):
     """Loads the extension and activates its option as "Automatic" does. Returns its script."""
 
     def get_unet_option():
@@ -72,9 +73,13 @@ def start(load_plugin, model, more_modules):
             "cmd_opts": SimpleNamespace(lowvram=False),
         },
     }
+    modules["modules.sd_unet"] = {
+        name: each for name, each in modules["modules.sd_unet"].items() if name not in lacking
+    }
     script = load_plugin("webui/scripts/impasto_unet.py", modules | more_modules)["PassMarker"]()
     fire("list_unets", options)
-    apply_unet()
+    if options:
+        apply_unet()
     return script
 
 
@@ -147,15 +152,16 @@ def test_a1111_applies_a_lora_once_and_another_strength_builds_nothing(a1111, wo
     assert "_apply" not in vars(a1111.unet)
 
 
-def test_a1111s_console_names_each_pass_and_tells_once_of_odd_sides(a1111, capsys):
+def test_a1111s_console_names_each_pass_and_a_pass_with_odd_sides_goes_back(a1111, capsys):
     first = Denoiser()
-    second = Denoiser(first.p)
-    for denoiser, size in ((first, 8), (first, 8), (second, 7), (second, 7)):
+    odd, last = Denoiser(first.p), Denoiser(first.p)
+    for denoiser, size in ((first, 8), (first, 8), (odd, 7), (odd, 7), (last, 6)):
         denoiser.step(ldm.inputs(size=size))
-    *passes, note = capsys.readouterr().out.splitlines()
+    assert a1111.unet.calls == 2
+    note = (passes := capsys.readouterr().out.splitlines()).pop(1)
     assert passes == [
         f"Impasto: {size}, 1 image, up to 75 tokens: no engine is built, so default kernels run."
-        for size in ("64x64", "56x56")
+        for size in ("64x64", "48x48")
     ]
     assert "not a multiple of 16" in note
 
@@ -415,6 +421,115 @@ def test_forge_applies_a_lora_once_whoever_merged_last(forge, work, capsys):
     for strength in (0.6, 0.3, 0):
         assert ldm.error(forge.job(given, strength), ldm.merged(strength)(*given)) < 1e-4
     assert (work["bind"], forge.unet.calls) == (1, 1)
+
+
+class ForkPatcher(UnetPatcher):
+    """As in Forge Neo and reForge, which follow ComfyUI: clones share the backups of merged weights."""
+
+    offload_device = CPU
+
+    def __init__(self, model, *devices):
+        self.model, self.patches, self.backup, self.patches_uuid, self.extras = model, {}, {}, object(), []
+        self.object_patches, self.model_options = {}, {"transformer_options": {}}
+        self.extra_preserved_memory_during_sampling = 0
+
+    def clone(self):
+        clone = copy.copy(self)
+        clone.model_options, clone.extras = copy.deepcopy(self.model_options), list(self.extras)
+        return clone
+
+    def add_extra_model_patcher_during_sampling(self, patcher):
+        self.extras.append(patcher)
+
+    def unpatch(self):
+        while self.backup:
+            key, kept = self.backup.popitem()
+            attrgetter(key)(self.model).copy_(kept.weight)
+
+    def load(self):
+        self.unpatch()
+        for key, weight in self.model.named_parameters():
+            if key in self.patches:
+                self.backup[key] = SimpleNamespace(weight=weight.clone())
+                weight.copy_(merge_lora_to_weight(self.patches[key], weight, key))
+
+
+FORKS = {
+    "Forge Neo": (
+        "backend.memory_management",
+        "backend.patcher.base",
+        "backend.patcher.lora",
+        "backend.sampling.sampling_function",
+    ),
+    "reForge": (
+        *(f"ldm_patched.modules.{name}" for name in ("model_management", "model_patcher", "lora")),
+        "modules_forge.forge_sampler",
+    ),
+}
+
+
+@pytest.fixture(params=FORKS)
+def fork(load_plugin, request):
+    unet, loaded, vae = ldm.UNetModel(), [], SimpleNamespace(device=CPU, output_device=CPU, vae_dtype=torch.float32)
+    plain, engine = ForkPatcher(torch.nn.ModuleDict({"diffusion_model": unet})), SimpleNamespace(forge_objects=None)
+    vae.first_stage_model = torch.nn.Identity()
+    vae.patcher, vae.decode = ForkPatcher(vae.first_stage_model), torch.neg
+
+    def sampling_prepare(patcher, x):
+        for each in (patcher, *patcher.extras):
+            each.load()
+            loaded.append(SimpleNamespace(model=each, model_unload=each.unpatch))
+
+    def job(given, strength=0, later=lambda patcher: None):
+        engine.forge_objects = objects = type("ForgeObjects", (), {"unet": plain.clone(), "vae": vae})()
+        objects.unet.patches = {f"diffusion_model.{k}": [(strength, c)] for k, c in ldm.lora_changes().items()}
+        objects.unet.patches_uuid = strength
+        script.process_before_every_sampling(SimpleNamespace(sd_model=engine))
+        later(objects.unet)
+        sampling_prepare(objects.unet, given[0])
+        options = objects.unet.model_options["transformer_options"]
+        return objects.unet.model.diffusion_model(*given[:2], context=given[2], transformer_options=options)
+
+    memory = {"current_loaded_models": loaded, "load_models_gpu": MagicMock(), "VAE_ALWAYS_TILED": False}
+    merges = dict.fromkeys(("merge_lora_to_weight", "calculate_weight"), merge_lora_to_weight)
+    contents = (memory, {"ModelPatcher": ForkPatcher}, merges, {"sampling_prepare": sampling_prepare})
+    modules = dict(zip(FORKS[request.param], contents, strict=True))
+    packages = {name.rsplit(".", depth)[0]: {} for depth in (2, 1) for name in modules}
+    script = start(load_plugin, engine, packages | modules, lacking=("SdUnet",))
+    return SimpleNamespace(unet=unet, plain=plain, job=job, loaded=loaded, engine=engine)
+
+
+def test_a_fork_applies_a_lora_once_whoever_merged_last_and_can_free_our_memory(fork, capsys):
+    given, options = ldm.inputs(), {"patches": {"input_block_patch": [torch.tanh]}}
+    got = fork.job(given, 0.6, later=lambda patcher: patcher.model_options.update(transformer_options=options))
+    assert ldm.error(got, ldm.merged(0.6)(*given, transformer_options=options)) < 1e-5
+    assert "because the model is patched" in capsys.readouterr().out
+    for strength in (0.6, 0.3, 0):
+        assert ldm.error(fork.job(given, strength), ldm.merged(strength)(*given)) < 1e-4
+    assert fork.unet.calls == 1
+    assert not any(list(entry.model.model.parameters()) for entry in fork.loaded)
+    adapter = internals.forge_adapter(host("sd_unet").current_unet.forge, fork.plain.model)
+    assert adapter.held_bytes
+    fork.loaded[-1].model.model.to("meta")
+    assert not adapter.held_bytes
+    assert fork.engine.forge_objects.vae.decode(torch.ones(1)) == -1  # it is not of SD's design
+
+
+def test_a_version_with_other_patchers_is_told_once_and_runs_its_jobs_itself(fork, capsys, monkeypatch):
+    monkeypatch.delattr(ForkPatcher, "add_extra_model_patcher_during_sampling")
+    for _ in range(2):
+        assert ldm.error(fork.job(ldm.inputs(), 0.6), ldm.merged(0.6)(*ldm.inputs())) < 1e-5
+    (line,) = capsys.readouterr().out.splitlines()
+    assert "not one that Impasto knows" in line
+
+
+@pytest.mark.parametrize(("more", "lacking"), [({"modules_forge": {}}, ()), ({}, ("SdUnet",))])
+def test_an_unknown_host_is_told_once_and_nothing_is_registered(load_plugin, capsys, more, lacking):
+    script = start(load_plugin, SimpleNamespace(), more, lacking=lacking)
+    script.process_before_every_sampling(SimpleNamespace())
+    assert not any(host("script_callbacks").callback_map.values())
+    (line,) = capsys.readouterr().out.splitlines()
+    assert "not one that Impasto knows" in line
 
 
 def test_the_tabs_actions_build_many_and_list_pin_and_remove(tmp_path):

@@ -144,6 +144,7 @@ class UNetModel(nn.Module):
             skips.append(x)
         x = controlled(run(self.middle_block, x), "middle")
         for block in self.output_blocks:
+            x = x[..., : skips[-1].shape[2], : skips[-1].shape[3]]  # as A1111 meets an odd side
             x = run(block, torch.cat([x, controlled(skips.pop(), "output")], 1))
         return self.out(x)
 

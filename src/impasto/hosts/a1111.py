@@ -47,7 +47,6 @@ class _A1111Takeover(LdmUNetTakeover):
         self._job: Callable[[], object] = lambda: None
         self._pass: Callable[[], object] = lambda: None
         self._doubled_shape: tuple[int, ...] | None = None
-        self._warned_of_odd_sides = False
         self._module._apply = self._intercept_move
 
     def close(self) -> None:
@@ -79,11 +78,10 @@ class _A1111Takeover(LdmUNetTakeover):
             if not self._checked:
                 _require_unpatched(module)
             self.refresh(module, x.device, _lora_settings())
+            self._require_even_sides(x)
             y = more[0] if more else options.get("y")
             equal_halves = self._doubled_shape == (len(x), *x.shape[2:])
-            result = self.predict(x, timesteps, context, y, None, devices.dtype_unet, equal_halves=equal_halves)
-            self._warn_of_odd_sides(x)
-            return result
+            return self.predict(x, timesteps, context, y, None, devices.dtype_unet, equal_halves=equal_halves)
 
         module = self._module
         if (result := self.attempt(module, work)) is not None:
@@ -128,18 +126,15 @@ class _A1111Takeover(LdmUNetTakeover):
             self.adapter.release()
         return type(self._module)._apply(self._module, change, *more, **options)
 
-    def _warn_of_odd_sides(self, latent: Tensor) -> None:
-        """Warn once of a size that gives a skip connection an odd side.
+    def _require_even_sides(self, latent: Tensor) -> None:
+        """Refuse a size that gives a skip connection an odd side.
 
-        A1111 then crops after the upsampler's filter, and other programs before it.
+        A1111 then crops after the upsampler's filter, and other programs before it, which gives another picture.
         """
-        cells = 2 ** (len(self._architecture.unet.levels) - 1)
-        if not self._warned_of_odd_sides and any(side % cells for side in latent.shape[2:]):
-            self._warned_of_odd_sides = True
-            self.adapter.warn(
-                f"Where a side is not a multiple of {cells * self._architecture.vae.scale}, the picture differs from "
-                "A1111's own: the edges are treated as in diffusers, ComfyUI and Forge."
-            )
+        cells = 2 ** (len(self.architecture.unet.levels) - 1)
+        if any(side % cells for side in latent.shape[2:]):
+            step = cells * self.architecture.vae.scale
+            raise UnsupportedError(f"a side is not a multiple of {step}, and A1111 has its own way with such edges")
 
 
 def _require_option_is_used(module: nn.Module) -> None:

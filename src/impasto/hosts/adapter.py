@@ -1,22 +1,26 @@
-"""Runs the UNet and the VAE on a host's tensors. On a card a UNet call only queues work: it never waits for any."""
+"""Runs the denoiser and the VAE on a host's tensors. On a card a UNet call only queues work: it never waits for any."""
 
+import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from impasto._units import format_need, format_room
 from impasto.engines.available import AvailableEngines
 from impasto.engines.choose_engine import Choice, Shape, choose
 from impasto.engines.profile import Profile
 from impasto.engines.tuned_kernels import KernelChoices
-from impasto.families.base import VAE, Architecture
+from impasto.families.base import DENOISER, VAE, Architecture
+from impasto.families.common.transformer import Transformer
 from impasto.families.registry import published
 from impasto.families.training import Training
-from impasto.hosts.tensors import UnsupportedError, as_torch, version
+from impasto.hosts.tensors import TooLittleMemoryError, UnsupportedError, as_torch, latest_whole, version
+from impasto.hosts.transformer_ports import TransformerInputs, TransformerPorts
 from impasto.hosts.unet_ports import HostResiduals, UNetInputs, UNetPorts
 from impasto.models.clip import CHUNK_LENGTH
 from impasto.pipeline.devices import DeviceOptions, wide_range
@@ -51,6 +55,21 @@ def device_options(device: torch.device, dtype: torch.dtype, precision: str) -> 
     return DeviceOptions(name, PRECISIONS.get(dtype, "f32") if precision == "auto" else precision)
 
 
+def usual_model(architecture: Architecture) -> Model:
+    """A host samples by its own settings, so any training of the architecture will do."""
+    if isinstance(architecture, Transformer):
+        return Model(architecture, architecture.training(architecture.possible_variants()[0]))
+    return Model(architecture, Training())
+
+
+def require_capacity(device: torch.device, nbytes: int) -> None:
+    """Refuse weights that the card could not hold even if it were empty, before the host unloads anything for them."""
+    if device.type == "cuda" and nbytes > (total := torch.cuda.get_device_properties(device).total_memory):
+        raise UnsupportedError(
+            f"its weights take {format_need(nbytes)} in Impasto, and {device} has {format_room(total)}"
+        )
+
+
 class Adapter:
     """The packed weights, the arena and the programs of one model.
 
@@ -62,7 +81,7 @@ class Adapter:
         self, precision: str, info: Log, warn: Log, how_to_build: Callable[[Profile], str] | None = None
     ) -> None:
         self.precision, self.warn, self._info, self._how_to_build = precision, warn, info, how_to_build
-        self.calls = 0  # how often the UNet has run
+        self.calls = 0  # how often the denoiser has run
         self._lock = threading.RLock()
         self._setup: ModelOnDevice | None = None
         self._executor: Executor | None = None
@@ -73,7 +92,8 @@ class Adapter:
         self._tuned = KernelChoices()  # the latest pass's kernel choices, which cover the VAE too
         self._vae_overflows = False
         self._placement: object = None
-        self._ports: dict[_StageKey, UNetPorts] = {}
+        self._ports: dict[Hashable, Any] = {}
+        self._conditioned: TransformerPorts | None = None  # whose hoisted work is in the arena
         # The prompt whose keys and values are in the arena: its ports, first row, context and the context's version.
         self._prompt: tuple[UNetPorts, int, Tensor, int] | None = None
         self._stream: torch.cuda.Stream | None = None
@@ -82,6 +102,11 @@ class Adapter:
     def held_bytes(self) -> int:
         return self._executor.held_bytes if self._executor else 0
 
+    @property
+    def parameters(self) -> int:
+        """The count of the denoiser's weights."""
+        return sum(math.prod(tensor.shape) for tensor in self._tensors[DENOISER].values())
+
     def place(self, architecture: Architecture, device: torch.device, dtype: torch.dtype) -> None:
         """Open the back end, before the first call. This costs nothing unless an argument differs from last time."""
         with self._lock:
@@ -89,7 +114,7 @@ class Adapter:
                 return
             options = device_options(device, dtype, self.precision)
             self.release()
-            self._setup = ModelOnDevice.open(Model(architecture, Training()), options)
+            self._setup = ModelOnDevice.open(usual_model(architecture), options)
             self._executor, self._device = Executor(self._setup.planner, self._tensors), device
             self._placement, self._stream, self._available_is_fresh = (architecture, device, dtype), None, False
 
@@ -151,12 +176,29 @@ class Adapter:
             self.calls += 1
             return torch.cat(parts) if parts[1:] else parts[0]
 
+    def transform(self, inputs: TransformerInputs) -> Tensor:
+        """A transformer's raw output for the picture's tokens, in their type."""
+        with self._lock, torch.no_grad():
+            assert self._setup
+            parts = []
+            for alike in inputs.alike_runs():
+                choice = self._choose(shape := alike.shape(self._setup.model.usual_tokens))
+                for part in alike.split(choice.images_per_call * shape.rows_per_image):
+                    stage = part.stage(self._setup.safe_precision(DENOISER), self._tuned)
+                    if (ports := self._ports.get(stage)) is None:
+                        with self._on_backend():
+                            ports = TransformerPorts(self._prepare(stage), self._tensors[DENOISER])
+                        self._ports[stage] = ports
+                    self._join_host_stream()
+                    resumes, self._conditioned = self._conditioned is ports, None
+                    parts.append(ports.step(part, resumes=resumes))
+                    self._conditioned = ports
+            self.calls += 1
+            return torch.cat(parts) if parts[1:] else parts[0]
+
     def missing_bytes(self, height: int, width: int) -> int:
         """The bytes that decoding a latent of this size needs beyond those already held."""
-        assert self._executor
-        stages = (self._vae_stage(height, width, decodes=True),)
-        needed = self._executor.arena_bytes(stages) + self._executor.weights_bytes(stages)
-        return max(0, needed - self.held_bytes)
+        return self._missing_bytes(self._vae_stage(height, width, decodes=True))
 
     def decode(self, latent: Tensor) -> Tensor:
         """Decode an unscaled latent to pixels in about -1..1."""
@@ -211,7 +253,7 @@ class Adapter:
         return ports
 
     def _forget_ports(self) -> None:
-        self._ports, self._prompt = {}, None
+        self._ports, self._prompt, self._conditioned = {}, None, None
 
     def _is_projected(self, ports: UNetPorts, context: Tensor, first: int) -> bool:
         """Whether the arena already holds this prompt's keys and values.
@@ -258,9 +300,20 @@ class Adapter:
             program.run(planned.main)
             out.copy_(as_torch(program.port(exit_))[0].permute(2, 0, 1))
 
+    def _missing_bytes(self, stage: Stage) -> int:
+        assert self._executor
+        executor = self._executor
+        packed = sum(map(executor.network_bytes, {slot.network for slot in stage.slots}))
+        arena = executor.arena_bytes([stage]) - executor.backend.arena_bytes
+        return max(0, executor.weights_bytes([stage]) - packed) + max(0, arena)
+
     def _prepare(self, stage: Stage) -> Bound:
         assert self._executor
-        backend, self._prompt = self._executor.backend, None
+        backend, self._prompt, self._conditioned = self._executor.backend, None, None
+        # Windows' driver spills into the host's memory and does not fail, so waiting for an error would not do.
+        if (missing := self._missing_bytes(stage)) and (free := backend.free_bytes()) is not None and missing > free:
+            need, room = format_need(missing), format_room(free)
+            raise TooLittleMemoryError(f"it needs {need} more in Impasto, and {backend.device} has {room} free")
         if self._executor.arena_bytes([stage]) > backend.arena_bytes or len(self._ports) >= MOST_PROGRAMS:
             self._ports.clear()  # the ports' views would keep the old arena alive
         self._executor.prepare([stage])
@@ -304,6 +357,8 @@ class Adapter:
                     host.wait_stream(ours)
         except MemoryError as error:
             raise UnsupportedError(f"{self._setup.backend.device} has too little free memory") from error
+        finally:
+            latest_whole.cache_clear()
 
 
 def _empty(like: Tensor, *shape: int) -> Tensor:

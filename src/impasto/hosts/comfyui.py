@@ -1,14 +1,16 @@
 # mypy: disable-error-code="import-not-found"
-"""Runs a ComfyUI model's UNet, through the wrappers that its ModelPatcher offers, and a VAE's decoder.
+"""Runs a ComfyUI model's denoiser, through the wrappers that its ModelPatcher offers, and a VAE's decoder.
 
 ComfyUI's memory manager is given a placeholder to load in the model's stead. So the model's weights stay on the CPU,
 room is made for ours, and ours are freed when the manager evicts the placeholder.
 """
 
 import copy
+import inspect
 import logging
+from abc import abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary, ref
 
@@ -19,32 +21,37 @@ import torch
 from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP
 from torch import Tensor, nn
 
+from impasto.families.base import Architecture
 from impasto.graph.values import ITEM_BYTES, Precision
-from impasto.hosts.adapter import Adapter
+from impasto.hosts.adapter import Adapter, require_capacity
+from impasto.hosts.comfyui_transformers import ComfyTransformerTakeover
+from impasto.hosts.layers import with_forward
 from impasto.hosts.ldm import LdmUNetTakeover, require_ldm_unet, require_unpatched
 from impasto.hosts.ldm_decoder import LdmVaeTakeover
 from impasto.hosts.placeholder import ImpastoMemory
 from impasto.hosts.subclassing import extend, original_class
+from impasto.hosts.takeover import Takeover
 from impasto.hosts.tensors import HostPatch, UnsupportedError
 
 _KEY = "impasto"
 _log = logging.getLogger("impasto")
 
 # The key is the host's module, which all clones share, so Impasto's memory is freed with that module.
-_unet_takeovers: "WeakKeyDictionary[Any, _ComfyUNetTakeover]" = WeakKeyDictionary()
+_unet_takeovers: "WeakKeyDictionary[Any, _ComfyDenoiser]" = WeakKeyDictionary()
 _vae_takeovers: "WeakKeyDictionary[Any, _ComfyVaeTakeover]" = WeakKeyDictionary()
 
 
 def accelerated_model(patcher: Any, precision: str) -> Any:
-    """A clone of the patcher whose UNet Impasto runs.
+    """A clone of the patcher whose UNet or transformer Impasto runs.
 
     LoRAs and patches may be added before or after: they are read when sampling starts.
     """
     clone = patcher.clone()
-    for kind, wrapper in (
-        (WrappersMP.PREPARE_SAMPLING, partial(_prepare, precision)),
-        (WrappersMP.DIFFUSION_MODEL, _forward),
-    ):
+    wrappers: dict[str, Callable[..., Any]] = {WrappersMP.PREPARE_SAMPLING: partial(_prepare, precision)}
+    wrappers[WrappersMP.DIFFUSION_MODEL] = _forward
+    if not hasattr(patcher.get_model_object("diffusion_model"), "_forward"):
+        wrappers[WrappersMP.APPLY_MODEL] = _apply_unwrapped
+    for kind, wrapper in wrappers.items():
         clone.remove_wrappers_with_key(kind, _KEY)
         clone.add_wrapper_with_key(kind, _KEY, partial(_run_innermost, wrapper))
     clone.remove_callbacks_with_key(CallbacksMP.ON_CLEANUP, _KEY)
@@ -59,12 +66,21 @@ def accelerated_vae(vae: Any) -> Any:
     return clone
 
 
+def architecture_of_model(patcher: Any) -> Architecture:
+    module = patcher.get_model_object("diffusion_model")
+    reader = (LdmUNetTakeover if _is_unet(module) else ComfyTransformerTakeover)(_adapter("auto"))
+    reader.read(module, patcher.load_device)
+    return reader.architecture
+
+
 def compute_dtype(patcher: Any) -> Any:
     """The torch type that ComfyUI computes in: the weights' own, unless it casts them as it goes."""
     return patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()
 
 
-class _ComfyUNetTakeover(LdmUNetTakeover):
+class _ComfyDenoiser(Takeover):
+    """What a UNet and a transformer share: the job, ComfyUI's LoRAs, and the placeholder."""
+
     def __init__(self, patcher: Any, precision: str) -> None:
         super().__init__(_adapter(precision))
         self.placeholder = _placeholder(patcher, self.adapter)
@@ -73,13 +89,30 @@ class _ComfyUNetTakeover(LdmUNetTakeover):
         self.is_first_call = True
         self.noise_shape: tuple[int, ...] = ()
 
+    @abstractmethod
+    def run(self, patcher: Any, module: nn.Module, x: Tensor, times: Tensor, arguments: dict[str, Any]) -> Tensor:
+        """The module's output. `arguments` are the rest of its forward's, by name."""
+
+    def require_understood(self, options: Any) -> None:
+        """Refuse a job whose transformer_options patch the model in a way that Impasto cannot."""
+        require_unpatched(options)
+
     def start_job(self, patcher: Any, module: nn.Module, conds: Any) -> None:
+        """Take the job, and have ComfyUI unload its own copy, unless there is a reason to decline."""
         self.begin()
-        self.job, self.is_first_call = None, True
+        self.job, self.is_first_call, self.widened = None, True, compute_dtype(patcher)
         self._patches, self._backup = patcher.patches, patcher.backup
+        settings = (patcher.patches_uuid, self.widened)
         with self.declining():
+            self.require_understood(patcher.model_options.get("transformer_options", {}))
             _require_only_weights_changed(patcher, conds)
-            self.refresh(module, patcher.load_device, patcher.patches_uuid)
+            self.refresh(module, patcher.load_device, settings)
+            width = ITEM_BYTES.get(cast(Precision, self.adapter.precision)) or self.widened.itemsize
+            self.placeholder.size = width * self.adapter.parameters
+            require_capacity(patcher.load_device, self.placeholder.size)
+            if _unload_clones(patcher):  # that replaces some tensors, and the old ones may be the card's
+                self.forget_weights()
+                self.refresh(module, patcher.load_device, settings)
         del self._patches, self._backup
 
     def source(self, name: str, weight: Tensor) -> tuple[Tensor, HostPatch | None]:
@@ -90,12 +123,9 @@ class _ComfyUNetTakeover(LdmUNetTakeover):
             return weight, None
         return weight, HostPatch([*map(id, patches)], lambda base: comfy.lora.calculate_weight(patches, base, key))
 
-    def load_for(self, patcher: Any, module: nn.Module, load: Callable[[Any], Any]) -> Any:
+    def load_for(self, patcher: Any, load: Callable[[Any], Any]) -> Any:
         """Call `load` on the placeholder, lending it all that ComfyUI would load for `patcher` beside the weights."""
         placeholder = self.placeholder
-        if not placeholder.size:
-            width = ITEM_BYTES.get(cast(Precision, self.adapter.precision)) or compute_dtype(patcher).itemsize
-            placeholder.size = width * sum(weight.numel() for weight in module.parameters())
         placeholder.model.model_loaded_weight_memory = placeholder.size if self.adapter.held_bytes else 0
         own = placeholder.model_options, placeholder.additional_models
         placeholder.model_options, placeholder.additional_models = patcher.model_options, patcher.additional_models
@@ -103,6 +133,22 @@ class _ComfyUNetTakeover(LdmUNetTakeover):
             return load(placeholder)
         finally:  # the patcher's options may refer to the model, which would then never be freed
             placeholder.model_options, placeholder.additional_models = own
+
+
+class _ComfyUNet(_ComfyDenoiser, LdmUNetTakeover):
+    def run(self, patcher: Any, module: nn.Module, x: Tensor, times: Tensor, arguments: dict[str, Any]) -> Tensor:
+        if self.is_first_call:
+            require_ldm_unet(module)  # some nodes hook layers only once sampling has begun
+        equal_halves = _has_equal_halves(patcher, self.noise_shape, x, arguments["transformer_options"])
+        context, y, control = (arguments.get(name) for name in ("context", "y", "control"))
+        return self.predict(x, times, cast(Tensor, context), y, control, x.dtype, equal_halves=equal_halves)
+
+
+class _ComfyTransformer(_ComfyDenoiser, ComfyTransformerTakeover):
+    def run(self, patcher: Any, module: nn.Module, x: Tensor, times: Tensor, arguments: dict[str, Any]) -> Tensor:
+        if self.is_first_call:
+            self.require_stock(module)
+        return self.call(module, x, times, {**arguments, "transformer_options": None})
 
 
 class _ComfyVaeTakeover(LdmVaeTakeover):
@@ -128,6 +174,10 @@ class _AcceleratedDecoding:
         elif (pixels := takeover.decode(module, latent, self.device, self.vae_dtype, takeover.make_room)) is not None:
             return self.process_output(pixels.to(self.output_device).float()).movedim(1, -1)
         return original_class(self).decode(self, latent, *more, **options)
+
+
+def _is_unet(module: nn.Module) -> bool:
+    return hasattr(module, "input_blocks")
 
 
 def _adapter(precision: str) -> Adapter:
@@ -157,19 +207,16 @@ def _prepare(precision: str, executor: Any, patcher: Any, shape: Any, conds: Any
 
     model, module = patcher.model, patcher.get_model_object("diffusion_model")
     if module not in _unet_takeovers or _unet_takeovers[module].adapter.precision != precision:
-        _unet_takeovers[module] = _ComfyUNetTakeover(patcher, precision)
+        kind = _ComfyUNet if _is_unet(module) else _ComfyTransformer
+        _unet_takeovers[module] = kind(patcher, precision)
     takeover = _unet_takeovers[module]
     takeover.start_job(patcher, module, conds)
     if takeover.declined:
         return load(patcher)
 
-    entries = comfy.model_management.current_loaded_models
-    for index in reversed(range(len(entries))):
-        if patcher.is_clone(entries[index].model):
-            entries.pop(index).model_unload()
     patcher.unpatch_model(unpatch_weights=False)
     patcher.patch_model(load_weights=False)
-    _, *rest = takeover.load_for(patcher, module, load)
+    _, *rest = takeover.load_for(patcher, load)
     for part in model.children():
         if part is not module:
             part.to(patcher.load_device)  # the table of noise levels
@@ -177,8 +224,16 @@ def _prepare(precision: str, executor: Any, patcher: Any, shape: Any, conds: Any
     return (model, *rest)
 
 
+def _unload_clones(patcher: Any) -> bool:
+    """Whether ComfyUI had loaded the model's own weights."""
+    entries = comfy.model_management.current_loaded_models
+    places = [index for index, entry in enumerate(entries) if patcher.is_clone(entry.model)]
+    for index in reversed(places):
+        entries.pop(index).model_unload()
+    return bool(places)
+
+
 def _require_only_weights_changed(patcher: Any, conds: Any) -> None:
-    require_unpatched(patcher.model_options.get("transformer_options", {}))
     if patcher.hook_patches or patcher.weight_wrapper_patches:
         raise UnsupportedError("its weights change during sampling (hooks)")
     replaced = [name for name in patcher.object_patches if name.startswith("diffusion_model")]
@@ -199,28 +254,31 @@ def _end_job(patcher: Any) -> None:
         takeover.job = None
 
 
-def _forward(
-    executor: Any,
-    x: Tensor,
-    timesteps: Any = None,
-    context: Any = None,
-    y: Any = None,
-    control: Any = None,
-    transformer_options: Any = None,
-    **more: Any,
-) -> Any:
-    """Wraps the UNet's forward. If Impasto declines in mid-job, the host's weights are loaded and it carries on."""
-    module, transformer_options = executor.class_obj, transformer_options or {}
+def _forward(executor: Any, *arguments: Any, **options: Any) -> Any:
+    """Wraps the denoiser's forward."""
+    return _call(executor.class_obj, executor.original, *arguments, **options)
+
+
+def _apply_unwrapped(executor: Any, *arguments: Any, **options: Any) -> Any:
+    """Wraps the call of a denoiser that has no wrappers of its own, such as SD 3's, to replace its forward."""
+    module = executor.class_obj.diffusion_model
+    with with_forward(module, partial(_call, module, module.forward)):
+        return executor.original(*arguments, **options)
+
+
+def _call(module: Any, original: Callable[..., Any], x: Tensor, *arguments: Any, **options: Any) -> Any:
+    """If Impasto declines in mid-job, the host's weights are loaded and `original` carries on."""
     takeover = _unet_takeovers.get(module)
     if takeover and takeover.job and not takeover.declined and (patcher := takeover.job()) is not None:
 
         def work() -> Tensor:
-            require_unpatched(transformer_options)
-            if takeover.is_first_call:
-                takeover.is_first_call = False
-                require_ldm_unet(module)  # some nodes hook layers only once sampling has begun
-            equal_halves = _has_equal_halves(patcher, takeover.noise_shape, x, transformer_options)
-            return takeover.predict(x, timesteps, context, y, control, x.dtype, equal_halves=equal_halves)
+            times, *rest = arguments
+            named = dict(zip(_parameters(module.__class__)[2:], rest, strict=False)) | options
+            named["transformer_options"] = named.get("transformer_options") or {}
+            takeover.require_understood(named["transformer_options"])
+            result = takeover.run(patcher, module, x, times, named)
+            takeover.is_first_call = False
+            return result
 
         if (result := takeover.attempt(module, work)) is not None:
             return result
@@ -229,7 +287,13 @@ def _forward(
             [patcher, *(other for other in in_use if other not in (None, takeover.placeholder))],
             memory_required=patcher.memory_required(torch.Size(x.shape)),
         )
-    return executor.original(x, timesteps, context, y, control, transformer_options, **more)
+    return original(x, *arguments, **options)
+
+
+@cache
+def _parameters(kind: Any) -> list[str]:
+    """The names of what a denoiser's wrappers are given by position. Each kind of model has its own order."""
+    return list(inspect.signature(getattr(kind, "_forward", kind.forward)).parameters)[1:]
 
 
 def _has_equal_halves(patcher: Any, noise_shape: tuple[int, ...], x: Tensor, options: Any) -> bool:

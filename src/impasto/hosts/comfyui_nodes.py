@@ -4,23 +4,20 @@
 import logging
 from typing import Any, get_args
 
-import comfy.model_management
-import comfy.utils
 import torch
 
 from impasto.engines.presets import PRESETS
 from impasto.engines.store import EngineStore
 from impasto.errors import ModelError
-from impasto.families.training import Training
 from impasto.graph.values import Precision
-from impasto.hosts.adapter import device_options
-from impasto.hosts.comfyui import accelerated_model, accelerated_vae, compute_dtype
+from impasto.hosts.adapter import device_options, usual_model
 from impasto.hosts.engine_actions import requested_profiles
-from impasto.hosts.ldm import architecture_of, require_ldm_unet, with_graph_names
-from impasto.hosts.tensors import HostTensor, UnsupportedError
+from impasto.hosts.tensors import UnsupportedError
+from impasto.hosts.versions import first_missing, unknown_host
+from impasto.pipeline.builds.profiles import profile_for
 from impasto.pipeline.builds.tune import build
 from impasto.pipeline.events import Event, Note, Progress
-from impasto.pipeline.model import Model, ModelOnDevice
+from impasto.pipeline.model import ModelOnDevice
 
 _PRECISION = (
     ["auto", *get_args(Precision)],
@@ -28,10 +25,25 @@ _PRECISION = (
 )
 _NO_PRESET = "none"
 _log = logging.getLogger("impasto")
+_NEEDED = {
+    "comfy.lora": "calculate_weight",
+    "comfy.model_management": "current_loaded_models load_models_gpu loaded_models unload_all_models",
+    "comfy.model_patcher": "ModelPatcher.add_wrapper_with_key ModelPatcher.add_callback_with_key",
+    "comfy.patcher_extension": "CallbacksMP.ON_DETACH WrappersMP.PREPARE_SAMPLING WrappersMP.DIFFUSION_MODEL",
+}
+
+# In a ComfyUI that lacks any of those the nodes pass their inputs on, so that workflows still run.
+if _missing := first_missing(_NEEDED):
+    _log.warning("Impasto: %s", unknown_host("ComfyUI", _missing))
+else:
+    import comfy.model_management
+    import comfy.utils
+
+    from impasto.hosts.comfyui import accelerated_model, accelerated_vae, architecture_of_model, compute_dtype
 
 
 class ImpastoModel:
-    DESCRIPTION = "Runs the UNet of an SD 1, SD 2 or SDXL model on Impasto. The console names each pass's engine."
+    DESCRIPTION = "Runs the model's UNet or transformer on Impasto. The console names each pass's engine."
     CATEGORY, FUNCTION, RETURN_TYPES = "Impasto", "run", ("MODEL",)
 
     @classmethod
@@ -39,7 +51,7 @@ class ImpastoModel:
         return {"required": {"model": ("MODEL",), "precision": _PRECISION}}
 
     def run(self, model: Any, precision: str = "auto") -> tuple[Any]:
-        return (accelerated_model(model, precision),)
+        return (model if _missing else accelerated_model(model, precision),)
 
 
 class ImpastoVae:
@@ -51,6 +63,8 @@ class ImpastoVae:
         return {"required": {"vae": ("VAE",)}}
 
     def run(self, vae: Any) -> tuple[Any]:
+        if _missing:
+            return (vae,)
         vae.throw_exception_if_invalid()
         return (accelerated_vae(vae),)
 
@@ -67,7 +81,7 @@ class ImpastoBuild:
                 "model": ("MODEL",),
                 "preset": (
                     [*PRESETS, _NO_PRESET],
-                    {"tooltip": "Sizes to tune for: 512 or hires for SD 1, sdxl for SDXL."},
+                    {"tooltip": "Sizes to tune for: 512 or hires for SD 1, sdxl for SDXL, 1024 for transformers."},
                 ),
                 "profiles": ("STRING", {"default": "", **profiles}),
                 "precision": _PRECISION,
@@ -75,15 +89,15 @@ class ImpastoBuild:
         }
 
     def run(self, model: Any, preset: str, profiles: str = "", precision: str = "auto") -> dict[str, Any]:
+        if _missing:
+            return {"ui": {"text": [unknown_host("ComfyUI", _missing)]}, "result": (model,)}
         requested = requested_profiles([] if preset == _NO_PRESET else [preset], profiles)
-        module, device = model.get_model_object("diffusion_model"), model.load_device
         try:
-            require_ldm_unet(module)
-            tensors = with_graph_names({name: HostTensor(weight, device) for name, weight in module.named_parameters()})
-            described = Model(architecture_of(module, tensors), Training())
-            setup = ModelOnDevice.open(described, device_options(device, compute_dtype(model), precision))
+            described = usual_model(architecture_of_model(model))
+            setup = ModelOnDevice.open(described, device_options(model.load_device, compute_dtype(model), precision))
         except UnsupportedError as error:
             raise ModelError(f"No engine can be built, because {error}.") from None
+        requested = tuple(profile_for(described, profile) for profile in requested)
         store, bar, lines = EngineStore(), comfy.utils.ProgressBar(1), []
         store.check_writable()
 

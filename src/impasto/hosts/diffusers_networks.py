@@ -1,7 +1,7 @@
 """diffusers' UNet and VAE with Impasto behind them. Each stays the object it was, and holds its weights on the CPU."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,6 +10,7 @@ from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
 from torch import Tensor, nn
 
+from impasto.families.base import Architecture
 from impasto.families.sd.architecture import StableDiffusion
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.diffusers_weights import read_weights
@@ -19,7 +20,6 @@ from impasto.hosts.tensors import HostTensor, UnsupportedError, check_against
 from impasto.hosts.unet_ports import UNetInputs, sinusoids
 from impasto.models.clip import CHUNK_LENGTH
 from impasto.models.unet import unet
-from impasto.models.vae import vae_decoder, vae_encoder
 
 
 class PipelineCall(NamedTuple):
@@ -30,32 +30,31 @@ class PipelineCall(NamedTuple):
 
 
 class DiffusersTakeover(Takeover):
-    """Runs one UNet or VAE of diffusers.
+    """Runs one network of diffusers.
 
     While its weights wait on the CPU, the module goes on reporting, and changing, the device and type in `placement`.
     """
 
-    def __init__(
-        self, adapter: Adapter, architecture: StableDiffusion, module: Any, denoiser: "DiffusersTakeover | None"
-    ) -> None:
+    def __init__(self, adapter: Adapter, architecture: Architecture, module: Any) -> None:
         super().__init__(adapter)
-        self.network, self.title = ("vae", "VAE") if denoiser else ("unet", "UNet")
-        self.architecture, self._denoiser = architecture, denoiser
+        self.architecture = architecture
         self.placement: tuple[torch.device, torch.dtype] = (module.device, module.dtype)
         self.offloaded = False
         self.call: PipelineCall | None = None
         self._lora_scale = 1.0
+        self._stored_dtype = self.placement[1]  # the type that the module had when it was last cast or offloaded
 
-    def read(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
-        tensors, model = read_weights(module, device, self._lora_scale), self.architecture
-        if self._denoiser:
-            graphs = [vae_decoder(model.vae, 1, 1, 1), vae_encoder(model.vae, 1, model.vae.scale, model.vae.scale)]
-        else:
-            graphs = [unet(model.unet, 1, 8, 8, CHUNK_LENGTH)]
-        check_against(graphs, tensors)
-        return tensors
+    @property
+    def denoiser(self) -> "DiffusersTakeover":
+        """The takeover whose device, type and architecture the adapter follows."""
+        return self
+
+    def weights(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
+        return read_weights(module, device, self.placement[1], self._lora_scale)
 
     def offload(self, module: nn.Module) -> None:
+        if not self.offloaded:
+            self._stored_dtype = self.placement[1]
         self.offloaded = False
         placement = self.placement
         super().offload(module)
@@ -68,12 +67,14 @@ class DiffusersTakeover(Takeover):
 
     def apply_pending_dtype(self, module: Any) -> None:
         """Make the cast that was put off while the weights were offloaded, before anyone takes or replaces them."""
-        if self.offloaded and next(module.parameters()).dtype != self.placement[1]:
+        if self.offloaded and self._stored_dtype != self.placement[1]:
             self._convert(module, torch.device("cpu"), self.placement[1])
 
     def _convert(self, module: Any, device: torch.device, dtype: torch.dtype) -> None:
+        """Only a cast that the user asked for is made, since some weights have other types than the module."""
+        wanted, self._stored_dtype = None if dtype == self._stored_dtype else dtype, dtype
         with torch.inference_mode(next(module.parameters()).is_inference()):
-            original_class(module)._apply(module, lambda t: t.to(device, dtype if t.is_floating_point() else None))
+            original_class(module)._apply(module, lambda t: t.to(device, wanted if t.is_floating_point() else None))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, module: Any, given: Tensor, lora_scale: float, work: Callable[[], Tensor]) -> Tensor | None:
@@ -82,12 +83,12 @@ class DiffusersTakeover(Takeover):
         def checked() -> Tensor:
             if torch.is_grad_enabled() and (module.training or given.requires_grad):
                 raise UnsupportedError("gradients are wanted")
-            device, dtype = (self._denoiser or self).placement
+            device, dtype = self.denoiser.placement
             if given.device != device:
-                raise UnsupportedError(f"its input is on {given.device} and the UNet on {device}")
+                raise UnsupportedError(f"its input is on {given.device} and the {self.denoiser.title} on {device}")
             self._lora_scale = lora_scale
             self.refresh(module, device, (lora_scale, device))
-            self.adapter.place(self.architecture, device, dtype)
+            self.adapter.place(self.denoiser.architecture, device, dtype)
             return work()
 
         if self.call is None:
@@ -98,6 +99,31 @@ class DiffusersTakeover(Takeover):
         if result is None:
             self.reload(module)
         return result
+
+
+class DiffusersUNetTakeover(DiffusersTakeover):
+    architecture: StableDiffusion
+
+    def read(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
+        check_against([unet(self.architecture.unet, 1, 8, 8, CHUNK_LENGTH)], tensors := self.weights(module, device))
+        return tensors
+
+
+class DiffusersVaeTakeover(DiffusersTakeover):
+    network, title = "vae", "VAE"
+
+    def __init__(self, denoiser: DiffusersTakeover, module: Any) -> None:
+        super().__init__(denoiser.adapter, denoiser.architecture, module)
+        self._denoiser = denoiser
+
+    @property
+    def denoiser(self) -> DiffusersTakeover:
+        return self._denoiser
+
+    def read(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
+        graphs = [self.architecture.decoder(1, 1), self.architecture.encoder(1, 1)]
+        check_against(graphs, tensors := self.weights(module, device))
+        return tensors
 
 
 takeovers: "WeakKeyDictionary[Any, DiffusersTakeover]" = WeakKeyDictionary()
@@ -149,14 +175,15 @@ class AcceleratedUNet(AcceleratedModule):
                 raise UnsupportedError("it was given more than three arguments by position")
             return takeover.adapter.predict(_inputs(takeover, sample, timestep, encoder_hidden_states, options))
 
-        takeover, scale = takeovers[self], (options.get("cross_attention_kwargs") or {}).get("scale", 1.0)
+        takeover = cast(DiffusersUNetTakeover, takeovers[self])
+        scale = (options.get("cross_attention_kwargs") or {}).get("scale", 1.0)
         if (result := takeover.run(self, sample, scale, work)) is None:
             return original_class(self).forward(self, sample, timestep, encoder_hidden_states, *more, **options)
         return UNet2DConditionOutput(sample=result) if options.get("return_dict", True) else (result,)
 
 
 def _inputs(
-    takeover: DiffusersTakeover, sample: Tensor, timestep: Any, context: Tensor, options: Mapping[str, Any]
+    takeover: DiffusersUNetTakeover, sample: Tensor, timestep: Any, context: Tensor, options: Mapping[str, Any]
 ) -> UNetInputs:
     given = {name: value for name, value in options.items() if value is not None and name != "return_dict"}
     given |= {name: True for name in given.pop("cross_attention_kwargs", ()) if name != "scale"}

@@ -1,14 +1,16 @@
 """The work of `impasto.accelerate` and `impasto.restore`.
 
-The pipeline, its UNet and its VAE stay the objects they are, and each gets a subclass for a class. So loading a LoRA,
-saving and `from_pipe` work as before, and undoing it is putting the classes back.
+The pipeline, its denoiser and its VAE stay the objects they are, and each gets a subclass for a class. So loading a
+LoRA, saving and `from_pipe` work as before, and undoing it is putting the classes back.
 """
 
 import logging
+from dataclasses import replace
 from typing import Any, get_args
 from weakref import WeakKeyDictionary, WeakSet
 
 from impasto.errors import ModelError, RequestError
+from impasto.families.base import Architecture
 from impasto.families.common.vae import vae_config
 from impasto.families.sd.architecture import Sd1, Sdxl
 from impasto.families.sd.configs import unet_config
@@ -18,15 +20,23 @@ from impasto.hosts.diffusers_networks import (
     AcceleratedModule,
     AcceleratedUNet,
     AcceleratedVae,
-    DiffusersTakeover,
+    DiffusersUNetTakeover,
+    DiffusersVaeTakeover,
     PipelineCall,
     takeovers,
+)
+from impasto.hosts.diffusers_transformer import (
+    AcceleratedTransformer,
+    DiffusersTransformerTakeover,
+    transformer_architecture,
 )
 from impasto.hosts.diffusers_weights import settings_of
 from impasto.hosts.subclassing import extend, original_class, reduce_to_original
 from impasto.models.config import VaeConfig
 
 _log = logging.getLogger("impasto")
+_UNET, _TRANSFORMER = (DiffusersUNetTakeover, AcceleratedUNet), (DiffusersTransformerTakeover, AcceleratedTransformer)
+_VAES = ("AutoencoderKL", "AutoencoderKLFlux2")
 # With guidance, these pipelines are known to send the same latents twice.
 _DOUBLING_PIPELINES = {
     f"StableDiffusion{family}{control}{task}Pipeline"
@@ -41,21 +51,24 @@ _unsupported: "WeakSet[Any]" = WeakSet()  # networks that stay in diffusers, and
 def take_over(pipe: Any, precision: str) -> None:
     if precision not in (names := ("auto", *get_args(Precision))):
         raise RequestError(f"Unknown precision {precision!r}. Choose from: {', '.join(names)}.")
-    denoiser = pipe.unet
+    denoiser = _denoiser(pipe)
     if hasattr(denoiser, "_orig_mod"):
-        raise ModelError("The pipeline's UNet is compiled. Use either torch.compile or impasto.accelerate.")
+        raise ModelError("The pipeline's denoiser is compiled. Use either torch.compile or impasto.accelerate.")
     if hasattr(denoiser, "_hf_hook"):
         raise ModelError("The pipeline offloads its models. Call pipe.remove_all_hooks() and pipe.to(device) first.")
     if denoiser not in takeovers or takeovers[denoiser].adapter.precision != precision or _has_new_network(pipe):
-        config = unet_config(settings_of(denoiser, "UNet"))
+        is_unet = denoiser is getattr(pipe, "unet", None)
+        architecture = _unet_architecture(denoiser) if is_unet else transformer_architecture(denoiser)
+        if precision == "fp8" and not architecture.has_fp8:
+            raise RequestError(f"{architecture.title} cannot run in FP8, which is for UNets. Leave the precision out.")
         _free_networks(pipe)
         autoencoder = _supported_vae(vae := getattr(pipe, "vae", None))
-        architecture = (Sdxl if config.added_width else Sd1)(autoencoder or VaeConfig(), config, ())
-        adapter = Adapter(precision, _log.info, _log.warning)
-        takeovers[denoiser] = unet_takeover = DiffusersTakeover(adapter, architecture, denoiser, None)
-        extend(denoiser, AcceleratedUNet)
+        architecture = replace(architecture, vae=autoencoder or architecture.vae)
+        kind, mixin = _UNET if is_unet else _TRANSFORMER
+        takeovers[denoiser] = kind(Adapter(precision, _log.info, _log.warning), architecture, denoiser)
+        extend(denoiser, mixin)
         if autoencoder:
-            takeovers[vae] = DiffusersTakeover(adapter, architecture, vae, unet_takeover)
+            takeovers[vae] = DiffusersVaeTakeover(takeovers[denoiser], vae)
             extend(vae, AcceleratedVae)
     _precisions[pipe] = precision
     extend(pipe, _AcceleratedPipeline)
@@ -67,8 +80,17 @@ def hand_back(pipe: Any) -> None:
         pipe.__class__ = original_class(pipe)
 
 
+def _denoiser(pipe: Any) -> Any:
+    return pipe.transformer if getattr(pipe, "unet", None) is None else pipe.unet
+
+
+def _unet_architecture(module: Any) -> Architecture:
+    config = unet_config(settings_of(module, "UNet"))
+    return (Sdxl if config.added_width else Sd1)(VaeConfig(), config, ())
+
+
 def _networks(pipe: Any) -> list[Any]:
-    found = (getattr(pipe, name, None) for name in ("unet", "vae"))
+    found = (getattr(pipe, name, None) for name in ("unet", "transformer", "vae"))
     return [getattr(module, "_orig_mod", module) for module in found if module is not None]
 
 
@@ -89,6 +111,8 @@ def _supported_vae(vae: Any) -> VaeConfig | None:
         return None
     if hasattr(vae, "_orig_mod") or not hasattr(vae, "to_json_string"):
         reason = "It is compiled, or not one of diffusers' models."
+    elif type(vae).__name__ not in _VAES:
+        reason = f"Impasto does not take over a VAE of the class {type(vae).__name__}."
     else:
         try:
             return vae_config(settings_of(vae, "VAE"))
@@ -116,7 +140,7 @@ class _AcceleratedPipeline:
     def __call__(self: Any, *arguments: Any, **options: Any) -> Any:
         _follow_replacements(self)
         active = [takeovers[module] for module in _networks(self) if module in takeovers]
-        stock = type(self).__module__.startswith("diffusers.pipelines.")
+        stock = type(self).__module__.startswith(("diffusers.pipelines.", "diffusers.modular_pipelines."))
         call = PipelineCall(
             undisturbed=stock and not any(map(callable, (*arguments, *options.values()))),
             has_equal_halves=lambda: (

@@ -1,4 +1,4 @@
-"""Reads diffusers' UNet and VAE: their configs, their weights, and the LoRAs that peft has put on them."""
+"""Reads diffusers' networks: their configs, their weights, and the LoRAs that peft has put on them."""
 
 import json
 from collections.abc import Mapping
@@ -13,15 +13,18 @@ from impasto.families.common.json_config import JsonConfig
 from impasto.hosts.layers import require_plain
 from impasto.hosts.tensors import HostPatch, HostTensor, UnsupportedError
 
-_PACKAGES = ("torch.nn.", "diffusers.models.", "peft.tuners.lora.")
+_PACKAGES = ("torch.nn.", "diffusers.models.", "diffusers.quantizers.gguf.", "peft.tuners.lora.")
 _PROCESSORS = {
     "AttnProcessor",
     "AttnProcessor2_0",
     "FusedAttnProcessor2_0",
+    "FusedJointAttnProcessor2_0",
+    "JointAttnProcessor2_0",
     "SlicedAttnProcessor",
     "XFormersAttnProcessor",
 }
-_COPIES = (".to_qkv.", ".to_kv.")  # fuse_qkv_projections keeps the original weights beside these fused ones
+# fuse_qkv_projections keeps the original weights beside these fused ones.
+_COPIES = (".to_qkv.", ".to_kv.", ".to_added_qkv.", ".to_added_kv.")
 
 
 def settings_of(module: Any, title: str) -> JsonConfig:
@@ -30,22 +33,41 @@ def settings_of(module: Any, title: str) -> JsonConfig:
     return settings
 
 
-def read_weights(module: Any, device: torch.device, lora_scale: float) -> Mapping[str, HostTensor]:
-    require_plain(module, lambda kind: kind.__module__.startswith(_PACKAGES))
+def read_weights(module: Any, device: torch.device, dtype: torch.dtype, lora_scale: float) -> Mapping[str, HostTensor]:
+    """`dtype` is the type that the module computes in."""
+    require_plain(module, lambda kind: kind.__module__.startswith(_PACKAGES), _only_casts)
     patches = {}
     for name, layer in module.named_modules():
         attributes = vars(layer)
-        if hasattr(layer, "set_processor") and (kind := type(layer.processor).__name__) not in _PROCESSORS:
-            raise UnsupportedError(f"attention runs through {kind}")
+        if hasattr(layer, "set_processor") and not _is_plain_processor(layer.processor):
+            raise UnsupportedError(f"attention runs through {type(layer.processor).__name__}")
         if all(attributes.get(factor) for factor in ("s1", "s2", "b1", "b2")):
             raise UnsupportedError("FreeU is on")
         if "base_layer" in layer._modules:
-            patches[f"{name}.base_layer.weight"] = _lora_patch(layer, device, lora_scale)
+            patches[f"{name}.weight"] = _lora_patch(layer, device, lora_scale)
+    weights = without_adapters(module).items()
+    return {name: HostTensor(weight, device, patches.get(name), widened=dtype) for name, weight in weights}
+
+
+def without_adapters(module: Any) -> dict[str, Tensor]:
+    """The module's own parameters, under the names that they had before peft wrapped their layers."""
     return {
-        name.replace(".base_layer.", "."): HostTensor(weight, device, patches.get(name))
+        name.replace(".base_layer.", "."): weight
         for name, weight in module.named_parameters()
         if ".lora_" not in name and not any(copy in name for copy in _COPIES)
     }
+
+
+def _is_plain_processor(processor: Any) -> bool:
+    """The transformers' own lie in their files. Those with weights, such as an IP-Adapter's, are modules."""
+    is_own = type(processor).__module__.startswith("diffusers.models.transformers.")
+    return (is_own and not isinstance(processor, torch.nn.Module)) or type(processor).__name__ in _PROCESSORS
+
+
+def _only_casts(layer: Any) -> bool:
+    """Whether the layer's forward is that of `enable_layerwise_casting`, which keeps weights in FP8."""
+    hooks = getattr(getattr(layer, "_diffusers_hook", None), "hooks", {})
+    return bool(hooks) and hooks.keys() <= {"layerwise_casting", "peft_autocast_disable"}
 
 
 def _lora_patch(layer: Any, device: torch.device, lora_scale: float) -> HostPatch | None:

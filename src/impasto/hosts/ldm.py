@@ -13,7 +13,7 @@ from impasto.families.sd.key_names import unet_names
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.layers import require_plain
 from impasto.hosts.takeover import Takeover
-from impasto.hosts.tensors import HostPatch, HostTensor, UnsupportedError, check_against
+from impasto.hosts.tensors import HostTensor, UnsupportedError, check_against, host_tensors
 from impasto.hosts.unet_ports import UNetInputs
 from impasto.models.clip import CHUNK_LENGTH
 from impasto.models.config import CLIP_L, OPENCLIP_G, UNetConfig, VaeConfig
@@ -27,7 +27,7 @@ _LAYERS = {
     *("FeedForward", "GEGLU"),
     "ComfyAttention",  # this layer has no weights, and only picks the kernel
 }
-_PATCH_OPTIONS = ("patches", "patches_replace", "block_modifiers", "block_inner_modifiers")
+_PATCH_OPTIONS = ("patches", "patches_replace", "block_modifiers", "block_inner_modifiers", "rope_options")
 
 Control = Mapping[str, list[Tensor | None]]
 
@@ -37,14 +37,14 @@ class LdmUNetTakeover(Takeover):
         super().__init__(adapter)
         self._architecture = ARCHITECTURES["sd15"]
 
-    def source(self, name: str, weight: Tensor) -> tuple[Tensor, HostPatch | None]:
-        """The base tensor and the patch that the host makes a weight of. By default there is no patch."""
-        return weight, None
+    @property
+    def architecture(self) -> StableDiffusion:
+        """That of the weights that were read last."""
+        return self._architecture
 
     def read(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
         require_ldm_unet(module)
-        sources = {name: self.source(name, weight) for name, weight in module.named_parameters()}
-        tensors = with_graph_names({name: HostTensor(base, device, patch) for name, (base, patch) in sources.items()})
+        tensors = with_graph_names(host_tensors(dict(module.named_parameters()), device, self.widened, self.source))
         self._architecture = architecture_of(module, tensors)
         return tensors
 
@@ -77,7 +77,7 @@ def require_unpatched(options: Mapping[str, Any]) -> None:
     """Refuse a job whose `options`, the host's transformer_options, patch the model."""
     for key, value in options.items():
         if callable(value) or (key in _PATCH_OPTIONS and value):
-            names = [name for name in value if value[name]] if isinstance(value, dict) else [key]
+            names = [name for name in value if value[name]] if key.startswith("patches") else [key]
             if names:
                 raise UnsupportedError(f"the model is patched ({', '.join(map(str, names))})")
 

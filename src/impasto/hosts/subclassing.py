@@ -1,6 +1,6 @@
 """Changes what a host's object does by giving it a subclass for a class, as torch's `parametrize` does."""
 
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 
@@ -37,5 +37,8 @@ def reduce_to_original(instance: object) -> tuple[Any, ...]:
 def _subclass(mixin: type, base: Any) -> type:
     """The subclass of `mixin` and `base`. It keeps the base's name, which diffusers writes into saved models."""
     alias = type("Alias", (_EqualToBase, type(base)), {})
-    subclass: type = alias(base.__name__, (mixin, base), {"__module__": base.__module__})
+    members: dict[str, Any] = {"__module__": base.__module__}
+    if forward := getattr(mixin, "forward", None):  # modular pipelines pass only what its signature names
+        members["forward"] = wraps(base.forward)(lambda *arguments, **options: forward(*arguments, **options))
+    subclass: type = alias(base.__name__, (mixin, base), members)
     return subclass

@@ -1,7 +1,7 @@
 """Decides whether Impasto or the host runs a network, and keeps only that one's weights on the card."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from impasto.errors import ImpastoError
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.layers import ChangeDetector
-from impasto.hosts.tensors import HostTensor, UnsupportedError
+from impasto.hosts.tensors import HostPatch, TooLittleMemoryError, UnsupportedError
+from impasto.tensors.stored import Tensors
 
 
 class Takeover(ABC):
@@ -20,6 +21,7 @@ class Takeover(ABC):
     """
 
     network, title = "unet", "UNet"
+    widened = torch.float16  # the type that the host gives quantised weights
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
@@ -30,12 +32,17 @@ class Takeover(ABC):
         self._last_reason = ""
 
     @abstractmethod
-    def read(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
+    def read(self, module: nn.Module, device: torch.device) -> Tensors:
         """The weights that the host would compute with now, under the graph's names."""
 
+    def source(self, name: str, weight: Tensor) -> tuple[Tensor, HostPatch | None]:
+        """The base tensor and the patch that the host makes a weight of. By default there is no patch."""
+        return weight, None
+
     def offload(self, module: nn.Module) -> None:
-        with torch.inference_mode(next(module.parameters()).is_inference()):
-            module.to("cpu")
+        if not is_on_cpu(module):  # even a move that goes nowhere makes new objects of quantised weights
+            with torch.inference_mode(next(module.parameters()).is_inference()):
+                module.to("cpu")
 
     def begin(self) -> None:
         """Start a new job. The module is checked again, even if the last job was declined."""
@@ -46,9 +53,13 @@ class Takeover(ABC):
     def recheck(self) -> None:
         self.declined = self._checked = False
 
+    def forget_weights(self) -> None:
+        """Have the next `refresh` read the weights again."""
+        self._has_weights = False
+
     def decline(self, reason: str) -> None:
         """Leave the rest of the job to the host, and say why. The caller has to bring the host's weights back."""
-        self.declined, self._has_weights = True, False
+        self.declined, self._has_weights, self._detector = True, False, None
         if self.network == "unet":
             self.adapter.release()
         self.adapter.use(self.network, {})
@@ -66,8 +77,6 @@ class Takeover(ABC):
             self._has_weights, self._detector = False, None
             self.adapter.use(self.network, self.read(module, device))
             self._has_weights, self._settings = True, settings
-            if not self.adapter.held_bytes and not _has_room(module, device):
-                self.offload(module)
         self._checked = True
 
     def attempt(self, module: nn.Module, work: Callable[[], Tensor]) -> Tensor | None:
@@ -75,7 +84,13 @@ class Takeover(ABC):
         if self.declined:
             return None
         with self.declining():
-            result = work()
+            try:
+                result = work()
+            except TooLittleMemoryError:
+                if is_on_cpu(module):
+                    raise
+                self.offload(module)  # the card has no room for two copies, even for a moment
+                result = work()
             if self._detector is None:  # offloading comes last, so that weights are packed straight from the card
                 self.offload(module)
                 self._detector = ChangeDetector(module)
@@ -93,8 +108,5 @@ class Takeover(ABC):
             self.decline(f"Impasto cannot: {error}")
 
 
-def _has_room(module: nn.Module, device: torch.device) -> bool:
-    """Whether the device can hold the host's weights and Impasto's at once, and as much again for work."""
-    if device.type != "cuda":
-        return True
-    return torch.cuda.mem_get_info(device)[0] > 2 * sum(w.numel() * w.element_size() for w in module.parameters())
+def is_on_cpu(module: nn.Module) -> bool:
+    return all(weight.device.type == "cpu" for weight in module.parameters())

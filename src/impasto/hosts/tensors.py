@@ -1,6 +1,9 @@
 """Presents a host's torch weights as the tensors that the back ends pack."""
 
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -10,14 +13,21 @@ from numpy.typing import NDArray
 
 from impasto.errors import ImpastoError
 from impasto.graph.graph import Graph
+from impasto.hosts.quantised import codes, quantisation_of
+from impasto.tensors.dither import Dither
 from impasto.tensors.stored import ResidentTensor
 
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
 _BIT_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SCALES = ("scale_weight", "scale_input", "input_scale")  # the last two are for rounding a layer's input to FP8
 
 
 class UnsupportedError(ImpastoError):
     """Something that only the host can do. The message is a clause that follows "because"."""
+
+
+class TooLittleMemoryError(UnsupportedError):
+    """A job that was weighed against the free memory before anything was allocated for it."""
 
 
 class HostPatch(NamedTuple):
@@ -27,20 +37,39 @@ class HostPatch(NamedTuple):
     apply: Callable[[torch.Tensor], torch.Tensor]  # gets a float32 copy on the working device, which it may alter
 
 
-class HostTensor(ResidentTensor):
-    """A host's weight. It equals an earlier one if the weight has not changed since, wherever the host has moved it."""
+Source = Callable[[str, torch.Tensor], tuple[torch.Tensor, HostPatch | None]]
 
-    def __init__(self, tensor: torch.Tensor, device: torch.device, patch: HostPatch | None = None) -> None:
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_floating_point():
-            raise UnsupportedError("the weights are quantised")
+
+class HostTensor(ResidentTensor):
+    """A host's weight. It equals an earlier one if the weight has not changed since, wherever the host has moved it.
+
+    A quantised one has the type `widened`, which is the one that the host computes in.
+    """
+
+    def __init__(
+        self,
+        tensor: torch.Tensor,
+        device: torch.device,
+        patch: HostPatch | None = None,
+        *,
+        widened: torch.dtype = torch.float16,
+        scale: torch.Tensor | None = None,
+    ) -> None:
+        self._tensor, self._device, self._patch = tensor, device, patch
+        self._quantised = quantisation_of(tensor, scale)
+        if not self._quantised and (codes(tensor) is not tensor or not tensor.is_floating_point()):
+            raise UnsupportedError(f"its weights are quantised in an unknown way ({type(tensor).__name__})")
         if tensor.is_meta:
             raise UnsupportedError("the weights are offloaded")
-        self._tensor, self._device, self._patch = tensor, device, patch
-        self._type = tensor.dtype
-        if self._type not in _NUMPY_TYPES:
-            self._type = torch.float16 if tensor.element_size() == 1 else torch.float32
-        self.shape, self.dtype, self.size = tuple(tensor.shape), np.dtype(_NUMPY_TYPES[self._type]), tensor.numel()
-        self._stamp = (version(tensor), sample(tensor).cpu().numpy().tobytes(), patch and patch.identity)
+        self._type = widened if self._quantised else tensor.dtype
+        if self._type not in _NUMPY_TYPES:  # either kind of 16 bits holds FP8 exactly
+            narrow = widened if widened == torch.bfloat16 else torch.float16
+            self._type = narrow if self._type.itemsize == 1 else torch.float32
+        self.shape = self._quantised.shape if self._quantised else tuple(tensor.shape)
+        self.dtype, self.size = np.dtype(_NUMPY_TYPES[self._type]), math.prod(self.shape)
+        self.block_type = self._quantised.format if self._quantised and not patch else None
+        values = sample(codes(tensor)).cpu().numpy().tobytes()
+        self._stamp = (version(codes(tensor)), values, self._type, patch and patch.identity)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, HostTensor) and self._tensor is other._tensor and self._stamp == other._stamp
@@ -53,14 +82,78 @@ class HostTensor(ResidentTensor):
         """The weight with its patch merged in. The host's tensor is left as it is."""
         with torch.no_grad():
             if self._patch is None:
-                return self._tensor.detach().to(self._type)
-            patched = self._patch.apply(self._tensor.to(self._device).to(torch.float32, copy=True))
+                return self._base(self._type).to(self._type)
+            patched = self._patch.apply(self._base(torch.float32).to(self._device).to(torch.float32, copy=True))
         if patched.shape != self.shape:
             raise UnsupportedError("a LoRA changes the shape of a weight")
-        return patched.to(self._type)
+        return (_dithered(patched) if self._type == torch.bfloat16 else patched).to(self._type)
 
     def read_into(self, out: NDArray[Any]) -> None:
         as_torch(out).view(self.shape).copy_(self.resident)
+
+    def read_blocks(self, rows: slice = slice(None)) -> NDArray[np.uint8]:
+        assert self._quantised and self._quantised.rows
+        return np.ascontiguousarray(self._quantised.rows()[rows].numpy()).reshape(-1)
+
+    def _base(self, dtype: torch.dtype) -> torch.Tensor:
+        if self._quantised:
+            return self._quantised.widened(self._device, dtype).reshape(self.shape)
+        stored = self._tensor.detach()
+        return stored.to(self._device) if stored.element_size() == 1 else stored  # FP8 crosses the bus as it is
+
+
+@dataclass(unsafe_hash=True)
+class HostRows(ResidentTensor):
+    """The rows of a host's weight from `first` on, in a graph's shape. Hosts stack layers such as q, k and v."""
+
+    whole: HostTensor
+    first: int
+    shape: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        self.dtype, self._is_all = self.whole.dtype, math.prod(self.shape) == self.whole.size
+        self._rows = slice(None) if self._is_all else slice(self.first, self.first + self.shape[0])
+        self.block_type = self.whole.block_type if self.shape[1:] == self.whole.shape[1:] else None
+
+    @property
+    def resident(self) -> torch.Tensor:
+        return (self.whole.resident if self._is_all else latest_whole(self.whole)[self._rows]).reshape(self.shape)
+
+    def read_into(self, out: NDArray[Any]) -> None:
+        as_torch(out).view(self.shape).copy_(self.resident)
+
+    def read_blocks(self) -> NDArray[np.uint8]:
+        return self.whole.read_blocks(self._rows)
+
+    def read_rows(self, rows: NDArray[np.integer[Any]]) -> NDArray[Any]:
+        return self.resident[torch.from_numpy(rows)].float().cpu().numpy()
+
+
+@lru_cache(1)
+def latest_whole(tensor: HostTensor) -> torch.Tensor:
+    """A stack's parts are packed in a row, so it is widened and merged once. Whoever packs clears this afterwards."""
+    return tensor.resident
+
+
+def host_tensors(
+    weights: Mapping[str, torch.Tensor], device: torch.device, widened: torch.dtype, source: Source
+) -> dict[str, HostTensor]:
+    """A module's named weights, each with the base and the patch that `source` gives, and without their scales."""
+    tensors = {}
+    for name, weight in weights.items():
+        layer, _, parameter = name.rpartition(".")
+        if parameter not in _SCALES:
+            base, patch = source(name, weight)
+            scale = weights.get(f"{layer}.scale_weight") if parameter == "weight" else None
+            tensors[name] = HostTensor(base, device, patch, widened=widened, scale=scale)
+    return tensors
+
+
+def _dithered(weight: torch.Tensor) -> torch.Tensor:
+    """Rounding to the nearest bfloat16 would undo a weak LoRA."""
+    dither = Dither(tuple(weight.shape))
+    noise = {name: torch.tensor(each.read(), device=weight.device) for name, each in dither.factors.items()}
+    return torch.as_tensor(dither.apply(weight.float().reshape(len(weight), -1), noise)).reshape(weight.shape)
 
 
 def as_torch(array: Any) -> torch.Tensor:

@@ -1,21 +1,53 @@
 # mypy: disable-error-code="import-not-found"
-"""The extension for A1111 and Forge: an `sd_unet` option, hooks that mark the passes, and a tab."""
+"""The extension for A1111 and the Forges: an `sd_unet` option, hooks that mark the passes, and a tab."""
 
+import sys
+from functools import cache
 from typing import Any
 
 from modules import script_callbacks, scripts, sd_unet, shared
 
 from impasto.hosts.adapter import Adapter
-from impasto.hosts.webui_tab import make_tab
+from impasto.hosts.forge import ForgeHook
+from impasto.hosts.forks import known_fork
+from impasto.hosts.versions import first_missing, unknown_host
 
 LABEL = "Impasto"
+_NEEDED = {
+    "modules.script_callbacks": "on_list_unets on_ui_tabs on_model_loaded on_cfg_denoiser",
+    "modules.sd_unet": "apply_unet get_unet_option current_unet",
+}
+_NEEDED_IN_A1111 = {
+    "modules.lowvram": "module_in_gpu",
+    "modules.script_callbacks": "callback_map",
+    "modules.sd_hijack_unet": "th",
+    "modules.sd_unet": "SdUnet",
+}
+_UNKNOWN_FORK = "sampling code of Forge, Forge Neo or reForge"
 
 
 def register() -> None:
+    """In a host that is not known, this says so and registers nothing."""
+    if missing := first_missing(_NEEDED) or _missing_for_kind():
+        _say_unknown(missing)
+        return
+    from impasto.hosts.webui_tab import make_tab
+
     script_callbacks.on_list_unets(lambda options: options.append(_UNetOption()))
     script_callbacks.on_ui_tabs(lambda: [(make_tab(), LABEL, "impasto")])
     script_callbacks.on_model_loaded(_on_model_loaded)
     script_callbacks.on_cfg_denoiser(_on_step)
+
+
+def _missing_for_kind() -> str | None:
+    if known_fork():
+        return None
+    return _UNKNOWN_FORK if "modules_forge" in sys.modules else first_missing(_NEEDED_IN_A1111)
+
+
+@cache  # so that it is said once
+def _say_unknown(missing: str) -> None:
+    _print(unknown_host("web UI", missing))
 
 
 def _is_forge(model: Any) -> bool:
@@ -48,7 +80,7 @@ def _make_adapter() -> Adapter:
     return Adapter("auto", _print, _print, lambda profile: f"in the {LABEL} tab, build the profile {profile.spec()}")
 
 
-class _UNetOption(sd_unet.SdUnetOption):  # type: ignore[misc]
+class _UNetOption:
     label = LABEL
 
     @property
@@ -61,18 +93,32 @@ class _UNetOption(sd_unet.SdUnetOption):  # type: ignore[misc]
         return _WebUiUNet()
 
 
-class _WebUiUNet(sd_unet.SdUnet):  # type: ignore[misc]
-    def __init__(self) -> None:
-        super().__init__()
-        self.forge = self.a1111 = None
-        if _is_forge(shared.sd_model):
-            from impasto.hosts.forge import ForgeHook
+class _WebUiUNet:
+    """It has the methods of `sd_unet.SdUnet`, which Forge Neo has dropped."""
 
-            self.forge = ForgeHook(_make_adapter)
-        else:
+    def __init__(self) -> None:
+        self.forge = self.a1111 = None
+        if not _is_forge(shared.sd_model):
             from impasto.hosts.a1111 import A1111Hook
 
             self.a1111 = A1111Hook(_make_adapter)
+        elif fork := known_fork():
+            self.forge = ForgeHook(fork, _make_adapter)
+        else:
+            _say_unknown(_UNKNOWN_FORK)
+
+    def activate(self) -> None:
+        """Do nothing: the weights are packed at the first step."""
+
+    def start_pass(self, objects: Any) -> None:
+        if not self.forge:
+            return
+        try:
+            self.forge.start_pass(objects)
+        except (AttributeError, TypeError) as error:  # only a job shows what a version's patchers are like
+            self.forge.release()
+            self.forge = None
+            _say_unknown(f"patchers of a known design ({error})")
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         assert self.a1111
@@ -95,5 +141,5 @@ class PassMarker(scripts.Script):  # type: ignore[misc]
         return scripts.AlwaysVisible
 
     def process_before_every_sampling(self, p: Any, *arguments: Any, **options: Any) -> None:
-        if isinstance(unet := sd_unet.current_unet, _WebUiUNet) and unet.forge:
-            unet.forge.start_pass(p.sd_model.forge_objects)
+        if isinstance(unet := getattr(sd_unet, "current_unet", None), _WebUiUNet):
+            unet.start_pass(getattr(p.sd_model, "forge_objects", None))

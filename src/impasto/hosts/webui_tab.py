@@ -10,6 +10,7 @@ from modules import call_queue, devices, sd_models, shared
 from impasto.engines.presets import PRESETS
 from impasto.hosts import engine_actions
 from impasto.hosts.adapter import device_options
+from impasto.hosts.forks import compute_dtype_of
 from impasto.pipeline.devices import DeviceOptions
 
 
@@ -55,7 +56,7 @@ def _options() -> DeviceOptions:
     """The device options that jobs will run with. Forge decides on a type for each model."""
     model = shared.sd_model  # A1111 loads it now if it has not yet, and only then sets the type
     patcher = getattr(getattr(model, "forge_objects", None), "unet", None)
-    dtype = patcher.model.computation_dtype if patcher else devices.dtype_unet
+    dtype = compute_dtype_of(patcher.model) if patcher else devices.dtype_unet
     return device_options(devices.device, dtype, "auto")
 
 
