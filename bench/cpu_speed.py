@@ -60,7 +60,12 @@ def suites(home: Path) -> dict[str, Suite]:
         Entry("OpenVINO", OpenVino()),
         Entry("OpenVINO, half the threads", HalfThreads(OpenVino())),
     ]
-    bfloat16 = [Entry("Impasto, bfloat16", Impasto("bf16")), Entry("OpenVINO, bfloat16", OpenVino("bf16"))]
+    bfloat16 = [
+        Entry("Impasto, bfloat16", Impasto("bf16")),
+        Entry("OpenVINO, bfloat16", OpenVino("bf16")),
+        Entry("Impasto, float32", Impasto()),
+        Entry("OpenVINO, float32", OpenVino()),
+    ]
     return {
         "step": Suite("sd15", "unet", [ours, *step]),
         "vae": Suite("sd15", "vae", [ours, built, *vae]),
@@ -68,7 +73,8 @@ def suites(home: Path) -> dict[str, Suite]:
         "threads": Suite("sd15", "unet", [ours, *threads]),
         "sdxl": Suite("sdxl", "unet", [ours, Entry("OpenVINO", OpenVino(compressed=True))]),
         "int8": Suite("sdxl", "unet", [Entry("Impasto, int8", Impasto("int8")), ours]),
-        "bf16": Suite("sd15", "unet", bfloat16),
+        "bf16": Suite("sd15", "unet", [*bfloat16, Entry("Impasto, int8", Impasto("int8"))]),
+        "vae-bf16": Suite("sd15", "vae", bfloat16),
     }
 
 
@@ -169,7 +175,7 @@ def main() -> None:
         for name in options.suites:
             suite = known[name]
             print(f"\n{name}: {suite.model} {suite.network} at {options.size}x{options.size}\n", flush=True)
-            if name == "bf16" and not has_bfloat16:
+            if name.endswith("bf16") and not has_bfloat16:
                 print("Not measured: this CPU has no bfloat16 arithmetic.")
                 continue
             work = Work(suite.model, suite.network, options.size, options.threads, options.cache)

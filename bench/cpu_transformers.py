@@ -14,9 +14,11 @@ from impasto.backends.cpu.processor import usable_cpus
 
 PROGRAMS = {
     "f32": Entry("Impasto, float32", Impasto()),
+    "bf16": Entry("Impasto, bfloat16", Impasto("bf16")),
     "int8": Entry("Impasto, int8", Impasto("int8")),
     "int8-q8_0": Entry("Impasto, int8 from q8_0", Impasto("int8", type="q8_0")),
     "openvino": Entry("OpenVINO, float32", OpenVino()),
+    "openvino-bf16": Entry("OpenVINO, bfloat16", OpenVino("bf16")),
     "sdcpp": Entry("stable-diffusion.cpp, q8_0", StableDiffusionCpp("q8_0")),
     "sdcpp-plain": Entry("stable-diffusion.cpp, q8_0, no flash attention", StableDiffusionCpp("q8_0", False)),
 }

@@ -113,19 +113,19 @@ int probe() { return 0; }
 std::vector<Isa> instruction_sets() {
   [[maybe_unused]] static const auto level = probe();
   // The comments say where each has passed the native tests. An emulator says nothing about speed.
-  // The products of bytes with AVX-512 and AMX have passed them only as models.
+  // The products of bytes with AMX have passed them only as a model.
   constexpr bool kProven = true;
   return {
-      {"portable", &portable_kernels, nullptr, nullptr, nullptr, true, kProven},  // AMD Zen 3; aarch64 under QEMU
+      {"portable", &portable_kernels, nullptr, nullptr, nullptr, true, kProven},  // AMD Zen 3, Zen 5; aarch64 under QEMU
 #ifdef IMPASTO_HAS_AVX2
-      {"avx2", &avx2_kernels, nullptr, nullptr, &avx2_bytes_kernels, level >= kAvx2, kProven},  // AMD Zen 3
+      {"avx2", &avx2_kernels, nullptr, nullptr, &avx2_bytes_kernels, level >= kAvx2, kProven},  // AMD Zen 3, Zen 5
 #endif
 #ifdef IMPASTO_HAS_AVX512
-      {"avx512", &avx512_kernels, nullptr, nullptr, wide_bytes(kAvx512), level >= kAvx512, kProven},  // Bochs
+      {"avx512", &avx512_kernels, nullptr, nullptr, wide_bytes(kAvx512), level >= kAvx512, kProven},  // AMD Zen 5
 #endif
 #ifdef IMPASTO_HAS_AVX512_BF16
       {"avx512_bf16", &avx512_kernels, nullptr, &avx512_bf16_kernels, wide_bytes(kAvx512Bf16), level >= kAvx512Bf16,
-       kProven},  // patched Bochs
+       kProven},  // AMD Zen 5
 #endif
 #ifdef IMPASTO_HAS_AMX
       {"amx", &avx512_kernels, nullptr, &amx_kernels, wide_bytes(kAmx), level >= kAmx, kProven},  // patched Bochs
@@ -146,6 +146,10 @@ std::vector<Isa> instruction_sets() {
       {"vnni_model", &avx512_model_kernels, nullptr, nullptr, &vnni_bytes_model_kernels, level >= kAvx2, !kProven},
       {"amx_model", &avx512_model_kernels, nullptr, &amx_model_kernels, &amx_bytes_model_kernels, level >= kAvx2,
        !kProven},
+#ifdef IMPASTO_HAS_AVX512_BYTES
+      // A CPU with VNNI would never run these products of bytes otherwise.
+      {"avx512_no_vnni", &avx512_kernels, nullptr, nullptr, &avx512_bytes_kernels, level >= kAvx512, !kProven},
+#endif
 #endif
   };
 }

@@ -12,7 +12,7 @@ namespace {
 
 class AttentionTask {
  public:
-  static constexpr Index kKeyBlock = 96 * kPerWord;  // whole tiles and whole chunks
+  static constexpr Index kKeyBlock = kGrain == 1 ? 96 : 192;  // whole tiles and chunks, whose scores stay in L1
 
   static constexpr Index kValueTileFloats = staggered(TransposedTile::kStep * kKeyBlock / kPerWord + kLanes);
 
@@ -98,9 +98,14 @@ class AttentionTask {
   Index value_at(Index index) const { return (image_ * op_.keys + index) * op_.v_stride + key_channel_; }
   Index out_at(Index index) const { return (image_ * op_.queries + index) * op_.heads * size_ + channel_; }
 
-  // A vector of a head's words, from the i-th. A channel shares its word with the one `depth_` after it.
+  // A vector of a head's words, from the i-th. Pairs are neighbouring channels, so they are words as they are stored.
   IMPASTO_INLINE Vec head_words(Stored array, Index head, Index i, float scale = 1) const {
-    return words_of([&](Index n) { return load(array, head + n * depth_ + i, size_ - n * depth_ - i) * scale; });
+    if constexpr (kPerWord == 1) return load(array, head + i, size_ - i) * scale;
+    const std::uint16_t* const pairs = static_cast<const std::uint16_t*>(array.data) + head + 2 * i;
+    if (size_ - 2 * i < 2 * kLanes) return load_bytes(pairs, 2 * (size_ - 2 * i));
+    Vec words;
+    __builtin_memcpy(&words, pairs, sizeof words);
+    return words;
   }
 
   static Index key_depth(Index keys) { return round_up(divide_up(keys, kPerWord), kGrain); }
@@ -166,11 +171,19 @@ class AttentionTask {
 
   // Whole vectors are stored, and the next key overwrites the excess.
   IMPASTO_NOINLINE void read_values(Range keys) const {
+    constexpr Index kRead = round_up(kTileRows, kLanes);
+    const Stored v = Stored{op_.v, op_.storage} + value_at(keys.begin);
+    const Index stride = op_.v_stride, room = op_.key_heads * size_ - key_channel_;
+    const TileSplit tiles = value_tiles_;
     for (Index word = 0; word < key_depth(keys.size); ++word) {
-      for (Index index = 0; index < value_tiles_.parts; ++index) {
-        float* const to = values_ + index * kValueTileFloats + word * TransposedTile::kStep;
-        const Index first = value_tiles_[index].begin;
-        for (Index i = 0; i < kTileRows; i += kLanes) store(to + i, value_words(keys, word, first + i));
+      const bool whole = (word + 1) * kPerWord <= keys.size;
+      float* to = values_ + word * TransposedTile::kStep;
+      for (Index index = 0; index < tiles.parts; ++index, to += kValueTileFloats) {
+        const Index first = tiles[index].begin, at = word * kPerWord * stride + first;
+        const bool plain = whole && first + kRead <= room;
+        for (Index i = 0; i < kRead; i += kLanes) {
+          store(to + i, plain ? load_words(v, at + i, stride) : value_words(keys, word, first + i));
+        }
       }
     }
   }
@@ -246,7 +259,7 @@ class AttentionTask {
     Vec mass{};
     for (Index row = 0; row < rows; row += kBatchRows) {
       const auto exponents = exponent_of(Batch<kBatchRows>::from(scores + row * kPanel, kPanel) - peak);
-      const auto shares = exp2(map([](Vec a) { return Capped ? min(a, splat(64)) : a; }, exponents));
+      const auto shares = exp2<kPerWord == 2>(map([](Vec a) { return Capped ? min(a, splat(64)) : a; }, exponents));
       IMPASTO_UNROLL
       for (Index i = 0; i < kBatchRows; i += kPerWord) {
         store(words + (row + i) / kPerWord * kPanel, words_of([&](Index n) { return shares.members[i + n]; }));

@@ -14,8 +14,8 @@
 namespace impasto {
 namespace {
 
-// By kBlockChunks: 300 KiB, in L2. Bytes, and AMX all the more, have more to gain from each converted panel.
-constexpr Index kBlockPixels = kGrain == 1 ? 240 : kGrain == kTileRows ? 384 : 512;
+// By kBlockChunks: about 300 KiB, in L2. Bytes, and AMX all the more, have more to gain from each converted panel.
+constexpr Index kBlockPixels = kGrain == 1 && kBlockChunks == 20 ? 240 : kGrain < 16 ? 384 : 512;
 constexpr Index kWrittenRows = kGrain == kTileRows ? 4 : 3;  // activated in step; more would spill registers
 
 // A thread's scratch: the rows, one widened panel, one converted panel, and the sums.
@@ -61,19 +61,19 @@ void write_tile(const Output& output, const Pixel* pixels, Index rows, Index fir
   const Output out = output;  // a copy that stores cannot alias
   using Rows = Batch<kWrittenRows>;
   const Index lanes = min(channels_per_panel(out), out.channels - first_channel);
-  const bool plain = out.activation == Activation::none && out.storage == Storage::f32 && !out.image_bias && !out.gate;
+  const bool plain = out.activation == Activation::none && !out.image_bias && !out.gate;
   for (Index lane = 0; lane < lanes; lane += kLanes) {
     const Index channel = first_channel + lane, left = out.channels - channel;
     const Vec bias = bias_at(out, channel, left);
     // Most layers need only this, in a third of the instructions.
     if (plain && left >= kLanes) {
-      float* const to = static_cast<float*>(out.out) + channel;
-      const float* const residual = static_cast<const float*>(out.residual);
-      for (Index row = 0; row < rows; ++row) {
-        const Index at = pixels[row].index * out.channels;
-        const Vec x = load(sums + row * kPanel + lane) + bias;
-        store(to + at, residual ? x + load(residual + at + channel) : x);
-      }
+      with_constant(out.storage, [&](auto type) {
+        for (Index row = 0; row < rows; ++row) {
+          const Index at = pixels[row].index * out.channels + channel;
+          const Vec x = load(sums + row * kPanel + lane) + bias;
+          store({out.out, type.value}, at, out.residual ? x + load({out.residual, type.value}, at) : x);
+        }
+      });
       continue;
     }
     for (Index first = 0; first < rows; first += kWrittenRows) {

@@ -8,12 +8,24 @@
 namespace impasto {
 namespace {
 
-// The depth of a pass. By a panel of 16: 20 KiB, in L1. Every width in the UNet is a multiple of it.
-constexpr Index kBlockChunks = 20;
+// The depth at which a panel takes 20 KiB, and so stays in L1. Every width in the UNet is a multiple of it.
+constexpr Index kCachedChunks = kPanel > 16 ? 10 : 20;
+
+// The depth of a pass. With AVX-512's wide panels, float32 gains more from fewer passes than from L1; AMX is untimed.
+constexpr Index kBlockChunks = kPerWord == 2 && kGrain == 1 ? kCachedChunks : 20;
 
 // Some chunks of words of one pixel, written `to_step` apart.
 IMPASTO_INLINE void read_words(const Input& in, Pixel pixel, Range chunks, float* to, Index to_step) {
   if constexpr (kPerWord == 1) return read_chunks(in, pixel, chunks, to, to_step);
+  const Run run = pixel.index < 0 || in.affine || in.silu ? Run{} : run_at(in, pixel.index, chunks.begin * kPerWord);
+  if (run.chunks >= chunks.size * kPerWord) {
+    for (Index chunk = 0; chunk < chunks.size; ++chunk) {
+      for (Index lane = 0; lane < kChunk; lane += kLanes) {
+        store(to + chunk * to_step + lane, load_words(run.array, run.start + chunk * kPerWord * kChunk + lane, kChunk));
+      }
+    }
+    return;
+  }
   alignas(kLineBytes) float values[kBlockChunks * kPerWord * kChunk];
   read_chunks(in, pixel, {chunks.begin * kPerWord, chunks.size * kPerWord}, values, kChunk);
   for (Index chunk = 0; chunk < chunks.size; ++chunk) {
@@ -35,10 +47,13 @@ const float* convert(const Panels& panels, Index panel, Range some, Index taps, 
     for (Index chunk = 0; chunk < chunks; chunk += kPerWord) {
       const Stored from = Stored{weights.data, type.value} + chunk * size;
       float* const words = to + chunk / kPerWord * size;
+      if (chunk + kPerWord <= chunks) {
 #pragma GCC unroll 4
+        for (Index at = 0; at < size; at += kLanes) store(words + at, load_words(from, at, size));
+        continue;
+      }
       for (Index at = 0; at < size; at += kLanes) {
-        const auto part = [&](Index n) { return n == 0 || chunk + n < chunks ? load(from, n * size + at) : Vec{}; };
-        store(words + at, words_of(part));
+        store(words + at, words_of([&](Index n) { return n == 0 ? load(from, at) : Vec{}; }));
       }
     }
   });

@@ -27,15 +27,24 @@ void pointwise(const Pointwise& shared, ThreadPool& pool) {
       const Input source = source_of(op, image, pixel);
       const Stored times = row(op.times), scale = row(op.scale), shift = row(op.shift);
       const Stored y = row(op.y), gate = row(op.gate), out = row(op.out);
-      for (Index at = 0; at < op.channels; at += kLanes) {
+      const auto finish = [&](Index at, Vec x) __attribute__((always_inline)) {
         const Index left = op.channels - at;
-        Vec x = activate(read(source, {0, 0}, at), op.activation);
         if (rectifies) x = x > 0 ? x : x * (op.slopes ? load(op.slopes + at, left) : splat(op.slope));
         if (times.data) x *= load(times, at, left);
         x = modulate(x, scale, shift, at, left);
         if (y.data) x += load(y, at, left) * (gate.data ? load(gate, at, left) * factor : splat(factor));
         store(out, at, x, left);
+      };
+      constexpr Index kBatch = 4;
+      Index at = 0;
+      for (; !op.affine && at + kBatch * kLanes <= op.x_channels; at += kBatch * kLanes) {
+        Batch<kBatch> x;
+        IMPASTO_UNROLL
+        for (Index i = 0; i < kBatch; ++i) x.members[i] = load({source.x, op.storage}, at + i * kLanes);
+        x = activate(x, op.activation);
+        for (Index i = 0; i < kBatch; ++i) finish(at + i * kLanes, x.members[i]);
       }
+      for (; at < op.channels; at += kLanes) finish(at, activate(read(source, {0, 0}, at), op.activation));
     }
   });
 }

@@ -67,7 +67,10 @@ IMPASTO_INLINE constexpr T max(T a, T b) {
 }
 
 // With a constant operand, GCC would make a comparison and a blend of these.
-#ifdef IMPASTO_AVX2
+#if defined(__AVX512F__)
+IMPASTO_INLINE Vec min(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, b, a); }
+IMPASTO_INLINE Vec max(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, b, a); }
+#elif defined(IMPASTO_AVX2)
 IMPASTO_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(b, a); }
 IMPASTO_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(b, a); }
 #endif
@@ -130,18 +133,27 @@ IMPASTO_INLINE void store_int8(void* to, Ints x) {
   __builtin_memcpy(to, &bytes, sizeof bytes);
 }
 
-IMPASTO_INLINE Vec from_bf16(HalfBits halves) {
-#ifdef IMPASTO_AVX2
-  return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(halves))) << 16);  // GCC would widen each half by itself
+// On x86, GCC would widen each half of the vector by itself.
+IMPASTO_INLINE Bits zero_extended(HalfBits halves) {
+#if defined(__AVX512F__)
+  return Bits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(halves)));
+#elif defined(IMPASTO_AVX2)
+  return Bits(_mm256_cvtepu16_epi32(__m128i(halves)));
 #else
-  return Vec(__builtin_convertvector(halves, Bits) << 16);
+  return __builtin_convertvector(halves, Bits);
 #endif
 }
 
+IMPASTO_INLINE Vec from_bf16(HalfBits halves) { return Vec(zero_extended(halves) << 16); }
+
 // Like `to_f16`, rounds to the nearest, and ties to even.
 IMPASTO_INLINE HalfBits to_bf16(Vec x) {
+#ifdef __AVX512BF16__
+  return HalfBits(_mm512_cvtneps_pbh(x));  // it makes subnormals zero, as the products beside it do
+#else
   const Bits rounded = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;
   return __builtin_convertvector(rounded | (Bits(x != x) & 0x7fc0), HalfBits);  // the carry can ruin a NaN
+#endif
 }
 
 IMPASTO_INLINE Vec from_f16(HalfBits halves) {

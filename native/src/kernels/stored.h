@@ -19,9 +19,13 @@ struct Stored {
 
 typedef std::uint16_t UnalignedHalves __attribute__((vector_size(2 * kLanes), aligned(2)));
 
+IMPASTO_INLINE HalfBits load_halves(Stored from, Index at) {
+  return *reinterpret_cast<const UnalignedHalves*>(static_cast<const std::uint16_t*>(from.data) + at);
+}
+
 IMPASTO_INLINE Vec load(Stored from, Index at) {
   if (__builtin_expect(from.storage == Storage::f32, 1)) return load(static_cast<const float*>(from.data) + at);
-  const HalfBits halves = *reinterpret_cast<const UnalignedHalves*>(static_cast<const std::uint16_t*>(from.data) + at);
+  const HalfBits halves = load_halves(from, at);
   return from.storage == Storage::f16 ? from_f16(halves) : from_bf16(halves);
 }
 

@@ -17,8 +17,8 @@ class StrassenTask {
   static constexpr Index kMaxRows = 132;  // pairs of pixels: whole tiles, and just over a power of two
 
   // Scratch: each product's rows, one panel, a pair of widened panels, and each product's sums for each pair of panels.
-  static constexpr Index kInputStep = staggered(kMaxRows * kBlockChunks * kChunk);
-  static constexpr Index kWidenedStep = Panels::widened_floats(2 * kBlockChunks);
+  static constexpr Index kInputStep = staggered(kMaxRows * kCachedChunks * kChunk);
+  static constexpr Index kWidenedStep = Panels::widened_floats(2 * kCachedChunks);
   static constexpr Index kWidenedStart = kProducts * kInputStep + kPanelFloats;
   static constexpr Index kSumsStep = staggered(kMaxRows * kPanel), kSumsStart = kWidenedStart + 2 * kWidenedStep;
   static constexpr Index kMaxColumns = (kScratchFloats - kSumsStart) / (kProducts * kSumsStep);  // pairs of panels
@@ -33,7 +33,7 @@ class StrassenTask {
 
   void run(Range columns) const {
     const Index all_chunks = chunks_of(op_.input);
-    const Split passes = Split::at_most(all_chunks / 2, kBlockChunks);
+    const Split passes = Split::at_most(all_chunks / 2, kCachedChunks);
     const auto chunks_in = [&](Index pass) { return Range{2 * passes[pass].begin, 2 * passes[pass].size}; };
     const Panels weights(op_.weights, all_chunks, 1);
     for (Index pass = 0; pass < passes.parts; ++pass) {
@@ -60,7 +60,7 @@ class StrassenTask {
  private:
   IMPASTO_NOINLINE void read(Range chunks) const {
     const Index half = chunks.size / 2;
-    alignas(kLineBytes) float values[2][2 * kBlockChunks * kChunk];
+    alignas(kLineBytes) float values[2][2 * kCachedChunks * kChunk];
     for (Index index = 0; index < tiles_.parts; ++index) {
       for (Index row = 0; row < tiles_[index].size; ++row) {
         for (Index n = 0; n < 2; ++n) {

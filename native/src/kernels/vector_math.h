@@ -70,20 +70,26 @@ IMPASTO_INLINE Batch<N> operator/(const Batch<N>& x, const Other& y) {
 
 constexpr float kLog2E = 1.44269504f;
 
-// 2^x for x up to 127, within 3e-7 relatively. It stops at 2^-100, so that products with it are not subnormal, which
-// some CPUs take a hundred cycles over.
-template <class V>
+// 2^x for x up to 127, within 3e-7 relatively, or with `Coarse` 1.1e-4, a fortieth of bfloat16's rounding. It stops at
+// 2^-100, so that products with it are not subnormal, which some CPUs take a hundred cycles over.
+template <bool Coarse = false, class V>
 IMPASTO_INLINE V exp2(const V& exponent) {
   const V x = map([](Vec a) { return max(a, splat(-100.0f)); }, exponent);
   // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits with the exponent's bias.
   constexpr float kRounder = 0x1.8p23f + 127;
   const V rounded = x + kRounder;
   const V f = x - (rounded - kRounder);
-  // The minimax polynomial for 2^f on [-1/2, 1/2] that is exact at 0.
-  V p = f * 1.32647272e-3f + 9.67151264e-3f;
-  p = p * f + 5.55073374e-2f;
-  p = p * f + 2.40222421e-1f;
-  p = p * f + 6.93146978e-1f;
+  // The minimax polynomials for 2^f on [-1/2, 1/2] that are exact at 0.
+  V p;
+  if constexpr (Coarse) {
+    p = f * 5.50089311e-2f + 2.42210959e-1f;
+    p = p * f + 6.93282927e-1f;
+  } else {
+    p = f * 1.32647272e-3f + 9.67151264e-3f;
+    p = p * f + 5.55073374e-2f;
+    p = p * f + 2.40222421e-1f;
+    p = p * f + 6.93146978e-1f;
+  }
   p = p * f + 1.0f;
   return p * map([](Vec a) { return Vec(Bits(a) << 23); }, rounded);
 }

@@ -279,8 +279,8 @@ class WinogradTask {
 template <class Points>
 void winograd_with(const Conv& op, ThreadPool& pool) {
   using Task = WinogradTask<Points>;
-  // The passes change the rounding, so they depend on the op alone.
-  const Split passes = Split::at_most(chunks_of(op.input), kBlockChunks);
+  // The passes change the rounding, so they depend on the op alone. Each goes over the output: a large one has fewer.
+  const Split passes = Split::at_most(chunks_of(op.input), op.output.width <= 64 ? kCachedChunks : kBlockChunks);
   const Index chunks = passes[0].size, panels = panels_of(op.output);
   const bool carries = passes.parts > 1 && op.output.storage != Storage::f32;
   const Index carried = carries ? Split::at_most(panels, kCarriedChannels / kPanel)[0].size : 0;

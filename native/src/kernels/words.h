@@ -5,7 +5,7 @@
 // IMPASTO_MODEL replaces the instructions with ordinary ones that round alike, for tests on CPUs that lack them.
 #pragma once
 
-#include "simd.h"
+#include "stored.h"
 
 namespace impasto {
 namespace {
@@ -100,6 +100,14 @@ IMPASTO_INLINE Vec words_of(Part part) {
   IMPASTO_UNROLL
   for (Index n = 0; n < kPerWord; ++n) parts[n] = part(n);
   return to_words(parts);
+}
+
+// The words whose n-th numbers are stored from `at + n * step` on. Numbers of the words' own type are only moved.
+IMPASTO_INLINE Vec load_words(Stored from, Index at, Index step) {
+  if (kPerWord == 2 && from.storage == (kNarrowSums ? Storage::f16 : Storage::bf16)) {
+    return Vec(zero_extended(load_halves(from, at)) | zero_extended(load_halves(from, at + step)) << 16);
+  }
+  return words_of([&](Index n) { return load(from, at + n * step); });
 }
 
 // A pair may look like any NaN, so it is never handled as a number.

@@ -6,6 +6,7 @@ from typing import Any
 
 from impasto._units import format_need
 from impasto.errors import EngineError, OutOfMemoryError
+from impasto.families.base import DENOISER
 from impasto.pipeline.layout import Layout, MemorySavings
 from impasto.pipeline.settings import Settings
 from impasto.pipeline.stages import UpscalerStage, VaeStage
@@ -147,7 +148,8 @@ def _described(layout: Layout) -> Iterator[str]:
         yield "the prompt's keys and values are recomputed at each step"
     shares = {network: 1 - share for network in _networks(layout) if (share := savings.share(network)) < 1}
     if shares:
-        listed = ", ".join(f"{network} {share:.0%}" for network, share in shares.items())
+        names = {DENOISER: layout.decoder.architecture.denoiser_title.lower()}
+        listed = ", ".join(f"{names.get(network, network)} {share:.0%}" for network, share in shares.items())
         yield f"weights are read from the file each time they are used ({listed})"
     if savings.spill_above:
         yield SPILLING

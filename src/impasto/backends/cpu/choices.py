@@ -12,16 +12,16 @@ _TRANSFORM_CHANNELS = 38  # transforming a square in or out, as much as multiply
 _LARGER_SQUARES = 1.02  # per step in the side: fewer squares fit the scratch, and more spills from L1
 _HOPELESS = 1.6  # times the best estimate: not worth timing
 
-# How much faster the plain kernels multiply in 16 bits; Winograd and Strassen stay in float32. These are estimates:
-# the instructions' peak rates are 2 (on AMD), 16, 2 and 2 times float32's.
+# How much faster the plain kernels multiply in 16 bits; Winograd and Strassen stay in float32. The first is measured
+# on Zen 5. The others are estimates: the instructions' peak rates are 16, 2 and 2 times float32's.
 _SPEEDUPS: dict[tuple[str, Precision], float] = {
-    ("avx512_bf16", "bf16"): 1.5,
+    ("avx512_bf16", "bf16"): 1.9,
     ("amx", "bf16"): 6,
     ("neon_fp16", "f16"): 1.5,
     ("neon_bf16", "f16"): 1.5,
     ("neon_bf16", "bf16"): 1.5,
 }
-# The same for bytes. AVX2's is measured; the others are estimates.
+# The same for bytes. AVX2's and avx512_bf16's, with VNNI, are measured; the others are estimates.
 _INT8_SPEEDUPS = {"avx2": 1.6, "avx512": 2, "avx512_bf16": 2.5, "amx": 4, "neon_fp16": 2.5, "neon_bf16": 3.5}
 # A narrower layer is cheap and has few errors to average out, and its blocks are no finer than a scale for each token.
 _INT8_INPUTS, _INT8_OUTPUTS = 128, 32
