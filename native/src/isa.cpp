@@ -116,16 +116,16 @@ std::vector<Isa> instruction_sets() {
   // The products of bytes with AMX have passed them only as a model.
   constexpr bool kProven = true;
   return {
-      {"portable", &portable_kernels, nullptr, nullptr, nullptr, true, kProven},  // AMD Zen 3, Zen 5; aarch64 under QEMU
+      {"portable", &portable_kernels, nullptr, nullptr, nullptr, true, kProven},  // Zen 3, Zen 5; aarch64 under QEMU
 #ifdef IMPASTO_HAS_AVX2
-      {"avx2", &avx2_kernels, nullptr, nullptr, &avx2_bytes_kernels, level >= kAvx2, kProven},  // AMD Zen 3, Zen 5
+      {"avx2", &avx2_kernels, nullptr, nullptr, &avx2_bytes_kernels, level >= kAvx2, kProven},  // Zen 3, Zen 5
 #endif
 #ifdef IMPASTO_HAS_AVX512
-      {"avx512", &avx512_kernels, nullptr, nullptr, wide_bytes(kAvx512), level >= kAvx512, kProven},  // AMD Zen 5
+      {"avx512", &avx512_kernels, nullptr, nullptr, wide_bytes(kAvx512), level >= kAvx512, kProven},  // Zen 5
 #endif
 #ifdef IMPASTO_HAS_AVX512_BF16
       {"avx512_bf16", &avx512_kernels, nullptr, &avx512_bf16_kernels, wide_bytes(kAvx512Bf16), level >= kAvx512Bf16,
-       kProven},  // AMD Zen 5
+       kProven},  // Zen 5
 #endif
 #ifdef IMPASTO_HAS_AMX
       {"amx", &avx512_kernels, nullptr, &amx_kernels, wide_bytes(kAmx), level >= kAmx, kProven},  // patched Bochs
