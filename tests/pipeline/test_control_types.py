@@ -26,6 +26,7 @@ from support.pipelines import (
 
 from impasto import Control, ModelError, RequestError
 from impasto.checkpoints.control_type import control_type_of
+from impasto.pipeline.conditioning.base import PassContext
 from impasto.pipeline.request import Request
 
 PICTURE, SIZE = blots(56, 40), {"width": 56, "height": 40}
@@ -92,7 +93,8 @@ def test_the_hint_is_marked_under_the_jobs_mask(tmp_path, kind, value):
     settings = tiny().prepare(Request(image=PICTURE, mask=MASK, control=control)).settings
     (network,) = (each for each in settings.conditioners if each.wiring)
     want = np.asarray(PICTURE, np.float32) / 255
-    assert np.array_equal(network.hint(56, 40)[0], want if value is None else np.where(HOLE[..., None], value, want))
+    hint = network.hint(PassContext(None, (56, 40), 1, None, None, (56, 40), (0, 0)))[0]
+    assert np.array_equal(hint, want if value is None else np.where(HOLE[..., None], value, want))
 
 
 def test_inpainting_a_transparent_hole_equals_diffusers(tmp_path):

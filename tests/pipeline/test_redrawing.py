@@ -137,6 +137,11 @@ def test_a_region_is_drawn_at_the_models_size_and_never_stretched():
     assert settled((0, 9, 100, 19)).sizes == ((592, 440),)
 
 
+def test_a_small_dab_survives_the_blur():
+    source = settle(Request(image=PHOTO, mask=spot((9, 9, 11, 11)), mask_blur=8), Model.named("sd15")).source
+    assert np.asarray(source.mask)[9:12, 9:12].min() == 255
+
+
 def test_a_blurred_and_inverted_mask():
     mask = spot((0, 0, 49, 74))
     [got] = draw(tiny(), image=PHOTO, mask=mask, invert_mask=True, mask_blur=3, strength=1, **OWN_SIZE)

@@ -204,8 +204,9 @@ def test_yields_once_a_step_with_few_plain_operations(sampler, scheduler, steps)
         return Opaque(log)
 
     sigmas = schedule(scheduler, BetaLevels(zero_terminal_snr=True), steps)
-    assert len(list(sampler(model, Opaque(log), sigmas, lambda: Opaque(log)))) == steps
-    assert len(log) <= {"euler": 3, "dpm++2m": 5, "dpm2_a": 10, "dpm++sde": 12}.get(sampler.name, 9) * (steps - 1) + (
+    assert len(list(sampler(model, Opaque(log), sigmas, lambda: Opaque(log), pull=lambda: Opaque(log)))) == steps
+    most = {"euler": 3, "dpm++2m": 5, "dpm2_a": 10, "dpm++sde": 12, "dpm++2s_a_cfg++": 12}
+    assert len(log) <= most.get(sampler.name, 9) * (steps - 1) + (
         3 * steps + 2 if sampler.name in ("lms", "plms") else 0  # their last step is like the others
     )
     assert [sigma for _, sigma in evaluations(sampler, sigmas)] == asked
@@ -248,7 +249,7 @@ def test_no_name_hides_another(sampler):
     assert {find_sampler(name) for name in (sampler.name, sampler.label, *sampler.aliases)} == {sampler}
 
 
-@pytest.mark.parametrize("name", ["", "Karras", "DPM adaptive", "DDIM CFG++", "Euler b Karras"])
+@pytest.mark.parametrize("name", ["", "Karras", "DPM adaptive", "Heun CFG++", "Euler b Karras"])
 def test_unknown_name_lists_the_valid_ones(name):
     with pytest.raises(RequestError, match=r"Unknown sampler.*euler_a.*lcm"):
         find_sampler(name)

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 _SAMPLERS = (
     "euler, euler_a, heun, lms, dpm2, dpm2_a, dpm++2s_a, dpm++2m, dpm++sde, dpm++2m_sde, dpm++2m_sde_heun, "
-    "dpm++3m_sde, restart, unipc, ddim, plms or lcm"
+    "dpm++3m_sde, restart, unipc, ddim, plms, lcm, euler_cfg++, euler_a_cfg++, dpm++2s_a_cfg++, dpm++2m_cfg++ or "
+    "ddim_cfg++"
 )
 _SCHEDULERS = "normal, karras, exponential, sgm_uniform, ays, simple, beta, kl_optimal, trailing, leading or lcm"
 
@@ -44,6 +45,13 @@ def generate(
     guidance: Annotated[
         float | None, Option(metavar="G", help="The guidance that FLUX.1 embeds. Default: 3.5, or 30 for Fill.")
     ] = None,
+    cfg_rescale: Annotated[
+        float | None, Option(metavar="X", help="From 0 to 1: against the burnt look of strong guidance. Default: 0.")
+    ] = None,
+    pag_scale: options.PagScale = None,
+    freeu: options.FreeU = None,
+    seamless: options.Seamless = False,
+    step_cache: options.StepCache = None,
     seed: Annotated[
         int | None, Option("-s", "--seed", metavar="N", help="Of the first image; the next count up. Default: random.")
     ] = None,

@@ -68,6 +68,16 @@ CfgScale = Annotated[
     float | None,
     Option("--cfg-scale", metavar="X", help="Guidance; 1 runs one row per image. Default: the model's, such as 7."),
 ]
+PagScale = Annotated[
+    float | None,
+    Option("--pag-scale", metavar="X", help="UNets: perturbed-attention guidance, such as 3. It adds a row."),
+]
+FreeU = Annotated[str | None, Option("--freeu", metavar="B1,B2,S1,S2", help="UNets: FreeU, such as 1.3,1.4,0.9,0.2.")]
+Seamless = Annotated[bool, Option("--seamless/--no-seamless", help="UNets: make opposite edges meet, for a texture.")]
+StepCache = Annotated[
+    float | None,
+    Option("--step-cache", metavar="X", help="Skip most of a step whose first block changed by less, such as 0.1."),
+]
 Tokens = Annotated[int, Option("--tokens", metavar="N", help="The prompt's length.")]
 CountedPrompt = Annotated[
     str | None,

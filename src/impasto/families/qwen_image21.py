@@ -102,7 +102,14 @@ class QwenImage21(QwenTransformer[QwenImage21Config]):
         text = max(shape.tokens, spans[-1].stop + 1 - sum(shape.references)) if spans else shape.tokens
         tokens = shape.height * shape.width
         return qwen_image21(
-            self.config, shape.images, tokens, text, paired=shape.paired, f16=shape.f16, references=spans
+            self.config,
+            shape.images,
+            tokens,
+            text,
+            paired=shape.paired,
+            f16=shape.f16,
+            references=spans,
+            rewrites=rewrites,
         )
 
     def tokenize(self, text: str, embeddings: Sequence[Embedding] = ()) -> TokenizedPrompt:

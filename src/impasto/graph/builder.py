@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -19,7 +20,8 @@ class Tap(NamedTuple):
     """A named point of a network, at which a conditioner may change the value that flows on."""
 
     name: str
-    number: int  # among the network's taps of that name
+    number: int  # which of the network's taps of that name; the builder's `path` may tell too
+    near: tuple[Value, ...] = ()  # other values at that point, which a rewrite may read
 
 
 # Gets a builder for the graph, the tap and its value. Returns the value to go on with: at other taps, the same one.
@@ -27,13 +29,16 @@ Rewrite = Callable[["Builder", Tap, Value], Value]
 
 
 class Builder:
-    def __init__(self, path: str = "", emitted: list[ops.Op] | None = None, rewrites: Sequence[Rewrite] = ()) -> None:
-        self._path, self._rewrites = path, rewrites
-        self._ops = [] if emitted is None else emitted
+    def __init__(self, path: str = "", rewrites: Sequence[Rewrite] = ()) -> None:
+        self.path, self._rewrites = path, rewrites
+        self._ops: list[ops.Op] = []
+        self._outputs: dict[str, Value] = {}
 
     def __truediv__(self, name: str) -> Builder:
         """A builder for the same graph whose weights lie under `name`."""
-        return Builder(self._name(name), self._ops, self._rewrites)
+        below = copy(self)
+        below.path = self._name(name)
+        return below
 
     def input(self, name: str, *shape: int, rate: Rate = Rate.STEP) -> Value:
         return Value(name, shape, rate=rate)
@@ -46,13 +51,18 @@ class Builder:
         """An input that stays in float32 at every precision, for `rope` or as attention's bias."""
         return Value(name, shape, "f32", rate=rate)
 
-    def tap(self, name: str, x: Value, number: int = 0) -> Value:
+    def tap(self, name: str, x: Value, number: int = 0, near: tuple[Value, ...] = ()) -> Value:
         for rewrite in self._rewrites:
-            x = rewrite(self, Tap(name, number), x)
+            x = rewrite(self, Tap(name, number, near), x)
         return x
 
+    def output(self, name: str, x: Value) -> None:
+        """Give the graph another output, as a rewrite may."""
+        self._outputs[name] = x
+
     def graph(self, **outputs: Value) -> Graph:
-        return Graph((), {name: self._whole(value) for name, value in outputs.items()}).with_ops(self._ops)
+        whole = {name: self._whole(value) for name, value in (outputs | self._outputs).items()}
+        return Graph((), whole).with_ops(self._ops)
 
     def conv(self, name: str, x: Value, channels: int, *, stride: int = 1, pad: int = 1) -> Value:
         """A 3x3 convolution with `pad` zeros above and to the left, and one below and to the right."""
@@ -224,7 +234,7 @@ class Builder:
         return self._emit(ops.Pointwise(out=x.with_images(2 * x.images), x=x, repeat=True))
 
     def _name(self, name: str) -> str:
-        return f"{self._path}.{name}" if self._path else name
+        return f"{self.path}.{name}" if self.path else name
 
     def _value(self, name: str, shape: tuple[int, ...]) -> Value:
         return Value(self._name(name), shape)

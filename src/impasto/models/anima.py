@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from impasto.graph.builder import Builder, Rewrite
 from impasto.graph.graph import Graph
 from impasto.graph.values import Rate, Value
-from impasto.models.transformer import PATCH, ROTATIONS, Rotary
+from impasto.models.step_cache import LAST_BLOCK
+from impasto.models.transformer import PATCH, ROTATIONS, Rotary, after_block
 
 ADAPTER = "llm_adapter"
 QUERY_TABLE = f"{ADAPTER}.embed.weight"  # by T5's ids. The host looks a prompt's rows up
@@ -71,7 +72,7 @@ def anima(
     x = g.repeat(x) if paired else x
     rotations = g.table(ROTATIONS, 1, tokens, config.head_size, rate=Rate.JOB)
     for index in range(config.blocks):
-        block = g / f"blocks.{index}"
+        block, before = g / f"blocks.{index}", x
         for name, source in (("self_attn", None), ("cross_attn", context)):
             h, gate = modulated(block / f"adaln_modulation_{name}", x, 3)
             h = _attention(block / name, h, source, config.head_size, config.eps, None if source else rotations)
@@ -79,7 +80,8 @@ def anima(
         h, gate = modulated(block / "adaln_modulation_mlp", x, 3)
         h = block.activate(block.linear("mlp.layer1", h, config.hidden_width, bias=False), "gelu")
         x = block.add_gated(x, block.linear("mlp.layer2", h, width, bias=False), gate)
-    (x,) = modulated(g / "final_layer.adaln_modulation", x, 2)
+        after_block(g, index, before, x, range(tokens))
+    (x,) = modulated(g / "final_layer.adaln_modulation", g.tap(LAST_BLOCK, x), 2)
     return g.graph(prediction=g.linear("final_layer.linear", x, config.channels, bias=False))
 
 

@@ -3,6 +3,9 @@
 from impasto.graph.builder import Builder
 from impasto.graph.values import Value
 
+# The taps at each attention's result. Their number is the count of heads, and q, k and v are near.
+SELF_ATTENTION, CROSS_ATTENTION = "self-attention", "cross-attention"
+
 
 def res_block(g: Builder, x: Value, time: Value | None, channels: int, groups: int, eps: float) -> Value:
     """x: [images, height, width, c]; time: [images, t]."""
@@ -20,4 +23,6 @@ def attention(g: Builder, x: Value, source: Value, heads: int, *, bias: bool = F
     q = g.linear("to_q", x, x.channels, bias=bias)
     k = g.linear("to_k", source, x.channels, bias=bias)
     v = g.linear("to_v", source, x.channels, bias=bias)
-    return g.linear("to_out.0", g.attention(q, k, v, heads, cross=source is not x), x.channels)
+    attended = g.attention(q, k, v, heads, cross=source is not x)
+    attended = g.tap(SELF_ATTENTION if source is x else CROSS_ATTENTION, attended, heads, near=(q, k, v))
+    return g.linear("to_out.0", attended, x.channels)

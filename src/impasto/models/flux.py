@@ -9,12 +9,14 @@ from typing import NamedTuple
 from impasto.graph.builder import Builder, Rewrite
 from impasto.graph.graph import Graph
 from impasto.graph.values import Rate, Value
+from impasto.models.step_cache import LAST_BLOCK
 from impasto.models.transformer import (
     EMBEDDED,
     ROTATIONS,
     TIME_WIDTH,
     TOKENS,
     Rotary,
+    after_block,
     embedder,
     normed_heads,
     only,
@@ -24,6 +26,8 @@ from impasto.models.transformer import (
 
 # The streams of trained models pass float16's range. Only layer norms read them, so they can be kept smaller.
 F16_STREAM_SCALE = 1 / 16
+# The taps at the picture after each double block, and at all tokens after each single one; of the last, the picture's.
+DOUBLE_BLOCK, SINGLE_BLOCK = "double block", "single block"
 
 
 @dataclass(frozen=True)
@@ -97,13 +101,16 @@ def both_stacks(
     for index in range(config.double_blocks):
         streams = {name: g / f"double_blocks.{index}.{name}" for name in ("txt", "img")}
         own = [modulations(block, name, index) for name, block in streams.items()]
-        text, image = blocks.double(list(streams.values()), (text, image), own, rotations)
+        text, after = blocks.double(list(streams.values()), (text, image), own, rotations)
+        after_block(g, index, image, after, range(tokens))
+        image = g.tap(DOUBLE_BLOCK, after, index)
     x, picture = g.join_tokens(text, image), range(text_tokens, text_tokens + tokens)
     for index in range(config.single_blocks):
         block = g / f"single_blocks.{index}"
         kept = picture if index == config.single_blocks - 1 else None
         x = blocks.single(block, x, modulations(block, "single", index)[0], rotations, kept)
-    return x if config.single_blocks else only(g, x, picture)
+        x = g.tap(SINGLE_BLOCK, x, index)
+    return g.tap(LAST_BLOCK, x if config.single_blocks else only(g, x, picture))
 
 
 def modulating_vector(g: Builder, config: FluxConfig, rows: int) -> Value:

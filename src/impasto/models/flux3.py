@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
 
-from impasto.graph.builder import Builder
+from impasto.graph.builder import Builder, Rewrite
 from impasto.graph.graph import Graph
 from impasto.graph.values import Rate, Value
 from impasto.models.flux import F16_STREAM_SCALE, Blocks, FluxConfig, Modulation
+from impasto.models.step_cache import LAST_BLOCK
 from impasto.models.transformer import (
     REFERENCE_ROTATIONS,
     REFERENCE_TOKENS,
     ROTATIONS,
     Rotary,
+    after_block,
     embedder,
     only,
     rotary_attention,
@@ -50,12 +52,13 @@ def flux3(
     paired: bool = False,
     f16: bool = False,
     references: int = 0,
+    rewrites: Sequence[Rewrite] = (),
 ) -> Graph:
     """As `flux`, with so many tokens of reference pictures.
 
     Text and references are modulated at time 0, so their own blocks run once unless the model `embeds_target`.
     """
-    g, rows, scale = Builder(), images * (1 + paired), F16_STREAM_SCALE if f16 else 1.0
+    g, rows, scale = Builder(rewrites=rewrites), images * (1 + paired), F16_STREAM_SCALE if f16 else 1.0
 
     def embedded(layers: str, name: str, count: int, rate: Rate) -> Value:
         given = g.input(name, count, config.time_width, rate=rate)
@@ -88,8 +91,9 @@ def flux3(
     rotations = g.table(table, 1, text_tokens + tokens + references, config.head_size, rate=Rate.JOB)
     for index in range(config.single_blocks):
         kept = STREAMS.index(PICTURE) if index == config.single_blocks - 1 else None
-        xs = _block(g / f"single_blocks.{index}", blocks[PICTURE], xs, mods, rotations, kept)
-    return g.graph(prediction=blocks[PICTURE].final(g / "final_layer", xs[0]))
+        before, xs = xs[1], _block(g / f"single_blocks.{index}", blocks[PICTURE], xs, mods, rotations, kept)
+        after_block(g, index, before, xs[kept is None], range(tokens))
+    return g.graph(prediction=blocks[PICTURE].final(g / "final_layer", g.tap(LAST_BLOCK, xs[0])))
 
 
 def _block(

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from impasto.graph.builder import Builder, Rewrite
 from impasto.graph.graph import Graph
 from impasto.graph.values import Rate, Value
-from impasto.models.transformer import ROTATIONS, TIME_WIDTH, Rotary, offset_norm, only, swiglu
+from impasto.models.step_cache import LAST_BLOCK
+from impasto.models.transformer import ROTATIONS, TIME_WIDTH, Rotary, after_block, offset_norm, only, swiglu
 
 _F16_STREAM_SCALE = 1 / 16  # only RMS norms read the stream, so it can be kept well within float16's range
 
@@ -69,8 +70,8 @@ def krea2(
     x = g.join_tokens(text, g.repeat(image) if paired else image)
     rotations = g.table(ROTATIONS, 1, x.tokens, config.head_size, rate=Rate.JOB)
     for index in range(config.blocks):
-        block = g / f"blocks.{index}"
-        kept = range(text_tokens, text_tokens + tokens) if index == config.blocks - 1 else None
+        block, before, picture = g / f"blocks.{index}", x, range(text_tokens, text_tokens + tokens)
+        kept = picture if index == config.blocks - 1 else None
         mods = g.split(g.add(shared, block.learned_token("mod.lin.weight", one, 6 * width)), *[width] * 6)
         h = _attention(
             block / "attn", modulated(block, "prenorm", x, *mods[:2]), config.main, config.eps, rotations, kept
@@ -78,7 +79,8 @@ def krea2(
         x = g.add_gated(only(g, x, kept), h, g.scaled(mods[2], stream_scale))
         h = _feed_forward(block, modulated(block, "postnorm", x, *mods[3:5]), config.main)
         x = g.add_gated(x, h, g.scaled(mods[5], stream_scale))
-    last = g / "last"
+        after_block(g, index, before, x, picture)
+    x, last = g.tap(LAST_BLOCK, x), g / "last"
     mods = g.split(
         g.add(g.concat(time, time), last.learned_token("modulation.lin.weight", one, 2 * width)), width, width
     )

@@ -7,7 +7,8 @@ from impasto.graph.builder import Builder, Rewrite
 from impasto.graph.graph import Graph
 from impasto.graph.values import Rate, Value
 from impasto.models.flux import Blocks, FluxConfig
-from impasto.models.transformer import ROTATIONS, TOKENS, embedder, only
+from impasto.models.step_cache import LAST_BLOCK
+from impasto.models.transformer import ROTATIONS, TOKENS, after_block, embedder, only
 
 
 def qwen_image(
@@ -49,6 +50,7 @@ def qwen_image(
     for index in range(config.double_blocks):
         gs = [g / f"double_blocks.{index}.{name}" for name, _ in streams]
         mods = [own.modulations(block, 2) for block, (_, own) in zip(gs, streams, strict=True)]
-        xs = blocks.double(gs, xs, mods, rotations)
+        before, xs = xs[1], blocks.double(gs, xs, mods, rotations)
+        after_block(g, index, before, xs[1], range(tokens))
     picture = only(g, xs[1], range(tokens) if xs[1].tokens > tokens else None)
-    return g.graph(prediction=of_text.final(g / "final_layer", picture))
+    return g.graph(prediction=of_text.final(g / "final_layer", g.tap(LAST_BLOCK, picture)))

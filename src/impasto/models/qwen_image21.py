@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from impasto.graph.builder import Builder
+from impasto.graph.builder import Builder, Rewrite
 from impasto.graph.graph import Graph
 from impasto.graph.values import Rate, Value
+from impasto.models.step_cache import LAST_BLOCK
 from impasto.models.transformer import (
     REFERENCE_ROTATIONS,
     REFERENCE_TOKENS,
     ROTATIONS,
     TIME_WIDTH,
     Rotary,
+    after_block,
     embedder,
     normed_heads,
     offset_norm,
@@ -52,12 +54,13 @@ def qwen_image21(
     paired: bool = False,
     f16: bool = False,
     references: Sequence[range] = (),
+    rewrites: Sequence[Rewrite] = (),
 ) -> Graph:
     """latent [images, tokens, channels] -> prediction [rows, tokens, channels].
 
     `references` are where those pictures' tokens lie in the prefix, whose other tokens are the text's.
     """
-    g, rows, width = Builder(), images * (1 + paired), config.width
+    g, rows, width = Builder(rewrites=rewrites), images * (1 + paired), config.width
     stream_scale, heads = _F16_STREAM_SCALE if f16 else 1.0, width // config.head_size
 
     def embedded(name: str, count: int, rate: Rate) -> Value:
@@ -101,8 +104,10 @@ def qwen_image21(
         asking, keys, values = rotated(block, prefix, at_zero, prefix_table)
         prefix = finished(block, prefix, _prefix_attention(block, asking, keys, values, heads, references), at_zero)
         q, k, v = rotated(block, x, now, table)
-        x = finished(block, x, block.attention(q, g.join_tokens(keys, k), g.join_tokens(values, v), heads), now)
-    x = modulated(x, g.linear("norm_out.linear", g.copy(time), width, bias=False))
+        after = finished(block, x, block.attention(q, g.join_tokens(keys, k), g.join_tokens(values, v), heads), now)
+        after_block(g, index, x, after, range(tokens))
+        x = after
+    x = modulated(g.tap(LAST_BLOCK, x), g.linear("norm_out.linear", g.copy(time), width, bias=False))
     return g.graph(prediction=g.linear("proj_out", x, config.channels, bias=False))
 
 

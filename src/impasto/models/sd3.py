@@ -7,7 +7,8 @@ from impasto.graph.builder import Builder, Rewrite
 from impasto.graph.graph import Graph
 from impasto.graph.values import Rate, Value
 from impasto.models.flux import F16_STREAM_SCALE, Blocks, FluxConfig, modulating_vector
-from impasto.models.transformer import Rotary
+from impasto.models.step_cache import LAST_BLOCK
+from impasto.models.transformer import Rotary, after_block
 
 POSITION_TABLE = "pos_embed.weight"  # a picture needs only its middle, so the host reads it
 
@@ -51,8 +52,10 @@ def sd3(
     image = g.repeat(image) if paired else image
     for index in range(config.double_blocks):
         options = {"is_last": index == config.double_blocks - 1, "is_dual": index in config.dual_blocks}
-        text, image = _block(g / f"double_blocks.{index}", blocks, text, image, config.heads, **options)
-    return g.graph(prediction=blocks.final(g / "final_layer", image))
+        text, after = _block(g / f"double_blocks.{index}", blocks, text, image, config.heads, **options)
+        after_block(g, index, image, after, range(tokens))
+        image = after
+    return g.graph(prediction=blocks.final(g / "final_layer", g.tap(LAST_BLOCK, image)))
 
 
 def _block(

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from impasto.graph.builder import Builder
 from impasto.graph.values import Value
+from impasto.models.step_cache import FIRST_BLOCK
 
 # The taps: the picture's tokens before and after they are embedded, and the table of every token's rotations.
 TOKENS, EMBEDDED, ROTATIONS = "tokens", "embedded", "rotations"
@@ -70,6 +71,13 @@ def rotary_attention(g: Builder, q: Value, k: Value, v: Value, rotations: Value,
 
 def only(g: Builder, x: Value, tokens: range | None) -> Value:
     return g.slice_tokens(x, tokens.start, len(tokens)) if tokens else x
+
+
+def after_block(g: Builder, index: int, before: Value, after: Value, picture: range) -> None:
+    """Mark the first block for the step cache. `picture` are its tokens in a stream that holds others too."""
+    if index == 0:
+        before, after = (only(g, x, picture if x.tokens > len(picture) else None) for x in (before, after))
+        g.tap(FIRST_BLOCK, after, near=(before,))
 
 
 def swiglu(g: Builder, x: Value, channels: int, scale: float = 1.0) -> Value:

@@ -8,8 +8,12 @@ from impasto.graph.graph import Graph
 from impasto.graph.values import Rate, Value
 from impasto.models.blocks import attention, res_block
 from impasto.models.config import UNetConfig
+from impasto.models.step_cache import FIRST_BLOCK, LAST_BLOCK
 
 SKIP = "skip"  # the tap at each skip connection, in the order that they are made, and then at the middle's result
+FEATURE = "feature"  # at the same points, but a change flows on through the first half too
+# The two halves of each join in the second half, numbered by their level from the smallest. Near the skip is the other.
+BACKBONE, JOINED_SKIP = "backbone", "joined skip"
 
 
 def unet(
@@ -34,8 +38,9 @@ def unet(
     blocks = conditioned_blocks(g, config, images, tokens, paired=paired)
     x = g.conv("conv_in", latent, config.levels[0].channels)
     features = blocks.encode(g, g.repeat(x) if paired else x)
-    features = [g.tap(SKIP, x, number) for number, x in enumerate(features)]
-    x = g.silu(g.group_norm("conv_norm_out", blocks.decode(g, features), config.groups, config.eps))
+    g.tap(FIRST_BLOCK, features[1], near=(features[0],))
+    x = blocks.decode(g, [g.tap(SKIP, x, number) for number, x in enumerate(features)])
+    x = g.silu(g.group_norm("conv_norm_out", g.tap(LAST_BLOCK, x), config.groups, config.eps))
     return g.graph(prediction=g.conv("conv_out", x, config.out_channels))
 
 
@@ -53,19 +58,22 @@ class UNetBlocks:
         for number, level in enumerate(levels):
             down = g / f"down_blocks.{number}"
             for index, depth in enumerate(level.down):
-                skips.append(x := self._block(down, index, x, level.channels, level.heads, depth))
+                x = self._block(down, index, x, level.channels, level.heads, depth)
+                skips.append(x := g.tap(FEATURE, x, len(skips)))
             if number < len(levels) - 1:
-                skips.append(x := down.conv("downsamplers.0.conv", x, level.channels, stride=2))
+                x = down.conv("downsamplers.0.conv", x, level.channels, stride=2)
+                skips.append(x := g.tap(FEATURE, x, len(skips)))
         for index, depth in enumerate(self.config.middle):
             x = self._block(g / "mid_block", index, x, x.channels, levels[-1].heads, depth)
-        return [*skips, x]
+        return [*skips, g.tap(FEATURE, x, len(skips))]
 
     def decode(self, g: Builder, features: list[Value]) -> Value:
         *skips, x = features
         for number, level in enumerate(reversed(self.config.levels)):
             up = g / f"up_blocks.{number}"
             for index, depth in enumerate(level.up):
-                x = self._block(up, index, up.concat(x, skips.pop()), level.channels, level.heads, depth)
+                x, skip = g.tap(BACKBONE, x, number), g.tap(JOINED_SKIP, skips.pop(), number, near=(x,))
+                x = self._block(up, index, up.concat(x, skip), level.channels, level.heads, depth)
             if skips:
                 x = up.conv("upsamplers.0.conv", up.upsample(x, *skips[-1].shape[1:3]), level.channels)
         return x

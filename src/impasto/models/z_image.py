@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from impasto.graph.builder import Builder, Rewrite
 from impasto.graph.graph import Graph
 from impasto.graph.values import Rate, Value, ceil_div
+from impasto.models.step_cache import LAST_BLOCK
 from impasto.models.transformer import (
     ROTATIONS,
     TIME_WIDTH,
     Rotary,
+    after_block,
     embedder,
     normed_heads,
     rotary_attention,
@@ -63,7 +65,9 @@ def z_image(
     def refined(name: str, x: Value, table: str, time: Value | None, count: int) -> Value:
         rotations = g.table(table, 1, x.tokens, config.head_size, rate=Rate.JOB)
         for index in range(count):
-            x = _block(g / f"{name}.{index}", x, time, rotations, config, scale)
+            before, x = x, _block(g / f"{name}.{index}", x, time, rotations, config, scale)
+            if table == ROTATIONS:
+                after_block(g, index, before, x, range(tokens))
         return x
 
     image = g.linear("x_embedder", g.input("latent", images, tokens, config.channels), config.width)
@@ -79,7 +83,8 @@ def z_image(
     x = refined("layers", g.join_tokens(image, text), ROTATIONS, time, config.blocks)
 
     g /= "final_layer"
-    x = g.modulate(g.normalise(g.slice_tokens(x, 0, tokens)), g.linear("mod", g.silu(time), config.width))
+    x = g.tap(LAST_BLOCK, g.slice_tokens(x, 0, tokens))
+    x = g.modulate(g.normalise(x), g.linear("mod", g.silu(time), config.width))
     return g.graph(prediction=g.linear("linear", x, config.channels))
 
 

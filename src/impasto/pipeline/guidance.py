@@ -8,6 +8,7 @@ from random import Random
 from impasto.errors import RequestError
 from impasto.families.base import Architecture
 from impasto.families.text import TokenizedPrompt
+from impasto.pipeline.denoiser import Role
 from impasto.pipeline.settings import Settings
 from impasto.sampling.samplers import evaluations
 from impasto.text.editing import Timeline
@@ -25,8 +26,12 @@ class Side:
     weight: float
     entries: tuple[TokenizedPrompt, ...]  # all of one length, so that one plan runs them
     schedule: tuple[tuple[int, ...], ...]  # for each pass, the entry of each call; the last holds from there on
-    negative: bool = False
+    role: Role = Role.PROMPT
     blank: bool = False  # whether it is a negative in which nothing was written
+
+    @property
+    def negative(self) -> bool:
+        return self.role is Role.NEGATIVE
 
     @property
     def rows(self) -> int:
@@ -44,11 +49,11 @@ class Guidance:
         self.notes += check_tags(self.prompt, negative=False)
         parts, notes = syntax.parts(self.prompt, timelines, negative=False)
         self.notes += notes
-        scale = settings.cfg_scale if settings.guided else 1
-        self._parts = [part._replace(weight=scale * part.weight) for part in parts]
+        scale = settings.cfg_scale * (settings.sampler.cfgpp or 1) if settings.guided else 1
+        self._parts, self._scale = parts, scale
 
         # The weights add up to 1, so parts that weigh more or less need the negative even without guidance.
-        rest = 1 - math.fsum(part.weight for part in self._parts)
+        rest = 1 - math.fsum(scale * part.weight for part in self._parts)
         self._negative: PromptPart | None = None
         self.negative_prompt = request.negative_prompt
         if settings.guided or abs(rest) > 1e-9:
@@ -75,19 +80,23 @@ class Guidance:
         return [text for part in (*self._parts, self._negative) if part for text in part.entries]
 
     def sides(self, embeddings: Sequence[Embedding] = ()) -> tuple[Side, ...]:
-        """The prompt's parts and then, if it is needed, the negative."""
-        sides = []
+        """The prompt's parts then the negative if it is needed, and then with PAG each part again."""
+        sides, pag = [], self._settings.pag_scale
         for part in filter(None, (*self._parts, self._negative)):
             places, negative = {text: place for place, text in enumerate(part.entries)}, part is self._negative
             entries = tuple(self._architecture.tokenize_schedule(list(places), embeddings))
             schedule = tuple(tuple(places[text] for text in texts) for texts in part.texts)
-            sides.append(Side(part.weight, entries, schedule, negative, negative and not self.negative_prompt.strip()))
+            if negative:
+                sides.append(Side(part.weight, entries, schedule, Role.NEGATIVE, not self.negative_prompt.strip()))
+            else:
+                sides.append(Side((self._scale + pag) * part.weight, entries, schedule))
             if sum(side.rows * len(side.entries) for side in sides) > MAX_ROWS:
                 raise RequestError(
                     f"The prompts' parts and the texts that they change into take over {MAX_ROWS:,} tokens in all. "
                     "Shorten them, or use fewer BREAKs, ANDs, [a|b] and [from:to:when]."
                 )
-        return tuple(sides)
+        pairs = zip(sides, self._parts if pag else (), strict=False)
+        return (*sides, *(replace(side, weight=-pag * part.weight, role=Role.PERTURBED) for side, part in pairs))
 
 
 def _timelines(settings: Settings) -> list[Timeline]:

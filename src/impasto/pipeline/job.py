@@ -216,8 +216,8 @@ class Job:
             requests = [spec.request for spec in batch[noise.images]]
             images = (self._schedules[one, each] for one in (requests if len(set(requests)) > 1 else requests[:1]))
             sides = requests[0].sides_in(each.index)
-            weights, has_negative = [side.weight for side in sides], sides[-1].negative
-            prompts = [Prompts(weights, schedules, has_negative) for schedules in zip(*images, strict=True)]
+            weights, roles = [side.weight for side in sides], [side.role for side in sides]
+            prompts = [Prompts(weights, own, roles, self._settings.cfg_rescale) for own in zip(*images, strict=True)]
             for x in each.run(self._runner, noise, prompts, start, show):  # noqa: B007
                 self._steps_done[each] += 1
                 self._on_event(Progress(task, self._steps_done[each], total))

@@ -103,7 +103,7 @@ def lay_out(
     *,
     hires_rows: Sequence[int] | None = None,
 ) -> Layout:
-    """`rows` are the lengths of the sides' contexts: the prompt's parts, and then the negative if it runs."""
+    """`rows` are the lengths of the sides' contexts: the prompt's parts, the negative, and PAG's, where they run."""
     architecture, precision, canvas = setup.model.architecture, setup.precision, settings.canvas
     size = 1 if settings.one_by_one else min(settings.batch_size, savings.most_images or settings.batch_size)
     batches = [min(size, settings.count - first) for first in range(0, settings.count, size)]
@@ -119,7 +119,9 @@ def lay_out(
         height, width = (side // architecture.vae.scale for side in size[::-1])
         own = without_8_bits(precision) if tiny else setup.safe_precision(VAE)
         saved = savings.share(tiny.network if tiny else VAE), savings.spill_above
-        return VaeStage(architecture, own, height, width, decodes, _tuned(of.choices[0]), tiny, *saved)
+        return VaeStage(
+            architecture, own, height, width, decodes, _tuned(of.choices[0]), tiny, *saved, settings.seamless
+        )
 
     upscalers = []
     if upscaler := _aux_network(settings, "upscaler"):
@@ -156,11 +158,12 @@ class _BatchSplitter:
         savings: MemorySavings,
     ) -> None:
         self._setup, self._settings, self._engines, self._savings = setup, settings, engines, savings
-        self._paired = settings.guided and len(rows) == 2 and rows[0] == rows[1] and not savings.in_turn
-        self._lengths = rows[:1] if self._paired else rows
+        plain = 1 + settings.guided + bool(settings.pag_scale)  # the sides of a prompt that has no parts
+        self._rows = plain if list(rows) == [rows[0]] * plain and not savings.in_turn else 1  # of an image in a call
+        self._lengths = rows[:: self._rows]
         self._wirings = tuple(wiring for each in settings.conditioners if (wiring := each.wiring))
-        if self._wirings and setup.backend.runs_only_engines:
-            what = self._wirings[0].title
+        if (self._wirings or settings.seamless) and setup.backend.runs_only_engines:
+            what = self._wirings[0].title if self._wirings else "seamless tiling"
             raise DeviceError(f"{setup.backend.device} cannot run {what}. Use the device cuda for that.")
 
     def split(self, width: int, height: int, images: int, *, last: bool) -> list[Group]:
@@ -190,6 +193,7 @@ class _BatchSplitter:
             wirings=self._wirings,
             previewer=_aux_network(self._settings, "previewer"),
             resident=self._savings.share(DENOISER),
+            seamless=self._settings.seamless,
         )
 
     def _refining(self, refiner: ModelOnDevice, stage: DenoiserStage, width: int, height: int) -> Group:
@@ -198,7 +202,8 @@ class _BatchSplitter:
         if any(choice.images_per_call < stage.images for choice in choices):
             choices = self._choose(width, height, stage.images, AvailableEngines(), None)
         architecture, network, calls = refiner.model.architecture, REFINER.format(DENOISER), self._calls(choices)
-        own = replace(stage, architecture=architecture, network=network, calls=calls, wirings=())
+        wirings = tuple(wiring for wiring in stage.wirings if wiring.refines)
+        own = replace(stage, architecture=architecture, network=network, calls=calls, wirings=wirings)
         return Group(replace(own, resident=self._savings.share(network)), choices)
 
     def _choose(
@@ -210,7 +215,7 @@ class _BatchSplitter:
         added = sum(wiring.tokens for wiring in self._wirings)
         model = self._setup.model
         chunks = (model.architecture.profile_chunks(rows + added) for rows in self._lengths)
-        shapes = (Shape(width, height, images, 1 + self._paired, count, model.usual_tokens) for count in chunks)
+        shapes = (Shape(width, height, images, min(self._rows, 2), count, model.usual_tokens) for count in chunks)
         fallback = not self._setup.backend.runs_only_engines
         if unwanted:
             return tuple(
@@ -219,8 +224,9 @@ class _BatchSplitter:
         return tuple(choose(among.engines, s, forced=forced, pinned=among.pinned, fallback=fallback) for s in shapes)
 
     def _calls(self, choices: Sequence[Choice]) -> tuple[DenoiserCall, ...]:
+        paired, tripled = self._rows == 2, self._rows == 3
         return tuple(
-            DenoiserCall(length, self._paired, _tuned(choice), choice.engine.compiled if choice.engine else ())
+            DenoiserCall(length, paired, _tuned(choice), choice.engine.compiled if choice.engine else (), tripled)
             for length, choice in zip(self._lengths, choices, strict=True)
         )
 

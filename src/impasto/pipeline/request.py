@@ -50,6 +50,11 @@ class Request:
     steps: int | None = None
     cfg_scale: float | None = None
     guidance: float | None = None
+    cfg_rescale: float | None = None
+    pag_scale: float | None = None
+    freeu: Sequence[float] | str | None = None
+    seamless: bool = False
+    step_cache: float | None = None
     seed: int | None = None
     variation_seed: int | None = None
     variation_strength: float | None = None

@@ -20,7 +20,6 @@ from impasto.pipeline.stages import DenoiserStage, Wiring
 from impasto.sampling.noise import NoiseStream
 from impasto.sampling.samplers import evaluations
 from impasto.sampling.schedules import schedule
-from impasto.sampling.solvers import Denoise
 from impasto.tensors.stored import Floats
 
 
@@ -112,7 +111,9 @@ class SamplingPass:
         )
         # The device always has a step queued behind the one it runs, and no more, so Ctrl-C is felt within a step.
         wait, arrange = backend.fence(), self.models[0].architecture.arrange_noise
-        steps = self._sampler(denoise, x, sigmas, lambda: backend.upload(arrange(noise.stream.next())), self._axis)
+        steps = self._sampler(
+            denoise, x, sigmas, lambda: backend.upload(arrange(noise.stream.next())), self._axis, denoise.pull
+        )
         for done, x in enumerate(steps, 1):
             before, wait = wait, backend.fence()
             before()
@@ -123,7 +124,7 @@ class SamplingPass:
                         show(place, image, done)
             yield x
 
-    def _denoiser(self, runner: StageRunner, group: Group, prompts: Prompts, refining: bool) -> Denoise:
+    def _denoiser(self, runner: StageRunner, group: Group, prompts: Prompts, refining: bool) -> Denoiser:
         stage = _stage(group, refining)
         return Denoiser(
             runner.backend,
@@ -139,9 +140,9 @@ class SamplingPass:
 class _RefinerSwitch:
     """Hands a run from the model to the refiner at call `switch`. The sampler, with its history, goes straight on."""
 
-    def __init__(self, start: Callable[[bool], Denoise], switch: int, fence: Callable[[], Callable[[], None]]) -> None:
+    def __init__(self, start: Callable[[bool], Denoiser], switch: int, fence: Callable[[], Callable[[], None]]) -> None:
         self._start, self._switch, self._fence, self._made = start, switch, fence, 0
-        self._denoise: Denoise | None = None
+        self._denoise: Denoiser | None = None
         self.refining = False
         self.estimate: Array = None  # the latest
 
@@ -153,6 +154,10 @@ class _RefinerSwitch:
         self._made += 1
         self.estimate = self._denoise(x, sigma)
         return self.estimate
+
+    def pull(self) -> Array:
+        assert self._denoise is not None
+        return self._denoise.pull()
 
 
 def _flow_steps(steps: int, strength: float) -> tuple[int, int]:

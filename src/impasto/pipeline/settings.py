@@ -13,9 +13,11 @@ from impasto.checkpoints.tiny_vae import require_suited
 from impasto.engines.profile import MAX_BATCH
 from impasto.errors import RequestError
 from impasto.families.base import VAE, Architecture
+from impasto.families.sd.architecture import require_unet
 from impasto.pipeline.canvas import Canvas, asked_size, settle_canvas
-from impasto.pipeline.checks import check_location, real, whole
+from impasto.pipeline.checks import check_location, real, switch, whole
 from impasto.pipeline.conditioning.base import Conditioner
+from impasto.pipeline.conditioning.perturbed import pag_scale
 from impasto.pipeline.conditioning.registry import OPENERS
 from impasto.pipeline.file_cache import FileCache
 from impasto.pipeline.images.resize import Size
@@ -32,10 +34,11 @@ from impasto.pipeline.request import (
 )
 from impasto.pipeline.solving import Solving, settle_solving
 from impasto.sampling.noise import MAX_SEED, RNGS, Variation
-from impasto.sampling.samplers import Sampler
+from impasto.sampling.samplers import CFGPP_PER_CFG, Sampler
 from impasto.tensors.stored import Tensors
 
 REFINER = "refiner {}"  # the names of the refiner's networks, from their roles
+_STRONG_CFGPP = 3
 
 
 class Sampling(NamedTuple):
@@ -44,6 +47,8 @@ class Sampling(NamedTuple):
     guided: bool  # whether the denoiser runs on the negative prompt too
     solving: Solving
     guidance: float | None
+    cfg_rescale: float
+    pag_scale: float
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,9 @@ class Settings:
     batch_size: int
     solving: Solving
     guidance: float | None  # for a denoiser that is told a scale of its own
+    cfg_rescale: float
+    pag_scale: float
+    seamless: bool
     clip_skip: int
     via_pixels: bool  # whether hires fix enlarges the decoded picture, and not the latent
     conditioners: tuple[Conditioner, ...]
@@ -87,7 +95,7 @@ class Settings:
     @property
     def one_by_one(self) -> bool:
         """Whether the images cannot share a batch."""
-        return self.canvas.tiles is not None
+        return self.canvas.tiles is not None or any(each.is_solitary for each in self.conditioners)
 
     def seeds(self, number: int) -> tuple[int, Variation | None]:
         """Those of one of the job's images. As in A1111, variations share their seed, and their own seeds count up."""
@@ -173,6 +181,7 @@ def settle(request: Request, model: Model, files: FileCache | None = None) -> Se
         variation=variation,
         count=count,
         batch_size=min(batch_size, count),
+        seamless=_seamless(request, architecture),
         clip_skip=clip_skip,
         via_pixels=request.is_hires and not from_latent,
         conditioners=conditioners,
@@ -207,12 +216,33 @@ def _check_texts(request: Request) -> None:
 def _sampling(request: Request, model: Model) -> tuple[Sampling, list[str]]:
     usual, embedded = model.architecture.defaults(model.training), model.architecture.embeds_cfg_scale
     steps = whole("steps", request.steps, 1, MAX_STEPS, default=usual.steps)
-    cfg_scale = real("cfg scale", request.cfg_scale, 0, MAX_CFG_SCALE, default=usual.cfg_scale)
     solving, notes = settle_solving(request, model)
-    guided, sampler, scheduler = cfg_scale > 1 and not embedded, solving.samplers[0], solving.schedulers[0]
+    sampler, scheduler, usual_scale = solving.samplers[0], solving.schedulers[0], usual.cfg_scale
+    if sampler.cfgpp and embedded:
+        raise RequestError(f"{sampler.name} needs a negative, which this model never sees. Choose another sampler.")
+    if sampler.cfgpp and usual_scale > 1:
+        usual_scale = round(usual_scale * CFGPP_PER_CFG / sampler.cfgpp, 2)
+    cfg_scale = real("cfg scale", request.cfg_scale, 0, MAX_CFG_SCALE, default=usual_scale)
+    guided = (cfg_scale > 1 and not embedded) or bool(sampler.cfgpp)
     if model.training.distillation and None in (request.steps, request.cfg_scale):
         notes.append(f"A distilled model: {steps} steps, guidance {cfg_scale:g}, {sampler.name}, {scheduler} schedule.")
-    return Sampling(steps, cfg_scale, guided, solving, _guidance(request, model)), notes
+    if cfg_scale * (sampler.cfgpp or 0) > _STRONG_CFGPP:
+        notes.append(f"{sampler.name} is made for guidance of about 0.5 to 2, so {cfg_scale:g} may burn the picture.")
+    if (rescale := real("cfg rescale", request.cfg_rescale, 0, 1, default=0)) and not guided:
+        notes.append("CFG rescale has no effect at guidance 1 or less.")
+    return Sampling(
+        steps, cfg_scale, guided, solving, _guidance(request, model), rescale * guided, pag_scale(request)
+    ), notes
+
+
+def _seamless(request: Request, architecture: Architecture) -> bool:
+    if seamless := switch("seamless", request.seamless):
+        require_unet(architecture, "Seamless tiling")
+        if request.tile_size is not None or request.only_masked:
+            raise RequestError(
+                "A seamless picture has to be drawn whole. Drop --seamless, or --tile-size and --only-masked."
+            )
+    return seamless
 
 
 def _guidance(request: Request, model: Model) -> float | None:

@@ -61,6 +61,10 @@ def settle_solving(request: Request, model: Model) -> tuple[Solving, list[str]]:
         own = find_sampler(request.hires_sampler) if request.hires_sampler else None
         samplers.append(own or samplers[0])
         schedulers.append(find_schedule(request.hires_scheduler or (own and own.scheduler) or schedulers[0]))
+    if samplers[0].cfgpp != samplers[-1].cfgpp:
+        raise RequestError(
+            f"{samplers[0].name} and {samplers[-1].name} read the guidance scale differently. Choose others."
+        )
     notes = []
     if request.eta is not None:
         eta = real("eta", request.eta, 0, MAX_ETA, default=1)

@@ -13,6 +13,7 @@ from impasto.families.base import DENOISER, VAE, Architecture, DenoiserShape
 from impasto.families.text import TextEncoder
 from impasto.graph.builder import Rewrite
 from impasto.graph.graph import Graph
+from impasto.graph.passes.seamless import wrap_convolutions
 from impasto.graph.values import Precision, Rate, Value
 from impasto.models.config import TinyVaeConfig, UpscalerConfig
 from impasto.models.tiny_vae import tiny_decoder
@@ -56,12 +57,19 @@ class DenoiserCall:
     paired: bool  # whether it carries the prompt's and the negative's rows together
     choices: KernelChoices = field(default_factory=KernelChoices)
     compiled: tuple[Compiled, ...] = ()  # its engine's files, on a back end that runs such
+    tripled: bool = False  # in place of `paired`: whether each image has three rows, which the graph takes for images
+
+    @property
+    def rows(self) -> int:
+        """The rows of each image."""
+        return 3 if self.tripled else 1 + self.paired
 
 
 class Wiring(ABC):
     """What a conditioner adds to a denoiser's stage. Subclasses are frozen dataclasses, since stages are compared."""
 
     title: ClassVar[str]  # for messages
+    refines: ClassVar[bool] = False  # whether the refiner gets it too
 
     @property
     def networks(self) -> Sequence[str]:
@@ -83,7 +91,7 @@ class Wiring(ABC):
         """A change to one graph of the denoiser, at its taps."""
 
     def call_parts(self, stage: DenoiserStage, call: int, ports: Mapping[str, Value]) -> Iterable[Part]:
-        """The networks that run before this call. `ports` are the denoiser's inputs that change at every step."""
+        """The networks that run before this call. `ports` are the denoiser's inputs and outputs in it."""
         return ()
 
     def setup_parts(self, stage: DenoiserStage) -> Iterable[Part]:
@@ -107,6 +115,7 @@ class DenoiserStage:
     previewer: AuxNetwork[TinyVaeConfig] | None = None
     hosted: bool = False  # another program samples, so only the prompt's context is known ahead
     resident: float = 1.0
+    seamless: bool = False  # whether its convolutions wrap around the picture's edges
 
     @property
     def slots(self) -> Sequence[Slot]:
@@ -121,11 +130,12 @@ class DenoiserStage:
     def shape(self, call: int) -> DenoiserShape:
         own, f16 = self.calls[call], self.precision in ("f16", "fp8")
         references = tuple(count for wiring in self.wirings for count in wiring.references)
-        return DenoiserShape(self.images, self.height, self.width, own.tokens, own.paired, f16, references)
+        images = self.images * (3 if own.tripled else 1)
+        return DenoiserShape(images, self.height, self.width, own.tokens, own.paired, f16, references)
 
-    def call_part(self, network: str, call: int, graph: Graph) -> Part:
+    def call_part(self, network: str, call: int, graph: Graph, name: str = "main") -> Part:
         """A network that runs in this call, with the call's kernels and the stage's hoisting."""
-        return Part(self.slot(network), graph, call=call, choices=self.calls[call].choices, hoisted=self.hoisted)
+        return Part(self.slot(network), graph, name, call, choices=self.calls[call].choices, hoisted=self.hoisted)
 
     def parts(self) -> list[Part]:
         parts: list[Part] = []
@@ -141,11 +151,12 @@ class DenoiserStage:
             graph = self.architecture.denoiser(self.shape(index), [wiring.rewrite() for wiring in self.wirings])
             graph = substituted(graph, {value: shared(value) for value in graph.inputs})
             parts.append(replace(self.call_part(self.network, index, graph), compiled=call.compiled))
-            parts += (part for wiring in self.wirings for part in wiring.call_parts(self, index, ports))
+            own = {**{value.name: value for value in graph.inputs}, **graph.outputs}
+            parts += (part for wiring in self.wirings for part in wiring.call_parts(self, index, own))
         parts += (part for wiring in self.wirings for part in wiring.setup_parts(self))
         if self.previewer:
             parts.append(Part(self.slots[-1], tiny_decoder(self.previewer.config, 1, self.height, self.width)))
-        return parts
+        return [replace(part, graph=wrap_convolutions(part.graph)) for part in parts] if self.seamless else parts
 
 
 @dataclass(frozen=True)
@@ -161,6 +172,7 @@ class VaeStage:
     tiny: AuxNetwork[TinyVaeConfig] | None = None  # in place of the checkpoint's decoder
     resident: float = 1.0
     spill_above: int | None = None
+    seamless: bool = False
 
     @property
     def slots(self) -> Sequence[Slot]:
@@ -172,6 +184,7 @@ class VaeStage:
             graph = tiny_decoder(self.tiny.config, 1, self.height, self.width)
         else:
             graph = (self.architecture.decoder if self.decodes else self.architecture.encoder)(self.height, self.width)
+        graph = wrap_convolutions(graph) if self.seamless else graph
         return [Part(self.slots[0], graph, choices=self.choices, banded=not self.tiny, spill_above=self.spill_above)]
 
 

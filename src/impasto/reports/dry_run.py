@@ -102,7 +102,8 @@ def _rows(setup: ModelOnDevice, settings: Settings, files: UserFiles, tokens: in
         setup.model.checkpoint,
     )
     if not request.prompt and not request.negative_prompt:
-        return [architecture.context_rows(count) for count in (tokens, negative_tokens)[: 1 + settings.guided]]
+        counts = [tokens, *[negative_tokens] * settings.guided, *[tokens] * bool(settings.pag_scale)]
+        return [architecture.context_rows(count) for count in counts]
     guidance = Guidance(settings, architecture)
     folders = files.folders("embedding", checkpoint) if checkpoint else ()
     given = {False: (request.prompt, tokens), True: (request.negative_prompt, negative_tokens)}

@@ -8,7 +8,7 @@ from functools import partial
 from impasto.errors import RequestError
 from impasto.sampling import solvers
 from impasto.sampling.axes import SIGMA, Axis
-from impasto.sampling.solvers import Denoise, Latent, Noise, Solver
+from impasto.sampling.solvers import Denoise, Latent, Noise, Pull, Solver
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,26 @@ class Sampler:
     variance_preserving: bool = False  # published for latents of unit variance
     eta: float | None = None  # how much new noise each step adds, for the rules that have that choice
     takes_seed_delta: bool = False  # whether A1111 draws its new noise from the image's generator
+    cfgpp: float | None = None  # for a CFG++ rule: what the guidance scale is multiplied by
 
     def __call__(
-        self, denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis = SIGMA
+        self,
+        denoise: Denoise,
+        x: Latent,
+        sigmas: Sequence[float],
+        noise: Noise,
+        axis: Axis = SIGMA,
+        pull: Pull = lambda: 0.0,
     ) -> Iterator[Latent]:
-        return self.run(denoise, x, sigmas, noise, axis, *([] if self.eta is None else [self.eta]))
+        run = partial(self.run, pull=pull) if self.cfgpp else self.run
+        return run(denoise, x, sigmas, noise, axis, *([] if self.eta is None else [self.eta]))
 
     def initial_scale(self, scheduler: str, sigma: float) -> float:
         """What standard normal noise is multiplied by to start from nothing at `sigma`, as in diffusers."""
         return math.hypot(sigma, 1) if self.variance_preserving or scheduler == "leading" else sigma
 
 
+CFGPP_PER_CFG = 1 / 12.5  # CFG++ at a scale of 1 guides about as strongly as plain guidance at 12.5
 _ancestral, _sde = partial(Sampler, eta=1, takes_seed_delta=True), partial(Sampler, eta=1)
 
 SAMPLERS = (
@@ -54,6 +63,11 @@ SAMPLERS = (
     _ancestral("ddim", "DDIM", solvers.euler_ancestral, eta=0, variance_preserving=True),
     Sampler("plms", "PLMS", solvers.plms, variance_preserving=True),
     Sampler("lcm", "LCM", solvers.lcm, ("k_lcm",), scheduler="lcm", variance_preserving=True, takes_seed_delta=True),
+    Sampler("euler_cfg++", "Euler CFG++", solvers.euler_cfgpp, cfgpp=1),
+    _ancestral("euler_a_cfg++", "Euler a CFG++", solvers.euler_cfgpp, ("euler_ancestral_cfg_pp",), cfgpp=1),
+    _ancestral("dpm++2s_a_cfg++", "DPM++ 2S a CFG++", solvers.dpmpp_2s_cfgpp, ("dpmpp_2s_ancestral_cfg_pp",), cfgpp=1),
+    Sampler("dpm++2m_cfg++", "DPM++ 2M CFG++", solvers.dpmpp_2m_cfgpp, cfgpp=1),
+    _ancestral("ddim_cfg++", "DDIM CFG++", solvers.euler_cfgpp, eta=0, variance_preserving=True, cfgpp=CFGPP_PER_CFG),
 )
 
 # What A1111's "Automatic" schedule is for these samplers. The others take the model's.

@@ -21,6 +21,7 @@ from impasto.sampling.axes import SIGMA, Axis
 Latent = Any
 Denoise = Callable[[Latent, float], Latent]
 Noise = Callable[[], Latent]
+Pull = Callable[[], Latent]  # the latest guided estimate, less that of the negative
 Solver = Callable[..., Iterator[Latent]]  # takes denoise, x, sigmas, noise, axis and, if it has one, eta
 
 
@@ -76,6 +77,49 @@ def euler_ancestral(
         if fresh:
             x = x + fresh * noise()
         yield x
+
+
+def euler_cfgpp(
+    denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis, eta: float = 0, *, pull: Pull
+) -> Iterator[Latent]:
+    """CFG++ (Chung et al. 2024): the noise that stays in x is the negative's estimate, and not the guided one."""
+    for sigma, target in pairwise(sigmas[:-1]):
+        down, fresh = _ancestral(sigma, target, SIGMA, eta)
+        denoised = denoise(x, sigma)
+        x = _blend(x + pull(), denoised, down / sigma)
+        if fresh:
+            x = x + fresh * noise()
+        yield x
+    yield denoise(x, sigmas[-2])
+
+
+def dpmpp_2s_cfgpp(
+    denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis, eta: float = 1, *, pull: Pull
+) -> Iterator[Latent]:
+    for sigma, target in pairwise(sigmas[:-1]):
+        down, fresh = _ancestral(sigma, target, axis, eta)
+        denoised = denoise(x, sigma)
+        if down:
+            middle = target if eta == 1 else axis.middle(sigma, down)
+            first, denoised = denoised, denoise(_blend(x + pull(), denoised, middle / sigma), middle)
+            x = x + (first - denoised) + pull()  # the first guided estimate less the second negative one, as in ComfyUI
+        x = _blend(x, denoised, down / sigma) + fresh * noise()
+        yield x
+    yield denoise(x, sigmas[-2])
+
+
+def dpmpp_2m_cfgpp(
+    denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis, *, pull: Pull
+) -> Iterator[Latent]:
+    earlier, last = None, 0.0  # the negative's estimate in the step before, and that step's length
+    for sigma, target in pairwise(sigmas[:-1]):
+        denoised, length = denoise(x, sigma), math.log(sigma / target)
+        x = _blend(x + (own := pull()), denoised, target / sigma)
+        if earlier is not None:
+            x = x + (1 - target / sigma) * length / (2 * last) * (denoised - earlier)
+        earlier, last = denoised - own, length
+        yield x
+    yield denoise(x, sigmas[-2])
 
 
 def heun(denoise: Denoise, x: Latent, sigmas: Sequence[float], noise: Noise, axis: Axis) -> Iterator[Latent]:

@@ -166,7 +166,9 @@ class Flux3(Flux2Pictures):
 
     def denoiser(self, shape: DenoiserShape, rewrites: Sequence[Rewrite] = ()) -> Graph:
         sizes = shape.images, (shape.height // PATCH) * (shape.width // PATCH), shape.tokens
-        return flux3(self.config, *sizes, paired=shape.paired, f16=shape.f16, references=sum(shape.references))
+        return flux3(
+            self.config, *sizes, paired=shape.paired, f16=shape.f16, references=sum(shape.references), rewrites=rewrites
+        )
 
     def tokenize(self, text: str, embeddings: Sequence[Embedding] = ()) -> TokenizedPrompt:
         tokens, notes = self.vocabulary.tokens(self.vocabulary.chat(text, thinking=True), _MOST_TOKENS)

@@ -97,7 +97,9 @@ def _height(op: Op) -> int:
 
 def _can_band(op: Op) -> bool:
     """A band is one run of memory only in a single image."""
-    return isinstance(op, Conv | Linear | Norm | Pointwise | GroupStats) and _is_picture(op.x) and op.out.images == 1
+    if not isinstance(op, Conv | Linear | Norm | Pointwise | GroupStats):
+        return False
+    return _is_picture(op.x) and not op.x.is_reshaped and op.out.images == 1
 
 
 def _is_large(op: Op, precision: Precision, largest: int) -> bool:

@@ -24,7 +24,7 @@ def delay_repeats(graph: Graph) -> Graph:
         if isinstance(op, Pointwise) and op.options == {"repeat"}:
             repeat_now(op.x)
             single[op.out] = op.x
-        elif all(value.root in single for value in op.operands.values()):
+        elif all(value.root in single and not value.is_reshaped for value in op.operands.values()):
             single[op.out] = op.out.with_images(op.out.images // 2)
             ops.append(op.mapped(lambda value: rebased(value, single[value.root])))
         else:

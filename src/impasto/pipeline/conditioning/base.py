@@ -77,6 +77,11 @@ class Conditioner(ABC):
         return None
 
     @property
+    def is_solitary(self) -> bool:
+        """Whether an image would depend on the others of its batch, so that each has to run alone."""
+        return False
+
+    @property
     def suspect(self) -> str | None:
         """What a message calls it, if it can be the cause of NaN."""
         return None

@@ -21,7 +21,7 @@ from impasto.models.config import ControlNetConfig
 from impasto.models.controlnet import adding_residuals, controlnet, gain_name, hint_encoder, residual_name
 from impasto.pipeline.conditioning.base import Conditioner, PassContext
 from impasto.pipeline.conditioning.control_unit import ControlUnit, controls_of, open_unit
-from impasto.pipeline.denoiser import Denoiser, Steer, Steering
+from impasto.pipeline.denoiser import Denoiser, Role, Steer, Steering
 from impasto.pipeline.file_cache import FileCache
 from impasto.pipeline.images.mask import HALF
 from impasto.pipeline.images.source import Source
@@ -80,8 +80,9 @@ class ControlSteering(Steering):
         self._gains, self._gain = [gains[each.step] for each in denoiser.evaluations], math.nan
         self._gain_port = denoiser.calls[0].inputs[gain_name(wiring.number)]
         self._runners = [denoiser.runner(wiring.network, call) for call in range(len(denoiser.calls))]
-        self._rule, self._paired = rule, denoiser.stage.calls[0].paired
-        self._spared = [rule.spares_negative and denoiser.is_negative(call) for call in range(len(denoiser.calls))]
+        self._rule, roles = rule, [list(denoiser.roles(call)) for call in range(len(denoiser.calls))]
+        self._spared = [rule.spares_negative and own == [Role.NEGATIVE] for own in roles]
+        self._negatives = slice(1, None, len(roles[0])) if Role.NEGATIVE in roles[0] else None  # in a shared call
         outputs = self._runners[0].outputs
         self._residuals = [outputs[residual_name(wiring.number, index)] for index in range(len(outputs))]
 
@@ -110,8 +111,8 @@ class ControlSteering(Steering):
                 self._program.write(residual, self._program.read(residual).mean(axis=(1, 2), keepdims=True))
             if self._rule.softened:
                 self._program.write(residual, _SOFTENING ** (_LAST_RESIDUAL - index) * self._program.read(residual))
-            if self._rule.spares_negative and self._paired:
-                self._program.port(residual)[1::2] = 0
+            if self._rule.spares_negative and self._negatives:
+                self._program.port(residual)[self._negatives] = 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from impasto.pipeline.conditioning.base import Conditioner
 from impasto.pipeline.conditioning.control_latent import open_control_latents
 from impasto.pipeline.conditioning.controlnet import open_controlnets
+from impasto.pipeline.conditioning.freeu import open_freeu
 from impasto.pipeline.conditioning.inpainting import open_inpainting
+from impasto.pipeline.conditioning.perturbed import open_perturbed
 from impasto.pipeline.conditioning.reference import open_references
+from impasto.pipeline.conditioning.step_cache import open_step_cache
 from impasto.pipeline.file_cache import FileCache
 from impasto.pipeline.images.source import Source
 from impasto.pipeline.model import Model
@@ -18,4 +21,7 @@ OPENERS: list[Callable[[Request, Model, Source | None, FileCache], list[Conditio
     open_controlnets,
     open_control_latents,
     open_references,
+    open_perturbed,
+    open_freeu,
+    open_step_cache,
 ]

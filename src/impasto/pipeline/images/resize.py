@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 import numpy as np
-from PIL import Image, ImageFilter, ImageOps
+from PIL import Image, ImageChops, ImageFilter, ImageOps
 
 from impasto.errors import RequestError
 
@@ -50,7 +50,9 @@ def feathered(mask: Image.Image, blur: tuple[int, int]) -> Image.Image:
     """Blur the mask's edge outward, so that all that was marked is still replaced."""
     if not any(blur):
         return mask
-    return mask.filter(ImageFilter.GaussianBlur(blur)).point(lambda level: min(255, 2 * level))
+    return ImageChops.lighter(
+        mask, mask.filter(ImageFilter.GaussianBlur(blur)).point(lambda level: min(255, 2 * level))
+    )
 
 
 def region_around(whole: Image.Image, mask: Image.Image, padding: int, size: Size) -> MaskedRegion:

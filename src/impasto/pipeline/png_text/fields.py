@@ -12,6 +12,8 @@ from impasto.families.training import Prediction
 from impasto.graph.values import Precision
 from impasto.graph.weight import BlockType
 from impasto.pipeline.canvas import MASKED_CONTENTS
+from impasto.pipeline.conditioning.freeu import freeu_scales
+from impasto.pipeline.conditioning.step_cache import cache_threshold
 from impasto.pipeline.images.resize import RESIZE_MODES
 from impasto.pipeline.images.source import Framing
 from impasto.pipeline.model import ModelOnDevice
@@ -99,6 +101,10 @@ def _sampler(name: str) -> str:
 
 def _shift(text: str) -> float | None:
     return None if text == OWN_SHIFT else float(text)
+
+
+def _is_ddim(made: Made) -> bool:
+    return made.settings.sampler.name.startswith("ddim")
 
 
 def _size(made: Made) -> str:
@@ -193,11 +199,16 @@ FIELDS = (
         _one_of({"zero terminal snr": True, "default": False}),
         of_model=True,
     ),
-    _Field("Eta", "eta", lambda m: None if m.settings.sampler.name == "ddim" else m.settings.solving.eta, float),
-    _Field("Eta DDIM", "eta", lambda m: m.settings.solving.eta if m.settings.sampler.name == "ddim" else None, float),
+    _Field("Eta", "eta", lambda m: None if _is_ddim(m) else m.settings.solving.eta, float),
+    _Field("Eta DDIM", "eta", lambda m: m.settings.solving.eta if _is_ddim(m) else None, float),
     _Field("ENSD", "noise_seed_delta", lambda m: m.settings.solving.seed_delta or None, int),
     _Field("CFG scale", "cfg_scale", lambda m: m.settings.cfg_scale, float),
     _Field("Distilled CFG Scale", "guidance", lambda m: m.settings.guidance, float, of_model=True),  # Forge's name
+    _Field("CFG rescale", "cfg_rescale", lambda m: m.settings.cfg_rescale or None, float),
+    _Field("PAG scale", "pag_scale", lambda m: m.settings.pag_scale or None, float),
+    _Field("FreeU", "freeu", lambda m: _listed(freeu_scales(m.request)), _numbers(float)),
+    _Field("Tiling", "seamless", lambda m: m.settings.seamless or None, _one_of({"true": True, "false": False})),
+    _Field("Step cache", "step_cache", lambda m: cache_threshold(m.request) or None, float),
     _Field("Seed", "seed", lambda m: m.seed, int),
     _Field("Variation seed", "variation_seed", lambda m: m.variation and m.variation.seed, int),
     _Field("Variation seed strength", "variation_strength", lambda m: m.variation and m.variation.strength, float),
