@@ -251,7 +251,7 @@ def test_vary_upscale_and_extend_follow_the_picture_and_not_the_form(page, pipe)
 
 
 def test_the_forms_further_settings_reach_the_job_and_come_back(page, pipe):
-    for title in ("Hires fix", "More"):
+    for title in ("Hires fix", "Guidance extras", "More"):
         unfold(page, title)
     page.get_by_label("Enlarge, then sample again").check()
     page.get_by_text("Another size or prompt").click()
@@ -259,6 +259,16 @@ def test_the_forms_further_settings_reach_the_job_and_come_back(page, pipe):
     fill(page, {"Variation": 0.2, "Variation seed": 2**53 + 1})
     settings = {"hires_width": 96, "hires_height": 80, "hires_prompt": "a star", "tile_size": 64}
     settings |= {"variation_strength": 0.2, "variation_seed": 2**53 + 1}
+    select(page, "Sampler", "Euler CFG++")
+    page.get_by_label("FreeU").check()
+    fill(page, {"PAG scale": 2, "CFG rescale": 0.5, "S2": 0.4, "Step cache": 0.1})
+    settings |= {
+        "sampler": "euler_cfg++",
+        "pag_scale": 2,
+        "cfg_rescale": 0.5,
+        "freeu": (1.3, 1.4, 0.9, 0.4),
+        "step_cache": 0.1,
+    }
     assert np.array_equal(made_by(page), want := pipe.generate("", **SMALL, **settings).images[0])
     page.evaluate("localStorage.clear()")
     reload(page)

@@ -17,7 +17,6 @@ REFUSED = [
         ({name: value}, 422, name)
         for name, value in {
             "restore_faces": True,
-            "tiling": True,
             "styles": ["noir"],
             "s_churn": 1,
             "script_name": "x/y/z plot",
@@ -37,6 +36,7 @@ REFUSED = [
     (HIRES | {"hr_prompt": "x" * 20_001}, 422, "hr_prompt"),
     (HIRES | {"hr_upscaler": "LDSR"}, 422, "hr_upscaler"),
     (HIRES | {"tile_size": 64, "hr_upscaler": "Latent"}, 422, "hr_upscaler lanczos"),
+    ({"alwayson_scripts": {"FreeU Integrated": {"args": [True, 1, 1, 1, 1, 0.5]}}}, 422, "Integrated.start"),
     ({"tile_size": 64}, 422, "tile_size was given without"),
     ({"script_name": "SD upscale"}, 422, "img2img"),
     ({"width": 99999}, 422, "width must be at most 16384."),
@@ -105,7 +105,7 @@ def test_pictures_are_never_paths_or_urls(http, url, tmp_path):
 
 def test_options_change_all_together_or_not_at_all(http):
     before = http.get("/sdapi/v1/options").json()
-    for flaw in ({"tiling": True}, {"sd_model_checkpoint": "torn"}, {"randn_source": []}):
+    for flaw in ({"face_restoration": True}, {"sd_model_checkpoint": "torn"}, {"randn_source": []}):
         assert http.post("/sdapi/v1/options", json={"CLIP_stop_at_last_layers": 2} | flaw).status_code == 422
     assert http.get("/sdapi/v1/options").json() == before
 

@@ -53,6 +53,28 @@ def test_scripts_mean_what_they_do_in_a1111(http, pipe, sent, meant):
     assert_same(made(http, "img2img", TINY | {"init_images": [SENT]} | sent), pipe.generate(**DIRECT, **meant))
 
 
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        (
+            {
+                "alwayson_scripts": {
+                    "FreeU Integrated (SD 1.x, SD 2.x, SDXL)": {"args": [True, 1.3, 1.4, 0.9, 0.2, 0, 1]},
+                    "PerturbedAttentionGuidance Integrated": {"args": [True]},
+                },
+                "tiling": True,
+            },
+            {"freeu": (1.3, 1.4, 0.9, 0.2), "pag_scale": 3, "seamless": True},
+        ),
+        ({"sampler_name": "Euler CFG++"}, {"sampler": "euler_cfg++"}),
+        ({"override_settings": {"tiling": True}, "cfg_rescale": 0.7}, {"seamless": True, "cfg_rescale": 0.7}),
+        ({"override_settings": {"tiling": True}, "tiling": False, "step_cache": 0.2}, {"step_cache": 0.2}),
+    ],
+)
+def test_guidance_extras(http, pipe, sent, meant):
+    assert_same(made(http, "txt2img", TINY | sent), pipe.generate(**TINY, **meant))
+
+
 def test_hires_fix_of_a_picture_keeps_its_size_and_its_gentle_defaults(http, pipe):
     body = {
         "prompt": QUICK["prompt"],

@@ -15,7 +15,11 @@ from impasto.server.request_log import current_entry
 from impasto.text.prompts import MAX_CHARACTERS
 
 _MOST_NAMED = 20
-_KEYWORDS = ("guidance", "shift", "variation_seed", "variation_strength")  # these go to the pipeline as they are
+# These go to the pipeline as they are.
+_KEYWORDS = (
+    *("guidance", "shift", "variation_seed", "variation_strength"),
+    *("cfg_rescale", "pag_scale", "freeu", "seamless", "step_cache"),
+)
 
 FewTexts = Annotated[list[str], BeforeValidator(listed), Field(max_length=16)]  # a single one needs no list
 
@@ -67,6 +71,11 @@ class OwnFields(RequestBody):
     shift: float | None = Field(None, description="A flow model's shift, in place of its own.")
     variation_seed: int | None = Field(None, description="It counts up, and every picture keeps the seed.")
     variation_strength: float | None = Field(None, description="How far the noise turns toward the variation seed's.")
+    cfg_rescale: float | None = Field(None, description="From 0 to 1. It undoes the burning of strong guidance.")
+    pag_scale: float | None = Field(None, description="Perturbed-attention guidance.")
+    freeu: tuple[float, float, float, float] | None = Field(None, description="FreeU's b1, b2, s1 and s2.")
+    seamless: bool = Field(False, description="Whether copies of the picture join without a seam.")
+    step_cache: float | None = Field(None, description="The change below which a step's later blocks are skipped.")
     reference: FewTexts = Field([], description="Reference pictures in base64, for a model that edits.")
 
     def model_choice(self, usual: ModelChoice, model_index: ModelIndex) -> ModelChoice:

@@ -15,11 +15,13 @@ from impasto.engines.presets import PRESETS, preset
 from impasto.engines.profile import MAX_SIZE, Profile, parse_profile
 from impasto.engines.store import EngineStore
 from impasto.errors import RequestError
+from impasto.families.sd.architecture import StableDiffusion
 from impasto.pipeline import request as pipeline
 from impasto.pipeline.builds.profiles import profile_for
 from impasto.pipeline.builds.queue import BuildRequest
 from impasto.pipeline.model import Model, is_architecture_name
 from impasto.pipeline.settings import settle
+from impasto.sampling.samplers import SAMPLERS
 from impasto.sampling.schedules import schedule_label
 from impasto.server import config
 from impasto.server.a1111 import routes as a1111
@@ -151,12 +153,18 @@ def _usual_settings(model: Model) -> dict[str, Any]:
         "guidance": settings.guidance,
         "strength": model.architecture.defaults(model.training).strength,
         "variant": model.training.variant,
+        "sampler_cfg_scales": {
+            each.label: settle(pipeline.Request(sampler=each.name), model).cfg_scale
+            for each in SAMPLERS
+            if each.cfgpp and not model.architecture.embeds_cfg_scale
+        },
     }
 
 
 def _abilities(model: Model) -> dict[str, Any]:
     architecture = model.architecture
     return {
+        "is_unet": isinstance(architecture, StableDiffusion),
         "size_step": architecture.size_step,
         "variants": list(architecture.possible_variants()),
         "references": architecture.most_references(model.training),

@@ -29,7 +29,7 @@ _HARMLESS = (
 # The fields that change A1111's picture and that Impasto lacks, with the values at which they change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("s_min_uncond", "token_merging_ratio"), (0,)),
-    **dict.fromkeys(("restore_faces", "tiling", "disable_extra_networks"), (False,)),
+    **dict.fromkeys(("restore_faces", "disable_extra_networks"), (False,)),
     **dict.fromkeys(("infotext", "controlnet_units"), ("", [], False)),
 }
 _NEUTRAL_IN_HIRES: dict[str, tuple[Any, ...]] = {
@@ -67,6 +67,7 @@ class Generation(OwnFields):
     width: Side = 512
     height: Side = 512
     distilled_cfg_scale: float | None = Field(None, description="Forge's `guidance`, for a model that has it.")
+    tiling: bool | None = None
     s_churn: float = 0
     s_noise: float = 1
     seed_resize_from_w: int = -1

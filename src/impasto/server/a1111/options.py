@@ -15,7 +15,6 @@ from impasto.server.model_index import ModelChoice, ModelEntry, ModelIndex
 _FIXED: dict[str, Any] = {
     "samples_format": "png",
     "face_restoration": False,
-    "tiling": False,
     "s_churn": 0,
     "s_noise": 1,
     "s_min_uncond": 0,
@@ -71,6 +70,7 @@ class A1111Options:
     previewer: str = "Approx cheap"
     decoder: str = "Full"
     corrects_colours: bool = False
+    tiling: bool = False
 
     @property
     def rng(self) -> str:
@@ -104,6 +104,7 @@ class A1111Options:
             "show_progress_type": self.previewer,
             "sd_vae_decode_method": self.decoder,
             "img2img_color_correction": self.corrects_colours,
+            "tiling": self.tiling,
         }
 
     def changed(self, given: Mapping[str, Any], model_index: ModelIndex) -> "A1111Options":
@@ -150,6 +151,8 @@ def _change(key: str, value: Any, model_index: ModelIndex) -> dict[str, Any]:
             return {"decoder": value}
         case "img2img_color_correction":
             return {"corrects_colours": bool(value)}
+        case "tiling":
+            return {key: bool(value)}
     if key in _FIXED:
         if value != _FIXED[key]:
             raise unsupported(key, value, f"Leave it at {_FIXED[key]}.")

@@ -29,7 +29,8 @@ def sampling_settings(body: Generation, options: A1111Options, checkpoint: Check
     settings = {
         **body.own_settings(),
         "steps": body.given("steps", usual.steps),
-        "cfg_scale": body.given("cfg_scale", usual.cfg_scale),
+        "cfg_scale": body.given("cfg_scale", None if sampler.cfgpp else usual.cfg_scale),  # CFG++ has its own range
+        "seamless": body.given("seamless", body.given("tiling", options.tiling)),
         "sampler": sampler.name,
         "scheduler": _schedule(body.scheduler, sampler if name else None, checkpoint),
         "zero_terminal_snr": options.zero_terminal_snr,
@@ -50,7 +51,7 @@ def sampling_settings(body: Generation, options: A1111Options, checkpoint: Check
         if samplers[1:] or own != body.scheduler:
             settings["hires_scheduler"] = _schedule(own, samplers[-1], checkpoint) or usual.scheduler
     if noisy := next((each for each in samplers if each.eta is not None), None):
-        eta = body.eta if body.eta is not None else options.eta_ddim if noisy.name == "ddim" else options.eta_ancestral
+        eta = body.given("eta", options.eta_ddim if noisy.name.startswith("ddim") else options.eta_ancestral)
         settings["eta"] = None if eta == noisy.eta else eta
     return settings
 

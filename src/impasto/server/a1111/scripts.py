@@ -105,13 +105,46 @@ class _PoorMansOutpainting(_Script):
         return _outpainting(body, self.pixels, self.mask_blur, self.direction, notes)
 
 
+class _FreeU(_Script):
+    FIXED: ClassVar = ("start", "end")
+
+    enabled: bool = False
+    b1: float = 1.01
+    b2: float = 1.02
+    s1: float = 0.99
+    s2: float = 0.95
+    start: float = 0
+    end: float = 1
+
+    def fields(self, body: Generation, model_index: ModelIndex, notes: list[str]) -> dict[str, Any]:
+        notes.append("This is FreeU's first version. Forge has the second, in which the same b1 and b2 act less.")
+        return {"freeu": (self.b1, self.b2, self.s1, self.s2)}
+
+
+class _PerturbedAttention(_Script):
+    FIXED: ClassVar = ("attenuation", "start", "end")
+
+    enabled: bool = False
+    scale: float = 3
+    attenuation: float = 0
+    start: float = 0
+    end: float = 1
+
+    def fields(self, body: Generation, model_index: ModelIndex, notes: list[str]) -> dict[str, Any]:
+        return {"pag_scale": self.scale}
+
+
 # By their names in lower case. The first are for img2img's `script_name`, and the others for `alwayson_scripts`.
 SELECTABLE: dict[str, type[_Script]] = {
     "sd upscale": _SdUpscale,
     "outpainting mk2": _OutpaintingMk2,
     "poor man's outpainting": _PoorMansOutpainting,
 }
-ALWAYS_ON: dict[str, type[_Script]] = {}
+ALWAYS_ON: dict[str, type[_Script]] = {
+    "freeu integrated (sd 1.x, sd 2.x, sdxl)": _FreeU,
+    "freeu integrated": _FreeU,  # its name in older Forges
+    "perturbedattentionguidance integrated": _PerturbedAttention,
+}
 
 
 def upscaler_names(model_index: ModelIndex) -> list[str]:
@@ -128,7 +161,8 @@ def without_scripts(body: Generation, model_index: ModelIndex, notes: list[str])
             continue
         if name.lower() not in ALWAYS_ON:
             raise RefusedError(422, f"{place} is not supported. /sdapi/v1/scripts lists those that are.", field=place)
-        scripts.append(ALWAYS_ON[name.lower()].of(arguments, place))
+        if arguments[0]:  # each one's first argument switches it on
+            scripts.append(ALWAYS_ON[name.lower()].of(arguments, place))
     for script in scripts:
         try:
             body = body.model_validate(body.model_dump(exclude_unset=True) | script.fields(body, model_index, notes))

@@ -11,17 +11,17 @@ export class Unready extends Error {
 }
 
 /** A field's name for people. */
-export const labelOf = (field) => field.getAttribute("aria-label") ?? field.labels[0].firstChild.textContent.trim();
+export const labelOf = (field) => field.getAttribute("aria-label") ?? [...field.labels[0].childNodes].find((node) => node.data?.trim()).data.trim();
 
 // The API's fields that the form knows by another name, or not at all.
-const LABELS = { init_images: "a start image", denoising_strength: "Strength", sd_vae: "VAE", sd_model_checkpoint: "Model" };
+const LABELS = { inpaint_full_res: "Only masked", init_images: "a start image", denoising_strength: "Strength", sd_vae: "VAE", sd_model_checkpoint: "Model" };
 
 /** The server's text, with the form's labels in place of the API's fields. Quotations are left as they are. */
 export function inPageTerms(text) {
   const fields = $("settings").elements;
   return text.replace(/<[^>]*>|(?<!\w)'[^']*'|(?<![\w./-])[a-z]+(?:_[a-z]+)+(?![\w/-]|\.\w)/g, (word) => {
     const field = fields.namedItem(word);
-    return LABELS[word] ?? (field?.labels?.length && field.type !== "checkbox" ? labelOf(field) : word);
+    return LABELS[word] ?? (field?.labels?.length ? labelOf(field) : word);
   });
 }
 

@@ -7,6 +7,7 @@ import * as source from "./source.js";
 import * as units from "./units.js";
 
 export const SIDES = ["left", "top", "right", "bottom"];
+export const FREEU = ["b1", "b2", "s1", "s2"];
 
 const without = (values, names) => Object.fromEntries(Object.entries(values).filter(([name]) => !names.includes(name)));
 
@@ -32,7 +33,8 @@ export function bodyOf(values, start) {
   const given = Object.fromEntries(Object.entries(values).filter(([, value]) => value !== ""));
   const { vae, noise_seed_delta, zero_terminal_snr, randn_source, strength, outpaint_strength, hr_strength, hr_upscaler, ...body } = given;
   return {
-    ...without(body, ["use_source", "source_use", "only_masked", "mask_padding", "masked_content", ...SIDES]),
+    ...without(body, ["use_source", "source_use", "only_masked", "mask_padding", "masked_content", ...SIDES, "use_freeu", ...FREEU]),
+    freeu: given.use_freeu ? FREEU.map((name) => given[name]) : undefined,
     ...startFields(given, start),
     denoising_strength: strength ?? outpaint_strength ?? hr_strength,
     hr_upscaler: hr_upscaler === "Automatic" ? undefined : hr_upscaler,

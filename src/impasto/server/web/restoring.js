@@ -5,7 +5,7 @@ import { defaultOf } from "./fields.js";
 import * as mask from "./mask.js";
 import { notify } from "./messages.js";
 import { chooseFile, sendFile } from "./pictures.js";
-import { SIDES } from "./request.js";
+import { FREEU, SIDES } from "./request.js";
 import { announce, fill, named, refreshLists } from "./settings.js";
 import * as source from "./source.js";
 import * as units from "./units.js";
@@ -28,17 +28,19 @@ const FIELDS = {
 // A picture that leaves one of these out says nothing of it. For any other field it means the default.
 const UNSAID = ["model", "variant", "width", "height", "steps", "cfg_scale", "guidance", "sampler_name", "seed", "strength"];
 
+const spread = (numbers = [], names) => Object.fromEntries(numbers.map((number, at) => [names[at], number]));
+
 /** What a file records. `values` are under the names of the form's fields, and `spelled` has the text of each. */
 export async function recordOf(file) {
   const [[found]] = await Promise.all([sendFile("settings", file), refreshLists()]);
-  const { precision, text_encoders, outpaint, ...settings } = found.settings; // the first two are the server's to choose
+  const { precision, text_encoders, outpaint, freeu, ...settings } = found.settings; // the first two are the server's to choose
   const names = { ...FIELDS, ...(outpaint && { strength: "outpaint_strength" }) };
   const renamed = (object) => Object.fromEntries(Object.entries(object).map(([key, value]) => [names[key] ?? key, value]));
   const isHires = ["hires_scale", "hires_width", "hires_height"].some((name) => name in settings);
   const use_source = found.needs.includes("image");
   const values = {
     ...renamed({ ...settings, rng: settings.rng === "cpu" ? "CPU" : "NV" }),
-    ...Object.fromEntries(outpaint?.map((margin, at) => [SIDES[at], margin]) ?? []),
+    ...{ ...spread(outpaint, SIDES), ...spread(freeu, FREEU), use_freeu: Boolean(freeu) },
     ...{ prompt: found.prompt, negative_prompt: found.negative_prompt, enable_hr: isHires && !use_source },
     ...{ use_source, source_use: outpaint ? "extend" : isHires && use_source ? "upscale" : "redraw" },
   };

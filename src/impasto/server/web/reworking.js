@@ -6,7 +6,7 @@ import * as gallery from "./gallery.js";
 import { generate } from "./generating.js";
 import { reporting } from "./messages.js";
 import { read } from "./pictures.js";
-import { bodyOf, SIDES } from "./request.js";
+import { bodyOf, FREEU, SIDES } from "./request.js";
 import { recordOf } from "./restoring.js";
 import { fields, infoOn, inSteps } from "./settings.js";
 import { LARGE } from "./source.js";
@@ -15,11 +15,13 @@ import { LARGE } from "./source.js";
 const LOOK = [
   ...["model", "variant", "prediction", "vae", "prompt", "negative_prompt", "clip_skip", "cfg_scale", "guidance"],
   ...["steps", "sampler_name", "scheduler", "shift", "zero_terminal_snr", "eta", "randn_source"],
+  ...["cfg_rescale", "pag_scale", "use_freeu", ...FREEU, "seamless", "step_cache"],
 ];
 // A variation's strength, and the share of the model's usual strength at which a picture is redrawn in its place.
 const AMOUNTS = { subtle: { variation: 0.1, redrawn: 0.5 }, strong: { variation: 0.35, redrawn: 0.85 } };
 
-const tiling = (model, area) => ({ tile_size: area > LARGE * model.width * model.height ? model.width : "" });
+/** A seamless picture has to be drawn whole. */
+const tiling = (model, look, area) => ({ tile_size: area > LARGE * model.width * model.height && !look.seamless ? model.width : "" });
 
 /** A variation seed needs all that made the picture. Failing that, and for a variation of a variation, its pixels serve. */
 function vary({ amount, count }, { record, look, picture, model }) {
@@ -28,19 +30,19 @@ function vary({ amount, count }, { record, look, picture, model }) {
   const { variation, redrawn } = AMOUNTS[amount.value];
   if (isRepeatable && !values.variation_strength) return bodyOf({ ...values, variation_strength: variation, batch_size: count.value });
   const strength = +(redrawn * model.strength).toFixed(2);
-  return bodyOf({ ...look, strength, batch_size: count.value, ...tiling(model, picture.width * picture.height) }, picture);
+  return bodyOf({ ...look, strength, batch_size: count.value, ...tiling(model, look, picture.width * picture.height) }, picture);
 }
 
 function upscale({ scale, strength, upscaler }, { look, picture, model }) {
   const hires = { hr_scale: scale.value, hr_strength: strength.value, hr_upscaler: upscaler.value };
-  return bodyOf({ ...look, source_use: "upscale", ...hires, ...tiling(model, picture.width * picture.height * scale.value ** 2) }, picture);
+  return bodyOf({ ...look, source_use: "upscale", ...hires, ...tiling(model, look, picture.width * picture.height * scale.value ** 2) }, picture);
 }
 
 function extend(own, { look, picture, model }) {
   const margin = (at) => inSteps(([picture.width, picture.height][at % 2] * own.percent.value) / 100, model.size_step);
   const margins = Object.fromEntries(SIDES.map((side, at) => [side, own[side].checked ? margin(at) : 0]));
   if (!Object.values(margins).some(Boolean)) throw new Error("Tick a side to extend.");
-  return bodyOf({ ...look, source_use: "extend", ...margins, mask_blur: fields.mask_blur.defaultValue }, picture);
+  return bodyOf({ ...look, seamless: false, source_use: "extend", ...margins, mask_blur: fields.mask_blur.defaultValue }, picture);
 }
 
 async function shown() {

@@ -57,10 +57,17 @@ export async function start() {
   onChange(update);
   fields.model.addEventListener("change", () => lookUp().then(announce));
   fields.variant.addEventListener("change", () => lookUp(fields.variant.value).then(announce));
+  fields.sampler_name.addEventListener("input", followSampler);
   for (const side of [fields.width, fields.height]) side.addEventListener("change", () => (snap(side), announce()));
 }
 
 const snap = (side) => side.value && (side.value = inSteps(side.value));
+
+/** CFG++ samplers burn the picture at the others' guidance, so one that is still as usual follows the sampler. */
+function followSampler() {
+  const { cfg_scale, sampler_cfg_scales: own } = usual;
+  if ([cfg_scale, ...Object.values(own)].includes(Number(fields.cfg_scale.value))) set("cfg_scale", own[fields.sampler_name.value] ?? cfg_scale);
+}
 
 /** Adopts the chosen model. If it does not open, the plan says why. */
 async function lookUp(variant = "") {
@@ -84,6 +91,7 @@ function adopt(found) {
     if (!usual.name || fields[name].value === String(usual[name] ?? "")) set(name, model[name] ?? "");
   }
   usual = model;
+  followSampler();
   for (const side of [fields.width, fields.height]) {
     Object.assign(side, { min: model.size_step, step: model.size_step, max: limits.side });
     snap(side);
@@ -91,6 +99,7 @@ function adopt(found) {
   fields.variant.replaceChildren(...model.variants.map((value) => html("option", { value, selected: value === model.variant }, value)));
   $("variant-label").hidden = model.variants.length < 2;
   $("guidance-label").hidden = model.guidance === null;
+  for (const each of form.querySelectorAll(".unet")) each.hidden = !model.is_unet;
   fields.clip_skip.parentElement.hidden = model.max_clip_skip < 2;
   fields.clip_skip.max = model.max_clip_skip;
 }
@@ -111,6 +120,7 @@ function update() {
   $("hires-section").hidden = Boolean(use) && !isHires;
   $("hires-fields").hidden = !isHires;
   $("hires-state").textContent = isHires ? hiresSize || `${fields.hr_scale.value}×` : "";
-  $("more-state").textContent = changedIn($("more"));
+  $("freeu-fields").hidden = !(usual.is_unet && fields.use_freeu.checked);
+  for (const id of ["extras", "more"]) $(`${id}-state`).textContent = changedIn($(id));
   store(STORED, Object.fromEntries(named().map((field) => [field.name, valueOf(field)])));
 }
