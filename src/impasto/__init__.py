@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from impasto.hosts.api import accelerate, restore
     from impasto.pipeline.events import Event, Note, PassReport, Picture, Preview, Progress, Result
     from impasto.pipeline.pipeline import Pipeline
-    from impasto.pipeline.request import Control
+    from impasto.pipeline.request import Control, IPAdapter
     from impasto.pipeline.upscaler import Upscaler
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "DeviceError",
     "EngineError",
     "Event",
+    "IPAdapter",
     "ImpastoError",
     "Miss",
     "ModelError",
@@ -58,7 +59,7 @@ __all__ = [
 _LAZY = {
     "engines.selection": ("Candidate", "Miss", "Selection", "ShapeRange", "Verdict", "select_profile"),
     "hosts.api": ("accelerate", "restore"),
-    "pipeline.request": ("Control",),
+    "pipeline.request": ("Control", "IPAdapter"),
     "pipeline.events": ("Event", "Note", "PassReport", "Picture", "Preview", "Progress", "Result"),
     "pipeline.pipeline": ("Pipeline",),
     "pipeline.upscaler": ("Upscaler",),

@@ -48,8 +48,7 @@ def write(path, shapes):
     ("kind", "changes", "message"),
     [
         ("controlnet", {"difference": ()}, "is a difference ControlNet, which is not supported"),
-        ("controlnet", {"lora_controlnet": (0,)}, "is a Control-LoRA, which is not supported"),
-        ("controlnet", {"task_embedding": (6, 64)}, "is a Union ControlNet, which is not supported"),
+        ("controlnet", {f"{CONTROL}task_embedding": (6, 64)}, "0 layers for the kind of hint"),
         ("controlnet", {f"{CONTROL}input_hint_block.0.weight": (8, 4, 3, 3)}, "a hint of 4"),
         ("controlnet", {f"{CONTROL}input_blocks.0.0.weight": (64, 9, 3, 3)}, "a latent of 9 channels"),
         ("controlnet", {f"{CONTROL}zero_convs.30.0.bias": (64,)}, "variant .*zero_convs.30"),
@@ -72,11 +71,9 @@ def test_what_is_not_supported_is_named(openers, tmp_path, kind, changes, messag
 @pytest.mark.parametrize(
     ("key", "phrase"),
     [
-        ("body.0.block1.weight", "a T2I adapter"),
-        ("adapter.body.0.resnets.0.block1.weight", "a T2I adapter"),
         ("lllite_unet_input_blocks_4_1_transformer_blocks_0_attn1_to_q.down.0.weight", "a ControlNet-LLLite"),
         ("controlnet_blocks.0.weight", "a ControlNet of another family"),
-        ("ip_adapter.1.to_k_ip.weight", "an IP adapter"),
+        ("ip_adapter.1.to_k_ip.weight", "an IP-Adapter"),
         ("lora_unet_conv_in.lora_down.weight", "a LoRA"),
         ("layers.0.residual_group.blocks.0.attn.qkv.weight", "a file of tensors that Impasto does not recognise"),
     ],

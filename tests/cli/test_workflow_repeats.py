@@ -1,8 +1,13 @@
 """Each of an illustrator's flags changes the picture, is repeated by --from, and is counted by `impasto memory`."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
+from support.adapters import image_encoder_file, ip_adapter_file, union_file
+from support.checkpoints import tiny_file
 from support.pipelines import blots
 
 CPU = ("--device", "cpu", "-t", "1")
@@ -49,6 +54,25 @@ def test_a_picture_is_enlarged_and_extended_with_its_own_settings(impasto, tiny)
     assert large.shape[:2] == (80, 96) and text.startswith("a fox") and "Denoising strength: 0.4" in text
     wide, _, _, _ = made(impasto, "--from", path, "-m", tiny, "-i", path, "--outpaint", "8,0,0,0")
     assert np.array_equal(wide[:, 8:], large)
+
+
+def test_adapters_and_a_union_controlnet_are_found_again_and_counted(impasto):
+    files = {
+        "checkpoints": tiny_file("sdxl"),
+        "ipadapter": ip_adapter_file("sdxl"),
+        "clip_vision": image_encoder_file(),
+    }
+    for folder, file in (files | {"controlnet": union_file()}).items():
+        Path("models", folder).mkdir(parents=True)
+        shutil.copy(file, Path("models", folder))
+    job = f"-m sdxl --models models {SIZE} --ip-adapter ip-plain-sdxl in.png --control union in.png --control-type seg"
+    pixels, text, path, _ = made(impasto, "a fox", "--steps", "2", *job.split(), "--ip-adapter-weight", "0.6")
+    repeat = ("--from", path, "--models", "models", "--control-image", "in.png")
+    assert "--ip-adapter-image" in impasto.refused("generate", *repeat)
+    again, same, _, notes = made(impasto, *repeat, "--ip-adapter-image", "in.png")
+    assert np.array_equal(again, pixels) and same == text and "Not repeated" not in notes
+    networks = impasto.json("memory", *job.split(), *CPU)["networks"]
+    assert min(networks[name]["weights_bytes"] for name in ("image_encoder_1", "ip-adapter_1", "controlnet_1")) > 0
 
 
 def test_tiles_take_one_tiles_memory(impasto):

@@ -31,6 +31,7 @@ RECORDS = {
     "Picture": "image seed parameters",
     "Preview": "image seed done total",
     "Control": "model image weight start end preprocessor type mode crop_to_mask",
+    "IPAdapter": "model image weight start end",
     "Result": "images seeds parameters passes notes",
     "ShapeRange": "min opt max",
     "Candidate": "name ranges memory_bytes",
@@ -54,7 +55,7 @@ SETTINGS = (
     "hires_strength hires_upscaler hires_prompt hires_negative_prompt hires_sampler hires_scheduler engine strict "
     "image strength resize_mode mask invert_mask mask_blur masked_content only_masked mask_padding outpaint tile_size "
     "tile_overlap reference "
-    "loras control refiner refiner_switch taesd preview_every previewer"
+    "loras control ip_adapter image_encoder refiner refiner_switch taesd preview_every previewer"
 )
 UPSCALER = {
     "load": "model device precision threads conv max_memory models",

@@ -93,7 +93,7 @@ def test_the_hint_is_marked_under_the_jobs_mask(tmp_path, kind, value):
     settings = tiny().prepare(Request(image=PICTURE, mask=MASK, control=control)).settings
     (network,) = (each for each in settings.conditioners if each.wiring)
     want = np.asarray(PICTURE, np.float32) / 255
-    hint = network.hint(PassContext(None, (56, 40), 1, None, None, (56, 40), (0, 0)))[0]
+    hint = network.hint(PassContext(None, (56, 40), 1, None, None, None, (56, 40), (0, 0)))[0]
     assert np.array_equal(hint, want if value is None else np.where(HOLE[..., None], value, want))
 
 

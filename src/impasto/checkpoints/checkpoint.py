@@ -36,9 +36,10 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Addon(Generic[ConfigT]):
-    """A network that works beside a checkpoint: a ControlNet, half of TAESD or an upscaler. It is checked likewise."""
+    """A network that works beside a checkpoint: such as a ControlNet or an upscaler. It is checked likewise."""
 
     name: str
     path: Path
     config: ConfigT
     tensors: Tensors
+    patches_unet: bool = False  # whether the tensors are changes to the checkpoint's own

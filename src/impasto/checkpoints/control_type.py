@@ -15,7 +15,12 @@ CONTROL_TYPES: tuple[ControlType, ...] = get_args(ControlType)
 # What each inpainting type is shown under the mask, in a hint that runs from 0 to 1.
 MASKED_VALUES: dict[ControlType, float] = {"inpaint": -1, "inpaint-black": 0, "inpaint-white": 1}
 
-_PLAIN = ("canny", "depth", "openpose", "pose", "normal", "lineart", "softedge", "scribble", "seg", "mlsd", "tile")
+# The kinds of hint. They matter only to a union ControlNet, and mean the plain arithmetic to any other.
+HINTS = (
+    *("canny", "depth", "pose", "normal", "lineart", "softedge", "scribble", "seg", "mlsd", "tile"),
+    *("blur", "gray", "low-quality"),
+)
+_SPELLINGS = {"openpose": "pose", "hed": "softedge", "segment": "seg", "grey": "gray", "repaint": "inpaint"}
 # ControlNet 1.1's own files and their float16 copies, as A1111 hashes them.
 _HASHES: dict[str | None, ControlType] = {
     **dict.fromkeys(("ebff9138", "be8bc0ed"), "inpaint"),
@@ -34,10 +39,18 @@ _NAMELESS = re.compile(r"((diffusion_)?(pytorch_)?model|controlnet(model)?)(\.\w
 
 def find_control_type(name: object) -> ControlType:
     """The type that a user means. The kinds of hint that other programs list all need the plain arithmetic."""
-    wanted = str(name).lower().replace("_", "-")
-    if found := next((each for each in CONTROL_TYPES if each == wanted), "plain" if wanted in _PLAIN else None):
+    wanted = spelled_type(name)
+    if found := next((each for each in CONTROL_TYPES if each == wanted), "plain" if wanted in HINTS else None):
         return found
-    raise RequestError(f"Unknown control type {wanted[:60]!r}. Choose from {', '.join(CONTROL_TYPES)}.")
+    raise RequestError(
+        f"Unknown control type {wanted[:60]!r}. Choose from {', '.join(CONTROL_TYPES)}, or a kind of hint."
+    )
+
+
+def spelled_type(name: object) -> str:
+    """A type or a kind of hint as Impasto spells it."""
+    wanted = str(name).lower().replace("_", "-")
+    return _SPELLINGS.get(wanted, wanted)
 
 
 def control_type_of(path: Path) -> ControlType:

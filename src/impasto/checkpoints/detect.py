@@ -54,6 +54,23 @@ EMBEDDING = Kind(
 CONTROLNET = Kind(
     "controlnet", "a ControlNet", r"input_hint_block\.|controlnet_cond_embedding\.", _PASS_WITH.format("--control")
 )
+CONTROL_LORA = Kind("control lora", "a Control-LoRA", r"\nlora_controlnet\n", CONTROLNET.advice)
+FLUX_CONTROLNET = Kind(
+    "controlnet",
+    "a ControlNet for FLUX.1",
+    r"(?s)\A(?=.*\ncontrolnet_x_embedder\.)(?=.*\ntime_text_embed\.text_embedder\.)",
+    CONTROLNET.advice,
+)
+T2I_ADAPTER = Kind(
+    "t2i adapter", "a T2I-Adapter", r"\n(adapter[./])?body\.0\.(resnets\.0\.|body\.0\.)?block1\.", CONTROLNET.advice
+)
+IP_ADAPTER = Kind("ip adapter", "an IP-Adapter", r"\nip_adapter[./]", _PASS_WITH.format("--ip-adapter"))
+IMAGE_ENCODER = Kind(
+    "image encoder",
+    "a CLIP image encoder",
+    r"\n(vision_model\.)?embeddings\.class_embedding",
+    _PASS_WITH.format("--image-encoder"),
+)
 TINY_VAE = Kind(
     "tiny vae",
     "a tiny VAE (TAESD)",
@@ -68,13 +85,11 @@ UPSCALER = Kind(
 )
 
 _OTHER_CONTROLS = {
-    "a Control-LoRA": r"\nlora_controlnet\n",
-    "a Union ControlNet": r"\n(control_model\.)?(task_embedding\n|control_add_embedding\.)",
     "a difference ControlNet": r"\ndifference\n",
     "a ControlNet-LLLite": r"\nlllite_unet_",
+    "a ControlNet of XLabs' design": r"(?s)\A(?=.*\ncontrolnet_blocks\.)(?=.*\ninput_hint_block\.)",
     "a ControlNet of another family": r"\ncontrolnet_(blocks|x_embedder)\.",
-    "a T2I adapter": r"\n(adapter\.)?body\.0\.(resnets\.0\.|body\.0\.)?block1\.",
-    "an IP adapter": r"\nip_adapter[./]",
+    "an IP-Adapter for FLUX": r"\nip_adapter_proj_model\.",
 }
 
 # Each by its makers' names and by diffusers'. One that shares layers with another comes before it.
@@ -98,7 +113,11 @@ _OTHER_FAMILIES = {
 
 # The first match wins: a ControlNet holds half of a UNet.
 _KINDS = (
+    FLUX_CONTROLNET,
     *(Kind("other control", f"{what}, which is not supported", pattern) for what, pattern in _OTHER_CONTROLS.items()),
+    CONTROL_LORA,
+    T2I_ADAPTER,
+    IP_ADAPTER,
     LORA,
     CONTROLNET,
     *(Kind("other model", f"{name}, a family that is not supported", mark) for name, mark in _OTHER_FAMILIES.items()),
@@ -107,6 +126,7 @@ _KINDS = (
     Kind("other model", "a model of a family that is not supported", r"\nmodel\.diffusion_model\."),
     LONE_VAE,
     TEXT_ENCODER,
+    IMAGE_ENCODER,
     EMBEDDING,
     TINY_VAE,
     UPSCALER,

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 from impasto._files import Location, user_path
 from impasto.checkpoints import detect, hub
@@ -16,18 +16,23 @@ from impasto.checkpoints.tiny_vae import Half, read_tiny_vae
 from impasto.checkpoints.upscaler import read_upscaler
 from impasto.errors import ModelError, RequestError
 from impasto.families.base import VAE, Architecture, ModelParts
+from impasto.families.common.clip_vision import read_clip_vision
 from impasto.families.common.folders import folder_tensors
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named, under
 from impasto.families.common.text_encoders import Design, encoder_designs
 from impasto.families.common.vae import read_vae_file, read_vae_folder, require_plain_tiny_vae
 from impasto.families.common.validate import Network, naming
+from impasto.families.flux.controlnet import read_flux_controlnet
 from impasto.families.parts import MissingPartError, Reading
 from impasto.families.registry import family_of_file, family_of_folder
 from impasto.families.sd.architecture import require_unet
-from impasto.families.sd.controlnet import read_controlnet
+from impasto.families.sd.controlnet import read_control_lora, read_controlnet
+from impasto.families.sd.ip_adapter import read_ip_adapter
+from impasto.families.sd.t2i_adapter import read_t2i_adapter
 from impasto.families.training import Prediction
-from impasto.models.config import ControlNetConfig, TinyVaeConfig, UpscalerConfig, VaeConfig
+from impasto.models.config import ClipVisionConfig, TinyVaeConfig, UpscalerConfig, VaeConfig
+from impasto.models.ip_adapter import IPAdapterConfig
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.tensor_file import TensorFile
 
@@ -130,12 +135,52 @@ def open_vae(vae: Location) -> Network[VaeConfig]:
     raise ModelError(f"{path.name} is {what}. --vae takes a VAE, or a checkpoint that holds one.")
 
 
-def open_controlnet(location: Location, architecture: Architecture | None) -> Addon[ControlNetConfig]:
-    """A ControlNet that fits `architecture`. With None, the config is only good for describing the file."""
-    fitted = require_unet(architecture, "ControlNet") if architecture else None
-    source = _addon_source(location, detect.CONTROLNET, "Use a full ControlNet for SD 1, SD 2 or SDXL.")
+def open_controlnet(location: Location, architecture: Architecture | None) -> Addon[Any]:
+    """A ControlNet, a Control-LoRA or a T2I-Adapter that fits `architecture`; the config's type tells which.
+
+    With None it has to be a UNet's ControlNet, and the config is only good for describing the file.
+    """
+    others = (detect.FLUX_CONTROLNET, detect.CONTROL_LORA, detect.T2I_ADAPTER) if architecture else ()
+    source = _addon_source(location, detect.CONTROLNET, "Use a ControlNet for SD 1, SD 2, SDXL or FLUX.1.", others)
+    network: Network[Any]
     with naming(source.label):
-        network = read_controlnet(source.tensors, source.settings, fitted)
+        if architecture is None:
+            network = read_controlnet(source.tensors, source.settings, None)
+        elif source.kind is detect.FLUX_CONTROLNET:
+            network = read_flux_controlnet(source.tensors, architecture)
+        elif source.kind is detect.CONTROL_LORA:
+            network = read_control_lora(source.tensors, require_unet(architecture, "A Control-LoRA"))
+        elif source.kind is detect.T2I_ADAPTER:
+            network = read_t2i_adapter(source.tensors, require_unet(architecture, "A T2I-Adapter"))
+        else:
+            network = read_controlnet(source.tensors, source.settings, require_unet(architecture, "This ControlNet"))
+    return Addon(source.name, source.path, network.config, network.tensors, source.kind is detect.CONTROL_LORA)
+
+
+def is_control_network(location: Location) -> bool:
+    """Whether a control is a network of its own, and not a LoRA or a whole model that reads a picture's latent."""
+    try:
+        _addon_source(
+            location, detect.FLUX_CONTROLNET, "", (detect.CONTROLNET, detect.CONTROL_LORA, detect.T2I_ADAPTER)
+        )
+    except ModelError:
+        return False
+    return True
+
+
+def open_ip_adapter(location: Location, architecture: Architecture) -> Addon[IPAdapterConfig]:
+    fitted = require_unet(architecture, "IP-Adapter")
+    source = _addon_source(location, detect.IP_ADAPTER, "Use an IP-Adapter for SD 1 or SDXL.")
+    with naming(source.label):
+        network = read_ip_adapter(source.tensors, fitted)
+    return Addon(source.name, source.path, network.config, network.tensors)
+
+
+def open_image_encoder(location: Location) -> Addon[ClipVisionConfig]:
+    advice = "Use CLIP's ViT-H or ViT-bigG, such as the folder image_encoder of h94/IP-Adapter."
+    source = _addon_source(location, detect.IMAGE_ENCODER, advice, (detect.TEXT_ENCODER,))  # a whole CLIP has both
+    with naming(source.label):
+        network = read_clip_vision(source.tensors, source.settings)
     return Addon(source.name, source.path, network.config, network.tensors)
 
 
@@ -194,24 +239,27 @@ class _AddonSource:
     label: str  # for errors
     tensors: Named
     settings: JsonConfig | None
+    kind: detect.Kind
 
 
-def _addon_source(location: Location, wanted: detect.Kind, advice: str) -> _AddonSource:
+def _addon_source(
+    location: Location, wanted: detect.Kind, advice: str, others: Collection[detect.Kind] = ()
+) -> _AddonSource:
+    """The file has to be of the `wanted` kind, or of one of the `others`."""
     name, path = locate(location, "add-on")
+    tensors: Named
     if not path.is_dir():
-        source = _AddonSource(name, path, path.name, open_file(path).tensors, None)
+        label, tensors, settings = path.name, open_file(path).tensors, None
     elif (path / "model_index.json").is_file():
         raise ModelError(f"{path} is a whole model, not {wanted.phrase}. {advice}")
     else:
-        source = _AddonSource(
-            name, path, str(path), folder_tensors(path), JsonConfig(path / "config.json", optional=True)
-        )
-    kind = detect.kind_of_names(source.tensors)
-    if kind is detect.CHECKPOINT and wanted is detect.CONTROLNET and under(source.tensors, "control_model."):
-        return source  # the first ControlNets came with a copy of SD 1.5
-    if kind is not wanted:
-        raise ModelError(f"{source.label} is {kind.phrase}. {advice}")
-    return source
+        label, tensors, settings = str(path), folder_tensors(path), JsonConfig(path / "config.json", optional=True)
+    kind = detect.kind_of_names(tensors)
+    if kind is detect.CHECKPOINT and wanted is detect.CONTROLNET and under(tensors, "control_model."):
+        kind = wanted  # the first ControlNets came with a copy of SD 1.5
+    if kind not in (wanted, *others):
+        raise ModelError(f"{label} is {kind.phrase}. {advice}")
+    return _AddonSource(name, path, label, tensors, settings, kind)
 
 
 def _suggestion(path: Path, want: hub.Want) -> str:

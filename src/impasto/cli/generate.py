@@ -145,13 +145,19 @@ def generate(
     control_preprocessor: Annotated[
         list[str] | None, Option(metavar="NAME", help="none, canny, or canny:LOW:HIGH. Default: none.")
     ] = None,
-    control_type: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="plain, inpaint, inpaint-black, inpaint-white or shuffle. Default: by its name."),
-    ] = None,
+    control_type: options.ControlType = None,
     control_mode: Annotated[
         list[str] | None, Option(metavar="NAME", help="balanced, or which is more important: prompt or controlnet.")
     ] = None,
+    ip_adapter: options.IPAdapter = None,
+    ip_adapter_weight: Annotated[
+        list[float] | None, Option(metavar="X", help="Once for all IP-Adapters, or once for each. Default: 1.")
+    ] = None,
+    ip_adapter_start: Annotated[
+        list[float] | None, Option(metavar="X", help="The share of the steps at which it starts. Default: 0.")
+    ] = None,
+    ip_adapter_end: Annotated[list[float] | None, Option(metavar="X", help="And at which it ends. Default: 1.")] = None,
+    image_encoder: options.ImageEncoders = None,
     refiner: options.Refiner = None,
     refiner_switch: Annotated[
         float | None, Option(metavar="X", help="When it takes over, as a share of the timesteps. Default: 0.8.")
@@ -165,6 +171,9 @@ def generate(
     ] = None,
     control_image: Annotated[
         list[str] | None, Option(metavar="FILE", help="With --from: the picture for each recorded ControlNet.")
+    ] = None,
+    ip_adapter_image: Annotated[
+        list[str] | None, Option(metavar="FILE", help="With --from: each picture of the recorded IP-Adapters.")
     ] = None,
     allow_missing: Annotated[
         bool, Option("--allow-missing", help="With --from: do without what is not found, or not supported.")
@@ -242,7 +251,7 @@ def _prompt(context: Context, prompt: str | None, recipe: "Recipe | None") -> st
 
 def _job_settings(context: Context, recipe: "Recipe | None", repeat: "Repeat | None") -> dict[str, Any]:
     """The keywords for `Pipeline.generate`. The command's parameters have the names of `Request`'s fields."""
-    from impasto.cli.controls import given_controls
+    from impasto.cli.controls import given_adapters, given_controls
     from impasto.cli.loras import given_loras
     from impasto.pipeline.png_text.restore import control_settings
     from impasto.pipeline.request import HIRES_SIZES, Request
@@ -250,13 +259,15 @@ def _job_settings(context: Context, recipe: "Recipe | None", repeat: "Repeat | N
     written, names = _written(context), {field.name for field in fields(Request)} - {"prompt"}
     if "control_image" in written and not repeat:
         raise RequestError("--control-image is for a ControlNet that --from finds. Write --control MODEL IMAGE.")
+    if "ip_adapter_image" in written and not repeat:
+        raise RequestError("--ip-adapter-image is for an adapter that --from finds. Write --ip-adapter MODEL IMAGE.")
     settings = {
         name: value for name, value in {**(repeat.settings if repeat else {}), **written}.items() if name in names
     }
-    recorded = dict(enumerate(map(control_settings, recipe.units.values()))) if recipe else None
-    settings["control"] = given_controls(
-        {**context.params, **({"control": repeat.controls} if repeat else {})}, recorded
-    )
+    params = {**context.params, **(repeat.units if repeat else {})}
+    units, adapters = (recipe.units, recipe.adapters) if recipe else ({}, {})
+    settings["control"] = given_controls(params, list(map(control_settings, units.values())))
+    settings["ip_adapter"] = given_adapters(params, list(map(control_settings, adapters.values())))
     settings["loras"] = given_loras(context.params["loras"] or ())
     if not settings.keys() & HIRES_SIZES and (unused := sorted(written.keys() & {"hires_strength", "hires_upscaler"})):
         raise RequestError(

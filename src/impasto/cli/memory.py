@@ -46,6 +46,9 @@ def memory(
     tile_size: options.TileSize = None,
     hires_upscaler: options.HiresUpscaler = None,
     control: options.Control = None,
+    control_type: options.ControlType = None,
+    ip_adapter: options.IPAdapter = None,
+    image_encoder: options.ImageEncoders = None,
     refiner: options.Refiner = None,
     taesd: options.Taesd = None,
     vae: options.Vae = None,
@@ -63,7 +66,7 @@ def memory(
     as_json: options.Json = False,
 ) -> None:
     """Say how much memory a job would take, without loading weights."""
-    from impasto.cli.controls import given_controls
+    from impasto.cli.controls import given_adapters, given_controls
     from impasto.pipeline.request import Request
     from impasto.reports.dry_run import dry_run, open_setup
     from impasto.reports.json import memory_json
@@ -95,7 +98,9 @@ def memory(
         hires_upscaler=hires_upscaler,
         engine=engine,
         reference=options.sized_references(reference),
-        control=given_controls({"control": control}),
+        control=given_controls({"control": control, "control_type": control_type}),
+        ip_adapter=given_adapters({"ip_adapter": ip_adapter}),
+        image_encoder=image_encoder,
         refiner=refiner,
         taesd=taesd,
     )

@@ -123,6 +123,23 @@ Control = Annotated[  # the list holds models and pictures in turn: see ControlN
     list[str] | None,
     Option("--control", metavar="MODEL IMAGE", help="A ControlNet and its picture. It may be repeated."),
 ]
+ControlType = Annotated[
+    list[str] | None,
+    Option(
+        "--control-type",
+        metavar="NAME",
+        help="plain, inpaint, inpaint-black, inpaint-white or shuffle; or a union ControlNet's kind of hint, such as "
+        "depth. Default: by its name.",
+    ),
+]
+IPAdapter = Annotated[  # likewise
+    list[str] | None,
+    Option("--ip-adapter", metavar="MODEL IMAGE", help="An IP-Adapter and a picture to draw like. It may be repeated."),
+]
+ImageEncoders = Annotated[
+    list[str] | None,
+    Option("--image-encoder", metavar="FILE", help="The CLIP that IP-Adapters need. Default: found in clip_vision."),
+]
 Refiner = Annotated[str | None, Option("--refiner", metavar="MODEL", help="A model that takes over the last steps.")]
 Taesd = Annotated[str | None, Option("--taesd", metavar="FILE", help="Decode with TAESD: faster, with less detail.")]
 Engine = Annotated[
@@ -171,9 +188,9 @@ class PlainHelpCommand(TyperCommand):
 
 
 class ControlNetCommand(PlainHelpCommand):
-    """A command that takes `--control MODEL IMAGE`.
+    """A command that takes `--control MODEL IMAGE` and `--ip-adapter MODEL IMAGE`.
 
-    typer has no flag that takes two values and may be repeated, so it is given `--control` before each value.
+    typer has no flag that takes two values and may be repeated, so it is given the flag before each value.
     """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -181,10 +198,10 @@ class ControlNetCommand(PlainHelpCommand):
         rest = iter(args)
         for word in rest:
             flag, _, joined = word.partition("=")
-            if flag == "--control":
+            if flag in ("--control", "--ip-adapter"):
                 values = list(islice(chain([joined] if joined else [], rest), 2))
                 if any(value.startswith("--") for value in values):
-                    ctx.fail("--control takes two values. Write --control MODEL IMAGE")
+                    ctx.fail(f"{flag} takes two values. Write {flag} MODEL IMAGE")
                 words += [each for value in values for each in (flag, value)] or [flag]
             else:
                 words += [word, *rest] if word == "--" else [word]

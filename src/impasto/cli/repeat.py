@@ -19,8 +19,8 @@ from impasto.pipeline.events import Note, OnEvent, Progress
 from impasto.pipeline.images.read import read_picture
 from impasto.pipeline.model import Model
 from impasto.pipeline.png_text.embedded import read_sidecar
-from impasto.pipeline.png_text.recipe import Recipe
-from impasto.pipeline.png_text.restore import Restored, control_model, restore
+from impasto.pipeline.png_text.recipe import Recipe, named_file
+from impasto.pipeline.png_text.restore import Restored, control_model, flag_of, restore
 from impasto.pipeline.png_text.syntax import EXACT_FIELD, parse_hashes, plain, title
 from impasto.pipeline.request import Request
 
@@ -32,7 +32,7 @@ _RECORD_VAES = ("Impasto", "ComfyUI")  # these never use a VAE beside the checkp
 class Repeat:
     settings: dict[str, Any]  # the keywords of `generate` that the picture supplies
     options: dict[str, Any]  # those of `load`
-    controls: list[str]  # models and pictures in turn, as --control gives them
+    units: dict[str, list[Any]]  # models and pictures in turn, as --control and --ip-adapter give them
     exact: bool  # whether its weights were widened to float32
 
 
@@ -72,7 +72,13 @@ def plan_repeat(recipe: Recipe, given: Mapping[str, Any], on_event: OnEvent) -> 
     maker = recipe.fields.get("Version", "")
     if same and finder.beside and "vae" not in given and "VAE" not in recipe.fields and maker.startswith(_RECORD_VAES):
         restored.values["vae"] = OWN_VAE
-    controls = _controls(recipe, given, finder, restored)
+    units = {
+        "control": _units("control", "ControlNet", recipe.units, given, finder, restored),
+        "ip_adapter": _units("ip_adapter", "IP-Adapter", recipe.adapters, given, finder, restored),
+    }
+    encoders = [finder("image encoder", named_file(unit.get("Image encoder", ""))) for unit in recipe.adapters.values()]
+    if all(encoders) and 0 < len(units["ip_adapter"]) <= 2 * len(encoders):  # otherwise any that fits is looked for
+        restored.values["image_encoder"] = encoders
     _check_embeddings(recipe, given, finder.models, restored)
 
     sentences = [f"The picture was made {rest}" for rest in restored.missing.values()]
@@ -84,7 +90,7 @@ def plan_repeat(recipe: Recipe, given: Mapping[str, Any], on_event: OnEvent) -> 
         on_event(Note(text))
     values = {**({"model": given["model"]} if "model" in given else {}), **restored.values}
     settings = {field.name: values.pop(field.name) for field in fields(Request) if field.name in values}
-    return Repeat(settings, values, controls, EXACT_FIELD in recipe.fields)
+    return Repeat(settings, values, units, EXACT_FIELD in recipe.fields)
 
 
 def for_model(settings: Mapping[str, Any], recipe: Recipe, model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,22 +105,30 @@ def for_model(settings: Mapping[str, Any], recipe: Recipe, model: Model, given: 
     return settings
 
 
-def _controls(recipe: Recipe, given: Mapping[str, Any], find: "_Finder", restored: Restored) -> list[str]:
-    """The ControlNets of --control, then each further recorded one with its picture from --control-image."""
-    words, images = list(given.get("control", ())), list(given.get("control_image", ()))
-    further = list(recipe.units.items())[len(words) // 2 :]
-    if len(images) > len(further):
-        raise RequestError(
-            "--control-image was given for a ControlNet that the picture does not record. Use --control."
-        )
-    for key, unit in further:
-        made = f"with the ControlNet {title(*control_model(unit))[:170]}"
-        if not (path := find("ControlNet", control_model(unit))):
-            restored.missing[key] = f"{made}, which was not found. Pass it and its picture with --control."
-        elif not images:
-            restored.missing[key] = f"{made} and a picture that it does not hold. Pass that with --control-image."
+def _units(
+    setting: str,
+    kind: Kind,
+    recorded: Mapping[str, Mapping[str, str]],
+    given: Mapping[str, Any],
+    find: "_Finder",
+    restored: Restored,
+) -> list[Any]:
+    """The units of the setting's flag, then each further recorded one with its pictures from the flag for those."""
+    words, images, flag = list(given.get(setting, ())), list(given.get(f"{setting}_image", ())), flag_of(setting)
+    further = list(recorded.items())[len(words) // 2 :]
+    counts = [max(1, int(text)) if (text := unit.get("Images", "")[:3]).isdecimal() else 1 for _, unit in further]
+    if len(images) > sum(counts):
+        raise RequestError(f"{flag}-image was given for more than the picture records. Use {flag}.")
+    for (key, unit), count in zip(further, counts, strict=True):
+        made = f"with the {kind} {title(*control_model(unit))[:170]}"
+        if not (path := find(kind, control_model(unit)) or find("ControlNet", control_model(unit))):
+            restored.missing[key] = f"{made}, which was not found. Pass it and its picture with {flag}."
+        elif len(images) < count:
+            held = "a picture that it does not hold. Pass that" if count == 1 else f"{count} pictures. Pass each"
+            restored.missing[key] = f"{made} and {held} with {flag}-image."
         else:
-            words += [str(path), images.pop(0)]
+            own, images = images[:count], images[count:]
+            words += [str(path), own if own[1:] else own[0]]
             continue
         break  # the later ones would take this one's recorded settings
     return words

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import accumulate
@@ -76,6 +76,12 @@ class Builder:
         weight = self._weight(name, "weight", channels, x.channels)
         offset = self._weight(name, "bias", channels) if bias else None
         return self._emit(ops.Linear(out=out, x=x, weight=weight, bias=offset))
+
+    def linears(self, x: Value, layers: Mapping[str, int]) -> Value:
+        """The results of several layers without biases, side by side. `layers` has each one's channels."""
+        weight = Weight.stack([self._weight(name, "weight", channels, x.channels) for name, channels in layers.items()])
+        out = self._value(next(iter(layers)), (*x.shape[:-1], weight.shape[0]))
+        return self._emit(ops.Linear(out=out, x=x, weight=weight))
 
     def learned_token(self, weight: str, counts: Value, channels: int) -> Value:
         """The vector of that name, times each token's entry of `counts`: [images, tokens, 1]."""

@@ -68,10 +68,30 @@ class ClipConfig:
 
 
 @dataclass(frozen=True)
+class ClipVisionConfig:
+    width: int
+    heads: int
+    hidden_width: int
+    layers: int
+    activation: Literal["gelu", "quick_gelu"]
+    patch: int  # a token's side in pixels
+    side: int  # the picture's side in tokens
+    projection_width: int  # of the pooled output; 0 if the file has none
+    eps: float = 1e-5
+
+    @property
+    def tokens(self) -> int:
+        return 1 + self.side**2
+
+
+@dataclass(frozen=True)
 class ControlNetConfig:
     encoder: UNetConfig  # its levels have no `up`
     hint_channels: tuple[int, ...] = (16, 32, 96, 256)  # at each resolution, from the picture's to the latent's
     bgr: bool = False  # whether it wants its picture's channels reversed
+    tasks: int = 0  # of a union ControlNet: the kinds of hint that it can be told of
+    task_layers: int = 0  # the layers in which it mixes the hint's mean with its kind
+    task_width: int = 0  # of the sinusoid that says whether a kind is on
 
     @property
     def scale(self) -> int:

@@ -27,6 +27,7 @@ from impasto.models.transformer import (
 # The streams of trained models pass float16's range. Only layer norms read them, so they can be kept smaller.
 F16_STREAM_SCALE = 1 / 16
 # The taps at the picture after each double block, and at all tokens after each single one; of the last, the picture's.
+# Near are the latent and, if the text's tokens lead, the context.
 DOUBLE_BLOCK, SINGLE_BLOCK = "double block", "single block"
 
 
@@ -95,7 +96,8 @@ def both_stacks(
     config, rows = blocks.config, images * (1 + paired)
     context = g.input("context", rows, text_tokens, config.context_width, rate=Rate.PROMPT)
     text = blocks.embedded(g, "txt_in", context)
-    image = blocks.embedded(g, "img_in", g.tap(TOKENS, g.input("latent", images, tokens, config.in_channels)), EMBEDDED)
+    latent = g.input("latent", images, tokens, config.in_channels)
+    image = blocks.embedded(g, "img_in", g.tap(TOKENS, latent), EMBEDDED)
     image = g.repeat(image) if paired else image
     rotations = g.tap(ROTATIONS, g.table(ROTATIONS, 1, text_tokens + image.tokens, config.head_size, rate=Rate.JOB))
     for index in range(config.double_blocks):
@@ -103,13 +105,13 @@ def both_stacks(
         own = [modulations(block, name, index) for name, block in streams.items()]
         text, after = blocks.double(list(streams.values()), (text, image), own, rotations)
         after_block(g, index, image, after, range(tokens))
-        image = g.tap(DOUBLE_BLOCK, after, index)
+        image = g.tap(DOUBLE_BLOCK, after, index, near=(latent,))
     x, picture = g.join_tokens(text, image), range(text_tokens, text_tokens + tokens)
     for index in range(config.single_blocks):
         block = g / f"single_blocks.{index}"
         kept = picture if index == config.single_blocks - 1 else None
         x = blocks.single(block, x, modulations(block, "single", index)[0], rotations, kept)
-        x = g.tap(SINGLE_BLOCK, x, index)
+        x = g.tap(SINGLE_BLOCK, x, index, near=(latent, context))
     return g.tap(LAST_BLOCK, x if config.single_blocks else only(g, x, picture))
 
 

@@ -92,16 +92,16 @@ def conditioned_blocks(g: Builder, config: UNetConfig, images: int, tokens: int,
     if config.guidance_width:
         guidance = g.input("guidance", images, config.guidance_width, rate=Rate.JOB)
         time = g.add(time, g.linear("time_embedding.cond_proj", guidance, time.channels, bias=False))
-    time = _embed(g / "time_embedding", time, config.time_width)
+    time = embed(g / "time_embedding", time, config.time_width)
     if paired:
         time = g.repeat(time)
     if config.added_width:
         added = g.input("added", rows, config.added_width, rate=Rate.PROMPT)
-        time = g.add(time, _embed(g / "add_embedding", added, config.time_width))
+        time = g.add(time, embed(g / "add_embedding", added, config.time_width))
     return UNetBlocks(config, time, context)
 
 
-def _embed(g: Builder, x: Value, width: int) -> Value:
+def embed(g: Builder, x: Value, width: int) -> Value:
     return g.linear("linear_2", g.silu(g.linear("linear_1", x, width)), width)
 
 

@@ -107,7 +107,7 @@ class Job:
         encode = partial(self._encode_picture, reported=False)  # the steps' progress runs on from tile to tile
         for (left, top, right, bottom), shares in self._settings.canvas.tiles or ():
             latent = encode(signed(pixels[top:bottom, left:right]))
-            each.prepare(self._runner, latent, encode, (left, top))
+            each.prepare(self._runner, self._layout.preludes, latent, encode, (left, top))
             first = noise.first[:, top // scale : bottom // scale, left // scale : right // scale]
             (stream := self._noise_stream(batch, each.size)).next()
             own = NoiseBatch(noise.group, noise.images, stream, np.ascontiguousarray(first))
@@ -164,7 +164,7 @@ class Job:
         if canvas.source and not canvas.tiles:
             latent = self._encode_picture(signed(np.asarray(canvas.source.picture)))
         for each in self._passes[: -1 if canvas.tiles else None]:
-            each.prepare(self._runner, latent, self._encode_picture)
+            each.prepare(self._runner, self._layout.preludes, latent, self._encode_picture)
         if canvas.first_picture and self._settings.via_pixels:
             return self._enlarge_pixels([np.asarray(canvas.first_picture)])
         if canvas.first_picture:

@@ -15,7 +15,16 @@ from impasto.models.config import TinyVaeConfig
 from impasto.pipeline.images.upscale import enlarged_pixels, upscaler_stages
 from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.settings import REFINER, Settings
-from impasto.pipeline.stages import AuxNetwork, DenoiserCall, DenoiserStage, TextStage, UpscalerStage, VaeStage
+from impasto.pipeline.stages import (
+    AuxNetwork,
+    DenoiserCall,
+    DenoiserStage,
+    Prelude,
+    PreludeStage,
+    TextStage,
+    UpscalerStage,
+    VaeStage,
+)
 from impasto.runtime.stage import Stage
 
 NO_ENGINE = "none"  # as an engine's name: the default kernels, whatever is built
@@ -66,6 +75,7 @@ class Layout:
     savings: MemorySavings
     batches: list[int]
     text: list[TextStage]  # the model's, then the refiner's
+    preludes: dict[Prelude, PreludeStage]
     passes: list[Pass]
     encoders: dict[tuple[int, int], VaeStage]  # by the width and height of the pictures that are encoded
     first_decoder: VaeStage | None  # where hires fix enlarges pixels
@@ -84,7 +94,7 @@ class Layout:
     @property
     def phases(self) -> list[tuple[Stage, ...]]:
         """Runs of stages that have to be ready together."""
-        before: list[Stage] = [*self.text, *self.encoders.values()]
+        before: list[Stage] = [*self.text, *self.preludes.values(), *self.encoders.values()]
         refining = (group.refining.stage for group in self.groups if group.refining)
         after: list[Stage | None] = [*refining, self.first_decoder, *self.upscalers, self.decoder]
         return [*((stage,) for stage in before), tuple(self.sampling), *((stage,) for stage in after if stage)]
@@ -133,10 +143,14 @@ def lay_out(
     windows = [canvas.window(index) for index in canvas.passes]
     encoded = windows[-1:] if canvas.source or settings.via_pixels else [*canvas.sizes[: bool(canvas.first_picture)]]
     encoded += (size for each in settings.conditioners for own in windows for size in each.encoded_sizes(own))
+    preludes = (prelude for each in settings.conditioners for own in windows for prelude in each.preludes(own))
     return Layout(
         savings=savings,
         batches=batches,
         text=[replace(stage, resident=savings.share(stage.network)) for stage in text],
+        preludes={
+            each: PreludeStage(without_8_bits(precision), each, savings.share(each.network)) for each in preludes
+        },
         passes=passes,
         encoders={size: vae(size, decodes=False) for size in encoded},
         first_decoder=vae(canvas.sizes[0]) if settings.via_pixels and not canvas.first_picture else None,

@@ -37,11 +37,4 @@ class Encodings:
 
 
 def _encode(runner: StageRunner, stage: TextStage, tensors: Tensors, piece: Hashable) -> Encoding:
-    backend, (planned, program) = runner.backend, runner.ready(stage)
-    for name, array in stage.encoder.inputs(tensors, piece, stage.length).items():
-        program.write(planned.inputs[planned.main][name], backend.upload(array))
-    program.run(planned.main)
-    outputs = {
-        name: backend.download(program.read(value)) for name, value in planned.graphs[planned.main].outputs.items()
-    }
-    return stage.encoder.encoding(outputs, piece)
+    return stage.encoder.encoding(runner.run(stage, stage.encoder.inputs(tensors, piece, stage.length)), piece)

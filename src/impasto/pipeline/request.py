@@ -39,6 +39,18 @@ class Control:
     crop_to_mask: bool = True  # with `only_masked`: whether the picture shows the whole image, and is cut like it
 
 
+@dataclass(frozen=True)
+class IPAdapter:
+    """An IP-Adapter and its picture, or several pictures. It acts from `start` to `end`, as a `Control` does."""
+
+    model: Location
+    image: GivenPicture | Sequence[GivenPicture]
+    _: KW_ONLY
+    weight: float = 1.0
+    start: float = 0.0
+    end: float = 1.0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """A job's settings, which docs/python.md describes. None leaves one to the model."""
@@ -95,6 +107,8 @@ class Request:
     reference: GivenPicture | Sequence[GivenPicture] | None = None
     loras: Mapping[Location, float | tuple[float, float] | tuple[float, float, str]] | None = None
     control: Control | Sequence[Control] | None = None
+    ip_adapter: IPAdapter | Sequence[IPAdapter] | None = None
+    image_encoder: Location | Sequence[Location] | None = None
     refiner: Location | None = None
     refiner_switch: float | None = None
     taesd: Location | None = None

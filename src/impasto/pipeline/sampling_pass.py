@@ -1,7 +1,7 @@
 """One pass of a job: its schedule, which networks act at each call, and the loop over its steps."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from PIL import Image
@@ -16,7 +16,7 @@ from impasto.pipeline.model import Model
 from impasto.pipeline.request import MAX_STEPS
 from impasto.pipeline.settings import Settings
 from impasto.pipeline.stage_runner import StageRunner
-from impasto.pipeline.stages import DenoiserStage, Wiring
+from impasto.pipeline.stages import DenoiserStage, Prelude, PreludeStage, Wiring
 from impasto.sampling.noise import NoiseStream
 from impasto.sampling.samplers import evaluations
 from impasto.sampling.schedules import schedule
@@ -76,13 +76,18 @@ class SamplingPass:
     def prepare(
         self,
         runner: StageRunner,
+        preludes: Mapping[Prelude, PreludeStage],
         source_latent: Floats | None,
         encode: Callable[[Floats], Floats],
         corner: tuple[int, int] = (0, 0),
     ) -> None:
         """Get the job's conditioners ready for this pass, or for its tile that starts at this left and top."""
+
+        def run(prelude: Prelude, inputs: Mapping[str, Floats]) -> dict[str, Floats]:
+            return runner.run(preludes[prelude], inputs)
+
         whole = self._settings.sizes[self.index]
-        context = PassContext(runner, self.size, self.steps, source_latent, encode, whole, corner)
+        context = PassContext(runner.backend, self.size, self.steps, source_latent, encode, run, whole, corner)
         self._steers = [(each.wiring, each.prepare(context)) for each in self._settings.conditioners]
 
     def run(

@@ -1,6 +1,6 @@
 """Making stages ready for a job, and running those that turn one picture into another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from impasto.pipeline.events import Note, OnEvent, Progress
 from impasto.pipeline.stages import UpscalerStage, VaeStage
 from impasto.runtime.executor import Bound, Executor
 from impasto.runtime.stage import PartId, RoutineId, Stage
+from impasto.tensors.stored import Floats
 
 ResultT = TypeVar("ResultT", bound=NDArray[Any])
 
@@ -59,6 +60,15 @@ class StageRunner:
         bound.program.write(source, self.backend.upload(image[None]))
         bound.program.run(routine)
         return bound.program.read(result)[0]
+
+    def run(self, stage: Stage, inputs: Mapping[str, Floats]) -> dict[str, Floats]:
+        """Run a stage of one graph on the host's arrays."""
+        planned, program = self.ready(stage)
+        for name, array in inputs.items():
+            program.write(planned.inputs[planned.main][name], self.backend.upload(array))
+        program.run(planned.main)
+        outputs = planned.graphs[planned.main].outputs
+        return {name: self.backend.download(program.read(value)) for name, value in outputs.items()}
 
     def finite(
         self, stage: VaeStage | UpscalerStage, attempt: Callable[[Bound], ResultT | None], name: str, cure: str

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from impasto.backends.compiled import Compiled
 from impasto.engines.tuned_kernels import KernelChoices
@@ -49,6 +49,28 @@ class TextStage:
 
     def parts(self) -> list[Part]:
         return [Part(self.slots[0], self.encoder.graph(self.length))]
+
+
+class Prelude(NamedTuple):
+    """A network that a conditioner runs before sampling. Its graph is `build(*arguments)`."""
+
+    network: str
+    build: Callable[..., Graph]
+    arguments: tuple[Hashable, ...]
+
+
+@dataclass(frozen=True)
+class PreludeStage:
+    precision: Precision
+    prelude: Prelude
+    resident: float = 1.0
+
+    @property
+    def slots(self) -> Sequence[Slot]:
+        return (Slot(self.prelude.network, self.precision, resident=self.resident),)
+
+    def parts(self) -> list[Part]:
+        return [Part(self.slots[0], self.prelude.build(*self.prelude.arguments))]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +13,7 @@ from typing import Any, Literal
 from impasto._files import Location, stamp, user_path
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.hashing import lora_hash, model_hash
-from impasto.checkpoints.loading import open_checkpoint
+from impasto.checkpoints.loading import open_checkpoint, open_image_encoder
 from impasto.checkpoints.lora.apply import LoraUse, apply_loras
 from impasto.checkpoints.model_folder import ModelFolder
 from impasto.checkpoints.sidecars import means_own_vae
@@ -22,7 +22,7 @@ from impasto.checkpoints.usual_folders import Kind, folders_beside
 from impasto.errors import ModelError, RequestError
 from impasto.pipeline.checks import check_location, listed
 from impasto.pipeline.file_cache import FileCache
-from impasto.pipeline.request import UPSCALERS, Request
+from impasto.pipeline.request import UPSCALERS, Control, IPAdapter, Request
 from impasto.tensors.files.tensor_file import TensorFile
 from impasto.tensors.stored import Tensors
 
@@ -32,6 +32,8 @@ _Patched = tuple[dict[str, Tensors], list[str]]
 _NAMED: dict[str, Kind] = {
     "refiner": "checkpoint",
     "control": "ControlNet",
+    "ip_adapter": "IP-Adapter",
+    "image_encoder": "image encoder",
     "hires_upscaler": "upscaler",
     "taesd": "TAESD",
     "previewer": "TAESD",
@@ -78,18 +80,35 @@ class UserFiles:
         encoders = [models.locate("text encoder", each) for each in listed(text_encoders)]
         return open_checkpoint(model, vae=vae, text_encoders=encoders, models=models, **options)
 
-    def located(self, request: Request, checkpoint: Checkpoint) -> Request:
+    def located(self, request: Request, checkpoint: Checkpoint | None) -> Request:
         """The request with a path in place of each name that stands for a model in the models folder."""
-        models = self.models.or_around(checkpoint.path)
+        models = self.models.or_around(checkpoint.path if checkpoint else None)
 
         def place(kind: Kind, given: Any) -> Any:
             if isinstance(given, list | tuple):
                 return [place(kind, each) for each in given]
-            if is_dataclass(given) and hasattr(given, "model"):
-                return replace(given, model=_control_model(given.model, checkpoint, models))  # type: ignore[type-var]
+            if isinstance(given, Control | IPAdapter):
+                return replace(given, model=_unit_model(kind, given.model, checkpoint, models))
             return given if str(given).lower() in UPSCALERS else models.locate(kind, given)
 
-        return replace(request, **{name: place(kind, getattr(request, name)) for name, kind in _NAMED.items()})
+        request = replace(request, **{name: place(kind, getattr(request, name)) for name, kind in _NAMED.items()})
+        if request.ip_adapter and not request.image_encoder:
+            request = replace(request, image_encoder=self._image_encoders(listed(request.ip_adapter), models))
+        return request
+
+    def _image_encoders(self, adapters: Sequence[Any], models: ModelFolder) -> list[Path]:
+        """An encoder of each size that is in the models folder, or where the adapters' makers keep theirs."""
+        places = [entry.path for entry in models.entries("image encoder") if entry.path]
+        for model in (each.model for each in adapters if isinstance(each, IPAdapter)):
+            if isinstance(model, str | os.PathLike):
+                folder = user_path(model).absolute().parent
+                places += filter(os.path.isdir, (folder / "image_encoder", folder.parent / "models" / "image_encoder"))
+        found: dict[tuple[int, int], Path] = {}
+        for path in places:
+            with suppress(ModelError):  # people keep other designs there too, such as SigLIP
+                config = self.cache.open(open_image_encoder, path).config
+                found.setdefault((config.width, config.projection_width), path)
+        return list(found.values())
 
     def tensors(self, checkpoint: Checkpoint, loras: Sequence[LoraUse]) -> _Patched:
         """Each network's tensors with the LoRAs applied, and notes. Cached, so unchanged LoRAs cause no repacking."""
@@ -115,14 +134,16 @@ class UserFiles:
         self._patched, self._hashes = None, {}
 
 
-def _control_model(given: Location, checkpoint: Checkpoint, models: ModelFolder) -> Location:
-    """A control may also be a LoRA, which people keep with their other LoRAs, or the checkpoint itself."""
-    if checkpoint.architecture.needs_control and given == checkpoint.name:
+def _unit_model(kind: Kind, given: Location, checkpoint: Checkpoint | None, models: ModelFolder) -> Location:
+    """A control may also be a LoRA or the checkpoint itself, and A1111 keeps IP-Adapters among the ControlNets."""
+    if checkpoint and checkpoint.architecture.needs_control and given == checkpoint.name:
         return checkpoint.path
-    if checkpoint.architecture.control_input:
-        with suppress(ModelError):
+    with suppress(ModelError):
+        if kind == "IP-Adapter":
+            given = models.locate("ControlNet", given)
+        elif checkpoint and checkpoint.architecture.control_input:
             given = models.locate("LoRA", given)
-    return models.locate("ControlNet", given)
+    return models.locate(kind, given)
 
 
 def _folders(kind: Kind, given: Locations, models: ModelFolder) -> tuple[Path, ...] | None:

@@ -9,7 +9,15 @@ from impasto._files import Location
 from impasto._shell import command_line
 from impasto.checkpoints import detect
 from impasto.checkpoints.checkpoint import Checkpoint
-from impasto.checkpoints.loading import locate, open_controlnet, open_tiny_vae, open_upscaler, open_vae
+from impasto.checkpoints.loading import (
+    locate,
+    open_controlnet,
+    open_image_encoder,
+    open_ip_adapter,
+    open_tiny_vae,
+    open_upscaler,
+    open_vae,
+)
 from impasto.checkpoints.lora.file import open_lora
 from impasto.checkpoints.model_folder import ModelFolder
 from impasto.checkpoints.tiny_vae import halves_in
@@ -21,6 +29,7 @@ from impasto.families.common.text_encoders import find_text_encoders
 from impasto.families.common.validate import naming
 from impasto.families.registry import family_of_folder, published
 from impasto.families.sd.controlnet import controlnet_family
+from impasto.families.sd.ip_adapter import ip_adapter_family
 from impasto.models.config import VaeConfig
 from impasto.pipeline.images.read import read_picture
 from impasto.pipeline.model import NO_CHOICES, ModelChoices
@@ -97,6 +106,12 @@ def _design(kind: detect.Kind, path: Path, tensors: Named) -> dict[str, Any]:
     if kind is detect.CONTROLNET:
         family = controlnet_family(open_controlnet(path, None).config)
         return {"family": family and family.family}
+    if kind is detect.IP_ADAPTER:
+        fitting = ip_adapter_family(tensors)
+        return {"family": fitting.family, "design": open_ip_adapter(path, fitting).config.design} if fitting else {}
+    if kind is detect.IMAGE_ENCODER:
+        vision = open_image_encoder(path).config
+        return {"design": f"{vision.layers} layers of width {vision.width}"}
     if kind is detect.TINY_VAE:
         for half in halves_in(tensors):
             open_tiny_vae(path, half)

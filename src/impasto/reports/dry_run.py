@@ -82,7 +82,7 @@ def dry_run(
         if not 0 <= count <= MAX_PROMPT_TOKENS:
             raise RequestError(f"{flag} must be from 0 to {MAX_PROMPT_TOKENS}, not {count}.")
     files, checkpoint = UserFiles(models=models), setup.model.checkpoint
-    settings = settle(files.located(request, checkpoint) if checkpoint else request, setup.model)
+    settings = settle(files.located(request, checkpoint), setup.model)
     rows = rows or _rows(setup, settings, files, tokens, negative_tokens)
     engines = AvailableEngines.read(setup.target)
     layouts = partial(lay_out, setup, settings, rows, engines, hires_rows=_hires_rows(setup, settings, files))

@@ -34,8 +34,9 @@ _UNET_FIXED = {
     "time_embedding_type": "positional",
     "timestep_post_act": None,
 }
-_CONTROLNET_FIXED = {**_UNET_FIXED, "_class_name": "ControlNetModel"}
-del _CONTROLNET_FIXED["num_attention_heads"]
+_CONTROLNET_FIXED = {
+    key: value for key, value in _UNET_FIXED.items() if key not in ("_class_name", "num_attention_heads")
+}
 _SCHEDULER_FIXED = {"trained_betas": None, "snr_shift_scale": 1, "timestep_type": "discrete"}
 _FLOW_FIXED = {
     "use_dynamic_shifting": False,
@@ -107,6 +108,7 @@ def unet_config(settings: JsonConfig) -> UNetConfig:
 
 def controlnet_config(settings: JsonConfig, inferred: ControlNetConfig) -> ControlNetConfig:
     """Adds what a folder says and the tensors do not."""
+    settings.choice("_class_name", "ControlNetModel", ("ControlNetModel", "ControlNetUnionModel"))
     settings.require(_CONTROLNET_FIXED)
     settings.choice("act_fn", "silu", SILU_NAMES)
     encoder = inferred.encoder

@@ -12,8 +12,7 @@ from impasto.backends.base import Backend
 from impasto.checkpoints.lora.apply import LoraUse
 from impasto.families.base import Architecture
 from impasto.pipeline.denoiser import Steer
-from impasto.pipeline.stage_runner import StageRunner
-from impasto.pipeline.stages import Wiring
+from impasto.pipeline.stages import Prelude, Wiring
 from impasto.tensors.stored import Floats, Tensors
 
 
@@ -21,17 +20,14 @@ from impasto.tensors.stored import Floats, Tensors
 class PassContext:
     """What a conditioner is told about one pass of a job."""
 
-    runner: StageRunner
+    backend: Backend
     size: tuple[int, int]  # the width and height in pixels: of a tile, if the pass has tiles
     steps: int
     source_latent: Floats | None  # of the picture that the job starts from
     encode: Callable[[Floats], Floats]  # pixels in -1..1 to their latent; only at the `encoded_sizes`
+    run: Callable[[Prelude, Mapping[str, Floats]], dict[str, Floats]]  # from its inputs to its outputs; see `preludes`
     whole: tuple[int, int]  # the size of the pass's picture
     corner: tuple[int, int]  # the tile's left and top in it
-
-    @property
-    def backend(self) -> Backend:
-        return self.runner.backend
 
     def cut(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """The tile's part of pixels that have the whole picture's size."""
@@ -46,6 +42,10 @@ class Conditioner(ABC):
         """The sizes of the pictures that `prepare` encodes in a pass of this size."""
         return ()
 
+    def preludes(self, size: tuple[int, int]) -> Sequence[Prelude]:
+        """The networks that `prepare` runs in a pass of this size. They need not stay in memory afterwards."""
+        return ()
+
     @property
     def natural_size(self) -> tuple[int, int] | None:
         """The size, or with one side given the proportions, of a job that starts from no picture."""
@@ -53,7 +53,7 @@ class Conditioner(ABC):
 
     @property
     def tensors(self) -> Mapping[str, Tensors]:
-        """The weights of its own networks, by the names that its wiring gives them."""
+        """The weights of its own networks, by the names that its wiring and preludes give them."""
         return {}
 
     @property

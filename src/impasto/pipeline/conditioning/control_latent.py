@@ -19,12 +19,9 @@ from impasto.graph.builder import Builder, Rewrite, Tap
 from impasto.graph.values import Rate, Value
 from impasto.models.transformer import EMBEDDED
 from impasto.pipeline.conditioning.base import Conditioner, PassContext
-from impasto.pipeline.conditioning.control_unit import ControlUnit, controls_of, open_unit
+from impasto.pipeline.conditioning.control_unit import ControlUnit
 from impasto.pipeline.denoiser import Denoiser, Steer, Steering
-from impasto.pipeline.file_cache import FileCache
 from impasto.pipeline.images.autoencoder import signed
-from impasto.pipeline.images.source import Source
-from impasto.pipeline.model import Model
 from impasto.pipeline.request import Control, Request
 from impasto.pipeline.stages import Wiring
 from impasto.tensors.stored import Floats
@@ -54,7 +51,7 @@ class _ControlLatent(Conditioner):
         return [size]
 
     def notes(self, size: tuple[int, int], steps: Sequence[int]) -> list[str]:
-        return self.unit.notes(self.name, size)
+        return self.unit.notes(self.name, size, steps)
 
     def png_fields(self) -> Mapping[str, object]:
         return self.unit.png_fields(self.name, controlnet_hash(self.path))
@@ -86,7 +83,7 @@ class ControlLora(_ControlLatent):
 
     @property
     def loras(self) -> Sequence[LoraUse]:
-        return [LoraUse(self.path, self.unit.weight, self.unit.weight, has_picture=True)]
+        return [LoraUse(self.path, self.unit.influence.weight, self.unit.influence.weight, has_picture=True)]
 
     @property
     def guidance(self) -> float | None:
@@ -101,7 +98,7 @@ class ControlLora(_ControlLatent):
         return f"the control LoRA {self.name}"
 
     def prepare(self, context: PassContext) -> Steer:
-        return partial(self._write, self.unit.weight * self.tokens(context) @ self.columns.T)
+        return partial(self._write, self.unit.influence.weight * self.tokens(context) @ self.columns.T)
 
     def _write(self, embedded: Floats, denoiser: Denoiser) -> Steering:
         added = sum(wiring.tokens for wiring in denoiser.stage.wirings)  # reference pictures get nothing
@@ -111,36 +108,27 @@ class ControlLora(_ControlLatent):
         return Steering()
 
 
-def open_control_latents(request: Request, model: Model, source: Source | None, files: FileCache) -> list[Conditioner]:
-    if not model.architecture.control_input or not (controls := controls_of(request)):
-        return []
-    if model.checkpoint is None:
+def open_control_latent(unit: ControlUnit, control: Control, checkpoint: Checkpoint | None) -> Conditioner:
+    if checkpoint is None:
         raise RequestError("A control LoRA is checked against a model's files. Pass a checkpoint with -m.")
-    if model.architecture.needs_control and len(controls) > 1:
-        raise RequestError(f"{model.checkpoint.name} takes one control picture. Drop the others.")
-    return [_open(number, control, model.checkpoint, source) for number, control in enumerate(controls)]
-
-
-def require_control(request: Request, checkpoint: Checkpoint) -> None:
-    if checkpoint.architecture.needs_control and not request.control:
-        raise _needs_picture(checkpoint)
-
-
-def _open(number: int, control: Control, checkpoint: Checkpoint, source: Source | None) -> Conditioner:
-    unit, architecture = open_unit(number, control, source), checkpoint.architecture
-    path = user_path(control.model).absolute()
-    if (unit.start, unit.end, unit.mode) != (0, 1, "balanced") or control.type not in (None, "plain"):
+    architecture, influence, path = checkpoint.architecture, unit.influence, user_path(control.model).absolute()
+    if (influence.start, influence.end, unit.mode) != (0, 1, "balanced") or control.type not in (None, "plain"):
         raise RequestError(
-            f"{architecture.title}'s controls are part of its weights, so they act at every step and in one way. "
+            f"{architecture.title}'s control LoRAs are part of its weights, so they act at every step and in one way. "
             "Drop the control's start, end, mode and type."
         )
     if not architecture.needs_control:
         return ControlLora(unit, architecture, path.stem, path, control_columns(path, checkpoint))
     if path.resolve() != checkpoint.path.resolve():
         raise _needs_picture(checkpoint)
-    if unit.weight != 1:
+    if influence.weight != 1:
         raise RequestError(f"{checkpoint.name} was trained with its control picture, which has no weight. Drop it.")
     return ControlModel(unit, architecture, checkpoint.name, path)
+
+
+def require_control(request: Request, checkpoint: Checkpoint) -> None:
+    if checkpoint.architecture.needs_control and not request.control:
+        raise _needs_picture(checkpoint)
 
 
 def _needs_picture(checkpoint: Checkpoint) -> RequestError:

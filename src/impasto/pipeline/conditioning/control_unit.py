@@ -2,23 +2,24 @@
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from impasto.checkpoints.control_type import find_control_type, spelled_type
 from impasto.errors import RequestError
 from impasto.models.canny import canny
-from impasto.pipeline.checks import check_location, real, switch
+from impasto.pipeline.checks import check_location, switch
+from impasto.pipeline.conditioning.gains import Influence
 from impasto.pipeline.images.read import on_white, read_picture
 from impasto.pipeline.images.source import Source
 from impasto.pipeline.png_text.syntax import plain, title
 from impasto.pipeline.request import Control, Request
 
 MAX_CONTROLS = 8
-MAX_WEIGHT = 10
 # Each mode's name in A1111.
 MODES = {"balanced": "Balanced", "prompt": "My prompt is more important", "controlnet": "ControlNet is more important"}
 _CANNY = re.compile(r"canny(?::(\d{1,4}):(\d{1,4}))?")
@@ -30,9 +31,7 @@ _SHAPE_TOLERANCE = 0.02
 class ControlUnit:
     number: int  # among the request's, from 0
     picture: Image.Image  # as it was given
-    weight: float
-    start: float
-    end: float
+    influence: Influence
     thresholds: tuple[int, int] | None  # Canny's, if it runs
     mode: str
     crop_to_mask: bool = True
@@ -45,11 +44,29 @@ class ControlUnit:
             self._fitted[size] = canny(pixels, *self.thresholds)[..., None].repeat(3, -1) if self.thresholds else pixels
         return self._fitted[size]
 
-    def notes(self, name: str, size: tuple[int, int]) -> list[str]:
-        width, height = self.picture.size
+    def notes(self, name: str, size: tuple[int, int], steps: Sequence[int]) -> list[str]:
+        (width, height), notes = self.picture.size, self.influence.notes(name, steps)
         if abs(width * size[1] / (height * size[0]) - 1) <= _SHAPE_TOLERANCE:
-            return []
-        return [f"The picture for {name} is {width}x{height}, so it is cropped to the shape of {size[0]}x{size[1]}."]
+            return notes
+        shape = f"{size[0]}x{size[1]}"
+        return [f"The picture for {name} is {width}x{height}, so it is cropped to the shape of {shape}.", *notes]
+
+    def task(self, name: str, given: object, tasks: Mapping[str, int]) -> str:
+        """The kind of hint, among those of a union ControlNet. `given` is the control's type."""
+        kind = "plain" if given is None else spelled_type(given)
+        kind = "canny" if kind == "plain" and self.thresholds else "inpaint" if kind.startswith("inpaint") else kind
+        if kind not in tasks:
+            raise RequestError(
+                f"{name} is a union ControlNet, which has to be told what its picture shows. "
+                f"Pass --control-type with one of: {', '.join(tasks)}."
+            )
+        return kind
+
+    def require_plain(self, name: str, given: object) -> None:
+        """Refuse the modes and types that only a UNet's ControlNet has. `given` is the control's type."""
+        kind = find_control_type(given or "plain")
+        if own := f"mode {self.mode}" if self.mode != "balanced" else f"type {kind}" if kind != "plain" else None:
+            raise RequestError(f"The control {own} is for the ControlNets of UNets, and {name} is not one. Drop it.")
 
     def png_fields(self, name: str, digest: str | None, kind: str | None = None) -> Mapping[str, object]:
         """One unit, as A1111's ControlNet extension writes it."""
@@ -57,12 +74,12 @@ class ControlUnit:
         unit = {
             "Module": "canny" if self.thresholds else "none",
             "Model": title(plain(name), digest),
-            "Weight": self.weight,
+            "Weight": self.influence.weight,
             "Resize Mode": "Crop and Resize",
             "Threshold A": low,
             "Threshold B": high,
-            "Guidance Start": self.start,
-            "Guidance End": self.end,
+            "Guidance Start": self.influence.start,
+            "Guidance End": self.influence.end,
             "Pixel Perfect": True,
             "Control Mode": MODES[self.mode],
             "Control Type": kind,
@@ -85,11 +102,7 @@ def controls_of(request: Request) -> list[Control]:
 
 
 def open_unit(number: int, control: Control, source: Source | None) -> ControlUnit:
-    weight = real("control weight", control.weight, 0, MAX_WEIGHT, default=1)
-    start = real("control start", control.start, 0, 1, default=0)
-    end = real("control end", control.end, 0, 1, default=1)
-    if start >= end:
-        raise RequestError(f"A ControlNet's start, {start:g}, must be below its end, {end:g}.")
+    influence = Influence.of(control, "control", "A ControlNet")
     thresholds = _thresholds(control.preprocessor)
     if (mode := str(control.mode).lower()) not in MODES:
         raise RequestError(f"Unknown control mode {mode[:60]!r}. Choose from {', '.join(MODES)}.")
@@ -97,7 +110,7 @@ def open_unit(number: int, control: Control, source: Source | None) -> ControlUn
     follows = switch("crop_to_mask", control.crop_to_mask) or not (source and source.region)
     if source and follows:  # a control picture is usually made from the image, so it loses the same edges
         picture = source.framed_alike(picture)
-    return ControlUnit(number, picture, weight, start, end, thresholds, mode, follows)
+    return ControlUnit(number, picture, influence, thresholds, mode, follows)
 
 
 def _thresholds(preprocessor: object) -> tuple[int, int] | None:

@@ -1,10 +1,9 @@
 """ControlNets: the picture that one is given, its place beside the UNet, and the steps at which it runs."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -13,20 +12,22 @@ from impasto.backends.base import Array
 from impasto.checkpoints.checkpoint import Addon
 from impasto.checkpoints.control_type import MASKED_VALUES, ControlType, control_type_of, find_control_type
 from impasto.checkpoints.hashing import controlnet_hash
-from impasto.checkpoints.loading import open_controlnet
-from impasto.families.base import Architecture
+from impasto.families.base import DENOISER
+from impasto.families.sd.controlnet import UNION_TASKS, on_unet
 from impasto.graph.builder import Rewrite
 from impasto.graph.values import Rate, Value
 from impasto.models.config import ControlNetConfig
-from impasto.models.controlnet import adding_residuals, controlnet, gain_name, hint_encoder, residual_name
+from impasto.models.controlnet import TASK_TABLE, adding_residuals, controlnet, gain_name, hint_encoder, residual_name
+from impasto.models.embeddings import timestep_embedding
 from impasto.pipeline.conditioning.base import Conditioner, PassContext
-from impasto.pipeline.conditioning.control_unit import ControlUnit, controls_of, open_unit
+from impasto.pipeline.conditioning.control_unit import ControlUnit
+from impasto.pipeline.conditioning.gains import GainSteering
 from impasto.pipeline.denoiser import Denoiser, Role, Steer, Steering
 from impasto.pipeline.file_cache import FileCache
 from impasto.pipeline.images.mask import HALF
 from impasto.pipeline.images.source import Source
 from impasto.pipeline.model import Model
-from impasto.pipeline.request import Control, Request
+from impasto.pipeline.request import Control
 from impasto.pipeline.stages import DenoiserStage, Wiring, substituted
 from impasto.runtime.stage import Part, PartId, RoutineId
 from impasto.tensors.stored import Floats, Tensors
@@ -44,7 +45,7 @@ class ControlWiring(Wiring):
 
     @property
     def network(self) -> str:
-        return f"controlnet {self.number + 1}"
+        return control_network(self.number)
 
     @property
     def networks(self) -> Sequence[str]:
@@ -71,38 +72,32 @@ class ResidualRule(NamedTuple):
     spares_negative: bool
 
 
-class ControlSteering(Steering):
-    def __init__(
-        self, wiring: ControlWiring, picture: Array, gains: Sequence[float], rule: ResidualRule, denoiser: Denoiser
-    ) -> None:
-        """`picture` is the hint, [1, height, width, 3]. `gains` are each step's; at 0 the network is not run."""
-        self._backend, (planned, self._program) = denoiser.backend, denoiser.bound
-        self._gains, self._gain = [gains[each.step] for each in denoiser.evaluations], math.nan
-        self._gain_port = denoiser.calls[0].inputs[gain_name(wiring.number)]
-        self._runners = [denoiser.runner(wiring.network, call) for call in range(len(denoiser.calls))]
+PLAIN_RULE = ResidualRule(pooled=False, softened=False, spares_negative=False)
+
+
+class ControlSteering(GainSteering):
+    """Runs a ControlNet before each call of the denoiser. At a gain of 0 it is not run."""
+
+    def __init__(self, number: int, gains: Sequence[float], rule: ResidualRule, denoiser: Denoiser) -> None:
+        super().__init__(gain_name(number), gains, denoiser)
+        self.runners = [denoiser.runner(control_network(number), call) for call in range(len(denoiser.calls))]
         self._rule, roles = rule, [list(denoiser.roles(call)) for call in range(len(denoiser.calls))]
         self._spared = [rule.spares_negative and own == [Role.NEGATIVE] for own in roles]
         self._negatives = slice(1, None, len(roles[0])) if Role.NEGATIVE in roles[0] else None  # in a shared call
-        outputs = self._runners[0].outputs
-        self._residuals = [outputs[residual_name(wiring.number, index)] for index in range(len(outputs))]
-
-        routine = RoutineId(PartId(wiring.network, _HINT), Rate.JOB)
-        self._program.write(planned.inputs[routine]["pixels"], picture)
-        self._program.run(routine)
-        hint = self._program.read(planned.graphs[routine].outputs["hint"])
-        for runner in self._runners:
-            runner.write("hint", hint)
-        if not self._gains[0]:  # the UNet multiplies by 0 whatever the arena holds, which may be NaN
+        outputs = self.runners[0].outputs
+        self._residuals = [outputs[residual_name(number, index)] for index in range(len(outputs))]
+        if not self._gains[0]:  # the denoiser multiplies by 0 whatever the arena holds, which may be NaN
             zero = self._backend.upload(np.zeros(1, np.float32))
             for residual in self._residuals:
                 self._program.write(residual, zero)
 
+    def gain(self, call: int, made: int) -> float:
+        return 0.0 if self._spared[call] else self._gains[made]
+
     def before(self, call: int, latent: Array, made: int) -> None:
-        if (gain := 0.0 if self._spared[call] else self._gains[made]) != self._gain:
-            self._gain = gain
-            self._program.write(self._gain_port, self._backend.upload(np.full((1, 1), gain, np.float32)))
-        if gain:
-            self._runners[call].run(latent, made)
+        super().before(call, latent, made)
+        if self.gain(call, made):
+            self.runners[call].run(latent, made)
             self._apply_rule()
 
     def _apply_rule(self) -> None:
@@ -116,30 +111,51 @@ class ControlSteering(Steering):
 
 
 @dataclass(frozen=True, eq=False)
-class ControlNet(Conditioner):
+class ControlNetwork(Conditioner):
+    """A control that is a network of its own."""
+
     unit: ControlUnit
-    addon: Addon[ControlNetConfig]
-    digest: str | None
-    type: ControlType
-    hole: Image.Image | None  # grey, white where an inpainting ControlNet is not shown the picture
+    addon: Addon[Any]
+    task: str | None  # the kind of hint, for a union ControlNet
+
+    @property
+    def network(self) -> str:
+        return control_network(self.unit.number)
 
     @property
     def tensors(self) -> Mapping[str, Tensors]:
-        return {self.wiring.network: self.addon.tensors}
-
-    @property
-    def wiring(self) -> ControlWiring:
-        return ControlWiring(self.unit.number, self.addon.config)
+        return {self.network: self.addon.tensors}
 
     @property
     def suspect(self) -> str:
         return f"the ControlNet {self.addon.name}"
 
+    def notes(self, size: tuple[int, int], steps: Sequence[int]) -> list[str]:
+        return self.unit.notes(self.addon.name, size, steps)
+
+    def png_fields(self) -> Mapping[str, object]:
+        return self.unit.png_fields(self.addon.name, controlnet_hash(self.addon.path), self.task)
+
+
+@dataclass(frozen=True, eq=False)
+class ControlNet(ControlNetwork):
+    type: ControlType
+    hole: Image.Image | None  # grey, white where an inpainting ControlNet is not shown the picture
+
+    @property
+    def wiring(self) -> ControlWiring:
+        return ControlWiring(self.unit.number, self.addon.config)
+
     def prepare(self, context: PassContext) -> Steer:
-        gains = [self.gain(step, context.steps) for step in range(context.steps)]
-        pooled = self.type == "shuffle"
+        config, pooled = self.addon.config, self.type == "shuffle"
         rule = ResidualRule(pooled, self.unit.mode != "balanced", pooled or self.unit.mode == "controlnet")
-        return partial(ControlSteering, self.wiring, context.backend.upload(self.hint(context)), gains, rule)
+        inputs = {"pixels": self.hint(context)}
+        if self.task:
+            index = UNION_TASKS[self.task]
+            inputs["task"] = self.addon.tensors[TASK_TABLE].read()[index].astype(np.float32)
+            inputs["tasks"] = timestep_embedding([n == index for n in range(config.tasks)], config.task_width).ravel()
+        uploaded = {name: context.backend.upload(array) for name, array in inputs.items()}
+        return partial(self._start, uploaded, self.unit.influence.gains(context.steps), rule)
 
     def hint(self, context: PassContext) -> Floats:
         """The picture as [1, height, width, 3] in 0..1."""
@@ -150,35 +166,49 @@ class ControlNet(Conditioner):
             hint[context.cut(np.asarray(hole)) >= HALF] = MASKED_VALUES[self.type]
         return hint[None]
 
-    def gain(self, step: int, steps: int) -> float:
-        """A ControlNet runs in the steps that lie wholly inside its range, as in diffusers."""
-        return 0.0 if step / steps < self.unit.start or (step + 1) / steps > self.unit.end else self.unit.weight
-
-    def notes(self, size: tuple[int, int], steps: Sequence[int]) -> list[str]:
-        name, unit = self.addon.name, self.unit
-        notes = unit.notes(name, size)
-        if unit.weight and not any(self.gain(step, count) for count in steps for step in range(count)):
-            notes.append(f"{name} has no effect: no whole step lies between {unit.start:g} and {unit.end:g}.")
-        return notes
-
     def png_fields(self) -> Mapping[str, object]:
-        return self.unit.png_fields(self.addon.name, self.digest, None if self.type == "plain" else self.type)
+        kind = self.task or (None if self.type == "plain" else self.type)
+        return self.unit.png_fields(self.addon.name, controlnet_hash(self.addon.path), kind)
+
+    def _start(
+        self, inputs: Mapping[str, Array], gains: Sequence[float], rule: ResidualRule, denoiser: Denoiser
+    ) -> Steering:
+        """The hint is embedded once, for all steps."""
+        steering, (planned, program) = ControlSteering(self.unit.number, gains, rule, denoiser), denoiser.bound
+        routine = RoutineId(PartId(self.network, _HINT), Rate.JOB)
+        for name, port in planned.inputs[routine].items():
+            program.write(port, inputs[name])
+        program.run(routine)
+        given = {**inputs, "hint": program.read(planned.graphs[routine].outputs["hint"])}
+        for runner in steering.runners:
+            for name, array in given.items():
+                runner.write(name, array)
+        return steering
 
 
-def open_controlnets(request: Request, model: Model, source: Source | None, files: FileCache) -> list[Conditioner]:
-    if (architecture := model.architecture).control_input:  # its controls are LoRAs
-        return []
-    return [_open(number, each, architecture, source, files) for number, each in enumerate(controls_of(request))]
+def control_network(number: int) -> str:
+    return f"controlnet {number + 1}"
 
 
-def _open(
-    number: int, control: Control, architecture: Architecture, source: Source | None, files: FileCache
+def unet_controlnet(
+    unit: ControlUnit,
+    control: Control,
+    addon: Addon[ControlNetConfig],
+    model: Model,
+    source: Source | None,
+    files: FileCache,
 ) -> ControlNet:
-    addon = files.open(open_controlnet, control.model, architecture)
-    unit = open_unit(number, control, source)
-    kind = files.open(control_type_of, addon.path) if control.type is None else find_control_type(control.type)
-    hole = _hole(unit.picture, source) if kind in MASKED_VALUES else None
-    return ControlNet(unit, addon, controlnet_hash(addon.path), kind, hole)
+    task, kind = (
+        None,
+        files.open(control_type_of, addon.path) if control.type is None else find_control_type(control.type),
+    )
+    if count := addon.config.tasks:
+        task = unit.task(addon.name, control.type, {name: at for name, at in UNION_TASKS.items() if at < count})
+        kind = "inpaint-black" if task == "inpaint" else "plain"
+    if addon.patches_unet:  # without a checkpoint, its size is reckoned from the graph
+        unet = model.tensors.get(DENOISER)
+        addon = replace(addon, tensors=on_unet(addon.config, addon.tensors, unet) if unet else {})
+    return ControlNet(unit, addon, task, kind, _hole(unit.picture, source) if kind in MASKED_VALUES else None)
 
 
 def _hole(picture: Image.Image, source: Source | None) -> Image.Image:

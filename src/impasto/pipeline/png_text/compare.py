@@ -21,8 +21,9 @@ def differences(old: Recipe, new: Recipe) -> Iterator[str]:
         if row.kind and row.setting
         for then, now in _pairs(old, new, row.key)
     ]
-    units = zip(old.units.values(), new.units.values(), strict=False)
-    files += [("ControlNet", control_model(then), control_model(now)) for then, now in units]
+    for unit, olds, news in (("ControlNet", old.units, new.units), ("IP-Adapter", old.adapters, new.adapters)):
+        pairs = zip(olds.values(), news.values(), strict=False)
+        files += [(unit, control_model(then), control_model(now)) for then, now in pairs]
     for kind, then, now in files:
         if any(then) and any(now) and _differ(then, now):
             yield f"The picture was made with the {kind} {title(*then).strip()[:170]}, not {title(*now)}."

@@ -61,6 +61,11 @@ class Recipe:
         implied = {"Control Type": "plain"} if self.fields.get("Version", "").startswith("Impasto") else {}
         return {key: implied | parse_fields(self.fields[key]) for key in sorted(self.fields) if _CONTROL.fullmatch(key)}
 
+    @property
+    def adapters(self) -> dict[str, dict[str, str]]:
+        """Each IP-Adapter's own fields, likewise."""
+        return {key: parse_fields(self.fields[key]) for key in sorted(self.numbered("IP-Adapter"))}
+
     def numbered(self, key: str) -> list[str]:
         """The keys "KEY 1", "KEY 2" and so on that the picture has."""
         return [each for each in self.fields if re.fullmatch(rf"{re.escape(key)} \d", each)]

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from impasto.checkpoints.control_type import CONTROL_TYPES
+from impasto.checkpoints.control_type import CONTROL_TYPES, HINTS
 from impasto.checkpoints.sources import NamedFile
 from impasto.checkpoints.usual_folders import Kind
 from impasto.pipeline.conditioning.control_unit import MODES
@@ -52,7 +52,7 @@ def restore(recipe: Recipe, given: Mapping[str, Any], find: FindFile, *, same_mo
 
     Without `same_model` the picture is repeated with another checkpoint, which the recorded one's parts would not fit.
     """
-    result, used = Restored(), {*_DESCRIPTIVE, *recipe.units}
+    result, used = Restored(), {*_DESCRIPTIVE, *recipe.units, *recipe.adapters}
     recipe, modules = _with_modules(recipe, find)
     used |= modules
     is_retouched = cache(lambda: _is_retouched(recipe, given))
@@ -94,14 +94,14 @@ def control_model(unit: Mapping[str, str]) -> NamedFile:
 
 
 def control_settings(unit: Mapping[str, str]) -> dict[str, Any]:
-    """The keywords of `Control` that one recorded ControlNet stands for."""
+    """The keywords of `Control` or `IPAdapter` that one recorded unit stands for."""
     settings: dict[str, Any] = {}
     for name, key in _CONTROL_NUMBERS.items():
         with suppress(KeyError, ValueError):
             settings[name] = float(unit[key])
     if mode := _CONTROL_MODES.get(unit.get("Control Mode", "").lower()):
         settings["mode"] = mode
-    if unit.get("Control Type") in CONTROL_TYPES:
+    if unit.get("Control Type") in (*CONTROL_TYPES, *HINTS):
         settings["type"] = unit["Control Type"]
     if unit.get("Inpaint Crop Input Image") == "False":
         settings["crop_to_mask"] = False
