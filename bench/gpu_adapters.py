@@ -8,6 +8,9 @@ import statistics
 import sys
 import time
 from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import diffusers
 import numpy as np
@@ -53,8 +56,12 @@ def fuse(peer) -> None:
     """Fuse q, k and v in the plain layers. diffusers' own method would drop the other layers' processors."""
     if hasattr(peer, "pag_applied_layers"):  # the pipeline only sets them during a job, and the graph is captured after
         peer._set_pag_attn_processor(peer.pag_applied_layers, True)
-    for module in peer.unet.modules():
-        if isinstance(module, Attention) and type(module.processor) is AttnProcessor2_0:
+    for name, module in peer.unet.named_modules():
+        if (
+            "transformer_blocks" in name
+            and isinstance(module, Attention)
+            and type(module.processor) is AttnProcessor2_0
+        ):
             module.fuse_projections()
             module.set_processor(FusedAttnProcessor2_0())
 

@@ -222,9 +222,13 @@ def test_a_cached_unet_step_depends_on_neither_the_batch_nor_the_calls(monkeypat
     assert_same_picture(got(**settings, seed=8), alone)
 
 
-def test_a_change_of_prompt_ends_the_reuse():
+def test_a_change_of_prompt_or_of_a_controls_weight_ends_the_reuse():
     settings = {"width": 32, "height": 32, "steps": 6, "step_cache": 1}
     assert difference(got(negative_prompt="[a:b:3]", **settings), got(negative_prompt="a", **settings)) > 0.3
+    ending, lasting = (
+        got(control=Control(controlnet_file("sd15"), blots(32, 32), end=end), **settings) for end in (0.5, 1)
+    )
+    assert difference(ending, lasting) > 0.3
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[full] * (name != "z-image")) for name in published()])

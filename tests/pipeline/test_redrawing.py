@@ -8,7 +8,8 @@ import pytest
 import torch
 from PIL import Image, ImageDraw
 from support.addons import controlnet_file, tiny_controlnet
-from support.checkpoints import tiny_file, tiny_pipeline
+from support.checkpoints import tiny_file, tiny_pipeline, write_tensors
+from support.oracles import seeded_tensor
 from support.pictures import describe
 from support.pipelines import (
     HOST_CUDA,
@@ -25,7 +26,7 @@ from support.pipelines import (
 )
 from support.transformers import small_file
 
-from impasto import Control, Progress, RequestError
+from impasto import Control, Progress
 from impasto.pipeline.model import Model
 from impasto.pipeline.png_text.syntax import parse_parameters
 from impasto.pipeline.request import Request
@@ -81,8 +82,26 @@ def test_a_hires_prompt_of_another_length_and_with_parts():
     [first] = draw(tiny(), width=32, height=32)
     apart = draw(tiny(), long, image=Image.fromarray(first), **hires)
     assert np.array_equal(draw(tiny(), hires_prompt=long, **hires), apart)
-    with pytest.raises(RequestError, match="both passes use the first one's LoRAs"):
-        draw(tiny(), hires_prompt="a wolf <lora:ink:1>", **hires)
+
+
+def test_each_pass_has_the_loras_of_its_own_prompt(tmp_path):
+    layers = ("lora_unet_mid_block_attentions_0_proj_in", "lora_te_text_model_encoder_layers_0_self_attn_v_proj")
+    for name in ("ink", "oil"):
+        shapes = {
+            f"{layer}.lora_{way}.weight": size
+            for layer in layers
+            for way, size in (("up", (128, 4)), ("down", (4, 128)))
+        }
+        write_tensors(tmp_path / f"{name}.safetensors", {key: seeded_tensor(name, key, shapes[key]) for key in shapes})
+    size, hires = {"width": 32, "height": 32}, {"hires_scale": 1, "hires_upscaler": "lanczos", "hires_strength": 0.5}
+    with load(tiny_file("sd15"), "cpu", lora_dir=tmp_path) as pipe:
+        [first] = draw(pipe, "a <lora:ink:1>", seed=8, **size)
+        apart, plain = (
+            draw(pipe, text, image=Image.fromarray(first), seed=8, **size | hires) for text in ("a <lora:oil:1>", "a")
+        )
+        result = pipe.generate("a <lora:ink:1>", hires_prompt="a <lora:oil:1>", count=2, **QUICK | size | hires)
+    assert np.array_equal(result.images[1], apart[0]) and difference(apart, plain) > 1
+    assert all(name in parse_parameters(result.parameters[0])[2]["Lora hashes"] for name in ("ink", "oil"))
 
 
 def test_hires_fix_of_an_existing_picture():

@@ -67,8 +67,12 @@ class Steering:
         """The call's prediction, if the denoiser need not run."""
         return None
 
-    def prompts_changed(self) -> None:
-        """Take note that a prompt's schedule has moved on."""
+    def changes_at(self, made: int) -> bool:
+        """Whether it acts otherwise in this evaluation than in the one before."""
+        return False
+
+    def conditioning_changed(self) -> None:
+        """Take note that a prompt's schedule has moved on, or that a conditioner `changes_at` this evaluation."""
 
     def constrain(self, estimate: Array) -> Array:
         """Correct an estimate of the finished latent. Any sampler then follows the correction."""
@@ -118,6 +122,7 @@ class Denoiser:
     def _condition(self, rate: Rate) -> None:
         """Give each call's networks the conditioning of this evaluation, unless they hold it already."""
         images = self._prompts.at(self._made)
+        changed = any(steering.changes_at(self._made) for steering in self._steerings)
         for call in range(len(self.calls)):
             own = images if len(self.calls) == 1 else [[sides[call]] for sides in images]
             rows = [row for sides in own for row in sides]
@@ -125,8 +130,9 @@ class Denoiser:
                 self._written[call] = rows
                 for runner in (runner for its_call, runner in self._runners if its_call == call):
                     runner.condition(own, rate)
-                for steering in self._steerings:
-                    steering.prompts_changed()
+                changed = True
+        for steering in self._steerings if changed else ():
+            steering.conditioning_changed()
 
     def __call__(self, x: Array, sigma: float) -> Array:
         self._condition(Rate.PROMPT)

@@ -1,10 +1,10 @@
 """Requests that share their settings, from prompts to pictures."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, groupby, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ from impasto.pipeline.sampling_pass import NoiseBatch, SamplingPass
 from impasto.pipeline.settings import REFINER, Settings
 from impasto.pipeline.stage_runner import StageRunner
 from impasto.sampling.noise import NoiseStream, Variation
-from impasto.tensors.stored import Floats
+from impasto.tensors.stored import Floats, Tensors
 
 _Encoded = dict[Side, list[list[Encoding]]]  # for each entry of a side, each text encoder's result
 _Pixels = NDArray[np.uint8]
@@ -55,8 +55,10 @@ class Job:
         encodings: Encodings,
         settings: Settings,
         layout: Layout,
-        passes: Sequence[SamplingPass],
+        weights: Mapping[SamplingPass, Mapping[str, Tensors]],
     ) -> None:
+        """`weights` has the passes in order, each with the checkpoint's tensors under its LoRAs."""
+        passes, self._weights = list(weights), weights
         self._setup, self._runner, self._encodings = setup, runner, encodings
         self._settings, self._layout, self._passes = settings, layout, passes
         self._backend, self._on_event, self._vae = setup.backend, runner.on_event, Autoencoder(runner, setup.model)
@@ -68,7 +70,7 @@ class Job:
 
     def run(self, specs: Sequence[ImageSpec], parameters: Callable[[ImageSpec], str]) -> list[PassReport]:
         """Make the pictures, and report each as an event."""
-        layout, self._loras = self._layout, specs[0].request.named_loras
+        layout, self._loras = self._layout, specs[0].request.all_named_loras
         if not layout.savings.release:
             self._runner.prepare(*layout.stages)
         batches = [
@@ -119,11 +121,14 @@ class Job:
         return np.rint(blended, out=blended).astype(np.uint8)
 
     def _condition(self, requests: Sequence[PreparedRequest]) -> None:
-        sides = [side for request in requests for each in self._passes for side in request.sides_in(each.index)]
-        named = zip(self._passes[-1].models, ("{}", REFINER), strict=False)
-        encoded = [self._encode(model, naming, sides) for model, naming in named]
-        for each in self._passes:
-            for request in requests:
+        """Passes with the same LoRAs have their prompts encoded together."""
+        for _, group in groupby(self._passes, lambda each: id(self._weights[each])):
+            last = (passes := list(group))[-1]
+            self._runner.executor.switch({role: own for role, own in self._weights[last].items() if role != DENOISER})
+            sides = [side for request in requests for each in passes for side in request.sides_in(each.index)]
+            named = zip(last.models, ("{}", REFINER), strict=False)
+            encoded = [self._encode(model, naming, sides) for model, naming in named]
+            for each, request in product(passes, requests):
                 self._schedules[request, each] = [
                     [self._schedule(model, encodings, side, each) for side in request.sides_in(each.index)]
                     for model, encodings in zip(each.models, encoded, strict=False)
@@ -131,7 +136,7 @@ class Job:
 
     def _schedule(self, model: Model, encodings: _Encoded, side: Side, each: SamplingPass) -> Schedule:
         size, index, guidance = each.size, each.index, self._settings.embedded_scale
-        architecture, tensors = model.architecture, self._runner.executor.tensors[DENOISER]
+        architecture, tensors = model.architecture, self._weights[each][DENOISER]
         conditionings = {
             entry: {
                 **architecture.conditioning(encodings[side][entry], size, guidance, negative=side.negative),
@@ -206,6 +211,7 @@ class Job:
         def show(place: int, image: Image.Image, done: int) -> None:
             batch[place].on_event(Preview(image, batch[place].seed, done, each.steps))
 
+        self._runner.executor.switch({DENOISER: self._weights[each][DENOISER]})
         self._runner.prepare(*self._layout.sampling)
         began, results, groups = time.perf_counter(), [], self._laid_out[each].groups
         task = "Sampling {}x{}".format(*self._settings.sizes[each.index])

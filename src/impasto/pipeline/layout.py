@@ -12,6 +12,7 @@ from impasto.errors import DeviceError
 from impasto.families.base import DENOISER, VAE, Architecture, text_role
 from impasto.graph.values import without_8_bits
 from impasto.models.config import TinyVaeConfig
+from impasto.pipeline.canvas import Canvas
 from impasto.pipeline.images.upscale import enlarged_pixels, upscaler_stages
 from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.settings import REFINER, Settings
@@ -156,8 +157,19 @@ def lay_out(
         first_decoder=vae(canvas.sizes[0]) if settings.via_pixels and not canvas.first_picture else None,
         upscalers=upscalers,
         decoder=vae(windows[-1], tiny=_aux_network(settings, "taesd")),
-        pixels=max(*map(math.prod, (canvas.enlarged, canvas.output_size)), enlarged_pixels(upscalers, canvas.sizes[0])),
+        pixels=_held_pixels(canvas, upscalers, on_host=setup.backend.device in ("cpu", "reference")),
     )
+
+
+def _held_pixels(canvas: Canvas, upscalers: Sequence[UpscalerStage], *, on_host: bool) -> int:
+    """Tiles are blended on the host, in half the bytes for each pixel that a picture takes on its way out."""
+    whole, enlarged = (
+        max(map(math.prod, (canvas.enlarged, canvas.output_size))),
+        enlarged_pixels(upscalers, canvas.sizes[0]),
+    )
+    if not canvas.tiles:
+        return max(whole, enlarged)
+    return max(math.prod(canvas.tiles.size), on_host * max(whole // 2, enlarged * bool(upscalers)))
 
 
 class _BatchSplitter:
@@ -212,7 +224,8 @@ class _BatchSplitter:
 
     def _refining(self, refiner: ModelOnDevice, stage: DenoiserStage, width: int, height: int) -> Group:
         """The refiner takes over a group in mid-run, so it cannot split one."""
-        choices = self._choose(width, height, stage.images, AvailableEngines.read(refiner.target), None)
+        forced = NO_ENGINE if self._settings.request.engine == NO_ENGINE else None
+        choices = self._choose(width, height, stage.images, AvailableEngines.read(refiner.target), forced)
         if any(choice.images_per_call < stage.images for choice in choices):
             choices = self._choose(width, height, stage.images, AvailableEngines(), None)
         architecture, network, calls = refiner.model.architecture, REFINER.format(DENOISER), self._calls(choices)

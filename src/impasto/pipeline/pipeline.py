@@ -190,8 +190,10 @@ class Pipeline:
         count = sum(prepared.settings.count for prepared, _ in requests)
         settings = replace(first.settings, count=count, batch_size=min(count, batch_size))
         passes = [SamplingPass(setup.model, settings, index) for index in settings.canvas.passes]
-        tensors, lora_notes = self._files.tensors(checkpoint, first.loras)
-        executor.switch(tensors | settings.aux_tensors)
+        patched = {each: self._files.tensors(checkpoint, first.loras_in(each.index)) for each in passes}
+        lora_notes = dict.fromkeys(note for _, notes in patched.values() for note in notes)
+        weights = {each: tensors for each, (tensors, _) in patched.items()}
+        executor.switch(weights[passes[0]] | settings.aux_tensors)
         engines = AvailableEngines.read(setup.target)
         layouts = partial(lay_out, setup, settings, first.rows, engines, hires_rows=first.hires_rows)
         fitted = fit(executor, settings, layouts, self._max_memory)
@@ -204,7 +206,7 @@ class Pipeline:
         for text in list(_engine_notes(setup, settings, fitted.layout)):
             report(Note(text))
         hashes = self._files.hashes(recorded_networks(checkpoint, settings), first.loras)
-        job = Job(setup, StageRunner(executor, fitted.room, report), self._encodings, settings, fitted.layout, passes)
+        job = Job(setup, StageRunner(executor, fitted.room, report), self._encodings, settings, fitted.layout, weights)
         return job.run(
             [
                 ImageSpec(prepared, *prepared.settings.seeds(i), own)

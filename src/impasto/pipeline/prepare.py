@@ -1,13 +1,12 @@
 """A request with its prompts read and its files found: all that can be checked without the device."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.embeddings import find_embeddings
 from impasto.checkpoints.lora.apply import LoraUse
-from impasto.errors import RequestError
 from impasto.pipeline.conditioning.control_latent import require_control
 from impasto.pipeline.guidance import Guidance, Side
 from impasto.pipeline.loras import LoraSearch, NamedLora
@@ -15,7 +14,6 @@ from impasto.pipeline.model import Model
 from impasto.pipeline.request import Request
 from impasto.pipeline.settings import Settings, settle
 from impasto.pipeline.user_files import UserFiles
-from impasto.text.lora_tags import parse_tag, written_tags
 from impasto.text.prompts import Embedding
 
 # The settings that each image of a batch has for itself, or that a batch's key holds in another form.
@@ -31,6 +29,7 @@ class HiresPrompts(NamedTuple):
     prompt: str | None
     negative_prompt: str | None
     sides: tuple[Side, ...]
+    named_loras: tuple[NamedLora, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,10 +51,20 @@ class PreparedRequest:
     def hires_rows(self) -> tuple[int, ...]:
         return tuple(side.rows for side in self.sides_in(1))
 
+    def loras_in(self, index: int) -> tuple[LoraUse, ...]:
+        """The LoRAs of one pass."""
+        named = self.hires.named_loras if index and self.hires else self.named_loras
+        return (*(lora.use for lora in named), *(use for each in self.settings.conditioners for use in each.loras))
+
     @property
     def loras(self) -> tuple[LoraUse, ...]:
-        brought = (use for conditioner in self.settings.conditioners for use in conditioner.loras)
-        return (*(lora.use for lora in self.named_loras), *brought)
+        """The LoRAs of all passes."""
+        first = self.loras_in(0)
+        return (*first, *(use for use in self.loras_in(1) if use not in first))
+
+    @property
+    def all_named_loras(self) -> tuple[NamedLora, ...]:
+        return (*self.named_loras, *(self.hires.named_loras if self.hires else ()))
 
     @property
     def rows(self) -> tuple[int, ...]:
@@ -69,7 +78,7 @@ class PreparedRequest:
             return self
         shared = replace(self.settings.request, **{name: getattr(Request, name) for name in _UNSHARED})
         sides = tuple(tuple((side.rows, side.weight) for side in self.sides_in(index)) for index in (0, 1))
-        return shared, sides, self.loras, conditioners
+        return shared, sides, self.loras_in(0), self.loras_in(1), conditioners
 
 
 def prepare_request(request: Request, checkpoint: Checkpoint, files: UserFiles) -> PreparedRequest:
@@ -83,31 +92,23 @@ def prepare_prompts(
 ) -> PreparedRequest:
     guidance = Guidance(settings, checkpoint.architecture)
     second, (loras, prompt) = guidance.for_hires(), search.of_request(guidance.prompt, settings.request.loras)
+    hires_loras, hires_prompt = search.of_request(second.prompt, settings.request.loras) if second else (loras, prompt)
 
-    folders, bundles = files.folders("embedding", checkpoint), [lora.use.path for lora in loras]
+    folders, bundles = files.folders("embedding", checkpoint), [lora.use.path for lora in (*loras, *hires_loras)]
     texts = [*guidance.texts, *(second.texts if second else ())]
-    embeddings = find_embeddings(texts, folders, checkpoint.architecture, bundles)
+    embeddings = find_embeddings(texts, folders, checkpoint.architecture, list(dict.fromkeys(bundles)))
     notes = [*settings.notes, *guidance.notes, *(second.notes if second else ()), *search.notes]
     if embeddings and files.embedding_folders is None:  # nobody asked for them
         notes.append(f"These words are read as embeddings: {', '.join(each.name for each in embeddings)}.")
-    sides, hires = guidance.sides(embeddings), _hires_prompts(second, guidance, prompt, embeddings) if second else None
-    notes += (
-        note for side in (*sides, *(hires.sides if hires else ())) for each in side.entries for note in each.notes
-    )
-    distinct = tuple(dict.fromkeys(notes))
+    if dropped := [lora.name for lora in loras if all(lora.name != other.name for other in hires_loras)]:
+        notes.append(f"The hires prompt has no tag for {', '.join(dropped)}, so the second pass runs without.")
+    sides, hires = guidance.sides(embeddings), None
+    if second:
+        pairs = ((hires_prompt, prompt), (second.negative_prompt, guidance.negative_prompt))
+        own_prompt, own_negative = (None if own == first else own for own, first in pairs)
+        hires = HiresPrompts(own_prompt, own_negative, second.sides(embeddings), tuple(hires_loras))
+    entries = (entry for side in (*sides, *(hires.sides if hires else ())) for entry in side.entries)
+    distinct = tuple(dict.fromkeys([*notes, *(note for entry in entries for note in entry.notes)]))
     return PreparedRequest(
         settings, prompt, guidance.negative_prompt, sides, tuple(loras), tuple(embeddings), distinct, hires
     )
-
-
-def _hires_prompts(second: Guidance, first: Guidance, tagged: str, embeddings: Sequence[Embedding]) -> HiresPrompts:
-    """`tagged` is the first pass's prompt with a tag for each of the job's LoRAs."""
-    applied = [parse_tag(tag) for prompt in (tagged, first.prompt) for tag in written_tags(prompt)]
-    if other := next((tag for tag in written_tags(second.prompt) if parse_tag(tag) not in applied), None):
-        raise RequestError(
-            f"The hires prompt has {other[:200]}, and both passes use the first one's LoRAs. "
-            "Drop the tag, or enlarge the finished picture in a job of its own with -i."
-        )
-    prompts = ((second.prompt, first.prompt), (second.negative_prompt, first.negative_prompt))
-    prompt, negative = (None if own == before else own for own, before in prompts)
-    return HiresPrompts(prompt, negative, second.sides(embeddings))

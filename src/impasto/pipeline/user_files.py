@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from cachetools import LRUCache
+
 from impasto._files import Location, stamp, user_path
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.hashing import lora_hash, model_hash
@@ -63,7 +65,7 @@ class UserFiles:
         self.lora_folders = _folders("LoRA", lora_dir, self.models)
         self.embedding_folders = _folders("embedding", embedding_dir, self.models)
         self.cache = FileCache()
-        self._patched: tuple[Checkpoint, Hashable, _Patched] | None = None
+        self._patched: LRUCache[Hashable, tuple[Checkpoint, _Patched]] = LRUCache(2)  # one for each pass
         self._hashes: dict[Hashable, Future[str | None]] = {}
 
     def folders(self, kind: Literal["LoRA", "embedding"], checkpoint: Checkpoint) -> tuple[Path, ...]:
@@ -112,11 +114,13 @@ class UserFiles:
 
     def tensors(self, checkpoint: Checkpoint, loras: Sequence[LoraUse]) -> _Patched:
         """Each network's tensors with the LoRAs applied, and notes. Cached, so unchanged LoRAs cause no repacking."""
-        key = [(use, stamp(use.path)) for use in loras]
-        if self._patched is None or self._patched[0] is not checkpoint or self._patched[1] != tuple(key):
+        key = tuple((use, stamp(use.path)) for use in loras)
+        if key not in self._patched or self._patched[key][0] is not checkpoint:
+            for stale in [other for other, (owner, _) in self._patched.items() if owner is not checkpoint]:
+                del self._patched[stale]
             patched, notes = apply_loras(checkpoint, loras)
-            self._patched = checkpoint, tuple(key), (dict(patched.tensors), notes)
-        return self._patched[2]
+            self._patched[key] = checkpoint, (dict(patched.tensors), notes)
+        return self._patched[key][1]
 
     def hashes(self, networks: Iterable[Tensors], loras: Sequence[LoraUse]) -> JobHashes:
         """Start hashing a job's files. A file's first hash takes seconds, so it is made meanwhile.
@@ -131,7 +135,8 @@ class UserFiles:
 
     def clear(self) -> None:
         self.cache.clear()
-        self._patched, self._hashes = None, {}
+        self._patched.clear()
+        self._hashes = {}
 
 
 def _unit_model(kind: Kind, given: Location, checkpoint: Checkpoint | None, models: ModelFolder) -> Location:

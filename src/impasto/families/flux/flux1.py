@@ -60,6 +60,7 @@ class Flux1(Flux):
     family, title = "flux1", "FLUX.1"
     usual = FluxConfig()
     overflows_f16 = (text_role(1),)
+    takes_controlnets = True
     variants: ClassVar = {
         "dev": ModelVariant(28, guidance=3.5, names="^(?!.*kontext).*(dev|krea)", peer_shifts=_PEER_SHIFTS),
         "kontext": ModelVariant(28, guidance=3.5, references=1, names="kontext", peer_shifts=_PEER_SHIFTS),

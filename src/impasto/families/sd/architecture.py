@@ -70,6 +70,7 @@ class StableDiffusion(Architecture):
     text_encoders: tuple[ClipConfig, ...]
 
     syntax = WebUiSyntax()
+    takes_controlnets = has_unet = True
     usual_training: ClassVar[Training] = Training()
     usual_encoders: ClassVar[tuple[ClipConfig, ...]]
     usual_vae: ClassVar[str] = "stabilityai/sd-vae-ft-mse"

@@ -55,6 +55,9 @@ class GainSteering(Steering):
     def gain(self, call: int, made: int) -> float:
         return self._gains[made]
 
+    def changes_at(self, made: int) -> bool:
+        return made > 0 and self._gains[made] != self._gains[made - 1]
+
     def before(self, call: int, latent: Array, made: int) -> None:
         if (gain := self.gain(call, made)) != self._written:
             self._written = gain

@@ -48,7 +48,7 @@ class StepCacheSteering(Steering):
         self._skips = False
         self._probes[0].write(LATER_CHANGE, denoiser.backend.upload(np.zeros(1, np.float32)))
 
-    def prompts_changed(self) -> None:
+    def conditioning_changed(self) -> None:
         self._computed = None
 
     def shortcut(self, call: int, latent: Array, made: int) -> Array | None:

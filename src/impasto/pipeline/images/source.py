@@ -110,7 +110,7 @@ def open_source(
             how = "trimmed" if own_size else _SCALED[mode]
             notes.insert(0, f"The image is {how} from {original.width}x{original.height} to {size[0]}x{size[1]}.")
     _check_size(size)
-    if asked == (None, None) and size[0] * size[1] > _LARGE * native**2 and not framing.tiled:
+    if asked == (None, None) and size[0] * size[1] > _LARGE * native**2 and not (framing.tiled or framing.margins):
         notes.append(f"The model is made for about {native}x{native}. A smaller width or height is much faster.")
 
     def fitted(picture: Image.Image, method: Image.Resampling) -> Image.Image:

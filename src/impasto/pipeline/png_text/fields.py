@@ -170,7 +170,7 @@ def _text_encoders(made: Made) -> list[str | None]:
 
 
 def _lora_hashes(made: Made) -> str | None:
-    return format_hashes((name, made.hashes.of_lora(use.path)) for name, use in made.prepared.named_loras)
+    return format_hashes((name, made.hashes.of_lora(use.path)) for name, use in made.prepared.all_named_loras)
 
 
 def _exact(made: Made) -> bool | None:

@@ -10,6 +10,7 @@ from typing import Any
 from impasto.checkpoints.control_type import CONTROL_TYPES, HINTS
 from impasto.checkpoints.sources import NamedFile
 from impasto.checkpoints.usual_folders import Kind
+from impasto.pipeline.canvas import MASKED_CONTENTS
 from impasto.pipeline.conditioning.control_unit import MODES
 from impasto.pipeline.images.read import read_picture
 from impasto.pipeline.png_text.fields import ANY_OF, FIELDS, RecordedField
@@ -130,6 +131,8 @@ def _applies(row: RecordedField, recipe: Recipe, settings: Mapping[str, Any], is
         return False
     if row.needs in ("mask", "only_masked") and is_retouched():  # they belong to the mask that made it
         return False
+    if row.setting == "masked_content" and recipe.fields[row.key].lower() not in MASKED_CONTENTS:
+        return False  # A1111's latent noise and latent nothing are listed as not repeated
     if row.setting == "mask_blur" and has("outpaint"):
         return True
     if row.setting == "hires_upscaler" and has("tile_size") and "Tile size" not in recipe.fields:
