@@ -68,6 +68,8 @@ _ADAPTER_LINEARS = ("mlp.0", "mlp.2", *(f"{kind}_attn.{n}_proj" for kind in ("se
 class AnimaEncoder(QwenEncoder):
     """A piece is the prompt's tokens for Qwen3 and for T5. T5's ids are handed on as the encoding's `pooled`."""
 
+    host_bytes = 144 << 20  # the two tokenizers peak at 137 MiB as they load
+
     def inputs(self, tensors: Tensors, piece: Any, length: int) -> Mapping[str, Floats]:
         return super().inputs(tensors, piece[0], length)
 

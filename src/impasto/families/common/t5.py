@@ -54,6 +54,7 @@ class T5Encoder(TextEncoder):
     masked: bool = False
 
     vocabulary = "t5"
+    host_bytes = 128 << 20  # the tokenizer takes 41 MiB, T5-XXL's position bias 64, and each copy of its context 8
 
     def tokenize(self, text: str, vocabulary: Vocabulary = T5_VOCABULARY) -> TokenizedPrompt:
         tokens, notes = vocabulary.tokens(text, self.tokens)
