@@ -26,6 +26,8 @@ from impasto.graph.values import Value
 from impasto.graph.weight import Weight
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder
+from impasto.pipeline.devices import DeviceOptions
+from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.tensors.stored import ArrayTensor
 
 MIB = 1 << 20
@@ -133,6 +135,24 @@ def test_only_amx_makes_bfloat16_the_default_and_displaces_winograd(monkeypatch,
     assert [backend.kernels(conv(side, 640), "bf16")[0] for side in (128, 8)] == convolutions
     (layer,) = g.graph(out=g.linear("layer", g.input("x", 2, 256, 1280), 1280)).ops
     assert backend.kernels(layer, "bf16")[0] == linear
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "asked", "denoiser", "vae"),
+    [
+        ("avx512_bf16", "flux2-klein-4b", "auto", "bf16", "f32"),
+        ("avx512_bf16", "flux2-klein-4b", "bf16", "bf16", "f32"),  # so that a recorded precision repeats the picture
+        ("avx512_bf16", "flux2-klein-4b", "f32", "f32", "f32"),
+        ("avx512_bf16", "sd15", "auto", "f32", "f32"),
+        ("avx512_bf16", "sd15", "bf16", "bf16", "bf16"),
+        ("avx512", "flux2-klein-4b", "auto", "f32", "f32"),
+    ],
+)
+def test_auto_is_bfloat16_for_a_transformer_where_that_is_faster(monkeypatch, name, model, asked, denoiser, vae):
+    monkeypatch.setattr(extension.native, "instruction_sets", lambda: [FakeIsa(name, True, True)])
+    monkeypatch.delenv("IMPASTO_CPU_ISA", raising=False)
+    setup = ModelOnDevice.open(Model.named(model), DeviceOptions("cpu", asked))
+    assert (setup.precision, setup.safe_precision("unet"), setup.safe_precision("vae")) == (denoiser, denoiser, vae)
 
 
 def test_measure_takes_stacked_weights():

@@ -73,6 +73,7 @@ class Backend(ABC):
     fingerprint: str  # engines and pins are stored under it, so no release may reword it
     kernels_version = 1  # raising it drops stored timings. Engines stay: a choice that is gone gives way to the default
     precisions: tuple[Precision, ...]  # the first is what "auto" means
+    has_fast_bf16 = False  # whether bfloat16 speeds up its products, though "auto" means float32
     weight_formats: Collection[WeightFormat] = ()  # the formats that it keeps as stored; others become floats
     runs_only_engines = False  # whether a denoiser runs compiled whole, by another library, and so needs an engine
     largest_allocation: int | None = None  # where a device limits one buffer: plans are cut to it

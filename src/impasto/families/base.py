@@ -81,7 +81,7 @@ class Architecture(ABC):
     family: ClassVar[str]  # as JSON and GGUF name it
     title: ClassVar[str]  # as messages name it
     overflows_f16: ClassVar[Collection[str]] = ()  # the roles whose activations pass float16's 65504
-    prefers_bf16: ClassVar[bool] = False  # whether it runs in bfloat16 where a device would default to float16
+    prefers_bf16: ClassVar[bool] = False  # whether it runs in bfloat16 in place of float16, and wherever that is faster
     comes_in_parts: ClassVar[bool] = False  # whether other programs take its denoiser as a file by itself
     usual_tokens: ClassVar[tuple[int, int, int] | None] = None  # of a plain profile; None if it counts CLIP's chunks
     denoiser_title: ClassVar[str] = "UNet"  # as messages name it

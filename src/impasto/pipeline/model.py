@@ -13,7 +13,7 @@ from impasto.checkpoints.model_folder import ModelFolder, matches
 from impasto.engines.engine import Target
 from impasto.engines.profile import Profile, Range
 from impasto.errors import RequestError
-from impasto.families.base import DENOISER, Architecture
+from impasto.families.base import DENOISER, VAE, Architecture
 from impasto.families.registry import published
 from impasto.families.sd.architecture import require_unet
 from impasto.families.training import Training
@@ -111,8 +111,12 @@ class ModelOnDevice:
     @property
     def precision(self) -> Precision:
         usual = self.options.precision_on(self.backend)
-        widens = self.model.architecture.prefers_bf16 and (self.options.precision, usual) == ("auto", "f16")
-        return "bf16" if widens and "bf16" in self.backend.precisions else usual
+        widens = self.model.architecture.prefers_bf16 and usual == "f16" and "bf16" in self.backend.precisions
+        return "bf16" if self.options.precision == "auto" and (widens or self._gains_from_bf16) else usual
+
+    @property
+    def _gains_from_bf16(self) -> bool:
+        return self.model.architecture.prefers_bf16 and self.backend.has_fast_bf16
 
     @cached_property
     def target(self) -> Target:
@@ -138,8 +142,10 @@ class ModelOnDevice:
         return Executor(self.planner, tensors, self.options.type, exact=self.options.precision == "f32")
 
     def safe_precision(self, role: str) -> Precision:
-        """The precision that a network runs in: the job's, unless it would overflow."""
+        """The precision that a network runs in: the job's, unless it would overflow, or gain nothing by rounding."""
         precision = self.precision
+        if (role, precision) == (VAE, "bf16") and self._gains_from_bf16:
+            return "f32"  # its convolutions are fastest in float32 there, so rounding would only cost accuracy
         if role in self.model.architecture.overflows_f16:
             return wide_range(self.backend, without_8_bits(precision))
         return precision if role == DENOISER else without_8_bits(precision)

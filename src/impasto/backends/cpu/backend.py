@@ -39,6 +39,7 @@ class CpuBackend(Backend):
         self._isa, self._conv = choose_isa(), conv
         # Only AMX multiplies bfloat16 so much faster that it surely outruns Winograd in float32.
         self.precisions = ("bf16", "f32", "f16") if self._isa.name == "amx" else ("f32", "f16", "bf16")
+        self.has_fast_bf16 = self._isa.name == "avx512_bf16"
         if self._isa.has_int8:
             self.precisions += ("int8",)
         self.threads = threads or min(usable_cpus(), MAX_THREADS)
