@@ -46,7 +46,7 @@ def lines(response):
 def test_the_flags_and_fields_in_the_tables_exist(client):
     flags, options = flags_by_command(), client.get("/sdapi/v1/options").json()
     assert set(SERVER_FLAGS) <= flags[("serve",)] and set(FIELDS) <= flags[("generate",)]
-    assert set(FIELDS.values()) <= {*Generation.model_fields, *options}
+    assert set(FIELDS.values()) <= {*Generation.model_fields, *options, "control_type"}
 
 
 def test_the_suggested_build_works_as_given(client):

@@ -191,11 +191,15 @@ def test_a_field_that_is_hidden_or_off_never_blocks_a_job_and_a_wrong_one_is_nam
     expect(field(page, "Width")).to_have_value("64")
 
 
+@pytest.mark.full
 def test_restoring_switches_off_what_the_picture_lacks_and_asks_for_what_it_needs(page, models):
     notice, first = page.locator("#notice-text"), made_by(page)
     drop(page, "blue.png", png(BLUE), "source")
     fill(page, {"Strength": 0.5, "Width": 48, "Height": 32})
     second = made_by(page)
+    button(page, "1 note").click()
+    expect(page.locator("#record-notes")).to_contain_text("from 96x64 to 48x32")
+    page.keyboard.press("Escape")
     drop(page, "first.png", png(first, first.info["parameters"]))
     expect(notice).to_have_text("Restored the settings of first.png. Switched off: blue.png.")
     assert np.array_equal(made_by(page), first)
@@ -291,7 +295,7 @@ def test_the_form_follows_the_model(tab, transformers):
     with serving(transformers) as (url, _), visiting(tab, url):
         expect(field(tab, "Width")).to_have_value("256")
         offers = [tab.locator(f"#{name}") for name in ("variant-label", "guidance-label", "references-section")]
-        assert not any(each.is_visible() for each in offers)
+        assert [each.is_visible() for each in offers] == [False, False, True]
         fill(tab, {"Width": 40, "Height": 32})
         select(tab, "Model", "flux1.safetensors")
         expect(field(tab, "Embedded guidance")).to_have_value("3.5")

@@ -37,6 +37,8 @@ REFUSED = [
     (HIRES | {"hr_upscaler": "LDSR"}, 422, "hr_upscaler"),
     (HIRES | {"tile_size": 64, "hr_upscaler": "Latent"}, 422, "hr_upscaler lanczos"),
     ({"alwayson_scripts": {"FreeU Integrated": {"args": [True, 1, 1, 1, 1, 0.5]}}}, 422, "Integrated.start"),
+    ({"ip_adapter": {"model": "absent", "image": PICTURE}}, 404, "no IP-Adapter called"),
+    ({"image_encoder": "/etc/clip"}, 404, "no image encoder called"),
     ({"tile_size": 64}, 422, "tile_size was given without"),
     ({"script_name": "SD upscale"}, 422, "img2img"),
     ({"width": 99999}, 422, "width must be at most 16384."),

@@ -14,10 +14,11 @@ from impasto._files import home, user_path
 from impasto._shell import words_of
 from impasto.server.model_index import ModelIndex
 
-# The flags that a request, or /sdapi/v1/options, has a field for.
+# The flags that a request, a ControlNet unit or /sdapi/v1/options, has a field for.
 FIELDS = {
     "--cfg-scale": "cfg_scale",
     "--cfg-rescale": "cfg_rescale",
+    "--control-type": "control_type",
     "--freeu": "freeu",
     "--guidance": "guidance",
     "--hires-height": "hr_resize_y",
@@ -28,6 +29,7 @@ FIELDS = {
     "--hires-strength": "denoising_strength",
     "--hires-upscaler": "hr_upscaler",
     "--hires-width": "hr_resize_x",
+    "--image-encoder": "image_encoder",
     "--mask": "mask",
     "--mask-blur": "mask_blur",
     "--only-masked": "inpaint_full_res",

@@ -22,7 +22,8 @@ class Estimator:
     def estimate(self, request: EstimateRequest) -> dict[str, Any]:
         """The answer, with the fields of `impasto explain --json` or `impasto memory --json`."""
         task = request.task
-        job = dry_run(self._setup(task.model_ref), task.request, rows=task.rows, max_memory=self._options.max_memory)
+        setup, cap = self._setup(task.model_ref), self._options.max_memory
+        job = dry_run(setup, task.request, rows=task.rows, max_memory=cap, models=task.model_ref.models)
         return memory_json(job, report_memory(job)) if request.topic == "memory" else explanation_json(job)
 
     @cached_property

@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from impasto.families.training import Prediction
 from impasto.pipeline.checks import listed
 from impasto.server import pictures
+from impasto.server.adapters import SentAdapter, open_adapters
 from impasto.server.http_errors import unsupported
 from impasto.server.model_index import ModelChoice, ModelIndex
 from impasto.server.request_log import current_entry
@@ -77,11 +78,18 @@ class OwnFields(RequestBody):
     seamless: bool = Field(False, description="Whether copies of the picture join without a seam.")
     step_cache: float | None = Field(None, description="The change below which a step's later blocks are skipped.")
     reference: FewTexts = Field([], description="Reference pictures in base64, for a model that edits.")
+    ip_adapter: Annotated[list[SentAdapter], BeforeValidator(listed)] = []
+    image_encoder: FewTexts = Field([], description="The IP-Adapters' CLIP, in place of the first that fits.")
 
     def model_choice(self, usual: ModelChoice, model_index: ModelIndex) -> ModelChoice:
         encoders = model_index.choose_encoders(self.text_encoders) or usual.text_encoders
         return replace(usual, text_encoders=encoders, variant=self.variant or None, prediction=self.prediction)
 
-    def own_settings(self) -> dict[str, Any]:
-        references = pictures.decode_all(self.reference, "reference")
-        return {**{name: getattr(self, name) for name in _KEYWORDS}, "reference": references or None}
+    def own_settings(self, model_index: ModelIndex) -> dict[str, Any]:
+        encoders = [model_index.find("image encoder", name, "image_encoder").path for name in self.image_encoder]
+        return {
+            **{name: getattr(self, name) for name in _KEYWORDS},
+            "reference": pictures.decode_all(self.reference, "reference") or None,
+            "ip_adapter": open_adapters(self.ip_adapter, model_index) or None,
+            "image_encoder": encoders or None,
+        }

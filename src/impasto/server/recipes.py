@@ -69,10 +69,12 @@ def settings_of(recipe: Recipe, options: A1111Options, validator: RequestValidat
     }
     given = {"reference": None} | {name: None for name, is_needed in needs.items() if is_needed}
     restored = restore(recipe, given, find)
-    controls = {key: _control(unit, model_index) for key, unit in recipe.units.items()}
-    lost = {*restored.missing, *(key for key, control in controls.items() if control is None)}
+    controls = {key: _unit(unit, model_index, "ControlNet", "LoRA", "checkpoint") for key, unit in recipe.units.items()}
+    adapters = {key: _unit(unit, model_index, "IP-Adapter", "ControlNet") for key, unit in recipe.adapters.items()}
+    lost = {*restored.missing, *(key for key, unit in (controls | adapters).items() if unit is None)}
     left = {key: value for key, value in recipe.fields.items() if key in lost}
-    references = recipe.fields.get(REFERENCES_FIELD, "")
+    count = recipe.fields.get(REFERENCES_FIELD, "")
+    references = min(_MOST_REFERENCES, int(count[:2]) if count.isdecimal() else 0)
     return {
         "prompt": recipe.prompt,
         "negative_prompt": recipe.negative_prompt,
@@ -80,14 +82,15 @@ def settings_of(recipe: Recipe, options: A1111Options, validator: RequestValidat
         "fields": {name: f"{key}: {recipe.fields.get(key, key)}" for name, key in restored.keys.items()},
         "needs": [name for name, is_needed in needs.items() if is_needed],
         "controls": list(filter(None, controls.values())),
-        "references": [{}] * min(_MOST_REFERENCES, int(references[:2]) if references.isdecimal() else 0),
+        "references": [*[{}] * references, *filter(None, adapters.values())],
         "unrestored": [f"{key}: {value}" for key, value in {**left, **restored.unrepeated}.items()],
     }
 
 
-def _control(unit: dict[str, str], model_index: ModelIndex) -> dict[str, Any] | None:
-    entry = _entry(model_index, "ControlNet", control_model(unit))
-    return entry and {"model": entry.name, **control_settings(unit)}
+def _unit(unit: dict[str, str], model_index: ModelIndex, *kinds: Kind) -> dict[str, Any] | None:
+    """A ControlNet's or an IP-Adapter's model and keywords. None if its file is not here, or for several pictures."""
+    entry = next(filter(None, (_entry(model_index, kind, control_model(unit)) for kind in kinds)), None)
+    return {"model": entry.name, **control_settings(unit)} if entry and unit.get("Images", "1") == "1" else None
 
 
 def _entry(model_index: ModelIndex, kind: Kind, file: NamedFile) -> ModelEntry | None:

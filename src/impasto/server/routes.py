@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from impasto._files import Location
 from impasto._version import __version__
-from impasto.checkpoints.control_type import CONTROL_TYPES
+from impasto.checkpoints.control_type import CONTROL_TYPES, HINTS
 from impasto.engines.engine import Engine
 from impasto.engines.presets import PRESETS, preset
 from impasto.engines.profile import MAX_SIZE, Profile, parse_profile
@@ -27,7 +27,9 @@ from impasto.server import config
 from impasto.server.a1111 import routes as a1111
 from impasto.server.a1111.bodies import OwnGeneration
 from impasto.server.a1111.translate import translate_body
+from impasto.server.adapters import adapter_entries, control_names
 from impasto.server.http_errors import RefusedError
+from impasto.server.model_index import ModelIndex
 from impasto.server.service import Service, ServiceDep
 from impasto.server.streaming import JsonLinesResponse, stream
 from impasto.server.tasks import BuildTask, EstimateRequest
@@ -82,7 +84,10 @@ async def info(service: ServiceDep, client: ClientDep, model: str = "", variant:
         )
         opened = Model.of(checkpoint)
         presets = {name: [_described(each, opened) for each in profiles] for name, profiles in PRESETS.items()}
-        return {"model": {"name": entry.file, **_usual_settings(opened), **_abilities(opened)}, "presets": presets}
+        return {
+            "model": {"name": entry.file, **_usual_settings(opened), **_abilities(opened, service.model_index)},
+            "presets": presets,
+        }
 
     return {
         "version": __version__,
@@ -161,16 +166,20 @@ def _usual_settings(model: Model) -> dict[str, Any]:
     }
 
 
-def _abilities(model: Model) -> dict[str, Any]:
-    architecture = model.architecture
+def _abilities(model: Model, model_index: ModelIndex) -> dict[str, Any]:
+    """A list of files is None if the model takes none of their kind."""
+    architecture, checkpoint = model.architecture, model.checkpoint
+    assert checkpoint
+    is_unet = isinstance(architecture, StableDiffusion)
     return {
-        "is_unet": isinstance(architecture, StableDiffusion),
+        "is_unet": is_unet,
         "size_step": architecture.size_step,
         "variants": list(architecture.possible_variants()),
         "references": architecture.most_references(model.training),
         "max_clip_skip": architecture.clip_skip(architecture.max_clip_skip)[0],
-        "controls": bool(architecture.control_input) or not architecture.comes_in_parts,
-        "control_types": CONTROL_TYPES,
+        "controls": control_names(checkpoint, model_index) if is_unet or architecture.control_input else None,
+        "ip_adapters": [entry.name for entry in adapter_entries(model_index)] if is_unet else None,
+        "control_types": [*HINTS, *CONTROL_TYPES],
     }
 
 

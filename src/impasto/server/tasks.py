@@ -16,6 +16,7 @@ from impasto.pipeline.request import Request
 from impasto.server.colours import ColourCorrection
 
 Format = Literal["png", "jpeg", "webp"]
+_PICTURES = ("image", "mask", "reference", "control", "ip_adapter")  # the settings that hold some
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,11 @@ class GenerateTask:
 
     @property
     def holds_pictures(self) -> bool:
-        return bool(self.request.image or self.request.reference or self.request.control)
+        return any(getattr(self.request, name) for name in _PICTURES)
 
     def without_pictures(self) -> "GenerateTask":
         """The task as it is known while it waits. It cannot be run."""
-        request = replace(self.request, image=None, mask=None, reference=None, control=None)
+        request = replace(self.request, **{name: getattr(Request, name) for name in _PICTURES})
         return replace(self, request=request, output=replace(self.output, colours=None), key=None)
 
     def after_batch(self, finished: Collection[int]) -> "GenerateTask | None":

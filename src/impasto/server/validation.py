@@ -68,7 +68,7 @@ class RequestValidator:
         model_ref, checkpoint = self._open(parsed.choice)
         folders = self._folders()
         _check_prompts(parsed.request, folders, checkpoint.architecture.syntax)
-        prepared = prepare_request(parsed.request, checkpoint, self._user_files(*folders))
+        prepared = prepare_request(parsed.request, checkpoint, self._user_files(*folders, model_ref.models))
         settings = prepared.settings
         _check_limits(settings)
         for index in settings.canvas.passes:

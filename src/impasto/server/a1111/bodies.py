@@ -139,7 +139,7 @@ class Generation(OwnFields):
 
     def echo(self) -> dict[str, Any]:
         """The fields that the reply repeats as `parameters`. Pictures are not sent back."""
-        hidden = {"init_images", "mask", "firstpass_image", "reference"}
+        hidden = {"init_images", "mask", "firstpass_image", "reference", "ip_adapter"}
         hidden |= {"alwayson_scripts", "script_args", "override_settings"}
         return {name: getattr(self, name) for name in type(self).model_fields if name not in hidden}
 

@@ -105,7 +105,8 @@ def flags() -> dict[str, Any]:
 
 @router.get("/controlnet/model_list")
 def controlnets(service: ServiceDep) -> dict[str, list[str]]:
-    return {"model_list": [entry.name for entry in service.model_index.entries("ControlNet")]}
+    entries = service.model_index.entries("ControlNet") + service.model_index.entries("IP-Adapter")
+    return {"model_list": [entry.name for entry in entries]}
 
 
 @router.get("/controlnet/module_list")

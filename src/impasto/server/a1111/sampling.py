@@ -10,6 +10,7 @@ from impasto.sampling.schedules import find_schedule
 from impasto.server.a1111.bodies import Generation
 from impasto.server.a1111.options import A1111Options
 from impasto.server.http_errors import RefusedError, unsupported
+from impasto.server.model_index import ModelIndex
 
 _A1111_STEPS = 50
 # A1111 passes each of these fields only to some samplers. Impasto has only their neutral values.
@@ -19,7 +20,9 @@ _TUNED = {
 }
 
 
-def sampling_settings(body: Generation, options: A1111Options, checkpoint: Checkpoint) -> dict[str, Any]:
+def sampling_settings(
+    body: Generation, options: A1111Options, checkpoint: Checkpoint, model_index: ModelIndex
+) -> dict[str, Any]:
     """The request's keywords. What the body leaves out is A1111's default, unless the model needs its own."""
     usual, given = checkpoint.architecture.defaults(checkpoint.training), body.model_fields_set
     if body.A1111_DEFAULTS and usual == Defaults():
@@ -27,7 +30,7 @@ def sampling_settings(body: Generation, options: A1111Options, checkpoint: Check
     name = body.sampler_name or (body.sampler_index if "sampler_index" in given else "")
     sampler = _sampler(body, name or usual.sampler, "sampler_name")
     settings = {
-        **body.own_settings(),
+        **body.own_settings(model_index),
         "steps": body.given("steps", usual.steps),
         "cfg_scale": body.given("cfg_scale", None if sampler.cfgpp else usual.cfg_scale),  # CFG++ has its own range
         "seamless": body.given("seamless", body.given("tiling", options.tiling)),

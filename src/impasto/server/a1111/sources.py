@@ -19,6 +19,7 @@ RESIZE_MODES: tuple[ResizeMode, ...] = ("stretch", "crop", "extend")  # by A1111
 class StartPicture:
     """What a request starts from: a picture, or only a size."""
 
+    sent: str  # the picture in base64
     picture: Image.Image | None
     size: Size  # at which it is drawn, before any margins or hires fix
     settings: dict[str, Any]  # the request's keywords
@@ -27,14 +28,16 @@ class StartPicture:
 def read_start(body: Generation, checkpoint: Checkpoint, notes: list[str]) -> StartPicture:
     if body.mask and not body.init_images:
         raise RefusedError(422, "A mask was sent without init_images. Send both, to img2img.", field="mask")
-    picture, is_sized = _picture(body), bool(body.model_fields_set & {"width", "height"})
+    field, sent = _sent(body)
+    picture = decode(sent, field) if sent or body.init_images else None
+    is_sized = bool(body.model_fields_set & {"width", "height"})
     settings: dict[str, Any] = {"image": picture, "outpaint": body.outpaint}
     if picture and body.outpaint:  # clients send a width and a height with everything
         left, top, right, bottom = body.outpaint
         check_size(picture.width + left + right, picture.height + top + bottom)
         mask = decode(body.mask, "mask", colours=False) if body.mask else None
         settings |= {"strength": body.given("denoising_strength", None), "mask": mask, "mask_blur": body.mask_blur}
-        return StartPicture(picture, picture.size, settings)
+        return StartPicture(sent, picture, picture.size, settings)
 
     follows_picture = picture and not is_sized and (body.is_hires or body.tile_size)
     size = _size(picture.size if picture and follows_picture else _asked(body, checkpoint, picture), checkpoint, notes)
@@ -44,17 +47,18 @@ def read_start(body: Generation, checkpoint: Checkpoint, notes: list[str]) -> St
         settings |= {"strength": body.given("denoising_strength", None), **_masking(body)}
     if picture and picture.size != size and not follows_picture and not settings.get("only_masked"):
         settings["resize_mode"] = RESIZE_MODES[body.resize_mode if body.init_images else 0]
-    return StartPicture(picture, size, settings)
+    return StartPicture(sent, picture, size, settings)
 
 
-def _picture(body: Generation) -> Image.Image | None:
+def _sent(body: Generation) -> tuple[str, str]:
+    """The field that holds the picture, and its text."""
     if not body.init_images:
-        return decode(body.firstpass_image, "firstpass_image") if body.is_hires and body.firstpass_image else None
+        return "firstpass_image", body.firstpass_image if body.is_hires else ""
     if len(set(body.init_images)) > 1:
         raise unsupported("init_images", f"{len(body.init_images)} pictures", "Send each in a request of its own.")
     if body.resize_mode == len(RESIZE_MODES):
         raise unsupported("resize_mode", body.resize_mode, "Use 0 (stretch), 1 (crop) or 2 (extend).")
-    return decode(body.init_images[0], "init_images")
+    return "init_images", body.init_images[0]
 
 
 def _asked(body: Generation, checkpoint: Checkpoint, picture: Image.Image | None) -> Size:

@@ -7,7 +7,7 @@ from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.tiny_vae import published_name
 from impasto.pipeline.request import Request
 from impasto.server.a1111.bodies import Generation
-from impasto.server.a1111.controlnet import controls
+from impasto.server.a1111.controlnet import read_units
 from impasto.server.a1111.hires import hires_settings
 from impasto.server.a1111.options import A1111Options
 from impasto.server.a1111.sampling import sampling_settings
@@ -31,7 +31,9 @@ def translate_body(body: Generation, options: A1111Options, validator: RequestVa
     noise_size = (body.seed_resize_from_w // step * step, body.seed_resize_from_h // step * step)
     if min(noise_size) > 0 and (noise_size != start.size or body.is_hires):
         raise unsupported("seed_resize_from_w", body.seed_resize_from_w, "Leave it out, or send -1.")
-    sampling = sampling_settings(body, options, checkpoint)
+    controls, adapters = read_units(body.alwayson_scripts, checkpoint, model_index, start, notes)
+    body = body.model_copy(update={"ip_adapter": [*body.ip_adapter, *adapters]})
+    sampling = sampling_settings(body, options, checkpoint, model_index)
     refines = body.refiner_checkpoint not in ("", "None", "none")
     prompt, negative_prompt = styled(body.prompt, body.negative_prompt, body.styles, model_index.folder.root)
     request = Request(
@@ -44,7 +46,7 @@ def translate_body(body: Generation, options: A1111Options, validator: RequestVa
         clip_skip=body.clip_skip or options.clip_skip,
         tile_size=body.tile_size and rounded_down(body.tile_size, checkpoint),
         tile_overlap=body.tile_overlap,
-        control=controls(body.alwayson_scripts, model_index, start, notes) or None,
+        control=controls or None,
         refiner=_refiner(body, model_index) if refines else None,
         refiner_switch=body.refiner_switch_at if refines else None,
         **start.settings,

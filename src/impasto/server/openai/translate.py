@@ -47,7 +47,7 @@ def translate_image_body(body: ImageGeneration, options: A1111Options, validator
         batch_size=min(body.n, _MOST_AT_ONCE),
         preview_every=max(1, (steps or usual) // (body.partial_images + 1)) if body.partial_images else None,
         **body.model_dump(include={"prompt", "negative_prompt", "seed", "cfg_scale", "sampler", "scheduler"}),
-        **body.own_settings(),
+        **body.own_settings(model_index),
     )
     parsed = ParsedRequest(choice, request, OutputOptions(body.output_format, body.output_compression))
     return _as_edit(parsed, body, checkpoint) if isinstance(body, ImageEdit) else parsed

@@ -31,7 +31,7 @@ export function offer(list, choices) {
   const { value } = list;
   const all = !value || choices.includes(value) ? choices : [...choices, value];
   if (all.length === list.length && all.every((each, at) => each === list[at].value)) return;
-  list.replaceChildren(...all.map((each) => html("option", { value: each, selected: each === value }, each)));
+  list.replaceChildren(...all.map((each) => html("option", { value: each, selected: each === value }, each.replace(/^Use same .*/, "The same"))));
 }
 
 function demand(field) {

@@ -6,6 +6,7 @@ import { $, html } from "./dom.js";
 import { inPageTerms, onClick } from "./messages.js";
 import * as trash from "./trash.js";
 
+const PASS = /^Pass \d, .*?: (?:engine (\S+) \[)?/;
 const list = $("gallery");
 const shown = new WeakMap(); // each thumbnail's picture, which has a path on the server or a blob in the browser
 let chosen, older;
@@ -21,8 +22,8 @@ export async function current() {
 
 /** The engine of each pass, from the notes of the job itself. The plan only foresees them. */
 function enginesIn(notes) {
-  const passes = notes.map((note) => note.match(/^Pass (\d), .*?: (?:engine (\S+) \[|no engine)/)).filter(Boolean);
-  const names = [...new Set(passes.map(([, , name]) => (name ? `engine ${name}` : "default kernels")))];
+  const passes = notes.map((note) => note.match(PASS)).filter(Boolean);
+  const names = [...new Set(passes.map(([, name]) => (name ? `engine ${name}` : "default kernels")))];
   return names.join(", then ");
 }
 
@@ -78,6 +79,8 @@ export function choose(button = chosen) {
   Object.assign($("picture"), { src, alt });
   Object.assign($("download"), { href: src, download: fileName(shown.get(button)) });
   $("facts").textContent = shown.get(button).caption;
+  const { length } = shown.get(button).notes?.filter((note) => !PASS.test(note)) ?? [];
+  Object.assign($("show-notes"), { hidden: !length, textContent: length > 1 ? `${length} notes` : "1 note" });
 }
 
 export function preview(src) {
@@ -110,7 +113,7 @@ function showRecord() {
 export async function start() {
   onClick("discard", discard);
   onClick("older", loadOlder);
-  onClick("show-record", showRecord);
+  for (const id of ["show-record", "show-notes"]) onClick(id, showRecord);
   list.addEventListener("keydown", (event) => {
     const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (!step || !beside(step)) return;

@@ -14,7 +14,7 @@ export class Unready extends Error {
 export const labelOf = (field) => field.getAttribute("aria-label") ?? [...field.labels[0].childNodes].find((node) => node.data?.trim()).data.trim();
 
 // The API's fields that the form knows by another name, or not at all.
-const LABELS = { inpaint_full_res: "Only masked", init_images: "a start image", denoising_strength: "Strength", sd_vae: "VAE", sd_model_checkpoint: "Model" };
+const LABELS = { control_type: "Type, under More,", inpaint_full_res: "Only masked", init_images: "a start image", denoising_strength: "Strength", sd_vae: "VAE", sd_model_checkpoint: "Model" };
 
 /** The server's text, with the form's labels in place of the API's fields. Quotations are left as they are. */
 export function inPageTerms(text) {

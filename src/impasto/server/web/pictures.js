@@ -48,10 +48,12 @@ export async function read(file) {
 
 export const whole = (picture) => picture.image;
 
-/** A picture of the same shape, which does for a forecast and takes no time to send. */
-export function blank(picture) {
-  const scale = Math.min(1, MOST_SIDE / Math.max(picture.width, picture.height));
+/** A picture of the same shape, or if `isExact` of the same size, which does for a forecast and takes no time to send. */
+export function blank(picture, isExact = false) {
+  const { width, height } = picture;
+  if (isExact && width * height > info.limits.pixels) throw new Error(`${picture.name} is too large to enlarge. Shrink it first.`);
+  const scale = isExact ? 1 : Math.min(1, MOST_SIDE / Math.max(width, height));
   const side = (length) => Math.max(1, Math.round(length * scale));
-  if (!blanks.has(picture)) blanks.set(picture, canvas(side(picture.width), side(picture.height)).toDataURL());
-  return blanks.get(picture);
+  if (blanks.get(picture)?.scale !== scale) blanks.set(picture, { scale, uri: canvas(side(width), side(height)).toDataURL() });
+  return blanks.get(picture).uri;
 }

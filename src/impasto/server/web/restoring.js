@@ -72,6 +72,7 @@ export async function restore(file) {
     mask.clear(); // the editor's Undo brings it back
     off.push("the mask");
   }
+  announce(); // the model decides which units count
   off.push(...units.restore("controls", controls.map(units.recordedControl)), ...units.restore("references", references));
   source.awaitImage();
   $("source-section").open ||= values.use_source;

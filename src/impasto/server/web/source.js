@@ -125,7 +125,8 @@ async function loadMask() {
 export function chosen(content) {
   if (!sourceUse()) return undefined;
   if (!picture) throw new Unready("Choose the image to start from, or untick “Start from an image”.", $("choose-source"));
-  return { image: content(picture), width: picture.width, height: picture.height, mask: sourceUse() === "redraw" && mask.asUri() };
+  const isRedrawn = sourceUse() === "redraw"; // otherwise its own size gives the job's
+  return { image: content(picture, !isRedrawn), width: picture.width, height: picture.height, mask: isRedrawn && mask.asUri() };
 }
 
 export async function start() {

@@ -1,13 +1,13 @@
 // ControlNets and references: each is a picture that steers a job, with its own settings and a switch.
+// A model that edits reads references by itself, and a UNet through an IP-Adapter.
 
-import { call } from "./api.js";
 import * as archive from "./archive.js";
 import { $, html, icon, reveal } from "./dom.js";
 import { defaultOf, isInUse, put, valueOf } from "./fields.js";
 import { notify, onClick, reporting, showError, Unready } from "./messages.js";
 import { pick } from "./picker.js";
 import { chooseFile, read } from "./pictures.js";
-import { announce, fields, onChange, usual } from "./settings.js";
+import { announce, fields, infoOn, onChange, usual } from "./settings.js";
 
 const KINDS = ["controls", "references"];
 const MODES = { balanced: "Balanced", prompt: "The prompt", controlnet: "The ControlNet" };
@@ -16,7 +16,7 @@ const kept = new WeakMap(); // each row's model and picture
 
 const rows = (kind) => [...$(kind).children];
 const switchOf = (row) => row.querySelector("[data-key=on]");
-const active = (kind) => (isInUse($(kind)) ? rows(kind).filter((row) => switchOf(row).checked) : []);
+const active = (kind) => (isInUse($(kind)) ? rows(kind).filter((row) => !row.hidden && switchOf(row).checked) : []);
 const settingsOf = (row) => Object.fromEntries([...row.querySelectorAll("[data-key]")].map((each) => [each.dataset.key, valueOf(each)]));
 const unitOf = (row) => ({ ...kept.get(row), ...settingsOf(row) });
 const titleOf = ({ model, picture }) => model ?? picture?.name ?? "Reference";
@@ -38,6 +38,8 @@ function controlFields() {
   ];
 }
 
+const adapterFields = () => html("div", { class: "row three" }, number("Weight", "weight", 1, 10), range());
+
 function add(kind, { model, picture, ...settings }, before = null) {
   const tile = html("button", { type: "button", class: "tile", onclick: () => reporting(async () => change(row, await chooseFile())) });
   const onclick = () => {
@@ -53,7 +55,7 @@ function add(kind, { model, picture, ...settings }, before = null) {
     html("label", { class: "check" }, html("input", { type: "checkbox", "data-key": "on", checked: true }), html("span")),
     html("button", { type: "button", class: "icon", onclick }, icon("cross")),
   );
-  const own = html("div", { class: "group own" }, kind === "controls" ? controlFields() : []);
+  const own = html("div", { class: "group own" }, kind === "controls" ? controlFields() : model ? adapterFields() : []);
   const row = html("li", { onchange: changed }, tile, html("div", { class: "group" }, title, own));
   $(kind).insertBefore(row, before);
   fill(row, settings);
@@ -87,7 +89,8 @@ function changed() {
 
 function show() {
   $("controls-section").hidden = !usual.controls;
-  $("references-section").hidden = $("refer-to").hidden = !usual.references;
+  $("references-section").hidden = $("refer-to").hidden = !usual.references && !usual.ip_adapters;
+  for (const row of rows("references")) row.hidden = !(kept.get(row).model ? usual.ip_adapters : usual.references);
   for (const kind of KINDS) {
     $(`${kind}-state`).textContent = active(kind).map((row) => titleOf(kept.get(row))).join(", ");
     for (const row of rows(kind)) {
@@ -111,13 +114,14 @@ async function take(kind, file, makeUnit) {
   reveal(row.firstChild);
 }
 
-export const addControl = (file) =>
-  take("controls", file, async () => {
-    const model = await pick("Add a ControlNet", (await call("controlnet/model_list")).model_list, "ControlNet");
-    return model && { model };
-  });
+async function pickUnit(title, list, folder) {
+  const model = await pick(title, (await infoOn(usual.name, usual.variant ?? "")).model[list], folder);
+  return model && { model };
+}
 
-export const addReference = (file) => take("references", file, () => ({}));
+export const addControl = (file) => take("controls", file, () => pickUnit("Add a ControlNet", "controls", "ControlNet"));
+export const addReference = (file) =>
+  take("references", file, () => (usual.references ? {} : pickUnit("Choose an IP-Adapter", "ip_adapters", "ipadapter")));
 
 /** Makes the units those that a picture records, and switches the others off. Returns the names of those and of these. */
 export function restore(kind, recorded) {
@@ -156,14 +160,20 @@ function controlUnit(row, content) {
   };
 }
 
+function adapter(row, content) {
+  const { model, weight, start, end } = unitOf(row);
+  return { model, image: pictureOf(row, content), weight, start, end };
+}
+
 export const request = (content) => ({
   alwayson_scripts: { controlnet: { args: active("controls").map((row) => controlUnit(row, content)) } },
-  reference: active("references").map((row) => pictureOf(row, content)),
+  reference: usual.references ? active("references").map((row) => pictureOf(row, content)) : [],
+  ip_adapter: usual.references ? [] : active("references").map((row) => adapter(row, content)),
 });
 
 export async function start() {
   onClick("add-control", () => addControl());
-  onClick("add-reference", async () => addReference(await chooseFile()));
+  onClick("add-reference", async () => addReference(usual.references ? await chooseFile() : undefined));
   onChange(show);
   for (const kind of KINDS) for (const unit of (await archive.recall(kind)) ?? []) add(kind, unit);
 }
