@@ -1,3 +1,10 @@
 add_executable(native_tests main.cpp plain.cpp)
 target_link_libraries(native_tests PRIVATE impasto_cpu)
 impasto_options(native_tests)
+
+if(IMPASTO_LIBRARY)
+  add_executable(library_tests library.cpp)
+  target_include_directories(library_tests PRIVATE ../src)
+  target_link_libraries(library_tests PRIVATE impasto_static)
+  impasto_options(library_tests)
+endif()

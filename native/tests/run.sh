@@ -6,20 +6,23 @@
 #   tsan     ThreadSanitizer
 #   aarch64  cross-compiled and emulated (Debian: g++-aarch64-linux-gnu qemu-user)
 #   bochs    AVX-512, or the sets in BOCHS_SETS, emulated; slow, and bochs.sh says what it needs
+#   library  only builds: the C library in asan's folder, for tests/library
 set -euo pipefail
 native=$(cd "$(dirname "$0")/.." && pwd)
 
 check() {
-  local build="$native/../build/native-$1" launcher=() seeds=27 sets=() options
+  local build="$native/../build/native-${1/library/asan}" targets=(native_tests) launcher=() seeds=27 sets=() options
   # Kernels that this CPU cannot run would only add to the build time.
   local avx512=-DIMPASTO_AVX512=OFF
   if grep -qs avx512vl /proc/cpuinfo; then avx512=-DIMPASTO_AVX512=ON; fi
   case $1 in
     plain) options=(-DCMAKE_BUILD_TYPE=Release -DIMPASTO_MODELS=ON) seeds=300 ;;
-    asan)
+    asan | library)
       # ASan reports the accesses that these three checks would, and they are much of the build time.
       local checks="-fsanitize=address,undefined -fno-sanitize=null,object-size,pointer-overflow"
       options=("-DCMAKE_CXX_FLAGS=-Og -g1 $checks -fno-sanitize-recover=all" "$avx512" -DIMPASTO_MODELS=ON)
+      options+=("-DCMAKE_C_FLAGS=-g1 $checks" -DIMPASTO_LIBRARY=ON)
+      if [ "$1" = library ]; then targets=(impasto-run library_tests); fi
       ;;
     tsan)
       options=("-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=thread" -DIMPASTO_AVX512=OFF) seeds=18
@@ -38,10 +41,16 @@ check() {
       launcher=("$native/tests/bochs.sh") seeds=9
       read -ra sets <<<"${BOCHS_SETS:-avx512}"
       ;;
-    *) echo "Unknown mode '$1'. Choose from: plain, asan, tsan, aarch64, bochs." >&2 && exit 2 ;;
+    *) echo "Unknown mode '$1'. Choose from: plain, asan, tsan, aarch64, bochs, library." >&2 && exit 2 ;;
   esac
-  cmake -S "$native" -B "$build" -DIMPASTO_WERROR=ON "${options[@]}" >/dev/null
-  cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}" >/dev/null
+  mkdir -p "$build"
+  (
+    if command -v flock >/dev/null; then flock 9; fi # asan and library may be asked for at once
+    cmake -S "$native" -B "$build" -DCMAKE_BUILD_TYPE=None -DIMPASTO_WERROR=ON -DIMPASTO_TESTS=ON -DIMPASTO_LIBRARY=OFF \
+      "${options[@]}"
+    cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}" --target "${targets[@]}"
+  ) 9>"$build/lock" >/dev/null
+  if [ "$1" = library ]; then return; fi
   # Shared code in a kernel object could end up serving a CPU that lacks its instructions: see kernels.cpp.
   if find "$build" -name kernels.cpp.o -exec nm -gC {} + | grep ' [TW] '; then
     echo "The kernels must export no function, but export those above." >&2 && exit 1

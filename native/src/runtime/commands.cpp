@@ -14,8 +14,8 @@ constexpr Index kWordBytes = 8;
 // Reads words into fields.
 class Reader {
  public:
-  Reader(const void* list, Index bytes, const std::vector<Buffer>& buffers)
-      : next_(static_cast<const unsigned char*>(list)), left_(bytes), buffers_(buffers) {}
+  Reader(const void* list, Index bytes, Linker& linker)
+      : next_(static_cast<const unsigned char*>(list)), left_(bytes), linker_(linker) {}
 
   Index bytes_left() const { return left_; }
 
@@ -48,11 +48,10 @@ class Reader {
   template <class Element>
   void operator()(Element*& field) {
     const std::int64_t number = word();
-    if (number < -1 || number >= std::int64_t(buffers_.size())) throw CommandError("there is no such buffer");
-    const Buffer buffer = number < 0 ? Buffer{} : buffers_[std::size_t(number)];
-    const Index offset = up_to(buffer.bytes, "an operand lies outside its buffer");
-    field = static_cast<Element*>(static_cast<void*>(static_cast<char*>(buffer.data) + offset));
-    if (field) reaches.push_back({&field, buffer.bytes - offset});
+    const Index offset = up_to(number == -1 ? 0 : largest(Index{}), "an operand lies outside its buffer");
+    const Buffer rest = number == -1 ? Buffer{} : linker_.locate(Index(number), offset);
+    field = static_cast<Element*>(rest.data);
+    if (field) reaches.push_back({&field, rest.bytes});
   }
 
   std::vector<Reach> reaches;  // of the command that is being read
@@ -60,6 +59,21 @@ class Reader {
  private:
   const unsigned char* next_;
   Index left_;
+  Linker& linker_;
+};
+
+class ListedBuffers final : public Linker {
+ public:
+  explicit ListedBuffers(const std::vector<Buffer>& buffers) : buffers_(buffers) {}
+
+  Buffer locate(Index number, Index offset) override {
+    if (number < 0 || number >= Index(buffers_.size())) throw CommandError("there is no such buffer");
+    const Buffer buffer = buffers_[std::size_t(number)];
+    if (offset > buffer.bytes) throw CommandError("an operand lies outside its buffer");
+    return {static_cast<char*>(buffer.data) + offset, buffer.bytes - offset};
+  }
+
+ private:
   const std::vector<Buffer>& buffers_;
 };
 
@@ -71,14 +85,18 @@ Command blank_command(std::size_t kind) {
   return Command(std::in_place_index<Kind>);
 }
 
-Command read_command(Reader& reader, const ListLimits& limits) {
+Command read_command(Reader& reader, Linker& linker, const ListLimits& limits) {
   const Index kind = reader.up_to(std::variant_size_v<Command> - 1, "there is no such command");
   const Index words = reader.up_to(reader.bytes_left() / kWordBytes, "the list is cut short");
   const Index end = reader.bytes_left() - words * kWordBytes;
   Command command = blank_command(std::size_t(kind));
   reader.reaches.clear();
-  std::visit([&](auto& each) { for_each_field(each, reader); }, command);
+  const auto read_field = [&](auto& field) {
+    if (reader.bytes_left() > end) reader(field);
+  };
+  std::visit([&](auto& each) { for_each_field(each, read_field); }, command);
   if (reader.bytes_left() != end) throw CommandError("it has the wrong count of fields");
+  linker.revise(command);
   check_bounds(command, reader.reaches, limits);
   return command;
 }
@@ -87,17 +105,26 @@ Command read_command(Reader& reader, const ListLimits& limits) {
 
 CommandList::CommandList(const void* list, Index bytes, const std::vector<Buffer>& buffers, Index panel_width)
     : panel_width_(panel_width) {
-  Reader reader(list, bytes, buffers);
+  ListedBuffers linker(buffers);
+  load(list, bytes, linker);
+}
+
+CommandList::CommandList(const void* list, Index bytes, Linker& linker, Index panel_width) : panel_width_(panel_width) {
+  load(list, bytes, linker);
+}
+
+void CommandList::load(const void* list, Index bytes, Linker& linker) {
+  Reader reader(list, bytes, linker);
   if (bytes < 4 * kWordBytes || reader.word() != kCommandMagic) throw CommandError("This is not a command list");
   if (const std::int64_t version = reader.word(); version != kCommandVersion) {
     throw CommandError("The command list has version " + std::to_string(version) + ", and this build runs version " +
                        std::to_string(kCommandVersion));
   }
   try {
-    ListLimits limits{panel_width, 0, 0};
+    ListLimits limits{panel_width_, 0, 0};
     reader(limits.segments);
     reader(limits.spill_bytes);
-    while (reader.bytes_left() > 0) commands_.push_back(read_command(reader, limits));
+    while (reader.bytes_left() > 0) commands_.push_back(read_command(reader, linker, limits));
   } catch (const CommandError& error) {
     throw CommandError("Command " + std::to_string(commands_.size()) + " cannot run: " + error.what());
   }

@@ -6,7 +6,8 @@
 //
 // A command is its place in `Command`, the count of words that follow, and its fields in the order of fields.h. A float
 // is written as a double. A pointer is two words, the number of a buffer and an offset in bytes, and buffer -1 is null.
-// So a list holds no address: whoever loads it supplies the buffers.
+// So a list holds no address: whoever loads it supplies the buffers. A command may stop short of its last fields, which
+// are then zero or null, so a bundle stays valid when an op gains a field.
 #pragma once
 
 #include <cstdint>
@@ -70,16 +71,31 @@ class Host {
   ~Host() = default;
 };
 
+// For a loader that places weights, or learns their types, only as it reads a list.
+class Linker {
+ public:
+  // The memory from this offset to the end of the buffer. Throws CommandError if there is none.
+  virtual Buffer locate(Index buffer, Index offset) = 0;
+  // May change a command once its operands are located, and before it is checked.
+  virtual void revise(Command&) {}
+
+ protected:
+  ~Linker() = default;
+};
+
 class CommandList {
  public:
   // Throws CommandError unless every command is one that the kernels can run, and stays within its buffers. Those have
   // to outlive the list. `panel_width` is that of the instruction set for which the weights are packed.
   CommandList(const void* list, Index bytes, const std::vector<Buffer>& buffers, Index panel_width);
+  CommandList(const void* list, Index bytes, Linker& linker, Index panel_width);
 
   // Allocates nothing.
   void run(Device& device, Host& host) const;
 
  private:
+  void load(const void* list, Index bytes, Linker& linker);
+
   Index panel_width_;
   std::vector<Command> commands_;
 };

@@ -1,6 +1,7 @@
 // Each command's fields, in the order in which a list holds them. backends/cpu/commands.py writes the same order.
 //
-// A new field of an op goes here and there, and in bounds.cpp if it is a pointer or a size.
+// A new field of an op goes here and there, and in bounds.cpp if it is a pointer or a size. It has to come last in its
+// command, and zero has to mean what the op did without it: stored bundles hold lists that lack it.
 #pragma once
 
 #include <iterator>

@@ -1,5 +1,6 @@
 """`impasto export`."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -17,9 +18,11 @@ if TYPE_CHECKING:
 
 
 def export(
-    output: Annotated[str, Option("-o", "--output", metavar="DIR", help="The folder for unet.onnx and the others.")],
+    output: Annotated[
+        str, Option("-o", "--output", metavar="PATH", help="The folder for unet.onnx and the others, or the bundle.")
+    ],
     model: options.Model = None,
-    kind: Annotated[str, Option("--format", metavar="NAME", help="Only onnx.")] = "onnx",
+    kind: Annotated[str, Option("--format", metavar="NAME", help="onnx, or bundle for the C library.")] = "onnx",
     chosen: Annotated[
         list[str] | None, Option("--network", metavar="NAME", help="unet, vae or text; may be repeated. Default: all.")
     ] = None,
@@ -29,13 +32,31 @@ def export(
     clip_skip: Annotated[int, Option("--clip-skip", metavar="N", help="2 leaves out the last text layer.")] = 1,
     vae: options.Vae = None,
     prediction: options.Prediction = None,
+    sizes: Annotated[
+        list[str] | None, Option("--size", metavar="WxH", help="A size that a bundle draws; may be repeated.")
+    ] = None,
+    tokens: Annotated[
+        int | None, Option("--max-tokens", metavar="N", help="A bundle's longest prompt. Default: 300.")
+    ] = None,
+    no_opencl: Annotated[bool, Option("--no-opencl", help="Leave OpenCL out of a bundle.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a model's networks as ONNX, for any batch, size and prompt length."""
+    """Write a model's networks as ONNX, or a bundle of plans for the C library."""
     from impasto.export import require_onnx
 
-    if kind.lower() != "onnx":
-        raise RequestError(f"Unknown format {kind!r}. Only onnx is exported; `impasto convert` writes checkpoints.")
+    own_flags: dict[str, dict[str, object]] = {
+        "onnx": {"--network": chosen, "--precision": precision != "auto", "--lora": loras, "--vae": vae}
+        | {"--control-inputs": control, "--clip-skip": clip_skip != 1, "--prediction": prediction},
+        "bundle": {"--size": sizes, "--max-tokens": tokens is not None, "--no-opencl": no_opencl},
+    }
+    if own_flags.pop(kind.lower(), None) is None:
+        raise RequestError(f"Unknown format {kind!r}. Choose onnx or bundle; `impasto convert` writes checkpoints.")
+    for other, flags in own_flags.items():
+        if stray := [flag for flag, given in flags.items() if given]:
+            raise RequestError(f"{stray[0]} is only for the {other} format. Drop it, or pass --format {other}.")
+    if kind.lower() == "bundle":
+        _export_bundle(user_path(output).absolute(), model, sizes or (), tokens, opencl=not no_opencl, as_json=as_json)
+        return
     require_onnx()
     from impasto.checkpoints.loading import open_checkpoint
     from impasto.checkpoints.lora.apply import apply_loras
@@ -63,6 +84,35 @@ def export(
             display(Note(text))
         written = write_folder(folder, parts, lambda name, *counts: display(Progress(f"Writing {name}", *counts)))
     _report(parts, written, {**facts_of(checkpoint), "notes": display.notes}, as_json=as_json)
+
+
+def _export_bundle(
+    path: Path, named: str | None, sizes: Sequence[str], tokens: int | None, *, opencl: bool, as_json: bool
+) -> None:
+    from impasto.bundle.contents import USUAL_TOKENS, BundleSpec
+    from impasto.bundle.writing import write_bundle
+    from impasto.cli.progress import Display
+    from impasto.families.sd.architecture import require_unet
+    from impasto.pipeline.events import Progress
+    from impasto.pipeline.model import Model
+
+    model = Model.named(named)
+    architecture = require_unet(model.architecture, "The C library")
+    chosen = list(dict.fromkeys(map(_size, sizes or [str(model.training.native_size)])))
+    spec = BundleSpec(architecture, model.training, chosen, USUAL_TOKENS if tokens is None else tokens, opencl)
+    with Display() as display:
+        nbytes = write_bundle(path, spec, lambda *counts: display(Progress("Planning", *counts)))
+    if as_json:
+        console.emit({"models": [{"files": [str(path)], "bytes": nbytes}], "notes": display.notes})
+    else:
+        listed = ", ".join("{}x{}".format(*size) for size in chosen)
+        console.say(f"{path} ({format_bytes(nbytes)}): {architecture.title} at {listed}")
+
+
+def _size(word: str) -> tuple[int, int]:
+    if not (sides := re.fullmatch(r"([0-9]{1,9})(?:[xX]([0-9]{1,9}))?", word)):
+        raise RequestError(f"{word[:40]!r} is not a size. Write it as --size 512x768.")
+    return int(sides[1]), int(sides[2] or sides[1])
 
 
 def _report(

@@ -10,26 +10,24 @@ from typing import TYPE_CHECKING, get_args
 from weakref import WeakSet
 
 import pyopencl as cl
-from cachetools import LRUCache
 
-from impasto.backends.base import Backend, Program, Weights
+from impasto.backends.base import Program, Weights
 from impasto.backends.host_memory import free_host_bytes
 from impasto.backends.opencl import choices
 from impasto.backends.opencl.context import Context
 from impasto.backends.opencl.device import OpenClDevice
-from impasto.backends.opencl.lowering import COVERAGE, Form
+from impasto.backends.opencl.lowering import Form
 from impasto.backends.opencl.packing import packed_bytes
+from impasto.backends.opencl.planning import OpenClPlanning
 from impasto.backends.opencl.program import Arena, OpenClProgram
-from impasto.backends.opencl.scratch import scratch_bytes
 from impasto.backends.opencl.self_test import Failure, Trials
 from impasto.backends.opencl.single_op import measure
 from impasto.backends.opencl.weights import OpenClWeights
 from impasto.backends.weight_store import weight_uses
 from impasto.errors import DeviceError
-from impasto.graph.ops import Linear, Op
+from impasto.graph.ops import Op
 from impasto.graph.plan import Plan, Transfer
 from impasto.graph.ring import SLOT_NAME
-from impasto.graph.signature import Signature, signature
 from impasto.graph.values import ALIGNMENT, Precision
 from impasto.graph.weight import QuantisedFormat
 from impasto.tensors.stored import Tensors
@@ -38,17 +36,15 @@ if TYPE_CHECKING:
     from impasto.backends.base import ConvMode
 
 _RESERVE_BYTES = 256 << 20  # Python, the driver and its programs
-_MOST_OFFERS = 4096  # that are remembered; a server sees sizes without end
 
 
-class OpenClBackend(Backend):
+class OpenClBackend(OpenClPlanning):
     weight_formats = get_args(QuantisedFormat)
     precisions = ("f32", "f16")
     streams = True
-    band_pixels = 12 << 10  # a hundred tiles of rows; not timed on a GPU
 
     def __init__(self, device: OpenClDevice, conv: ConvMode = "auto") -> None:
-        self.chip, self._conv = device, conv
+        super().__init__(device, conv)
         self.device = f"opencl:{device.index}"
         self.description = f"{device.name}, {device.driver}" + ("" if conv == "auto" else f", {conv} convolution")
         self.fingerprint = f"opencl {self.description}"
@@ -58,24 +54,10 @@ class OpenClBackend(Backend):
         self._loaded: WeakSet[OpenClWeights] = WeakSet()
         self._told: set[tuple[Failure, str | None]] = set()
         self._notes: list[str] = []
-        self._offered: LRUCache[Signature, Sequence[str]] = LRUCache(_MOST_OFFERS)
 
     @cached_property
     def context(self) -> Context:
         return Context(self.chip)
-
-    def accepts(self, op: Op, precision: Precision) -> bool:
-        """All that the kernels cover, but nothing after GEGLU, which no network has."""
-        after_geglu = isinstance(op, Linear) and op.activation == "geglu" and (op.gate or op.residual)
-        return COVERAGE.covers(op) and not after_geglu
-
-    def kernels(self, op: Op, precision: Precision) -> Sequence[str]:
-        if (key := signature(op)) not in self._offered:  # the cost model would be half of a plan's time
-            self._offered[key] = tuple(choices.kernels(op, self.chip, self._conv))
-        return self._offered[key]
-
-    def scratch_bytes(self, op: Op, kernel: str, precision: Precision) -> int:
-        return scratch_bytes(op, kernel, self.chip.largest_allocation)
 
     def weights_bytes(self, ops: Iterable[Op], precision: Precision, tensors: Tensors | None) -> int:
         return sum(packed_bytes(use.weight, tensors) for use in weight_uses(ops))

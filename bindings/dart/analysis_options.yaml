@@ -1,0 +1,5 @@
+analyzer:
+  exclude: [example/**] # it needs Flutter
+
+formatter:
+  page_width: 120
