@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import internals
@@ -91,6 +92,15 @@ def test_doctor_works_with_nothing_optional(impasto, monkeypatch):
         assert found[name]["status"] == "missing" and 'pip install ".[cuda]"' in found[name]["fix"]
     text = impasto("doctor").out
     assert text.count('pip install ".[cuda]"') == 1 and "pip install pyopencl" in text and "--device reference" in text
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Triton brings a compiler there")
+def test_doctor_knows_that_triton_needs_a_c_compiler(impasto, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.6.0"))
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    found = findings(impasto)["Triton"]
+    assert found["status"] == "problem" and "C compiler" in found["found"] and "gcc" in found["fix"]
 
 
 def test_doctor_names_what_is_broken(impasto, home, monkeypatch):

@@ -1,10 +1,14 @@
 """Checks what this installation has and lacks. No check may fail because an optional part is absent or broken."""
 
+import os
 import platform
+import shutil
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Literal
 
 from impasto._files import home
@@ -22,7 +26,8 @@ from impasto.errors import ImpastoError
 from impasto.pipeline.devices import card_obstacle
 from impasto.tensorrt.device import describe_tensorrt
 
-_INSTALL_CUDA = f"For an NVIDIA card, run {cuda.INSTALL}."
+_INSTALL_CUDA = f"For an NVIDIA card, run {cuda.install_command()}."
+_COPY_HEADERS = "Copy the folders include and libs next to python.exe, from an installed Python of the same version."
 _REINSTALL = "Repeat the pip command that installed Impasto with `--force-reinstall`."
 
 
@@ -47,7 +52,7 @@ def diagnose() -> Diagnosis:
         "CPU kernels": _cpu_kernels,
         "PyTorch": lambda: _package("PyTorch", "torch"),
         "Card": _cards,
-        "Triton": lambda: _package("Triton", "triton"),
+        "Triton": _triton,
         "cuDNN front end": lambda: _package("cuDNN front end", "cudnn"),
         "TensorRT": _tensorrt,
         "OpenCL": _opencl,
@@ -102,6 +107,19 @@ def _package(name: str, module: str) -> Iterator[Finding]:
             yield Finding(name, "problem", f"does not load: {_first_line(error)}", _INSTALL_CUDA)
     else:
         yield Finding(name, "ok", str(version))
+
+
+def _triton() -> Iterator[Finding]:
+    """Triton compiles a C module for each kernel. For Windows it brings its compiler, but not Python's headers."""
+    (found,) = _package("Triton", "triton")
+    has_compiler = sys.platform == "win32" or "CC" in os.environ or shutil.which("gcc") or shutil.which("clang")
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
+    if found.status != "ok" or (has_compiler and has_headers):
+        yield found
+        return
+    lacks = "Python's headers" if has_compiler else "a C compiler"
+    fix = _COPY_HEADERS if sys.platform == "win32" else "On Debian or Ubuntu, run `apt install gcc python3-dev`."
+    yield Finding("Triton", "problem", f"{found.found}, but its kernels cannot run without {lacks}", fix)
 
 
 def _cards() -> Iterator[Finding]:

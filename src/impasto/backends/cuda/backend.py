@@ -41,6 +41,8 @@ class CudaBackend(Backend):
         self.description = f"{card.name}, compute capability {card.capability[0]}.{card.capability[1]}"
         self.fingerprint = f"cuda {card.name}"
         self.precisions = ("f16", "bf16", "f32") if card.capability >= (8, 0) else ("f16", "f32")
+        if card.has_faulty_float16:
+            self.precisions = ("f32", "f16")
         if card.capability >= (8, 9) and card.triton:
             self.precisions += ("fp8",)
         self._uploader = Uploader(card.device)

@@ -1,7 +1,9 @@
 """What a card can do, and which sources of kernels are installed for it."""
 
+import ctypes
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -13,6 +15,8 @@ from impasto.backends.cuda.shared_objects import find_library
 from impasto.errors import DeviceError
 
 _LEAST_TRITON = (3, 6)  # for compiling in parallel and for overlapping launches; it comes with torch 2.10
+# Cards with the TU116 and TU117 chips: Turing without tensor cores. Only their names tell them from the RTX 20 series.
+_WITHOUT_TENSOR_CORES = re.compile(r"\b(GTX 16\d0|MX[45]50|T[456][05]0|T1[02]00|T2000|CMP 30HX)")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,12 @@ class Card:
     hopper: bool  # whether our wgmma kernels are used
     clusters: tuple[int, ...] = ()  # with `hopper`: how many clusters of 1 to 8 blocks fit at once, a block a processor
     nvrtc: bool = False
+    cudnn_finds_runtime: bool = True  # see `front_end_finds_runtime`
+
+    @property
+    def has_faulty_float16(self) -> bool:
+        """Whether this is a GTX 16 card or one of its kin, which are known for NaN and black pictures in float16."""
+        return self.capability == (7, 5) and bool(_WITHOUT_TENSOR_CORES.search(self.name))
 
     @property
     def overlaps_launches(self) -> bool:
@@ -36,6 +46,8 @@ class Card:
     def shortcomings(self) -> list[str]:
         """Notes on what is missing. Each names one package: Impasto's extra would also raise a host's torch."""
         notes = []
+        if self.has_faulty_float16:
+            notes.append(f"{self.name} is known for black pictures in float16, so float32 is its default.")
         if self.capability < (8, 0):
             notes.append(f"{self.name} is older than the RTX 30 series, so Impasto's fastest kernels cannot run.")
         elif not self.triton and _release(torch.__version__) < (2, 10):
@@ -61,18 +73,33 @@ def find_card(index: int) -> Card:
     capability = (found.major, found.minor)
     triton = capability >= (8, 0) and _has_triton()
     clusters = _clusters(index) if triton and capability == (9, 0) else ()
+    cudnn = find_spec("cudnn") is not None and (torch.backends.cudnn.version() or 0) >= 90000
     return Card(
         device=torch.device("cuda", index),
         name=found.name,
         capability=capability,
         processors=found.multi_processor_count,
         triton=triton,
-        cudnn=find_spec("cudnn") is not None and (torch.backends.cudnn.version() or 0) >= 90000,
+        cudnn=cudnn,
         cublas=find_library("cublasLt") is not None,
         hopper=bool(clusters),
         clusters=clusters,
         nvrtc=find_library("nvrtc") is not None,
+        cudnn_finds_runtime=cudnn and front_end_finds_runtime(),
     )
+
+
+def front_end_finds_runtime() -> bool:
+    """Whether cuDNN's front end can plan attention, for which it opens the CUDA runtime by itself.
+
+    It tries these two names, on Windows too, and fails unless exactly one opens. The releases that can be told another
+    name still fail on Windows, where they take a stale error code for the address of a message.
+    """
+    opened = []
+    for name in ("libcudart.so.12", "libcudart.so.13"):
+        with suppress(OSError):
+            opened.append(ctypes.CDLL(name))
+    return len(opened) == 1
 
 
 def _has_triton() -> bool:

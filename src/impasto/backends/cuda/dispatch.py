@@ -123,7 +123,7 @@ def candidates(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
         return others + found if op.q.rows < 48 * card.processors else found + others
     found = []
     if isinstance(op, ops.Attention) and card.cudnn and card.capability >= (8, 0) and _LIBRARIES.covers(op):
-        found += cudnn_graphs.attention_kernels(op, precision)
+        found += cudnn_graphs.attention_kernels(op, precision, card)
     if card.triton:
         found += _triton(op, precision, card)
     elif card.nvrtc:

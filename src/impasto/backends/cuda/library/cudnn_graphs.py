@@ -11,7 +11,7 @@ import torch
 from impasto.backends.cuda import kernel_cache
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.kernel import Deferred, Kernel, Launch, Site, heads_are_aligned
-from impasto.backends.cuda.library import workspace_bytes
+from impasto.backends.cuda.library import torch_ops, workspace_bytes
 from impasto.graph.ops import Attention, Conv
 from impasto.graph.values import Precision
 
@@ -30,11 +30,14 @@ def conv_kernels(op: Conv, precision: Precision) -> list[Kernel]:
     return [Kernel(f"cudnn {rank}", partial(_conv_launches, rank), room) for rank in range(_CONV_CHOICES)]
 
 
-def attention_kernels(op: Attention, precision: Precision) -> list[Kernel]:
+def attention_kernels(op: Attention, precision: Precision, card: Card) -> list[Kernel]:
     """Each new shape costs cuDNN a compilation, so it is asked only for the long sequences on which it can win."""
     if precision == "f32" or op.causal or op.keys < 1024 or op.head_size > 128 or not heads_are_aligned(op):
         return []
-    return [Kernel("cudnn", _attention_launches, 1 << 20)]
+    if card.cudnn_finds_runtime:
+        return [Kernel("cudnn", _attention_launches, 1 << 20)]
+    # A torch that is too old for Triton cannot be relied on here.
+    return [Kernel("cudnn", _attention_through_torch, 1 << 20)] if card.triton else []
 
 
 def _conv_launches(rank: int, site: Site[Conv]) -> Iterator[Launch]:
@@ -70,6 +73,20 @@ def _attention_launches(site: Site[Attention]) -> Iterator[Launch]:
     yield Deferred(
         _launch, site, {name: by_head(name) for name in ("q", "k", "v", "out")}, describe, what, 0, compiled=True
     )
+
+
+def _attention_through_torch(site: Site[Attention]) -> Iterator[Launch]:
+    """The same kernels through the front end that is linked into torch. It costs a copy, and stores no plan."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    (attend,) = torch_ops.KERNEL.launches(site)
+
+    def launch() -> None:
+        with sdpa_kernel(order, set_priority=True):
+            attend()
+
+    yield launch
 
 
 @cache
