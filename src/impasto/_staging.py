@@ -13,15 +13,18 @@ import shutil
 import sys
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 _NAME = re.compile(r"\.impasto-(?P<host>[0-9a-f]{8})-[0-9a-f]{8}\.tmp")  # short, for Windows' limit on paths
 _LOCK = ".lock"
 _IDLE_SECONDS = 3600  # where a lock cannot tell, a writer that has written nothing for this long is taken for dead
+_PAUSES = (0.01, 0.05, 0.25, 0.5, 1.0, 1.0) if os.name == "nt" else ()  # seconds, between tries at a file in use
 _in_use: set[Path] = set()
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -47,7 +50,7 @@ def publish(staged: Path, path: Path, *, overwrite: bool) -> None:
     Without `overwrite`, a name that is taken raises FileExistsError. The file system decides, so of racing writers
     exactly one gets it.
     """
-    with staged.open("rb+") as file:
+    with patiently(lambda: staged.open("rb+")) as file:
         os.fsync(file.fileno())
     if overwrite:
         _replace(staged, path)
@@ -66,20 +69,30 @@ def discard_staging_folders() -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def patiently(action: Callable[[], T]) -> T:
+    """Act on a file that another process may be using for a moment, as virus scanners do with every new one.
+
+    Windows refuses to rename, replace or delete a file that is open, and to open one that is being replaced.
+    """
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            return action()
+        time.sleep(pause)
+    return action()
+
+
 def _replace(staged: Path, path: Path) -> None:
-    """Windows refuses while another process is reading the old file, which takes only moments."""
-    for pause in (0.01, 0.05, 0.25) if os.name == "nt" else ():
-        try:
-            staged.replace(path)
-            return
-        except PermissionError:
-            time.sleep(pause)
-    staged.replace(path)
+    try:
+        patiently(lambda: staged.replace(path))
+    except PermissionError as error:
+        if os.name == "nt" and path.is_file() and os.access(path, os.W_OK):  # Windows says only "Access is denied"
+            raise PermissionError(error.errno, "Another program has it open; close it there", str(path)) from error
+        raise
 
 
 def _name_exclusively(staged: Path, path: Path) -> None:
     if os.name == "nt":  # its renaming never replaces, on any file system
-        staged.rename(path)
+        patiently(lambda: staged.rename(path))
         return
     with suppress(OSError, AttributeError):
         os.link(staged, path)

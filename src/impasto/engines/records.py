@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NewType, TypeVar
 
 from impasto._files import write_atomically
+from impasto._staging import patiently
 from impasto.errors import EngineError
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def read_record(path: Path, kind: str, decode: Callable[[object], T]) -> T:
     Raises FileNotFoundError if there is no such file, and UnreadableRecordError for all else that is wrong.
     """
     try:
-        with path.open("rb") as file:
+        with patiently(lambda: path.open("rb")) as file:
             data = file.read(MAX_RECORD_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError):
         raise FileNotFoundError(path) from None

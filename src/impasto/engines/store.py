@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar, cast
 
 from impasto._files import home, write_atomically
-from impasto._staging import staging_folder
+from impasto._staging import patiently, staging_folder
 from impasto.engines.engine import Engine, Target
 from impasto.engines.engine_records import PinRecord, decode_engine, encode_engine
 from impasto.engines.records import UnreadableRecordError, digest, read_record, structure, write_record
@@ -126,8 +126,8 @@ class EngineStore:
         with self.compiling(engine.target) if engine.compiled else self._writing():
             # The pin goes first: a kill between the two must not leave it to attach to a later engine of that name.
             if self.pinned(engine.target) == name:
-                self._path("pin", engine.target).unlink(missing_ok=True)
-            self._path("engine", engine.target, name).unlink(missing_ok=True)
+                _delete(self._path("pin", engine.target))
+            _delete(self._path("engine", engine.target, name))
         return engine
 
     def pin(
@@ -155,7 +155,7 @@ class EngineStore:
             raise EngineError(f"No pin matches {name!r}. The pins are:{listing}")
         for target in targets:
             with self._writing():
-                self._path("pin", target).unlink(missing_ok=True)
+                _delete(self._path("pin", target))
         return {target: pins[target] for target in targets}
 
     def pinned(self, target: Target) -> str | None:
@@ -251,6 +251,10 @@ class EngineStore:
                 f"Cannot write to the engine store {self.root} ({error.strerror or error}). "
                 "Set IMPASTO_HOME to a folder that you can write to."
             ) from None
+
+
+def _delete(path: Path) -> None:
+    patiently(lambda: path.unlink(missing_ok=True))
 
 
 def _slug(text: str) -> str:
