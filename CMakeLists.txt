@@ -14,7 +14,11 @@ if(NOT (CMAKE_CXX_COMPILER_ID MATCHES "Clang|IntelLLVM" OR (CMAKE_CXX_COMPILER_I
   message(WARNING "The CPU kernels need GCC or Clang (clang-cl on Windows), so Impasto is installed without them.")
   return()
 endif()
-find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+if(WINDOWS_PYTHON)
+  include(tools/backend/windows_python.cmake)
+else()
+  find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+endif()
 if(NOT Python_FOUND)
   message(WARNING "Python's headers were not found, so Impasto is installed without its CPU kernels.")
   return()
@@ -22,8 +26,8 @@ endif()
 
 add_subdirectory(native)
 
-execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
-                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+execute_process(COMMAND "${Python_EXECUTABLE}" -X utf8 -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ENCODING UTF-8)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NB_STATIC native/src/bindings.cpp)
 target_link_libraries(_native PRIVATE impasto_cpu)

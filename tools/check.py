@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from environment import ROOT, Environment, say
 from programs import install_packages, missing_packages
+from wine import TESTS, WindowsPython
 
 _CPU_TORCH = "torch==2.13.0"
 _CPU_INDEX = "https://download.pytorch.org/whl/cpu"
@@ -99,6 +100,13 @@ def check_all(environment: Environment, *, install: bool) -> int:
     return int(bool(failed))
 
 
+def check_wine(passed_on: list[str]) -> int:
+    python = WindowsPython()
+    python.set_up()
+    # pytest takes these only if the command line names no tests.
+    return python.run("-m", "pytest", "-q", "--disable-warnings", "-o", f"testpaths={' '.join(TESTS)}", *passed_on)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to pytest.", allow_abbrev=False)
     parser.add_argument("--install-programs", action="store_true", help="use apt-get for missing programs; needs root")
@@ -107,9 +115,12 @@ def main() -> int:
         "full": "the full-size tests on the CPU; they need 20 GiB",
         "gpu": "the tests that need an NVIDIA card",
         "tensorrt": "the tests that need a card on which TensorRT or TensorRT-RTX runs",
+        "wine": "the CPU, file, store and command-line tests, with a Windows wheel under Wine",
     }.items():
         only.add_argument(f"--{name}", dest="only", action="store_const", const=name, help=f"only {tests}")
     options, passed_on = parser.parse_known_args()
+    if options.only == "wine":
+        return check_wine(passed_on)
     # The GPU tests have an environment of their own, so that neither build of torch replaces the other.
     gpu = options.only in ("gpu", "tensorrt")
     environment = Environment(".venv-gpu" if gpu else ".venv-test", inherit=gpu)

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-_BUILD_INPUTS = ("pyproject.toml", "CMakeLists.txt", "native/CMakeLists.txt", "native/src/**/*")
+_BUILD_INPUTS = ("pyproject.toml", "CMakeLists.txt", "native/CMakeLists.txt", "native/src/**/*", "tools/backend/*")
 _FIND_KERNELS = "import impasto.backends.cpu._native as kernels; print(kernels.__file__)"
 # uv reads none of pip's settings. Each has its variable here, and what separates several values in that.
 _UV_VARIABLES = {
@@ -50,7 +50,7 @@ class Environment:
         self._stamp.unlink(missing_ok=True)
         options = ["--system-site-packages"] if self._inherit else []
         if subprocess.run([sys.executable, "-m", "venv", *options, self.folder], stdout=sys.stderr).returncode:
-            sys.exit("Python cannot make a virtual environment. On Debian and Ubuntu: apt install python3-venv")
+            sys.exit("Python cannot make a virtual environment. On Debian or Ubuntu: apt install python3-{venv,dev}")
 
     def pip(self, *arguments: str) -> str:
         """Runs pip and returns its output, which is shown only if pip fails."""
@@ -96,8 +96,7 @@ class Environment:
     def install_impasto(self, extras: str = "", *others: str, strict: bool = False) -> None:
         """Installs this checkout. With `strict`, a compiler warning is an error, and so are missing CPU kernels."""
         say("Installing Impasto and compiling its CPU kernels.")
-        settings = ["cmake.define.IMPASTO_WERROR=ON"] * strict + ["cmake.args=-TClangCL"] * (sys.platform == "win32")
-        options = [f"--config-settings={setting}" for setting in settings]
+        options = ["--config-settings=cmake.define.IMPASTO_WERROR=ON"] * strict
         log = self.install("--verbose", *options, *others, "--editable", f"{ROOT}{extras}")
         found = subprocess.run([self.python, "-c", _FIND_KERNELS], capture_output=True, text=True, errors="replace")
         if found.returncode == 0 and self.folder.name in Path(found.stdout.strip()).parts:
