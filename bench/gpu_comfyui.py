@@ -1,10 +1,16 @@
 """ComfyUI's KSampler with and without the Impasto node: python bench/gpu_comfyui.py PATH_TO_COMFYUI [MODEL...]
 
-Run it with ComfyUI's Python. Each contender has a process of its own, because ComfyUI's flags are global. They get
-ready side by side; then one runs at a time, in interleaved rounds. Impasto runs with no engine built.
+Run it with ComfyUI's Python. Each contender has a process of its own, because ComfyUI's flags are global, and starts as
+ComfyUI does, so with dynamic VRAM where that is the default. A model's contenders get ready side by side; then one runs
+at a time, in interleaved rounds. Impasto runs with no engine built.
+
+Each line also gives the relative difference of one step's latent from default ComfyUI's. That of ComfyUI's own options
+shows how much rounding alone does.
 """
 
 import argparse
+import itertools
+import logging
 import os
 import statistics
 import subprocess
@@ -16,67 +22,52 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from cpu_files import in_own_process
 from gpu_cases import STEPS
+from gpu_comfyui_files import write_denoiser
 
-ROUNDS = 5
-SIZES = {"sd15": 512, "sdxl": 1024}
-OURS = "Impasto node"
+DEFAULT, OURS = "default", "Impasto node"
+TRIAL_SIZE, TRIAL_STEPS = 64, 2
+
+
+class Workload(NamedTuple):
+    size: int
+    steps: int
+    cfg_scale: float
+    context: tuple[int, int]  # the prompt's rows and channels
+    latent: tuple[int, int]  # its channels, and the pixels along a cell
+    fast: tuple[str, ...]  # ComfyUI's fastest flags that keep the model's precision
+
+
+_FLOAT16 = ("--fast", "--highvram")  # float16 accumulation too, which is less exact than Impasto's
+_BFLOAT16 = ("--fast", "autotune", "--highvram")  # all of --fast would run the model in float16
+WORKLOADS = {
+    "sd15": Workload(512, STEPS, 7, (77, 768), (4, 8), _FLOAT16),
+    "sdxl": Workload(1024, STEPS, 7, (77, 2048), (4, 8), _FLOAT16),
+    "z-image": Workload(1024, 8, 1, (128, 2560), (16, 8), _BFLOAT16),
+    "flux2-klein-4b": Workload(1024, 4, 1, (512, 7680), (128, 16), _BFLOAT16),
+}
 
 
 class Contender(NamedTuple):
-    flags: tuple[str, ...] = ()
+    is_fast: bool = False
     compiler: str | None = None  # TorchCompileModel's back end
 
 
 CONTENDERS = {
-    "default": Contender(),
-    "--fast": Contender(("--fast",)),  # float16 accumulation and cuDNN's autotuning
-    "--fast, inductor": Contender(("--fast",), "inductor"),
-    "--fast, cudagraphs": Contender(("--fast",), "cudagraphs"),
+    DEFAULT: Contender(),
+    "fast": Contender(True),
+    "fast, inductor": Contender(True, "inductor"),
+    "fast, cudagraphs": Contender(True, "cudagraphs"),
     OURS: Contender(),
 }
 
 
-def seeded_model(name: str) -> Any:
-    """A seeded UNet as ComfyUI's model. ComfyUI's loader takes diffusers' names, which are also Impasto's."""
-    import comfy.model_management
-    import comfy.sd
-    import torch
-    from gpu_models import checkpoint
-
-    weights, device = {}, comfy.model_management.get_torch_device()
-    for key, tensor in checkpoint(name).tensors["unet"].items():
-        values = torch.randn(tensor.shape, device=device)
-        values = values * 0.2 + key.endswith("weight") if values.ndim == 1 else values * values[0].numel() ** -0.5
-        is_filter = "conv_shortcut" in key or (name == "sd15" and ".proj_" in key)
-        weights[key] = (values[..., None, None] if is_filter and values.ndim == 2 else values).half().cpu()
-    return comfy.sd.load_diffusion_model_state_dict(weights)
-
-
-def sampler(name: str, who: str) -> Callable[[], Any]:
-    import nodes
-    import torch
-    from comfy_extras.nodes_torch_compile import TorchCompileModel
-
-    from impasto.families.sd.architecture import ARCHITECTURES
-    from impasto.hosts.comfyui_nodes import ImpastoModel
-
-    torch.manual_seed(0)
-    model, width = seeded_model(name), ARCHITECTURES[name].unet.context_width
-    if compiler := CONTENDERS[who].compiler:
-        (model,) = TorchCompileModel.execute(model, compiler).args
-    if who == OURS:
-        (model,) = ImpastoModel().run(model)
-    prompts = [[[torch.randn(1, 77, width), {"pooled_output": torch.randn(1, 1280)}]] for _ in range(2)]
-    (empty,) = nodes.EmptyLatentImage().generate(SIZES[name], SIZES[name])
-    return lambda: nodes.KSampler().sample(model, 7, STEPS, 7.0, "euler", "normal", *prompts, empty)[0]["samples"]
-
-
-def serve(comfyui: str, name: str, who: str) -> None:
-    """Prints a contender's first job's seconds, then a job's milliseconds and peak bytes for each line read."""
-    answers, sys.stdout = sys.stdout, sys.stderr
-    sys.path.insert(0, comfyui)
-    sys.argv[1:] = CONTENDERS[who].flags
+def start_comfyui(folder: Path, flags: tuple[str, ...]) -> None:
+    """All that ComfyUI does before it opens its port."""
+    sys.path.insert(0, str(folder))
+    sys.argv[1:] = [*flags, "--disable-all-custom-nodes"]
     import comfy.options
 
     comfy.options.enable_args_parsing()
@@ -84,22 +75,75 @@ def serve(comfyui: str, name: str, who: str) -> None:
 
     # isort: split
     import comfy.utils
-    import torch
-    from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
-    from gpu_timing import burst_milliseconds
+    import main  # noqa: F401
 
     comfy.utils.PROGRESS_BAR_ENABLED = False
-    if who == OURS:
-        UNetModel._forward = None  # so that a job that is handed back fails
+
+
+def loaded_model(file: Path, who: str) -> Any:
+    import comfy.sd
+    from comfy_extras.nodes_torch_compile import TorchCompileModel
+
+    from impasto.hosts.comfyui_nodes import ImpastoModel
+
+    def refuse(record: logging.LogRecord) -> bool:
+        assert "host's own" not in record.getMessage(), record.getMessage()
+        return True
+
+    model = comfy.sd.load_diffusion_model(str(file))
+    if compiler := CONTENDERS[who].compiler:
+        (model,) = TorchCompileModel.execute(model, compiler).args
+    logging.getLogger("impasto").addFilter(refuse)  # a job that is handed back fails
+    return ImpastoModel().run(model)[0] if who == OURS else model
+
+
+def sampler(model: Any, work: Workload) -> Callable[[int], Any]:
+    """A job of so many steps. Each has another prompt than the last, so that none profits from it."""
+    import nodes
+    import torch
+
+    def prompt() -> list[Any]:
+        pooled = {"pooled_output": torch.randn(1, 1280)} if work.context[1] == 2048 else {}
+        return [[torch.randn(1, *work.context), pooled]]
+
+    torch.manual_seed(0)
+    prompts, (channels, cell) = itertools.cycle([(prompt(), prompt()) for _ in range(2)]), work.latent
+    empty = {"samples": torch.zeros(1, channels, work.size // cell, work.size // cell)}
+    return lambda steps: nodes.KSampler().sample(
+        model, 7, steps, work.cfg_scale, "euler", "simple", *next(prompts), empty
+    )[0]["samples"]
+
+
+def serve(given: argparse.Namespace, name: str, who: str) -> None:
+    """Prints a contender's first job's seconds, then a job's milliseconds and peak bytes for each line read."""
+    answers, work = os.fdopen(os.dup(1), "w"), workload(name, given.cpu)
+    os.dup2(2, 1)
+    start_comfyui(given.comfyui, ("--cpu",) if given.cpu else work.fast * CONTENDERS[who].is_fast)
+    import torch
+    from gpu_timing import burst_milliseconds
+
     with torch.inference_mode():
-        job, began = sampler(name, who), time.perf_counter()
-        assert job().isfinite().all()
-        first = time.perf_counter() - began
-        job()
-        print(first, file=answers, flush=True)
+        job, began = (
+            sampler(model := loaded_model(given.folder / f"{name}.safetensors", who), work),
+            time.perf_counter(),
+        )
+        np.save(given.folder / f"{who}.npy", job(1).float().cpu().numpy())
+        assert job(work.steps).isfinite().all()
+        print(time.perf_counter() - began, file=answers, flush=True)
         for _ in sys.stdin:
+            if given.cpu:
+                began = time.perf_counter()
+                job(work.steps)
+                print(1e3 * (time.perf_counter() - began), 0, file=answers, flush=True)
+                continue
             torch.cuda.reset_peak_memory_stats()
-            print(burst_milliseconds(job), torch.cuda.max_memory_allocated(), file=answers, flush=True)
+            milliseconds = burst_milliseconds(lambda: job(work.steps))
+            mapped = model.loaded_size() if getattr(model, "is_dynamic", bool)() else 0  # torch does not count it
+            print(milliseconds, torch.cuda.max_memory_allocated() + mapped, file=answers, flush=True)
+
+
+def workload(name: str, trial: bool) -> Workload:
+    return WORKLOADS[name]._replace(size=TRIAL_SIZE, steps=TRIAL_STEPS) if trial else WORKLOADS[name]
 
 
 def ask(process: subprocess.Popen[str]) -> list[float]:
@@ -107,58 +151,71 @@ def ask(process: subprocess.Popen[str]) -> list[float]:
     return [float(word) for word in (process.stdout.readline() or "nan nan").split()]
 
 
-def compare(name: str, processes: dict[str, subprocess.Popen[str]], firsts: dict[str, str | None]) -> None:
+def compare(given: argparse.Namespace, processes: dict[str, Any], firsts: dict[str, str | None]) -> None:
     """Times the contenders in turns and prints the results.
 
     `firsts` has each contender's first line: empty if it failed, None if it was not waited for.
     """
-    rounds = [{who: ask(process) for who, process in processes.items() if firsts[who]} for _ in range(ROUNDS)]
-    times = {who: [found[who][0] for found in rounds] for who in rounds[0]}
-    ours = statistics.median(times.get(OURS, [float("nan")]))
-    print(f"{name}, {SIZES[name]}x{SIZES[name]}, {STEPS} steps")
+    ready = [who for who, first in firsts.items() if first]
+    rounds = [{who: ask(processes[who]) for who in ready} for _ in range(given.rounds)]
+    times = {who: [found[who][0] for found in rounds] for who in ready}
+    medians = {who: statistics.median(own) for who, own in times.items()}
+    latents, ours = {who: np.load(given.folder / f"{who}.npy") for who in ready}, medians.get(OURS, float("nan"))
     for who, first in firsts.items():
         if not first:
-            print(f"  {who:20} {'was not ready in time' if first is None else 'failed: see its traceback'}")
+            print(f"  {who:18} {'was not ready in time' if first is None else 'failed: see its traceback'}")
             continue
-        median, peak = statistics.median(times[who]), rounds[-1][who][1] / 2**20
+        usual = latents.get(DEFAULT, np.nan)
         print(
-            f"  {who:20}{median:7.1f} ms ({min(times[who]):.0f}-{max(times[who]):.0f}), {median / ours:.2f}x ours; "
-            f"peak {peak:.0f} MiB; first job {float(first):.0f} s",
-            flush=True,
+            f"  {who:18}{medians[who]:7.1f} ms ({min(times[who]):.0f}-{max(times[who]):.0f}), "
+            f"{medians[who] / ours:.2f}x ours; peak {rounds[-1][who][1] / 2**20:.0f} MiB; "
+            f"ready in {float(first):.0f} s; "
+            f"differs by {np.linalg.norm(latents[who] - usual) / np.linalg.norm(usual):.1e}"
+        )
+    if peers := [who for who in ready if who != OURS]:
+        fastest = min(peers, key=medians.get)
+        print(f"  Impasto is {medians[fastest] / ours:.2f}x as fast as the fastest of these, {fastest}.", flush=True)
+
+
+def run(given: argparse.Namespace, name: str) -> None:
+    def start(who: str) -> subprocess.Popen[str]:
+        command = [sys.executable, __file__, given.comfyui, name, f"--serve={who}", f"--folder={given.folder}"]
+        return subprocess.Popen(
+            command + ["--cpu"] * given.cpu, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
 
-
-def main(comfyui: Path, models: list[str], patience: float | None) -> None:
-    def start(name: str, who: str) -> subprocess.Popen[str]:
-        command = [sys.executable, __file__, str(comfyui), name, "--serve=" + who]
-        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-    processes = {(name, who): start(name, who) for name in models for who in CONTENDERS}
+    work, file = workload(name, given.cpu), given.folder / f"{name}.safetensors"
+    in_own_process(write_denoiser, name, file, given.cpu)
+    processes = {who: start(who) for who in ((DEFAULT, OURS) if given.cpu else CONTENDERS)}
     with ThreadPoolExecutor(len(processes)) as pool:
         try:
-            lines = {key: pool.submit(process.stdout.readline) for key, process in processes.items()}
-            ready = wait(lines.values(), patience).done
-            for key, line in lines.items():
-                if line not in ready:
-                    processes[key].kill()  # its compiling would slow the others down
-            for name in models:
-                firsts = {who: lines[name, who].result() if lines[name, who] in ready else None for who in CONTENDERS}
-                compare(name, {who: processes[name, who] for who in CONTENDERS}, firsts)
+            lines = {who: pool.submit(process.stdout.readline) for who, process in processes.items()}
+            ready = wait(lines.values(), given.patience).done
+            for who in (who for who, line in lines.items() if line not in ready):
+                processes[who].kill()  # its compiling would slow the others down
+            print(f"{name}, {work.size}x{work.size}, {work.steps} steps")
+            compare(given, processes, {who: line.result() if line in ready else None for who, line in lines.items()})
         finally:
             for process in processes.values():
                 process.kill()
+                process.wait()
+    file.unlink()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("comfyui", type=Path)
-    parser.add_argument("models", nargs="*", help=f"of {', '.join(SIZES)}; by default, all")
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default, all")
     parser.add_argument("--patience", type=float, metavar="SECONDS", help="leave out those that take longer to compile")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cpu", action="store_true", help="try the script without a card, on tiny jobs and cut models")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    if given.serve:
-        serve(str(given.comfyui), *given.models, given.serve)
+    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.serve:
+        serve(arguments, *arguments.models, arguments.serve)
     else:
         with tempfile.TemporaryDirectory() as home:
-            os.environ["IMPASTO_HOME"] = home
-            main(given.comfyui, given.models or list(SIZES), given.patience)
+            os.environ["IMPASTO_HOME"], arguments.folder = home, Path(home)
+            for model in arguments.models or WORKLOADS:
+                run(arguments, model)
