@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,10 +11,10 @@ from support.internals import setup_of
 
 from impasto.backends.cpu.backend import CpuBackend
 from impasto.engines.store import EngineStore
-from impasto.hosts.adapter import Adapter, require_capacity
+from impasto.hosts.adapter import Adapter
 from impasto.hosts.layers import ChangeDetector
 from impasto.hosts.ldm import LdmUNetTakeover
-from impasto.hosts.tensors import HostPatch, HostTensor, UnsupportedError
+from impasto.hosts.tensors import HostPatch, HostTensor
 
 
 class Host:
@@ -188,13 +187,6 @@ def test_the_hosts_weights_leave_the_card_first_where_two_copies_do_not_fit(monk
     monkeypatch.setattr(CpuBackend, "free_bytes", lambda backend: 0 if on_card[0] else 1 << 40)
     assert host.error(*ldm.inputs()) < 1e-4
     assert not host.warned
-
-
-def test_weights_that_no_empty_card_holds_are_refused(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=8 << 30))
-    require_capacity(torch.device("cuda:0"), 7 << 30)
-    with pytest.raises(UnsupportedError, match=r"take 12(\.0+)? GiB in Impasto, and cuda:0 has 8"):
-        require_capacity(torch.device("cuda:0"), 12 << 30)
 
 
 def test_a_weak_lora_survives_in_bfloat16():

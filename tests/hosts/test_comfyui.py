@@ -1,8 +1,7 @@
-"""The nodes, in a small imitation of ComfyUI's patcher, memory manager and sampler."""
+"""The nodes with a UNet, in an imitation of ComfyUI."""
 
 import copy
 import json
-import logging
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,182 +10,12 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 from support import internals, ldm
+from support.comfyui import Chain, Patcher, Vae
 from support.oracles import seeded_network
 
 import impasto
 from impasto.engines.profile import parse_profile
 from impasto.engines.store import EngineStore
-
-
-class Chain:
-    def __init__(self, original, class_obj, wrappers, idx=0):
-        self.original, self.class_obj, self.wrappers, self.idx = original, class_obj, wrappers, idx
-
-    new_class_executor = classmethod(lambda cls, *given: cls(*given))
-
-    def execute(self, *given, **more):
-        if self.idx == len(self.wrappers):
-            return self.original(*given, **more)
-        return self.wrappers[self.idx](self, *given, **more)
-
-    def __call__(self, *given, **more):
-        return Chain(self.original, self.class_obj, self.wrappers, self.idx + 1).execute(*given, **more)
-
-
-def calculate_weight(patches, weight, key):
-    for strength, change in patches:
-        if change.shape != weight.shape:
-            weight = torch.nn.functional.pad(weight, (0, 0, 0, 0, 0, change.shape[1] - weight.shape[1]))
-        weight += strength * change
-    return weight
-
-
-class Patcher:
-    """Clones share the model, and the backups of the weights that the loaded one has merged its patches into."""
-
-    def __init__(self, model, load_device=torch.device("cpu"), offload_device=None, size=0):  # noqa: B008
-        self.model, self.load_device, self.offload_device, self.size = model, load_device, offload_device, size
-        self.patches, self.backup, self.listeners, self.patches_uuid = {}, {}, {}, object()
-        self.model_options = {"transformer_options": {}}
-        self.object_patches = self.hook_patches = self.weight_wrapper_patches = self.injections = {}
-        self.additional_models = {}
-
-    def clone(self):
-        clone = copy.copy(self)
-        clone.listeners, clone.model_options = dict(self.listeners), copy.deepcopy(self.model_options)
-        return clone
-
-    def with_lora(self, strength):
-        clone, changes = self.clone(), ldm.lora_changes()
-        clone.patches = {f"diffusion_model.{name}": [(strength, change)] for name, change in changes.items()}
-        clone.patches_uuid = object()
-        return clone
-
-    def add_wrapper_with_key(self, kind, key, function):
-        self.listeners[kind, key] = function
-
-    def remove_wrappers_with_key(self, kind, key):
-        self.listeners.pop((kind, key), None)
-
-    add_callback_with_key, remove_callbacks_with_key = add_wrapper_with_key, remove_wrappers_with_key
-
-    def add_callback(self, kind, function):
-        self.listeners[kind, None] = function
-
-    def listening(self, wanted):
-        return [function for (kind, _), function in self.listeners.items() if kind == wanted]
-
-    def get_model_object(self, name):
-        return getattr(self.model, name, None)
-
-    def model_dtype(self):
-        return torch.float32
-
-    def memory_required(self, shape):
-        return 0
-
-    def is_clone(self, other):
-        return self.model is other.model
-
-    def patch_model(self, load_weights=True):
-        for key, patches in self.patches.items() if load_weights else ():
-            weight = self.model.get_parameter(key)
-            self.backup[key] = SimpleNamespace(weight=weight.clone())
-            with torch.inference_mode(False):
-                weight.data = calculate_weight(patches, weight.clone(), key)
-
-    def unpatch_model(self, unpatch_weights=True):
-        while unpatch_weights and self.backup:
-            key, kept = self.backup.popitem()
-            self.model.get_parameter(key).copy_(kept.weight)
-
-
-class Vae:
-    device, output_device, vae_dtype, process_output = torch.device("cpu"), "cpu", torch.float32, torch.sigmoid
-
-    def __init__(self, module):
-        self.first_stage_model, self.patcher = module, Patcher(module)
-
-    def throw_exception_if_invalid(self):
-        pass
-
-    def decode(self, latent):
-        return self.first_stage_model
-
-
-class Comfy:
-    def __init__(self):
-        self.loaded = []
-
-    def load_models_gpu(self, patchers, memory_required=0):
-        for patcher in patchers:
-            if hasattr(wrapper := patcher.model_options.get("model_function_wrapper"), "to"):
-                wrapper.to(patcher.load_device)
-            self.loaded[:] = [entry for entry in self.loaded if not patcher.is_clone(entry.model)]
-            patcher.unpatch_model()
-            patcher.patch_model()
-            self.loaded.append(SimpleNamespace(model=patcher, model_unload=lambda p=patcher: self.unload(p)))
-
-    def unload(self, patcher):
-        patcher.unpatch_model()
-        for callback in patcher.listening("detach"):
-            callback(patcher, True)
-
-    def unload_all_models(self):
-        while self.loaded:
-            self.loaded.pop().model_unload()
-
-    def sample(self, patcher, *calls, conds=None):
-        """One job. Each call is (latent, timesteps, context, control, more transformer options)."""
-
-        def prepare(model, noise_shape, conds, model_options):
-            self.load_models_gpu([model])
-            return model.model, conds, []
-
-        with torch.inference_mode():
-            chain = Chain(prepare, None, patcher.listening("prepare"))
-            unet, results = chain.execute(patcher, (1, 4, 8, 8), conds or {}, model_options={})[0].diffusion_model, []
-            for x, time, context, *rest in calls:
-                control, more = [*rest, None, None][:2]
-                options = patcher.model_options["transformer_options"] | (more or {})
-                results.append(
-                    Chain(unet, unet, patcher.listening("unet")).execute(x, time, context, None, control, options)
-                )
-        for callback in patcher.listening("cleanup"):
-            callback(patcher)
-        return results if calls[1:] else results[0]
-
-
-@pytest.fixture
-def comfy(load_plugin, caplog):
-    caplog.set_level(logging.INFO, "impasto")
-    host = Comfy()
-    management = {
-        "current_loaded_models": host.loaded,
-        "load_models_gpu": host.load_models_gpu,
-        "unload_all_models": host.unload_all_models,
-        "loaded_models": lambda only_currently_used: [entry.model for entry in host.loaded],
-        "throw_exception_if_processing_interrupted": lambda: None,
-    }
-    extension = {
-        "CallbacksMP": SimpleNamespace(ON_CLEANUP="cleanup", ON_DETACH="detach"),
-        "WrappersMP": SimpleNamespace(PREPARE_SAMPLING="prepare", DIFFUSION_MODEL="unet", APPLY_MODEL="apply"),
-        "WrapperExecutor": Chain,
-    }
-    modules = {
-        "comfy": {},
-        "comfy.lora": {"calculate_weight": calculate_weight},
-        "comfy.model_management": management,
-        "comfy.model_patcher": {"ModelPatcher": Patcher},
-        "comfy.patcher_extension": extension,
-        "comfy.utils": {"ProgressBar": MagicMock()},
-    }
-    host.nodes = load_plugin("comfyui/__init__.py", modules)["NODE_CLASS_MAPPINGS"]
-    host.node = lambda patcher: host.nodes["ImpastoModel"]().run(patcher, "auto")[0]
-    host.vae_node = lambda vae: host.nodes["ImpastoVae"]().run(vae)[0]
-    host.unet = ldm.UNetModel()
-    host.plain = Patcher(torch.nn.ModuleDict({"diffusion_model": host.unet}))
-    return host
 
 
 def test_a_lora_counts_once_before_or_after_the_node_and_another_strength_builds_nothing(comfy, work):
@@ -334,10 +163,31 @@ def test_the_manager_holds_our_memory_in_place_of_the_hosts_and_can_free_it(comf
     assert left() is None
 
 
+@pytest.mark.parametrize("fits", [True, False])
+def test_nothing_is_unloaded_for_weights_that_the_card_could_never_hold(comfy, caplog, monkeypatch, fits):
+    patcher, card = comfy.node(comfy.plain), torch.device("cuda:0")
+    needed, patcher.load_device = sum(weight.nbytes for weight in comfy.unet.parameters()), card
+    own = MagicMock(model=comfy.plain, device=card, model_loaded_memory=lambda: 1000)
+    comfy.loaded.append(own)
+    free = needed - 1001 + fits
+    monkeypatch.setattr("comfy.model_management.get_free_memory", lambda device: free, raising=False)
+    Chain(lambda *given: [None], None, patcher.listening("prepare")).execute(patcher, (), {})
+    assert own.model_unload.called == fits != ("in Impasto, and cuda:0 has" in caplog.text)
+
+
 def test_in_an_unknown_version_the_nodes_say_so_once_and_pass_their_inputs_on(load_plugin, caplog):
     nodes, given = load_plugin("comfyui/__init__.py", {"comfy": {}})["NODE_CLASS_MAPPINGS"], object()
     assert nodes["ImpastoModel"]().run(given) == nodes["ImpastoVae"]().run(given) == (given,)
     assert nodes["ImpastoBuild"]().run(given, "512")["result"] == (given,)
+    assert caplog.text.count("not one that Impasto knows") == 1
+
+
+def test_a_version_with_other_patchers_is_told_once_and_runs_its_jobs_itself(comfy, caplog):
+    patcher, given = comfy.node(comfy.plain).with_lora(0.6), ldm.inputs()
+    del patcher.injections
+    for _ in range(2):
+        assert ldm.error(comfy.sample(patcher, given), ldm.merged(0.6)(*given)) < 1e-5
+    assert comfy.unet.calls == 2
     assert caplog.text.count("not one that Impasto knows") == 1
 
 

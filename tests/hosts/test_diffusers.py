@@ -133,6 +133,53 @@ def test_another_checkpoint_is_packed_in_place(work):
     assert work["bind"] == 1
 
 
+def add_ip_adapters(unet, *tokens):
+    """Seeded ones of the plain kind, through diffusers' own loader."""
+    width, layers = unet.config.cross_attention_dim, list(unet.attn_processors)
+    states = []
+    for seed, count in enumerate(tokens):
+        projection = {"proj.weight": ldm.noise(count * width, 16, seed=seed), "proj.bias": torch.zeros(count * width)}
+        projection |= {"norm.weight": torch.ones(width), "norm.bias": torch.zeros(width)}
+        attention = {}
+        for number, name in enumerate(name for name in layers if "attn2" in name):
+            channels = unet.get_submodule(name.removesuffix(".processor")).inner_dim
+            for offset, kind in enumerate("kv"):
+                weight = ldm.noise(channels, width, seed=100 * seed + 2 * number + offset) * width**-0.5
+                attention[f"{2 * number + 1}.to_{kind}_ip.weight"] = weight
+        states.append({"image_proj": projection, "ip_adapter": attention})
+    unet._load_ip_adapter_weights(states)
+
+
+def test_ip_adapters_pag_and_freeu_are_applied_together_and_one_by_one(notes):
+    plain, ours = (own("sd15", "StableDiffusionPAGPipeline") for _ in range(2))
+    seen, options = [picture(impasto.accelerate(ours), pag_scale=0, output_type="latent")], {"output_type": "latent"}
+    embeds = [ldm.noise(2, 1, 16), ldm.noise(2, 2, 16, seed=1)]
+    for change, more in [
+        (lambda pipe: pipe.enable_freeu(0.9, 0.2, 1.5, 1.6), {"pag_scale": 0}),
+        (lambda pipe: add_ip_adapters(pipe.unet, 4, 4), {"ip_adapter_image_embeds": embeds}),
+        (lambda pipe: pipe.set_ip_adapter_scale([0.3, {"mid": 1.0}]), {}),
+        (lambda pipe: pipe.set_pag_applied_layers(["mid", "down_blocks.0"]), {"pag_scale": 2}),
+    ]:
+        change(plain), change(ours)
+        options |= more
+        seen.append(picture(ours, **options))
+        assert 0 < ldm.error(seen[-1], picture(plain, **options)) < 1e-4
+        assert ldm.error(seen[-1], seen[-2]) > 1e-2
+    assert not notes()
+
+
+@pytest.mark.full
+def test_an_ip_adapter_that_was_loaded_first_in_sdxl_and_pag_without_a_negative(notes):
+    plain, ours = (own("sdxl", "StableDiffusionXLPAGPipeline") for _ in range(2))
+    add_ip_adapters(plain.unet, 4), add_ip_adapters(ours.unet, 4)
+    options = {"ip_adapter_image_embeds": [ldm.noise(1, 1, 16)], "guidance_scale": 1, "pag_scale": 2}
+    assert 0 < relative_error(picture(impasto.accelerate(ours), **options), picture(plain, **options)) < 1e-4
+    for pipe in (plain, ours):
+        pipe.unload_ip_adapter()
+    assert 0 < relative_error(picture(ours), picture(plain)) < 1e-4
+    assert not notes()
+
+
 class Muted(diffusers.models.attention_processor.AttnProcessor2_0):
     def __call__(self, *given, **more):
         return 0 * super().__call__(*given, **more)
@@ -141,7 +188,6 @@ class Muted(diffusers.models.attention_processor.AttnProcessor2_0):
 @pytest.mark.parametrize(
     ("change", "options", "reason"),
     [
-        (lambda unet: unet.enable_freeu(0.9, 0.2, 1.5, 1.6), {}, "FreeU is on"),
         (lambda unet: unet.set_attn_processor(Muted()), {}, "attention runs through Muted"),
         pytest.param(
             lambda unet: add_lora(unet, "d", use_dora=True),

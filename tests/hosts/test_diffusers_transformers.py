@@ -23,7 +23,7 @@ def own(name):
     """A pipeline whose transformer and VAE the test may change."""
     maker = qwen_families if name.startswith(("qwen", "krea")) else transformers
     pipe = copy.copy(
-        (more_transformers if name.startswith(("chroma", "sd35", "flux3")) else maker).small_pipeline(name)
+        (more_transformers if name.startswith(("chroma", "sd35", "flux3", "anima")) else maker).small_pipeline(name)
     )
     vars(pipe).update({part: copy.deepcopy(getattr(pipe, part)) for part in ("transformer", "vae")})
     return pipe
@@ -58,6 +58,7 @@ JOBS = [
     pytest.param("flux1-canny", SHORT | {"control_image": PICTURE}, marks=full),
     pytest.param("flux3", {}, marks=full),
     pytest.param("flux3-base", {"image": PICTURE}, marks=full),
+    pytest.param("anima", {}, marks=full),
     pytest.param("chroma", SHORT, marks=full),
     pytest.param("sd35", SHORT, marks=full),
     pytest.param("krea2-raw", SHORT | UNEQUAL, marks=full),

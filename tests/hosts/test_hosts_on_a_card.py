@@ -84,3 +84,27 @@ def test_a_pipeline_matches_with_a_lora_and_keeps_one_copy_on_the_card(caplog):
     assert devices(pipe.unet) == devices(pipe.vae) == {"cuda"}
     want = picture()
     assert ldm.error(got.float(), want.float()) < min(2e-2, ldm.error(bare.float(), want.float()) / 2)
+
+
+@pytest.mark.parametrize("name", ["z-image", "flux2"])
+@torch.no_grad()
+def test_a_transformer_matches_with_a_lora_and_keeps_one_copy_on_the_card(name, caplog):
+    import diffusers
+    import peft
+    from support import transformers
+
+    def call(seed):
+        channels, width = (32, 96) if name == "flux2" else (16, 48)
+        given = (each.cuda().bfloat16() for each in (ldm.noise(2, channels, 8, 12), ldm.noise(2, 9, width, seed=seed)))
+        output = pipe.transformer(**transformers.diffusers_inputs(name, *given, None, 500.0)).sample
+        return transformers.velocity(name, output, 8, 12).float()
+
+    pipe = diffusers.DiffusionPipeline()
+    pipe.transformer = transformers.seeded_transformer(name, device="cuda", dtype=torch.bfloat16)
+    pipe.transformer.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False))
+    wanted = [call(seed) for seed in (0, 0, 1)]
+    impasto.accelerate(pipe)
+    for seed, want in zip((0, 0, 1), wanted, strict=True):
+        assert ldm.error(call(seed), want) < 3e-2
+    assert devices(pipe.transformer) == {"cpu"}
+    assert not [record for record in caplog.records if "own" in record.getMessage()]

@@ -23,6 +23,11 @@ class ResBlock(nn.Module):
         return self.skip_connection(x) + self.out_layers(self.in_layers(x) + self.emb_layers(time)[..., None, None])
 
 
+def attention(*parts):
+    mixed = functional.scaled_dot_product_attention(*(p.unflatten(2, (8, -1)).transpose(1, 2) for p in parts))
+    return mixed.transpose(1, 2).flatten(2)
+
+
 class CrossAttention(nn.Module):
     heads = 8
 
@@ -32,9 +37,7 @@ class CrossAttention(nn.Module):
         self.to_out = nn.Sequential(nn.Linear(width, width))
 
     def forward(self, x, source):
-        parts = (self.to_q(x), self.to_k(source), self.to_v(source))
-        mixed = functional.scaled_dot_product_attention(*(p.unflatten(2, (8, -1)).transpose(1, 2) for p in parts))
-        return self.to_out(mixed.transpose(1, 2).flatten(2))
+        return self.to_out(attention(self.to_q(x), self.to_k(source), self.to_v(source)))
 
 
 class GEGLU(nn.Module):

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from impasto.families.anima import Anima
+from impasto.families.base import DenoiserShape
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.layer_map import by_last_layer, unstacked
 from impasto.families.common.outline import Outline
@@ -29,7 +31,11 @@ from impasto.families.registry import family_of_file
 from impasto.families.sd3 import Sd3
 from impasto.families.text import Encoding
 from impasto.families.z_image import ZImage
-from impasto.models.transformer import Positions, grid_positions
+from impasto.graph.builder import Rewrite
+from impasto.graph.graph import Graph
+from impasto.graph.values import Rate, Value
+from impasto.models.anima import ADAPTER, MASK_CHANNELS, QUERY_TABLE
+from impasto.models.transformer import ROTATIONS, Positions, grid_positions
 from impasto.tensors.stored import Floats, Tensors
 
 
@@ -39,6 +45,31 @@ class _ComfyQwenImage(QwenImage):
         text = max(picture) // 2 + np.arange(text_tokens)[:, None].repeat(3, 1)
         runs = ([range(-(side // 2), side - side // 2) for side in grid] for grid in (picture, *references))
         return np.concatenate([text, *(grid_positions(index, *run) for index, run in enumerate(runs))])
+
+
+class _AdaptedAnima(Anima):
+    """Hosts run Anima's adapter themselves, as a part of encoding the prompt, so the context is its result."""
+
+    def denoiser(self, shape: DenoiserShape, rewrites: Sequence[Rewrite] = ()) -> Graph:
+        graph = super().denoiser(shape, rewrites)
+        *_, adapted = (op.out for op in graph.ops if op.out.name.startswith(f"{ADAPTER}."))
+        context = Value("context", adapted.shape, rate=Rate.PROMPT)
+        rest = graph.with_ops(op for op in graph.ops if op.out is not adapted)
+        return rest.mapped(lambda value: context if value is adapted else value)
+
+    def shapes(self) -> Shapes:
+        return {name: shape for name, shape in super().shapes().items() if name != QUERY_TABLE}
+
+    def conditioning(
+        self, encodings: Sequence[Encoding], size: tuple[int, int], guidance: float, *, negative: bool
+    ) -> Mapping[str, Floats]:
+        no_padding = np.zeros((self.tokens_in(size), MASK_CHANNELS), np.float32)
+        return {"context": encodings[0].hidden, "no_padding": no_padding, ROTATIONS: self.rotations(0, size)}
+
+    def table_inputs(
+        self, tensors: Tensors, encodings: Sequence[Encoding], size: tuple[int, int]
+    ) -> Mapping[str, Floats]:
+        return {}
 
 
 class ReferenceMethod(NamedTuple):
@@ -58,12 +89,15 @@ class Calling(NamedTuple):
     takes_references: bool = False
     reference_methods: Mapping[str, ReferenceMethod] = {}
     ignored: tuple[str, ...] = ()  # arguments that do not change its output
-    refuses_guidance: bool = False  # whether it embeds a guidance scale that the graph takes to be 0
+    zeros: tuple[str, ...] = ()  # arguments that the graph takes to be 0
+    prompt_part: str | None = None  # a child of the module that the host calls by itself, on the prompt
     subclass: Callable[..., Transformer[Any]] | None = None  # where it computes otherwise than the family's makers
 
 
+Callings = Mapping[type[Transformer[Any]], Calling]
+
 _FLUX = Calling(rounds_time=True, takes_references=True)
-DIFFUSERS: Mapping[type, Calling] = {
+DIFFUSERS: Callings = {
     ZImage: Calling(timesteps=(1000, 0), negates=True),
     Flux1: _FLUX,
     Flux2: _FLUX,
@@ -72,21 +106,23 @@ DIFFUSERS: Mapping[type, Calling] = {
     QwenImage: Calling(takes_references=True),
     QwenImage21: Calling(ignored=("img_mask", "kv_cache", "kv_cache_mode")),
     Krea2: Calling(),
+    Anima: Calling(zeros=("padding_mask",), subclass=_AdaptedAnima),
     Sd3: Calling(timesteps=(0, 1)),
 }
-COMFYUI: Mapping[type, Calling] = {
+COMFYUI: Callings = {
     ZImage: Calling("NextDiT", ignored=("num_tokens", "clip_text_pooled")),
     Flux1: Calling(
         "Flux", reference_methods={"index": ReferenceMethod("kontext"), "offset": ReferenceMethod("kontext", 1)}
     ),
     Flux2: Calling("Flux", reference_methods={"index": ReferenceMethod("base")}),
-    Chroma: Calling("Chroma", refuses_guidance=True),
+    Chroma: Calling("Chroma", zeros=("guidance",)),
     QwenImage: Calling(
         "QwenImageTransformer2DModel",
         reference_methods={"index": ReferenceMethod("edit"), "index_timestep_zero": ReferenceMethod("edit-2511")},
         subclass=_ComfyQwenImage,
     ),
     Krea2: Calling("SingleStreamDiT"),
+    Anima: Calling("Anima", prompt_part=ADAPTER, subclass=_AdaptedAnima),
     Sd3: Calling("OpenAISignatureMMDITWrapper", timesteps=(0, 1)),
 }
 
@@ -123,7 +159,7 @@ class _NoParts(PartFinder):
 
 
 def find_denoiser(
-    callings: Mapping[type, Calling], host_class: str, shapes: Shapes, settings: JsonConfig | None = None
+    callings: Callings, host_class: str, shapes: Shapes, settings: JsonConfig | None = None
 ) -> HostedDenoiser:
     """The transformer that a host's module is, from its class's name, its tensors' shapes and its diffusers config.
 
@@ -147,6 +183,11 @@ def find_denoiser(
     needed = architecture.shapes()
     found: Any = unstacked(tensors, modules, needed)
     return HostedDenoiser(architecture, calling, {name: _fitted(architecture, name, found, needed) for name in needed})
+
+
+def further_components() -> dict[str, str]:
+    """The components of diffusers' pipelines that files count to the denoiser, with their tensors' prefix there."""
+    return {name: prefix for kind in DIFFUSERS for name, prefix in kind.more_folders.items()}
 
 
 def fixed_inputs(

@@ -21,11 +21,11 @@ from impasto.families.registry import published
 from impasto.families.training import Training
 from impasto.hosts.tensors import TooLittleMemoryError, UnsupportedError, as_torch, latest_whole, version
 from impasto.hosts.transformer_ports import TransformerInputs, TransformerPorts
-from impasto.hosts.unet_ports import HostResiduals, UNetInputs, UNetPorts
+from impasto.hosts.unet_ports import UNetInputs, UNetPorts
 from impasto.models.clip import CHUNK_LENGTH
 from impasto.pipeline.devices import DeviceOptions, wide_range
 from impasto.pipeline.model import Model, ModelOnDevice
-from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
+from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage, Wiring
 from impasto.runtime.executor import MOST_PROGRAMS, Bound, Executor
 from impasto.runtime.stage import Stage
 from impasto.tensors.stored import Tensors
@@ -43,7 +43,7 @@ class _StageKey(NamedTuple):
     width: int
     chunks: int
     paired: bool
-    controlled: bool
+    wirings: tuple[Wiring, ...]
     engine: str | None
 
 
@@ -60,14 +60,6 @@ def usual_model(architecture: Architecture) -> Model:
     if isinstance(architecture, Transformer):
         return Model(architecture, architecture.training(architecture.possible_variants()[0]))
     return Model(architecture, Training())
-
-
-def require_capacity(device: torch.device, nbytes: int) -> None:
-    """Refuse weights that the card could not hold even if it were empty, before the host unloads anything for them."""
-    if device.type == "cuda" and nbytes > (total := torch.cuda.get_device_properties(device).total_memory):
-        raise UnsupportedError(
-            f"its weights take {format_need(nbytes)} in Impasto, and {device} has {format_room(total)}"
-        )
 
 
 class Adapter:
@@ -160,11 +152,10 @@ class Adapter:
             choice = self._choose(Shape(width * scale, height * scale, rows // per_image, per_image, chunks))
             together = choice.images_per_call * per_image
             paired = per_image == 2 and together == rows and _has_equal_halves(inputs)
-            controlled = any(residual is not None for residual in inputs.residuals)
             engine, parts = choice.engine.name if choice.engine else None, []
             for first in range(0, rows, together):
                 images = min(together, rows - first) // (1 + paired)
-                key = _StageKey(images, height, width, chunks, paired, controlled, engine)
+                key = _StageKey(images, height, width, chunks, paired, inputs.wirings, engine)
                 ports = self._ports.get(key) or self._bind(key)
                 self._join_host_stream()  # a captured graph runs on any stream, so no step needs an event
                 if not self._is_projected(ports, inputs.context, first):
@@ -239,13 +230,10 @@ class Adapter:
 
     def _bind(self, key: _StageKey) -> UNetPorts:
         assert self._setup
-        call, wirings = (
-            DenoiserCall(CHUNK_LENGTH * key.chunks, key.paired, self._tuned),
-            (HostResiduals(),) * key.controlled,
-        )
+        call = DenoiserCall(CHUNK_LENGTH * key.chunks, key.paired, self._tuned)
         shape = (key.images, key.height, key.width, (call,))
         stage = DenoiserStage(
-            self._setup.model.architecture, self._setup.precision, *shape, wirings=wirings, hosted=True
+            self._setup.model.architecture, self._setup.precision, *shape, wirings=key.wirings, hosted=True
         )
         with self._on_backend():
             ports = UNetPorts(self._prepare(stage), key.paired)

@@ -21,10 +21,12 @@ import torch
 from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP
 from torch import Tensor, nn
 
+from impasto._units import format_need, format_room
 from impasto.families.base import Architecture
 from impasto.graph.values import ITEM_BYTES, Precision
-from impasto.hosts.adapter import Adapter, require_capacity
-from impasto.hosts.comfyui_transformers import ComfyTransformerTakeover
+from impasto.hosts.adapter import Adapter
+from impasto.hosts.comfyui_patches import ComfyAdditions, require_recognised
+from impasto.hosts.comfyui_transformers import ComfyTransformerTakeover, prompt_part_of
 from impasto.hosts.layers import with_forward
 from impasto.hosts.ldm import LdmUNetTakeover, require_ldm_unet, require_unpatched
 from impasto.hosts.ldm_decoder import LdmVaeTakeover
@@ -32,9 +34,11 @@ from impasto.hosts.placeholder import ImpastoMemory
 from impasto.hosts.subclassing import extend, original_class
 from impasto.hosts.takeover import Takeover
 from impasto.hosts.tensors import HostPatch, UnsupportedError
+from impasto.hosts.versions import unknown_host
 
 _KEY = "impasto"
 _log = logging.getLogger("impasto")
+_unknown_parts: list[str] = []  # once a job has met one, ComfyUI runs all jobs itself
 
 # The key is the host's module, which all clones share, so Impasto's memory is freed with that module.
 _unet_takeovers: "WeakKeyDictionary[Any, _ComfyDenoiser]" = WeakKeyDictionary()
@@ -49,8 +53,10 @@ def accelerated_model(patcher: Any, precision: str) -> Any:
     clone = patcher.clone()
     wrappers: dict[str, Callable[..., Any]] = {WrappersMP.PREPARE_SAMPLING: partial(_prepare, precision)}
     wrappers[WrappersMP.DIFFUSION_MODEL] = _forward
-    if not hasattr(patcher.get_model_object("diffusion_model"), "_forward"):
+    if not hasattr(module := patcher.get_model_object("diffusion_model"), "_forward"):
         wrappers[WrappersMP.APPLY_MODEL] = _apply_unwrapped
+    if prompt_part_of(module) is not None:
+        wrappers[WrappersMP.OUTER_SAMPLE] = _sample_with_prompt_part
     for kind, wrapper in wrappers.items():
         clone.remove_wrappers_with_key(kind, _KEY)
         clone.add_wrapper_with_key(kind, _KEY, partial(_run_innermost, wrapper))
@@ -100,7 +106,8 @@ class _ComfyDenoiser(Takeover):
     def start_job(self, patcher: Any, module: nn.Module, conds: Any) -> None:
         """Take the job, and have ComfyUI unload its own copy, unless there is a reason to decline."""
         self.begin()
-        self.job, self.is_first_call, self.widened = None, True, compute_dtype(patcher)
+        self.end_job()
+        self.is_first_call, self.widened = True, compute_dtype(patcher)
         self._patches, self._backup = patcher.patches, patcher.backup
         settings = (patcher.patches_uuid, self.widened)
         with self.declining():
@@ -109,11 +116,14 @@ class _ComfyDenoiser(Takeover):
             self.refresh(module, patcher.load_device, settings)
             width = ITEM_BYTES.get(cast(Precision, self.adapter.precision)) or self.widened.itemsize
             self.placeholder.size = width * self.adapter.parameters
-            require_capacity(patcher.load_device, self.placeholder.size)
+            _require_room(patcher.load_device, self.placeholder.size)
             if _unload_clones(patcher):  # that replaces some tensors, and the old ones may be the card's
                 self.forget_weights()
                 self.refresh(module, patcher.load_device, settings)
         del self._patches, self._backup
+
+    def end_job(self) -> None:
+        self.job = None
 
     def source(self, name: str, weight: Tensor) -> tuple[Tensor, HostPatch | None]:
         key = f"diffusion_model.{name}"
@@ -136,12 +146,22 @@ class _ComfyDenoiser(Takeover):
 
 
 class _ComfyUNet(_ComfyDenoiser, LdmUNetTakeover):
+    def require_understood(self, options: Any) -> None:
+        require_recognised(options)
+
+    def end_job(self) -> None:
+        super().end_job()
+        self._additions = ComfyAdditions()
+
     def run(self, patcher: Any, module: nn.Module, x: Tensor, times: Tensor, arguments: dict[str, Any]) -> Tensor:
         if self.is_first_call:
             require_ldm_unet(module)  # some nodes hook layers only once sampling has begun
-        equal_halves = _has_equal_halves(patcher, self.noise_shape, x, arguments["transformer_options"])
-        context, y, control = (arguments.get(name) for name in ("context", "y", "control"))
-        return self.predict(x, times, cast(Tensor, context), y, control, x.dtype, equal_halves=equal_halves)
+        options, given = arguments["transformer_options"], (arguments["context"], arguments.get("y"))
+        equal_halves = _has_equal_halves(patcher, self.noise_shape, x, options)
+        additions = self._additions.of_call(module, x, options)
+        return self.predict(
+            x, times, *given, arguments.get("control"), x.dtype, equal_halves=equal_halves, additions=additions
+        )
 
 
 class _ComfyTransformer(_ComfyDenoiser, ComfyTransformerTakeover):
@@ -205,6 +225,18 @@ def _prepare(precision: str, executor: Any, patcher: Any, shape: Any, conds: Any
     def load(loaded: Any) -> Any:
         return executor.original(loaded, shape, conds, *more, **options)
 
+    try:
+        taken = None if _unknown_parts else _take_job(precision, patcher, shape, conds, load)
+    except (AttributeError, TypeError) as error:  # only a job shows what a version's patchers are like
+        loaded = load(patcher)  # if this fails too, the fault is not Impasto's
+        _unknown_parts.append(f"patchers of a known design ({error})")
+        _log.warning("Impasto: %s", unknown_host("ComfyUI", _unknown_parts[0]))
+        return loaded
+    return taken or load(patcher)
+
+
+def _take_job(precision: str, patcher: Any, shape: Any, conds: Any, load: Callable[[Any], Any]) -> Any:
+    """What ComfyUI's preparation gives, or None if the job is declined."""
     model, module = patcher.model, patcher.get_model_object("diffusion_model")
     if module not in _unet_takeovers or _unet_takeovers[module].adapter.precision != precision:
         kind = _ComfyUNet if _is_unet(module) else _ComfyTransformer
@@ -212,7 +244,7 @@ def _prepare(precision: str, executor: Any, patcher: Any, shape: Any, conds: Any
     takeover = _unet_takeovers[module]
     takeover.start_job(patcher, module, conds)
     if takeover.declined:
-        return load(patcher)
+        return None
 
     patcher.unpatch_model(unpatch_weights=False)
     patcher.patch_model(load_weights=False)
@@ -222,6 +254,25 @@ def _prepare(precision: str, executor: Any, patcher: Any, shape: Any, conds: Any
             part.to(patcher.load_device)  # the table of noise levels
     takeover.job, takeover.noise_shape = ref(patcher), tuple(shape)
     return (model, *rest)
+
+
+def _require_room(device: torch.device, nbytes: int) -> None:
+    """Refuse weights that the card could not hold if ComfyUI unloaded everything, before it unloads anything.
+
+    The adapter weighs the whole job, once that has been planned.
+    """
+    if device.type != "cuda":  # the CPU's kernels keep quantised weights, so their size is not known yet
+        return
+    entries = (entry for entry in comfy.model_management.current_loaded_models if entry.device == device)
+    hosts = (each.model_loaded_memory() for each in entries if each.model and not _is_placeholder(each.model))
+    ours = (takeover.adapter.held_bytes for takeover in (*_unet_takeovers.values(), *_vae_takeovers.values()))
+    if nbytes > (room := int(comfy.model_management.get_free_memory(device) + sum(hosts) + sum(ours))):
+        need = format_need(nbytes)
+        raise UnsupportedError(f"its weights take {need} in Impasto, and {device} has {format_room(room)} for them")
+
+
+def _is_placeholder(patcher: Any) -> bool:
+    return isinstance(patcher.model, ImpastoMemory)
 
 
 def _unload_clones(patcher: Any) -> bool:
@@ -251,7 +302,7 @@ def _require_only_weights_changed(patcher: Any, conds: Any) -> None:
 
 def _end_job(patcher: Any) -> None:
     if takeover := _unet_takeovers.get(patcher.get_model_object("diffusion_model")):
-        takeover.job = None
+        takeover.end_job()
 
 
 def _forward(executor: Any, *arguments: Any, **options: Any) -> Any:
@@ -263,6 +314,22 @@ def _apply_unwrapped(executor: Any, *arguments: Any, **options: Any) -> Any:
     """Wraps the call of a denoiser that has no wrappers of its own, such as SD 3's, to replace its forward."""
     module = executor.class_obj.diffusion_model
     with with_forward(module, partial(_call, module, module.forward)):
+        return executor.original(*arguments, **options)
+
+
+def _sample_with_prompt_part(executor: Any, *arguments: Any, **options: Any) -> Any:
+    """Wraps a job of a model such as Anima, a part of which ComfyUI calls by itself once the model is loaded."""
+
+    def forward(*given: Any, **named: Any) -> Any:
+        takeover = _unet_takeovers.get(module)
+        if not isinstance(takeover, _ComfyTransformer) or not takeover.job or takeover.declined:
+            return original(*given, **named)
+        with with_forward(part, original):
+            return takeover.run_prompt_part(part, *given, **named)
+
+    module = executor.class_obj.model_patcher.get_model_object("diffusion_model")
+    original = (part := cast(nn.Module, prompt_part_of(module))).forward
+    with with_forward(part, forward):
         return executor.original(*arguments, **options)
 
 

@@ -12,12 +12,12 @@ from impasto.hosts.adapter import Adapter
 from impasto.hosts.layers import has_foreign_forward, require_plain
 from impasto.hosts.takeover import Takeover
 from impasto.hosts.tensors import UnsupportedError, host_tensors
-from impasto.hosts.transformer import guidance_of, read_transformer, require_understood, timesteps_of
+from impasto.hosts.transformer import guidance_of, read_transformer, require_understood, take_zeros, timesteps_of
 from impasto.hosts.transformer_ports import TransformerInputs
 from impasto.tensors.stored import Tensors
 
-_PACKAGES = ("comfy.", "torch.nn.")
-_OPERATIONS = ("Conv2d", "LayerNorm", "Linear", "RMSNorm")  # loaders such as ComfyUI-GGUF bring their own
+_PACKAGES = ("comfy.", "einops.", "torch.nn.")
+_OPERATIONS = ("Conv2d", "Embedding", "LayerNorm", "Linear", "RMSNorm")  # loaders such as ComfyUI-GGUF bring their own
 _METHODS = ("forward_orig", "forward_core_with_concat", "patchify_and_embed", "process_img", "_forward")
 
 
@@ -37,23 +37,41 @@ class ComfyTransformerTakeover(Takeover):
             )
         weights = host_tensors(dict(module.named_parameters()), device, self.widened, self.source)
         self.found, tensors = read_transformer(COMFYUI, module, weights)
+        prefix = f"{self.found.calling.prompt_part}."
+        self._prompt_weights = {name.removeprefix(prefix): t for name, t in weights.items() if name.startswith(prefix)}
+        self._device = device
         self.require_stock(module)
         if not hasattr(module, "_forward") and has_foreign_forward(module):  # Impasto's own would take its place
             raise UnsupportedError("another node has replaced its forward")
         return tensors
 
     def require_stock(self, module: nn.Module) -> None:
-        require_plain(module, lambda kind: kind.__module__.startswith(_PACKAGES) or kind.__name__ in _OPERATIONS)
+        require_plain(module, _is_known, lambda layer: layer is prompt_part_of(module))
         rotary = self.architecture.rotary
         for layer in (vars(layer) for layer in module.children()):
             if "axes_dim" in layer and (tuple(layer["axes_dim"]), layer["theta"]) != (rotary.axes, rotary.theta):
                 raise UnsupportedError(f"its positions are not rotated as in {self.architecture.title}")
+
+    def run_prompt_part(self, part: nn.Module, *arguments: Any, **options: Any) -> Any:
+        """The host's weights are not loaded, so the part is lent them, with their LoRAs, for this one call."""
+        weights = {name: each.resident.to(self._device, self.widened) for name, each in self._prompt_weights.items()}
+        return torch.func.functional_call(part, weights, arguments, options)
 
     def call(self, module: nn.Module, x: Tensor, times: Tensor, arguments: Mapping[str, Any]) -> Tensor:
         """The module's output. `arguments` are the rest of its forward's, by name, without the options."""
         _require_own_methods(module)
         self.adapter.place(self.architecture, x.device, x.dtype)
         return _velocity(self.adapter, self.found, module, x, times, dict(arguments))
+
+
+def prompt_part_of(module: nn.Module) -> nn.Module | None:
+    """The child that ComfyUI calls by itself before sampling, if this kind of model has one."""
+    parts = (each.prompt_part for each in COMFYUI.values() if each.host_class == type(module).__name__)
+    return getattr(module, name, None) if (name := next(parts, None)) else None
+
+
+def _is_known(kind: type) -> bool:
+    return kind.__module__.startswith(_PACKAGES) or kind.__name__ in _OPERATIONS
 
 
 def _require_own_methods(module: nn.Module) -> None:
@@ -67,9 +85,8 @@ def _velocity(
     adapter: Adapter, found: HostedDenoiser, module: Any, x: Tensor, times: Tensor, given: dict[str, Any]
 ) -> Tensor:
     architecture, calling, _ = found
+    take_zeros(given, calling)
     context, pooled, guidance = given.pop("context"), given.pop("y", None), guidance_of(given.pop("guidance", None), x)
-    if calling.refuses_guidance and any(guidance or ()):
-        raise UnsupportedError(f"{architecture.title} is given a guidance scale")
     mask = given.get("attention_mask")
     if mask is not None and mask.ndim == 2 and not mask.is_floating_point() and mask.all():
         del given["attention_mask"]

@@ -1,6 +1,6 @@
 """diffusers' UNet and VAE with Impasto behind them. Each stays the object it was, and holds its weights on the CPU."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from impasto.families.base import Architecture
 from impasto.families.sd.architecture import StableDiffusion
 from impasto.hosts.adapter import Adapter
+from impasto.hosts.diffusers_additions import ADDING_PROCESSORS, DiffusersAdditions
 from impasto.hosts.diffusers_weights import read_weights
 from impasto.hosts.subclassing import original_class, reduce_to_original
 from impasto.hosts.takeover import Takeover
@@ -42,19 +43,19 @@ class DiffusersTakeover(Takeover):
         self.offloaded = False
         self.call: PipelineCall | None = None
         self._lora_scale = 1.0
-        self._stored_dtype = self.placement[1]  # the type that the module had when it was last cast or offloaded
+        self.owes_cast = False  # whether a cast was put off while the weights were offloaded
 
     @property
     def denoiser(self) -> "DiffusersTakeover":
         """The takeover whose device, type and architecture the adapter follows."""
         return self
 
-    def weights(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
-        return read_weights(module, device, self.placement[1], self._lora_scale)
+    def weights(
+        self, module: nn.Module, device: torch.device, applied: Collection[str] = ()
+    ) -> Mapping[str, HostTensor]:
+        return read_weights(module, device, self.placement[1], self._lora_scale, applied)
 
     def offload(self, module: nn.Module) -> None:
-        if not self.offloaded:
-            self._stored_dtype = self.placement[1]
         self.offloaded = False
         placement = self.placement
         super().offload(module)
@@ -67,12 +68,12 @@ class DiffusersTakeover(Takeover):
 
     def apply_pending_dtype(self, module: Any) -> None:
         """Make the cast that was put off while the weights were offloaded, before anyone takes or replaces them."""
-        if self.offloaded and self._stored_dtype != self.placement[1]:
+        if self.offloaded and self.owes_cast:
             self._convert(module, torch.device("cpu"), self.placement[1])
 
     def _convert(self, module: Any, device: torch.device, dtype: torch.dtype) -> None:
         """Only a cast that the user asked for is made, since some weights have other types than the module."""
-        wanted, self._stored_dtype = None if dtype == self._stored_dtype else dtype, dtype
+        wanted, self.owes_cast = dtype if self.owes_cast else None, False
         with torch.inference_mode(next(module.parameters()).is_inference()):
             original_class(module)._apply(module, lambda t: t.to(device, wanted if t.is_floating_point() else None))
 
@@ -103,10 +104,24 @@ class DiffusersTakeover(Takeover):
 
 class DiffusersUNetTakeover(DiffusersTakeover):
     architecture: StableDiffusion
+    additions: DiffusersAdditions | None = None
 
     def read(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
-        check_against([unet(self.architecture.unet, 1, 8, 8, CHUNK_LENGTH)], tensors := self.weights(module, device))
+        self.additions = additions = DiffusersAdditions(module)
+        weights = self.weights(module, device, ADDING_PROCESSORS)
+        tensors = {name: weight for name, weight in weights.items() if not additions.owns(name)}
+        check_against([unet(self.architecture.unet, 1, 8, 8, CHUNK_LENGTH)], tensors)
+        self._place_additions()
         return tensors
+
+    def offload(self, module: nn.Module) -> None:
+        super().offload(module)
+        self._place_additions()
+
+    def _place_additions(self) -> None:
+        for part in self.additions.modules if self.additions else ():
+            with torch.inference_mode(any(weight.is_inference() for weight in part.parameters())):
+                part.to(*self.placement)
 
 
 class DiffusersVaeTakeover(DiffusersTakeover):
@@ -149,6 +164,11 @@ class AcceleratedModule:
         probe = change(torch.empty(0, device=takeover.placement[0], dtype=takeover.placement[1]))
         if probe.device != takeover.placement[0] and takeover.offloaded:
             takeover.adapter.release()
+            original_class(self)._apply(self, Tensor.cpu)  # an IP-Adapter's layers had stayed on the device
+        casts = (
+            probe.dtype != takeover.placement[1] or change(torch.empty(0, dtype=torch.float64)).dtype != torch.float64
+        )
+        takeover.owes_cast |= casts and takeover.offloaded
         takeover.placement = (probe.device, probe.dtype)
         return self if takeover.offloaded else original_class(self)._apply(self, change, *arguments, **options)
 
@@ -197,9 +217,10 @@ def _inputs(
     if config.added_width and extra.keys() >= {"text_embeds", "time_ids"}:
         sizes = sinusoids(extra["time_ids"], config.size_width, sample.device)
         added = torch.cat([extra["text_embeds"].float(), sizes.view(len(extra["text_embeds"]), -1)], 1)
-    return UNetInputs(
-        sample, timestep, context, added, guidance, residuals, bool(takeover.call and takeover.call.has_equal_halves())
-    )
+    assert takeover.additions
+    additions = takeover.additions.of_call(len(sample), extra.get("image_embeds"))
+    equal_halves = bool(takeover.call and takeover.call.has_equal_halves())
+    return UNetInputs(sample, timestep, context, added, guidance, residuals, equal_halves, additions)
 
 
 class AcceleratedVae(AcceleratedModule):

@@ -28,6 +28,7 @@ from impasto.hosts.diffusers_networks import (
 from impasto.hosts.diffusers_transformer import (
     AcceleratedTransformer,
     DiffusersTransformerTakeover,
+    further_shapes,
     transformer_architecture,
 )
 from impasto.hosts.diffusers_weights import settings_of
@@ -35,7 +36,6 @@ from impasto.hosts.subclassing import extend, original_class, reduce_to_original
 from impasto.models.config import VaeConfig
 
 _log = logging.getLogger("impasto")
-_UNET, _TRANSFORMER = (DiffusersUNetTakeover, AcceleratedUNet), (DiffusersTransformerTakeover, AcceleratedTransformer)
 _VAES = ("AutoencoderKL", "AutoencoderKLFlux2")
 # With guidance, these pipelines are known to send the same latents twice.
 _DOUBLING_PIPELINES = {
@@ -58,15 +58,18 @@ def take_over(pipe: Any, precision: str) -> None:
         raise ModelError("The pipeline offloads its models. Call pipe.remove_all_hooks() and pipe.to(device) first.")
     if denoiser not in takeovers or takeovers[denoiser].adapter.precision != precision or _has_new_network(pipe):
         is_unet = denoiser is getattr(pipe, "unet", None)
-        architecture = _unet_architecture(denoiser) if is_unet else transformer_architecture(denoiser)
+        architecture = _unet_architecture(denoiser) if is_unet else transformer_architecture(pipe)
         if precision == "fp8" and not architecture.has_fp8:
             raise RequestError(f"{architecture.title} cannot run in FP8, which is for UNets. Leave the precision out.")
         _free_networks(pipe)
         autoencoder = _supported_vae(vae := getattr(pipe, "vae", None))
         architecture = replace(architecture, vae=autoencoder or architecture.vae)
-        kind, mixin = _UNET if is_unet else _TRANSFORMER
-        takeovers[denoiser] = kind(Adapter(precision, _log.info, _log.warning), architecture, denoiser)
-        extend(denoiser, mixin)
+        adapter = Adapter(precision, _log.info, _log.warning)
+        if is_unet:
+            takeovers[denoiser] = DiffusersUNetTakeover(adapter, architecture, denoiser)
+        else:
+            takeovers[denoiser] = DiffusersTransformerTakeover(adapter, architecture, denoiser, further_shapes(pipe))
+        extend(denoiser, AcceleratedUNet if is_unet else AcceleratedTransformer)
         if autoencoder:
             takeovers[vae] = DiffusersVaeTakeover(takeovers[denoiser], vae)
             extend(vae, AcceleratedVae)
@@ -85,7 +88,10 @@ def _denoiser(pipe: Any) -> Any:
 
 
 def _unet_architecture(module: Any) -> Architecture:
-    config = unet_config(settings_of(module, "UNet"))
+    settings = settings_of(module, "UNet")
+    if settings.get("encoder_hid_dim_type") == "ip_image_proj":  # an IP-Adapter is no part of the design
+        settings.values |= {"encoder_hid_dim_type": None, "encoder_hid_dim": None}
+    config = unet_config(settings)
     return (Sdxl if config.added_width else Sd1)(VaeConfig(), config, ())
 
 

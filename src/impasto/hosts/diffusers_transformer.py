@@ -13,14 +13,24 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
 from impasto.errors import ModelError
+from impasto.families.base import Architecture
 from impasto.families.common.transformer import Grid, Transformer
-from impasto.families.hosted import DIFFUSERS, Calling
+from impasto.families.common.validate import Shapes
+from impasto.families.hosted import DIFFUSERS, Calling, further_components
+from impasto.hosts.adapter import Adapter
 from impasto.hosts.diffusers_networks import AcceleratedModule, DiffusersTakeover, takeovers
 from impasto.hosts.diffusers_weights import settings_of, without_adapters
 from impasto.hosts.quantised import shape_of
 from impasto.hosts.subclassing import original_class
 from impasto.hosts.tensors import UnsupportedError
-from impasto.hosts.transformer import find_transformer, guidance_of, read_transformer, require_understood, timesteps_of
+from impasto.hosts.transformer import (
+    find_transformer,
+    guidance_of,
+    read_transformer,
+    require_understood,
+    take_zeros,
+    timesteps_of,
+)
 from impasto.hosts.transformer_ports import TransformerInputs
 from impasto.tensors.stored import Tensors
 
@@ -36,19 +46,33 @@ _USUAL_NAMES = {
 _CACHE = ("kv_cache", "kv_cache_mode")
 
 
-def transformer_architecture(module: Any) -> Transformer[Any]:
-    shapes = {name: shape_of(weight) for name, weight in without_adapters(module).items()}
+def transformer_architecture(pipe: Any) -> Transformer[Any]:
+    module = pipe.transformer
+    shapes = {**_shapes(module), **further_shapes(pipe)}
     try:
         return find_transformer(DIFFUSERS, module, shapes, settings_of(module, "transformer")).architecture
     except UnsupportedError as error:
         raise ModelError(f"The pipeline's transformer cannot be accelerated, because {error}.") from None
 
 
+def further_shapes(pipe: Any) -> Shapes:
+    components = ((getattr(pipe, name, None), prefix) for name, prefix in further_components().items())
+    return {prefix + name: shape for each, prefix in components if each for name, shape in _shapes(each).items()}
+
+
+def _shapes(module: Any) -> Shapes:
+    return {name: shape_of(weight) for name, weight in without_adapters(module).items()}
+
+
 class DiffusersTransformerTakeover(DiffusersTakeover):
     title = "transformer"
     architecture: Transformer[Any]
     calling: Calling
-    has_skipped_cache = False  # whether Impasto has made a call of this job in which diffusers would fill a cache
+
+    def __init__(self, adapter: Adapter, architecture: Architecture, module: Any, further: Shapes) -> None:
+        super().__init__(adapter, architecture, module)
+        self._further = further
+        self.has_skipped_cache = False  # whether Impasto has made a call in which diffusers would have filled a cache
 
     def begin(self) -> None:
         super().begin()
@@ -57,7 +81,7 @@ class DiffusersTransformerTakeover(DiffusersTakeover):
     def read(self, module: nn.Module, device: torch.device) -> Tensors:
         """The sizes are read again too, since a control LoRA gives the model more inputs."""
         settings = settings_of(module, "transformer")
-        found, tensors = read_transformer(DIFFUSERS, module, self.weights(module, device), settings)
+        found, tensors = read_transformer(DIFFUSERS, module, self.weights(module, device), settings, self._further)
         self.architecture, self.calling = replace(found.architecture, vae=self.architecture.vae), found.calling
         return tensors
 
@@ -76,7 +100,9 @@ class DiffusersTransformerTakeover(DiffusersTakeover):
             return nn.functional.pad(prediction, (0, 0, 0, spare)) if spare else prediction
         sample = architecture.unpack(prediction, *cells.shape[1:3]).movedim(-1, 1)
         sample = -sample if self.calling.negates else sample
-        return list(sample[:, :, None]) if isinstance(states, list) else sample
+        return (
+            list(sample[:, :, None]) if isinstance(states, list) else sample.reshape(len(sample), -1, *states.shape[2:])
+        )
 
 
 class AcceleratedTransformer(AcceleratedModule):
@@ -109,9 +135,13 @@ def _named(forward: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -
 def _as_cells(states: Any) -> Tensor | None:
     """Hidden states as [rows, height, width, channels], or None if they are tokens already."""
     if isinstance(states, list):
-        if not isinstance(states[0], Tensor) or {each.shape for each in states} != {states[0][:, :1].shape}:
+        if not isinstance(states[0], Tensor) or {each.shape for each in states} != {states[0].shape}:
             raise UnsupportedError("its latents are not single pictures of one size")
-        states = torch.stack(states)[:, :, 0]
+        states = torch.stack(states)
+    if states.ndim == 5:
+        if states.shape[2] != 1:
+            raise UnsupportedError(f"its latents have {states.shape[2]} frames")
+        states = states[:, :, 0]
     return states.movedim(1, -1) if states.ndim == 4 else None
 
 
@@ -146,6 +176,7 @@ def _inputs(
 ) -> TransformerInputs:
     if grids[1:] and not calling.takes_references:
         raise UnsupportedError(f"{architecture.title} is given reference pictures")
+    take_zeros(given, calling)
     count, targets = math.prod(grids[0]), given.pop("target_timestep", None)
     inputs = TransformerInputs(
         architecture,

@@ -1,7 +1,7 @@
 """Reads diffusers' networks: their configs, their weights, and the LoRAs that peft has put on them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,16 +33,15 @@ def settings_of(module: Any, title: str) -> JsonConfig:
     return settings
 
 
-def read_weights(module: Any, device: torch.device, dtype: torch.dtype, lora_scale: float) -> Mapping[str, HostTensor]:
-    """`dtype` is the type that the module computes in."""
+def read_weights(
+    module: Any, device: torch.device, dtype: torch.dtype, lora_scale: float, applied: Collection[str] = ()
+) -> Mapping[str, HostTensor]:
+    """`dtype` is the type that the module computes in. The caller applies the attention processors in `applied`."""
     require_plain(module, lambda kind: kind.__module__.startswith(_PACKAGES), _only_casts)
     patches = {}
     for name, layer in module.named_modules():
-        attributes = vars(layer)
-        if hasattr(layer, "set_processor") and not _is_plain_processor(layer.processor):
+        if hasattr(layer, "set_processor") and not _is_plain_processor(layer.processor, applied):
             raise UnsupportedError(f"attention runs through {type(layer.processor).__name__}")
-        if all(attributes.get(factor) for factor in ("s1", "s2", "b1", "b2")):
-            raise UnsupportedError("FreeU is on")
         if "base_layer" in layer._modules:
             patches[f"{name}.weight"] = _lora_patch(layer, device, lora_scale)
     weights = without_adapters(module).items()
@@ -58,10 +57,13 @@ def without_adapters(module: Any) -> dict[str, Tensor]:
     }
 
 
-def _is_plain_processor(processor: Any) -> bool:
+def _is_plain_processor(processor: Any, applied: Collection[str]) -> bool:
     """The transformers' own lie in their files. Those with weights, such as an IP-Adapter's, are modules."""
     is_own = type(processor).__module__.startswith("diffusers.models.transformers.")
-    return (is_own and not isinstance(processor, torch.nn.Module)) or type(processor).__name__ in _PROCESSORS
+    return (is_own and not isinstance(processor, torch.nn.Module)) or type(processor).__name__ in (
+        *_PROCESSORS,
+        *applied,
+    )
 
 
 def _only_casts(layer: Any) -> bool:

@@ -51,7 +51,7 @@ class _ForgeUNetTakeover(LdmUNetTakeover):
         """`original` is the host's own patcher, and `patcher` the pass's, which may be a clone with the proxy."""
         require_unpatched(patcher.model_options.get("transformer_options", {}))
         replaced = any(name.startswith("diffusion_model") for name in patcher.object_patches)
-        if replaced or getattr(patcher, "weight_wrapper_patches", None):
+        if replaced or any(getattr(patcher, name, None) for name in ("weight_wrapper_patches", "injections")):
             raise UnsupportedError("an extension has replaced a part of it")
         if any(type(control).__name__ == "ControlLora" for control in patcher.list_controlnets()):
             raise UnsupportedError("a Control-LoRA borrows its weights")

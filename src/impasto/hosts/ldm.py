@@ -1,6 +1,6 @@
 """The UNet of the original LDM code, of which ComfyUI, A1111 and Forge each have a descendant."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -11,6 +11,7 @@ from impasto.families.sd.architecture import ARCHITECTURES, Sd1, Sd2, Sdxl, Stab
 from impasto.families.sd.infer_config import infer_unet
 from impasto.families.sd.key_names import unet_names
 from impasto.hosts.adapter import Adapter
+from impasto.hosts.additions import UNetAddition
 from impasto.hosts.layers import require_plain
 from impasto.hosts.takeover import Takeover
 from impasto.hosts.tensors import HostTensor, UnsupportedError, check_against, host_tensors
@@ -58,12 +59,13 @@ class LdmUNetTakeover(Takeover):
         dtype: torch.dtype,
         *,
         equal_halves: bool = False,
+        additions: Sequence[UNetAddition] = (),
     ) -> Tensor:
         """Run the UNet on the arguments of LDM's forward. `dtype` is the type that the host would compute in."""
         self.adapter.place(self._architecture, x.device, dtype)
         residuals = _residuals(control, self._architecture.unet) if control else ()
         return self.adapter.predict(
-            UNetInputs(x, timesteps, context, y, residuals=residuals, equal_halves=equal_halves)
+            UNetInputs(x, timesteps, context, y, residuals=residuals, equal_halves=equal_halves, additions=additions)
         )
 
 

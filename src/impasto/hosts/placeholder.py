@@ -1,6 +1,7 @@
 """The module that a host's memory manager loads and evicts in place of Impasto's memory."""
 
 from collections.abc import Callable
+from inspect import isfunction
 from typing import Any
 from weakref import ref
 
@@ -8,13 +9,12 @@ from torch import Tensor, nn
 
 Conversion = Callable[[Tensor], Tensor]
 
-_FORWARDED = ("get_dtype", "memory_required", "extra_conds_shapes")
-
 
 class ImpastoMemory(nn.Module):
     """A module with no weights. The consoles of ComfyUI and Forge show this class's name.
 
-    `model` answers what ComfyUI asks as it makes room. `on_move` is called with each move or cast of the module.
+    `model`'s methods answer what ComfyUI asks as it makes room.
+    `on_move` is called with each move or cast of the module.
     """
 
     def __init__(self, *, model: Any = None, on_move: Callable[[Conversion], None] | None = None) -> None:
@@ -22,7 +22,7 @@ class ImpastoMemory(nn.Module):
         self._model, self._on_move = None if model is None else ref(model), on_move
 
     def __getattr__(self, name: str) -> Any:
-        if name in _FORWARDED and self._model:
+        if self._model and isfunction(getattr(type(self._model()), name, None)):
             return getattr(self._model(), name)
         return super().__getattr__(name)
 

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.validate import Shapes, UnusableError
-from impasto.families.hosted import Calling, HostedDenoiser, find_denoiser
+from impasto.families.hosted import Calling, Callings, HostedDenoiser, find_denoiser
 from impasto.hosts.tensors import HostRows, HostTensor, UnsupportedError
 
 
 def find_transformer(
-    callings: Mapping[type, Calling], module: nn.Module, shapes: Shapes, settings: JsonConfig | None = None
+    callings: Callings, module: nn.Module, shapes: Shapes, settings: JsonConfig | None = None
 ) -> HostedDenoiser:
     """The module's family and sizes. `shapes` are those of its parameters."""
     tables = {name: tuple(buffer.shape) for name, buffer in module.named_buffers()}
@@ -24,20 +24,32 @@ def find_transformer(
 
 
 def read_transformer(
-    callings: Mapping[type, Calling],
+    callings: Callings,
     module: nn.Module,
     weights: Mapping[str, HostTensor],
     settings: JsonConfig | None = None,
+    further: Shapes | None = None,
 ) -> tuple[HostedDenoiser, dict[str, HostRows]]:
-    """The module's family, and its tensors under the graph's names. `weights` are its parameters."""
-    found = find_transformer(callings, module, {name: each.shape for name, each in weights.items()}, settings)
+    """The module's family, and its tensors under the graph's names. `weights` are its parameters.
+
+    `further` are the shapes of what the family counts to the denoiser, and the host keeps elsewhere.
+    """
+    shapes = {name: each.shape for name, each in weights.items()}
+    found = find_transformer(callings, module, {**shapes, **(further or {})}, settings)
     used = {rows.key for rows in found.layers.values()}
-    if spare := sorted(weights.keys() - used):  # it would be a layer left unrun
-        raise UnsupportedError(f"the model has {spare[0]}")
+    if spare := [name for name in weights.keys() - used if name.partition(".")[0] != found.calling.prompt_part]:
+        raise UnsupportedError(f"the model has {min(spare)}")  # it would be a layer left unrun
     # A move replaces a buffer, so the one that is held here must not be the card's.
     tables = {name: HostTensor(module.get_buffer(name).cpu(), torch.device("cpu")) for name in used - weights.keys()}
     wholes = {**weights, **tables}
     return found, {name: HostRows(wholes[rows.key], rows.first, rows.shape) for name, rows in found.layers.items()}
+
+
+def take_zeros(arguments: dict[str, Any], calling: Calling) -> None:
+    """Take out the arguments that have to be 0, once they are seen to be."""
+    for name in calling.zeros:
+        if (values := arguments.pop(name, None)) is not None and values.any():
+            raise UnsupportedError(f"its {name} is not 0")
 
 
 def require_understood(arguments: Mapping[str, Any], ignored: Collection[str]) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from impasto.families.base import DENOISER
 from impasto.graph.builder import Rewrite
 from impasto.graph.values import Rate
+from impasto.hosts.additions import UNetAddition
 from impasto.hosts.tensors import UnsupportedError, as_torch
 from impasto.models.controlnet import adding_residuals, gain_name, residual_name
 from impasto.pipeline.stages import Wiring
@@ -46,6 +47,12 @@ class UNetInputs:
     residuals: Sequence[Tensor | None] = ()  # one for each skip connection in order, then the middle block's
     # Whether the second half of the rows is known to repeat the first's latent, time and guidance.
     equal_halves: bool = False
+    additions: Sequence[UNetAddition] = ()
+
+    @property
+    def wirings(self) -> tuple[Wiring, ...]:
+        controlled = any(residual is not None for residual in self.residuals)
+        return (*[HostResiduals()] * controlled, *(addition.wiring for addition in self.additions))
 
 
 class UNetPorts:
@@ -54,6 +61,10 @@ class UNetPorts:
     def __init__(self, bound: Bound, paired: bool) -> None:
         planned, self._program = bound
         values = {**planned.inputs[_PROMPT], **planned.inputs[_STEP], **planned.graphs[_STEP].outputs}
+        self._values = values
+        self._additions: Sequence[UNetAddition] = ()
+        self._common: list[tuple[Tensor, Tensor]] = []  # the additions' ports, and what is written to each
+        self._by_row: dict[str, Tensor] = {}
         self._rows = values["prediction"].images
         self._views: dict[str, Tensor] = {}
         self._shapes: dict[str, tuple[int, torch.Size]] = {}  # the count of the host's rows, and the shape of each
@@ -84,6 +95,8 @@ class UNetPorts:
                 self._write(name, values, first)
         if self._residuals:
             self._write_residuals(inputs.residuals, first)
+        if inputs.additions:
+            self._write_additions(inputs.additions, first)
         self._program.run(_STEP)
         result = self._views["prediction"].to(inputs.latent.dtype, copy=True, memory_format=torch.contiguous_format)
         return result.flatten(0, 1) if result.ndim == 5 else result
@@ -104,6 +117,18 @@ class UNetPorts:
                 self._views[name].zero_()
             else:
                 self._write(name, residual, first)
+
+    def _write_additions(self, additions: Sequence[UNetAddition], first: int) -> None:
+        if additions != self._additions:
+            device = self._sines.device
+            common = {name: t for each in additions for name, t in each.common_inputs(self._values).items()}
+            self._common = [(as_torch(self._program.port(self._values[n])), t.to(device)) for n, t in common.items()]
+            self._by_row = {n: t.to(device) for each in additions for n, t in each.row_inputs(self._values).items()}
+            self._additions = additions
+        for port, values in self._common:
+            port.copy_(values)
+        for name, values in self._by_row.items():
+            self._write(name, values, first)
 
     def _write(self, name: str, values: Tensor, first: int) -> None:
         view, (count, each), shape = self._views[name], self._shapes[name], values.shape
