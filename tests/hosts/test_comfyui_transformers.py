@@ -32,7 +32,7 @@ class Holder(torch.nn.Module):
             if part not in layer._modules:
                 layer.add_module(part, Holder(None))
             layer = layer._modules[part]
-        layer._parameters[last] = tensor
+        vars(layer)["_parameters"][last] = tensor  # a Parameter would be a new object, without its attributes
 
     def forward(self, x, *given, **more):
         self.calls += 1

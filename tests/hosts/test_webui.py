@@ -496,7 +496,7 @@ def fork(load_plugin, request):
     modules = dict(zip(FORKS[request.param], contents, strict=True))
     packages = {name.rsplit(".", depth)[0]: {} for depth in (2, 1) for name in modules}
     script = start(load_plugin, engine, packages | modules, lacking=("SdUnet",))
-    return SimpleNamespace(unet=unet, plain=plain, job=job, loaded=loaded, engine=engine)
+    return SimpleNamespace(unet=unet, plain=plain, job=job, loaded=loaded, engine=engine, script=script)
 
 
 def test_a_fork_applies_a_lora_once_whoever_merged_last_and_can_free_our_memory(fork, capsys):
@@ -513,6 +513,24 @@ def test_a_fork_applies_a_lora_once_whoever_merged_last_and_can_free_our_memory(
     fork.loaded[-1].model.model.to("meta")
     assert not adapter.held_bytes
     assert fork.engine.forge_objects.vae.decode(torch.ones(1)) == -1  # it is not of SD's design
+
+
+def test_what_a_fork_does_to_the_last_passs_unet_reaches_the_real_one(fork, capsys):
+    given, other = ldm.inputs(), ldm.UNetModel(seed=1)
+    fork.job(given)
+    proxy = fork.engine.forge_objects.unet.model.diffusion_model
+    proxy.load_state_dict(other.state_dict())
+    assert ldm.error(proxy(*given[:2], context=given[2]), other(*given)) < 1e-4
+    for layer in proxy.modules():
+        layer.padding_mode = "circular"
+    fork.job(given)
+    assert "because seamless tiling is on" in capsys.readouterr().out
+
+
+def test_the_script_goes_after_those_that_may_patch_weights(fork):
+    runner = SimpleNamespace(alwayson_scripts=["first", fork.script, "last"], callback_map={"stale": []})
+    fork.script.before_process_batch(SimpleNamespace(scripts=runner))
+    assert vars(runner) == {"alwayson_scripts": ["first", "last", fork.script], "callback_map": {}}
 
 
 def test_a_version_with_other_patchers_is_told_once_and_runs_its_jobs_itself(fork, capsys, monkeypatch):

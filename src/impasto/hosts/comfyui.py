@@ -340,7 +340,7 @@ def _call(module: Any, original: Callable[..., Any], x: Tensor, *arguments: Any,
 
         def work() -> Tensor:
             times, *rest = arguments
-            named = dict(zip(_parameters(module.__class__)[2:], rest, strict=False)) | options
+            named = dict(zip(_argument_names(module.__class__)[2:], rest, strict=False)) | options
             named["transformer_options"] = named.get("transformer_options") or {}
             takeover.require_understood(named["transformer_options"])
             result = takeover.run(patcher, module, x, times, named)
@@ -358,7 +358,7 @@ def _call(module: Any, original: Callable[..., Any], x: Tensor, *arguments: Any,
 
 
 @cache
-def _parameters(kind: Any) -> list[str]:
+def _argument_names(kind: Any) -> list[str]:
     """The names of what a denoiser's wrappers are given by position. Each kind of model has its own order."""
     return list(inspect.signature(getattr(kind, "_forward", kind.forward)).parameters)[1:]
 

@@ -21,7 +21,7 @@ _SIDES = {"input_blocks": "input", "middle_block": "middle", "output_blocks": "o
 _ANY_SIGMA = 1e6  # a range that is open at the start begins above this
 
 
-class _Block(NamedTuple):
+class _AttentionBlock(NamedTuple):
     """A transformer block, as the graph and as ComfyUI's patches name it."""
 
     path: str
@@ -34,7 +34,7 @@ class _Block(NamedTuple):
 class _Unit(NamedTuple):
     """One IP-Adapter in one block."""
 
-    block: _Block
+    block: _AttentionBlock
     callback: Any
     settings: Mapping[str, Any]
 
@@ -53,7 +53,7 @@ class ComfyAdditions:
     """One job's. An IP-Adapter's keys and values are made once, by its own code."""
 
     def __init__(self) -> None:
-        self._blocks: list[_Block] = []
+        self._blocks: list[_AttentionBlock] = []
         self._pictures: dict[object, list[UNetAddition]] = {}
 
     def of_call(self, module: nn.Module, x: Tensor, options: Mapping[str, Any]) -> list[UNetAddition]:
@@ -66,7 +66,7 @@ class ComfyAdditions:
             additions += self._attend(attending, x, options)
         return additions
 
-    def _placed(self, module: nn.Module, patches: Mapping[Any, Any] | None) -> dict[_Block, Any]:
+    def _placed(self, module: nn.Module, patches: Mapping[Any, Any] | None) -> dict[_AttentionBlock, Any]:
         """A block takes the patch for itself, or else that for its whole transformer."""
         if not patches:
             return {}
@@ -74,7 +74,9 @@ class ComfyAdditions:
         found = {block: patches.get(block.key, patches.get(block.key[:2])) for block in self._blocks}
         return {block: patch for block, patch in found.items() if patch is not None}
 
-    def _attend(self, attending: Mapping[_Block, Any], x: Tensor, options: Mapping[str, Any]) -> list[UNetAddition]:
+    def _attend(
+        self, attending: Mapping[_AttentionBlock, Any], x: Tensor, options: Mapping[str, Any]
+    ) -> list[UNetAddition]:
         units = [
             _Unit(block, *each)
             for block, own in attending.items()
@@ -134,7 +136,7 @@ def _freeu(patch: Any) -> UNetAddition:
     return FreeUAddition(FreeUScales(b1, b2, s1, s2), (wide, narrow))
 
 
-def _blocks_of(module: Any) -> list[_Block]:
+def _blocks_of(module: Any) -> list[_AttentionBlock]:
     names = cast("Mapping[str, str]", unet_names({name: name for name, _ in module.named_parameters()}))
     paths = {own: name for name, own in names.items()}
     blocks, count = [], -1
@@ -144,7 +146,7 @@ def _blocks_of(module: Any) -> list[_Block]:
                 parts = name.split(".")
                 key = (place, 0 if place == "middle" else int(parts[1]), int(parts[-1]))
                 path, count = paths[f"{name}.norm1.weight"].removesuffix(".norm1.weight"), count + (not key[2])
-                blocks.append(_Block(path, key, count, layer.attn2.to_q.out_features, layer.attn2.heads))
+                blocks.append(_AttentionBlock(path, key, count, layer.attn2.to_q.out_features, layer.attn2.heads))
     return blocks
 
 

@@ -190,6 +190,15 @@ class _ProxyUNet(ImpastoMemory):
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_host"].model.diffusion_model, name)
 
+    def modules(self, *arguments: Any, **options: Any) -> Any:
+        """The real layers, to which Forge Neo applies seamless tiling. A walk from the whole model does not ask."""
+        return self._host.model.diffusion_model.modules(*arguments, **options)
+
+    def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
+        """Forge Neo loads a refiner's weights into the UNet in the middle of a pass."""
+        self._takeover.forget_weights()
+        return self._host.model.diffusion_model.load_state_dict(*arguments, **options)
+
     def forward(self, x: Tensor, timesteps: Any = None, context: Any = None, **options: Any) -> Any:
         def work() -> Tensor:
             takeover.read_patcher(patcher, self._host.original)  # later extensions may have added to the patcher

@@ -140,6 +140,15 @@ class PassMarker(scripts.Script):  # type: ignore[misc]
     def show(self, is_img2img: bool) -> Any:
         return scripts.AlwaysVisible
 
+    def before_process_batch(self, p: Any, *arguments: Any, **options: Any) -> None:
+        """Go last among the scripts, since a Forge drops the patches for weights that a patcher's model lacks."""
+        if (
+            getattr(getattr(sd_unet, "current_unet", None), "forge", None)
+            and p.scripts.alwayson_scripts[-1] is not self
+        ):
+            p.scripts.alwayson_scripts.sort(key=lambda script: script is self)
+            p.scripts.callback_map.clear()  # the orders that it has worked out
+
     def process_before_every_sampling(self, p: Any, *arguments: Any, **options: Any) -> None:
         if isinstance(unet := getattr(sd_unet, "current_unet", None), _WebUiUNet):
             unet.start_pass(getattr(p.sd_model, "forge_objects", None))
