@@ -35,6 +35,13 @@ def decode(text: str, field: str, *, colours: bool = True) -> Image.Image:
         raise RefusedError(422, str(error), field=field) from None
 
 
+def decode_mask(text: str, field: str) -> Image.Image:
+    """A mask as it was sent. One that is only grey is kept in a quarter of the memory."""
+    mask = decode(text, field, colours=False)
+    red, green, blue, alpha = mask.split()
+    return red if red == green == blue and alpha.getextrema() == (255, 255) else mask
+
+
 def decode_all(texts: Sequence[str], field: str) -> list[Image.Image]:
     """Decode several pictures, which together may have twice the pixels that one may."""
     decoded: list[Image.Image] = []

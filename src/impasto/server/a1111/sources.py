@@ -9,7 +9,7 @@ from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.pipeline.images.resize import ResizeMode, Size
 from impasto.server.a1111.bodies import Generation
 from impasto.server.http_errors import RefusedError, unsupported
-from impasto.server.pictures import decode
+from impasto.server.pictures import decode, decode_mask
 from impasto.server.validation import check_size
 
 RESIZE_MODES: tuple[ResizeMode, ...] = ("stretch", "crop", "extend")  # by A1111's numbers
@@ -35,7 +35,7 @@ def read_start(body: Generation, checkpoint: Checkpoint, notes: list[str]) -> St
     if picture and body.outpaint:  # clients send a width and a height with everything
         left, top, right, bottom = body.outpaint
         check_size(picture.width + left + right, picture.height + top + bottom)
-        mask = decode(body.mask, "mask", colours=False) if body.mask else None
+        mask = decode_mask(body.mask, "mask") if body.mask else None
         settings |= {"strength": body.given("denoising_strength", None), "mask": mask, "mask_blur": body.mask_blur}
         return StartPicture(sent, picture, picture.size, settings)
 
@@ -88,7 +88,7 @@ def _masking(body: Generation) -> dict[str, Any]:
     if body.inpainting_fill > 1:
         raise unsupported("inpainting_fill", body.inpainting_fill, "Use 0 (fill) or 1 (original).")
     return {
-        "mask": decode(body.mask, "mask", colours=False),
+        "mask": decode_mask(body.mask, "mask"),
         "mask_blur": (body.mask_blur_x, body.mask_blur_y) if body.mask_blur is None else body.mask_blur,
         "invert_mask": body.inpainting_mask_invert,
         "masked_content": "original" if body.inpainting_fill else "fill",
