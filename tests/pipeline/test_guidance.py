@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers.hooks import FirstBlockCacheConfig
+from support import more_transformers, qwen_families
 from support.addons import controlnet_file, tiny_controlnet
 from support.checkpoints import tiny_file, tiny_pipeline
 from support.internals import spoil_arena
@@ -229,6 +230,18 @@ def test_a_change_of_prompt_or_of_a_controls_weight_ends_the_reuse():
         got(control=Control(controlnet_file("sd15"), blots(32, 32), end=end), **settings) for end in (0.5, 1)
     )
     assert difference(ending, lasting) > 0.3
+
+
+@full
+@pytest.mark.parametrize("name", ["z-image", "flux2", "chroma", "sd35", "anima", "flux3", *qwen_families.FAMILIES])
+def test_the_step_cache_runs_on_the_other_transformers(name, monkeypatch):
+    owner = qwen_families if name in qwen_families.FAMILIES else more_transformers
+    with load(small_file(name) if name in ("z-image", "flux2") else owner.small_folder(name), "cpu") as pipe:
+        plain, exact = (draw(pipe, steps=3, step_cache=threshold) for threshold in (0, 1e-9))
+        monkeypatch.setattr("impasto.pipeline.conditioning.step_cache.cache_threshold", lambda request: 1e9)
+        reused = draw(pipe, steps=3)
+    assert_same_picture(exact, plain)
+    assert 0.3 < difference(reused, plain) < plain.std()
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[full] * (name != "z-image")) for name in published()])

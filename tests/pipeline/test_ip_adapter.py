@@ -15,7 +15,8 @@ from support.adapters import (
     ip_adapter_state,
     with_ip_adapters,
 )
-from support.checkpoints import tiny_file, tiny_pipeline, write_layout
+from support.checkpoints import tiny_file, tiny_pipeline, write_layout, write_tensors
+from support.internals import setup_of
 from support.oracles import empty_network, seeded_module
 from support.pipelines import (
     LIMITS,
@@ -29,11 +30,14 @@ from support.pipelines import (
     load,
     on_the_cpu_first,
 )
+from support.running import relative_error, run_graph
 from support.transformers import small_file
 
 from impasto import IPAdapter, ModelError, RequestError
 from impasto.checkpoints.loading import open_image_encoder, open_ip_adapter
+from impasto.families.common.clip_vision import seen_pixels, vision_inputs
 from impasto.families.sd.architecture import ARCHITECTURES
+from impasto.models.clip import clip_vision
 from impasto.reports.describe import describe
 
 WIDE, TALL, SQUARE = blots(90, 61, seed=1), blots(50, 77, seed=2), blots(30, 30, seed=3)
@@ -124,6 +128,21 @@ def test_an_encoder_is_found_where_people_keep_it_and_its_config_is_obeyed(tmp_p
     with load(tiny_file("sd15"), "cpu", models=tmp_path / "models") as pipe:
         by_name = draw(pipe, rng="cpu", ip_adapter=IPAdapter("ip-plain-sd15", WIDE))
     assert np.array_equal(by_name, got(ip_adapter=IPAdapter(ip_adapter_file("sd15"), WIDE)))
+
+
+@full
+@pytest.mark.parametrize(("width", "pooled"), [(1280, False), (1664, True)])
+def test_an_encoder_of_a_published_width_from_a_file_without_a_config(tmp_path, width, pooled):
+    sizes = {"hidden_size": width, "num_attention_heads": 16, "intermediate_size": 256, "num_hidden_layers": 2}
+    config = transformers.CLIPVisionConfig(**sizes, patch_size=14, hidden_act="gelu")
+    module = seeded_module(transformers.CLIPVisionModelWithProjection(config), "image_encoder")
+    module.vision_model.embeddings.position_ids = torch.arange(257)[None]
+    seen = module(**transformers.CLIPImageProcessor()(WIDE, return_tensors="pt"), output_hidden_states=True)
+    encoder = open_image_encoder(write_tensors(tmp_path / "vit.safetensors", module.state_dict()))
+    inputs = vision_inputs(seen_pixels(WIDE, encoder.config), encoder.config, encoder.tensors)
+    result = run_graph(setup_of(tiny()).backend, clip_vision(encoder.config, pooled), encoder.tensors, inputs)
+    want = seen.image_embeds[None] if pooled else seen.hidden_states[-2]
+    assert relative_error(result["embedding"], want.numpy()) < 1e-4
 
 
 def layout_file(path, state):
