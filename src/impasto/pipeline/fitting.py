@@ -107,7 +107,7 @@ def _sacrifices(executor: Executor, settings: Settings, usual: Layout) -> Iterat
     images = settings.batch_size
     while images > 1:
         yield {"most_images": (images := (images + 1) // 2)}
-    if settings.guided:
+    if settings.guided or settings.pag_scale:
         yield {"in_turn": True}
     yield {"hoisted": False}
     if executor.backend.streams:
