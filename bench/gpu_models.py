@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from support.roles import encoders_of
 
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.families.base import text_role
@@ -18,6 +17,8 @@ from impasto.tensors.seeded import SeededTensor, seeded_tensors
 from impasto.tensors.stored import Tensors
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from support.roles import encoders_of
 
 PROMPT = "a lighthouse on a cliff at dusk, oil painting"
 NEGATIVE = "blurry, low contrast"

@@ -118,6 +118,6 @@ def test_the_suggested_profile_covers_the_miss():
 
 def test_only_an_engine_that_is_near_is_just_missed():
     near = engine("size=512")
-    missed = {side: choose([near], Shape(side, side)).just_missed for side in (512, 576, 768, 1024)}
-    assert missed == {512: False, 576: True, 768: True, 1024: False}
+    missed = {side: choose([near], Shape(side, side)).just_missed for side in (512, 576, 1024, 1088)}
+    assert missed == {512: False, 576: True, 1024: True, 1088: False}
     assert not choose([], Shape(512, 512)).just_missed

@@ -20,7 +20,7 @@ def linear(rows):
 
 
 class ScriptedBackend:
-    """Offers, for an op with so many rows, these kernels with these times; None cannot run, and a list has each call's."""
+    """Offers, for an op with so many rows, these kernels with these times, or a list of them; None cannot run."""
 
     def __init__(self, script, before_measuring=lambda rows: None):
         self.script, self.before_measuring = script, before_measuring

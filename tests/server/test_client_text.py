@@ -50,8 +50,13 @@ def test_the_flags_and_fields_in_the_tables_exist(client):
 
 
 def test_the_suggested_build_works_as_given(client):
-    notes = json.loads(client.post("/sdapi/v1/txt2img", json=QUICK).json()["info"])["comments"]
-    method, route, body = notes.partition("To tune for it: ")[2].splitlines()[0].split(" ", 2)
+    def notes():
+        return json.loads(client.post("/sdapi/v1/txt2img", json=QUICK).json()["info"])["comments"]
+
+    assert "To tune for it" not in notes()
+    near = {"models": ["mixes/it's mine"], "profiles": ["size=56"]}
+    assert lines(client.post("/impasto/v1/builds", json=near))[-1]["type"] == "done"
+    method, route, body = notes().partition("To tune for it: ")[2].splitlines()[0].split(" ", 2)
     (missed,) = client.post("/impasto/v1/explain", json=QUICK).json()["passes"]
     assert (missed["build_command"], missed["build_request"]) == (None, json.loads(body))
     assert missed["build_request"]["models"] == ["mixes/it's mine"]
@@ -60,8 +65,7 @@ def test_the_suggested_build_works_as_given(client):
     (covered,) = client.post("/impasto/v1/explain", json=QUICK).json()["passes"]
     assert covered["engine"] and covered["build_request"] is None
 
-    (engine,) = (home() / "engines").glob("*.engine.json")
-    engine.write_text("{")
+    next((home() / "engines").glob("*.engine.json")).write_text("{")
     for route in ("/sdapi/v1/txt2img", "/impasto/v1/generate", "/impasto/v1/explain", "/impasto/v1/memory"):
         assert "Skipped IMPASTO_HOME" in client.post(route, json=QUICK).text
 

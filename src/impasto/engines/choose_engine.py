@@ -19,7 +19,7 @@ from impasto.engines.profile import (
 from impasto.engines.selection import Candidate, Miss, Selection, Verdict, is_tie, select_profile
 from impasto.errors import EngineError, RequestError
 
-_NEAR = 1.0  # the sum of a near miss's relative excesses: twice the range in one dimension, or half again in two
+_NEAR = 1.0  # how far a near miss may lie outside a range: up to twice its size, as the usual hires pass does
 _DIMENSIONS = {("latent", 3): "width", ("latent", 2): "height", ("latent", 0): "batch", ("context", 1): "tokens"}
 
 
@@ -116,7 +116,7 @@ def choose(
     ranked = sorted(selection.verdicts, key=lambda verdict: verdict.name != winner)
     candidates = tuple(Assessment(v.name, v.covers, v.distance, v.memory_bytes, reasons[v.name]) for v in ranked)
     if winner is None:
-        just_missed = any(_excess(verdict) <= _NEAR for verdict in selection.verdicts)
+        just_missed = any(max(_excesses(verdict), default=0) <= _NEAR for verdict in selection.verdicts)
         return Choice(None, call.images, candidates, f"{summary}.", _profile_for(shape), just_missed)
     return Choice(by_name[winner], call.images, candidates, f"{summary}.", None)
 
@@ -171,12 +171,12 @@ def _outside(value: int, low: int, high: int) -> tuple[int, str]:
     return (low - value, "below") if value < low else (value - high, "above")
 
 
-def _excess(verdict: Verdict) -> float:
-    return sum(max(miss.min / max(miss.value, 1), miss.value / max(miss.max, 1)) - 1 for miss in verdict.misses)
+def _excesses(verdict: Verdict) -> list[float]:
+    return [max(miss.min / max(miss.value, 1), miss.value / max(miss.max, 1)) - 1 for miss in verdict.misses]
 
 
 def _nearest_faults(selection: Selection, faults: dict[str, str]) -> str:
-    nearest = min(selection.verdicts, key=_excess).name
+    nearest = min(selection.verdicts, key=lambda verdict: sum(_excesses(verdict))).name
     return f"the nearest is {nearest}: {faults[nearest]}"
 
 

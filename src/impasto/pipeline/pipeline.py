@@ -229,4 +229,4 @@ def _engine_notes(setup: ModelOnDevice, settings: Settings, layout: Layout) -> I
         if settings.request.strict and choice.engine is None:
             reason = choice.summary.replace(", so default kernels run", "")
             raise EngineError(f"{name}, {reason} --strict forbids default kernels.{cure}")
-        yield f"{name}, {choice.summary}{cure}"
+        yield f"{name}, {choice.summary}{cure * choice.just_missed}"
