@@ -59,10 +59,11 @@ def test_scripts_mean_what_they_do_in_a1111(http, pipe, sent, meant):
         (
             {
                 "alwayson_scripts": {
-                    "FreeU Integrated (SD 1.x, SD 2.x, SDXL)": {"args": [True, 1.3, 1.4, 0.9, 0.2, 0, 1]},
+                    "FreeU Integrated (SD 1.x, SD 2.x, SDXL)": {"args": [False, 1.3, 1.4, 0.9, 0.2, 0, 1]},
                     "PerturbedAttentionGuidance Integrated": {"args": [True]},
                 },
                 "tiling": True,
+                "freeu": [1.3, 1.4, 0.9, 0.2],
             },
             {"freeu": (1.3, 1.4, 0.9, 0.2), "pag_scale": 3, "seamless": True},
         ),

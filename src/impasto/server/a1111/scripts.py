@@ -13,6 +13,7 @@ from impasto.server.pictures import decode
 
 CONTROLNET = "controlnet"
 _OUTPAINTING_STEP = 64
+_OTHER_FREEU = "It is FreeU's second version, which draws another picture. For the first, send freeu: [b1, b2, s1, s2]."
 _Direction = Literal["left", "up", "right", "down"]
 
 ScriptT = TypeVar("ScriptT", bound="_Script")
@@ -105,22 +106,6 @@ class _PoorMansOutpainting(_Script):
         return _outpainting(body, self.pixels, self.mask_blur, self.direction, notes)
 
 
-class _FreeU(_Script):
-    FIXED: ClassVar = ("start", "end")
-
-    enabled: bool = False
-    b1: float = 1.01
-    b2: float = 1.02
-    s1: float = 0.99
-    s2: float = 0.95
-    start: float = 0
-    end: float = 1
-
-    def fields(self, body: Generation, model_index: ModelIndex, notes: list[str]) -> dict[str, Any]:
-        notes.append("This is FreeU's first version. Forge has the second, in which the same b1 and b2 act less.")
-        return {"freeu": (self.b1, self.b2, self.s1, self.s2)}
-
-
 class _PerturbedAttention(_Script):
     FIXED: ClassVar = ("attenuation", "start", "end")
 
@@ -141,8 +126,6 @@ SELECTABLE: dict[str, type[_Script]] = {
     "poor man's outpainting": _PoorMansOutpainting,
 }
 ALWAYS_ON: dict[str, type[_Script]] = {
-    "freeu integrated (sd 1.x, sd 2.x, sdxl)": _FreeU,
-    "freeu integrated": _FreeU,  # its name in older Forges
     "perturbedattentionguidance integrated": _PerturbedAttention,
 }
 
@@ -160,7 +143,8 @@ def without_scripts(body: Generation, model_index: ModelIndex, notes: list[str])
         if name.lower() == CONTROLNET or not arguments or arguments[0] is False:
             continue
         if name.lower() not in ALWAYS_ON:
-            raise RefusedError(422, f"{place} is not supported. /sdapi/v1/scripts lists those that are.", field=place)
+            way_out = _OTHER_FREEU if name.lower().startswith("freeu") else "/sdapi/v1/scripts lists those that are."
+            raise RefusedError(422, f"{place} is not supported. {way_out}", field=place)
         if arguments[0]:  # each one's first argument switches it on
             scripts.append(ALWAYS_ON[name.lower()].of(arguments, place))
     for script in scripts:
