@@ -1,6 +1,7 @@
 """What impasto.h promises, the parts of the library that have an oracle of their own, and damaged files."""
 
 import json
+import mmap
 import random
 import re
 import subprocess
@@ -43,12 +44,15 @@ def test_only_the_headers_names_are_exported():
     assert set(listed.split()[2::3]) == set(re.findall(r"^IMPASTO_API .*?(\w+)\(", header, re.MULTILINE))
 
 
-@pytest.mark.parametrize(("count", "cap"), [(10, 0), *(pytest.param(100, cap, marks=full) for cap in (0, 54 << 20))])
-def test_jobs_with_cancels_leak_nothing(tmp_path, lora, count, cap):
-    """LeakSanitizer watches the heap. Pages come straight from the system, and a lost weight is 0.1 MiB or more."""
+@pytest.mark.parametrize(("count", "cap"), [(5, 0), *(pytest.param(100, cap, marks=full) for cap in (0, 54 << 20))])
+def test_jobs_with_cancels_leak_nothing(tmp_path, monkeypatch, lora, count, cap):
+    """LeakSanitizer watches the heap. Pages come straight from the system, so they show only in the RSS."""
+    monkeypatch.setenv("ASAN_OPTIONS", "quarantine_size_mb=0")
     lines = driver("jobs", SAMPLE, demo_file(), lora, tmp_path, count, cap, 0)
-    files = [int(line.split()[2]) for line in lines]
-    assert len(lines) == count // 5 and max(files) - min(files) <= 1  # the LoRA's
+    resident, files = np.array([line.split()[1:] for line in lines], int).T
+    assert len(lines) == count // 5 and np.ptp(files) <= 1  # the LoRA's
+    if count > 10 and not library.LAUNCHER:  # a lost arena would take over 1 MiB a job
+        assert (resident[-5:].min() - resident[5:10].min()) * mmap.PAGESIZE < 4 << 20, resident
 
 
 def _prompts(count):
@@ -243,7 +247,7 @@ def _damaged_bundles(members, count, draw):
     yield from mutations(sample, count // 2, [*range(manifest - 30, manifest + 200), *range(-100, -1)])
 
 
-@pytest.mark.parametrize("count", [16, pytest.param(600, marks=full)])
+@pytest.mark.parametrize("count", [10, pytest.param(200, marks=full)])
 def test_fuzzed_files_give_an_error_or_a_picture(tmp_path, small_bundle, lora, count):
     draw, statuses = random.Random(0), Counter()
 

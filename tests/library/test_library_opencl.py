@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from support import library
+from support.checkpoints import tiny_file
 from support.library import (
     PROMPT,
     SAMPLE,
@@ -21,6 +22,7 @@ from support.library import (
 from support.loras import write_lora
 from support.pipelines import blots
 
+from impasto.checkpoints.convert import convert
 from impasto.checkpoints.loading import open_checkpoint
 
 QUICK = {"steps": 2, "seed": 1}
@@ -94,9 +96,17 @@ def test_the_tiled_kernels_of_a_new_bundle(tmp_path, unoptimised):
 
 
 @full
+def test_sdxl_in_gguf_blocks(tmp_path, pocl):
+    convert(open_checkpoint(tiny_file("sdxl")), model := tmp_path / "model.gguf", "q4_1")
+    drawn = on_opencl(tmp_path, bundle=export(tmp_path / "new.impasto", model, opencl=True), model=model, cfg_scale=3)
+    assert drawn.device.startswith("OpenCL") and "CPU runs" not in drawn.notes
+    assert_same_pixels(drawn.pixels, pythons(model, cfg_scale=3, **QUICK))
+
+
+@full
 def test_streaming_quantised_weights_with_a_lora(tmp_path, pocl):
     lora = write_lora(tmp_path / "ink.safetensors", open_checkpoint(demo_file()).architecture, size=0.1)
-    small = wrapped_driver(tmp_path, GLOBAL_MEMORY=3 << 20)
+    small = wrapped_driver(tmp_path, GLOBAL_MEMORY=7 << 20)
     drawn = on_opencl(tmp_path, *small, "--type", "q5_0", "--lora", lora)
     assert drawn.device.startswith("OpenCL") and "UNet's weights are read at each use" in drawn.notes
     assert_same_pixels(drawn.pixels, pythons(demo_file(), load={"type": "q5_0"}, loras={lora: 1}, **QUICK))

@@ -53,7 +53,7 @@ def test_the_stored_sample_draws_pythons_pixels(tmp_path, settings):
 
 def test_sdxl_with_two_loras_from_a_bundle_that_the_command_writes(tmp_path):
     model, bundle = tiny_file("sdxl"), tmp_path / "sdxl 名.impasto"
-    words = ["--format", "bundle", "-m", model, "-o", bundle, "--size", "40x24", "--max-tokens", 75, "--no-opencl"]
+    words = ["--format", "bundle", "-m", model, "-o", bundle, "--size", "40x24", "--max-tokens", 75]
     assert main(["export", *map(str, words)]) == 0
     architecture = open_checkpoint(model).architecture
     first = write_lora(tmp_path / "first.safetensors", architecture, "locon", naming="kohya-ldm")
@@ -61,7 +61,9 @@ def test_sdxl_with_two_loras_from_a_bundle_that_the_command_writes(tmp_path):
     settings = {"width": 40, "height": 24, "steps": 2, "seed": 1, "cfg_scale": 3, "rng": "cpu"}
     words = ("--lora", first, "--lora-strength", 0.8, "--lora-text-strength", 0.4, "--lora", second)
     want = pythons(model, load={"precision": "auto"}, loras={first: (0.4, 0.8), second: 1}, **settings)
-    assert_same_pixels(draw(tmp_path, bundle, model, PROMPT, *words, **settings).pixels, want)
+    drawn = draw(tmp_path, bundle, model, PROMPT, *words, **settings)
+    assert_same_pixels(drawn.pixels, want)
+    assert "not used" not in drawn.notes  # though the first encoder's last layer never runs
 
 
 def test_the_least_cap_streams_and_spills_and_draws_the_same(tmp_path):
@@ -138,9 +140,8 @@ def test_each_type_of_float_with_the_marks_of_v_and_zero_terminal_snr(tmp_path, 
     assert_same_pixels(drawn.pixels, pythons(model, **settings))
 
 
-@pytest.mark.parametrize(
-    "stored", ["q8_0", *(pytest.param(each, marks=full) for each in ("q4_0", "q4_1", "q5_0", "bf16"))]
-)
+@full
+@pytest.mark.parametrize("stored", ["q8_0", "q4_0", "q4_1", "q5_0", "bf16"])
 def test_gguf_with_a_lora(tmp_path, stored):
     model, settings = demo_file(f"demo-{stored}.gguf", stored), {"steps": 2, "seed": 6}
     lora = write_lora(tmp_path / "ink.safetensors", open_checkpoint(model).architecture, size=0.1)
