@@ -17,7 +17,9 @@ TESTS = (
 )
 _PYTHON = "3.11"  # the `platform` module of later ones crashes Wine 8
 _BUILD_TOOLS = ("cmake", "nanobind", "ninja", "scikit-build-core", ZIG)
-_TEST_TOOLS = ("accelerate", "diffusers", "httpx", "hypothesis", "onnxruntime", "pytest", "torch", "transformers")
+# The `test` extra is not used, since it has Ray, a browser and OpenCL.
+_TEST_TOOLS = ("httpx", "hypothesis", "pytest")
+_ORACLES = ("accelerate", "diffusers>=0.44", "onnxruntime", "scipy", "torch>=2.11", "transformers>=5")
 # Rust's standard library asks this of Windows 10, and Wine has it only from 8.15 on.
 _RANDOM_BYTES = """
 int SystemFunction036(void* bytes, unsigned long count);
@@ -50,7 +52,7 @@ class WindowsPython:
         # Only uv installs for another system. pip, run under Wine, takes many times as long.
         self._host.prefer_uv()
         system = ("--python-platform=x86_64-pc-windows-msvc", f"--python-version={_PYTHON}", f"--target={packages}")
-        self._host.install(*system, f"{wheel}[onnx,server]", *_TEST_TOOLS)
+        self._host.install(*system, f"{wheel}[onnx,server]", *_TEST_TOOLS, *_ORACLES)
 
     def run(self, *arguments: str) -> int:
         """Runs Python. Its output is passed on through a pipe, since under Wine it cannot use a file or a socket."""
