@@ -1,7 +1,10 @@
 """Qwen-Image 2.1, Krea 2 and Qwen-Image: whole jobs on small seeded models, against their diffusers pipelines."""
 
+import json
+import shutil
 from functools import cache
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -11,11 +14,15 @@ from support.pipelines import HOST_CUDA, LIMITS, PROMPT, assert_same_picture, bl
 from support.qwen_families import FAMILIES, small_file, small_folder, small_pipeline, write_comfyui, write_mmproj
 from support.transformers import as_pipeline, save
 
-from impasto import RequestError
+from impasto import ModelError, RequestError
 from impasto.checkpoints.convert import convert
 from impasto.checkpoints.loading import open_checkpoint
 from impasto.families import qwen_image
 from impasto.families.common import qwen_transformer
+from impasto.pipeline.model import Model
+from impasto.pipeline.request import Request
+from impasto.pipeline.settings import settle
+from impasto.sampling.schedules import schedule
 
 SIZE = {"width": 96, "height": 64}
 every_family = pytest.mark.parametrize("name", FAMILIES)
@@ -171,3 +178,44 @@ def test_a_converted_folder_draws_the_same(name, suffix, tmp_path):
 def test_on_opencl(name, opencl_device):
     with load(small_file(name), f"opencl:{opencl_device.index}") as pipe:
         assert_same_picture(draw(pipe), plain(name))
+
+
+def turbo_folder(folder, sigmas, **config):
+    shutil.copytree(small_folder("qwen-image-2.1"), folder)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(**config)
+    scheduler.save_pretrained(folder / "scheduler")
+    (folder / "model_index.json").write_text(
+        json.dumps({"_class_name": "QwenImage21Pipeline", "sample_sigmas": sigmas})
+    )
+    return scheduler
+
+
+STRETCHED = pytest.param({"use_dynamic_shifting": True, "shift_terminal": 0.02}, marks=full)
+
+
+@pytest.mark.parametrize("config", [{}, STRETCHED])
+def test_a_folders_sample_sigmas_are_its_steps(config, tmp_path):
+    scheduler = turbo_folder(folder := tmp_path / "model", sigmas := [1.0, 0.95, 0.8, 0.4], **config)
+    parts = small_pipeline("qwen-image-2.1").components | {"scheduler": scheduler, "sample_sigmas": sigmas}
+    want = by_diffusers("qwen-image-2.1", oracle=as_pipeline("QwenImage21Pipeline", parts), true_cfg_scale=1)
+    with load(folder, "cpu") as pipe:
+        assert_same_picture(draw(pipe, steps=None, cfg_scale=None), want)
+    convert(original := open_checkpoint(folder), target := tmp_path / "model.safetensors")
+    assert open_checkpoint(target).training == original.training
+
+
+@pytest.mark.parametrize("sigmas", [[0.9, 0.5], [1, 0.5, 0.5], [1, 0], [1, "0.5"], 1])
+def test_sample_sigmas_that_do_not_fall_from_pure_noise_are_refused(sigmas, tmp_path):
+    turbo_folder(tmp_path / "model", sigmas)
+    with pytest.raises(ModelError, match="sample_sigmas"):
+        open_checkpoint(tmp_path / "model")
+
+
+def test_a_lone_turbo_file_has_its_grid_and_a_hires_pass_that_keeps_the_picture(tmp_path):
+    denoiser, _, _ = write_comfyui("qwen-image-2.1", tmp_path)
+    assert open_checkpoint(denoiser).training.variant == "base"
+    model = Model.of(open_checkpoint(denoiser.rename(denoiser.with_name("qwen_image_2.1_turbo_bf16.safetensors"))))
+    settings = settle(Request(hires_scale=2), model)
+    sigmas = np.array(schedule("simple", levels := settings.solving.noise_levels(model, (1024, 1024), 8), 8))
+    assert settings.steps == 8 and (sigmas / (1 + sigmas))[[1, 7]] == pytest.approx([0.978453, 0.414568])
+    assert levels.timestep(levels.sigma(1000 * settings.hires_strength)) == pytest.approx(750, abs=10)

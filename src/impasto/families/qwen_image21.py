@@ -20,7 +20,7 @@ from impasto.families.common.qwen_transformer import QWEN_SHIFT, QWEN_TERMINAL, 
 from impasto.families.common.qwen_vae import QWEN_21_VAE
 from impasto.families.common.qwen_vision import QWEN3_VL_8B_TOWER
 from impasto.families.common.qwen_vl import PICTURE, QwenVlEncoder
-from impasto.families.common.transformer import Grid, ModelVariant, read_rotary
+from impasto.families.common.transformer import UNDISTILLED, Grid, ModelVariant, read_rotary
 from impasto.families.common.transformer_family import TransformerFamily
 from impasto.families.common.validate import MAX_LAYERS, UnusableError, require_divisible, require_within
 from impasto.families.latents import QWEN_21_LATENTS, LatentFormat
@@ -44,6 +44,8 @@ _ENCODER = QwenVlEncoder(
     keeps_pictures=False,  # their latents take their place
     tower=QWEN3_VL_8B_TOWER,
 )
+_BASE_NAMES = rf"^(?!.*turbo).*qwen.?image|{UNDISTILLED}"
+_TURBO_SIGMAS = (1.0, 0.978453, 0.95418, 0.926626, 0.89508, 0.845148, 0.704534, 0.414568)
 _BLOCK = {
     **{f"attn.to_{name}": name for name in "qkv"},
     **{"attn.norm_q": "q_norm", "attn.norm_k": "k_norm", "attn.to_out.0": "proj", "img_mlp.out": "mlp_down"},
@@ -63,7 +65,10 @@ def _labels(count: int) -> str:
 class QwenImage21(QwenTransformer[QwenImage21Config]):
     family, title = "qwen-image-2.1", "Qwen-Image 2.1"
     usual, usual_encoder, usual_vae = QwenImage21Config(), _ENCODER, QWEN_21_VAE
-    variants: ClassVar = {"base": ModelVariant(40, shift=QWEN_SHIFT, terminal=QWEN_TERMINAL, references=10)}
+    variants: ClassVar = {
+        "base": ModelVariant(40, shift=QWEN_SHIFT, terminal=QWEN_TERMINAL, references=10, names=_BASE_NAMES),
+        "turbo": ModelVariant(8, shift=1, sigmas=_TURBO_SIGMAS, references=10, names="turbo"),
+    }
     diffusers_class = "QwenImage21Transformer2DModel"
     own_layers = _layers({"img_mlp.gate_up": "mlp_gate mlp_up"})
     diffusers_layers = _layers({"img_mlp.gate_layer": "mlp_gate", "img_mlp.proj": "mlp_up"})
@@ -91,8 +96,7 @@ class QwenImage21(QwenTransformer[QwenImage21Config]):
         return config
 
     def stated_variant(self, index: JsonConfig) -> str | None:
-        index.require({"sample_sigmas": None})
-        return "base"
+        return "turbo" if index.get("sample_sigmas") else "base" if index.values else None
 
     def latent_format(self, training: Training) -> LatentFormat:
         return QWEN_21_LATENTS

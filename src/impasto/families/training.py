@@ -37,6 +37,7 @@ class Training:
     shift: float = 3.0  # a flow model's k, where it does not follow from the size
     shift_line: ShiftLine | None = None  # where it does
     terminal: float = 0.0  # the noise at which a flow model's last step starts, if its schedule is stretched to that
+    sigmas: tuple[float, ...] = ()  # the noise at each step of a flow model that was distilled on such a grid
     variant: str | None = None  # which of the models that share the architecture's tensors, such as "turbo"
     variant_assumed: bool = field(default=False, compare=False)  # whether nothing told which it is
     beta_schedule: str = "scaled_linear"

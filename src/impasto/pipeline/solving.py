@@ -30,7 +30,7 @@ class Solving:
     def noise_levels(self, model: Model, size: tuple[int, int], steps: int) -> NoiseLevels:
         levels = model.architecture.noise_levels(model.training, size, steps)
         if self.shift is not None and isinstance(levels, FlowLevels):
-            return replace(levels, shift=self.shift, terminal=0.0)
+            return FlowLevels(self.shift)
         if self.zero_terminal_snr and isinstance(levels, BetaLevels):
             return replace(levels, zero_terminal_snr=True)
         return levels
@@ -49,7 +49,7 @@ class Solving:
         """
         strength, sigma = _GENTLE_REDRAW if gentle else _HIRES_REDRAW
         if isinstance(levels := self.redrawing_levels(model, size, steps), FlowLevels):
-            return max(min(strength, round(sigma / (sigma + levels.shift), 2)), min(1, steps / (MAX_STEPS - 2)), 0.01)
+            return max(min(strength, round(levels.share(sigma), 2)), min(1, steps / (MAX_STEPS - 2)), 0.01)
         return strength
 
 

@@ -120,6 +120,7 @@ class FlowLevels(NoiseLevels):
     # If set, the levels are stretched so that the last of so many evenly spaced `steps` starts at this s.
     terminal: float = 0.0
     steps: int = 1
+    grid: tuple[float, ...] = ()  # a distilled model's own s, before the shift, for so many evenly spaced steps
 
     train_steps = 1000
     axis = FLOW
@@ -142,7 +143,18 @@ class FlowLevels(NoiseLevels):
             return FLOW.sigma(self.terminal * s / last)
         return FLOW.sigma(1 - (1 - self._shifted(s)) * (1 - self.terminal) / (1 - self._shifted(last)))
 
+    def share(self, sigma: float) -> float:
+        """The share of evenly spaced steps that start at this sigma or below, leaving any stretch aside."""
+        return float(np.interp(sigma / (sigma + self.shift), *self._knots[::-1]))
+
+    @property
+    def _knots(self) -> tuple[Doubles, Doubles]:
+        """Even steps from 0 to 1, and the grid's s at each."""
+        rising = np.array([0, *(self.grid[::-1] or (1,))], np.float64)
+        return np.linspace(0, 1, len(rising)), rising
+
     def _shifted(self, s: float) -> float:
+        s = float(np.interp(s, *self._knots))
         return self.shift * s / (self.shift * s + (1 - s))
 
     def timestep(self, sigma: float) -> float:

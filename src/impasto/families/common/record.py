@@ -6,6 +6,7 @@ Shapes are left out: merging tools copy metadata to a new file, whose shapes may
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, TypeVar, get_args
 
 from impasto.errors import ModelError
@@ -53,6 +54,12 @@ def _is_shift_line(value: Any) -> bool:
     return _list(tokens, logarithm, tokens, logarithm)(value) and value[0] != value[2]
 
 
+def is_grid(value: Any) -> bool:
+    """Whether these are the levels of a flow model's steps, which fall from pure noise."""
+    is_numbers = type(value) is list and 0 < len(value) < 1000 and all(map(_number(2), value))
+    return is_numbers and value[0] == 1 and all(first > second for first, second in pairwise(value))
+
+
 _PARTS = _count(1, 4096)
 _ENCODER = {
     "heads": _PARTS,
@@ -86,6 +93,7 @@ _FIELDS: dict[str, dict[str, Check]] = {
         "shift": _number(1 << 20),
         "shift_line": _is_shift_line,
         "terminal": lambda value: _real(1)(value) and value >= 0,
+        "sigmas": is_grid,
     },
     "latents": {"scaling": _real(1 << 20), "shift": _real(1000), "statistics_eps": _real(1)},
     "clip": _ENCODER,

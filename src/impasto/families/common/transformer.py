@@ -49,6 +49,7 @@ class ModelVariant(NamedTuple):
     guidance: float | None = None
     shift: float | ShiftLine = ShiftLine()
     terminal: float = 0.0  # see `Training.terminal`
+    sigmas: tuple[float, ...] = ()  # see `Training.sigmas`
     keeps_shift: bool = False  # whether its pipeline ignores the shift by size that a folder's scheduler states
     strength: float = Defaults().strength
     references: int = 0  # the most reference pictures that it takes
@@ -117,8 +118,9 @@ class Transformer(Architecture, Generic[ConfigT]):
         return self
 
     def training(self, variant: str) -> Training:
-        line, fixed = (shift, 1.0) if isinstance(shift := self.variants[variant].shift, ShiftLine) else (None, shift)
-        flow = Training(prediction="flow", shift=fixed, shift_line=line, terminal=self.variants[variant].terminal)
+        own = self.variants[variant]
+        line, fixed = (own.shift, 1.0) if isinstance(own.shift, ShiftLine) else (None, own.shift)
+        flow = Training(prediction="flow", shift=fixed, shift_line=line, terminal=own.terminal, sigmas=own.sigmas)
         return replace(flow, variant=variant, native_size=NATIVE_SIZE)
 
     def as_variant(self, name: str) -> tuple[Architecture, Training]:
@@ -130,7 +132,7 @@ class Transformer(Architecture, Generic[ConfigT]):
 
     def defaults(self, training: Training) -> Defaults:
         own = self.variants[str(training.variant)]
-        return Defaults(own.steps, own.cfg_scale, "euler", "simple", own.guidance, own.strength)
+        return Defaults(len(training.sigmas) or own.steps, own.cfg_scale, "euler", "simple", own.guidance, own.strength)
 
     def peer_shift(self, training: Training, program: str) -> float | None:
         return self.variants[str(training.variant)].peer_shifts.get(program)
@@ -138,7 +140,7 @@ class Transformer(Architecture, Generic[ConfigT]):
     def noise_levels(self, training: Training, size: tuple[int, int], steps: int) -> NoiseLevels:
         line = training.shift_line
         shift = math.exp(self.log_shift(line, self.tokens_in(size), steps)) if line else training.shift
-        return FlowLevels(shift, training.terminal, steps) if training.terminal else FlowLevels(shift)
+        return FlowLevels(shift, training.terminal, steps if training.terminal else 1, training.sigmas)
 
     def log_shift(self, line: ShiftLine, tokens: int, steps: int) -> float:
         return line.at(tokens)
@@ -250,8 +252,9 @@ class Transformer(Architecture, Generic[ConfigT]):
         flow: dict[str, object] = {"variant": training.variant}
         if training != self.training(str(training.variant)):
             flow |= {"shift_line": training.shift_line} if training.shift_line else {"shift": training.shift}
-            if training.terminal != self.variants[str(training.variant)].terminal:
-                flow["terminal"] = training.terminal
+            for name in ("terminal", "sigmas"):
+                if getattr(training, name) != getattr(self.variants[str(training.variant)], name):
+                    flow[name] = getattr(training, name)
         elif training.variant_assumed:
             flow = {}  # the new file's name may yet tell
         own = {"eps": self.eps, "theta": self.rotary.theta, "axes": self.rotary.axes}

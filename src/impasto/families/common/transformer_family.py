@@ -16,7 +16,7 @@ from impasto.families.common.key_names import Named
 from impasto.families.common.layer_map import by_last_layer, unstacked
 from impasto.families.common.lora_names import LEAST_SHARE, LoraLayer
 from impasto.families.common.outline import Outline
-from impasto.families.common.record import NO_RECORD, Record, read_record
+from impasto.families.common.record import NO_RECORD, Record, is_grid, read_record
 from impasto.families.common.transformer import Transformer
 from impasto.families.common.validate import checked, naming, require_known
 from impasto.families.parts import Reading
@@ -111,16 +111,15 @@ class TransformerFamily(Family):
             config = _corrected(kind.infer(Outline("transformer", whole), whole, settings), record)
             denoiser = self._checked(replace(self._usual, config=config), tensors)
         architecture, encoders = kind.assemble(config, reading.parts)
-        schedule, flow = (
-            JsonConfig(path / "scheduler" / "scheduler_config.json", optional=True),
-            record.sections.get("flow", {}),
-        )
-        variant, notes = _variant(architecture, path, reading.variant, flow.get("variant"), schedule)
+        schedule = JsonConfig(path / "scheduler" / "scheduler_config.json", optional=True)
+        index, flow = JsonConfig(path / "model_index.json", optional=True), record.sections.get("flow", {})
+        variant, notes = _variant(architecture, path, reading.variant, flow.get("variant"), index, schedule)
         architecture, keeps_shift = architecture.for_variant(variant), kind.variants[variant].keeps_shift
-        training = _recorded(_scheduled(architecture.training(variant), schedule, keeps_shift=keeps_shift), flow)
+        training = _on_stated_grid(architecture.training(variant), index)
+        training = _recorded(_scheduled(training, schedule, keeps_shift=keeps_shift), flow)
         training = replace(training, variant_assumed=bool(notes))
-        spare = {text_role(index): each.spare for index, each in enumerate(encoders) if each}
-        networks = {text_role(index): each.tensors if each else {} for index, each in enumerate(encoders)}
+        spare = {text_role(n): each.spare for n, each in enumerate(encoders) if each}
+        networks = {text_role(n): each.tensors if each else {} for n, each in enumerate(encoders)}
         vae = architecture.wanted_vae()
         open_vae = partial(reading.parts.find, vae)
         return ModelParts(
@@ -171,14 +170,20 @@ def _recorded(training: Training, flow: Mapping[str, Any]) -> Training:
     """The training with the shift that `convert` took over from a folder, unless the user names another variant."""
     if flow.get("variant") != training.variant:
         return training
-    training = replace(training, terminal=flow.get("terminal", training.terminal))
+    terminal, sigmas = flow.get("terminal", training.terminal), tuple(flow.get("sigmas", training.sigmas))
+    training = replace(training, terminal=terminal, sigmas=sigmas)
     if "shift_line" in flow:
         return replace(training, shift_line=ShiftLine(*flow["shift_line"]))
     return replace(training, shift=flow["shift"], shift_line=None) if "shift" in flow else training
 
 
 def _variant(
-    architecture: Transformer[Any], path: Path, asked: str | None, recorded: str | None, schedule: JsonConfig
+    architecture: Transformer[Any],
+    path: Path,
+    asked: str | None,
+    recorded: str | None,
+    index: JsonConfig,
+    schedule: JsonConfig,
 ) -> tuple[str, list[str]]:
     """Variants with the same tensors are told apart by the user, by what the model states, or by its name."""
     possible, variants = architecture.possible_variants(), architecture.variants
@@ -186,7 +191,7 @@ def _variant(
         if asked.lower() not in possible:
             raise RequestError(f"{path.name} cannot be the variant {asked[:60]!r}. Choose from: {', '.join(possible)}.")
         return asked.lower(), []
-    stated = recorded or architecture.stated_variant(JsonConfig(path / "model_index.json", optional=True))
+    stated = recorded or architecture.stated_variant(index)
     repositories = (part for part in path.parts if part.startswith("models--"))  # in the hub's cache
     names = (path.parent.name if path.name == _FOLDER else path.name, *repositories)
     clues = (
@@ -201,6 +206,15 @@ def _variant(
         f"Nothing tells which {architecture.title} this is, so it runs as {possible[0]}. If it is not, pass {others}."
     )
     return possible[0], [note] * bool(others)
+
+
+def _on_stated_grid(training: Training, index: JsonConfig) -> Training:
+    """A variant that has a grid of noise levels takes the one that its folder states."""
+    if not training.sigmas or (sigmas := index.get("sample_sigmas")) is None:
+        return training
+    if not is_grid(sigmas):
+        raise index.refusal("sample_sigmas")
+    return replace(training, sigmas=tuple(sigmas))
 
 
 def _scheduled(training: Training, schedule: JsonConfig, *, keeps_shift: bool) -> Training:
