@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from impasto.families.base import DENOISER, text_role
-from impasto.families.common.config_key import config_key
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named
 from impasto.families.common.layer_map import layer_map
@@ -91,7 +90,7 @@ class Anima(Transformer[AnimaConfig]):
     }
     telling_layers = ("x_embedder.proj.1", f"{ADAPTER}.embed", "final_layer.linear")
     gguf_name, quantised_stacks = "cosmos", ("blocks.",)
-    network = anima
+    usual, network = _PUBLISHED, anima
     predicts_channels_last = True
 
     @classmethod
@@ -132,22 +131,6 @@ class Anima(Transformer[AnimaConfig]):
 
     def shapes(self) -> Shapes:
         return {**super().shapes(), QUERY_TABLE: (self.config.queries, self.config.adapter_width)}
-
-    @property
-    def key(self) -> str:
-        return self.family if self.config == _PUBLISHED else config_key(self.family, self.config)
-
-    @property
-    def context_width(self) -> int:
-        return self.config.context_width
-
-    @property
-    def rotary(self) -> Rotary:
-        return self.config.rotary
-
-    @property
-    def eps(self) -> float:
-        return self.config.eps
 
     def latent_format(self, training: Training) -> LatentFormat:
         return QWEN_LATENTS

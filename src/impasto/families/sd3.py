@@ -40,7 +40,7 @@ from impasto.models.config import CLIP_L, OPENCLIP_G, SD3_VAE, ClipConfig, VaeCo
 from impasto.models.embeddings import timestep_embedding
 from impasto.models.sd3 import POSITION_TABLE, Sd3Config, sd3
 from impasto.models.t5 import T5_XXL, T5Config
-from impasto.models.transformer import PATCH, Positions, Rotary, grid_positions
+from impasto.models.transformer import PATCH, Positions, grid_positions
 from impasto.tensors.stored import Floats, Tensors
 from impasto.text.prompts import Embedding
 from impasto.text.vocabulary import T5_VOCABULARY
@@ -160,18 +160,6 @@ class Sd3(Transformer[Sd3Config]):
     @property
     def lora_title(self) -> str:
         return self.title + {_LARGE: " large", _MEDIUM: " medium"}.get(self.config, "")
-
-    @property
-    def context_width(self) -> int:
-        return self.config.context_width
-
-    @property
-    def rotary(self) -> Rotary:
-        return self.config.rotary
-
-    @property
-    def eps(self) -> float:
-        return self.config.eps
 
     def latent_format(self, training: Training) -> LatentFormat:
         return SD3_LATENTS

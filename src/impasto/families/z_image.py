@@ -10,7 +10,6 @@ import numpy as np
 
 from impasto.backends.base import Array
 from impasto.families.base import text_role
-from impasto.families.common.config_key import config_key
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named
 from impasto.families.common.layer_map import layer_map
@@ -27,7 +26,7 @@ from impasto.families.training import Training
 from impasto.models.config import FLUX1_VAE, VaeConfig
 from impasto.models.embeddings import timestep_embedding
 from impasto.models.qwen import QWEN3_4B, QwenConfig
-from impasto.models.transformer import PATCH, ROTATIONS, TIME_WIDTH, Positions, Rotary, grid_positions
+from impasto.models.transformer import PATCH, ROTATIONS, TIME_WIDTH, Positions, grid_positions
 from impasto.models.z_image import ZImageConfig, padded, z_image
 from impasto.tensors.stored import Floats
 from impasto.text.prompts import Embedding
@@ -82,7 +81,7 @@ class ZImage(Transformer[ZImageConfig]):
     )
     telling_layers = ("cap_embedder.1", "noise_refiner.0.mod", "final_layer.linear")
     gguf_name, quantised_stacks = "lumina2", ("layers.",)
-    network = z_image
+    usual, network = _PUBLISHED, z_image
     channels_first = False
 
     @classmethod
@@ -114,22 +113,6 @@ class ZImage(Transformer[ZImageConfig]):
 
     def wanted_vae(self) -> Wanted[Network[VaeConfig]]:
         return wanted_flux1_vae(self.vae)
-
-    @property
-    def key(self) -> str:
-        return self.family if self.config == _PUBLISHED else config_key(self.family, self.config)
-
-    @property
-    def context_width(self) -> int:
-        return self.config.context_width
-
-    @property
-    def rotary(self) -> Rotary:
-        return self.config.rotary
-
-    @property
-    def eps(self) -> float:
-        return self.config.eps
 
     def latent_format(self, training: Training) -> LatentFormat:
         return FLUX1_LATENTS

@@ -7,7 +7,7 @@ from impasto.graph.builder import Builder, Rewrite
 from impasto.graph.graph import Graph
 from impasto.graph.values import Rate, Value
 from impasto.models.step_cache import LAST_BLOCK
-from impasto.models.transformer import PATCH, ROTATIONS, Rotary, after_block
+from impasto.models.transformer import PATCH, ROTATIONS, Rotary, TransformerConfig, after_block
 
 ADAPTER = "llm_adapter"
 QUERY_TABLE = f"{ADAPTER}.embed.weight"  # by T5's ids. The host looks a prompt's rows up
@@ -21,7 +21,7 @@ def cosmos_rotary(head_size: int, stretch: float = 4.0) -> Rotary:
 
 
 @dataclass(frozen=True)
-class AnimaConfig:
+class AnimaConfig(TransformerConfig):
     width: int = 2048
     hidden_width: int = 8192
     blocks: int = 28
@@ -35,10 +35,6 @@ class AnimaConfig:
     queries: int = 32128  # the rows of QUERY_TABLE
     rotary: Rotary = cosmos_rotary(128)  # noqa: RUF009 (it is frozen)
     eps: float = 1e-6
-
-    @property
-    def head_size(self) -> int:
-        return sum(self.rotary.axes)
 
 
 def anima(

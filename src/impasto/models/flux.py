@@ -16,6 +16,7 @@ from impasto.models.transformer import (
     TIME_WIDTH,
     TOKENS,
     Rotary,
+    TransformerConfig,
     after_block,
     embedder,
     normed_heads,
@@ -32,7 +33,7 @@ DOUBLE_BLOCK, SINGLE_BLOCK = "double block", "single block"
 
 
 @dataclass(frozen=True)
-class FluxConfig:
+class FluxConfig(TransformerConfig):
     """The defaults are FLUX.1 dev's."""
 
     width: int = 3072
@@ -48,10 +49,6 @@ class FluxConfig:
     second_design: bool = False  # FLUX.2's: SwiGLU, no biases, and modulations that all blocks of a kind share
     rotary: Rotary = Rotary((16, 56, 56), 10000.0)  # noqa: RUF009 (it is frozen)
     eps: float = 1e-6
-
-    @property
-    def head_size(self) -> int:
-        return sum(self.rotary.axes)
 
 
 class Modulation(NamedTuple):

@@ -7,7 +7,16 @@ from impasto.graph.builder import Builder, Rewrite
 from impasto.graph.graph import Graph
 from impasto.graph.values import Rate, Value
 from impasto.models.step_cache import LAST_BLOCK
-from impasto.models.transformer import ROTATIONS, TIME_WIDTH, Rotary, after_block, offset_norm, only, swiglu
+from impasto.models.transformer import (
+    ROTATIONS,
+    TIME_WIDTH,
+    Rotary,
+    TransformerConfig,
+    after_block,
+    offset_norm,
+    only,
+    swiglu,
+)
 
 _F16_STREAM_SCALE = 1 / 16  # only RMS norms read the stream, so it can be kept well within float16's range
 
@@ -21,7 +30,7 @@ class BlockSizes:
 
 
 @dataclass(frozen=True)
-class Krea2Config:
+class Krea2Config(TransformerConfig):
     main: BlockSizes = BlockSizes(6144, 1536, 16384, 128)
     text: BlockSizes = BlockSizes(2560, 2560, 6912, 128)
     blocks: int = 28
@@ -37,7 +46,7 @@ class Krea2Config:
         return self.main.head_size
 
     @property
-    def context_width(self) -> int:
+    def context_width(self) -> int:  # type: ignore[override]
         return self.states * self.text.width
 
 

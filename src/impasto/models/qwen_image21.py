@@ -14,6 +14,7 @@ from impasto.models.transformer import (
     ROTATIONS,
     TIME_WIDTH,
     Rotary,
+    TransformerConfig,
     after_block,
     embedder,
     normed_heads,
@@ -25,7 +26,7 @@ _F16_STREAM_SCALE = 1 / 16  # only layer norms read the streams, so they can be 
 
 
 @dataclass(frozen=True)
-class QwenImage21Config:
+class QwenImage21Config(TransformerConfig):
     width: int = 4096
     hidden_width: int = 12288
     blocks: int = 32
@@ -33,10 +34,6 @@ class QwenImage21Config:
     context_width: int = 4096
     rotary: Rotary = Rotary((16, 56, 56), 10000.0)  # noqa: RUF009 (it is frozen)
     eps: float = 1e-6
-
-    @property
-    def head_size(self) -> int:
-        return sum(self.rotary.axes)
 
 
 def table_names(*, references: bool) -> tuple[str, str]:

@@ -38,6 +38,18 @@ class Rotary:
         return np.concatenate(runs, axis=1)
 
 
+class TransformerConfig:
+    """What the config of every diffusion transformer has. Each is a frozen dataclass, with its own defaults."""
+
+    context_width: int
+    rotary: Rotary
+    eps: float
+
+    @property
+    def head_size(self) -> int:
+        return sum(self.rotary.axes)
+
+
 def grid_positions(*axes: int | Sequence[int]) -> Positions:
     """Every combination of the axes' places, with the last axis running fastest."""
     return np.stack(np.meshgrid(*map(np.asarray, axes), indexing="ij"), -1).reshape(-1, len(axes))

@@ -11,6 +11,7 @@ from impasto.models.transformer import (
     ROTATIONS,
     TIME_WIDTH,
     Rotary,
+    TransformerConfig,
     after_block,
     embedder,
     normed_heads,
@@ -24,7 +25,7 @@ _F16_BRANCH_SCALE = 1 / 128
 
 
 @dataclass(frozen=True)
-class ZImageConfig:
+class ZImageConfig(TransformerConfig):
     width: int = 3840
     hidden_width: int = 10240
     blocks: int = 30
@@ -34,10 +35,6 @@ class ZImageConfig:
     embedder_width: int = 1024
     rotary: Rotary = Rotary((32, 48, 48), 256.0)  # noqa: RUF009 (it is frozen)
     eps: float = 1e-5
-
-    @property
-    def head_size(self) -> int:
-        return sum(self.rotary.axes)
 
 
 def padded(tokens: int) -> int:

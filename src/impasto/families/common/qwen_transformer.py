@@ -5,17 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar
 
 from PIL import Image
 
 from impasto.errors import RequestError
 from impasto.families.base import text_role
-from impasto.families.common.config_key import config_key
 from impasto.families.common.qwen_vision import find_tower
 from impasto.families.common.qwen_vl import QwenVlEncoder
 from impasto.families.common.text_encoders import qwen_kind
-from impasto.families.common.transformer import NATIVE_SIZE, Transformer
+from impasto.families.common.transformer import NATIVE_SIZE, ConfigT, Transformer
 from impasto.families.common.validate import Network
 from impasto.families.common.wanted import wanted_qwen, wanted_qwen_vae
 from impasto.families.latents import QWEN_LATENTS, LatentFormat
@@ -26,7 +25,7 @@ from impasto.models.config import VaeConfig
 from impasto.models.embeddings import timestep_embedding
 from impasto.models.qwen import QwenConfig
 from impasto.models.qwen_vae import QwenVaeConfig
-from impasto.models.transformer import TIME_WIDTH, Rotary
+from impasto.models.transformer import TIME_WIDTH
 from impasto.tensors.stored import Floats
 from impasto.text.prompts import Embedding
 from impasto.text.vocabulary import QWEN_VOCABULARY
@@ -38,29 +37,14 @@ _SIDE_STEP = 32
 _MOST_RATIO = 16  # of a reference picture's sides
 
 
-class _Sizes(Protocol):
-    @property
-    def rotary(self) -> Rotary: ...
-
-    @property
-    def eps(self) -> float: ...
-
-    @property
-    def context_width(self) -> int: ...
-
-
-SizesT = TypeVar("SizesT", bound=_Sizes)
-
-
-class QwenTransformer(Transformer[SizesT]):
-    usual: ClassVar[Any]  # the published model's config
+class QwenTransformer(Transformer[ConfigT]):
     usual_encoder: ClassVar[QwenVlEncoder]  # with a tower if the family edits
     usual_vae: ClassVar[QwenVaeConfig]
     overflows_f16: ClassVar[Collection[str]] = (text_role(0),)
     usual_tokens = (1, 128, 512)
 
     @classmethod
-    def published(cls) -> QwenTransformer[SizesT]:
+    def published(cls) -> QwenTransformer[ConfigT]:
         return cls(cls.usual_vae, cls.usual, (cls.usual_encoder,), QWEN_VOCABULARY)
 
     @classmethod
@@ -70,8 +54,8 @@ class QwenTransformer(Transformer[SizesT]):
 
     @classmethod
     def assemble(
-        cls, config: SizesT, parts: PartFinder
-    ) -> tuple[QwenTransformer[SizesT], Sequence[Network[Any] | None]]:
+        cls, config: ConfigT, parts: PartFinder
+    ) -> tuple[QwenTransformer[ConfigT], Sequence[Network[Any] | None]]:
         usual = cls.usual_encoder
         width = config.context_width // len(usual.states)
         if not (found := parts.find(wanted_qwen(width, cls.states, qwen_kind(usual.config)))):
@@ -87,22 +71,6 @@ class QwenTransformer(Transformer[SizesT]):
 
     def wanted_vae(self) -> Wanted[Network[VaeConfig]]:
         return wanted_qwen_vae(self.usual_vae)
-
-    @property
-    def key(self) -> str:
-        return self.family if self.config == self.usual else config_key(self.family, self.config)
-
-    @property
-    def context_width(self) -> int:
-        return self.config.context_width
-
-    @property
-    def rotary(self) -> Rotary:
-        return self.config.rotary
-
-    @property
-    def eps(self) -> float:
-        return self.config.eps
 
     @property
     def reader(self) -> QwenVlEncoder:

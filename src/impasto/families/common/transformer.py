@@ -15,6 +15,7 @@ from impasto.backends.base import Array
 from impasto.errors import RequestError
 from impasto.families.base import DENOISER, Architecture, Defaults, DenoiserShape, SingleFile
 from impasto.families.common.all_in_one import DENOISER_PREFIX, other_entries, other_sections
+from impasto.families.common.config_key import config_key
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named
 from impasto.families.common.layer_map import LayerMap, stacks_of
@@ -28,13 +29,13 @@ from impasto.families.training import ShiftLine, Training
 from impasto.graph.builder import Rewrite
 from impasto.graph.graph import Graph
 from impasto.models.config import VaeConfig
-from impasto.models.transformer import PATCH, REFERENCE_ROTATIONS, Positions, Rotary
+from impasto.models.transformer import PATCH, REFERENCE_ROTATIONS, Positions, Rotary, TransformerConfig
 from impasto.sampling.levels import FlowLevels, NoiseLevels
 from impasto.tensors.files.writing import TensorEntry, kept_entry
 from impasto.tensors.stored import Floats, Tensors
 from impasto.text.vocabulary import Vocabulary
 
-ConfigT = TypeVar("ConfigT")
+ConfigT = TypeVar("ConfigT", bound=TransformerConfig)
 Grid = tuple[int, int]  # a picture's rows and columns of tokens
 
 NATIVE_SIZE = 1024
@@ -67,6 +68,7 @@ class Transformer(Architecture, Generic[ConfigT]):
     comes_in_parts = True
     has_fp8 = False
     usual_tokens = (1, 512, 512)
+    usual: ClassVar[Any]  # the published model's config, where there is only one
     variants: ClassVar[Mapping[str, ModelVariant]]
     diffusers_class: ClassVar[str]
     more_folders: ClassVar[Mapping[str, str]] = {}  # where diffusers keeps parts of the denoiser, with their prefixes
@@ -81,6 +83,18 @@ class Transformer(Architecture, Generic[ConfigT]):
     patch: ClassVar[int] = PATCH  # the side of a token, in latent cells
     channels_first: ClassVar[bool] = True  # whether a token holds (channel, dy, dx), or else (dy, dx, channel)
     predicts_channels_last: ClassVar[bool] = False  # whether a predicted token has the second order in any case
+
+    @property
+    def key(self) -> str:
+        return self.family if self.config == self.usual else config_key(self.family, self.config)
+
+    @property
+    def context_width(self) -> int:
+        return self.config.context_width
+
+    @property
+    def rotary(self) -> Rotary:
+        return self.config.rotary
 
     # Reading.
 
@@ -178,14 +192,6 @@ class Transformer(Architecture, Generic[ConfigT]):
         patches = prediction.reshape(rows, height // patch, width // patch, patch, patch, -1)
         return patches.swapaxes(2, 3).reshape(rows, height, width, -1)
 
-    @property
-    @abstractmethod
-    def rotary(self) -> Rotary: ...
-
-    @property
-    @abstractmethod
-    def eps(self) -> float: ...
-
     @abstractmethod
     def positions(self, text_tokens: int, picture: Grid, *references: Grid) -> Positions:
         """Every token's place, in the order in which the last blocks hold the tokens."""
@@ -257,7 +263,7 @@ class Transformer(Architecture, Generic[ConfigT]):
                     flow[name] = getattr(training, name)
         elif training.variant_assumed:
             flow = {}  # the new file's name may yet tell
-        own = {"eps": self.eps, "theta": self.rotary.theta, "axes": self.rotary.axes}
+        own = {"eps": self.config.eps, "theta": self.rotary.theta, "axes": self.rotary.axes}
         record = metadata_of(
             {"transformer": own, "flow": flow, **other_sections(self.text_encoders, self.vae, tensors)}
         )

@@ -12,7 +12,7 @@ from impasto.families.common.validate import MAX_LAYERS, require_divisible, requ
 from impasto.families.text import Encoding
 from impasto.models.embeddings import timestep_embedding
 from impasto.models.flux import FluxConfig, flux
-from impasto.models.transformer import ROTATIONS, Rotary
+from impasto.models.transformer import ROTATIONS
 from impasto.tensors.stored import Floats
 
 _OWN_NORMS = {"norm.query_norm": "q_norm", "norm.key_norm": "k_norm"}
@@ -94,18 +94,6 @@ class Flux(Transformer[FluxConfig]):
         require_within("blocks of a kind", max(config.double_blocks, config.single_blocks), MAX_LAYERS)
         require_divisible("transformer", config.width, config.head_size, "channels of a head")
         return config
-
-    @property
-    def context_width(self) -> int:
-        return self.config.context_width
-
-    @property
-    def rotary(self) -> Rotary:
-        return self.config.rotary
-
-    @property
-    def eps(self) -> float:
-        return self.config.eps
 
     def own_key(self, name: str) -> str:
         return name.replace("_norm.weight", "_norm.scale")

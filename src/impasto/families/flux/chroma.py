@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from impasto.families.base import text_role
-from impasto.families.common.config_key import config_key
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named
 from impasto.families.common.layer_map import layer_map
@@ -74,10 +73,6 @@ class Chroma(Flux):
 
     def wanted_vae(self) -> Wanted[Network[VaeConfig]]:
         return wanted_flux1_vae(self.vae)
-
-    @property
-    def key(self) -> str:
-        return self.family if self.config == self.usual else config_key(self.family, self.config)
 
     def own_key(self, name: str) -> str:
         return re.sub(r"(\.norms\.\d+)\.weight", r"\1.scale", super().own_key(name))
