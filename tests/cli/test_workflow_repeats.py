@@ -81,3 +81,22 @@ def test_tiles_take_one_tiles_memory(impasto):
 
     tiled = compute("-i", "in.png", "-W", "2048", "-H", "2048", "--tile-size", "256")
     assert tiled == compute("-i", "in.png", "-W", "256", "-H", "256")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("first", "then", "strength"),
+    [
+        ("-i in.png --strength 0.3", "-i {} --outpaint 8,0,0,0", 1.0),
+        ("-i in.png --strength 0.3", "-i in.png --tile-size 48", 0.3),
+        ("-i in.png --outpaint 8,0,0,0", "-i {} --tile-size 48", 0.4),
+        ("-i in.png --outpaint 8,0,0,0", "-i {}", 0.75),
+        (f"{SIZE} --hires-scale 1.5", "--tile-size 48", 0.4),
+        ("-i in.png --mask mask.png --strength 1", "-i {} --tile-size 48", 0.4),
+        ("-i in.png --mask mask.png --strength 1", "-i {} --hires-scale 1", 0.4),
+    ],
+)
+def test_a_strength_is_not_passed_on_to_another_kind_of_job(impasto, tiny, first, then, strength):
+    _, _, path, _ = made(impasto, "a fox", "-m", tiny, "--steps", "1", "--cfg-scale", "1", *first.split())
+    _, text, _, _ = made(impasto, "--from", path, "-m", tiny, *(word.format(path) for word in then.split()))
+    assert f"Denoising strength: {strength:g}," in text

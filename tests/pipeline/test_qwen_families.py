@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus
-from PIL import Image
+from PIL import Image, ImageOps
 from support.pipelines import HOST_CUDA, LIMITS, PROMPT, assert_same_picture, blots, difference, force_savings, load
 from support.qwen_families import FAMILIES, small_file, small_folder, small_pipeline, write_comfyui, write_mmproj
 from support.transformers import as_pipeline, save
@@ -219,3 +219,16 @@ def test_a_lone_turbo_file_has_its_grid_and_a_hires_pass_that_keeps_the_picture(
     sigmas = np.array(schedule("simple", levels := settings.solving.noise_levels(model, (1024, 1024), 8), 8))
     assert settings.steps == 8 and (sigmas / (1 + sigmas))[[1, 7]] == pytest.approx([0.978453, 0.414568])
     assert levels.timestep(levels.sigma(1000 * settings.hires_strength)) == pytest.approx(750, abs=10)
+
+
+@full
+def test_qwen_image_21_keeps_the_transparency_of_a_picture_that_it_mends_or_extends():
+    (sticker := blots(64, 64)).putalpha(blots(64, 64, seed=3).convert("L"))
+    (mask := Image.new("L", (64, 64))).paste(255, (0, 0, 32, 64))
+    own = {"image": sticker, "width": None, "height": None, "steps": 1, "cfg_scale": 1}
+    with load(small_file("qwen-image-2.1"), "cpu") as pipe:
+        [mended], [wide] = draw(pipe, mask=mask, **own), draw(pipe, outpaint=(32, 0, 0, 0), **own)
+        sticker.putalpha(ImageOps.invert(mask))
+        assert pipe.prepare(Request(image=sticker, mask=sticker)).settings.source.picture.mode == "RGB"  # a hole
+    sticker.putalpha(blots(64, 64, seed=3).convert("L"))
+    assert np.array_equal(mended[:, 32:], np.asarray(sticker)[:, 32:]) and np.array_equal(wide[:, 32:], sticker)

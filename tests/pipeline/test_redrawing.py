@@ -27,10 +27,12 @@ from support.pipelines import (
 from support.transformers import small_file
 
 from impasto import Control, Progress
+from impasto.pipeline.conditioning.controlnet import ControlNet
 from impasto.pipeline.model import Model
 from impasto.pipeline.png_text.syntax import parse_parameters
 from impasto.pipeline.request import Request
 from impasto.pipeline.settings import settle
+from impasto.sampling.noise import NoiseStream
 from impasto.sampling.schedules import schedule
 
 OWN_SIZE = {"width": None, "height": None}
@@ -211,3 +213,41 @@ def test_engine_none_runs_the_default_kernels_and_urges_no_build():
     assert tiny().generate(PROMPT, **QUICK).passes[0].engine == "fits"
     result = tiny().generate(PROMPT, **QUICK, engine="none")
     assert result.passes[0].engine is None and "impasto build" not in " ".join(result.notes)
+
+
+def hints(monkeypatch, hint, **settings):
+    """What a ControlNet is shown in each pass."""
+    seen, original = [], ControlNet.hint
+    monkeypatch.setattr(ControlNet, "hint", lambda *given: seen.append(own := original(*given)) or own)
+    draw(tiny(), steps=1, control=Control(controlnet_file("sd15"), hint), **settings)
+    return [255 * each[0] for each in seen]
+
+
+def test_a_hint_is_cropped_with_the_first_picture_for_a_hires_pass_of_other_proportions(monkeypatch):
+    hint = blots(96, 64)
+    _, second = hints(monkeypatch, hint, width=32, height=32, hires_width=64, hires_height=40)
+    assert difference(second, np.asarray(hint)[8:48, 16:80]) < 0.01
+
+
+@pytest.mark.parametrize(
+    "framing",
+    [
+        {"width": 32, "height": 48, "resize_mode": "stretch"},
+        {"width": 32, "height": 48, "resize_mode": "extend"},
+        OWN_SIZE | {"outpaint": (16, 0, 0, 0)},
+        OWN_SIZE | {"hires_scale": 1},
+    ],
+)
+def test_a_hint_lies_on_the_picture_that_it_was_made_from(monkeypatch, framing):
+    picture = blots(55, 39)
+    hint = picture if "hires_scale" in framing else picture.resize((110, 78), Image.Resampling.LANCZOS)
+    canvas = tiny().prepare(Request(image=picture, **framing)).settings.canvas
+    [seen], framed = hints(monkeypatch, hint, image=picture, **framing), canvas.source or canvas.first_source
+    assert difference(seen[:, 16:], np.asarray(framed.picture)[:, 16:]) < 3
+
+
+def test_no_two_tiles_get_the_same_noise_in_their_steps(monkeypatch):
+    drawn, original = [], NoiseStream.next
+    monkeypatch.setattr(NoiseStream, "next", lambda self: drawn.append(own := original(self)) or own)
+    draw(tiny(), image=blots(96, 32), tile_size=32, tile_overlap=0, sampler="euler_a", strength=1, **OWN_SIZE)
+    assert len({each.tobytes() for each in drawn}) == len(drawn) > 6

@@ -54,9 +54,13 @@ class Canvas:
     sizes: tuple[Size, ...]  # each pass's width and height
     enlarged: Size  # what hires fix brings the first picture to, before it is cropped to the second size
     source: Source | None = None  # for img2img and inpainting
-    first_picture: Image.Image | None = None  # for hires fix: one that takes the place of the first pass
+    first_source: Source | None = None  # for hires fix: one that takes the place of the first pass
     tiles: Tiles | None = None
     notes: tuple[str, ...] = ()
+
+    @property
+    def first_picture(self) -> Image.Image | None:
+        return self.first_source.picture if self.first_source else None
 
     @property
     def passes(self) -> range:
@@ -81,9 +85,8 @@ def settle_canvas(request: Request, model: Model) -> Canvas:
     if request.image is not None:
         usual = 1 if request.outpaint is not None else architecture.defaults(model.training).strength
         strength = real("strength", request.strength, 0, 1, default=usual)
-        source = open_source(
-            request.image, request.mask, strength, asked_size(request), step, native, _framing(request)
-        )
+        framing = replace(_framing(request), alpha=architecture.vae.pixel_channels == 4)
+        source = open_source(request.image, request.mask, strength, asked_size(request), step, native, framing)
         first = source.picture.size
         canvas = Canvas((first,), first, source, notes=source.notes)
     elif architecture.is_refiner:
@@ -91,8 +94,7 @@ def settle_canvas(request: Request, model: Model) -> Canvas:
         canvas = replace(canvas, notes=(note,))
     if request.is_hires:
         second, enlarged = _hires_sizes(request, first, step, architecture.vae.scale)
-        picture = canvas.source.picture if canvas.source else None
-        canvas = Canvas((first, second), enlarged, first_picture=picture, notes=canvas.notes)
+        canvas = Canvas((first, second), enlarged, first_source=canvas.source, notes=canvas.notes)
     return replace(canvas, tiles=_tiles(request, canvas.sizes[-1], step))
 
 

@@ -30,10 +30,11 @@ from impasto.pipeline.prompting import Encodings
 from impasto.pipeline.sampling_pass import NoiseBatch, SamplingPass
 from impasto.pipeline.settings import REFINER, Settings
 from impasto.pipeline.stage_runner import StageRunner
-from impasto.sampling.noise import NoiseStream, Variation
+from impasto.sampling.noise import MAX_SEED, NoiseStream, Variation
 from impasto.tensors.stored import Floats, Tensors
 
 _Encoded = dict[Side, list[list[Encoding]]]  # for each entry of a side, each text encoder's result
+_TILE_SEED_STEP = 0x9E3779B9  # far from the seeds of a job's other images
 _Pixels = NDArray[np.uint8]
 _Start = Any  # what a pass starts from: its latents on the device, one picture's pixels if it has tiles, or None
 
@@ -107,11 +108,13 @@ class Job:
         """Redraw one picture. The tiles are cut from one noise too, so that they agree where they overlap."""
         each, scale, blended = self._passes[-1], self._setup.model.architecture.vae.scale, None
         encode = partial(self._encode_picture, reported=False)  # the steps' progress runs on from tile to tile
-        for (left, top, right, bottom), shares in self._settings.canvas.tiles or ():
+        for number, ((left, top, right, bottom), shares) in enumerate(self._settings.canvas.tiles or ()):
             latent = encode(signed(pixels[top:bottom, left:right]))
             each.prepare(self._runner, self._layout.preludes, latent, encode, (left, top))
             first = noise.first[:, top // scale : bottom // scale, left // scale : right // scale]
-            (stream := self._noise_stream(batch, each.size)).next()
+            # With one seed, the noise that a sampler adds on its way would give every tile the same pattern.
+            seed = (batch[0].seed + number * _TILE_SEED_STEP) % (MAX_SEED + 1)
+            (stream := self._noise_stream([batch[0]._replace(seed=seed)], each.size)).next()
             own = NoiseBatch(noise.group, noise.images, stream, np.ascontiguousarray(first))
             [latent] = self._sample(each, batch, [own], self._backend.upload(latent[None]))
             tile = self._vae.decode(self._layout.decoder, latent)

@@ -87,6 +87,10 @@ class SamplingPass:
             return runner.run(preludes[prelude], inputs)
 
         whole = self._settings.sizes[self.index]
+        if self.index:  # a second pass of other proportions is a part of the enlarged first picture
+            kept, whole = whole, self._settings.canvas.enlarged
+            left, top, _, _ = hires.middle(whole, kept, self.models[0].architecture.vae.scale)
+            corner = corner[0] + left, corner[1] + top
         context = PassContext(runner.backend, self.size, self.steps, source_latent, encode, run, whole, corner)
         self._steers = [(each.wiring, each.prepare(context)) for each in self._settings.conditioners]
 

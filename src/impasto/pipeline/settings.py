@@ -148,7 +148,8 @@ def settle(request: Request, model: Model, files: FileCache | None = None) -> Se
     request = replace(request, hires_upscaler=_upscaler(request))
     hires_steps = whole("hires steps", request.hires_steps, 0, MAX_STEPS, default=0) or sampling.steps
 
-    conditioners = tuple(each for opener in OPENERS for each in opener(request, model, canvas.source, files))
+    source = canvas.source or canvas.first_source
+    conditioners = tuple(each for opener in OPENERS for each in opener(request, model, source, files))
     if sampling.guidance and request.guidance is None:
         sampling = sampling._replace(guidance=next((x.guidance for x in conditioners if x.guidance), sampling.guidance))
     canvas = _canvas(request, model, canvas, conditioners)

@@ -26,11 +26,11 @@ class PassContext:
     source_latent: Floats | None  # of the picture that the job starts from
     encode: Callable[[Floats], Floats]  # pixels in -1..1 to their latent; only at the `encoded_sizes`
     run: Callable[[Prelude, Mapping[str, Floats]], dict[str, Floats]]  # from its inputs to its outputs; see `preludes`
-    whole: tuple[int, int]  # the size of the pass's picture
-    corner: tuple[int, int]  # the tile's left and top in it
+    whole: tuple[int, int]  # the size of the pass's picture, before hires fix crops it
+    corner: tuple[int, int]  # the left and top in it of what the networks see
 
     def cut(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """The tile's part of pixels that have the whole picture's size."""
+        """The networks' part of pixels that have the whole picture's size."""
         (left, top), (width, height) = self.corner, self.size
         return pixels[top : top + height, left : left + width]
 

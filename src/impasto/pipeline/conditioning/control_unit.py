@@ -15,6 +15,7 @@ from impasto.models.canny import canny
 from impasto.pipeline.checks import check_location, switch
 from impasto.pipeline.conditioning.gains import Influence
 from impasto.pipeline.images.read import on_white, read_picture
+from impasto.pipeline.images.resize import same_shape
 from impasto.pipeline.images.source import Source
 from impasto.pipeline.png_text.syntax import plain, title
 from impasto.pipeline.request import Control, Request
@@ -24,7 +25,6 @@ MAX_CONTROLS = 8
 MODES = {"balanced": "Balanced", "prompt": "My prompt is more important", "controlnet": "ControlNet is more important"}
 _CANNY = re.compile(r"canny(?::(\d{1,4}):(\d{1,4}))?")
 _USUAL_THRESHOLDS = (100, 200)
-_SHAPE_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class ControlUnit:
 
     def notes(self, name: str, size: tuple[int, int], steps: Sequence[int]) -> list[str]:
         (width, height), notes = self.picture.size, self.influence.notes(name, steps)
-        if abs(width * size[1] / (height * size[0]) - 1) <= _SHAPE_TOLERANCE:
+        if same_shape(self.picture.size, size):
             return notes
         shape = f"{size[0]}x{size[1]}"
         return [f"The picture for {name} is {width}x{height}, so it is cropped to the shape of {shape}.", *notes]

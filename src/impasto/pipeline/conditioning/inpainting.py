@@ -86,4 +86,4 @@ class Inpainting(Conditioner):
 
 def open_inpainting(request: Request, model: Model, source: Source | None, files: FileCache) -> list[Conditioner]:
     wanted = model.architecture.is_inpainting or (source and source.mask)
-    return [Inpainting(source, model.architecture)] if wanted else []
+    return [Inpainting(None if request.is_hires else source, model.architecture)] if wanted else []

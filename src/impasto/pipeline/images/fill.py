@@ -10,6 +10,10 @@ from impasto.pipeline.images.mask import HALF
 def filled(picture: Image.Image, mask: Image.Image) -> Image.Image:
     """Fill the fully masked area with the colours around it, so that nothing of it shows through."""
     hole = mask.point(lambda level: 255 * (level > HALF + HALF // 2))
+    if picture.mode == "RGBA":  # the colours are weighted by their opacity, so that unseen ones do not spread
+        *colours, alpha = picture.convert("RGBa").split()
+        colours, alpha = [*filled(Image.merge("RGB", colours), mask).split()], filled(alpha.convert("RGB"), mask)
+        return Image.composite(Image.merge("RGBa", (*colours, alpha.getchannel(0))).convert("RGBA"), picture, hole)
     known = picture.convert("RGBA")
     known.putalpha(ImageOps.invert(hole))
     known, fill = known.convert("RGBa"), Image.new("RGBA", (1, 1), "grey")

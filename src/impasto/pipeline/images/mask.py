@@ -10,9 +10,9 @@ from PIL import Image
 
 from impasto.errors import RequestError
 from impasto.pipeline.images.read import GivenPicture, read_picture
+from impasto.pipeline.images.resize import same_shape
 
 HALF = 128  # a pixel of the mask this bright has its latent cell repainted
-_SHAPE_TOLERANCE = 0.02
 _NOISE = 32  # levels: JPEG's errors and stray alpha stay below this
 _PAINT = 64  # levels: a difference this large is meant
 _SAMPLE_SIDE = 64  # pixels: the mask is compared with the picture at this size
@@ -24,7 +24,7 @@ Levels = NDArray[np.uint8]
 def read_mask(given: GivenPicture, image: Image.Image) -> tuple[Image.Image, list[str]]:
     """The mask in grey at the image's size, white where the image is repainted, and notes."""
     mask = read_picture(given, "mask", colours=False)
-    if abs(mask.width * image.height / (mask.height * image.width) - 1) > _SHAPE_TOLERANCE:
+    if not same_shape(mask.size, image.size):
         raise RequestError(
             f"The mask is {mask.width}x{mask.height} and the image {image.width}x{image.height}. "
             "Give them the same proportions."

@@ -13,6 +13,7 @@ Box = tuple[int, int, int, int]  # left, top, right and bottom
 ResizeMode = Literal["crop", "stretch", "extend"]
 RESIZE_MODES: tuple[ResizeMode, ...] = get_args(ResizeMode)
 _LANCZOS = Image.Resampling.LANCZOS
+_SHAPE_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class MaskedRegion:
         patched = self.whole.convert(result.mode)
         patched.paste(result.resize(self.mask.size, _LANCZOS), self.box, self.mask)
         return patched
+
+
+def same_shape(size: Size, other: Size) -> bool:
+    """Whether one could be the other, scaled and rounded."""
+    return abs(size[0] * other[1] / (size[1] * other[0]) - 1) <= _SHAPE_TOLERANCE
 
 
 def resized(picture: Image.Image, size: Size, mode: ResizeMode, method: Image.Resampling = _LANCZOS) -> Image.Image:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageChops, ImageOps
 
 from impasto.engines.profile import MAX_SIZE
 from impasto.errors import RequestError
@@ -21,6 +21,7 @@ from impasto.pipeline.images.resize import (
     nothing_marked,
     region_around,
     resized,
+    same_shape,
 )
 
 _MOST_STRENGTH = 0.999
@@ -39,15 +40,17 @@ class Framing:
     padding: int | None = None  # if set, the job sees only the mask and this much around it
     margins: Box | None = None  # for outpainting: what is added on each side, and painted
     tiled: bool = False
+    alpha: bool = False  # whether the model draws transparency
 
 
 @dataclass(frozen=True)
 class Source:
-    picture: Image.Image  # RGB
+    picture: Image.Image  # RGB, or RGBA for a model that draws transparency
     mask: Image.Image | None  # grey, white where it is repainted
     strength: float
     notes: tuple[str, ...]
     own_size: Size | None  # of the picture with its margins, if it is only trimmed or padded, and not scaled
+    given_size: Size  # of the picture as it was given
     framing: Framing = Framing()
     region: MaskedRegion | None = None
 
@@ -63,13 +66,21 @@ class Source:
         return int(min(self.strength, _MOST_STRENGTH) * steps) + 1
 
     def framed_alike(self, other: Image.Image) -> Image.Image:
-        """Another picture of the same scene, cut to the same region or with the same edges trimmed or added."""
+        """Another picture of the same scene, cut to the same region, stretched alike, or with the same edges."""
         if self.region:
             cut = resized(other, self.region.whole.size, "crop").crop(self.region.box)
             return resized(cut, self.picture.size, "stretch")
-        if (margins := self.framing.margins) and _with_margins(other.size, margins) == self.own_size:
-            other = extended(other, margins)
+        if other.size != self.own_size and same_shape(other.size, self.given_size):
+            if self.framing.margins:
+                other = extended(resized(other, self.given_size, "stretch"), self.framing.margins)
+            elif not self.own_size and self.framing.resize_mode != "crop":
+                return resized(other, self._covered(other.size), self.framing.resize_mode)
         return _reframed(other, self.picture.size) if other.size == self.own_size else other
+
+    def _covered(self, size: Size) -> Size:
+        """The job's size, enlarged as far as a picture of this size has the detail for it, which hires fix needs."""
+        scale = max(1, min(own / side for own, side in zip(size, self.picture.size, strict=True)))
+        return round(scale * self.picture.width), round(scale * self.picture.height)
 
     def retouched(self, result: Image.Image) -> Image.Image:
         """The finished picture. The VAE changes every pixel a little, so those outside the mask are the source's."""
@@ -90,7 +101,7 @@ def open_source(
     framing: Framing = Framing(),
 ) -> Source:
     """`asked` are the width and height, where they were given. The others follow from the picture's."""
-    original, marked, notes = _marked(on_white(read_picture(image, "image")), mask, framing)
+    original, marked, notes = _marked(given := read_picture(image, "image"), mask, framing)
     region, own_size, mode = None, None, framing.resize_mode
     if marked and framing.padding is not None:
         size = _region_size(original, marked, framing.padding, asked, step, native)
@@ -120,23 +131,31 @@ def open_source(
     if marked and np.asarray(marked).max() < HALF:
         raise nothing_marked()
     picture = filled(picture, marked) if marked and framing.fill else picture
-    return Source(picture, marked, strength, tuple(notes), own_size, framing, region)
+    return Source(picture, marked, strength, tuple(notes), own_size, given.size, framing, region)
 
 
 def _marked(
-    picture: Image.Image, mask: GivenPicture | None, framing: Framing
+    given: Image.Image, mask: GivenPicture | None, framing: Framing
 ) -> tuple[Image.Image, Image.Image | None, list[str]]:
     """The picture with any margins, its finished mask at that size, and notes."""
+    picture, marked, notes = on_white(given), None, list[str]()
+    if mask is not None:
+        marked, notes = read_mask(mask, picture)
+        if framing.inverted:
+            marked, notes = ImageOps.invert(marked), [note.replace("repainted", "kept") for note in notes]
+    if framing.alpha and _keeps_transparency(given, marked):
+        picture = given
     if framing.margins:
         _check_size(_with_margins(picture.size, framing.margins))
         marked = ImageOps.expand(Image.new("L", picture.size), framing.margins, "white")
-        return filled(extended(picture, framing.margins), marked), feathered(marked, framing.blur), []
-    if mask is None:
-        return picture, None, []
-    marked, notes = read_mask(mask, picture)
-    if framing.inverted:
-        marked, notes = ImageOps.invert(marked), [note.replace("repainted", "kept") for note in notes]
-    return picture, feathered(marked, framing.blur), notes
+        picture = filled(extended(picture, framing.margins), marked)
+    return picture, marked and feathered(marked, framing.blur), notes
+
+
+def _keeps_transparency(picture: Image.Image, mask: Image.Image | None) -> bool:
+    """Transparency that lies only under the mask is a hole to fill, as a mask editor leaves it."""
+    alpha = picture.getchannel("A")
+    return bool(ImageOps.invert(ImageChops.add(alpha, mask) if mask else alpha).getbbox())
 
 
 def _region_size(

@@ -76,7 +76,9 @@ def restore(recipe: Recipe, given: Mapping[str, Any], find: FindFile, *, same_mo
 
     if recipe.is_from_image and "image" not in given:
         result.missing["Denoising strength"] = "from another, which it does not hold. Pass that one with -i."
-    if "Mask blur" in recipe.fields and not given.keys() & {"mask", "outpaint"} and OUTPAINT_FIELD not in recipe.fields:
+    needs_mask = "Mask blur" in recipe.fields and OUTPAINT_FIELD not in recipe.fields
+    redraws_whole = given.keys() & {*HIRES_SIZES, "tile_size"} and is_retouched()
+    if needs_mask and not given.keys() & {"mask", "outpaint"} and not redraws_whole:
         result.missing["Mask blur"] = "with a mask, which it does not hold. Pass that with --mask."
     if REFERENCES_FIELD in recipe.fields and "reference" not in given:
         result.missing[REFERENCES_FIELD] = (
@@ -129,6 +131,8 @@ def _applies(row: RecordedField, recipe: Recipe, settings: Mapping[str, Any], is
         return False
     if row.setting == "outpaint" and (has("mask") or has("hires") or is_retouched()):
         return False
+    if row.key == "Denoising strength" and not _strength_suits(recipe, has, is_retouched):
+        return False
     if row.needs in ("mask", "only_masked") and is_retouched():  # they belong to the mask that made it
         return False
     if row.setting == "masked_content" and recipe.fields[row.key].lower() not in MASKED_CONTENTS:
@@ -138,6 +142,15 @@ def _applies(row: RecordedField, recipe: Recipe, settings: Mapping[str, Any], is
     if row.setting == "hires_upscaler" and has("tile_size") and "Tile size" not in recipe.fields:
         return recipe.fields[row.key].lower() not in LATENT_UPSCALERS
     return row.needs is None or has(row.needs)
+
+
+def _strength_suits(recipe: Recipe, has: Callable[[str], bool], is_retouched: Callable[[], bool]) -> bool:
+    """Outpainting needs a high strength and tiles a low one, so they neither take nor pass on another kind of job's."""
+    if OUTPAINT_FIELD in recipe.fields:
+        return has("outpaint") or not (has("mask") or is_retouched())
+    gains_tiles = has("tile_size") and "Tile size" not in recipe.fields
+    was_latent = recipe.fields.get("Hires upscaler", "").lower() in LATENT_UPSCALERS
+    return not (has("outpaint") or (gains_tiles and (was_latent or is_retouched())))
 
 
 def _is_retouched(recipe: Recipe, given: Mapping[str, Any]) -> bool:
