@@ -100,3 +100,9 @@ def test_a_strength_is_not_passed_on_to_another_kind_of_job(impasto, tiny, first
     _, _, path, _ = made(impasto, "a fox", "-m", tiny, "--steps", "1", "--cfg-scale", "1", *first.split())
     _, text, _, _ = made(impasto, "--from", path, "-m", tiny, *(word.format(path) for word in then.split()))
     assert f"Denoising strength: {strength:g}," in text
+
+
+def test_a_text_file_repeats_the_size_that_a_picture_was_scaled_to(impasto, tiny):
+    pixels, text, _, _ = made(impasto, "a fox", "-m", tiny, "--steps", "1", "-i", "in.png", *SIZE.split())
+    Path("settings.txt").write_text(text)
+    assert np.array_equal(made(impasto, "--from", "settings.txt", "-m", tiny, "-i", "in.png")[0], pixels)

@@ -6,8 +6,8 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageDraw
-from support.addons import controlnet_file, tiny_controlnet
+from PIL import Image, ImageChops, ImageDraw
+from support.addons import controlnet_file, tiny_controlnet, upscaler_file
 from support.checkpoints import tiny_file, tiny_pipeline, write_tensors
 from support.oracles import seeded_tensor
 from support.pictures import describe
@@ -28,6 +28,7 @@ from support.transformers import small_file
 
 from impasto import Control, Progress
 from impasto.pipeline.conditioning.controlnet import ControlNet
+from impasto.pipeline.images.autoencoder import Autoencoder
 from impasto.pipeline.model import Model
 from impasto.pipeline.png_text.syntax import parse_parameters
 from impasto.pipeline.request import Request
@@ -251,3 +252,23 @@ def test_no_two_tiles_get_the_same_noise_in_their_steps(monkeypatch):
     monkeypatch.setattr(NoiseStream, "next", lambda self: drawn.append(own := original(self)) or own)
     draw(tiny(), image=blots(96, 32), tile_size=32, tile_overlap=0, sampler="euler_a", strength=1, **OWN_SIZE)
     assert len({each.tobytes() for each in drawn}) == len(drawn) > 6
+
+
+def test_tiles_that_the_mask_does_not_touch_are_not_run():
+    picture, events = blots(80, 32), []
+    settings = {"image": picture, "tile_size": 32, "tile_overlap": 8, "steps": 1, "strength": 1} | OWN_SIZE
+    [got] = draw(tiny(), mask=spot((20, 0, 39, 31), picture.size), on_event=events.append, **settings)
+    sampling = [each for each in events if isinstance(each, Progress) and "Sampling" in each.task][-1]
+    [every] = draw(tiny(), mask=ImageChops.add(*(spot((x, 0, x + 19, 31), picture.size) for x in (20, 60))), **settings)
+    assert (sampling.done, sampling.total) == (2, 2) and np.array_equal(got[:, :60], every[:, :60])
+    assert np.array_equal(got[:, 40:], np.asarray(picture)[:, 40:])
+
+
+@pytest.mark.parametrize("network", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_seamless_picture_is_enlarged_across_its_edges(monkeypatch, network):
+    seen, original = [], Autoencoder.encode
+    monkeypatch.setattr(Autoencoder, "encode", lambda *given: seen.append(given[-1]) or original(*given))
+    hires = {"hires_scale": 2, "hires_upscaler": upscaler_file() if network else "lanczos", "steps": 1} | OWN_SIZE
+    for shift in (0, 8):
+        draw(tiny(), image=Image.fromarray(np.roll(blots(16, 16), shift, (0, 1))), seamless=True, **hires)
+    assert np.abs(np.roll(seen[0], 16, (0, 1)) - seen[1]).max() < 0.02 < seen[0].std()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from PIL import Image
 
@@ -33,20 +34,29 @@ class Tiles:
     side: int  # as it was asked for
     overlap: int
     step: int
+    mask: Image.Image | None = None  # tiles that it does not touch are left out
 
     @property
     def size(self) -> Size:
         return min(self.side, self.whole[0]), min(self.side, self.whole[1])
 
-    def __len__(self) -> int:
+    @property
+    def covering(self) -> int:
+        """How many cover the whole picture."""
         return math.prod(tile_count(side, self.side, self.overlap) for side in self.whole)
+
+    @cached_property
+    def count(self) -> int:
+        return sum(1 for _ in self) if self.mask else self.covering
 
     def __iter__(self) -> Iterator[tuple[Box, Floats]]:
         """Each tile's place, and its share of each of its pixels."""
         step, (width, height) = self.step, self.size
         cells, tile = ((size[1] // step, size[0] // step) for size in (self.whole, self.size))
         for top, left, shares in tile_shares(cells, tile, step, self.overlap // step):
-            yield (left * step, top * step, left * step + width, top * step + height), shares
+            box = (left * step, top * step, left * step + width, top * step + height)
+            if not self.mask or self.mask.crop(box).getbbox():
+                yield box, shares
 
 
 @dataclass(frozen=True)
@@ -95,7 +105,9 @@ def settle_canvas(request: Request, model: Model) -> Canvas:
     if request.is_hires:
         second, enlarged = _hires_sizes(request, first, step, architecture.vae.scale)
         canvas = Canvas((first, second), enlarged, first_source=canvas.source, notes=canvas.notes)
-    return replace(canvas, tiles=_tiles(request, canvas.sizes[-1], step))
+    # A region is resampled before its mask applies, so its unmasked pixels count too.
+    mask = canvas.source.mask if canvas.source and not canvas.source.region else None
+    return replace(canvas, tiles=_tiles(request, canvas.sizes[-1], step, mask))
 
 
 def asked_size(request: Request) -> tuple[int | None, int | None]:
@@ -185,11 +197,11 @@ def _framing(request: Request) -> Framing:
     )
 
 
-def _tiles(request: Request, size: Size, step: int) -> Tiles | None:
+def _tiles(request: Request, size: Size, step: int, mask: Image.Image | None) -> Tiles | None:
     if (side := _side("tile size", request.tile_size, step)) is None:
         return None
     overlap = whole("tile overlap", request.tile_overlap, 0, side // 2, default=side // 8)
-    tiles = Tiles(size, side, min(overlap + -overlap % step, side // 2 // step * step), step)
-    if len(tiles) > MAX_TILES:
-        raise RequestError(f"That makes {len(tiles):,} tiles, and the most is {MAX_TILES:,}. Raise --tile-size.")
+    tiles = Tiles(size, side, min(overlap + -overlap % step, side // 2 // step * step), step, mask)
+    if tiles.covering > MAX_TILES:
+        raise RequestError(f"That makes {tiles.covering:,} tiles, and the most is {MAX_TILES:,}. Raise --tile-size.")
     return tiles

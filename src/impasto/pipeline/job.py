@@ -219,7 +219,7 @@ class Job:
         began, results, groups = time.perf_counter(), [], self._laid_out[each].groups
         task = "Sampling {}x{}".format(*self._settings.sizes[each.index])
         tiles = self._settings.canvas.tiles if each is self._passes[-1] else None
-        total = each.steps * sum(len(groups[size]) for size in self._layout.batches) * (len(tiles) if tiles else 1)
+        total = each.steps * sum(len(groups[size]) for size in self._layout.batches) * (tiles.count if tiles else 1)
         self._on_event(Progress(task, self._steps_done[each], total))
         for noise in noises:
             requests = [spec.request for spec in batch[noise.images]]
@@ -246,10 +246,14 @@ class Job:
 
     def _enlarge_pixels(self, pictures: Sequence[_Pixels]) -> _Start:
         canvas, method = self._settings.canvas, hires.pixel_filter(self._settings.request.hires_upscaler)
+        margin = hires.WRAP_MARGIN * self._settings.seamless
+        pictures = [np.pad(each, ((margin, margin), (margin, margin), (0, 0)), "wrap") for each in pictures]
         for stage in self._layout.upscalers:
+            margin *= stage.upscaler.config.scale
             pictures = [_with_alpha(enlarge(self._runner, stage, pixels[..., :3]), pixels) for pixels in pictures]
         box = hires.middle(canvas.enlarged, canvas.sizes[1], self._setup.model.architecture.vae.scale)
-        fitted = (np.asarray(Image.fromarray(each).resize(canvas.enlarged, method).crop(box)) for each in pictures)
+        own = (margin, margin, pictures[0].shape[1] - margin, pictures[0].shape[0] - margin)
+        fitted = (np.asarray(Image.fromarray(each).resize(canvas.enlarged, method, own).crop(box)) for each in pictures)
         if canvas.tiles:
             return next(fitted)
         encoder = self._layout.encoders[canvas.sizes[1]]

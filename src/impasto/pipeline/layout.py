@@ -13,6 +13,7 @@ from impasto.families.base import DENOISER, VAE, Architecture, text_role
 from impasto.graph.values import without_8_bits
 from impasto.models.config import TinyVaeConfig
 from impasto.pipeline.canvas import Canvas
+from impasto.pipeline.images.hires import WRAP_MARGIN
 from impasto.pipeline.images.upscale import enlarged_pixels, upscaler_stages
 from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.settings import REFINER, Settings
@@ -136,7 +137,8 @@ def lay_out(
 
     upscalers = []
     if upscaler := _aux_network(settings, "upscaler"):
-        rounds = upscaler_stages(upscaler, precision, canvas.sizes[0], canvas.enlarged, savings.spill_above)
+        margin = WRAP_MARGIN * settings.seamless
+        rounds = upscaler_stages(upscaler, precision, canvas.sizes[0], canvas.enlarged, savings.spill_above, margin)
         upscalers = [replace(stage, resident=savings.share(upscaler.network)) for stage in rounds]
     text = text_stages(setup, settings.clip_skip, lengths, prompting=settings.prompting(architecture))
     if refiner := refiner_setup(setup, settings):

@@ -11,6 +11,7 @@ from impasto.pipeline.request import MAX_STEPS
 from impasto.tensors.stored import Floats
 
 _MOST_STRENGTH = 0.999
+WRAP_MARGIN = 16  # the pixels from its opposite edges around a seamless picture while it is enlarged
 
 
 def schedule_length(steps: int, strength: float) -> int:

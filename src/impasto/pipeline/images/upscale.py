@@ -24,12 +24,17 @@ Size = tuple[int, int]
 
 
 def upscaler_stages(
-    upscaler: AuxNetwork[UpscalerConfig], precision: Precision, size: Size, target: Size, spill_above: int | None = None
+    upscaler: AuxNetwork[UpscalerConfig],
+    precision: Precision,
+    size: Size,
+    target: Size,
+    spill_above: int | None = None,
+    margin: int = 0,
 ) -> list[UpscalerStage]:
     """A stage for each round: the network is run again on its own result until that is large enough, as in A1111.
 
     Tiles are the smallest that cover the picture with as few as the largest would. Their size is part of the picture,
-    so it never depends on the memory.
+    so it never depends on the memory. `margin` is added around the picture.
     """
     scale, cell = upscaler.config.scale, upscaler.config.unshuffle
 
@@ -38,8 +43,8 @@ def upscaler_stages(
         return cell * math.ceil((_OVERLAP + (pixels - _OVERLAP) / count) / cell)
 
     rounds = next((n for n in range(1, _MOST_ROUNDS) if scale == 1 or scale**n * size[0] >= target[0]), _MOST_ROUNDS)
-    sides = ((side(scale**n * size[1]), side(scale**n * size[0])) for n in range(rounds))
-    return [UpscalerStage(without_8_bits(precision), *each, upscaler, spill_above=spill_above) for each in sides]
+    sides = ([side(scale**n * (own + 2 * margin)) for own in size] for n in range(rounds))
+    return [UpscalerStage(without_8_bits(precision), h, w, upscaler, spill_above=spill_above) for w, h in sides]
 
 
 def enlarged_pixels(stages: Sequence[UpscalerStage], size: Size) -> int:

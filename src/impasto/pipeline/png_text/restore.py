@@ -171,7 +171,7 @@ def _scales_image(
         return False
     if settings.get("only_masked"):
         return "Inpaint area" in recipe.fields and not is_retouched()
-    as_made = recipe.picture_size and recipe.fields["Size"] == "{}x{}".format(*recipe.picture_size)
+    as_made = not recipe.picture_size or recipe.fields["Size"] == "{}x{}".format(*recipe.picture_size)
     return bool(recipe.is_from_image and (as_made or FIRST_PASS_FIELD in recipe.fields)) and not is_retouched()
 
 
