@@ -66,10 +66,11 @@ def main() -> None:
         picture, bundle = Path(name, "out.png"), options.bundle or Path(name, "sd15.impasto")
         if not options.bundle:
             subprocess.run([*IMPASTO, "export", "--format", "bundle", "-m", "sd15", "-o", bundle], check=True)
-        own = [options.run, bundle, model, PROMPT, "--steps", options.steps, "--seed", 1, "-t", THREADS]
-        own += ["-o", picture, "--force", "--cache", name]
+        own = [options.run, PROMPT, "--bundle", bundle, "-m", model, "--steps", options.steps, "--seed", 1]
+        own += ["-t", THREADS, "-o", picture, "--force", "--cache", name]
         commands = {"Python": [sys.executable, "-c", PYTHON_JOB, model, PROMPT, options.steps, THREADS, picture]}
-        commands |= {"Library": own} | {f"Library under {cap} MiB": [*own, "--max-memory", cap] for cap in options.caps}
+        commands["Library"] = own
+        commands |= {f"Library under {cap} MiB": [*own, "--max-memory", f"{cap}MiB"] for cap in options.caps}
         runs: dict[str, list[Run]] = {label: [] for label in commands}
         for label in [*["Python", "Library"] * options.rounds, *list(commands)[2:]]:
             runs[label].append(measured(commands[label], picture, options.steps))

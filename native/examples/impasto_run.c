@@ -1,4 +1,5 @@
 /* impasto-run: one picture from the command line, with nothing but impasto.h. It is also the library's example. */
+#include <ctype.h>
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>
@@ -11,24 +12,26 @@
 #define MAX_LORAS 64
 
 static const char kUsage[] =
-    "usage: impasto-run BUNDLE CHECKPOINT PROMPT [options]\n"
+    "usage: impasto-run PROMPT --bundle FILE -m CHECKPOINT [options]\n"
     "\n"
+    "The options are those of impasto generate, with their long names too.\n"
     "  -o FILE                the PNG to write, which must not exist without --force (picture.png)\n"
     "  -n TEXT                the negative prompt\n"
     "  -W N, -H N             one of the bundle's sizes (its first)\n"
-    "  --steps N  --cfg-scale X  --seed N  --clip-skip N\n"
+    "  --steps N  --cfg-scale X  -s SEED  --clip-skip N\n"
     "  --sampler NAME         euler, euler_a, dpm++2m or lcm\n"
     "  --scheduler NAME       normal, karras, exponential, sgm_uniform, ays, trailing, lcm and others\n"
     "  --rng NAME             philox or cpu\n"
     "  -i FILE.ppm  --mask FILE.pgm  --strength X\n"
-    "  --lora FILE            may be repeated; then --lora-strength X and --lora-text-strength X\n"
-    "  --vae FILE  --text-encoder FILE  --text-encoder-2 FILE\n"
+    "  --lora FILE[:WEIGHT]   may be repeated; then --lora-text-strength X\n"
+    "  --vae FILE  --text-encoder FILE, twice for SDXL: CLIP-L, then CLIP-G\n"
     "  --taesd FILE           decodes, and makes the previews\n"
     "  --preview FILE         a PNG that is written again after each step\n"
     "  --prediction NAME      auto, eps or v\n"
     "  --type NAME            quantise on load: q8_0, q5_0, q5_1, q4_0 or q4_1\n"
-    "  --int8  -t THREADS\n"
-    "  --max-memory MIB       a cap in MiB\n"
+    "  --precision NAME       f32 or int8\n"
+    "  -t THREADS\n"
+    "  --max-memory SIZE      a cap, such as 400MiB or 1.5GiB\n"
     "  --memory               print the bytes that the job would take, and stop\n"
     "  --cache FOLDER         for OpenCL's kernels and for spilling\n"
     "  --device NAME          cpu or opencl; then --opencl-library FILE, --retry-opencl, and\n"
@@ -38,7 +41,7 @@ typedef struct {
   impasto_model_options options;
   impasto_job job;
   impasto_lora loras[MAX_LORAS];
-  const char *output, *preview, *image, *mask;
+  const char *bundle, *output, *preview, *image, *mask;
   int force, only_memory;
 } Settings;
 
@@ -85,13 +88,44 @@ static uint64_t whole(const char* flag, const char* word, uint64_t most) {
   return value;
 }
 
+/* Whether two names are the same but for case, spaces and underscores, as "DPM++ 2M" and "dpm++2m" are. */
+static int same_name(const char* one, const char* other) {
+  for (;; ++one, ++other) {
+    one += strspn(one, " _"), other += strspn(other, " _");
+    if (tolower(*one & 255) != tolower(*other & 255)) return 0;
+    if (!*one) return 1;
+  }
+}
+
 /* The place of a word among others, which end in NULL. */
 static int32_t choice(const char* flag, const char* word, const char* const* choices) {
   for (int32_t index = 0; choices[index]; ++index) {
-    if (!strcmp(word, choices[index])) return index;
+    if (same_name(word, choices[index])) return index;
   }
   refuse(flag, "has no such choice");
   return 0;
+}
+
+/* 3GiB and 3G are powers of 1024, and 3GB is a power of 1000. */
+static uint64_t amount(const char* flag, const char* word) {
+  static const char* const units[] = {"", "b", "", "k", "kib", "kb", "m", "mib", "mb", "g", "gib", "gb"};
+  char* unit;
+  const double number = strtod(word, &unit);
+  for (int index = 0; index < 12 && number > 0; ++index) {
+    double bytes = number;
+    for (int power = 0; power < index / 3; ++power) bytes *= index % 3 == 2 ? 1000 : 1024;
+    if (same_name(unit, units[index]) && bytes >= 1024 && bytes < 1e18) return (uint64_t)bytes;
+  }
+  refuse(flag, "takes an amount with its unit, such as 400MiB");
+  return 0;
+}
+
+/* FILE[:WEIGHT]. What follows a drive's colon is no number, so it stays in the path. */
+static void set_lora(impasto_lora* lora, char* word) {
+  char *colon = strrchr(word, ':'), *end = NULL;
+  const double weight = colon ? strtod(colon + 1, &end) : 1;
+  if (colon && colon[1] && !*end) *colon = 0, lora->strength = lora->text_strength = weight;
+  lora->path = word;
 }
 
 #define IS(name) (!strcmp(flag, name))
@@ -102,7 +136,6 @@ static int32_t choice(const char* flag, const char* word, const char* const* cho
 static int set_switch(Settings* own, const char* flag) {
   if (IS("--force")) own->force = 1;
   else if (IS("--memory")) own->only_memory = 1;
-  else if (IS("--int8")) own->options.int8 = 1;
   else if (IS("--retry-opencl")) own->options.retry_opencl = 1;
   else return 0;
   return 1;
@@ -110,41 +143,42 @@ static int set_switch(Settings* own, const char* flag) {
 
 static int set_option(impasto_model_options* options, const char* flag, const char* word) {
   if (IS("--vae")) options->vae = word;
-  else if (IS("--text-encoder")) options->text_encoder = word;
-  else if (IS("--text-encoder-2")) options->text_encoder_2 = word;
+  else if (IS("-m") || IS("--model")) options->checkpoint = word;
+  else if (IS("--text-encoder")) *(options->text_encoder ? &options->text_encoder_2 : &options->text_encoder) = word;
+  else if (IS("--precision")) options->int8 = CHOICE("auto", "f32", "fp32", "int8") == 3;
   else if (IS("--taesd")) options->taesd = word;
   else if (IS("--type")) options->weight_type = word;
   else if (IS("--cache")) options->cache_folder = word;
   else if (IS("--opencl-library")) options->opencl_library = word;
-  else if (IS("-t")) options->threads = WHOLE;
-  else if (IS("--max-memory")) options->max_memory = whole(flag, word, INT32_MAX) << 20;
+  else if (IS("-t") || IS("--threads")) options->threads = WHOLE;
+  else if (IS("--max-memory")) options->max_memory = amount(flag, word);
   else if (IS("--prediction")) options->prediction = CHOICE("auto", "eps", "v");
-  else if (IS("--device")) options->device = CHOICE("cpu", "opencl");
+  else if (IS("--device")) options->device = CHOICE("cpu", "opencl", "auto") % 2;
   else if (IS("--opencl-kernels")) options->opencl_kernels = CHOICE("auto", "tiled", "plain");
   else return 0;
   return 1;
 }
 
-static int set_job(Settings* own, const char* flag, const char* word) {
+static int set_job(Settings* own, const char* flag, char* word) {
   impasto_job* job = &own->job;
   impasto_lora* lora = job->lora_count ? &own->loras[job->lora_count - 1] : NULL;
-  if (IS("-o")) own->output = word;
+  if (IS("--bundle")) own->bundle = word;
+  else if (IS("-o") || IS("--output")) own->output = word;
   else if (IS("--preview")) own->preview = word;
-  else if (IS("-i")) own->image = word;
+  else if (IS("-i") || IS("--image")) own->image = word;
   else if (IS("--mask")) own->mask = word;
-  else if (IS("-n")) job->negative_prompt = word;
-  else if (IS("-W")) job->width = WHOLE;
-  else if (IS("-H")) job->height = WHOLE;
+  else if (IS("-n") || IS("--negative") || IS("--negative-prompt")) job->negative_prompt = word;
+  else if (IS("-W") || IS("--width")) job->width = WHOLE;
+  else if (IS("-H") || IS("--height")) job->height = WHOLE;
   else if (IS("--steps")) job->steps = WHOLE;
   else if (IS("--clip-skip")) job->clip_skip = WHOLE;
-  else if (IS("--seed")) job->seed = whole(flag, word, UINT64_MAX);
+  else if (IS("-s") || IS("--seed")) job->seed = whole(flag, word, UINT64_MAX);
   else if (IS("--cfg-scale")) job->cfg_scale = real(flag, word);
   else if (IS("--strength")) job->strength = real(flag, word);
   else if (IS("--sampler")) job->sampler = CHOICE("euler", "euler_a", "dpm++2m", "lcm");
   else if (IS("--scheduler")) job->schedule = word;
   else if (IS("--rng")) job->rng = CHOICE("philox", "cpu");
-  else if (IS("--lora") && job->lora_count < MAX_LORAS) own->loras[job->lora_count++].path = word;
-  else if (IS("--lora-strength") && lora) lora->strength = lora->text_strength = real(flag, word);
+  else if (IS("--lora") && job->lora_count < MAX_LORAS) set_lora(&own->loras[job->lora_count++], word);
   else if (IS("--lora-text-strength") && lora) lora->text_strength = real(flag, word);
   else return 0;
   return 1;
@@ -155,17 +189,24 @@ static void read_settings(Settings* own, int count, char** words) {
   impasto_model_options_init(&own->options, sizeof own->options);
   impasto_job_init(&own->job, sizeof own->job);
   for (int index = 0; index < MAX_LORAS; ++index) impasto_lora_init(&own->loras[index], sizeof own->loras[index]);
-  own->options.checkpoint = words[2], own->options.on_note = show_note;
-  own->job.prompt = words[3], own->job.loras = own->loras, own->job.on_progress = show_progress, own->job.user = own;
+  own->options.on_note = show_note;
+  own->job.loras = own->loras, own->job.on_progress = show_progress, own->job.user = own;
   own->output = "picture.png";
-  for (int at = 4; at < count; ++at) {
+  own->job.prompt = NULL;
+  for (int at = 1; at < count; ++at) {
     const char* flag = words[at];
-    if (set_switch(own, flag)) continue;
-    if (++at == count) refuse(flag, "is not an option, or lacks its value");
-    if (!set_option(&own->options, flag, words[at]) && !set_job(own, flag, words[at])) {
-      refuse(flag, "is not an option here");
+    if (IS("--help")) exit(fputs(kUsage, stdout) < 0);
+    if (flag[0] != '-' || (IS("--") && ++at < count)) {
+      if (own->job.prompt) refuse(words[at], "is a second prompt: put the prompt in quotes");
+      own->job.prompt = words[at];
+    } else if (!set_switch(own, flag)) {
+      if (++at >= count) refuse(flag, "is not an option, or lacks its value");
+      if (!set_option(&own->options, flag, words[at]) && !set_job(own, flag, words[at])) {
+        refuse(flag, "is not an option here");
+      }
     }
   }
+  if (!own->job.prompt || !own->bundle || !own->options.checkpoint) refuse("A prompt, --bundle and -m", "are needed");
   own->job.taesd_decodes = own->job.taesd_previews = own->options.taesd != NULL;
   if (own->preview) own->job.on_preview = show_preview;
   if (!own->force && !own->only_memory && (file_exists(own->output) || (own->preview && file_exists(own->preview)))) {
@@ -210,17 +251,12 @@ int main(int count, char** words) {
   impasto_bundle* bundle = NULL;
   impasto_model* model = NULL;
   words = utf8_arguments(&count, words);
-  if (count < 4) {
-    const int asked = count == 2 && !strcmp(words[1], "--help");
-    fputs(kUsage, asked ? stdout : stderr);
-    return asked ? 0 : 2;
-  }
   read_settings(&own, count, words);
   own.job.cancel = cancel_token = impasto_cancel_token_new();
   signal(SIGINT, cancel);
 
   int status;
-  if (impasto_bundle_open(words[1], &bundle) || impasto_model_open(bundle, &own.options, &model)) {
+  if (impasto_bundle_open(own.bundle, &bundle) || impasto_model_open(bundle, &own.options, &model)) {
     status = complain(impasto_last_error());
   } else {
     if (!own.job.width && !own.job.height) impasto_bundle_size(bundle, 0, &own.job.width, &own.job.height);

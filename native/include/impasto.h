@@ -154,7 +154,7 @@ IMPASTO_API void impasto_lora_init(impasto_lora* lora, size_t struct_size);
 /* Pictures are rows from the top with no padding, and three bytes for a pixel: red, green and blue. */
 typedef struct impasto_job {
   size_t struct_size;
-  const char* prompt; /* with (emphasis:1.2), [less] and BREAK */
+  const char* prompt; /* with (emphasis:1.2), [less] and BREAK; A1111's other syntax is refused */
   const char* negative_prompt;
   const char* schedule; /* such as "karras". NULL is "normal", or "lcm" for that sampler */
   const uint8_t* image; /* for img2img: a picture of the job's size, or NULL */

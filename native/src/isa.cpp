@@ -143,7 +143,9 @@ std::vector<Isa> instruction_sets() {
 #ifdef IMPASTO_HAS_AMX_MODEL
       // For tests: other CPUs' tiles and rounding in AVX2 instructions.
       {"fp16_model", &avx2_kernels, &fp16_model_kernels, nullptr, nullptr, level >= kAvx2, !kProven},
+#ifdef IMPASTO_HAS_VNNI_BYTES_MODEL
       {"vnni_model", &avx512_model_kernels, nullptr, nullptr, &vnni_bytes_model_kernels, level >= kAvx2, !kProven},
+#endif
       {"amx_model", &avx512_model_kernels, nullptr, &amx_model_kernels, &amx_bytes_model_kernels, level >= kAvx2,
        !kProven},
 #ifdef IMPASTO_HAS_AVX512_BYTES

@@ -10,17 +10,18 @@
 set -euo pipefail
 native=$(cd "$(dirname "$0")/.." && pwd)
 
+has() { if grep -qs "$1" /proc/cpuinfo; then echo ON; else echo OFF; fi; }
+
 check() {
   local build="$native/../build/native-${1/library/asan}" targets=(native_tests) launcher=() seeds=27 sets=() options
   # Kernels that this CPU cannot run would only add to the build time.
-  local avx512=-DIMPASTO_AVX512=OFF
-  if grep -qs avx512vl /proc/cpuinfo; then avx512=-DIMPASTO_AVX512=ON; fi
+  local own=("-DIMPASTO_AVX512=$(has avx512vl)" "-DIMPASTO_AMX=$(has amx_bf16)" "-DIMPASTO_HAS_REAL_VNNI=$(has avx512_vnni)")
   case $1 in
     plain) options=(-DCMAKE_BUILD_TYPE=Release -DIMPASTO_MODELS=ON) seeds=300 ;;
     asan | library)
       # ASan reports the accesses that these three checks would, and they are much of the build time.
       local checks="-fsanitize=address,undefined -fno-sanitize=null,object-size,pointer-overflow"
-      options=("-DCMAKE_CXX_FLAGS=-Og -g1 $checks -fno-sanitize-recover=all" "$avx512" -DIMPASTO_MODELS=ON)
+      options=("-DCMAKE_CXX_FLAGS=-Og -g1 $checks -fno-sanitize-recover=all" "${own[@]}" -DIMPASTO_MODELS=ON)
       options+=("-DCMAKE_C_FLAGS=-g1 $checks" -DIMPASTO_LIBRARY=ON)
       if [ "$1" = library ]; then targets=(impasto-run library_tests); fi
       ;;

@@ -289,7 +289,7 @@ def test_fuzzed_files_give_an_error_or_a_picture(tmp_path, small_bundle, lora, c
 )
 def test_published_files_open_and_other_families_are_named(tmp_path, capsys, architecture, checkpoints, loras):
     def planned(checkpoint, *words):
-        return library.run("impasto-run", bundle, checkpoint, "", "--memory", *words)
+        return library.impasto_run(bundle, checkpoint, "", "--memory", *words)
 
     bundle = tmp_path / "own.impasto"
     assert main(["export", "--format", "bundle", "-m", architecture, "-o", str(bundle), "--json"]) == 0
@@ -325,3 +325,32 @@ def test_the_export_commands_refusals(tmp_path, capsys, words, message):
     (tmp_path / "model").write_text("precious")
     assert main(["export", "--format", "bundle", "-o", str(tmp_path / "model"), *words]) == 1
     assert message in capsys.readouterr().err and (tmp_path / "model").read_text() == "precious"
+
+
+def test_syntax_that_only_python_reads_is_refused_and_not_drawn_as_words():
+    marks = {"a AND b": "AND", "[a:b:0.5]": ":", "(a [b|c])": "|", "{a|b}": "|", "a # b": "#", "a // b": "//"}
+    for prompt, mark in (marks | {"/* a */": "/*", "embedding:ink": ":"}).items():
+        assert f"write \\{mark} if it is text" in refusal(SAMPLE, demo_file(), prompt=prompt)
+    text = r"SAND \AND \#ff8800, [(a:1.2)], 16:9, a|b, http://a"
+    assert library.impasto_run(SAMPLE, demo_file(), text, "--memory", "--steps", 2).stderr == ""
+
+
+def test_impasto_run_takes_generates_spellings(tmp_path):
+    words = (
+        "--sampler",
+        "DPM++ 2M",
+        "-s",
+        3,
+        "--width",
+        64,
+        "--height",
+        64,
+        "--max-memory",
+        "1.5GB",
+        "--negative",
+        "red",
+    )
+    drawn = library.draw(tmp_path, SAMPLE, demo_file(), library.PROMPT, *words, steps=2)
+    want = library.pythons(demo_file(), sampler="DPM++ 2M", seed=3, steps=2, negative_prompt="red")
+    library.assert_same_pixels(drawn.pixels, want)
+    assert "with its unit" in library.impasto_run(SAMPLE, demo_file(), "", "--max-memory", 400, status=2).stderr

@@ -59,7 +59,7 @@ def wrapped_driver(folder, **definitions):
 
 def assert_crashes(folder, *words):
     words = ("--device", "opencl", "--cache", folder / "cache", "--steps", 1, "-o", folder / "never.png", *words)
-    assert library.run("impasto-run", SAMPLE, demo_file(), "", *words, status=None).returncode < 0
+    assert library.impasto_run(SAMPLE, demo_file(), "", *words, status=None).returncode < 0
 
 
 def test_after_a_driver_crashes_the_next_start_avoids_it(tmp_path):

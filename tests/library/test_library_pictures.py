@@ -59,7 +59,7 @@ def test_sdxl_with_two_loras_from_a_bundle_that_the_command_writes(tmp_path):
     first = write_lora(tmp_path / "first.safetensors", architecture, "locon", naming="kohya-ldm")
     second = write_lora(tmp_path / "second.safetensors", architecture, naming="peft", seed=1)
     settings = {"width": 40, "height": 24, "steps": 2, "seed": 1, "cfg_scale": 3, "rng": "cpu"}
-    words = ("--lora", first, "--lora-strength", 0.8, "--lora-text-strength", 0.4, "--lora", second)
+    words = ("--lora", f"{first}:0.8", "--lora-text-strength", 0.4, "--lora", second)
     want = pythons(model, load={"precision": "auto"}, loras={first: (0.4, 0.8), second: 1}, **settings)
     drawn = draw(tmp_path, bundle, model, PROMPT, *words, **settings)
     assert_same_pixels(drawn.pixels, want)
@@ -69,9 +69,11 @@ def test_sdxl_with_two_loras_from_a_bundle_that_the_command_writes(tmp_path):
 def test_the_least_cap_streams_and_spills_and_draws_the_same(tmp_path):
     cache, settings = ("--cache", tmp_path / "cache"), {"steps": 2, "seed": 5}
     least = re.search(
-        r"needs at least (\d+) MiB", library.refusal(SAMPLE, demo_file(), "-t", 2, "--max-memory", 1, *cache)
+        r"needs at least (\d+) MiB", library.refusal(SAMPLE, demo_file(), "-t", 2, "--max-memory", "1MiB", *cache)
     )[1]
-    drawn = draw(tmp_path, SAMPLE, demo_file(), PROMPT, "--max-memory", least, "--type", "q5_1", *cache, **settings)
+    drawn = draw(
+        tmp_path, SAMPLE, demo_file(), PROMPT, "--max-memory", f"{least}M", "--type", "q5_1", *cache, **settings
+    )
     assert "of the UNet's weights are read at each use" in drawn.notes
     assert_same_pixels(drawn.pixels, pythons(demo_file(), load={"type": "q5_1"}, **settings))
     assert not any((tmp_path / "cache").iterdir())
@@ -81,11 +83,11 @@ def test_the_least_cap_streams_and_spills_and_draws_the_same(tmp_path):
 def test_every_cap_draws_the_same(tmp_path):
     bundle, settings = export(tmp_path / "demo.impasto", None, [(256, 192)]), {"steps": 2, "image": blots(256, 192)}
     words, notes = (bundle, demo_file(), PROMPT, "--cache", tmp_path, "--max-memory"), ""
-    least = int(re.search(r"least (\d+) MiB", library.refusal(*words[:2], *words[3:], 1, "-t", 2))[1])
+    least = int(re.search(r"least (\d+) MiB", library.refusal(*words[:2], *words[3:], "1MiB", "-t", 2))[1])
     want = pythons(demo_file(), width=256, height=192, seed=0, **settings)
     for cap in (least + more for more in (0, 3, 6, 10, 20)):
-        assert int(library.run("impasto-run", *words, cap, "--memory", "--steps", 2, "-t", 2).stdout) <= cap << 20
-        drawn = draw(tmp_path, *words, cap, **settings)
+        assert int(library.impasto_run(*words, f"{cap}MiB", "--memory", "--steps", 2, "-t", 2).stdout) <= cap << 20
+        drawn = draw(tmp_path, *words, f"{cap}MiB", **settings)
         assert_same_pixels(drawn.pixels, want)
         notes += drawn.notes
     assert "keeps its largest layers in a file" in notes
@@ -123,8 +125,8 @@ def test_parts_from_files_of_their_own_under_diffusers_names(tmp_path):
     unet, *parts = (
         next((folder / name).glob("*.safetensors")) for name in ("unet", "vae", "text_encoder", "text_encoder_2")
     )
-    named = dict(zip(("vae", "text_encoder", "text_encoder_2"), parts, strict=True))
-    drawn = draw(tmp_path, export(tmp_path / "own.impasto", tiny_file("sdxl")), unet, **settings, **named)
+    named = ("--vae", parts[0], "--text-encoder", parts[1], "--text-encoder", parts[2])
+    drawn = draw(tmp_path, export(tmp_path / "own.impasto", tiny_file("sdxl")), unet, PROMPT, *named, **settings)
     assert_same_pixels(drawn.pixels, pythons(tiny_file("sdxl"), **settings))
 
 
@@ -190,9 +192,9 @@ def test_a_lora_whose_alpha_is_in_pefts_metadata_while_quantising(tmp_path):
 def test_int8(tmp_path):
     """Rounding to bytes magnifies any difference, so the picture is only far nearer to int8's than float32's is."""
     model, settings = tiny_file("sd15"), {"steps": 1, "seed": 1, "cfg_scale": 1}
-    got = draw(tmp_path, export(tmp_path / "own.impasto", model), model, PROMPT, "--int8", **settings).pixels.astype(
-        int
-    )
+    got = draw(
+        tmp_path, export(tmp_path / "own.impasto", model), model, PROMPT, "--precision", "int8", **settings
+    ).pixels.astype(int)
     narrow, wide = (pythons(model, load={"precision": name}, **settings) for name in ("int8", "f32"))
     assert np.abs(got - narrow).mean() < np.abs(got - wide).mean() / 2
 

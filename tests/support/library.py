@@ -56,6 +56,10 @@ def run(name, *words, given="", status=0):
     return subprocess.CompletedProcess(done.args, done.returncode, out, err)
 
 
+def impasto_run(bundle, checkpoint, prompt, *words, status=0):
+    return run("impasto-run", prompt, "--bundle", bundle, "-m", checkpoint, *words, status=status)
+
+
 def driver(*words, given=""):
     """The lines that native/tests/library.cpp prints."""
     return run("tests/library_tests", *words, given=given).stdout.splitlines()
@@ -75,13 +79,13 @@ def draw(folder, bundle, checkpoint, prompt=PROMPT, *words, **settings):
             value.save(value := folder / f"{name}.{'pgm' if name == 'mask' else 'ppm'}")
         flags += (_FLAGS.get(name, f"--{name.replace('_', '-')}"), value)
     output = folder / "drawn.png"
-    done = run("impasto-run", bundle, checkpoint, prompt, "-t", 2, "-o", output, "--force", *flags, *words)
+    done = impasto_run(bundle, checkpoint, prompt, "-t", 2, "-o", output, "--force", *flags, *words)
     return Drawn(np.asarray(Image.open(output)), done.stdout.partition(", on ")[2].strip(), done.stderr)
 
 
 def refusal(bundle, checkpoint, *words, prompt=PROMPT):
     """impasto-run's last words, when asked only how much memory the job takes."""
-    return run("impasto-run", bundle, checkpoint, prompt, "--memory", "--steps", 2, *words, status=1).stderr
+    return impasto_run(bundle, checkpoint, prompt, "--memory", "--steps", 2, *words, status=1).stderr
 
 
 def pythons(checkpoint, prompt=PROMPT, load=None, **settings):

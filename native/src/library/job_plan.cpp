@@ -98,8 +98,9 @@ void JobPlan::read_prompts() {
            {"The prompt takes ", chunks, " chunks of 75 tokens, and the bundle has plans for ", most,
             ". Shorten it, or export with --max-tokens ", chunks * kChunkTokens, "."});
     }
-    if (side.prompt.seems_scripted) {
-      notes.push_back("The library reads only emphasis and BREAK: AND, [a:b:0.5], {a|b}, # and embeddings are text.");
+    if (const std::string& mark = side.prompt.unread_mark; !mark.empty()) {
+      fail(IMPASTO_UNSUPPORTED, {"The library does not read AND, [a:b:0.5], [a|b], {a|b}, comments or embeddings. ",
+                                 "Take that out of the prompt, or write \\", mark, " if it is text."});
     }
   }
 }

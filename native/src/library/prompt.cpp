@@ -1,6 +1,7 @@
 #include "library/prompt.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 
 namespace impasto {
@@ -121,11 +122,28 @@ void add_token(std::vector<Chunk>& chunks, Index token, double weight) {
   chunks.back().emplace_back(token, weight);
 }
 
-bool seems_scripted(std::string_view text) {
-  const std::size_t square = text.find('[');
-  const std::string_view bracketed = square == text.npos ? "" : text.substr(square, text.find(']', square) - square);
-  return contains(text, " AND ") || contains(text, "#") || contains(text, "embedding:") ||
-         bracketed.find_first_of(":|") != text.npos || (contains(text, "{") && contains(text, "|"));
+// The first mark that is syntax to Python and would be drawn as a word here, or nothing. A backslash makes it text.
+std::string_view unread_mark(std::string_view text) {
+  const auto is_one_of = [&](std::size_t at, std::string_view marks) {
+    return at < text.size() && marks.find(text[at]) != marks.npos;
+  };
+  const auto is_word = [&](std::size_t at) {
+    return at < text.size() && (std::isalnum(text[at] & 255) || text[at] == '_');
+  };
+  std::string open;  // the brackets around `at`
+  for (std::size_t at = 0; at < text.size(); at += 1 + (text[at] == '\\')) {
+    const auto starts = [&](std::string_view mark) { return text.substr(at, mark.size()) == mark; };
+    const char inner = open.empty() ? 0 : open.back();
+    if (starts("#") || (starts(":") && inner == '[') || (starts("|") && (inner == '[' || inner == '{'))) {
+      return text.substr(at, 1);
+    }
+    if (starts("/*") || (starts("//") && (at == 0 || is_one_of(at - 1, " ,\t\n")))) return text.substr(at, 2);
+    if (starts("AND") && !is_word(at - 1) && !is_word(at + 3)) return "AND";
+    if (starts("embedding:")) return ":";
+    if (is_one_of(at, "([{")) open += text[at];
+    if (is_one_of(at, ")]}") && inner) open.pop_back();
+  }
+  return {};
 }
 
 }  // namespace
@@ -136,7 +154,7 @@ Prompt parse_prompt(const Tokenizer& tokenizer, const char* text) {
     fail(IMPASTO_INVALID_ARGUMENT, {"The prompt has a LoRA tag. Take it out, and name the file in the job's `loras`."});
   }
   const auto is_space = [&](char32_t each) { return tokenizer.kind_of(each) == Tokenizer::Kind::space; };
-  Prompt prompt{{{}}, std::all_of(codes.begin(), codes.end(), is_space), seems_scripted(text)};
+  Prompt prompt{{{}}, std::all_of(codes.begin(), codes.end(), is_space), std::string(unread_mark(text))};
   const std::vector<EmphasisReader::Piece> pieces = EmphasisReader(tokenizer, codes).pieces;
   const std::u32string broken(1, kBreak);
   for (auto piece = pieces.begin(); piece != pieces.end();) {

@@ -13,7 +13,7 @@ using Chunk = std::vector<std::pair<Index, double>>;
 struct Prompt {
   std::vector<Chunk> chunks;  // at least one
   bool blank;
-  bool seems_scripted;  // whether it seems to use syntax that Python reads and the library does not
+  std::string unread_mark;  // the first piece of syntax that Python reads and the library does not, if any
 };
 
 Prompt parse_prompt(const Tokenizer& tokenizer, const char* text);
