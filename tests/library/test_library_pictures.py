@@ -190,13 +190,13 @@ def test_a_lora_whose_alpha_is_in_pefts_metadata_while_quantising(tmp_path):
 @full
 @pytest.mark.skipif(bool(library.LAUNCHER), reason="another CPU takes other layers in int8")
 def test_int8(tmp_path):
-    """Rounding to bytes magnifies any difference, so the picture is only far nearer to int8's than float32's is."""
+    """Rounding to bytes magnifies any difference, such as a build's fused multiplications, so errors are compared."""
     model, settings = tiny_file("sd15"), {"steps": 1, "seed": 1, "cfg_scale": 1}
     got = draw(
         tmp_path, export(tmp_path / "own.impasto", model), model, PROMPT, "--precision", "int8", **settings
     ).pixels.astype(int)
     narrow, wide = (pythons(model, load={"precision": name}, **settings) for name in ("int8", "f32"))
-    assert np.abs(got - narrow).mean() < np.abs(got - wide).mean() / 2
+    assert 0.5 < np.abs(got - wide).mean() / np.abs(narrow.astype(int) - wide).mean() < 1.5
 
 
 @full
