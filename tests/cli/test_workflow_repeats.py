@@ -102,6 +102,7 @@ def test_a_strength_is_not_passed_on_to_another_kind_of_job(impasto, tiny, first
     assert f"Denoising strength: {strength:g}," in text
 
 
+@pytest.mark.full
 def test_a_text_file_repeats_the_size_that_a_picture_was_scaled_to(impasto, tiny):
     pixels, text, _, _ = made(impasto, "a fox", "-m", tiny, "--steps", "1", "-i", "in.png", *SIZE.split())
     Path("settings.txt").write_text(text)
