@@ -4,7 +4,8 @@
 
 With `all`, machine code is made for every block shape on every card. With `dealt`, a kernel's block shapes are dealt
 out among the cards, so that every card gets at least one and every shape goes to some card. Shared memory is settled in
-a quarter of the time, so the other shapes are taken that far, except where 8.6 stands for the card.
+a quarter of the time, so the other shapes are taken that far, except where 8.6 stands for the card. Only
+8.6, which has the least shared memory, is dealt the transformers' kernels.
 
 It is a program of its own because Triton chooses between compiling and interpreting once per process.
 """
@@ -49,11 +50,12 @@ class Driver:
         return 0
 
 
-def launches(card, name, precision):
+def launches(card, name, precision, *, transformers):
     architecture = ARCHITECTURES[name]
     graphs = [unet(architecture.unet, 1, side, side, 77, paired=True) for side in (64, 33)]
     graphs += [vae_decoder(architecture.vae, 1, 64, 64), clip(architecture.text_encoders[-1], 2, 2, normed=True)]
-    graphs += [small_transformers(size=128)["flux2"], transformer_block(heads=2, size=128)]
+    if transformers:
+        graphs += [small_transformers(size=128)["flux2"], transformer_block(heads=2, size=128)]
     accepts = partial(dispatch.accepts, precision=precision, card=card)
     fused = [optimise(graph, accepts) for graph in graphs]
     if card.capability >= (8, 9):
@@ -113,7 +115,8 @@ def label(launch):
 def needs(name, precision, capability, hand, hands):
     triton.runtime.driver.set_active(Driver(capability))
     card = imaginary_card(divmod(capability, 10), cublas=True)
-    distinct = {label(launch): launch for launch in launches(card, name, precision)}
+    found = launches(card, name, precision, transformers=hands == 1 or capability == 86)
+    distinct = {label(launch): launch for launch in found}
     for _, group in groupby(sorted(distinct), key=lambda shape: shape.split()[0]):
         shapes = list(group)
         dealt = shapes[hand % len(shapes) :: hands]

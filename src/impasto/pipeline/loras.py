@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from impasto._files import user_path
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.checkpoints.lookup import LoraFinder
 from impasto.checkpoints.lora.apply import LoraUse, block_weigher
@@ -61,7 +62,7 @@ class LoraSearch:
             strength, blocks = strength[:2], strength[-1]
         pair = strength if isinstance(strength, tuple | list) and len(strength) == 2 else (strength, strength)
         text, unet = (real("LoRA weight", each, -MAX_STRENGTH, MAX_STRENGTH, default=1) for each in pair)
-        written = os.path.expanduser(location)  # noqa: PTH111 (pathlib's fails on an unknown user)
+        written = str(user_path(location))
         if os.path.isfile(written):  # noqa: PTH113 (pathlib's fails on a name that is too long)
             name = self._finder.name_of(path := Path(written).absolute())
         elif self._finder.folders and isinstance(location, str):

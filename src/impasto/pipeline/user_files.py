@@ -157,7 +157,7 @@ def _folders(kind: Kind, given: Locations, models: ModelFolder) -> tuple[Path, .
     named = listed(given)
     for folder in named:
         check_location(f"{kind} folder", folder)
-        if not os.path.isdir(os.path.expanduser(folder)):  # noqa: PTH111, PTH112 (pathlib's fail on some names)
+        if not os.path.isdir(user_path(folder)):  # noqa: PTH112 (pathlib's fails on some names)
             raise RequestError(f"There is no folder {os.fspath(folder)[:300]}. Name the folder of your {kind}s.")
     return tuple(user_path(folder).absolute() for folder in named)
 

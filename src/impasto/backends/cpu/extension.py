@@ -26,12 +26,12 @@ def missing() -> str | None:
     if _failure is None:
         return None
     cause = "were not built" if isinstance(_failure, ModuleNotFoundError) else f"do not load ({_failure})"
-    tools, options = {
-        "win32": ("Visual Studio's C++ Clang tools", " -C cmake.args=-TClangCL"),
-        "darwin": ("a C++ compiler (`xcode-select --install`)", ""),
-    }.get(sys.platform, ("a C++ compiler and Python's headers (`apt install g++ python3-dev`)", ""))
+    first, options = {
+        "win32": ("Repeat", " -C zig=native"),
+        "darwin": ("Install a C++ compiler (`xcode-select --install`), then repeat", ""),
+    }.get(sys.platform, ("Install Python's headers (`apt install python3-dev`), then repeat", ""))
     return (
-        f"Impasto's CPU kernels {cause}. Install {tools}, then repeat the pip command that installed Impasto "
+        f"Impasto's CPU kernels {cause}. {first} the pip command that installed Impasto "
         f"with `--force-reinstall --no-deps --no-cache-dir{options}`."
     )
 
