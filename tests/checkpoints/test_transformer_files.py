@@ -242,7 +242,7 @@ def test_converting_gives_the_names_and_shapes_of_the_makers_files(source, own, 
 
 @pytest.mark.parametrize("layout", ["controlnet-flux1-instantx-union"])
 def test_relatives_are_refused(layout, tmp_path):
-    with pytest.raises(ModelError, match="is a ControlNet for FLUX.1. Pass it with --control"):
+    with pytest.raises(ModelError, match=r"is a ControlNet for FLUX\.1\. Pass it with --control"):
         open_checkpoint(layout_file(layout, tmp_path), need_vae=False, need_text=False)
 
 
