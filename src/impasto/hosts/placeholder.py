@@ -22,8 +22,8 @@ class ImpastoMemory(nn.Module):
         self._model, self._on_move = None if model is None else ref(model), on_move
 
     def __getattr__(self, name: str) -> Any:
-        if self._model and isfunction(getattr(type(self._model()), name, None)):
-            return getattr(self._model(), name)
+        if (model := vars(self).get("_model")) and isfunction(getattr(type(model()), name, None)):
+            return getattr(model(), name)
         return super().__getattr__(name)
 
     def _apply(self, change: Conversion, recurse: bool = True) -> "ImpastoMemory":
