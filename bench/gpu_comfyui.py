@@ -74,8 +74,10 @@ def start_comfyui(folder: Path, flags: tuple[str, ...]) -> None:
     import cuda_malloc  # noqa: F401  it chooses the allocator, before torch is imported
 
     # isort: split
+    import main  # noqa: F401  and this starts dynamic VRAM
+
+    # isort: split
     import comfy.utils
-    import main  # noqa: F401
 
     comfy.utils.PROGRESS_BAR_ENABLED = False
 

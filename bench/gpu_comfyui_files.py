@@ -1,5 +1,6 @@
 """Seeded denoisers at their published sizes, as files for ComfyUI's own loader, which dynamic VRAM maps."""
 
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ def _transformer_shapes(architecture: Any, training: Any, cut: bool) -> dict[str
     fewer = {field: count for field, count in _CUT.items() if cut and hasattr(architecture.config, field)}
     architecture = replace(architecture, config=replace(architecture.config, **fewer))
     tensors = assumed_tensors(Weight((name,), shape) for name, shape in architecture.shapes().items())
-    entries = architecture.single_file({DENOISER: tensors}, training, gguf=False).entries
+    entries = architecture.single_file(defaultdict(dict, {DENOISER: tensors}), training, gguf=False).entries
     return {entry.key: entry.shape for entry in entries}
 
 
