@@ -121,6 +121,7 @@ def test_a_failing_process_prints_no_traceback():
         assert done.stderr.startswith("Error: ") and done.stderr.count("\n") == 1
 
 
+@posix
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_a_full_stdout_is_one_line():
     with Path("/dev/full").open("w") as full:
