@@ -146,6 +146,7 @@ def test_a_vae_by_id_replaces_the_models_own(hub):
     assert [name for name in weights_sent(hub) if "vae" in name] == ["vae/diffusion_pytorch_model.safetensors"]
 
 
+@pytest.mark.full
 def test_pickled_weights_are_fetched_where_there_are_no_others(hub):
     files = hub.repos["model"]
     torch.save(load(files.pop("vae/diffusion_pytorch_model.safetensors")), pickled := io.BytesIO())
@@ -177,6 +178,7 @@ def test_refusals_download_no_weights(hub):
     assert weights_sent(hub) == []
 
 
+@pytest.mark.full
 def test_a_transformer_in_shards_without_the_encoder_that_a_flag_replaces(hub, tmp_path):
     small_pipeline("flux1").transformer.save_pretrained(tmp_path / "shards" / "transformer", max_shard_size="1MB")
     own = {name: data for name, data in repo_of(small_folder("flux1")).items() if not name.startswith("transformer/")}

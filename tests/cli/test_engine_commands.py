@@ -105,7 +105,7 @@ def test_an_awkward_name_in_a_deep_store(impasto, tiny, tmp_path, monkeypatch):
     home = tmp_path / ("d" * (149 - len(str(tmp_path))))
     monkeypatch.setenv("IMPASTO_HOME", str(home))
     job = ("generate", "a", "-m", model, *size(64), "--steps", "1", *CPU)
-    impasto(*offered_command(impasto(*job).err), *profiles(f"name={'n' * 80},size=32"))
+    impasto(*offered_command(impasto.refused(*job, "--strict")), *profiles(f"name={'n' * 80},size=32"))
     assert engines_of(impasto.json(*job)) == ["64x64"]
     assert len(str(home)) == 150 < max(len(str(path)) for path in home.rglob("*")) <= 259
 

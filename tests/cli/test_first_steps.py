@@ -65,7 +65,7 @@ def test_names_are_read_in_any_case(impasto):
     with Image.open(made["images"][0]) as image:
         assert "Negative prompt: blur\n" in image.info["parameters"] and "RNG: CPU" in image.info["parameters"]
     assert (made["device"], made["precision"]) == ("cpu", "f16")
-    assert "--conv direct" in made["notes"][-1]  # in the command that would tune for it
+    assert "--conv direct" in impasto.json("explain", *SMALL, *names[:6])["passes"][0]["build_command"]
 
 
 def test_a_named_engine_that_was_built_for_another_device_is_said_to_be(impasto, home):

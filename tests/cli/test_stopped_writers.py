@@ -60,6 +60,7 @@ def resume(process):
 @pytest.mark.parametrize(
     ("words", "other"), [(CONVERT, ("--prediction", "v")), (EXPORT, ("--precision", "f16"))], ids=["convert", "export"]
 )
+@pytest.mark.full
 def test_the_slower_of_two_commands_is_refused_and_the_other_file_kept(impasto, paused, words, other):
     slower = paused(*words)
     impasto(*words, *other)
@@ -94,6 +95,7 @@ def test_a_command_under_nohup_carries_on(paused):
 
 
 @each_command
+@pytest.mark.full
 def test_what_a_kill_leaves_is_removed_before_room_is_counted(impasto, paused, monkeypatch, words):
     process = paused(*words)
     process.kill()

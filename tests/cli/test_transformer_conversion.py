@@ -31,6 +31,7 @@ def edit(path, **changes):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.full
 def test_a_folder_becomes_comfyuis_all_in_one_file(impasto, name):
     impasto("convert", small_folder(name), "-o", "whole.safetensors")
     got, (own, *_) = load_file("whole.safetensors"), part_files(name).values()
@@ -44,6 +45,7 @@ def test_a_folder_becomes_comfyuis_all_in_one_file(impasto, name):
     assert (converted.architecture, converted.training) == (source.architecture, source.training)
 
 
+@pytest.mark.full
 def test_what_shapes_do_not_show_is_recorded(impasto):
     folder = Path(shutil.copytree(small_folder("z-image"), "mine", copy_function=os.link))
     edit(folder / "transformer" / "config.json", rope_theta=50.0, axes_dims=[16, 8, 8])

@@ -51,6 +51,7 @@ def test_the_stored_sample_draws_pythons_pixels(tmp_path, settings):
     )
 
 
+@pytest.mark.full
 def test_sdxl_with_two_loras_from_a_bundle_that_the_command_writes(tmp_path):
     model, bundle = tiny_file("sdxl"), tmp_path / "sdxl 名.impasto"
     words = ["--format", "bundle", "-m", model, "-o", bundle, "--size", "40x24", "--max-tokens", 75]

@@ -66,6 +66,7 @@ def test_schedules_equal_diffusers_and_build_nothing(device):
 
 
 @pytest.mark.parametrize("savings", [{}, {"in_turn": True, "hoisted": False}])
+@pytest.mark.full
 def test_a_controlnet_follows_the_schedule(savings, monkeypatch):
     force_savings(monkeypatch, **savings)
     oracle = recast(

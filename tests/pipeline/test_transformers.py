@@ -62,6 +62,7 @@ def test_text_to_image(name, device):
 
 
 @every_family
+@pytest.mark.full
 def test_a_diffusers_folder_and_16_bits(name):
     for precision in ("f32", "f16", "bf16"):
         with load(small_folder(name), "cpu", precision=precision) as pipe:
@@ -69,6 +70,7 @@ def test_a_diffusers_folder_and_16_bits(name):
 
 
 @every_family
+@pytest.mark.full
 def test_on_opencl(name, opencl_device):
     with load_small(name, f"opencl:{opencl_device.index}") as pipe:
         assert_same_picture(draw(pipe), plain(name))

@@ -54,6 +54,7 @@ def units(*given):
     return {"alwayson_scripts": {"controlnet": {"args": list(given)}}}
 
 
+@pytest.mark.full
 def test_the_extensions_units_are_told_apart(http, pipe):
     plus = webuiapi.ControlNetUnit(PICTURE, module="ip-adapter-auto", model="ip-adapter-plus [0123abcd]", weight=0.5)
     sent = units(

@@ -144,6 +144,7 @@ def test_a_stopped_server_runs_its_jobs_after_a_restart_with_the_users_options(t
     assert to_base64(START).encode()[100:200] not in (tmp_path / "jobs.sqlite").read_bytes()
 
 
+@pytest.mark.full
 def test_a_job_that_kills_its_worker_fails_after_three_tries(tmp_path, blocker):
     """A copy of the folder while the job runs is what a kill leaves."""
     jobs = []

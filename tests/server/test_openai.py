@@ -63,6 +63,7 @@ def test_a_photograph_keeps_its_size_and_all_that_is_not_masked(client):
     assert Image.fromarray(np.any(np.asarray(first(answer)) != np.asarray(photograph), -1)).getbbox() == box
 
 
+@pytest.mark.full
 def test_several_pictures_are_references(client, transformers):
     pictures, asked = [PICTURE.resize((64, 64)), PICTURE.resize((64, 80))], {"prompt": "a star", "extra_body": SETTINGS}
     got = client.images.edit(image=list(map(upload, pictures)), model="flux2", size="32x32", **asked)

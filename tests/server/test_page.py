@@ -225,6 +225,7 @@ def test_restoring_switches_off_what_the_picture_lacks_and_asks_for_what_it_need
     expect(page.locator("#source-state")).to_have_text("photo.png")
 
 
+@pytest.mark.full
 def test_a_double_click_counts_once_and_a_phone_shows_what_goes_on(page, served, paced):
     page.set_viewport_size(PHONE)
     fill(page, {"Images": 2, "Steps": 1, "Seed": 4294967295 * 10**6})
@@ -253,6 +254,7 @@ def test_a_double_click_counts_once_and_a_phone_shows_what_goes_on(page, served,
     expect(page.locator("#problem")).to_be_in_viewport(ratio=1)
 
 
+@pytest.mark.full
 def test_a_dropped_jpeg_restores_what_from_would(page):
     text = (
         "a fox\nSteps: 3, Sampler: DPM++ 2M, Schedule type: Automatic, Seed: 11, Size: 64x32, Denoising strength: 0.4"
@@ -291,6 +293,7 @@ def test_a_models_name_stays_text(marked_up, page):
     expect(page.locator("main img[src=x]")).to_have_count(0)
 
 
+@pytest.mark.full
 def test_the_form_follows_the_model(tab, transformers):
     with serving(transformers) as (url, _), visiting(tab, url):
         expect(field(tab, "Width")).to_have_value("256")
@@ -321,6 +324,7 @@ def test_the_form_follows_the_model(tab, transformers):
         expect(tab.locator("#references-state")).to_have_text("blue.png")
 
 
+@pytest.mark.full
 def test_the_gallery_is_this_browsers_and_a_failed_save_is_told(page, http, served, monkeypatch):
     pictures = page.locator("#gallery img:visible")
     page.evaluate(OLD_GALLERY, to_base64(old := Image.new("RGB", (8, 8), "red")))

@@ -52,6 +52,7 @@ def test_what_does_not_fit_is_given_up(models, draw, monkeypatch):
         assert np.array_equal(got, first) and "unet" in read and pipeline.held_bytes < held * 5 // 4 + (1 << 20)
 
 
+@pytest.mark.full
 def test_denoisers_share_their_encoder_and_vae_across_other_families(transformers, tmp_path, draw):
     shutil.copytree(transformers, root := tmp_path / "models")
     shutil.copy(root / "diffusion_models/flux2.safetensors", root / "diffusion_models/tuned.safetensors")

@@ -96,6 +96,7 @@ def test_what_a_model_lacks_is_refused_in_the_apis_terms(http, sent, said):
     assert said in told and "--" not in told
 
 
+@pytest.mark.full
 def test_the_operator_names_the_first_models_parts(transformers, tmp_path, capsys):
     shutil.copytree(transformers, root := tmp_path / "models")
     encoder = str(shutil.move(root / "text_encoders" / "qwen_3_4b.safetensors", tmp_path / "mine.safetensors"))
