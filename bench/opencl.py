@@ -16,7 +16,6 @@ from impasto.engines.timings import TimingCache
 from impasto.engines.tuning import tune
 from impasto.graph.ops import Attention, Conv, Linear
 from impasto.graph.signature import signature
-from impasto.graph.values import Rate
 from impasto.pipeline.devices import open_backend
 from impasto.pipeline.model import Model
 from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
@@ -31,11 +30,6 @@ BUFFERS = [("sd15", 256), ("sd15", 384), ("sd15", 512), ("sdxl", 256), ("sdxl", 
 
 def architecture_of(model):
     return Model.named(None if model == "demo" else model).architecture
-
-
-def step_calls(planner, stage):
-    routines = planner.plan(stage).plan.routines
-    return [call for name in routines if name.rate == Rate.STEP for call in routines[name].calls]
 
 
 def time_case(name, backend, precision, cache):
@@ -53,12 +47,12 @@ def time_case(name, backend, precision, cache):
     print(f"{name} {precision}: {1e3 * median_seconds(executor, call):.1f} ms by default; ready in {ready:.1f} s")
 
     start = time.perf_counter()
-    choices = tune(backend, [call.op for call in step_calls(planner, stage)], precision, cache)
+    choices = tune(backend, [call.op for call in planner.plan(stage).step_calls], precision, cache)
     built = time.perf_counter() - start
     stage = replace(
         stage, **{"choices": choices} if network == "decode" else {"calls": (DenoiserCall(77, True, choices),)}
     )
-    seconds, calls = median_seconds(executor, repeatable_call(executor, stage)), step_calls(planner, stage)
+    seconds, calls = median_seconds(executor, repeatable_call(executor, stage)), planner.plan(stage).step_calls
     rate = sum(call.op.flops for call in calls) / seconds / 1e12
     print(f"{name} {precision}: {1e3 * seconds:.1f} ms tuned, {rate:.1f} TFLOP/s; tuning took {built:.1f} s")
     executor.release_all()

@@ -15,7 +15,7 @@ import numpy as np
 from impasto.families.anima import Anima
 from impasto.families.base import DenoiserShape
 from impasto.families.common.json_config import JsonConfig
-from impasto.families.common.layer_map import by_last_layer, unstacked
+from impasto.families.common.layer_map import by_last_layer, unstacked, with_parameter
 from impasto.families.common.outline import Outline
 from impasto.families.common.transformer import Grid, Transformer
 from impasto.families.common.validate import Shapes, UnusableError
@@ -172,7 +172,7 @@ def find_denoiser(
     if calling is None or host_class != (calling.host_class or kind.diffusers_class):
         raise UnusableError(f"Impasto does not know how this program runs {kind.title} ({host_class})")
     modules = {**kind.own_layers, **kind.diffusers_layers}
-    tensors: Any = {_with_parameter(key): RowRun(key, shape) for key, shape in shapes.items()}
+    tensors: Any = {with_parameter(key): RowRun(key, shape) for key, shape in shapes.items()}
     whole = by_last_layer(tensors, modules)
     architecture, _ = kind.assemble(kind.infer(Outline("transformer", whole), whole, settings), _NoParts())
     architecture = architecture.for_variant(architecture.possible_variants()[0])
@@ -221,11 +221,6 @@ def _blank_encodings(architecture: Transformer[Any], text_tokens: int) -> list[E
     nothing = np.empty((0, 0), np.float32)
     blank = np.broadcast_to(np.float32(0), (text_tokens, architecture.context_width))
     return [Encoding(each, nothing) for each in (*[nothing] * (len(architecture.encoders()) - 1), blank)]
-
-
-def _with_parameter(key: str) -> str:
-    """Some modules call a norm's gain its scale, and a learned token has no parameter's name."""
-    return key if key.endswith((".weight", ".bias")) else f"{key.removesuffix('.scale')}.weight"
 
 
 def _fitted(architecture: Transformer[Any], name: str, found: Mapping[str, RowRun], needed: Shapes) -> RowRun:

@@ -17,6 +17,7 @@ from impasto.graph.values import Value
 from impasto.models.blocks import SELF_ATTENTION
 from impasto.models.freeu import FreeUScales, freeu_inputs
 from impasto.models.ip_adapter import image_gain_name, keys_values_name
+from impasto.models.perturbed import perturbed
 from impasto.pipeline.conditioning.freeu import FreeUWiring
 from impasto.pipeline.conditioning.ip_adapter import IPAdapterWiring
 from impasto.pipeline.stages import Wiring
@@ -67,8 +68,7 @@ class _PerturbedLayers(Wiring):
         def rewrite(g: Builder, tap: Tap, x: Value) -> Value:
             if tap.name != SELF_ATTENTION or g.path not in self.layers:
                 return x
-            x = g.modulate(x, shares(_DROPPED, x.images, x.channels))
-            return g.add_gated(x, tap.near[2].view(0, x.channels), shares(_ADDED, x.images, x.channels))
+            return perturbed(g, tap, x, shares(_DROPPED, x.images, x.channels), shares(_ADDED, x.images, x.channels))
 
         return rewrite
 

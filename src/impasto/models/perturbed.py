@@ -20,11 +20,15 @@ def perturbing() -> Rewrite:
     def rewrite(g: Builder, tap: Tap, x: Value) -> Value:
         if tap.name != SELF_ATTENTION or not g.path.startswith("mid_block."):
             return x
-        values = tap.near[2].view(0, x.channels)  # read as a view, they stay in one product with q and k
-        x = g.modulate(x, shares(_DROPPED, x.images, x.channels))
-        return g.add_gated(x, values, shares(_ADDED, x.images, x.channels))
+        return perturbed(g, tap, x, shares(_DROPPED, x.images, x.channels), shares(_ADDED, x.images, x.channels))
 
     return rewrite
+
+
+def perturbed(g: Builder, tap: Tap, x: Value, dropped: Value, added: Value) -> Value:
+    """A self-attention's result, with its values in its place in the rows where `dropped` is -1 and `added` is 1."""
+    values = tap.near[2].view(0, x.channels)  # read as a view, they stay in one product with q and k
+    return g.add_gated(g.modulate(x, dropped), values, added)
 
 
 def perturbed_inputs(rows: Sequence[bool]) -> dict[str, Floats]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from impasto.graph.signature import signature
-from impasto.graph.values import Rate
 from impasto.pipeline.denoiser import Denoiser, Evaluation, Prompts, Schedule
 from impasto.pipeline.stages import DenoiserStage, VaeStage
 from impasto.runtime.executor import Executor
@@ -66,8 +65,7 @@ def median_seconds(executor: Executor, call: Callable[[], object]) -> float:
 def time_ops(executor: Executor, stage: DenoiserStage | VaeStage) -> list[OpTime]:
     """Each distinct op that runs every time, timed by itself, the dearest first."""
     planned, backend = executor.plan(stage), executor.backend
-    each_step = (routine for routine in planned.graphs if routine.rate == Rate.STEP)
-    calls = [call for routine in each_step for call in planned.plan.routines[routine].calls]
+    calls = planned.step_calls
     counts = Counter((signature(call.op), call.kernel) for call in calls)
     distinct = {(signature(call.op), call.kernel): call.op for call in calls}
     backend.compile([(op, kernel) for (_, kernel), op in distinct.items()], stage.precision)

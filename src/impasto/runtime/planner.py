@@ -14,7 +14,7 @@ from impasto.graph.passes import optimise
 from impasto.graph.passes.bands import accepting_bands, overlay_bands, spill_bands
 from impasto.graph.passes.formats import assign_formats
 from impasto.graph.passes.hoist import hoist, repeat_batch
-from impasto.graph.plan import Plan, make_plan
+from impasto.graph.plan import Call, Plan, make_plan
 from impasto.graph.values import Precision, Rate, Value
 from impasto.graph.weight import WeightFormat
 from impasto.runtime.stage import Part, PartId, RoutineId, Slot, Stage
@@ -43,6 +43,11 @@ class Planned:
     @property
     def ops(self) -> list[Op]:
         return [call.op for call in self.plan.calls()]
+
+    @property
+    def step_calls(self) -> list[Call]:
+        """The calls that are made at every step."""
+        return [call for name in self.graphs if name.rate == Rate.STEP for call in self.plan.routines[name].calls]
 
     @cached_property
     def peak(self) -> str:

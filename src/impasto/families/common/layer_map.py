@@ -62,3 +62,8 @@ def stacks_of(names: Collection[str], layers: LayerMap) -> dict[str, list[str]]:
     }
     stacked = {name for own in stacks.values() for name in own}
     return stacks | {name: [name] for name in names if name not in stacked}
+
+
+def with_parameter(name: str) -> str:
+    """A tensor's name, ending in its parameter's. Some code calls a norm's gain its scale, and a token has none."""
+    return name if name.endswith((".weight", ".bias")) else f"{name.removesuffix('.scale')}.weight"

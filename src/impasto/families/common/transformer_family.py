@@ -13,7 +13,7 @@ from impasto.families.base import DENOISER, Family, ModelParts, text_role
 from impasto.families.common.folders import folder_tensors
 from impasto.families.common.json_config import JsonConfig
 from impasto.families.common.key_names import Named
-from impasto.families.common.layer_map import by_last_layer, unstacked
+from impasto.families.common.layer_map import by_last_layer, unstacked, with_parameter
 from impasto.families.common.lora_names import LEAST_SHARE, LoraLayer
 from impasto.families.common.outline import Outline
 from impasto.families.common.record import NO_RECORD, Record, is_grid, read_record
@@ -106,7 +106,7 @@ class TransformerFamily(Family):
                 f"{kind.title} is a flow model, so it cannot predict {reading.prediction}. Drop --prediction."
             )
         with naming(path if settings else path.name):
-            tensors = {_with_parameter(name): tensor for name, tensor in tensors.items()}
+            tensors = {with_parameter(name): tensor for name, tensor in tensors.items()}
             whole = by_last_layer(tensors, self._layers)
             config = _corrected(kind.infer(Outline("transformer", whole), whole, settings), record)
             denoiser = self._checked(replace(self._usual, config=config), tensors)
@@ -129,7 +129,7 @@ class TransformerFamily(Family):
     def _checked(self, architecture: Transformer[Any], tensors: Named) -> Named:
         shapes = architecture.shapes()
         layers = unstacked(tensors, self._layers, shapes)
-        require_known("transformer", layers, {*shapes, *map(_with_parameter, architecture.markers)})
+        require_known("transformer", layers, {*shapes, *map(with_parameter, architecture.markers)})
         for name in (name for name, shape in shapes.items() if shape[1:] == (1,) and name in layers):  # learned tokens
             if layers[name].size == shapes[name][0]:
                 layers[name] = replace(layers[name], shape=shapes[name], strides=())
@@ -151,11 +151,6 @@ def _module_shapes(architecture: Transformer[Any]) -> dict[str, tuple[int, int]]
 
 def _denoiser_folder(folder: Path) -> Path:
     return folder / _FOLDER if (folder / _FOLDER).is_dir() else folder
-
-
-def _with_parameter(name: str) -> str:
-    """FLUX's own code calls a norm's gain its scale, and a learned token has no parameter's name."""
-    return name if name.endswith((".weight", ".bias")) else f"{name.removesuffix('.scale')}.weight"
 
 
 def _corrected(config: Any, record: Record) -> Any:

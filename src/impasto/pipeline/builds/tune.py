@@ -14,7 +14,7 @@ from impasto.errors import OutOfMemoryError
 from impasto.families.base import DENOISER, VAE
 from impasto.graph.ops import Op
 from impasto.graph.signature import Signature, signature
-from impasto.graph.values import Precision, Rate
+from impasto.graph.values import Precision
 from impasto.pipeline.conditioning.reference import ReferenceWiring
 from impasto.pipeline.events import Note, OnEvent, Progress
 from impasto.pipeline.layout import text_stages
@@ -69,8 +69,8 @@ def _tuned(setup: ModelOnDevice, profile: Profile, progress: Callable[[int, int]
         winners |= tune(backend, ops_of(best, precision), precision, cache, progress, ends=ops_of(others, precision))
     choices = KernelChoices(winners)
 
-    step = planner.plan(denoiser := best[0])
-    step_ops = [call.op for name in step.graphs if name.rate == Rate.STEP for call in step.plan.routines[name].calls]
+    denoiser = best[0]
+    step_ops = [call.op for call in planner.plan(denoiser).step_calls]
     gained = gain(backend, step_ops, denoiser.precision, caches[denoiser.precision], choices)
     tuned = (replace(unet, calls=(replace(unet.calls[0], choices=choices),)) for unet, _ in corners)
     memory = Range(*(planner.plan(stage).plan.arena_bytes + backend.fixed_scratch_bytes for stage in tuned))
