@@ -42,6 +42,7 @@ FROM_PASSES = {(ops.Linear, field) for field in ("norm_gain", "norm_bias", "norm
 FROM_PASSES |= {(ops.Linear, field) for field in ("skip", "glu", "q_gain", "k_gain", "head_eps", "rotations", "lead")}
 FROM_PASSES |= {(ops.Norm, field) for field in ("gate", "view gate", "residual")}
 FROM_PASSES |= {(ops.Conv, "band"), (ops.Conv, "above"), (ops.GroupStats, "earlier"), (ops.GroupStats, "running")}
+FROM_PASSES |= {(ops.Attention, "eight_bit")}  # see cuda/test_eight_bit_attention.py
 FROM_PASSES |= {(ops.HadamardTransform, None)}  # see support/kept_formats.py
 
 

@@ -259,6 +259,7 @@ class Attention(Op):
     # A table, [..., heads or 1, queries or 1, keys]. Minus infinity masks a key; every query must keep one.
     bias: Value | None = None
     cross: bool = False  # the keys are a prompt's few and do not grow with the picture; it only steers tiling
+    eight_bit: bool = False  # a kernel may round q, k, v and the softmax's result to 8 bits
 
     @property
     def queries(self) -> int:

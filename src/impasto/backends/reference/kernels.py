@@ -27,7 +27,7 @@ COVERAGE = Coverage(
         ops.Norm: "heads rms gain bias scale shift gate residual moments",
         ops.Rope: "halves moments",
         ops.HadamardTransform: "",
-        ops.Attention: "causal key_heads scale bias cross moments",
+        ops.Attention: "causal key_heads scale bias cross eight_bit moments",
         ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain moments",
         ops.CopyTokens: "more first moments",
     },
