@@ -116,6 +116,15 @@ def test_on_other_back_ends(name, device):
         assert_same_picture(draw(pipe), plain(name), pipe.precision)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen-image-2.1", "krea2", "qwen-image-edit-2511"])
+def test_on_a_card(name, small_references):
+    pictures = None if name == "krea2" else [small_references["wide"], small_references["tall"]]
+    theirs = ({"image": pictures} if pictures else {}) | ({"output_resolution": 64} if name.endswith("2.1") else {})
+    with load(small_file(name), "cuda") as pipe:
+        assert_same_picture(draw(pipe, reference=pictures), by_diffusers(name, **theirs), pipe.precision)
+
+
 @full
 @every_family
 def test_a_paired_batch_and_savings_draw_the_same(name, monkeypatch):

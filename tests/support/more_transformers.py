@@ -79,11 +79,16 @@ def _flux3(*, distilled):
     return _modular(blocks, parts)
 
 
-def _anima():
-    if not hasattr(transformer_cosmos, "transforms"):  # it needs torchvision only to resize a mask of zeros
+def spare_cosmos_torchvision():
+    """Anima's transformer needs it only to resize a mask of zeros."""
+    if not hasattr(transformer_cosmos, "transforms"):
         functional = SimpleNamespace(resize=lambda x, size, interpolation: torch.nn.functional.interpolate(x, size))
         modes = SimpleNamespace(NEAREST="nearest")
         transformer_cosmos.transforms = SimpleNamespace(functional=functional, InterpolationMode=modes)
+
+
+def _anima():
+    spare_cosmos_torchvision()
     sizes = {"num_layers": 2, "text_embed_dim": 32, "adaln_lora_dim": 16, "rope_scale": (1.0, 4.0, 4.0)}
     model = diffusers.CosmosTransformer3DModel(**_HEADS, **sizes, extra_pos_embed_type=None)
     adapter = diffusers.AnimaTextConditioner(48, 32, 32, num_layers=2, num_attention_heads=2)

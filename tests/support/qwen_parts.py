@@ -14,12 +14,11 @@ _VISION = {"hidden_size": 64, "intermediate_size": 40, "num_heads": 16}
 
 
 @cache
-def qwen_vae(version=1):
+def qwen_vae(version=1, *, full=False):
     """Qwen-Image's, or with version 2 that of Qwen-Image 2.1. Shared between tests, so not to be changed."""
-    if version == 1:
-        vae = diffusers.AutoencoderKLQwenImage(base_dim=8, num_res_blocks=1)
-    else:
-        vae = diffusers.AutoencoderKLQwenImage21(base_dim=4, decoder_base_dim=8, num_res_blocks=1)
+    kind = diffusers.AutoencoderKLQwenImage if version == 1 else diffusers.AutoencoderKLQwenImage21
+    small = {"num_res_blocks": 1} | ({"base_dim": 8} if version == 1 else {"base_dim": 4, "decoder_base_dim": 8})
+    vae = kind() if full else kind(**small)
     for key, tensor in seeded_module(vae, "vae").state_dict().items():
         if key.endswith("gamma"):
             tensor.copy_(seeded_tensor("vae", key, tensor.shape[:1]).reshape(tensor.shape))
