@@ -14,7 +14,6 @@ from support.cards import imaginary_card
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.hopper import attention, product
 from impasto.backends.cuda.hopper.tiling import TILES, Tile
-from impasto.backends.cuda.kernel import FP8
 from impasto.backends.cuda.shared_objects import find_library
 from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
@@ -28,7 +27,8 @@ HOPPER = {
     "alternating": (product.module, Tile(160, 2, True), F16),
     "gate and tanh gelu": (product.module, Tile(80, 1, False), BF16, product.Extras(has_gate=True, gelu_tanh=True)),
     "rotations and bands": (product.module, Tile(128, 1, False), BF16, product.Extras(rotates=True, wide=True)),
-    "fp8": (product.module, Tile(128, 1, False), FP8),
+    "fp8": (product.module, Tile(80, 1, False), F16, product.Extras(fp8=True)),
+    "int8": (product.module, Tile(80, 1, True), BF16, product.Extras(int8=True)),
     "halo": (product.module, Tile(128, 2, True, halo=True), BF16),
     "thin": (product.module, Tile(8, 1, False, halo=True), F16),
     "halved attention": (attention.module, attention.Blocking(2, 128, 3, 2, halves=True), 40, F16),

@@ -18,6 +18,7 @@ from impasto.families.registry import published
 from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.graph.builder import Builder
 from impasto.graph.passes import optimise
+from impasto.graph.passes.eight_bits import EightBits
 from impasto.graph.plan import make_plan
 from impasto.graph.signature import signature
 from impasto.models.vae import vae_decoder
@@ -33,12 +34,19 @@ STAGES = {
     "sd15 512": DenoiserStage(ARCHITECTURES["sd15"], "f16", 1, 64, 64, (DenoiserCall(77, True),)),
     "sd21 768": DenoiserStage(ARCHITECTURES["sd21"], "f16", 1, 96, 96, (DenoiserCall(154, True),)),
     "sdxl 832x1216": DenoiserStage(ARCHITECTURES["sdxl"], "f16", 1, 152, 104, (DenoiserCall(77, True),)),
-    "sdxl fp8": DenoiserStage(ARCHITECTURES["sdxl"], "fp8", 1, 128, 128, (DenoiserCall(77, True),)),
-    "sd15 fp8": DenoiserStage(ARCHITECTURES["sd15"], "fp8", 1, 72, 64, (DenoiserCall(77, True),)),
+    "sdxl fp8": DenoiserStage(ARCHITECTURES["sdxl"], "f16", 1, 128, 128, (DenoiserCall(77, True),)),
+    "sd15 fp8": DenoiserStage(ARCHITECTURES["sd15"], "f16", 1, 72, 64, (DenoiserCall(77, True),)),
     "klein 1024": DenoiserStage(published()["flux2-klein-4b"][0], "bf16", 1, 128, 128, (DenoiserCall(512, False),)),
     "z-image 832x1216": DenoiserStage(published()["z-image"][0], "bf16", 1, 152, 104, (DenoiserCall(96, True),)),
     "sd15 vae 768": VaeStage(ARCHITECTURES["sd15"], "f16", 96, 96),
 }
+IN_BYTES = {
+    "sdxl fp8": "sdxl fp8",
+    "sd15 fp8": "sd15 fp8",
+    "klein fp8": "klein 1024",
+    "z-image int8": "z-image 832x1216",
+}
+STAGES |= {name: replace(STAGES[like], eight_bits=EightBits(name.split()[-1])) for name, like in IN_BYTES.items()}
 
 
 def error(got, want):
@@ -54,7 +62,7 @@ def with_true_moments(site):
             moments(replace(site, op=replace(site.op, out=value), tensors=tensors))()
         if value.dtype == "f32":
             site[field].uniform_(0.5, 1.5)
-    if "norm_gain" in site.op.weights and not site.op.fp8:
+    if "norm_gain" in site.op.weights and not site.op.byte_type:
         site["weight"].sub_(site["weight"].float().mean(1, keepdim=True))
     return site
 
@@ -73,7 +81,7 @@ def results(kernel, site):
 
 @pytest.mark.parametrize(
     ("name", "lacking"),
-    [*((name, {}) for name in STAGES), *((name, NO_TRITON) for name in STAGES if "fp8" not in name)],
+    [*((name, {}) for name in STAGES), *((name, NO_TRITON) for name in STAGES if name not in IN_BYTES)],
 )
 def test_candidates_agree_with_torch_and_repeat(name, lacking):
     backend, faults = CudaBackend(replace(open_backend("cuda").card, **lacking)), []
@@ -90,7 +98,11 @@ def test_candidates_agree_with_torch_and_repeat(name, lacking):
                 first, *others = (results(kernel, site) for _ in range(4))
                 worst = max(map(error, first, want))
                 repeats = all(all(map(torch.equal, first, other)) for other in others)
-                if not (worst < (FP8_OP_LIMIT if getattr(op, "fp8", False) else OP_LIMITS[precision]) and repeats):
+                if not (
+                    worst
+                    < (FP8_OP_LIMIT if getattr(op, "byte_type", None) or op.out.is_rounded else OP_LIMITS[precision])
+                    and repeats
+                ):
                     faults.append(f"{key} {kernel.name}: error {worst:.1e}, {'repeats' if repeats else 'varies'}")
     assert not faults, "\n".join(faults)
 

@@ -38,7 +38,8 @@ FUNCTIONS = {
     "geglu": lambda x: x.chunk(2, -1)[0] * functional.gelu(x.chunk(2, -1)[1]),
 }
 # Only passes make these, and tests/cuda and test_bands.py run them in whole graphs.
-FROM_PASSES = {(ops.Linear, field) for field in ("norm_gain", "norm_bias", "norm_eps", "fp8")}
+FROM_PASSES = {(ops.Linear, field) for field in ("norm_gain", "norm_bias", "norm_eps", "fp8", "int8", "hadamard")}
+FROM_PASSES |= {(ops.Norm, "hadamard"), *((ops.Quantise, field) for field in (None, "tail", "hadamard"))}
 FROM_PASSES |= {(ops.Linear, field) for field in ("skip", "glu", "q_gain", "k_gain", "head_eps", "rotations", "lead")}
 FROM_PASSES |= {(ops.Norm, field) for field in ("gate", "view gate", "residual")}
 FROM_PASSES |= {(ops.Conv, "band"), (ops.Conv, "above"), (ops.GroupStats, "earlier"), (ops.GroupStats, "running")}

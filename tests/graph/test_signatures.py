@@ -10,6 +10,7 @@ from impasto.engines.tuned_kernels import KernelChoices
 from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.graph import ops
 from impasto.graph.passes import optimise
+from impasto.graph.passes.eight_bits import EightBits
 from impasto.graph.signature import Signature, signature
 from impasto.graph.values import Value
 from impasto.graph.weight import Weight
@@ -32,7 +33,7 @@ def signatures(accepts, fp8):
     return {
         signature(op).family
         for graph in graphs
-        for op in optimise(graph, accepts, fp8=fp8).ops
+        for op in optimise(graph, accepts, eight_bits=EightBits("fp8") if fp8 else None).ops
         if isinstance(op, TUNED)
     }
 

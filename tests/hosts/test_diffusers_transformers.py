@@ -166,5 +166,3 @@ def test_what_cannot_be_applied_runs_in_diffusers_with_the_reason(handed_back):
 def test_refusals_name_the_cause():
     with pytest.raises(impasto.ModelError, match=r"does not know this kind of model \(DiTTransformer2DModel\)"):
         accelerated(diffusers.DiTTransformer2DModel(1, 8, num_layers=1))
-    with pytest.raises(impasto.RequestError, match="cannot run in FP8"):
-        impasto.accelerate(own("z-image"), "fp8")

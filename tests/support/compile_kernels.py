@@ -26,6 +26,7 @@ from impasto.backends.cuda.sample_sites import empty_site
 from impasto.backends.cuda.triton_kernels.common import TritonLaunch
 from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.graph.passes import optimise
+from impasto.graph.passes.eight_bits import EightBits
 from impasto.graph.signature import signature
 from impasto.models.clip import clip
 from impasto.models.unet import unet
@@ -59,7 +60,7 @@ def launches(card, name, precision, *, transformers):
     accepts = partial(dispatch.accepts, precision=precision, card=card)
     fused = [optimise(graph, accepts) for graph in graphs]
     if card.capability >= (8, 9):
-        fused.append(optimise(graphs[0], accepts, fp8=True))
+        fused.append(optimise(graphs[0], accepts, eight_bits=EightBits("fp8")))
     for op in {signature(op): op for graph in fused for op in graph.ops}.values():
         for kernel in dispatch.candidates(op, precision, card):
             site = empty_site(op, precision, card, kernel.scratch_bytes)

@@ -3,10 +3,15 @@
 import torch
 
 
-def rounded_rows(matrix):
-    scales = matrix.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-    return (matrix / scales).round() * scales
+def rounded_rows(matrix, kind="int8"):
+    scales = matrix.abs().amax(-1, keepdim=True).clamp(min=1e-30) / (127 if kind == "int8" else 448)
+    scaled = matrix / scales
+    return (scaled.round() if kind == "int8" else scaled.to(torch.float8_e4m3fn).to(matrix.dtype)) * scales
+
+
+def torch_rounded(x, weight, bias=None, kind="int8"):
+    return torch.nn.functional.linear(rounded_rows(x, kind), rounded_rows(weight, kind), bias)
 
 
 def torch_int8(x, weight, bias=None):
-    return torch.nn.functional.linear(rounded_rows(x), rounded_rows(weight), bias)
+    return torch_rounded(x, weight, bias)

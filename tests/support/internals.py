@@ -121,6 +121,15 @@ def leave_products_to_torch(monkeypatch):
     monkeypatch.setattr("impasto.backends.cuda.dispatch._products", lambda *arguments: [])
 
 
+def replace_reference_products(monkeypatch, product):
+    monkeypatch.setattr("impasto.backends.reference.kernels._product", product)
+
+
+def round_products_of_any_size(monkeypatch):
+    monkeypatch.setattr("impasto.graph.passes.eight_bits._LEAST_WEIGHTS", 0)
+    monkeypatch.setattr("impasto.graph.passes.eight_bits._LEAST_OUTPUTS", 0)
+
+
 def hide_triton_kernels(monkeypatch):
     monkeypatch.setattr("impasto.backends.cuda.dispatch._triton", lambda *arguments: [])
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from impasto.backends.compiled import CompiledRoutines
 from impasto.graph.ops import Op
 from impasto.graph.plan import Plan, RoutineKey
-from impasto.graph.values import Precision, Value
+from impasto.graph.values import ByteType, Precision, Value
 from impasto.graph.weight import WeightFormat
 from impasto.tensors.stored import Tensors
 
@@ -73,6 +73,7 @@ class Backend(ABC):
     fingerprint: str  # engines and pins are stored under it, so no release may reword it
     kernels_version = 1  # raising it drops stored timings. Engines stay: a choice that is gone gives way to the default
     precisions: tuple[Precision, ...]  # the first is what "auto" means
+    byte_types: tuple[ByteType, ...] = ()  # those of them that a pass gives to products, in a plan of 16 bits
     has_fast_bf16 = False  # whether bfloat16 speeds up its products, though "auto" means float32
     weight_formats: Collection[WeightFormat] = ()  # the formats that it keeps as stored; others become floats
     runs_only_engines = False  # whether a denoiser runs compiled whole, by another library, and so needs an engine

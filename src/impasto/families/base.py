@@ -86,7 +86,6 @@ class Architecture(ABC):
     usual_tokens: ClassVar[tuple[int, int, int] | None] = None  # of a plain profile; None if it counts CLIP's chunks
     denoiser_title: ClassVar[str] = "UNet"  # as messages name it
     published_type: ClassVar[str] = "float16"  # the type of the weights that an architecture's name stands for
-    has_fp8: ClassVar[bool] = True  # whether its denoiser has layers that --precision fp8 narrows
     takes_controlnets: ClassVar[bool] = False
     has_unet: ClassVar[bool] = False  # whether it takes IP-Adapters, PAG, FreeU and seamless tiling
     syntax: ClassVar[PromptSyntax] = PromptSyntax()  # as typed: no comments, AND or schedules

@@ -14,7 +14,7 @@ class UnsupportedOpError(DeviceError):
 class Coverage:
     """For each op that is implemented, the optional fields that are, with spaces between them.
 
-    Two more words stand for what a value may carry: "moments", and "fp8" for a value in that type.
+    More words stand for what a value may carry: "moments", and "fp8" or "int8" for a value in that type.
     """
 
     def __init__(self, owner: str, options: Mapping[type[Op], str], way_out: str = "Try another device.") -> None:
@@ -39,8 +39,8 @@ class Coverage:
         for field, value in (("out", op.out), *op.operands.items()):
             if value.moments:
                 needed.add("moments")
-            if value.dtype == "fp8":
-                needed.add("fp8")
+            if value.is_rounded:
+                needed.add(str(value.dtype))
             if value.base and field not in op.takes_views:
                 needed.add(f"a view as {field}")
             if (value.dtype == "f32") != (field in op.in_float32):

@@ -15,7 +15,7 @@ from functools import cache, cached_property
 from typing import Any, ClassVar, TypeVar
 
 from impasto.graph.activations import Activation, Function
-from impasto.graph.values import Value
+from impasto.graph.values import ByteType, Value
 from impasto.graph.weight import Weight
 
 OpT = TypeVar("OpT", bound="Op")
@@ -129,8 +129,16 @@ class Linear(Op):
     rotations: Value | None = None
     gate: Value | None = None  # fused: [images, out], multiplied at every pixel
     residual: Value | None = None  # fused: added to the result
-    fp8: bool = False  # the weights, and x once it is normed, are rounded to FP8; x need not carry moments then
+    # The weights are rounded to this type, with a scale for each output. So is x, unless it has yet to be normed:
+    # then it needs no moments.
+    fp8: bool = False
     lead: Value | None = None  # fused: tokens that go into `out` as they are, before each image's results
+    int8: bool = False  # as `fp8`
+    hadamard: int = 0  # with `int8`: both operands are rotated before they are rounded, as in HadamardTransform
+
+    @property
+    def byte_type(self) -> ByteType | None:
+        return "fp8" if self.fp8 else "int8" if self.int8 else None
 
     @property
     def halves_channels(self) -> bool:
@@ -199,6 +207,7 @@ class Norm(Op):
     shift: Value | None = None  # fused, as in Pointwise
     gate: Value | None = None  # fused, as in Linear
     residual: Value | None = None  # fused: added to the result
+    hadamard: int = 0  # fused, with an `out` in 8 bits: as in Quantise
 
     @property
     def head_size(self) -> int:
@@ -240,6 +249,15 @@ class HadamardTransform(Op):
     @property
     def runs(self) -> int:
         return self.x.rows * self.x.channels // self.size
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Quantise(Op):
+    """Rounds each token to out's 8-bit type, scaled so that its largest element is the type's largest."""
+
+    x: Value
+    tail: Value | None = None  # more channels, after x's
+    hadamard: int = 0  # the size of a HadamardTransform that comes first
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -9,15 +9,15 @@ from typing import Literal
 
 Precision = Literal["f32", "f16", "bf16", "fp8", "int8"]
 ITEM_BYTES: dict[Precision, int] = {"f32": 4, "f16": 2, "bf16": 2, "fp8": 2, "int8": 4}
-# The 8-bit precisions round the operands of the denoiser's large products. All else is in these.
-_AROUND_8_BITS: dict[Precision, Precision] = {"fp8": "f16", "int8": "f32"}
+ByteType = Literal["fp8", "int8"]  # these precisions round the operands of the denoiser's large products
+BYTE_TYPES: tuple[ByteType, ...] = ("fp8", "int8")
 MOMENT_RUN = 64
 ALIGNMENT = 256  # what cuBLASLt and cuDNN ask for; a multiple of every CPU's cache line
 
 
 def without_8_bits(precision: Precision) -> Precision:
-    """The precision of activations, and of every network but the denoiser: the others have little to gain."""
-    return _AROUND_8_BITS.get(precision, precision)
+    """Where int8 is a choice of kernels, the precision of activations and of every network but the denoiser."""
+    return "f32" if precision == "int8" else precision
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -50,13 +50,13 @@ class Value:
     a row's entries add up to the row's sums. Raw sums lose digits to a large mean, but far fewer than 16-bit storage of
     the value itself does, so only that gets them.
 
-    `dtype` is None for a value in the plan's precision. Statistics and tables are "f32" at every precision. With "fp8",
-    the elements are e4m3 numbers, and behind them lies the float32 that they are to be multiplied by.
+    `dtype` is None for a value in the plan's precision. Statistics and tables are "f32" at every precision. With "fp8"
+    (e4m3) or "int8", behind the elements lies a float32 for each row, which that row is to be multiplied by.
     """
 
     name: str
     shape: tuple[int, ...]
-    dtype: Literal["f32", "fp8"] | None = None
+    dtype: Literal["f32", ByteType] | None = None
     base: Value | None = None
     start: int = 0
     moments: Literal["channel", "row"] | None = None
@@ -93,8 +93,12 @@ class Value:
     def stride(self) -> int:
         return self.channels if self.is_reshaped else self.root.channels
 
+    @property
+    def is_rounded(self) -> bool:
+        return self.dtype in BYTE_TYPES
+
     def item_bytes(self, precision: Precision) -> int:
-        return 1 if self.dtype == "fp8" else ITEM_BYTES[self.dtype or precision]
+        return 1 if self.is_rounded else ITEM_BYTES[self.dtype or precision]
 
     def data_bytes(self, precision: Precision) -> int:
         return self.rows * self.channels * self.item_bytes(precision)
@@ -106,7 +110,7 @@ class Value:
         return self.rows * -(-self.channels // MOMENT_RUN) * 8 if self.moments else 0
 
     def nbytes(self, precision: Precision) -> int:
-        data, behind = self.data_bytes(precision), 4 if self.dtype == "fp8" else self.moment_bytes
+        data, behind = self.data_bytes(precision), 4 * self.rows if self.is_rounded else self.moment_bytes
         return aligned(data) + behind if behind else data
 
     def view(self, start: int, channels: int) -> Value:

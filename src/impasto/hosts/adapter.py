@@ -176,6 +176,7 @@ class Adapter:
                 choice = self._choose(shape := alike.shape(self._setup.model.usual_tokens))
                 for part in alike.split(choice.images_per_call * shape.rows_per_image):
                     stage = part.stage(self._setup.safe_precision(DENOISER), self._tuned)
+                    stage = replace(stage, eight_bits=self._setup.eight_bits)
                     if (ports := self._ports.get(stage)) is None:
                         with self._on_backend():
                             ports = TransformerPorts(self._prepare(stage), self._tensors[DENOISER])
@@ -233,7 +234,12 @@ class Adapter:
         call = DenoiserCall(CHUNK_LENGTH * key.chunks, key.paired, self._tuned)
         shape = (key.images, key.height, key.width, (call,))
         stage = DenoiserStage(
-            self._setup.model.architecture, self._setup.precision, *shape, wirings=key.wirings, hosted=True
+            self._setup.model.architecture,
+            self._setup.working_precision,
+            *shape,
+            wirings=key.wirings,
+            hosted=True,
+            eight_bits=self._setup.eight_bits,
         )
         with self._on_backend():
             ports = UNetPorts(self._prepare(stage), key.paired)

@@ -59,8 +59,6 @@ def take_over(pipe: Any, precision: str) -> None:
     if denoiser not in takeovers or takeovers[denoiser].adapter.precision != precision or _has_new_network(pipe):
         is_unet = denoiser is getattr(pipe, "unet", None)
         architecture = _unet_architecture(denoiser) if is_unet else transformer_architecture(pipe)
-        if precision == "fp8" and not architecture.has_fp8:
-            raise RequestError(f"{architecture.title} cannot run in FP8, which is for UNets. Leave the precision out.")
         _free_networks(pipe)
         autoencoder = _supported_vae(vae := getattr(pipe, "vae", None))
         architecture = replace(architecture, vae=autoencoder or architecture.vae)

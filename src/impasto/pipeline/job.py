@@ -275,7 +275,7 @@ class Job:
         if all(np.isfinite(result).all() for result in results):
             return
         advice = "Its weights are probably damaged, so download the model again"
-        if {"f16", "fp8"} & {self._setup.precision, self._layout.sampling[0].precision}:
+        if "f16" in {self._setup.working_precision, self._layout.sampling[0].precision}:
             advice = f"Pass --precision {wide_range(self._backend, 'f16')}; if that does not help, the file is damaged"
         denoises = network == self._setup.model.architecture.denoiser_title
         suspects = [f"the LoRA {lora.name}" for lora in self._loras]

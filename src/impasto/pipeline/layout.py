@@ -116,7 +116,7 @@ def lay_out(
     hires_rows: Sequence[int] | None = None,
 ) -> Layout:
     """`rows` are the lengths of the sides' contexts: the prompt's parts, the negative, and PAG's, where they run."""
-    architecture, precision, canvas = setup.model.architecture, setup.precision, settings.canvas
+    architecture, precision, canvas = setup.model.architecture, setup.working_precision, settings.canvas
     size = 1 if settings.one_by_one else min(settings.batch_size, savings.most_images or settings.batch_size)
     batches = [min(size, settings.count - first) for first in range(0, settings.count, size)]
     passes, lengths = [], list[int]()
@@ -222,6 +222,7 @@ class _BatchSplitter:
             previewer=_aux_network(self._settings, "previewer"),
             resident=self._savings.share(DENOISER),
             seamless=self._settings.seamless,
+            eight_bits=setup.eight_bits,
         )
 
     def _refining(self, refiner: ModelOnDevice, stage: DenoiserStage, width: int, height: int) -> Group:

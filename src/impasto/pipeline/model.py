@@ -17,6 +17,7 @@ from impasto.families.base import DENOISER, VAE, Architecture
 from impasto.families.registry import published
 from impasto.families.sd.architecture import require_unet
 from impasto.families.training import Training
+from impasto.graph.passes.eight_bits import EightBits
 from impasto.graph.values import Precision, without_8_bits
 from impasto.pipeline.devices import DeviceOptions, wide_range
 from impasto.pipeline.user_files import UserFiles
@@ -92,12 +93,6 @@ class ModelOnDevice:
     options: DeviceOptions
     planner: Planner
 
-    def __post_init__(self) -> None:
-        if self.options.precision == "fp8" and not self.model.architecture.has_fp8:
-            raise RequestError(
-                f"{self.model.architecture.title} cannot run in FP8, which is for UNets. Drop --precision fp8."
-            )
-
     @staticmethod
     def open(model: Model, options: DeviceOptions, backend: Backend | None = None) -> "ModelOnDevice":
         if options.device == "tensorrt":
@@ -110,9 +105,27 @@ class ModelOnDevice:
 
     @property
     def precision(self) -> Precision:
-        usual = self.options.precision_on(self.backend)
+        """The job's precision, as it is recorded and as engines are stored under it."""
+        return self._automatic if self.options.precision == "auto" else self.options.precision_on(self.backend)
+
+    @property
+    def working_precision(self) -> Precision:
+        """The precision of the job's plans. Around products that a pass rounds to 8 bits, it is the usual one."""
+        return self._automatic if self.precision in self.backend.byte_types else self.precision
+
+    @property
+    def eight_bits(self) -> EightBits | None:
+        """What the denoiser does in 8 bits."""
+        if not self.backend.byte_types or self.precision == "f32":
+            return None
+        products = next((each for each in self.backend.byte_types if each == self.precision), None)
+        return EightBits(products, as_stored=not self.model.architecture.has_unet)
+
+    @property
+    def _automatic(self) -> Precision:
+        usual = self.backend.precisions[0]
         widens = self.model.architecture.prefers_bf16 and usual == "f16" and "bf16" in self.backend.precisions
-        return "bf16" if self.options.precision == "auto" and (widens or self._gains_from_bf16) else usual
+        return "bf16" if widens or self._gains_from_bf16 else usual
 
     @property
     def _gains_from_bf16(self) -> bool:
@@ -143,12 +156,11 @@ class ModelOnDevice:
 
     def safe_precision(self, role: str) -> Precision:
         """The precision that a network runs in: the job's, unless it would overflow, or gain nothing by rounding."""
-        precision = self.precision
+        precision = self.working_precision
         if (role, precision) == (VAE, "bf16") and self._gains_from_bf16:
             return "f32"  # its convolutions are fastest in float32 there, so rounding would only cost accuracy
-        if role in self.model.architecture.overflows_f16:
-            return wide_range(self.backend, without_8_bits(precision))
-        return precision if role == DENOISER else without_8_bits(precision)
+        own = precision if role == DENOISER else without_8_bits(precision)
+        return wide_range(self.backend, own) if role in self.model.architecture.overflows_f16 else own
 
     def build_command(self, profile: Profile) -> str:
         checkpoint, key = self.model.checkpoint, self.target.architecture

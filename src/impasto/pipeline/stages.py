@@ -13,6 +13,7 @@ from impasto.families.base import DENOISER, VAE, Architecture, DenoiserShape
 from impasto.families.text import TextEncoder
 from impasto.graph.builder import Rewrite
 from impasto.graph.graph import Graph
+from impasto.graph.passes.eight_bits import EightBits
 from impasto.graph.passes.seamless import wrap_convolutions
 from impasto.graph.values import Precision, Rate, Value
 from impasto.models.config import TinyVaeConfig, UpscalerConfig
@@ -138,6 +139,7 @@ class DenoiserStage:
     hosted: bool = False  # another program samples, so only the prompt's context is known ahead
     resident: float = 1.0
     seamless: bool = False  # whether its convolutions wrap around the picture's edges
+    eight_bits: EightBits | None = None
 
     @property
     def slots(self) -> Sequence[Slot]:
@@ -150,14 +152,15 @@ class DenoiserStage:
         return Slot(network, self.precision, variant, resident=self.resident)
 
     def shape(self, call: int) -> DenoiserShape:
-        own, f16 = self.calls[call], self.precision in ("f16", "fp8")
+        own, f16 = self.calls[call], self.precision == "f16"
         references = tuple(count for wiring in self.wirings for count in wiring.references)
         images = self.images * (3 if own.tripled else 1)
         return DenoiserShape(images, self.height, self.width, own.tokens, own.paired, f16, references)
 
     def call_part(self, network: str, call: int, graph: Graph, name: str = "main") -> Part:
         """A network that runs in this call, with the call's kernels and the stage's hoisting."""
-        return Part(self.slot(network), graph, name, call, choices=self.calls[call].choices, hoisted=self.hoisted)
+        choices = self.calls[call].choices
+        return Part(self.slot(network), graph, name, call, choices, self.hoisted, eight_bits=self.eight_bits)
 
     def parts(self) -> list[Part]:
         parts: list[Part] = []

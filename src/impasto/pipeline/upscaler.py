@@ -40,6 +40,8 @@ class Upscaler:
         backend = options.open()
         self.name, self.scale = addon.name, addon.config.scale
         self.device, self.precision = backend.device, options.precision_on(backend)
+        if self.precision in backend.byte_types:  # it has no linear layers to round
+            self.precision = backend.precisions[0]
         self._notes = options.notes
         self._network = AuxNetwork("upscaler", addon.config)
         self._executor = Executor(Planner(backend), {self._network.network: addon.tensors})

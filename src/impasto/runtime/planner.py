@@ -117,7 +117,7 @@ def _optimised(graph: Graph, part: Part, backend: Backend, precision: Precision)
     if part.spill_above is not None:
         fused = optimise(graph, accepting_bands(accepts, storage, part.spill_above))
         return spill_bands(fused, storage, part.spill_above)
-    graph = optimise(graph, accepts, hoisted=part.hoisted, fp8=precision == "fp8")
+    graph = optimise(graph, accepts, hoisted=part.hoisted, eight_bits=part.eight_bits)
     return overlay_bands(graph, storage, backend.band_pixels) if part.banded and backend.band_pixels else graph
 
 

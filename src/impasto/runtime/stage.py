@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from impasto.backends.compiled import Compiled
 from impasto.engines.tuned_kernels import KernelChoices
 from impasto.graph.graph import Graph
+from impasto.graph.passes.eight_bits import EightBits
 from impasto.graph.values import Precision, Rate
 
 
@@ -46,6 +47,7 @@ class Part:
     compiled: tuple[Compiled, ...] | None = None  # for a denoiser: its engine's files, on a back end that runs such
     banded: bool = False  # whether it works on one picture, whose largest layers may run in bands
     spill_above: int | None = None  # values of more bytes than this are kept in a file, which takes bands too
+    eight_bits: EightBits | None = None
 
     @property
     def id(self) -> PartId:

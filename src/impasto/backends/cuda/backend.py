@@ -43,8 +43,8 @@ class CudaBackend(Backend):
         self.precisions = ("f16", "bf16", "f32") if card.capability >= (8, 0) else ("f16", "f32")
         if card.has_faulty_float16:
             self.precisions = ("f32", "f16")
-        if card.capability >= (8, 9) and card.triton:
-            self.precisions += ("fp8",)
+        self.byte_types = card.byte_types
+        self.precisions += self.byte_types
         self._uploader = Uploader(card.device)
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._notes = card.shortcomings()
@@ -60,9 +60,6 @@ class CudaBackend(Backend):
 
     def scratch_bytes(self, op: Op, kernel: str, precision: Precision) -> int:
         return self._kernels(op, precision)[kernel].scratch_bytes
-
-    def storage(self, precision: Precision) -> Precision:
-        return "f16" if precision == "fp8" else precision
 
     @property
     def fixed_scratch_bytes(self) -> int:

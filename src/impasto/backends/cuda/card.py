@@ -13,6 +13,7 @@ import torch
 
 from impasto.backends.cuda.shared_objects import find_library
 from impasto.errors import DeviceError
+from impasto.graph.values import ByteType
 
 _LEAST_TRITON = (3, 6)  # for compiling in parallel and for overlapping launches; it comes with torch 2.10
 # Cards with the TU116 and TU117 chips: Turing without tensor cores. Only their names tell them from the RTX 20 series.
@@ -42,6 +43,12 @@ class Card:
     def overlaps_launches(self) -> bool:
         """Whether a kernel can start while the one before it drains (programmatic dependent launch)."""
         return self.capability >= (9, 0)
+
+    @property
+    def byte_types(self) -> tuple[ByteType, ...]:
+        """The 8-bit types that its tensor cores multiply. Rounding the operands takes Triton."""
+        least: dict[ByteType, tuple[int, int]] = {"fp8": (8, 9), "int8": (8, 0)}
+        return tuple(kind for kind, capability in least.items() if self.triton and self.capability >= capability)
 
     def shortcomings(self) -> list[str]:
         """Notes on what is missing. Each names one package: Impasto's extra would also raise a host's torch."""

@@ -24,14 +24,17 @@ _MOST_PROMPT_TOKENS = 512
 # What each source of kernels implements. For products that includes what `completed` adds around them.
 _CONV = "stride pad tail affine silu upsample residual moments"
 _LINEAR = "bias norm_gain norm_bias norm_eps tail affine silu residual moments q_gain k_gain head_eps rotations"
+_BYTES = "fp8 int8 hadamard"
 _TRITON = Coverage(
     "Triton",
     {
         ops.Conv: f"{_CONV} image_bias",
-        ops.Linear: f"{_LINEAR} activation glu gate fp8",
+        ops.Linear: f"{_LINEAR} activation glu gate {_BYTES}",
+        ops.Quantise: f"tail {_BYTES}",
+        ops.HadamardTransform: "",
         ops.GroupNorm: "tail image_bias silu moments",
         ops.GroupStats: "tail image_bias moments",
-        ops.Norm: "heads rms gain bias scale shift gate residual moments",
+        ops.Norm: f"heads rms gain bias scale shift gate residual moments {_BYTES}",
         ops.Rope: "halves moments",
         ops.Attention: "causal key_heads scale bias cross moments",
         ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain moments",
@@ -42,7 +45,7 @@ _HOPPER = Coverage(
     "Hopper",
     {
         ops.Conv: f"{_CONV} image_bias",
-        ops.Linear: f"{_LINEAR} activation glu gate fp8",
+        ops.Linear: f"{_LINEAR} activation glu gate {_BYTES}",
         ops.Attention: "scale cross moments",
     },
 )
@@ -68,23 +71,25 @@ def accepts(op: ops.Op, precision: Precision, card: Card) -> bool:
         able = card.hopper or isinstance(op, ops.GroupNorm)
         return able and (not op.x.moments or op.out.channels % (2 * op.groups) == 0)
     if not isinstance(op, ops.Conv | ops.Linear):
-        return True
+        return not op.out.is_rounded or op.out.dtype in card.byte_types
     if has_runs(op):
-        whole_only = op.tail or op.affine or op.norm_gain or op.fp8 or op.out.moments or (op.lead and op.residual)
+        whole_only = op.tail or op.affine or op.norm_gain or op.out.moments or (op.lead and op.residual)
         return card.triton and not whole_only and accepts(one_run(op), precision, card)
     ours = card.hopper and _HOPPER.covers(op) and wgmma.supports(op, precision)
     if (op.affine and not (ours and _suits_halo(op, card))) or (op.out.moments and not (ours and _can_carry(op))):
         return False
     if isinstance(op, ops.Linear):
-        if (op.glu or op.rotations) and (not card.triton or op.fp8 or op.norm_gain or op.out.moments):
+        if (op.glu or op.rotations) and (not card.triton or op.norm_gain or op.out.moments):
             return False
         if op.rotations and (op.activation or op.gate or op.residual):
             return False
-        if op.gate and (not ours or op.activation or op.norm_gain):  # elsewhere it would rule cuBLAS out
+        if op.gate and (
+            not (ours or op.byte_type) or op.activation or op.norm_gain
+        ):  # elsewhere it would rule cuBLAS out
             return False
-        if op.fp8 and (op.tail or op.x.channels % 16 or op.out.channels % 16 or op.activation not in (None, "geglu")):
+        if op.byte_type and (op.byte_type not in card.byte_types or precision == "f32" or op.x.channels % 16):
             return False
-        if op.norm_gain and (not (ours or op.fp8) or op.tail or op.residual or op.out.moments):
+        if op.norm_gain and (not (ours or op.byte_type) or op.tail or op.residual or op.out.moments):
             return False
         return not (op.activation and op.residual) and (not op.halves_channels or op.out.channels % GATE_BLOCK == 0)
     doubled = op.out.rows == 4 * op.x.rows and not (op.residual or op.image_bias)
@@ -139,7 +144,7 @@ def last_resort(op: ops.Op, precision: Precision) -> Kernel:
 
 def _triton(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
     from impasto.backends.cuda.library import wide_attention
-    from impasto.backends.cuda.triton_kernels import attention, group_norm, pointwise, rows, tokens
+    from impasto.backends.cuda.triton_kernels import attention, group_norm, pointwise, quantise, rows, tokens
 
     if not _TRITON.covers(op):
         return []
@@ -151,6 +156,8 @@ def _triton(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
             return group_norm.kernels(op, precision)
         case ops.Norm():
             return [rows.NORM]
+        case ops.Quantise() | ops.HadamardTransform():
+            return [quantise.KERNEL]
         case ops.Rope():
             return [tokens.ROPE]
         case ops.Pointwise():

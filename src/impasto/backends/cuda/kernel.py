@@ -16,9 +16,11 @@ DTYPES: dict[Precision, torch.dtype] = {
     "f32": torch.float32,
     "f16": torch.float16,
     "bf16": torch.bfloat16,
-    "fp8": torch.float16,
+    "fp8": torch.float8_e4m3fn,
+    "int8": torch.int8,
 }
-FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+FP8 = DTYPES["fp8"]
+LARGEST = {FP8: 448.0, torch.int8: 127.0}
 OpT = TypeVar("OpT", bound=Op, covariant=True)
 
 Launch = Callable[[], object]  # starts work on the current stream, with every address already fixed
@@ -72,7 +74,7 @@ class Site(Generic[OpT]):
     @property
     def dtype(self) -> torch.dtype:
         """The precision's own type."""
-        return torch.float16 if self.op.out.dtype == "fp8" else self.tensors["out"].dtype
+        return self.tensors["x" if self.op.out.is_rounded else "out"].dtype
 
     def carve(self, dtype: torch.dtype, *shape: int) -> tuple[torch.Tensor, "Site[OpT]"]:
         """A tensor from the front of the scratch, and the site with the rest."""
@@ -107,10 +109,9 @@ def tensors_at(memory: torch.Tensor, offset: int, value: Value, precision: Preci
     """A value whose root lies at `offset`, under "", and what it carries, under ".moments" or ".scale"."""
     root = value.root
     end = offset + root.data_bytes(precision)
-    dtype = FP8 if value.dtype == "fp8" else DTYPES[value.dtype or precision]
-    whole = memory[offset:end].view(dtype).view(*value.shape[:-1], value.stride)
+    whole = memory[offset:end].view(DTYPES[value.dtype or precision]).view(*value.shape[:-1], value.stride)
     found = {"": whole.narrow(-1, value.start, value.channels) if value.base else whole}
-    if root.moments or root.dtype == "fp8":
-        behind = memory[aligned(end) : offset + root.nbytes(precision)]
-        found[".moments" if root.moments else ".scale"] = behind.view(torch.float32)
+    if root.moments or root.is_rounded:
+        behind = memory[aligned(end) : offset + root.nbytes(precision)].view(torch.float32)
+        found |= {".moments": behind} if root.moments else {".scale": behind.view(*value.shape[:-1], 1)}
     return found

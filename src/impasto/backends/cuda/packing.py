@@ -8,13 +8,13 @@ from typing import Literal
 
 import torch
 
-from impasto.backends.cuda.kernel import DTYPES, FP8, FP8_MAX
+from impasto.backends.cuda.kernel import DTYPES
+from impasto.backends.cuda.rounding import rounded
 from impasto.graph.ops import Conv, Linear, Op
-from impasto.graph.values import Precision, aligned
+from impasto.graph.values import ByteType, Precision, aligned
 from impasto.graph.weight import Weight
 
 GATE_BLOCK = 8  # a tensor core's thread holds the same columns of every run of 8
-_DEVIATIONS = 12  # FP8 has room for a GEGLU whose value and gate both lie this far out, on its strongest rows
 _BAND = 4 << 20  # elements that are widened to float32 at a time; a small card has no room for a whole matrix
 
 Placed = Mapping[str, torch.Tensor]
@@ -29,12 +29,13 @@ class Packing:
     gated: a gated layer's value and gate rows alternate in runs of GATE_BLOCK, so that one thread holds both.
     A fused layer norm's gain and bias go into the matrix and its bias. The rows are also centred, which subtracts the
     input's mean; all that is left for a kernel is to divide by the input's deviation.
-    With `fp8`, "scales" holds what the matrix is to be multiplied by, and what a gated result is to be divided by.
+    With a `byte_type`, the rows are rotated by `hadamard` and rounded, and "scales" holds each one's scale.
     """
 
     sources: tuple[tuple[str, Weight], ...]
     layout: Literal["plain", "filter", "folded", "gated"]
-    fp8: bool = False
+    byte_type: ByteType | None = None
+    hadamard: int = 0
 
     @staticmethod
     def of(op: Op) -> "Packing":
@@ -42,7 +43,7 @@ class Packing:
         if isinstance(op, Conv):
             return Packing(sources, "folded" if op.upsample else "filter")
         if isinstance(op, Linear):
-            return Packing(sources, "gated" if op.halves_channels else "plain", op.fp8)
+            return Packing(sources, "gated" if op.halves_channels else "plain", op.byte_type, op.hadamard)
         return Packing(sources, "plain")
 
     @property
@@ -51,7 +52,7 @@ class Packing:
 
     @cached_property
     def is_as_stored(self) -> bool:
-        return self.layout == "plain" and not self.fp8 and "norm_gain" not in dict(self.sources)
+        return self.layout == "plain" and not self.byte_type and "norm_gain" not in dict(self.sources)
 
     def nbytes(self, precision: Precision) -> int:
         return sum(aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in self._fields(precision).values())
@@ -71,8 +72,8 @@ class Packing:
             (_fold if self.layout == "folded" else torch.Tensor.copy_)(
                 placed["weight"], stored["weight"].permute(0, 2, 3, 1)
             )
-        elif self.fp8:
-            wide = {**placed, "weight": torch.empty_like(placed["weight"], dtype=torch.float16)}
+        elif self.byte_type:
+            wide = {**placed, "weight": torch.empty_like(placed["weight"], dtype=stored["weight"].dtype)}
             self._write_matrix(stored, wide)
             self._narrow(wide["weight"], placed)
         else:
@@ -86,9 +87,14 @@ class Packing:
         if "norm_gain" in shapes:
             shapes = {"weight": shapes["weight"], "bias": shapes["weight"][:1]}
         fields = {field: (shape, DTYPES[precision]) for field, shape in shapes.items()}
-        return fields | ({"weight": (shapes["weight"], FP8), "scales": ((2,), torch.float32)} if self.fp8 else {})
+        if self.byte_type:
+            fields["weight"] = (shapes["weight"], DTYPES[self.byte_type])
+            fields["scales"] = (shapes["weight"][:1], torch.float32)
+        return fields
 
     def _write_matrix(self, stored: Placed, placed: Placed) -> None:
+        for field in placed.keys() & {"q_gain", "k_gain"}:
+            placed[field].copy_(stored[field])
         sources = {field: stored[field] for field in ("weight", "bias") if field in stored}
         targets = {field: placed[field] for field in ("weight", "bias") if field in placed}
         if self.layout == "gated":
@@ -108,16 +114,11 @@ class Packing:
         targets["bias"].copy_(torch.cat(biases) + sources.get("bias", 0))
 
     def _narrow(self, matrix: torch.Tensor, placed: Placed) -> None:
-        """A normed input gives each output a deviation of about its row's length, and at most sqrt(in) times that."""
-        scales = placed["scales"].fill_(1)
-        scales[0] = torch.linalg.vector_norm(matrix, math.inf).float().clamp(min=1e-6) / FP8_MAX
-        if self.layout == "gated":
-            lengths = torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32)
-            reach = lengths * min(_DEVIATIONS, math.sqrt(matrix.shape[1])) + placed["bias"].abs()
-            scales[1] = reach.view(-1, 2, GATE_BLOCK).prod(1).max().clamp(min=1e-6) / FP8_MAX
         rows = max(1, _BAND // matrix.shape[1])
-        for source, target in zip(matrix.split(rows), placed["weight"].split(rows), strict=True):
-            target.copy_(source / scales[:1])
+        for first in range(0, len(matrix), rows):
+            band = slice(first, first + rows)
+            values, scales = rounded(matrix[band], placed["weight"].dtype, self.hadamard)
+            placed["weight"][band], placed["scales"][band] = values, scales[:, 0]
 
 
 def _fold(folded: torch.Tensor, taps: torch.Tensor) -> None:

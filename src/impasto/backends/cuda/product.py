@@ -30,6 +30,7 @@ class Product:
     pad: int = 0
     activation: Activation | None = None  # with `gated`, that of the gate
     gated: bool = False
+    in_bytes: bool = False  # whether its operands have 8 bits
 
     @property
     def phases(self) -> int:
@@ -42,15 +43,16 @@ class Product:
 
     @property
     def chunks(self) -> int:
-        """The count of 64-channel runs in one tap."""
-        return ceil_div(self.channels, 64) + ceil_div(self.tail_channels, 64)
+        """The count of 128-byte runs of channels in one tap."""
+        return ceil_div(self.channels, 64 << self.in_bytes) + ceil_div(self.tail_channels, 64)
 
     @staticmethod
     def of(op: Conv | Linear) -> "Product":
         sizes = (op.weight.shape[0], op.x.channels, op.tail.channels if op.tail else 0)
         if isinstance(op, Linear):
             activation = "gelu" if op.activation == "geglu" else op.activation
-            return Product(op.x.rows, *sizes, 1, 1, op.x.rows, 1, op.x.rows, 1, 0, activation, op.halves_channels)
+            line = (1, 1, op.x.rows, 1, op.x.rows, 1, 0)
+            return Product(op.x.rows, *sizes, *line, activation, op.halves_channels, op.byte_type is not None)
         walked, side = (op.x, 2) if op.upsample else (op.out, 3)
         (_, height, width, _), (_, out_height, out_width, _) = op.x.shape, walked.shape
         return Product(walked.rows, *sizes, side, height, width, out_height, out_width, op.stride, op.pad)

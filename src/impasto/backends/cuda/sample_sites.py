@@ -3,7 +3,7 @@
 import torch
 
 from impasto.backends.cuda.card import Card
-from impasto.backends.cuda.kernel import DTYPES, FP8, Site, tensors_at
+from impasto.backends.cuda.kernel import DTYPES, LARGEST, Site, tensors_at
 from impasto.backends.cuda.packing import Packing
 from impasto.graph.ops import Op
 from impasto.graph.values import Precision, aligned
@@ -46,10 +46,9 @@ def sample_sites(op: Op, precision: Precision, card: Card, scratch_bytes: int, c
     weights = noise(size * count, 0.02)
     sites = [Site(op, card, shared | packing.place(weights, i * size, precision), scratch) for i in range(count)]
     for field, tensor in (pair for site in sites for pair in site.tensors.items()):
-        if tensor.dtype == FP8:
-            tensor.copy_(torch.empty_like(tensor, dtype=torch.float16).normal_(generator=generator))
-        elif field == "scales":
-            tensor[0], tensor[1] = 0.02, 0.1
-        elif field.endswith(".scale"):
-            tensor.fill_(0.5)
+        if largest := LARGEST.get(tensor.dtype):
+            drawn = torch.empty_like(tensor, dtype=torch.float16).normal_(0, largest / 4, generator=generator)
+            tensor.copy_(drawn.clamp_(-largest, largest))
+        elif field == "scales" or field.endswith(".scale"):
+            tensor.uniform_(0.5, 1.5, generator=generator).mul_(1e-4 if field == "scales" else 0.02)
     return sites

@@ -37,11 +37,11 @@ def _launches(kernel: Kernel, site: Site[Linear]) -> Iterator[Launch]:
         from impasto.backends.cuda.triton_kernels.tokens import copy_tokens
 
         yield copy_tokens(site.card, site["lead"], site["out"], 0, 0, start)
+    firsts = {"x": op.skip, "x.scale": op.skip, "out": start, "gate": 0, "residual": 0}
     for image in range(op.x.images):
         own = {
-            field: site[field][image : image + 1] for field in ("x", "out", "gate", "residual") if field in site.tensors
+            field: site[field][image : image + 1, first:] for field, first in firsts.items() if field in site.tensors
         }
-        own |= {"x": own["x"][:, op.skip :], "out": own["out"][:, start:]}
         if op.rotations:
             own["rotations"] = site["rotations"][:, start:]
         yield from kernel.launches(replace(site, op=one_run(op), tensors={**site.tensors, **own}))

@@ -66,7 +66,6 @@ class Transformer(Architecture, Generic[ConfigT]):
 
     prefers_bf16, denoiser_title, published_type = True, "transformer", "bfloat16"
     comes_in_parts = True
-    has_fp8 = False
     usual_tokens = (1, 512, 512)
     usual: ClassVar[Any]  # the published model's config, where there is only one
     variants: ClassVar[Mapping[str, ModelVariant]]

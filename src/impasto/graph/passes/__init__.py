@@ -1,14 +1,14 @@
 """Rewrites of a graph. None reads a weight's values, so one result serves every checkpoint of an architecture."""
 
 from impasto.graph.graph import Graph
-from impasto.graph.passes.fp8 import use_fp8
+from impasto.graph.passes.eight_bits import EightBits, round_products
 from impasto.graph.passes.fuse import Accepts, fuse
 from impasto.graph.passes.merge import merge_duplicates, merge_linears, merge_maps
 from impasto.graph.passes.moments import carry_moments
 from impasto.graph.passes.share import delay_repeats
 
 
-def optimise(graph: Graph, accepts: Accepts, *, hoisted: bool = True, fp8: bool = False) -> Graph:
+def optimise(graph: Graph, accepts: Accepts, *, hoisted: bool = True, eight_bits: EightBits | None = None) -> Graph:
     """Run the passes in order.
 
     Duplicates go first, so that sibling linears are seen to share their input. Merging comes before the repeats are
@@ -18,4 +18,4 @@ def optimise(graph: Graph, accepts: Accepts, *, hoisted: bool = True, fp8: bool 
     """
     graph = merge_maps(merge_linears(merge_duplicates(graph), across_layers=hoisted))
     graph = fuse(delay_repeats(graph), accepts)
-    return carry_moments(use_fp8(graph, accepts) if fp8 else graph, accepts)
+    return carry_moments(round_products(graph, accepts, eight_bits) if eight_bits else graph, accepts)

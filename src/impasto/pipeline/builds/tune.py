@@ -108,8 +108,9 @@ def _stages(
     call = DenoiserCall(architecture.context_rows(tokens), paired)
     further = tokens - call.tokens if architecture.takes_references else 0
     wirings = (ReferenceWiring((further,)),) if further > 0 else ()
+    shape = (images, cells[0], cells[1], (call,))
     precision = setup.safe_precision(DENOISER)
-    denoiser = DenoiserStage(architecture, precision, images, cells[0], cells[1], (call,), wirings=wirings)
+    denoiser = DenoiserStage(architecture, precision, *shape, wirings=wirings, eight_bits=setup.eight_bits)
     return denoiser, VaeStage(architecture, setup.safe_precision(VAE), cells[0], cells[1])
 
 

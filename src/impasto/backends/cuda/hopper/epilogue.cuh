@@ -22,9 +22,9 @@ struct Lane {
   INLINE uint4& piece(int half) const { return *reinterpret_cast<uint4*>(staged(lane / 4 + 8 * half, lane % 4)); }
 
   // Two columns of each block. Columns past the last repeat it: they are never stored.
+  INLINE int column_of(int block) const { return (BN == 8 ? 0 : min(tile.column + 8 * block, p.columns - 8)) + 2 * (lane % 4); }
   INLINE float2 pair_of(const uint16* values, int block) const {
-    const int column = (BN == 8 ? 0 : min(tile.column + 8 * block, p.columns - 8)) + 2 * (lane % 4);
-    return unpack(*reinterpret_cast<const uint32*>(values + column));
+    return unpack(*reinterpret_cast<const uint32*>(values + column_of(block)));
   }
 };
 
@@ -35,7 +35,8 @@ INLINE float2 quad_sum(float2 v) {
   return v;
 }
 
-INLINE void clear(Sums& sums) {
+template <class Number>
+INLINE void clear(Number (&sums)[SLABS][BN / 2]) {
 #pragma unroll
   for (int i = 0; i < SLABS * BN / 2; ++i) sums[i / (BN / 2)][i % (BN / 2)] = 0;
 }
@@ -61,16 +62,16 @@ INLINE void row_variances(const Lane& t, float (&variance)[SLABS][2]) {
   }
 }
 
-// The sums are multiplied by `scale` at the end, so the bias goes in divided by it. Without a norm, times `unit`.
-INLINE void start(const Lane& t, Sums& sums, float (&scale)[SLABS][2], float unit) {
+// The sums are multiplied by `scale` at the end, so the bias goes in divided by it.
+INLINE void start(const Lane& t, Sums& sums, float (&scale)[SLABS][2]) {
   const Params& p = t.p;
-  const bool normed = !HALO && !FP8 && !WIDE && p.norm_moments;
+  const bool normed = !HALO && !WIDE && p.norm_moments;
   float spread[SLABS][2];
   if (normed) row_variances(t, spread);
 #pragma unroll
   for (int i = 0; i < SLABS * 2; ++i) {
     scale[i / 2][i % 2] = normed ? rsqrtf(spread[i / 2][i % 2]) : 1.0f;
-    spread[i / 2][i % 2] = normed ? spread[i / 2][i % 2] * scale[i / 2][i % 2] : unit;
+    spread[i / 2][i % 2] = normed ? spread[i / 2][i % 2] * scale[i / 2][i % 2] : 1.0f;
   }
   if (!p.bias) {
     clear(sums);
@@ -85,7 +86,7 @@ INLINE void start(const Lane& t, Sums& sums, float (&scale)[SLABS][2], float uni
       }
     }
   }
-  if (!FP8 && !WIDE && p.image_bias) {
+  if (!WIDE && p.image_bias) {
 #pragma unroll
     for (int i = 0; i < SLABS * 2; ++i) {
       const int image = min(t.row(i / 2, i % 2), p.rows - 1) / p.pixels;
@@ -98,11 +99,35 @@ INLINE void start(const Lane& t, Sums& sums, float (&scale)[SLABS][2], float uni
   }
 }
 
+// What 1 in each row of the products is worth. The columns' scales and biases are fetched for `widen` meanwhile.
+INLINE void load_worths(const Lane& t, float (&worth)[SLABS][2]) {
+  const Params& p = t.p;
+  if (t.lane <= BN / 8) prefetch_l1(p.scales + min(t.tile.column + 8 * t.lane, p.columns - 1));
+  if (p.bias && t.lane <= BN / 16) prefetch_l1(p.bias + min(t.tile.column + 16 * t.lane, p.columns - 1));
+#pragma unroll
+  for (int i = 0; i < SLABS * 2; ++i) worth[i / 2][i % 2] = p.x_scale[min(t.row(i / 2, i % 2), p.rows - 1)];
+}
+
+// From products of bytes to the sums that 16-bit operands would give.
+INLINE void widen(const Lane& t, const Products& products, Sums& sums, const float (&worth)[SLABS][2], bool biased) {
+#pragma unroll
+  for (int block = 0; block < BLOCKS; ++block) {
+    const float2 scale = *reinterpret_cast<const float2*>(t.p.scales + t.column_of(block));
+    const float2 bias = biased ? t.pair_of(t.p.bias, block) : float2{0, 0};
+#pragma unroll
+    for (int i = 0; i < SLABS * 2; ++i) {
+      const int at = 4 * block + i % 2 * 2;
+      sums[i / 2][at] = fmaf(float(products[i / 2][at]) * worth[i / 2][i % 2], scale.x, bias.x);
+      sums[i / 2][at + 1] = fmaf(float(products[i / 2][at + 1]) * worth[i / 2][i % 2], scale.y, bias.y);
+    }
+  }
+}
+
 // What `start` will read for this thread's next tile.
 INLINE void prefetch_start(const Lane& t, const Tile& next) {
   const Params& p = t.p;
   if (p.bias && t.lane <= BN / 16) prefetch_l1(p.bias + min(next.column + 16 * t.lane, p.columns - 1));
-  if (HALO || FP8 || WIDE || !p.norm_moments) return;
+  if (HALO || WIDE || !p.norm_moments) return;
   const int slots = (p.channels + 63) / 64;
 #pragma unroll
   for (int i = 0; i < SLABS * 2; ++i) {
@@ -291,10 +316,10 @@ INLINE void rotate_heads(const Lane& t, Sums& sums) {
   }
 }
 
-// Passes through shared memory to turn a thread's 4 bytes of a row into 16, which `order` may rearrange.
+// Passes through shared memory to turn a thread's 4 bytes of a row into 16.
 // `word(slab, half, block)` gives those 4 bytes. SHRINK is how many times fewer than 16-bit sums they come to.
-template <int SHRINK, class Word, class Order>
-INLINE void store(const Lane& t, Word word, Order order) {
+template <int SHRINK, class Word>
+INLINE void store(const Lane& t, Word word) {
   constexpr int OUT_BLOCKS = BLOCKS / SHRINK;
   const Params& p = t.p;
   const int columns = uint32(p.columns) / SHRINK, first = uint32(t.tile.column) / SHRINK + 8 * (t.lane % 4);
@@ -316,7 +341,7 @@ INLINE void store(const Lane& t, Word word, Order order) {
 #pragma unroll
       for (int chunk = 0; chunk < (OUT_BLOCKS + 3) / 4; ++chunk)
         if (4 * chunk + t.lane % 4 < OUT_BLOCKS && first + 32 * chunk < columns && t.row(slab, half) < p.rows)
-          row[4 * chunk] = order(pieces[chunk][half]);
+          row[4 * chunk] = pieces[chunk][half];
     }
   }
 }
@@ -326,7 +351,7 @@ INLINE void store_plain(const Lane& t, const Sums& sums, const float (&scale)[SL
     const float* two = &sums[slab][4 * block + 2 * half];
     return pack(activate(two[0] * scale[slab][half]), activate(two[1] * scale[slab][half]));
   };
-  store<1>(t, word, [](uint4 piece) { return piece; });
+  store<1>(t, word);
 }
 
 // A value's gate is in the next block.
@@ -335,19 +360,7 @@ INLINE void store_gated(const Lane& t, const Sums& sums, const float (&scale)[SL
     const auto gated = [&](int i) { return sums[slab][i] * scale[slab][half] * gating(sums[slab][i + 4] * scale[slab][half]); };
     return pack(gated(8 * block + 2 * half), gated(8 * block + 2 * half + 1));
   };
-  store<2>(t, word, [](uint4 piece) { return piece; });
-}
-
-// A word has two columns from each of two blocks, so a piece's pairs of bytes arrive interleaved.
-INLINE void store_gated_fp8(const Lane& t, const Sums& sums, float factor) {
-  const auto word = [&](int slab, int half, int block) {
-    const float* v = &sums[slab][16 * block + 2 * half];
-    const auto gated = [&](int i) { return v[i] * factor * gelu(v[i + 4]); };
-    return pack_fp8(gated(0), gated(1), gated(8), gated(9));
-  };
-  store<4>(t, word, [](uint4 w) {
-    return uint4{__byte_perm(w.x, w.y, 0x5410), __byte_perm(w.z, w.w, 0x5410), __byte_perm(w.x, w.y, 0x7632), __byte_perm(w.z, w.w, 0x7632)};
-  });
+  store<2>(t, word);
 }
 
 // Fewer than 8 columns: a network's last convolution.

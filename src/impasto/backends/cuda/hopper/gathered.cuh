@@ -50,7 +50,7 @@ struct Multiplier {
 
   INLINE void skip_tile(const Work& w) { ring.skip(w.steps + w.adds_residual * RESIDUAL_SLOTS); }
 
-  INLINE void issue(const Work& w, const Tile&, Sums& sums, int first_slab, int lane) {
+  INLINE void issue(const Work& w, const Tile&, Products& sums, int first_slab, int lane) {
     int step = 0;
 #pragma unroll 1
     do {  // a path around the loop would make ptxas wait after every wgmma

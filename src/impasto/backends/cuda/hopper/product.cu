@@ -11,10 +11,10 @@
 // All sums have a fixed order. Channel counts are multiples of 8, but for the columns if BN is 8. `out` may be the
 // residual.
 //
-// product.py puts before this: BN, SLABS, ALTERNATE, HALO, STAGES, BF16, FP8 and the fields of Extras; ptx.cuh;
+// product.py puts before this: BN, SLABS, ALTERNATE, HALO, STAGES, BF16 and the fields of Extras; ptx.cuh;
 // wgmma() for that BN; work.cuh; gathered.cuh or halo.cuh; and epilogue.cuh.
 
-INLINE void pin(Sums& sums) {
+INLINE void pin(Products& sums) {
 #pragma unroll
   for (int i = 0; i < SLABS * BN / 2; ++i) pin(sums[i / (BN / 2)][i % (BN / 2)]);
 }
@@ -30,21 +30,28 @@ INLINE void consume(const Work& w, char* memory, int warp, int lane) {
   if (p.bias && lane <= BN / 16) prefetch_l1(p.bias + min(tile.column + 16 * lane, p.columns - 1));
   await_inputs();
   release_next_kernel();
-  const float worth = FP8 ? p.scales[0] * (p.x_scale ? *p.x_scale : 1.0f) : 1.0f;  // of 1 in the sums
-  const float out_scale = FP8 ? p.scales[1] : 1.0f;
-  if (FP8 && p.out_scale && blockIdx.x == 0 && warp == 0 && lane == 0) *p.out_scale = out_scale;
 
   for (; unit < p.units; tile = w.tile(unit += (ALTERNATE ? 2 : 1) * p.clusters)) {
     const Lane t{p, tile, lane, tile.row + warp_row + lane / 4, memory + STAGING + warp * STAGING_BYTES};
     Sums sums;
     float scale[SLABS][2];
-    if (finishes) start(t, sums, scale, FP8 ? __frcp_rn(worth) : 1.0f);
+#if FP8 || INT8
+    Products products;
+    float worth[SLABS][2];
+    clear(products);
+    load_worths(t, worth);
+#pragma unroll
+    for (int i = 0; i < SLABS * 2; ++i) scale[i / 2][i % 2] = 1;
+#else
+    Products& products = sums;
+    if (finishes) start(t, sums, scale);
     else clear(sums);
-
     if (const Tile next = w.tile(unit + (ALTERNATE ? 2 : 1) * p.clusters); next.row < p.rows) prefetch_start(t, next);
+#endif
+
     if (ALTERNATE && unit != w.first) named_sync(TURN_BARRIER + group, 256);
-    pin(sums);
-    multiplier.issue(w, tile, sums, first_slab, lane);
+    pin(products);
+    multiplier.issue(w, tile, products, first_slab, lane);
     // A barrier tells only two rounds apart, so the other warpgroup must not look past slots that are not yet full.
     Ring<STAGES> ahead = multiplier.ring;
 #pragma unroll 1
@@ -54,10 +61,11 @@ INLINE void consume(const Work& w, char* memory, int warp, int lane) {
     if (HAS_GATE) prefetch_gate(t);
     wgmma_wait<0>();
     multiplier.release_last(w, lane);
-    pin(sums);
+    pin(products);
 
-#pragma unroll
-    for (int i = 0; i < FP8 * SLABS * BN / 2; ++i) sums[i / (BN / 2)][i % (BN / 2)] *= worth;
+#if FP8 || INT8
+    widen(t, products, sums, worth, finishes && p.bias);
+#endif
     if (HAS_GATE) apply_gate(t, sums);
     if (w.adds_residual) add_residual(w, multiplier.ring, sums, warp_row, lane);
     if (ALTERNATE) multiplier.skip_tile(w);
@@ -68,7 +76,6 @@ INLINE void consume(const Work& w, char* memory, int warp, int lane) {
     if (!WIDE && p.channel_moments) store_channel_moments(t, sums, group, warp);
     if constexpr (BN == 8) store_thin(t, sums);
     else if (HALO || HAS_GATE || ROTATES || !(SWIGLU || p.gated)) store_plain(t, sums, scale);
-    else if constexpr (FP8) store_gated_fp8(t, sums, __frcp_rn(out_scale));
     else store_gated(t, sums, scale);
   }
 }

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ CANDIDATES = 6
 EARLY_SLOTS = 3  # more would queue ahead of the first input, and delay the first product
 HEAD = 128  # the size of the heads that the epilogue can rotate
 
-_POINTERS = "out bias image_bias gate affine norm_moments row_moments channel_moments scales x_scale out_scale"
+_POINTERS = "out bias image_bias gate affine norm_moments row_moments channel_moments scales x_scale"
 _HEAD_POINTERS = "q_gain k_gain rotations"
 _SIZES = "rows columns channels tail_channels side stride pad out_height out_width"
 _INTEGERS = f"{_SIZES} bias_stride gated silu has_residual paired early units clusters down_first"
@@ -50,13 +49,17 @@ class Extras(NamedTuple):
     swiglu: bool = False
     rotates: bool = False
     wide: bool = False  # tiles are dealt out in bands, and what only UNets need is left out
+    fp8: bool = False
+    int8: bool = False
 
     @staticmethod
     def of(op: Conv | Linear) -> "Extras":
         if isinstance(op, Conv):
             return Extras()
         activations = (op.activation == "gelu_tanh", op.activation == "silu")
-        return Extras(op.gate is not None, *activations, op.rotations is not None, _product(op).is_wide)
+        return Extras(
+            op.gate is not None, *activations, op.rotations is not None, Product.of(op).is_wide, op.fp8, op.int8
+        )
 
 
 def supports(op: Conv | Linear, precision: Precision) -> bool:
@@ -79,10 +82,9 @@ def tilings(op: Conv | Linear, precision: Precision, card: Card) -> list[Tiling]
         return []
     # Channel moments are added up within a warpgroup, which a split into more than two would tear apart.
     most_splits = 2 if op.out.moments == "channel" else 8
-    found = ranked(_product(op), card.clusters, most_splits=most_splits, normed=op.affine is not None)
+    found = ranked(Product.of(op), card.clusters, most_splits=most_splits, normed=op.affine is not None)
     tiles = _suitable([tiling.tile for tiling in found], op)
-    found = [tiling for tiling in found if tiling.tile in tiles]
-    return [tiling for tiling in found if op.out.dtype != "fp8" or tiling.tile.columns % 32 == 0][:CANDIDATES]
+    return [tiling for tiling in found if tiling.tile in tiles][:CANDIDATES]
 
 
 def _suitable(tiles: Collection[Tile], op: Conv | Linear) -> list[Tile]:
@@ -102,55 +104,44 @@ def _rotates(tile: Tile, op: Conv | Linear) -> bool:
     return tile.columns % HEAD == 0 and op.out.channels // 3 % tile.columns == 0
 
 
-def _product(op: Conv | Linear) -> Product:
-    """To all but the tensor cores, two FP8 numbers are one element."""
-    product = Product.of(op)
-    return replace(product, channels=product.channels // 2) if isinstance(op, Linear) and op.fp8 else product
-
-
 def kernel(tiling: Tiling) -> Kernel:
     return Kernel(tiling.name, partial(_launches, tiling))
 
 
 @cache
 def module(tile: Tile, dtype: torch.dtype, extras: Extras = Extras()) -> Module:  # noqa: B008 (it is a tuple)
+    operands = FP8 if extras.fp8 else torch.int8 if extras.int8 else dtype
     settings = {"BN": tile.columns, "SLABS": tile.slabs, "ALTERNATE": tile.alternate, "HALO": tile.halo}
-    settings |= {"STAGES": tile.stages, "BF16": dtype == torch.bfloat16, "FP8": dtype == FP8}
+    settings |= {"STAGES": tile.stages, "BF16": dtype == torch.bfloat16}
     settings |= {name.upper(): setting for name, setting in extras._asdict().items()}
     names = ["work.cuh", "halo.cuh" if tile.halo else "gathered.cuh", "epilogue.cuh", "product.cu"]
     return Module(
-        "product", assemble(settings, wgmma("wgmma", tile.columns, dtype), names, ProductParams), 384, tile.shared_bytes
+        "product",
+        assemble(settings, wgmma("wgmma", tile.columns, operands), names, ProductParams),
+        384,
+        tile.shared_bytes,
     )
 
 
 def _launches(tiling: Tiling, site: Site[Conv | Linear]) -> Iterator[Launch]:
-    clusters = tiling.units(_product(site.op))
+    clusters = tiling.units(Product.of(site.op))
     if tiling.splits == 1:  # persistent: each block takes every so-manyth tile
         clusters = min(clusters, site.card.clusters[tiling.cluster - 1])
     params = partial(_params, tiling, site, clusters)
-    dtype, extras = site["weight"].dtype, Extras.of(site.op)
+    dtype, extras = site.dtype, Extras.of(site.op)
     tiles = _suitable(WIDE_TILES, site.op) if extras.wide else []
     code, *siblings = (module(tile, dtype, extras) for tile in (tiling.tile, *tiles))
     yield ModuleLaunch(site.card, code, params, (clusters * tiling.cluster,), tiling.cluster, siblings)
 
 
 def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> ProductParams:
-    op, product, params = site.op, _product(site.op), driver.aligned_structure(ProductParams)
+    op, product, params = site.op, Product.of(site.op), driver.aligned_structure(ProductParams)
     _map_tensors(params, tiling, site)
-    for field in (
-        "out",
-        "bias",
-        "image_bias",
-        "gate",
-        "affine",
-        "scales",
-        "x.scale",
-        "out.scale",
-        *_HEAD_POINTERS.split(),
-    ):
+    for field in ("out", "bias", "image_bias", "gate", "affine", "scales", "x.scale", *_HEAD_POINTERS.split()):
         setattr(params, field.replace(".", "_"), site.address(field))
     for field in _SIZES.split():
         setattr(params, field, getattr(product, field))
+    params.channels >>= product.in_bytes  # to all but the tensor cores, two bytes are one element
     if op.out.moments:
         setattr(params, f"{op.out.moments}_moments", site.address("out.moments"))
     if isinstance(op, Linear) and op.norm_gain:
@@ -162,12 +153,10 @@ def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> Product
     if isinstance(op, Linear) and op.gate:
         params.bias_stride = op.gate.stride
     params.gated, params.silu, params.has_residual = product.gated, op.silu, op.residual is not None
-    params.paired, params.early, params.units, params.clusters = (
-        tiling.paired,
-        EARLY_SLOTS,
-        tiling.units(product),
-        clusters,
-    )
+    params.paired, params.units, params.clusters = tiling.paired, tiling.units(product), clusters
+    # Weights that lie in the arena may be the work of the kernel before.
+    in_arena = site["weight"].untyped_storage().data_ptr() == site.scratch.untyped_storage().data_ptr()
+    params.early = 0 if in_arena else EARLY_SLOTS
     params.down_first = site["weight"].nbytes > site["x"].nbytes  # the larger operand is read once
 
     (down, across), (tall, wide) = tiling.grid(product), PATCH if tiling.tile.halo else (1, 1)

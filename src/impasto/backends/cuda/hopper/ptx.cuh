@@ -155,6 +155,7 @@ INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n
 
 // Keeps the compiler from moving uses of an accumulator across the asynchronous instructions.
 INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+INLINE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 INLINE void store_fragment(uint32 address, uint32 upper, uint32 lower) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(upper), "r"(lower) : "memory");

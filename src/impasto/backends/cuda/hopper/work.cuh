@@ -16,8 +16,7 @@ struct Params {  // mirrored in product.py
   const float2* norm_moments;  // if set, rows are divided by their deviation; the weights hold the rest of the norm
   float2* row_moments;
   float* channel_moments;
-  const float *scales, *x_scale;  // FP8: see packing.py. A normed x has no scale
-  float* out_scale;
+  const float *scales, *x_scale;  // with FP8 or INT8: one for each column, and one for each row
   int rows, columns, channels, tail_channels;
   int side, stride, pad, out_height, out_width;  // side: 1 for a linear layer, 3, or 2 for a folded upsampler
   int bias_stride, gated, silu, has_residual, paired, early;
@@ -53,6 +52,11 @@ constexpr int SLOT_CHUNKS = SLOT_BYTES >= 2 * TILE_BYTES ? SLOT_BYTES / TILE_BYT
 constexpr int RESIDUAL_SLOTS = (RESIDUAL_CHUNKS + SLOT_CHUNKS - 1) / SLOT_CHUNKS;
 
 using Sums = float[SLABS][BN / 2];
+#if INT8
+using Products = int[SLABS][BN / 2];  // what the tensor cores add to
+#else
+using Products = Sums;
+#endif
 
 struct Tile {
   int row, column, phase;
@@ -137,7 +141,7 @@ struct Work {
 };
 
 // One slot's products. `a` is the first slab's operand, and the next slab's is `apart` bytes on.
-INLINE void multiply_slot(Sums& sums, uint64 a, int apart, uint64 b) {
+INLINE void multiply_slot(Products& sums, uint64 a, int apart, uint64 b) {
   wgmma_begin();
 #pragma unroll
   for (int i = 0; i < 4 * SLABS; ++i) wgmma(sums[i % SLABS], a + i % SLABS * apart / 16 + i / SLABS * 2, b + i / SLABS * 2);

@@ -13,15 +13,16 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from impasto.backends.cuda.kernel import FP8_MAX, Kernel, Launch, Site
+from impasto.backends.cuda.kernel import Kernel, Launch, Site
 from impasto.backends.cuda.packing import GATE_BLOCK
+from impasto.backends.cuda.rounding import rotated, rounded
 from impasto.graph import ops
 from impasto.graph.activations import Activation, Function
 from impasto.graph.coverage import Coverage
 
 BAND = 1 << 22  # elements
 TEMPORARY_BYTES = 416 << 20  # a few bands and cuDNN's workspace, in the graphs' pool and again outside it; measured
-_ROW_FIELDS = ("x", "tail", "times", "y", "residual", "out")
+_ROW_FIELDS = ("x", "tail", "times", "y", "residual", "out", "x.scale", "out.scale")
 
 # `completed` adds the products' prologues, rotations and moments, and `by_run` their `skip` and `lead`.
 COVERAGE = Coverage(
@@ -29,10 +30,12 @@ COVERAGE = Coverage(
     {
         ops.Conv: "stride pad tail affine silu upsample image_bias residual band above moments",
         ops.Linear: "bias norm_gain norm_bias norm_eps tail affine silu activation gate residual fp8 moments "
-        "skip glu q_gain k_gain head_eps rotations lead",
+        "skip glu q_gain k_gain head_eps rotations lead int8 hadamard",
+        ops.Quantise: "tail fp8 int8 hadamard",
+        ops.HadamardTransform: "",
         ops.GroupNorm: "tail image_bias silu moments",
         ops.GroupStats: "tail image_bias earlier running moments",
-        ops.Norm: "heads rms gain bias scale shift gate residual moments",
+        ops.Norm: "heads rms gain bias scale shift gate residual moments fp8 int8 hadamard",
         ops.Rope: "halves moments",
         ops.Attention: "causal key_heads scale bias cross eight_bit moments",
         ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain moments",
@@ -85,7 +88,13 @@ def _run(site: Site[ops.Op]) -> None:
         case ops.Norm():
             for images, band in _bands(site):
                 normed = _modulated(_normalised(op, site, band["x"]), site, images)
-                band["out"].copy_(_gated_and_added(normed, site, images, band))
+                _store(_gated_and_added(normed, site, images, band), band, op.hadamard)
+        case ops.Quantise():
+            for _, band in _bands(site):
+                _store(_joined(band), band, op.hadamard)
+        case ops.HadamardTransform():
+            for _, band in _bands(site):
+                band["out"].copy_(rotated(band["x"], op.size))
         case ops.Rope():
             _rotate(op, site)
         case ops.Pointwise():
@@ -116,18 +125,23 @@ def _joined(band: _Band) -> torch.Tensor:
     return torch.cat([band["x"], band["tail"]], -1) if "tail" in band else band["x"]
 
 
+def _store(values: torch.Tensor, band: _Band, hadamard: int) -> None:
+    if "out.scale" in band:
+        values, band["out.scale"][...] = rounded(values, band["out"].dtype, hadamard)
+    band["out"].copy_(values)
+
+
 def _linear(op: ops.Linear, site: Site[ops.Op], images: slice, band: _Band) -> torch.Tensor:
     x = _joined(band)
-    if op.fp8:
-        x = functional.linear(x.float(), site["weight"].float()) * site["scales"][0]
-        x = x * site.tensors.get("x.scale", 1) + site.tensors.get("bias", 0)
+    if op.byte_type:  # some rows at a time, since they are widened
+        parts = site["weight"].split(max(1, BAND // op.x.channels))
+        x = torch.cat([functional.linear(x.float(), part.float()) for part in parts], -1)
+        x = x * band["x.scale"] * site["scales"] + site.tensors.get("bias", 0)
     else:
         x = functional.linear(x, site["weight"], site.get("bias"))
     if op.halves_channels:
         x = x.unflatten(-1, (-1, 2, GATE_BLOCK)).transpose(-2, -3).flatten(-3)
     x = x.chunk(2, -1)[0] * _activate(x.chunk(2, -1)[1], op.activation) if op.glu else _activate(x, op.activation)
-    if op.out.dtype == "fp8":
-        return (x / site["out.scale"].copy_(site["scales"][1:])).clamp(-FP8_MAX, FP8_MAX)
     return _gated_and_added(x, site, images, band)
 
 

@@ -24,7 +24,7 @@ def conv_kernels(op: Conv, precision: Precision) -> list[Kernel]:
 
 
 def linear_kernels(op: Linear, precision: Precision) -> list[Kernel]:
-    if not op.activation or op.tail or op.fp8 or lanes(op) == 1:
+    if not op.activation or op.tail or lanes(op) == 1:
         return []
     elements = _band_rows(op, DTYPES[precision]) * op.weight.shape[0]
     room = aligned(elements * DTYPES[precision].itemsize) + workspace_bytes(elements)

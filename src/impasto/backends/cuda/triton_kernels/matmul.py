@@ -27,7 +27,7 @@ def _accumulate(acc, x, weight, image, top, left, live, column_live, height, wid
         pixel = ((image * height + y) * width + z).to(tl.int64)
         a = tl.load(x + pixel[:, None] * channels + k[None, :], inside[:, None] & (k < channels)[None, :], 0.0)
         b = tl.load(weight[None, :] + tap * depth + k[:, None], column_live[None, :] & (k < channels)[:, None], 0.0)
-        acc = tl.dot(a, b, acc, input_precision="ieee")
+        acc = tl.dot(a, b, acc, input_precision="ieee", out_dtype=acc.dtype)
     return acc
 
 
@@ -48,7 +48,7 @@ def _accumulate_flat(acc, x, weight, image, top, left, live, column_live, height
 
 
 @triton.jit(do_not_specialize=["rows", "height", "width", "out_height", "out_width", "stride", "pad", "tokens"])
-def _matmul(x, tail, weight, bias, image_bias, gates, residual, out, scales, x_scale, out_scale, rows, columns,
+def _matmul(x, tail, weight, bias, image_bias, gates, residual, out, scales, x_scale, rows, columns,
             channels, tail_channels, bias_stride, height, width, out_height, out_width, stride, pad, tokens,
             SIDE: tl.constexpr, FLAT: tl.constexpr, ACTIVATION: tl.constexpr, GATE: tl.constexpr,
             BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
@@ -65,7 +65,7 @@ def _matmul(x, tail, weight, bias, image_bias, gates, residual, out, scales, x_s
 
     depth = channels + tail_channels
     weight += (phase * columns + column).to(tl.int64) * (9 * FLAT if FLAT else SIDE * SIDE * depth)
-    acc = tl.zeros((BM, BN), tl.float32)
+    acc = tl.zeros((BM, BN), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
     if FLAT:
         acc = _accumulate_flat(acc, x, weight, image, top, left, live, column_live, height, width, FLAT, BK)
     else:
@@ -76,7 +76,9 @@ def _matmul(x, tail, weight, bias, image_bias, gates, residual, out, scales, x_s
                           SIDE, BK)  # fmt: skip
 
     if scales is not None:
-        acc *= tl.load(scales) if x_scale is None else tl.load(scales) * tl.load(x_scale)
+        acc = (
+            acc.to(tl.float32) * tl.load(x_scale + row, live)[:, None] * tl.load(scales + column, column_live)[None, :]
+        )
     if bias is not None:
         acc += tl.load(bias + column, column_live, 0.0).to(tl.float32)[None, :]
     if GATE:
@@ -94,9 +96,6 @@ def _matmul(x, tail, weight, bias, image_bias, gates, residual, out, scales, x_s
         result += tl.load(image_bias + image[:, None] * bias_stride + place[None, :], mask, 0.0).to(tl.float32)
     if residual is not None:
         result += tl.load(residual + at, mask, 0.0).to(tl.float32)
-    if out_scale is not None:
-        tl.store(out_scale, tl.load(scales + 1), tl.program_id(0) == 0)
-        result = tl.clamp(result * (1.0 / tl.load(scales + 1)), -448.0, 448.0, tl.PropagateNan.ALL)
     tl.store(out + at, result, mask)
 
 
@@ -105,7 +104,7 @@ def kernels(op: Conv | Linear, precision: Precision) -> list[Kernel]:
     product = Product.of(op)
     if product.columns <= 16:
         tiles = [(128, 16, 32, 4, 3)]
-    elif isinstance(op, Linear) and op.fp8:
+    elif isinstance(op, Linear) and op.byte_type:
         tiles = [(128, 128, 128, 8, 3), (128, 256, 64, 8, 3), (64, 128, 128, 4, 3)]
     elif precision == "f32" or product.channels < 32:
         tiles = [(64, 64, 16, 4, 3)]
@@ -121,7 +120,7 @@ def _launches(bm: int, bn: int, bk: int, warps: int, stages: int, site: Site[Con
     yield TritonLaunch(
         site.card, _matmul, (ceil_div(p.rows, bm) * ceil_div(p.columns, bn), p.phases),
         *map(site.get, ("x", "tail", "weight", "bias", "image_bias", "gate", "residual", "out")),
-        *map(site.get, ("scales", "x.scale", "out.scale")),
+        *map(site.get, ("scales", "x.scale")),
         p.rows, p.columns, p.channels, p.tail_channels, 0 if per_image is None else per_image.stride(0),
         p.height, p.width, p.out_height, p.out_width, p.stride, p.pad, site.op.out.tokens,
         SIDE=p.side, FLAT=p.channels if p.side == 3 and p.channels < 16 and not p.tail_channels else 0,

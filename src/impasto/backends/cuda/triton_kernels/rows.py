@@ -9,15 +9,16 @@ import triton.language as tl
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.kernel import Kernel, Launch, Site, power_of_two, row_stride
 from impasto.backends.cuda.triton_kernels.common import TritonLaunch, await_inputs, load_rows, modulate
+from impasto.backends.cuda.triton_kernels.quantise import rotate, scale_for, scaled
 from impasto.graph.ops import Norm, Op
 from impasto.graph.values import MOMENT_RUN, ceil_div
 
 
 @triton.jit(do_not_specialize=["count", "tokens"])
-def _norm(x, gain, bias, scale, shift, gate, residual, out, count, tokens, eps, X_STRIDE: tl.constexpr,
+def _norm(x, gain, bias, scale, shift, gate, residual, out, out_scale, count, tokens, eps, X_STRIDE: tl.constexpr,
           SCALE_STRIDE: tl.constexpr, SHIFT_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, HEADS: tl.constexpr,
           SIZE: tl.constexpr, RMS: tl.constexpr, LANES: tl.constexpr, UNITS: tl.constexpr,
-          OVERLAP: tl.constexpr):  # fmt: skip
+          HADAMARD: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
     """A unit is one of the `count` heads of all tokens."""
     unit, lane = tl.program_id(0) * UNITS + tl.arange(0, UNITS)[:, None], tl.arange(0, LANES)[None, :]
     row, channel, mask = unit // HEADS, unit % HEADS * SIZE + lane, (unit < count) & (lane < SIZE)
@@ -38,6 +39,11 @@ def _norm(x, gain, bias, scale, shift, gate, residual, out, count, tokens, eps, 
         values *= load_rows(gate, row // tokens, GATE_STRIDE, channel, mask)
     if added is not None:
         values += added.to(tl.float32)
+    if out_scale is not None:
+        values, lane = rotate(tl.where(mask, values, 0.0), lane, HADAMARD)
+        worth = scale_for(tl.max(tl.abs(values), 1, keep_dims=True), out)
+        tl.store(out_scale + unit, worth, unit < count)
+        values = scaled(values, worth, out)
     tl.store(out + unit.to(tl.int64) * SIZE + lane, values, mask)
 
 
@@ -80,13 +86,15 @@ SOFTMAX_BLOCK = 1024
 
 
 def _norm_launches(site: Site[Norm]) -> Iterator[Launch]:
-    yield norm(site.card, site.tensors, site.op.eps, site.op.heads, rms=site.op.rms)
+    yield norm(site.card, site.tensors, site.op.eps, site.op.heads, rms=site.op.rms, hadamard=site.op.hadamard)
 
 
 NORM = Kernel("triton", _norm_launches)
 
 
-def norm(card: Card, tensors: Mapping[str, torch.Tensor], eps: float, heads: int = 1, *, rms: bool = False) -> Launch:
+def norm(
+    card: Card, tensors: Mapping[str, torch.Tensor], eps: float, heads: int = 1, *, rms: bool = False, hadamard: int = 0
+) -> Launch:
     """`tensors` has the names of the Norm op's fields."""
     x = tensors["x"]
     size = x.shape[-1] // heads
@@ -94,10 +102,10 @@ def norm(card: Card, tensors: Mapping[str, torch.Tensor], eps: float, heads: int
     units = max(1, 4096 // lanes)
     return TritonLaunch(
         card, _norm, (ceil_div(count, units),),
-        *map(tensors.get, ("x", "gain", "bias", "scale", "shift", "gate", "residual", "out")),
+        *map(tensors.get, ("x", "gain", "bias", "scale", "shift", "gate", "residual", "out", "out.scale")),
         count, x.shape[1:-1].numel(), eps,
         **{f"{field.upper()}_STRIDE": row_stride(tensors.get(field)) for field in ("x", "scale", "shift", "gate")},
-        HEADS=heads, SIZE=size, RMS=rms, LANES=lanes, UNITS=units,
+        HEADS=heads, SIZE=size, RMS=rms, LANES=lanes, UNITS=units, HADAMARD=hadamard,
     )  # fmt: skip
 
 
