@@ -217,8 +217,10 @@ def test_what_a_later_node_does_to_its_copy_of_the_vae_is_not_dropped(comfy, cap
     assert f"own VAE runs this job, because {reason}" in caplog.text
 
 
-def test_the_build_node_makes_an_engine_that_the_next_job_names(comfy, caplog):
+def test_the_build_node_makes_an_engine_and_is_advised_only_where_one_just_misses(comfy, caplog, monkeypatch):
+    monkeypatch.setattr("impasto.hosts.adapter.published", lambda: MagicMock(__contains__=lambda _, name: True))
     build = comfy.nodes["ImpastoBuild"]().run
+    comfy.sample(comfy.node(comfy.plain), ldm.inputs())
     comfy.load_models_gpu([comfy.plain])
     assert build(comfy.plain, "none", "name=tiny,size=64\n")["result"] == (comfy.plain,)
     assert not comfy.loaded  # tuning had the room
@@ -228,17 +230,14 @@ def test_the_build_node_makes_an_engine_that_the_next_job_names(comfy, caplog):
     assert [engine.name for engine in EngineStore().scan()[0]] == ["tiny"]
     comfy.sample(comfy.node(comfy.plain), ldm.inputs())
     assert "64x64, 1 image, up to 75 tokens: engine tiny" in caplog.text
+    assert "To tune for it" not in caplog.text
+    comfy.sample(comfy.node(comfy.plain), ldm.inputs(size=16))
+    _, _, advice = caplog.text.partition("give the Build Engines node the profile ")
+    assert parse_profile(advice.split()[0]).describe().startswith("128x128, 1 image")
     with pytest.raises(impasto.RequestError, match="Choose a preset"):
         build(comfy.plain, "none", "")
     with pytest.raises(impasto.ModelError, match="not SD 1, SD 2 or SDXL"):
         build(Patcher(torch.nn.ModuleDict({"diffusion_model": torch.nn.Linear(2, 2)})), "512")
-
-
-def test_a_size_with_no_engine_is_told_what_to_give_the_build_node(comfy, caplog, monkeypatch):
-    monkeypatch.setattr("impasto.hosts.adapter.published", lambda: MagicMock(__contains__=lambda _, name: True))
-    comfy.sample(comfy.node(comfy.plain), ldm.inputs())
-    _, _, advice = caplog.text.partition("give the Build Engines node the profile ")
-    assert parse_profile(advice.split()[0]).describe().startswith("64x64, 1 image")
 
 
 def test_the_example_workflow_gives_our_nodes_values_that_they_offer(comfy):

@@ -4,6 +4,7 @@ import copy
 import sys
 from collections import defaultdict
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import wraps
 from operator import attrgetter
 from pathlib import Path
@@ -12,7 +13,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from support import internals, ldm
+from support import engines, internals, ldm
 from support.internals import setup_of
 from support.oracles import seeded_network
 
@@ -168,7 +169,9 @@ def test_a1111s_console_names_each_pass_and_a_pass_with_odd_sides_goes_back(a111
 
 def test_the_console_sends_users_to_the_tab_since_the_command_is_not_installed(a1111, monkeypatch, capsys):
     a1111.job(ldm.inputs())
-    monkeypatch.setattr("impasto.hosts.adapter.published", lambda: [setup_of(a1111.adapter()).target.architecture])
+    target = setup_of(a1111.adapter()).target
+    monkeypatch.setattr("impasto.hosts.adapter.published", lambda: [target.architecture])
+    EngineStore().save(replace(engines.engine("name=near,size=128", target), context_width=ldm.CONTEXT))
     a1111.job(ldm.inputs())
     assert "in the Impasto tab, build the profile name=64x64,size=64," in capsys.readouterr().out
 

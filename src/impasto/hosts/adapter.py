@@ -65,8 +65,8 @@ def usual_model(architecture: Architecture) -> Model:
 class Adapter:
     """The packed weights, the arena and the programs of one model.
 
-    `info` is told each pass's engine, and `warn` all else. `how_to_build` words the advice for a size that has no
-    engine, where the `impasto` command is not at hand.
+    `info` is told each pass's engine, and `warn` all else. `how_to_build` words the advice for a size that an
+    engine just misses, where the `impasto` command is not at hand.
     """
 
     def __init__(
@@ -223,7 +223,8 @@ class Adapter:
         choice = self._choices[shape]
         if shape not in self._announced:
             self._announced.add(shape)
-            profile = choice.suggested_profile if setup.target.architecture in published() else None
+            is_worth_it = choice.just_missed and setup.target.architecture in published()
+            profile = choice.suggested_profile if is_worth_it else None
             advise = self._how_to_build or setup.build_command
             self._info(choice.summary + (f"\nTo tune for it: {advise(profile)}" if profile else ""))
         self._tuned = choice.engine.choices if choice.engine else KernelChoices()
