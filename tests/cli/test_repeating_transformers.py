@@ -131,3 +131,13 @@ def test_the_model_decides_whether_comfyuis_marks_need_escaping(impasto, tiny, i
     with Image.open(path) as image:
         prompt, _, _ = parse_parameters(image.info["parameters"])
     assert prompt == (PROMPT if is_transformer else r"a \[fox|owl\] and \#ff8800")
+
+
+def test_8_bit_attention_comes_back_where_the_device_has_it(impasto, monkeypatch):
+    picture_with("parameters", "a\nSteps: 1, Seed: 1, Size: 16x16, Model: demo, Attention: 8bit, Version: Impasto 1")
+    _, fields, notes = made(impasto, "--from", "old.png")
+    assert "Attention" not in fields and "made with 8-bit attention, and this one without" in notes
+    assert "cpu has no 8-bit attention" in impasto.refused("generate", "--from", "old.png", "--attention", "8bit", *CPU)
+    monkeypatch.setattr("impasto.pipeline.devices.DeviceOptions.check_attention", lambda *_: None)
+    assert made(impasto, "--from", "old.png")[1]["Attention"] == "8bit"
+    assert "Attention" not in made(impasto, "--from", "old.png", "--attention", "auto")[1]

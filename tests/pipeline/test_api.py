@@ -41,7 +41,8 @@ RECORDS = {
     "PassReport": "width height engine seconds",
 }
 METHODS = {
-    "load": "model device precision vae text_encoders prediction variant threads conv max_memory type lora_dir "
+    "load": "model device precision attention vae text_encoders prediction variant threads conv max_memory type "
+    "lora_dir "
     "embedding_dir models",
     "generate": "self prompt on_event keep_images settings",
     "switch": "self model vae text_encoders prediction variant",
@@ -49,7 +50,7 @@ METHODS = {
 }
 SETTINGS = (
     "prompt negative_prompt width height steps cfg_scale guidance cfg_rescale pag_scale freeu seamless step_cache "
-    "seed variation_seed variation_strength count "
+    "attention seed variation_seed variation_strength count "
     "batch_size sampler scheduler shift "
     "zero_terminal_snr eta noise_seed_delta rng clip_skip hires_scale hires_width hires_height hires_steps "
     "hires_strength hires_upscaler hires_prompt hires_negative_prompt hires_sampler hires_scheduler engine strict "

@@ -15,3 +15,9 @@ def torch_rounded(x, weight, bias=None, kind="int8"):
 
 def torch_int8(x, weight, bias=None):
     return torch_rounded(x, weight, bias)
+
+
+def torch_rounded_attention(q, k, v, *, fp8=True):
+    """Of [..., tokens, channels]: q and k in int8, and with `fp8` the shares and each channel of v in e4m3."""
+    shares = (rounded_rows(q) @ rounded_rows(k).mT / q.shape[-1] ** 0.5).softmax(-1)
+    return rounded_rows(shares, "fp8") @ rounded_rows(v.mT, "fp8").mT if fp8 else shares @ v

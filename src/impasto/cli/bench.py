@@ -32,6 +32,7 @@ def bench(
     engine: options.Engine = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
+    attention: options.Attention = "auto",
     block_type: options.Type = None,
     conv: options.Conv = "auto",
     threads: options.Threads = None,
@@ -48,7 +49,7 @@ def bench(
     from impasto.reports.dry_run import dry_run, open_setup
 
     choices = options.model_choices(vae, text_encoders, variant, models)
-    setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type), choices)
+    setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type, attention), choices)
     request = Request(
         width=width,
         height=height,

@@ -52,6 +52,7 @@ def build(
     ] = False,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
+    attention: options.Attention = "auto",
     conv: options.Conv = "auto",
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -72,7 +73,7 @@ def build(
         options.sized_references(reference),
     )
     requests = [BuildRequest(model, profiles, choices, references) for model in found or [None]]
-    device_options = options.device_options(device, precision, threads, conv)
+    device_options = options.device_options(device, precision, threads, conv, attention=attention)
     run_builds(
         requests, device_options, options.flags_of(context.command), force=force, refit=not no_refit, as_json=as_json
     )

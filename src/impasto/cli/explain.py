@@ -35,6 +35,7 @@ def explain(
     engine: options.Engine = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
+    attention: options.Attention = "auto",
     block_type: options.Type = None,
     conv: options.Conv = "auto",
     threads: options.Threads = None,
@@ -48,7 +49,7 @@ def explain(
     from impasto.reports.json import explanation_json
 
     choices = options.model_choices(vae, text_encoders, variant, models)
-    setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type), choices)
+    setup = open_setup(model, options.device_options(device, precision, threads, conv, block_type, attention), choices)
     request = Request(
         prompt=prompt or "",
         negative_prompt=negative_prompt or "",

@@ -186,6 +186,7 @@ def generate(
     strict: Annotated[bool, Option("--strict", help="Fail before the first step if a pass has no engine.")] = False,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
+    attention: options.Attention = "auto",
     block_type: options.Type = None,
     conv: options.Conv = "auto",
     threads: options.Threads = None,
@@ -213,6 +214,7 @@ def generate(
             model=model,
             device=device,
             precision=precision,
+            attention=attention,
             vae=vae,
             text_encoders=text_encoders,
             prediction=prediction,
@@ -232,6 +234,8 @@ def generate(
                 recipe = recipe.spelled_for(pipeline.model.architecture.syntax)
                 prompts = prompts if listed else [_prompt(context, prompt, recipe)]
                 settings = for_model(settings, recipe, pipeline.model, _written(context))
+                if "attention" in settings and not pipeline.can_attend(settings["attention"]):
+                    del settings["attention"]  # a note says so, as for a precision that the device lacks
             prompts = checked_prompts(listed, pipeline, settings, display) if listed else prompts
             seeds, passes = _run_jobs(pipeline, prompts, settings, recipe, outputs)
     if as_json:

@@ -150,6 +150,9 @@ Device = Annotated[
     str, Option("--device", metavar="NAME", help="auto, cpu, cuda[:N], opencl[:N], tensorrt or reference.")
 ]
 Precision = Annotated[str, Option("--precision", metavar="NAME", help="auto, f32, f16, bf16, fp8 or int8.")]
+Attention = Annotated[
+    str, Option("--attention", metavar="NAME", help="auto, or 8bit: faster for transformers on NVIDIA cards.")
+]
 Conv = Annotated[str, Option("--conv", metavar="NAME", help="On the CPU and OpenCL: auto, winograd, direct or im2col.")]
 Prediction = Annotated[
     str | None, Option("--prediction", metavar="NAME", help="eps, v, x0 or flow. Default: what the model says.")
@@ -226,11 +229,12 @@ def matching_files(words: Iterable[str]) -> list[str]:
 
 
 def device_options(
-    device: str, precision: str, threads: int | None, conv: str, block_type: str | None = None
+    device: str, precision: str, threads: int | None, conv: str, block_type: str | None = None, attention: str = "auto"
 ) -> "DeviceOptions":
     from impasto.pipeline.devices import DeviceOptions
 
-    return DeviceOptions(device, precision, threads, cast("ConvMode", conv), cast("BlockType | None", block_type))
+    mode, blocks = cast("ConvMode", conv), cast("BlockType | None", block_type)
+    return DeviceOptions(device, precision, threads, mode, blocks, attention)
 
 
 def model_choices(

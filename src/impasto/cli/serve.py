@@ -79,6 +79,7 @@ def serve(
         list[str] | None, Option("--device", metavar="NAME", help="auto, cpu, cuda:N... Repeat it for more workers.")
     ] = None,
     precision: options.Precision = "auto",
+    attention: options.Attention = "auto",
     block_type: options.Type = None,
     conv: options.Conv = "auto",
     threads: options.Threads = None,
@@ -108,8 +109,9 @@ def serve(
         first = model_index.reference(ModelChoice(model_index.first))
         if model is not None or text_encoders or variant:
             first.open(whole=False)  # what the operator names has to open
+        shared = (precision, threads, conv, block_type, attention)
         work = WorkerOptions(
-            tuple(options.device_options(name, precision, threads, conv, block_type) for name in devices or ["auto"]),
+            tuple(options.device_options(name, *shared) for name in devices or ["auto"]),
             None if max_memory is None else parse_bytes(max_memory),
             max_batch,
         )

@@ -52,6 +52,14 @@ class BatchPipeline(Pipeline):
         if auto.precision == self.precision:
             self._setup, self._executor = auto, auto.executor()
 
+    def can_attend(self, attention: str) -> bool:
+        """Whether the device and the precision allow a job this kind of attention."""
+        try:
+            self._setup.with_attention(attention)
+        except RequestError:
+            return False
+        return True
+
     def run_batch(
         self, requests: Sequence[tuple[PreparedRequest, OnEvent]], batch_size: int | None = None
     ) -> list[PassReport]:

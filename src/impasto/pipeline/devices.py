@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from numbers import Integral
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args
 
 from impasto._files import Location
 from impasto._shell import command_line
@@ -20,7 +20,9 @@ from impasto.errors import DeviceError, RequestError
 from impasto.graph.values import Precision
 from impasto.graph.weight import BlockType
 
-_EXAMPLES = {"device": "cuda:0", "precision": "f16", "conv": "winograd", "type": "q8_0"}
+AttentionMode = Literal["auto", "8bit"]
+
+_EXAMPLES = {"device": "cuda:0", "precision": "f16", "conv": "winograd", "type": "q8_0", "attention": "8bit"}
 _SPELLINGS = {"fp32": "f32", "float32": "f32", "fp16": "f16", "float16": "f16", "bfloat16": "bf16"}
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
@@ -116,6 +118,7 @@ class DeviceOptions:
     threads: int | None = None
     conv: ConvMode = "auto"
     type: BlockType | None = None  # what weights are quantised to as they are loaded
+    attention: str = "auto"
 
     def __post_init__(self) -> None:
         """Names are read in any case, and a precision also as torch and diffusers spell it."""
@@ -126,6 +129,8 @@ class DeviceOptions:
                 raise RequestError(f'The {field} must be text, such as "{example}", not {reprlib.repr(name)}.')
         if self.threads is not None and (isinstance(self.threads, bool) or not isinstance(self.threads, Integral)):
             raise RequestError(f"The threads must be a whole number, not {reprlib.repr(self.threads)}.")
+        if self.attention not in (modes := get_args(AttentionMode)):
+            raise RequestError(f"Unknown attention {self.attention[:60]!r}. Choose from: {', '.join(modes)}.")
 
     def open(self) -> Backend:
         if self.type not in (None, *(types := get_args(BlockType))):
@@ -139,6 +144,15 @@ class DeviceOptions:
                 f"{backend.device} has no {self.precision}. Choose from: {', '.join(backend.precisions)}."
             )
         return backend
+
+    def check_attention(self, backend: Backend) -> None:
+        if self.attention == "8bit" and not backend.byte_types:
+            raise RequestError(
+                f"{backend.device} has no 8-bit attention, which needs an NVIDIA card of the RTX 30 series or later, "
+                "and Triton. Drop --attention 8bit."
+            )
+        if self.attention == "8bit" and self.precision == "f32":
+            raise RequestError("8-bit attention does not go with float32. Drop --attention 8bit, or --precision f32.")
 
     @property
     def notes(self) -> list[str]:
@@ -154,6 +168,7 @@ class DeviceOptions:
         named = [] if model is None else [os.fspath(model)]
         specs = (word for profile in profiles for word in ("--profile", profile.spec()))
         given = {"--device": self.device, "--precision": self.precision, "--conv": self.conv, "-t": self.threads}
+        given["--attention"] = self.attention
         flags = (word for flag, value in given.items() if value not in (None, "auto") for word in (flag, str(value)))
         return command_line(["impasto", "build", *named, *specs, *flags])
 

@@ -1,8 +1,8 @@
 """An architecture on a device at a precision: all that planning, building and explaining need. It holds no weights."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from impasto._files import Location
@@ -17,12 +17,14 @@ from impasto.families.base import DENOISER, VAE, Architecture
 from impasto.families.registry import published
 from impasto.families.sd.architecture import require_unet
 from impasto.families.training import Training
+from impasto.graph.ops import Attention
+from impasto.graph.passes.eight_bit_attention import HEAD_SIZE, LEAST_TOKENS
 from impasto.graph.passes.eight_bits import EightBits
 from impasto.graph.values import Precision, without_8_bits
 from impasto.pipeline.devices import DeviceOptions, wide_range
 from impasto.pipeline.user_files import UserFiles
 from impasto.runtime.executor import Executor
-from impasto.runtime.planner import Planner
+from impasto.runtime.planner import Planned, Planner
 from impasto.tensors.stored import Tensors
 
 
@@ -93,11 +95,18 @@ class ModelOnDevice:
     options: DeviceOptions
     planner: Planner
 
+    def __post_init__(self) -> None:
+        self.options.check_attention(self.backend)
+
     @staticmethod
     def open(model: Model, options: DeviceOptions, backend: Backend | None = None) -> "ModelOnDevice":
         if options.device == "tensorrt":
             require_unet(model.architecture, "TensorRT")
         return ModelOnDevice(model, options, Planner(backend or options.open()))
+
+    def with_attention(self, attention: str | None) -> "ModelOnDevice":
+        """For a job that names its own attention. That changes no weight, so the planner and the executor stay."""
+        return self if attention is None else replace(self, options=replace(self.options, attention=attention))
 
     @property
     def backend(self) -> Backend:
@@ -119,7 +128,7 @@ class ModelOnDevice:
         if not self.backend.byte_types or self.precision == "f32":
             return None
         products = next((each for each in self.backend.byte_types if each == self.precision), None)
-        return EightBits(products, as_stored=not self.model.architecture.has_unet)
+        return EightBits(products, not self.model.architecture.has_unet, self.options.attention == "8bit")
 
     @property
     def _automatic(self) -> Precision:
@@ -149,6 +158,17 @@ class ModelOnDevice:
             vain = "" if is_kept else f" On {self.backend.device} that saves no memory."
             notes.append(f"The weights are quantised to {self.options.type}, which changes the picture.{vain}")
         return notes
+
+    def attention_notes(self, plans: Iterable[Planned]) -> list[str]:
+        """What 8-bit attention comes to in the denoiser's plans, if it is asked for."""
+        if self.options.attention != "8bit":
+            return []
+        if any(isinstance(op, Attention) and op.eight_bit for planned in plans for op in planned.ops):
+            return ["Attention runs in 8 bits, which changes the picture slightly."]
+        return [
+            f"{self.model.architecture.title}'s attention is not rounded to 8 bits here. That takes heads of "
+            f"{HEAD_SIZE} channels, as most transformers have, at least {LEAST_TOKENS} tokens, and no mask."
+        ]
 
     def executor(self, aux_tensors: Mapping[str, Tensors] | None = None) -> Executor:
         tensors = {**self.model.tensors, **(aux_tensors or {})}

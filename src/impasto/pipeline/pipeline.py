@@ -54,6 +54,7 @@ class Pipeline:
         *,
         device: str = "auto",
         precision: str = "auto",
+        attention: str = "auto",
         vae: Location | None = None,
         text_encoders: Locations = None,
         prediction: Prediction | None = None,
@@ -75,11 +76,8 @@ class Pipeline:
         checkpoint = files.open_checkpoint(
             model, vae=vae, text_encoders=text_encoders, prediction=prediction, variant=variant
         )
-        return cls(
-            ModelOnDevice.open(Model.of(checkpoint), DeviceOptions(device, precision, threads, conv, type)),
-            cap,
-            files,
-        )
+        options = DeviceOptions(device, precision, threads, conv, type, attention)
+        return cls(ModelOnDevice.open(Model.of(checkpoint), options), cap, files)
 
     @property
     def device(self) -> str:
@@ -186,7 +184,8 @@ class Pipeline:
             for _, on_event in requests:
                 on_event(event)
 
-        setup, executor, checkpoint, first = self._setup, self._executor, self._checkpoint, requests[0][0]
+        executor, checkpoint, first = self._executor, self._checkpoint, requests[0][0]
+        setup = self._setup.with_attention(first.settings.request.attention)
         count = sum(prepared.settings.count for prepared, _ in requests)
         settings = replace(first.settings, count=count, batch_size=min(count, batch_size))
         passes = [SamplingPass(setup.model, settings, index) for index in settings.canvas.passes]
@@ -203,7 +202,8 @@ class Pipeline:
                 on_event(Note(text))
         for text in (*setup.notes, *lora_notes, *passes[-1].notes, *engines.notes, *fitted.notes):
             report(Note(text))
-        for text in list(_engine_notes(setup, settings, fitted.layout)):
+        rounding = setup.attention_notes(map(executor.plan, fitted.layout.sampling))
+        for text in (*rounding, *_engine_notes(setup, settings, fitted.layout)):
             report(Note(text))
         hashes = self._files.hashes(recorded_networks(checkpoint, settings), first.loras)
         job = Job(setup, StageRunner(executor, fitted.room, report), self._encodings, settings, fitted.layout, weights)

@@ -67,6 +67,7 @@ class Request:
     freeu: Sequence[float] | str | None = None
     seamless: bool = False
     step_cache: float | None = None
+    attention: str | None = None  # None leaves it to the pipeline
     seed: int | None = None
     variation_seed: int | None = None
     variation_strength: float | None = None

@@ -19,6 +19,7 @@ from impasto.pipeline.checks import check_location, real, switch, whole
 from impasto.pipeline.conditioning.base import Conditioner
 from impasto.pipeline.conditioning.perturbed import pag_scale
 from impasto.pipeline.conditioning.registry import OPENERS
+from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.file_cache import FileCache
 from impasto.pipeline.images.resize import Size
 from impasto.pipeline.images.source import Source, size_in_proportion
@@ -138,6 +139,8 @@ def settle(request: Request, model: Model, files: FileCache | None = None) -> Se
     """Check a request, and open the files that it names."""
     files, architecture = files or FileCache(), model.architecture
     _check_texts(request)
+    if request.attention is not None:
+        request = replace(request, attention=DeviceOptions(attention=request.attention).attention)
     sampling, notes = _sampling(request, model)
     batch_size = whole("batch size", request.batch_size, 1, MAX_BATCH, default=1)
     count = whole("count", request.count, 1, MAX_COUNT, default=batch_size)

@@ -83,16 +83,19 @@ def dry_run(
             raise RequestError(f"{flag} must be from 0 to {MAX_PROMPT_TOKENS}, not {count}.")
     files, checkpoint = UserFiles(models=models), setup.model.checkpoint
     settings = settle(files.located(request, checkpoint), setup.model)
+    setup = setup.with_attention(request.attention)
     rows = rows or _rows(setup, settings, files, tokens, negative_tokens)
     engines = AvailableEngines.read(setup.target)
     layouts = partial(lay_out, setup, settings, rows, engines, hires_rows=_hires_rows(setup, settings, files))
     parts = checkpoint.notes if checkpoint and checkpoint.architecture.comes_in_parts else ()
     notes = [*parts, *setup.notes, *settings.notes, *engines.notes]
     if max_memory is None and setup.backend.largest_allocation is None:
-        return DryRun(setup, settings, layouts(MemorySavings()), notes)
-    cap = parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory
-    fitted = fit(setup.executor(settings.aux_tensors), settings, layouts, cap, within_free=False)
-    return DryRun(setup, settings, fitted.layout, [*notes, *fitted.notes])
+        layout = layouts(MemorySavings())
+    else:
+        cap = parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory
+        fitted = fit(setup.executor(settings.aux_tensors), settings, layouts, cap, within_free=False)
+        layout, notes = fitted.layout, [*notes, *fitted.notes]
+    return DryRun(setup, settings, layout, [*notes, *setup.attention_notes(map(setup.planner.plan, layout.sampling))])
 
 
 def _rows(setup: ModelOnDevice, settings: Settings, files: UserFiles, tokens: int, negative_tokens: int) -> list[int]:

@@ -16,6 +16,7 @@ from impasto.server.model_index import ModelIndex
 
 # The flags that a request, a ControlNet unit or /sdapi/v1/options, has a field for.
 FIELDS = {
+    "--attention": "attention",
     "--cfg-scale": "cfg_scale",
     "--cfg-rescale": "cfg_rescale",
     "--control-type": "control_type",

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from impasto.families.training import Prediction
 from impasto.pipeline.checks import listed
+from impasto.pipeline.devices import AttentionMode
 from impasto.server import pictures
 from impasto.server.adapters import SentAdapter, open_adapters
 from impasto.server.http_errors import unsupported
@@ -19,7 +20,7 @@ _MOST_NAMED = 20
 # These go to the pipeline as they are.
 _KEYWORDS = (
     *("guidance", "shift", "variation_seed", "variation_strength"),
-    *("cfg_rescale", "pag_scale", "freeu", "seamless", "step_cache"),
+    *("cfg_rescale", "pag_scale", "freeu", "seamless", "step_cache", "attention"),
 )
 
 FewTexts = Annotated[list[str], BeforeValidator(listed), Field(max_length=16)]  # a single one needs no list
@@ -77,6 +78,7 @@ class OwnFields(RequestBody):
     freeu: tuple[float, float, float, float] | None = Field(None, description="FreeU's b1, b2, s1 and s2.")
     seamless: bool = Field(False, description="Whether copies of the picture join without a seam.")
     step_cache: float | None = Field(None, description="The change below which a step's later blocks are skipped.")
+    attention: AttentionMode | None = Field(None, description="8bit is faster, and changes the picture slightly.")
     reference: FewTexts = Field([], description="Reference pictures in base64, for a model that edits.")
     ip_adapter: Annotated[list[SentAdapter], BeforeValidator(listed)] = []
     image_encoder: FewTexts = Field([], description="The IP-Adapters' CLIP, in place of the first that fits.")

@@ -155,6 +155,7 @@ class Worker:
                 **model_ref.parts,
                 device=device.device,
                 precision=device.precision,
+                attention=device.attention,
                 threads=device.threads,
                 conv=device.conv,
                 type=device.type,

@@ -6,7 +6,7 @@ from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.hopper import attention as wgmma_attention
 from impasto.backends.cuda.hopper import product as wgmma
 from impasto.backends.cuda.hopper.tiling import fits_halo
-from impasto.backends.cuda.kernel import Kernel
+from impasto.backends.cuda.kernel import Kernel, heads_are_aligned
 from impasto.backends.cuda.library import cublas, cudnn_graphs, torch_ops
 from impasto.backends.cuda.nvrtc_kernels import norms, pointwise, products
 from impasto.backends.cuda.packing import GATE_BLOCK
@@ -50,6 +50,7 @@ _HOPPER = Coverage(
     },
 )
 _LIBRARIES = Coverage("cuBLAS and cuDNN", {ops.Conv: _CONV, ops.Linear: _LINEAR, ops.Attention: "scale cross moments"})
+_EIGHT_BIT = Coverage("8-bit attention", {ops.Attention: "key_heads scale eight_bit"})
 _NVRTC = Coverage(
     "NVRTC",
     {
@@ -70,6 +71,8 @@ def accepts(op: ops.Op, precision: Precision, card: Card) -> bool:
     if isinstance(op, ops.GroupOp):
         able = card.hopper or isinstance(op, ops.GroupNorm)
         return able and (not op.x.moments or op.out.channels % (2 * op.groups) == 0)
+    if isinstance(op, ops.Attention) and op.eight_bit:
+        return bool(_eight_bit_attention(op, precision, card))
     if not isinstance(op, ops.Conv | ops.Linear):
         return not op.out.is_rounded or op.out.dtype in card.byte_types
     if has_runs(op):
@@ -120,6 +123,8 @@ def candidates(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:
         return list(map(by_run, candidates(one_run(op), precision, card)))
     if isinstance(op, ops.Conv | ops.Linear):
         return _products(op, precision, card) or [last_resort(op, precision)]
+    if isinstance(op, ops.Attention) and op.eight_bit:
+        return _eight_bit_attention(op, precision, card) or [last_resort(op, precision)]
     ours = card.hopper and _HOPPER.covers(op)
     if isinstance(op, ops.Attention) and ours and (found := wgmma_attention.kernels(op, precision, card)):
         if op.head_size < wgmma_attention.WIDE_HEAD:
@@ -140,6 +145,14 @@ def last_resort(op: ops.Op, precision: Precision) -> Kernel:
     if has_runs(op):
         return by_run(last_resort(one_run(op), precision))
     return completed(torch_ops.KERNEL, op, precision, has={"affine"} if torch_ops.is_band(op) else set())
+
+
+def _eight_bit_attention(op: ops.Attention, precision: Precision, card: Card) -> list[Kernel]:
+    if precision == "f32" or not card.byte_types or not _EIGHT_BIT.covers(op) or not heads_are_aligned(op):
+        return []
+    from impasto.backends.cuda.triton_kernels import eight_bit_attention
+
+    return eight_bit_attention.kernels(op, card)
 
 
 def _triton(op: ops.Op, precision: Precision, card: Card) -> list[Kernel]:

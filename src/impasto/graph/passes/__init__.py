@@ -1,6 +1,7 @@
 """Rewrites of a graph. None reads a weight's values, so one result serves every checkpoint of an architecture."""
 
 from impasto.graph.graph import Graph
+from impasto.graph.passes.eight_bit_attention import round_attention
 from impasto.graph.passes.eight_bits import EightBits, round_products
 from impasto.graph.passes.fuse import Accepts, fuse
 from impasto.graph.passes.merge import merge_duplicates, merge_linears, merge_maps
@@ -18,4 +19,5 @@ def optimise(graph: Graph, accepts: Accepts, *, hoisted: bool = True, eight_bits
     """
     graph = merge_maps(merge_linears(merge_duplicates(graph), across_layers=hoisted))
     graph = fuse(delay_repeats(graph), accepts)
+    graph = round_attention(graph, accepts) if eight_bits and eight_bits.attention else graph
     return carry_moments(round_products(graph, accepts, eight_bits) if eight_bits else graph, accepts)

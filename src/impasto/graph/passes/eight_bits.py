@@ -20,6 +20,7 @@ class EightBits(NamedTuple):
 
     products: ByteType | None = None  # the type that its large products are rounded to
     as_stored: bool = False  # whether weights that are stored in such a type are multiplied in it
+    attention: bool = False  # see eight_bit_attention.py
 
 
 class _Rounding(NamedTuple):

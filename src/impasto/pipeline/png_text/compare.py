@@ -14,7 +14,7 @@ _MOST_LISTED = 20
 
 
 def differences(old: Recipe, new: Recipe) -> Iterator[str]:
-    """A note on each file that is not the one that made the picture, and on another precision."""
+    """A note on each file that is not the one that made the picture, and on another precision or attention."""
     files = [
         (row.setting.replace("_", " ") if row.kind == "checkpoint" else row.kind, then, now)
         for row in FIELDS
@@ -29,6 +29,8 @@ def differences(old: Recipe, new: Recipe) -> Iterator[str]:
             yield f"The picture was made with the {kind} {title(*then).strip()[:170]}, not {title(*now)}."
     if (precision := old.fields.get("Precision")) not in (None, new.fields["Precision"]):
         yield f"The picture was made in {str(precision)[:20]}, not {new.fields['Precision']}."
+    if old.fields.get("Attention") == "8bit" != new.fields.get("Attention"):
+        yield "The picture was made with 8-bit attention, and this one without."
     yield from _prompt_files(old, new)
 
 

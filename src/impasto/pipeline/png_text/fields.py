@@ -14,6 +14,7 @@ from impasto.graph.weight import BlockType
 from impasto.pipeline.canvas import MASKED_CONTENTS
 from impasto.pipeline.conditioning.freeu import freeu_scales
 from impasto.pipeline.conditioning.step_cache import cache_threshold
+from impasto.pipeline.devices import AttentionMode
 from impasto.pipeline.images.resize import RESIZE_MODES
 from impasto.pipeline.images.source import Framing
 from impasto.pipeline.model import ModelOnDevice
@@ -173,6 +174,10 @@ def _lora_hashes(made: Made) -> str | None:
     return format_hashes((name, made.hashes.of_lora(use.path)) for name, use in made.prepared.all_named_loras)
 
 
+def _attention(made: Made) -> str | None:
+    return None if made.setup.options.attention == "auto" else made.setup.options.attention
+
+
 def _exact(made: Made) -> bool | None:
     """Whether a named f32 kept quantised or merged weights from being rounded to 16 bits, as `auto` does not."""
     if made.setup.options.precision != "f32":
@@ -295,6 +300,7 @@ FIELDS = (
     _Field("VAE Decoder", None, lambda m: m.addon("taesd") and "TAESD"),
     _Field("TAESD", "taesd", lambda m: _titled(m.addon("taesd")), kind="TAESD"),
     _Field("Precision", "precision", lambda m: m.setup.precision, _one_of(get_args(Precision))),
+    _Field("Attention", "attention", _attention, _one_of(get_args(AttentionMode))),
     _Field(EXACT_FIELD, None, _exact),
     _Field("Weight type", "type", lambda m: m.setup.options.type, _one_of(get_args(BlockType))),
 )

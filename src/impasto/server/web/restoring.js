@@ -33,7 +33,7 @@ const spread = (numbers = [], names) => Object.fromEntries(numbers.map((number, 
 /** What a file records. `values` are under the names of the form's fields, and `spelled` has the text of each. */
 export async function recordOf(file) {
   const [[found]] = await Promise.all([sendFile("settings", file), refreshLists()]);
-  const { precision, text_encoders, outpaint, freeu, ...settings } = found.settings; // the first two are the server's to choose
+  const { precision, attention, text_encoders, outpaint, freeu, ...settings } = found.settings; // the first three are the server's to choose
   const names = { ...FIELDS, ...(outpaint && { strength: "outpaint_strength" }) };
   const renamed = (object) => Object.fromEntries(Object.entries(object).map(([key, value]) => [names[key] ?? key, value]));
   const isHires = ["hires_scale", "hires_width", "hires_height"].some((name) => name in settings);
