@@ -1,6 +1,7 @@
 """Variations, the hires pass's own settings, only-masked inpainting, outpainting and tiles."""
 
 from functools import cache
+from unittest.mock import MagicMock
 
 import diffusers
 import numpy as np
@@ -29,6 +30,7 @@ from support.transformers import small_file
 from impasto import Control, Progress
 from impasto.pipeline.conditioning.controlnet import ControlNet
 from impasto.pipeline.images.autoencoder import Autoencoder
+from impasto.pipeline.images.hires import enlarge_latents
 from impasto.pipeline.model import Model
 from impasto.pipeline.png_text.syntax import parse_parameters
 from impasto.pipeline.request import Request
@@ -272,3 +274,11 @@ def test_a_seamless_picture_is_enlarged_across_its_edges(monkeypatch, network):
     for shift in (0, 8):
         draw(tiny(), image=Image.fromarray(np.roll(blots(16, 16), shift, (0, 1))), seamless=True, **hires)
     assert np.abs(np.roll(seen[0], 16, (0, 1)) - seen[1]).max() < 0.02 < seen[0].std()
+
+
+@pytest.mark.parametrize("seamless", [False, True])
+def test_only_a_seamless_latent_is_enlarged_across_its_edges(monkeypatch, seamless):
+    spy = MagicMock(wraps=enlarge_latents)
+    monkeypatch.setattr("impasto.pipeline.images.hires.enlarge_latents", spy)
+    draw(tiny(), width=16, height=16, steps=1, hires_scale=2, seamless=seamless)
+    assert spy.call_args.kwargs == {"wraps": seamless}

@@ -91,6 +91,15 @@ def test_latent_upscalers_equal_torchs(upscaler, size):
     np.testing.assert_allclose(got, want.permute(0, 2, 3, 1), atol=1e-5)
 
 
+@pytest.mark.parametrize("upscaler", LATENT_UPSCALERS)
+def test_a_seamless_latent_is_enlarged_as_the_middle_of_its_copies(upscaler):
+    latents = np.random.default_rng(0).standard_normal((1, 4, 6, 4), np.float32)
+    want = enlarge_latents(ReferenceBackend(), np.tile(latents, (1, 3, 3, 1)), 24, 36, upscaler)[:, 8:16, 12:24]
+    np.testing.assert_allclose(
+        enlarge_latents(ReferenceBackend(), latents, 8, 12, upscaler, wraps=True), want, atol=1e-5
+    )
+
+
 def test_the_second_pass_has_its_own_upscaler_sampler_and_schedule():
     pipeline = tiny_pipeline("sd15")
     larger = torch.nn.functional.interpolate(expected(pipeline, output_type="latent"), (12, 12), mode="bicubic")

@@ -240,7 +240,9 @@ class Job:
             return self._enlarge_pixels([self._vae.decode(decoder, latent) for latent in latents])
         canvas, scale = self._settings.canvas, self._setup.model.architecture.vae.scale
         (width, height), upscaler = (side // scale for side in canvas.enlarged), self._settings.request.hires_upscaler
-        enlarged = hires.enlarge_latents(self._backend, self._backend.upload(latents), height, width, str(upscaler))
+        enlarged = hires.enlarge_latents(
+            self._backend, self._backend.upload(latents), height, width, str(upscaler), wraps=self._settings.seamless
+        )
         left, top, right, bottom = (side // scale for side in hires.middle(canvas.enlarged, canvas.sizes[1], scale))
         return enlarged[:, top:bottom, left:right]
 

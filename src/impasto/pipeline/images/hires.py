@@ -36,10 +36,15 @@ def middle(enlarged: Size, size: Size, cell: int) -> Box:
     return left, top, left + size[0], top + size[1]
 
 
-def enlarge_latents(backend: Backend, latents: Array, height: int, width: int, upscaler: str = "latent") -> Array:
-    """Enlarge [images, h, w, c] as torch's interpolate does in that one of A1111's latent modes."""
+def enlarge_latents(
+    backend: Backend, latents: Array, height: int, width: int, upscaler: str = "latent", *, wraps: bool = False
+) -> Array:
+    """Enlarge [images, h, w, c] as torch's interpolate does in that one of A1111's latent modes.
+
+    If it `wraps`, the cells beyond an edge are those of the opposite one.
+    """
     for axis, size in ((2, width), (1, height)):  # the second and larger pass moves whole lines
-        cells, weights = _taps(upscaler.lower(), latents.shape[axis], size)
+        cells, weights = _taps(upscaler.lower(), latents.shape[axis], size, wraps)
         before, shape = (slice(None),) * axis, (-1, *[1] * (3 - axis))
         first, *rest = (
             latents[(*before, own)] * backend.upload(weight.reshape(shape))
@@ -49,7 +54,7 @@ def enlarge_latents(backend: Backend, latents: Array, height: int, width: int, u
     return latents
 
 
-def _taps(upscaler: str, old: int, new: int) -> tuple[NDArray[np.intp], Floats]:
+def _taps(upscaler: str, old: int, new: int, wraps: bool) -> tuple[NDArray[np.intp], Floats]:
     """The old cells that make each new one, and their weights. Both are [taps, new]."""
     if "nearest" in upscaler:  # in float32, so that ties fall as in torch
         places = (np.arange(new, dtype=np.float32) + np.float32(0.5 * ("exact" in upscaler))) * np.float32(old / new)
@@ -61,5 +66,5 @@ def _taps(upscaler: str, old: int, new: int) -> tuple[NDArray[np.intp], Floats]:
     # In enlarging, antialiasing only means Pillow's kernel, and leaving out the cells beyond the edge.
     a = -0.5 if antialiased else -0.75
     cubic = np.where(d < 1, ((a + 2) * d - a - 3) * d * d + 1, a * (d - 1) * (d - 2) ** 2)
-    weights = (cubic if reach == 2 else 1 - d) * ((cells >= 0) & (cells < old) if antialiased else 1)
-    return np.clip(cells, 0, old - 1), (weights / weights.sum(axis=0)).astype(np.float32)
+    weights = (cubic if reach == 2 else 1 - d) * ((cells >= 0) & (cells < old) if antialiased and not wraps else 1)
+    return cells % old if wraps else np.clip(cells, 0, old - 1), (weights / weights.sum(axis=0)).astype(np.float32)
