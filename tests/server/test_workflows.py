@@ -102,6 +102,14 @@ def test_a_controlnet_without_a_picture_takes_the_one_that_is_repainted(http, pi
     )
 
 
+def test_a_units_own_picture_is_cropped_though_the_source_is_stretched(http, pipe, models):
+    unit = {"model": "edges", "image": SENT, "resize_mode": "Crop and Resize"}
+    body = {"init_images": [SENT], "resize_mode": 0, "alwayson_scripts": {"controlnet": {"args": [unit]}}}
+    control = impasto.Control(models / "ControlNet" / "edges.safetensors", PICTURE.crop((8, 0, 40, 32)))
+    want = pipe.generate(**DIRECT, control=control, resize_mode="stretch", width=32, height=32)
+    assert_same(made(http, "img2img", TINY | body), want)
+
+
 @pytest.mark.parametrize(
     ("sent", "said"),
     [

@@ -190,10 +190,14 @@ def _picture(unit: _ControlNetUnit, place: str, start: StartPicture, *, inpaints
     how = _RESIZES[unit.resize_mode] if unit.image else start.settings.get("resize_mode", "crop")
     is_cut = start.settings.get("only_masked") and unit.inpaint_crop_input_image
     size = start.picture.size if start.picture and is_cut else start.size
+    # The pipeline crops by itself, at each pass's size, and cuts out the part that is repainted. But it would stretch
+    # or extend a picture along with the source, where a unit keeps to its own mode.
+    is_left = how == start.settings.get("resize_mode", "crop") == "crop"
+    scale = min(given.width / size[0], given.height / size[1]) if how == "crop" else 1
+    width, height = (max(1, round(scale * side)) for side in size)
 
     def fitted(layer: Image.Image) -> Image.Image:
-        """The pipeline crops by itself, at each pass's size, and cuts out the part that is repainted."""
-        return layer if how == "crop" else resized(layer, size, how)
+        return layer if is_left else resized(layer, (width, height), how)
 
     shown, picture = given.getchannel("A"), fitted(on_white(given)).copy()
     # Clients send a blank mask with every unit.
