@@ -8,7 +8,7 @@
 
 namespace impasto {
 
-using Op = std::variant<Linear, Conv, Pointwise, GroupStats, Norm, Rope, Attention, Quantise, Hadamard>;
+using Op = std::variant<Linear, Conv, Pointwise, GroupStats, Norm, Rope, Attention, Quantise, Hadamard, Emphasis>;
 
 class Device {
  public:
@@ -64,6 +64,7 @@ class Device {
   void dispatch(const Norm& op) { isa_.kernels->norm(op, pool_); }
   void dispatch(const Rope& op) { isa_.kernels->rope(op, pool_); }
   void dispatch(const Hadamard& op) { isa_.kernels->hadamard(op, pool_); }
+  void dispatch(const Emphasis& op) { isa_.kernels->emphasis(op, pool_); }
   void dispatch(const Quantise& op) { isa_.kernels->quantise(op, pool_); }
   void dispatch(const Attention& op) { products(op).attention(op, pool_); }
 

@@ -52,6 +52,7 @@ struct KernelSet {
   void (*rope)(const Rope&, ThreadPool&);
   void (*hadamard)(const Hadamard&, ThreadPool&);
   void (*quantise)(const Quantise&, ThreadPool&);
+  void (*emphasis)(const Emphasis&, ThreadPool&);
 };
 
 }  // namespace impasto

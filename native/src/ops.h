@@ -176,6 +176,14 @@ struct Hadamard {
   Storage storage;
 };
 
+// Multiplies each pixel by its level, from 0 to 1: where its channels' sum lies in the range of its image's.
+struct Emphasis {
+  const void* x;
+  void* out;
+  Index images, pixels, channels;
+  Storage storage;
+};
+
 // What is added to attention's scores, in rows of one number for each key. A stride of 0 shares a row.
 struct ScoreBias {
   const float* data;

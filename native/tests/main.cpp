@@ -268,6 +268,13 @@ void test_hadamard(Suite& suite, const std::string& name, Fixture& f) {
   suite.check("hadamard " + name, op, f, op.out, plain::evaluate(op));
 }
 
+void test_emphasis(Suite& suite, const std::string& name, Fixture& f) {
+  const Index images = f.pick({1, 3}), pixels = f.pick({5, 12}), channels = f.pick({3, 16, 37});
+  const Index size = images * pixels * channels;
+  const Emphasis op{f.activations(size), f.activations(size), images, pixels, channels, f.storage};
+  suite.check("emphasis " + name, op, f, op.out, plain::evaluate(op));
+}
+
 void test_pointwise(Suite& suite, const std::string& name, Fixture& f, Shape s) {
   Pointwise op{};
   op.x = f.rows(s.images, s.height * s.width, s.x_channels);
@@ -416,6 +423,7 @@ void test_random_shapes(Suite& suite, unsigned seed) {
   test_hadamard(suite, name, f);
   const Shape small{f.pick({1, 2}), f.pick({1, 3}), f.side(), f.pick({7, 32, 48, 70}), 0, f.channels()};
   test_exact_bytes(suite, name, f, small, seed % 2 ? 9 : 1, Blocks::none);
+  test_emphasis(suite, name, f);
 }
 
 // Each is long along one axis, to cross the borders between blocks and to fill the scratch.

@@ -199,6 +199,17 @@ Result evaluate(const Hadamard& op) {
   return results;
 }
 
+Result evaluate(const Emphasis& op) {
+  Result x = elements(op.x, op.storage, 0, op.images * op.pixels * op.channels), sums(op.images * op.pixels);
+  for (Index at = 0; at < Index(x.size()); ++at) sums[at / op.channels] += x[at];
+  for (Index at = 0; at < Index(x.size()); ++at) {
+    const auto first = sums.begin() + at / op.channels / op.pixels * op.pixels;
+    const auto [least, greatest] = std::minmax_element(first, first + op.pixels);
+    x[at] *= *greatest > *least ? (sums[at / op.channels] - *least) / (*greatest - *least) : 0;
+  }
+  return x;
+}
+
 Result evaluate(const Pointwise& op) {
   Result results;
   const Index pixels = op.height * op.width, side = op.upsample ? 2 : 1;

@@ -25,6 +25,7 @@ Result evaluate(const GroupStats& op);
 Result evaluate(const Norm& op);
 Result evaluate(const Rope& op);
 Result evaluate(const Hadamard& op);
+Result evaluate(const Emphasis& op);
 Result evaluate(const Attention& op);
 
 }  // namespace impasto::plain

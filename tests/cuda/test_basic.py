@@ -84,7 +84,7 @@ def checked_error(backend, op, precision, **options):
 @pytest.mark.parametrize(
     ("kind", "band_bytes"),
     [
-        *((kind, 64 << 20) for kind in KINDS if kind not in ("attention", "rope", "copy_tokens")),
+        *((kind, 64 << 20) for kind in KINDS if kind not in ("attention", "rope", "emphasis", "copy_tokens")),
         ("conv", 3000),
         ("linear", 3000),
     ],

@@ -114,7 +114,13 @@ def _pointwise(op, t):
     return x + t.get("y", 0) * everywhere(t, "gate", x, 1) * op.factor * t.get("gain", 1)
 
 
+def _emphasis(op, t):
+    means = t["x"].mean(-1, keepdim=True)
+    return t["x"] * torch.stack([(each - each.min()) / (each.max() - each.min()) for each in means])
+
+
 ORACLES = {
+    "emphasis": _emphasis,
     "linear": _linear,
     "norm": _norm,
     "rope": lambda op, t: rotated(t["x"], t["rotations"], op.halves),

@@ -33,6 +33,12 @@ class FreeU:
         return lambda: scale_dict
 
 
+class FreeU_V2:
+    @staticmethod
+    def patch(scale_dict):
+        return lambda: scale_dict
+
+
 def replacing(layer, attention):
     layer.forward = lambda x, source: layer.to_out(attention(layer.to_q(x), layer.to_k(source), layer.to_v(source)))
 
@@ -55,7 +61,8 @@ def test_pag_and_an_ip_adapter_act_in_their_blocks_and_range(comfy):
     assert comfy.unet.calls == 0
 
 
-def test_freeu_acts_where_the_backbone_has_its_widths(comfy):
+@pytest.mark.parametrize("node", [FreeU, FreeU_V2])
+def test_freeu_acts_where_the_backbone_has_its_widths(comfy, node):
     def joining(layer, given):
         """It gets the backbone and the skip side by side."""
         joined, time = given
@@ -63,15 +70,18 @@ def test_freeu_acts_where_the_backbone_has_its_widths(comfy):
         strong, weak = scales[widths[layer]]
         spectrum = torch.fft.fft2(skip)
         spectrum[..., [0, 0, -1, -1], [0, -1, 0, -1]] *= weak
+        if node is FreeU_V2:
+            levels = [(each - each.min()) / (each.max() - each.min()) for each in backbone.mean(1, keepdim=True)]
+            strong = 1 + (strong - 1) * torch.stack(levels)
         first, second = backbone.chunk(2, 1)
         return torch.cat([first * strong, second, torch.fft.ifft2(spectrum).real], 1), time
 
     given, oracle, patcher = ldm.inputs(), ldm.UNetModel(), comfy.node(comfy.plain)
-    scales = {4 * ldm.WIDTH: (1.3, 0.7), 2 * ldm.WIDTH: (1.5, 0.2)}
+    scales = {8 * ldm.WIDTH: (1.3, 0.7), 4 * ldm.WIDTH: (1.5, 0.2)}  # four times and twice the first layer's
     widths = {block[0]: share * ldm.WIDTH for block, share in zip(oracle.output_blocks, (4, 4, 4, 2), strict=True)}
-    for layer in widths:
+    for layer in (layer for layer in widths if widths[layer] in scales):
         layer.register_forward_pre_hook(joining)
-    patcher.model_options["transformer_options"] = {"patches": {"output_block_patch": [FreeU.patch(scales)]}}
+    patcher.model_options["transformer_options"] = {"patches": {"output_block_patch": [node.patch(scales)]}}
     assert ldm.error(comfy.sample(patcher, given), oracle(*given)) < 1e-4
     assert comfy.unet.calls == 0
 

@@ -117,6 +117,11 @@ def _rope(rng, widths, fuse):
     return ops.Rope(out=Value("out", x.shape), x=x, rotations=rotations, halves=fuse("halves"))
 
 
+def _emphasis(rng, widths, fuse):
+    shape = (rng.randint(1, 3), rng.choice(_SIDES), rng.choice(_SIDES[2:]), rng.choice((*widths, 320)))
+    return ops.Emphasis(out=Value("out", shape), x=Value("x", shape))
+
+
 def _attention(rng, widths, fuse):
     images, heads, size = rng.randint(1, 2), rng.randint(1, 3), rng.choice((*widths[:4], 80, 160, 512))
     queries, causal = rng.choice((1, 5, 64, 77, 150, 300)), rng.random() < 0.2
@@ -180,6 +185,7 @@ KINDS = {
     "group_norm": _group_norm,
     "norm": _norm,
     "rope": _rope,
+    "emphasis": _emphasis,
     "attention": _attention,
     "pointwise": _pointwise,
     "copy_tokens": _copy_tokens,

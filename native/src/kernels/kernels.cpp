@@ -10,6 +10,7 @@
 #endif
 #if !defined(IMPASTO_PAIRED) && !defined(IMPASTO_BYTES)
 #define IMPASTO_WHOLE_SET
+#include "emphasis.h"
 #include "hadamard.h"
 #include "norm.h"
 #include "pointwise.h"
@@ -32,8 +33,8 @@ constexpr Products kProducts{linear, patch_conv<DirectRows>, patch_conv<Im2colRo
 
 #ifdef IMPASTO_WHOLE_SET
 extern const KernelSet IMPASTO_KERNEL_SET;
-const KernelSet IMPASTO_KERNEL_SET{kPanel,      kProducts, strassen, winograd, pointwise,
-                                   group_stats, norm,      rope,     hadamard, quantise};
+const KernelSet IMPASTO_KERNEL_SET{kPanel, kProducts, strassen, winograd, pointwise, group_stats,
+                                   norm,   rope,      hadamard, quantise, emphasis};
 #else
 extern const Products IMPASTO_KERNEL_SET;
 const Products IMPASTO_KERNEL_SET = kProducts;

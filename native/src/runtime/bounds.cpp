@@ -142,6 +142,11 @@ class Checker {
     needed(op.out, product({op.runs, op.size}), item_bytes(op.storage));
   }
 
+  void operator()(const Emphasis& op) {
+    needed(op.x, product({op.images, op.pixels, op.channels}), item_bytes(op.storage));
+    needed(op.out, product({op.images, op.pixels, op.channels}), item_bytes(op.storage));
+  }
+
  private:
   template <class Pointer>
   void optional(const Pointer& pointer, Count items, Index bytes_each) {

@@ -46,7 +46,7 @@ struct Restore {
 
 // New kinds go at the end, so that the others keep their numbers.
 using Command = std::variant<Fill, Await, Spill, Restore, Linear, Conv, Pointwise, GroupStats, Norm, Rope, Attention,
-                             Quantise, Hadamard>;
+                             Quantise, Hadamard, Emphasis>;
 
 struct Buffer {
   void* data;

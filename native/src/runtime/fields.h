@@ -54,6 +54,7 @@ inline auto fields(Attention& s) {
 }
 inline auto fields(Quantise& s) { return std::tie(s.packed, s.out, s.elements, s.taps, s.storage, s.blocks); }
 inline auto fields(Hadamard& s) { return std::tie(s.x, s.out, s.runs, s.size, s.storage); }
+inline auto fields(Emphasis& s) { return std::tie(s.x, s.out, s.images, s.pixels, s.channels, s.storage); }
 
 // The largest word that stands for a value of each type.
 constexpr Index largest(bool) { return 1; }

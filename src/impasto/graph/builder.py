@@ -113,6 +113,9 @@ class Builder:
         assert (x.images % tables, x.tokens, x.channels % size, size % 2) == (0, tokens, 0, 0), (x, rotations)
         return self._emit(ops.Rope(out=Value(x.name, x.shape), x=x, rotations=rotations, halves=halves))
 
+    def emphasis(self, x: Value) -> Value:
+        return self._emit(ops.Emphasis(out=self._value("emphasis", x.shape), x=x))
+
     def attention(
         self,
         q: Value,

@@ -261,6 +261,16 @@ class Quantise(Op):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Emphasis(Op):
+    """Each pixel times its level: the mean of its channels, rescaled to run from 0 to 1 over its image.
+
+    In an image whose means are all equal, the level is 0.
+    """
+
+    x: Value
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Attention(Op):
     """softmax(q k^T * scale + bias) v. All axes between an operand's first and last count as its tokens."""
 

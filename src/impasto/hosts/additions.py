@@ -44,11 +44,11 @@ class UNetAddition(ABC):
 @dataclass(frozen=True)
 class FreeUAddition(UNetAddition):
     scales: FreeUScales
-    widths: tuple[int, int] | None = None  # the backbone's channels at which it acts, if it does not go by level
+    kind: FreeUWiring
 
     @property
     def wiring(self) -> Wiring:
-        return FreeUWiring(self.widths)
+        return self.kind
 
     def common_inputs(self, ports: Mapping[str, Value]) -> Mapping[str, Tensor]:
         return {name: torch.tensor(values) for name, values in freeu_inputs(ports, self.scales).items()}

@@ -16,8 +16,10 @@ from impasto.hosts.additions import FreeUAddition, PerturbedAddition, UNetAdditi
 from impasto.hosts.ldm import require_unpatched
 from impasto.hosts.tensors import UnsupportedError
 from impasto.models.freeu import FreeUScales
+from impasto.pipeline.conditioning.freeu import FreeUWiring
 
 _SIDES = {"input_blocks": "input", "middle_block": "middle", "output_blocks": "output"}
+_FREEU_VERSIONS = {"FreeU": 1, "FreeU_V2": 2}
 _ANY_SIGMA = 1e6  # a range that is open at the start begins above this
 
 
@@ -105,7 +107,7 @@ def _name(patch: Any) -> str:
 
 
 def _is_freeu(patch: Any) -> bool:
-    return _name(patch) == "FreeU" and len(_freeu_scales(patch)) == 2
+    return _name(patch) in _FREEU_VERSIONS and len(_freeu_scales(patch)) == 2
 
 
 def _is_perturbed(patch: Any) -> bool:
@@ -132,8 +134,8 @@ def _freeu_scales(patch: Any) -> Mapping[int, tuple[float, float]]:
 
 
 def _freeu(patch: Any) -> UNetAddition:
-    (wide, (b1, s1)), (narrow, (b2, s2)) = _freeu_scales(patch).items()
-    return FreeUAddition(FreeUScales(b1, b2, s1, s2), (wide, narrow))
+    (b1, s1), (b2, s2) = _freeu_scales(patch).values()
+    return FreeUAddition(FreeUScales(b1, b2, s1, s2), FreeUWiring(_FREEU_VERSIONS[_name(patch)], by_width=True))
 
 
 def _blocks_of(module: Any) -> list[_AttentionBlock]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from impasto.hosts.additions import FreeUAddition, PerturbedAddition, UNetAddition, picture_additions
 from impasto.hosts.tensors import UnsupportedError, version
 from impasto.models.freeu import FreeUScales
+from impasto.pipeline.conditioning.freeu import FreeUWiring
 
 # Each of PAG's processors cuts the rows into so many parts, and perturbs the last.
 _PAG_PARTS = {"PAGIdentitySelfAttnProcessor2_0": 2, "PAGCFGIdentitySelfAttnProcessor2_0": 3}
@@ -70,7 +71,7 @@ def _freeu(unet: Any) -> list[UNetAddition]:
         return []
     if len(settings) > 1:
         raise UnsupportedError("FreeU's factors differ between its blocks")
-    return [FreeUAddition(FreeUScales(*settings.pop()))]
+    return [FreeUAddition(FreeUScales(*settings.pop()), FreeUWiring())]
 
 
 def _keys_and_values(processor: Any, tokens: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:

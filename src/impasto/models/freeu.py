@@ -29,10 +29,11 @@ class FreeUScales(NamedTuple):
     s2: float
 
 
-def freeing(widths: tuple[int, int] | None = None) -> Rewrite:
+def freeing(version: int, by_width: bool) -> Rewrite:
     """A rewrite of the UNet, whose inputs come from `freeu_inputs`.
 
-    diffusers picks the joins by their level. With `widths` they are picked by the backbone's channels, as in ComfyUI.
+    The second version strengthens each pixel of the backbone by its level. diffusers picks the joins by their place.
+    `by_width` picks those whose backbone is four times and twice as wide as the first layer, as ComfyUI and Forge do.
     """
     vector = cache(lambda name, *shape: Builder().input(name, *shape, rate=Rate.JOB))
     table = cache(lambda name, *shape: Builder().table(name, *shape, rate=Rate.JOB))
@@ -41,12 +42,14 @@ def freeing(widths: tuple[int, int] | None = None) -> Rewrite:
     def rewrite(g: Builder, tap: Tap, x: Value) -> Value:
         if tap.name not in (BACKBONE, JOINED_SKIP):
             return x
-        stages, mark = (widths, (*tap.near, x)[0].channels) if widths else ((0, 1), tap.number)
+        backbone, first = (each.channels for each in tap.near)
+        stages, mark = ((4 * first, 2 * first), backbone) if by_width else ((0, 1), tap.number)
         if mark not in stages:
             return x
         stage, (rows, height, width, channels) = stages.index(mark), x.shape
         if tap.name == BACKBONE:
-            return g.modulate(x, vector(f"freeu backbone {stage} {channels}", rows, channels))
+            more = vector(f"freeu backbone {stage} {channels}", rows, channels)
+            return g.add_gated(x, g.emphasis(x), more) if version == 2 else g.modulate(x, more)
         zeros, heads = vector(f"freeu zeros {channels}", rows, _WAVES, channels), channels // math.gcd(channels, 64)
         means = g.attention(zeros, x, x, heads, bias=table(f"freeu gather {height} {width}", 1, 1, _WAVES, x.tokens))
         signed = g.join_tokens(means, g.scaled(means, -1))

@@ -12,7 +12,8 @@ from impasto.models.step_cache import FIRST_BLOCK, LAST_BLOCK
 
 SKIP = "skip"  # the tap at each skip connection, in the order that they are made, and then at the middle's result
 FEATURE = "feature"  # at the same points, but a change flows on through the first half too
-# The two halves of each join in the second half, numbered by their level from the smallest. Near the skip is the other.
+# The two halves of each join in the second half, numbered by their level from the smallest. Near both are the
+# backbone and the first skip, which has the UNet's narrowest width.
 BACKBONE, JOINED_SKIP = "backbone", "joined skip"
 
 
@@ -72,7 +73,8 @@ class UNetBlocks:
         for number, level in enumerate(reversed(self.config.levels)):
             up = g / f"up_blocks.{number}"
             for index, depth in enumerate(level.up):
-                x, skip = g.tap(BACKBONE, x, number), g.tap(JOINED_SKIP, skips.pop(), number, near=(x,))
+                near = (x, features[0])
+                x, skip = g.tap(BACKBONE, x, number, near), g.tap(JOINED_SKIP, skips.pop(), number, near)
                 x = self._block(up, index, up.concat(x, skip), level.channels, level.heads, depth)
             if skips:
                 x = up.conv("upsamplers.0.conv", up.upsample(x, *skips[-1].shape[1:3]), level.channels)

@@ -223,6 +223,15 @@ class HadamardCommand(NamedTuple):
     storage: Storage
 
 
+class EmphasisCommand(NamedTuple):
+    x: Operand
+    out: Operand
+    images: int
+    pixels: int
+    channels: int
+    storage: Storage
+
+
 # A command's number is its place here, as in the C++ variant.
 Command = (
     FillCommand
@@ -238,6 +247,7 @@ Command = (
     | AttentionCommand
     | QuantiseCommand
     | HadamardCommand
+    | EmphasisCommand
 )
 _NUMBERS = {kind: number for number, kind in enumerate(get_args(Command))}
 

@@ -34,6 +34,7 @@ COVERAGE = Coverage(
         ops.Norm: "heads rms gain bias scale shift",
         ops.Rope: "halves",
         ops.HadamardTransform: "",
+        ops.Emphasis: "",
         ops.Attention: "causal key_heads scale bias cross",
         ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain",
         ops.CopyTokens: "more first",
@@ -108,6 +109,9 @@ class CpuLowering:
                 yield self._rope(op)
             case ops.HadamardTransform():
                 yield commands.HadamardCommand(self._at(op.x), self._at(op.out), op.runs, op.size, self._storage)
+            case ops.Emphasis():
+                sizes = op.x.images, op.x.tokens, op.x.channels
+                yield commands.EmphasisCommand(self._at(op.x), self._at(op.out), *sizes, self._storage)
             case ops.Attention():
                 yield self._attention(op)
             case ops.Pointwise():

@@ -31,6 +31,7 @@ COVERAGE = Coverage(
         ops.Norm: "heads rms gain bias scale shift",
         ops.Rope: "halves",
         ops.HadamardTransform: "",
+        ops.Emphasis: "",
         ops.Attention: "causal key_heads scale bias cross",
         ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain",
         ops.CopyTokens: "more first",
@@ -91,6 +92,8 @@ class Form:
                 return Form("rope", kernel, precision, False)
             case ops.HadamardTransform():
                 return Form("hadamard", kernel, precision, False)
+            case ops.Emphasis():
+                return Form("emphasis", kernel, precision, ragged)
             case ops.CopyTokens():
                 return Form("copy tokens", kernel, precision, ragged)
         return Form("pointwise", kernel, precision, ragged)
@@ -160,6 +163,8 @@ class _Lowering:
             case ops.HadamardTransform():
                 count = op.runs * op.size // 4
                 yield self._each("hadamard", count, (op.x, op.out, count, op.size))
+            case ops.Emphasis():
+                yield from self._emphasis(op)
             case ops.Pointwise():
                 yield self._pointwise(op)
             case ops.CopyTokens():
@@ -196,6 +201,14 @@ class _Lowering:
         arguments = *addresses, count, op.x.tokens, op.heads, op.head_size, op.rms, float(op.eps)
         launch = self._each("norm", count * _ROW_LANES, arguments, lanes=_ROW_LANES)
         return launch._replace(flops=_MOVING_FLOPS * math.prod(op.x.shape) // 4)
+
+    def _emphasis(self, op: ops.Emphasis) -> Iterator[Launch]:
+        x, sums = op.x, Scratch(0)
+        summing = self._each(
+            "channel_sums", x.rows * _ROW_LANES, (*_rows(x), sums, x.rows, x.channels), lanes=_ROW_LANES
+        )
+        yield summing._replace(flops=(flops := _MOVING_FLOPS * math.prod(x.shape) // 4))
+        yield Launch(self._variant("emphasis"), x.rows, (*_rows(x), sums, op.out, x.tokens, x.channels), flops)
 
     def _copy_tokens(self, op: ops.CopyTokens) -> Iterator[Launch]:
         for field, source, target, count in op.runs():

@@ -51,4 +51,4 @@ def scratch_bytes(op: ops.Op, kernel: str, largest_allocation: int) -> int:
         return sum(product_bytes(op, Method.named(kernel), largest_allocation))
     if isinstance(op, ops.GroupOp):
         return group_sums_bytes(op) + isinstance(op, ops.GroupNorm) * op.x.images * 8 * op.gain.size
-    return 0
+    return 4 * op.x.rows if isinstance(op, ops.Emphasis) else 0

@@ -17,6 +17,7 @@ def samples(form: Form) -> list[ops.Op]:
     odd = int(form.ragged or form.kernel.startswith("winograd"))
     makers = {"product": _products, "attention": _attention, "group norm": _group_norms, "norm": _norms}
     makers |= {"rope": _ropes, "hadamard": _hadamards, "pointwise": _pointwise, "copy tokens": _token_copies}
+    makers |= {"emphasis": _emphases}
     return list(makers[form.kind](form, odd))
 
 
@@ -113,6 +114,11 @@ def _ropes(form: Form, odd: int) -> Iterator[ops.Op]:
 def _hadamards(form: Form, odd: int) -> Iterator[ops.Op]:
     for size in (16, 64, 256):
         yield ops.HadamardTransform(out=Value("out", (3, 3 * size)), x=Value("x", (3, 3 * size)), size=size)
+
+
+def _emphases(form: Form, odd: int) -> Iterator[ops.Op]:
+    shape = (2, 7, 11, 72 - odd)
+    yield ops.Emphasis(out=Value("out", shape), x=Value("x", shape))
 
 
 def _pointwise(form: Form, odd: int) -> Iterator[ops.Op]:

@@ -27,6 +27,7 @@ COVERAGE = Coverage(
         ops.Norm: "heads rms gain bias scale shift gate residual moments",
         ops.Rope: "halves moments",
         ops.HadamardTransform: "",
+        ops.Emphasis: "",
         ops.Attention: "causal key_heads scale bias cross eight_bit moments",
         ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain moments",
         ops.CopyTokens: "more first moments",
@@ -55,6 +56,10 @@ def evaluate(op: ops.Op, given: Mapping[str, Tensor]) -> Tensor:
             return _rotated(_by_head(given["x"], op.head_size), table, halves=op.halves).reshape(op.out.shape)
         case ops.HadamardTransform():
             return np.asarray(given["x"].reshape(-1, op.size) @ rotation(op.size)).reshape(op.out.shape)
+        case ops.Emphasis():
+            means = given["x"].mean(-1, np.float64, keepdims=True)
+            means -= means.min(pixels := tuple(range(1, means.ndim)), keepdims=True)
+            return np.asarray(given["x"] * means / means.max(pixels, keepdims=True).clip(1e-30), np.float32)
         case ops.Attention():
             return _attend(op, given)
         case ops.Pointwise():

@@ -20,12 +20,13 @@ MAX_SCALE = 10
 
 @dataclass(frozen=True)
 class FreeUWiring(Wiring):
-    widths: tuple[int, int] | None = None  # see `freeing`
+    version: int = 1
+    by_width: bool = False  # see `freeing`
 
     title, refines = "FreeU", True
 
     def rewrite(self) -> Rewrite:
-        return freeing(self.widths)
+        return freeing(self.version, self.by_width)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ COVERAGE = Coverage(
         "skip glu q_gain k_gain head_eps rotations lead int8 hadamard",
         ops.Quantise: "tail fp8 int8 hadamard",
         ops.HadamardTransform: "",
+        ops.Emphasis: "",
         ops.GroupNorm: "tail image_bias silu moments",
         ops.GroupStats: "tail image_bias earlier running moments",
         ops.Norm: "heads rms gain bias scale shift gate residual moments fp8 int8 hadamard",
@@ -95,6 +96,11 @@ def _run(site: Site[ops.Op]) -> None:
         case ops.HadamardTransform():
             for _, band in _bands(site):
                 band["out"].copy_(rotated(band["x"], op.size))
+        case ops.Emphasis():
+            means = _by_token(site["x"]).mean(-1, keepdim=True, dtype=torch.float32)
+            least, greatest = means.aminmax(dim=1, keepdim=True)
+            levels = (means - least) / (greatest - least).clamp(1e-30)
+            torch.mul(_by_token(site["x"]), levels, out=_by_token(site["out"]))
         case ops.Rope():
             _rotate(op, site)
         case ops.Pointwise():
