@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+ON_CARDS = {"card": {}, "ampere": {"hopper": False}, "no triton": {"hopper": False, "triton": False, "cudnn": False}}
+
 
 @pytest.fixture(autouse=True)
 def _loop_bounds(monkeypatch):
@@ -73,3 +75,19 @@ def open_card(request):
     if torch.cuda.is_available():
         pytest.skip("the kernels are compiled for the card")
     return InterpretedBackend
+
+
+@pytest.fixture(params=["emulated", *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_CARDS)])
+def keeping_backend(request, monkeypatch):
+    """A back end that keeps weights quantised. Without a card, the kernel that widens them runs as C++."""
+    from support.emulation import emulated_card
+
+    from impasto.backends.cuda.backend import CudaBackend
+    from impasto.backends.cuda.card import find_card
+
+    if request.param in ON_CARDS:
+        made = CudaBackend(replace(find_card(0), **ON_CARDS[request.param]))
+    else:
+        made = emulated_card(monkeypatch)
+    yield made
+    assert not [note for note in made.take_notes() if "takes over" in note]

@@ -1,19 +1,13 @@
 """The kernels for where Triton is missing. Without a card, their own source runs as C++ on the CPU."""
 
-import ctypes
-import shutil
-import subprocess
-import sys
 from dataclasses import replace
-from functools import cache
-from importlib.resources import files
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from support.cards import InterpretedBackend, imaginary_card
-from support.internals import cuda_kernels, load_cuda_modules_with
+from support.emulation import emulate_modules
+from support.internals import cuda_kernels
 from support.op_cases import KINDS, OP_LIMITS, covering_ops, op_error, random_op
 
 from impasto.backends.cuda import shared_objects
@@ -34,32 +28,6 @@ STAGES = (
 )
 
 
-@pytest.fixture(scope="module")
-def emulate(tmp_path_factory):
-    if sys.platform != "linux" or not shutil.which("c++"):
-        pytest.skip("emulating CUDA needs Linux and a C++ compiler")
-
-    @cache
-    def loaded(module, device):
-        library, barriers = tmp_path_factory.mktemp("kernel") / "kernel.so", int(module.function != "pointwise")
-        source = module.source.replace(
-            files("impasto.backends.cuda.nvrtc_kernels").joinpath("half.cuh").read_text(), ""
-        )
-        call = f"emulate({module.function}, *params, THREADS, {barriers}, grid)"
-        source += f'\nextern "C" void run(Params* params, unsigned* grid) {{ {call}; }}'
-        shim = Path(__file__).parents[1] / "support" / "emulated_cuda.h"
-        # A card faults on a load that is not aligned.
-        checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-        command = ["c++", "-std=c++17", "-shared", "-fPIC", *checks, "-include", shim, "-xc++", "-", "-o", library]
-        subprocess.run(command, input=source, text=True, check=True)
-        run = ctypes.CDLL(str(library)).run
-        return SimpleNamespace(
-            launch=lambda params, grid, *_, **__: run(ctypes.byref(params), (ctypes.c_uint * 3)(*(*grid, 1, 1)[:3]))
-        )
-
-    return loaded
-
-
 @pytest.fixture(params=["emulated", pytest.param("card", marks=pytest.mark.gpu)])
 def backend(request, monkeypatch):
     if request.param == "card":
@@ -68,7 +36,7 @@ def backend(request, monkeypatch):
     def matmul(x, other, out, workspace, *, bias=None):
         return lambda: out.copy_(x.float() @ other.float() + (0 if bias is None else bias))
 
-    load_cuda_modules_with(monkeypatch, request.getfixturevalue("emulate"))
+    emulate_modules(monkeypatch)
     monkeypatch.setattr("impasto.backends.cuda.library.cublas.Matmul", matmul)
     made = InterpretedBackend(triton=False)
     made.card = replace(made.card, nvrtc=True, cublas=True)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.internals import setup_of
 from support.pipelines import PROMPT, Watch, assert_same_picture, blots, difference, load
+from support.transformer_loras import kohya, matrices, own_state
 from support.transformers import FAMILIES, part_files, save, small_file, taef, tiny_autoencoder_file
 
 from impasto import Preview
@@ -89,18 +90,60 @@ def draw(model, **options):
         return np.stack(pipe.generate(PROMPT, **JOB).images)
 
 
-@pytest.mark.parametrize(("name", "encode"), [("flux1", fp8), ("z-image", convrot), ("flux2", nvfp4), ("flux2", None)])
-def test_quantised_denoisers_and_encoders_draw_what_their_widened_weights_do(name, encode, tmp_path):
+QUANTISED = [("flux1", fp8), ("z-image", convrot), ("flux2", nvfp4), ("flux2", None)]
+
+
+def write_both(name, encode, folder):
+    """The model quantised in the folder "small", and with those values as floats in "wide"."""
     for place, tensors in part_files(name).items():
         if place.startswith("vae/"):
-            save(tensors, tmp_path / "small" / f"{place}.safetensors")
+            save(tensors, folder / "small" / f"{place}.safetensors")
         else:
-            tensors = (write_scaled if encode else write_gguf)(tensors, tmp_path / "small" / place, encode)
-        save(tensors, tmp_path / "wide" / f"{place}.safetensors")
+            tensors = (write_scaled if encode else write_gguf)(tensors, folder / "small" / place, encode)
+        save(tensors, folder / "wide" / f"{place}.safetensors")
+
+
+@pytest.mark.parametrize(("name", "encode"), QUANTISED)
+def test_quantised_denoisers_and_encoders_draw_what_their_widened_weights_do(name, encode, tmp_path):
+    write_both(name, encode, tmp_path)
     want = draw(name, models=tmp_path / "wide")
     assert_same_picture(draw(name, models=tmp_path / "small", precision="f32"), want, "f32" if encode else "f16")
     assert_same_picture(draw(name, models=tmp_path / "small"), want, "f16")
     assert difference(want, draw(small_file(name))) > 0.1
+
+
+@pytest.fixture(params=[pytest.param("emulated", marks=pytest.mark.full), pytest.param("card", marks=pytest.mark.gpu)])
+def _card(request, monkeypatch):
+    if request.param == "emulated":
+        from support.emulation import emulated_card
+
+        monkeypatch.setattr("impasto.pipeline.devices.open_backend", lambda *_, **__: emulated_card(monkeypatch))
+
+
+@pytest.mark.usefixtures("_card")
+@pytest.mark.parametrize(("name", "encode"), QUANTISED)
+def test_a_card_keeps_the_files_quantised_with_a_lora_too(name, encode, tmp_path):
+    write_both(name, encode, tmp_path)
+    lora = save(kohya(matrices(own_state(name), "attn|attention|linear")), tmp_path / "ink.safetensors")
+    jobs = [JOB | {"rng": "cpu"}, JOB | {"rng": "cpu", "loras": {lora: 1}}]
+    with load(name, "cpu", models=tmp_path / "wide") as pipe:
+        wanted = [np.stack(pipe.generate(PROMPT, **job).images) for job in jobs]
+    assert difference(*wanted) > 1
+    for precision in ("f32", "bf16"):
+        with load(name, "cuda", models=tmp_path / "small", precision=precision) as pipe:
+            own, watch = setup_of(pipe), Watch(pipe)
+            usage = report_memory(dry_run(own, Request(prompt=PROMPT, **jobs[0]))).usage
+            for job, want in zip(jobs, wanted, strict=True):
+                result = pipe.generate(PROMPT, **job)
+                assert not [note for note in result.notes if note.startswith("Kernel")]
+                assert_same_picture(np.stack(result.images), want, precision)
+                assert job is jobs[1] or watch.held_bytes == usage.weights_bytes + usage.arena_bytes
+            watch.take()
+            pipe.generate(PROMPT, **jobs[1] | {"loras": {lora: 0.5}})
+            assert watch.take() == []
+    with load(name, "cuda", models=tmp_path / "wide", precision="bf16") as pipe:
+        floats = report_memory(dry_run(setup_of(pipe), Request(prompt=PROMPT, **jobs[0]))).usage
+    assert usage.weights_bytes < 0.9 * floats.weights_bytes  # the VAE is most of them
 
 
 @pytest.mark.parametrize(("name", "channels"), [("z-image", 16), ("flux2", 32)])

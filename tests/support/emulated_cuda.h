@@ -15,6 +15,15 @@
 static float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 static unsigned short to_half(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
 
+#define __popc __builtin_popcount
+
+static unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+  const unsigned long long both = low | 1ull * high << 32;
+  unsigned chosen = 0;
+  for (int at = 0; at < 4; ++at) chosen |= (both >> 8 * (choices >> 4 * at & 7) & 255) << 8 * at;
+  return chosen;
+}
+
 static struct { unsigned x, y, z; } threadIdx, blockIdx;
 static ucontext_t scheduler, fibres[1024];
 static bool waiting[1024];

@@ -6,7 +6,7 @@ A back end adds its clock.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple, SupportsFloat
+from typing import NamedTuple, SupportsFloat, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,6 +15,7 @@ from impasto.graph.graph import Graph
 from impasto.graph.ops import Op
 from impasto.graph.plan import Plan, make_plan
 from impasto.graph.values import Precision
+from impasto.graph.weight import QuantisedFormat
 from impasto.tensors.seeded import SeededBlocks, SeededTensor
 from impasto.tensors.stored import StoredTensor, Tensors, assumed_tensors
 
@@ -40,7 +41,7 @@ def sample_tensors(op: Op, dtype: DTypeLike = np.float16) -> Tensors:
             if weight.format == "float":
                 tensors[name] = SeededTensor(name, part.shape, dtype)
             else:
-                tensors[name] = SeededBlocks(name, part.shape, weight.format)
+                tensors[name] = SeededBlocks(name, part.shape, cast(QuantisedFormat, weight.format))
     return tensors
 
 

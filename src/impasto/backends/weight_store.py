@@ -125,6 +125,6 @@ def _mismatch(unit: PackingUnit, tensors: Tensors) -> str | None:
         if weight.format == "float":  # any tensor can be read as floats
             continue
         for name in weight.names:
-            if tensors[name].block_type != weight.format or tensors[name].shape[1:2] != weight.shape[1:2]:
+            if weight.format not in tensors[name].formats or tensors[name].shape[1:2] != weight.shape[1:2]:
                 return f"{name} is not stored in rows of {weight.format} blocks, which its network was planned for."
     return None

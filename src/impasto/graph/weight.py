@@ -16,7 +16,8 @@ ByteRows = Literal["int8", "convrot16", "convrot64", "convrot256"]
 ROTATED: dict[str, int] = {"convrot16": 16, "convrot64": 64, "convrot256": 256}
 QuantisedFormat = Literal[BlockType, KQuant, ByteRows]
 # "float" is any floating-point type, so that a checkpoint in another such type takes over a network's programs.
-WeightFormat = Literal["float", QuantisedFormat]
+# Any other is a QuantisedFormat, or on a card the name of an `WeightEncoding`.
+WeightFormat = str
 
 
 class BlockLayout(NamedTuple):

@@ -111,6 +111,7 @@ class _Program(Program):
 
 class TensorRTBackend(CudaBackend):
     runs_only_engines = True
+    weight_formats = ()  # an engine is refitted with floats
 
     def __init__(self, compiler: Compiler, card: Card) -> None:
         CudaBackend.__init__(self, card)

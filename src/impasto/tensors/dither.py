@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from impasto.tensors.patches import Patch, PatchedTensor
-from impasto.tensors.stored import ArrayTensor, StoredTensor, Tensors
+from impasto.tensors.stored import ArrayTensor, StoredTensor, Tensors, Term
 
 _LEVELS = 4096  # of the noise within one step
 
@@ -42,6 +42,10 @@ class Dither(Patch):
         weight += power
         weight -= power
         return weight
+
+    @property
+    def terms(self) -> list[Term]:
+        return []  # whoever adds the other patches' terms dithers the sum
 
 
 def dithered(tensors: Tensors) -> Tensors:

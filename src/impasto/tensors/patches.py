@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from impasto.tensors.stored import StoredTensor
+from impasto.graph.encoding import WeightEncoding
+from impasto.tensors.stored import StoredTensor, Term, with_terms
 
 _NORM_EPSILON = float(np.finfo(np.float32).eps)
 _ALL = slice(None)
@@ -24,6 +25,11 @@ class Patch(ABC):
     def apply(self, weight: Any, factors: Mapping[str, Any]) -> Any:
         """The changed weight, which may be `weight` itself. It is float32 [first axis, all others], as are `factors`
         but in their own shapes. Only what NumPy and torch spell alike is used, so that this runs where the data is."""
+
+    @property
+    def terms(self) -> list[Term] | None:
+        """The change as a sum of low-rank products, if it is one."""
+        return None
 
 
 @dataclass(unsafe_hash=True)
@@ -41,6 +47,19 @@ class PatchedTensor(StoredTensor):
 
     def exact(self) -> StoredTensor:
         return replace(self, base=self.base.exact(), merged_as=np.dtype(np.float32))
+
+    @property
+    def terms(self) -> list[Term] | None:
+        found = [self.base.terms, *(patch.terms for patch in self.patches)]
+        return None if None in found else [term for terms in found for term in terms or ()]
+
+    @property
+    def encoding(self) -> WeightEncoding | None:
+        return with_terms(self.base.encoding, self.shape, self.terms) if self.terms else None
+
+    @property
+    def encoded(self) -> Mapping[str, StoredTensor]:
+        return self.base.encoded
 
     def read_into(self, out: NDArray[Any]) -> None:
         weight = _floats(self.base).reshape(self.shape[0], -1)
@@ -74,6 +93,10 @@ class LowRank(Addition):
 
     def change(self, factors: Mapping[str, Any], rows: slice = _ALL) -> Any:
         return (_matrix(factors["up"])[rows] * self.scale) @ _matrix(factors["down"])
+
+    @property
+    def terms(self) -> list[Term]:
+        return [Term(self.factors["up"], self.factors["down"], self.scale)]
 
 
 class Tucker(Addition):
@@ -128,6 +151,11 @@ class Excerpt(Patch):
         change = self.addition.change(factors, slice(self.first, self.first + len(weight)))
         weight += _matrix(change)[:, : weight.shape[1]]
         return weight
+
+    @property
+    def terms(self) -> list[Term] | None:
+        whole = self.addition.terms
+        return whole and [term._replace(first=self.first) for term in whole]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -71,6 +71,15 @@ class SeededBlocks(StoredTensor):
         halves[..., 1::2] = halves[..., 1::2] & 0x83 | 0x08  # a random sign, and a size of 2^-13 to 2^-12
         scales = random.uniform(2**-9, 2**-8, (rows, layout.prefix // 4)).astype(np.float32)
         return np.concatenate([scales.view(np.uint8), blocks.reshape(rows, -1)], axis=1).reshape(-1)
+
+    @property
+    def encoded(self) -> Mapping[str, StoredTensor]:
+        def reader(columns: slice) -> Callable[[NDArray[Any]], None]:
+            rows = self.shape[0]
+            return lambda out: np.copyto(out.view(np.uint8), self.read_blocks().reshape(rows, -1)[:, columns].ravel())
+
+        prefix = BLOCK_LAYOUTS[self._layout].prefix
+        return self._parts(row_scales=reader(slice(prefix)), codes=reader(slice(prefix, None)))
 
     def read_into(self, out: NDArray[Any]) -> None:
         import gguf

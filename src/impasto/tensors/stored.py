@@ -1,13 +1,16 @@
 """How a back end sees a checkpoint: named tensors that it reads when it packs them."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from impasto.graph.encoding import MAX_RANK, TILE, WeightEncoding, can_be_encoded
+from impasto.graph.values import ceil_div
 from impasto.graph.weight import BLOCK_ELEMENTS, QuantisedFormat, Weight, WeightFormat
 
 Floats = NDArray[np.float32]
@@ -45,6 +48,62 @@ class StoredTensor(ABC):
         """tensor[rows], for a matrix."""
         return np.asarray(self.read()[rows])
 
+    @property
+    def encoding(self) -> WeightEncoding | None:
+        """How a card can keep it. That covers more than `block_type` does."""
+        return WeightEncoding(self.block_type) if self.block_type and can_be_encoded(self.shape) else None
+
+    @property
+    def encoded(self) -> Mapping[str, "StoredTensor"]:
+        """The flat arrays that `encoding.parts` lists, without any LoRA. Nothing is read yet."""
+        return self._parts(codes=lambda out: np.copyto(out, self.read_blocks()))
+
+    @property
+    def terms(self) -> Sequence["Term"] | None:
+        """The LoRAs that have to be added to what is `encoded`, or None if it is changed in another way."""
+        return ()
+
+    @property
+    def formats(self) -> list[WeightFormat]:
+        """The formats in which it can stay quantised, the card's first."""
+        in_rows = len(self.shape) > 1 and self.shape[1] % BLOCK_ELEMENTS == 0
+        names = (encoding.name if (encoding := self.encoding) else None, self.block_type if in_rows else None)
+        return [name for name in names if name]
+
+    def _parts(self, **readers: Callable[[NDArray[Any]], None]) -> Mapping[str, "StoredTensor"]:
+        assert self.encoding
+        parts = self.encoding.parts(self.shape[0], math.prod(self.shape))
+        return {name: _EncodedPart(*layout, readers[name]) for name, layout in parts.items()}
+
+
+class Term(NamedTuple):
+    """scale * up[first:] @ down, cut to the size of the weight that it is added to."""
+
+    up: StoredTensor
+    down: StoredTensor
+    scale: float
+    first: int = 0
+
+
+def with_terms(
+    encoding: WeightEncoding | None, shape: tuple[int, ...], terms: Sequence[Term] | None
+) -> WeightEncoding | None:
+    """A quantised matrix stays so under plain LoRAs, whose factors are kept beside it."""
+    if not encoding or not terms:
+        return None if terms is None else encoding
+    rank = ceil_div(sum(term.down.shape[0] for term in terms), TILE) * TILE
+    cover = all(0 <= term.first <= term.up.shape[0] - shape[0] for term in terms)
+    fits = shape[2:] in ((), (1, 1)) and shape[0] % TILE == 0 and 0 < rank <= MAX_RANK
+    return encoding._replace(rank=rank) if cover and fits else None
+
+
+class _EncodedPart(StoredTensor):
+    def __init__(self, length: int, dtype: str, reader: Callable[[NDArray[Any]], None]) -> None:
+        self.shape, self.dtype, self._reader = (length,), np.dtype(dtype), reader
+
+    def read_into(self, out: NDArray[Any]) -> None:
+        self._reader(out)
+
 
 @dataclass(unsafe_hash=True)
 class _ExactTensor(StoredTensor):
@@ -62,6 +121,18 @@ class _ExactTensor(StoredTensor):
 
     def read_rows(self, rows: NDArray[np.integer[Any]]) -> NDArray[Any]:
         return self.base.read_rows(rows)
+
+    @property
+    def encoding(self) -> WeightEncoding | None:
+        return self.base.encoding
+
+    @property
+    def encoded(self) -> Mapping[str, StoredTensor]:
+        return self.base.encoded
+
+    @property
+    def terms(self) -> Sequence[Term] | None:
+        return self.base.terms
 
 
 class ArrayTensor(StoredTensor):
@@ -106,16 +177,10 @@ def assumed_tensors(weights: Iterable[Weight]) -> Tensors:
 def formats_of(tensors: Tensors, kept: Collection[WeightFormat]) -> dict[str, WeightFormat]:
     """The format of each tensor that can stay as it is stored on a back end that keeps the formats `kept`.
 
-    The result is for `assign_formats`. Blocks must not straddle rows, so the second axis has to hold whole ones.
+    The result is for `assign_formats`.
     """
-    return {
-        name: stored
-        for name, tensor in tensors.items()
-        if (stored := tensor.block_type)
-        and stored in kept
-        and len(tensor.shape) > 1
-        and tensor.shape[1] % BLOCK_ELEMENTS == 0
-    }
+    found = ((name, [stored for stored in tensor.formats if stored in kept]) for name, tensor in tensors.items())
+    return {name: formats[0] for name, formats in found if formats}
 
 
 def stored_dtype(weight: Weight, tensors: Tensors) -> np.dtype[Any]:

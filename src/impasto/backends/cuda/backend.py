@@ -1,6 +1,6 @@
 """The cuda back end."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -24,18 +24,18 @@ from impasto.backends.cuda.sample_sites import empty_site
 from impasto.backends.cuda.uploading import Uploader
 from impasto.backends.cuda.weights import CudaWeights
 from impasto.errors import DeviceError
+from impasto.graph.encoding import ENCODING_NAMES
 from impasto.graph.ops import Op
 from impasto.graph.plan import Plan
 from impasto.graph.signature import Signature, signature
 from impasto.graph.values import Precision
+from impasto.graph.weight import WeightFormat
 from impasto.tensors.stored import Tensors
 
 _MOST_REMEMBERED_OPS = 4096
 
 
 class CudaBackend(Backend):
-    weight_formats = ()  # its kernels read only floats, so blocks are widened as they are packed
-
     def __init__(self, card: Card) -> None:
         self.card, self.device = card, str(card.device)
         self.description = f"{card.name}, compute capability {card.capability[0]}.{card.capability[1]}"
@@ -51,6 +51,10 @@ class CudaBackend(Backend):
         self._failed: set[str] = set()
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._candidates: LRUCache[tuple[Signature, Precision], dict[str, Kernel]] = LRUCache(_MOST_REMEMBERED_OPS)
+
+    @property
+    def weight_formats(self) -> Collection[WeightFormat]:  # type: ignore[override]
+        return ENCODING_NAMES if self.card.nvrtc else ()
 
     def accepts(self, op: Op, precision: Precision) -> bool:
         return dispatch.accepts(op, precision, self.card)
@@ -92,7 +96,7 @@ class CudaBackend(Backend):
         self._arena = torch.zeros(nbytes, dtype=torch.uint8, device=self.card.device)
 
     def load(self, tensors: Tensors, precision: Precision) -> Weights:
-        return CudaWeights(tensors, precision, self.card.device, self._uploader)
+        return CudaWeights(tensors, precision, self.card, self._uploader)
 
     def bind(self, plan: Plan, weights: Weights) -> Program:
         assert isinstance(weights, CudaWeights)

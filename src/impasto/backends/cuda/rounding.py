@@ -16,8 +16,18 @@ def rotated(rows: torch.Tensor, size: int) -> torch.Tensor:
     return values
 
 
-def rounded(rows: torch.Tensor, dtype: torch.dtype, hadamard: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
-    """The rows in an 8-bit type, and a column of their scales."""
+def rounded(
+    rows: torch.Tensor, dtype: torch.dtype, hadamard: int = 0, noise: torch.Generator | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rows in an 8-bit type, and a column of their scales.
+
+    With `noise`, each value goes up or down with the odds that make it right on average.
+    """
     values = rotated(rows, hadamard)
     scales = (values.abs().amax(-1, keepdim=True) / LARGEST[dtype]).clamp(min=LEAST_SCALE)
-    return ((values / scales) if dtype.is_floating_point else (values / scales).round()).to(dtype), scales
+    values = values / scales
+    if noise:
+        steps = values.abs().log2().floor().clamp(min=-6).exp2() / 8 if dtype.is_floating_point else 1
+        values = (values / steps + torch.empty_like(values).uniform_(generator=noise)).floor() * steps
+        values = values.clamp(-LARGEST[dtype], LARGEST[dtype])
+    return (values if dtype.is_floating_point else values.round()).to(dtype), scales

@@ -49,6 +49,8 @@ def sample_sites(op: Op, precision: Precision, card: Card, scratch_bytes: int, c
         if largest := LARGEST.get(tensor.dtype):
             drawn = torch.empty_like(tensor, dtype=torch.float16).normal_(0, largest / 4, generator=generator)
             tensor.copy_(drawn.clamp_(-largest, largest))
-        elif field == "scales" or field.endswith(".scale"):
-            tensor.uniform_(0.5, 1.5, generator=generator).mul_(1e-4 if field == "scales" else 0.02)
+        elif field.endswith(("scales", ".scale")):
+            tensor.uniform_(0.5, 1.5, generator=generator).mul_(1e-4 if field.endswith("scales") else 0.02)
+        elif field == "owners":
+            tensor.zero_()
     return sites

@@ -1,10 +1,12 @@
-"""Lets any kernel run an op with the fusions that were made for Hopper's, by small launches before and after it."""
+"""Lets any kernel run an op with quantised weights and Hopper's fusions, by small launches before and after it."""
 
 from collections.abc import Iterator, Set
 from dataclasses import replace
 from functools import partial
 
 from impasto.backends.cuda.kernel import DTYPES, Kernel, Launch, Site
+from impasto.backends.cuda.packing import Packing
+from impasto.backends.cuda.widening.launch import widen
 from impasto.graph import ops
 from impasto.graph.values import Precision, Value, aligned
 
@@ -13,6 +15,8 @@ def completed(kernel: Kernel, op: ops.Op, precision: Precision, *, has: Set[str]
     """`has` names what the kernel does itself: "affine", "rotations", and "moments", both to read and to write."""
     prepared = _prepared_input(op, has)
     extra = aligned(prepared.nbytes(precision)) if prepared else 0
+    if (packing := Packing.of(op)).encoding:
+        extra += aligned(packing.matrix.size * DTYPES[precision].itemsize)
     return Kernel(kernel.name, partial(_launches, kernel, has), kernel.scratch_bytes + extra)
 
 
@@ -26,7 +30,11 @@ def _prepared_input(op: ops.Op, has: Set[str]) -> Value | None:
 
 
 def _launches(kernel: Kernel, has: Set[str], site: Site[ops.Op]) -> Iterator[Launch]:
-    op = site.op
+    op, packing = site.op, Packing.of(site.op)
+    if packing.encoding:
+        matrix, site = site.carve(site.dtype, *packing.matrix_shape)
+        yield widen(site.card, packing.encoding, site.tensors, matrix, gated=packing.layout == "gated")
+        site = replace(site, tensors={**site.tensors, "weight": matrix})
     if (prepared := _prepared_input(op, has)) and isinstance(op, ops.Conv | ops.Linear):
         from impasto.backends.cuda.triton_kernels import group_norm, rows
 

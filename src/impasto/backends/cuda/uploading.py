@@ -27,6 +27,7 @@ _BATCH_TENSORS = 128
 _READERS = 6
 _KEPT_SHARE = 1 / 3  # of the host's free memory
 _TORCH_TYPES = {
+    np.dtype(np.uint8): torch.uint8,
     np.dtype(np.float32): torch.float32,
     np.dtype(np.float16): torch.float16,
     np.dtype(ml_dtypes.bfloat16): torch.bfloat16,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from impasto.graph.graph import Graph
 from impasto.graph.ops import Op
 from impasto.graph.passes.formats import assign_formats
 from impasto.graph.values import Precision
-from impasto.graph.weight import BLOCK_LAYOUTS, WeightFormat
+from impasto.graph.weight import BLOCK_LAYOUTS
 from impasto.tensors.seeded import fill_noise
 from impasto.tensors.stored import read_weight
 
@@ -40,7 +40,7 @@ def measure(op: Op, kernels: Sequence[str], precision: Precision, context: Conte
 def relative_error(op: Op, kernel: str, precision: Precision, stored: str, context: Context) -> float:
     """How far a kernel's result is from the reference's, with the op's matrices `stored` as `stored_as` says."""
     if stored in BLOCK_LAYOUTS:
-        formats = {w.names[0]: cast(WeightFormat, stored) for w in op.weights.values() if len(w.shape) > 1}
+        formats = {w.names[0]: stored for w in op.weights.values() if len(w.shape) > 1}
         (op,), stored = assign_formats(Graph((op,), {}), formats).ops, "float16"
     elif stored == "bfloat16":
         import ml_dtypes  # noqa: F401 - gives NumPy that name, and takes a second that other trials need not pay

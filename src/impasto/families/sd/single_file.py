@@ -96,9 +96,15 @@ def _storage_notes(file: TensorFile) -> list[str]:
     notes = []
     if any(name.startswith("model_ema.diffusion_model") for name in file.tensors):
         notes.append("The file also holds EMA weights, which are not used.")
-    kept = {tensor.stored for tensor in file.tensors.values() if tensor.block_type}
-    widened = {tensor.stored for tensor in file.tensors.values() if tensor.quantisation} - kept
-    for types, fate in (kept, "stay quantised on the CPU and OpenCL; elsewhere they are"), (widened, "are"):
+    quantised = [tensor for tensor in file.tensors.values() if tensor.quantisation]
+    kept = {tensor.stored for tensor in quantised if tensor.block_type}
+    on_cards = {tensor.stored for tensor in quantised if tensor.encoding} - kept
+    widened = {tensor.stored for tensor in quantised} - kept - on_cards
+    for types, fate in (
+        (kept, "stay quantised on the CPU, OpenCL and CUDA; elsewhere they are"),
+        (on_cards, "stay quantised on CUDA; elsewhere they are"),
+        (widened, "are"),
+    ):
         if types:
             notes.append(f"The {' and '.join(sorted(types))} weights {fate} widened to float16 in memory.")
     return notes

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from impasto.graph.encoding import WeightEncoding
 from impasto.graph.graph import Graph
 from impasto.graph.ops import HadamardTransform, Linear, Op
 from impasto.graph.values import Value
-from impasto.graph.weight import ROTATED, WeightFormat
+from impasto.graph.weight import WeightFormat
 
 
 def assign_formats(graph: Graph, formats: Mapping[str, WeightFormat]) -> Graph:
@@ -21,9 +22,13 @@ def assign_formats(graph: Graph, formats: Mapping[str, WeightFormat]) -> Graph:
     for op in graph.ops:
         weights = op.weights.items()
         changes: dict[str, Any] = {
-            f: replace(w, format=formats[w.names[0]]) for f, w in weights if w.names[0] in formats
+            f: replace(w, format=formats[w.names[0]]) for f, w in weights if w.names[0] in formats and w.shape[1:]
         }
-        if isinstance(op, Linear) and changes and (size := ROTATED.get(formats.get(op.weight.names[0], ""))):
+        if (
+            isinstance(op, Linear)
+            and "weight" in changes
+            and (size := WeightEncoding.named(changes["weight"].format).rotation)
+        ):
             if (op.x, size) not in rotated:
                 rotated[op.x, size] = Value(op.x.name, op.x.shape)
                 ops.append(HadamardTransform(out=rotated[op.x, size], x=op.x, size=size))

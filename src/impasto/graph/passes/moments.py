@@ -25,7 +25,7 @@ def carry_moments(graph: Graph, accepts: Accepts) -> Graph:
             marked = {value: carrier(value, "channel") for value in (op.x, op.tail) if value}
             if all(marked.values()) and accepts(op.mapped(lambda value: marked.get(value) or value)):
                 carrying.update({value: mark for value, mark in marked.items() if mark})
-        elif isinstance(op, Linear) and op.byte_type:
+        elif isinstance(op, Linear) and (op.byte_type or op.weight.format != "float"):  # codes cannot take a gain
             return op
         elif isinstance(op, Linear) and isinstance(norm := writers.get(op.x), Norm) and len(readers[op.x]) == 1:
             folded = replace(op, x=norm.x, norm_gain=norm.gain, norm_bias=norm.bias, norm_eps=norm.eps)

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from impasto.errors import ModelError
-from impasto.tensors.files.scaled import NVFP4_GROUP, TILE_COLUMNS, TILE_ROWS, Nvfp4, ScaledRows
+from impasto.graph.encoding import NVFP4_GROUP
+from impasto.tensors.files.scaled import TILE_COLUMNS, TILE_ROWS, Nvfp4, ScaledRows
 from impasto.tensors.files.storage_types import FLOAT_BYTES, ITEM_BYTES
 from impasto.tensors.files.tensor_file import FileTensor, TensorFile
 

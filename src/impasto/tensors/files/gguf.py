@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from impasto.errors import ModelError
+from impasto.graph.encoding import gguf_encoding
 from impasto.tensors.files.storage_types import ITEM_BYTES, ConvertedType, StorageType
 from impasto.tensors.files.tensor_file import MAX_AXES, FileTensor, TensorFile, is_shape
 
@@ -92,7 +93,7 @@ def _tensor_type(number: int) -> tuple[str, StorageType | None]:
     except NotImplementedError:
         return kind.name, None
     # Rounding to float16 loses far less than the quantising did, and takes half the memory of float32.
-    return kind.name, ConvertedType(np.float16, size, elements, widen)
+    return kind.name, ConvertedType(np.float16, size, elements, widen, gguf_encoding(kind.name))
 
 
 class _HeaderError(Exception):

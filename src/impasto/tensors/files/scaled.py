@@ -7,12 +7,14 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache, cached_property, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from impasto.graph.encoding import CODE_BLOCKS, NVFP4_GROUP, WeightEncoding
 from impasto.tensors.files.storage_types import (
+    BYTE_CODES,
     ITEM_BYTES,
     Bytes,
     StorageType,
@@ -24,7 +26,6 @@ from impasto.tensors.files.storage_types import (
 from impasto.tensors.files.tensor_file import FileTensor
 from impasto.tensors.stored import Floats
 
-NVFP4_GROUP = 16  # the inputs that share a scale
 TILE_ROWS, TILE_COLUMNS = 128, 4  # of NVFP4's scales, in cuBLAS's order
 
 _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
@@ -77,8 +78,16 @@ class ScaledRows(ScaledType):
             return None
         return f"convrot{self.rotated}" if self.rotated else "int8"
 
+    @property
+    def encoding(self) -> WeightEncoding | None:
+        codes = self.format or BYTE_CODES.get(self.codes, "")
+        return WeightEncoding(codes, self.full_precision) if codes in CODE_BLOCKS else None
+
+    def row_scales(self, blocks: NDArray[np.integer[Any]]) -> Floats:
+        return self.scales.take(blocks, mode="wrap") if len(self.scales) > 1 else self.scales[0].repeat(len(blocks))
+
     def as_kept(self, raw: Bytes, first_blocks: NDArray[np.integer[Any]]) -> Bytes:
-        return np.concatenate([self.scales[first_blocks % len(self.scales)].view(np.uint8), raw], axis=1)
+        return np.concatenate([self.row_scales(first_blocks)[:, None].view(np.uint8), raw], axis=1)
 
     def decode(self, raw: Bytes, first_block: int, dtype: np.dtype[Any]) -> NDArray[Any]:
         if self.codes not in _LARGEST:
@@ -115,23 +124,27 @@ class Nvfp4(ScaledType):
     def matrix_scale(self) -> np.float32:
         return np.float32(self.scale.read().astype(np.float32).item())
 
-    def scale_codes(self, start: int, stop: int) -> Bytes:
+    @property
+    def encoding(self) -> WeightEncoding:
+        return WeightEncoding("nvfp4_high" if self.tiled else "nvfp4")
+
+    def row_scales(self, blocks: NDArray[np.integer[Any]]) -> Floats:
+        return np.full(len(blocks), self.matrix_scale)
+
+    def groups(self, start: int, stop: int) -> Bytes:
         """The E4M3 scales of these rows, [rows, groups]."""
         if not self.tiled:
             return self.group_scales.rows(start, stop).read_bytes(1, 1)
         skipped = start % TILE_ROWS
         raw = self.group_scales.rows(start - skipped, stop + -stop % TILE_ROWS).read_bytes(1, 1)
-        # In a tile, the scale of row r and group c is at [r mod 32][r div 32][c].
-        tiles = raw.reshape(len(raw) // TILE_ROWS, -1, 32, TILE_ROWS // 32, TILE_COLUMNS)
-        rows = tiles.transpose(0, 3, 2, 1, 4).reshape(raw.shape)
-        return rows[skipped : skipped + stop - start, : self.columns // NVFP4_GROUP]
+        return untiled(raw)[skipped : skipped + stop - start, : self.columns // NVFP4_GROUP]
 
     def decode(self, raw: Bytes, first_block: int, dtype: np.dtype[Any]) -> NDArray[Any]:
         """One look-up turns a scale's byte and a byte of codes into two finished values."""
         products = (byte_values("F8_E4M3")[:, None] * _E2M1 * self.matrix_scale).astype(dtype)
         pairs = np.empty((256, 16, 16, 2), dtype)  # by scale, high nibble and low nibble
         pairs[..., int(not self.tiled)], pairs[..., int(self.tiled)] = products[:, :, None], products[:, None, :]
-        scales = self.scale_codes(first_block, first_block + raw.size // self.block_bytes)
+        scales = self.groups(first_block, first_block + raw.size // self.block_bytes)
         places = (scales.astype(np.uint16) << 8).repeat(NVFP4_GROUP // 2) | raw
         return pairs.view(f"u{2 * dtype.itemsize}").take(places).view(dtype)
 
@@ -139,30 +152,10 @@ class Nvfp4(ScaledType):
         return float(_E2M1.max()) * _LARGEST["F8_E4M3"] * abs(float(self.matrix_scale))
 
 
-class StoredCodes(NamedTuple):
-    codes: Bytes  # [rows, bytes], as in the file
-    scales: Floats  # [rows, 1]; for NVFP4 [rows, groups], times the matrix's scale
-
-
-def read_codes(tensor: FileTensor) -> StoredCodes:
-    """The codes and scales of a scaled matrix, or of a cut that `has_whole` groups, for keeping it quantised.
-
-    `tensor.quantisation` says what they mean.
-    """
-    kind = tensor.quantisation
-    if not isinstance(kind, ScaledRows | Nvfp4):
-        raise TypeError(f"{tensor.key} has no scales of its own")
-    starts = [(*divmod(run.first, kind.columns), run.shape[0]) for run in tensor.runs]
-    if isinstance(kind, ScaledRows):
-        group = kind.rotated or 1
-        rows = np.concatenate([np.arange(row, row + count) for row, _, count in starts])
-        return StoredCodes(
-            tensor.read_bytes(group, group * ITEM_BYTES[kind.codes]), kind.scales[rows % len(kind.scales)]
-        )
-    codes, first = tensor.read_bytes(NVFP4_GROUP, NVFP4_GROUP // 2), starts[0][1] // NVFP4_GROUP
-    scales = np.concatenate([kind.scale_codes(row, row + count) for row, _, count in starts])
-    scales = scales[:, first : first + tensor.shape[1] // NVFP4_GROUP]
-    return StoredCodes(codes, byte_values("F8_E4M3")[scales] * kind.matrix_scale)
+def untiled(scales: Bytes) -> Bytes:
+    """NVFP4's scales by row and group. In a tile, that of row r and group c is at [r mod 32][r div 32][c]."""
+    tiles = scales.reshape(len(scales) // TILE_ROWS, -1, 32, TILE_ROWS // 32, TILE_COLUMNS)
+    return tiles.transpose(0, 3, 2, 1, 4).reshape(scales.shape)
 
 
 @cache

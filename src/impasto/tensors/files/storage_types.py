@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from impasto.graph.encoding import WeightEncoding
+
 FLOAT_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E5M2": 1}
 ITEM_BYTES = {"BOOL": 1, **{f"{sign}{8 * size}": size for sign in "IU" for size in (1, 2, 4, 8)}, **FLOAT_BYTES}
+
+BYTE_CODES = {"F8_E4M3": "fp8", "F8_E5M2": "e5m2", "I8": "int8"}
 
 Bytes = NDArray[np.uint8]
 
@@ -32,6 +36,18 @@ class StorageType:
         """The weight format that it is, where a file's name for the type does not say."""
         return None
 
+    @property
+    def encoding(self) -> WeightEncoding | None:
+        return None
+
+    def row_scales(self, blocks: NDArray[np.integer[Any]]) -> NDArray[np.float32]:
+        """The scales of the rows that start with these blocks, for an encoding that has such."""
+        return np.ones(len(blocks), np.float32)
+
+    def groups(self, start: int, stop: int) -> Bytes:
+        """The scales within these rows, for an encoding that has such."""
+        raise TypeError("The type has no groups")
+
     def as_kept(self, raw: Bytes, first_blocks: NDArray[np.integer[Any]]) -> Bytes:
         """Rows in their weight format, from their stored bytes and the number of each one's first block."""
         return raw
@@ -47,10 +63,20 @@ class ConvertedType(StorageType):
     is_encoded = True
 
     def __init__(
-        self, read_as: type[Any], block_bytes: int, block_elements: int, convert: Callable[[Bytes], NDArray[Any]]
+        self,
+        read_as: type[Any],
+        block_bytes: int,
+        block_elements: int,
+        convert: Callable[[Bytes], NDArray[Any]],
+        encoding: WeightEncoding | None = None,
     ) -> None:
         super().__init__(np.dtype(read_as), block_bytes)
         self.block_elements, self.rounds, self._convert = block_elements, block_elements > 1, convert
+        self._encoding = encoding
+
+    @property
+    def encoding(self) -> WeightEncoding | None:
+        return self._encoding
 
     def decode(self, raw: Bytes, first_block: int, dtype: np.dtype[Any]) -> NDArray[Any]:
         return self._convert(raw)
@@ -66,7 +92,9 @@ def float_type(stored: str) -> StorageType:
     if stored == "BF16":
         return StorageType(bfloat16(), size)
     table = byte_values(stored).astype(np.float16)  # both kinds of FP8 fit exactly
-    return ConvertedType(np.float16, size, 1, lambda raw: looked_up(table, raw))
+    return ConvertedType(
+        np.float16, size, 1, lambda raw: looked_up(table, raw), WeightEncoding(BYTE_CODES[stored], wide=True)
+    )
 
 
 def bfloat16() -> np.dtype[Any]:

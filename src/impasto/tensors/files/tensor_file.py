@@ -9,9 +9,10 @@ import io
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, get_args
@@ -20,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from impasto.errors import ModelError
+from impasto.graph.encoding import WeightEncoding, can_be_encoded
 from impasto.graph.weight import QuantisedFormat
 from impasto.tensors.files.storage_types import FLOAT_BYTES, StorageType, float_type
 from impasto.tensors.stored import StoredTensor
@@ -64,6 +66,21 @@ class FileTensor(StoredTensor):
             return None
         own = self.quantisation.format or self.stored.lower()
         return next((name for name in get_args(QuantisedFormat) if name == own), None)
+
+    @property
+    def encoding(self) -> WeightEncoding | None:
+        if not self.is_coarse or not can_be_encoded(self.shape) or not (own := self._type.encoding):
+            return None
+        if self.has_whole(block := self._type.block_elements):
+            return own
+        is_flat = self.is_contiguous and not own.rotation and self.first % block == self.size % block == 0
+        return own._replace(flat=True) if is_flat else None
+
+    @cached_property
+    def encoded(self) -> Mapping[str, StoredTensor]:
+        """The parts last as long as this tensor, so an uploader knows them again. A copy reads, to avoid a cycle."""
+        copy = replace(self)
+        return self._parts(codes=copy._read_codes, groups=copy._read_groups, row_scales=copy._read_row_scales)
 
     @property
     def is_coarse(self) -> bool:  # type: ignore[override]
@@ -132,9 +149,8 @@ class FileTensor(StoredTensor):
         if self.block_type is None:
             return super().read_blocks()
         kind = self._type
-        firsts = np.concatenate([run.first + run.strides[0] * np.arange(run.shape[0]) for run in self.runs])
         raw = self.read_bytes(kind.block_elements, kind.block_bytes)
-        return kind.as_kept(raw, firsts // kind.block_elements).reshape(-1)
+        return kind.as_kept(raw, self._first_blocks).reshape(-1)
 
     def read_bytes(self, elements: int, nbytes: int) -> NDArray[np.uint8]:
         """A matrix's rows as they are stored, in blocks of `nbytes` for so many `elements`. See `has_whole`."""
@@ -168,6 +184,28 @@ class FileTensor(StoredTensor):
     @property
     def _type(self) -> StorageType:
         return self.quantisation or float_type(self.stored)
+
+    @property
+    def _first_blocks(self) -> NDArray[np.integer[Any]]:
+        """The block that each row starts in."""
+        firsts = np.concatenate([run.first + run.strides[0] * np.arange(run.shape[0]) for run in self.runs])
+        return firsts // self._type.block_elements
+
+    def _read_codes(self, out: NDArray[Any]) -> None:
+        kind = self._type
+        if not self.is_contiguous:
+            out[...] = self.read_bytes(kind.block_elements, kind.block_bytes).reshape(-1)
+            return
+        with self.file.opened() as stream:
+            stream.seek(self.offset + self.first // kind.block_elements * kind.block_bytes)
+            self.file.read_exactly(stream, out)
+
+    def _read_groups(self, out: NDArray[Any]) -> None:
+        rows = self._first_blocks
+        out[...] = self._type.groups(int(rows.min()), int(rows.max()) + 1)[rows - rows.min()].reshape(-1)
+
+    def _read_row_scales(self, out: NDArray[Any]) -> None:
+        out[...] = self._type.row_scales(self._first_blocks)
 
     def _cut(self, axis: int, start: int, stop: int) -> FileTensor:
         if not 0 <= start <= stop <= self.shape[axis]:
