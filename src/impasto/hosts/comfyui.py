@@ -25,12 +25,14 @@ from impasto._units import format_need, format_room
 from impasto.families.base import Architecture
 from impasto.graph.values import ITEM_BYTES, Precision
 from impasto.hosts.adapter import Adapter
+from impasto.hosts.comfyui_loras import plain_loras
 from impasto.hosts.comfyui_patches import ComfyAdditions, require_recognised
 from impasto.hosts.comfyui_transformers import ComfyTransformerTakeover, prompt_part_of
 from impasto.hosts.layers import with_forward
 from impasto.hosts.ldm import LdmUNetTakeover, require_ldm_unet, require_unpatched
 from impasto.hosts.ldm_decoder import LdmVaeTakeover
 from impasto.hosts.placeholder import ImpastoMemory
+from impasto.hosts.quantised import shape_of
 from impasto.hosts.subclassing import extend, original_class
 from impasto.hosts.takeover import Takeover
 from impasto.hosts.tensors import HostPatch, UnsupportedError
@@ -131,7 +133,8 @@ class _ComfyDenoiser(Takeover):
             weight = self._backup[key].weight
         if not (patches := list(self._patches.get(key, ()))):
             return weight, None
-        return weight, HostPatch([*map(id, patches)], lambda base: comfy.lora.calculate_weight(patches, base, key))
+        terms = partial(plain_loras, patches, shape_of(weight))
+        return weight, HostPatch([*map(id, patches)], lambda w: comfy.lora.calculate_weight(patches, w, key), terms)
 
     def load_for(self, patcher: Any, load: Callable[[Any], Any]) -> Any:
         """Call `load` on the placeholder, lending it all that ComfyUI would load for `patcher` beside the weights."""

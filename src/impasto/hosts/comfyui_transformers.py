@@ -35,7 +35,7 @@ class ComfyTransformerTakeover(Takeover):
             raise UnsupportedError(
                 f"the model is not SD 1, SD 2 or SDXL, nor a transformer that Impasto knows ({name})"
             )
-        weights = host_tensors(dict(module.named_parameters()), device, self.widened, self.source)
+        weights = host_tensors(module, device, self.widened, self.source)
         self.found, tensors = read_transformer(COMFYUI, module, weights)
         prefix = f"{self.found.calling.prompt_part}."
         self._prompt_weights = {name.removeprefix(prefix): t for name, t in weights.items() if name.startswith(prefix)}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from impasto.families.common.json_config import JsonConfig
 from impasto.hosts.layers import require_plain
 from impasto.hosts.tensors import HostPatch, HostTensor, UnsupportedError
+from impasto.tensors.stored import Term
 
 _PACKAGES = ("torch.nn.", "diffusers.models.", "diffusers.quantizers.gguf.", "peft.tuners.lora.")
 _PROCESSORS = {
@@ -86,12 +87,12 @@ def _lora_patch(layer: Any, device: torch.device, lora_scale: float) -> HostPatc
         ):
             raise UnsupportedError(f"the adapter {name} is not a plain LoRA (call fuse_lora to use it with Impasto)")
         up, down = (HostTensor(factors[name].weight, device) for factors in (layer.lora_B, layer.lora_A))
-        loras.append((up, down, layer.scaling[name] * lora_scale))
-    return HostPatch(loras, partial(_merged, loras)) if loras else None
+        loras.append(Term(up, down, layer.scaling[name] * lora_scale))
+    return HostPatch(loras, partial(_merged, loras), lambda: loras) if loras else None
 
 
-def _merged(loras: list[tuple[HostTensor, HostTensor, float]], weight: Tensor) -> Tensor:
-    for *factors, scale in loras:
-        up, down = (factor.resident.to(weight.device).float().flatten(1) for factor in factors)
+def _merged(loras: list[Term], weight: Tensor) -> Tensor:
+    for *factors, scale, _ in loras:
+        up, down = (cast(HostTensor, factor).resident.to(weight.device).float().flatten(1) for factor in factors)
         weight.add_((up @ down).view(weight.shape), alpha=scale)
     return weight

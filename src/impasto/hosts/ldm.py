@@ -45,7 +45,7 @@ class LdmUNetTakeover(Takeover):
 
     def read(self, module: nn.Module, device: torch.device) -> Mapping[str, HostTensor]:
         require_ldm_unet(module)
-        tensors = with_graph_names(host_tensors(dict(module.named_parameters()), device, self.widened, self.source))
+        tensors = with_graph_names(host_tensors(module, device, self.widened, self.source))
         self._architecture = architecture_of(module, tensors)
         return tensors
 

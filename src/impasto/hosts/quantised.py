@@ -1,38 +1,70 @@
 """The quantised weights of hosts: GGUF's blocks, scaled FP8, and tensor classes that can widen themselves.
 
-The host's own code widens them, on the working device, so the values are those that it would compute with.
+Where the codes are in a known encoding, a back end may keep them. Otherwise the host's own code widens them.
 """
 
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple, get_args
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from impasto.graph.weight import QuantisedFormat
+from impasto.graph.encoding import CODE_BLOCKS, NVFP4_GROUP, WeightEncoding, can_be_encoded, gguf_encoding
+from impasto.tensors.files.scaled import untiled
+
+_FP8_CODES = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "e5m2"}
 
 
 class Quantisation(NamedTuple):
     shape: tuple[int, ...]
     widened: Callable[[torch.device, torch.dtype], Tensor]  # the type is a wish, which the result need not have
-    format: QuantisedFormat | None = None  # if a back end can keep the codes as they are
-    rows: Callable[[], Tensor] | None = None  # in that format, as [rows, bytes]
+
+
+class HostCodes(NamedTuple):
+    encoding: WeightEncoding
+    parts: Mapping[
+        str, Callable[[], Tensor]
+    ]  # those of `WeightEncoding.parts`, in any shape, where the host holds them
 
 
 def quantisation_of(weight: Any, scale: Tensor | None) -> Quantisation | None:
     """How to read a weight that is not plain floats, if that is known. `scale` lies beside an old scaled FP8 weight."""
     own_code = sys.modules.get(type(weight).__module__)
     if scale is not None:
-        return Quantisation(tuple(weight.shape), lambda device, _: weight.to(device).float() * scale.to(device))
+        return Quantisation(shape_of(weight), lambda device, _: weight.to(device).float() * scale.to(device))
     if hasattr(weight, "tensor_type") and hasattr(own_code, "dequantize_tensor"):  # ComfyUI-GGUF's
-        return _gguf(weight, weight.tensor_type, weight.shape, vars(own_code)["dequantize_tensor"])
+        widen = vars(own_code)["dequantize_tensor"]
+        return Quantisation(shape_of(weight), lambda device, dtype: codes(widen(weight.to(device), dtype)))
     if hasattr(weight, "quant_shape") and hasattr(own_code, "dequantize_gguf_tensor"):  # diffusers'
         widen = vars(own_code)["dequantize_gguf_tensor"]
-        return _gguf(weight, weight.quant_type, shape_of(weight), lambda moved, _: widen(moved))
+        return Quantisation(shape_of(weight), lambda device, _: codes(widen(weight.to(device))))
     if type(weight).dequantize is not Tensor.dequantize:  # ComfyUI's and torchao's
-        shape, kept = tuple(weight.shape), _int8_format(weight)
-        return Quantisation(shape, lambda device, _: weight.to(device).dequantize(), kept, lambda: _int8_rows(weight))
+        return Quantisation(shape_of(weight), lambda device, _: weight.to(device).dequantize())
+    return None
+
+
+def codes_of(weight: Any, scale: Tensor | None, *, wide: bool) -> HostCodes | None:
+    """The weight's encoding, if it has a known one. With `wide`, its layer must not multiply in 8 bits."""
+    shape, layout = shape_of(weight), getattr(getattr(weight, "layout_cls", None), "__name__", "")
+    if not can_be_encoded(shape):
+        return None
+    if (kind := getattr(weight, "tensor_type", getattr(weight, "quant_type", None))) is not None:
+        if not (encoding := gguf_encoding(getattr(kind, "name", ""))):
+            return None
+        is_flat = len(shape) > 2 or shape[1] % CODE_BLOCKS[encoding.codes][0] > 0
+        return HostCodes(encoding._replace(flat=is_flat), {"codes": lambda: codes(weight).detach().view(torch.uint8)})
+    if codes(weight) is weight:  # nothing tells what the file of an old scaled weight allows
+        return _scaled(weight, _FP8_CODES.get(weight.dtype), torch.ones(1) if scale is None else scale, wide=True)
+    if not layout or len(shape) > 2 or getattr(params := weight.params, "transposed", False):
+        return None
+    if layout == "TensorWiseINT8Layout":
+        rotation = f"convrot{params.convrot_groupsize}" if getattr(params, "convrot", False) else "int8"
+        return _scaled(weight, rotation, params.scale, wide=wide)
+    if layout.startswith("TensorCoreFP8"):
+        return _scaled(weight, _FP8_CODES.get(codes(weight).dtype), params.scale, wide=wide)
+    if layout == "TensorCoreNVFP4Layout" and (found := _scaled(weight, "nvfp4_high", params.scale, wide=False)):
+        return found._replace(parts={**found.parts, "groups": lambda: _groups(params.block_scale, *shape)})
     return None
 
 
@@ -50,28 +82,17 @@ def codes(weight: Any) -> Tensor:
     return weight.as_subclass(Tensor)  # type: ignore[no-any-return]
 
 
-def _gguf(weight: Any, kind: Any, shape: Any, widen: Callable[[Any, torch.dtype], Any]) -> Quantisation:
-    kept = _known(getattr(kind, "name", "").lower()) if len(shape) == 2 and len(codes(weight)) == shape[0] else None
-    return Quantisation(
-        tuple(shape),
-        lambda device, dtype: codes(widen(weight.to(device), dtype)),
-        kept,
-        lambda: codes(weight).cpu().view(torch.uint8),
-    )
-
-
-def _int8_format(weight: Any) -> QuantisedFormat | None:
-    """The format of ComfyUI's int8, which has a scale for the matrix or for each row, and may be rotated."""
-    is_int8 = getattr(getattr(weight, "layout_cls", None), "__name__", "") == "TensorWiseINT8Layout"
-    if not is_int8 or weight.ndim != 2 or weight.params.scale.numel() not in (1, len(weight)):
+def _scaled(weight: Any, name: str | None, scale: Tensor, *, wide: bool) -> HostCodes | None:
+    rows = weight.shape[0]
+    if name not in CODE_BLOCKS or scale.numel() not in (1, rows):
         return None
-    return _known(f"convrot{weight.params.convrot_groupsize}" if getattr(weight.params, "convrot", False) else "int8")
+    parts = {
+        "codes": lambda: codes(weight).detach()[:rows].view(torch.uint8),  # NVFP4's rows are padded
+        "row_scales": lambda: scale.detach().float().reshape(-1).expand(rows),
+    }
+    return HostCodes(WeightEncoding(name, wide, flat=len(weight.shape) > 2), parts)
 
 
-def _int8_rows(weight: Any) -> Tensor:
-    scales = weight.params.scale.cpu().float().reshape(-1, 1).expand(len(weight), 1).clone()
-    return torch.cat([scales.view(torch.uint8), codes(weight).cpu().view(torch.uint8)], 1)
-
-
-def _known(name: str) -> QuantisedFormat | None:
-    return next((each for each in get_args(QuantisedFormat) if each == name), None)
+def _groups(tiles: Tensor, rows: int, inputs: int) -> Tensor:
+    in_order = untiled(tiles.detach().view(torch.uint8).cpu().numpy())
+    return torch.from_numpy(in_order[:rows, : inputs // NVFP4_GROUP])

@@ -1,10 +1,10 @@
 """Presents a host's torch weights as the tensors that the back ends pack."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, get_args
 
 import ml_dtypes
 import numpy as np
@@ -12,10 +12,12 @@ import torch
 from numpy.typing import NDArray
 
 from impasto.errors import ImpastoError
+from impasto.graph.encoding import WeightEncoding
 from impasto.graph.graph import Graph
-from impasto.hosts.quantised import codes, quantisation_of
+from impasto.graph.weight import QuantisedFormat
+from impasto.hosts.quantised import codes, codes_of, quantisation_of
 from impasto.tensors.dither import Dither
-from impasto.tensors.stored import ResidentTensor
+from impasto.tensors.stored import ResidentTensor, StoredTensor, Term, with_terms
 
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
 _BIT_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -35,15 +37,31 @@ class HostPatch(NamedTuple):
 
     identity: object  # equal only for the same patch
     apply: Callable[[torch.Tensor], torch.Tensor]  # gets a float32 copy on the working device, which it may alter
+    terms: Callable[[], Sequence[Term] | None] = lambda: None  # the change, if it is a sum of plain LoRAs
 
 
 Source = Callable[[str, torch.Tensor], tuple[torch.Tensor, HostPatch | None]]
 
 
+class _HostPart(ResidentTensor):
+    """A run of the codes or of the scales of a host's weight."""
+
+    def __init__(self, whole: Callable[[], torch.Tensor], start: int, length: int, dtype: str) -> None:
+        self.shape, self.dtype, self._whole, self._start = (length,), np.dtype(dtype), whole, start
+
+    @property
+    def resident(self) -> torch.Tensor:
+        return self._whole().reshape(-1).narrow(0, self._start, self.shape[0]).contiguous()
+
+    def read_into(self, out: NDArray[Any]) -> None:
+        as_torch(out).copy_(self.resident)
+
+
 class HostTensor(ResidentTensor):
     """A host's weight. It equals an earlier one if the weight has not changed since, wherever the host has moved it.
 
-    A quantised one has the type `widened`, which is the one that the host computes in.
+    A quantised one has the type `widened`, which is the one that the host computes in. With `wide`, its file
+    forbids products in 8 bits.
     """
 
     def __init__(
@@ -54,6 +72,7 @@ class HostTensor(ResidentTensor):
         *,
         widened: torch.dtype = torch.float16,
         scale: torch.Tensor | None = None,
+        wide: bool = False,
     ) -> None:
         self._tensor, self._device, self._patch = tensor, device, patch
         self._quantised = quantisation_of(tensor, scale)
@@ -67,7 +86,10 @@ class HostTensor(ResidentTensor):
             self._type = narrow if self._type.itemsize == 1 else torch.float32
         self.shape = self._quantised.shape if self._quantised else tuple(tensor.shape)
         self.dtype, self.size = np.dtype(_NUMPY_TYPES[self._type]), math.prod(self.shape)
-        self.block_type = self._quantised.format if self._quantised and not patch else None
+        self.codes = codes_of(tensor, scale, wide=wide)
+        self.is_coarse = self.codes is not None
+        kept = self.codes.encoding.codes if self.codes and not self.codes.encoding.flat and not patch else None
+        self.block_type = next((each for each in get_args(QuantisedFormat) if each == kept), None)
         values = sample(codes(tensor)).cpu().numpy().tobytes()
         self._stamp = (version(codes(tensor)), values, self._type, patch and patch.identity)
 
@@ -92,8 +114,28 @@ class HostTensor(ResidentTensor):
         as_torch(out).view(self.shape).copy_(self.resident)
 
     def read_blocks(self, rows: slice = slice(None)) -> NDArray[np.uint8]:
-        assert self._quantised and self._quantised.rows
-        return np.ascontiguousarray(self._quantised.rows()[rows].numpy()).reshape(-1)
+        parts = self.encoded_rows(rows)
+        in_order = (parts[name].resident.cpu() for name in ("row_scales", "codes") if name in parts)
+        count = len(range(self.shape[0])[rows])
+        return torch.cat([part.view(torch.uint8).view(count, -1) for part in in_order], 1).numpy().reshape(-1)
+
+    @property
+    def encoding(self) -> WeightEncoding | None:
+        return self.codes and with_terms(self.codes.encoding, self.shape, self.terms)
+
+    @property
+    def encoded(self) -> Mapping[str, StoredTensor]:
+        return self.encoded_rows(slice(None))
+
+    @cached_property
+    def terms(self) -> Sequence[Term] | None:
+        return self._patch.terms() if self._patch else ()
+
+    def encoded_rows(self, rows: slice) -> dict[str, "_HostPart"]:
+        assert self.codes
+        chosen, row_size = range(self.shape[0])[rows], self.size // self.shape[0]
+        before, own = (self.codes.encoding.parts(count, count * row_size) for count in (chosen.start, len(chosen)))
+        return {name: _HostPart(self.codes.parts[name], before[name][0], *own[name]) for name in own}
 
     def _base(self, dtype: torch.dtype) -> torch.Tensor:
         if self._quantised:
@@ -114,6 +156,24 @@ class HostRows(ResidentTensor):
         self.dtype, self._is_all = self.whole.dtype, math.prod(self.shape) == self.whole.size
         self._rows = slice(None) if self._is_all else slice(self.first, self.first + self.shape[0])
         self.block_type = self.whole.block_type if self.shape[1:] == self.whole.shape[1:] else None
+        self.is_coarse = self.whole.is_coarse
+
+    @property
+    def encoding(self) -> WeightEncoding | None:
+        own = self.whole.codes and self.whole.codes.encoding
+        if not own or self.shape[1:2] != self.whole.shape[1:2] or (own.flat and not self._is_all):
+            return None
+        return with_terms(own, self.shape, self.terms)
+
+    @property
+    def encoded(self) -> Mapping[str, StoredTensor]:
+        return self.whole.encoded_rows(self._rows)
+
+    @property
+    def terms(self) -> Sequence[Term] | None:
+        """A LoRA may be for only some of a stack's rows."""
+        moved = [term._replace(first=term.first + self.first) for term in self.whole.terms or ()]
+        return self.whole.terms and tuple(term for term in moved if -self.shape[0] < term.first < term.up.shape[0])
 
     @property
     def resident(self) -> torch.Tensor:
@@ -136,16 +196,17 @@ def latest_whole(tensor: HostTensor) -> torch.Tensor:
 
 
 def host_tensors(
-    weights: Mapping[str, torch.Tensor], device: torch.device, widened: torch.dtype, source: Source
+    module: torch.nn.Module, device: torch.device, widened: torch.dtype, source: Source
 ) -> dict[str, HostTensor]:
     """A module's named weights, each with the base and the patch that `source` gives, and without their scales."""
-    tensors = {}
+    tensors, weights = {}, dict(module.named_parameters())
+    wide = {name for name, layer in module.named_modules() if getattr(layer, "_full_precision_mm_config", False)}
     for name, weight in weights.items():
         layer, _, parameter = name.rpartition(".")
         if parameter not in _SCALES:
             base, patch = source(name, weight)
             scale = weights.get(f"{layer}.scale_weight") if parameter == "weight" else None
-            tensors[name] = HostTensor(base, device, patch, widened=widened, scale=scale)
+            tensors[name] = HostTensor(base, device, patch, widened=widened, scale=scale, wide=layer in wide)
     return tensors
 
 
