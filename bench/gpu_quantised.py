@@ -1,0 +1,122 @@
+"""Quantised transformers at 1024x1024 beside bfloat16: python bench/gpu_quantised.py [MODEL[:FORMAT,...]...]
+
+For each format: the bytes on the card over the file's, a step's time over bfloat16's in interleaved rounds, and one
+call's error against diffusers in float32 with the same weights widened exactly. "wide_fp8" is FP8 whose marker forbids
+products in 8 bits. "q4_k+32" has a LoRA of that rank on every quantised layer, and is only timed.
+"""
+
+import gc
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+import torch
+from gpu_timing import burst_milliseconds
+from support import drawn_codes
+from support import full_size_transformers as full
+from support.running import relative_error
+
+from impasto.families.base import DENOISER
+from impasto.graph.passes.eight_bits import EightBits
+from impasto.pipeline.denoiser import Denoiser, Evaluation, Prompts
+from impasto.pipeline.devices import open_backend
+from impasto.runtime.executor import Executor
+from impasto.runtime.planner import Planner
+from impasto.tensors.patches import LowRank, PatchedTensor
+from impasto.tensors.stored import StoredTensor, Tensors
+
+FORMATS = {
+    "flux2-klein-4b": "q4_k,q8_0,nvfp4,wide_fp8,fp8,convrot256,q4_k+32",
+    "z-image": "q4_k,fp8,convrot256",
+    "flux1": "q4_k",
+}
+ROUNDS = 3
+SECONDS = 0.5  # of a burst: the power limit makes the clock swing over several steps
+MOST_STEPS = 256  # in one burst
+
+
+class Step:
+    """A transformer's step as a job in bfloat16 takes it, with the default kernels."""
+
+    def __init__(self, name: str, tensors: Tensors) -> None:
+        self.backend, self._call = open_backend(full.DEVICE), full.transformer_call(name)
+        self._executor = Executor(Planner(self.backend), {DENOISER: tensors})
+        self._stage = self._call.stage("bf16", eight_bits=EightBits(as_stored=True))
+        with self.backend.active():
+            self._executor.prepare([self._stage])
+            self.prediction = self._call.run(self._executor, self._stage)
+        self.weights_bytes, self.arena_bytes = self._executor.weights_bytes([self._stage]), self.backend.arena_bytes
+
+    def milliseconds(self) -> float:
+        prompts, timestep = Prompts((1.0,), [[[self._call.conditioning()]]]), self._call.timestep
+        evaluations = [Evaluation(0, timestep)] * MOST_STEPS
+        with self.backend.active():
+            denoise = Denoiser(self.backend, self._stage, self._executor[self._stage], prompts, evaluations, "flow")
+            latent = self.backend.upload(self._call.latent)
+            return burst_milliseconds(lambda: denoise(latent, timestep / 1000), SECONDS)
+
+
+def with_lora(tensors: Tensors, rank: int) -> Tensors:
+    def patched(name: str, tensor: StoredTensor) -> StoredTensor:
+        shapes = {"up": (tensor.shape[0], rank), "down": (rank, tensor.shape[1])}
+        factors = {factor: full.DrawnTensor(f"{name}.{factor}", shape) for factor, shape in shapes.items()}
+        return PatchedTensor(tensor, (LowRank(factors, 0.1),))
+
+    return {name: patched(name, tensor) if tensor.encoding else tensor for name, tensor in tensors.items()}
+
+
+def exact_prediction(name: str, format_name: str | None) -> object:
+    module = full.filled(full.empty_transformer(name), torch.float32)
+    prediction = full.transformer_call(name).by_diffusers(
+        drawn_codes.with_format(module, format_name) if format_name else module
+    )
+    del module
+    release()
+    return prediction
+
+
+def release() -> None:
+    drawn_codes.quantise.cache_clear()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def compare(name: str, format_names: list[str]) -> None:
+    plain = full.transformer_tensors(name)
+    exact = {each: exact_prediction(name, each) for each in (None, *format_names) if "+" not in (each or "")}
+    wide = Step(name, plain)
+    error = relative_error(wide.prediction, exact[None])
+    print(f"{name}: {wide.weights_bytes / 2**30:.2f} GiB, arena {wide.arena_bytes / 2**20:.0f} MiB, error {error:.1e}")
+    for format_name in format_names:
+        codes, _, rank = format_name.partition("+")
+        tensors = drawn_codes.in_format(plain, codes)
+        ours = Step(name, with_lora(tensors, int(rank)) if rank else tensors)
+        rounds = [(wide.milliseconds(), ours.milliseconds()) for _ in range(ROUNDS)]
+        ratios = sorted(own / other for other, own in rounds)
+        print(
+            f"  {format_name:11} {ours.weights_bytes / 2**30:5.2f} GiB, "
+            f"{ours.weights_bytes / drawn_codes.file_bytes(tensors):.3f}x the file;",
+            f"arena {ours.arena_bytes / 2**20:.0f} MiB; {statistics.median(own for _, own in rounds):.1f} ms,",
+            f"{statistics.median(ratios):.3f}x bfloat16's ({ratios[0]:.2f}-{ratios[-1]:.2f})",
+            "" if rank else f"error {relative_error(ours.prediction, exact[format_name]):.1e}",
+            *ours.backend.take_notes(),
+        )
+        del ours
+        release()
+
+
+def main() -> None:
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, median of {ROUNDS} rounds")
+    for name, _, chosen in (argument.partition(":") for argument in sys.argv[1:] or FORMATS):
+        compare(name, (chosen or FORMATS[name]).split(","))
+        release()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["IMPASTO_HOME"] = home
+        main()
