@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import numpy as np
+
 from impasto.errors import RequestError
 
 ChoiceT = TypeVar("ChoiceT", bound=str)
@@ -29,8 +31,8 @@ def real(name: str, value: Any, least: float, most: float, *, default: float) ->
 
 
 def switch(name: str, value: Any) -> bool:
-    if value not in (None, False, True):
-        raise RequestError(f"The setting {name} must be True or False.")
+    if value is not None and not (isinstance(value, numbers.Real | np.bool_) and value in (False, True)):
+        raise RequestError(f"The setting {name} must be True or False, not {reprlib.repr(value)}.")
     return bool(value)
 
 

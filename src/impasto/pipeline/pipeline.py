@@ -18,6 +18,7 @@ from impasto.engines.available import AvailableEngines
 from impasto.errors import EngineError, ImpastoError, RequestError
 from impasto.families.training import Prediction
 from impasto.graph.weight import BlockType
+from impasto.pipeline.checks import switch
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Event, Note, OnEvent, PassReport, Picture, Result
 from impasto.pipeline.fitting import fit
@@ -97,7 +98,7 @@ class Pipeline:
         known = [field.name for field in fields(Request)]
         if unknown := sorted(settings.keys() - set(known)):
             raise RequestError(f"Unknown setting {unknown[0]!r}. The settings are: {', '.join(known[1:])}.")
-        if not keep_images and on_event is None:
+        if not switch("keep_images", keep_images) and on_event is None:
             raise RequestError("With keep_images=False the images would be lost. Pass an on_event that takes them.")
         result = Result([], [], [], [], [])
 

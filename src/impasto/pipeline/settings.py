@@ -139,6 +139,7 @@ def settle(request: Request, model: Model, files: FileCache | None = None) -> Se
     """Check a request, and open the files that it names."""
     files, architecture = files or FileCache(), model.architecture
     _check_texts(request)
+    switch("strict", request.strict)
     if request.attention is not None:
         request = replace(request, attention=DeviceOptions(attention=request.attention).attention)
     sampling, notes = _sampling(request, model)
