@@ -105,3 +105,12 @@ def test_the_plot_shows_the_plan_and_marks_its_peak(impasto):
 )
 def test_bad_values_are_named(impasto, flags, says):
     assert says in impasto.refused("memory", *CPU, *flags.split())
+
+
+def test_samplers_and_hires_prompts_that_add_rows_are_counted(impasto):
+    def conditioning(*flags):
+        return impasto.json("memory", "-W", "64", "-H", "64", "--network", "unet", *flags, *CPU)["conditioning_bytes"]
+
+    guided, hires = conditioning("--cfg-scale", "7"), ("--hires-scale", "2")
+    assert conditioning("--cfg-scale", "1", "--sampler", "euler_cfg++") == guided > conditioning("--cfg-scale", "1")
+    assert conditioning(*hires, "--hires-prompt", "red " * 100) > conditioning(*hires)

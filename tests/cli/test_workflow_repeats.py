@@ -35,7 +35,11 @@ def made(impasto, *words):
         ("--hires-scale 1.5 --tile-size 48 --tile-overlap 16", "-i in.png"),
         ("-W 24 -H 32 --only-masked --mask-padding 3 --mask-blur 1 --masked-content fill", "-i in.png --mask mask.png"),
         (f"{SIZE} --resize-mode extend --invert-mask", "-i in.png --mask mask.png"),
-        (f"{SIZE} --pag-scale 2 --freeu 1.3,1.4,0.9,0.2 --seamless --cfg-rescale 0.5 --step-cache 0.1", ""),
+        (
+            f"{SIZE} --pag-scale 2 --freeu 1.3,1.4,0.9,0.2 --freeu-version 2 --seamless "
+            "--cfg-rescale 0.5 --step-cache 0.1",
+            "",
+        ),
         (f"{SIZE} --sampler ddim_cfg++ --eta 0.5", ""),
         ("--outpaint 0,5,16,0 --mask-blur 2", "-i in.png"),
     ],

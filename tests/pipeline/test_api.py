@@ -49,8 +49,8 @@ METHODS = {
     "close": "self",
 }
 SETTINGS = (
-    "prompt negative_prompt width height steps cfg_scale guidance cfg_rescale pag_scale freeu seamless step_cache "
-    "attention seed variation_seed variation_strength count "
+    "prompt negative_prompt width height steps cfg_scale guidance cfg_rescale pag_scale freeu freeu_version seamless "
+    "step_cache attention seed variation_seed variation_strength count "
     "batch_size sampler scheduler shift "
     "zero_terminal_snr eta noise_seed_delta rng clip_skip hires_scale hires_width hires_height hires_steps "
     "hires_strength hires_upscaler hires_prompt hires_negative_prompt hires_sampler hires_scheduler engine strict "

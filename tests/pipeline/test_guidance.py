@@ -1,6 +1,7 @@
 """CFG rescale, CFG++, PAG, FreeU, seamless tiling and the step cache, beside diffusers or the papers' formulas."""
 
 import copy
+from collections import Counter
 from functools import cache
 from itertools import pairwise
 
@@ -32,6 +33,7 @@ from support.transformers import as_pipeline, small_file, small_pipeline
 from impasto import Control, RequestError
 from impasto.families.base import DenoiserShape
 from impasto.families.registry import published
+from impasto.graph.ops import Emphasis
 from impasto.models.step_cache import FIRST_CHANGE, LATER_CHANGE, probing, recording
 from impasto.pipeline.model import Model
 from impasto.pipeline.request import Request
@@ -157,6 +159,14 @@ def test_freeu_on_levels_of_one_or_two_cells(size):
     (oracle := own_copy("sd15")).enable_freeu(s1=0.1, s2=2, b1=1.3, b2=1.4)
     sides = {"width": size[0], "height": size[1]}
     assert difference(got(freeu=(1.3, 1.4, 0.1, 2), **sides), expected(oracle, **sides)) < LIMITS["f32"]
+
+
+@pytest.mark.parametrize(("name", "joins"), [("sd15", {1280: 7, 640: 3}), ("sdxl", {1280: 4, 640: 3})])
+def test_freeus_second_version_acts_at_the_widths_that_forges_does(name, joins):
+    """tests/hosts has its arithmetic."""
+    settings = settle(Request(freeu=(1.3, 1.4, 0.9, 0.2), freeu_version=2), model := Model.named(name))
+    graph = model.architecture.denoiser(DenoiserShape(1, 8, 8, 77), [settings.conditioners[0].wiring.rewrite()])
+    assert Counter(op.x.channels for op in graph.ops if isinstance(op, Emphasis)) == joins
 
 
 @cache

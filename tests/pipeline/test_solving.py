@@ -122,6 +122,12 @@ def test_zero_terminal_snr_can_be_asked_for():
         ({"noise_seed_delta": 0.5}, "noise seed delta must be"),
         ({"hires_sampler": "euler"}, "without a hires scale"),
         ({"zero_terminal_snr": "no"}, "True or False"),
+        ({"strict": "no"}, "True or False"),
+        ({"keep_images": np.ones(2, bool)}, "keep_images must be True or False"),
+        ({"only_masked": np.ones(2, bool)}, "only_masked is an array"),
+        ({"hires_steps": np.ones(2, int)}, "hires_steps is an array"),
+        ({"freeu_version": 2}, "without FreeU's factors"),
+        ({"freeu": "1,1,1,1", "freeu_version": 3}, "from 1 to 2"),
     ],
 )
 def test_refusals(settings, message):

@@ -261,12 +261,14 @@ def test_the_forms_further_settings_reach_the_job_and_come_back(page, pipe):
     settings |= {"variation_strength": 0.2, "variation_seed": 2**53 + 1}
     select(page, "Sampler", "Euler CFG++")
     page.get_by_label("FreeU").check()
+    select(page, "Version", "2, as in Forge")
     fill(page, {"PAG scale": 2, "CFG rescale": 0.5, "S2": 0.4, "Step cache": 0.1})
     settings |= {
         "sampler": "euler_cfg++",
         "pag_scale": 2,
         "cfg_rescale": 0.5,
         "freeu": (1.3, 1.4, 0.9, 0.4),
+        "freeu_version": 2,
         "step_cache": 0.1,
     }
     assert np.array_equal(made_by(page), want := pipe.generate("", **SMALL, **settings).images[0])

@@ -36,7 +36,7 @@ REFUSED = [
     (HIRES | {"hr_prompt": "x" * 20_001}, 422, "hr_prompt"),
     (HIRES | {"hr_upscaler": "LDSR"}, 422, "hr_upscaler"),
     (HIRES | {"tile_size": 64, "hr_upscaler": "Latent"}, 422, "hr_upscaler lanczos"),
-    ({"alwayson_scripts": {"FreeU Integrated": {"args": [True, 1.3]}}}, 422, "second version"),
+    ({"alwayson_scripts": {"FreeU Integrated": {"args": [True, 1.3, 1.4, 1, 1, 0.5]}}}, 422, "start"),
     ({"alwayson_scripts": {"PerturbedAttentionGuidance Integrated": {"args": [True, 3, 0, 0.5]}}}, 422, ".start"),
     ({"ip_adapter": {"model": "absent", "image": PICTURE}}, 404, "no IP-Adapter called"),
     ({"image_encoder": "/etc/clip"}, 404, "no image encoder called"),

@@ -67,6 +67,14 @@ def test_scripts_mean_what_they_do_in_a1111(http, pipe, sent, meant):
             },
             {"freeu": (1.3, 1.4, 0.9, 0.2), "pag_scale": 3, "seamless": True},
         ),
+        (
+            {
+                "alwayson_scripts": {
+                    "FreeU Integrated (SD 1.x, SD 2.x, SDXL)": {"args": [True, 1.3, 1.4, 0.9, 0.2, 0, 1]}
+                }
+            },
+            {"freeu": (1.3, 1.4, 0.9, 0.2), "freeu_version": 2},
+        ),
         ({"sampler_name": "Euler CFG++"}, {"sampler": "euler_cfg++"}),
         ({"override_settings": {"tiling": True}, "cfg_rescale": 0.7}, {"seamless": True, "cfg_rescale": 0.7}),
         ({"override_settings": {"tiling": True}, "tiling": False, "step_cache": 0.2}, {"step_cache": 0.2}),

@@ -16,11 +16,6 @@ if TYPE_CHECKING:
     from impasto.pipeline.events import PassReport
     from impasto.pipeline.png_text.recipe import Recipe
 
-_SAMPLERS = (
-    "euler, euler_a, heun, lms, dpm2, dpm2_a, dpm++2s_a, dpm++2m, dpm++sde, dpm++2m_sde, dpm++2m_sde_heun, "
-    "dpm++3m_sde, restart, unipc, ddim, plms, lcm, euler_cfg++, euler_a_cfg++, dpm++2s_a_cfg++, dpm++2m_cfg++ or "
-    "ddim_cfg++"
-)
 _SCHEDULERS = "normal, karras, exponential, sgm_uniform, ays, simple, beta, kl_optimal, trailing, leading or lcm"
 
 
@@ -50,6 +45,7 @@ def generate(
     ] = None,
     pag_scale: options.PagScale = None,
     freeu: options.FreeU = None,
+    freeu_version: options.FreeUVersion = None,
     seamless: options.Seamless = False,
     step_cache: options.StepCache = None,
     seed: Annotated[
@@ -65,9 +61,7 @@ def generate(
         int | None, Option("-b", "--count", metavar="N", help="Images in all. Default: --batch-size.")
     ] = None,
     batch_size: options.BatchSize = 1,
-    sampler: Annotated[
-        str | None, Option(metavar="NAME", help=f"{_SAMPLERS}; or A1111's name. Default: euler, or the model's own.")
-    ] = None,
+    sampler: options.Sampler = None,
     scheduler: Annotated[
         str | None, Option(metavar="NAME", help=f"{_SCHEDULERS}. Default: normal, or the model's own.")
     ] = None,
@@ -91,15 +85,15 @@ def generate(
     hires_scale: options.HiresScale = None,
     hires_width: options.HiresWidth = None,
     hires_height: options.HiresHeight = None,
-    hires_prompt: Annotated[str | None, Option(metavar="TEXT", help="Default: the first pass's.")] = None,
-    hires_negative_prompt: Annotated[str | None, Option(metavar="TEXT", help="Default: the first pass's.")] = None,
+    hires_prompt: options.HiresPrompt = None,
+    hires_negative_prompt: options.HiresNegative = None,
     hires_steps: Annotated[int | None, Option(metavar="N", help="Of the second pass. Default: --steps.")] = None,
     hires_strength: Annotated[
         float | None,
         Option(metavar="X", help="How much the second pass may change. Default for SD: 0.7, or 0.4 for -i and tiles."),
     ] = None,
     hires_upscaler: options.HiresUpscaler = None,
-    hires_sampler: Annotated[str | None, Option(metavar="NAME", help="Default: the first pass's.")] = None,
+    hires_sampler: options.HiresSampler = None,
     hires_scheduler: Annotated[str | None, Option(metavar="NAME", help="Default: the first pass's.")] = None,
     image: options.Image = None,
     resize_mode: Annotated[

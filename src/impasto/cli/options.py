@@ -73,10 +73,22 @@ PagScale = Annotated[
     Option("--pag-scale", metavar="X", help="UNets: perturbed-attention guidance, such as 3. It adds a row."),
 ]
 FreeU = Annotated[str | None, Option("--freeu", metavar="B1,B2,S1,S2", help="UNets: FreeU, such as 1.3,1.4,0.9,0.2.")]
+FreeUVersion = Annotated[
+    int | None, Option("--freeu-version", metavar="N", help="1 as in diffusers, or 2 as in Forge. Default: 1.")
+]
 Seamless = Annotated[bool, Option("--seamless/--no-seamless", help="UNets: make opposite edges meet, for a texture.")]
 StepCache = Annotated[
     float | None,
     Option("--step-cache", metavar="X", help="Skip most of a step whose first block changed by less, such as 0.1."),
+]
+_SAMPLERS = (
+    "euler, euler_a, heun, lms, dpm2, dpm2_a, dpm++2s_a, dpm++2m, dpm++sde, dpm++2m_sde, dpm++2m_sde_heun, "
+    "dpm++3m_sde, restart, unipc, ddim, plms, lcm, euler_cfg++, euler_a_cfg++, dpm++2s_a_cfg++, dpm++2m_cfg++ or "
+    "ddim_cfg++"
+)
+Sampler = Annotated[
+    str | None,
+    Option("--sampler", metavar="NAME", help=f"{_SAMPLERS}; or A1111's name. Default: euler, or the model's own."),
 ]
 Tokens = Annotated[int, Option("--tokens", metavar="N", help="The prompt's length.")]
 CountedPrompt = Annotated[
@@ -87,6 +99,11 @@ CountedNegative = Annotated[
     str | None, Option("--negative-prompt", "-n", metavar="TEXT", help="In place of --negative-tokens.")
 ]
 NegativeTokens = Annotated[int, Option("--negative-tokens", metavar="N", help="The negative prompt's length.")]
+HiresPrompt = Annotated[str | None, Option("--hires-prompt", metavar="TEXT", help="Default: the first pass's.")]
+HiresNegative = Annotated[
+    str | None, Option("--hires-negative-prompt", metavar="TEXT", help="Default: the first pass's.")
+]
+HiresSampler = Annotated[str | None, Option("--hires-sampler", metavar="NAME", help="Default: the first pass's.")]
 HiresScale = Annotated[
     float | None, Option("--hires-scale", metavar="X", help="Enlarge by this much, and sample a second pass.")
 ]

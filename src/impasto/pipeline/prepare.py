@@ -19,7 +19,8 @@ from impasto.text.prompts import Embedding
 # The settings that each image of a batch has for itself, or that a batch's key holds in another form.
 _UNSHARED = (
     *("prompt", "negative_prompt", "hires_prompt", "hires_negative_prompt"),
-    *("seed", "variation_seed", "count", "batch_size", "loras", "control", "freeu", "ip_adapter", "image_encoder"),
+    *("seed", "variation_seed", "count", "batch_size", "loras", "control", "ip_adapter", "image_encoder"),
+    *("freeu", "freeu_version"),
 )
 
 

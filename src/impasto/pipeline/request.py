@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from impasto._files import Location
+from impasto.errors import RequestError
 from impasto.pipeline.images.read import GivenPicture
 
 MAX_COUNT = 10_000
@@ -65,6 +66,7 @@ class Request:
     cfg_rescale: float | None = None
     pag_scale: float | None = None
     freeu: Sequence[float] | str | None = None
+    freeu_version: int | None = None
     seamless: bool = False
     step_cache: float | None = None
     attention: str | None = None  # None leaves it to the pipeline
@@ -115,6 +117,12 @@ class Request:
     taesd: Location | None = None
     preview_every: int | None = None
     previewer: Location | None = None
+
+    def __post_init__(self) -> None:
+        """An array cannot even be compared, which every check does. Pictures have a message of their own."""
+        for name, value in vars(self).items():
+            if getattr(value, "ndim", 0) and name not in ("image", "mask", "reference"):
+                raise RequestError(f"The setting {name} is an array. Give it in Python's own types.")
 
     @property
     def is_hires(self) -> bool:

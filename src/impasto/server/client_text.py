@@ -21,6 +21,7 @@ FIELDS = {
     "--cfg-rescale": "cfg_rescale",
     "--control-type": "control_type",
     "--freeu": "freeu",
+    "--freeu-version": "freeu_version",
     "--guidance": "guidance",
     "--hires-height": "hr_resize_y",
     "--hires-negative-prompt": "hr_negative_prompt",

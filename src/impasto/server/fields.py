@@ -20,7 +20,7 @@ _MOST_NAMED = 20
 # These go to the pipeline as they are.
 _KEYWORDS = (
     *("guidance", "shift", "variation_seed", "variation_strength"),
-    *("cfg_rescale", "pag_scale", "freeu", "seamless", "step_cache", "attention"),
+    *("cfg_rescale", "pag_scale", "freeu", "freeu_version", "seamless", "step_cache", "attention"),
 )
 
 FewTexts = Annotated[list[str], BeforeValidator(listed), Field(max_length=16)]  # a single one needs no list
@@ -76,6 +76,7 @@ class OwnFields(RequestBody):
     cfg_rescale: float | None = Field(None, description="From 0 to 1. It undoes the burning of strong guidance.")
     pag_scale: float | None = Field(None, description="Perturbed-attention guidance.")
     freeu: tuple[float, float, float, float] | None = Field(None, description="FreeU's b1, b2, s1 and s2.")
+    freeu_version: int | None = Field(None, description="1 as in diffusers, or 2 as in Forge.")
     seamless: bool = Field(False, description="Whether copies of the picture join without a seam.")
     step_cache: float | None = Field(None, description="The change below which a step's later blocks are skipped.")
     attention: AttentionMode | None = Field(None, description="8bit is faster, and changes the picture slightly.")

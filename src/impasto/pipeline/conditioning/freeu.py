@@ -3,10 +3,11 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from impasto.errors import RequestError
 from impasto.families.sd.architecture import require_unet
 from impasto.graph.builder import Rewrite
 from impasto.models.freeu import FreeUScales, freeing, freeu_inputs
-from impasto.pipeline.checks import real, several
+from impasto.pipeline.checks import real, several, whole
 from impasto.pipeline.conditioning.base import Conditioner, PassContext
 from impasto.pipeline.denoiser import Denoiser, Steer, Steering
 from impasto.pipeline.file_cache import FileCache
@@ -32,10 +33,11 @@ class FreeUWiring(Wiring):
 @dataclass(frozen=True)
 class FreeU(Conditioner):
     scales: FreeUScales
+    version: int
 
     @property
     def wiring(self) -> Wiring:
-        return FreeUWiring()
+        return FreeUWiring(self.version, by_width=self.version == 2)  # as the programs that have each version do
 
     @property
     def batch_key(self) -> Hashable:
@@ -62,8 +64,15 @@ def freeu_scales(request: Request) -> FreeUScales | None:
     return FreeUScales(*(real("FreeU factor", each, 0, MAX_SCALE, default=1) for each in given))
 
 
+def freeu_version(request: Request) -> int:
+    if request.freeu is None and request.freeu_version is not None:
+        raise RequestError("--freeu-version was given without FreeU's factors. Add them with --freeu.")
+    return whole("FreeU version", request.freeu_version, 1, 2, default=1)
+
+
 def open_freeu(request: Request, model: Model, source: Source | None, files: FileCache) -> list[Conditioner]:
-    if (scales := freeu_scales(request)) is None:
+    scales, version = freeu_scales(request), freeu_version(request)
+    if scales is None:
         return []
     require_unet(model.architecture, "FreeU")
-    return [FreeU(scales)]
+    return [FreeU(scales, version)]

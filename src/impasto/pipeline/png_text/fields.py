@@ -12,7 +12,7 @@ from impasto.families.training import Prediction
 from impasto.graph.values import Precision
 from impasto.graph.weight import BlockType
 from impasto.pipeline.canvas import MASKED_CONTENTS
-from impasto.pipeline.conditioning.freeu import freeu_scales
+from impasto.pipeline.conditioning.freeu import freeu_scales, freeu_version
 from impasto.pipeline.conditioning.step_cache import cache_threshold
 from impasto.pipeline.devices import AttentionMode
 from impasto.pipeline.images.resize import RESIZE_MODES
@@ -212,6 +212,7 @@ FIELDS = (
     _Field("CFG rescale", "cfg_rescale", lambda m: m.settings.cfg_rescale or None, float),
     _Field("PAG scale", "pag_scale", lambda m: m.settings.pag_scale or None, float),
     _Field("FreeU", "freeu", lambda m: _listed(freeu_scales(m.request)), _numbers(float)),
+    _Field("FreeU version", "freeu_version", lambda m: 2 if freeu_version(m.request) == 2 else None, int),
     _Field("Tiling", "seamless", lambda m: m.settings.seamless or None, _one_of({"true": True, "false": False})),
     _Field("Step cache", "step_cache", lambda m: cache_threshold(m.request) or None, float),
     _Field("Seed", "seed", lambda m: m.seed, int),

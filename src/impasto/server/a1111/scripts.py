@@ -13,7 +13,6 @@ from impasto.server.pictures import decode
 
 CONTROLNET = "controlnet"
 _OUTPAINTING_STEP = 64
-_OTHER_FREEU = "It is FreeU's second version, which draws another picture. For the first, send freeu: [b1, b2, s1, s2]."
 _Direction = Literal["left", "up", "right", "down"]
 
 ScriptT = TypeVar("ScriptT", bound="_Script")
@@ -119,6 +118,21 @@ class _PerturbedAttention(_Script):
         return {"pag_scale": self.scale}
 
 
+class _FreeU(_Script):
+    FIXED: ClassVar = ("start", "end")
+
+    enabled: bool = False
+    b1: float = 1.01
+    b2: float = 1.02
+    s1: float = 0.99
+    s2: float = 0.95
+    start: float = 0
+    end: float = 1
+
+    def fields(self, body: Generation, model_index: ModelIndex, notes: list[str]) -> dict[str, Any]:
+        return {"freeu": (self.b1, self.b2, self.s1, self.s2), "freeu_version": 2}
+
+
 # By their names in lower case. The first are for img2img's `script_name`, and the others for `alwayson_scripts`.
 SELECTABLE: dict[str, type[_Script]] = {
     "sd upscale": _SdUpscale,
@@ -127,6 +141,8 @@ SELECTABLE: dict[str, type[_Script]] = {
 }
 ALWAYS_ON: dict[str, type[_Script]] = {
     "perturbedattentionguidance integrated": _PerturbedAttention,
+    "freeu integrated (sd 1.x, sd 2.x, sdxl)": _FreeU,
+    "freeu integrated": _FreeU,  # its name in earlier Forges
 }
 
 
@@ -143,8 +159,7 @@ def without_scripts(body: Generation, model_index: ModelIndex, notes: list[str])
         if name.lower() == CONTROLNET or not arguments or arguments[0] is False:
             continue
         if name.lower() not in ALWAYS_ON:
-            way_out = _OTHER_FREEU if name.lower().startswith("freeu") else "/sdapi/v1/scripts lists those that are."
-            raise RefusedError(422, f"{place} is not supported. {way_out}", field=place)
+            raise RefusedError(422, f"{place} is not supported. /sdapi/v1/scripts lists those that are.", field=place)
         if arguments[0]:  # each one's first argument switches it on
             scripts.append(ALWAYS_ON[name.lower()].of(arguments, place))
     for script in scripts:

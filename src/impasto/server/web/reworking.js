@@ -15,7 +15,7 @@ import { LARGE } from "./source.js";
 const LOOK = [
   ...["model", "variant", "prediction", "vae", "prompt", "negative_prompt", "clip_skip", "cfg_scale", "guidance"],
   ...["steps", "sampler_name", "scheduler", "shift", "zero_terminal_snr", "eta", "randn_source"],
-  ...["cfg_rescale", "pag_scale", "use_freeu", ...FREEU, "seamless", "step_cache"],
+  ...["cfg_rescale", "pag_scale", "use_freeu", ...FREEU, "freeu_version", "seamless", "step_cache"],
 ];
 // A variation's strength, and the share of the model's usual strength at which a picture is redrawn in its place.
 const AMOUNTS = { subtle: { variation: 0.1, redrawn: 0.5 }, strong: { variation: 0.35, redrawn: 0.85 } };
