@@ -323,7 +323,7 @@ def test_without_the_extension_the_error_gives_the_fix():
         "from impasto.backends.cpu.backend import CpuBackend; CpuBackend()"
     )
     last = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.splitlines()[-1]
-    assert "DeviceError: Impasto's CPU kernels were not built. Install" in last
+    assert "DeviceError: Impasto's CPU kernels were not built." in last and "--force-reinstall" in last
 
 
 @pytest.mark.parametrize(
