@@ -43,6 +43,7 @@ class Takeover(ABC):
         if not is_on_cpu(module):  # even a move that goes nowhere makes new objects of quantised weights
             with torch.inference_mode(next(module.parameters()).is_inference()):
                 module.to("cpu")
+            torch.cuda.empty_cache()  # or torch would keep the room of the second copy from other programs
 
     def begin(self) -> None:
         """Start a new job. The module is checked again, even if the last job was declined."""
