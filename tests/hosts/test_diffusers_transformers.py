@@ -166,3 +166,16 @@ def test_what_cannot_be_applied_runs_in_diffusers_with_the_reason(handed_back):
 def test_refusals_name_the_cause():
     with pytest.raises(impasto.ModelError, match=r"does not know this kind of model \(DiTTransformer2DModel\)"):
         accelerated(diffusers.DiTTransformer2DModel(1, 8, num_layers=1))
+
+
+def test_8_bit_attention_reaches_the_plan_or_is_refused(monkeypatch, caplog, handed_back):
+    pipe = impasto.accelerate(own("flux2"), attention="8bit")
+    picture(pipe, **SHORT, num_inference_steps=1, guidance_scale=1)
+    assert "cpu has no 8-bit attention" in handed_back()[0]
+
+    asked = []
+    monkeypatch.setattr("impasto.backends.cpu.backend.CpuBackend.byte_types", ("fp8",))
+    monkeypatch.setattr("impasto.graph.passes.round_attention", lambda graph, _: asked.append(graph) or graph)
+    with caplog.at_level("INFO", "impasto"):
+        picture(impasto.accelerate(pipe, "bf16", "8bit"), **SHORT, num_inference_steps=1, guidance_scale=1)
+    assert asked and "attention is not rounded to 8 bits here" in caplog.text

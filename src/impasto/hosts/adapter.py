@@ -73,6 +73,7 @@ class Adapter:
         self, precision: str, info: Log, warn: Log, how_to_build: Callable[[Profile], str] | None = None
     ) -> None:
         self.precision, self.warn, self._info, self._how_to_build = precision, warn, info, how_to_build
+        self.attention = "auto"  # it changes no weight, so each job may have its own
         self.calls = 0  # how often the denoiser has run
         self._lock = threading.RLock()
         self._setup: ModelOnDevice | None = None
@@ -176,11 +177,12 @@ class Adapter:
                 choice = self._choose(shape := alike.shape(self._setup.model.usual_tokens))
                 for part in alike.split(choice.images_per_call * shape.rows_per_image):
                     stage = part.stage(self._setup.safe_precision(DENOISER), self._tuned)
-                    stage = replace(stage, eight_bits=self._setup.eight_bits)
+                    stage = replace(stage, eight_bits=self._setup.with_attention(self.attention).eight_bits)
                     if (ports := self._ports.get(stage)) is None:
                         with self._on_backend():
                             ports = TransformerPorts(self._prepare(stage), self._tensors[DENOISER])
                         self._ports[stage] = ports
+                        self._announce_attention(stage)
                     self._join_host_stream()
                     resumes, self._conditioned = self._conditioned is ports, None
                     parts.append(ports.step(part, resumes=resumes))
@@ -245,7 +247,13 @@ class Adapter:
         with self._on_backend():
             ports = UNetPorts(self._prepare(stage), key.paired)
         self._ports[key] = ports
+        self._announce_attention(stage)
         return ports
+
+    def _announce_attention(self, stage: DenoiserStage) -> None:
+        assert self._setup and self._executor
+        for text in self._setup.with_attention(self.attention).attention_notes(map(self._executor.plan, [stage])):
+            self._info(text)
 
     def _forget_ports(self) -> None:
         self._ports, self._prompt, self._conditioned = {}, None, None

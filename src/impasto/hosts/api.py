@@ -7,15 +7,16 @@ from impasto.errors import ModelError
 PipeT = TypeVar("PipeT")
 
 
-def accelerate(pipe: PipeT, precision: str = "auto") -> PipeT:
+def accelerate(pipe: PipeT, precision: str = "auto", attention: str = "auto") -> PipeT:
     """Let Impasto run the UNet or transformer of a diffusers pipeline, and its VAE. Returns the same pipeline.
 
     It follows the pipeline's device. `precision` is f32, f16, bf16, fp8 or int8; "auto" is the denoiser's own type.
+    `attention` may be "8bit", for a transformer on an NVIDIA card.
     """
     _require_denoiser(pipe)
     from impasto.hosts.diffusers_pipeline import take_over
 
-    take_over(pipe, precision)
+    take_over(pipe, precision, attention)
     return pipe
 
 

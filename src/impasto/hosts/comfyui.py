@@ -47,13 +47,13 @@ _unet_takeovers: "WeakKeyDictionary[Any, _ComfyDenoiser]" = WeakKeyDictionary()
 _vae_takeovers: "WeakKeyDictionary[Any, _ComfyVaeTakeover]" = WeakKeyDictionary()
 
 
-def accelerated_model(patcher: Any, precision: str) -> Any:
+def accelerated_model(patcher: Any, precision: str, attention: str) -> Any:
     """A clone of the patcher whose UNet or transformer Impasto runs.
 
     LoRAs and patches may be added before or after: they are read when sampling starts.
     """
     clone = patcher.clone()
-    wrappers: dict[str, Callable[..., Any]] = {WrappersMP.PREPARE_SAMPLING: partial(_prepare, precision)}
+    wrappers: dict[str, Callable[..., Any]] = {WrappersMP.PREPARE_SAMPLING: partial(_prepare, precision, attention)}
     wrappers[WrappersMP.DIFFUSION_MODEL] = _forward
     if not hasattr(module := patcher.get_model_object("diffusion_model"), "_forward"):
         wrappers[WrappersMP.APPLY_MODEL] = _apply_unwrapped
@@ -222,14 +222,16 @@ def _run_innermost(wrapper: Callable[..., Any], executor: Any, *arguments: Any, 
     return WrapperExecutor.new_class_executor(last, executor.class_obj, later).execute(*arguments, **options)
 
 
-def _prepare(precision: str, executor: Any, patcher: Any, shape: Any, conds: Any, *more: Any, **options: Any) -> Any:
+def _prepare(
+    precision: str, attention: str, executor: Any, patcher: Any, shape: Any, conds: Any, *more: Any, **options: Any
+) -> Any:
     """Wraps ComfyUI's preparation for sampling, to load the placeholder in place of the model's weights."""
 
     def load(loaded: Any) -> Any:
         return executor.original(loaded, shape, conds, *more, **options)
 
     try:
-        taken = None if _unknown_parts else _take_job(precision, patcher, shape, conds, load)
+        taken = None if _unknown_parts else _take_job(precision, attention, patcher, shape, conds, load)
     except (AttributeError, TypeError) as error:  # only a job shows what a version's patchers are like
         loaded = load(patcher)  # if this fails too, the fault is not Impasto's
         _unknown_parts.append(f"patchers of a known design ({error})")
@@ -238,13 +240,14 @@ def _prepare(precision: str, executor: Any, patcher: Any, shape: Any, conds: Any
     return taken or load(patcher)
 
 
-def _take_job(precision: str, patcher: Any, shape: Any, conds: Any, load: Callable[[Any], Any]) -> Any:
+def _take_job(precision: str, attention: str, patcher: Any, shape: Any, conds: Any, load: Callable[[Any], Any]) -> Any:
     """What ComfyUI's preparation gives, or None if the job is declined."""
     model, module = patcher.model, patcher.get_model_object("diffusion_model")
     if module not in _unet_takeovers or _unet_takeovers[module].adapter.precision != precision:
         kind = _ComfyUNet if _is_unet(module) else _ComfyTransformer
         _unet_takeovers[module] = kind(patcher, precision)
     takeover = _unet_takeovers[module]
+    takeover.adapter.attention = attention
     takeover.start_job(patcher, module, conds)
     if takeover.declined:
         return None

@@ -16,6 +16,7 @@ from impasto.hosts.tensors import UnsupportedError
 from impasto.hosts.versions import first_missing, unknown_host
 from impasto.pipeline.builds.profiles import profile_for
 from impasto.pipeline.builds.tune import build
+from impasto.pipeline.devices import AttentionMode
 from impasto.pipeline.events import Event, Note, Progress
 from impasto.pipeline.model import ModelOnDevice
 
@@ -23,6 +24,12 @@ _PRECISION = (
     ["auto", *get_args(Precision)],
     {"tooltip": "auto is the type that ComfyUI would compute in. An engine serves the precision it was built for."},
 )
+_ATTENTION = {
+    "attention": (
+        list(get_args(AttentionMode)),
+        {"tooltip": "8bit speeds up transformers on NVIDIA cards, and changes the picture slightly."},
+    )
+}
 _NO_PRESET = "none"
 _log = logging.getLogger("impasto")
 _NEEDED = {
@@ -48,10 +55,10 @@ class ImpastoModel:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"model": ("MODEL",), "precision": _PRECISION}}
+        return {"required": {"model": ("MODEL",), "precision": _PRECISION}, "optional": _ATTENTION}
 
-    def run(self, model: Any, precision: str = "auto") -> tuple[Any]:
-        return (model if _missing else accelerated_model(model, precision),)
+    def run(self, model: Any, precision: str = "auto", attention: str = "auto") -> tuple[Any]:
+        return (model if _missing else accelerated_model(model, precision, attention),)
 
 
 class ImpastoVae:
@@ -85,10 +92,13 @@ class ImpastoBuild:
                 ),
                 "profiles": ("STRING", {"default": "", **profiles}),
                 "precision": _PRECISION,
-            }
+            },
+            "optional": _ATTENTION,
         }
 
-    def run(self, model: Any, preset: str, profiles: str = "", precision: str = "auto") -> dict[str, Any]:
+    def run(
+        self, model: Any, preset: str, profiles: str = "", precision: str = "auto", attention: str = "auto"
+    ) -> dict[str, Any]:
         if _missing:
             return {"ui": {"text": [unknown_host("ComfyUI", _missing)]}, "result": (model,)}
         requested = requested_profiles([] if preset == _NO_PRESET else [preset], profiles)
@@ -97,6 +107,7 @@ class ImpastoBuild:
             setup = ModelOnDevice.open(described, device_options(model.load_device, compute_dtype(model), precision))
         except UnsupportedError as error:
             raise ModelError(f"No engine can be built, because {error}.") from None
+        setup = setup.with_attention(attention)
         requested = tuple(profile_for(described, profile) for profile in requested)
         store, bar, lines = EngineStore(), comfy.utils.ProgressBar(1), []
         store.check_writable()

@@ -34,6 +34,7 @@ from impasto.hosts.diffusers_transformer import (
 from impasto.hosts.diffusers_weights import settings_of
 from impasto.hosts.subclassing import extend, original_class, reduce_to_original
 from impasto.models.config import VaeConfig
+from impasto.pipeline.devices import DeviceOptions
 
 _log = logging.getLogger("impasto")
 _VAES = ("AutoencoderKL", "AutoencoderKLFlux2")
@@ -44,11 +45,12 @@ _DOUBLING_PIPELINES = {
     for control in ("", "ControlNet")
     for task in ("", "Img2Img")
 }
-_precisions: "WeakKeyDictionary[Any, str]" = WeakKeyDictionary()  # each accelerated pipeline's precision
+_settings: "WeakKeyDictionary[Any, tuple[str, str]]" = WeakKeyDictionary()  # each pipeline's precision and attention
 _unsupported: "WeakSet[Any]" = WeakSet()  # networks that stay in diffusers, and have been warned of
 
 
-def take_over(pipe: Any, precision: str) -> None:
+def take_over(pipe: Any, precision: str, attention: str) -> None:
+    attention = DeviceOptions(attention=attention).attention
     if precision not in (names := ("auto", *get_args(Precision))):
         raise RequestError(f"Unknown precision {precision!r}. Choose from: {', '.join(names)}.")
     denoiser = _denoiser(pipe)
@@ -71,13 +73,14 @@ def take_over(pipe: Any, precision: str) -> None:
         if autoencoder:
             takeovers[vae] = DiffusersVaeTakeover(takeovers[denoiser], vae)
             extend(vae, AcceleratedVae)
-    _precisions[pipe] = precision
+    takeovers[denoiser].adapter.attention = attention
+    _settings[pipe] = precision, attention
     extend(pipe, _AcceleratedPipeline)
 
 
 def hand_back(pipe: Any) -> None:
     _free_networks(pipe)
-    if _precisions.pop(pipe, None):
+    if _settings.pop(pipe, None):
         pipe.__class__ = original_class(pipe)
 
 
@@ -131,7 +134,7 @@ def _follow_replacements(pipe: Any) -> None:
     """Take over a network that was put in since the last call. `pipe.vae = other` is how users change a VAE."""
     if _has_new_network(pipe):
         try:
-            take_over(pipe, _precisions[pipe])
+            take_over(pipe, *_settings[pipe])
         except ModelError as error:
             _unsupported.update(module for module in _networks(pipe) if module not in takeovers)
             _log.warning("The pipeline's new network runs in diffusers. %s", error)
