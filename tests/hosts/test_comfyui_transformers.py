@@ -134,6 +134,9 @@ def test_a_stack_in_each_format_with_and_without_a_lora(comfy, store):
     patcher, change = comfy.node(patcher_of(module)), ldm.noise(*values.shape) * 0.1
     assert ldm.error(plain := sample(comfy, patcher, PACKED, TIME, CONTEXT), klein(values)) < 1e-4
     held = internals.comfyui_adapter(module).held_bytes
+    in_float32 = 4 * sum(weight.numel() for weight in Flux("flux2").parameters())
+    saved = values.nbytes - stored["weight"].as_subclass(torch.Tensor).nbytes  # so ComfyUI makes room only for codes
+    assert comfy.loaded[0].model.size == pytest.approx(in_float32 - saved, abs=4 * len(values))
     patcher.patches, patcher.patches_uuid = {f"diffusion_model.{STACK}.weight": [(0.5, change)]}, object()
     assert ldm.error(got := sample(comfy, patcher, PACKED, TIME, CONTEXT), klein(values + 0.5 * change)) < 1e-4
     assert ldm.error(got, plain) > 1e-2

@@ -95,10 +95,12 @@ class Adapter:
     def held_bytes(self) -> int:
         return self._executor.held_bytes if self._executor else 0
 
-    @property
-    def parameters(self) -> int:
-        """The count of the denoiser's weights."""
-        return sum(math.prod(tensor.shape) for tensor in self._tensors[DENOISER].values())
+    def denoiser_bytes(self, float_bytes: int) -> int:
+        """About what the denoiser's weights take on a card, before anything is planned."""
+        tensors = self._tensors[DENOISER].values()
+        floats = sum(math.prod(tensor.shape) for tensor in tensors if not tensor.encoding)
+        parts = (part for tensor in tensors if tensor.encoding for part in tensor.encoded.values())
+        return floats * float_bytes + sum(part.shape[0] * part.dtype.itemsize for part in parts)
 
     def place(self, architecture: Architecture, device: torch.device, dtype: torch.dtype) -> None:
         """Open the back end, before the first call. This costs nothing unless an argument differs from last time."""

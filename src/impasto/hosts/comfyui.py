@@ -117,7 +117,7 @@ class _ComfyDenoiser(Takeover):
             _require_only_weights_changed(patcher, conds)
             self.refresh(module, patcher.load_device, settings)
             width = ITEM_BYTES.get(cast(Precision, self.adapter.precision)) or self.widened.itemsize
-            self.placeholder.size = width * self.adapter.parameters
+            self.placeholder.size = self.adapter.denoiser_bytes(width)
             _require_room(patcher.load_device, self.placeholder.size)
             if _unload_clones(patcher):  # that replaces some tensors, and the old ones may be the card's
                 self.forget_weights()
@@ -267,7 +267,7 @@ def _require_room(device: torch.device, nbytes: int) -> None:
 
     The adapter weighs the whole job, once that has been planned.
     """
-    if device.type != "cuda":  # the CPU's kernels keep quantised weights, so their size is not known yet
+    if device.type != "cuda":  # the size is a card's; the CPU keeps other formats
         return
     entries = (entry for entry in comfy.model_management.current_loaded_models if entry.device == device)
     hosts = (each.model_loaded_memory() for each in entries if each.model and not _is_placeholder(each.model))
