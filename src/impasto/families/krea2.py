@@ -119,6 +119,7 @@ class Krea2(QwenTransformer[Krea2Config]):
         return {
             "context": (context := encodings[0].hidden),
             "one": np.ones(1, np.float32),
+            "minus_half": np.full(self.config.main.width, -1 / 2, np.float32),
             "state_picks": np.eye(self.config.states, dtype=np.float32).repeat(self.config.text.width, axis=0),
             ROTATIONS: self.rotations(len(context), size),
         }

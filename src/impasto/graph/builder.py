@@ -151,11 +151,10 @@ class Builder:
         assert x.shape == times.shape, (x, times)
         return self._emit(ops.Pointwise(out=Value(x.name, x.shape), x=x, activation=activation, times=times))
 
-    def sigmoid_gated(self, x: Value, times: Value) -> Value:
-        """sigmoid(x) * times, by way of tanh."""
-        half = self.scaled(times, 1 / 2)
-        out = Value(x.name, x.shape)
-        return self._emit(ops.Pointwise(out=out, x=self.scaled(x, 1 / 2), activation="tanh", times=half, y=half))
+    def sigmoid_gated(self, half_x: Value, half_times: Value) -> Value:
+        """sigmoid(x) * times, by way of tanh, from half of each."""
+        out = Value(half_x.name, half_x.shape)
+        return self._emit(ops.Pointwise(out=out, x=half_x, activation="tanh", times=half_times, y=half_times))
 
     def multiply(self, x: Value, times: Value) -> Value:
         assert x.shape == times.shape, (x, times)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from impasto.graph.weight import Weight
 
 
 class Band(NamedTuple):
-    """Some rows of a picture, from row `first` on. To ops and kernels a band is a value like any other."""
+    """Some rows of a picture or some tokens, from `first` on. To ops and kernels a band is a value like any other."""
 
     whole: Value
     first: int
@@ -21,7 +22,7 @@ class Band(NamedTuple):
     @property
     def start(self) -> int:
         """The elements of the whole that lie before the band."""
-        return self.first * self.whole.shape[2] * self.whole.channels
+        return self.first * math.prod(self.whole.shape[2:])
 
 
 class Overlay(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple, TypeVar
@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from impasto.graph.graph import Graph
 from impasto.graph.ops import Op
 from impasto.graph.placement import Buffer, off_seams, place
+from impasto.graph.runs import runs_in_place
 from impasto.graph.values import Precision, Value, aligned
 
 RoutineKey = Hashable  # whoever makes a plan names its routines; back ends only look them up
@@ -157,7 +158,8 @@ def make_plan(
         floor = offsets[port] + nbytes
 
     routines: dict[RoutineKey, Routine] = {}
-    for name, graph in graphs.items():
+    for name, given in graphs.items():
+        graph = given if given.bands else replace(given, bands=runs_in_place(given, precision, set(ports)))
         homes = _lifetimes(graph, precision, set(ports), chunk_bytes)
         choices = [choose(op) for op in graph.ops]
         scratch = [Buffer(f"{op.name} scratch", aligned(choices[i][1]), i, i) for i, op in enumerate(graph.ops)]

@@ -43,18 +43,19 @@ def chroma(
     """As `flux`, but "time" comes from `approximator_input`. The context leaves out the padding that Chroma masks."""
     g = Builder(rewrites=rewrites)
     time = g.input("time", images, config.vectors, config.time_width, rate=Rate.TIMESTEP)
-    table = _approximator(g / APPROXIMATOR, time, config)
+    table = g.reshape(_approximator(g / APPROXIMATOR, time, config), images, config.vectors * config.width)
     table = g.repeat(table) if paired else table
+    vectors = g.split(table, *[config.width] * config.vectors)
     blocks = Blocks(config, table, F16_STREAM_SCALE if f16 else 1.0)
 
     def modulations(block: Builder, kind: str, index: int) -> list[Modulation]:
         images_start = 3 * config.single_blocks
         start = {"single": 0, "img": images_start, "txt": images_start + 6 * config.double_blocks}[kind]
         count = 3 if kind == "single" else 6
-        return blocks.grouped(block, [block.token(table, start + count * index + n) for n in range(count)])
+        return blocks.grouped(block, vectors[start + count * index :][:count])
 
     x = both_stacks(g, blocks, modulations, images, tokens, text_tokens, paired=paired)
-    shift, scale = (g.token(table, config.vectors - back) for back in (2, 1))
+    shift, scale = vectors[-2:]
     x = g.modulate(blocks.normalised(g, x), scale, shift)
     return g.graph(prediction=g.linear("final_layer.linear", x, config.out_channels))
 

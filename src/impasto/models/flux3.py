@@ -110,9 +110,8 @@ def _block(
     asking = None if kept is None else spans[kept]
     attended = rotary_attention(g, *blocks.heads(g, h), rotations, asking)
     hidden = swiglu(g, only(g, h, asking), blocks.config.hidden_width)
-    out = g.add(
-        g.linear("proj", attended, h.channels, bias=False), g.linear("mlp_down", hidden, h.channels, bias=False)
-    )
-    if kept is not None or not xs[1:]:
-        return [g.add_gated(xs[kept or 0], out, mods[kept or 0].gate)]
+    branches = [g.linear(name, y, h.channels, bias=False) for name, y in (("proj", attended), ("mlp_down", hidden))]
+    if kept is not None or not xs[1:]:  # with one gate, each product can add its own branch
+        return [reduce(lambda x, y: g.add_gated(x, y, mods[kept or 0].gate), branches, xs[kept or 0])]
+    out = g.add(*branches)
     return [g.add_gated(x, only(g, out, span), mod.gate) for x, span, mod in zip(xs, spans, mods, strict=True)]

@@ -62,16 +62,20 @@ def krea2(
 ) -> Graph:
     """latent [images, tokens, channels] -> prediction [rows, tokens, channels].
 
-    The input "one" is 1. Row n of "state_picks" is 1 at the state that channel n of the context comes from.
+    The inputs "one" and "minus_half" hold those numbers. Row n of "state_picks" is 1 at the state that channel n of the
+    context comes from.
     """
     g, rows, width = Builder(rewrites=rewrites), images * (1 + paired), config.main.width
     one, stream_scale = g.input("one", rows, 1, rate=Rate.JOB), _F16_STREAM_SCALE if f16 else 1.0
     time = _mlp(g, "tmlp.0", "tmlp.2", g.input("time", rows, TIME_WIDTH, rate=Rate.TIMESTEP), width)
     shared = g.linear("tproj.1", g.activate(time, "gelu_tanh"), 6 * width)
+    minus_half = g.input("minus_half", rows, width, rate=Rate.JOB)
 
-    def modulated(norm: Builder, name: str, x: Value, scale: Value, shift: Value) -> Value:
-        """The norm's gain goes into the scale, which is far smaller than x."""
+    def modulated(norm: Builder, name: str, x: Value, scale: Value, shift: Value, *, halved: bool = False) -> Value:
+        """The norm's gain and the halving go into the scale and the shift, which are far smaller than x."""
         scale = g.modulate(norm.learned_token(f"{name}.weight", one, width), scale, scale)
+        if halved:
+            scale, shift = g.add_scaled(minus_half, scale, 1 / 2), g.scaled(shift, 1 / 2)
         return g.modulate(g.normalise(x, config.eps * stream_scale**2, rms=True), scale, shift)
 
     image = g.scaled(g.linear("first", g.input("latent", images, tokens, config.channels), width), stream_scale)
@@ -82,9 +86,8 @@ def krea2(
         block, before, picture = g / f"blocks.{index}", x, range(text_tokens, text_tokens + tokens)
         kept = picture if index == config.blocks - 1 else None
         mods = g.split(g.add(shared, block.learned_token("mod.lin.weight", one, 6 * width)), *[width] * 6)
-        h = _attention(
-            block / "attn", modulated(block, "prenorm", x, *mods[:2]), config.main, config.eps, rotations, kept
-        )
+        h = modulated(block, "prenorm", x, mods[0], mods[1], halved=True)
+        h = _attention(block / "attn", h, config.main, config.eps, rotations, kept)
         x = g.add_gated(only(g, x, kept), h, g.scaled(mods[2], stream_scale))
         h = _feed_forward(block, modulated(block, "postnorm", x, *mods[3:5]), config.main)
         x = g.add_gated(x, h, g.scaled(mods[5], stream_scale))
@@ -116,17 +119,19 @@ def _text(root: Builder, config: Krea2Config, rows: int, tokens: int) -> Value:
 
 
 def _text_block(g: Builder, x: Value, config: Krea2Config) -> Value:
-    x = g.add(x, _attention(g / "attn", offset_norm(g, "prenorm", x, config.eps), config.text, config.eps))
+    half = g.scaled(offset_norm(g, "prenorm", x, config.eps), 1 / 2)
+    x = g.add(x, _attention(g / "attn", half, config.text, config.eps))
     return g.add(x, _feed_forward(g, offset_norm(g, "postnorm", x, config.eps), config.text))
 
 
 def _attention(
     g: Builder, x: Value, sizes: BlockSizes, eps: float, rotations: Value | None = None, asking: range | None = None
 ) -> Value:
+    """x is half of the layer's input. The norms undo that in q and k, and the gating needs the rest halved."""
+
     def heads(name: str, width: int) -> Value:
-        h = offset_norm(
-            g, f"qknorm.{name}norm", g.linear(f"w{name}", x, width, bias=False), eps, width // sizes.head_size
-        )
+        h = g.linear(f"w{name}", x, width, bias=False)
+        h = offset_norm(g, f"qknorm.{name}norm", h, eps / 4, width // sizes.head_size)
         return g.rope(h, rotations) if rotations else h
 
     q, k, v = heads("q", sizes.width), heads("k", sizes.key_width), g.linear("wv", x, sizes.key_width, bias=False)

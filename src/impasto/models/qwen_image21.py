@@ -100,6 +100,8 @@ def qwen_image21(
         block = g / f"blocks.{index}"
         asking, keys, values = rotated(block, prefix, at_zero, prefix_table)
         prefix = finished(block, prefix, _prefix_attention(block, asking, keys, values, heads, references), at_zero)
+        if references:  # views would keep so many tokens' queries through all steps too
+            keys, values = g.copy(keys), g.copy(values)
         q, k, v = rotated(block, x, now, table)
         after = finished(block, x, block.attention(q, g.join_tokens(keys, k), g.join_tokens(values, v), heads), now)
         after_block(g, index, x, after, range(tokens))

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 
 from impasto.graph.graph import Graph
-from impasto.graph.ops import Linear, Op, Pointwise
+from impasto.graph.ops import CopyTokens, Linear, Op, Pointwise
 from impasto.graph.values import Value
 from impasto.graph.weight import Weight
 
@@ -79,6 +79,28 @@ def merge_maps(graph: Graph) -> Graph:
     return _with_views(graph, merged, views)
 
 
+def merge_joins(graph: Graph) -> Graph:
+    """Where the same parts of two stacked results are joined along tokens, join the stacks, once.
+
+    A stack can then be written where the join needs it, and its parts cannot. That holds only for a single image.
+    """
+    readers = graph.readers()
+    siblings: dict[Hashable, list[CopyTokens]] = defaultdict(list)
+    for op in graph.ops:
+        if isinstance(op, CopyTokens) and op.options == {"more"} and op.more and op.x.base and op.out.images == 1:
+            alike = (op.x.start, op.x.stride) == (op.more.start, op.more.stride) and not op.x.is_reshaped
+            if alike and _read_only_as_view(op.out, readers):
+                siblings[op.x.root, op.more.root, op.out.tokens].append(op)
+
+    merged: dict[Op, Op] = {}
+    views: dict[Value, Value] = {}
+    for first, *others in (group for group in siblings.values() if len(group) > 1):
+        out = Value(first.name, (*first.out.shape[:-1], first.x.stride))
+        merged[first] = replace(first, out=out, x=first.x.root, more=first.more and first.more.root)
+        views |= {op.out: out.view(op.x.start, op.x.channels) for op in (first, *others)}
+    return _with_views(graph, merged, views)
+
+
 def _with_views(graph: Graph, merged: Mapping[Op, Op], views: Mapping[Value, Value]) -> Graph:
     """The first op of each group is replaced, the others are dropped, and all their results are read as views."""
     ops = tuple(merged.get(op, op) for op in graph.ops if op in merged or op.out not in views)
@@ -96,7 +118,7 @@ def _suits_view(reader: Op, field: str) -> bool:
     """A result that is only activated, added or joined stays whole, since fusion then saves more than stacking."""
     if reader.operands[field].base:
         return not reader.operands[field].is_reshaped
-    fusable = isinstance(reader, Pointwise) and field in ("x", "tail", "y") and not reader.times
+    fusable = isinstance(reader, Pointwise) and field in ("x", "tail", "y") and reader.options and not reader.times
     return field in reader.takes_views and not fusable
 
 

@@ -107,7 +107,9 @@ def _run(site: Site[ops.Op]) -> None:
             _pointwise(op, site)
         case ops.CopyTokens():
             for field, source, target, count in op.runs():
-                _by_token(site["out"]).narrow(1, target, count).copy_(_by_token(site[field]).narrow(1, source, count))
+                # Without its axis, torch sees that a single image's run which lies in place needs no copy.
+                run = _by_token(site[field]).narrow(1, source, count).squeeze(0)
+                _by_token(site["out"]).narrow(1, target, count).squeeze(0).copy_(run)
         case _:
             raise NotImplementedError(type(op))
 

@@ -90,11 +90,17 @@ def rotate_heads(site: Site[Op], eps: float) -> Launch:
 def copy_tokens(card: Card, x: torch.Tensor, out: torch.Tensor, source: int, target: int, count: int) -> Launch:
     """Copies `count` tokens of each image, from `source` on in x to `target` on in out."""
     rows, channels = _ELEMENTS // _COLUMNS, out.shape[-1]
+    if not x.is_meta and len(out) == 1 and _address(x, source) == _address(out, target):
+        return lambda: None  # the plan has put them there
     return TritonLaunch(
         card, _copy_tokens, (ceil_div(count, rows), ceil_div(channels, _COLUMNS), len(out)),
         x, out, x.shape[1:-1].numel(), out.shape[1:-1].numel(), source, target, count,
         STRIDE=row_stride(x), CHANNELS=channels, ROWS=rows, COLUMNS=_COLUMNS,
     )  # fmt: skip
+
+
+def _address(x: torch.Tensor, token: int) -> int:
+    return x.data_ptr() + token * row_stride(x) * x.itemsize
 
 
 def _copy_launches(site: Site[CopyTokens]) -> Iterator[Launch]:
