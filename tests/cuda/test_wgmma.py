@@ -68,7 +68,7 @@ def test_the_transformers_epilogues(backend, gated, precision):
     check(backend, op, precision)
 
 
-@pytest.mark.parametrize("name", ["swiglu", "gated tanh gelu", "rotations", "lead", "skip"])
+@pytest.mark.parametrize("name", ["swiglu", "gated tanh gelu", "rotations", "fewer keys", "gelu", "lead", "skip"])
 @pytest.mark.parametrize(("tokens", "precision"), [(37, "f16"), (1200, "bf16")])
 def test_wide_products(backend, name, tokens, precision):
     """Few tokens allow a split. Many give each block several tiles, in two bands with an odd count of rows."""

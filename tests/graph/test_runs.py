@@ -68,7 +68,8 @@ def test_runs_in_place_leave_the_result_alone():
 
 
 @pytest.mark.parametrize(
-    ("name", "references"), [("flux2-klein-4b", ()), ("flux3-klein", ()), ("qwen-image-2.1", ()), ("qwen-image", (64,))]
+    ("name", "references"),
+    [("flux2-klein-4b", ()), ("flux3-klein", ()), ("qwen-image-2.1", ()), ("krea2", ()), ("qwen-image", (64,))],
 )
 def test_a_published_step_seldom_moves_or_rotates_the_picture_by_itself(name, references):
     architecture, training = published()[name]

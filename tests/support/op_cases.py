@@ -276,11 +276,14 @@ def transformer_ops(images, tokens, width, head_size):
 
     heads = {name: _weight(name, head_size) for name in ("q_gain", "k_gain")} | {"head_eps": 0.1}
     heads["rotations"] = Value("rotations", (1, tokens + 9, head_size), "f32")
+    fewer = {"key_channels": width, "gain_offset": True}
     lead, joined = Value("lead", (images, 7, 3 * width)), Value("out", (images, 7 + tokens, 3 * width))
     return {
         "swiglu": linear(2 * width, activation="silu", glu=True),
         "gated tanh gelu": linear(2 * width, activation="gelu_tanh", glu=True),
         "rotations": linear(3 * width, out=Value("out", (images, tokens, 3 * width)), **heads),
+        "fewer keys": linear(4 * width, out=Value("out", (images, tokens, 4 * width)), **fewer, **heads),
+        "gelu": linear(width, activation="gelu"),
         "lead": linear(3 * width, out=joined, lead=lead, **heads),
         "skip": linear(width, x=Value("x", (images, 3 + tokens, width)), skip=3, **added),
         "norm": ops.Norm(out=out, x=x, eps=1e-5, rms=True, gain=_weight("gain", width), **added),

@@ -135,6 +135,14 @@ class Linear(Op):
     lead: Value | None = None  # fused: tokens that go into `out` as they are, before each image's results
     int8: bool = False  # as `fp8`
     hadamard: int = 0  # with `int8`: both operands are rotated before they are rounded, as in HadamardTransform
+    key_channels: int = 0  # with `rotations`: those of k and of v, where they are fewer than q's
+    gain_offset: bool = False  # with `rotations`: both gains are stored less one
+
+    @property
+    def head_channels(self) -> tuple[int, int]:
+        """With `rotations`: the channels of q, and those of each of k and v."""
+        keys = self.key_channels or self.out.channels // 3
+        return self.out.channels - 2 * keys, keys
 
     @property
     def byte_type(self) -> ByteType | None:

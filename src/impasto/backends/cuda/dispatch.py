@@ -24,6 +24,7 @@ _MOST_PROMPT_TOKENS = 512
 # What each source of kernels implements. For products that includes what `completed` adds around them.
 _CONV = "stride pad tail affine silu upsample residual moments"
 _LINEAR = "bias norm_gain norm_bias norm_eps tail affine silu residual moments q_gain k_gain head_eps rotations"
+_LINEAR += " key_channels gain_offset"
 _BYTES = "fp8 int8 hadamard"
 _TRITON = Coverage(
     "Triton",

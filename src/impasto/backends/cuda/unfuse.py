@@ -54,9 +54,9 @@ def _launches(kernel: Kernel, has: Set[str], site: Site[ops.Op]) -> Iterator[Lau
     if isinstance(op, ops.Linear) and op.rotations and "rotations" not in has:
         from impasto.backends.cuda.triton_kernels import tokens
 
-        plain = replace(op, q_gain=None, k_gain=None, head_eps=0.0, rotations=None)
+        plain = replace(op, q_gain=None, k_gain=None, head_eps=0.0, rotations=None, key_channels=0, gain_offset=False)
         yield from kernel.launches(replace(site, op=plain))
-        yield tokens.rotate_heads(site, op.head_eps)
+        yield tokens.rotate_heads(site, op)
     else:
         yield from kernel.launches(site)
     if op.out.moments and "moments" not in has:

@@ -21,7 +21,7 @@ COVERAGE = Coverage(
     {
         ops.Conv: "stride pad tail affine silu upsample image_bias residual band above moments",
         ops.Linear: "bias norm_gain norm_bias norm_eps tail affine silu activation gate residual moments "
-        "skip glu q_gain k_gain head_eps rotations lead",
+        "skip glu q_gain k_gain head_eps rotations lead key_channels gain_offset",
         ops.GroupNorm: "tail image_bias silu moments",
         ops.GroupStats: "tail image_bias earlier running moments",
         ops.Norm: "heads rms gain bias scale shift gate residual moments",
@@ -107,10 +107,10 @@ def _linear(op: ops.Linear, given: Mapping[str, Tensor]) -> Tensor:
         x = times * _activate(x, op.activation)
     if op.rotations:
         table = given["rotations"][:, op.lead.tokens if op.lead else 0 : op.out.tokens]
-        q, k, v = np.split(_by_head(x, op.rotations.channels), 3, axis=2)
+        q, k, v = (_by_head(each, op.rotations.channels) for each in np.split(x, np.cumsum(op.head_channels), axis=-1))
         normed = (
-            _normalised(q, op.head_eps, rms=True) * given["q_gain"],
-            _normalised(k, op.head_eps, rms=True) * given["k_gain"],
+            _normalised(q, op.head_eps, rms=True) * (given["q_gain"] + op.gain_offset),
+            _normalised(k, op.head_eps, rms=True) * (given["k_gain"] + op.gain_offset),
         )
         x = np.concatenate([*(_rotated(each, table) for each in normed), v], axis=2).reshape(x.shape)
     x = _epilogue(x, given)

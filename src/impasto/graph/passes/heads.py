@@ -52,7 +52,7 @@ def joined_heads(op: Op, sources: Sources) -> Iterator[list[Op]]:
         product = _rotating_product(q_part, k_part, q.rotations, sources)
         if not product or v.root is not product.out or v.start + v.channels != product.out.channels:
             return
-        if len(sources.readers[v.root]) != len(_norms_of(q_part, k_part, sources=sources)) + 1:
+        if len(sources.readers[v.root]) != 2 * len(_norms_of(q_part, sources)) + 1:
             return
         out = replace(product.out, shape=(v.images, tokens, product.out.channels))
         products.append(replace(product, out=out, lead=products[-1].out if products else None))
@@ -82,31 +82,39 @@ def _joined_parts(value: Value, sources: Sources) -> tuple[Value, ...]:
 
 
 def _heads_in(product: Linear) -> list[Value]:
-    width = product.out.channels // 3
-    return [product.out.view(n * width, width) for n in range(3)]
+    queries, keys = product.head_channels
+    return [product.out.view(0, queries), *(product.out.view(queries + n * keys, keys) for n in range(2))]
 
 
-def _norms_of(*values: Value, sources: Sources) -> list[Norm]:
-    """The RMS norms of heads that gave these values."""
-    norms = (sources.sole(value) for value in values)
-    return [norm for norm in norms if isinstance(norm, Norm) and norm.options - {"heads"} == {"rms", "gain"}]
+def _norms_of(value: Value, sources: Sources) -> list[Norm]:
+    """The RMS norm of heads that gave this value. One whose gain is stored less one adds a second, which has none."""
+    norm = sources.sole(value)
+    if not isinstance(norm, Norm) or norm.options - {"heads", "residual"} != {"rms", "gain"}:
+        return []
+    if norm.residual is None:
+        return [norm]
+    bare = sources.sole(norm.residual)
+    if not isinstance(bare, Norm) or bare.options - {"heads"} != {"rms"}:
+        return []
+    return [norm, bare] if (bare.x, bare.eps, bare.heads) == (norm.x, norm.eps, norm.heads) else []
 
 
 def _rotating_product(q: Value, k: Value, rotations: Value, sources: Sources) -> Linear | None:
     """The stacked layer with the norms that gave q and k, and the rotations, as its epilogue."""
-    if len(norms := _norms_of(q, k, sources=sources)) != 2:
+    of_q, of_k = _norms_of(q, sources), _norms_of(k, sources)
+    if not of_q or len(of_q) != len(of_k):
         return None
-    q_norm, k_norm = norms
-    source, stack = sources.any(q_norm.x.root), q_norm.x.root
-    if not is_plain(source) or len(stack.shape) != 3 or k_norm.x.root is not stack:
+    q_norm, k_norm, stack = of_q[0], of_k[0], of_q[0].x.root
+    if not is_plain(source := sources.any(stack)) or len(stack.shape) != 3 or k_norm.x.root is not stack:
         return None
-    if (q_norm.x.start, k_norm.x.start, k.channels, stack.channels) != (0, q.channels, q.channels, 3 * q.channels):
+    if (q_norm.x.start, k_norm.x.start, stack.channels) != (0, q.channels, q.channels + 2 * k.channels):
         return None
     if q_norm.eps != k_norm.eps or {q_norm.head_size, k_norm.head_size} != {rotations.channels}:
         return None
-    others = [op for op in sources.readers[stack] if op not in norms]
+    others = [op for op in sources.readers[stack] if op not in (*of_q, *of_k)]
     read = (x for op in others if op for x in op.operands.values() if x.root is stack)
     if None in others or any(x.start < q.channels + k.channels for x in read):  # only v stays as it was
         return None
-    gains: dict[str, Any] = {"q_gain": q_norm.gain, "k_gain": k_norm.gain}
-    return replace(source, head_eps=q_norm.eps, rotations=rotations, **gains)
+    fields: dict[str, Any] = {"q_gain": q_norm.gain, "k_gain": k_norm.gain, "gain_offset": len(of_q) > 1}
+    fields["key_channels"] = 0 if k.channels == q.channels else k.channels
+    return replace(source, head_eps=q_norm.eps, rotations=rotations, **fields)

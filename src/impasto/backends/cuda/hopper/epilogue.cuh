@@ -271,6 +271,7 @@ INLINE float gelu(float x) {
 }
 
 INLINE float activate(float x) {
+  if (GELU) return gelu(x);
   if (SWIGLU) return fmaf(0.5f * x, fast_tanh(0.5f * x), 0.5f * x);
   return GELU_TANH ? fmaf(0.5f * x, fast_tanh(x * fmaf(x * x, 0.0356774081f, 0.797884561f)), 0.5f * x) : x;
 }
@@ -281,8 +282,8 @@ INLINE float gating(float x) { return SWIGLU || GELU_TANH ? activate(x) : gelu(x
 INLINE void rotate_heads(const Lane& t, Sums& sums) {
   constexpr int HEADS = BN / 128;
   const Params& p = t.p;
-  if (3 * t.tile.column >= 2 * p.columns) return;
-  const uint32* gains = reinterpret_cast<const uint32*>(3 * t.tile.column < p.columns ? p.q_gain : p.k_gain) + t.lane % 4;
+  if (t.tile.column >= p.v_start) return;
+  const uint32* gains = reinterpret_cast<const uint32*>(t.tile.column < p.k_start ? p.q_gain : p.k_gain) + t.lane % 4;
 #pragma unroll
   for (int slab = 0; slab < SLABS; ++slab) {
     float2 turns[2][16], factors[HEADS + !HEADS];  // x for the upper row and y for the lower
@@ -303,7 +304,7 @@ INLINE void rotate_heads(const Lane& t, Sums& sums) {
     }
 #pragma unroll
     for (int block = 0; block < 16; ++block) {
-      const float2 gain = unpack(gains[4 * block]);
+      const float2 stored = unpack(gains[4 * block]), gain = {stored.x + p.gain_offset, stored.y + p.gain_offset};
 #pragma unroll
       for (int i = 0; i < 2 * HEADS; ++i) {
         float* two = &sums[slab][i / 2 * 64 + 4 * block + i % 2 * 2];

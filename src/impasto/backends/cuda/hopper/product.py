@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Collection, Iterator
 from functools import cache, partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -37,7 +38,8 @@ class ProductParams(ctypes.Structure):
         ("eps", ctypes.c_float),
         *((name, ctypes.c_void_p) for name in _HEAD_POINTERS.split()),
         *((name, ctypes.c_uint32 * 3) for name in ("band", "last_inner")),
-        *((name, ctypes.c_int) for name in ("whole_bands", "tiles")),
+        *((name, ctypes.c_int) for name in ("whole_bands", "tiles", "k_start", "v_start")),
+        ("gain_offset", ctypes.c_float),
     )
 
 
@@ -51,15 +53,15 @@ class Extras(NamedTuple):
     wide: bool = False  # tiles are dealt out in bands, and what only UNets need is left out
     fp8: bool = False
     int8: bool = False
+    gelu: bool = False  # the exact one, where it gates nothing
 
     @staticmethod
     def of(op: Conv | Linear) -> "Extras":
         if isinstance(op, Conv):
             return Extras()
         activations = (op.activation == "gelu_tanh", op.activation == "silu")
-        return Extras(
-            op.gate is not None, *activations, op.rotations is not None, Product.of(op).is_wide, op.fp8, op.int8
-        )
+        kinds = (Product.of(op).is_wide, op.fp8, op.int8, op.activation == "gelu" and not op.glu)
+        return Extras(op.gate is not None, *activations, op.rotations is not None, *kinds)
 
 
 def supports(op: Conv | Linear, precision: Precision) -> bool:
@@ -73,7 +75,7 @@ def supports(op: Conv | Linear, precision: Precision) -> bool:
     widths += [] if thin else [op.out.channels]
     if p.is_wide and (op.out.moments or "norm_gain" in op.weights):
         return False
-    activations = ("gelu", "gelu_tanh", "silu") if p.gated else (None, "gelu_tanh")
+    activations = ("gelu", "gelu_tanh", "silu") if p.gated else (None, "gelu", "gelu_tanh")
     return precision != "f32" and p.activation in activations and all(n % 8 == 0 for n in widths)
 
 
@@ -101,7 +103,7 @@ def _rotates(tile: Tile, op: Conv | Linear) -> bool:
     """A tile has to hold whole heads, and of only one of q, k and v."""
     if not isinstance(op, Linear) or not op.rotations or op.rotations.channels != HEAD:
         return False
-    return tile.columns % HEAD == 0 and op.out.channels // 3 % tile.columns == 0
+    return tile.columns % HEAD == 0 and all(channels % tile.columns == 0 for channels in op.head_channels)
 
 
 def kernel(tiling: Tiling) -> Kernel:
@@ -147,7 +149,8 @@ def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> Product
     if isinstance(op, Linear) and op.norm_gain:
         params.norm_moments, params.eps = site.address("x.moments"), op.norm_eps
     if isinstance(op, Linear) and op.rotations:
-        params.eps = op.head_eps
+        params.eps, params.gain_offset = op.head_eps, op.gain_offset
+        params.k_start, params.v_start = accumulate(op.head_channels)
     if isinstance(op, Conv) and op.image_bias:
         params.bias_stride = op.image_bias.stride
     if isinstance(op, Linear) and op.gate:

@@ -30,6 +30,8 @@ struct Params {  // mirrored in product.py
   // With WIDE, tiles are numbered down bands that are `inner` tiles tall, and a last one of `last_inner`.
   Divisor band, last_inner;  // band: all the tiles in a whole one
   int whole_bands, tiles;
+  int k_start, v_start;  // with ROTATES: their first columns, and what is added to the gains
+  float gain_offset;
 };
 
 constexpr int BM = 64 * SLABS * (ALTERNATE ? 1 : 2);

@@ -9,7 +9,7 @@ import triton.language as tl
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.kernel import Kernel, Launch, Site, power_of_two, row_stride
 from impasto.backends.cuda.triton_kernels.common import TritonLaunch, await_inputs, load_rows
-from impasto.graph.ops import CopyTokens, Op, Rope
+from impasto.graph.ops import CopyTokens, Linear, Op, Rope
 from impasto.graph.values import ceil_div
 
 _ELEMENTS = 2048  # that one program takes
@@ -39,17 +39,19 @@ def _rope(x, rotations, out, count, tokens, sharers, STRIDE: tl.constexpr, HEADS
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _rotate_heads(out, q_gain, k_gain, rotations, tokens, eps, HEADS: tl.constexpr, SIZE: tl.constexpr,
-                  LANES: tl.constexpr, UNITS: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
-    """In place, on UNITS heads of one token's q, or of its k if the grid's axis 2 is 1."""
-    row, part = tl.program_id(0), tl.program_id(2)
+def _rotate_heads(out, q_gain, k_gain, rotations, tokens, eps, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr,
+                  SIZE: tl.constexpr, OFFSET: tl.constexpr, LANES: tl.constexpr, UNITS: tl.constexpr,
+                  OVERLAP: tl.constexpr):  # fmt: skip
+    """In place, on UNITS heads of one token's q and k, which lie side by side."""
+    row = tl.program_id(0)
     head, lane = tl.program_id(1) * UNITS + tl.arange(0, UNITS)[:, None], tl.arange(0, LANES)[None, :]
-    gains = tl.where(part == 0, tl.load(q_gain + lane, lane < SIZE, 0.0), tl.load(k_gain + lane, lane < SIZE, 0.0))
+    gains = tl.where(head < HEADS, tl.load(q_gain + lane, lane < SIZE, 0.0), tl.load(k_gain + lane, lane < SIZE, 0.0))
     await_inputs(OVERLAP)
-    at, mask = out + ((3 * row.to(tl.int64) + part) * HEADS + head) * SIZE + lane, (head < HEADS) & (lane < SIZE)
+    at = out + (row.to(tl.int64) * (HEADS + 2 * KEY_HEADS) + head) * SIZE + lane
+    mask = (head < HEADS + KEY_HEADS) & (lane < SIZE)
     values = tl.load(at, mask, 0.0).to(tl.float32)
     cos, sin = load_rows(rotations, row % tokens + 0 * head, SIZE, lane, mask).reshape(UNITS, LANES // 2, 2).split()
-    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps) * gains.to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps) * (gains.to(tl.float32) + OFFSET)
     a, b = values.reshape(UNITS, LANES // 2, 2).split()
     tl.store(at, tl.join(a * cos - b * sin, a * sin + b * cos).reshape(UNITS, LANES), mask)
 
@@ -75,15 +77,15 @@ def _rope_launches(site: Site[Rope]) -> Iterator[Launch]:
     )  # fmt: skip
 
 
-def rotate_heads(site: Site[Op], eps: float) -> Launch:
+def rotate_heads(site: Site[Op], op: Linear) -> Launch:
     """The norms and rotations of a linear layer's q and k, for a kernel that has left them out."""
-    out, size = site.op.out, site["rotations"].shape[-1]
-    heads, lanes = out.channels // 3 // size, power_of_two(size)
+    out, size = op.out, site["rotations"].shape[-1]
+    (heads, key_heads), lanes = (channels // size for channels in op.head_channels), power_of_two(size)
     units = max(1, _ELEMENTS // 2 // lanes)
     return TritonLaunch(
-        site.card, _rotate_heads, (out.rows, ceil_div(heads, units), 2),
-        site["out"], site["q_gain"], site["k_gain"], site["rotations"], out.tokens, eps,
-        HEADS=heads, SIZE=size, LANES=lanes, UNITS=units,
+        site.card, _rotate_heads, (out.rows, ceil_div(heads + key_heads, units)),
+        site["out"], site["q_gain"], site["k_gain"], site["rotations"], out.tokens, op.head_eps,
+        HEADS=heads, KEY_HEADS=key_heads, SIZE=size, OFFSET=int(op.gain_offset), LANES=lanes, UNITS=units,
     )  # fmt: skip
 
 
