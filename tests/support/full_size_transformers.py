@@ -78,21 +78,25 @@ class DrawnTensor(ResidentTensor):
     dtype = np.dtype(ml_dtypes.bfloat16)
 
     def __init__(self, key, whole, shape=None, first=0, offset=0):
-        self.shape, self._key, self._whole, self._first = tuple(shape or whole), key, tuple(whole), first
+        self.shape, self.key, self._whole, self._first = tuple(shape or whole), key, tuple(whole), first
         self._offset = offset
 
     @property
     def resident(self):
         values = seeded_tensor(
-            "full size", self._key.replace("encoder.embed_tokens", "shared"), self._whole, device=DEVICE
+            "full size", self.key.replace("encoder.embed_tokens", "shared"), self._whole, device=DEVICE
         )
-        for factor in (factor for ending, factor in _FACTORS.items() if self._key.endswith(ending)):
+        for factor in (factor for ending, factor in _FACTORS.items() if self.key.endswith(ending)):
             values *= factor
         values = values.view(-1, *self.shape[1:])[self._first :][: self.shape[0]]
         return (values + self._offset if self._offset else values).bfloat16()
 
+    @property
+    def is_whole(self):
+        return self.shape == self._whole
+
     def rows(self, shape, first):
-        return DrawnTensor(self._key, self._whole, shape, first, self._offset)
+        return DrawnTensor(self.key, self._whole, shape, first, self._offset)
 
     def read_into(self, out):
         as_torch(out).view(self.shape).copy_(self.resident)
@@ -114,8 +118,11 @@ def drawn_tensors(module):
     return tensors
 
 
-def filled(module, dtype, *, held=False):
-    """Gives an empty module its weights. Unless they are `held`, the large ones are drawn at each use."""
+def filled(module, dtype, *, held=False, shared=None):
+    """Gives an empty module its weights. Unless they are `held`, the large ones are drawn at each use.
+
+    `shared` has those that are on the card already, by key.
+    """
     tensors, in_float32 = drawn_tensors(module), set(getattr(module, "_keep_in_fp32_modules", None) or ())
     for path, layer in module.named_modules():
         own_type = dtype if in_float32.isdisjoint(path.split(".")) else torch.float32
@@ -127,7 +134,8 @@ def filled(module, dtype, *, held=False):
                 del layer.weight
                 layer.__class__, layer.tensor, layer.weight_type = _DrawnLinear, tensor, own_type
             else:
-                setattr(layer, name, torch.nn.Parameter(tensor.resident.to(own_type), requires_grad=False))
+                values = shared[tensor.key] if shared and tensor.key in shared else tensor.resident
+                setattr(layer, name, torch.nn.Parameter(values.to(own_type), requires_grad=False))
         if hasattr(layer, "position_ids"):
             layer.position_ids = torch.arange(77, device=DEVICE)[None]
     if isinstance(module, transformers.PreTrainedModel) and hasattr(module, "rotary_emb"):
