@@ -30,6 +30,8 @@ class Encodings:
             if kept is None or kept[0] is not tensors:  # other tensors are another checkpoint's, or have other LoRAs
                 kept = self._kept[stage, piece] = tensors, _encode(runner, stage, tensors, piece)
             encodings.append(kept[1])
+        if len(encodings) == 1:  # a copy of a transformer's takes milliseconds, during which the device is idle
+            return encodings[0]
         return Encoding(np.concatenate([each.hidden for each in encodings]), encodings[0].pooled)
 
     def clear(self) -> None:

@@ -81,4 +81,5 @@ class PartRunner:
 def _rows(prompts: Sequence[Sequence[Conditioning]], name: str, count: int, images: int) -> Floats:
     """An input's rows. Their `count` shows whether it has one for each row of the call, for each image, or for all."""
     per_image = max(1, count // images)
-    return np.stack([row[name] for rows in prompts[:count] for row in rows[:per_image]])
+    found = [row[name] for rows in prompts[:count] for row in rows[:per_image]]
+    return np.stack(found) if found[1:] else found[0][None]
