@@ -1,14 +1,19 @@
 """Getting weights to the card, and changing them there."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
 from support.graphs import normed_chain
 from support.internals import set_constants
+from support.loras import write_arrays
 from support.running import random_tensors
 
+from impasto.backends.cuda.uploading import Uploader
 from impasto.graph.passes import optimise
 from impasto.tensors.dither import dithered
+from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.storage_types import bfloat16
 from impasto.tensors.patches import Hadamard, LowRank, PatchedTensor
 from impasto.tensors.stored import ArrayTensor, ResidentTensor
@@ -105,7 +110,7 @@ def test_what_is_read_twice_is_not_read_again(backend):
 
 
 def test_a_host_without_room_keeps_nothing(backend, monkeypatch):
-    monkeypatch.setattr("impasto.backends.cuda.uploading.free_host_bytes", lambda: 0)
+    monkeypatch.setattr("impasto.backends.cuda.uploading.pinnable_host_bytes", lambda: 0)
     tensors = of_kind(Counted)
     for _ in range(3):
         packed(backend, tensors)
@@ -126,3 +131,19 @@ def test_resident_tensors_are_neither_read_nor_changed(backend, dtype):
     got, want = (packed(backend, with_patches(tensors, [Hadamard]))[1] for tensors in (resident, stored))
     assert torch.equal(got, want)
     assert all(np.array_equal(resident[name].held.numpy(), stored[name].read()) for name in stored)
+
+
+@pytest.mark.parametrize("ring", [1 << 10, 1 << 14])
+def test_tensors_pass_whole_through_a_small_ring_in_pieces(backend, monkeypatch, tmp_path, ring):
+    """Some are larger than the ring, and an upload that is broken off leaves parts of it taken."""
+    set_constants(monkeypatch, upload_ring_bytes=ring, upload_piece_bytes=300, upload_batch_bytes=700)
+    random = np.random.default_rng(ring)
+    arrays = {str(n): random.standard_normal(random.integers(1, 40, 1 + n % 3), np.float32) for n in range(60)}
+    tensors = open_file(write_arrays(tmp_path / "tensors.safetensors", arrays)).tensors
+    groups = [[tensors[str(n)] for n in random.integers(0, 60, random.integers(0, 4))] for _ in range(50)]
+    uploader = Uploader(backend.card.device)
+    with closing(uploader.upload(groups, keep=False)) as broken_off:
+        next(broken_off)
+    for _ in range(2):
+        for group, got in zip(groups, list(uploader.upload(groups)), strict=True):
+            assert all(np.array_equal(own.cpu(), arrays[each.key]) for each, own in zip(group, got, strict=True))

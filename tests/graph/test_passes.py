@@ -134,7 +134,7 @@ def test_a_stack_stays_well_within_32_bit_indices():
     matrices = [weight for weight in merge_linears(graph).weights if len(weight.shape) == 2]
     assert sum(weight.size for weight in matrices) == 342 * 3072**2 > 2**31
     assert max(weight.size for weight in matrices) <= MAX_STACK_ELEMENTS <= 2**30
-    assert len(matrices) == 7
+    assert len(matrices) == 25
 
 
 def test_only_weights_of_one_format_are_stacked():
@@ -152,7 +152,7 @@ def test_a_transformers_modulations_and_gates_are_fused_and_its_projections_stac
 
 
 @pytest.mark.parametrize("f16", [False, True])
-@pytest.mark.parametrize(("name", "most_handed"), [("flux1", 14), ("flux2-klein-4b", 2), ("z-image", 3)])
+@pytest.mark.parametrize(("name", "most_handed"), [("flux1", 58), ("flux2-klein-4b", 4), ("z-image", 3)])
 def test_a_published_transformers_step_is_fused_and_is_handed_few_vectors(name, most_handed, f16):
     routines = hoist(optimise(published()[name][0].denoiser(DenoiserShape(1, 16, 16, 32, f16=f16)), everything))
     step, counts = routines[Rate.STEP].ops, kinds(routines[Rate.STEP])

@@ -33,6 +33,7 @@ from support.pipelines import (
 )
 
 from impasto import ImpastoError, ModelError, OutOfMemoryError, Progress
+from impasto.backends.cuda.backend import CudaBackend
 from impasto.engines.available import AvailableEngines
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.fitting import fit
@@ -153,7 +154,8 @@ def test_tiles_of_a_local_function_join_exactly(seed):
 
 
 @on_every_device
-def test_releasing_drops_weights_and_leaves_the_picture(device):
+def test_releasing_drops_weights_and_leaves_the_picture(device, monkeypatch):
+    monkeypatch.setattr(CudaBackend, "streams_over_a_bus", False)  # a card would rather stream its text encoder
     settings = {"width": 16, "height": 16, "count": 2, "hires_scale": 1.5, "hires_upscaler": "lanczos"}
     with load(tiny_file("sd15"), device) as pipe:
         watch = Watch(pipe)

@@ -11,6 +11,8 @@ _CONSTANTS = {
     "tile_overlap": "impasto.pipeline.images.upscale._OVERLAP",
     "types_read_in_batches": "impasto.tensors.files.batched_read._PLAIN_TYPES",
     "upload_batch_bytes": "impasto.backends.cuda.uploading._BATCH_BYTES",
+    "upload_piece_bytes": "impasto.backends.cuda.uploading._PIECE_BYTES",
+    "upload_ring_bytes": "impasto.backends.cuda.uploading.RING_BYTES",
 }
 
 
@@ -158,3 +160,12 @@ def load_binary(context, path):
 def forget_programs(context):
     """Make an OpenCL context build its programs again."""
     context._programs.clear()
+
+
+def cuda_arena(backend):
+    return backend._arena
+
+
+def pinned_weights_bytes(backend):
+    """What a cuda back end holds of streamed weights on the host."""
+    return backend._pinned.nbytes

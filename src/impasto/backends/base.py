@@ -63,6 +63,11 @@ class Program(ABC):
         """Copy an Array, or part of a port, into a port; it is broadcast and converted."""
         self.port(value)[...] = array
 
+    def write_parts(self, parts: Mapping[Value, Any]) -> None:
+        """Fill several ports, each from a part of another port that has its shape."""
+        for value, part in parts.items():
+            self.write(value, part)
+
     def read(self, value: Value) -> Array:
         return self.port(value).astype(np.float32)
 
@@ -79,6 +84,8 @@ class Backend(ABC):
     runs_only_engines = False  # whether a denoiser runs compiled whole, by another library, and so needs an engine
     largest_allocation: int | None = None  # where a device limits one buffer: plans are cut to it
     streams = False  # whether its programs fill slots, so that weights need not be resident
+    slots = 2  # that a step's streamed weights pass through
+    streams_over_a_bus = False  # whether filling slots can take as long as the arithmetic, and has to keep pace with it
     band_pixels: int | None = None  # the smallest band that keeps it busy; with None, bands are cut only to spill
 
     # Planning. None of it allocates or touches the device.
@@ -116,6 +123,10 @@ class Backend(ABC):
         """What a plan's moves take outside the arena, if the host reads a streamed tensor in `reading_bytes`."""
         return reading_bytes
 
+    def packing_bytes(self, ops: Iterable[Op], precision: Precision, tensors: Tensors) -> int:
+        """What packing these ops' weights takes on the device for a moment, beyond the reserve."""
+        return 0
+
     # Memory.
 
     @abstractmethod
@@ -126,6 +137,28 @@ class Backend(ABC):
     def reserve_bytes(self) -> int:
         """An estimate of what the process, driver and libraries take beside weights and arena."""
         return 0
+
+    @property
+    def unspent_reserve_bytes(self) -> int:
+        """The part of the reserve that `free_bytes` may still count as free."""
+        return 0
+
+    @property
+    def capacity_bytes(self) -> int | None:
+        """All the memory of a device that has its own."""
+        return None
+
+    @property
+    def host_reserve_bytes(self) -> int | None:
+        """For a device with memory of its own, an estimate of what the process takes on the host."""
+        return None
+
+    def pinnable_bytes(self) -> int:
+        """How much of the streamed weights the host could hold ready for the device."""
+        return 0
+
+    def allow_pinned(self, nbytes: int) -> None:  # noqa: B027
+        """Let the programs that are bound from now on have so much of their streamed weights held ready."""
 
     @property
     @abstractmethod

@@ -7,14 +7,29 @@ from pathlib import Path
 
 def free_host_bytes() -> int | None:
     """The host's free memory, or None if unknown. The core has no psutil, which phones cannot always build."""
+    return _windows_status()[4] if sys.platform == "win32" else _linux_free(swap=True)  # memory and page file together
+
+
+def pinnable_host_bytes() -> int:
+    """The free memory that could be pinned. Swap cannot, and Windows lets a card have half of the machine's at most."""
     if sys.platform == "win32":
-        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, whose first field is its size
+        total, free = _windows_status()[1:3]
+        return min(free, total // 2)
+    return max(0, _linux_free(swap=False) or 0)
+
+
+def _windows_status() -> list[int]:
+    status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, whose first field is its size
+    if sys.platform == "win32":
         ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
-        return int(status[4])  # memory and page file together
+    return list(status)
+
+
+def _linux_free(*, swap: bool) -> int | None:
     machine = _numbers("/proc/meminfo")
     if "MemAvailable" not in machine:
         return None
-    free = 1024 * (machine["MemAvailable"] + machine.get("SwapFree", 0))
+    free = 1024 * (machine["MemAvailable"] + swap * machine.get("SwapFree", 0))
     try:
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
     except (OSError, ValueError):  # no container, or one with no limit

@@ -128,6 +128,11 @@ def memory(
     _show_usage(report.usage, threads_bytes=setup.backend.fixed_scratch_bytes, weights_remark=assumed)
     network_name, _, op = report.usage.peak.partition(" ")
     console.say(f"Peak at {job.network_name(network_name)} {op}")
+    if (host := report.usage.host_bytes) is not None:
+        pinned = (
+            f", of which {format_bytes(nbytes)} holds streamed weights" if (nbytes := report.usage.pinned_bytes) else ""
+        )
+        console.say(f"On the host, about {format_bytes(host)}{pinned}")
     if len(report.networks) > 1:
         _show_networks(job, report)
     if saved:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple, TypeVar
@@ -70,6 +71,14 @@ class Streamed(NamedTuple):
     nbytes: int
 
 
+class Reuse(IntEnum):
+    """How often a job runs a routine, and so how much it gains by having the routine's streamed weights at hand."""
+
+    ONCE = 0
+    SOMETIMES = 1
+    EVERY_STEP = 2
+
+
 @dataclass(frozen=True)
 class Routine:
     calls: tuple[Call, ...]
@@ -77,6 +86,8 @@ class Routine:
     moves: Mapping[int, tuple[Move, ...]] = field(default_factory=dict)  # by the call that they come before
     segments: tuple[tuple[Streamed, ...], ...] = ()  # the weights that are in a slot together
     spill_bytes: int = 0
+    releases: tuple[int, ...] = ()  # for each segment, the call after the last that reads it
+    reuse: Reuse = Reuse.ONCE
 
     def steps(self) -> Iterator[Call | Move]:
         """All that running the routine takes, in order."""

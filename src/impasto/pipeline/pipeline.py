@@ -197,6 +197,7 @@ class Pipeline:
         engines = AvailableEngines.read(setup.target)
         layouts = partial(lay_out, setup, settings, first.rows, engines, hires_rows=first.hires_rows)
         fitted = fit(executor, settings, layouts, self._max_memory)
+        setup.backend.allow_pinned(fitted.usage.pinned_bytes)
 
         for prepared, on_event in requests:
             for text in (*checkpoint.notes, *prepared.notes):

@@ -149,7 +149,7 @@ class DenoiserStage:
 
     def slot(self, network: str) -> Slot:
         variant = "" if self.hoisted else "by layer"  # hoisting stacks weights differently
-        return Slot(network, self.precision, variant, resident=self.resident)
+        return Slot(network, self.precision, variant, resident=self.resident, repeated=True)
 
     def shape(self, call: int) -> DenoiserShape:
         own, f16 = self.calls[call], self.precision == "f16"

@@ -9,7 +9,7 @@ from impasto.pipeline.events import Note, OnEvent, Progress
 from impasto.pipeline.stages import DenoiserStage, VaeStage
 from impasto.reports.dry_run import DryRun, check_network
 from impasto.reports.op_times import OpTime, median_seconds, repeatable_call, time_ops
-from impasto.runtime.usage import usage_of
+from impasto.runtime.usage import usage_of, with_host
 from impasto.tensors.files.storage_types import numpy_type
 from impasto.tensors.seeded import seeded_tensors
 
@@ -28,7 +28,7 @@ def run_benchmark(job: DryRun, network: str, on_event: OnEvent, *, ops: bool = F
     stages = list(runs)
     graphs, dtype = (part.graph for part in stages[0].parts()), numpy_type(setup.model.architecture.published_type)
     executor = setup.executor({network: setup.model.tensors.get(network) or seeded_tensors(graphs, dtype)})
-    usage, free = usage_of(executor, stages), backend.free_bytes()
+    usage, free = with_host(usage_of(executor, stages), executor, stages), backend.free_bytes()
     needed = usage.total_bytes - usage.reserve_bytes
     if free is not None and needed > free:
         raise OutOfMemoryError(
@@ -40,6 +40,7 @@ def run_benchmark(job: DryRun, network: str, on_event: OnEvent, *, ops: bool = F
     with backend.active():
         try:
             on_event(Progress("Preparing", 0, 1))
+            backend.allow_pinned(usage.pinned_bytes)
             executor.prepare(stages)
             for done, (stage, count) in enumerate(runs.items()):
                 on_event(Progress("Timing", done, len(runs)))

@@ -1,6 +1,6 @@
 """A job laid out as `generate` would lay it out, but not run. Explaining, memory reports and timing start here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +9,7 @@ from impasto._units import parse_bytes
 from impasto.checkpoints.embeddings import find_embeddings
 from impasto.engines.available import AvailableEngines
 from impasto.engines.profile import MAX_PROMPT_TOKENS
-from impasto.errors import RequestError
+from impasto.errors import OutOfMemoryError, RequestError
 from impasto.families.base import DENOISER
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.fitting import fit
@@ -76,7 +76,7 @@ def dry_run(
 ) -> DryRun:
     """The exact `rows` of context stand in for the request's prompts, and the counts of tokens for empty ones.
 
-    What the device has free right now plays no part.
+    What the device has free right now plays no part, but a card's size does.
     """
     for flag, count in (("--tokens", tokens), ("--negative-tokens", negative_tokens)):
         if not 0 <= count <= MAX_PROMPT_TOKENS:
@@ -89,13 +89,26 @@ def dry_run(
     layouts = partial(lay_out, setup, settings, rows, engines, hires_rows=_hires_rows(setup, settings, files))
     parts = checkpoint.notes if checkpoint and checkpoint.architecture.comes_in_parts else ()
     notes = [*parts, *setup.notes, *settings.notes, *engines.notes]
-    if max_memory is None and setup.backend.largest_allocation is None:
-        layout = layouts(MemorySavings())
-    else:
-        cap = parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory
+    cap = parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory
+    layout, fitting_notes = _fitted(setup, settings, layouts, cap)
+    notes += [*fitting_notes, *setup.attention_notes(map(setup.planner.plan, layout.sampling))]
+    return DryRun(setup, settings, layout, notes)
+
+
+def _fitted(
+    setup: ModelOnDevice, settings: Settings, layouts: Callable[[MemorySavings], Layout], cap: int | None
+) -> tuple[Layout, list[str]]:
+    """A job that is too large for the whole card is still described, with a note."""
+    uncapped = cap is None and setup.backend.largest_allocation is None
+    if uncapped and setup.backend.capacity_bytes is None:
+        return layouts(MemorySavings()), []
+    try:
         fitted = fit(setup.executor(settings.aux_tensors), settings, layouts, cap, within_free=False)
-        layout, notes = fitted.layout, [*notes, *fitted.notes]
-    return DryRun(setup, settings, layout, [*notes, *setup.attention_notes(map(setup.planner.plan, layout.sampling))])
+    except OutOfMemoryError as error:
+        if not uncapped:
+            raise
+        return layouts(MemorySavings()), [str(error).splitlines()[0]]
+    return fitted.layout, fitted.notes
 
 
 def _rows(setup: ModelOnDevice, settings: Settings, files: UserFiles, tokens: int, negative_tokens: int) -> list[int]:

@@ -8,6 +8,8 @@ from impasto.reports.explain import explain_passes
 from impasto.reports.memory import MemoryReport
 from impasto.runtime.usage import Usage
 
+_HOST_FIELDS = ("host_bytes", "pinned_bytes")  # they are the whole job's
+
 
 def explanation_json(job: DryRun) -> dict[str, Any]:
     passes = [
@@ -19,7 +21,8 @@ def explanation_json(job: DryRun) -> dict[str, Any]:
 
 def memory_json(job: DryRun, report: MemoryReport) -> dict[str, Any]:
     networks = {_key(name): _fields(usage) for name, usage in report.networks.items()}
-    return {**_fields(report.usage), "networks": networks, "engine": job.engine, "notes": job.notes}
+    host = {name: getattr(report.usage, name) for name in _HOST_FIELDS}
+    return {**_fields(report.usage), **host, "networks": networks, "engine": job.engine, "notes": job.notes}
 
 
 def _key(network: str) -> str:
@@ -28,4 +31,5 @@ def _key(network: str) -> str:
 
 
 def _fields(usage: Usage) -> dict[str, Any]:
-    return {**asdict(usage), "total_bytes": usage.total_bytes}
+    own = {name: value for name, value in asdict(usage).items() if name not in _HOST_FIELDS}
+    return {**own, "total_bytes": usage.total_bytes}

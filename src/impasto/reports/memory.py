@@ -6,7 +6,7 @@ from impasto.graph.plan import Plan
 from impasto.pipeline.fitting import job_usage
 from impasto.reports.dry_run import DryRun, check_network
 from impasto.runtime.stage import Stage
-from impasto.runtime.usage import Usage, usage_of
+from impasto.runtime.usage import Usage, usage_of, with_host
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,6 @@ def report_memory(job: DryRun, network: str | None = None) -> MemoryReport:
         for slot in stage.slots:
             homes.setdefault(slot.network, []).append(stage)
     networks = {name: usage_of(executor, own, network=name) for name, own in homes.items()}
-    usage = usage_of(executor, stages) if network else job_usage(executor, job.layout)
+    usage = with_host(usage_of(executor, stages), executor, stages) if network else job_usage(executor, job.layout)
     largest = next(stage for stage in stages if executor.arena_bytes([stage]) == usage.arena_bytes)
     return MemoryReport(usage, networks, executor.plan(largest).plan, largest.slots[0].network)

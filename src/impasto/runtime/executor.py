@@ -17,7 +17,7 @@ from impasto.graph.values import Value
 from impasto.graph.weight import BlockType, Weight, WeightFormat
 from impasto.runtime.planner import Planned, Planner
 from impasto.runtime.stage import Slot, Stage
-from impasto.runtime.streaming import streamed
+from impasto.runtime.streaming import Residents, Streamer
 from impasto.tensors.dither import dithered
 from impasto.tensors.quantised import quantised, widened
 from impasto.tensors.stored import Tensors, assumed_tensors, formats_of
@@ -46,6 +46,9 @@ class _Ensemble(Program):
     def write(self, value: Value, array: Array) -> None:
         self._first.write(value, array)
 
+    def write_parts(self, parts: Mapping[Value, Any]) -> None:
+        self._first.write_parts(parts)
+
     def read(self, value: Value) -> Array:
         return self._first.read(value)
 
@@ -68,6 +71,9 @@ class Executor:
         self._formats: dict[Slot, frozenset[tuple[str, WeightFormat]]] = {}
         self._weights_bytes: LRUCache[Hashable, int] = LRUCache(64)
         self._streamed: LRUCache[Stage, Planned] = LRUCache(64)
+        self._streamers: LRUCache[Stage, Streamer] = LRUCache(16)
+        self._residents: Residents = {}
+        self._packing_bytes: dict[Slot, int] = {}
         self._weights: dict[Slot, Weights] = {}
         self._programs: LRUCache[Stage, Bound] = LRUCache(MOST_PROGRAMS)
 
@@ -76,15 +82,20 @@ class Executor:
 
     def plan(self, stage: Stage) -> Planned:
         """The stage's plan for the formats that its weights have here."""
-        formats = ((slot._replace(resident=1.0), self._formats_in(slot, stage)) for slot in stage.slots)
-        stored, share = frozenset(pair for pair in formats if pair[1]), stage.slots[0].resident
-        if share == 1:
-            return self.planner.plan(stage, stored)
-        if stage not in self._streamed:  # the graphs do not depend on the share, so trying another plans none again
-            whole = self.planner.plan(replace(cast(Any, stage), resident=1.0), stored)
-            tensors = {slot: self._stored_or_assumed(slot, _weights_of(whole.ops_in(slot))) for slot in whole.slots}
-            self._streamed[stage] = streamed(whole, self.backend, tensors, share)
+        if (share := stage.slots[0].resident) == 1:
+            formats = ((slot, self._formats_in(slot, stage)) for slot in stage.slots)
+            return self.planner.plan(stage, frozenset(pair for pair in formats if pair[1]))
+        if stage not in self._streamed:
+            self._streamed[stage] = self.streamer(stage).planned(share, self._residents)
         return self._streamed[stage]
+
+    def streamer(self, stage: Stage) -> Streamer:
+        """The graphs do not depend on the resident share, so trying another plans none again."""
+        if (whole := replace(cast(Any, stage), resident=1.0)) not in self._streamers:
+            planned = self.plan(whole)
+            tensors = {slot: self._stored_or_assumed(slot, _weights_of(planned.ops_in(slot))) for slot in planned.slots}
+            self._streamers[whole] = Streamer(planned, self.backend, tensors)
+        return self._streamers[whole]
 
     @property
     def held_bytes(self) -> int:
@@ -104,6 +115,17 @@ class Executor:
                 )
             self._weights_bytes[key] = total
         return self._weights_bytes[key]
+
+    def packing_bytes(self, stages: Sequence[Stage]) -> int:
+        """The most that packing one of the stages' weights takes on the device for a moment."""
+        most = 0
+        for planned in map(self.plan, stages):
+            for slot in planned.slots:
+                if (whole := slot._replace(resident=1.0)) not in self._packing_bytes:
+                    tensors = self._stored_or_assumed(slot, _weights_of(ops := planned.ops_in(slot)))
+                    self._packing_bytes[whole] = self.backend.packing_bytes(ops, slot.precision, tensors)
+                most = max(most, self._packing_bytes[whole])
+        return most
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -152,8 +174,8 @@ class Executor:
         try:
             for slot in slots:
                 new = self._stored(slot, changed[slot.network])
-                fits = _same_sizes(self.tensors[slot.network], new) and self._formats[slot] == self._formats_of(new)
-                if not (fits and slot.resident == 1 and self._weights[slot].replace(new)):
+                fits = slot.resident == 1 and _same_sizes(self.tensors[slot.network], new)
+                if not (fits and self._formats[slot] == self._formats_of(new) and self._weights[slot].replace(new)):
                     self._release([slot])
         except BaseException:  # half of each is neither: read the old ones again when they are needed
             self._release(slots)
@@ -162,6 +184,10 @@ class Executor:
             self.tensors = self.tensors | changed
             self._weights_bytes.clear()
             self._streamed.clear()
+            self._streamers.clear()
+            for by_slot in (self._residents, self._packing_bytes):
+                for slot in [slot for slot in by_slot if slot.network in changed]:
+                    del by_slot[slot]
             for slot in [slot for slot in self._formats if slot.network in changed and slot not in self._weights]:
                 del self._formats[slot]
 
@@ -171,14 +197,16 @@ class Executor:
     def rename(self, network: str, name: str | None) -> None:
         """Keep a network's packed weights under another name, or with None release them.
 
-        Under a name that no stage uses they are idle, so `prepare` releases them when it needs their room.
+        Under a name that no stage uses they are idle, so `prepare` releases them when it needs their room. The
+        resident part of a network that streams is not kept, since another part might be chosen next time.
         """
         for slot in [slot for slot in self._weights if slot.network == network]:
-            weights, formats = self._weights[slot], self._formats.pop(slot)
+            weights = self._weights[slot]
             self._release([slot])
-            if name is not None:
+            if name is not None and slot.resident == 1:
                 renamed = slot._replace(network=name)
-                self._weights[renamed], self._formats[renamed] = weights, formats
+                self._weights[renamed], self._formats[renamed] = weights, self._formats[slot]
+            self._formats.pop(slot, None)
 
     def release_all(self) -> None:
         self._release(list(self._weights))

@@ -67,9 +67,9 @@ class PartRunner:
                 rows = self._timesteps[name][call - place :][:TIME_BLOCK]
                 self._fill(inputs[name], np.resize(rows, (TIME_BLOCK, *rows.shape[1:])))
             self._program.run(table)
-        for name, value in self._handed.items():
-            results = self._program.port(self._planned.graphs[table].outputs[name])
-            self._program.write(value, results[place * value.images : (place + 1) * value.images])
+        outputs = self._planned.graphs[table].outputs
+        results = {value: self._program.port(outputs[name]) for name, value in self._handed.items()}
+        self._program.write_parts({v: own[place * v.images : (place + 1) * v.images] for v, own in results.items()})
 
     def _fill(self, value: Value, rows: Floats, *, whole: bool = False) -> None:
         """Fill an input with copies of `rows`: of each one in turn, or of the whole run."""

@@ -21,6 +21,7 @@ class Slot(NamedTuple):
     variant: str = ""
     quantisable: bool = True  # false for the networks that make pixels: they are small, and their errors would show
     resident: float = 1.0  # the share of the weights' bytes that stays in memory; the rest is streamed
+    repeated: bool = False  # whether its network runs at every step of a sampler
 
 
 class PartId(NamedTuple):

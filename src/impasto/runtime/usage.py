@@ -1,9 +1,12 @@
 """How much memory stages take, and the limits that they have to stay within."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 from impasto._units import format_bytes, format_need, format_room
+from impasto.graph.plan import Reuse
+from impasto.graph.ring import weights_key
 from impasto.runtime.executor import Executor
 from impasto.runtime.stage import Stage
 
@@ -19,6 +22,9 @@ class Usage:
     arena_bytes: int
     largest_bytes: int  # the size of the largest single buffer
     peak: str  # the network and op at which most is in use
+    # For a device with memory of its own, which the fields above are about:
+    pinned_bytes: int = 0  # streamed weights that the host holds ready
+    host_bytes: int | None = None  # estimated: those and the process
 
     @property
     def total_bytes(self) -> int:
@@ -41,7 +47,9 @@ class Limits:
     def of(executor: Executor, max_memory: int | None, *, within_free: bool = True) -> "Limits":
         backend, totals = executor.backend, [] if max_memory is None else [max_memory]
         if within_free and (free := backend.free_bytes()) is not None:
-            totals.append(free + executor.held_bytes + backend.reserve_bytes)
+            totals.append(free + executor.held_bytes + backend.reserve_bytes - backend.unspent_reserve_bytes)
+        elif not within_free and max_memory is None and backend.capacity_bytes:
+            totals.append(backend.capacity_bytes)
         total = min(totals, default=None)
         return Limits(backend.device, total, total == max_memory, backend.largest_allocation)
 
@@ -92,13 +100,35 @@ def usage_of(executor: Executor, stages: Sequence[Stage], pixels: int = 0, netwo
     planned, backend = executor.plan(largest), executor.backend
     plan = planned.plan
     moving = (each for each in map(executor.plan, stages) if any(own.moves for own in each.plan.routines.values()))
-    staging = (backend.staging_bytes(each.plan, each.reading_bytes) for each in moving)
+    staging = max((backend.staging_bytes(each.plan, each.reading_bytes) for each in moving), default=0)
     return Usage(
         weights_bytes=executor.weights_bytes(stages, network),
         compute_bytes=plan.arena_bytes - plan.conditioning_bytes + backend.fixed_scratch_bytes,
         conditioning_bytes=plan.conditioning_bytes,
-        reserve_bytes=backend.reserve_bytes + _PIXEL_BYTES * pixels + max(staging, default=0),
+        reserve_bytes=backend.reserve_bytes + _PIXEL_BYTES * pixels + staging + executor.packing_bytes(stages),
         arena_bytes=plan.arena_bytes,
         largest_bytes=max(executor.plan(stage).plan.largest_bytes for stage in stages),
         peak=planned.peak,
     )
+
+
+def with_host(usage: Usage, executor: Executor, stages: Sequence[Stage], other_bytes: int = 0) -> Usage:
+    """The usage with the host's part, if the device has memory of its own. The stages need not be ready together."""
+    backend = executor.backend
+    if (reserve := backend.host_reserve_bytes) is None:
+        return usage
+    pinned = min(wanted, backend.pinnable_bytes()) if (wanted := reused_streamed_bytes(executor, stages)) else 0
+    return replace(usage, pinned_bytes=pinned, host_bytes=reserve + pinned + other_bytes)
+
+
+def reused_streamed_bytes(executor: Executor, stages: Sequence[Stage], least: Reuse = Reuse.SOMETIMES) -> int:
+    """The size of the streamed weights that the stages use at least this often."""
+    sizes = {
+        (slot, weights_key(each.op)): each.nbytes
+        for planned in map(executor.plan, stages)
+        for slot, names in planned.slots.items()
+        for routine in (planned.plan.routines[name] for name in names)
+        if routine.reuse >= least
+        for each in chain(*routine.segments)
+    }
+    return sum(sizes.values())

@@ -112,6 +112,7 @@ class _Program(Program):
 class TensorRTBackend(CudaBackend):
     runs_only_engines = True
     weight_formats = ()  # an engine is refitted with floats
+    streams = streams_over_a_bus = False  # an engine holds its own weights
 
     def __init__(self, compiler: Compiler, card: Card) -> None:
         CudaBackend.__init__(self, card)

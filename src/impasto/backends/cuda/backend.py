@@ -1,5 +1,6 @@
 """The cuda back end."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,27 +16,39 @@ from numpy.typing import NDArray
 from impasto.backends.base import Array, Backend, Program, Weights
 from impasto.backends.cuda import clock, dispatch
 from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.feeding import Feeder
 from impasto.backends.cuda.kernel import Kernel, Launch, Site
 from impasto.backends.cuda.launching import capture, compile_all
 from impasto.backends.cuda.library import torch_ops
 from impasto.backends.cuda.packing import Packing
+from impasto.backends.cuda.pinned_weights import PinnedWeights
 from impasto.backends.cuda.program import CudaProgram
 from impasto.backends.cuda.sample_sites import empty_site
-from impasto.backends.cuda.uploading import Uploader
+from impasto.backends.cuda.uploading import RING_BYTES, Uploader
 from impasto.backends.cuda.weights import CudaWeights
+from impasto.backends.host_memory import pinnable_host_bytes
 from impasto.errors import DeviceError
 from impasto.graph.encoding import ENCODING_NAMES
 from impasto.graph.ops import Op
-from impasto.graph.plan import Plan
+from impasto.graph.plan import Plan, Routine
+from impasto.graph.ring import SLOT_NAME
 from impasto.graph.signature import Signature, signature
 from impasto.graph.values import Precision
 from impasto.graph.weight import WeightFormat
+from impasto.tensors.patches import PatchedTensor
 from impasto.tensors.stored import Tensors
 
 _MOST_REMEMBERED_OPS = 4096
+_CODE_BYTES = 192 << 20  # with the graphs and the libraries' workspaces
+_PACKING_BYTES = 256 << 20  # the temporaries of packing, unless a layer is so large that they are counted by themselves
+_PROCESS_BYTES = 1536 << 20  # on the host: Python, torch, the driver and the compilers
+_PINNED_SHARE = 2 / 3  # of the host's free memory; the rest is for other programs, and for the files' pages
 
 
 class CudaBackend(Backend):
+    streams = streams_over_a_bus = True
+    slots = 3  # with two, either the bus or the card waits whenever a layer is slower or larger than the one before
+
     def __init__(self, card: Card) -> None:
         self.card, self.device = card, str(card.device)
         self.description = f"{card.name}, compute capability {card.capability[0]}.{card.capability[1]}"
@@ -46,6 +59,7 @@ class CudaBackend(Backend):
         self.byte_types = card.byte_types
         self.precisions += self.byte_types
         self._uploader = Uploader(card.device)
+        self._feeder, self._pinned = Feeder(card.device), PinnedWeights(card.device)
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._notes = card.shortcomings()
         self._failed: set[str] = set()
@@ -74,7 +88,12 @@ class CudaBackend(Backend):
 
     def staging_bytes(self, plan: Plan, reading_bytes: int) -> int:
         """Bands run on torch's kernels, whose temporaries the fixed scratch counts only where Triton is missing."""
-        return torch_ops.TEMPORARY_BYTES - self.fixed_scratch_bytes
+        spills = any(routine.spill_bytes for routine in plan.routines.values())
+        return spills * (torch_ops.TEMPORARY_BYTES - self.fixed_scratch_bytes)
+
+    def packing_bytes(self, ops: Iterable[Op], precision: Precision, tensors: Tensors) -> int:
+        needs = (_packing_bytes(packing, precision, tensors) for packing in set(map(Packing.of, ops)))
+        return max(0, max(needs, default=0) - _PACKING_BYTES)
 
     def free_bytes(self) -> int | None:
         device = self.card.device
@@ -83,8 +102,28 @@ class CudaBackend(Backend):
 
     @property
     def reserve_bytes(self) -> int:
-        # Code, graphs and the temporaries of packing; and the context's stack for every possible thread.
-        return (448 << 20) + self.card.processors * (4 << 20)
+        return self.unspent_reserve_bytes + self.card.processors * (4 << 20)  # a stack for every possible thread
+
+    @property
+    def unspent_reserve_bytes(self) -> int:
+        """Only the context is sure to exist already."""
+        return _CODE_BYTES + _PACKING_BYTES
+
+    @property
+    def capacity_bytes(self) -> int | None:
+        device = self.card.device
+        return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+    @property
+    def host_reserve_bytes(self) -> int:
+        return _PROCESS_BYTES + RING_BYTES
+
+    def pinnable_bytes(self) -> int:
+        return int(_PINNED_SHARE * (pinnable_host_bytes() + self._pinned.nbytes))
+
+    def allow_pinned(self, nbytes: int) -> None:
+        self._pinned.limit(nbytes)
+        self._uploader.keep(not nbytes)  # the host's memory is better spent on what every step needs
 
     @property
     def arena_bytes(self) -> int:
@@ -100,8 +139,12 @@ class CudaBackend(Backend):
 
     def bind(self, plan: Plan, weights: Weights) -> Program:
         assert isinstance(weights, CudaWeights)
-        weights.pack(call.op for call in plan.calls())
-        program = CudaProgram(plan, weights, self._arena, self.card)
+        # torch would keep the memory of released weights until an allocation failed, which on Windows none does.
+        torch.cuda.empty_cache()
+        self._feeder.touch(math.inf)
+        weights.prepare(plan)
+        pinned = self._pinned.of(plan, weights, self._arena)
+        program = CudaProgram(plan, weights, self._arena, self.card, self._feeder, pinned)
         sites = {name: list(zip(program.sites(name), r.calls, strict=True)) for name, r in plan.routines.items()}
         drafts = {
             name: [list(self._kernels(site.op, plan.precision)[call.kernel].launches(site)) for site, call in pairs]
@@ -109,13 +152,14 @@ class CudaBackend(Backend):
         }
         self._compile_launches(launch for routine in drafts.values() for draft in routine for launch in draft)
         for name, pairs in sites.items():
+            self._clear_slots(routine := plan.routines[name])
             tried = [
                 self._tried(draft, call.kernel, site, plan.precision)
                 for (site, call), draft in zip(pairs, drafts[name], strict=True)
             ]
             program.held.append(tried)
-            # The host takes part in a move, so a graph ends at each.
-            cuts = pairwise([*sorted({0, *plan.routines[name].moves}), len(tried)])
+            # The host or another stream takes part in a move, so a graph ends at each.
+            cuts = pairwise([*sorted({0, *routine.moves, *routine.releases}), len(tried)])
             program.replays[name] = {a: self._replay(list(chain.from_iterable(tried[a:b]))) for a, b in cuts}
         return program
 
@@ -163,6 +207,7 @@ class CudaBackend(Backend):
 
     def close(self) -> None:
         super().close()
+        self._pinned.clear()
         self._uploader.forget()
 
     @cached_property
@@ -174,6 +219,12 @@ class CudaBackend(Backend):
         if key not in self._candidates:
             self._candidates[key] = {kernel.name: kernel for kernel in dispatch.candidates(op, precision, self.card)}
         return self._candidates[key]
+
+    def _clear_slots(self, routine: Routine) -> None:
+        """Kernels are tried before their slots are filled, and may take indices from their weights."""
+        for slot in (buffer for buffer in routine.buffers if buffer.name == SLOT_NAME):
+            self._arena[slot.offset : slot.end].zero_()
+            self.fence()()
 
     def _compile_launches(self, launches: Iterable[Launch]) -> None:
         compile_all(launches, self.card)
@@ -210,6 +261,16 @@ class CudaBackend(Backend):
                 if kernel.scratch_bytes > site.scratch.nbytes:
                     site = replace(site, scratch=site.scratch.new_empty(kernel.scratch_bytes))
                 chosen, draft = kernel.name, list(kernel.launches(site))
+
+
+def _packing_bytes(packing: Packing, precision: Precision, tensors: Tensors) -> int:
+    """A tensor arrives while the one before is still held, a LoRA is merged in float32, and a stack is joined."""
+    if packing.encoding or packing.copies_codes:
+        return (2 + packing.copies_codes) * packing.nbytes(precision)
+    parts = [tensors[name] for weight in packing.weights for name in weight.names]
+    sizes = [math.prod(part.shape) * part.dtype.itemsize for part in parts]
+    merging = max((16 * math.prod(part.shape) for part in parts if isinstance(part, PatchedTensor)), default=0)
+    return 2 * max(sizes, default=0) + merging + (0 if packing.is_as_stored else 2 * sum(sizes))
 
 
 def _source(kernel: str) -> str:

@@ -1,4 +1,4 @@
-"""The few driver calls that torch lacks: loading a kernel, launching it in clusters, and tensor maps."""
+"""The few driver calls that torch lacks: loading a kernel, launching it in clusters, tensor maps, and pinning."""
 
 import ctypes
 from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
@@ -13,6 +13,7 @@ from impasto.backends.cuda.shared_objects import checked
 TensorMap = c_uint64 * 16
 StructT = TypeVar("StructT", bound=ctypes.Structure)
 
+_PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE
 _MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
 _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6  # CUlaunchAttributeID
 _UINT16, _SWIZZLE_128B, _PROMOTE_256B = 1, 3, 3  # CUtensorMapDataType, Swizzle and L2promotion
@@ -64,6 +65,15 @@ class Function:
             attributes.append(_Attribute(_CLUSTER_DIMENSION, (cluster, 1, 1)))
         stream, array = torch.cuda.current_stream().cuda_stream, (_Attribute * len(attributes))(*attributes)
         return _LaunchConfig((*grid, 1, 1)[:3], (self._threads, 1, 1), self._shared_bytes, stream, array, len(array))
+
+
+def register_host(address: int, nbytes: int) -> bool:
+    """Pin whole pages for every card. torch's own call would leave a refusal for the next kernel to raise."""
+    return not _driver().cuMemHostRegister_v2(c_void_p(address), ctypes.c_size_t(nbytes), _PORTABLE)
+
+
+def unregister_host(address: int) -> None:
+    checked(_driver(), "cuMemHostUnregister", c_void_p(address))
 
 
 def aligned_structure(kind: type[StructT]) -> StructT:

@@ -1,30 +1,37 @@
-"""Brings stored tensors to the card: read ahead by threads, in batches, through pinned memory.
+"""Brings stored tensors to the card: read ahead by threads, in batches, through a ring of pinned memory.
 
-What has to be read a second time stays in that memory. So networks that a small card releases, and the weights under a
-LoRA, come back at the speed of the bus, while a pipeline that reads each tensor once holds nothing on the host.
+What has to be read a second time stays on the host. So networks that a small card releases, and the weights under a
+LoRA, come back at the speed of the bus, while a pipeline that reads each tensor once holds only the ring.
 """
 
 import math
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import ml_dtypes
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from impasto.backends.host_memory import free_host_bytes
+from impasto.backends.cuda.kernel import power_of_two
+from impasto.backends.cuda.pinning import pinned_blocks, runtime_of
+from impasto.backends.host_memory import pinnable_host_bytes
 from impasto.graph.values import aligned
 from impasto.tensors.files.batched_read import read_together
-from impasto.tensors.files.tensor_file import row_major
+from impasto.tensors.files.tensor_file import FileTensor, row_major
 from impasto.tensors.stored import ResidentTensor, StoredTensor
 
-_BATCH_BYTES = 64 << 20  # torch rounds pinned blocks up to a power of two
+RING_BYTES = 256 << 20
+_BATCH_BYTES = 32 << 20  # or one tensor, if that is larger
 _BATCH_TENSORS = 128
-_READERS = 6
+_PIECE_BYTES = 8 << 20  # what one thread reads at a time
+_READERS = 8
 _KEPT_SHARE = 1 / 3  # of the host's free memory
 _TORCH_TYPES = {
     np.dtype(np.uint8): torch.uint8,
@@ -46,11 +53,16 @@ class _Block:
             self.offsets[tensor] = self.nbytes
             self.nbytes += aligned(_nbytes(tensor))
 
-    def read(self, pinned: bool) -> torch.Tensor:
-        memory = torch.empty(self.nbytes, dtype=torch.uint8, pin_memory=pinned)
-        flat = memory.numpy()
-        read_together((t, flat[offset : offset + _nbytes(t)].view(t.dtype)) for t, offset in self.offsets.items())
-        return memory
+    def read(self, memory: torch.Tensor, pool: Executor) -> Iterator[Future[None]]:
+        flat, share, nbytes = memory.numpy(), list[tuple[StoredTensor, NDArray[Any]]](), 0
+        for tensor, offset in self.offsets.items():
+            for piece, out in _pieces(tensor, flat[offset : offset + _nbytes(tensor)].view(tensor.dtype)):
+                share.append((piece, out))
+                if (nbytes := nbytes + out.nbytes) >= _PIECE_BYTES:
+                    yield pool.submit(read_together, share)
+                    share, nbytes = [], 0
+        if share:
+            yield pool.submit(read_together, share)
 
     def views(self, memory: torch.Tensor) -> dict[StoredTensor, torch.Tensor]:
         typed = {dtype: memory.view(kind) for dtype, kind in _TORCH_TYPES.items()} if self.nbytes else {}
@@ -62,67 +74,154 @@ class _Block:
 
 @dataclass
 class _Batch:
-    groups: list[Sequence[StoredTensor]] = field(default_factory=list)
+    tensors: list[StoredTensor] = field(default_factory=list)
     passing: _Block = field(default_factory=_Block)
     staying: _Block = field(default_factory=_Block)
 
 
+@dataclass
+class _Lease:
+    """A part of the ring. It is free again once it has been copied to the card."""
+
+    start: int
+    memory: torch.Tensor
+    copied: Any = None  # an event, from the moment that the copy is queued
+
+
+class _Reading(NamedTuple):
+    batch: _Batch
+    lease: _Lease
+    staying: torch.Tensor
+    reads: list[Future[None]]
+
+
+class _StagingRing:
+    """A fixed amount of pinned memory, which also keeps the host from running far ahead of the card."""
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        (self.memory,) = pinned_blocks([nbytes], device)
+        self._leases: list[_Lease] = []
+        self._head = 0
+
+    def take(self, nbytes: int, *, wait: bool) -> _Lease | None:
+        """The next bytes of the ring, or None if they are in use. `wait` is for when nothing is being read."""
+        if nbytes > self.memory.nbytes:
+            return _Lease(0, torch.empty(nbytes, dtype=torch.uint8)) if wait else None
+        start = self._head if self._head + nbytes <= self.memory.nbytes else 0
+        taken = [each for each in self._leases if start - each.memory.nbytes < each.start < start + nbytes]
+        if not wait and not all(each.copied and each.copied.query() for each in taken):
+            return None
+        for event in (each.copied for each in taken if each.copied):  # one without is an interrupted upload's
+            event.synchronize()
+        lease, self._head = _Lease(start, self.memory[start : start + nbytes]), start + nbytes
+        self._leases = [each for each in self._leases if not any(each is other for other in taken)]
+        self._leases += [lease] if nbytes else []
+        return lease
+
+
 class Uploader:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._keeps = device, True
+        self._ring: _StagingRing | None = None
         self._read: WeakSet[StoredTensor] = WeakSet()
         self._kept: WeakKeyDictionary[StoredTensor, torch.Tensor] = WeakKeyDictionary()
 
-    def upload(self, groups: Sequence[Sequence[StoredTensor]]) -> Generator[list[torch.Tensor], None, None]:
-        """Each group's tensors on the card, not to be written to."""
-        on_card = self._device.type == "cuda"
+    def upload(
+        self, groups: Sequence[Sequence[StoredTensor]], *, keep: bool = True
+    ) -> Generator[list[torch.Tensor], None, None]:
+        """Each group's tensors on the card, not to be written to. Without `keep`, none of them stays on the host."""
+        batches = deque(self._batches(chain.from_iterable(groups), keep=keep and self._keeps))
+        with closing(self._arrivals(batches)) as arrivals:
+            for group in groups:
+                yield list(islice(arrivals, len(group)))
 
-        def read(batch: _Batch) -> tuple[_Batch, torch.Tensor, torch.Tensor]:
-            with torch.cuda.device(self._device if on_card else -1):
-                return batch, batch.passing.read(on_card), batch.staying.read(on_card)
+    def keep(self, keeps: bool) -> None:
+        """Say whether anything that is read twice may stay on the host."""
+        if self._keeps and not keeps:
+            self.forget()
+        self._keeps = keeps
 
-        pool = ThreadPoolExecutor(_READERS)
-        reads = (pool.submit(read, batch) for batch in self._batches(groups))
+    def forget(self) -> None:
+        """Give back the host's memory."""
+        self._kept.clear()
+        self._ring = None
+        if self._device.type == "cuda":
+            getattr(torch._C, "_host_emptyCache", lambda: None)()
+
+    def _arrivals(self, batches: deque[_Batch]) -> Generator[torch.Tensor, None, None]:
+        ring, pending = self._ring_for(sum(batch.passing.nbytes for batch in batches)), deque[_Reading]()
+        pool = ThreadPoolExecutor(_READERS, "impasto-weights")
         try:
-            pending = deque(islice(reads, _READERS))
-            while pending:
-                batch, passing, staying = pending.popleft().result()
-                pending.extend(islice(reads, 1))
-                self._read.update(batch.passing.offsets)
-                self._kept.update(batch.staying.views(staying))
-                arrived = batch.passing.views(passing.to(self._device, non_blocking=True))
-                for group in batch.groups:
-                    yield [self._on_card(tensor, arrived) for tensor in group]
+            while batches or pending:
+                while batches and len(pending) < 2 * _READERS:
+                    if not (lease := ring.take(batches[0].passing.nbytes, wait=not pending)):
+                        break
+                    pending.append(self._start(batches.popleft(), lease, pool))
+                batch, arrived = pending[0].batch, self._arrived(pending.popleft())
+                yield from (self._on_card(tensor, arrived) for tensor in batch.tensors)
                 del arrived
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def forget(self) -> None:
-        self._kept.clear()
-        if self._device.type == "cuda":
-            getattr(torch._C, "_host_emptyCache", lambda: None)()
+    def _ring_for(self, passing_bytes: int) -> _StagingRing:
+        nbytes = min(RING_BYTES, power_of_two(max(1, passing_bytes)))
+        if self._ring is None or self._ring.memory.nbytes < nbytes:
+            self._ring = None
+            self._ring = _StagingRing(nbytes, self._device)
+        return self._ring
+
+    def _start(self, batch: _Batch, lease: _Lease, pool: Executor) -> _Reading:
+        staying = torch.empty(batch.staying.nbytes, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
+        reads = [*batch.passing.read(lease.memory, pool), *batch.staying.read(staying, pool)]
+        return _Reading(batch, lease, staying, reads)
+
+    def _arrived(self, reading: _Reading) -> dict[StoredTensor, torch.Tensor]:
+        batch, lease, staying, reads = reading
+        for read in reads:
+            read.result()
+        self._read.update(batch.passing.offsets)
+        self._kept.update(batch.staying.views(staying))
+        memory = lease.memory.to(self._device, non_blocking=True, copy=True)
+        lease.copied = runtime_of(self._device).Event()
+        lease.copied.record()
+        return batch.passing.views(memory)
 
     def _on_card(self, tensor: StoredTensor, arrived: dict[StoredTensor, torch.Tensor]) -> torch.Tensor:
         if isinstance(tensor, ResidentTensor):
             return torch.as_tensor(tensor.resident.detach(), device=self._device)
         return arrived[tensor] if tensor in arrived else self._kept[tensor].to(self._device, non_blocking=True)
 
-    def _batches(self, groups: Sequence[Sequence[StoredTensor]]) -> Iterator[_Batch]:
-        held = sum(tensor.nbytes for tensor in self._kept.values())
-        room = ((free_host_bytes() or 0) + held) * _KEPT_SHARE - held
+    def _batches(self, tensors: Iterable[StoredTensor], *, keep: bool) -> Iterator[_Batch]:
+        held = sum(_kept_bytes(tensor.nbytes) for tensor in self._kept.values()) if keep else 0
+        room = (pinnable_host_bytes() + held) * _KEPT_SHARE - held if keep else 0
         batch = _Batch()
-        for group in groups:
-            unread = [t for t in group if not isinstance(t, ResidentTensor) and t not in self._kept]
-            nbytes = batch.passing.nbytes + batch.staying.nbytes + sum(aligned(_nbytes(t)) for t in unread)
-            if batch.groups and (nbytes > _BATCH_BYTES or len(batch.passing.offsets) > _BATCH_TENSORS):
+        for tensor in tensors:
+            unread = not isinstance(tensor, ResidentTensor) and tensor not in self._kept
+            nbytes = batch.passing.nbytes + batch.staying.nbytes + unread * aligned(_nbytes(tensor))
+            if batch.tensors and (nbytes > _BATCH_BYTES or len(batch.passing.offsets) > _BATCH_TENSORS):
                 yield batch
                 batch = _Batch()
-            batch.groups.append(group)
-            for tensor in unread:
-                stays = tensor in self._read and (room := room - _nbytes(tensor)) >= 0
+            batch.tensors.append(tensor)
+            if unread:
+                stays = keep and tensor in self._read and (room := room - _kept_bytes(_nbytes(tensor))) >= 0
                 (batch.staying if stays else batch.passing).add(tensor)
         yield batch
 
 
+def _pieces(tensor: StoredTensor, out: NDArray[Any]) -> Iterator[tuple[StoredTensor, NDArray[Any]]]:
+    """A large tensor in runs of rows, for several threads to read."""
+    if out.nbytes < 2 * _PIECE_BYTES or type(tensor) is not FileTensor or not tensor.is_contiguous:
+        yield tensor, out
+        return
+    rows, by_row = max(1, tensor.shape[0] * _PIECE_BYTES // out.nbytes + 1), out.reshape(tensor.shape[0], -1)
+    for start in range(0, tensor.shape[0], rows):
+        yield tensor.rows(start, min(start + rows, tensor.shape[0])), by_row[start : start + rows].reshape(-1)
+
+
 def _nbytes(tensor: StoredTensor) -> int:
     return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def _kept_bytes(nbytes: int) -> int:
+    """A large tensor has a block to itself, which torch rounds up."""
+    return power_of_two(nbytes) if nbytes > _BATCH_BYTES // 2 else nbytes

@@ -31,7 +31,7 @@ class CudaWeights(WeightStore[Packing, Placed]):
         writes = [list(writes_for(packing, targets, self.tensors, old)) for packing, targets in places]
         sources = (write.sources for own in writes for write in own)
         groups = [[part for source in each for part in parts_of(source, self._card)] for each in sources]
-        with closing(self._uploader.upload(groups)) as uploads:
+        with closing(self._uploader.upload(groups, keep=keep)) as uploads:
             for own in writes:
                 for write in own:
                     parts = iter(next(uploads))

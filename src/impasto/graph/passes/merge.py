@@ -9,9 +9,8 @@ from impasto.graph.ops import CopyTokens, Linear, Op, Pointwise
 from impasto.graph.values import Value
 from impasto.graph.weight import Weight
 
-# Kernels index a weight with 32-bit integers, and a device may have to hold a stack in one allocation. SDXL's keys and
-# values, at 341 million, stay whole.
-MAX_STACK_ELEMENTS = 1 << 29
+# A streamed stack needs a slot of its size, and a product this large gains nothing by growing.
+MAX_STACK_ELEMENTS = 1 << 27
 
 
 def merge_duplicates(graph: Graph) -> Graph:

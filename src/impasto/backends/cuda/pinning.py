@@ -1,0 +1,60 @@
+"""Pinned host memory, which the card reads by itself at the speed of the bus.
+
+torch rounds its pinned blocks up to powers of two and keeps them when they are dropped. So the large blocks here are
+NumPy's, registered with the driver.
+"""
+
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from impasto.backends.cuda import driver
+
+_MAPPERS = 6
+
+
+def runtime_of(device: torch.device) -> Any:
+    """torch.cuda, or for the tests' imitation of a card torch.cpu, whose streams and events do nothing."""
+    return getattr(torch, device.type)
+
+
+def pinned_blocks(sizes: Sequence[int], device: torch.device) -> Generator[torch.Tensor, None, None]:
+    """A block of each size. Where the system refuses to pin one, copies from it are slower but just as right."""
+    pool = ThreadPoolExecutor(_MAPPERS)
+    try:
+        mapped = deque(pool.submit(_mapped, nbytes) for nbytes in sizes)
+        while mapped:
+            pages = mapped.popleft().result()
+            if device.type == "cuda" and pages.nbytes:
+                _pin(pages, device)
+            yield torch.from_numpy(pages)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _mapped(nbytes: int) -> NDArray[np.uint8]:
+    """Memory in pages of its own. Touching them is most of pinning's cost, and the driver would do it in one thread."""
+    whole = np.empty(nbytes + 2 * mmap.PAGESIZE, np.uint8)
+    pages = whole[-whole.ctypes.data % mmap.PAGESIZE :][:nbytes]
+    pages[:: mmap.PAGESIZE] = 0
+    return pages
+
+
+def _pin(pages: NDArray[np.uint8], device: torch.device) -> None:
+    torch.cuda.current_stream(device).query()  # makes the context current
+    if driver.register_host(pages.ctypes.data, pages.nbytes):
+        finalizer: Any = weakref.finalize(pages.base, _unpin, pages.ctypes.data, device)
+        finalizer.atexit = False
+
+
+def _unpin(address: int, device: torch.device) -> None:
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()  # a copy may still be reading it
+        driver.unregister_host(address)
