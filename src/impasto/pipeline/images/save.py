@@ -35,11 +35,11 @@ def check_writable(path: Path) -> None:
         if path.is_dir():
             raise RequestError(f"{path} is a folder. Name a file, such as {path / 'image.png'}.")
         folder = next((parent for parent in path.absolute().parents if os.path.lexists(parent)), path.parent)
-        with staging_folder(folder):
-            # Looking a name up shows whether the file system can hold it.
+        with staging_folder(folder) as scratch:
+            # Only making a name shows whether the file system can hold it. Some merely fail to find a wrong one.
             for part in path.absolute().relative_to(folder).parts:
-                with suppress(FileNotFoundError):
-                    (folder / part).lstat()
+                with suppress(FileExistsError):
+                    (scratch / part).mkdir()
 
 
 def encode_png(image: "Image", parameters: str) -> bytes:
