@@ -2,7 +2,6 @@
 
 import ast
 import re
-import shlex
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from support.serving import QUICK
 
 import impasto as package
 from impasto._advice import flags_in, usable_advice
+from impasto._shell import words_of
 from impasto.checkpoints.loading import DEMO_FOLDER
 from impasto.cli.app import app, flags_by_command
 
@@ -73,7 +73,7 @@ def test_every_command_that_is_named_parses():
     commands = {"".join(found) for _, text in texts() for found in re.findall(pattern, text)}
     assert len(commands) > 8
     for command in commands:
-        parse(shlex.split(command))
+        parse(words_of(command))
     with pytest.raises(Exception, match="No such option"):
         parse(["build", "--max-memory", "1GiB"])
 
@@ -113,7 +113,7 @@ def test_a_picture_is_inspected_and_never_taken_for_a_bad_download(impasto):
     impasto("generate", QUICK["prompt"], "-o", "my pick.png", "--steps", 1, "-s", 7, "-W", 64, "-H", 64, *CPU)
     found = impasto.json("inspect", "my pick.png")
     assert (found["kind"], found["metadata"]["Prompt"], found["metadata"]["Seed"]) == ("picture", QUICK["prompt"], "7")
-    repeat = shlex.split(re.search("`impasto (.*)`", found["notes"][0])[1])
+    repeat = words_of(re.search("`impasto (.*)`", found["notes"][0])[1])
     impasto(*repeat, "-o", "again.png", *CPU)
     assert Image.open("again.png").tobytes() == Image.open("my pick.png").tobytes()
 

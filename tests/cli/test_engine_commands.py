@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.checkpoints import single_file_tensors, tiny_folder, tiny_pipeline
 
-from impasto._shell import command_line
+from impasto._shell import command_line, words_of
 from impasto.errors import OutOfMemoryError
 from impasto.pipeline.builds import queue
 
@@ -34,7 +34,7 @@ def size(side):
 
 
 def offered_command(text):
-    return shlex.split(text.partition("To tune for it: impasto ")[2].splitlines()[0])
+    return words_of(text.partition("To tune for it: impasto ")[2].splitlines()[0])
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -242,7 +242,7 @@ def test_bad_profiles_are_refused_by_name_and_nothing_is_built(impasto, words, s
 
 def test_import_prints_the_commands_and_builds_only_when_asked(impasto):
     done = impasto("engines", "import", REGISTRY, *REFERENCE)
-    commands = [shlex.split(line) for line in done.out.splitlines()]
+    commands = [words_of(line) for line in done.out.splitlines()]
     assert [(c[2], c.count("--profile")) for c in commands] == [("sd15", 2), ("sdxl", 1), ("sd21", 1)]
     assert "Left out inpainting" in done.err and names(impasto) == []
     impasto(*commands[2][1:])

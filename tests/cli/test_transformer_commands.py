@@ -1,10 +1,10 @@
 """build, explain, memory and bench on diffusion transformers."""
 
-import shlex
-
 import pytest
 from support.internals import set_constants
 from support.transformers import FAMILIES, small_file
+
+from impasto._shell import words_of
 
 CPU = ("--device", "cpu", "-t", 1)
 SMALL = ("-W", 32, "-H", 32, *CPU)
@@ -50,7 +50,7 @@ def test_schnell_shares_an_engine_with_dev_and_a_guided_model_gets_its_own(impas
 def test_the_suggested_build_covers_the_job(impasto, name, more):
     job = ("-m", small_file(name), *more, *SMALL)
     (missed,) = impasto.json("explain", *job)["passes"]
-    impasto(*shlex.split(missed["build_command"])[1:])
+    impasto(*words_of(missed["build_command"])[1:])
     assert missed["engine"] is None and engine_for(impasto, *job)
 
 

@@ -1,6 +1,5 @@
 """Which engine runs each pass, and what moving between them costs. Sizes are an eighth of SD's."""
 
-import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +24,7 @@ from support.pipelines import (
 )
 
 from impasto import EngineError, Progress
+from impasto._shell import words_of
 from impasto.engines.available import AvailableEngines
 from impasto.engines.profile import parse_profile
 from impasto.engines.store import EngineStore
@@ -99,7 +99,7 @@ def test_a_missing_engine_is_told_before_the_first_step_with_the_command_that_bu
     command = str(refusal.value).partition("To tune for it: ")[2]
     before = events[: [isinstance(event, Progress) for event in events].index(True)]
     assert any(note.text.endswith(command) for note in before)
-    words = shlex.split(command)
+    words = words_of(command)
     assert words[:2] == ["impasto", "build"]
     store_engine(pipe, words[words.index("--profile") + 1])
     assert engines_of(pipe, strict=True, **settings) == ["small", "128x192"]
