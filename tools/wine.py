@@ -35,7 +35,8 @@ class WindowsPython:
         self._variables = os.environ | {
             "WINEPREFIX": str(self._prefix),
             "WINEDEBUG": "-all",
-            "WINEDLLOVERRIDES": "mscoree=;mshtml=;ucrtbase=n,b",  # no .NET, no browser, and Microsoft's own C library
+            # No .NET, no browser, and Microsoft's own C library. The mount manager would be asked at every `stat`.
+            "WINEDLLOVERRIDES": "mscoree=;mshtml=;mountmgr.sys=;ucrtbase=n,b",
             "LC_ALL": "C.UTF-8",  # for the names of files; Windows' code page stays 1252
             "OMP_NUM_THREADS": "1",
             "KMP_AFFINITY": "disabled",  # or torch's OpenMP asks what Wine cannot answer, and ends the process
