@@ -60,6 +60,8 @@ def comfy(load_plugin, caplog):
     host = Comfy()
     management = {
         "current_loaded_models": host.loaded,
+        "free_memory": host.free_memory,
+        "minimum_inference_memory": lambda: 0,
         "load_models_gpu": host.load_models_gpu,
         "unload_all_models": host.unload_all_models,
         "loaded_models": lambda only_currently_used: [entry.model for entry in host.loaded],

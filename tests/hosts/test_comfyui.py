@@ -240,6 +240,14 @@ def test_the_build_node_makes_an_engine_and_is_advised_only_where_one_just_misse
         build(Patcher(torch.nn.ModuleDict({"diffusion_model": torch.nn.Linear(2, 2)})), "512")
 
 
+def test_idle_models_go_where_the_room_that_comfyui_made_is_too_little(comfy, monkeypatch):
+    comfy.load_models_gpu([idle := Patcher(torch.nn.Linear(2, 2))])
+    is_full = lambda: any(entry.model is idle for entry in comfy.loaded)  # noqa: E731
+    monkeypatch.setattr("impasto.backends.cpu.backend.CpuBackend.free_bytes", lambda _: 0 if is_full() else 1 << 40)
+    comfy.sample(comfy.node(comfy.plain), ldm.inputs())
+    assert (comfy.unet.calls, is_full(), len(comfy.loaded)) == (0, False, 1)
+
+
 def test_the_example_workflow_gives_our_nodes_values_that_they_offer(comfy):
     (path,) = (Path(__file__).parents[2] / "plugins/comfyui/example_workflows").glob("*.json")
     ours = [node for node in json.loads(path.read_text())["nodes"] if node["type"].startswith("Impasto")]

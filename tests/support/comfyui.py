@@ -109,13 +109,21 @@ class Comfy:
         self.loaded = []
 
     def load_models_gpu(self, patchers, memory_required=0):
+        for entry in self.loaded:
+            entry.currently_used = False
         for patcher in patchers:
             if hasattr(wrapper := patcher.model_options.get("model_function_wrapper"), "to"):
                 wrapper.to(patcher.load_device)
             self.loaded[:] = [entry for entry in self.loaded if not patcher.is_clone(entry.model)]
             patcher.unpatch_model()
             patcher.patch_model()
-            self.loaded.append(SimpleNamespace(model=patcher, model_unload=lambda p=patcher: self.unload(p)))
+            entry = SimpleNamespace(model=patcher, currently_used=True, model_unload=lambda p=patcher: self.unload(p))
+            self.loaded.append(entry)
+
+    def free_memory(self, memory_required, device, keep_loaded):
+        for entry in [entry for entry in self.loaded if entry not in keep_loaded]:
+            self.loaded.remove(entry)
+            entry.model_unload()
 
     def unload(self, patcher):
         patcher.unpatch_model()

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from impasto.families.base import DENOISER, VAE, Architecture
 from impasto.families.common.transformer import Transformer
 from impasto.families.registry import published
 from impasto.families.training import Training
+from impasto.graph.values import BYTE_TYPES, ITEM_BYTES, Precision
 from impasto.hosts.tensors import TooLittleMemoryError, UnsupportedError, as_torch, latest_whole, version
 from impasto.hosts.transformer_ports import TransformerInputs, TransformerPorts
 from impasto.hosts.unet_ports import UNetInputs, UNetPorts
@@ -28,7 +29,7 @@ from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage, Wiring
 from impasto.runtime.executor import MOST_PROGRAMS, Bound, Executor
 from impasto.runtime.stage import Stage
-from impasto.tensors.stored import Tensors
+from impasto.tensors.stored import StoredTensor, Tensors
 
 PRECISIONS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
@@ -95,12 +96,13 @@ class Adapter:
     def held_bytes(self) -> int:
         return self._executor.held_bytes if self._executor else 0
 
-    def denoiser_bytes(self, float_bytes: int) -> int:
-        """About what the denoiser's weights take on a card, before anything is planned."""
-        tensors = self._tensors[DENOISER].values()
-        floats = sum(math.prod(tensor.shape) for tensor in tensors if not tensor.encoding)
-        parts = (part for tensor in tensors if tensor.encoding for part in tensor.encoded.values())
-        return floats * float_bytes + sum(part.shape[0] * part.dtype.itemsize for part in parts)
+    def least_weights_bytes(self, dtype: torch.dtype) -> int:
+        """What the denoiser's weights take on a card at the least, if the host computes in `dtype`.
+
+        Only a plan tells which layers stay in 16 bits, and that needs a call's sizes.
+        """
+        width = 1 if self.precision in BYTE_TYPES else ITEM_BYTES.get(cast(Precision, self.precision), dtype.itemsize)
+        return sum(_least_bytes(tensor, width) for tensor in self._tensors[DENOISER].values())
 
     def place(self, architecture: Architecture, device: torch.device, dtype: torch.dtype) -> None:
         """Open the back end, before the first call. This costs nothing unless an argument differs from last time."""
@@ -318,7 +320,8 @@ class Adapter:
         # Windows' driver spills into the host's memory and does not fail, so waiting for an error would not do.
         if (missing := self._missing_bytes(stage)) and (free := backend.free_bytes()) is not None and missing > free:
             need, room = format_need(missing), format_room(free)
-            raise TooLittleMemoryError(f"it needs {need} more in Impasto, and {backend.device} has {room} free")
+            reason = f"it needs {need} more in Impasto, and {backend.device} has {room} free"
+            raise TooLittleMemoryError(reason, missing)
         if self._executor.arena_bytes([stage]) > backend.arena_bytes or len(self._ports) >= MOST_PROGRAMS:
             self._ports.clear()  # the ports' views would keep the old arena alive
         self._executor.prepare([stage])
@@ -364,6 +367,12 @@ class Adapter:
             raise UnsupportedError(f"{self._setup.backend.device} has too little free memory") from error
         finally:
             latest_whole.cache_clear()
+
+
+def _least_bytes(tensor: StoredTensor, width: int) -> int:
+    if not tensor.encoding:
+        return width * math.prod(tensor.shape)
+    return sum(part.shape[0] * part.dtype.itemsize for part in tensor.encoded.values())
 
 
 def _empty(like: Tensor, *shape: int) -> Tensor:

@@ -23,7 +23,6 @@ from torch import Tensor, nn
 
 from impasto._units import format_need, format_room
 from impasto.families.base import Architecture
-from impasto.graph.values import ITEM_BYTES, Precision
 from impasto.hosts.adapter import Adapter
 from impasto.hosts.comfyui_loras import plain_loras
 from impasto.hosts.comfyui_patches import ComfyAdditions, require_recognised
@@ -116,9 +115,8 @@ class _ComfyDenoiser(Takeover):
             self.require_understood(patcher.model_options.get("transformer_options", {}))
             _require_only_weights_changed(patcher, conds)
             self.refresh(module, patcher.load_device, settings)
-            width = ITEM_BYTES.get(cast(Precision, self.adapter.precision)) or self.widened.itemsize
-            self.placeholder.size = self.adapter.denoiser_bytes(width)
-            _require_room(patcher.load_device, self.placeholder.size)
+            _require_room(patcher.load_device, least := self.adapter.least_weights_bytes(self.widened))
+            self.placeholder.size = max(least, self.adapter.held_bytes)
             if _unload_clones(patcher):  # that replaces some tensors, and the old ones may be the card's
                 self.forget_weights()
                 self.refresh(module, patcher.load_device, settings)
@@ -126,6 +124,13 @@ class _ComfyDenoiser(Takeover):
 
     def end_job(self) -> None:
         self.job = None
+
+    def free_memory(self, module: nn.Module, nbytes: int) -> None:
+        """ComfyUI made room by an estimate. What the job does not use may go too."""
+        super().free_memory(module, nbytes)
+        management = comfy.model_management
+        in_use = [entry for entry in management.current_loaded_models if entry.currently_used]
+        management.free_memory(nbytes + management.minimum_inference_memory(), self.placeholder.load_device, in_use)
 
     def source(self, name: str, weight: Tensor) -> tuple[Tensor, HostPatch | None]:
         key = f"diffusion_model.{name}"

@@ -34,7 +34,8 @@ _NO_PRESET = "none"
 _log = logging.getLogger("impasto")
 _NEEDED = {
     "comfy.lora": "calculate_weight",
-    "comfy.model_management": "current_loaded_models load_models_gpu loaded_models unload_all_models",
+    "comfy.model_management": "current_loaded_models free_memory load_models_gpu loaded_models "
+    "minimum_inference_memory unload_all_models",
     "comfy.model_patcher": "ModelPatcher.add_wrapper_with_key ModelPatcher.add_callback_with_key",
     "comfy.patcher_extension": "CallbacksMP.ON_DETACH WrappersMP.PREPARE_SAMPLING WrappersMP.DIFFUSION_MODEL",
 }

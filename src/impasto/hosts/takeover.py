@@ -45,6 +45,10 @@ class Takeover(ABC):
                 module.to("cpu")
             torch.cuda.empty_cache()  # or torch would keep the room of the second copy from other programs
 
+    def free_memory(self, module: nn.Module, nbytes: int) -> None:
+        """Try to have so many bytes free. The card may have no room for two copies, even for a moment."""
+        self.offload(module)
+
     def begin(self) -> None:
         """Start a new job. The module is checked again, even if the last job was declined."""
         self._last_reason = ""
@@ -87,10 +91,8 @@ class Takeover(ABC):
         with self.declining():
             try:
                 result = work()
-            except TooLittleMemoryError:
-                if is_on_cpu(module):
-                    raise
-                self.offload(module)  # the card has no room for two copies, even for a moment
+            except TooLittleMemoryError as error:
+                self.free_memory(module, error.nbytes)
                 result = work()
             if self._detector is None:  # offloading comes last, so that weights are packed straight from the card
                 self.offload(module)

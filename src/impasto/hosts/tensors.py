@@ -31,6 +31,10 @@ class UnsupportedError(ImpastoError):
 class TooLittleMemoryError(UnsupportedError):
     """A job that was weighed against the free memory before anything was allocated for it."""
 
+    def __init__(self, reason: str, nbytes: int) -> None:
+        super().__init__(reason)
+        self.nbytes = nbytes  # that would have to be free
+
 
 class HostPatch(NamedTuple):
     """A change that the host would merge into a weight, such as its LoRAs."""
