@@ -7,6 +7,7 @@ modules, and a test has diffusers' own converter read them back.
 import csv
 import json
 import math
+import os
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -67,8 +68,15 @@ def write_layout(path, layout, data=None, metadata=None):
                 file.write(data(key))
             assert file.tell() == 8 + len(text) + size
         else:
-            file.truncate(8 + len(text) + size)
+            add_hole(file, size)
     return Path(path)
+
+
+def add_hole(file, size):
+    """Adds so many zeros, which take no room on the disk. Under Wine, `truncate` would write them all."""
+    if size:
+        file.seek(size - 1, os.SEEK_END)
+        file.write(b"\0")
 
 
 def write_tensors(path, tensors, metadata=None):

@@ -11,7 +11,7 @@ import numpy as np
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.storage_types import FLOAT_BYTES, ITEM_BYTES, float_type
 from impasto.tensors.seeded import SeededTensor
-from support.checkpoints import read_layout, write_layout
+from support.checkpoints import add_hole, read_layout, write_layout
 
 _CONVROT = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}).encode()
 
@@ -51,7 +51,7 @@ def _gguf(path, layout):
     writer.write_ti_data_to_file()
     writer.close()
     with path.open("r+b") as file:
-        file.truncate(writer.ggml_pad(path.stat().st_size, 32) + total)
+        add_hole(file, -path.stat().st_size % 32 + total)
     return path
 
 
