@@ -64,9 +64,10 @@ JOBS = {
         {"image": PICTURE},
     ),
 }
+COMBINED = ("xl image", "xl inpaint", "xl controlnet")  # the family and the task each have a case of their own
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", [pytest.param(job, marks=[pytest.mark.full] * (job in COMBINED)) for job in JOBS])
 def test_pictures_equal_the_plain_pipelines(job, notes):
     pipe, options = JOBS[job]()
     want = picture(pipe, **options)
@@ -277,7 +278,7 @@ def test_from_pipe_shares_the_accelerated_networks():
     assert takeovers[pipe.unet].adapter.calls == 1
 
 
-@pytest.mark.parametrize("network", ["unet", "vae"])
+@pytest.mark.parametrize("network", [pytest.param("unet", marks=pytest.mark.full), "vae"])
 def test_a_network_that_is_put_in_later_is_taken_over(network):
     pipe, new = impasto.accelerate(own("sd15")), seeded_network("sd15", network, seed=1)
     want = picture(own("sd15", **{network: new}))
