@@ -4,8 +4,8 @@ Run it with ComfyUI's Python. Each contender has a process of its own, because C
 ComfyUI does, so with dynamic VRAM where that is the default. A model's contenders get ready side by side; then one runs
 at a time, in interleaved rounds. Impasto runs with no engine built.
 
-Each line also gives the relative difference of one step's latent from default ComfyUI's. That of ComfyUI's own options
-shows how much rounding alone does.
+Each line also gives the relative error of one step's latent, against ComfyUI computing in float32. Every contender
+holds the model on the card, so a smaller card needs --peers.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from cpu_files import in_own_process
 from gpu_cases import STEPS
 from gpu_comfyui_files import write_denoiser
 
-DEFAULT, OURS = "default", "Impasto node"
+DEFAULT, OURS, EXACT = "default", "Impasto node", "float32"
 TRIAL_SIZE, TRIAL_STEPS = 64, 2
 
 
@@ -55,11 +55,12 @@ class Contender(NamedTuple):
     compiler: str | None = None  # TorchCompileModel's back end
 
 
+# The compilers run with the fast flags too.
 CONTENDERS = {
     DEFAULT: Contender(),
     "fast": Contender(True),
-    "fast, inductor": Contender(True, "inductor"),
-    "fast, cudagraphs": Contender(True, "cudagraphs"),
+    "inductor": Contender(True, "inductor"),
+    "cudagraphs": Contender(True, "cudagraphs"),
     OURS: Contender(),
 }
 
@@ -121,14 +122,17 @@ def serve(given: argparse.Namespace, name: str, who: str) -> None:
     answers, work = os.fdopen(os.dup(1), "w"), workload(name, given.cpu)
     os.dup2(2, 1)
     start_comfyui(given.comfyui, ("--cpu",) if given.cpu else work.fast * CONTENDERS[who].is_fast)
+    import comfy.model_management
     import torch
     from gpu_timing import burst_milliseconds
 
     with torch.inference_mode():
-        job, began = (
-            sampler(model := loaded_model(given.folder / f"{name}.safetensors", who), work),
-            time.perf_counter(),
-        )
+        model = loaded_model(given.folder / f"{name}.safetensors", who)
+        if who == DEFAULT:
+            (exact := model.clone()).set_model_compute_dtype(torch.float32)
+            np.save(given.folder / f"{EXACT}.npy", sampler(exact, work)(1).cpu().numpy())
+            comfy.model_management.unload_all_models()
+        job, began = sampler(model, work), time.perf_counter()
         np.save(given.folder / f"{who}.npy", job(1).float().cpu().numpy())
         assert job(work.steps).isfinite().all()
         print(time.perf_counter() - began, file=answers, flush=True)
@@ -163,19 +167,18 @@ def compare(given: argparse.Namespace, processes: dict[str, Any], firsts: dict[s
     times = {who: [found[who][0] for found in rounds] for who in ready}
     medians = {who: statistics.median(own) for who, own in times.items()}
     latents, ours = {who: np.load(given.folder / f"{who}.npy") for who in ready}, medians.get(OURS, float("nan"))
+    exact = np.load(given.folder / f"{EXACT}.npy") if DEFAULT in ready else np.nan
     for who, first in firsts.items():
         if not first:
             print(f"  {who:18} {'was not ready in time' if first is None else 'failed: see its traceback'}")
             continue
-        usual = latents.get(DEFAULT, np.nan)
         print(
             f"  {who:18}{medians[who]:7.1f} ms ({min(times[who]):.0f}-{max(times[who]):.0f}), "
             f"{medians[who] / ours:.2f}x ours; peak {rounds[-1][who][1] / 2**20:.0f} MiB; "
             f"ready in {float(first):.0f} s; "
-            f"differs by {np.linalg.norm(latents[who] - usual) / np.linalg.norm(usual):.1e}"
+            f"error {np.linalg.norm(latents[who] - exact) / np.linalg.norm(exact):.1e}"
         )
-    if peers := [who for who in ready if who != OURS]:
-        fastest = min(peers, key=medians.get)
+    if fastest := min((who for who in ready if who != OURS), key=medians.get, default=None):
         print(f"  Impasto is {medians[fastest] / ours:.2f}x as fast as the fastest of these, {fastest}.", flush=True)
 
 
@@ -188,7 +191,7 @@ def run(given: argparse.Namespace, name: str) -> None:
 
     work, file = workload(name, given.cpu), given.folder / f"{name}.safetensors"
     in_own_process(write_denoiser, name, file, given.cpu)
-    processes = {who: start(who) for who in ((DEFAULT, OURS) if given.cpu else CONTENDERS)}
+    processes = {who: start(who) for who in (*([DEFAULT] if given.cpu else given.peers), OURS)}
     with ThreadPoolExecutor(len(processes)) as pool:
         try:
             lines = {who: pool.submit(process.stdout.readline) for who, process in processes.items()}
@@ -208,6 +211,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("comfyui", type=Path)
     parser.add_argument("models", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default, all")
+    peers = [who for who in CONTENDERS if who != OURS]
+    parser.add_argument("--peers", nargs="+", choices=peers, default=peers, help="those to run beside the node")
     parser.add_argument("--patience", type=float, metavar="SECONDS", help="leave out those that take longer to compile")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cpu", action="store_true", help="try the script without a card, on tiny jobs and cut models")
