@@ -97,6 +97,7 @@ def hub(tmp_path):
         }
         own = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "NO_PROXY": "*"}
         own |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1", **settings}
+        own["HF_HUB_DISABLE_SYMLINKS"] = str(os.name == "nt")  # most of its users may make none, and Wine only pretends
         command = [sys.executable, "-c", script, *names]
         return subprocess.run(
             command, env=kept | own, cwd=tmp_path, capture_output=True, encoding="utf-8", errors="replace", check=True
