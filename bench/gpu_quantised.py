@@ -35,7 +35,6 @@ FORMATS = {
     "flux1": "q4_k",
 }
 ROUNDS = 3
-SECONDS = 0.5  # of a burst: the power limit makes the clock swing over several steps
 MOST_STEPS = 256  # in one burst
 
 
@@ -57,7 +56,7 @@ class Step:
         with self.backend.active():
             denoise = Denoiser(self.backend, self._stage, self._executor[self._stage], prompts, evaluations, "flow")
             latent = self.backend.upload(self._call.latent)
-            return burst_milliseconds(lambda: denoise(latent, timestep / 1000), SECONDS)
+            return burst_milliseconds(lambda: denoise(latent, timestep / 1000))
 
 
 def with_lora(tensors: Tensors, rank: int) -> Tensors:

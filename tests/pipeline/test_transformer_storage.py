@@ -126,7 +126,7 @@ def test_a_card_keeps_the_files_quantised_with_a_lora_too(name, encode, tmp_path
     write_both(name, encode, tmp_path)
     lora = save(kohya(matrices(own_state(name), "attn|attention|linear")), tmp_path / "ink.safetensors")
     jobs = [JOB | {"rng": "cpu"}, JOB | {"rng": "cpu", "loras": {lora: 1}}]
-    with load(name, "cpu", models=tmp_path / "wide") as pipe:
+    with load(name, "cuda", models=tmp_path / "wide", precision="f32") as pipe:
         wanted = [np.stack(pipe.generate(PROMPT, **job).images) for job in jobs]
     assert difference(*wanted) > 1
     for precision in ("f32", "bf16"):

@@ -36,6 +36,7 @@ struct alignas(16) Words {
 INLINE void sum_changes(const Stored* up, const Stored* down, uint32 rank, float (*changes)[PITCH]) {
   const uint32 line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4, first = threadIdx.x / 32 * 32;
   float sums[2][4][4] = {};
+#pragma unroll 1
   for (uint32 depth = 8 * quarter; depth < rank; depth += 32) {
     Words a[4], b[4];
 #pragma unroll
@@ -118,7 +119,13 @@ INLINE void put(const Params& p, uint32 row, uint32 column, const Values& values
   EACH_LANE narrow(values.at[lane], line[(column + lane) % TAPS * (p.inputs / TAPS) + (column + lane) / TAPS]);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) widen_codes(const Params p) {
+#if LORA
+#define BOUNDS THREADS, 3  // with a few registers fewer a third block fits, which takes a quarter off the time
+#else
+#define BOUNDS THREADS
+#endif
+
+extern "C" __global__ void __launch_bounds__(BOUNDS) widen_codes(const Params p) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
