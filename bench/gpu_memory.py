@@ -1,11 +1,14 @@
-"""What a job really takes on an otherwise idle card, beside Impasto's prediction: python bench/gpu_memory.py"""
+"""What a job really takes on a card, beside Impasto's prediction: python bench/gpu_memory.py"""
 
 import hashlib
 import os
 import random
+import re
 import tempfile
+import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -26,8 +29,38 @@ JOBS = 300
 
 
 def used_bytes() -> int:
-    """The card's memory in use by all processes, with their contexts, as nvidia-smi counts it."""
-    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0), pynvml.nvmlMemory_v2).used
+    """The card's memory that this process uses, with its context, as nvidia-smi counts it."""
+    pynvml.nvmlInit()
+    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    return sum(each.usedGpuMemory for each in processes if each.pid == os.getpid())
+
+
+class CardPeak:
+    """The peak of `used_bytes` from now on, in readings 10 ms apart."""
+
+    def __init__(self) -> None:
+        torch.cuda.reset_peak_memory_stats()
+        self._most, self._ended = 0, threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+
+    def end(self) -> int:
+        """A peak between two readings is still in torch's record, and what lies outside torch only grows."""
+        self._ended.set()
+        self._thread.join()
+        return max(self._most, used_bytes() - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved())
+
+    def _watch(self) -> None:
+        while not self._ended.wait(0.01):
+            self._most = max(self._most, used_bytes())
+
+
+def host_peak() -> int:
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def against(predicted: int, measured: int) -> str:
+    return f"{measured / MIB:.0f} MiB, predicted {predicted / MIB:.0f} ({predicted / measured - 1:+.1%})"
 
 
 def load(model: str, cap: int | None = None, **card: bool) -> Pipeline:
@@ -35,7 +68,7 @@ def load(model: str, cap: int | None = None, **card: bool) -> Pipeline:
     return Pipeline(ModelOnDevice.open(Model.of(checkpoint(model)), DeviceOptions("cuda"), backend), cap)
 
 
-def peak(model: str, size: int, cap: int | None, idle: int, **card: bool) -> None:
+def peak(model: str, size: int, cap: int | None, **card: bool) -> None:
     fits = []
 
     def recorded(*arguments: object) -> Fit:
@@ -43,17 +76,13 @@ def peak(model: str, size: int, cap: int | None, idle: int, **card: bool) -> Non
         return fits[-1]
 
     with load(model, cap, **card) as pipe, mock.patch("impasto.pipeline.pipeline.fit", recorded):
-        torch.cuda.reset_peak_memory_stats()
-        times = []
-        for number in range(4 if cap else 1):  # released networks are read twice, and then kept on the host
+        card_peak, times = CardPeak(), []
+        for number in range(3 if cap else 1):
             start = time.perf_counter()
             pipe.generate(f"{PROMPT} {number}", width=size, height=size, steps=2)
             times.append(f"{time.perf_counter() - start:.2f}")
-        # All that is outside torch's allocator only grows, so its last value stands for its peak.
-        taken = used_bytes() - idle - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()
-    predicted = fits[0].usage.total_bytes
-    line = f"{model} {size}{' without Triton' * bool(card)}: {taken / MIB:.0f} MiB, predicted {predicted / MIB:.0f}"
-    line += f" ({predicted / taken - 1:+.1%})"
+        taken = card_peak.end()
+    line = f"{model} {size}{' without Triton' * bool(card)}: {against(fits[0].usage.total_bytes, taken)}"
     if cap:
         line += f"; under {cap / MIB:.0f}: {yes_or_no(taken <= cap)}; jobs of two steps took {', '.join(times)} s"
     print(line, flush=True)
@@ -73,12 +102,11 @@ def many_jobs() -> None:
 
 
 def main() -> None:
-    pynvml.nvmlInit()
-    idle = used_bytes()
-    for model, size, cap in (("sd15", 512, 3 << 30), ("sdxl", 1024, 6 << 30), ("sdxl", 1024, None)):
-        peak(model, size, cap, idle)
+    peak("sd15", 512, 3 << 30)
+    for cap in (2 << 30, 6 << 30, None):  # under the first, the VAE spills
+        peak("sdxl", 1024, cap)
     many_jobs()
-    peak("sd15", 1024, None, idle, hopper=False, triton=False, cudnn=False)
+    peak("sd15", 1024, None, hopper=False, triton=False, cudnn=False)
 
 
 if __name__ == "__main__":

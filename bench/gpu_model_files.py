@@ -17,6 +17,7 @@ from impasto.families.registry import published
 from impasto.models import clip, qwen, t5, vae
 from impasto.tensors.files.readers import open_file
 from impasto.tensors.files.writing import TensorEntry, write_gguf, write_safetensors
+from impasto.tensors.patches import LowRank, PatchedTensor
 from impasto.tensors.seeded import SeededTensor
 from impasto.tensors.stored import ArrayTensor, StoredTensor, Tensors
 
@@ -34,6 +35,17 @@ def checkpoint(name: str, folder: Path, denoiser_type: str | None = None) -> Che
         for kind in [(role == DENOISER and denoiser_type) or usual]
     }
     return replace(seeded, tensors=tensors)
+
+
+def with_lora(plain: Checkpoint, rank: int = 16) -> Checkpoint:
+    """The checkpoint under a LoRA that changes each of the denoiser's matrices."""
+
+    def patched(key: str, tensor: StoredTensor) -> StoredTensor:
+        shapes = {"up": (tensor.shape[0], rank), "down": (rank, *tensor.shape[1:])}
+        return PatchedTensor(tensor, (LowRank({name: SeededTensor(key, shapes[name]) for name in shapes}, 0.1),))
+
+    own = {key: patched(key, each) if len(each.shape) == 2 else each for key, each in plain.tensors[DENOISER].items()}
+    return replace(plain, tensors={**plain.tensors, DENOISER: own})
 
 
 def _transformer(name: str) -> Checkpoint:

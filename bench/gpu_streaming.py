@@ -4,11 +4,9 @@ Each program runs in a process of its own, so that the peaks are its own. Weight
 """
 
 import os
-import re
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -16,9 +14,9 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
-import pynvml
 import torch
-from gpu_model_files import checkpoint
+from gpu_memory import CardPeak, against, host_peak
+from gpu_model_files import checkpoint, with_lora
 from gpu_models import PROMPT
 from gpu_timing import burst_milliseconds, step_milliseconds, yes_or_no
 
@@ -40,6 +38,7 @@ class Case(NamedTuple):
     cap: float  # in GiB
     resident_cap: float  # under it nothing is streamed, and networks take turns
     denoiser_type: str | None = None
+    lora: bool = False
 
 
 CASES = {
@@ -47,35 +46,12 @@ CASES = {
     "klein": Case("flux2-klein-4b", 4, 10),
     "sdxl": Case("sdxl", 3, 7),
     "qwen-image": Case("qwen-image", 12, 24, "q8_0"),
+    "flux1-even": Case("flux1", 12, 25),  # on an H100, the bus and the arithmetic take about as long here
+    "klein-even": Case("flux2-klein-4b", 6, 10),
+    "sdxl-even": Case("sdxl", 4.25, 7),
+    "klein-lora": Case("flux2-klein-4b", 4, 10, lora=True),
 }
-
-
-class CardPeak:
-    """The most that the driver has counted for this process, context included, in readings 10 ms apart."""
-
-    def __init__(self) -> None:
-        pynvml.nvmlInit()
-        self._card, self._most, self._ended = pynvml.nvmlDeviceGetHandleByIndex(0), 0, threading.Event()
-        self._thread = threading.Thread(target=self._watch, daemon=True)
-        self._thread.start()
-
-    def end(self) -> int:
-        """A peak between two readings is still in torch's record, and what lies outside torch only grows."""
-        self._ended.set()
-        self._thread.join()
-        return max(self._most, self._now() - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved())
-
-    def _watch(self) -> None:
-        while not self._ended.wait(0.01):
-            self._most = max(self._most, self._now())
-
-    def _now(self) -> int:
-        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self._card)
-        return sum(each.usedGpuMemory for each in processes if each.pid == os.getpid())
-
-
-def host_peak() -> int:
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+WITH_PEER = ("flux1", "klein", "sdxl")
 
 
 def bus_rate() -> float:
@@ -104,22 +80,18 @@ def step(pipe: Pipeline) -> float:
     return step_milliseconds(partial(pipe.generate, f"{PROMPT} 0", **JOB), TIMED_STEPS)
 
 
-def against(predicted: int, measured: int) -> str:
-    return f"{measured / MIB:.0f} MiB, predicted {predicted / MIB:.0f} ({predicted / measured - 1:+.1%})"
-
-
 def impasto(name: str, folder: Path) -> None:
     case, peak, say = CASES[name], CardPeak(), partial(print, f"{name}:", flush=True)
-    model, cap = Model.of(checkpoint(case.model, folder, case.denoiser_type)), int(case.cap * GIB)
-    setup = ModelOnDevice.open(model, DeviceOptions("cuda"))
+    plain, cap = checkpoint(case.model, folder, case.denoiser_type), int(case.cap * GIB)
+    setup = ModelOnDevice.open(Model.of(with_lora(plain) if case.lora else plain), DeviceOptions("cuda"))
     job = dry_run(setup, Request(prompt=f"{PROMPT} 0", **JOB), max_memory=cap)
     usage, nbytes = report_memory(job).usage, streamed_bytes(job)
     say(job.notes[-1])
     with Pipeline(setup, cap) as pipe:
-        pictures, seconds = zip(*(picture(pipe, number) for number in range(3)), strict=True)
+        pictures, seconds = zip(*(picture(pipe, number) for number in range(2)), strict=True)
         say(f"card {against(usage.total_bytes, card := peak.end())}; under the cap: {yes_or_no(card <= cap)}")
         say(f"host {against(usage.host_bytes, host_peak())}")
-        say(f"jobs of four steps took {', '.join(f'{each:.1f}' for each in seconds)} s")
+        say(f"a second job, of four steps and with a new prompt, took {seconds[1]:.2f} s")
         streaming, rate = step(pipe), bus_rate()
     with Pipeline(setup, cap) as pipe, mock.patch.object(setup.backend, "pinnable_bytes", return_value=1):
         from_file, reading = picture(pipe, 0)[0], step(pipe)
@@ -152,7 +124,7 @@ def main(names: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name in names or CASES:
             checkpoint(CASES[name].model, Path(folder), CASES[name].denoiser_type)
-            for who in ("impasto",) if CASES[name].denoiser_type else ("impasto", "diffusers"):
+            for who in ("impasto", "diffusers") if name in WITH_PEER else ("impasto",):
                 subprocess.run([sys.executable, __file__, f"--{who}", name, folder], check=True)
 
 

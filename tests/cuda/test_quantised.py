@@ -183,6 +183,14 @@ def test_loras_are_added_as_the_weights_are_widened(backend, tmp_path):
     assert error_against_floats(backend, graph, tensors, values) < LIMITS["f16"]
 
 
+@pytest.mark.full
+def test_streamed_codes_and_their_loras_give_the_same_bits(backend, tmp_path):
+    tensors = with_loras(damped(*in_gguf(graph := block(), tmp_path, "q4_k"))[0])
+    given = backend, graph, tensors, random_inputs(graph), "f16"
+    want, got = run_graph(*given), run_graph(*given, streamed=lambda op: True)
+    assert all(np.isfinite(want[name]).all() and np.array_equal(got[name], want[name]) for name in want)
+
+
 def test_another_lora_takes_the_place_of_the_first_and_the_codes_are_not_read_again(backend, tmp_path):
     tensors, _ = in_gguf(graph := block(), tmp_path, "q4_k")
     first, second = with_loras(tensors), with_loras(tensors, 0.5)

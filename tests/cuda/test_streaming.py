@@ -59,17 +59,19 @@ def is_step(event, done):
     return isinstance(event, Progress) and event.task.startswith("Sampling") and event.done == done
 
 
+_ON_A_CARD = [{"precision": each} for each in ("f16", "bf16", "f32", "fp8", "int8")] + [{"type": "q8_0"}]
+
+
 @pytest.mark.parametrize(
-    ("device", "precision"),
+    ("device", "options"),
     [
-        pytest.param(HOST_CUDA, "f32", marks=pytest.mark.full),
-        *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in ("f16", "bf16", "f32", "fp8")),
+        pytest.param(HOST_CUDA, {"precision": "f32"}, marks=pytest.mark.full),
+        *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in _ON_A_CARD),
     ],
+    ids=str,
 )
-def test_pixels_stay_with_loras_controlnets_and_hires_wherever_the_weights_lie(
-    device, precision, monkeypatch, tmp_path
-):
-    with load(tiny_file("sd15"), device, precision=precision) as pipe:
+def test_pixels_stay_with_loras_controlnets_and_hires_wherever_the_weights_lie(device, options, monkeypatch, tmp_path):
+    with load(tiny_file("sd15"), device, **options) as pipe:
         lora = write_lora(tmp_path / "style.safetensors", setup_of(pipe).model.architecture)
         control = Control(controlnet_file("sd15"), blots(16, 16))
         jobs = [SMALL, SMALL | {"loras": {lora: 1.0}, "control": control, "hires_scale": 1.5, "steps": 1}]
@@ -77,7 +79,7 @@ def test_pixels_stay_with_loras_controlnets_and_hires_wherever_the_weights_lie(
         resident = sum(weights.nbytes for weights in loaded_weights(pipe))
     force_savings(monkeypatch, **STREAMED)
     for room in (resident // 8, 0, GIB)[: 1 if device == HOST_CUDA else None]:
-        with with_host_room(load(tiny_file("sd15"), device, precision=precision), room) as pipe:
+        with with_host_room(load(tiny_file("sd15"), device, **options), room) as pipe:
             for job, want in zip(jobs, wants, strict=True):
                 assert np.array_equal(draw(pipe, **job), want)
                 assert min(room, resident // 4) * 0.8 <= pinned_weights_bytes(setup_of(pipe).backend) <= room

@@ -1,14 +1,16 @@
 """Pinned host memory, which the card reads by itself at the speed of the bus.
 
 torch rounds its pinned blocks up to powers of two and keeps them when they are dropped. So the large blocks here are
-NumPy's, registered with the driver.
+mapped from the system, and registered with the driver.
 """
 
 import mmap
+import sys
 import weakref
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -32,7 +34,7 @@ def pinned_blocks(sizes: Sequence[int], device: torch.device) -> Generator[torch
         mapped = deque(pool.submit(_mapped, nbytes) for nbytes in sizes)
         while mapped:
             pages = mapped.popleft().result()
-            if device.type == "cuda" and pages.nbytes:
+            if device.type == "cuda":
                 _pin(pages, device)
             yield torch.from_numpy(pages)
     finally:
@@ -40,17 +42,22 @@ def pinned_blocks(sizes: Sequence[int], device: torch.device) -> Generator[torch
 
 
 def _mapped(nbytes: int) -> NDArray[np.uint8]:
-    """Memory in pages of its own. Touching them is most of pinning's cost, and the driver would do it in one thread."""
-    whole = np.empty(nbytes + 2 * mmap.PAGESIZE, np.uint8)
-    pages = whole[-whole.ctypes.data % mmap.PAGESIZE :][:nbytes]
-    pages[:: mmap.PAGESIZE] = 0
+    """Pages of their own, which go back to the system when they are dropped, as malloc's might not."""
+    if sys.platform == "linux":
+        memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):  # a kernel may lack huge pages, which are pinned and copied faster
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    else:
+        memory = mmap.mmap(-1, nbytes)
+    pages = np.frombuffer(memory, np.uint8)
+    pages[:: mmap.PAGESIZE] = 0  # this is most of pinning's cost, and the driver would do it in one thread
     return pages
 
 
 def _pin(pages: NDArray[np.uint8], device: torch.device) -> None:
     torch.cuda.current_stream(device).query()  # makes the context current
     if driver.register_host(pages.ctypes.data, pages.nbytes):
-        finalizer: Any = weakref.finalize(pages.base, _unpin, pages.ctypes.data, device)
+        finalizer: Any = weakref.finalize(pages, _unpin, pages.ctypes.data, device)
         finalizer.atexit = False
 
 
