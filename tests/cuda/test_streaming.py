@@ -30,6 +30,7 @@ from impasto.pipeline.request import Request
 from impasto.reports.dry_run import dry_run
 from impasto.reports.json import memory_json
 from impasto.reports.memory import report_memory
+from impasto.runtime.usage import Limits
 
 GIB = 1 << 30
 SMALL = {"width": 16, "height": 16}
@@ -277,3 +278,11 @@ def test_a_cap_is_met_with_the_same_pixels_and_a_second_job_binds_nothing(device
         assert watch.take() and watch.peak_bytes <= usual.weights_bytes + usual.arena_bytes - 100_000
         draw(pipe, "a star", **SMALL)
         assert watch.take() == []
+
+
+def test_what_a_job_has_yet_to_take_is_not_counted_as_free():
+    """A driver that spills would give it without a word."""
+    with load(None, HOST_CUDA) as pipe:
+        setup, context = setup_of(pipe), 132 * (4 << 20)
+        setup.backend.free_bytes = lambda: 4 * GIB - context
+        assert Limits.of(executor_of(pipe), None).total == 4 * GIB

@@ -62,6 +62,7 @@ class CudaBackend(Backend):
         self._feeder, self._pinned = Feeder(card.device), PinnedWeights(card.device)
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._notes = card.shortcomings()
+        self._has_run = False
         self._failed: set[str] = set()
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._candidates: LRUCache[tuple[Signature, Precision], dict[str, Kernel]] = LRUCache(_MOST_REMEMBERED_OPS)
@@ -102,12 +103,12 @@ class CudaBackend(Backend):
 
     @property
     def reserve_bytes(self) -> int:
-        return self.unspent_reserve_bytes + self.card.processors * (4 << 20)  # a stack for every possible thread
+        return _CODE_BYTES + _PACKING_BYTES + self.card.processors * (4 << 20)  # a stack for every possible thread
 
     @property
     def unspent_reserve_bytes(self) -> int:
-        """Only the context is sure to exist already."""
-        return _CODE_BYTES + _PACKING_BYTES
+        """The context exists already, and so does the code once kernels have run."""
+        return _PACKING_BYTES + _CODE_BYTES * (not self._has_run)
 
     @property
     def capacity_bytes(self) -> int | None:
@@ -161,6 +162,7 @@ class CudaBackend(Backend):
             # The host or another stream takes part in a move, so a graph ends at each.
             cuts = pairwise([*sorted({0, *routine.moves, *routine.releases}), len(tried)])
             program.replays[name] = {a: self._replay(list(chain.from_iterable(tried[a:b]))) for a, b in cuts}
+        self._has_run = True
         return program
 
     def upload(self, array: NDArray[np.float32]) -> Array:
