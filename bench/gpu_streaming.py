@@ -31,6 +31,7 @@ from impasto.reports.memory import report_memory
 MIB, GIB = 1 << 20, 1 << 30
 JOB = {"width": 1024, "height": 1024}
 TIMED_STEPS = 6
+ROUNDS = 3  # other cards may share the bus, so the best step is set against the best rate
 
 
 class Case(NamedTuple):
@@ -92,7 +93,8 @@ def impasto(name: str, folder: Path) -> None:
         say(f"card {against(usage.total_bytes, card := peak.end())}; under the cap: {yes_or_no(card <= cap)}")
         say(f"host {against(usage.host_bytes, host_peak())}")
         say(f"a second job, of four steps and with a new prompt, took {seconds[1]:.2f} s")
-        streaming, rate = step(pipe), bus_rate()
+        rounds = [(step(pipe), bus_rate()) for _ in range(ROUNDS)]
+        streaming, rate = min(each for each, _ in rounds), max(each for _, each in rounds)
     with Pipeline(setup, cap) as pipe, mock.patch.object(setup.backend, "pinnable_bytes", return_value=1):
         from_file, reading = picture(pipe, 0)[0], step(pipe)
     with Pipeline(setup, int(case.resident_cap * GIB)) as pipe:

@@ -271,7 +271,7 @@ def _packing_bytes(packing: Packing, precision: Precision, tensors: Tensors) -> 
         return (2 + packing.copies_codes) * packing.nbytes(precision)
     parts = [tensors[name] for weight in packing.weights for name in weight.names]
     sizes = [math.prod(part.shape) * part.dtype.itemsize for part in parts]
-    merging = max((16 * math.prod(part.shape) for part in parts if isinstance(part, PatchedTensor)), default=0)
+    merging = max((24 * math.prod(part.shape) for part in parts if isinstance(part, PatchedTensor)), default=0)
     return 2 * max(sizes, default=0) + merging + (0 if packing.is_as_stored else 2 * sum(sizes))
 
 

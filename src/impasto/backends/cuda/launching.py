@@ -1,6 +1,7 @@
 """Compiling many launches at once, and capturing them as a CUDA graph."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -41,5 +42,7 @@ def capture(launches: Iterable[Launch], pool: tuple[int, int] | None = None) -> 
         for launch in launches:
             launch()
     finally:
-        graph.capture_end()
+        with warnings.catch_warnings():  # between two moves there may be only copies that the plan has spared
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            graph.capture_end()
     return graph

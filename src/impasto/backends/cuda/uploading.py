@@ -131,8 +131,12 @@ class Uploader:
     ) -> Generator[list[torch.Tensor], None, None]:
         """Each group's tensors on the card, not to be written to. Without `keep`, none of them stays on the host."""
         batches = deque(self._batches(chain.from_iterable(groups), keep=keep and self._keeps))
+        largest = _BATCH_BYTES
         with closing(self._arrivals(batches)) as arrivals:
             for group in groups:
+                if (nbytes := sum(map(_nbytes, group))) > largest:
+                    largest = nbytes
+                    torch.cuda.empty_cache()  # smaller groups' temporaries cannot serve this one, and would add up
                 yield list(islice(arrivals, len(group)))
 
     def keep(self, keeps: bool) -> None:
@@ -144,6 +148,7 @@ class Uploader:
     def forget(self) -> None:
         """Give back the host's memory."""
         self._kept.clear()
+        self._read.clear()
         self._ring = None
         if self._device.type == "cuda":
             getattr(torch._C, "_host_emptyCache", lambda: None)()
