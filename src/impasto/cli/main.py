@@ -1,5 +1,6 @@
 """The entry point: whatever goes wrong becomes one short message and an exit status."""
 
+import gc
 import io
 import os
 import sys
@@ -29,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             with suppress(OSError):
                 print("Stopped.", file=sys.stderr)
         _abandon_unwritable_output()
+    if arguments is None:  # the process ends now, and searching torch's objects for garbage would take half a second
+        gc.freeze()
     return status
 
 
