@@ -12,7 +12,7 @@ import torch
 from support.cards import imaginary_card
 
 from impasto.backends.cuda.backend import CudaBackend
-from impasto.backends.cuda.hopper import attention, product
+from impasto.backends.cuda.hopper import attention, eight_bit_attention, product
 from impasto.backends.cuda.hopper.tiling import TILES, Tile
 from impasto.backends.cuda.shared_objects import find_library
 from impasto.families.sd.architecture import ARCHITECTURES
@@ -34,6 +34,8 @@ HOPPER = {
     "halved attention": (attention.module, attention.Blocking(2, 128, 3, 2, halves=True), 40, F16),
     "cross-attention": (attention.module, attention.Blocking(2, 80, 2, 1, guesses=False), 160, BF16),
     "persistent attention": (attention.persistent_module, BF16),
+    "rounded heads": (eight_bit_attention.rounding_module, F16),
+    "8-bit attention": (eight_bit_attention.attention_module, BF16),
     "wide attention": (attention.module, attention.WIDE, attention.WIDE_HEAD, BF16),
 }
 EVERY_TILE = [pytest.param((product.module, tile, F16), id=str(tile), marks=pytest.mark.full) for tile in TILES]

@@ -76,7 +76,7 @@ def on_card(backend):
     return backend.device.startswith("cuda")
 
 
-def check(backend, data, images, queries, keys, heads, key_heads, precision="f16"):
+def check(backend, data, images, queries, keys, heads, key_heads, precision="f16", limit=NOISE):
     """Every kernel errs no more than torch does, and gives the same result twice."""
     generator, dtype = torch.Generator().manual_seed(keys), torch.float16 if precision == "f16" else torch.bfloat16
     shapes = ((queries, heads), (keys, key_heads), (keys, key_heads))
@@ -84,7 +84,8 @@ def check(backend, data, images, queries, keys, heads, key_heads, precision="f16
     (DATA | SCATTERING)[data](*drawn)
     drawn = [each.to(dtype).float() for each in drawn]
     q, k, v = (each.repeat_interleave(heads // each.shape[2], 2).transpose(1, 2) for each in drawn)
-    want = torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+    q, k, v = (each.to(backend.card.device) for each in (q, k, v))
+    want = torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2).cpu()
     plain = torch_rounded_attention(q, k, v, fp8="fp8" in backend.card.byte_types).transpose(1, 2).flatten(2).to(dtype)
 
     width, asking = key_heads * SIZE, Value("q", (images, queries, heads * SIZE))
@@ -99,9 +100,9 @@ def check(backend, data, images, queries, keys, heads, key_heads, precision="f16
             run_graph(backend, Graph((op,), {"out": op.out}), {}, inputs, precision, kernel=lambda _, n=name: n)["out"]
             for _ in range(1 + on_card(backend))
         )
-        ours, torchs = relative_error(first, want), relative_error(plain.float(), want)
+        ours, torchs = relative_error(first, want), relative_error(plain.float().cpu(), want)
         print(f"{data}, {name}: {ours:.2e}, and plain torch {torchs:.2e}")
-        assert ours < NOISE * torchs, name
+        assert ours < limit * torchs, name
         assert all(np.array_equal(first, each) for each in again)
     assert not [note for note in backend.take_notes() if "takes over" in note]
 
@@ -121,7 +122,8 @@ def test_ragged_sizes_batches_and_shared_heads(backend, sizes):
 @pytest.mark.gpu
 @pytest.mark.parametrize("data", DATA | SCATTERING)
 def test_the_cards_own_kernel_errs_no_more_than_plain_torch(data):
-    check(CudaBackend(find_card(0)), data, 1, 256, 4608, 16, 16, "bf16")
+    """On Hopper 32 keys share a scale, which shows where the scores alone decide and no channel stands out."""
+    check(CudaBackend(find_card(0)), data, 1, 256, 4608, 16, 16, "bf16", 1.25 if data in SCATTERING else 1.1)
 
 
 @pytest.mark.gpu
@@ -171,6 +173,7 @@ def test_a_job_records_it_and_may_override_its_pipeline(monkeypatch):
     backend = CudaBackend(replace(find_card(0), hopper=False))
     monkeypatch.setattr("impasto.pipeline.devices.open_backend", lambda *_, **__: backend)
     monkeypatch.setattr("impasto.graph.passes.eight_bit_attention.HEAD_SIZE", 32)
+    monkeypatch.setattr("impasto.graph.passes.eight_bit_attention.LEAST_TOKENS", 512)
     with Pipeline.load(small_folder("z-image"), attention="8bit") as pipe:
         quick = {"width": 448, "height": 448, "steps": 2, "seed": 1}
         rounded, exact = pipe.generate("a", **quick), pipe.generate("a", attention="auto", **quick)

@@ -120,6 +120,11 @@ def test_attention(backend, size, queries, keys, cross):
     )
 
 
+def test_heads_that_share_keys(backend):
+    q, k, v = Value("q", (2, 300, 6 * 128)), Value("k", (2, 333, 2 * 128)), Value("v", (2, 333, 2 * 128))
+    check(backend, ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, heads=6, key_heads=2), "bf16")
+
+
 @pytest.mark.parametrize("precision", ["f16", "bf16"])
 @pytest.mark.parametrize(("size", "heads"), [(40, 2), (64, 33), (128, 33), (160, 2)])
 def test_attention_whose_late_scores_dwarf_the_first(backend, size, heads, precision):

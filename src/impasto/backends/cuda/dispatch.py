@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.hopper import attention as wgmma_attention
+from impasto.backends.cuda.hopper import eight_bit_attention as wgmma_eight_bits
 from impasto.backends.cuda.hopper import product as wgmma
 from impasto.backends.cuda.hopper.tiling import fits_halo
 from impasto.backends.cuda.kernel import Kernel, heads_are_aligned
@@ -47,7 +48,7 @@ _HOPPER = Coverage(
     {
         ops.Conv: f"{_CONV} image_bias",
         ops.Linear: f"{_LINEAR} activation glu gate {_BYTES}",
-        ops.Attention: "scale cross moments",
+        ops.Attention: "key_heads scale cross moments",
     },
 )
 _LIBRARIES = Coverage("cuBLAS and cuDNN", {ops.Conv: _CONV, ops.Linear: _LINEAR, ops.Attention: "scale cross moments"})
@@ -151,6 +152,8 @@ def last_resort(op: ops.Op, precision: Precision) -> Kernel:
 def _eight_bit_attention(op: ops.Attention, precision: Precision, card: Card) -> list[Kernel]:
     if precision == "f32" or not card.byte_types or not _EIGHT_BIT.covers(op) or not heads_are_aligned(op):
         return []
+    if card.hopper:
+        return wgmma_eight_bits.kernels(op)
     from impasto.backends.cuda.triton_kernels import eight_bit_attention
 
     return eight_bit_attention.kernels(op, card)

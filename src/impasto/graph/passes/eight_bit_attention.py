@@ -7,7 +7,7 @@ from impasto.graph.ops import Attention, Op
 from impasto.graph.passes.fuse import Accepts
 
 HEAD_SIZE = 128  # the one that kernels are written for
-LEAST_TOKENS = 768  # with fewer, rounding the keys and values takes longer than it saves
+LEAST_TOKENS = 2048  # with fewer, rounding the keys and values takes longer than it saves
 
 
 def round_attention(graph: Graph, accepts: Accepts) -> Graph:

@@ -22,7 +22,7 @@ _PROMPT_BLOCK = 80  # one chunk's 77 keys
 class AttentionParams(ctypes.Structure):
     _fields_ = (
         *((name, driver.TensorMap) for name in ("q", "k", "v", "out")),
-        *((name, ctypes.c_int) for name in ("queries", "keys", "heads", "whole")),
+        *((name, ctypes.c_int) for name in ("queries", "keys", "heads", "group", "whole")),
         ("scale", ctypes.c_float),
     )
 
@@ -55,6 +55,8 @@ def kernels(op: Attention, precision: Precision, card: Card) -> list[Kernel]:
         return []
     if op.head_size == TRANSFORMER_HEAD:  # the default is the same at every length, so a new prompt needs no new code
         return [Kernel("wgmma persistent", _persistent_launches)]
+    if op.group > 1:
+        return []
     if op.head_size == WIDE_HEAD:
         found = [WIDE]
     elif op.cross:
@@ -124,9 +126,9 @@ def _params(blocking: Blocking, site: Site[Attention], whole: int) -> AttentionP
     for field, rows in (("q", 64 * blocking.groups), ("k", blocking.keys), ("v", blocking.keys), ("out", 16)):
         tokens, stride = op.keys if field in ("k", "v") else op.queries, getattr(op, field).stride
         heads = 1 if field in ("k", "v") else op.heads
-        size = op.q.channels // heads
+        size = getattr(op, field).channels // heads
         by_head = site[field].as_strided((op.q.images, tokens, heads, size), (tokens * stride, stride, size, 1))
         driver.map_boxes(getattr(params, field), by_head, 1, rows, 1)
     params.queries, params.keys, params.scale = op.queries, op.keys, math.log2(math.e) / op.divisor
-    params.heads, params.whole = op.heads, whole
+    params.heads, params.group, params.whole = op.heads, op.group, whole
     return params

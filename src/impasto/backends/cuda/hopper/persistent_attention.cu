@@ -35,6 +35,7 @@ INLINE void feed(const Params& p, uint32 shared) {
   Ring<STAGES> ring;
   for (int unit = blockIdx.x, round = 0; unit < p.whole; unit += gridDim.x, round ^= 1) {
     const Task task(p, unit);
+    const int column = task.head / p.group * HEAD;
     barrier_wait(shared + EMPTY + 8 * QUERIES, round ^ 1);
     barrier_expect(shared + FULL + 8 * QUERIES, TILE_BYTES);
     for (int run = 0; run < RUNS; ++run)
@@ -47,7 +48,7 @@ INLINE void feed(const Params& p, uint32 shared) {
       barrier_expect(full, SLOT_BYTES);
 #pragma unroll
       for (int run = 0; run < RUNS; ++run)
-        copy_box(slot + run * KEY_RUN, map, full, task.head * HEAD + 64 * run, 0, i / 2 * BN, task.image);
+        copy_box(slot + run * KEY_RUN, map, full, column + 64 * run, 0, i / 2 * BN, task.image);
     }
   }
 }

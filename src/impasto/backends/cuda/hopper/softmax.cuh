@@ -2,7 +2,7 @@
 
 struct Params {  // mirrored in attention.py
   TensorMap q, k, v, out;
-  int queries, keys, heads;
+  int queries, keys, heads, group;  // so many heads share their keys and values
   int whole;  // attention.cu: the blocks before those that are halved. persistent_attention.cu: all the tiles
   float scale;  // with log2(e)
 };

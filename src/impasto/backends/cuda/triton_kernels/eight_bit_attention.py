@@ -37,10 +37,10 @@ def _rotated_bytes(tokens):
 
 @triton.jit
 def _centred(channels, stride, key, keys):
-    """These tokens less the mean of a few, and that mean. One under half of the deviation counts as zero."""
+    """These tokens less the mean of a few, and that mean. One under the deviation counts as zero."""
     samples = tl.load(channels + ((2 * tl.arange(0, _SAMPLES) + 1) * keys // (2 * _SAMPLES))[:, None] * stride)
     sums, squares = tl.sum(samples.to(tl.float32), 0), tl.sum(samples.to(tl.float32) * samples.to(tl.float32), 0)
-    mean = tl.where(5 * sums * sums > _SAMPLES * squares, sums / _SAMPLES, 0.0)
+    mean = tl.where(2 * sums * sums > _SAMPLES * squares, sums / _SAMPLES, 0.0)
     return tl.load(channels + tl.minimum(key, keys - 1)[:, None] * stride).to(tl.float32) - mean[None, :], mean
 
 
