@@ -33,7 +33,7 @@ from impasto.tensors.files.scaled import rotation
 from impasto.tensors.stored import ArrayTensor
 
 KINDS = ["fp8", "int8"]
-MORE_OUTLIERS = ["none", "channels", "tokens"]
+MORE_OUTLIERS = ["none", "rows", "channels", "tokens"]
 NOISE = 1.08  # two draws of one rounding differ by a few percent on so few numbers
 
 
@@ -65,7 +65,7 @@ def opened(open_card, monkeypatch, kernels):
 
 @pytest.mark.parametrize("kernels", ["default", "triton", "torch"])
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("outliers", ["rows", *(pytest.param(each, marks=pytest.mark.full) for each in MORE_OUTLIERS)])
+@pytest.mark.parametrize("outliers", ["gates", *(pytest.param(each, marks=pytest.mark.full) for each in MORE_OUTLIERS)])
 def test_the_error_is_that_of_plain_torch(open_card, monkeypatch, kernels, kind, outliers):
     backend = opened(open_card, monkeypatch, kernels)
     on_card = backend.device.startswith("cuda")
@@ -77,6 +77,9 @@ def test_the_error_is_that_of_plain_torch(open_card, monkeypatch, kernels, kind,
     if outliers == "rows":
         arrays["gate.weight"][:: 97 if on_card else 23] *= 40
         arrays["qkv.weight"][::23] *= 40
+    if outliers == "gates":  # both halves of a few gates are strong, and the next matrix makes up for it
+        arrays["gate.weight"].reshape(2, -1, x.shape[-1])[:, ::97] *= 24
+        arrays["down.weight"][:, ::97] /= 24 * 24
     if outliers == "channels":
         x[..., ::29] *= 64
         arrays["norm2.weight"][::17] *= 8

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate, groupby, product
 from typing import Any, NamedTuple
 
@@ -57,8 +57,13 @@ class Job:
         settings: Settings,
         layout: Layout,
         weights: Mapping[SamplingPass, Mapping[str, Tensors]],
+        parameters: Callable[[ImageSpec], str],
+        is_hashed: Callable[[], bool],
     ) -> None:
-        """`weights` has the passes in order, each with the checkpoint's tensors under its LoRAs."""
+        """`weights` has the passes in order, each with the checkpoint's tensors under its LoRAs.
+
+        `parameters` gives a picture's text, and has to wait unless `is_hashed`.
+        """
         passes, self._weights = list(weights), weights
         self._setup, self._runner, self._encodings = setup, runner, encodings
         self._settings, self._layout, self._passes = settings, layout, passes
@@ -66,10 +71,11 @@ class Job:
         self._laid_out = dict(zip(passes, layout.passes, strict=True))
         self._seconds, self._steps_done = dict.fromkeys(passes, 0.0), dict.fromkeys(passes, 0)
         self._loras: Sequence[NamedLora] = ()
+        self._parameters, self._is_hashed = lru_cache(max(layout.batches))(parameters), is_hashed
         # For each request and pass: each side's schedule, for each of the pass's models.
         self._schedules: dict[tuple[PreparedRequest, SamplingPass], list[list[Schedule]]] = {}
 
-    def run(self, specs: Sequence[ImageSpec], parameters: Callable[[ImageSpec], str]) -> list[PassReport]:
+    def run(self, specs: Sequence[ImageSpec]) -> list[PassReport]:
         """Make the pictures, and report each as an event."""
         layout, self._loras = self._layout, specs[0].request.all_named_loras
         if not layout.savings.release:
@@ -86,7 +92,7 @@ class Job:
                 pictures = self._draw(batch, coming.result(), start)
                 if following:
                     coming = aside.submit(self._draw_noise, following)
-                self._deliver(batch, pictures, parameters)
+                self._deliver(batch, pictures)
         engines = (each.choices[0].engine for each in layout.passes)
         return [
             PassReport(*self._settings.sizes[each.index], engine.name if engine else None, self._seconds[each])
@@ -230,6 +236,8 @@ class Job:
             for x in each.run(self._runner, noise, prompts, start, show):  # noqa: B007
                 self._steps_done[each] += 1
                 self._on_event(Progress(task, self._steps_done[each], total))
+            for spec in batch[noise.images] if each is self._passes[-1] and self._is_hashed() else ():
+                self._parameters(spec)  # written while the device takes the last step
             results.append(self._backend.download(x))
             self._check_finite(self._setup.model.architecture.denoiser_title, results[-1])
         self._seconds[each] += time.perf_counter() - began
@@ -261,15 +269,13 @@ class Job:
         encoder = self._layout.encoders[canvas.sizes[1]]
         return self._backend.upload(np.stack([self._vae.encode(encoder, signed(each)) for each in fitted]))
 
-    def _deliver(
-        self, batch: Sequence[ImageSpec], pictures: Iterator[_Pixels], parameters: Callable[[ImageSpec], str]
-    ) -> None:
+    def _deliver(self, batch: Sequence[ImageSpec], pictures: Iterator[_Pixels]) -> None:
         for done, spec in enumerate(batch):
             self._on_event(Progress("Decoding", done, len(batch)))
             image = Image.fromarray(next(pictures))
             for conditioner in self._settings.conditioners:
                 image = conditioner.finish(image)
-            image.info["parameters"] = text = parameters(spec)
+            image.info["parameters"] = text = self._parameters(spec)
             spec.on_event(Picture(image, spec.seed, text))
         self._on_event(Progress("Decoding", len(batch), len(batch)))
 

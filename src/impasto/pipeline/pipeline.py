@@ -208,14 +208,17 @@ class Pipeline:
         for text in (*rounding, *_engine_notes(setup, settings, fitted.layout)):
             report(Note(text))
         hashes = self._files.hashes(recorded_networks(checkpoint, settings), first.loras)
-        job = Job(setup, StageRunner(executor, fitted.room, report), self._encodings, settings, fitted.layout, weights)
-        return job.run(
+
+        def parameters(spec: ImageSpec) -> str:
+            return parameters_text(Made(setup, spec.request, spec.seed, hashes, spec.variation))
+
+        runner = StageRunner(executor, fitted.room, report)
+        return Job(setup, runner, self._encodings, settings, fitted.layout, weights, parameters, hashes.are_made).run(
             [
                 ImageSpec(prepared, *prepared.settings.seeds(i), own)
                 for prepared, own in requests
                 for i in range(prepared.settings.count)
-            ],
-            lambda spec: parameters_text(Made(setup, spec.request, spec.seed, hashes, spec.variation)),
+            ]
         )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from PIL import Image
 
@@ -17,8 +18,9 @@ from impasto.pipeline.request import MAX_STEPS
 from impasto.pipeline.settings import Settings
 from impasto.pipeline.stage_runner import StageRunner
 from impasto.pipeline.stages import DenoiserStage, Prelude, PreludeStage, Wiring
+from impasto.sampling.levels import NoiseLevels
 from impasto.sampling.noise import NoiseStream
-from impasto.sampling.samplers import evaluations
+from impasto.sampling.samplers import Sampler, evaluations
 from impasto.sampling.schedules import schedule
 from impasto.tensors.stored import Floats
 
@@ -50,12 +52,10 @@ class SamplingPass:
         solving = settings.solving
         self._sampler, self._scheduler = solving.samplers[index], solving.schedulers[index]
         levels_of = solving.redrawing_levels if index else solving.noise_levels
-        levels, discard = levels_of(model, self.size, length), self._sampler.discard_penultimate
+        levels = levels_of(model, self.size, length)
+        self._sigmas, planned, usual = _timetable(self._sampler, self._scheduler, levels, length, self.steps)
+        calls = self._evaluations = list(usual)
         self._axis = levels.axis
-        self._sigmas = schedule(self._scheduler, levels, length, discard_penultimate=discard)[-self.steps - 1 :]
-        planned = evaluations(self._sampler, self._sigmas, self._axis)
-        ends = [levels.timestep(sigma) if sigma else 0.0 for sigma in self._sigmas[1:]]
-        calls = self._evaluations = [Evaluation(step, levels.timestep(sigma), ends[step]) for step, sigma in planned]
 
         self.models, self.notes, self._switch = [model], list[str](), len(calls)
         if settings.refiner and index == len(settings.sizes) - 1:
@@ -144,6 +144,17 @@ class SamplingPass:
             self.models[refining].training.prediction,
             [steer for wiring, steer in self._steers if wiring is None or wiring in stage.wirings],
         )
+
+
+@lru_cache(16)
+def _timetable(
+    sampler: Sampler, scheduler: str, levels: NoiseLevels, length: int, steps: int
+) -> tuple[Sequence[float], Sequence[tuple[int, float]], Sequence[Evaluation]]:
+    """The sigmas of a schedule's last steps, and each call that the sampler makes: by its sigma and by its timestep."""
+    sigmas = schedule(scheduler, levels, length, discard_penultimate=sampler.discard_penultimate)[-steps - 1 :]
+    planned = evaluations(sampler, sigmas, levels.axis)
+    ends = [levels.timestep(sigma) if sigma else 0.0 for sigma in sigmas[1:]]
+    return sigmas, planned, [Evaluation(step, levels.timestep(sigma), ends[step]) for step, sigma in planned]
 
 
 class _RefinerSwitch:

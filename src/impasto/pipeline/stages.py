@@ -40,7 +40,7 @@ class AuxNetwork(Generic[ConfigT]):
 class TextStage:
     precision: Precision
     network: str
-    encoder: TextEncoder
+    encoder: TextEncoder = field(hash=False)
     length: int  # tokens in a call
     resident: float = 1.0
 
@@ -126,7 +126,7 @@ class Wiring(ABC):
 class DenoiserStage:
     """All that runs while sampling, which has to share one plan to leave the conditioning in the arena whole."""
 
-    architecture: Architecture
+    architecture: Architecture = field(hash=False)  # hashing its configs is slow, and a job looks stages up often
     precision: Precision
     images: int
     height: int  # in latent cells, as in the VAE's stages
@@ -188,7 +188,7 @@ class DenoiserStage:
 class VaeStage:
     """One image at a time: a batch would be no faster, and the VAE's buffers are a job's largest."""
 
-    architecture: Architecture
+    architecture: Architecture = field(hash=False)
     precision: Precision
     height: int
     width: int

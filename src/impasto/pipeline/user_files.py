@@ -48,6 +48,9 @@ class JobHashes:
 
     futures: Mapping[Hashable, Future[str | None]]
 
+    def are_made(self) -> bool:
+        return all(future.done() for future in self.futures.values())
+
     def of(self, network: Tensors) -> str | None:
         future = self.futures.get(source_file(network))
         return future.result() if future else None

@@ -7,7 +7,7 @@ import gzip
 import heapq
 import re
 import unicodedata
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from impasto.errors import RequestError
@@ -26,6 +26,7 @@ _BYTE_IDS = {byte: i for i, byte in enumerate([*_PRINTABLE, *sorted(set(range(25
 BYTE_SYMBOLS = [chr(code) for code in [*_PRINTABLE, *range(256, 512 - len(_PRINTABLE))]]
 _END_OF_WORD = 256
 _FIRST_MERGE = 512
+_LONGEST_COMMON_WORD = 32
 
 
 def encode(text: str) -> list[int]:
@@ -38,7 +39,8 @@ def encode(text: str) -> list[int]:
         # str.lower() would pick the word-final sigma, which transformers does not.
         part = unicodedata.normalize("NFC", part).replace("\u03a3", "\u03c3").lower()
         for word in _WORD.finditer("".join(map(_ascii_equivalent, part))):
-            ids += _merge(utf8(part[word.start() : word.end()]))
+            spelled = utf8(part[word.start() : word.end()])
+            ids += _merge_common(spelled) if len(spelled) <= _LONGEST_COMMON_WORD else _merge(spelled)
     return ids
 
 
@@ -65,6 +67,11 @@ def _merge_ids() -> dict[str, int]:
     """The id of the joined token for each "left right" pair. Lower ids merge first."""
     merges = gzip.decompress(Path(__file__).with_name("clip_merges.txt.gz").read_bytes()).decode().split("\n")
     return dict(zip(merges, range(_FIRST_MERGE, BOS), strict=True))
+
+
+@lru_cache(4096)
+def _merge_common(word: bytes) -> tuple[int, ...]:
+    return tuple(_merge(word))
 
 
 def _merge(word: bytes) -> list[int]:

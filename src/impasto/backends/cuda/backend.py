@@ -97,9 +97,9 @@ class CudaBackend(Backend):
         return max(0, max(needs, default=0) - _PACKING_BYTES)
 
     def free_bytes(self) -> int | None:
-        device = self.card.device
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        free = torch.cuda.mem_get_info(self.card.device)[0]
+        stats = torch.cuda.memory_stats_as_nested_dict(self.card.device)  # asking for one figure flattens them all
+        return int(free + stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"])
 
     @property
     def reserve_bytes(self) -> int:

@@ -32,7 +32,7 @@ _TRITON = Coverage(
     {
         ops.Conv: f"{_CONV} image_bias",
         ops.Linear: f"{_LINEAR} activation glu gate {_BYTES}",
-        ops.Quantise: f"tail {_BYTES}",
+        ops.Quantise: f"tail moments {_BYTES}",
         ops.HadamardTransform: "",
         ops.GroupNorm: "tail image_bias silu moments",
         ops.GroupStats: "tail image_bias moments",

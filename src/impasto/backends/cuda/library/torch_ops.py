@@ -31,7 +31,7 @@ COVERAGE = Coverage(
         ops.Conv: "stride pad tail affine silu upsample image_bias residual band above moments",
         ops.Linear: "bias norm_gain norm_bias norm_eps tail affine silu activation gate residual fp8 moments "
         "skip glu q_gain k_gain head_eps rotations lead key_channels gain_offset int8 hadamard",
-        ops.Quantise: "tail fp8 int8 hadamard",
+        ops.Quantise: "tail moments fp8 int8 hadamard",
         ops.HadamardTransform: "",
         ops.Emphasis: "",
         ops.GroupNorm: "tail image_bias silu moments",
