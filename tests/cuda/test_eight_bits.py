@@ -166,3 +166,24 @@ def test_only_the_denoiser_is_rounded_and_the_rest_runs_as_usual(model, around, 
     stage = DenoiserStage(setup.model.architecture, around, 1, 128, 128, (DenoiserCall(512, False),))
     step = [call.op for call in setup.planner.plan(replace(stage, eight_bits=setup.eight_bits)).step_calls]
     assert sum(op.flops for op in step if getattr(op, kind, False)) > share * sum(op.flops for op in step)
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision", "stored", "kind"),
+    [
+        ((8, 9), "auto", "fp8", "FP8"),
+        ((8, 6), "auto", "convrot256", "int8"),
+        ((8, 6), "auto", "fp8", None),
+        ((8, 9), "auto", "wide_fp8", None),
+        ((8, 9), "f32", "fp8", None),
+    ],
+)
+def test_a_file_in_8_bits_is_multiplied_so_where_it_can_be_and_says_so(capability, precision, stored, kind):
+    backend = CudaBackend(imaginary_card(capability, cublas=True, cudnn=True, nvrtc=True))
+    setup = ModelOnDevice.open(Model.named("flux2-klein-4b"), DeviceOptions("cuda", precision), backend)
+    call = DenoiserCall(512, False)
+    stage = DenoiserStage(setup.model.architecture, setup.working_precision, 1, 32, 32, (call,))
+    names = (weight.names[0] for weight in stage.parts()[0].graph.weights if weight.size > 1 << 22)
+    formats = frozenset({(stage.slots[0], frozenset((name, stored) for name in names))})
+    notes = setup.rounding_notes([setup.planner.plan(replace(stage, eight_bits=setup.eight_bits), formats)])
+    assert notes == [f"The file's {kind} weights are multiplied in {kind}, as it intends."] * bool(kind)

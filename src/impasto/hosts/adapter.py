@@ -256,7 +256,7 @@ class Adapter:
 
     def _announce_attention(self, stage: DenoiserStage) -> None:
         assert self._setup and self._executor
-        for text in self._setup.with_attention(self.attention).attention_notes(map(self._executor.plan, [stage])):
+        for text in self._setup.with_attention(self.attention).rounding_notes(map(self._executor.plan, [stage])):
             self._info(text)
 
     def _forget_ports(self) -> None:

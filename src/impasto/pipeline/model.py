@@ -17,7 +17,7 @@ from impasto.families.base import DENOISER, VAE, Architecture
 from impasto.families.registry import published
 from impasto.families.sd.architecture import require_unet
 from impasto.families.training import Training
-from impasto.graph.ops import Attention
+from impasto.graph.ops import Attention, Linear
 from impasto.graph.passes.eight_bit_attention import HEAD_SIZE, LEAST_TOKENS
 from impasto.graph.passes.eight_bits import EightBits
 from impasto.graph.values import Precision, without_8_bits
@@ -159,8 +159,19 @@ class ModelOnDevice:
             notes.append(f"The weights are quantised to {self.options.type}, which changes the picture.{vain}")
         return notes
 
-    def attention_notes(self, plans: Iterable[Planned]) -> list[str]:
-        """What 8-bit attention comes to in the denoiser's plans, if it is asked for."""
+    def rounding_notes(self, plans: Iterable[Planned]) -> list[str]:
+        """Notes on the 8-bit arithmetic that only the denoiser's plans tell of."""
+        plans = list(plans)
+        return [*self._stored_type_notes(plans), *self._attention_notes(plans)]
+
+    def _stored_type_notes(self, plans: Iterable[Planned]) -> list[str]:
+        if not self.eight_bits or not self.eight_bits.as_stored:
+            return []
+        kinds = {op.byte_type for planned in plans for op in planned.ops if isinstance(op, Linear)}
+        names = [name for kind, name in (("fp8", "FP8"), ("int8", "int8")) if kind in kinds - {self.precision}]
+        return [f"The file's {name} weights are multiplied in {name}, as it intends." for name in names]
+
+    def _attention_notes(self, plans: Iterable[Planned]) -> list[str]:
         if self.options.attention != "8bit":
             return []
         if any(isinstance(op, Attention) and op.eight_bit for planned in plans for op in planned.ops):

@@ -204,7 +204,7 @@ class Pipeline:
                 on_event(Note(text))
         for text in (*setup.notes, *lora_notes, *passes[-1].notes, *engines.notes, *fitted.notes):
             report(Note(text))
-        rounding = setup.attention_notes(map(executor.plan, fitted.layout.sampling))
+        rounding = setup.rounding_notes(map(executor.plan, fitted.layout.sampling))
         for text in (*rounding, *_engine_notes(setup, settings, fitted.layout)):
             report(Note(text))
         hashes = self._files.hashes(recorded_networks(checkpoint, settings), first.loras)
