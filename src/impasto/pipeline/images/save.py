@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from impasto._files import user_path
 from impasto._staging import publish, staging_folder
 from impasto.errors import RequestError
 
@@ -39,7 +40,7 @@ def check_writable(path: Path) -> None:
             # Only making a name shows whether the file system can hold it. Some merely fail to find a wrong one.
             for part in path.absolute().relative_to(folder).parts:
                 with suppress(FileExistsError):
-                    (scratch / part).mkdir()
+                    user_path(scratch / part).mkdir()  # the hidden folder may take it past Windows' limit
 
 
 def encode_png(image: "Image", parameters: str) -> bytes:
