@@ -44,7 +44,10 @@ _JOBS = itertools.count()
 @cache
 def pipeline(model: str, variant: str = "") -> Pipeline:
     options = DeviceOptions("cuda", "fp8" if variant == "fp8" else "f16")
-    backend = CudaBackend(replace(find_card(0), hopper=False)) if variant == "portable" else None
+    backend = None
+    if variant == "portable":  # under another name, so that it shares no engine or timings with the card's own kernels
+        card = find_card(0)
+        backend = CudaBackend(replace(card, name=f"{card.name} without Hopper's kernels", hopper=False))
     return Pipeline(ModelOnDevice.open(Model.of(checkpoint(model)), options, backend), None)
 
 
@@ -59,13 +62,8 @@ def stage(case: Case, choices: KernelChoices) -> DenoiserStage | VaeStage:
     cells = (case.height // 8, case.width // 8)
     if case.kind == "vae":
         return VaeStage(ARCHITECTURES[case.model], "f16", *cells, choices=choices)
-    return DenoiserStage(
-        ARCHITECTURES[case.model],
-        "fp8" if case.variant == "fp8" else "f16",
-        case.images,
-        *cells,
-        (DenoiserCall(77, True, choices),),
-    )
+    calls, eight_bits = (DenoiserCall(77, True, choices),), setup_of(pipeline(case.model, case.variant)).eight_bits
+    return DenoiserStage(ARCHITECTURES[case.model], "f16", case.images, *cells, calls, eight_bits=eight_bits)
 
 
 def ours(case: Case, choices: KernelChoices) -> float:
@@ -81,8 +79,6 @@ def ours(case: Case, choices: KernelChoices) -> float:
 
 
 def tuned(case: Case) -> KernelChoices:
-    if case.variant == "portable":  # the card's engines name the other kernels
-        return KernelChoices()
     profile = Profile("", *map(Range.static, (case.width, case.height, case.images)))
     return build(setup_of(pipeline(case.model, case.variant)), profile, EngineStore(), lambda event: None)[0].choices
 

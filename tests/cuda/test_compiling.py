@@ -41,26 +41,43 @@ HOPPER = {
 EVERY_TILE = [pytest.param((product.module, tile, F16), id=str(tile), marks=pytest.mark.full) for tile in TILES]
 
 
-@pytest.fixture(scope="module", params=["dealt", pytest.param("all", marks=pytest.mark.full)])
-def triton_needs(request, tmp_path_factory):
+def compile_kernels(cache, *arguments):
+    """By capability, the shared memory of each kernel. Triton's warnings are errors."""
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "support.compile_kernels", "sd15", "f16", request.param, *map(str, SHARED_KIB)]
     printed = subprocess.run(
-        command,
+        [sys.executable, "-m", "support.compile_kernels", "sd15", *map(str, arguments)],
         cwd=Path(__file__).parents[1],
-        env=environment | {"TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))},
+        env=environment | {"TRITON_CACHE_DIR": str(cache)},
         stdout=subprocess.PIPE,
         check=True,
     ).stdout
-    return json.loads(printed)
+    return {int(capability): needs for capability, needs in json.loads(printed).items()}
+
+
+@pytest.fixture(scope="module", params=["dealt", pytest.param("all", marks=pytest.mark.full)])
+def triton_needs(request, tmp_path_factory):
+    return compile_kernels(tmp_path_factory.mktemp("triton"), "f16", request.param, *SHARED_KIB)
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_triton_kernels_fit(triton_needs, capability):
-    needs = triton_needs[str(capability)]
-    assert len(needs) > 8
-    assert any(kernel.startswith("_matmul:fp8") for kernel in needs) == (capability in (89, 120))  # 90 has its own
+    needs = triton_needs[capability]
+    assert len(needs) > 3
+    rounded = {kernel.split()[0] for kernel in needs if kernel.startswith("_matmul:")}
+    assert rounded == ({"_matmul:int8"} if capability < 89 else set() if capability == 90 else {"_matmul:fp8"})
+    assert imaginary_card(divmod(capability, 10)).shared_bytes == SHARED_KIB[capability] << 10
     assert not {kernel: nbytes for kernel, nbytes in needs.items() if nbytes > SHARED_KIB[capability] << 10}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", [80, 86, 89, 120])
+def test_the_transformers_8_bit_products_fit(capability, tmp_path):
+    """With another release of Triton first on PYTHONPATH, this checks that one."""
+    needs = compile_kernels(tmp_path, "bf16", "bytes", capability)[capability]
+    for kind in ("int8", "fp8")[: 1 + (capability >= 89)]:
+        own = " ".join(kernel for kernel in needs if kernel.startswith(f"_matmul:{kind}"))
+        assert all(word in own for word in ("=silu", "=gelu_tanh", "rotations", "gate residual", "BN=256"))
+    assert max(needs.values()) <= SHARED_KIB[capability] << 10, needs
 
 
 def test_no_kernel_keeps_a_launcher_that_a_pools_thread_loaded(monkeypatch):

@@ -9,6 +9,8 @@ from support.internals import hide_triton_kernels, leave_products_to_torch
 from support.op_cases import KINDS, OP_LIMITS, covering_ops, op_error, random_op, transformer_ops
 from support.running import LIMITS, random_inputs, random_tensors, relative_error, run_graph
 
+from impasto.backends.cuda.backend import CudaBackend
+from impasto.backends.cuda.card import find_card
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.graph import ops
 from impasto.graph.passes import optimise
@@ -46,7 +48,7 @@ def test_every_kernel_equals_the_reference(open_card, kind, seed, triton):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_field_equals_the_reference(open_card, kind, triton):
     backend = open_card(triton=triton)
-    # Only Hopper's own kernels are given gates, but the others stand in for those.
+    # Only Triton's and Hopper's kernels are given gates, but torch's stand in for those.
     drawer = ReferenceBackend() if kind == "linear" else backend
 
     def wanted(op):
@@ -93,6 +95,15 @@ def test_long_attention(open_card, tokens, heads, size):
     qkv = Value("qkv", (1 + backend.device.startswith("cuda"), tokens, 3 * width))
     q, k, v = (qkv.view(index * width, width) for index in range(3))
     op = ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, heads=heads)
+    assert max(errors_of(backend, op, "f16", scale=2.0).values()) < OP_LIMITS["f16"]
+
+
+@pytest.mark.gpu
+def test_long_attention_whose_heads_share_keys():
+    backend, qkv = CudaBackend(replace(find_card(0), hopper=False)), Value("qkv", (2, 1100, 8 * 128))
+    q, k, v = qkv.view(0, 512), qkv.view(512, 256), qkv.view(768, 256)
+    op = ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, heads=4, key_heads=2)
+    assert (backend.kernels(op, "f16")[0] == "cudnn") == backend.card.cudnn
     assert max(errors_of(backend, op, "f16", scale=2.0).values()) < OP_LIMITS["f16"]
 
 

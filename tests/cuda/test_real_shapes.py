@@ -81,7 +81,10 @@ def results(kernel, site):
 
 @pytest.mark.parametrize(
     ("name", "lacking"),
-    [*((name, {}) for name in STAGES), *((name, NO_TRITON) for name in STAGES if name not in IN_BYTES)],
+    [
+        *((name, lacking) for name in STAGES for lacking in ({}, {"hopper": False})),
+        *((name, NO_TRITON) for name in STAGES if name not in IN_BYTES),
+    ],
 )
 def test_candidates_agree_with_torch_and_repeat(name, lacking):
     backend, faults = CudaBackend(replace(open_backend("cuda").card, **lacking)), []

@@ -2,28 +2,37 @@
 
     python -m support.compile_kernels sd15 f16 dealt 80 86
 
-With `all`, machine code is made for every block shape on every card. With `dealt`, a kernel's block shapes are dealt
-out among the cards, so that every card gets at least one and every shape goes to some card. Shared memory is settled in
-a quarter of the time, so the other shapes are taken that far, except where 8.6 stands for the card. Only
-8.6, which has the least shared memory, is dealt the transformers' kernels.
+With `all`, machine code is made for every block shape on every card. With `bytes`, it is made for every 8-bit product
+of the transformers, with each epilogue and tile. Both work with any Triton from 3.6 on that is first on PYTHONPATH.
+
+With `dealt`, a kernel's block shapes are dealt out among the cards, and every card gets a product and an attention.
+Shared memory is settled in a quarter of the time, so the other tiles are taken that far on 8.6, which has the least.
+Only 8.6 is dealt the transformers' kernels. This way needs Triton 3.6.
 
 It is a program of its own because Triton chooses between compiling and interpreting once per process.
 """
 
 import gc
 import json
+import re
 import sys
+import warnings
+import zlib
 from functools import partial
 from itertools import groupby
 
 import triton
 from triton._C.libtriton import ir, nvidia, passes
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver
 from triton.backends.nvidia.compiler import get_ptx_version_from_options
 
 from impasto.backends.cuda import dispatch
+from impasto.backends.cuda.kernel import DTYPES
 from impasto.backends.cuda.sample_sites import empty_site
 from impasto.backends.cuda.triton_kernels.common import TritonLaunch
+from impasto.families.base import DenoiserShape
+from impasto.families.registry import published
 from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.graph.passes import optimise
 from impasto.graph.passes.eight_bits import EightBits
@@ -34,7 +43,8 @@ from impasto.models.vae import vae_decoder
 from support.cards import imaginary_card
 from support.graphs import small_transformers, transformer_block
 
-LIKE_86 = (80, 89)  # the same instructions but for FP8, and no less shared memory
+TOKEN_KERNELS = ("_copy_tokens", "_rope", "_rotate_heads")
+INSTRUCTIONS = {"fp8": r"mma\S*\.e4m3\.e4m3", "int8": r"mma\S*\.s8\.s8"}
 
 
 class Driver:
@@ -51,6 +61,13 @@ class Driver:
         return 0
 
 
+def triton_launches(graphs, card, precision):
+    for op in {signature(op): op for graph in graphs for op in graph.ops}.values():
+        for kernel in dispatch.candidates(op, precision, card):
+            site = empty_site(op, precision, card, kernel.scratch_bytes)
+            yield from (launch for launch in kernel.launches(site) if isinstance(launch, TritonLaunch))
+
+
 def launches(card, name, precision, *, transformers):
     architecture = ARCHITECTURES[name]
     graphs = [unet(architecture.unet, 1, side, side, 77, paired=True) for side in (64, 33)]
@@ -59,19 +76,29 @@ def launches(card, name, precision, *, transformers):
         graphs += [small_transformers(size=128)["flux2"], transformer_block(heads=2, size=128)]
     accepts = partial(dispatch.accepts, precision=precision, card=card)
     fused = [optimise(graph, accepts) for graph in graphs]
-    if card.capability >= (8, 9):
-        fused.append(optimise(graphs[0], accepts, eight_bits=EightBits("fp8")))
-    for op in {signature(op): op for graph in fused for op in graph.ops}.values():
-        for kernel in dispatch.candidates(op, precision, card):
-            site = empty_site(op, precision, card, kernel.scratch_bytes)
-            yield from (launch for launch in kernel.launches(site) if isinstance(launch, TritonLaunch))
+    if card.capability[0] != 9:  # Hopper has its own
+        fused += [optimise(graphs[0], accepts, eight_bits=EightBits(kind)) for kind in card.byte_types[:1]]
+    return triton_launches(fused, card, precision)
+
+
+def byte_products(card, precision):
+    shape, accepts = DenoiserShape(1, 128, 128, 512), partial(dispatch.accepts, precision=precision, card=card)
+    graphs = [published()[name][0].denoiser(shape) for name in ("flux2-klein-4b", "z-image", "flux1")]
+    fused = [optimise(graph, accepts, eight_bits=EightBits(kind)) for graph in graphs for kind in card.byte_types]
+    return (launch for launch in triton_launches(fused, card, precision) if byte_type(launch))
+
+
+def byte_type(launch):
+    """That of a product's operands."""
+    x = getattr(launch.arguments[0], "base", launch.arguments[0])
+    return launch.kernel.__name__ == "_matmul" and next((kind for kind in INSTRUCTIONS if x.dtype == DTYPES[kind]), "")
 
 
 class Allocated(Exception):
     """Ends a compilation as soon as its shared memory is known."""
 
 
-def shared_bytes(launch, *, finish):
+def shared_bytes(launch, *, finish, early_too):
     early = []
 
     def allocate_early(backend, stages, options, language, capability):
@@ -95,45 +122,57 @@ def shared_bytes(launch, *, finish):
         stages["llir"] = allocate
 
     launch.constants["sanitize_overflow"] = False  # only a debug build keeps these checks, but every build writes them
-    triton.knobs.runtime.add_stages_inspection_hook = allocate_early
+    triton.knobs.runtime.add_stages_inspection_hook = allocate_early if early_too else None
     try:
         launch.compile(None)
     except Allocated:
         return early[0]
     assert launch.binary.asm["cubin"].startswith(b"\x7fELF")
+    assert launch.binary.metadata.enable_fp_fusion
+    if kind := byte_type(launch):  # Triton would widen what a card cannot multiply
+        assert re.search(INSTRUCTIONS[kind], launch.binary.asm["ptx"]), "the 8-bit tensor cores are not used"
+    if early_too:  # a launcher cannot pass all that a kernel can take, such as tensor descriptors in a tuple
+        source = launch.binary.src
+        driver.make_launcher(source.constants, source.signature, launch.binary.metadata.tensordesc_meta)
     assert early in ([], [launch.binary.metadata.shared]), "Triton now allocates in another way"  # none if cached
     return launch.binary.metadata.shared
 
 
-def label(launch):
-    """Channel counts and epilogues change neither the method nor the buffers."""
-    keys = ("BM", "BN", "MAIN", "REST", "CAUSAL", "num_warps", "BY_ROW", "GROUP", "HALVES")
-    fp8 = any("float8" in str(getattr(argument, "dtype", "")) for argument in launch.arguments)
-    kernel = launch.kernel.__name__ + ":fp8" * fp8
-    return " ".join([kernel, *(f"{k}={launch.constants[k]}" for k in keys if k in launch.constants)])
+def label(launch, *, epilogues=False):
+    """Channel counts and epilogues change neither the method nor the pipeline's buffers."""
+    keys = ("BM", "BN", "REST", "MAIN", "CAUSAL", "num_warps", "BY_ROW", "GROUP", "HALVES", *["ACTIVATION"] * epilogues)
+    words = [launch.kernel.__name__ + (f":{kind}" if (kind := byte_type(launch)) else "")]
+    words += [f"{key}={launch.constants[key]}" for key in keys if key in launch.constants]
+    if epilogues:
+        words += [field for field, tensor in launch.arguments[4]._asdict().items() if tensor is not None]
+    return " ".join(words)
 
 
-def needs(name, precision, capability, hand, hands):
+def needs(name, precision, extent, capability, hand, hands):
     triton.runtime.driver.set_active(Driver(capability))
     card = imaginary_card(divmod(capability, 10), cublas=True)
-    found = launches(card, name, precision, transformers=hands == 1 or capability == 86)
-    distinct = {label(launch): launch for launch in found}
-    for _, group in groupby(sorted(distinct), key=lambda shape: shape.split()[0]):
-        shapes = list(group)
-        dealt = shapes[hand % len(shapes) :: hands]
-        wanted = [shape for shape in shapes if shape in dealt or capability not in LIKE_86 or ":fp8" in shape]
-        yield from ((shape, shared_bytes(distinct[shape], finish=shape in dealt)) for shape in wanted)
+    if extent == "bytes":
+        found = byte_products(card, precision)
+    else:
+        found = launches(card, name, precision, transformers=hands == 1 or capability == 86)
+    distinct = {label(launch, epilogues=extent == "bytes"): launch for launch in found}
+    for kernel, group in groupby(sorted(distinct), key=lambda shape: shape.split()[0]):
+        shapes, everywhere = list(group), kernel.startswith(("_matmul", "_attention"))
+        dealt = shapes[hand % len(shapes) if everywhere else (hand + zlib.crc32(kernel.encode())) % hands :: hands]
+        for shape in shapes if capability == 86 else dealt:
+            if shape in dealt or "BN=" in shape or kernel in TOKEN_KERNELS:
+                yield shape, shared_bytes(distinct[shape], finish=shape in dealt, early_too=extent == "dealt")
 
 
 def main(name, precision, extent, *capabilities):
+    warnings.simplefilter("error")
     triton.knobs.compilation.disable_line_info = True
     triton.knobs.nvidia.disable_ptxas_opt = extent == "dealt"
-    triton.knobs.compilation.store_binary_only = True
     gc.freeze()  # or each collection walks all of torch
     found = {}
     for at, capability in enumerate(capabilities):
-        hand, hands = {"all": (0, 1), "dealt": (at, len(capabilities))}[extent]
-        found[capability] = dict(needs(name, precision, int(capability), hand, hands))
+        hand, hands = (at, len(capabilities)) if extent == "dealt" else (0, 1)
+        found[capability] = dict(needs(name, precision, extent, int(capability), hand, hands))
     print(json.dumps(found))
 
 

@@ -132,6 +132,11 @@ def round_products_of_any_size(monkeypatch):
     monkeypatch.setattr("impasto.graph.passes.eight_bits._LEAST_OUTPUTS", 0)
 
 
+def offer_only(monkeypatch, products):
+    """Has `products(op, precision, card)` give a card's kernels for linear layers and convolutions."""
+    monkeypatch.setattr("impasto.backends.cuda.dispatch._products", products)
+
+
 def hide_triton_kernels(monkeypatch):
     monkeypatch.setattr("impasto.backends.cuda.dispatch._triton", lambda *arguments: [])
 

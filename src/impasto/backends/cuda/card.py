@@ -16,6 +16,7 @@ from impasto.errors import DeviceError
 from impasto.graph.values import ByteType
 
 _LEAST_TRITON = (3, 6)  # for compiling in parallel and for overlapping launches; it comes with torch 2.10
+_SHARED_KIB = {(8, 0): 163, (8, 7): 163}  # the A100 and Jetson Orin have more than their generation's other cards
 # Cards with the TU116 and TU117 chips: Turing without tensor cores. Only their names tell them from the RTX 20 series.
 _WITHOUT_TENSOR_CORES = re.compile(r"\b(GTX 16\d0|MX[45]50|T[456][05]0|T1[02]00|T2000|CMP 30HX)")
 
@@ -49,6 +50,16 @@ class Card:
         """The 8-bit types that its tensor cores multiply. Rounding the operands takes Triton."""
         least: dict[ByteType, tuple[int, int]] = {"fp8": (8, 9), "int8": (8, 0)}
         return tuple(kind for kind, capability in least.items() if self.triton and self.capability >= capability)
+
+    @property
+    def copies_tiles(self) -> bool:
+        """Whether it has an engine that copies a tile into shared memory (TMA), as Hopper and RTX 50 cards do."""
+        return self.capability >= (9, 0)
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that one block can have."""
+        return _SHARED_KIB.get(self.capability, 227 if self.capability[0] in (9, 10, 11) else 99) << 10
 
     def shortcomings(self) -> list[str]:
         """Notes on what is missing. Each names one package: Impasto's extra would also raise a host's torch."""

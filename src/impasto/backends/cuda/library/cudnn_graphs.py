@@ -62,9 +62,8 @@ def _attention_launches(site: Site[Attention]) -> Iterator[Launch]:
 
     def by_head(name: str) -> torch.Tensor:
         tokens, stride = op.keys if name in "kv" else op.queries, getattr(op, name).stride
-        return site[name].as_strided(
-            (op.q.images, op.heads, tokens, op.head_size), (tokens * stride, op.head_size, stride, 1)
-        )
+        shape = (op.q.images, getattr(op, name).channels // op.head_size, tokens, op.head_size)
+        return site[name].as_strided(shape, (tokens * stride, op.head_size, stride, 1))
 
     def describe(graph: Any, t: dict[str, Any]) -> Any:
         return graph.sdpa(q=t["q"], k=t["k"], v=t["v"], attn_scale=1 / op.divisor, generate_stats=False)[0]

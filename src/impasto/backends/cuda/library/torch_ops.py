@@ -32,7 +32,7 @@ COVERAGE = Coverage(
         ops.Linear: "bias norm_gain norm_bias norm_eps tail affine silu activation gate residual fp8 moments "
         "skip glu q_gain k_gain head_eps rotations lead key_channels gain_offset int8 hadamard",
         ops.Quantise: "tail moments fp8 int8 hadamard",
-        ops.HadamardTransform: "",
+        ops.HadamardTransform: "moments",
         ops.Emphasis: "",
         ops.GroupNorm: "tail image_bias silu moments",
         ops.GroupStats: "tail image_bias earlier running moments",

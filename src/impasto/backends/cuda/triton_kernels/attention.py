@@ -106,6 +106,8 @@ def kernels(op: Attention, precision: Precision) -> list[Kernel]:
         blocks = [(64, 64, 16, 4, 1), (128, 64, 16, 4, 1), (64, 128, 128, 4, 1)]
     else:
         blocks = [(64, 64, 32, 4, 3), (128, 64, 32, 8, 3), (64, 128, 32, 4, 2)]
+        if op.head_size >= 64 and not (op.causal or op.bias):
+            blocks.reverse()
     return [Kernel(f"triton {block[0]}x{block[1]}", partial(_launches, *block)) for block in blocks]
 
 

@@ -15,6 +15,7 @@ class TritonLaunch(CompiledLaunch):
     def __init__(self, card: Card, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
         self.kernel, self.grid, self.arguments = kernel, grid, arguments
         self.constants = constants | {"OVERLAP": card.overlaps_launches, "launch_pdl": card.overlaps_launches}
+        self.constants["enable_fp_fusion"] = True  # Triton means to turn fused multiply-add off by default
 
     binary: Any
 
@@ -44,8 +45,21 @@ def await_inputs(OVERLAP: tl.constexpr):
 
 
 @triton.jit
+def quotient(count, size):
+    """Division without a sign, which takes fewer instructions."""
+    return (tl.cast(count, tl.uint32) // tl.cast(size, tl.uint32)).to(tl.int32)
+
+
+@triton.jit
 def logistic(x):
     return tl.fdiv(1.0, 1.0 + tl.exp2(-1.4426950408889634 * x))
+
+
+@triton.jit
+def _normal_tail(x):
+    """The share of a normal distribution above x >= 0. The fit leaves GELU within 5e-7, in a third of erf's time."""
+    power = (-0.000478853267 * x + 0.00712695241) * x - 0.0519446787
+    return tl.exp2(((power * x - 0.459848586) * x - 1.15086377) * x - 1.00002447)
 
 
 @triton.jit
@@ -55,7 +69,7 @@ def activate(x, ACTIVATION: tl.constexpr):
     elif ACTIVATION == "quick_gelu":
         x = x * logistic(1.702 * x)
     elif ACTIVATION == "gelu":
-        x = 0.5 * x * (1.0 + tl.erf(0.7071067811865476 * x))
+        x = tl.maximum(x, 0.0) - tl.abs(x) * _normal_tail(tl.abs(x))
     elif ACTIVATION == "gelu_tanh":
         x = x * logistic(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
     elif ACTIVATION == "tanh":
@@ -81,12 +95,12 @@ def modulate(values, scale, shift, image, channel, mask, SCALE_STRIDE: tl.conste
 
 
 @triton.jit
-def load_joined(x, tail, row, channel, mask, SPLIT: tl.constexpr, CHANNELS: tl.constexpr):
-    """From rows whose first SPLIT channels are in x and the rest in tail, as float32."""
-    if SPLIT == CHANNELS:
-        values = tl.load(x + row * SPLIT + channel, mask, 0.0)
+def load_joined(x, tail, row, channel, mask, split, channels):
+    """From rows whose first `split` channels are in x and the rest in tail, as float32."""
+    if tail is None:
+        values = tl.load(x + row * channels + channel, mask, 0.0)
     else:
-        first = tl.load(x + row * SPLIT + channel, mask & (channel < SPLIT), 0.0)
-        second = tl.load(tail + row * (CHANNELS - SPLIT) + (channel - SPLIT), mask & (channel >= SPLIT), 0.0)
-        values = tl.where(channel < SPLIT, first, second)
+        first = tl.load(x + row * split + channel, mask & (channel < split), 0.0)
+        second = tl.load(tail + row * (channels - split) + (channel - split), mask & (channel >= split), 0.0)
+        values = tl.where(channel < split, first, second)
     return values.to(tl.float32)

@@ -1,128 +1,258 @@
-"""Linear layers and convolutions as one tiled product, with bias, activation, gate and residual in its epilogue."""
+"""Linear layers and convolutions as one tiled product, with all that follows them in its epilogue.
+
+A convolution with too few tiles for the card splits its depth. The parts' sums go to scratch, and a second launch adds
+them up in a fixed order and runs the epilogue.
+"""
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import accumulate
 
+import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from impasto.backends.cuda.kernel import Kernel, Launch, Site
+from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.kernel import Kernel, Launch, Site, power_of_two
 from impasto.backends.cuda.packing import GATE_BLOCK
 from impasto.backends.cuda.product import Product
-from impasto.backends.cuda.triton_kernels.common import TritonLaunch, activate, await_inputs
+from impasto.backends.cuda.triton_kernels.common import TritonLaunch, await_inputs, quotient
+from impasto.backends.cuda.triton_kernels.epilogue import (
+    EpilogueTensors,
+    finish,
+    load_block,
+    load_row_terms,
+    load_terms,
+    row_factors,
+    row_sums,
+    store_channel_moments,
+    store_row_moments,
+)
+from impasto.backends.cuda.triton_kernels.sums import add_described, add_flat, add_gathered
+from impasto.backends.cuda.triton_kernels.tiles import NARROW, SMALL, TritonTile, TritonTiling, tilings, usual_tiles
+from impasto.backends.cuda.unfuse import completed
 from impasto.graph.ops import Conv, Linear
-from impasto.graph.values import Precision, ceil_div
+from impasto.graph.values import MOMENT_RUN, Precision, ceil_div
+
+_BAND = 2048  # rows: the tiles that run at once then cover about a square, and share their operands in L2
+_ADDED_ROWS, _ADDED_COLUMNS = 16, 64  # that one program adds the parts of
 
 
 @triton.jit
-def _accumulate(acc, x, weight, image, top, left, live, column_live, height, width, channels, depth,
-                SIDE: tl.constexpr, BK: tl.constexpr):  # fmt: skip
-    """Add the SIDE x SIDE taps of one input to acc. Each tap takes `depth` elements of a weight row."""
-    chunks = tl.cdiv(channels, BK)
-    for step in range(SIDE * SIDE * chunks):
-        tap = step // chunks
-        k = step % chunks * BK + tl.arange(0, BK)
-        y, z = top + tap // SIDE, left + tap % SIDE
-        inside = live & (y >= 0) & (y < height) & (z >= 0) & (z < width)
-        pixel = ((image * height + y) * width + z).to(tl.int64)
-        a = tl.load(x + pixel[:, None] * channels + k[None, :], inside[:, None] & (k < channels)[None, :], 0.0)
-        b = tl.load(weight[None, :] + tap * depth + k[:, None], column_live[None, :] & (k < channels)[:, None], 0.0)
-        acc = tl.dot(a, b, acc, input_precision="ieee", out_dtype=acc.dtype)
-    return acc
+def _tile(band, down, across):
+    """This program's tile. They go down `band` of them before they move across."""
+    top = quotient(tl.program_id(0), band * across) * band
+    within, tall = tl.program_id(0) - top * across, tl.minimum(band, down - top)
+    column = quotient(within, tall)
+    return top + within - column * tall, column
 
 
 @triton.jit
-def _accumulate_flat(acc, x, weight, image, top, left, live, column_live, height, width,
-                     CHANNELS: tl.constexpr, BK: tl.constexpr):  # fmt: skip
-    """The same for a 3x3 window of so few channels that taps have to share a step."""
-    for step in tl.static_range((9 * CHANNELS + BK - 1) // BK):
-        k = step * BK + tl.arange(0, BK)
-        tap, real = (k // CHANNELS)[None, :], k < 9 * CHANNELS
-        y, z = top[:, None] + tap // 3, left[:, None] + tap % 3
-        inside = live[:, None] & real[None, :] & (y >= 0) & (y < height) & (z >= 0) & (z < width)
-        pixel = ((image[:, None] * height + y) * width + z).to(tl.int64)
-        a = tl.load(x + pixel * CHANNELS + (k % CHANNELS)[None, :], inside, 0.0)
-        acc = tl.dot(a, tl.load(weight[None, :] + k[:, None], column_live[None, :] & real[:, None], 0.0), acc,
-                     input_precision="ieee")  # fmt: skip
-    return acc
+def _place(down, span, BM: tl.constexpr):
+    """The grid's axis 1 counts spans of rows, which no tile crosses. Rows past the end repeat the last."""
+    token = down * BM + tl.arange(0, BM)
+    return tl.program_id(1) * span + tl.minimum(token, span - 1), token < span, tl.minimum(token, span - 1)
 
 
-@triton.jit(do_not_specialize=["rows", "height", "width", "out_height", "out_width", "stride", "pad", "tokens"])
-def _matmul(x, tail, weight, bias, image_bias, gates, residual, out, scales, x_scale, rows, columns,
-            channels, tail_channels, bias_stride, height, width, out_height, out_width, stride, pad, tokens,
-            SIDE: tl.constexpr, FLAT: tl.constexpr, ACTIVATION: tl.constexpr, GATE: tl.constexpr,
-            BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
-    """SIDE is 1 for a linear layer, 3 for a convolution and 2 for a folded one, whose phase is the grid's axis 1."""
-    await_inputs(OVERLAP)
-    across = tl.cdiv(columns, BN)
-    row = tl.program_id(0) // across * BM + tl.arange(0, BM)
-    first = tl.program_id(0) % across * BN
-    column = first + tl.arange(0, BN)
-    phase = tl.program_id(1)
-    live, column_live = row < rows, column < columns
-    image, y, z = row // (out_height * out_width), row // out_width % out_height, row % out_width
-    top, left = y * stride - pad + phase // 2, z * stride - pad + phase % 2
-
-    depth = channels + tail_channels
-    weight += (phase * columns + column).to(tl.int64) * (9 * FLAT if FLAT else SIDE * SIDE * depth)
-    acc = tl.zeros((BM, BN), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
-    if FLAT:
-        acc = _accumulate_flat(acc, x, weight, image, top, left, live, column_live, height, width, FLAT, BK)
-    else:
-        acc = _accumulate(acc, x, weight, image, top, left, live, column_live, height, width, channels, depth, SIDE, BK)
-    if tail is not None:
-        weight += channels
-        acc = _accumulate(acc, tail, weight, image, top, left, live, column_live, height, width, tail_channels, depth,
-                          SIDE, BK)  # fmt: skip
-
-    if scales is not None:
-        acc = (
-            acc.to(tl.float32) * tl.load(x_scale + row, live)[:, None] * tl.load(scales + column, column_live)[None, :]
-        )
-    if bias is not None:
-        acc += tl.load(bias + column, column_live, 0.0).to(tl.float32)[None, :]
-    if GATE:
-        value, gate = acc.reshape(BM, BN // (2 * GATE), 2, GATE).permute(0, 1, 3, 2).split()
-        result = (value * activate(gate, ACTIVATION)).reshape(BM, BN // 2)
-        place, out_columns = first // 2 + tl.arange(0, BN // 2), tl.multiple_of(columns // 2, GATE)
-    else:
-        result, place, out_columns = activate(acc, ACTIVATION), column, columns
+@triton.jit
+def _windows(place, phase, sizes, SIDE: tl.constexpr):
+    """Each row's first input pixel, a bit for each of its taps that is inside the picture, and its place in out."""
+    height, width, out_height, out_width, stride, pad = sizes
+    row, live, token = place
+    line = quotient(row, out_width)
+    image, z = quotient(line, out_height), row - line * out_width
+    top, left = (line - image * out_height) * stride - pad + phase // 2, z * stride - pad + phase % 2
+    taps = tl.zeros_like(row)
+    for tap in tl.static_range(SIDE * SIDE):
+        down, right = top + tap // SIDE, left + tap % SIDE
+        taps |= tl.where(live & (down >= 0) & (down < height) & (right >= 0) & (right < width), 1 << tap, 0)
     if SIDE == 2:
-        row = ((image * out_height + y) * 2 + phase // 2) * 2 * out_width + 2 * z + phase % 2
-    at, mask = row.to(tl.int64)[:, None] * out_columns + place[None, :], live[:, None] & (place < out_columns)[None, :]
-    if gates is not None:
-        result *= tl.load(gates + (row // tokens)[:, None] * bias_stride + place[None, :], mask, 0.0).to(tl.float32)
-    if image_bias is not None:
-        result += tl.load(image_bias + image[:, None] * bias_stride + place[None, :], mask, 0.0).to(tl.float32)
-    if residual is not None:
-        result += tl.load(residual + at, mask, 0.0).to(tl.float32)
-    tl.store(out + at, result, mask)
+        row = (line * 2 + phase // 2) * 2 * out_width + 2 * z + phase % 2
+    return (image * height + top) * width + left, taps, (row, live, token)
 
 
-def kernels(op: Conv | Linear, precision: Precision) -> list[Kernel]:
-    """Tiles are (rows, columns, depth, warps, stages). Each fits the 99 KiB of shared memory of a consumer card."""
-    product = Product.of(op)
-    if product.columns <= 16:
-        tiles = [(128, 16, 32, 4, 3)]
-    elif isinstance(op, Linear) and op.byte_type:
-        tiles = [(128, 128, 128, 8, 3), (128, 256, 64, 8, 3), (64, 128, 128, 4, 3)]
-    elif precision == "f32" or product.channels < 32:
-        tiles = [(64, 64, 16, 4, 3)]
+@triton.jit(do_not_specialize=["span", "band", "share", "x_entries", "row_entries", "channel_entries", "height",
+                               "width", "out_height", "out_width", "stride", "pad"])  # fmt: skip
+def _matmul(x, tail, weight, weight_rest, ends, span, band, share, x_entries, row_entries, channel_entries, columns,
+            channels, tail_channels, image_stride, height, width, out_height, out_width, stride, pad, eps,
+            SIDE: tl.constexpr, FLAT: tl.constexpr, RAGGED: tl.constexpr, DESCRIBED: tl.constexpr, SUMS: tl.constexpr,
+            ACTIVATION: tl.constexpr, GATE: tl.constexpr, HEADS: tl.constexpr, X_ENTRIES: tl.constexpr,
+            EARLY: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, REST: tl.constexpr, BK: tl.constexpr,
+            OVERLAP: tl.constexpr):  # fmt: skip
+    """SIDE is 1 for a linear layer, 3 for a convolution and 2 for a folded one, which has four phases.
+
+    The grid's axis 2 counts the parts of the depth. Each writes a whole output, after that of the part before it.
+    """
+    phases: tl.constexpr = 4 if SIDE == 2 else 1
+    down, across, part = tl.cdiv(span, BM), tl.cdiv(columns, BN + REST), tl.program_id(2)
+    m, n = _tile(band, down, across * phases)
+    phase, first, place = n % phases, n // phases * (BN + REST), _place(m, span, BM)
+    pixel, taps, depth = place[0], place[0], channels + tail_channels
+    if SIDE > 1:
+        pixel, taps, place = _windows(place, phase, (height, width, out_height, out_width, stride, pad), SIDE)
+        weight += phase * columns * (SIDE * SIDE * depth)
+    place, image_offset = (place[0] + part * span * phases, place[1], place[2]), tl.program_id(1) * image_stride
+
+    await_inputs(OVERLAP)
+    if EARLY:  # where registers allow, the epilogue's inputs arrive while the tensor cores work
+        row_terms = load_row_terms(ends, place, x_entries, X_ENTRIES)
+        terms = load_terms(ends, place, image_offset, first, columns, BN, GATE)
+        rest_terms = load_terms(ends, place, image_offset, first + BN, columns, REST, GATE) if REST else terms
+
+    sums = tl.zeros((BM, BN), SUMS), tl.zeros((BM, REST if REST else 1), SUMS)
+    if FLAT:
+        sums = add_flat(sums, x, weight, pixel, taps, first, columns, width, FLAT, BK)
+    elif DESCRIBED:
+        top = tl.program_id(1) * span + m * BM
+        sums = add_described(sums, x, weight, weight_rest, top, first, channels, 0, part, share, REST, BK)
+        if tail is not None:
+            sums = add_described(sums, tail, weight, weight_rest, top, first, tail_channels, channels, part, share,
+                                 REST, BK)  # fmt: skip
     else:
-        tiles = [(128, 128, 64, 8, 3), (64, 64, 64, 4, 4), (128, 64, 64, 4, 3), (128, 256, 32, 8, 3)]
-        if product.rows * product.columns < 128 * 128 * 64 and not product.is_wide:  # too few to fill a card
-            tiles[:2] = tiles[1::-1]
-    return [Kernel(f"triton {tile[0]}x{tile[1]}", partial(_launches, *tile)) for tile in tiles]
+        sums = add_gathered(sums, x, weight, pixel, taps, first, columns, width, channels, depth, part, share,
+                            SIDE, REST, BK, RAGGED)  # fmt: skip
+        if tail is not None:
+            sums = add_gathered(sums, tail, weight + channels, pixel, taps, first, columns, width, tail_channels,
+                                depth, part, share, SIDE, REST, BK, RAGGED)  # fmt: skip
+
+    if not EARLY:
+        row_terms = load_row_terms(ends, place, x_entries, X_ENTRIES)
+        terms = load_terms(ends, place, image_offset, first, columns, BN, GATE)
+        rest_terms = load_terms(ends, place, image_offset, first + BN, columns, REST, GATE) if REST else terms
+    factors = row_factors(ends, row_terms, channels, eps)
+    result = finish(sums[0], ends, terms, factors, place, first, columns, eps, ACTIVATION, GATE, HEADS)
+    if REST:
+        rest = finish(sums[1], ends, rest_terms, factors, place, first + BN, columns, eps, ACTIVATION, GATE, HEADS)
+
+    if ends.out_moments is not None:  # whether they are wanted depends on the size, so it is not a constant
+        if SIDE == 1 and row_entries > 0:
+            both = row_sums(result, first, columns) + (row_sums(rest, first + BN, columns) if REST else 0.0)
+            store_row_moments(ends.out_moments, both, place, n, across, row_entries)
+        if channel_entries > 0:
+            own, entry = ends.out_moments + tl.program_id(1).to(tl.int64) * channel_entries * columns, phase * down + m
+            store_channel_moments(own, result, first, columns, entry, phases * down, channel_entries)
+            if REST:
+                store_channel_moments(own, rest, first + BN, columns, entry, phases * down, channel_entries)
 
 
-def _launches(bm: int, bn: int, bk: int, warps: int, stages: int, site: Site[Conv | Linear]) -> Iterator[Launch]:
-    p, per_image = Product.of(site.op), site.tensors.get("image_bias", site.get("gate"))
+@triton.jit(do_not_specialize=["span", "parts"])
+def _add_parts(partial, ends, span, parts, columns, image_stride, BM: tl.constexpr, BN: tl.constexpr,
+               OVERLAP: tl.constexpr):  # fmt: skip
+    """`partial` is [parts, rows, columns], and a span is an image."""
+    place, first, rows = _place(tl.program_id(0), span, BM), tl.program_id(2) * BN, tl.num_programs(1) * span
+    await_inputs(OVERLAP)
+    terms = load_terms(ends, place, tl.program_id(1) * image_stride, first, columns, BN, 0)
+    sums = tl.zeros((BM, BN), tl.float32)
+    for four in range(0, parts, 4):
+        for part in tl.static_range(4):
+            own = place[0] + (four + part) * rows, place[1] & (four + part < parts), place[2]
+            sums += load_block(partial, own, first, columns, BN)
+    finish(sums, ends, terms, 0.0, place, first, columns, 0.0, None, 0, None)
+
+
+def kernels(op: Conv | Linear, precision: Precision, card: Card) -> list[Kernel]:
+    p, splits = Product.of(op), isinstance(op, Conv) and not op.out.moments
+    return [kernel(tiling, op, precision) for tiling in tilings(p, card, in_float32=precision == "f32", splits=splits)]
+
+
+def at_other_sizes(op: Conv | Linear, precision: Precision, card: Card) -> Iterator[tuple[Conv | Linear, Kernel]]:
+    """Between them, these have all the code that the op's default may need at another size."""
+    for tile in usual_tiles(Product.of(op), card, in_float32=precision == "f32"):
+        yield op, kernel(TritonTiling(tile), op, precision)
+        if isinstance(op, Conv) and tile not in (NARROW, SMALL):
+            yield op, kernel(TritonTiling(tile, 2), op, precision)
+
+
+def kernel(tiling: TritonTiling, op: Conv | Linear, precision: Precision) -> Kernel:
+    room = (tiling.parts > 1) * tiling.parts * op.out.rows * op.out.channels * 4
+    has = {"moments", *["rotations"] * _rotates(tiling.tile, op)}
+    return completed(Kernel(tiling.name, partial(_launches, tiling), room), op, precision, has=has)
+
+
+def _rotates(tile: TritonTile, op: Conv | Linear) -> bool:
+    """A tile has to be one block that holds whole heads, and of only one of q, k and v."""
+    if not isinstance(op, Linear) or not op.rotations or tile.columns != power_of_two(tile.columns):
+        return False
+    return tile.columns % op.rotations.channels == 0 and not any(n % tile.columns for n in op.head_channels)
+
+
+def _heads(op: Conv | Linear) -> tuple[int, ...] | None:
+    if not isinstance(op, Linear) or not op.rotations:
+        return None
+    return op.rotations.channels, *accumulate(op.head_channels), int(op.gain_offset)
+
+
+def _launches(tiling: TritonTiling, site: Site[Conv | Linear]) -> Iterator[Launch]:
+    out, ends = site.op.out, _ends(site)
+    if tiling.parts == 1:
+        yield _product(tiling, site, ends)
+        return
+    partial, _ = site.carve(torch.float32, tiling.parts, out.rows, out.channels)
+    yield _product(tiling, site, EpilogueTensors(**dict.fromkeys(EpilogueTensors._fields) | {"out": partial}))
     yield TritonLaunch(
-        site.card, _matmul, (ceil_div(p.rows, bm) * ceil_div(p.columns, bn), p.phases),
-        *map(site.get, ("x", "tail", "weight", "bias", "image_bias", "gate", "residual", "out")),
-        *map(site.get, ("scales", "x.scale")),
-        p.rows, p.columns, p.channels, p.tail_channels, 0 if per_image is None else per_image.stride(0),
-        p.height, p.width, p.out_height, p.out_width, p.stride, p.pad, site.op.out.tokens,
-        SIDE=p.side, FLAT=p.channels if p.side == 3 and p.channels < 16 and not p.tail_channels else 0,
-        ACTIVATION=p.activation, GATE=GATE_BLOCK * p.gated, BM=bm, BN=bn, BK=bk, num_warps=warps, num_stages=stages,
+        site.card, _add_parts, (ceil_div(out.tokens, _ADDED_ROWS), out.images, ceil_div(out.channels, _ADDED_COLUMNS)),
+        partial, ends._replace(out_moments=None), out.tokens, tiling.parts, out.channels, _image_stride(ends),
+        BM=_ADDED_ROWS, BN=_ADDED_COLUMNS,
     )  # fmt: skip
+
+
+def _ends(site: Site[Conv | Linear]) -> EpilogueTensors:
+    op, p = site.op, Product.of(site.op)
+    ends = EpilogueTensors(*(site.get(field) for field in _EPILOGUE_FIELDS))
+    normed = isinstance(op, Linear) and op.norm_gain is not None
+    if not (p.activation or p.is_wide or p.in_bytes or normed or op.out.moments or site.dtype == torch.float32):
+        ends = ends._replace(out_moments=site.scratch[:0].view(torch.float32))  # the same code, which writes none
+    if isinstance(op, Linear) and not op.rotations:
+        ends = ends._replace(q_gain=None, k_gain=None, rotations=None)
+    return ends if normed else ends._replace(x_moments=None)
+
+
+_EPILOGUE_FIELDS = [field.replace("x_", "x.").replace("out_", "out.") for field in EpilogueTensors._fields]
+
+
+def _image_stride(ends: EpilogueTensors) -> int:
+    per_image = ends.image_bias if ends.gate is None else ends.gate
+    return 0 if per_image is None else int(per_image.stride(0))
+
+
+def _product(tiling: TritonTiling, site: Site[Conv | Linear], ends: EpilogueTensors) -> Launch:
+    op, p, tile, x = site.op, Product.of(site.op), tiling.tile, site["x"]
+    by_image = op.out.moments == "channel" or _image_stride(ends) > 0 or ends.rotations is not None
+    span = p.rows // op.out.images if by_image and tiling.parts == 1 else p.rows
+    flat = p.channels if p.side == 3 and p.channels < 16 and not p.tail_channels else 0
+    shallow = x.dtype == torch.float32 or p.channels < 32
+    depth, stages = (16 << p.in_bytes, 3) if shallow else tile.pipeline(site.card, x.itemsize)
+    main, down = 1 << tile.columns.bit_length() - 1, ceil_div(span, tile.rows)
+    operands = () if shallow else _descriptors(site, tile, main, depth)
+    x_entries = ceil_div(p.channels, MOMENT_RUN)
+    return TritonLaunch(
+        site.card, _matmul, (down * ceil_div(p.columns, tile.columns) * p.phases, p.rows // span, tiling.parts),
+        *(operands or (x, site.get("tail"), site["weight"], None)), ends,
+        span, ceil_div(down, ceil_div(span, _BAND)) if p.columns * p.phases > _BAND // 2 else 1,
+        ceil_div(p.side**2 * ceil_div(max(p.channels, p.tail_channels), depth), tiling.parts), x_entries,
+        (op.out.moments == "row") * ceil_div(p.columns, MOMENT_RUN),
+        (op.out.moments == "channel") * (op.out.tokens // MOMENT_RUN),
+        p.columns, p.channels, p.tail_channels, _image_stride(ends),
+        p.height, p.width, p.out_height, p.out_width, p.stride, p.pad,
+        float(op.norm_eps if ends.rotations is None else op.head_eps) if isinstance(op, Linear) else 0.0,
+        SIDE=p.side, FLAT=flat, RAGGED=bool(p.channels % depth or p.tail_channels % depth), DESCRIBED=bool(operands),
+        SUMS=tl.int32 if x.dtype == torch.int8 else tl.float32, ACTIVATION=p.activation, GATE=GATE_BLOCK * p.gated,
+        HEADS=_heads(op),
+        X_ENTRIES=0 if ends.x_moments is None else max(32, power_of_two(x_entries)),
+        EARLY=tile.rows * tile.columns <= 80 * 32 * tile.warps,
+        BM=tile.rows, BN=main, REST=tile.columns - main, BK=depth, num_warps=tile.warps, num_stages=stages,
+    )  # fmt: skip
+
+
+def _descriptors(site: Site[Conv | Linear], tile: TritonTile, main: int, depth: int) -> tuple[object, ...]:
+    """x, tail and the weights' two blocks for the card's copy engine, if it has one and it can read them."""
+    inputs = [site.get("x"), site.get("tail")]
+    aligned = all(each is None or each.shape[-1] * each.itemsize % 16 == 0 for each in inputs)
+    if not (site.card.copies_tiles and isinstance(site.op, Linear) and aligned):
+        return ()
+    x, tail = (
+        None if t is None else TensorDescriptor.from_tensor(t.flatten(0, -2), [tile.rows, depth]) for t in inputs
+    )
+    weight, rest = (n and TensorDescriptor.from_tensor(site["weight"], [n, depth]) for n in (main, tile.columns - main))
+    return x, tail, weight, rest or None

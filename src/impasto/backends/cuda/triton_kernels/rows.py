@@ -67,19 +67,21 @@ def _softmax(scores, out, keys, blocks, scale, BLOCK: tl.constexpr, OVERLAP: tl.
 
 @triton.jit(do_not_specialize=["rows"])
 def _moments(x, moments, rows, CHANNELS: tl.constexpr, RUN: tl.constexpr, BY_ROW: tl.constexpr, OVERLAP: tl.constexpr):
+    """The last rows come first: they were written last, so they are still in L2, and the first will be for the norm."""
+    across: tl.constexpr = (CHANNELS + RUN - 1) // RUN
+    down, right = (tl.num_programs(0) - 1 - tl.program_id(0)) // across, tl.program_id(0) % across
+    row, channel = down * RUN + tl.arange(0, RUN), right * RUN + tl.arange(0, RUN)
     await_inputs(OVERLAP)
-    row, channel = tl.program_id(0) * RUN + tl.arange(0, RUN), tl.program_id(1) * RUN + tl.arange(0, RUN)
     mask = (row < rows)[:, None] & (channel < CHANNELS)[None, :]
     values = tl.load(x + row.to(tl.int64)[:, None] * CHANNELS + channel[None, :], mask, 0.0).to(tl.float32)
     if BY_ROW:
-        at = moments + (row.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * 2
+        at = moments + (row.to(tl.int64) * across + right) * 2
         tl.store(at, tl.sum(values, 1), row < rows)
         tl.store(at + 1, tl.sum(values * values, 1), row < rows)
     else:
-        total = tl.sum(tl.sum(values, 0).reshape(RUN // 2, 2), 1)
-        squares = tl.sum(tl.sum(values * values, 0).reshape(RUN // 2, 2), 1)
-        at = moments + tl.program_id(0).to(tl.int64) * CHANNELS + channel
-        tl.store(at, tl.join(total, squares).reshape(RUN), channel < CHANNELS)
+        even, odd = values.reshape(RUN, RUN // 2, 2).split()
+        sums = tl.sum(tl.join(even + odd, even * even + odd * odd).reshape(RUN, RUN), 0)
+        tl.store(moments + down.to(tl.int64) * CHANNELS + channel, sums, channel < CHANNELS)
 
 
 SOFTMAX_BLOCK = 1024
@@ -119,8 +121,8 @@ def softmax(card: Card, scores: torch.Tensor, out: torch.Tensor, keys: int, scal
 
 def moments(site: Site[Op]) -> Launch:
     out = site.op.out
-    grid = (ceil_div(out.rows, MOMENT_RUN), ceil_div(out.channels, MOMENT_RUN))
+    grid = (ceil_div(out.rows, MOMENT_RUN) * ceil_div(out.channels, MOMENT_RUN),)
     return TritonLaunch(
         site.card, _moments, grid, site["out"], site["out.moments"], out.rows,
-        CHANNELS=out.channels, RUN=MOMENT_RUN, BY_ROW=out.moments == "row",
+        CHANNELS=out.channels, RUN=MOMENT_RUN, BY_ROW=out.moments == "row", num_warps=2,
     )  # fmt: skip
