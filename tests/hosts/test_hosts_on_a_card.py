@@ -86,9 +86,9 @@ def test_a_pipeline_matches_with_a_lora_and_keeps_one_copy_on_the_card(caplog):
     assert ldm.error(got.float(), want.float()) < min(2e-2, ldm.error(bare.float(), want.float()) / 2)
 
 
-@pytest.mark.parametrize("name", ["z-image", "flux2"])
+@pytest.mark.parametrize(("name", "rounded"), [("z-image", "int8"), ("flux2", "fp8")])
 @torch.no_grad()
-def test_a_transformer_matches_with_a_lora_and_keeps_one_copy_on_the_card(name, caplog):
+def test_a_transformer_matches_with_a_lora_and_keeps_one_copy_on_the_card(name, rounded, caplog):
     import diffusers
     import peft
     from support import transformers
@@ -106,5 +106,10 @@ def test_a_transformer_matches_with_a_lora_and_keeps_one_copy_on_the_card(name, 
     impasto.accelerate(pipe)
     for seed, want in zip((0, 0, 1), wanted, strict=True):
         assert ldm.error(call(seed), want) < 3e-2
+    assert devices(pipe.transformer) == {"cpu"}
+
+    usual = call(0)
+    impasto.accelerate(pipe, rounded)
+    assert 0 < ldm.error(call(0), usual) < 0.1
     assert devices(pipe.transformer) == {"cpu"}
     assert not [record for record in caplog.records if "own" in record.getMessage()]
