@@ -29,6 +29,7 @@ from gpu_comfyui_files import write_denoiser
 
 DEFAULT, OURS, EXACT = "default", "Impasto node", "float32"
 TRIAL_SIZE, TRIAL_STEPS = 64, 2
+_BLOCKS = ("ResBlock", "SpatialTransformer", "DoubleStreamBlock", "SingleStreamBlock", "JointTransformerBlock")
 
 
 class Workload(NamedTuple):
@@ -53,6 +54,7 @@ WORKLOADS = {
 class Contender(NamedTuple):
     is_fast: bool = False
     compiler: str | None = None  # TorchCompileModel's back end
+    by_block: bool = False  # inductor on each block, as some custom nodes do: it compiles in a fraction of the time
 
 
 # The compilers run with the fast flags too.
@@ -61,6 +63,7 @@ CONTENDERS = {
     "fast": Contender(True),
     "inductor": Contender(True, "inductor"),
     "cudagraphs": Contender(True, "cudagraphs"),
+    "blocks": Contender(True, by_block=True),
     OURS: Contender(),
 }
 
@@ -83,6 +86,15 @@ def start_comfyui(folder: Path, flags: tuple[str, ...]) -> None:
     comfy.utils.PROGRESS_BAR_ENABLED = False
 
 
+def compile_blocks(denoiser: Any, backend: str = "inductor") -> None:
+    import torch
+    from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
+
+    torch._dynamo.config.recompile_limit = 64  # a UNet's residual blocks have many shapes
+    for block in (layer for layer in denoiser.modules() if type(layer).__name__ in _BLOCKS):
+        block.compile(backend=backend, dynamic=False, options={"guard_filter_fn": skip_torch_compile_dict})
+
+
 def loaded_model(file: Path, who: str) -> Any:
     import comfy.sd
     from comfy_extras.nodes_torch_compile import TorchCompileModel
@@ -96,6 +108,8 @@ def loaded_model(file: Path, who: str) -> Any:
     model = comfy.sd.load_diffusion_model(str(file))
     if compiler := CONTENDERS[who].compiler:
         (model,) = TorchCompileModel.execute(model, compiler).args
+    if CONTENDERS[who].by_block:
+        compile_blocks(model.model.diffusion_model)
     logging.getLogger("impasto").addFilter(refuse)  # a job that is handed back fails
     return ImpastoModel().run(model)[0] if who == OURS else model
 
