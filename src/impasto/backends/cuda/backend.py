@@ -46,6 +46,7 @@ _PINNED_SHARE = 2 / 3  # of the host's free memory; the rest is for other progra
 
 
 class CudaBackend(Backend):
+    kernels_version = 2
     streams = streams_over_a_bus = True
     slots = 3  # with two, either the bus or the card waits whenever a layer is slower or larger than the one before
 

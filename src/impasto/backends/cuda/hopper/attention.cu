@@ -2,7 +2,7 @@
 //
 // Each warpgroup takes 64 queries through blocks of BN keys, which all of them share. A warpgroup does its products and
 // its exponentials in turn; RESIDENT blocks on a processor make three or four warpgroups, and so keep the tensor cores
-// and the special-function units busy at once. At head size 40 the exponentials are the limit.
+// and the special-function units busy at once.
 //
 // A softmax may subtract any number from a row, so the first block's maximum serves for as long as no exponential
 // overflows 16 bits. That saves a quarter of the instructions. A warpgroup that sees one overflow does that block again,

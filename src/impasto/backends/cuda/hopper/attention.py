@@ -1,4 +1,4 @@
-"""Builds and launches attention.cu, wide_attention.cu and persistent_attention.cu."""
+"""Builds and launches attention.cu, narrow_attention.cu, wide_attention.cu and persistent_attention.cu."""
 
 import ctypes
 import math
@@ -11,7 +11,7 @@ import torch
 from impasto.backends.cuda import driver
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.hopper.sources import assemble, wgmma
-from impasto.backends.cuda.kernel import Kernel, Launch, Site, heads_are_aligned
+from impasto.backends.cuda.kernel import DTYPES, Kernel, Launch, Site, heads_are_aligned
 from impasto.backends.cuda.modules import Module, ModuleLaunch
 from impasto.graph.ops import Attention
 from impasto.graph.values import Precision, ceil_div
@@ -47,6 +47,7 @@ class Blocking:
 
 
 WIDE_HEAD, WIDE = 512, Blocking(2, 64, 2, 1, cluster=2)
+NARROW_HEAD, LARGEST = 40, Blocking(4, 128, 6, 1)  # in float16 these two have a kernel of their own
 TRANSFORMER_HEAD, PERSISTENT = 128, Blocking(2, 128, 5, 1)
 
 
@@ -63,7 +64,7 @@ def kernels(op: Attention, precision: Precision, card: Card) -> list[Kernel]:
         stages, resident = 1 if op.keys <= _PROMPT_BLOCK else 2, 2 if op.head_size <= 80 else 1
         found = [Blocking(groups, _PROMPT_BLOCK, stages, 2 * resident // groups, guesses=False) for groups in (2, 1)]
     elif op.head_size <= 64:
-        found = [Blocking(2, 128, 3, 2), Blocking(4, 128, 6, 1), Blocking(1, 128, 2, 3)]
+        found = [Blocking(2, 128, 3, 2), LARGEST, Blocking(1, 128, 2, 3)]
         if (halving := replace(found[0], halves=True)).halved_tiles(op, card):
             found.insert(0, halving)
     else:
@@ -72,10 +73,20 @@ def kernels(op: Attention, precision: Precision, card: Card) -> list[Kernel]:
     def rounds(blocking: Blocking) -> float:
         """The busiest processor's queries, dearer where few warpgroups share the keys. Unaligned heads load slowest."""
         loading = 0 if op.cross and op.head_size % 64 == 0 else 0.8 if op.head_size % 64 else 0.6
-        return ceil_div(blocking.tiles(op), card.processors) * (blocking.groups + loading)
+        pace = 0.85 if _is_narrow(blocking, op.head_size, DTYPES[precision]) else 1
+        return ceil_div(blocking.tiles(op), card.processors) * (blocking.groups + loading) * pace
 
     found.sort(key=rounds)
     return [Kernel(f"wgmma {64 * b.groups}x{b.keys}{' halved' * b.halves}", partial(_launches, b)) for b in found]
+
+
+def _scoring(keys: int, dtype: torch.dtype, *, from_registers: bool) -> str:
+    first = wgmma("first_scores", keys, dtype, adds=False, from_registers=from_registers)
+    return first + wgmma("more_scores", keys, dtype, from_registers=from_registers)
+
+
+def _is_narrow(blocking: Blocking, head: int, dtype: torch.dtype) -> bool:
+    return (blocking, head, dtype) == (LARGEST, NARROW_HEAD, torch.float16)
 
 
 @cache
@@ -83,11 +94,11 @@ def module(blocking: Blocking, head: int, dtype: torch.dtype) -> Module:
     groups, keys, stages, head = blocking.groups, blocking.keys, blocking.stages, head // blocking.cluster
     settings = {"HEAD": head, "BN": keys, "GROUPS": groups, "RESIDENT": blocking.resident, "STAGES": stages}
     settings |= {"HALVES": blocking.halves, "GUESSES": blocking.guesses}
-    instructions = wgmma("mix_values", head, dtype, from_registers=True, transposed=True)
+    narrow, wide = _is_narrow(blocking, head, dtype), blocking.cluster > 1
+    instructions = wgmma("mix_values", head + 8 * narrow, dtype, from_registers=True, transposed=True)
     for width in (keys, keys // 2)[: 1 + blocking.halves]:
-        instructions += wgmma("first_scores", width, dtype, adds=False) + wgmma("more_scores", width, dtype)
-    wide = blocking.cluster > 1
-    names = ["softmax.cuh", "wide_attention.cu" if wide else "attention.cu"]
+        instructions += _scoring(width, dtype, from_registers=narrow)
+    names = ["softmax.cuh", "wide_attention.cu" if wide else "narrow_attention.cu" if narrow else "attention.cu"]
     source = assemble(settings | {"BF16": dtype == torch.bfloat16}, instructions, names, AttentionParams)
     shared = ceil_div(head, 64) * 128 * (64 * groups + 2 * stages * keys) + 16 * stages
     inboxes = 64 * groups * keys * 4 + 256  # with their barriers
@@ -108,8 +119,7 @@ def persistent_module(dtype: torch.dtype) -> Module:
     head, groups, keys, stages = TRANSFORMER_HEAD, PERSISTENT.groups, PERSISTENT.keys, PERSISTENT.stages
     settings = {"HEAD": head, "BN": keys, "GROUPS": groups, "STAGES": stages}
     instructions = wgmma("mix_values", head, dtype, from_registers=True, transposed=True)
-    for name in ("first_scores", "more_scores"):
-        instructions += wgmma(name, keys, dtype, adds=name == "more_scores", from_registers=True)
+    instructions += _scoring(keys, dtype, from_registers=True)
     names = ["softmax.cuh", "persistent_attention.cu"]
     source = assemble(settings | {"BF16": dtype == torch.bfloat16}, instructions, names, AttentionParams)
     return Module("attention", source, 384, 2 * head * (2 * 64 * groups + stages * keys) + 16 * (stages + 1))

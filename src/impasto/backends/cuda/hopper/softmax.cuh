@@ -32,8 +32,8 @@ INLINE void issue_scores(float (&scores)[N], Descriptor q, uint64 k) {
   wgmma_commit();
 }
 
-template <int N>
-INLINE void issue_mix(Mixed& out, const uint32 (&shares)[N][4], uint32 values) {
+template <int SUMS, int N>
+INLINE void issue_mix(float (&out)[SUMS], const uint32 (&shares)[N][4], uint32 values) {
   pin(out);
   wgmma_begin();
 #pragma unroll
