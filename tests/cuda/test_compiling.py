@@ -32,6 +32,7 @@ HOPPER = {
     "halo": (product.module, Tile(128, 2, True, halo=True), BF16),
     "thin": (product.module, Tile(8, 1, False, halo=True), F16),
     "halved attention": (attention.module, attention.Blocking(2, 128, 3, 2, halves=True), 40, F16),
+    "narrow attention": (attention.module, attention.LARGEST, attention.NARROW_HEAD, F16),
     "cross-attention": (attention.module, attention.Blocking(2, 80, 2, 1, guesses=False), 160, BF16),
     "persistent attention": (attention.persistent_module, BF16),
     "rounded heads": (eight_bit_attention.rounding_module, F16),
@@ -77,6 +78,7 @@ def test_the_transformers_8_bit_products_fit(capability, tmp_path):
     for kind in ("int8", "fp8")[: 1 + (capability >= 89)]:
         own = " ".join(kernel for kernel in needs if kernel.startswith(f"_matmul:{kind}"))
         assert all(word in own for word in ("=silu", "=gelu_tanh", "rotations", "gate residual", "BN=256"))
+    assert {"_round_heads", "_eight_bit_attention"} <= {kernel.split()[0] for kernel in needs}
     assert max(needs.values()) <= SHARED_KIB[capability] << 10, needs
 
 

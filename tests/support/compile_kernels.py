@@ -3,7 +3,8 @@
     python -m support.compile_kernels sd15 f16 dealt 80 86
 
 With `all`, machine code is made for every block shape on every card. With `bytes`, it is made for every 8-bit product
-of the transformers, with each epilogue and tile. Both work with any Triton from 3.6 on that is first on PYTHONPATH.
+of the transformers, with each epilogue and tile, and for 8-bit attention. Both work with any Triton from 3.6 on that is
+first on PYTHONPATH.
 
 With `dealt`, a kernel's block shapes are dealt out among the cards, and every card gets a product and an attention.
 Shared memory is settled in a quarter of the time, so the other tiles are taken that far on 8.6, which has the least.
@@ -85,7 +86,9 @@ def byte_products(card, precision):
     shape, accepts = DenoiserShape(1, 128, 128, 512), partial(dispatch.accepts, precision=precision, card=card)
     graphs = [published()[name][0].denoiser(shape) for name in ("flux2-klein-4b", "z-image", "flux1")]
     fused = [optimise(graph, accepts, eight_bits=EightBits(kind)) for graph in graphs for kind in card.byte_types]
-    return (launch for launch in triton_launches(fused, card, precision) if byte_type(launch))
+    fused.append(optimise(graphs[0], accepts, eight_bits=EightBits(attention=True)))
+    found = triton_launches(fused, card, precision)
+    return (launch for launch in found if byte_type(launch) or launch.kernel.__module__.endswith("eight_bit_attention"))
 
 
 def byte_type(launch):
@@ -143,7 +146,7 @@ def label(launch, *, epilogues=False):
     keys = ("BM", "BN", "REST", "MAIN", "CAUSAL", "num_warps", "BY_ROW", "GROUP", "HALVES", *["ACTIVATION"] * epilogues)
     words = [launch.kernel.__name__ + (f":{kind}" if (kind := byte_type(launch)) else "")]
     words += [f"{key}={launch.constants[key]}" for key in keys if key in launch.constants]
-    if epilogues:
+    if epilogues and kind:
         words += [field for field, tensor in launch.arguments[4]._asdict().items() if tensor is not None]
     return " ".join(words)
 

@@ -1,24 +1,41 @@
 // What the two kernels of 8-bit attention share: their parameters, the layout of rounded keys and values, and the
 // rotation that queries and keys get before they are rounded to int8.
 
+struct Divisor {
+  uint32 value, inverse;  // 2^31 over it, rounded up
+
+  // Exact while n times the value is below 2^31.
+  INLINE uint32 into(uint32 n) const { return __umulhi(2 * n, inverse); }
+};
+
 struct alignas(64) Params {  // mirrored in eight_bit_attention.py
   const uint16 *q, *k, *v;
   uint16* out;
   char* records;  // [images, key heads, blocks]
   float* means;   // [images, key heads, HEAD]: what was taken off the values
   int q_stride, k_stride, v_stride, out_stride;
-  int queries, keys, heads, group, tiles;
-  float scale;  // with log2(e)
+  int queries, keys, tiles;
+  Divisor across, heads, group;  // the tiles of a head, the heads of an image, and those that share their keys
+  float scale;                   // with log2(e)
 };
 
-// A record holds a block of 128 keys, their scales and their values, as wgmma reads them from shared memory without a
-// swizzle: in slabs that hold 16 bytes of every row. A key is a row, and so is one channel of all the values. Eight more
-// rows of values are ones, so that their product sums the shares.
-constexpr int HEAD = 128, BLOCK = 128, VALUE_ROWS = HEAD + 8;
-constexpr int KEY_SLAB = 16 * BLOCK, VALUE_SLAB = 16 * VALUE_ROWS;
-constexpr int KEY_SCALES = 8 * KEY_SLAB, VALUE_SCALE = KEY_SCALES + 16, VALUES = KEY_SCALES + 128;
-constexpr int RECORD = VALUES + 8 * VALUE_SLAB;
+// A record holds a block of keys in two parts, its scales and its values, as wgmma reads them from shared memory
+// without a swizzle: in slabs that hold 16 bytes of every row. A key is a row, and so is one channel of all the values.
+// Eight more rows of values are ones, so that their product sums the shares.
+constexpr int HEAD = 128, PART = 128, BLOCK = 2 * PART, VALUE_ROWS = HEAD + 8;
+constexpr int KEY_SLAB = 16 * PART, VALUE_SLAB = 16 * VALUE_ROWS, PART_BYTES = 8 * KEY_SLAB;
+constexpr int SCALES = 2 * PART_BYTES, VALUES = SCALES + 128, RECORD = VALUES + BLOCK / 16 * VALUE_SLAB;
 constexpr float LARGEST_FP8 = 448.0f, LEAST_SCALED = 1e-30f;
+
+// A record has four of these, for the four lanes that share a row of scores.
+struct alignas(16) Scales {
+  float keys[2];  // for each part
+  float values;   // for the lane's channels
+  float longest;  // the largest square of a key's length in one of the parts
+};
+
+// Rows of values are so ordered that a lane's part of a result is four runs of 8 channels. This is the first of a run.
+INLINE int result_channel(int run, int lane) { return lane / 2 % 2 * 64 + 16 * run + lane % 2 * 8; }
 
 // Four lanes share two tokens, 8 apart. Each has every fourth run of 8 channels.
 using Tokens = uint4[2][4];
@@ -29,7 +46,7 @@ INLINE void load_tokens(Tokens& tokens, const uint16* head, int stride, int firs
   for (int row = 0; row < 2; ++row) {
     const uint16* token = head + int64(min(first + lane / 4 + 8 * row, count - 1)) * stride;
 #pragma unroll
-    for (int run = 0; run < 4; ++run) tokens[row][run] = __ldcg(reinterpret_cast<const uint4*>(token) + 4 * run + lane % 4);
+    for (int run = 0; run < 4; ++run) tokens[row][run] = __ldca(reinterpret_cast<const uint4*>(token) + 4 * run + lane % 4);
   }
 }
 
@@ -95,21 +112,28 @@ INLINE float largest_magnitude(const float (&values)[N]) {
   return fmaxf(even, odd);
 }
 
-// Rounds to the nearest and saturates. ptxas makes two instructions of it all.
-#define PACK_BYTES(name, type)                                                                                    \
-  INLINE uint32 name(float a, float b, float c, float d) {                                                        \
-    uint32 four;                                                                                                  \
-    asm("{.reg .s32 a, b, c, d; .reg .b32 high;"                                                                  \
-        "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;"             \
-        "cvt.pack.sat." type ".s32.b32 high, d, c, 0; cvt.pack.sat." type ".s32.b32 %0, b, a, high;}"             \
-        : "=r"(four) : "f"(a), "f"(b), "f"(c), "f"(d));                                                           \
-    return four;                                                                                                  \
-  }
-PACK_BYTES(pack_signed, "s8")
-PACK_BYTES(pack_unsigned, "u8")
+// The largest square of the length of the warp's tokens.
+INLINE float longest(const Rotated& tokens) {
+  float squares[2] = {};
+#pragma unroll
+  for (int i = 0; i < 64; ++i) squares[i % 2] = fmaf(tokens[i % 2][i / 2], tokens[i % 2][i / 2], squares[i % 2]);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) squares[i % 2] += __shfl_xor_sync(~0u, squares[i % 2], 1 + i / 2);
+  return __int_as_float(__reduce_max_sync(~0u, __float_as_int(fmaxf(squares[0], squares[1]))));
+}
+
+// Rounds to the nearest. ptxas makes two instructions of it all.
+INLINE uint32 pack_int8(float a, float b, float c, float d) {
+  uint32 four;
+  asm("{.reg .s32 a, b, c, d; .reg .b32 high;"
+      "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;"
+      "cvt.pack.sat.s8.s32.b32 high, d, c, 0; cvt.pack.sat.s8.s32.b32 %0, b, a, high;}"
+      : "=r"(four) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
 
 // A thread's four bytes of one slab.
 INLINE uint32 round_to_int8(const float (&row)[32], int slab, float factor) {
   const float* four = row + 4 * slab;
-  return pack_signed(four[0] * factor, four[1] * factor, four[2] * factor, four[3] * factor);
+  return pack_int8(four[0] * factor, four[1] * factor, four[2] * factor, four[3] * factor);
 }
