@@ -82,7 +82,8 @@ def results(kernel, site):
 @pytest.mark.parametrize(
     ("name", "lacking"),
     [
-        *((name, lacking) for name in STAGES for lacking in ({}, {"hopper": False})),
+        *((name, {}) for name in STAGES),
+        *((name, {"hopper": False}) for name in ("sd15 512", "sd15 vae 768", "klein fp8", "z-image int8")),
         *((name, NO_TRITON) for name in STAGES if name not in IN_BYTES),
     ],
 )

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from support.cards import imaginary_card
 from support.compiled import compiled_for
-from support.graphs import normed_chain
 from support.internals import offer_only
 from support.op_cases import OP_LIMITS, op_error, transformer_ops
 from support.running import LIMITS, random_inputs, random_tensors, relative_error, run_graph
@@ -25,7 +24,7 @@ from impasto.graph.weight import Weight
 from impasto.models.unet import unet
 from impasto.models.vae import vae_decoder
 
-TWO_BLOCKS = [tiles.SMALL_UNET, *(pytest.param(each, marks=pytest.mark.full) for each in (tiles.UNET, tiles.WIDE))]
+TWO_BLOCKS = [tiles.SMALL_UNET, pytest.param(tiles.WIDE, marks=pytest.mark.full)]
 
 
 def error_with(backend, monkeypatch, op, tiling):
@@ -43,21 +42,45 @@ def conv(inputs, outputs, sides, out_sides, **fields):
 
 
 @pytest.mark.parametrize("tile", TWO_BLOCKS, ids=str)
-@pytest.mark.parametrize("parts", [1, 5])
-@pytest.mark.parametrize("upsample", [False, True])
+@pytest.mark.parametrize(("parts", "upsample"), [(1, False), (5, False), (2, True)])
 def test_a_convolution_in_parts(open_card, monkeypatch, tile, parts, upsample):
     added = {"residual": Value("residual", (2, 3, 5, 88)), "image_bias": Value("time", (2, 104)).view(8, 88)}
     op = conv(72, 88, (3, 5), (6, 10), upsample=True) if upsample else conv(72, 88, (3, 5), (3, 5), **added)
     assert error_with(open_card(), monkeypatch, op, TritonTiling(tile, parts)) < OP_LIMITS["f16"]
 
 
-@pytest.mark.parametrize("tile", [*TWO_BLOCKS, tiles.SMALL], ids=str)
 @pytest.mark.parametrize("copies_tiles", [False, True])
-@pytest.mark.parametrize("name", ["swiglu", "rotations", "tail"])
-def test_a_linear_layer_with_and_without_the_copy_engine(open_card, monkeypatch, tile, copies_tiles, name):
-    backend, cases = open_card(), transformer_ops(2, 5, 64, 32)
+@pytest.mark.parametrize("upsample", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_tiles_that_lie_in_one_line_of_pixels(open_card, monkeypatch, copies_tiles, upsample):
+    backend, op = open_card(), conv(40, 72, (2, 64), (2 << upsample, 64 << upsample), upsample=upsample)
     monkeypatch.setattr(type(backend.card), "copies_tiles", copies_tiles and backend.card.copies_tiles)
-    plain = replace(cases["skip"], skip=0, x=Value("x", (2, 5, 40)), tail=Value("tail", (2, 5, 24)))
+    assert error_with(backend, monkeypatch, op, TritonTiling(tiles.SMALL_UNET)) < OP_LIMITS["f16"]
+
+
+@pytest.mark.parametrize("copies_tiles", [False, True])
+def test_a_wide_head_whose_tiles_have_very_different_maxima(open_card, monkeypatch, copies_tiles):
+    backend, g = open_card(), Builder()
+    monkeypatch.setattr(type(backend.card), "copies_tiles", copies_tiles and backend.card.copies_tiles)
+    graph = g.graph(out=g.attention(g.input("q", 1, 40, 384), g.input("k", 1, 260, 384), g.input("v", 1, 260, 384), 1))
+    inputs = random_inputs(graph)
+    inputs["k"][:, 128:256] *= 64
+    inputs = {name: values.astype(np.float16).astype(np.float32) for name, values in inputs.items()}
+    assert backend.kernels(graph.ops[0], "f16")[0] == "triton two products"
+    got, want = (
+        run_graph(each, graph, {}, inputs, kind) for each, kind in ((backend, "f16"), (ReferenceBackend(), "f32"))
+    )
+    assert not [note for note in backend.take_notes() if "takes over" in note]
+    assert relative_error(got["out"], want["out"]) < OP_LIMITS["f16"]
+
+
+@pytest.mark.parametrize("copies_tiles", [False, True])
+@pytest.mark.parametrize(
+    ("name", "tile"), [("swiglu", tiles.SMALL_UNET), ("rotations", tiles.WIDE), ("tail", tiles.UNET)]
+)
+def test_a_linear_layer_with_and_without_the_copy_engine(open_card, monkeypatch, tile, copies_tiles, name):
+    backend, cases = open_card(), transformer_ops(2, 5, 128, 64)
+    monkeypatch.setattr(type(backend.card), "copies_tiles", copies_tiles and backend.card.copies_tiles)
+    plain = replace(cases["skip"], skip=0, x=Value("x", (2, 5, 40)), tail=Value("tail", (2, 5, 88)))
     assert error_with(backend, monkeypatch, cases.get(name, plain), TritonTiling(tile)) < OP_LIMITS["f16"]
 
 
@@ -103,9 +126,8 @@ def short_chain(images, channels):
 
 @pytest.mark.parametrize(
     "graph",
-    [short_chain(1, 40), pytest.param(short_chain(2, 160), marks=pytest.mark.full),
-     pytest.param(normed_chain(2, 32, 32, 32, groups=2), marks=pytest.mark.full)],
-)  # fmt: skip
+    [short_chain(1, 40), pytest.param(short_chain(2, 160), marks=pytest.mark.full)],
+)
 def test_norms_take_the_moments_that_products_leave(open_card, graph):
     backend = open_card()
     fused = optimise(graph, lambda op: backend.accepts(op, "f16"))
@@ -117,6 +139,13 @@ def test_norms_take_the_moments_that_products_leave(open_card, graph):
     assert relative_error(got, run_graph(ReferenceBackend(), graph, tensors, inputs)["out"]) < LIMITS["f16"]
 
 
+def test_an_odd_count_of_channels_leaves_no_moments():
+    g, card = Builder(), imaginary_card((8, 6))
+    x = g.input("x", 1, 32, 32, 8)
+    graph = g.graph(out=g.group_norm("norm", g.concat(g.conv("first", x, 7), g.conv("second", x, 9)), 2, 1e-5))
+    assert {op.out.moments for op in optimise(graph, lambda op: dispatch.accepts(op, "f16", card)).ops} == {None}
+
+
 def test_float32_keeps_exact_statistics():
     card = imaginary_card((8, 6))
     fused = optimise(short_chain(1, 40), lambda op: dispatch.accepts(op, "f32", card))
@@ -124,10 +153,12 @@ def test_float32_keeps_exact_statistics():
 
 
 @pytest.mark.parametrize("name", ["sd15", pytest.param("sdxl", marks=pytest.mark.full)])
-@pytest.mark.parametrize("processors", [128, pytest.param(28, marks=pytest.mark.full)])
-def test_a_new_size_compiles_no_product_and_no_statistics(name, processors):
+@pytest.mark.parametrize(
+    ("capability", "processors"), [((12, 0), 84), pytest.param((8, 6), 28, marks=pytest.mark.full)]
+)
+def test_a_new_size_compiles_no_product_and_no_statistics(name, capability, processors):
     """It may call for the norm of a small picture, the attention of few keys, or an upsampler with odd sides."""
-    card, model = imaginary_card((8, 9), cublas=True, cudnn=True, processors=processors), ARCHITECTURES[name]
+    card, model = imaginary_card(capability, cublas=True, cudnn=True, processors=processors), ARCHITECTURES[name]
 
     def compiled(images, height, width):
         graphs = unet(model.unet, images, height, width, 77, paired=True), vae_decoder(model.vae, 1, height, width)

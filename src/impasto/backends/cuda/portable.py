@@ -19,7 +19,8 @@ _MOST_THIN_INPUTS, _MOST_THIN_OUTPUTS = 512, 4
 def takes_moments(op: Conv | Linear, precision: Precision, card: Card) -> bool:
     """Whether the op may leave or read moments. Float32 needs exact statistics."""
     product = Product.of(op)
-    return card.triton and not card.hopper and precision != "f32" and not (product.is_wide or product.in_bytes)
+    suits = not (product.is_wide or product.in_bytes) and op.out.channels % 2 == 0  # channels are summed in pairs
+    return card.triton and not card.hopper and precision != "f32" and suits
 
 
 def folds_norm(op: Linear, precision: Precision, card: Card) -> bool:

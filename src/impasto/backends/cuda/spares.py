@@ -13,7 +13,7 @@ from impasto.graph.values import Precision
 
 _Others = Callable[[], Iterable[tuple[Op, Kernel]]]
 
-_compiled: set[tuple[str, str, Precision, Card]] = set()
+_compiled: set[tuple[int, str, str, Precision, Card]] = set()  # by place among an op's spares, family and kernel
 
 
 class Spares(CompiledLaunch):
@@ -31,7 +31,10 @@ class Spares(CompiledLaunch):
 
     def compile(self, pool: Executor) -> None:
         if self._pending is None:
-            keyed = {(signature(op).family, k.name, self._precision, self._card): (op, k) for op, k in self._others()}
+            keyed = {
+                (index, signature(op).family, kernel.name, self._precision, self._card): (op, kernel)
+                for index, (op, kernel) in enumerate(self._others())
+            }
             self._pending = list(self.launches(pair for key, pair in keyed.items() if key not in _compiled))
             _compiled.update(keyed)
             for launch in self._pending:

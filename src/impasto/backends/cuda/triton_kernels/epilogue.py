@@ -10,6 +10,8 @@ import triton.language as tl
 
 from impasto.backends.cuda.triton_kernels.common import activate
 
+WIDEST_BLOCK = tl.constexpr(128)  # the epilogue of a wider one would not fit the registers
+
 
 class EpilogueTensors(NamedTuple):
     """Those that an op lacks are None, and their code is left out."""
@@ -149,24 +151,48 @@ def finish(sums, ends, terms, factors, place, first, columns, eps, ACTIVATION: t
 
 
 @triton.jit
-def row_sums(result, first, columns):
-    result = tl.where((first + tl.arange(0, result.shape[1]) < columns)[None, :], result, 0.0)
-    return tl.join(tl.sum(result, 1), tl.sum(result * result, 1))
+def finish_tile(sums, ends, terms, factors, place, image_offset, first, columns, eps, ACTIVATION: tl.constexpr,
+                GATE: tl.constexpr, HEADS: tl.constexpr):  # fmt: skip
+    """Finishes a tile block by block, and returns the blocks. `terms` are theirs, or None if they are still to load."""
+    main, rest = sums
+    blocks = sums[:1]
+    if main.shape[1] > WIDEST_BLOCK:
+        left, right = main.reshape(main.shape[0], 2, WIDEST_BLOCK).permute(0, 2, 1).split()
+        blocks = (left, right)
+    if rest.shape[1] > 1:
+        blocks += (rest,)
+    results = sums[:0]
+    for index in tl.static_range(len(blocks)):
+        start = first + index * blocks[0].shape[1]
+        if terms is None:
+            own = load_terms(ends, place, image_offset, start, columns, blocks[index].shape[1], GATE)
+        else:
+            own = terms[index]
+        results += (finish(blocks[index], ends, own, factors, place, start, columns, eps, ACTIVATION, GATE, HEADS),)
+    return results
 
 
 @triton.jit
-def store_row_moments(moments, sums, place, tile, tiles, entries):
+def store_row_moments(moments, blocks, place, first, columns, tile, tiles, entries):
     """A row has at least as many entries as tiles, and those that are left over get zeros."""
+    total, squares = 0.0, 0.0
+    for index in tl.static_range(len(blocks)):
+        column = first + index * blocks[0].shape[1] + tl.arange(0, blocks[index].shape[1])
+        values = tl.where((column < columns)[None, :], blocks[index], 0.0)
+        total, squares = total + tl.sum(values, 1), squares + tl.sum(values * values, 1)
     at = moments + place[0].to(tl.int64)[:, None] * (2 * entries) + tl.arange(0, 2)[None, :]
+    sums = tl.join(total, squares)
     for entry in range(tile, entries, tiles):
         tl.store(at + 2 * entry, tl.where(entry == tile, sums, 0.0), place[1][:, None])
 
 
 @triton.jit
-def store_channel_moments(moments, result, first, columns, tile, tiles, entries):
+def store_channel_moments(moments, blocks, first, columns, tile, tiles, entries):
     """The same for one image's `moments`. Its pixels fill whole tiles."""
-    column = first + tl.arange(0, result.shape[1])
-    even, odd = result.reshape(result.shape[0], result.shape[1] // 2, 2).split()
-    sums = tl.join(tl.sum(even + odd, 0), tl.sum(even * even + odd * odd, 0)).reshape(result.shape[1])
-    for entry in range(tile, entries, tiles):
-        tl.store(moments + entry * columns + column, tl.where(entry == tile, sums, 0.0), column < columns)
+    for index in tl.static_range(len(blocks)):
+        block = blocks[index]
+        column = first + index * blocks[0].shape[1] + tl.arange(0, block.shape[1])
+        even, odd = block.reshape(block.shape[0], block.shape[1] // 2, 2).split()
+        sums = tl.join(tl.sum(even + odd, 0), tl.sum(even * even + odd * odd, 0)).reshape(block.shape[1])
+        for entry in range(tile, entries, tiles):
+            tl.store(moments + entry * columns + column, tl.where(entry == tile, sums, 0.0), column < columns)

@@ -5,6 +5,7 @@ them up in a fixed order and runs the epilogue.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -19,17 +20,18 @@ from impasto.backends.cuda.packing import GATE_BLOCK
 from impasto.backends.cuda.product import Product
 from impasto.backends.cuda.triton_kernels.common import TritonLaunch, await_inputs, quotient
 from impasto.backends.cuda.triton_kernels.epilogue import (
+    WIDEST_BLOCK,
     EpilogueTensors,
     finish,
+    finish_tile,
     load_block,
     load_row_terms,
     load_terms,
     row_factors,
-    row_sums,
     store_channel_moments,
     store_row_moments,
 )
-from impasto.backends.cuda.triton_kernels.sums import add_described, add_flat, add_gathered
+from impasto.backends.cuda.triton_kernels.sums import add_described, add_flat, add_gathered, add_line
 from impasto.backends.cuda.triton_kernels.tiles import NARROW, SMALL, TritonTile, TritonTiling, tilings, usual_tiles
 from impasto.backends.cuda.unfuse import completed
 from impasto.graph.ops import Conv, Linear
@@ -37,6 +39,7 @@ from impasto.graph.values import MOMENT_RUN, Precision, ceil_div
 
 _BAND = 2048  # rows: the tiles that run at once then cover about a square, and share their operands in L2
 _ADDED_ROWS, _ADDED_COLUMNS = 16, 64  # that one program adds the parts of
+_EPILOGUE_FIELDS = [field.replace("x_", "x.").replace("out_", "out.") for field in EpilogueTensors._fields]
 
 
 @triton.jit
@@ -56,19 +59,26 @@ def _place(down, span, BM: tl.constexpr):
 
 
 @triton.jit
-def _windows(place, phase, sizes, SIDE: tl.constexpr):
-    """Each row's first input pixel, a bit for each of its taps that is inside the picture, and its place in out."""
-    height, width, out_height, out_width, stride, pad = sizes
-    row, live, token = place
+def _corner(row, phase, sizes):
+    """The image, line and pixel of the first tap of a row, or of each of several."""
+    _, _, out_height, out_width, stride, pad = sizes
     line = quotient(row, out_width)
     image, z = quotient(line, out_height), row - line * out_width
-    top, left = (line - image * out_height) * stride - pad + phase // 2, z * stride - pad + phase % 2
+    return image, (line - image * out_height) * stride - pad + phase // 2, z * stride - pad + phase % 2
+
+
+@triton.jit
+def _windows(place, phase, sizes, SIDE: tl.constexpr):
+    """Each row's first input pixel, a bit for each of its taps that is inside the picture, and its place in out."""
+    height, width, _, out_width, _, _ = sizes
+    row, live, token = place
+    image, top, left = _corner(row, phase, sizes)
     taps = tl.zeros_like(row)
     for tap in tl.static_range(SIDE * SIDE):
         down, right = top + tap // SIDE, left + tap % SIDE
         taps |= tl.where(live & (down >= 0) & (down < height) & (right >= 0) & (right < width), 1 << tap, 0)
     if SIDE == 2:
-        row = (line * 2 + phase // 2) * 2 * out_width + 2 * z + phase % 2
+        row = 2 * row + (quotient(row, out_width) + phase // 2) * 2 * out_width + phase % 2
     return (image * height + top) * width + left, taps, (row, live, token)
 
 
@@ -82,6 +92,7 @@ def _matmul(x, tail, weight, weight_rest, ends, span, band, share, x_entries, ro
             OVERLAP: tl.constexpr):  # fmt: skip
     """SIDE is 1 for a linear layer, 3 for a convolution and 2 for a folded one, which has four phases.
 
+    DESCRIBED says what comes through tensor descriptors: nothing, the "weights", or the "inputs" too.
     The grid's axis 2 counts the parts of the depth. Each writes a whole output, after that of the part before it.
     """
     phases: tl.constexpr = 4 if SIDE == 2 else 1
@@ -89,51 +100,47 @@ def _matmul(x, tail, weight, weight_rest, ends, span, band, share, x_entries, ro
     m, n = _tile(band, down, across * phases)
     phase, first, place = n % phases, n // phases * (BN + REST), _place(m, span, BM)
     pixel, taps, depth = place[0], place[0], channels + tail_channels
+    sizes, top = (height, width, out_height, out_width, stride, pad), tl.program_id(1) * span + m * BM
     if SIDE > 1:
-        pixel, taps, place = _windows(place, phase, (height, width, out_height, out_width, stride, pad), SIDE)
-        weight += phase * columns * (SIDE * SIDE * depth)
+        pixel, taps, place = _windows(place, phase, sizes, SIDE)
     place, image_offset = (place[0] + part * span * phases, place[1], place[2]), tl.program_id(1) * image_stride
 
     await_inputs(OVERLAP)
+    row_terms, terms = None, None
     if EARLY:  # where registers allow, the epilogue's inputs arrive while the tensor cores work
         row_terms = load_row_terms(ends, place, x_entries, X_ENTRIES)
-        terms = load_terms(ends, place, image_offset, first, columns, BN, GATE)
-        rest_terms = load_terms(ends, place, image_offset, first + BN, columns, REST, GATE) if REST else terms
+        main = load_terms(ends, place, image_offset, first, columns, BN, GATE)
+        terms = main, load_terms(ends, place, image_offset, first + BN, columns, REST, GATE) if REST else main
 
     sums = tl.zeros((BM, BN), SUMS), tl.zeros((BM, REST if REST else 1), SUMS)
     if FLAT:
         sums = add_flat(sums, x, weight, pixel, taps, first, columns, width, FLAT, BK)
-    elif DESCRIBED:
-        top = tl.program_id(1) * span + m * BM
+    elif DESCRIBED == "inputs" and SIDE > 1:
+        corner = _corner(top, phase, sizes)
+        sums = add_line(sums, x, weight, weight_rest, corner, phase * columns + first, channels, SIDE, REST, BK)
+    elif DESCRIBED == "inputs":
         sums = add_described(sums, x, weight, weight_rest, top, first, channels, 0, part, share, REST, BK)
         if tail is not None:
             sums = add_described(sums, tail, weight, weight_rest, top, first, tail_channels, channels, part, share,
                                  REST, BK)  # fmt: skip
     else:
-        sums = add_gathered(sums, x, weight, pixel, taps, first, columns, width, channels, depth, part, share,
-                            SIDE, REST, BK, RAGGED)  # fmt: skip
+        own, end = phase * columns + first, (phase + 1) * columns
+        sums = add_gathered(sums, x, weight, weight_rest, pixel, taps, own, end, width, channels, 0, depth, part, share,
+                            SIDE, REST, BK, RAGGED, DESCRIBED == "weights")  # fmt: skip
         if tail is not None:
-            sums = add_gathered(sums, tail, weight + channels, pixel, taps, first, columns, width, tail_channels,
-                                depth, part, share, SIDE, REST, BK, RAGGED)  # fmt: skip
+            sums = add_gathered(sums, tail, weight, weight_rest, pixel, taps, own, end, width, tail_channels, channels,
+                                depth, part, share, SIDE, REST, BK, RAGGED, DESCRIBED == "weights")  # fmt: skip
 
     if not EARLY:
         row_terms = load_row_terms(ends, place, x_entries, X_ENTRIES)
-        terms = load_terms(ends, place, image_offset, first, columns, BN, GATE)
-        rest_terms = load_terms(ends, place, image_offset, first + BN, columns, REST, GATE) if REST else terms
     factors = row_factors(ends, row_terms, channels, eps)
-    result = finish(sums[0], ends, terms, factors, place, first, columns, eps, ACTIVATION, GATE, HEADS)
-    if REST:
-        rest = finish(sums[1], ends, rest_terms, factors, place, first + BN, columns, eps, ACTIVATION, GATE, HEADS)
-
+    results = finish_tile(sums, ends, terms, factors, place, image_offset, first, columns, eps, ACTIVATION, GATE, HEADS)
     if ends.out_moments is not None:  # whether they are wanted depends on the size, so it is not a constant
         if SIDE == 1 and row_entries > 0:
-            both = row_sums(result, first, columns) + (row_sums(rest, first + BN, columns) if REST else 0.0)
-            store_row_moments(ends.out_moments, both, place, n, across, row_entries)
+            store_row_moments(ends.out_moments, results, place, first, columns, n, across, row_entries)
         if channel_entries > 0:
-            own, entry = ends.out_moments + tl.program_id(1).to(tl.int64) * channel_entries * columns, phase * down + m
-            store_channel_moments(own, result, first, columns, entry, phases * down, channel_entries)
-            if REST:
-                store_channel_moments(own, rest, first + BN, columns, entry, phases * down, channel_entries)
+            moments = ends.out_moments + tl.program_id(1).to(tl.int64) * channel_entries * columns
+            store_channel_moments(moments, results, first, columns, phase * down + m, phases * down, channel_entries)
 
 
 @triton.jit(do_not_specialize=["span", "parts"])
@@ -159,9 +166,16 @@ def kernels(op: Conv | Linear, precision: Precision, card: Card) -> list[Kernel]
 def at_other_sizes(op: Conv | Linear, precision: Precision, card: Card) -> Iterator[tuple[Conv | Linear, Kernel]]:
     """Between them, these have all the code that the op's default may need at another size."""
     for tile in usual_tiles(Product.of(op), card, in_float32=precision == "f32"):
-        yield op, kernel(TritonTiling(tile), op, precision)
-        if isinstance(op, Conv) and tile not in (NARROW, SMALL):
-            yield op, kernel(TritonTiling(tile, 2), op, precision)
+        for parts in (1, 2) if isinstance(op, Conv) and tile not in (NARROW, SMALL) else (1,):
+            for other in (_with_width(op, tile.rows), _with_width(op, 8)) if Product.of(op).side == 2 else (op,):
+                yield other, kernel(TritonTiling(tile, parts), other, precision)
+
+
+def _with_width(op: Conv | Linear, width: int) -> Conv | Linear:
+    """A folded upsampler for an input of 16 lines of so many pixels."""
+    x, tail = (value and replace(value, shape=(1, 16, width, value.channels)) for value in (op.x, op.tail))
+    assert x
+    return replace(op, x=x, tail=tail, out=replace(op.out, shape=(1, 32, 2 * width, op.out.channels)))
 
 
 def kernel(tiling: TritonTiling, op: Conv | Linear, precision: Precision) -> Kernel:
@@ -171,10 +185,11 @@ def kernel(tiling: TritonTiling, op: Conv | Linear, precision: Precision) -> Ker
 
 
 def _rotates(tile: TritonTile, op: Conv | Linear) -> bool:
-    """A tile has to be one block that holds whole heads, and of only one of q, k and v."""
+    """Each of a tile's blocks has to hold whole heads, and of only one of q, k and v."""
     if not isinstance(op, Linear) or not op.rotations or tile.columns != power_of_two(tile.columns):
         return False
-    return tile.columns % op.rotations.channels == 0 and not any(n % tile.columns for n in op.head_channels)
+    width = min(tile.columns, WIDEST_BLOCK.value)
+    return width % op.rotations.channels == 0 and not any(n % width for n in op.head_channels)
 
 
 def _heads(op: Conv | Linear) -> tuple[int, ...] | None:
@@ -208,9 +223,6 @@ def _ends(site: Site[Conv | Linear]) -> EpilogueTensors:
     return ends if normed else ends._replace(x_moments=None)
 
 
-_EPILOGUE_FIELDS = [field.replace("x_", "x.").replace("out_", "out.") for field in EpilogueTensors._fields]
-
-
 def _image_stride(ends: EpilogueTensors) -> int:
     per_image = ends.image_bias if ends.gate is None else ends.gate
     return 0 if per_image is None else int(per_image.stride(0))
@@ -224,11 +236,11 @@ def _product(tiling: TritonTiling, site: Site[Conv | Linear], ends: EpilogueTens
     shallow = x.dtype == torch.float32 or p.channels < 32
     depth, stages = (16 << p.in_bytes, 3) if shallow else tile.pipeline(site.card, x.itemsize)
     main, down = 1 << tile.columns.bit_length() - 1, ceil_div(span, tile.rows)
-    operands = () if shallow else _descriptors(site, tile, main, depth)
+    described = None if shallow else _described(tiling, site)
     x_entries = ceil_div(p.channels, MOMENT_RUN)
     return TritonLaunch(
         site.card, _matmul, (down * ceil_div(p.columns, tile.columns) * p.phases, p.rows // span, tiling.parts),
-        *(operands or (x, site.get("tail"), site["weight"], None)), ends,
+        *_operands(site, described, tile, main, depth), ends,
         span, ceil_div(down, ceil_div(span, _BAND)) if p.columns * p.phases > _BAND // 2 else 1,
         ceil_div(p.side**2 * ceil_div(max(p.channels, p.tail_channels), depth), tiling.parts), x_entries,
         (op.out.moments == "row") * ceil_div(p.columns, MOMENT_RUN),
@@ -236,23 +248,36 @@ def _product(tiling: TritonTiling, site: Site[Conv | Linear], ends: EpilogueTens
         p.columns, p.channels, p.tail_channels, _image_stride(ends),
         p.height, p.width, p.out_height, p.out_width, p.stride, p.pad,
         float(op.norm_eps if ends.rotations is None else op.head_eps) if isinstance(op, Linear) else 0.0,
-        SIDE=p.side, FLAT=flat, RAGGED=bool(p.channels % depth or p.tail_channels % depth), DESCRIBED=bool(operands),
+        SIDE=p.side, FLAT=flat, RAGGED=bool(p.channels % depth or p.tail_channels % depth), DESCRIBED=described,
         SUMS=tl.int32 if x.dtype == torch.int8 else tl.float32, ACTIVATION=p.activation, GATE=GATE_BLOCK * p.gated,
-        HEADS=_heads(op),
-        X_ENTRIES=0 if ends.x_moments is None else max(32, power_of_two(x_entries)),
+        HEADS=_heads(op), X_ENTRIES=0 if ends.x_moments is None else max(32, power_of_two(x_entries)),
         EARLY=tile.rows * tile.columns <= 80 * 32 * tile.warps,
         BM=tile.rows, BN=main, REST=tile.columns - main, BK=depth, num_warps=tile.warps, num_stages=stages,
     )  # fmt: skip
 
 
-def _descriptors(site: Site[Conv | Linear], tile: TritonTile, main: int, depth: int) -> tuple[object, ...]:
-    """x, tail and the weights' two blocks for the card's copy engine, if it has one and it can read them."""
-    inputs = [site.get("x"), site.get("tail")]
-    aligned = all(each is None or each.shape[-1] * each.itemsize % 16 == 0 for each in inputs)
-    if not (site.card.copies_tiles and isinstance(site.op, Linear) and aligned):
-        return ()
-    x, tail = (
-        None if t is None else TensorDescriptor.from_tensor(t.flatten(0, -2), [tile.rows, depth]) for t in inputs
-    )
-    weight, rest = (n and TensorDescriptor.from_tensor(site["weight"], [n, depth]) for n in (main, tile.columns - main))
-    return x, tail, weight, rest or None
+def _described(tiling: TritonTiling, site: Site[Conv | Linear]) -> str | None:
+    """What the card's copy engine fetches, if it has one. It cannot gather a tile's pixels from several lines."""
+    p = Product.of(site.op)
+    if not site.card.copies_tiles or any(n * site["x"].itemsize % 16 for n in (p.channels, p.tail_channels)):
+        return None
+    in_line = p.out_width % tiling.tile.rows == 0 and (p.stride, p.tail_channels, tiling.parts) == (1, 0, 1)
+    return "inputs" if p.side == 1 or in_line else "weights"
+
+
+def _operands(
+    site: Site[Conv | Linear], described: str | None, tile: TritonTile, main: int, depth: int
+) -> Iterator[object]:
+    """x, tail, and the weights of a tile's two blocks."""
+    for tensor in (site["x"], site.get("tail")):
+        if tensor is None or described != "inputs":
+            yield tensor
+        elif isinstance(site.op, Conv):
+            yield TensorDescriptor.from_tensor(tensor, [1, 1, tile.rows, depth])
+        else:
+            yield TensorDescriptor.from_tensor(tensor.flatten(0, -2), [tile.rows, depth])
+    if not described:
+        yield from (site["weight"], None)
+        return
+    for width in (main, tile.columns - main):
+        yield TensorDescriptor.from_tensor(site["weight"].flatten(1), [width, depth]) if width else None
