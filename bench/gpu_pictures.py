@@ -11,6 +11,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -26,9 +28,13 @@ from support import full_size_transformers as full
 from torch.nn.attention import sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from impasto.families.base import text_role
+from impasto.models.qwen import TOKEN_TABLE
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.pipeline import Pipeline
+from impasto.tensors.files.readers import open_file
+from impasto.tensors.files.writing import kept_entry, write_safetensors
 
 PROMPT = "a red fox reading a map by the light of a lantern, in a snowy wood"
 ROUNDS, SECONDS = 3, 1.0
@@ -63,29 +69,38 @@ def graphed(forward: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def compiled_pipeline(name: str) -> Callable[[str], Image.Image]:
+def compiled_pipeline(name: str) -> Any:
     pipeline = full.oracle_pipeline(name, torch.bfloat16, held=True)
     compile_blocks(name, pipeline.transformer)
     for layer in pipeline.text_encoder.layers:
         layer.forward = torch.compile(layer.forward, dynamic=False)
     decoder = pipeline.vae.decoder.to(memory_format=torch.channels_last)
     decoder.forward = torch.compile(decoder.forward, fullgraph=True, dynamic=False)
-    for network in (pipeline.text_encoder, pipeline.transformer, decoder):
+    draw(pipeline, PROMPT)
+    return pipeline
+
+
+def draw(pipeline: Any, prompt: str) -> Image.Image:
+    settings = {"width": full.SIDE, "height": full.SIDE, "generator": torch.Generator(full.DEVICE).manual_seed(7)}
+    with sdpa_kernel(ATTENTION, set_priority=True):
+        return pipeline(prompt=prompt, num_inference_steps=4, guidance_scale=1, **settings).images[0]
+
+
+def capture(pipeline: Any) -> None:
+    for network in (pipeline.text_encoder, pipeline.transformer, pipeline.vae.decoder):
         network.forward = graphed(network.forward)
-
-    def draw(prompt: str) -> Image.Image:
-        settings = {"width": full.SIDE, "height": full.SIDE, "generator": torch.Generator(full.DEVICE).manual_seed(7)}
-        with sdpa_kernel(ATTENTION, set_priority=True):
-            return pipeline(prompt=prompt, num_inference_steps=4, guidance_scale=1, **settings).images[0]
-
-    return draw
+    # cuDNN now times its convolutions. Its earlier choices are kept per thread, hence a new one.
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True), ThreadPoolExecutor(1) as thread:
+        thread.submit(draw, pipeline, PROMPT).result()
 
 
-def interleaved(ways: Mapping[str, Callable[[str], object]]) -> None:
+def compare_prompts(pipeline: Any, generate: Callable[[str], object]) -> None:
     """No prompt comes twice, so no encoding is reused."""
+    capture(pipeline)
+    ways = {"diffusers": partial(draw, pipeline), "Impasto": generate}
     prompts = (f"{PROMPT}, number {number}" for number in count())
     rounds = [
-        {who: burst_milliseconds(lambda draw=draw: draw(next(prompts)), SECONDS) for who, draw in ways.items()}
+        {who: burst_milliseconds(lambda way=way: way(next(prompts)), SECONDS) for who, way in ways.items()}
         for _ in range(ROUNDS)
     ]
     theirs, ours = (statistics.median(found[who] for found in rounds) for who in ways)
@@ -96,14 +111,35 @@ def interleaved(ways: Mapping[str, Callable[[str], object]]) -> None:
     )
 
 
+def write_tensors(path: Path, tensors: Mapping[str, Any]) -> None:
+    entries = [kept_entry(key, tensor.shape, [tensor], spared=True) for key, tensor in tensors.items()]
+    write_safetensors(path, entries, {}, lambda entry: None)
+
+
 def new_prompt(folder: Path) -> None:
     name, settings = "flux2-klein-4b", {"width": full.SIDE, "height": full.SIDE, "steps": 4, "seed": 7}
-    setup = ModelOnDevice.open(Model.of(full.checkpoint(name, folder)), DeviceOptions(full.DEVICE))
+    checkpoint = full.checkpoint(name, folder)
+    encoder = checkpoint.tensors[text_role(0)]  # a prompt's rows are read from a file, as in a real job
+    write_tensors(folder / "table.safetensors", {TOKEN_TABLE: encoder[TOKEN_TABLE]})
+    encoder.update(open_file(folder / "table.safetensors").tensors)
+    setup = ModelOnDevice.open(Model.of(checkpoint), DeviceOptions(full.DEVICE))
     with Pipeline(setup, None) as pipe:
-        ways = {"diffusers": compiled_pipeline(name), "Impasto": lambda prompt: pipe.generate(prompt, **settings)}
-        for draw in ways.values():
-            draw(PROMPT)
-        interleaved(ways)
+        pipe.generate(PROMPT, **settings)
+        compare_prompts(compiled_pipeline(name), partial(pipe.generate, **settings))
+
+
+def write_folder(name: str, folder: Path) -> None:
+    """The seeded model in diffusers' layout. Its large networks are written a tensor at a time."""
+    pipeline = full.oracle_pipeline(name, torch.bfloat16)
+    pipeline.save_config(folder)
+    for part in ("vae", "scheduler", "tokenizer"):
+        getattr(pipeline, part).save_pretrained(folder / part)
+    pipeline.transformer.save_config(folder / "transformer")
+    pipeline.text_encoder.config.save_pretrained(folder / "text_encoder")
+    files = {"transformer/diffusion_pytorch_model": full.empty_transformer(name)}
+    files["text_encoder/model"] = full.empty_encoders(name)[0]
+    for stem, module in files.items():
+        write_tensors(folder / f"{stem}.safetensors", full.drawn_tensors(module))
 
 
 def process_seconds(arguments: Sequence[object], caches: Path) -> float:
@@ -116,7 +152,8 @@ def process_seconds(arguments: Sequence[object], caches: Path) -> float:
 
 def new_process(folder: Path) -> None:
     model, ours, theirs = folder / "Z-Image-Turbo", folder / "impasto.png", folder / "diffusers.png"
-    full.oracle_pipeline("z-image", torch.bfloat16, held=True).save_pretrained(model)
+    write_folder("z-image", model)
+    os.sync()  # or the disk's work would be timed too
     torch.cuda.empty_cache()
     flags = ["--device", full.DEVICE, "--seed", 7, "--rng", "cpu", "-W", full.SIDE, "-H", full.SIDE]
     command = ["-m", "impasto", "generate", PROMPT, "-m", model, "-o", ours, *flags]
@@ -130,7 +167,6 @@ def new_process(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    torch.backends.cudnn.benchmark = True
     for case in sys.argv[1:] or ("prompt", "process"):
         with tempfile.TemporaryDirectory() as temporary:
             os.environ["IMPASTO_HOME"] = temporary

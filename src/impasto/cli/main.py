@@ -21,6 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
+    if arguments is None:  # the process is Impasto's own. At the usual pace, collecting takes a fifth of torch's import
+        gc.set_threshold(20_000)
     with stopping_as_on_ctrl_c():
         try:
             status = _run(list(sys.argv[1:] if arguments is None else arguments))
