@@ -159,8 +159,10 @@ def test_what_it_does_not_suit_says_so(model, side):
 
 
 def test_what_cannot_do_it_refuses():
-    with pytest.raises(RequestError, match="has no 8-bit attention, which needs an NVIDIA card of the RTX 30 series"):
-        Pipeline.load(device="cpu", attention="8BIT")
+    with pytest.raises(RequestError, match="has no 8-bit attention, which needs the device cuda"):
+        DeviceOptions("cpu", attention="8BIT").open()
+    with pytest.raises(RequestError, match="cpu has no 8-bit attention"):
+        Pipeline.load(device="cpu").generate("a", attention="8bit")
     with pytest.raises(RequestError, match="does not go with float32"):
         _dry_run("flux1", precision="f32")
     with pytest.raises(RequestError, match=r"Unknown attention 'sage'\. Choose from: auto, 8bit"):

@@ -31,6 +31,7 @@ REFUSED = [
     ({"sampler_name": "DPM adaptive"}, 404, "DPM adaptive"),
     ({"scheduler": "gamma"}, 422, "gamma"),
     ({"shift": 3}, 422, "flow"),
+    ({"attention": "sage"}, 422, "attention"),
     ({"prediction": "x1"}, 422, "prediction"),
     (HIRES | {"firstphase_width": 32}, 422, "firstphase_width"),
     (HIRES | {"hr_prompt": "x" * 20_001}, 422, "hr_prompt"),

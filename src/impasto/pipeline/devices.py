@@ -143,16 +143,17 @@ class DeviceOptions:
             raise DeviceError(
                 f"{backend.device} has no {self.precision}. Choose from: {', '.join(backend.precisions)}."
             )
+        self.check_attention(backend)
         return backend
 
     def check_attention(self, backend: Backend) -> None:
         if self.attention == "8bit" and not backend.byte_types:
             raise RequestError(
-                f"{backend.device} has no 8-bit attention, which needs an NVIDIA card of the RTX 30 series or later, "
-                "and Triton. Drop --attention 8bit."
+                f"{backend.device} has no 8-bit attention, which needs the device cuda, a card of the RTX 30 series "
+                "or later, and Triton. Drop --attention."
             )
         if self.attention == "8bit" and self.precision == "f32":
-            raise RequestError("8-bit attention does not go with float32. Drop --attention 8bit, or --precision f32.")
+            raise RequestError("8-bit attention does not go with float32. Drop --attention, or drop --precision f32.")
 
     @property
     def notes(self) -> list[str]:

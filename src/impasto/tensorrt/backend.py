@@ -117,6 +117,7 @@ class TensorRTBackend(CudaBackend):
     def __init__(self, compiler: Compiler, card: Card) -> None:
         CudaBackend.__init__(self, card)
         self.device, self.fingerprint, self.precisions = "tensorrt", compiler.fingerprint, compiler.precisions
+        self.byte_types = ()
         self.description = f"{compiler.library.name} on {self.description}"
         self._notes.append(f"{UNTRIED}, so each is compared with cuda before it is used.")
 

@@ -30,6 +30,8 @@ class TensorRTMaker:
     ) -> None:
         if options.conv != "auto":
             raise RequestError(f"--conv {options.conv} is not for tensorrt, which chooses for itself. Drop it.")
+        if options.attention != "auto":
+            raise RequestError("tensorrt has no 8-bit attention. Drop --attention.")
         self._compiler = compiler = Compiler(open_library())
         require_onnx()
         if options.precision not in ("auto", *compiler.precisions):
