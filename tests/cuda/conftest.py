@@ -77,7 +77,7 @@ def open_card(request):
     return InterpretedBackend
 
 
-@pytest.fixture(params=["emulated", *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_CARDS)])
+@pytest.fixture(params=["emulated", pytest.param("card", marks=pytest.mark.gpu)])
 def keeping_backend(request, monkeypatch):
     """A back end that keeps weights quantised. Without a card, the kernel that widens them runs as C++."""
     from support.emulation import emulated_card

@@ -34,6 +34,14 @@ OFTEN = ("q4_k", "q8_0", "q6_k", "new fp8", "convrot", "comfy nvfp4")
 NOT_KEPT = ("spared layer", "convrot 4", "comfy nvfp4 with padded scales")
 
 
+# Decoding is the same on every card. Only the tests of what follows it run with each source of products.
+each_source = pytest.mark.parametrize(
+    "keeping_backend",
+    ["emulated", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("card", "ampere", "no triton"))],
+    indirect=True,
+)
+
+
 def mostly_full(names):
     return [pytest.param(name, marks=[pytest.mark.full] * (name not in OFTEN)) for name in names]
 
@@ -124,6 +132,7 @@ def damped(tensors, values, names=("q", "k")):
     return tensors | {name: ArrayTensor(each) for name, each in floats.items()}, values | floats
 
 
+@each_source
 def test_stacks_gates_and_norms_of_mixed_formats(backend, tmp_path):
     tensors, values = damped(*in_gguf(graph := block(), tmp_path, "q4_k", gate="q8_0", value="q8_0"))
     assert error_against_floats(backend, graph, tensors, values) < LIMITS["f16"]
@@ -138,6 +147,7 @@ def filters():
 
 @pytest.mark.full
 @pytest.mark.parametrize("source", ["gguf", "type", "fp8"])
+@each_source
 def test_filters_and_blocks_that_straddle_rows(backend, tmp_path, source):
     tensors = random_tensors(graph := filters())
     if source == "gguf":

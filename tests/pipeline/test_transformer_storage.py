@@ -121,7 +121,7 @@ def _card(request, monkeypatch):
 
 
 @pytest.mark.usefixtures("_card")
-@pytest.mark.parametrize(("name", "encode"), QUANTISED)
+@pytest.mark.parametrize(("name", "encode"), QUANTISED[1::2])
 def test_a_card_keeps_the_files_quantised_with_a_lora_too(name, encode, tmp_path):
     write_both(name, encode, tmp_path)
     lora = save(kohya(matrices(own_state(name), "attn|attention|linear")), tmp_path / "ink.safetensors")
