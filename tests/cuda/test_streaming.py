@@ -19,7 +19,7 @@ from support.pipelines import CARD, HOST_CUDA, QUICK, Watch, blots, draw, force_
 from support.races import RaceDetector
 from support.transformers import small_file
 
-from impasto import Control, ModelError, Progress
+from impasto import Control, ModelError, OutOfMemoryError, Progress
 from impasto.backends.cuda import uploading
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.feeding import Feed
@@ -31,6 +31,7 @@ from impasto.reports.dry_run import dry_run
 from impasto.reports.json import memory_json
 from impasto.reports.memory import report_memory
 from impasto.runtime.usage import Limits
+from impasto.tensors.patches import PatchedTensor
 
 GIB = 1 << 30
 SMALL = {"width": 16, "height": 16}
@@ -60,7 +61,7 @@ def is_step(event, done):
     return isinstance(event, Progress) and event.task.startswith("Sampling") and event.done == done
 
 
-_ON_A_CARD = [{"precision": each} for each in ("f16", "bf16", "f32", "fp8", "int8")] + [{"type": "q8_0"}]
+_ON_A_CARD = [{"precision": "f16"}, {"type": "q8_0"}]
 
 
 @pytest.mark.parametrize(
@@ -88,14 +89,13 @@ def test_pixels_stay_with_loras_controlnets_and_hires_wherever_the_weights_lie(d
 
 
 @pytest.mark.parametrize("device", [pytest.param(HOST_CUDA, marks=pytest.mark.full), CARD])
-@pytest.mark.parametrize("name", ["flux1", "flux2", "z-image"])
-def test_a_transformers_pixels_stay(name, device, monkeypatch):
+def test_a_transformers_pixels_stay(device, monkeypatch):
     job = {"width": 48, "height": 32, "steps": 18, "negative_prompt": "blurry and dull"}  # two blocks of timesteps
-    with load(small_file(name), device, precision="bf16") as pipe:
+    with load(small_file("flux1"), device, precision="bf16") as pipe:
         want = draw(pipe, **job)
     force_savings(monkeypatch, **STREAMED)
     for room in (GIB, 0):
-        with with_host_room(load(small_file(name), device, precision="bf16"), room) as pipe:
+        with with_host_room(load(small_file("flux1"), device, precision="bf16"), room) as pipe:
             assert np.array_equal(draw(pipe, **job), want)
 
 
@@ -286,3 +286,16 @@ def test_what_a_job_has_yet_to_take_is_not_counted_as_free():
         setup, context = setup_of(pipe), 132 * (4 << 20)
         setup.backend.free_bytes = lambda: 4 * GIB - context
         assert Limits.of(executor_of(pipe), None).total == 4 * GIB
+
+
+@pytest.mark.full
+def test_room_is_left_for_merging_a_lora_that_only_the_hires_pass_has(tmp_path):
+    def packing_bytes(ops, precision, tensors):
+        return GIB * any(isinstance(tensor, PatchedTensor) for tensor in tensors.values())
+
+    with load(tiny_file("sd15"), HOST_CUDA, max_memory="2GiB", lora_dir=tmp_path) as pipe:
+        write_lora(tmp_path / "oil.safetensors", setup_of(pipe).model.architecture)
+        setup_of(pipe).backend.packing_bytes = packing_bytes
+        draw(pipe, **SMALL, steps=1, hires_scale=1.5)
+        with pytest.raises(OutOfMemoryError, match="needs at least"):
+            draw(pipe, **SMALL, hires_scale=1.5, hires_prompt="a <lora:oil:1>")

@@ -193,7 +193,8 @@ class Pipeline:
         patched = {each: self._files.tensors(checkpoint, first.loras_in(each.index)) for each in passes}
         lora_notes = dict.fromkeys(note for _, notes in patched.values() for note in notes)
         weights = {each: tensors for each, (tensors, _) in patched.items()}
-        executor.switch(weights[passes[0]] | settings.aux_tensors)
+        # Merging LoRAs takes room, so the job is fitted to the pass that has the most.
+        executor.switch(weights[max(passes, key=lambda each: len(first.loras_in(each.index)))] | settings.aux_tensors)
         engines = AvailableEngines.read(setup.target)
         layouts = partial(lay_out, setup, settings, first.rows, engines, hires_rows=first.hires_rows)
         fitted = fit(executor, settings, layouts, self._max_memory)

@@ -41,7 +41,8 @@ from impasto.tensors.stored import Tensors
 _MOST_REMEMBERED_OPS = 4096
 _CODE_BYTES = 192 << 20  # with the graphs and the libraries' workspaces
 _PACKING_BYTES = 256 << 20  # the temporaries of packing, unless a layer is so large that they are counted by themselves
-_PROCESS_BYTES = 1536 << 20  # on the host: Python, torch, the driver and the compilers
+_MERGING_BYTES = 160 << 20  # cuBLAS's code, and its workspace for each stream
+_PROCESS_BYTES = 1152 << 20  # on the host: Python, torch and the driver
 _PINNED_SHARE = 2 / 3  # of the host's free memory; the rest is for other programs, and for the files' pages
 
 
@@ -272,8 +273,13 @@ def _packing_bytes(packing: Packing, precision: Precision, tensors: Tensors) -> 
         return (2 + packing.copies_codes) * packing.nbytes(precision)
     parts = [tensors[name] for weight in packing.weights for name in weight.names]
     sizes = [math.prod(part.shape) * part.dtype.itemsize for part in parts]
-    merging = max((24 * math.prod(part.shape) for part in parts if isinstance(part, PatchedTensor)), default=0)
+    merging = max((_merging_bytes(part) for part in parts if isinstance(part, PatchedTensor)), default=0)
     return 2 * max(sizes, default=0) + merging + (0 if packing.is_as_stored else 2 * sum(sizes))
+
+
+def _merging_bytes(tensor: PatchedTensor) -> int:
+    """The result and the one before, the base if it has to be widened, and the temporaries in float32."""
+    return _MERGING_BYTES + (2 * tensor.dtype.itemsize + 4 * tensor.base.is_coarse + 24) * math.prod(tensor.shape)
 
 
 def _source(kernel: str) -> str:

@@ -123,6 +123,8 @@ class Uploader:
     def __init__(self, device: torch.device) -> None:
         self._device, self._keeps = device, True
         self._ring: _StagingRing | None = None
+        self._largest = 0  # of the groups whose temporaries torch has cached, while its cache is as it was left:
+        self._trimmed: object = None
         self._read: WeakSet[StoredTensor] = WeakSet()
         self._kept: WeakKeyDictionary[StoredTensor, torch.Tensor] = WeakKeyDictionary()
 
@@ -131,12 +133,13 @@ class Uploader:
     ) -> Generator[list[torch.Tensor], None, None]:
         """Each group's tensors on the card, not to be written to. Without `keep`, none of them stays on the host."""
         batches = deque(self._batches(chain.from_iterable(groups), keep=keep and self._keeps))
-        largest = _BATCH_BYTES
+        if self._cache_state() != self._trimmed:
+            self._largest = 0
         with closing(self._arrivals(batches)) as arrivals:
             for group in groups:
-                if (nbytes := sum(map(_nbytes, group))) > largest:
-                    largest = nbytes
+                if (nbytes := sum(map(_nbytes, group))) > max(self._largest, _BATCH_BYTES):
                     torch.cuda.empty_cache()  # smaller groups' temporaries cannot serve this one, and would add up
+                    self._largest, self._trimmed = nbytes, self._cache_state()
                 yield list(islice(arrivals, len(group)))
 
     def keep(self, keeps: bool) -> None:
@@ -152,6 +155,12 @@ class Uploader:
         self._ring = None
         if self._device.type == "cuda":
             getattr(torch._C, "_host_emptyCache", lambda: None)()
+
+    def _cache_state(self) -> object:
+        """It changes when torch's cached blocks go back to the driver, or belong to another stream."""
+        if self._device.type != "cuda":
+            return None
+        return torch.cuda.current_stream().cuda_stream, torch.cuda.memory_stats(self._device).get("segment.all.freed")
 
     def _arrivals(self, batches: deque[_Batch]) -> Generator[torch.Tensor, None, None]:
         ring, pending = self._ring_for(sum(batch.passing.nbytes for batch in batches)), deque[_Reading]()
