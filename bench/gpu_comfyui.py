@@ -4,8 +4,8 @@ Run it with ComfyUI's Python. Each contender has a process of its own, because C
 ComfyUI does, so with dynamic VRAM where that is the default. A model's contenders get ready side by side; then one runs
 at a time, in interleaved rounds. Impasto runs with no engine built.
 
-Each line also gives the relative error of one step's latent, against ComfyUI computing in float32. Every contender
-holds the model on the card, so a smaller card needs --peers.
+If default ComfyUI runs, each line also gives the relative error of one step's latent against it in float32. Every
+contender holds the model on the card, so a smaller card needs --peers.
 """
 
 import argparse
@@ -181,16 +181,16 @@ def compare(given: argparse.Namespace, processes: dict[str, Any], firsts: dict[s
     times = {who: [found[who][0] for found in rounds] for who in ready}
     medians = {who: statistics.median(own) for who, own in times.items()}
     latents, ours = {who: np.load(given.folder / f"{who}.npy") for who in ready}, medians.get(OURS, float("nan"))
-    exact = np.load(given.folder / f"{EXACT}.npy") if DEFAULT in ready else np.nan
+    exact = np.load(given.folder / f"{EXACT}.npy") if DEFAULT in ready else None
     for who, first in firsts.items():
         if not first:
             print(f"  {who:18} {'was not ready in time' if first is None else 'failed: see its traceback'}")
             continue
+        error = "" if exact is None else f"; error {np.linalg.norm(latents[who] - exact) / np.linalg.norm(exact):.1e}"
         print(
             f"  {who:18}{medians[who]:7.1f} ms ({min(times[who]):.0f}-{max(times[who]):.0f}), "
             f"{medians[who] / ours:.2f}x ours; peak {rounds[-1][who][1] / 2**20:.0f} MiB; "
-            f"ready in {float(first):.0f} s; "
-            f"error {np.linalg.norm(latents[who] - exact) / np.linalg.norm(exact):.1e}"
+            f"ready in {float(first):.0f} s{error}"
         )
     if fastest := min((who for who in ready if who != OURS), key=medians.get, default=None):
         print(f"  Impasto is {medians[fastest] / ours:.2f}x as fast as the fastest of these, {fastest}.", flush=True)
