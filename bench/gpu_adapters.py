@@ -29,6 +29,7 @@ from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.model import Model, ModelOnDevice
 
 ROUNDS, STEPS, PICTURE = 5, 20, blots(64, 64)
+SIZE = {"width": 1024, "height": 1024}
 
 
 def peer_milliseconds(job) -> float:
@@ -84,12 +85,12 @@ def main() -> None:
         peer.to("cuda", torch.float16)
         fuse(peer)
         peer.unet.forward = graphed = Graphed(peer.unet)
-        job = partial(peer, PROMPT, guidance_scale=7, **theirs)
+        job = partial(peer, PROMPT, guidance_scale=7, **SIZE, **theirs)
         job(num_inference_steps=1, output_type="latent")
         graphed.capture()
         timers = (
             partial(peer_milliseconds, job),
-            partial(step_milliseconds, partial(pipe.generate, PROMPT, **ours), STEPS),
+            partial(step_milliseconds, partial(pipe.generate, PROMPT, **SIZE, **ours), STEPS),
         )
         rounds = [[timer() for timer in timers] for _ in range(1 + ROUNDS)][1:]
         slow, fast = map(statistics.median, zip(*rounds, strict=True))
