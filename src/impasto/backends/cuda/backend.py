@@ -278,8 +278,8 @@ def _packing_bytes(packing: Packing, precision: Precision, tensors: Tensors) -> 
 
 
 def _merging_bytes(tensor: PatchedTensor) -> int:
-    """The result and the one before, the base if it has to be widened, and the temporaries in float32."""
-    return _MERGING_BYTES + (2 * tensor.dtype.itemsize + 4 * tensor.base.is_coarse + 24) * math.prod(tensor.shape)
+    """The result and the one before, the base if it has to be widened, and the float32 temporaries as measured."""
+    return _MERGING_BYTES + (2 * tensor.dtype.itemsize + 4 * tensor.base.is_coarse + 33) * math.prod(tensor.shape)
 
 
 def _source(kernel: str) -> str:
