@@ -44,7 +44,7 @@ class Resident(ArrayTensor, ResidentTensor):
 
 @pytest.fixture
 def backend(open_card, monkeypatch):
-    set_constants(monkeypatch, upload_batch_bytes=4096, packing_band=200)
+    set_constants(monkeypatch, upload_batch_bytes=4096, packing_band=200, merged_band=100)
     backend = open_card(hopper=True)
     with backend.active():
         yield backend
@@ -100,6 +100,15 @@ def test_dithering_leaves_bfloat16_values_alone(backend):
     patched = dithered(with_patches(of_kind(ArrayTensor, bfloat16()), [LowRank], bfloat16(), 0))
     want = packed(backend, of_kind(ArrayTensor, bfloat16()))[1]
     assert torch.equal(packed(backend, patched)[1], want)
+
+
+def test_merging_in_bands_dithers_as_merging_whole_does(backend, monkeypatch):
+    plain = of_kind(ArrayTensor, bfloat16())
+    patched = dithered(with_patches(plain, [LowRank, Hadamard], bfloat16(), 1e-3))
+    got = packed(backend, patched)[1]
+    set_constants(monkeypatch, merged_band=1 << 30)
+    want = packed(backend, patched)[1]
+    assert (got != want).float().mean() < 0.01 < 0.2 < (want != packed(backend, plain)[1]).float().mean()
 
 
 def test_what_is_read_twice_is_not_read_again(backend):

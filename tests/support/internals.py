@@ -4,6 +4,7 @@ _CONSTANTS = {
     "aesthetic_scores": "impasto.families.sd.architecture._SCORES",
     "elements_converted_at_once": "impasto.tensors.files.tensor_file._CONVERTED_AT_ONCE",
     "kontext_sizes": "impasto.families.flux.flux1._KONTEXT_SIZES",
+    "merged_band": "impasto.backends.cuda.merging._MERGED_BAND",
     "opencl_piece_bytes": "impasto.backends.opencl.packing._PIECE_BYTES",
     "op_timing_seconds": "impasto.reports.op_times._SECONDS",
     "packing_band": "impasto.backends.cuda.packing._BAND",

@@ -23,6 +23,7 @@ class Dither(Patch):
     """Leaves only values that bfloat16 holds. Those that it holds already stay as they are."""
 
     shape: tuple[int, ...]
+    first: int = 0  # the row at which the band starts that it is given
     factors: Mapping[str, StoredTensor] = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -31,7 +32,7 @@ class Dither(Patch):
 
     def apply(self, weight: Any, factors: Mapping[str, Any]) -> Any:
         # Folding the sum of a row's and a column's number makes it even over one step, and uncorrelated.
-        noise = abs(abs(factors["rows"][:, None] + factors["columns"]) - 1)
+        noise = abs(abs(factors["rows"][self.first : self.first + len(weight), None] + factors["columns"]) - 1)
         noise -= 0.5
         power = weight * (2.0**23 + 1)
         power -= power * (1 - 2.0**-24)  # the value of the weight's leading bit (Rump, 2009)
@@ -42,6 +43,9 @@ class Dither(Patch):
         weight += power
         weight -= power
         return weight
+
+    def from_row(self, first: int) -> Patch:
+        return Dither(self.shape, first)
 
     @property
     def terms(self) -> list[Term]:

@@ -26,6 +26,10 @@ class Patch(ABC):
         """The changed weight, which may be `weight` itself. It is float32 [first axis, all others], as are `factors`
         but in their own shapes. Only what NumPy and torch spell alike is used, so that this runs where the data is."""
 
+    def from_row(self, first: int) -> "Patch | None":
+        """The patch for a band of the weight that starts at this row, unless it needs the whole weight."""
+        return None
+
     @property
     def terms(self) -> list[Term] | None:
         """The change as a sum of low-rank products, if it is one."""
@@ -86,6 +90,9 @@ class Addition(Patch):
     def apply(self, weight: Any, factors: Mapping[str, Any]) -> Any:
         weight += self.change(factors).reshape(weight.shape)
         return weight
+
+    def from_row(self, first: int) -> Patch:
+        return Excerpt(self, first)
 
 
 class LowRank(Addition):
@@ -151,6 +158,9 @@ class Excerpt(Patch):
         change = self.addition.change(factors, slice(self.first, self.first + len(weight)))
         weight += _matrix(change)[:, : weight.shape[1]]
         return weight
+
+    def from_row(self, first: int) -> Patch:
+        return Excerpt(self.addition, self.first + first)
 
     @property
     def terms(self) -> list[Term] | None:

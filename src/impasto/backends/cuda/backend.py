@@ -20,6 +20,7 @@ from impasto.backends.cuda.feeding import Feeder
 from impasto.backends.cuda.kernel import Kernel, Launch, Site
 from impasto.backends.cuda.launching import capture, compile_all
 from impasto.backends.cuda.library import torch_ops
+from impasto.backends.cuda.merging import band_rows
 from impasto.backends.cuda.packing import Packing
 from impasto.backends.cuda.pinned_weights import PinnedWeights
 from impasto.backends.cuda.program import CudaProgram
@@ -278,8 +279,9 @@ def _packing_bytes(packing: Packing, precision: Precision, tensors: Tensors) -> 
 
 
 def _merging_bytes(tensor: PatchedTensor) -> int:
-    """The result and the one before, the base if it has to be widened, and the float32 temporaries as measured."""
-    return _MERGING_BYTES + (2 * tensor.dtype.itemsize + 4 * tensor.base.is_coarse + 33) * math.prod(tensor.shape)
+    """The result and the one before, the base if it has to be widened, and the temporaries of a band."""
+    by_column = tensor.shape[0] * (2 * tensor.dtype.itemsize + 4 * tensor.base.is_coarse) + 24 * band_rows(tensor)
+    return _MERGING_BYTES + by_column * math.prod(tensor.shape[1:])
 
 
 def _source(kernel: str) -> str:

@@ -1,5 +1,6 @@
 """Works out a stored tensor's values on the card, from its codes and its patches."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -11,6 +12,7 @@ from impasto.graph.encoding import WeightEncoding
 from impasto.tensors.patches import LowRank, PatchedTensor
 from impasto.tensors.stored import ResidentTensor, StoredTensor
 
+_MERGED_BAND = 8 << 20  # elements
 _ROTATED_ROWS = 512  # at a time, so that the temporaries stay small
 
 
@@ -35,11 +37,20 @@ def merged(tensor: StoredTensor, parts: Iterator[torch.Tensor], card: Card, *, e
     if len(factors) == 1 and type(first) is LowRank and all(t.dtype == dtype for t in (base, *factors[0].values())):
         # By far the commonest case, in one launch. It too sums in float32 and rounds once.
         return torch.addmm(base, factors[0]["up"].flatten(1), factors[0]["down"].flatten(1), alpha=first.scale)
-    weight = base.to(torch.float32, copy=True)
-    del base
-    for patch, own in zip(tensor.patches, factors, strict=True):
-        weight = patch.apply(weight, {name: factor.float() for name, factor in own.items()})
-    return weight.to(dtype)
+    factors = [{name: factor.float() for name, factor in own.items()} for own in factors]
+    rows, result = band_rows(tensor), torch.empty_like(base, dtype=dtype)
+    for start in range(0, len(base), rows):
+        band = base[start : start + rows].to(torch.float32, copy=True)
+        for patch, own in zip(tensor.patches, factors, strict=True):
+            band = ((rows < len(base) and patch.from_row(start)) or patch).apply(band, own)
+        result[start : start + rows] = band
+    return result
+
+
+def band_rows(tensor: PatchedTensor) -> int:
+    """How many rows are merged at a time. Their temporaries in float32 take ten times the room of their weights."""
+    rows = max(1, _MERGED_BAND // math.prod(tensor.shape[1:]))
+    return rows if rows < tensor.shape[0] and all(patch.from_row(0) for patch in tensor.patches) else tensor.shape[0]
 
 
 def _is_decoded_here(tensor: StoredTensor, card: Card) -> bool:
