@@ -69,11 +69,18 @@ def graphed(forward: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def with_whole_mask(encoder: Any, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """transformers may read the padding back to the host as it makes this mask, which no graph can hold."""
+    kept = options["attention_mask"].bool()
+    return arguments, options | {"attention_mask": kept[:, None, None].repeat(1, 1, kept.shape[1], 1).tril()}
+
+
 def compiled_pipeline(name: str) -> Any:
     pipeline = full.oracle_pipeline(name, torch.bfloat16, held=True)
     compile_blocks(name, pipeline.transformer)
     for layer in pipeline.text_encoder.layers:
         layer.forward = torch.compile(layer.forward, dynamic=False)
+    pipeline.text_encoder.register_forward_pre_hook(with_whole_mask, with_kwargs=True)
     decoder = pipeline.vae.decoder.to(memory_format=torch.channels_last)
     decoder.forward = torch.compile(decoder.forward, fullgraph=True, dynamic=False)
     draw(pipeline, PROMPT)
