@@ -79,6 +79,7 @@ def test_a_published_step_seldom_moves_or_rotates_the_picture_by_itself(name, re
     graph = architecture.denoiser(DenoiserShape(1, side, side, 16, references=references), rewrites)
     step = hoist(optimise(graph, lambda op: True))[Rate.STEP]
     assert not any(isinstance(op, ops.Rope) for op in step.ops)
+    assert not any(isinstance(op, ops.Pointwise) and op.activation == "silu" for op in step.ops)
     assert sum(tokens >= 64 for tokens in copied_tokens(step)) <= 2 + len(references)
 
 

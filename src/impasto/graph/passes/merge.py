@@ -35,7 +35,7 @@ def merge_linears(graph: Graph, *, across_layers: bool = True) -> Graph:
     """
     readers = graph.readers()
 
-    siblings: dict[Hashable, list[Linear]] = defaultdict(list)
+    siblings: dict[tuple[Hashable, ...], list[Linear]] = defaultdict(list)
     for op in graph.ops:
         if isinstance(op, Linear) and _read_only_as_view(op.out, readers):
             layer = across_layers or op.name.rpartition(".")[0]
@@ -44,7 +44,9 @@ def merge_linears(graph: Graph, *, across_layers: bool = True) -> Graph:
 
     merged: dict[Op, Op] = {}
     views: dict[Value, Value] = {}
-    for group in (run for linears in siblings.values() for run in _stacks(linears) if len(run) > 1):
+    # A gate and its value may be twice as large together, since their fusion saves a pass over both results.
+    runs = (_stacks(linears, MAX_STACK_ELEMENTS * (2 if key[-1] else 1)) for key, linears in siblings.items())
+    for group in (run for own in runs for run in own if len(run) > 1):
         weight = Weight.stack([op.weight for op in group])
         biases = [op.bias for op in group if op.bias]
         out = Value(f"{group[0].name}+{len(group) - 1}", (*group[0].out.shape[:-1], weight.shape[0]))
@@ -121,11 +123,11 @@ def _suits_view(reader: Op, field: str) -> bool:
     return field in reader.takes_views and not fusable
 
 
-def _stacks(linears: list[Linear]) -> Iterator[list[Linear]]:
+def _stacks(linears: list[Linear], most_elements: int) -> Iterator[list[Linear]]:
     """Runs of the linears, each as long as the limit allows."""
     run: list[Linear] = []
     for op in linears:
-        if run and sum(each.weight.size for each in (*run, op)) > MAX_STACK_ELEMENTS:
+        if run and sum(each.weight.size for each in (*run, op)) > most_elements:
             yield run
             run = []
         run.append(op)
