@@ -63,6 +63,7 @@ class Steps:
     def __init__(self, name: str, mode: str, tensors: Mapping[str, Any]) -> None:
         card = find_card(0)
         self._backend = SharingBackend(replace(card, hopper=card.hopper and mode != "portable"))
+        self._backend.take_notes()  # without Hopper's kernels it takes NVRTC to be missing
         self._call, self._executor = full.transformer_call(name), Executor(Planner(self._backend), {DENOISER: tensors})
         self._stage = self._call.stage("bf16", eight_bits=EightBits(**EIGHT_BITS.get(mode, {})))
         self._conditioning, plan = self._call.conditioning(tensors), self._executor.plan(self._stage).plan
@@ -157,6 +158,7 @@ def loaded(name: str, modes: Mapping[str, Steps | None]) -> dict[str, Any]:
         with reported(name, mode):
             shared = sides["bf16"].matrices() if mode == "peer" and "bf16" in sides else None
             sides[mode] = steps.bind() if steps else peers.Peer(name, fp8=mode == "fp8-peer", shared=shared)
+        torch.cuda.empty_cache()
     return sides
 
 
