@@ -58,7 +58,7 @@ def _by_cell(numbers: tuple[float, ...], latent: Floats) -> Floats:
     if len(numbers) == channels:
         return np.array(numbers, np.float32)
     patch = np.array(numbers, np.float32).reshape(channels, 2, 2).transpose(1, 2, 0)
-    return patch[np.arange(height)[:, None] % 2, np.arange(width) % 2]
+    return np.tile(patch, (-(-height // 2), -(-width // 2), 1))[:height, :width]
 
 
 # The colours are the least-squares fits that ComfyUI and InvokeAI publish.

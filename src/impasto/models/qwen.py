@@ -1,6 +1,6 @@
 """The decoder layers of Qwen and Llama, used as a text encoder."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -39,13 +39,13 @@ QWEN25_VL_7B = QwenConfig(3584, 28, 4, 128, 18944, 28, head_norms=False, biases=
 def qwen(
     config: QwenConfig,
     length: int,
-    states: Collection[int],
+    states: Sequence[int],
     *,
     masked: bool = False,
     normed: bool = True,
     before_layer: Callable[[Builder, int, Value], Value] = lambda g, index, x: x,
 ) -> Graph:
-    """embeddings [1, length, width] and `qwen_rotations` -> state_N for each of `states`. Later layers are left out.
+    """embeddings [1, length, width] and `qwen_rotations` -> these `states`, side by side. Later layers are left out.
 
     State N is transformers' hidden_states[N]: the output of N layers, with the final norm only after the last layer,
     and only if `normed`. `before_layer` may change what enters each layer.
@@ -55,12 +55,18 @@ def qwen(
     x = g.input("embeddings", 1, length, config.width)
     rotations = g.table("rotations", 1, length, config.head_size)
     mask = g.table("mask", 1, 1, 1, length) if masked else None
-    outputs = {}
+    found = {}
     for number in range(1, max(states) + 1):
         x = _layer(g / f"layers.{number - 1}", before_layer(g, number - 1, x), rotations, mask, config)
         if number in states:
-            outputs[f"state_{number}"] = g.rms_norm("norm", x, config.eps) if normed and number == config.layers else x
-    return g.graph(**outputs)
+            found[number] = g.rms_norm("norm", x, config.eps) if normed and number == config.layers else x
+    return g.graph(states=_side_by_side(g, [found[number] for number in states]))
+
+
+def _side_by_side(g: Builder, xs: Sequence[Value]) -> Value:
+    """Joined by halves, so that few widths need a kernel."""
+    half = len(xs) // 2
+    return g.concat(_side_by_side(g, xs[:half]), _side_by_side(g, xs[half:])) if half else xs[0]
 
 
 def qwen_rotations(config: QwenConfig, length: int) -> Floats:

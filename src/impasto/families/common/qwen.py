@@ -98,8 +98,7 @@ class QwenEncoder(TextEncoder):
 
     def encoding(self, outputs: Mapping[str, Floats], piece: Tokens) -> Encoding:
         rows = MAX_TOKENS if self.padded else len(piece.ids)
-        hidden = np.concatenate([outputs[f"state_{state}"][0, :rows] for state in self.states], axis=1)
-        return Encoding(hidden, np.empty(0, np.float32))
+        return Encoding(outputs["states"][0, :rows], np.empty(0, np.float32))
 
     def zeros(self, rows: int) -> Encoding:
         return Encoding(np.zeros((rows, len(self.states) * self.config.width), np.float32), np.empty(0, np.float32))

@@ -85,8 +85,7 @@ class Flux3Encoder(QwenEncoder):
         return inputs
 
     def encoding(self, outputs: Mapping[str, Floats], piece: Tokens) -> Encoding:
-        hidden = np.concatenate([outputs[f"state_{state}"][0] for state in self.states], axis=1)
-        return Encoding(hidden, np.empty(0, np.float32))
+        return Encoding(outputs["states"][0], np.empty(0, np.float32))
 
 
 class Flux3(Flux2Pictures):
