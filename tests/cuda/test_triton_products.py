@@ -12,6 +12,7 @@ from support.running import LIMITS, random_inputs, random_tensors, relative_erro
 
 from impasto.backends.cuda import dispatch
 from impasto.backends.cuda.library import cublas
+from impasto.backends.cuda.product import Product
 from impasto.backends.cuda.triton_kernels import matmul, tiles
 from impasto.backends.cuda.triton_kernels.tiles import TritonTiling
 from impasto.backends.reference.backend import ReferenceBackend
@@ -168,6 +169,17 @@ def test_a_new_size_compiles_no_product_and_no_statistics(name, capability, proc
     first, *others = (compiled(*size) for size in [(1, 64, 64), (1, 57, 43), (4, 128, 128)])
     assert len(first) > 20
     assert [key for other in others for key in other - first] == []
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 6), (8, 9), (9, 0), (12, 0)])
+def test_every_tile_is_pipelined_and_its_blocks_fit_a_processor(capability):
+    card = imaginary_card(capability)
+    usual = tiles.usual_tiles(Product(4096, 2560, 320, 0, 1, 1, 4096, 1, 4096, gated=True), card, in_float32=False)
+    for tile in (*usual, tiles.NARROW, tiles.SMALL, tiles.SHORT, tiles.TALL, tiles.SQUARE, tiles.WIDE, tiles.UNET):
+        depth, stages = tile.pipeline(card, 2)
+        buffers = stages - (capability != (9, 0))
+        assert buffers >= 3
+        assert tile.blocks_at_once * buffers * 2 * depth * (tile.rows + tile.columns) <= card.shared_bytes
 
 
 def test_the_names_that_engines_store_are_still_offered():

@@ -44,28 +44,31 @@ def products(ready: list[Kernel], op: Conv | Linear, precision: Precision, card:
         return [thin_conv.kernel(op, precision), *own]
     if isinstance(op, Linear) and op.gate and op.residual and card.cublas and not op.byte_type:
         ready = _gated_after_cublas(op, precision)
-    leads = not ready or (precision != "f32" and _triton_leads(op, card))
+    leads = not ready or (precision != "f32" and _triton_leads(op, own[0], card))
     first, *others = own + ready if leads else ready + own
     may_lead = isinstance(op, Conv) or (op.residual and takes_moments(op, precision, card))
     if (leads or may_lead) and not card.hopper:
-        first = with_spares(first, partial(_at_other_sizes, op, precision, card), precision, card)
+        spares = partial(_at_other_sizes, op, precision, card, beside_cudnn=isinstance(op, Conv) and bool(ready))
+        first = with_spares(first, spares, precision, card)
     return [first, *others]
 
 
-def _triton_leads(op: Conv | Linear, card: Card) -> bool:
+def _triton_leads(op: Conv | Linear, best: Kernel, card: Card) -> bool:
     """The libraries' plain products are as fast or faster, unless their tiles suit the op badly."""
     product = Product.of(op)
     if isinstance(op, Conv):  # so small a picture waits on its weights, which a finer split fetches sooner
         tiles = ceil_div(product.rows, 128) * ceil_div(product.columns, 128)
-        return 8 * tiles <= card.processors and not op.out.moments
+        return 8 * tiles <= card.processors and "split" in best.name
     return bool(op.norm_gain or op.out.moments) or (product.columns == 320 and op.x.tokens > 1)
 
 
-def _at_other_sizes(op: Conv | Linear, precision: Precision, card: Card) -> Iterator[tuple[Op, Kernel]]:
+def _at_other_sizes(
+    op: Conv | Linear, precision: Precision, card: Card, *, beside_cudnn: bool
+) -> Iterator[tuple[Op, Kernel]]:
     from impasto.backends.cuda.triton_kernels import matmul
 
-    yield from matmul.at_other_sizes(op, precision, card)
-    if isinstance(op, Conv) and precision != "f32":  # the pass that follows cuDNN
+    yield from matmul.at_other_sizes(op, precision, card, only_split=beside_cudnn)
+    if beside_cudnn:  # the pass that follows it
         carrying = replace(op, out=replace(op.out, moments="channel"))
         yield carrying, completed(Kernel("moments", lambda site: ()), carrying, precision)
 

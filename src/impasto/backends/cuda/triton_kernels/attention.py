@@ -25,19 +25,18 @@ def _load(head, token, stride, live, FIRST: tl.constexpr, WIDTH: tl.constexpr, S
 
 
 @triton.jit
-def _load_keys(k, v, k_stride, v_stride, key, live, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr):
-    """All loads come first. Were v's two blocks to reuse one buffer, ptxas 12.8 would give wgmma a wild address."""
-    k_main, v_main = _load(k, key, k_stride, live, 0, MAIN, SIZE), _load(v, key, v_stride, live, 0, MAIN, SIZE)
-    k_rest = _load(k, key, k_stride, live, MAIN, REST, SIZE) if REST else k_main
-    v_rest = _load(v, key, v_stride, live, MAIN, REST, SIZE) if REST else v_main
-    return key, live, k_main, k_rest, v_main, v_rest
-
-
-@triton.jit
-def _attend(state, q, q_rest, block, query, scale, bias, divisor, REST: tl.constexpr, MASKED: tl.constexpr,
-            CAUSAL: tl.constexpr):  # fmt: skip
+def _attend(state, q, q_rest, k, v, k_stride, v_stride, query, key, keys, scale, bias, divisor,
+            SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+            MASKED: tl.constexpr, CAUSAL: tl.constexpr):  # fmt: skip
     most, total, acc, acc_rest = state
-    key, live, k_main, k_rest, v_main, v_rest = block
+    live = key < keys if MASKED else tl.full(key.shape, True, tl.int1)
+    # All loads come first. Were v's two blocks to reuse one buffer, ptxas 12.8 would give wgmma a wild address.
+    k_main, v_main = _load(k, key, k_stride, live, 0, MAIN, SIZE), _load(v, key, v_stride, live, 0, MAIN, SIZE)
+    if REST:
+        k_rest, v_rest = (
+            _load(k, key, k_stride, live, MAIN, REST, SIZE),
+            _load(v, key, v_stride, live, MAIN, REST, SIZE),
+        )
     scores = tl.dot(q, k_main.T, input_precision="ieee")
     if REST:
         scores = tl.dot(q_rest, k_rest.T, scores, input_precision="ieee")
@@ -59,12 +58,8 @@ def _attend(state, q, q_rest, block, query, scale, bias, divisor, REST: tl.const
 def _attention(q, k, v, bias, out, queries, keys, q_stride, k_stride, v_stride, out_stride, scale, divisor,
                sharers, table_stride, head_stride, query_stride,
                GROUP: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, CAUSAL: tl.constexpr,
-               BM: tl.constexpr, BN: tl.constexpr, LAST: tl.constexpr, EARLY: tl.constexpr,
-               OVERLAP: tl.constexpr):  # fmt: skip
-    """Keys that do not fill a block of BN go in masked blocks of LAST. So do all keys that have a bias.
-
-    With EARLY the first of those is loaded at the start: a prompt's two blocks then wait for memory once.
-    """
+               BM: tl.constexpr, BN: tl.constexpr, LAST: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
+    """Keys that do not fill a block of BN go in masked blocks of LAST. So do all keys that have a bias."""
     await_inputs(OVERLAP)
     head, image = tl.program_id(1) * SIZE, tl.program_id(2).to(tl.int64)
     query = tl.program_id(0) * BM + tl.arange(0, BM)
@@ -81,19 +76,15 @@ def _attention(q, k, v, bias, out, queries, keys, q_stride, k_stride, v_stride, 
     q_rest = _load(q, query, q_stride, live, MAIN, REST, SIZE) if REST else q_main
     acc_rest = tl.zeros((BM, REST if REST else 1), tl.float32)
     state = tl.full((BM,), -1e30, tl.float32), tl.zeros((BM,), tl.float32), tl.zeros((BM, MAIN), tl.float32), acc_rest
-    plain, lane = 0 if CAUSAL or bias is not None else keys // BN * BN, tl.arange(0, LAST)
-    if EARLY:
-        early = _load_keys(k, v, k_stride, v_stride, plain + lane, plain + lane < keys, SIZE, MAIN, REST)
+    plain = 0
     if not CAUSAL and bias is None:
+        plain = keys // BN * BN
         for first in range(0, plain, BN):
-            block = _load_keys(k, v, k_stride, v_stride, first + tl.arange(0, BN), tl.full((BN,), True, tl.int1), SIZE,
-                               MAIN, REST)  # fmt: skip
-            state = _attend(state, q_main, q_rest, block, query, scale, None, divisor, REST, False, False)
-    if EARLY:
-        state = _attend(state, q_main, q_rest, early, query, scale, bias, divisor, REST, True, CAUSAL)
-    for first in tl.range(plain + EARLY * LAST, keys, LAST, num_stages=1):
-        last = _load_keys(k, v, k_stride, v_stride, first + lane, first + lane < keys, SIZE, MAIN, REST)
-        state = _attend(state, q_main, q_rest, last, query, scale, bias, divisor, REST, True, CAUSAL)
+            state = _attend(state, q_main, q_rest, k, v, k_stride, v_stride, query, first + tl.arange(0, BN), keys,
+                            scale, None, divisor, SIZE, MAIN, REST, False, False)  # fmt: skip
+    for first in tl.range(plain, keys, LAST, num_stages=1):
+        state = _attend(state, q_main, q_rest, k, v, k_stride, v_stride, query, first + tl.arange(0, LAST), keys,
+                        scale, bias, divisor, SIZE, MAIN, REST, True, CAUSAL)  # fmt: skip
 
     _, total, acc, acc_rest = state
     share, lane = (1.0 / total)[:, None], tl.arange(0, MAIN)[None, :]
@@ -125,12 +116,10 @@ def _launches(bm: int, bn: int, last: int, warps: int, stages: int, site: Site[A
     whole = max(16, power_of_two(size))
     rest = max(16, power_of_two(size - whole // 2))
     main, rest = (whole // 2, rest) if whole // 2 + rest < whole else (whole, 0)
-    early = op.cross and not (op.causal or op.bias) and last == 16 and size <= 80
     yield TritonLaunch(
         site.card, _attention, (ceil_div(op.queries, bm), op.heads, op.q.images),
         *map(site.get, ("q", "k", "v", "bias", "out")),
         op.queries, op.keys, op.q.stride, op.k.stride, op.v.stride, op.out.stride, 1.4426950408889634 / op.divisor,
         op.divisor, *op.bias_strides, GROUP=op.group,
-        SIZE=size, MAIN=main, REST=rest, CAUSAL=op.causal, BM=bm, BN=bn, LAST=last,
-        EARLY=int(early), num_warps=warps, num_stages=stages,
+        SIZE=size, MAIN=main, REST=rest, CAUSAL=op.causal, BM=bm, BN=bn, LAST=last, num_warps=warps, num_stages=stages,
     )  # fmt: skip

@@ -73,24 +73,27 @@ def load_terms(ends, place, image_offset, first, columns, WIDTH: tl.constexpr, G
 
 @triton.jit
 def load_row_terms(ends, place, entries, ENTRIES: tl.constexpr):
-    """The scales of rounded rows, or the moments of rows that are to be normed."""
-    terms = 0.0
+    """The scales of rounded rows, or the moments of rows that are to be normed. A thread gets all of a row's."""
+    terms = place[:0]
     if ends.x_scale is not None:
-        terms = tl.load(ends.x_scale + place[0])
+        terms += (tl.load(ends.x_scale + place[0]),)
     if ends.x_moments is not None:
-        lane = tl.arange(0, 2 * ENTRIES)[None, :]
-        terms = tl.load(ends.x_moments + place[0].to(tl.int64)[:, None] * (2 * entries) + lane, lane < 2 * entries, 0.0)
+        at = ends.x_moments + place[0].to(tl.int64)[:, None] * (2 * entries) + tl.arange(0, 2)[None, :]
+        for entry in tl.static_range(ENTRIES):
+            terms += (tl.load(at + 2 * entry, entry < entries, 0.0),)
     return terms
 
 
 @triton.jit
 def row_factors(ends, terms, channels, eps):
     """A layer norm's gain, bias and centring are in the weights, so only the division by the deviation is left."""
+    factors = terms[0] if len(terms) > 0 else 0.0
     if ends.x_moments is not None:
-        total, squares = terms.reshape(terms.shape[0], terms.shape[1] // 2, 2).split()
-        mean = tl.sum(total, 1) / channels
-        terms = tl.rsqrt(tl.maximum(tl.sum(squares, 1) / channels - mean * mean, 0.0) + eps)
-    return terms
+        for entry in tl.static_range(1, len(terms)):
+            factors += terms[entry]
+        mean, square = (factors / channels).split()
+        factors = tl.rsqrt(tl.maximum(square - mean * mean, 0.0) + eps)
+    return factors
 
 
 @triton.jit
@@ -162,6 +165,11 @@ def finish_tile(sums, ends, terms, factors, place, image_offset, first, columns,
     if rest.shape[1] > 1:
         blocks += (rest,)
     results = sums[:0]
+    if terms is None and ends.residual is None:  # vectors take few registers, so all blocks wait for theirs at once
+        terms = sums[:0]
+        for index in tl.static_range(len(blocks)):
+            start = first + index * blocks[0].shape[1]
+            terms += (load_terms(ends, place, image_offset, start, columns, blocks[index].shape[1], GATE),)
     for index in tl.static_range(len(blocks)):
         start = first + index * blocks[0].shape[1]
         if terms is None:

@@ -35,9 +35,10 @@ from impasto.backends.cuda.triton_kernels.sums import add_described, add_flat, a
 from impasto.backends.cuda.triton_kernels.tiles import NARROW, SMALL, TritonTile, TritonTiling, tilings, usual_tiles
 from impasto.backends.cuda.unfuse import completed
 from impasto.graph.ops import Conv, Linear
-from impasto.graph.values import MOMENT_RUN, Precision, ceil_div
+from impasto.graph.values import MOMENT_RUN, Precision, Value, ceil_div
 
 _BAND = 2048  # rows: the tiles that run at once then cover about a square, and share their operands in L2
+_MOST_ENTRIES = 20  # of a row's moments in a UNet, so that all its widths share their code
 _ADDED_ROWS, _ADDED_COLUMNS = 16, 64  # that one program adds the parts of
 _EPILOGUE_FIELDS = [field.replace("x_", "x.").replace("out_", "out.") for field in EpilogueTensors._fields]
 
@@ -106,9 +107,9 @@ def _matmul(x, tail, weight, weight_rest, ends, span, band, share, x_entries, ro
     place, image_offset = (place[0] + part * span * phases, place[1], place[2]), tl.program_id(1) * image_stride
 
     await_inputs(OVERLAP)
-    row_terms, terms = None, None
-    if EARLY:  # where registers allow, the epilogue's inputs arrive while the tensor cores work
-        row_terms = load_row_terms(ends, place, x_entries, X_ENTRIES)
+    # The epilogue's inputs arrive while the tensor cores work, as far as registers allow.
+    row_terms, terms = load_row_terms(ends, place, x_entries, X_ENTRIES), None
+    if EARLY:
         main = load_terms(ends, place, image_offset, first, columns, BN, GATE)
         terms = main, load_terms(ends, place, image_offset, first + BN, columns, REST, GATE) if REST else main
 
@@ -131,8 +132,6 @@ def _matmul(x, tail, weight, weight_rest, ends, span, band, share, x_entries, ro
             sums = add_gathered(sums, tail, weight, weight_rest, pixel, taps, own, end, width, tail_channels, channels,
                                 depth, part, share, SIDE, REST, BK, RAGGED, DESCRIBED == "weights")  # fmt: skip
 
-    if not EARLY:
-        row_terms = load_row_terms(ends, place, x_entries, X_ENTRIES)
     factors = row_factors(ends, row_terms, channels, eps)
     results = finish_tile(sums, ends, terms, factors, place, image_offset, first, columns, eps, ACTIVATION, GATE, HEADS)
     if ends.out_moments is not None:  # whether they are wanted depends on the size, so it is not a constant
@@ -151,9 +150,9 @@ def _add_parts(partial, ends, span, parts, columns, image_stride, BM: tl.constex
     await_inputs(OVERLAP)
     terms = load_terms(ends, place, tl.program_id(1) * image_stride, first, columns, BN, 0)
     sums = tl.zeros((BM, BN), tl.float32)
-    for four in range(0, parts, 4):
-        for part in tl.static_range(4):
-            own = place[0] + (four + part) * rows, place[1] & (four + part < parts), place[2]
+    for eight in range(0, parts, 8):
+        for part in tl.static_range(8):
+            own = place[0] + (eight + part) * rows, place[1] & (eight + part < parts), place[2]
             sums += load_block(partial, own, first, columns, BN)
     finish(sums, ends, terms, 0.0, place, first, columns, 0.0, None, 0, None)
 
@@ -163,19 +162,26 @@ def kernels(op: Conv | Linear, precision: Precision, card: Card) -> list[Kernel]
     return [kernel(tiling, op, precision) for tiling in tilings(p, card, in_float32=precision == "f32", splits=splits)]
 
 
-def at_other_sizes(op: Conv | Linear, precision: Precision, card: Card) -> Iterator[tuple[Conv | Linear, Kernel]]:
+def at_other_sizes(
+    op: Conv | Linear, precision: Precision, card: Card, *, only_split: bool
+) -> Iterator[tuple[Conv | Linear, Kernel]]:
     """Between them, these have all the code that the op's default may need at another size."""
     for tile in usual_tiles(Product.of(op), card, in_float32=precision == "f32"):
-        for parts in (1, 2) if isinstance(op, Conv) and tile not in (NARROW, SMALL) else (1,):
-            for other in (_with_width(op, tile.rows), _with_width(op, 8)) if Product.of(op).side == 2 else (op,):
-                yield other, kernel(TritonTiling(tile, parts), other, precision)
+        if isinstance(op, Conv) and tile not in (NARROW, SMALL):
+            yield op, kernel(TritonTiling(tile, 2), op, precision)
+        if not only_split:
+            sized = (_with_width(op, tile.rows), _with_width(op, 8)) if isinstance(op, Conv) else (op,)
+            yield from ((other, kernel(TritonTiling(tile), other, precision)) for other in sized)
 
 
-def _with_width(op: Conv | Linear, width: int) -> Conv | Linear:
-    """A folded upsampler for an input of 16 lines of so many pixels."""
-    x, tail = (value and replace(value, shape=(1, 16, width, value.channels)) for value in (op.x, op.tail))
-    assert x
-    return replace(op, x=x, tail=tail, out=replace(op.out, shape=(1, 32, 2 * width, op.out.channels)))
+def _with_width(op: Conv, width: int) -> Conv:
+    """The op for lines of so many pixels, which decides how a tile is fetched."""
+
+    def sized(value: Value) -> Value:
+        shape = (value.images, 16, width << (op.upsample and value is op.out), value.channels)
+        return replace(value, shape=shape) if len(value.shape) == 4 else value
+
+    return op.mapped(sized)
 
 
 def kernel(tiling: TritonTiling, op: Conv | Linear, precision: Precision) -> Kernel:
@@ -250,7 +256,7 @@ def _product(tiling: TritonTiling, site: Site[Conv | Linear], ends: EpilogueTens
         float(op.norm_eps if ends.rotations is None else op.head_eps) if isinstance(op, Linear) else 0.0,
         SIDE=p.side, FLAT=flat, RAGGED=bool(p.channels % depth or p.tail_channels % depth), DESCRIBED=described,
         SUMS=tl.int32 if x.dtype == torch.int8 else tl.float32, ACTIVATION=p.activation, GATE=GATE_BLOCK * p.gated,
-        HEADS=_heads(op), X_ENTRIES=0 if ends.x_moments is None else max(32, power_of_two(x_entries)),
+        HEADS=_heads(op), X_ENTRIES=0 if ends.x_moments is None else max(_MOST_ENTRIES, x_entries),
         EARLY=tile.rows * tile.columns <= 80 * 32 * tile.warps,
         BM=tile.rows, BN=main, REST=tile.columns - main, BK=depth, num_warps=tile.warps, num_stages=stages,
     )  # fmt: skip

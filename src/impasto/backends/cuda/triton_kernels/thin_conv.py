@@ -16,7 +16,7 @@ from impasto.backends.cuda.unfuse import completed
 from impasto.graph.ops import Conv
 from impasto.graph.values import Precision, ceil_div
 
-_PIXELS, _DEPTH, _ADDED_PIXELS = 64, 64, 256
+_PIXELS, _DEPTH, _ADDED_PIXELS = 64, 128, 256
 
 
 @triton.jit(do_not_specialize=["pixels"])
@@ -71,7 +71,8 @@ def _launches(site: Site[Conv]) -> Iterator[Launch]:
     yield TritonLaunch(
         site.card, _tap_shares, (ceil_div(op.x.tokens, _PIXELS), op.x.images),
         *map(site.get, ("x", "affine", "weight")), shares, op.x.tokens, CHANNELS=op.x.channels, TAPS=taps,
-        ACTIVATION="silu" if op.silu else None, BM=_PIXELS, BN=power_of_two(taps), BK=_DEPTH,
+        ACTIVATION="silu" if op.silu else None, BM=_PIXELS, BN=power_of_two(taps),
+        BK=min(_DEPTH, max(16, power_of_two(op.x.channels))),
     )  # fmt: skip
     yield TritonLaunch(
         site.card, _add_taps, (ceil_div(op.out.tokens, _ADDED_PIXELS), op.x.images), shares, site["bias"], site["out"],

@@ -46,20 +46,22 @@ class TritonTiling:
     def cost(self, product: Product, card: Card) -> float:
         """About the cycles that the busiest processor takes, fitted to measurements."""
         tile, waves = self.tile, ceil_div(self.blocks(product), card.processors)
-        step = tile.rows * tile.columns / 32 + tile.rows + tile.columns
+        step = tile.rows * tile.columns / 32 + (tile.rows + tile.columns) * (1 + product.in_bytes)
         adding = (self.parts > 1) * (3000 + waves * tile.rows * tile.columns / 4)
         return waves * (ceil_div(_steps(product), self.parts) + 3) * step + adding
 
 
 NARROW = TritonTile(128, 16, 4)
-SQUARE, SMALL, TALL, WIDE = (
-    TritonTile(128, 128, 4),
-    TritonTile(64, 64, 4),
-    TritonTile(128, 64, 8),
-    TritonTile(128, 256, 8),
-)
-UNET, SMALL_UNET, GATED_UNET = TritonTile(128, 160, 8), TritonTile(64, 80, 4), TritonTile(128, 160, 4)
+SMALL = TritonTile(64, 64, 4)
 SHORT = TritonTile(64, 128, 4)
+TALL = TritonTile(128, 64, 8)
+SQUARE = TritonTile(128, 128, 4)
+WIDE = TritonTile(128, 256, 8)
+# 160 divides the widths of every UNet.
+SMALL_UNET = TritonTile(64, 80, 4)
+SHORT_UNET = TritonTile(64, 160, 4)
+UNET = TritonTile(128, 160, 8)
+GATED_UNET = TritonTile(128, 160, 4)
 
 
 def usual_tiles(product: Product, card: Card, *, in_float32: bool) -> tuple[TritonTile, ...]:
@@ -69,11 +71,12 @@ def usual_tiles(product: Product, card: Card, *, in_float32: bool) -> tuple[Trit
     if in_float32 or product.channels < 32:
         return (SMALL,)
     if product.is_wide:
-        return (WIDE,)
+        return WIDE, SQUARE
     if product.in_bytes:
         return SQUARE, SHORT
     if product.side > 1:
-        return (TALL, UNET) if product.side == 3 else (UNET,) if product.columns % 160 == 0 else (SQUARE,)
+        large = SQUARE if product.columns % 160 else UNET
+        return (TALL, large) if product.side == 3 else (large,)
     if product.columns % 160:
         return SQUARE, SMALL
     # A gate's long epilogue is best hidden behind a second block, where two fit with full steps.
@@ -90,7 +93,7 @@ def tilings(product: Product, card: Card, *, in_float32: bool, splits: bool) -> 
         found += [TritonTiling(tile, parts) for tile in usual if (parts := _parts(tile, product, card)) > 1]
     found.sort(key=lambda tiling: tiling.cost(product, card))
     others = (SQUARE, WIDE, SHORT) if product.in_bytes else (SQUARE, SMALL, TALL, WIDE)
-    return found + [TritonTiling(tile) for tile in others if tile not in usual]
+    return found + [TritonTiling(tile) for tile in (*others, *[SHORT_UNET] * (UNET in usual)) if tile not in usual]
 
 
 def _parts(tile: TritonTile, product: Product, card: Card) -> int:
