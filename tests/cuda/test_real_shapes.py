@@ -13,6 +13,7 @@ from support.running import random_tensors, relative_error, run_graph
 
 from impasto.backends.cuda import dispatch
 from impasto.backends.cuda.backend import CudaBackend
+from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.sample_sites import sample_sites
 from impasto.families.registry import published
 from impasto.families.sd.architecture import ARCHITECTURES
@@ -47,6 +48,12 @@ IN_BYTES = {
     "z-image int8": "z-image 832x1216",
 }
 STAGES |= {name: replace(STAGES[like], eight_bits=EightBits(name.split()[-1])) for name, like in IN_BYTES.items()}
+
+
+@pytest.fixture(autouse=True)
+def _as_rtx_cards_fetch_tiles(monkeypatch):
+    """Without its own kernels Hopper stands in for those cards, whose tiles do not come through the copy engine."""
+    monkeypatch.setattr(Card, "copies_tiles", property(lambda card: card.hopper))
 
 
 def error(got, want):

@@ -13,6 +13,7 @@ from support.running import LIMITS, random_inputs, random_tensors, relative_erro
 from impasto.backends.cuda import dispatch
 from impasto.backends.cuda.library import cublas
 from impasto.backends.cuda.product import Product
+from impasto.backends.cuda.sample_sites import empty_site
 from impasto.backends.cuda.triton_kernels import matmul, tiles
 from impasto.backends.cuda.triton_kernels.tiles import TritonTiling
 from impasto.backends.reference.backend import ReferenceBackend
@@ -180,6 +181,14 @@ def test_every_tile_is_pipelined_and_its_blocks_fit_a_processor(capability):
         buffers = stages - (capability != (9, 0))
         assert buffers >= 3
         assert tile.blocks_at_once * buffers * 2 * depth * (tile.rows + tile.columns) <= card.shared_bytes
+
+
+@pytest.mark.parametrize(("capability", "described"), [((8, 9), False), ((9, 0), True), ((12, 0), False)])
+def test_rtx_cards_fetch_no_tile_through_the_copy_engine(capability, described):
+    """On an RTX 50 card such a kernel makes the driver keep gigabytes."""
+    card, op = imaginary_card(capability), conv(128, 128, (64, 128), (64, 128))
+    (launch,) = matmul.kernel(TritonTiling(tiles.SQUARE), op, "f16").launches(empty_site(op, "f16", card, 0))
+    assert bool(launch.constants["DESCRIBED"]) == described
 
 
 def test_the_names_that_engines_store_are_still_offered():

@@ -131,6 +131,7 @@ def shared_bytes(launch, *, finish, early_too):
     except Allocated:
         return early[0]
     assert launch.binary.asm["cubin"].startswith(b"\x7fELF")
+    assert b"__cuda_syscall" not in launch.binary.asm["cubin"], "the driver would keep memory for this call"
     assert launch.binary.metadata.enable_fp_fusion
     if kind := byte_type(launch):  # Triton would widen what a card cannot multiply
         assert re.search(INSTRUCTIONS[kind], launch.binary.asm["ptx"]), "the 8-bit tensor cores are not used"

@@ -53,8 +53,12 @@ class Card:
 
     @property
     def copies_tiles(self) -> bool:
-        """Whether it has an engine that copies a tile into shared memory (TMA), as Hopper and RTX 50 cards do."""
-        return self.capability >= (9, 0)
+        """Whether Triton's tiles come into shared memory through the copy engine (TMA).
+
+        RTX 50 cards have one too. But there Triton's form of the copy compiles to a call into the driver, for which the
+        driver keeps gigabytes of the card's memory.
+        """
+        return self.capability[0] in (9, 10)
 
     @property
     def shared_bytes(self) -> int:
