@@ -1,5 +1,7 @@
 """Every tiling of the Hopper kernels against the reference."""
 
+import math
+
 import numpy as np
 import pytest
 from support.graphs import normed_chain, small_transformers, transformer_block
@@ -10,6 +12,7 @@ from impasto.backends.cuda.hopper.product import supports
 from impasto.backends.cuda.hopper.tiling import TILES, Tiling
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.graph import ops
+from impasto.graph.graph import Graph
 from impasto.graph.values import Value
 from impasto.graph.weight import Weight
 from impasto.pipeline.devices import open_backend
@@ -131,6 +134,20 @@ def test_attention_whose_late_scores_dwarf_the_first(backend, size, heads, preci
     """Exponentials then overflow unless the maximum is raised. 33 heads are several rounds of blocks."""
     q, k, v = (Value(name, (1, 1090, heads * size)) for name in "qkv")
     check(backend, ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, heads=heads), precision, scale=3.5)
+
+
+@pytest.mark.parametrize("level", [-16, 16])
+@pytest.mark.parametrize("spread", [1, 4])
+def test_narrow_heads_whose_scores_lie_far_from_zero(backend, level, spread):
+    """They are about 600 from it, and the late ones are highest. This scale does not round the queries again."""
+    q, k, v = (Value(name, (1, 1090, 80)) for name in "qkv")
+    op = ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, heads=2, scale=math.log(2) / 4)
+    inputs = random_inputs(graph := Graph((op,), {"out": op.out}))
+    inputs["q"] += 4
+    inputs["k"] = spread * inputs["k"] + level + np.linspace(0, 2, 1090)[:, None]
+    inputs = {name: values.astype(np.float16).astype(np.float32) for name, values in inputs.items()}
+    got = run_graph(backend, graph, {}, inputs, "f16", kernel=lambda op: "wgmma 256x128")["out"]
+    assert relative_error(got, run_graph(ReferenceBackend(), graph, {}, inputs)["out"]) < OP_LIMITS["f16"]
 
 
 @pytest.mark.parametrize("shape", [(3, 96, 64, 168, 12), (2, 32, 32, 200, 10), (3, 9, 7, 520, 4)], ids=str)
