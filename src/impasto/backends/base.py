@@ -203,6 +203,9 @@ class Backend(ABC):
 
     # Tuning.
 
+    def anticipate(self, plans: Sequence[Plan]) -> None:  # noqa: B027
+        """Do now, for all of these plans at once, what would be slower as each is bound."""
+
     def compile(self, work: Iterable[tuple[Op, str]], precision: Precision) -> None:  # noqa: B027
         """Compile these ops' kernels into the cache on disk, where the back end compiles at run time."""
 

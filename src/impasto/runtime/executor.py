@@ -159,8 +159,11 @@ class Executor:
             self._programs = LRUCache(len(stages))
 
         # Looking a program up marks it as used, so that binding the others does not push it out.
-        for stage in [stage for stage in dict.fromkeys(stages) if self._programs.get(stage) is None]:
+        unbound = [stage for stage in dict.fromkeys(stages) if self._programs.get(stage) is None]
+        for stage in unbound:
             on_bind(stage)
+            if stage is unbound[0] and unbound[1:] and not self.backend.runs_only_engines:
+                self.backend.anticipate([self.plan(each).plan for each in unbound])
             self._programs[stage] = self._bind(self.plan(stage))
 
     def switch(self, tensors: Mapping[str, Tensors]) -> None:

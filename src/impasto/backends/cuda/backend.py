@@ -196,12 +196,17 @@ class CudaBackend(Backend):
                 raise MemoryError(str(error).splitlines()[0]) from error
             raise
 
+    def anticipate(self, plans: Sequence[Plan]) -> None:
+        """One plan's kernels are too few to keep the host's cores busy compiling."""
+        work = {(signature(c.op), c.kernel, plan.precision): c.op for plan in plans for c in plan.calls()}
+        self._compile_launches(each for (_, name, kind), op in work.items() for each in self._drafted(op, name, kind))
+
     def compile(self, work: Iterable[tuple[Op, str]], precision: Precision) -> None:
-        launches: list[Launch] = []
-        for op, name in work:
-            kernel = self._kernels(op, precision)[name]
-            launches += kernel.launches(empty_site(op, precision, self.card, kernel.scratch_bytes))
-        self._compile_launches(launches)
+        self._compile_launches(launch for op, name in work for launch in self._drafted(op, name, precision))
+
+    def _drafted(self, op: Op, name: str, precision: Precision) -> Iterable[Launch]:
+        kernel = self._kernels(op, precision)[name]
+        return kernel.launches(empty_site(op, precision, self.card, kernel.scratch_bytes))
 
     def measure(self, op: Op, kernels: Sequence[str], precision: Precision) -> Mapping[str, float]:
         return clock.measure(op, [self._kernels(op, precision)[name] for name in kernels], precision, self.card)
