@@ -270,6 +270,17 @@ def test_codes_go_into_8_bit_products_as_they_are_unless_the_file_says_no(backen
         np.testing.assert_array_equal(got, (layer[0]["weight"].float() * layer[0]["weight_scale"])[:128])
 
 
+def test_a_gated_layer_whose_codes_are_copied_gets_its_bias(backend, tmp_path):
+    """A UNet's feed-forward in an FP8 file, with --precision fp8."""
+    matrix, _ = scaled_matrix(tmp_path, scaled_layers.fp8())
+    g, tensors = Builder(), {"a.weight": matrix.rows(0, 32), "a.bias": ArrayTensor(np.arange(32, dtype=np.float32))}
+    graph = g.graph(out=g.activate(g.linear("a", g.input("x", 1, 5, 512), 32), "geglu"))
+    (op,) = optimise(in_formats(backend, graph, tensors), lambda op: backend.accepts(op, "f16")).ops
+    with backend.active():
+        (weights := backend.load(tensors, "f16")).pack([op := replace(op, fp8=True)])
+        assert weights[op]["bias"].tolist() == np.r_[:8, 16:24, 8:16, 24:32].tolist()
+
+
 @pytest.mark.full
 def test_rounding_to_8_bits_on_request_starts_from_exact_values_and_keeps_a_weak_lora(backend, tmp_path):
     found, values = gguf_tensors(tmp_path / "m.gguf", {"a.weight": ("q4_k", (1024, 2048))})

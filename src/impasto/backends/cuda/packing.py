@@ -154,7 +154,7 @@ class Packing:
         for field in placed.keys() & {"q_gain", "k_gain"}:
             placed[field].copy_(stored[field])
         if "norm_gain" not in stored:
-            for field in placed.keys() & {"weight", "bias"}:
+            for field in stored.keys() & {"weight", "bias"}:
                 self.write_rows(stored[field], placed[field])
             return
         matrix, targets = self._paired(stored["weight"], placed["weight"])
