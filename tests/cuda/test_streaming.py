@@ -20,6 +20,7 @@ from support.races import RaceDetector
 from support.transformers import small_file
 
 from impasto import Control, ModelError, OutOfMemoryError, Progress
+from impasto.backends import host_memory
 from impasto.backends.cuda import uploading
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.feeding import Feed
@@ -278,6 +279,15 @@ def test_a_cap_is_met_with_the_same_pixels_and_a_second_job_binds_nothing(device
         assert watch.take() and watch.peak_bytes <= usual.weights_bytes + usual.arena_bytes - 100_000
         draw(pipe, "a star", **SMALL)
         assert watch.take() == []
+
+
+def test_windows_never_pins_over_half_of_its_memory(monkeypatch):
+    def report(status):
+        status[1:3] = 64 * GIB, 20 * GIB  # the machine's memory, and what is free of it
+
+    monkeypatch.setattr(host_memory, "sys", mock.Mock(platform="win32"))
+    monkeypatch.setattr("ctypes.windll", mock.Mock(kernel32=mock.Mock(GlobalMemoryStatusEx=report)), raising=False)
+    assert [host_memory.pinnable_host_bytes(n * GIB) // GIB for n in (0, 8, 21)] == [20, 28, 32]
 
 
 def test_what_a_job_has_yet_to_take_is_not_counted_as_free():

@@ -119,7 +119,7 @@ def test_what_is_read_twice_is_not_read_again(backend):
 
 
 def test_a_host_without_room_keeps_nothing(backend, monkeypatch):
-    monkeypatch.setattr("impasto.backends.cuda.uploading.pinnable_host_bytes", lambda: 0)
+    monkeypatch.setattr("impasto.backends.cuda.uploading.pinnable_host_bytes", lambda pinned: 0)
     tensors = of_kind(Counted)
     for _ in range(3):
         packed(backend, tensors)

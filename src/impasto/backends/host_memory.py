@@ -10,12 +10,15 @@ def free_host_bytes() -> int | None:
     return _windows_status()[4] if sys.platform == "win32" else _linux_free(swap=True)  # memory and page file together
 
 
-def pinnable_host_bytes() -> int:
-    """The free memory that could be pinned. Swap cannot, and Windows lets a card have half of the machine's at most."""
+def pinnable_host_bytes(pinned: int = 0) -> int:
+    """The memory that could be pinned, with the bytes that are so already.
+
+    Swap cannot be, and Windows lets a card have half of the machine's memory at most.
+    """
     if sys.platform == "win32":
         total, free = _windows_status()[1:3]
-        return min(free, total // 2)
-    return max(0, _linux_free(swap=False) or 0)
+        return min(free + pinned, total // 2)
+    return max(0, _linux_free(swap=False) or 0) + pinned
 
 
 def _windows_status() -> list[int]:

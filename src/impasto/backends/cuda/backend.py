@@ -123,7 +123,7 @@ class CudaBackend(Backend):
         return _PROCESS_BYTES + RING_BYTES
 
     def pinnable_bytes(self) -> int:
-        return int(_PINNED_SHARE * (pinnable_host_bytes() + self._pinned.nbytes))
+        return int(_PINNED_SHARE * pinnable_host_bytes(self._pinned.nbytes))
 
     def allow_pinned(self, nbytes: int) -> None:
         self._pinned.limit(nbytes)

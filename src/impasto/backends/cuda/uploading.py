@@ -207,7 +207,7 @@ class Uploader:
 
     def _batches(self, tensors: Iterable[StoredTensor], *, keep: bool) -> Iterator[_Batch]:
         held = sum(_kept_bytes(tensor.nbytes) for tensor in self._kept.values()) if keep else 0
-        room = (pinnable_host_bytes() + held) * _KEPT_SHARE - held if keep else 0
+        room = pinnable_host_bytes(held) * _KEPT_SHARE - held if keep else 0
         batch = _Batch()
         for tensor in tensors:
             unread = not isinstance(tensor, ResidentTensor) and tensor not in self._kept
