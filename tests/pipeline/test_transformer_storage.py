@@ -1,6 +1,7 @@
 """Whole jobs of transformers on quantised files and with tiny decoders, and the memory that they hold."""
 
 import json
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -12,7 +13,11 @@ from support.transformer_loras import kohya, matrices, own_state
 from support.transformers import FAMILIES, part_files, save, small_file, taef, tiny_autoencoder_file
 
 from impasto import Preview
+from impasto.engines.profile import parse_profile
+from impasto.engines.store import EngineStore
 from impasto.families.latents import LatentFormat
+from impasto.pipeline.builds.queue import BuildRequest, build_all
+from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.model import Model, ModelOnDevice
 from impasto.pipeline.request import Request
 from impasto.reports.dry_run import dry_run
@@ -144,6 +149,22 @@ def test_a_card_keeps_the_files_quantised_with_a_lora_too(name, encode, tmp_path
     with load(name, "cuda", models=tmp_path / "wide", precision="bf16") as pipe:
         floats = report_memory(dry_run(setup_of(pipe), Request(prompt=PROMPT, **jobs[0]))).usage
     assert usage.weights_bytes < 0.9 * floats.weights_bytes  # the VAE is most of them
+
+
+def test_the_products_that_a_file_puts_in_8_bits_are_told_of_and_tuned(monkeypatch, tmp_path):
+    from support.cards import InterpretedBackend
+
+    write_both("flux2", fp8, tmp_path)
+    backend, model = InterpretedBackend(hopper=True), tmp_path / "small/diffusion_models/flux2.safetensors"
+    backend.card, backend.compile = replace(backend.card, nvrtc=True), lambda work, precision: None
+    backend.measure = lambda op, kernels, precision: {name: 1 / (1 + n) for n, name in enumerate(kernels)}
+    monkeypatch.setattr("impasto.pipeline.devices.open_backend", lambda *_, **__: backend)
+    request, options = BuildRequest(model, (parse_profile("size=64"),)), DeviceOptions("cuda")
+    assert not build_all([request], options, EngineStore(), lambda event: None).failures
+    job = dry_run(ModelOnDevice.open(Model.named(model), options), Request(width=64, height=64))
+    assert "The file's FP8 weights are multiplied in FP8, as it intends." in job.notes
+    calls = [call for call in job.setup.executor().plan(job.layout.sampling[0]).step_calls if "fp8" in call.op.options]
+    assert any(call.kernel != backend.kernels(call.op, "bf16")[0] for call in calls)
 
 
 @pytest.mark.parametrize(("name", "channels"), [("z-image", 16), ("flux2", 32)])

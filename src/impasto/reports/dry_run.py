@@ -91,7 +91,7 @@ def dry_run(
     notes = [*parts, *setup.notes, *settings.notes, *engines.notes]
     cap = parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory
     layout, fitting_notes = _fitted(setup, settings, layouts, cap)
-    notes += [*fitting_notes, *setup.rounding_notes(map(setup.planner.plan, layout.sampling))]
+    notes += [*fitting_notes, *setup.rounding_notes(map(setup.executor(settings.aux_tensors).plan, layout.sampling))]
     return DryRun(setup, settings, layout, notes)
 
 

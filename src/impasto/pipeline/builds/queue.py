@@ -12,12 +12,12 @@ from typing import NamedTuple, Protocol
 from impasto._files import Location
 from impasto.checkpoints.detect import CHECKPOINT, kind_of
 from impasto.checkpoints.lookup import NO_MODELS, models_in
-from impasto.engines.engine import Engine
+from impasto.engines.engine import Engine, Target
 from impasto.engines.profile import Profile, Range
 from impasto.engines.store import EngineStore
 from impasto.errors import ImpastoError, ModelError, RequestError
 from impasto.pipeline.builds.profiles import profile_for
-from impasto.pipeline.builds.tune import build
+from impasto.pipeline.builds.tune import StoredFormats, build, eight_bit_formats
 from impasto.pipeline.conditioning.reference import reference_tokens
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.events import Event, Note, OnEvent, Progress
@@ -54,7 +54,7 @@ class BuildReport:
 
 
 class EngineBuilder(Protocol):
-    """Makes engines of one kind. It gets models without their weights, so that their files need not stay open."""
+    """Makes engines of one kind. `make` gets models without their weights, so that their files need not stay open."""
 
     def batch(self, model: Model, location: Location | None, profile: Profile) -> Hashable:
         """A key that is equal for profiles that are built together, once for all their models."""
@@ -105,14 +105,19 @@ class _KernelTuner:
     def __init__(self, options: DeviceOptions, store: EngineStore, force: bool) -> None:
         self._options, self._backend, self._store, self._force = options, options.open(), store, force
         self._planner = Planner(self._backend)
+        self._stored: dict[Target, set[StoredFormats]] = {}  # of the files that multiply in 8 bits
 
     def batch(self, model: Model, location: Location | None, profile: Profile) -> Hashable:
-        return self._setup(model).target, profile
+        setup = self._setup(model)
+        self._stored.setdefault(setup.target, set()).update(eight_bit_formats(setup))
+        return setup.target, profile
 
     def make(
         self, model: Model, location: Location | None, profiles: Sequence[Profile], on_event: OnEvent
     ) -> list[tuple[Engine, bool]]:
-        return [build(self._setup(model), profile, self._store, on_event, force=self._force) for profile in profiles]
+        setup = self._setup(model)
+        stored = self._stored[setup.target]
+        return [build(setup, profile, self._store, on_event, force=self._force, stored=stored) for profile in profiles]
 
     def close(self) -> None:
         self._backend.close()
@@ -142,7 +147,7 @@ class _BuildQueue:
             for written in dict.fromkeys(request.profiles or [Profile("", native, native)]):
                 try:
                     profile = profile_for(model, written, reference_tokens(request.references, model))
-                    key = self._builder.batch(bare, location, profile)
+                    key = self._builder.batch(model, location, profile)
                 except RequestError as error:
                     self._fail(f"{written.name} for {name}", error)
                     continue

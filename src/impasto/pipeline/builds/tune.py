@@ -1,6 +1,6 @@
 """Turning a profile into an engine: time the candidates at its opt, and compile what its whole range can need."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from impasto._units import format_bytes
@@ -12,21 +12,44 @@ from impasto.engines.tuned_kernels import KernelChoices
 from impasto.engines.tuning import gain, tune
 from impasto.errors import OutOfMemoryError
 from impasto.families.base import DENOISER, VAE
-from impasto.graph.ops import Op
+from impasto.graph.encoding import EIGHT_BIT_CODES
+from impasto.graph.ops import Linear, Op
 from impasto.graph.signature import Signature, signature
 from impasto.graph.values import Precision
+from impasto.graph.weight import WeightFormat
 from impasto.pipeline.conditioning.reference import ReferenceWiring
 from impasto.pipeline.events import Note, OnEvent, Progress
 from impasto.pipeline.layout import text_stages
 from impasto.pipeline.model import ModelOnDevice
 from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
 from impasto.runtime.stage import Stage
+from impasto.tensors.stored import formats_of
+
+StoredFormats = frozenset[tuple[str, WeightFormat]]  # of one denoiser's quantised tensors
+
+
+def eight_bit_formats(setup: ModelOnDevice) -> list[StoredFormats]:
+    """The denoiser's formats, if its file puts products in 8 bits. No choice for floats can stand in for those."""
+    if not setup.eight_bits or not setup.eight_bits.as_stored:
+        return []
+    formats = formats_of(setup.model.tensors.get(DENOISER, {}), setup.backend.weight_formats)
+    return [] if set(formats.values()).isdisjoint(EIGHT_BIT_CODES) else [frozenset(formats.items())]
 
 
 def build(
-    setup: ModelOnDevice, profile: Profile, store: EngineStore, on_event: OnEvent, *, force: bool = False
+    setup: ModelOnDevice,
+    profile: Profile,
+    store: EngineStore,
+    on_event: OnEvent,
+    *,
+    force: bool = False,
+    stored: Collection[StoredFormats] = (),
 ) -> tuple[Engine, bool]:
-    """The engine, and whether it had to be built."""
+    """The engine, and whether it had to be built. The 8-bit products of denoisers so `stored` are tuned too."""
+
+    def progress(done: int, total: int) -> None:
+        on_event(Progress(f"Tuning {profile.name}", done, total))
+
     waiting = Note(f"Another process is building {profile.name}; waiting for it.")
     with store.building(setup.target, profile.name, on_wait=lambda: on_event(waiting)):
         found = store.find(setup.target, profile.name)
@@ -36,9 +59,7 @@ def build(
             on_event(Note(f"Replacing engine {profile.name}, which was {found.profile.spec()}"))
         try:
             with setup.backend.active():
-                engine = _tuned(
-                    setup, profile, lambda *counts: on_event(Progress(f"Tuning {profile.name}", *counts)), force
-                )
+                engine = _tuned(setup, profile, stored, progress, force)
         except MemoryError as error:
             raise OutOfMemoryError(
                 f"{setup.backend.device} ran out of memory while tuning {profile.name}. Lower the profile's opt."
@@ -48,7 +69,13 @@ def build(
         return store.save(engine), True
 
 
-def _tuned(setup: ModelOnDevice, profile: Profile, progress: Callable[[int, int], None], fresh: bool) -> Engine:
+def _tuned(
+    setup: ModelOnDevice,
+    profile: Profile,
+    stored: Collection[StoredFormats],
+    progress: Callable[[int, int], None],
+    fresh: bool,
+) -> Engine:
     backend, planner, architecture = setup.backend, setup.planner, setup.model.architecture
     paired = (profile.guided is not False, profile.guided is not False, True)
     corners = [
@@ -60,7 +87,8 @@ def _tuned(setup: ModelOnDevice, profile: Profile, progress: Callable[[int, int]
     _compile(setup, best, [*others, *text_stages(setup, 1, [architecture.context_rows(profile.tokens.opt)])])
 
     def ops_of(stages: Sequence[Stage], precision: Precision) -> list[Op]:
-        return [op for stage in stages if stage.precision == precision for op in planner.plan(stage).ops]
+        own = [stage for stage in stages if stage.precision == precision]
+        return [op for stage in own for op in (*planner.plan(stage).ops, *_stored_products(setup, stage, stored))]
 
     timed_on = f"{backend.fingerprint}, kernels {backend.kernels_version}"
     caches = {stage.precision: TimingCache(timed_on, stage.precision, fresh=fresh) for stage in best}
@@ -76,6 +104,12 @@ def _tuned(setup: ModelOnDevice, profile: Profile, progress: Callable[[int, int]
     memory = Range(*(planner.plan(stage).plan.arena_bytes + backend.fixed_scratch_bytes for stage in tuned))
     units = architecture.context_width, architecture.vae.scale
     return Engine(profile, setup.target, *units, choices, memory, gain=gained)
+
+
+def _stored_products(setup: ModelOnDevice, stage: Stage, stored: Collection[StoredFormats]) -> Iterator[Op]:
+    for formats in stored if isinstance(stage, DenoiserStage) else ():
+        ops = setup.planner.plan(stage, frozenset({(stage.slots[0], formats)})).ops
+        yield from (op for op in ops if isinstance(op, Linear) and op.byte_type)
 
 
 def _compile(setup: ModelOnDevice, best: Sequence[Stage], others: Sequence[Stage]) -> None:
