@@ -183,9 +183,13 @@ def test_every_tile_is_pipelined_and_its_blocks_fit_a_processor(capability):
         assert tile.blocks_at_once * buffers * 2 * depth * (tile.rows + tile.columns) <= card.shared_bytes
 
 
-@pytest.mark.parametrize(("capability", "described"), [((8, 9), False), ((9, 0), True), ((12, 0), False)])
-def test_rtx_cards_fetch_no_tile_through_the_copy_engine(capability, described):
-    """On an RTX 50 card such a kernel makes the driver keep gigabytes."""
+@pytest.mark.parametrize(
+    ("capability", "release", "described"),
+    [((8, 9), "3.9.0", False), ((9, 0), "3.6.0", True), ((12, 0), "3.6.0", False), ((12, 0), "3.7.1", True)],
+)
+def test_which_cards_fetch_tiles_through_the_copy_engine(monkeypatch, capability, release, described):
+    """On an RTX 50 card, Triton 3.6's form of the copy makes the driver keep gigabytes."""
+    monkeypatch.setattr("triton.__version__", release)
     card, op = imaginary_card(capability), conv(128, 128, (64, 128), (64, 128))
     (launch,) = matmul.kernel(TritonTiling(tiles.SQUARE), op, "f16").launches(empty_site(op, "f16", card, 0))
     assert bool(launch.constants["DESCRIBED"]) == described

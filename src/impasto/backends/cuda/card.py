@@ -55,10 +55,9 @@ class Card:
     def copies_tiles(self) -> bool:
         """Whether Triton's tiles come into shared memory through the copy engine (TMA).
 
-        RTX 50 cards have one too. But there Triton's form of the copy compiles to a call into the driver, for which the
-        driver keeps gigabytes of the card's memory.
+        On RTX 50 cards Triton 3.6 compiles the copy to a call into the driver, which keeps gigabytes of memory for it.
         """
-        return self.capability[0] in (9, 10)
+        return self.capability[0] in (9, 10) or (self.capability >= (10, 0) and _has_triton((3, 7)))
 
     @property
     def shared_bytes(self) -> int:
@@ -124,9 +123,9 @@ def front_end_finds_runtime() -> bool:
     return len(opened) == 1
 
 
-def _has_triton() -> bool:
+def _has_triton(least: tuple[int, int] = _LEAST_TRITON) -> bool:
     try:
-        return _release(import_module("triton").__version__) >= _LEAST_TRITON
+        return _release(import_module("triton").__version__) >= least
     except (ImportError, OSError, AttributeError):
         return False
 
