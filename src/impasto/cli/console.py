@@ -30,17 +30,17 @@ def terminal(*, stderr: bool = False) -> "Console":
 
 def say(text: str = "") -> None:
     """Print a result without wrapping it, so that a command or a path can be copied whole."""
-    print(printable(text), flush=True)
+    _print_line(printable(text), sys.stdout)
 
 
 def paragraph(text: str) -> None:
     """Print a result, wrapped to the terminal's width."""
-    print(_wrapped(text, sys.stdout), flush=True)
+    _print_line(_wrapped(text, sys.stdout), sys.stdout)
 
 
 def note(text: str) -> None:
     """Print a remark to stderr."""
-    print(_wrapped(text, sys.stderr), file=sys.stderr, flush=True)
+    _print_line(_wrapped(text, sys.stderr), sys.stderr)
 
 
 def error(text: str) -> None:
@@ -49,6 +49,11 @@ def error(text: str) -> None:
     message = Text(_wrapped(f"Error: {text}", sys.stderr))
     message.stylize("bold red", 0, len("Error:"))
     terminal(stderr=True).print(message, soft_wrap=True)
+
+
+def _print_line(text: str, stream: TextIO) -> None:
+    """`print` writes a line's end by itself, and Ctrl-C before that would join the line to the next."""
+    print(f"{text}\n", end="", file=stream, flush=True)
 
 
 def _wrapped(text: str, stream: TextIO | None) -> str:
@@ -62,7 +67,7 @@ def _wrapped(text: str, stream: TextIO | None) -> str:
 
 def emit(value: object) -> None:
     """Print the one value of a --json command. The text is ASCII, so it is the same in every encoding."""
-    print(json.dumps(value, indent=2), flush=True)
+    _print_line(json.dumps(value, indent=2), sys.stdout)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, right: Collection[int] = ()) -> None:
