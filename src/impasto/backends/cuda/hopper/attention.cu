@@ -117,14 +117,7 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, RESIDENT) attention(c
   const Task task(p);
   const int groups = task.halved ? 2 : min(GROUPS, (p.queries - task.query + 63) / 64);
   if (threadIdx.x == 32) prefetch_map(p.q), prefetch_map(p.k), prefetch_map(p.v), prefetch_map(p.out);
-  if (threadIdx.x < STAGES) {
-    barrier_init(shared + FULL + 8 * lane, 1);
-    barrier_init(shared + EMPTY + 8 * lane, 4 * groups);
-    publish_barriers();
-  }
-  __syncthreads();
-  await_inputs();
-  release_next_kernel();
+  open_ring(shared + FULL, shared + EMPTY, STAGES, groups, lane);
   if (group >= groups || task.query >= p.queries) return;
   if (threadIdx.x == 0)
     for (int block = 0; block < STAGES && block * BN < p.keys; ++block) fetch(p, task, shared, block);

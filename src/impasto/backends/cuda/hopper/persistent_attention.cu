@@ -184,14 +184,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention(const __grid_cons
   const uint32 shared = __cvta_generic_to_shared(memory);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   if (threadIdx.x == 32) prefetch_map(p.q), prefetch_map(p.k), prefetch_map(p.v), prefetch_map(p.out);
-  if (threadIdx.x <= QUERIES) {
-    barrier_init(shared + FULL + 8 * lane, 1);
-    barrier_init(shared + EMPTY + 8 * lane, 8);
-    publish_barriers();
-  }
-  __syncthreads();
-  await_inputs();
-  release_next_kernel();
+  open_ring(shared + FULL, shared + EMPTY, QUERIES + 1, 2, lane);
 
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");

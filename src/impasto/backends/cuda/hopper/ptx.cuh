@@ -142,6 +142,18 @@ INLINE void await_stores() { asm volatile("cp.async.bulk.commit_group; cp.async.
 INLINE void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
+// The whole block calls this first. It makes the barriers of a ring that so many warpgroups read, and awaits the inputs.
+INLINE void open_ring(uint32 full, uint32 empty, int slots, int groups, int lane) {
+  if (threadIdx.x < slots) {
+    barrier_init(full + 8 * lane, 1);
+    barrier_init(empty + 8 * lane, 4 * groups);
+    publish_barriers();
+  }
+  __syncthreads();
+  await_inputs();
+  release_next_kernel();
+}
+
 // Describes rows of 128 bytes with the 128-byte swizzle to wgmma. Groups of 8 rows are `groups` bytes apart; in a
 // transposed operand, runs of 64 columns are `runs` bytes apart. Adding 1 moves on by 16 bytes.
 INLINE uint64 operand_at(uint32 address, int groups = 1024, int runs = 16) {
