@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from impasto.graph.values import ceil_div
 from impasto.models.config import VaeConfig
 from impasto.models.qwen_vae import QwenVaeConfig
 from impasto.models.vae import MEAN_TABLE, VARIANCE_TABLE
@@ -58,7 +59,7 @@ def _by_cell(numbers: tuple[float, ...], latent: Floats) -> Floats:
     if len(numbers) == channels:
         return np.array(numbers, np.float32)
     patch = np.array(numbers, np.float32).reshape(channels, 2, 2).transpose(1, 2, 0)
-    return np.tile(patch, (-(-height // 2), -(-width // 2), 1))[:height, :width]
+    return np.tile(patch, (ceil_div(height, 2), ceil_div(width, 2), 1))[:height, :width]
 
 
 # The colours are the least-squares fits that ComfyUI and InvokeAI publish.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from impasto.graph.weight import BLOCK_LAYOUTS, ROTATED
@@ -77,10 +79,8 @@ def can_be_encoded(shape: tuple[int, ...]) -> bool:
     return len(shape) > 1 and shape[1] % TILE == 0 and shape[2:] in ((), (1, 1), (3, 3)) and 0 not in shape
 
 
-ENCODING_NAMES = frozenset(
-    WeightEncoding(codes, wide, flat, rank).name
-    for codes in CODE_BLOCKS
-    for wide in (False, True)
-    for flat in (False, True)
-    for rank in range(0, MAX_RANK + 1, TILE)
-)
+@cache
+def encoding_names() -> frozenset[str]:
+    """There are thousands, and only a card asks for them."""
+    ways = product(CODE_BLOCKS, (False, True), (False, True), range(0, MAX_RANK + 1, TILE))
+    return frozenset(WeightEncoding(*way).name for way in ways)

@@ -106,7 +106,9 @@ class ModelOnDevice:
 
     def with_attention(self, attention: str | None) -> "ModelOnDevice":
         """For a job that names its own attention. That changes no weight, so the planner and the executor stay."""
-        return self if attention is None else replace(self, options=replace(self.options, attention=attention))
+        if attention is None or attention == self.options.attention:
+            return self
+        return replace(self, options=replace(self.options, attention=attention))
 
     @property
     def backend(self) -> Backend:
@@ -161,6 +163,8 @@ class ModelOnDevice:
 
     def rounding_notes(self, plans: Iterable[Planned]) -> list[str]:
         """Notes on the 8-bit arithmetic that only the denoiser's plans tell of."""
+        if not self.eight_bits:  # so that the plans are not made for nothing
+            return []
         plans = list(plans)
         return [*self._stored_type_notes(plans), *self._attention_notes(plans)]
 

@@ -19,6 +19,7 @@ from impasto.pipeline.model import NO_CHOICES, Model, ModelChoices, ModelOnDevic
 from impasto.pipeline.request import Request
 from impasto.pipeline.settings import Settings, settle
 from impasto.pipeline.user_files import UserFiles
+from impasto.runtime.executor import Executor
 
 NETWORKS = ("unet", "vae")
 
@@ -90,20 +91,21 @@ def dry_run(
     parts = checkpoint.notes if checkpoint and checkpoint.architecture.comes_in_parts else ()
     notes = [*parts, *setup.notes, *settings.notes, *engines.notes]
     cap = parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory
-    layout, fitting_notes = _fitted(setup, settings, layouts, cap)
-    notes += [*fitting_notes, *setup.rounding_notes(map(setup.executor(settings.aux_tensors).plan, layout.sampling))]
+    executor = setup.executor(settings.aux_tensors)
+    layout, fitting_notes = _fitted(executor, settings, layouts, cap)
+    notes += [*fitting_notes, *setup.rounding_notes(map(executor.plan, layout.sampling))]
     return DryRun(setup, settings, layout, notes)
 
 
 def _fitted(
-    setup: ModelOnDevice, settings: Settings, layouts: Callable[[MemorySavings], Layout], cap: int | None
+    executor: Executor, settings: Settings, layouts: Callable[[MemorySavings], Layout], cap: int | None
 ) -> tuple[Layout, list[str]]:
     """A job that is too large for the whole card is still described, with a note."""
-    uncapped = cap is None and setup.backend.largest_allocation is None
-    if uncapped and setup.backend.capacity_bytes is None:
+    uncapped = cap is None and executor.backend.largest_allocation is None
+    if uncapped and executor.backend.capacity_bytes is None:
         return layouts(MemorySavings()), []
     try:
-        fitted = fit(setup.executor(settings.aux_tensors), settings, layouts, cap, within_free=False)
+        fitted = fit(executor, settings, layouts, cap, within_free=False)
     except OutOfMemoryError as error:
         if not uncapped:
             raise

@@ -147,7 +147,7 @@ class FlowLevels(NoiseLevels):
         """The share of evenly spaced steps that start at this sigma or below, leaving any stretch aside."""
         return float(np.interp(sigma / (sigma + self.shift), *self._knots[::-1]))
 
-    @property
+    @cached_property
     def _knots(self) -> tuple[Doubles, Doubles]:
         """Even steps from 0 to 1, and the grid's s at each."""
         rising = np.array([0, *(self.grid[::-1] or (1,))], np.float64)

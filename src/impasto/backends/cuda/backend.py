@@ -29,7 +29,7 @@ from impasto.backends.cuda.uploading import RING_BYTES, Uploader
 from impasto.backends.cuda.weights import CudaWeights
 from impasto.backends.host_memory import pinnable_host_bytes
 from impasto.errors import DeviceError
-from impasto.graph.encoding import ENCODING_NAMES
+from impasto.graph.encoding import encoding_names
 from impasto.graph.ops import Op
 from impasto.graph.plan import Plan, Routine
 from impasto.graph.ring import SLOT_NAME
@@ -72,7 +72,7 @@ class CudaBackend(Backend):
 
     @property
     def weight_formats(self) -> Collection[WeightFormat]:  # type: ignore[override]
-        return ENCODING_NAMES if self.card.nvrtc else ()
+        return encoding_names() if self.card.nvrtc else ()
 
     def accepts(self, op: Op, precision: Precision) -> bool:
         return dispatch.accepts(op, precision, self.card)

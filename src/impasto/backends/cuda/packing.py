@@ -13,7 +13,7 @@ from impasto.backends.cuda.rounding import rounded
 from impasto.graph.encoding import TILE, WeightEncoding
 from impasto.graph.ops import Conv, Linear, Op
 from impasto.graph.values import ByteType, Precision, aligned
-from impasto.graph.weight import Weight
+from impasto.graph.weight import Weight, layout_name
 
 GATE_BLOCK = 8  # a tensor core's thread holds the same columns of every run of 8
 _BAND = 4 << 20  # elements that are widened to float32 at a time; a small card has no room for a whole matrix
@@ -86,7 +86,7 @@ class Packing:
         """Whether a product in 8 bits takes the stored codes as they are."""
         if not (stored := self._stored) or stored.rank:
             return False
-        return ("int8" if stored.rotation else stored.codes, stored.rotation) == (self.byte_type, self.hadamard)
+        return (layout_name(stored.codes), stored.rotation) == (self.byte_type, self.hadamard)
 
     @property
     def _stored(self) -> WeightEncoding | None:

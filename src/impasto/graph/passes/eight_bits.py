@@ -41,8 +41,9 @@ def round_products(graph: Graph, accepts: Accepts, allowed: EightBits) -> Graph:
             shared = rounded.get((x, tail, way))
             value = shared or Value(x.name, (*x.shape[:-1], op.weight.shape[1]), way.dtype)
             rounder = Quantise(out=value, x=x, tail=tail, hadamard=way.hadamard)
-            product = replace(op, x=value, tail=None, fp8=way.dtype == "fp8", int8=way.dtype == "int8")
-            if accepts(product := replace(product, hadamard=way.hadamard)) and accepts(rounder):
+            is_fp8 = way.dtype == "fp8"
+            product = replace(op, x=value, tail=None, fp8=is_fp8, int8=not is_fp8, hadamard=way.hadamard)
+            if accepts(product) and accepts(rounder):
                 rounded[x, tail, way] = value
                 return [product] if shared else [rounder, product]
         return [op]
@@ -97,8 +98,9 @@ def _rounding_in_norms(graph: Graph, accepts: Accepts) -> Graph:
     writers, readers = {op.out: op for op in graph.ops}, graph.readers()
     changed: dict[Op | None, Op] = {}
     for op in graph.ops:
-        norm = writers.get(op.x) if isinstance(op, Quantise) and op.tail is None else None
-        if not isinstance(op, Quantise) or not isinstance(norm, Norm) or len(readers[op.x]) > 1:
+        if not isinstance(op, Quantise) or op.tail or len(readers[op.x]) > 1:
+            continue
+        if not isinstance(norm := writers.get(op.x), Norm):
             continue
         product, *others = readers[op.out]
         if norm.is_layer_norm and isinstance(product, Linear) and product.weight.format == "float" and not others:

@@ -12,6 +12,7 @@ from impasto.backends.cuda.modules import Module, ModuleLaunch, join_source, rea
 from impasto.backends.cuda.packing import GATE_BLOCK
 from impasto.graph.encoding import CODE_BLOCKS, NVFP4_CODES, TILE, WeightEncoding
 from impasto.graph.values import ceil_div
+from impasto.graph.weight import layout_name
 
 _THREADS, _LANES = 256, 8
 _POINTERS = ("codes", "groups", "row_scales", "up", "down", "owners")
@@ -33,7 +34,7 @@ def widen(
         *(parts[name].data_ptr() if name in parts else 0 for name in _POINTERS),
         *(out.data_ptr(), rows, inputs, encoding.rank, rows // 2 * gated),
     )
-    codes, taps = "int8" if encoding.rotation else encoding.codes, inputs // out.shape[-1] if encoding.flat else 1
+    codes, taps = layout_name(encoding.codes), inputs // out.shape[-1] if encoding.flat else 1
     code = _module(card, codes, out.dtype, taps, flat=encoding.flat, lora=encoding.rank > 0)
     return ModuleLaunch(card, code, lambda: params, (ceil_div(inputs, 32 * _LANES), ceil_div(rows, TILE)))
 
