@@ -16,7 +16,7 @@ from cpu_memory import DEMO_PROMPTS
 from huggingface_hub import snapshot_download
 from support import trained
 from support.downloads import downloaded
-from support.eight_bits import torch_int8
+from support.eight_bits import torch_rounded
 from support.oracles import clip_tokenizer
 from support.running import relative_error, run_graph
 
@@ -71,7 +71,7 @@ def in_impasto(x: torch.Tensor, layer: torch.nn.Linear) -> torch.Tensor:
 
 
 def in_torch(x: torch.Tensor, layer: torch.nn.Linear) -> Any:
-    return torch_int8(x, layer.weight, layer.bias)
+    return torch_rounded(x, layer.weight, layer.bias)
 
 
 def forward(layer: torch.nn.Linear, rounding: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:

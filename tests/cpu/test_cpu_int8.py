@@ -5,7 +5,7 @@ from typing import get_args
 import numpy as np
 import pytest
 import torch
-from support.eight_bits import torch_int8
+from support.eight_bits import torch_rounded
 from support.kept_formats import INPUTS, kept_error
 from support.op_cases import OP_LIMITS, op_error
 from support.running import relative_error, run_graph
@@ -53,7 +53,7 @@ ACTIVATIONS = {"normal": lambda x: x, "outliers": with_outliers, "rectified": np
 def test_it_is_no_worse_than_plain_torch(activations, weights, inputs):
     x, weight = ACTIVATIONS[activations](normal(1, 64, inputs)), ACTIVATIONS[weights](normal(256, inputs))
     want = x.astype(np.float64) @ weight.T
-    theirs = relative_error(torch_int8(torch.from_numpy(x), torch.from_numpy(weight)), want)
+    theirs = relative_error(torch_rounded(torch.from_numpy(x), torch.from_numpy(weight)), want)
     assert 10 * OP_LIMITS["f32"] < relative_error(multiplied(x, weight), want) < theirs
 
 

@@ -80,6 +80,7 @@ def open_card(request):
 @pytest.fixture(params=["emulated", pytest.param("card", marks=pytest.mark.gpu)])
 def keeping_backend(request, monkeypatch):
     """A back end that keeps weights quantised. Without a card, the kernel that widens them runs as C++."""
+    from support.cards import stand_ins
     from support.emulation import emulated_card
 
     from impasto.backends.cuda.backend import CudaBackend
@@ -90,4 +91,4 @@ def keeping_backend(request, monkeypatch):
     else:
         made = emulated_card(monkeypatch)
     yield made
-    assert not [note for note in made.take_notes() if "takes over" in note]
+    assert not stand_ins(made)

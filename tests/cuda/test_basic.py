@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.cards import InterpretedBackend, imaginary_card
+from support.cards import InterpretedBackend, imaginary_card, stand_ins
 from support.emulation import emulate_modules
 from support.internals import cuda_kernels
 from support.op_cases import KINDS, OP_LIMITS, covering_ops, op_error, random_op
@@ -45,7 +45,7 @@ def backend(request, monkeypatch):
 
 def checked_error(backend, op, precision, **options):
     error = op_error(backend, op, "nvrtc", precision, **options)
-    assert not [note for note in backend.take_notes() if "takes over" in note]
+    assert not stand_ins(backend)
     return error
 
 

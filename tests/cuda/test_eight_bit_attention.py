@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support.cards import imaginary_card
+from support.cards import imaginary_card, stand_ins
 from support.eight_bits import torch_rounded_attention
 from support.running import relative_error, run_graph
 from support.transformers import small_folder
@@ -104,7 +104,7 @@ def check(backend, data, images, queries, keys, heads, key_heads, precision="f16
         print(f"{data}, {name}: {ours:.2e}, and plain torch {torchs:.2e}")
         assert ours < limit * torchs, name
         assert all(np.array_equal(first, each) for each in again)
-    assert not [note for note in backend.take_notes() if "takes over" in note]
+    assert not stand_ins(backend)
 
 
 @pytest.mark.parametrize("data", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.full) for name in DATA])

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support.cards import imaginary_card
+from support.cards import imaginary_card, stand_ins
 from support.eight_bits import torch_rounded
 from support.graphs import small_transformers
 from support.internals import (
@@ -93,7 +93,7 @@ def test_the_error_is_that_of_plain_torch(open_card, monkeypatch, kernels, kind,
     want, plain = (
         block_in_torch(arrays, x, linear) for linear in (functional.linear, partial(torch_rounded, kind=kind))
     )
-    assert not [note for note in backend.take_notes() if "takes over" in note]
+    assert not stand_ins(backend)
     for name in want:
         assert 0.03 < relative_error(got[name], want[name]) / relative_error(plain[name], want[name]) < NOISE, name
 
@@ -143,7 +143,7 @@ def test_a_transformer_keeps_its_fusions(open_card, monkeypatch, name, kind):
     inputs = {name: values * (0.5 if "rotations" in name else 1) for name, values in inputs.items()}
     got = run_graph(backend, narrowed, tensors, inputs, "f16", passes=False)
     want = run_graph(ReferenceBackend(), graph, tensors, inputs)
-    assert not [note for note in backend.take_notes() if "takes over" in note]
+    assert not stand_ins(backend)
 
     def plain_product(x, weight):
         operands = torch.tensor(x), torch.tensor(weight)

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.cards import stand_ins
 from support.graphs import normed_chain, transformer_block
 from support.internals import hide_triton_kernels, leave_products_to_torch
+from support.moments import assert_norms_take_moments
 from support.op_cases import KINDS, OP_LIMITS, covering_ops, op_error, random_op, transformer_ops
 from support.running import LIMITS, random_inputs, random_tensors, relative_error, run_graph
 
@@ -13,7 +15,6 @@ from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.card import find_card
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.graph import ops
-from impasto.graph.passes import optimise
 from impasto.graph.values import Value
 from impasto.graph.weight import Weight
 
@@ -65,7 +66,7 @@ def test_a_transformer_block(open_card, triton):
     graph = transformer_block(2, 77, 1100, 4, 128) if backend.device.startswith("cuda") else transformer_block()
     tensors, inputs = random_tensors(graph, dtype=np.float16), random_inputs(graph)
     got, want = run_graph(backend, graph, tensors, inputs, "f16"), run_graph(ReferenceBackend(), graph, tensors, inputs)
-    assert not [note for note in backend.take_notes() if "takes over" in note]
+    assert not stand_ins(backend)
     assert max(relative_error(got[name], want[name]) for name in want) < LIMITS["f16"]
 
 
@@ -114,13 +115,7 @@ def test_norms_from_moments_that_other_kernels_leave(open_card, monkeypatch):
         pytest.xfail("only Hopper takes these fusions")
     monkeypatch.setattr("impasto.backends.cuda.hopper.product.CANDIDATES", 0)
     graph = normed_chain(1 + backend.device.startswith("cuda"), 32, 32, 8, groups=2)
-    fused = optimise(graph, lambda op: backend.accepts(op, "f16"))
-    assert {op.out.moments for op in fused.ops} == {None, "row", "channel"}
-    assert not any(isinstance(op, ops.Norm) for op in fused.ops)
-    tensors, inputs = random_tensors(graph, dtype=np.float16), random_inputs(graph)
-    got = run_graph(backend, graph, tensors, inputs, "f16")["out"]
-    assert not [note for note in backend.take_notes() if "takes over" in note]
-    assert relative_error(got, run_graph(ReferenceBackend(), graph, tensors, inputs)["out"]) < LIMITS["f16"]
+    assert_norms_take_moments(backend, graph)
 
 
 def test_a_kernel_that_fails_is_replaced_with_a_note(open_card, monkeypatch):

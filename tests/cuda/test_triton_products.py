@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.cards import imaginary_card
+from support.cards import imaginary_card, stand_ins
 from support.compiled import compiled_for
 from support.internals import offer_only
+from support.moments import assert_norms_take_moments
 from support.op_cases import OP_LIMITS, op_error, transformer_ops
-from support.running import LIMITS, random_inputs, random_tensors, relative_error, run_graph
+from support.running import random_inputs, relative_error, run_graph
 
 from impasto.backends.cuda import dispatch
 from impasto.backends.cuda.library import cublas
@@ -32,7 +33,7 @@ TWO_BLOCKS = [tiles.SMALL_UNET, pytest.param(tiles.WIDE, marks=pytest.mark.full)
 def error_with(backend, monkeypatch, op, tiling):
     offer_only(monkeypatch, lambda op, precision, card: [matmul.kernel(tiling, op, precision)])
     error = op_error(backend, op, tiling.name, "f16")
-    assert not [note for note in backend.take_notes() if "takes over" in note]
+    assert not stand_ins(backend)
     return error
 
 
@@ -71,7 +72,7 @@ def test_a_wide_head_whose_tiles_have_very_different_maxima(open_card, monkeypat
     got, want = (
         run_graph(each, graph, {}, inputs, kind) for each, kind in ((backend, "f16"), (ReferenceBackend(), "f32"))
     )
-    assert not [note for note in backend.take_notes() if "takes over" in note]
+    assert not stand_ins(backend)
     assert relative_error(got["out"], want["out"]) < OP_LIMITS["f16"]
 
 
@@ -99,7 +100,7 @@ def test_the_last_convolution_applies_its_norm(open_card, stride, pad, out_sides
     assert backend.accepts(op, "f16")
     assert backend.kernels(op, "f16")[0] == "triton taps"
     assert op_error(backend, op, "triton taps", "f16") < OP_LIMITS["f16"]
-    assert not [note for note in backend.take_notes() if "takes over" in note]
+    assert not stand_ins(backend)
 
 
 def test_cublas_leads_a_gated_product_and_a_pass_adds_it(open_card, monkeypatch):
@@ -114,7 +115,7 @@ def test_cublas_leads_a_gated_product_and_a_pass_adds_it(open_card, monkeypatch)
         backend.card = replace(backend.card, cublas=True)
     assert backend.kernels(op, "f16")[0] == "cublas 0"
     assert op_error(backend, op, "cublas 0", "f16") < OP_LIMITS["f16"]
-    assert not [note for note in backend.take_notes() if "takes over" in note]
+    assert not stand_ins(backend)
 
 
 def short_chain(images, channels):
@@ -132,13 +133,7 @@ def short_chain(images, channels):
 )
 def test_norms_take_the_moments_that_products_leave(open_card, graph):
     backend = open_card()
-    fused = optimise(graph, lambda op: backend.accepts(op, "f16"))
-    assert {op.out.moments for op in fused.ops} == {None, "row", "channel"}
-    assert not any(isinstance(op, ops.Norm) for op in fused.ops)
-    tensors, inputs = random_tensors(graph, dtype=np.float16), random_inputs(graph)
-    got = run_graph(backend, graph, tensors, inputs, "f16")["out"]
-    assert not [note for note in backend.take_notes() if "takes over" in note]
-    assert relative_error(got, run_graph(ReferenceBackend(), graph, tensors, inputs)["out"]) < LIMITS["f16"]
+    assert_norms_take_moments(backend, graph)
 
 
 def test_an_odd_count_of_channels_leaves_no_moments():

@@ -58,3 +58,8 @@ class InterpretedBackend(CudaBackend):
 
     def _replay(self, launches):
         return lambda: [launch() for launch in launches]
+
+
+def stand_ins(backend):
+    """The notes on kernels that failed and were replaced."""
+    return [note for note in backend.take_notes() if "takes over" in note]

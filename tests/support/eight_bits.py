@@ -13,10 +13,6 @@ def torch_rounded(x, weight, bias=None, kind="int8"):
     return torch.nn.functional.linear(rounded_rows(x, kind), rounded_rows(weight, kind), bias)
 
 
-def torch_int8(x, weight, bias=None):
-    return torch_rounded(x, weight, bias)
-
-
 def torch_rounded_attention(q, k, v, *, fp8=True):
     """Of [..., tokens, channels]: q and k in int8, and with `fp8` the shares and each channel of v in e4m3."""
     shares = (rounded_rows(q) @ rounded_rows(k).mT / q.shape[-1] ** 0.5).softmax(-1)

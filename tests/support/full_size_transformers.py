@@ -54,7 +54,6 @@ MODELS = {
     "sd35-large": ("SD3Transformer2DModel", _sd35(38, 38, 192), None, 333),
     "sd35-medium": ("SD3Transformer2DModel", _sd35(24, 24, 384, dual_attention_layers=tuple(range(13))), None, 333),
 }
-ADAPTER = {}  # Anima's has diffusers' defaults
 _QWEN = {"hidden_size": 2560, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 _QWEN |= {"intermediate_size": 9728, "num_hidden_layers": 36, "vocab_size": 151936}
 _QWEN_VL = {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4, "head_dim": 128}
@@ -159,7 +158,7 @@ def empty_transformer(name, *, edits=False):
         module = getattr(diffusers, kind)(**config | ({"zero_cond_t": edits} if name == "qwen-image" else {}))
         if name == "anima":
             spare_cosmos_torchvision()
-            module.llm_adapter = diffusers.AnimaTextConditioner(**ADAPTER)
+            module.llm_adapter = diffusers.AnimaTextConditioner()
     return module
 
 
