@@ -268,7 +268,7 @@ def test_a_failure_at_any_call_to_the_device_leaves_the_pipeline_usable(error, s
 
         return call
 
-    for name in ("resize_arena", "load", "bind", "download", "download_pixels", "fence"):
+    for name in ("resize_arena", "load", "bind", "download", "is_finite", "download_pixels", "fence"):
         setattr(watch.backend, name, failing(getattr(watch.backend, name)))
     for place in itertools.count(1):
         executor_of(pipe).release_all()

@@ -170,7 +170,7 @@ def test_the_products_that_a_file_puts_in_8_bits_are_told_of_and_tuned(monkeypat
 @pytest.mark.parametrize(("name", "channels"), [("z-image", 16), ("flux2", 32)])
 def test_tiny_decoders_take_the_latent_as_the_denoiser_leaves_it(name, channels, monkeypatch):
     latents, to_vae, events = [], LatentFormat.to_vae, []
-    monkeypatch.setattr(LatentFormat, "to_vae", lambda self, latent: to_vae(self, latents.append(latent) or latent))
+    monkeypatch.setattr(LatentFormat, "to_vae", lambda self, x, upload: to_vae(self, latents.append(x) or x))
     with load(small_file(name), "cpu") as pipe:
         pipe.generate(PROMPT, **JOB, preview_every=1, on_event=events.append)
         tiny = dict.fromkeys(("taesd", "previewer"), tiny_autoencoder_file(channels))

@@ -35,7 +35,7 @@ def emulated_card(monkeypatch):
 @cache
 def _loaded(module, device):
     library = Path(mkdtemp(dir=scratch().name)) / "kernel.so"
-    barriers = int(module.function != "pointwise" and "#define LORA 0" not in module.source)
+    barriers = int(module.function not in ("pointwise", "philox_normal") and "#define LORA 0" not in module.source)
     source = module.source.replace(files("impasto.backends.cuda.nvrtc_kernels").joinpath("half.cuh").read_text(), "")
     call = f"emulate({module.function}, *params, THREADS, {barriers}, grid)"
     source += f'\nextern "C" void run(Params* params, unsigned* grid) {{ {call}; }}'

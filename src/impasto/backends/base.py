@@ -17,7 +17,7 @@ from impasto.graph.values import ByteType, Precision, Value
 from impasto.graph.weight import WeightFormat
 from impasto.tensors.stored import Tensors
 
-# A float32 array on the device, outside the arena. It supports indexing, and +, - and * with its own kind or a float.
+# A float32 array on the device, outside the arena. It supports indexing, and arithmetic with its own kind or a float.
 Array = Any
 ConvMode = Literal["auto", "winograd", "direct", "im2col"]
 
@@ -185,12 +185,20 @@ class Backend(ABC):
         return array
 
     def download(self, array: Array) -> NDArray[np.float32]:
-        """The array on the host, once the work that it depends on is done."""
+        """The array on the host, once the work that it depends on is done. It may be read-only."""
         return np.asarray(array)
+
+    def is_finite(self, array: Array) -> bool:
+        """Whether the array is free of NaN and infinity. This waits for all the work started so far."""
+        return bool(np.isfinite(self.download(array)).all())
 
     def download_pixels(self, array: Array) -> NDArray[np.uint8] | None:
         """The result of `as_pixels`, worked out where the array is."""
         return as_pixels(self.download(array))
+
+    def philox_noise(self, seeds: Sequence[int], draw: int, shape: Sequence[int]) -> Array | None:
+        """One draw of each seed's Philox noise, as [len(seeds), *shape], or None if that is left to the host."""
+        return None
 
     def fence(self) -> Callable[[], None]:
         """A function that waits for all the work started so far."""

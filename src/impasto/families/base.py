@@ -155,9 +155,10 @@ class Architecture(ABC):
         """The weights and predictions that are summed, given those of the prompt and, if it runs, the negative."""
         return sides
 
-    def arrange_noise(self, drawn: Floats) -> Floats:
+    def arrange_noise(self, drawn: Array) -> Array:
         """Noise [images, c, height, width] with channels last, each number where the model's own code would put it."""
-        return np.ascontiguousarray(drawn.transpose(0, 2, 3, 1))
+        moved = drawn.swapaxes(1, 2).swapaxes(2, 3)
+        return moved.reshape(-1).reshape(moved.shape)  # flattening puts it in this order in memory too
 
     @property
     def size_step(self) -> int:

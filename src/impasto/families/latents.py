@@ -1,9 +1,11 @@
 """How a family's latents relate to its VAE's, and to colours."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from impasto.backends.base import Array
 from impasto.graph.values import ceil_div
 from impasto.models.config import VaeConfig
 from impasto.models.qwen_vae import QwenVaeConfig
@@ -41,11 +43,12 @@ class LatentFormat:
             latent = (latent - _by_cell(self.mean, latent)) / _by_cell(self.deviation, latent)
         return latent * np.float32(self.scale)
 
-    def to_vae(self, latent: Floats) -> Floats:
-        latent = latent / np.float32(self.scale)
+    def to_vae(self, latent: Array, upload: Callable[[Floats], Array] = np.asarray) -> Array:
+        """`upload` takes numbers to the device that has the latent."""
+        latent = latent / upload(np.array([self.scale], np.float32))  # torch would multiply by a float's reciprocal
         if self.mean:
-            latent = latent * _by_cell(self.deviation, latent) + _by_cell(self.mean, latent)
-        return latent + np.float32(self.shift)
+            latent = latent * upload(_by_cell(self.deviation, latent)) + upload(_by_cell(self.mean, latent))
+        return latent + self.shift
 
     def rough_colours(self, latent: Floats) -> Floats:
         """A pixel in about -1..1 for each cell of a latent, from as many of its channels as have colours."""
@@ -54,7 +57,7 @@ class LatentFormat:
             return np.asarray(np.einsum("hwc,cr->hwr", latent[..., :used], colours[:used]) + colours[-1])
 
 
-def _by_cell(numbers: tuple[float, ...], latent: Floats) -> Floats:
+def _by_cell(numbers: tuple[float, ...], latent: Array) -> Floats:
     height, width, channels = latent.shape[-3:]
     if len(numbers) == channels:
         return np.array(numbers, np.float32)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -69,6 +70,7 @@ def _side_by_side(g: Builder, xs: Sequence[Value]) -> Value:
     return g.concat(_side_by_side(g, xs[:half]), _side_by_side(g, xs[half:])) if half else xs[0]
 
 
+@lru_cache(4)
 def qwen_rotations(config: QwenConfig, length: int) -> Floats:
     angles = np.outer(np.arange(length), config.theta ** -(np.arange(0, config.head_size, 2) / config.head_size))
     return np.stack([np.cos(angles), np.sin(angles)], -1).astype(np.float32).reshape(1, length, -1)

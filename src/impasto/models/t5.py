@@ -43,7 +43,7 @@ def t5(config: T5Config, length: int) -> Graph:
 
 
 def position_bias(config: T5Config, table: Floats, length: int) -> Floats:
-    """[1, heads, queries, keys], from BIAS_TABLE's [buckets, heads].
+    """[1, heads, queries, keys], from BIAS_TABLE's [buckets, heads]. It is a read-only view of few numbers.
 
     Each direction has half of the buckets. Half of those are single distances, and the rest widen geometrically.
     """
@@ -52,7 +52,7 @@ def position_bias(config: T5Config, table: Floats, length: int) -> Floats:
     far = near + (steps * (config.buckets // 2 - near) + 1e-9).astype(int)  # some distances lie exactly on an edge
     buckets = np.where(abs(offsets) < near, abs(offsets), np.minimum(far, config.buckets // 2 - 1))
     by_offset = np.ascontiguousarray(table[buckets + (offsets > 0) * (config.buckets // 2)].T)
-    return np.lib.stride_tricks.sliding_window_view(by_offset, length, axis=1)[None, :, ::-1].copy()
+    return np.lib.stride_tricks.sliding_window_view(by_offset, length, axis=1)[None, :, ::-1]
 
 
 def _attention(g: Builder, x: Value, bias: Value, config: T5Config) -> Value:

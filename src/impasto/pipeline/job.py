@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from itertools import accumulate, groupby, product
 from typing import Any, NamedTuple
@@ -83,16 +82,15 @@ class Job:
         batches = [
             specs[end - size : end] for size, end in zip(layout.batches, accumulate(layout.batches), strict=True)
         ]
-        # Noise takes milliseconds, so it is drawn while the device runs the text encoders, or decodes the batch before.
-        with ThreadPoolExecutor(1) as aside:
-            coming = aside.submit(self._draw_noise, batches[0])
-            self._condition(list(dict.fromkeys(spec.request for spec in specs)))
-            start = self._prepare_passes()
-            for batch, following in zip(batches, [*batches[1:], None], strict=True):
-                pictures = self._draw(batch, coming.result(), start)
-                if following:
-                    coming = aside.submit(self._draw_noise, following)
-                self._deliver(batch, pictures)
+        # Noise can take the host milliseconds, so it waits for the first text encoder, or the batch before's decoder.
+        coming = self._runner.defer(partial(self._draw_noise, batches[0]))
+        self._condition(list(dict.fromkeys(spec.request for spec in specs)))
+        start = self._prepare_passes()
+        for batch, following in zip(batches, [*batches[1:], None], strict=True):
+            pictures = self._draw(batch, coming(), start)
+            if following:
+                coming = self._runner.defer(partial(self._draw_noise, following))
+            self._deliver(batch, pictures)
         engines = (each.choices[0].engine for each in layout.passes)
         return [
             PassReport(*self._settings.sizes[each.index], engine.name if engine else None, self._seconds[each])
@@ -102,13 +100,13 @@ class Job:
     def _draw(self, batch: Sequence[ImageSpec], noises: Sequence[list[NoiseBatch]], start: _Start) -> Iterator[_Pixels]:
         """Sample a batch. Its pictures are decoded as they are taken, unless they are made in tiles."""
         if len(self._passes) == 2:
-            start = self._enlarge(self._sample(self._passes[0], batch, noises[0], None))
+            start = self._enlarge(np.concatenate(self._sample(self._passes[0], batch, noises[0], None)))
         elif start is not None and not self._settings.canvas.tiles:
             start = start[[0] * len(batch)]
         if self._settings.canvas.tiles:
             return iter([self._draw_tiles(batch, noises[-1][0], start)])
-        latents = self._sample(self._passes[-1], batch, noises[-1], start)
-        return (self._vae.decode(self._layout.decoder, latent) for latent in latents)
+        groups = self._sample(self._passes[-1], batch, noises[-1], start)
+        return (self._vae.decode(self._layout.decoder, given) for group in groups for given in group)
 
     def _draw_tiles(self, batch: Sequence[ImageSpec], noise: NoiseBatch, pixels: _Pixels) -> _Pixels:
         """Redraw one picture. The tiles are cut from one noise too, so that they agree where they overlap."""
@@ -121,9 +119,9 @@ class Job:
             # With one seed, the noise that a sampler adds on its way would give every tile the same pattern.
             seed = (batch[0].seed + number * _TILE_SEED_STEP) % (MAX_SEED + 1)
             (stream := self._noise_stream([batch[0]._replace(seed=seed)], each.size)).next()
-            own = NoiseBatch(noise.group, noise.images, stream, np.ascontiguousarray(first))
-            [latent] = self._sample(each, batch, [own], self._backend.upload(latent[None]))
-            tile = self._vae.decode(self._layout.decoder, latent)
+            own = NoiseBatch(noise.group, noise.images, stream, self._backend.upload(first))
+            [[given]] = self._sample(each, batch, [own], self._backend.upload(latent[None]))
+            tile = self._vae.decode(self._layout.decoder, given)
             blended = np.zeros((*pixels.shape[:2], tile.shape[-1]), np.float32) if blended is None else blended
             blended[top:bottom, left:right] += tile * shares
         assert blended is not None
@@ -168,7 +166,7 @@ class Job:
                         encoding = encoder.zeros(prompt.rows)
                     else:
                         encoding = self._encodings.of(self._runner, stage, prompt)
-                        self._check_finite("text encoder", encoding.hidden, encoding.pooled)
+                        self._runner.defer(partial(self._check_encoding, encoding))
                     encodings.append(encoding)
         return results
 
@@ -196,18 +194,25 @@ class Job:
 
     def _draw_noise(self, batch: Sequence[ImageSpec]) -> list[list[NoiseBatch]]:
         """The first noise of each group, in each pass."""
-        arrange, rng, noises = self._setup.model.architecture.arrange_noise, self._settings.request.rng, []
+        arrange, noises = self._setup.model.architecture.arrange_noise, []
         for each, laid_out in self._laid_out.items():
             own, first = [], 0
             for group in laid_out.groups[len(batch)]:
                 images = slice(first, first := first + group.stage.images)
                 stream = self._noise_stream(batch[images], self._settings.sizes[each.index])
-                for noise, spec in zip(drawn := stream.next(), batch[images], strict=True):
-                    if spec.variation:
-                        noise[...] = spec.variation.applied(noise, rng)
-                own.append(NoiseBatch(group, images, stream, arrange(drawn)))
+                own.append(NoiseBatch(group, images, stream, arrange(self._first_noise(each, batch[images], stream))))
             noises.append(own)
         return noises
+
+    def _first_noise(self, each: SamplingPass, images: Sequence[ImageSpec], stream: NoiseStream) -> Array:
+        """The host draws the noise that it has to vary, and keeps that of a picture which is too large to be whole."""
+        tiled = self._settings.canvas.tiles and each is self._passes[-1]
+        if not tiled and not any(spec.variation for spec in images):
+            return stream.next_on(self._backend)
+        for noise, spec in zip(drawn := stream.next(), images, strict=True):
+            if spec.variation:
+                noise[...] = spec.variation.applied(noise, self._settings.request.rng)
+        return drawn if tiled else self._backend.upload(drawn)
 
     def _noise_stream(self, images: Sequence[ImageSpec], size: tuple[int, int]) -> NoiseStream:
         vae = self._setup.model.architecture.vae
@@ -216,7 +221,9 @@ class Job:
 
     def _sample(
         self, each: SamplingPass, batch: Sequence[ImageSpec], noises: Sequence[NoiseBatch], start: Array | None
-    ) -> Floats:
+    ) -> list[Array]:
+        """Each group's latents: on the host, or after the last pass on the device, as the decoder takes them."""
+
         def show(place: int, image: Image.Image, done: int) -> None:
             batch[place].on_event(Preview(image, batch[place].seed, done, each.steps))
 
@@ -224,7 +231,7 @@ class Job:
         self._runner.prepare(*self._layout.sampling)
         began, results, groups = time.perf_counter(), [], self._laid_out[each].groups
         task = "Sampling {}x{}".format(*self._settings.sizes[each.index])
-        tiles = self._settings.canvas.tiles if each is self._passes[-1] else None
+        tiles = self._settings.canvas.tiles if (last := each is self._passes[-1]) else None
         total = each.steps * sum(len(groups[size]) for size in self._layout.batches) * (tiles.count if tiles else 1)
         self._on_event(Progress(task, self._steps_done[each], total))
         for noise in noises:
@@ -236,16 +243,22 @@ class Job:
             for x in each.run(self._runner, noise, prompts, start, show):  # noqa: B007
                 self._steps_done[each] += 1
                 self._on_event(Progress(task, self._steps_done[each], total))
-            for spec in batch[noise.images] if each is self._passes[-1] and self._is_hashed() else ():
-                self._parameters(spec)  # written while the device takes the last step
-            results.append(self._backend.download(x))
-            self._check_finite(self._setup.model.architecture.denoiser_title, results[-1])
+            results.append(self._hand_on(batch[noise.images], x) if last else self._backend.download(x))
+            if not self._backend.is_finite(x):
+                raise self._not_finite(self._setup.model.architecture.denoiser_title)
         self._seconds[each] += time.perf_counter() - began
-        return np.concatenate(results)
+        return results
+
+    def _hand_on(self, images: Sequence[ImageSpec], latents: Array) -> Array:
+        """While the device takes the last step, the host writes the pictures' text and queues the decoder's inputs."""
+        for spec in images if self._is_hashed() else ():
+            self._parameters(spec)
+        return self._vae.decoder_inputs(self._layout.decoder, latents)
 
     def _enlarge(self, latents: Floats) -> _Start:
         if decoder := self._layout.first_decoder:
-            return self._enlarge_pixels([self._vae.decode(decoder, latent) for latent in latents])
+            inputs = self._vae.decoder_inputs(decoder, self._backend.upload(latents))
+            return self._enlarge_pixels([self._vae.decode(decoder, given) for given in inputs])
         canvas, scale = self._settings.canvas, self._setup.model.architecture.vae.scale
         (width, height), upscaler = (side // scale for side in canvas.enlarged), self._settings.request.hires_upscaler
         enlarged = hires.enlarge_latents(
@@ -279,9 +292,11 @@ class Job:
             spec.on_event(Picture(image, spec.seed, text))
         self._on_event(Progress("Decoding", len(batch), len(batch)))
 
-    def _check_finite(self, network: str, *results: Floats) -> None:
-        if all(np.isfinite(result).all() for result in results):
-            return
+    def _check_encoding(self, encoding: Encoding) -> None:
+        if not (np.isfinite(encoding.hidden).all() and np.isfinite(encoding.pooled).all()):
+            raise self._not_finite("text encoder")
+
+    def _not_finite(self, network: str) -> NumericError:
         advice = "Its weights are probably damaged, so download the model again"
         if "f16" in {self._setup.working_precision, self._layout.sampling[0].precision}:
             advice = f"Pass --precision {wide_range(self._backend, 'f16')}; if that does not help, the file is damaged"
@@ -291,7 +306,7 @@ class Job:
         if suspects:
             named = " or ".join(list(dict.fromkeys(suspects))[:4])
             advice = f"Try without {named}, which may be damaged or too strong. Otherwise: {advice}"
-        raise NumericError(f"The {network} produced NaN or infinity, so there is no picture. {advice}.")
+        return NumericError(f"The {network} produced NaN or infinity, so there is no picture. {advice}.")
 
 
 def _with_alpha(enlarged: NDArray[np.uint8], original: NDArray[np.uint8]) -> NDArray[np.uint8]:

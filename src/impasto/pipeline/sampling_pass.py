@@ -32,7 +32,7 @@ class NoiseBatch:
     group: Group
     images: slice  # its place in its batch
     stream: NoiseStream
-    first: Floats
+    first: Array  # on the device, unless tiles are yet to be cut from it
 
 
 class SamplingPass:
@@ -108,9 +108,9 @@ class SamplingPass:
         """
         backend, settings, sigmas = runner.backend, self._settings, self._sigmas
         if start is None:
-            x = self._sampler.initial_scale(self._scheduler, sigmas[0]) * backend.upload(noise.first)
+            x = self._sampler.initial_scale(self._scheduler, sigmas[0]) * noise.first
         else:
-            x = start[noise.images] + sigmas[0] * backend.upload(noise.first)
+            x = start[noise.images] + sigmas[0] * noise.first
         if settings.solving.seed_delta and self._sampler.takes_seed_delta:
             noise.stream.restart(settings.solving.seed_delta)
         denoise = _RefinerSwitch(
@@ -121,10 +121,11 @@ class SamplingPass:
         # The device always has a step queued behind the one it runs, and no more, so Ctrl-C is felt within a step.
         wait, arrange = backend.fence(), self.models[0].architecture.arrange_noise
         steps = self._sampler(
-            denoise, x, sigmas, lambda: backend.upload(arrange(noise.stream.next())), self._axis, denoise.pull
+            denoise, x, sigmas, lambda: arrange(noise.stream.next_on(backend)), self._axis, denoise.pull
         )
         for done, x in enumerate(steps, 1):
             before, wait = wait, backend.fence()
+            runner.run_deferred()
             before()
             if settings.preview_every and done % settings.preview_every == 0:
                 stage = _stage(noise.group, denoise.refining)

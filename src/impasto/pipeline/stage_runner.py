@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
 from impasto.backends.base import Array, Backend
@@ -17,6 +17,7 @@ from impasto.runtime.executor import Bound, Executor
 from impasto.runtime.stage import PartId, RoutineId, Stage
 from impasto.tensors.stored import Floats
 
+DeferredT = TypeVar("DeferredT")
 ResultT = TypeVar("ResultT", bound=NDArray[Any])
 
 
@@ -28,6 +29,7 @@ class StageRunner:
     room: int | None
     on_event: OnEvent
     _overflowing: set[str] = field(default_factory=set)
+    _deferred: list[Callable[[], object]] = field(default_factory=list)
 
     @property
     def backend(self) -> Backend:
@@ -50,15 +52,26 @@ class StageRunner:
         self.prepare(stage)
         return self.executor[stage]
 
-    def call(self, bound: Bound, image: NDArray[np.float32], part: PartId | None = None) -> Array:
+    def defer(self, work: Callable[[], DeferredT]) -> Callable[[], DeferredT]:
+        """Put off the host's work until the device is busy, or until the returned function is asked for its result."""
+        self._deferred.append(once := cache(work))
+        return once
+
+    def run_deferred(self) -> None:
+        """Called when the device has been given something to do."""
+        while self._deferred:
+            self._deferred.pop(0)()
+
+    def call(self, bound: Bound, image: Array, part: PartId | None = None) -> Array:
         """Run a part that turns one picture into another, by default the stage's main one, on one image."""
         routine = RoutineId(part) if part else bound.planned.main
         inputs = dict(bound.planned.inputs[routine])
         if rows := inputs.pop(ODD_ROWS, None):
             bound.program.write(rows, self.backend.upload(odd_rows(rows)))
         (source,), (result,) = inputs.values(), bound.planned.graphs[routine].outputs.values()
-        bound.program.write(source, self.backend.upload(image[None]))
+        bound.program.write(source, image[None])
         bound.program.run(routine)
+        self.run_deferred()
         return bound.program.read(result)[0]
 
     def run(self, stage: Stage, inputs: Mapping[str, Floats]) -> dict[str, Floats]:
@@ -67,6 +80,7 @@ class StageRunner:
         for name, array in inputs.items():
             program.write(planned.inputs[planned.main][name], self.backend.upload(array))
         program.run(planned.main)
+        self.run_deferred()
         outputs = planned.graphs[planned.main].outputs
         return {name: self.backend.download(program.read(value)) for name, value in outputs.items()}
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from impasto.backends.base import Array, Backend
 from impasto.errors import RequestError
 
 MAX_SEED = 2**64 - 1
@@ -28,7 +29,7 @@ class _Philox:
             (np.uint32((seed + i * 0x9E3779B9) & _LOW_WORD), np.uint32(((seed >> 32) + i * 0xBB67AE85) & _LOW_WORD))
             for i in range(10)
         ]
-        self._draw = 0
+        self.seed, self.draw = seed, 0
 
     def fill(self, out: NDArray[np.float32]) -> None:
         for start in range(0, out.size, self._BLOCK):
@@ -38,11 +39,11 @@ class _Philox:
             radius = np.sqrt((-2 * np.log((first + 0.5) * 2.0**-32)).astype(np.float32))
             angle = (second.astype(np.float32) + np.float32(0.5)) * np.float32(math.tau * 2.0**-32)
             np.multiply(radius, np.sin(angle), out=block)
-        self._draw += 1
+        self.draw += 1
 
     def _words(self, elements: NDArray[np.uint32]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
         zero = np.zeros(1, np.uint32)
-        c0, c1, c2, c3 = np.array([self._draw], np.uint32), zero, elements, zero
+        c0, c1, c2, c3 = np.array([self.draw], np.uint32), zero, elements, zero
         for k0, k1 in self._keys:
             p_high, p_low = _wide_product(c0, 0xD2511F53)
             q_high, q_low = _wide_product(c2, 0xCD9E8D57)
@@ -134,4 +135,13 @@ class NoiseStream:
         noise = np.empty((len(self._generators), *self._shape), np.float32)
         for generator, image in zip(self._generators, noise, strict=True):
             generator.fill(image.reshape(-1))
+        return noise
+
+    def next_on(self, backend: Backend) -> Array:
+        """As `next`, on a device. One that draws the noise itself gives the same values, but for their last bit."""
+        own = [each for each in self._generators if isinstance(each, _Philox)]
+        if not own or (noise := backend.philox_noise([each.seed for each in own], own[0].draw, self._shape)) is None:
+            return backend.upload(self.next())
+        for each in own:
+            each.draw += 1
         return noise

@@ -69,11 +69,12 @@ class T5Encoder(TextEncoder):
     def inputs(self, tensors: Tensors, piece: Tokens, length: int) -> Mapping[str, Floats]:
         bias = position_bias(self.config, tensors[BIAS_TABLE].exact().read().astype(np.float32), length)
         if self.masked:
-            bias[..., len(piece.ids) :] = -np.inf
+            bias = np.where(np.arange(length) < len(piece.ids), bias, np.float32(-np.inf))
         return {"embeddings": embedded(tensors[TOKEN_TABLE], piece, length), "position_bias": bias}
 
     def encoding(self, outputs: Mapping[str, Floats], piece: Tokens) -> Encoding:
-        return Encoding(outputs["hidden"][0, : self._rows(piece)].copy(), np.empty(0, np.float32))
+        hidden = outputs["hidden"][0]
+        return Encoding(hidden[: self._rows(piece)].copy() if self.masked else hidden, np.empty(0, np.float32))
 
     def zeros(self, rows: int) -> Encoding:
         return Encoding(np.zeros((rows, self.config.width), np.float32), np.empty(0, np.float32))

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
+from impasto.backends.base import Array
 from impasto.errors import RequestError
 from impasto.families.base import text_role
 from impasto.families.common.config_key import config_key
@@ -30,7 +31,6 @@ from impasto.models.config import FLUX2_VAE, VaeConfig
 from impasto.models.flux import FluxConfig
 from impasto.models.qwen import QWEN3_4B, QWEN3_8B
 from impasto.models.transformer import PATCH, Positions, Rotary, grid_positions
-from impasto.tensors.stored import Floats
 from impasto.text.prompts import Embedding
 from impasto.text.vocabulary import QWEN_VOCABULARY
 
@@ -51,10 +51,10 @@ class Flux2Pictures(Flux):
     def wanted_vae(self) -> Wanted[Network[VaeConfig]]:
         return wanted_vae(self.vae, "FLUX.2's", "flux2-vae.safetensors in Comfy-Org/flux2-dev", "(flux2)?v?ae")
 
-    def arrange_noise(self, drawn: Floats) -> Floats:
+    def arrange_noise(self, drawn: Array) -> Array:
         """Its noise is drawn for the tokens' channels, and not the latent's."""
         images, channels, height, width = drawn.shape
-        return np.asarray(self.unpack(drawn.reshape(images, channels * PATCH**2, -1).swapaxes(1, 2), height, width))
+        return self.unpack(drawn.reshape(images, channels * PATCH**2, -1).swapaxes(1, 2), height, width)
 
     def latent_format(self, training: Training) -> LatentFormat:
         return FLUX2_LATENTS

@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from impasto.backends.base import Array
 from impasto.families.base import VAE
 from impasto.families.latents import LatentFormat
 from impasto.models.tiny_vae import soft_clamp
@@ -32,9 +33,15 @@ class Autoencoder:
         architecture = self._model.architecture
         return architecture.latent_format(self._model.training).with_vae(architecture.vae, self._model.tensors[VAE])
 
-    def decode(self, stage: VaeStage, latent: Floats) -> NDArray[np.uint8]:
-        """The pixels [height, width, 3 or 4] of one latent [h, w, channels]."""
-        given = soft_clamp(latent) if stage.tiny else self._format.to_vae(latent)
+    def decoder_inputs(self, stage: VaeStage, latents: Array) -> Array:
+        """What `decode` takes, for each of these latents. Only TAESD's wait for the device."""
+        if stage.tiny:
+            return self._backend.upload(soft_clamp(self._backend.download(latents)))
+        with np.errstate(invalid="ignore", over="ignore"):  # infinity and NaN are looked for in results
+            return self._format.to_vae(latents, self._backend.upload)
+
+    def decode(self, stage: VaeStage, given: Array) -> NDArray[np.uint8]:
+        """The pixels [height, width, 3 or 4] for one of the `decoder_inputs`."""
 
         def attempt(bound: Bound) -> NDArray[np.uint8] | None:
             pixels = self._runner.call(bound, given)
@@ -48,7 +55,7 @@ class Autoencoder:
             pixels = np.pad(pixels, ((0, 0), (0, 0), (0, 1)), constant_values=1)
 
         def attempt(bound: Bound) -> Floats | None:
-            moments = self._backend.download(self._runner.call(bound, pixels))
+            moments = self._backend.download(self._runner.call(bound, self._backend.upload(pixels)))
             mean = self._format.from_vae(moments[..., : moments.shape[-1] // 2])
             return mean if np.isfinite(mean).all() else None
 

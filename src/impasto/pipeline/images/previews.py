@@ -21,7 +21,8 @@ _DEMO_COLOURS = ((1.332, 0.028, 0.057), (0.004, 1.294, -0.037), (0.032, -0.003, 
 def preview(runner: StageRunner, stage: DenoiserStage, model: Model, latent: Floats) -> Image.Image | None:
     """The latent through TAESD if the stage has it, or else as a pixel for each cell. None if it is not finite."""
     if stage.previewer:
-        decoded = runner.call(runner.executor[stage], soft_clamp(latent), PartId(stage.previewer.network))
+        given = runner.backend.upload(soft_clamp(latent))
+        decoded = runner.call(runner.executor[stage], given, PartId(stage.previewer.network))
         pixels = runner.backend.download_pixels(2.0 * decoded - 1.0)
     else:
         latent_format = model.architecture.latent_format(model.training)

@@ -65,7 +65,8 @@ def enlarge(runner: StageRunner, stage: UpscalerStage, pixels: NDArray[np.uint8]
 
         def run(part: Floats) -> Floats:
             runner.on_event(Progress("Upscaling", next(done), total))
-            enlarged = runner.backend.download(runner.call(bound, upscaler_input(config, part[None])[0]))
+            given = runner.backend.upload(upscaler_input(config, part[None])[0])
+            enlarged = runner.backend.download(runner.call(bound, given))
             return np.asarray(upscaler_output(config, part[None], enlarged[None])[0])
 
         with np.errstate(invalid="ignore"):
