@@ -28,7 +28,7 @@ _PARTS = {
     "weight_scale": "scale",
     "scale_weight": "scale",
     "weight_scale_2": "second scale",
-    "input_scale": "input scale",
+    "input_scale": "input scale",  # for rounding a layer's input, where Impasto takes a scale for each token
     "scale_input": "input scale",
     "comfy_quant": "marker",
 }
@@ -180,7 +180,7 @@ def _scaled(
     rotated = marker.get("convrot_groupsize", 256) if marker.get("convrot") else 0
     if marker.get("convrot") and (codes != "I8" or rotated not in _ROTATIONS or columns % rotated):
         raise _unusable(weight.key, "is declared with a rotation that does not suit it")
-    common = (columns, parts.get("input scale"), bool(marker.get("full_precision_matrix_mult")))
+    common = (columns, bool(marker.get("full_precision_matrix_mult")))
 
     if codes == "U8":
         if not declared and metadata.get("quantization", "").lower() != "nvfp4":

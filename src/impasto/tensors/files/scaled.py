@@ -39,7 +39,6 @@ class ScaledType(StorageType, ABC):
     """A scaled weight's `quantisation`. It is read as float16, or as bfloat16 if its scales are beyond float16."""
 
     columns: int
-    input_scale: FileTensor | None  # a calibrated scale for quantising activations; 1.0 is a placeholder
     full_precision: bool  # whether the file forbids products in 8 bits
 
     is_encoded = rounds = True
