@@ -160,7 +160,8 @@ class Uploader:
         """It changes when torch's cached blocks go back to the driver, or belong to another stream."""
         if self._device.type != "cuda":
             return None
-        return torch.cuda.current_stream().cuda_stream, torch.cuda.memory_stats(self._device).get("segment.all.freed")
+        stats = torch.cuda.memory_stats_as_nested_dict(self._device)  # asking for one figure flattens them all
+        return torch.cuda.current_stream().cuda_stream, stats["segment"]["all"]["freed"]
 
     def _arrivals(self, batches: deque[_Batch]) -> Generator[torch.Tensor, None, None]:
         ring, pending = self._ring_for(sum(batch.passing.nbytes for batch in batches)), deque[_Reading]()
