@@ -15,17 +15,13 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import torch
-from gpu_timing import burst_milliseconds
+from gpu_timing import BURST_SECONDS
+from gpu_transformers import Steps
 from support import drawn_codes
 from support import full_size_transformers as full
 from support.running import relative_error
 
-from impasto.families.base import DENOISER
-from impasto.graph.passes.eight_bits import EightBits
-from impasto.pipeline.denoiser import Denoiser, Evaluation, Prompts
-from impasto.pipeline.devices import open_backend
-from impasto.runtime.executor import Executor
-from impasto.runtime.planner import Planner
+from impasto.backends.cuda.backend import CudaBackend
 from impasto.tensors.patches import LowRank, PatchedTensor
 from impasto.tensors.stored import StoredTensor, Tensors
 
@@ -35,28 +31,11 @@ FORMATS = {
     "flux1": "q4_k",
 }
 ROUNDS = 3
-MOST_STEPS = 256  # in one burst
 
 
-class Step:
-    """A transformer's step as a job in bfloat16 takes it, with the default kernels."""
-
-    def __init__(self, name: str, tensors: Tensors) -> None:
-        self.backend, self._call = open_backend(full.DEVICE), full.transformer_call(name)
-        self._executor = Executor(Planner(self.backend), {DENOISER: tensors})
-        self._stage = self._call.stage("bf16", eight_bits=EightBits(as_stored=True))
-        with self.backend.active():
-            self._executor.prepare([self._stage])
-            self.prediction = self._call.run(self._executor, self._stage)
-        self.weights_bytes, self.arena_bytes = self._executor.weights_bytes([self._stage]), self.backend.arena_bytes
-
-    def milliseconds(self) -> float:
-        prompts, timestep = Prompts((1.0,), [[[self._call.conditioning()]]]), self._call.timestep
-        evaluations = [Evaluation(0, timestep)] * MOST_STEPS
-        with self.backend.active():
-            denoise = Denoiser(self.backend, self._stage, self._executor[self._stage], prompts, evaluations, "flow")
-            latent = self.backend.upload(self._call.latent)
-            return burst_milliseconds(lambda: denoise(latent, timestep / 1000))
+def bound_steps(name: str, tensors: Tensors) -> Steps:
+    """A job's steps in bfloat16, on a back end that shares no weights."""
+    return Steps(name, "as-stored", tensors, CudaBackend).bind()
 
 
 def with_lora(tensors: Tensors, rank: int) -> Tensors:
@@ -87,22 +66,22 @@ def release() -> None:
 def compare(name: str, format_names: list[str]) -> None:
     plain = full.transformer_tensors(name)
     exact = {each: exact_prediction(name, each) for each in (None, *format_names) if "+" not in (each or "")}
-    wide = Step(name, plain)
-    error = relative_error(wide.prediction, exact[None])
-    print(f"{name}: {wide.weights_bytes / 2**30:.2f} GiB, arena {wide.arena_bytes / 2**20:.0f} MiB, error {error:.1e}")
+    wide = bound_steps(name, plain)
+    error = relative_error(wide.prediction(), exact[None])
+    sizes = f"{wide.weights_bytes / 2**30:.2f} GiB, arena {wide.activation_bytes / 2**20:.0f} MiB"
+    print(f"{name}: {sizes}, error {error:.1e}")
     for format_name in format_names:
         codes, _, rank = format_name.partition("+")
         tensors = drawn_codes.in_format(plain, codes)
-        ours = Step(name, with_lora(tensors, int(rank)) if rank else tensors)
-        rounds = [(wide.milliseconds(), ours.milliseconds()) for _ in range(ROUNDS)]
+        ours = bound_steps(name, with_lora(tensors, int(rank)) if rank else tensors)
+        rounds = [(wide.milliseconds(BURST_SECONDS), ours.milliseconds(BURST_SECONDS)) for _ in range(ROUNDS)]
         ratios = sorted(own / other for other, own in rounds)
         print(
             f"  {format_name:11} {ours.weights_bytes / 2**30:5.2f} GiB, "
             f"{ours.weights_bytes / drawn_codes.file_bytes(tensors):.3f}x the file;",
-            f"arena {ours.arena_bytes / 2**20:.0f} MiB; {statistics.median(own for _, own in rounds):.1f} ms,",
+            f"arena {ours.activation_bytes / 2**20:.0f} MiB; {statistics.median(own for _, own in rounds):.1f} ms,",
             f"{statistics.median(ratios):.3f}x bfloat16's ({ratios[0]:.2f}-{ratios[-1]:.2f})",
-            "" if rank else f"error {relative_error(ours.prediction, exact[format_name]):.1e}",
-            *ours.backend.take_notes(),
+            "" if rank else f"error {relative_error(ours.prediction(), exact[format_name]):.1e}",
         )
         del ours
         release()

@@ -45,6 +45,7 @@ MOST_STEPS = 64  # in one burst
 GROUPS = {"peer": ("bf16", "portable", "peer"), "fp8-peer": ("fp8-peer", "fp8", "fp8-attention", "int8")}
 EIGHT_BITS: dict[str, dict[str, Any]] = {mode: {"products": mode} for mode in ("fp8", "int8")}
 EIGHT_BITS["fp8-attention"] = {"products": "fp8", "attention": True}
+EIGHT_BITS["as-stored"] = {"as_stored": True}  # for quantised tensors
 
 
 class SharingBackend(CudaBackend):
@@ -60,9 +61,11 @@ class SharingBackend(CudaBackend):
 class Steps:
     """Impasto's steps as a sampler takes them, with no engine. Making one plans and compiles, and takes no memory."""
 
-    def __init__(self, name: str, mode: str, tensors: Mapping[str, Any]) -> None:
+    def __init__(
+        self, name: str, mode: str, tensors: Mapping[str, Any], kind: type[CudaBackend] = SharingBackend
+    ) -> None:
         card = find_card(0)
-        self._backend = SharingBackend(replace(card, hopper=card.hopper and mode != "portable"))
+        self._backend = kind(replace(card, hopper=card.hopper and mode != "portable"))
         self._backend.take_notes()  # without Hopper's kernels it takes NVRTC to be missing
         self._call, self._executor = full.transformer_call(name), Executor(Planner(self._backend), {DENOISER: tensors})
         self._stage = self._call.stage("bf16", eight_bits=EightBits(**EIGHT_BITS.get(mode, {})))
@@ -85,6 +88,14 @@ class Steps:
     def milliseconds(self, seconds: float) -> float:
         with self._backend.active():
             return burst_milliseconds(self._step(), seconds)
+
+    def prediction(self) -> Any:
+        with self._backend.active():
+            return self._call.run(self._executor, self._stage)
+
+    @property
+    def weights_bytes(self) -> int:
+        return self._executor.weights_bytes([self._stage])
 
     def matrices(self) -> dict[str, torch.Tensor]:
         """The packed weights that are as diffusers has them, by its keys."""
