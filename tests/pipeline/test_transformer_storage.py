@@ -1,24 +1,30 @@
 """Whole jobs of transformers on quantised files and with tiny decoders, and the memory that they hold."""
 
 import json
+import re
 from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support.internals import setup_of
 from support.pipelines import PROMPT, Watch, assert_same_picture, blots, difference, load
 from support.transformer_loras import kohya, matrices, own_state
 from support.transformers import FAMILIES, part_files, save, small_file, taef, tiny_autoencoder_file
 
 from impasto import Preview
+from impasto.cli.main import main
 from impasto.engines.profile import parse_profile
 from impasto.engines.store import EngineStore
 from impasto.families.latents import LatentFormat
 from impasto.pipeline.builds.queue import BuildRequest, build_all
 from impasto.pipeline.devices import DeviceOptions
 from impasto.pipeline.model import Model, ModelOnDevice
+from impasto.pipeline.png_text.compare import differences
+from impasto.pipeline.png_text.recipe import Recipe
+from impasto.pipeline.png_text.restore import restore
 from impasto.pipeline.request import Request
 from impasto.reports.dry_run import dry_run
 from impasto.reports.memory import report_memory
@@ -165,6 +171,48 @@ def test_the_products_that_a_file_puts_in_8_bits_are_told_of_and_tuned(monkeypat
     assert "The file's FP8 weights are multiplied in FP8, as it intends." in job.notes
     calls = [call for call in job.setup.executor().plan(job.layout.sampling[0]).step_calls if "fp8" in call.op.options]
     assert any(call.kernel != backend.kernels(call.op, "bf16")[0] for call in calls)
+
+
+@pytest.mark.parametrize(
+    ("encode", "kind", "title"), [(fp8, "fp8", "FP8"), pytest.param(convrot, "int8", "int8", marks=pytest.mark.full)]
+)
+def test_a_picture_records_its_8_bit_products_and_a_lora_that_ends_them_is_told_of(
+    encode, kind, title, monkeypatch, tmp_path
+):
+    from support.cards import IdleBackend
+
+    write_both("flux2", encode, tmp_path)
+    own = matrices(own_state("flux2"), "")
+    loras = {save(kohya(own), tmp_path / "ink.safetensors"): 1}
+    monkeypatch.setattr("impasto.pipeline.devices.open_backend", lambda *_, **__: IdleBackend())
+
+    def told(precision, **settings):
+        with load("flux2", "cuda", models=tmp_path / "small", precision=precision) as pipe:
+            result = pipe.generate(PROMPT, **JOB | {"steps": 1} | settings)
+        recipe = Recipe.parse(result.parameters[0])
+        return recipe, recipe.fields.get("8-bit products"), [note for note in result.notes if "a LoRA changes" in note]
+
+    (plain, *said), (widened, products, [note]) = told("auto"), told("auto", loras=loras)
+    assert said == [kind, []] and plain.fields["Precision"] == "bf16"
+    assert products is None and note.startswith(f"The {title} layers") and note.endswith(f"pass --precision {kind}.")
+    assert told(kind, loras=loras)[1:] == (None, [])
+    assert restore(plain, {}, lambda *_: tmp_path).note is None and not list(differences(plain, plain))
+    assert f"multiplied in {kind}, and this one without" in "".join(differences(plain, widened))
+    assert f"multiplied in {kind} here" in "".join(differences(widened, plain))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("encode", "kind"), [(fp8, "fp8"), (convrot, "int8")])
+def test_a_picture_that_was_multiplied_in_8_bits_repeats(encode, kind, tmp_path, monkeypatch, capsys):
+    write_both("flux2", encode, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    command = ["generate", "--models", "small", "--device", "cuda"]
+    assert main([*command, PROMPT, "-m", "flux2", "-W", "64", "-H", "64", "--steps", "2", "-o", "old.png"]) == 0
+    assert main([*command, "--from", "old.png", "-o", "new.png"]) == 0
+    with Image.open("old.png") as old, Image.open("new.png") as new:
+        assert f"8-bit products: {kind}," in old.info["parameters"]
+        assert np.array_equal(old, new) and old.info["parameters"] == new.info["parameters"]
+    assert not re.search("was made|Not repeated|takes over", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(("name", "channels"), [("z-image", 16), ("flux2", 32)])

@@ -8,6 +8,7 @@ import torch
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.card import Card
 from impasto.backends.cuda.library import torch_ops
+from support.internals import idle_program
 
 
 class HostCard(Card):
@@ -58,6 +59,20 @@ class InterpretedBackend(CudaBackend):
 
     def _replay(self, launches):
         return lambda: [launch() for launch in launches]
+
+
+class IdleBackend(InterpretedBackend):
+    """Plans as Hopper does and runs no kernel, for tests of what a job says and not of what it draws."""
+
+    def __init__(self):
+        super().__init__(hopper=True)
+        self.card = replace(self.card, nvrtc=True)
+
+    def bind(self, plan, weights):
+        return idle_program(self, plan, weights)
+
+    def philox_noise(self, seeds, draw, shape):
+        return None
 
 
 def stand_ins(backend):

@@ -47,6 +47,15 @@ def encoding_to(latent):
     return mock.patch("impasto.pipeline.images.autoencoder.Autoencoder.encode", return_value=latent)
 
 
+def idle_program(backend, plan, weights):
+    """A program of the cuda back end whose routines only fill the arena with zeros."""
+    from impasto.backends.cuda.program import CudaProgram
+
+    program = CudaProgram(plan, weights, backend._arena, backend.card, backend._feeder, {})
+    program.run = lambda routine: backend._arena.zero_()
+    return program
+
+
 def packed_places(weights):
     """Where a weight store has put each unit, in the order of packing."""
     return list(weights._places.values())

@@ -14,6 +14,7 @@ from impasto.backends.base import Array
 from impasto.errors import NumericError
 from impasto.families.base import DENOISER, text_role
 from impasto.families.text import Encoding
+from impasto.graph.values import ByteType
 from impasto.pipeline.denoiser import Prompts, Schedule
 from impasto.pipeline.devices import wide_range
 from impasto.pipeline.events import OnEvent, PassReport, Picture, Preview, Progress
@@ -56,12 +57,12 @@ class Job:
         settings: Settings,
         layout: Layout,
         weights: Mapping[SamplingPass, Mapping[str, Tensors]],
-        parameters: Callable[[ImageSpec], str],
+        parameters: Callable[[ImageSpec, frozenset[ByteType]], str],
         is_hashed: Callable[[], bool],
     ) -> None:
         """`weights` has the passes in order, each with the checkpoint's tensors under its LoRAs.
 
-        `parameters` gives a picture's text, and has to wait unless `is_hashed`.
+        `parameters` gives a picture's text, and has to wait unless `is_hashed`. It is told the `stored_byte_types`.
         """
         passes, self._weights = list(weights), weights
         self._setup, self._runner, self._encodings = setup, runner, encodings
@@ -69,6 +70,7 @@ class Job:
         self._backend, self._on_event, self._vae = setup.backend, runner.on_event, Autoencoder(runner, setup.model)
         self._laid_out = dict(zip(passes, layout.passes, strict=True))
         self._seconds, self._steps_done = dict.fromkeys(passes, 0.0), dict.fromkeys(passes, 0)
+        self._stored_types: frozenset[ByteType] = frozenset()  # of the passes so far, whose LoRAs may differ
         self._loras: Sequence[NamedLora] = ()
         self._parameters, self._is_hashed = lru_cache(max(layout.batches))(parameters), is_hashed
         # For each request and pass: each side's schedule, for each of the pass's models.
@@ -243,6 +245,7 @@ class Job:
             for x in each.run(self._runner, noise, prompts, start, show):  # noqa: B007
                 self._steps_done[each] += 1
                 self._on_event(Progress(task, self._steps_done[each], total))
+            self._stored_types |= self._setup.stored_byte_types(map(self._runner.executor.plan, self._layout.sampling))
             results.append(self._hand_on(batch[noise.images], x) if last else self._backend.download(x))
             if not self._backend.is_finite(x):
                 raise self._not_finite(self._setup.model.architecture.denoiser_title)
@@ -252,7 +255,7 @@ class Job:
     def _hand_on(self, images: Sequence[ImageSpec], latents: Array) -> Array:
         """While the device takes the last step, the host writes the pictures' text and queues the decoder's inputs."""
         for spec in images if self._is_hashed() else ():
-            self._parameters(spec)
+            self._parameters(spec, self._stored_types)
         return self._vae.decoder_inputs(self._layout.decoder, latents)
 
     def _enlarge(self, latents: Floats) -> _Start:
@@ -288,7 +291,7 @@ class Job:
             image = Image.fromarray(next(pictures))
             for conditioner in self._settings.conditioners:
                 image = conditioner.finish(image)
-            image.info["parameters"] = text = self._parameters(spec)
+            image.info["parameters"] = text = self._parameters(spec, self._stored_types)
             spec.on_event(Picture(image, spec.seed, text))
         self._on_event(Progress("Decoding", len(batch), len(batch)))
 

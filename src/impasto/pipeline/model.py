@@ -20,12 +20,16 @@ from impasto.families.training import Training
 from impasto.graph.ops import Attention, Linear
 from impasto.graph.passes.eight_bit_attention import HEAD_SIZE, LEAST_TOKENS
 from impasto.graph.passes.eight_bits import EightBits
-from impasto.graph.values import Precision, without_8_bits
+from impasto.graph.values import ByteType, Precision, without_8_bits
+from impasto.graph.weight import layout_name
 from impasto.pipeline.devices import DeviceOptions, wide_range
 from impasto.pipeline.user_files import UserFiles
 from impasto.runtime.executor import Executor
 from impasto.runtime.planner import Planned, Planner
-from impasto.tensors.stored import Tensors
+from impasto.tensors.patches import PatchedTensor
+from impasto.tensors.stored import StoredTensor, Tensors
+
+_BYTE_NAMES = {"fp8": "FP8", "int8": "int8"}
 
 
 def is_architecture_name(model: Location | None, models: Location | None = None) -> bool:
@@ -168,11 +172,28 @@ class ModelOnDevice:
         plans = list(plans)
         return [*self._stored_type_notes(plans), *self._attention_notes(plans)]
 
-    def _stored_type_notes(self, plans: Iterable[Planned]) -> list[str]:
+    def stored_byte_types(self, plans: Iterable[Planned]) -> set[ByteType]:
+        """The 8-bit types in which these plans multiply because a file is stored so, and not at the user's request."""
         if not self.eight_bits or not self.eight_bits.as_stored:
-            return []
+            return set()
         kinds = {op.byte_type for planned in plans for op in planned.ops if isinstance(op, Linear)}
-        names = [name for kind, name in (("fp8", "FP8"), ("int8", "int8")) if kind in kinds - {self.precision}]
+        return {kind for kind in kinds if kind and kind != self.precision}
+
+    def lora_notes(self, denoisers: Iterable[Tensors]) -> list[str]:
+        """A note if LoRAs keep a file's weights from being multiplied in 8 bits, with the way back to that speed."""
+        if not self.eight_bits or not self.eight_bits.as_stored or self.eight_bits.products:
+            return []
+        formats = {_format_under_patches(tensor) for tensors in denoisers for tensor in tensors.values()}
+        kinds = {layout_name(name) for name in formats if name in self.backend.weight_formats}
+        return [
+            f"The {_BYTE_NAMES[kind]} layers that a LoRA changes are multiplied in 16 bits, which is slower but keeps "
+            f"it exact. To merge it and round them again, which changes the picture slightly, pass --precision {kind}."
+            for kind in self.backend.byte_types
+            if kind in kinds
+        ]
+
+    def _stored_type_notes(self, plans: Iterable[Planned]) -> list[str]:
+        names = (_BYTE_NAMES[kind] for kind in sorted(self.stored_byte_types(plans)))
         return [f"The file's {name} weights are multiplied in {name}, as it intends." for name in names]
 
     def _attention_notes(self, plans: Iterable[Planned]) -> list[str]:
@@ -202,3 +223,11 @@ class ModelOnDevice:
         if key in published() or checkpoint is None:
             return self.options.build_command(key, [profile])
         return self.options.build_command(None if checkpoint.path == DEMO_FOLDER else checkpoint.path, [profile])
+
+
+def _format_under_patches(tensor: StoredTensor) -> str:
+    """The format that a card would keep a patched tensor in without its patches. It is empty for any other tensor."""
+    base = tensor
+    while isinstance(base, PatchedTensor):
+        base = base.base
+    return encoding.name if base is not tensor and (encoding := base.encoding) else ""

@@ -16,7 +16,9 @@ from impasto.backends.base import ConvMode
 from impasto.checkpoints.checkpoint import Checkpoint
 from impasto.engines.available import AvailableEngines
 from impasto.errors import EngineError, ImpastoError, RequestError
+from impasto.families.base import DENOISER
 from impasto.families.training import Prediction
+from impasto.graph.values import ByteType
 from impasto.graph.weight import BlockType
 from impasto.pipeline.checks import switch
 from impasto.pipeline.devices import DeviceOptions
@@ -206,12 +208,13 @@ class Pipeline:
         for text in (*setup.notes, *lora_notes, *passes[-1].notes, *engines.notes, *fitted.notes):
             report(Note(text))
         rounding = setup.rounding_notes(map(executor.plan, fitted.layout.sampling))
+        rounding += setup.lora_notes(weights[each][DENOISER] for each in passes if first.loras_in(each.index))
         for text in (*rounding, *_engine_notes(setup, settings, fitted.layout)):
             report(Note(text))
         hashes = self._files.hashes(recorded_networks(checkpoint, settings), first.loras)
 
-        def parameters(spec: ImageSpec) -> str:
-            return parameters_text(Made(setup, spec.request, spec.seed, hashes, spec.variation))
+        def parameters(spec: ImageSpec, stored_types: frozenset[ByteType]) -> str:
+            return parameters_text(Made(setup, spec.request, spec.seed, hashes, spec.variation, stored_types))
 
         runner = StageRunner(executor, fitted.room, report)
         return Job(setup, runner, self._encodings, settings, fitted.layout, weights, parameters, hashes.are_made).run(

@@ -8,7 +8,7 @@ from impasto.checkpoints.sources import NamedFile
 from impasto.pipeline.png_text.fields import FIELDS
 from impasto.pipeline.png_text.recipe import Recipe
 from impasto.pipeline.png_text.restore import control_model
-from impasto.pipeline.png_text.syntax import parse_hashes, plain, title
+from impasto.pipeline.png_text.syntax import PRODUCTS_FIELD, parse_hashes, plain, title
 
 _MOST_LISTED = 20
 
@@ -29,6 +29,11 @@ def differences(old: Recipe, new: Recipe) -> Iterator[str]:
             yield f"The picture was made with the {kind} {title(*then).strip()[:170]}, not {title(*now)}."
     if (precision := old.fields.get("Precision")) not in (None, new.fields["Precision"]):
         yield f"The picture was made in {str(precision)[:20]}, not {new.fields['Precision']}."
+    products, own = old.fields.get(PRODUCTS_FIELD), new.fields.get(PRODUCTS_FIELD)
+    if products and not own:
+        yield f"The picture was made with the file's weights multiplied in {products[:20]}, and this one without."
+    if own and not products and precision == new.fields["Precision"]:
+        yield f"The file's weights are multiplied in {own} here, and were not when the picture was made."
     if old.fields.get("Attention") == "8bit" != new.fields.get("Attention"):
         yield "The picture was made with 8-bit attention, and this one without."
     yield from _prompt_files(old, new)

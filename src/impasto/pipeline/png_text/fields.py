@@ -9,7 +9,7 @@ from impasto.checkpoints.sources import NamedFile, separate_part
 from impasto.checkpoints.usual_folders import Kind
 from impasto.families.base import DENOISER, VAE
 from impasto.families.training import Prediction
-from impasto.graph.values import Precision
+from impasto.graph.values import ByteType, Precision
 from impasto.graph.weight import BlockType
 from impasto.pipeline.canvas import MASKED_CONTENTS
 from impasto.pipeline.conditioning.freeu import freeu_scales, freeu_version
@@ -23,6 +23,7 @@ from impasto.pipeline.png_text.syntax import (
     FIRST_PASS_FIELD,
     OUTPAINT_FIELD,
     OWN_SHIFT,
+    PRODUCTS_FIELD,
     format_hashes,
     title,
 )
@@ -45,6 +46,7 @@ class Made:
     seed: int
     hashes: JobHashes
     variation: Variation | None = None
+    stored_types: frozenset[ByteType] = frozenset()  # see `ModelOnDevice.stored_byte_types`
 
     @property
     def settings(self) -> Settings:
@@ -301,6 +303,7 @@ FIELDS = (
     _Field("VAE Decoder", None, lambda m: m.addon("taesd") and "TAESD"),
     _Field("TAESD", "taesd", lambda m: _titled(m.addon("taesd")), kind="TAESD"),
     _Field("Precision", "precision", lambda m: m.setup.precision, _one_of(get_args(Precision))),
+    _Field(PRODUCTS_FIELD, None, lambda m: " and ".join(sorted(m.stored_types)) or None),
     _Field("Attention", "attention", _attention, _one_of(get_args(AttentionMode))),
     _Field(EXACT_FIELD, None, _exact),
     _Field("Weight type", "type", lambda m: m.setup.options.type, _one_of(get_args(BlockType))),

@@ -11,6 +11,7 @@ REFERENCES_FIELD = "Reference images"
 FIRST_PASS_FIELD = "First pass"  # there if hires fix started from a picture
 OUTPAINT_FIELD = "Outpaint"
 EXACT_FIELD = "Exact weights"
+PRODUCTS_FIELD = "8-bit products"
 OWN_SHIFT = "Automatic"  # the model's own, where the picture's maker would otherwise have used another
 MAIN_FIELDS = frozenset({"Steps", "Sampler", "CFG scale", "Seed", "Size"})
 
