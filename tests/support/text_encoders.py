@@ -6,6 +6,7 @@ from importlib.resources import files
 
 import transformers
 
+from impasto.families.text import Lookup
 from support.oracles import seeded_module
 from support.running import run_graph
 
@@ -60,5 +61,7 @@ CHAT_TEMPLATE = (
 def encoded(backend, encoder, tensors, prompt, precision="f32"):
     """The Encoding of a TokenizedPrompt."""
     (piece,), length = prompt.pieces[encoder.vocabulary], encoder.length(prompt.rows)
-    outputs = run_graph(backend, encoder.graph(length), tensors, encoder.inputs(tensors, piece, length), precision)
+    given = encoder.inputs(tensors, piece, length)
+    inputs = {name: each.spread() if isinstance(each, Lookup) else each for name, each in given.items()}
+    outputs = run_graph(backend, encoder.graph(length), tensors, inputs, precision)
     return encoder.encoding(outputs, piece)

@@ -22,7 +22,7 @@ from impasto.families.common.validate import MAX_LAYERS, Network, Shapes, requir
 from impasto.families.common.wanted import wanted_qwen, wanted_qwen_vae
 from impasto.families.latents import QWEN_LATENTS, LatentFormat
 from impasto.families.parts import PartFinder, Wanted
-from impasto.families.text import Encoding, TokenizedPrompt
+from impasto.families.text import Encoding, Inputs, TokenizedPrompt
 from impasto.families.training import Training
 from impasto.models.anima import ADAPTER, MASK_CHANNELS, QUERY_TABLE, AnimaConfig, anima, cosmos_rotary
 from impasto.models.config import VaeConfig
@@ -69,7 +69,7 @@ class AnimaEncoder(QwenEncoder):
 
     host_bytes = 144 << 20  # the two tokenizers peak at 137 MiB as they load
 
-    def inputs(self, tensors: Tensors, piece: Any, length: int) -> Mapping[str, Floats]:
+    def inputs(self, tensors: Tensors, piece: Any, length: int) -> Inputs:
         return super().inputs(tensors, piece[0], length)
 
     def encoding(self, outputs: Mapping[str, Floats], piece: Any) -> Encoding:
@@ -163,9 +163,8 @@ class Anima(Transformer[AnimaConfig]):
     def table_inputs(
         self, tensors: Tensors, encodings: Sequence[Encoding], size: tuple[int, int]
     ) -> Mapping[str, Floats]:
-        return {
-            "queries": embedded(tensors[QUERY_TABLE], Tokens(tuple(map(int, encodings[0].pooled)), 0), MAX_TOKENS)[0]
-        }
+        tokens = Tokens(tuple(map(int, encodings[0].pooled)), 0)
+        return {"queries": embedded(tensors[QUERY_TABLE], tokens, MAX_TOKENS).spread()[0]}
 
     def timestep_inputs(self, timesteps: Sequence[float]) -> Mapping[str, Floats]:
         return {"time": timestep_embedding([each / 1000 for each in timesteps], self.config.width)}

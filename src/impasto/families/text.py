@@ -1,10 +1,14 @@
 """What a family says about prompts: their tokens, and how each text encoder turns those into rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+from numpy.typing import NDArray
+
+from impasto.backends.base import Array
 from impasto.graph.graph import Graph
 from impasto.tensors.stored import Floats, Tensors
 
@@ -24,6 +28,20 @@ class Encoding:
     pooled: Floats  # empty for an encoder that has no pooled output
 
 
+@dataclass(frozen=True)
+class Lookup:
+    """An input that is `rows[places]`. Padding repeats one row, so a device is sent the rows and spreads them."""
+
+    rows: Floats
+    places: NDArray[np.intp]
+
+    def spread(self, upload: Callable[[Floats], Array] = np.asarray) -> Array:
+        return upload(self.rows)[self.places]
+
+
+Inputs = Mapping[str, Floats | Lookup]
+
+
 class TextEncoder(ABC):
     """One text encoder as a job runs it. Subclasses are frozen dataclasses, since equal ones share their plans."""
 
@@ -38,7 +56,7 @@ class TextEncoder(ABC):
     def graph(self, length: int) -> Graph: ...
 
     @abstractmethod
-    def inputs(self, tensors: Tensors, piece: Any, length: int) -> Mapping[str, Floats]:
+    def inputs(self, tensors: Tensors, piece: Any, length: int) -> Inputs:
         """The inputs of `graph(length)` by name. Token tables are read here, so that they never reach a device."""
 
     @abstractmethod

@@ -73,7 +73,9 @@ def _side_by_side(g: Builder, xs: Sequence[Value]) -> Value:
 @lru_cache(4)
 def qwen_rotations(config: QwenConfig, length: int) -> Floats:
     angles = np.outer(np.arange(length), config.theta ** -(np.arange(0, config.head_size, 2) / config.head_size))
-    return np.stack([np.cos(angles), np.sin(angles)], -1).astype(np.float32).reshape(1, length, -1)
+    table = np.stack([np.cos(angles), np.sin(angles)], -1).astype(np.float32).reshape(1, length, -1)
+    table.flags.writeable = False  # all prompts share it
+    return table
 
 
 def _layer(g: Builder, x: Value, rotations: Value, mask: Value | None, config: QwenConfig) -> Value:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,8 +27,12 @@ class LoraSearch:
 
     def __init__(self, checkpoint: Checkpoint, files: UserFiles) -> None:
         self._checkpoint, self._guessing = checkpoint, files.lora_folders is None
-        self._finder = LoraFinder(files.folders("LoRA", checkpoint))
+        self._files = files
         self.notes: list[str] = []
+
+    @cached_property
+    def _finder(self) -> LoraFinder:
+        return LoraFinder(self._files.folders("LoRA", self._checkpoint))
 
     def of_request(self, prompt: str, given: object) -> tuple[list[NamedLora], str]:
         """The LoRAs, and the prompt with a tag for each of those that are `given` apart from it.

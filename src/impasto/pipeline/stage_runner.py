@@ -1,6 +1,6 @@
 """Making stages ready for a job, and running those that turn one picture into another."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from impasto.backends.base import Array, Backend
 from impasto.errors import NumericError
+from impasto.families.text import Inputs, Lookup
 from impasto.models.qwen_vae import ODD_ROWS, odd_rows
 from impasto.pipeline.devices import wide_range
 from impasto.pipeline.events import Note, OnEvent, Progress
@@ -74,11 +75,12 @@ class StageRunner:
         self.run_deferred()
         return bound.program.read(result)[0]
 
-    def run(self, stage: Stage, inputs: Mapping[str, Floats]) -> dict[str, Floats]:
+    def run(self, stage: Stage, inputs: Inputs) -> dict[str, Floats]:
         """Run a stage of one graph on the host's arrays."""
         planned, program = self.ready(stage)
-        for name, array in inputs.items():
-            program.write(planned.inputs[planned.main][name], self.backend.upload(array))
+        for name, given in inputs.items():
+            array = given.spread(self.backend.upload) if isinstance(given, Lookup) else self.backend.upload(given)
+            program.write(planned.inputs[planned.main][name], array)
         program.run(planned.main)
         self.run_deferred()
         outputs = planned.graphs[planned.main].outputs

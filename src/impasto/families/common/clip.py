@@ -104,7 +104,7 @@ class ClipPooler(TextEncoder):
 
     def inputs(self, tensors: Tensors, piece: Tokens, length: int) -> Mapping[str, Floats]:
         positions = tensors[POSITION_TABLE].exact().read().astype(np.float32)
-        return {"embeddings": embedded(tensors[TOKEN_TABLE], piece, length) + positions}
+        return {"embeddings": embedded(tensors[TOKEN_TABLE], piece, length).spread() + positions}
 
     def encoding(self, outputs: Mapping[str, Floats], piece: Tokens) -> Encoding:
         return replace(self.zeros(0), pooled=outputs["hidden"][0, piece.ids.index(EOS)].copy())

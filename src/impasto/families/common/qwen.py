@@ -23,7 +23,7 @@ from impasto.families.common.validate import (
     require_within,
     shapes_of,
 )
-from impasto.families.text import Encoding, TextEncoder, TokenizedPrompt
+from impasto.families.text import Encoding, Inputs, Lookup, TextEncoder, TokenizedPrompt
 from impasto.graph.graph import Graph
 from impasto.models.qwen import (
     QWEN3_4B,
@@ -86,14 +86,14 @@ class QwenEncoder(TextEncoder):
         # Padding comes last, so being causal hides it from the prompt. Only its own rows need a mask.
         return qwen(self.config, length, self.states, masked=self.padded)
 
-    def inputs(self, tensors: Tensors, piece: Tokens, length: int) -> Mapping[str, Floats]:
-        inputs = {
+    def inputs(self, tensors: Tensors, piece: Tokens, length: int) -> Inputs:
+        inputs: dict[str, Floats | Lookup] = {
             "embeddings": embedded(tensors[TOKEN_TABLE], piece, length),
             "rotations": qwen_rotations(self.config, length),
         }
         if self.padded:
-            inputs["mask"] = np.zeros((1, 1, 1, length), np.float32)
-            inputs["mask"][..., len(piece.ids) :] = -np.inf
+            inputs["mask"] = mask = np.zeros((1, 1, 1, length), np.float32)
+            mask[..., len(piece.ids) :] = -np.inf
         return inputs
 
     def encoding(self, outputs: Mapping[str, Floats], piece: Tokens) -> Encoding:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from impasto.families.common.qwen import MAX_TOKENS, QwenEncoder
 from impasto.families.common.tokens import embedded
-from impasto.families.text import Encoding, TokenizedPrompt
+from impasto.families.text import Encoding, Inputs, TokenizedPrompt
 from impasto.graph.builder import Builder
 from impasto.graph.graph import Graph
 from impasto.graph.values import Value
@@ -114,8 +114,8 @@ class QwenVlEncoder(QwenEncoder):
 
         return qwen(self.config, length, self.states, normed=self.normed, before_layer=with_pictures)
 
-    def inputs(self, tensors: Tensors, piece: Any, length: int) -> Mapping[str, Floats]:
-        embeddings = embedded(tensors[TOKEN_TABLE], piece.tokens, length)
+    def inputs(self, tensors: Tensors, piece: Any, length: int) -> Inputs:
+        embeddings = embedded(tensors[TOKEN_TABLE], piece.tokens, length).spread()
         inputs = {"embeddings": embeddings, "rotations": self._rotations(length)}
         for number, (sight, picture) in enumerate(zip(self.sights, piece.pictures, strict=True)):
             assert self.tower

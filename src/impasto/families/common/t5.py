@@ -22,7 +22,7 @@ from impasto.families.common.validate import (
     require_within,
     shapes_of,
 )
-from impasto.families.text import Encoding, TextEncoder, TokenizedPrompt
+from impasto.families.text import Encoding, Inputs, TextEncoder, TokenizedPrompt
 from impasto.graph.graph import Graph
 from impasto.models.t5 import BIAS_TABLE, TOKEN_TABLE, T5Config, position_bias, t5
 from impasto.tensors.stored import Floats, Tensors
@@ -66,7 +66,7 @@ class T5Encoder(TextEncoder):
     def graph(self, length: int) -> Graph:
         return t5(self.config, length)
 
-    def inputs(self, tensors: Tensors, piece: Tokens, length: int) -> Mapping[str, Floats]:
+    def inputs(self, tensors: Tensors, piece: Tokens, length: int) -> Inputs:
         bias = position_bias(self.config, tensors[BIAS_TABLE].exact().read().astype(np.float32), length)
         if self.masked:
             bias = np.where(np.arange(length) < len(piece.ids), bias, np.float32(-np.inf))

@@ -11,8 +11,9 @@ from impasto.errors import ModelError
 from impasto.families.common.json_config import MAX_BYTES, JsonConfig
 from impasto.families.common.key_names import Named, with_module
 from impasto.families.common.validate import damaged
+from impasto.families.text import Lookup
 from impasto.tensors.files.tensor_file import FileTensor
-from impasto.tensors.stored import Floats, StoredTensor
+from impasto.tensors.stored import StoredTensor
 from impasto.text.vocabulary import Tokens, Vocabulary
 
 
@@ -54,7 +55,7 @@ def _chat_template(folder: Path, settings: JsonConfig) -> str | None:
     return template
 
 
-def embedded(table: StoredTensor, tokens: Tokens, length: int) -> Floats:
+def embedded(table: StoredTensor, tokens: Tokens, length: int) -> Lookup:
     """The table's rows for the padded tokens, [1, length, width]."""
     ids = np.array(tokens.padded(length))
     if ids.max() >= table.shape[0]:
@@ -63,7 +64,7 @@ def embedded(table: StoredTensor, tokens: Tokens, length: int) -> Floats:
             "It was made for another vocabulary: use the model's diffusers folder, or its published text encoder."
         )
     distinct, places = np.unique(ids, return_inverse=True)
-    return np.asarray(table.read_rows(distinct).astype(np.float32)[places][None])
+    return Lookup(table.read_rows(distinct).astype(np.float32), places[None])
 
 
 def table_shape(tensors: Named, name: str, width: int) -> tuple[int, int]:

@@ -21,7 +21,7 @@ from impasto.families.common.validate import MAX_LAYERS, Network, Shapes, requir
 from impasto.families.common.wanted import wanted_qwen
 from impasto.families.flux.flux2 import MOST_REFERENCES, Flux2Pictures
 from impasto.families.parts import PartFinder
-from impasto.families.text import Encoding, TokenizedPrompt
+from impasto.families.text import Encoding, Inputs, TokenizedPrompt
 from impasto.graph.builder import Rewrite
 from impasto.graph.graph import Graph
 from impasto.graph.values import ceil_div
@@ -29,7 +29,7 @@ from impasto.models.config import FLUX2_VAE
 from impasto.models.embeddings import timestep_embedding
 from impasto.models.flux import FluxConfig
 from impasto.models.flux3 import PICTURE, REFERENCES, STREAMS, TEXT, Flux3Config, flux3
-from impasto.models.qwen import QWEN3_VL_4B
+from impasto.models.qwen import QWEN3_VL_4B, qwen_rotations
 from impasto.models.transformer import PATCH, REFERENCE_ROTATIONS, ROTATIONS, Positions, grid_positions
 from impasto.tensors.stored import Floats, Tensors
 from impasto.text.prompts import Embedding
@@ -79,10 +79,9 @@ class Flux3Encoder(QwenEncoder):
     def length(self, rows: int) -> int:
         return rows
 
-    def inputs(self, tensors: Tensors, piece: Tokens, length: int) -> Mapping[str, Floats]:
-        inputs = super().inputs(tensors, piece, length)
-        inputs["rotations"][0, len(piece.ids) :] = inputs["rotations"][0, 1]
-        return inputs
+    def inputs(self, tensors: Tensors, piece: Tokens, length: int) -> Inputs:
+        places = np.where(np.arange(length) < len(piece.ids), np.arange(length), 1)
+        return {**super().inputs(tensors, piece, length), "rotations": qwen_rotations(self.config, length)[:, places]}
 
     def encoding(self, outputs: Mapping[str, Floats], piece: Tokens) -> Encoding:
         return Encoding(outputs["states"][0], np.empty(0, np.float32))
