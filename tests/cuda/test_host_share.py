@@ -11,7 +11,7 @@ from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.card import find_card
 from impasto.families.latents import FLUX1_LATENTS, FLUX2_LATENTS
 from impasto.families.registry import published
-from impasto.sampling.noise import NoiseStream
+from impasto.sampling.noise import MAX_SEED, NoiseStream
 
 
 @pytest.fixture(params=["emulated", pytest.param("card", marks=pytest.mark.gpu)])
@@ -26,6 +26,17 @@ def card():
     made = CudaBackend(find_card(0))
     with made.active():
         yield made
+
+
+def test_a_card_draws_the_noise_that_the_host_does(backend, monkeypatch):
+    seeds, shape = [0, np.int64(7), 2**32 + 5, MAX_SEED], (4, 81, 115)
+    on_card, on_host = NoiseStream(seeds, shape), NoiseStream(seeds, shape)
+    monkeypatch.setattr(backend, "upload", None)
+    for delta in (0, 31337):
+        on_card.restart(delta), on_host.restart(delta)
+        for _ in range(2):
+            np.testing.assert_array_max_ulp(backend.download(on_card.next_on(backend)), on_host.next(), 3)
+        assert np.array_equal(on_card.next(), on_host.next())
 
 
 @pytest.mark.parametrize(("rng", "change"), [("cpu", {}), ("philox", {"nvrtc": False})])

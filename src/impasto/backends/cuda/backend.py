@@ -21,10 +21,12 @@ from impasto.backends.cuda.kernel import Kernel, Launch, Site
 from impasto.backends.cuda.launching import capture, compile_all
 from impasto.backends.cuda.library import torch_ops
 from impasto.backends.cuda.merging import band_rows
+from impasto.backends.cuda.nvrtc_kernels.noise import philox_noise
 from impasto.backends.cuda.packing import Packing
 from impasto.backends.cuda.pinned_weights import PinnedWeights
 from impasto.backends.cuda.program import CudaProgram
 from impasto.backends.cuda.sample_sites import empty_site
+from impasto.backends.cuda.transfers import to_card, to_host
 from impasto.backends.cuda.uploading import RING_BYTES, Uploader
 from impasto.backends.cuda.weights import CudaWeights
 from impasto.backends.host_memory import pinnable_host_bytes
@@ -169,17 +171,20 @@ class CudaBackend(Backend):
         return program
 
     def upload(self, array: NDArray[np.float32]) -> Array:
-        # Through pinned memory, because a plain copy would wait for all the work before it.
-        pinned = torch.empty(array.shape, dtype=torch.float32, pin_memory=True)
-        pinned.numpy()[...] = array
-        return pinned.to(self.card.device, non_blocking=True)
+        return to_card(array, self.card.device)
 
     def download(self, array: Array) -> NDArray[np.float32]:
-        return np.asarray(array.cpu().numpy())
+        return to_host(array)
+
+    def is_finite(self, array: Array) -> bool:
+        return bool(array.isfinite().all())
 
     def download_pixels(self, array: Array) -> NDArray[np.uint8] | None:
         pixels = (array * 127.5 + 127.5).clamp_(0, 255).round_().to(torch.uint8)
-        return np.asarray(pixels.cpu().numpy()) if array.isfinite().all() else None
+        return to_host(pixels) if self.is_finite(array) else None
+
+    def philox_noise(self, seeds: Sequence[int], draw: int, shape: Sequence[int]) -> Array | None:
+        return philox_noise(self.card, seeds, draw, shape)
 
     def fence(self) -> Callable[[], None]:
         event = torch.cuda.Event()
