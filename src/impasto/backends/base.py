@@ -153,6 +153,10 @@ class Backend(ABC):
         """For a device with memory of its own, an estimate of what the process takes on the host."""
         return None
 
+    def compiling_bytes(self, plans: Iterable[Plan]) -> int:
+        """An estimate of what the process takes on the host beyond that, if these plans have kernels to compile."""
+        return 0
+
     def pinnable_bytes(self) -> int:
         """How much of the streamed weights the host could hold ready for the device."""
         return 0

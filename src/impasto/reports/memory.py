@@ -1,6 +1,6 @@
 """The memory of a job or of one of its networks, from plans and file headers alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from impasto.graph.plan import Plan
 from impasto.pipeline.fitting import job_usage
@@ -28,5 +28,8 @@ def report_memory(job: DryRun, network: str | None = None) -> MemoryReport:
             homes.setdefault(slot.network, []).append(stage)
     networks = {name: usage_of(executor, own, network=name) for name, own in homes.items()}
     usage = with_host(usage_of(executor, stages), executor, stages) if network else job_usage(executor, job.layout)
+    if usage.host_bytes is not None:
+        compiling = executor.backend.compiling_bytes(executor.plan(stage).plan for stage in stages)
+        usage = replace(usage, host_bytes=usage.host_bytes + compiling)
     largest = next(stage for stage in stages if executor.arena_bytes([stage]) == usage.arena_bytes)
     return MemoryReport(usage, networks, executor.plan(largest).plan, largest.slots[0].network)

@@ -19,6 +19,7 @@ from impasto.backends.base import Array, Program, Weights
 from impasto.backends.compiled import Compiled, CompiledRoutines
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.compiled_plans import mark_compiled
 from impasto.backends.cuda.kernel import tensors_at
 from impasto.errors import DeviceError, EngineError, NumericError
 from impasto.graph.graph import Graph
@@ -153,6 +154,7 @@ class TensorRTBackend(CudaBackend):
                     f"On this card the TensorRT engine needs {format_bytes(needed)}, and "
                     f"{format_bytes(file.memory_bytes)} was planned. Build it again here, with --force."
                 )
+        mark_compiled(plan, self.card)
         return program
 
     def measure(self, op: Op, kernels: Sequence[str], precision: Precision) -> Mapping[str, float]:
