@@ -289,6 +289,7 @@ class Job:
         for done, spec in enumerate(batch):
             self._on_event(Progress("Decoding", done, len(batch)))
             image = Image.fromarray(next(pictures))
+            image = image.copy() if image.readonly else image  # with alpha it would hold on to a card's pinned memory
             for conditioner in self._settings.conditioners:
                 image = conditioner.finish(image)
             image.info["parameters"] = text = self._parameters(spec, self._stored_types)
