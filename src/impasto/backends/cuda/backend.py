@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from impasto.backends.base import Array, Backend, Program, Weights
 from impasto.backends.cuda import clock, dispatch
 from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.compiled_plans import compiling_bytes, mark_compiled
 from impasto.backends.cuda.feeding import Feeder
 from impasto.backends.cuda.kernel import Kernel, Launch, Site
 from impasto.backends.cuda.launching import capture, compile_all
@@ -124,6 +125,9 @@ class CudaBackend(Backend):
     def host_reserve_bytes(self) -> int:
         return _PROCESS_BYTES + RING_BYTES
 
+    def compiling_bytes(self, plans: Iterable[Plan]) -> int:
+        return compiling_bytes(plans, self.card)
+
     def pinnable_bytes(self) -> int:
         return int(_PINNED_SHARE * pinnable_host_bytes(self._pinned.nbytes))
 
@@ -168,6 +172,7 @@ class CudaBackend(Backend):
             cuts = pairwise([*sorted({0, *routine.moves, *routine.releases}), len(tried)])
             program.replays[name] = {a: self._replay(list(chain.from_iterable(tried[a:b]))) for a, b in cuts}
         self._has_run = True
+        mark_compiled(plan, self.card)
         return program
 
     def upload(self, array: NDArray[np.float32]) -> Array:
