@@ -246,6 +246,24 @@ def test_a_dropped_pipeline_does_not_wait_for_the_garbage_collector(device):
         gc.enable()
 
 
+@pytest.mark.parametrize("task", ["Sampling", "Decoding"])
+def test_nor_does_one_whose_job_was_stopped(task):
+    def stop(event):
+        if isinstance(event, Progress) and event.task.startswith(task):
+            raise KeyboardInterrupt
+
+    pipe = load(None, "cpu")
+    gc.disable()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            draw(pipe, width=16, height=16, steps=1, count=2, on_event=stop)
+        executor = weakref.ref(executor_of(pipe))
+        del pipe
+        assert executor() is None
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize(
     ("error", "seen", "device"),
     [

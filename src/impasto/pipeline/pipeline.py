@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import fields, replace
 from functools import partial
 from types import TracebackType
@@ -216,14 +216,14 @@ class Pipeline:
         def parameters(spec: ImageSpec, stored_types: frozenset[ByteType]) -> str:
             return parameters_text(Made(setup, spec.request, spec.seed, hashes, spec.variation, stored_types))
 
-        runner = StageRunner(executor, fitted.room, report)
-        return Job(setup, runner, self._encodings, settings, fitted.layout, weights, parameters, hashes.are_made).run(
-            [
-                ImageSpec(prepared, *prepared.settings.seeds(i), own)
-                for prepared, own in requests
-                for i in range(prepared.settings.count)
-            ]
-        )
+        specs = [
+            ImageSpec(prepared, *prepared.settings.seeds(i), own)
+            for prepared, own in requests
+            for i in range(prepared.settings.count)
+        ]
+        with closing(StageRunner(executor, fitted.room, report)) as runner:
+            job = Job(setup, runner, self._encodings, settings, fitted.layout, weights, parameters, hashes.are_made)
+            return job.run(specs)
 
 
 def _engine_notes(setup: ModelOnDevice, settings: Settings, layout: Layout) -> Iterator[str]:

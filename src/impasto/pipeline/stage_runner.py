@@ -63,6 +63,10 @@ class StageRunner:
         while self._deferred:
             self._deferred.pop(0)()
 
+    def close(self) -> None:
+        """Drop what a stopped job has put off. It refers to the job, and that cycle would hold the weights."""
+        self._deferred.clear()
+
     def call(self, bound: Bound, image: Array, part: PartId | None = None) -> Array:
         """Run a part that turns one picture into another, by default the stage's main one, on one image."""
         routine = RoutineId(part) if part else bound.planned.main
