@@ -31,7 +31,7 @@ def _compile(nvrtc: ctypes.CDLL, source: str, options: tuple[bytes, ...]) -> byt
 
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
-            raise RuntimeError(f"NVRTC: {fetch('ProgramLog').decode(errors='replace')}")
+            raise RuntimeError(f"NVRTC: {fetch('ProgramLog')[:-1].decode(errors='replace')}")
         return fetch("CUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
