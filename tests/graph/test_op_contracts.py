@@ -43,6 +43,7 @@ FROM_PASSES |= {(ops.Norm, "hadamard"), *((ops.Quantise, field) for field in (No
 FROM_PASSES |= {(ops.Linear, field) for field in ("skip", "glu", "q_gain", "k_gain", "head_eps", "rotations", "lead")}
 FROM_PASSES |= {(ops.Linear, "key_channels"), (ops.Linear, "gain_offset")}
 FROM_PASSES |= {(ops.Norm, field) for field in ("gate", "view gate", "residual")}
+FROM_PASSES |= {(ops.Norm, field) for field in ("next_gain", "next_scale", "view next_scale", "next_out")}
 FROM_PASSES |= {(ops.Conv, "band"), (ops.Conv, "above"), (ops.GroupStats, "earlier"), (ops.GroupStats, "running")}
 FROM_PASSES |= {(ops.Attention, "eight_bit")}  # see cuda/test_eight_bit_attention.py
 FROM_PASSES |= {(ops.HadamardTransform, None)}  # see support/kept_formats.py

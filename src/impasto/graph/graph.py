@@ -49,7 +49,7 @@ class Graph:
     @property
     def inputs(self) -> list[Value]:
         """The values that are read and that no op of this graph writes."""
-        written = {self.whole(op.out) for op in self.ops}
+        written = {self.whole(value) for op in self.ops for value in op.results}
         read = [self.whole(value) for op in self.ops for value in op.operands.values()] + list(self.outputs.values())
         return [value for value in dict.fromkeys(read) if value not in written]
 

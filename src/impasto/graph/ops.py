@@ -1,4 +1,4 @@
-"""The ops. Every op treats its images independently, sums in float32 and writes one value, `out`.
+"""The ops. Every op treats its images independently, sums in float32 and writes a value, `out`.
 
 Fields marked "fused" are set only by passes, and only where the back end accepts the result. Fields apply in the order
 listed. Only the fields in an op's `takes_views` may hold views.
@@ -27,6 +27,7 @@ class Op:
     in_float32: ClassVar[tuple[str, ...]] = ()  # the fields whose values are float32 at every precision
     # The input whose memory `out` may take over. Every kernel must be right when it does.
     in_place: ClassVar[str | None] = None
+    also_writes: ClassVar[str | None] = None  # an operand that is a second result; see pair_norms.py
 
     out: Value
 
@@ -42,6 +43,10 @@ class Op:
     @cached_property  # every pass asks every op
     def operands(self) -> Mapping[str, Value]:
         return {field: value for field, value in vars(self).items() if isinstance(value, Value) and field != "out"}
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return (self.out, second) if (second := self.operands.get(self.also_writes or "")) else (self.out,)
 
     @property
     def weights(self) -> dict[str, Weight]:
@@ -202,8 +207,9 @@ class GroupStats(GroupOp):
 class Norm(Op):
     """Each of a token's `heads` runs of channels, less its mean, over sqrt(its mean square + eps)."""
 
-    takes_views = ("x", "scale", "shift", "gate")
+    takes_views = ("x", "scale", "shift", "gate", "next_scale")
     in_place = "residual"
+    also_writes = "next_out"
 
     x: Value
     eps: float
@@ -215,7 +221,11 @@ class Norm(Op):
     shift: Value | None = None  # fused, as in Pointwise
     gate: Value | None = None  # fused, as in Linear
     residual: Value | None = None  # fused: added to the result
-    hadamard: int = 0  # fused, with an `out` in 8 bits: as in Quantise
+    hadamard: int = 0  # fused, with a result in 8 bits: as in Quantise
+    # Fused, all three: a second RMS norm, of `out`.
+    next_gain: Weight | None = None
+    next_scale: Value | None = None
+    next_out: Value | None = None
 
     @property
     def head_size(self) -> int:

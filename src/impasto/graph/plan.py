@@ -202,9 +202,9 @@ def _lifetimes(graph: Graph, precision: Precision, ports: set[Value], chunk_byte
     homes: dict[Value, Buffer] = {}
     for index, op in enumerate(graph.ops):
         read, out = [owner(value) for value in op.operands.values()], owner(op.out)
-        for restored in read if graph.spilled else ():
-            if restored not in homes and restored not in ports:
-                homes[restored] = Buffer(restored.name, aligned(restored.nbytes(precision)), index, last_use[restored])
+        for new in read:  # a band that is restored, or a second result
+            if new not in homes and new not in ports:
+                homes[new] = Buffer(new.name, aligned(new.nbytes(precision)), index, last_use[new])
         if out in ports or out in homes:
             continue
         donor = op.operands.get(op.in_place or "")

@@ -29,8 +29,7 @@ def signature(op: Op, *, formats: bool = True) -> Signature:
             words.append(field)  # a number's size changes no kernel, but whether there is one may
         elif setting and not isinstance(setting, float):
             words.append(f"{field}={setting}")
-    if op.out.is_rounded:
-        words.append(f"to {op.out.dtype}")
+    words += [f"to {value.dtype}" for value in op.results if value.is_rounded]
     if isinstance(op, Attention):
         return Signature(" ".join(words if op.cross else [*words, "self"]), (op.q.images, op.queries, op.keys))
     source = op.operands["x"]

@@ -14,6 +14,7 @@ from impasto.graph.passes import optimise
 from impasto.graph.passes.bands import accepting_bands, overlay_bands, spill_bands
 from impasto.graph.passes.formats import assign_formats
 from impasto.graph.passes.hoist import hoist, repeat_batch
+from impasto.graph.passes.pair_norms import pair_norms
 from impasto.graph.plan import Call, Plan, make_plan
 from impasto.graph.values import Precision, Rate, Value
 from impasto.graph.weight import WeightFormat
@@ -89,7 +90,8 @@ def _plan(backend: Backend, stage: Stage, formats: Formats) -> Planned:
         by_rate, handed[part.id] = _split(graph) if part.hoisted else ({max(v.rate for v in graph.inputs): graph}, {})
         computed = {graph.whole(op.out) for op in graph.ops}
         conditioning.update(handed[part.id].values())
-        for rate, own in by_rate.items():
+        for rate, unpaired in by_rate.items():
+            own = pair_norms(unpaired, lambda op: backend.accepts(op, precision))
             routine, read = RoutineId(part.id, rate), own.inputs
             graphs[routine], inputs[routine] = own, {value.name: value for value in read if value not in computed}
             slots.setdefault(part.slot, []).append(routine)

@@ -40,7 +40,7 @@ _TRITON = Coverage(
         ops.HadamardTransform: "moments",
         ops.GroupNorm: "tail image_bias silu moments",
         ops.GroupStats: "tail image_bias moments",
-        ops.Norm: f"heads rms gain bias scale shift gate residual moments {_BYTES}",
+        ops.Norm: f"heads rms gain bias scale shift gate residual moments {_BYTES} next_gain next_scale next_out",
         ops.Rope: "halves moments",
         ops.Attention: "causal key_heads scale bias cross moments",
         ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain moments",
@@ -80,6 +80,8 @@ def accepts(op: ops.Op, precision: Precision, card: Card) -> bool:
         return able and (not op.x.moments or op.out.channels % (2 * op.groups) == 0)
     if isinstance(op, ops.Attention) and op.eight_bit:
         return bool(_eight_bit_attention(op, precision, card))
+    if len(op.results) > 1:
+        return card.triton
     if not isinstance(op, ops.Conv | ops.Linear):
         return not op.out.is_rounded or op.out.dtype in card.byte_types
     if has_runs(op):

@@ -36,7 +36,8 @@ COVERAGE = Coverage(
         ops.Emphasis: "",
         ops.GroupNorm: "tail image_bias silu moments",
         ops.GroupStats: "tail image_bias earlier running moments",
-        ops.Norm: "heads rms gain bias scale shift gate residual moments fp8 int8 hadamard",
+        ops.Norm: "heads rms gain bias scale shift gate residual moments fp8 int8 hadamard "
+        "next_gain next_scale next_out",
         ops.Rope: "halves moments",
         ops.Attention: "causal key_heads scale bias cross eight_bit moments",
         ops.Pointwise: "tail upsample repeat activation slope slopes times scale shift y gate factor gain moments",
@@ -90,6 +91,10 @@ def _run(site: Site[ops.Op]) -> None:
             for images, band in _bands(site):
                 normed = _modulated(_normalised(op, site, band["x"]), site, images)
                 _store(_gated_and_added(normed, site, images, band), band, op.hadamard)
+            if op.next_out:
+                own = {field[5:]: tensor for field, tensor in site.tensors.items() if field.startswith("next_")}
+                second = ops.Norm(out=op.next_out, x=op.out, eps=op.eps, rms=True, hadamard=op.hadamard)
+                _run(replace(site, op=second, tensors=own | {"x": site["out"]}))
         case ops.Quantise():
             for _, band in _bands(site):
                 _store(_joined(band), band, op.hadamard)

@@ -15,11 +15,12 @@ from impasto.graph.values import MOMENT_RUN, ceil_div
 
 
 @triton.jit(do_not_specialize=["count", "tokens"])
-def _norm(x, gain, bias, scale, shift, gate, residual, out, out_scale, count, tokens, eps, X_STRIDE: tl.constexpr,
-          SCALE_STRIDE: tl.constexpr, SHIFT_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, HEADS: tl.constexpr,
-          SIZE: tl.constexpr, RMS: tl.constexpr, LANES: tl.constexpr, UNITS: tl.constexpr,
-          HADAMARD: tl.constexpr, OVERLAP: tl.constexpr):  # fmt: skip
-    """A unit is one of the `count` heads of all tokens."""
+def _norm(x, gain, bias, scale, shift, gate, residual, between, next_gain, next_scale, out, out_scale, count, tokens,
+          eps, X_STRIDE: tl.constexpr, SCALE_STRIDE: tl.constexpr, SHIFT_STRIDE: tl.constexpr,
+          GATE_STRIDE: tl.constexpr, NEXT_SCALE_STRIDE: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
+          RMS: tl.constexpr, LANES: tl.constexpr, UNITS: tl.constexpr, HADAMARD: tl.constexpr,
+          OVERLAP: tl.constexpr):  # fmt: skip
+    """A unit is one of the `count` heads of all tokens. Of two norms, the first one's result goes to `between`."""
     unit, lane = tl.program_id(0) * UNITS + tl.arange(0, UNITS)[:, None], tl.arange(0, LANES)[None, :]
     row, channel, mask = unit // HEADS, unit % HEADS * SIZE + lane, (unit < count) & (lane < SIZE)
     gains = tl.load(gain + lane, lane < SIZE) if gain is not None else None
@@ -39,6 +40,13 @@ def _norm(x, gain, bias, scale, shift, gate, residual, out, out_scale, count, to
         values *= load_rows(gate, row // tokens, GATE_STRIDE, channel, mask)
     if added is not None:
         values += added.to(tl.float32)
+    if between is not None:
+        stored = values.to(between.dtype.element_ty)
+        tl.store(between + unit.to(tl.int64) * SIZE + lane, stored, mask)
+        values = tl.where(mask, stored.to(tl.float32), 0.0)
+        values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps)
+        values *= tl.load(next_gain + lane, lane < SIZE).to(tl.float32)
+        values = modulate(values, next_scale, None, row // tokens, channel, mask, NEXT_SCALE_STRIDE, 0)
     if out_scale is not None:
         values, lane = rotate(tl.where(mask, values, 0.0), lane, HADAMARD)
         worth = scale_for(tl.max(tl.abs(values), 1, keep_dims=True), out)
@@ -101,13 +109,16 @@ def norm(
     x = tensors["x"]
     size = x.shape[-1] // heads
     count, lanes = x.numel() // size, power_of_two(size)
-    units = max(1, 4096 // lanes)
+    units, warps = max(1, 4096 // lanes), 4
+    if "out.scale" in tensors and not hadamard and 1024 < size <= 3072:  # fewer warps wait less at its three reductions
+        units, warps = 1, lanes // 2048
+    between, out = ("out", "next_out") if "next_out" in tensors else ("", "out")
+    fields = ("x", "gain", "bias", "scale", "shift", "gate", "residual", between, "next_gain", "next_scale")
     return TritonLaunch(
-        card, _norm, (ceil_div(count, units),),
-        *map(tensors.get, ("x", "gain", "bias", "scale", "shift", "gate", "residual", "out", "out.scale")),
+        card, _norm, (ceil_div(count, units),), *map(tensors.get, (*fields, out, f"{out}.scale")),
         count, x.shape[1:-1].numel(), eps,
-        **{f"{field.upper()}_STRIDE": row_stride(tensors.get(field)) for field in ("x", "scale", "shift", "gate")},
-        HEADS=heads, SIZE=size, RMS=rms, LANES=lanes, UNITS=units, HADAMARD=hadamard,
+        **{f"{field.upper()}_STRIDE": row_stride(tensors.get(field)) for field in Norm.takes_views},
+        HEADS=heads, SIZE=size, RMS=rms, LANES=lanes, UNITS=units, HADAMARD=hadamard, num_warps=warps,
     )  # fmt: skip
 
 
