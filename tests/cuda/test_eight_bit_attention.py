@@ -127,9 +127,11 @@ def test_the_cards_own_kernel_errs_about_as_plain_torch_or_less(data):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [(2, 1100, 1001, 36, 9), (3, 1, 129, 4, 4), (1, 300, 70, 2, 1)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(2, 1100, 1001, 36, 9), (1, 1100, 4000, 15, 15), (3, 1, 129, 4, 4), (1, 300, 70, 2, 1)], ids=str
+)
 def test_the_cards_own_kernel_at_ragged_sizes(sizes):
-    """The first gives each processor several tiles."""
+    """The first gives each processor several tiles, and the second's are shared out by keys."""
     check(CudaBackend(find_card(0)), "offsets", *sizes)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support.op_cases import OP_LIMITS
+from support.op_cases import OP_LIMITS, transformer_ops
 from support.running import random_tensors, relative_error, run_graph
 
 from impasto.backends.cuda import dispatch
@@ -57,7 +57,7 @@ def _as_rtx_cards_fetch_tiles(monkeypatch):
 
 
 def error(got, want):
-    return float((got.float() - want.float()).norm() / want.float().norm())
+    return (got.float() - want.float()).norm() / want.float().norm()
 
 
 def with_true_moments(site):
@@ -76,10 +76,12 @@ def with_true_moments(site):
 
 def results(kernel, site):
     """The output, and the moments added up over each row or image."""
-    site["out"].copy_(torch.tensor(float("nan")))
+    site["out"].view(torch.uint8).fill_(255)  # not a number, in every type that has one
     for launch in kernel.launches(replace(site, scratch=site.scratch[: kernel.scratch_bytes])):
         launch()
     out, found = site.op.out, [site["out"].to(torch.float32, copy=True)]
+    if "next_out" in site.tensors:
+        found.append(site["next_out"].float() * site.tensors.get("next_out.scale", 1))
     if out.moments:
         shape = (out.rows, -1, 2) if out.moments == "row" else (out.images, -1, out.channels)
         found.append(site["out.moments"].view(shape).sum(1))
@@ -95,26 +97,40 @@ def results(kernel, site):
     ],
 )
 def test_candidates_agree_with_torch_and_repeat(name, lacking):
-    backend, faults = CudaBackend(replace(open_backend("cuda").card, **lacking)), []
-    precision = backend.storage(STAGES[name].precision)
-    work = {signature(op): op for op in Planner(backend).plan(STAGES[name]).ops}
+    backend = CudaBackend(replace(open_backend("cuda").card, **lacking))
+    check(backend, Planner(backend).plan(STAGES[name]).ops, backend.storage(STAGES[name].precision))
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int8"])
+def test_wide_8_bit_products_at_ragged_sizes(kind, monkeypatch):
+    """Few tokens allow a split. Many give an odd count of tiles down, of which one lies in both images."""
+    monkeypatch.setattr("impasto.backends.cuda.hopper.product.CANDIDATES", 1000)
+    cases = [transformer_ops(2, tokens, 2304, 128) for tokens in (37, 1200)]
+    ops = [each[name] for each in cases for name in ("swiglu", "rotations", "lead", "skip")]
+    check(open_backend("cuda"), [replace(op, x=replace(op.x, dtype=kind), **{kind: True}) for op in ops], "bf16")
+
+
+def check(backend, ops, precision):
+    """Nothing is read back before the end: on a card that other tests share, each wait lasts their time slices."""
+    work, verdicts = {signature(op): op for op in ops}, []
     with backend.active():
         backend.compile([(op, kernel) for op in work.values() for kernel in backend.kernels(op, precision)], precision)
         for key, op in work.items():
             kernels, plain = dispatch.candidates(op, precision, backend.card), dispatch.last_resort(op, precision)
             room = max(kernel.scratch_bytes for kernel in (*kernels, plain))
             site = with_true_moments(sample_sites(op, precision, backend.card, room, 1)[0])
-            want = results(plain, site)
+            want, rounds = results(plain, site), getattr(op, "byte_type", None) or op.results[-1].is_rounded
+            limit = FP8_OP_LIMIT if rounds else OP_LIMITS[precision]
             for kernel in kernels:
                 first, *others = (results(kernel, site) for _ in range(4))
-                worst = max(map(error, first, want))
-                repeats = all(all(map(torch.equal, first, other)) for other in others)
-                if not (
-                    worst
-                    < (FP8_OP_LIMIT if getattr(op, "byte_type", None) or op.out.is_rounded else OP_LIMITS[precision])
-                    and repeats
-                ):
-                    faults.append(f"{key} {kernel.name}: error {worst:.1e}, {'repeats' if repeats else 'varies'}")
+                worst = torch.stack(list(map(error, first, want))).max()
+                varies = torch.stack([(a != b).any() for other in others for a, b in zip(first, other, strict=True)])
+                verdicts.append((f"{key} {kernel.name}", worst, limit, varies.any()))
+        faults = [
+            f"{name}: error {worst:.1e}, {'varies' if varies else 'repeats'}"
+            for name, worst, limit, varies in verdicts
+            if varies or not worst < limit
+        ]
     assert not faults, "\n".join(faults)
 
 
@@ -140,7 +156,7 @@ def test_a_picture_with_over_two_billion_values_in_one_tensor(lacking):
         program.run("main")
         normed = torch.nn.functional.silu(x[:, -9:] * weight["norm.weight"] + weight["norm.bias"]).permute(0, 3, 1, 2)
         want = torch.nn.functional.conv2d(normed, weight["conv.weight"], weight["conv.bias"], padding=1)[:, :, 1:]
-        found = error(program.port(fused.outputs["out"])[:, -8:], want.permute(0, 2, 3, 1))
+        found = float(error(program.port(fused.outputs["out"])[:, -8:], want.permute(0, 2, 3, 1)))
     assert found < 2e-3, backend.take_notes()
 
 

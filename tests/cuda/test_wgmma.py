@@ -12,7 +12,9 @@ from impasto.backends.cuda.hopper.product import supports
 from impasto.backends.cuda.hopper.tiling import TILES, Tiling
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.graph import ops
+from impasto.graph.builder import Builder
 from impasto.graph.graph import Graph
+from impasto.graph.passes import optimise
 from impasto.graph.values import Value
 from impasto.graph.weight import Weight
 from impasto.pipeline.devices import open_backend
@@ -71,7 +73,9 @@ def test_the_transformers_epilogues(backend, gated, precision):
     check(backend, op, precision)
 
 
-@pytest.mark.parametrize("name", ["swiglu", "gated tanh gelu", "rotations", "fewer keys", "gelu", "lead", "skip"])
+@pytest.mark.parametrize(
+    "name", ["swiglu", "gated tanh gelu", "rotations", "fewer keys", "gelu", "lead", "skip", "sum"]
+)
 @pytest.mark.parametrize(("tokens", "precision"), [(37, "f16"), (1200, "bf16")])
 def test_wide_products(backend, name, tokens, precision):
     """Few tokens allow a split. Many give each block several tiles, in two bands with an odd count of rows."""
@@ -123,9 +127,13 @@ def test_attention(backend, size, queries, keys, cross):
     )
 
 
-def test_heads_that_share_keys(backend):
-    q, k, v = Value("q", (2, 300, 6 * 128)), Value("k", (2, 333, 2 * 128)), Value("v", (2, 333, 2 * 128))
-    check(backend, ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, heads=6, key_heads=2), "bf16")
+@pytest.mark.parametrize(("images", "queries", "keys"), [(2, 300, 333), (1, 1900, 1153)])
+def test_heads_that_share_keys(backend, images, queries, keys):
+    """The second has an odd count of tiles, which are shared out by keys."""
+    q, (k, v) = Value("q", (images, queries, 9 * 128)), (Value(name, (images, keys, 3 * 128)) for name in "kv")
+    op = ops.Attention(out=Value("out", q.shape), q=q, k=k, v=v, heads=9, key_heads=3)
+    assert bool(backend.scratch_bytes(op, backend.kernels(op, "bf16")[0], "bf16")) == (images == 1)
+    check(backend, op, "bf16")
 
 
 @pytest.mark.parametrize("precision", ["f16", "bf16"])
@@ -166,3 +174,12 @@ def test_chains_with_fused_norms(backend, shape):
         first, again = (run_graph(backend, graph, tensors, inputs, "f16", kernel=kernel)["out"] for _ in range(2))
         errors[tiling.name] = relative_error(first, want) if np.array_equal(first, again) else "does not repeat"
     assert not {name: error for name, error in errors.items() if isinstance(error, str) or error > LIMITS["f16"]}
+
+
+def test_a_layer_norm_with_more_moments_than_a_thread_holds(backend):
+    g = Builder()
+    graph = g.graph(out=g.linear("after", g.layer_norm("norm", g.linear("before", g.input("x", 2, 90, 64), 1544)), 72))
+    tensors, inputs = random_tensors(graph, dtype=np.float16), random_inputs(graph)
+    assert optimise(graph, lambda op: backend.accepts(op, "f16")).ops[-1].norm_gain
+    got, want = run_graph(backend, graph, tensors, inputs, "f16"), run_graph(ReferenceBackend(), graph, tensors, inputs)
+    assert relative_error(got["out"], want["out"]) < LIMITS["f16"]

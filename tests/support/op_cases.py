@@ -286,5 +286,6 @@ def transformer_ops(images, tokens, width, head_size):
         "gelu": linear(width, activation="gelu"),
         "lead": linear(3 * width, out=joined, lead=lead, **heads),
         "skip": linear(width, x=Value("x", (images, 3 + tokens, width)), skip=3, **added),
+        "sum": linear(width, residual=added["residual"]),
         "norm": ops.Norm(out=out, x=x, eps=1e-5, rms=True, gain=_weight("gain", width), **added),
     }

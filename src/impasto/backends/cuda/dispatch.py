@@ -163,7 +163,7 @@ def _eight_bit_attention(op: ops.Attention, precision: Precision, card: Card) ->
     if precision == "f32" or not card.byte_types or not _EIGHT_BIT.covers(op) or not heads_are_aligned(op):
         return []
     if card.hopper:
-        return wgmma_eight_bits.kernels(op)
+        return wgmma_eight_bits.kernels(op, card)
     from impasto.backends.cuda.triton_kernels import eight_bit_attention
 
     return eight_bit_attention.kernels(op, card)

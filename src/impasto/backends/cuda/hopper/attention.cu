@@ -11,12 +11,14 @@
 // Where the last round of blocks would leave most of the card idle, those blocks are halved: each takes 64 queries, its
 // two warpgroups take half of every block of keys, and they add up their results at the end.
 //
+// With one stage there is one block of keys. Results then take the scores' registers, and more blocks fit a processor.
+//
 // The tensor maps are [images, tokens, heads, HEAD], read in runs of 64 columns, so the copy engine pads the queries
 // with zeros and clips the result. Padding is slow, so keys and values are mapped as one wide head: the columns past
 // this head's meet the queries' zeros, or are not multiplied at all.
 //
 // attention.py puts before this: HEAD, BN, GROUPS, RESIDENT, STAGES, HALVES, GUESSES and BF16; ptx.cuh; the wgmma
-// functions; and softmax.cuh.
+// functions; schedule.cuh; and softmax.cuh.
 
 constexpr int RING = RUNS * Q_RUN, SLOT_BYTES = 2 * RUNS * KEY_RUN;  // a slot has keys, then values
 constexpr int FULL = RING + STAGES * SLOT_BYTES, EMPTY = FULL + 8 * STAGES;
@@ -48,8 +50,8 @@ INLINE void fetch(const Params& p, const Task& task, uint32 shared, int block) {
 
 // One warpgroup's pass over KEYS of each block's keys.
 template <int KEYS>
-INLINE void attend(const Params& p, const Task& task, uint32 shared, int group, int lane, Mixed& out, Softmax& softmax) {
-  const int blocks = (p.keys + BN - 1) / BN, first_key = KEYS < BN ? group * KEYS : 0;
+INLINE void attend(const Params& p, const Task& task, uint32 shared, int warp, int lane, Mixed& out, Softmax& softmax) {
+  const int group = warp / 4, blocks = STAGES == 1 ? 1 : (p.keys + BN - 1) / BN, first_key = KEYS < BN ? group * KEYS : 0;
   const uint64 q = operand_at(shared + (KEYS < BN ? 0 : group * 8192));
   uint32 block = 0;
   bool follows = false;
@@ -64,7 +66,8 @@ INLINE void attend(const Params& p, const Task& task, uint32 shared, int group, 
     wgmma_wait<0>();
     pin(scores);
     mask(scores, p.keys - int(block * BN) - first_key, lane);
-    if (exact) softmax.raise(scores, p.scale), softmax.rescale(out);
+    if (exact) softmax.raise(scores, p.scale);
+    if (exact && STAGES > 1) softmax.rescale(out);
     softmax.exponentiate(scores, p.scale);
     narrow(shares, scores);
     if (GUESSES && named_any(GROUP_BARRIER + group, 128, !exact && softmax.overflows())) {
@@ -78,9 +81,9 @@ INLINE void attend(const Params& p, const Task& task, uint32 shared, int group, 
     if (lane == 0) barrier_arrive(shared + EMPTY + block % STAGES * 8);
 
     // The slot of the block before this one is refilled, since the other warpgroups have most likely left it.
-    if (threadIdx.x == 0 && block && block - 1 + STAGES < blocks) {
+    if (warp == 0 && block && block - 1 + STAGES < blocks) {
       barrier_wait(shared + EMPTY + (block - 1) % STAGES * 8, (block - 1) / STAGES & 1);
-      fetch(p, task, shared, block - 1 + STAGES);
+      if (elected()) fetch(p, task, shared, block - 1 + STAGES);
     }
     __syncwarp();
     ++block;
@@ -91,23 +94,9 @@ INLINE void attend(const Params& p, const Task& task, uint32 shared, int group, 
 INLINE void join(char* memory, int group, Mixed& out, Softmax& softmax) {
   float4* place = reinterpret_cast<float4*>(memory + RING) + threadIdx.x % 128;
   named_sync(JOIN_BARRIER, 256);
-  if (group) {
-    place[0] = {softmax.most[0], softmax.most[1], softmax.total[0], softmax.total[1]};
-#pragma unroll
-    for (int i = 0; i < HEAD / 2; i += 4) place[128 + 32 * i] = {out[i], out[i + 1], out[i + 2], out[i + 3]};
-  }
+  if (group) softmax.save<128>(out, place);
   named_sync(JOIN_BARRIER, 256);
-  if (group) return;
-  const float4 other = place[0];
-  softmax.raise_to(0, other.x), softmax.raise_to(1, other.y);
-  softmax.rescale(out);
-  const float upper = fast_exp2(other.x - softmax.most[0]), lower = fast_exp2(other.y - softmax.most[1]);
-  softmax.total[0] += upper * other.z, softmax.total[1] += lower * other.w;
-#pragma unroll
-  for (int i = 0; i < HEAD / 2; i += 4) {
-    const float4 part = place[128 + 32 * i];
-    out[i] += upper * part.x, out[i + 1] += upper * part.y, out[i + 2] += lower * part.z, out[i + 3] += lower * part.w;
-  }
+  if (!group) softmax.merge<128>(out, place);
 }
 
 extern "C" __global__ void __launch_bounds__(128 * GROUPS, RESIDENT) attention(const __grid_constant__ Params p) {
@@ -116,21 +105,21 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, RESIDENT) attention(c
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, group = warp / 4;
   const Task task(p);
   const int groups = task.halved ? 2 : min(GROUPS, (p.queries - task.query + 63) / 64);
-  if (threadIdx.x == 32) prefetch_map(p.q), prefetch_map(p.k), prefetch_map(p.v), prefetch_map(p.out);
-  open_ring(shared + FULL, shared + EMPTY, STAGES, groups, lane);
+  if (warp == 2 && elected()) prefetch_map(p.q), prefetch_map(p.k), prefetch_map(p.v), prefetch_map(p.out);
+  open_ring<STAGES>(shared + FULL, shared + EMPTY, groups, warp);
   if (group >= groups || task.query >= p.queries) return;
-  if (threadIdx.x == 0)
+  if (warp == 0 && elected())
     for (int block = 0; block < STAGES && block * BN < p.keys; ++block) fetch(p, task, shared, block);
   __syncwarp();
 
   Mixed out = {};
   Softmax softmax;
   if (task.halved) {
-    attend<HALVES ? BN / 2 : BN>(p, task, shared, group, lane, out, softmax);
+    attend<HALVES ? BN / 2 : BN>(p, task, shared, warp, lane, out, softmax);
     join(memory, group, out, softmax);
     if (group) return;
   } else {
-    attend<BN>(p, task, shared, group, lane, out, softmax);
+    attend<BN>(p, task, shared, warp, lane, out, softmax);
   }
   softmax.store(out, p, shared + warp * 2048, 0, task.head, task.query + 16 * warp, task.image, lane);
 }

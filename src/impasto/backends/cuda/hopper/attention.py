@@ -10,6 +10,7 @@ import torch
 
 from impasto.backends.cuda import driver
 from impasto.backends.cuda.card import Card
+from impasto.backends.cuda.hopper.schedule import PAIR, Schedule, ScheduleParams
 from impasto.backends.cuda.hopper.sources import assemble, wgmma
 from impasto.backends.cuda.kernel import DTYPES, Kernel, Launch, Site, heads_are_aligned
 from impasto.backends.cuda.modules import Module, ModuleLaunch
@@ -24,6 +25,7 @@ class AttentionParams(ctypes.Structure):
         *((name, driver.TensorMap) for name in ("q", "k", "v", "out")),
         *((name, ctypes.c_int) for name in ("queries", "keys", "heads", "group", "whole")),
         ("scale", ctypes.c_float),
+        ("schedule", ScheduleParams),
     )
 
 
@@ -55,14 +57,16 @@ def kernels(op: Attention, precision: Precision, card: Card) -> list[Kernel]:
     if precision == "f32" or op.causal or 192 < op.head_size != WIDE_HEAD or not heads_are_aligned(op):
         return []
     if op.head_size == TRANSFORMER_HEAD:  # the default is the same at every length, so a new prompt needs no new code
-        return [Kernel("wgmma persistent", _persistent_launches)]
+        schedule = Schedule.of(op, card, PERSISTENT.keys)
+        return [Kernel("wgmma persistent", partial(_persistent_launches, schedule), schedule.scratch_bytes)]
     if op.group > 1:
         return []
     if op.head_size == WIDE_HEAD:
         found = [WIDE]
     elif op.cross:
-        stages, resident = 1 if op.keys <= _PROMPT_BLOCK else 2, 2 if op.head_size <= 80 else 1
-        found = [Blocking(groups, _PROMPT_BLOCK, stages, 2 * resident // groups, guesses=False) for groups in (2, 1)]
+        stages = 1 if op.keys <= _PROMPT_BLOCK else 2
+        at_once = 6 if stages == 1 and op.head_size <= 64 else 4 if op.head_size <= 80 else 2  # warpgroups
+        found = [Blocking(groups, _PROMPT_BLOCK, stages, at_once // groups, guesses=False) for groups in (2, 1)]
     elif op.head_size <= 64:
         found = [Blocking(2, 128, 3, 2), LARGEST, Blocking(1, 128, 2, 3)]
         if (halving := replace(found[0], halves=True)).halved_tiles(op, card):
@@ -98,7 +102,11 @@ def module(blocking: Blocking, head: int, dtype: torch.dtype) -> Module:
     instructions = wgmma("mix_values", head + 8 * narrow, dtype, from_registers=True, transposed=True)
     for width in (keys, keys // 2)[: 1 + blocking.halves]:
         instructions += _scoring(width, dtype, from_registers=narrow)
-    names = ["softmax.cuh", "wide_attention.cu" if wide else "narrow_attention.cu" if narrow else "attention.cu"]
+    names = [
+        "schedule.cuh",
+        "softmax.cuh",
+        "wide_attention.cu" if wide else "narrow_attention.cu" if narrow else "attention.cu",
+    ]
     source = assemble(settings | {"BF16": dtype == torch.bfloat16}, instructions, names, AttentionParams)
     shared = ceil_div(head, 64) * 128 * (64 * groups + 2 * stages * keys) + 16 * stages
     inboxes = 64 * groups * keys * 4 + 256  # with their barriers
@@ -120,18 +128,21 @@ def persistent_module(dtype: torch.dtype) -> Module:
     settings = {"HEAD": head, "BN": keys, "GROUPS": groups, "STAGES": stages}
     instructions = wgmma("mix_values", head, dtype, from_registers=True, transposed=True)
     instructions += _scoring(keys, dtype, from_registers=True)
-    names = ["softmax.cuh", "persistent_attention.cu"]
+    names = ["schedule.cuh", "softmax.cuh", "persistent_attention.cu"]
     source = assemble(settings | {"BF16": dtype == torch.bfloat16}, instructions, names, AttentionParams)
     return Module("attention", source, 384, 2 * head * (2 * 64 * groups + stages * keys) + 16 * (stages + 1))
 
 
-def _persistent_launches(site: Site[Attention]) -> Iterator[Launch]:
-    tiles = PERSISTENT.tiles(site.op)
-    params = partial(_params, PERSISTENT, site, tiles)
-    yield ModuleLaunch(site.card, persistent_module(site.dtype), params, (min(tiles, site.card.processors),))
+def _persistent_launches(schedule: Schedule, site: Site[Attention]) -> Iterator[Launch]:
+    def params() -> AttentionParams:
+        made = _params(PERSISTENT, site)
+        made.schedule = schedule.params(site.scratch.data_ptr())
+        return made
+
+    yield ModuleLaunch(site.card, persistent_module(site.dtype), params, schedule.grid, PAIR)
 
 
-def _params(blocking: Blocking, site: Site[Attention], whole: int) -> AttentionParams:
+def _params(blocking: Blocking, site: Site[Attention], whole: int = 0) -> AttentionParams:
     op, params = site.op, driver.aligned_structure(AttentionParams)
     for field, rows in (("q", 64 * blocking.groups), ("k", blocking.keys), ("v", blocking.keys), ("out", 16)):
         tokens, stride = op.keys if field in ("k", "v") else op.queries, getattr(op, field).stride

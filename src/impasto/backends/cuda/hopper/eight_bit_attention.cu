@@ -8,11 +8,12 @@
 // The tensor cores keep only about 13 bits of an FP8 sum, so each block's product starts from zero, and is weighed and
 // added up in float32. The values' rows of ones give the sum of the shares as they were rounded.
 //
-// Blocks stay on their processors, and take tiles of 128 queries in turn. Two warpgroups round 64 queries each, and take
+// Blocks take tiles of 128 queries as schedule.cuh says. Two warpgroups round 64 queries each, and take
 // turns at the tensor cores. A turn mixes the values of one block, which may be the last of the tile before, and scores
 // the keys of the next. A slot of the ring holds what one turn reads.
 //
-// eight_bit_attention.py puts before this: STAGES and BF16; ptx.cuh; the wgmma functions; and rounded_heads.cuh.
+// eight_bit_attention.py puts before this: STAGES and BF16; ptx.cuh; the wgmma functions; schedule.cuh; and
+// rounded_heads.cuh.
 
 constexpr int TILE = 128, QUERY_SLAB = 16 * TILE, RING = 8 * QUERY_SLAB;  // the queries come first
 constexpr int FULL = RING + STAGES * RECORD, EMPTY = FULL + 8 * STAGES;
@@ -27,22 +28,18 @@ using Scores = int[PART / 2];
 using Shares = uint32[PART / 32][4];
 using Product = float[VALUE_ROWS / 2];
 
-INLINE int blocks_of(const Params& p) { return (p.keys + BLOCK - 1) / BLOCK; }
-
-struct Tile {
-  int query, head, image, key_head;  // the last counts on through the images
-
-  INLINE Tile(const Params& p, uint32 unit) {
-    const uint32 heads = p.across.into(unit);
-    query = (unit - heads * p.across.value) * TILE, image = p.heads.into(heads);
-    head = heads - image * p.heads.value, key_head = p.group.into(heads);
-  }
-  INLINE const uint16* queries(const Params& p) const { return p.q + int64(image) * p.queries * p.q_stride + head * HEAD; }
-};
+INLINE const uint16* queries_of(const Params& p, const Tile& tile) {
+  return p.q + int64(tile.image) * p.queries * p.q_stride + tile.head * HEAD;
+}
 
 INLINE void copy_bytes(uint32 to, const char* from, uint32 bytes, uint32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
+INLINE void copy_bytes_to_pair(uint32 to, const char* from, uint32 bytes, uint32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(uint16(3)) : "memory");
 }
 
 // Describes rows without a swizzle to wgmma, in slabs of 16 bytes a row. `at` is their address over 16.
@@ -60,26 +57,38 @@ INLINE void pin(T (&values)[N]) {
 }
 
 // The first turn has no values of its own and the last no keys. They get some, and their results count for nothing.
+// Where a pair reads the same records, one block fetches the keys for both and the other the values.
 INLINE void feed(const Params& p, uint32 shared) {
+  struct Source {
+    uint32 record;
+    bool is_shared;
+  };
+  const Schedule& s = p.schedule;
   Ring<STAGES> ring;
-  const auto fill = [&](uint32 keys, uint32 values) {
-    const uint32 slot = shared + RING + ring.slot * RECORD, full = shared + FULL + 8 * ring.slot;
+  const auto fetch = [&](Source from, int start, int bytes, int fetcher) {
+    const uint32 to = shared + RING + ring.slot * RECORD + start, full = shared + FULL + 8 * ring.slot;
+    const char* address = p.records + uint64(from.record) * RECORD + start;
+    if (!from.is_shared) copy_bytes(to, address, bytes, full);
+    else if (blockIdx.x % 2 == fetcher) copy_bytes_to_pair(to, address, bytes, full);
+  };
+  const auto fill = [&](Source keys, Source values) {
     barrier_wait(shared + EMPTY + 8 * ring.slot, ring.parity ^ 1);
-    barrier_expect(full, RECORD);
-    copy_bytes(slot, p.records + uint64(keys) * RECORD, VALUES, full);
-    copy_bytes(slot + VALUES, p.records + uint64(values) * RECORD + VALUES, RECORD - VALUES, full);
+    barrier_expect(shared + FULL + 8 * ring.slot, RECORD);
+    fetch(keys, 0, VALUES, 0), fetch(values, VALUES, RECORD - VALUES, 1);
     ring.next();
   };
-  uint32 earlier = 0;
+  Source earlier = {0, false};
 #pragma unroll 1
-  for (int unit = blockIdx.x; unit < p.tiles; unit += gridDim.x) {
-    const uint32 first = Tile(p, unit).key_head * blocks_of(p);
+  for (int index = 0; Piece(s, index).exists(); ++index) {
+    const Piece piece(s, index);
+    Source source = {piece.tile(s).key_head * s.blocks.value + piece.first, piece.shares_keys(s)};
 #pragma unroll 1
-    for (uint32 record = first; record < first + blocks_of(p); earlier = record++) fill(record, earlier);
+    for (int left = piece.end - piece.first; left; --left, earlier = source, ++source.record) fill(source, earlier);
   }
   fill(earlier, earlier);
   barrier_wait(shared + EMPTY + 8 * ring.slot, ring.parity ^ 1);
   barrier_expect(shared + FULL + 8 * ring.slot, 0);  // every turn waits for the next one's slot
+  close_ring(shared + EMPTY, ring);
 }
 
 // A thread has parts of two rows, 8 apart.
@@ -87,15 +96,15 @@ struct Queries {
   float scale[2];     // from a product with a key of scale 1 to a level
   float longest_key;  // the square of the length up to which a key's levels are within REACH
 
-  INLINE void round(const Params& p, int unit, char* memory, int warp, int lane) {
-    const Tile tile(p, unit);
+  INLINE void round(const Params& p, int index, char* memory, int warp, int lane) {
+    const Tile tile = Piece(p.schedule, index).tile(p.schedule);
     Tokens tokens;
     Rotated queries;
-    load_tokens(tokens, tile.queries(p), p.q_stride, tile.query + 16 * warp, p.queries, lane);
-    if (unit + gridDim.x < p.tiles) {
-      const Tile next(p, unit + gridDim.x);
+    load_tokens(tokens, queries_of(p, tile), p.q_stride, tile.query + 16 * warp, p.queries, lane);
+    if (const Piece piece(p.schedule, index + 1); piece.exists()) {
+      const Tile next = piece.tile(p.schedule);
       const int64 token = min(next.query + 16 * warp + lane / 2, p.queries - 1);
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(next.queries(p) + token * p.q_stride + lane % 2 * 64));
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(queries_of(p, next) + token * p.q_stride + lane % 2 * 64));
     }
     rotate(queries, tokens, lane);
     const float to_level = p.scale * (OCTAVE / HEAD);
@@ -141,6 +150,40 @@ struct Sums {
     for (int i = 0; i < HEAD / 2; ++i) mixed[i] = fmaf(product[i], scaled[i / 2 % 2], mixed[i]);
 #pragma unroll
     for (int row = 0; row < 2; ++row) total[row] = fmaf(product[HEAD / 2 + 2 * row], weight[row], total[row]);
+  }
+
+  INLINE void save(float4* place) const {
+    place[0] = {level[0], level[1], total[0], total[1]};
+#pragma unroll
+    for (int i = 0; i < HEAD / 2; i += 4) place[32 + 8 * i] = {mixed[i], mixed[i + 1], mixed[i + 2], mixed[i + 3]};
+  }
+
+  INLINE void merge(const float4* place) {
+    const float4 other = place[0];
+    const float higher[2] = {fmaxf(level[0], other.x), fmaxf(level[1], other.y)};
+    const float own[2] = {fast_exp2((level[0] - higher[0]) / OCTAVE), fast_exp2((level[1] - higher[1]) / OCTAVE)};
+    const float upper = fast_exp2((other.x - higher[0]) / OCTAVE), lower = fast_exp2((other.y - higher[1]) / OCTAVE);
+    total[0] = fmaf(total[0], own[0], upper * other.z), total[1] = fmaf(total[1], own[1], lower * other.w);
+#pragma unroll
+    for (int i = 0; i < HEAD / 2; i += 4) {
+      const float4 part = place[32 + 8 * i];
+      mixed[i] = fmaf(mixed[i], own[0], upper * part.x), mixed[i + 1] = fmaf(mixed[i + 1], own[0], upper * part.y);
+      mixed[i + 2] = fmaf(mixed[i + 2], own[1], lower * part.z), mixed[i + 3] = fmaf(mixed[i + 3], own[1], lower * part.w);
+    }
+  }
+
+  INLINE void finish(const Params& p, const Piece& piece, int warp, int lane) {
+    if (piece.hands_over(p.schedule)) {
+      const Handover handover = Handover::to_next(p.schedule, warp, lane);
+      save(handover.sums());
+      return handover.publish();
+    }
+    if (piece.takes_over()) {
+      const Handover handover = Handover::from_earlier(p.schedule, warp, lane);
+      handover.await();
+      merge(handover.sums());
+    }
+    store(p, piece.tile(p.schedule), warp, lane);
   }
 
   INLINE void store(const Params& p, const Tile& tile, int warp, int lane) const {
@@ -257,18 +300,18 @@ INLINE void attend(const Params& p, char* memory, int warp, int lane) {
   Queries queries;
   Sums sums;
   Pending pending;
-  uint32 own_scales = SCALES + lane % 4 * sizeof(Scales), releases = lane == 0;
+  uint32 own_scales = SCALES + lane % 4 * sizeof(Scales), releases = lane < 2;
   asm volatile("" : "+r"(own_scales), "+r"(releases));  // or they are worked out again in every turn
   if (warp >= 4) named_arrive(other, 256);
 #pragma unroll 1
-  for (int unit = blockIdx.x, left = 0;; --left) {  // `left` counts the blocks before the tile `unit` starts
+  for (int index = 0, left = 0;; --left) {  // `left` counts the blocks before the piece `index` starts
     Part parts[2];
     Product product;
     const uint32 slot = RING + ring.slot * RECORD, empty = shared + EMPTY + 8 * ring.slot, keys = base + slot / 16;
     if (left == 0) {
-      if (unit < p.tiles) queries.round(p, unit, memory, warp, lane);
-      if (unit == blockIdx.x) barrier_wait(shared + FULL, 0);
-      else if (lane < 4) prefetch_l1(p.means + Tile(p, unit - gridDim.x).key_head * HEAD + 32 * lane);
+      if (Piece(p.schedule, index).exists()) queries.round(p, index, memory, warp, lane);
+      if (index == 0) barrier_wait(shared + FULL, 0);
+      else if (lane < 4) prefetch_l1(p.means + Piece(p.schedule, index - 1).tile(p.schedule).key_head * HEAD + 32 * lane);
     }
     named_sync(mine, 256);
     pending.issue(product, keys + VALUES / 16);
@@ -281,21 +324,23 @@ INLINE void attend(const Params& p, char* memory, int warp, int lane) {
     pin(product);
     sums.add(product, pending.most, pending.value_scale);
     if (left == 0) {
-      if (unit != blockIdx.x) sums.store(p, Tile(p, unit - gridDim.x), warp, lane);
+      named_arrive(other, 256);  // early, so that the other warpgroup does not wait for the store
+      if (index) sums.finish(p, Piece(p.schedule, index - 1), warp, lane);
       sums.clear();
     }
     parts[1].issue(base + warp / 4 * 64, keys + PART_BYTES / 16);
-    named_arrive(other, 256);
+    if (left) named_arrive(other, 256);
     wgmma_wait<1>();
     parts[0].find_highest(queries, scales.keys[0]), pin(parts[0].own);
     barrier_wait(shared + FULL + 8 * ring.slot, ring.parity);  // its loop keeps ptxas from moving the next wait up
     wgmma_wait<0>();
-    if (releases) barrier_arrive(empty);
+    if (releases) barrier_arrive(in_block(empty, lane));
     parts[1].find_highest(queries, scales.keys[1]);
     pending.take(parts, scales, queries);
     if (left == 0) {
-      if (unit >= p.tiles) break;
-      left = blocks_of(p), unit += gridDim.x;
+      const Piece piece(p.schedule, index++);
+      if (!piece.exists()) break;
+      left = piece.end - piece.first;
     }
   }
   if (warp < 4) named_sync(mine, 256);  // takes the turn that the other warpgroup's last product handed over
@@ -305,11 +350,11 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention(const __grid_cons
   extern __shared__ __align__(1024) char memory[];
   const uint32 shared = __cvta_generic_to_shared(memory);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  open_ring(shared + FULL, shared + EMPTY, STAGES, 2, lane);
+  open_ring<STAGES>(shared + FULL, shared + EMPTY, 2, warp, true);
 
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
-    if (threadIdx.x == 0) feed(p, shared);
+    if (warp == 0 && elected()) feed(p, shared);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
     attend(p, memory, warp - 4, lane);

@@ -4,45 +4,60 @@
 // Which line of pixels, counted over all images, a row is in, and where along it.
 INLINE int2 place(const Params& p, int row) { return {row % p.line, row / p.line}; }
 
-struct Step {
-  int tap, chunk;
+// A block's steps through the depth, in runs of chunks that have one tap and one source.
+struct Run {
+  int tap, chunk, length, left;
 
-  INLINE explicit Step(const Work& w) : tap(w.first_step / w.p.chunks), chunk(w.first_step % w.p.chunks) {}
+  INLINE explicit Run(const Work& w) : tap(w.first_step / w.p.chunks), chunk(w.first_step % w.p.chunks), left(w.steps) { measure(w); }
+  INLINE void measure(const Work& w) { length = min(left, (chunk < w.x_chunks ? w.x_chunks : int(w.p.chunks.value)) - chunk); }
   INLINE void next(const Work& w) {
-    if (++chunk == w.p.chunks.value) chunk = 0, ++tap;
+    left -= length, chunk += length;
+    if (chunk == w.p.chunks.value) chunk = 0, ++tap;
+    measure(w);
   }
 };
 
 INLINE void feed(const Work& w) {
   const Params& p = w.p;
-  int early = min(min(p.early, STAGES), w.steps);
   Ring<STAGES> ring;
-  for (int unit = w.first; unit < p.units; unit += p.clusters, early = 0) {
+  int early = min(min(p.early, STAGES), Run(w).length);  // the slots that have their weights already
+  for (int unit = w.first; unit < p.units; unit += p.clusters) {
     const Tile tile = w.tile(unit);
+    const WeightLoader weights(w, tile);
+    Run run(w);
+#pragma unroll 1
+    for (int slot = 0; slot < early; ++slot) weights.fetch(w.depth(run.tap, run.chunk) + 64 * slot, slot);
     const int row = w.loaded_row(tile), line = row / p.line, image = line / p.lines;
     const int left = row % p.line * p.stride - p.pad, top = line % p.lines * p.stride - p.pad;
-    Step step(w), ahead = step;
-#pragma unroll 1
-    for (int slot = 0; slot < early; ++slot, ahead.next(w)) w.fetch_weights(tile, ahead.tap, ahead.chunk, slot);
     if (unit == w.first) await_inputs();
 #pragma unroll 1
-    for (int done = 0; done < w.steps; ++done, step.next(w), ring.next()) {
-      if (done >= early) {
-        barrier_wait(w.barrier(EMPTY, ring.slot), ring.parity ^ 1);
-        w.fetch_weights(tile, step.tap, step.chunk, ring.slot);
+    for (; run.left; run.next(w)) {
+      const TensorMap& source = w.source(run.chunk);
+      const int2 tap = w.offset(run.tap, tile);
+      const int first = w.source_channel(run.chunk), to_depth = w.depth(run.tap, run.chunk) - first;
+#pragma unroll 1
+      for (int channel = first; channel < first + 64 * run.length; channel += 64, ring.next()) {
+        if (early) {
+          --early;
+        } else {
+          barrier_wait(w.barrier(EMPTY, ring.slot), ring.parity ^ 1);
+          weights.fetch(to_depth + channel, ring.slot);
+        }
+        const uint32 to = w.slot(ring.slot), full = w.barrier(FULL, ring.slot);
+        if (IS_LINEAR || p.side == 1) copy_tile(to, source, full, channel, row);
+        else copy_pixels(to, source, full, channel, left, top, image, tap.x, tap.y);
       }
-      const uint32 to = w.slot(ring.slot), full = w.barrier(FULL, ring.slot);
-      const int channel = w.source_channel(step.chunk);
-      const int2 tap = w.offset(step.tap, tile);
-      if (p.side == 1) copy_tile(to, w.source(step.chunk), full, channel, row);
-      else copy_pixels(to, w.source(step.chunk), full, channel, left, top, image, tap.x, tap.y);
     }
+#pragma unroll
+    for (int column = 0; column < BN; column += 64)
+      if (ADDS) prefetch_tile(p.residual, tile.column + column, row);
     if (w.adds_residual)
       w.fetch_residual(tile, ring, [&](uint32 to, uint32 full, int column) { copy_tile(to, p.residual, full, column, row); });
   }
+  if (p.paired) close_ring(w.barrier(EMPTY, 0), ring);
 }
 
-INLINE void assist(const Work&, char*, int) {}
+INLINE void norm_patches(const Work&, char*, int) {}
 
 struct Multiplier {
   Ring<STAGES> ring;

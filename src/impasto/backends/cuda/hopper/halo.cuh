@@ -30,6 +30,7 @@ INLINE void feed(const Work& w) {
   for (int unit = w.first; unit < p.units; unit += p.clusters) {
     const Tile tile = w.tile(unit);
     const Corner at(w, tile);
+    const WeightLoader weights(w, tile);
 #pragma unroll 1
     for (int chunk = 0; chunk < p.chunks.value; ++chunk, patches.next()) {
       const uint32 landed = w.barrier(LANDED, patches.slot);
@@ -39,16 +40,17 @@ INLINE void feed(const Work& w) {
 #pragma unroll 1
       for (int tap = 0; tap < p.side * p.side; ++tap, ring.next()) {
         barrier_wait(w.barrier(EMPTY, ring.slot), ring.parity ^ 1);
-        w.fetch_weights(tile, tap, chunk, ring.slot);
+        weights.fetch(w.depth(tap, chunk), ring.slot);
       }
     }
     if (w.adds_residual)
       w.fetch_residual(tile, ring, [&](uint32 to, uint32 full, int column) { copy_box(to, p.residual, full, column, at.left, at.top, at.image); });
   }
+  if (p.paired) close_ring(w.barrier(EMPTY, 0), ring);
 }
 
 // 96 threads, each with 8 channels of every twelfth pixel. Padding stays zero, and so do channels past the last.
-INLINE void assist(const Work& w, char* memory, int thread) {
+INLINE void norm_patches(const Work& w, char* memory, int thread) {
   const Params& p = w.p;
   if (!p.affine) return;
   constexpr int BATCH = 5;  // shared memory is slow to answer while the tensor cores read it

@@ -9,7 +9,7 @@
 //
 // A row's first maximum serves for as long as no share overflows. A warpgroup that sees one does that block again.
 //
-// attention.py puts before this: HEAD, BN, GROUPS, STAGES and BF16; ptx.cuh; the wgmma functions; and softmax.cuh.
+// attention.py puts before this: HEAD, BN, GROUPS, STAGES and BF16; ptx.cuh; the wgmma functions; schedule.cuh; softmax.cuh.
 
 constexpr int RING = Q_RUN, SLOT_BYTES = 2 * KEY_RUN;  // a slot has keys, then values
 constexpr int FULL = RING + STAGES * SLOT_BYTES, EMPTY = FULL + 8 * STAGES;
@@ -152,7 +152,7 @@ INLINE void attend(const Params& p, const Task& task, uint32 shared, int warp, i
     if (warp == 0 && block >= LAG && block - LAG + STAGES < blocks) {
       const int place = ring.slot < LAG ? ring.slot + STAGES - LAG : ring.slot - LAG;
       barrier_wait(shared + EMPTY + place * 8, ring.parity ^ (ring.slot < LAG));
-      if (lane == 0) task.fetch(p, shared, block - LAG + STAGES, place);
+      if (elected()) task.fetch(p, shared, block - LAG + STAGES, place);
     }
     __syncwarp();
     wgmma_wait<0>();
@@ -169,10 +169,10 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1) attention(const __
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const Task task(p);
   const int groups = min(GROUPS, (p.queries - task.query + 63) / 64);
-  if (threadIdx.x == 32) prefetch_map(p.q), prefetch_map(p.k), prefetch_map(p.v), prefetch_map(p.out);
-  open_ring(shared + FULL, shared + EMPTY, STAGES, groups, lane);
+  if (warp == 2 && elected()) prefetch_map(p.q), prefetch_map(p.k), prefetch_map(p.v), prefetch_map(p.out);
+  open_ring<STAGES>(shared + FULL, shared + EMPTY, groups, warp);
   if (warp / 4 >= groups || task.query >= p.queries) return;
-  if (threadIdx.x == 0)
+  if (warp == 0 && elected())
     for (int block = 0; block < STAGES && block * BN < p.keys; ++block) task.fetch(p, shared, block, block);
   __syncwarp();
 

@@ -1,16 +1,17 @@
 // Attention for heads of 128, where the products are the limit: out = softmax(q k^T * scale) v.
 //
-// Each block stays on its processor and takes tiles of 128 queries in turn. One thread feeds a ring of STAGES slots with
-// keys and values alternately, and runs ahead into the next tile. Two warpgroups hold 64 queries each, in registers, and
-// take turns at the tensor cores: while one mixes a block of values and scores the next keys, the other exponentiates.
+// Blocks take tiles of 128 queries as schedule.cuh says. One thread feeds a ring of STAGES slots with keys and values
+// alternately, half of each to both blocks of a pair, and runs ahead into the next tile. Two warpgroups hold 64 queries
+// each, in registers, and take turns at the tensor cores: while one mixes a block of values and scores the next keys,
+// the other exponentiates.
 // Only EARLY of the runs of 16 values are mixed before the scoring and the rest after it, so a warpgroup can start on
 // its exponentials, in the registers that the early runs have left, before its own turn ends.
 //
 // As in attention.cu, a row's maximum is kept for as long as it serves. The scores stay in registers beside their
 // exponentials, so a warp that sees an overflow raises the maximum and does only the exponentials again.
 //
-// attention.py puts before this: HEAD, BN, GROUPS, STAGES and BF16; ptx.cuh; the wgmma functions; and
-// softmax.cuh. The tensor maps are those of attention.cu.
+// attention.py puts before this: HEAD, BN, GROUPS, STAGES and BF16; ptx.cuh; the wgmma functions; schedule.cuh;
+// and softmax.cuh. The tensor maps are those of attention.cu.
 
 constexpr int TILE_BYTES = RUNS * Q_RUN, SLOT_BYTES = RUNS * KEY_RUN;
 constexpr int RESULT = TILE_BYTES, RING = 2 * TILE_BYTES;  // the queries come first
@@ -22,35 +23,34 @@ constexpr float LARGEST_SUM = BF16 ? 1e12f : 60000.0f;  // of one thread's expon
 
 using Queries = uint32[HEAD / 16][4];
 
-struct Task {
-  int query, head, image;
-
-  INLINE Task(const Params& p, uint32 unit) {
-    const uint32 across = (p.queries + 127) / 128;
-    query = unit % across * 128, head = unit / across % p.heads, image = unit / across / p.heads;
-  }
-};
-
 INLINE void feed(const Params& p, uint32 shared) {
+  const Schedule& s = p.schedule;
   Ring<STAGES> ring;
-  for (int unit = blockIdx.x, round = 0; unit < p.whole; unit += gridDim.x, round ^= 1) {
-    const Task task(p, unit);
-    const int column = task.head / p.group * HEAD;
-    barrier_wait(shared + EMPTY + 8 * QUERIES, round ^ 1);
+  for (int index = 0; Piece(s, index).exists(); ++index) {
+    const Piece piece(s, index);
+    const Tile tile = piece.tile(s);
+    const bool shares_keys = piece.shares_keys(s);
+    const int column = tile.head / s.group * HEAD, own = blockIdx.x % 2;
+    barrier_wait(shared + EMPTY + 8 * QUERIES, index % 2 ^ 1);
     barrier_expect(shared + FULL + 8 * QUERIES, TILE_BYTES);
     for (int run = 0; run < RUNS; ++run)
-      copy_box(shared + run * Q_RUN, p.q, shared + FULL + 8 * QUERIES, 64 * run, task.head, task.query, task.image);
+      copy_box(shared + run * Q_RUN, p.q, shared + FULL + 8 * QUERIES, 64 * run, tile.head, tile.query, tile.image);
 #pragma unroll 1
-    for (int i = 0; i / 2 * BN < p.keys; ++i, ring.next()) {
+    for (int i = 2 * piece.first; i < 2 * piece.end; ++i, ring.next()) {
       const uint32 slot = shared + RING + ring.slot * SLOT_BYTES, full = shared + FULL + 8 * ring.slot;
       const TensorMap& map = i % 2 ? p.v : p.k;
       barrier_wait(shared + EMPTY + 8 * ring.slot, ring.parity ^ 1);
       barrier_expect(full, SLOT_BYTES);
+      if (shares_keys) {
+        copy_box_to_pair(slot + own * KEY_RUN, map, full, column + 64 * own, 0, i / 2 * BN, tile.image);
+        continue;
+      }
 #pragma unroll
       for (int run = 0; run < RUNS; ++run)
-        copy_box(slot + run * KEY_RUN, map, full, column + 64 * run, 0, i / 2 * BN, task.image);
+        copy_box(slot + run * KEY_RUN, map, full, column + 64 * run, 0, i / 2 * BN, tile.image);
     }
   }
+  close_ring(shared + EMPTY, ring);
 }
 
 // A warp's side of the ring.
@@ -70,19 +70,20 @@ struct Reader {
   }
   INLINE uint32 address(int slot) const { return shared + RING + slot * SLOT_BYTES; }
   INLINE void release(int slot) const {
-    if (lane == 0) barrier_arrive(shared + EMPTY + 8 * slot);
+    if (lane < 2) barrier_arrive(in_block(shared + EMPTY + 8 * slot, lane));
   }
 };
 
-INLINE void load_queries(Queries& q, uint32 shared, int warp, int lane, int round) {
-  const int row = 16 * warp + lane % 16;
+INLINE void load_queries(Queries& q, const Reader& reader, int warp, int round) {
+  const uint32 shared = reader.shared;
+  const int lane = reader.lane, row = 16 * warp + lane % 16;
   barrier_wait(shared + FULL + 8 * QUERIES, round);
 #pragma unroll
   for (int i = 0; i < HEAD / 16; ++i)
     load_fragments(shared + i / 4 * Q_RUN + row * 128 + (((2 * i + lane / 16) ^ row) & 7) * 16, q[i]);
   publish_to_async();  // without it, the copy of the next queries can overtake the reads above
   __syncwarp();
-  if (lane == 0) barrier_arrive(shared + EMPTY + 8 * QUERIES);
+  reader.release(QUERIES);
 }
 
 INLINE void score(Scores<BN>& scores, const Queries& q, uint32 keys) {
@@ -115,18 +116,36 @@ INLINE void exponentiate(Shares<BN>& shares, const Scores<BN>& scores, float sca
   }
 }
 
+INLINE void finish(const Params& p, const Piece& piece, Mixed& out, Softmax& softmax, uint32 shared, int warp, int lane) {
+  const Schedule& s = p.schedule;
+  if (piece.hands_over(s)) {
+    const Handover handover = Handover::to_next(s, warp, lane);
+    softmax.save<32>(out, handover.sums());
+    return handover.publish();
+  }
+  if (piece.takes_over()) {
+    const Handover handover = Handover::from_earlier(s, warp, lane);
+    handover.await();
+    softmax.merge<32>(out, handover.sums());
+  }
+  const Tile tile = piece.tile(s);
+  softmax.store(out, p, shared + RESULT + warp * 2048, 0, tile.head, tile.query + 16 * warp, tile.image, lane);
+}
+
 INLINE void attend(const Params& p, uint32 shared, int warp, int lane) {
   const int mine = TURN_BARRIER + warp / 4, other = TURN_BARRIER + (warp / 4 ^ 1);
   Reader reader{shared, lane};
   if (warp >= 4) named_arrive(other, 256);
 #pragma unroll 1
-  for (int unit = blockIdx.x, round = 0; unit < p.whole; unit += gridDim.x, round ^= 1) {
+  for (int index = 0; Piece(p.schedule, index).exists(); ++index) {
+    const Piece piece(p.schedule, index);
+    const int keys = min(piece.end * BN, p.keys) - piece.first * BN;
     Queries q;
     Scores<BN> scores;
     Shares<BN> shares;
     Mixed out = {};
     Softmax softmax;
-    load_queries(q, shared, warp, lane, round);
+    load_queries(q, reader, warp, index % 2);
 
     const int first = reader.take();
     named_sync(mine, 256);
@@ -135,12 +154,12 @@ INLINE void attend(const Params& p, uint32 shared, int warp, int lane) {
     wgmma_wait<0>();
     pin(scores);
     reader.release(first);
-    mask(scores, p.keys, lane);
+    mask(scores, keys, lane);
     softmax.raise(scores, p.scale);
     exponentiate(shares, scores, p.scale, softmax);
     softmax.commit();
 #pragma unroll 1
-    for (int left = p.keys - BN; left > 0; left -= BN) {
+    for (int left = keys - BN; left > 0; left -= BN) {
       const int values = reader.take(), keys = reader.take();
       named_sync(mine, 256);
       pin(out);
@@ -172,8 +191,7 @@ INLINE void attend(const Params& p, uint32 shared, int warp, int lane) {
     pin(out);
     reader.release(last);
 
-    const Task task(p, unit);
-    softmax.store(out, p, shared + RESULT + warp * 2048, 0, task.head, task.query + 16 * warp, task.image, lane);
+    finish(p, Piece(p.schedule, index), out, softmax, shared, warp, lane);
     __syncwarp();
   }
   if (warp < 4) named_sync(mine, 256);  // takes the turn that the other warpgroup's last product handed over
@@ -183,12 +201,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention(const __grid_cons
   extern __shared__ __align__(1024) char memory[];
   const uint32 shared = __cvta_generic_to_shared(memory);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  if (threadIdx.x == 32) prefetch_map(p.q), prefetch_map(p.k), prefetch_map(p.v), prefetch_map(p.out);
-  open_ring(shared + FULL, shared + EMPTY, QUERIES + 1, 2, lane);
+  if (warp == 2 && elected()) prefetch_map(p.q), prefetch_map(p.k), prefetch_map(p.v), prefetch_map(p.out);
+  open_ring<QUERIES + 1>(shared + FULL, shared + EMPTY, 2, warp, true);
 
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == 0) feed(p, shared);
+    if (warp == 0 && elected()) feed(p, shared);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     attend(p, shared, warp - 4, lane);

@@ -6,13 +6,13 @@
 //   Alternating, each has tiles of its own, and one's epilogue hides behind the other's products.
 // A cluster of blocks either shares each weight tile (`paired`) or divides the depth of one tile (`splits`).
 //
-// The biases are the sums' starting values, so their latency hides behind the ring's first fill. Weights do not depend
-// on the kernel before, so the first `early` slots get theirs while it is still running.
+// Weights do not depend on the kernel before, so the first `early` slots get theirs while it is still running. So do
+// the biases, which are the sums' starting values unless factors.cuh has more to do.
 // All sums have a fixed order. Channel counts are multiples of 8, but for the columns if BN is 8. `out` may be the
 // residual.
 //
 // product.py puts before this: BN, SLABS, ALTERNATE, HALO, STAGES, BF16 and the fields of Extras; ptx.cuh;
-// wgmma() for that BN; work.cuh; gathered.cuh or halo.cuh; and epilogue.cuh.
+// wgmma() for that BN; work.cuh; gathered.cuh or halo.cuh; epilogue.cuh; factors.cuh; and store.cuh.
 
 INLINE void pin(Products& sums) {
 #pragma unroll
@@ -22,32 +22,29 @@ INLINE void pin(Products& sums) {
 INLINE void consume(const Work& w, char* memory, int warp, int lane) {
   const Params& p = w.p;
   const int group = warp / 4, first_slab = ALTERNATE ? 0 : group * SLABS, warp_row = 64 * first_slab + warp % 4 * 16;
-  const bool finishes = p.splits.value == 1 || owner_of(warp, p.splits.value) == w.rank;
+  const bool finishes = !SPLITS || p.splits.value == 1 || owner_of(warp, p.splits.value) == w.rank;
   Multiplier multiplier;
   if (ALTERNATE && group) multiplier.skip_tile(w);
-  int unit = w.first + (ALTERNATE ? group * p.clusters : 0);
-  Tile tile = w.tile(unit);
-  if (p.bias && lane <= BN / 16) prefetch_l1(p.bias + min(tile.column + 16 * lane, p.columns - 1));
-  await_inputs();
-  release_next_kernel();
+  const int first = w.first + (ALTERNATE ? group * p.clusters : 0), stride = ALTERNATE ? 2 : 1;
+  if (!p.early) await_inputs();
 
-  for (; unit < p.units; tile = w.tile(unit += (ALTERNATE ? 2 : 1) * p.clusters)) {
+  for (int unit = first, round = ALTERNATE ? group : 0; unit < p.units; unit += stride * p.clusters, round += stride) {
+    const Tile tile = w.tile(unit);
     const Lane t{p, tile, lane, tile.row + warp_row + lane / 4, memory + STAGING + warp * STAGING_BYTES};
     Sums sums;
-    float scale[SLABS][2];
+    RowFactors rows;
 #if FP8 || INT8
     Products products;
-    float worth[SLABS][2];
     clear(products);
-    load_worths(t, worth);
-#pragma unroll
-    for (int i = 0; i < SLABS * 2; ++i) scale[i / 2][i % 2] = 1;
 #else
     Products& products = sums;
-    if (finishes) start(t, sums, scale);
+    if (finishes && p.bias && !HAS_FACTORS) start_at_bias(t, sums);
     else clear(sums);
-    if (const Tile next = w.tile(unit + (ALTERNATE ? 2 : 1) * p.clusters); next.row < p.rows) prefetch_start(t, next);
 #endif
+    if (unit == first) await_inputs(), release_next_kernel();
+    if (!IS_LINEAR && finishes && p.image_bias) add_image_bias(t, sums);
+    if (!HAS_FACTORS) prefetch_bias(t, w.tile(unit + stride * p.clusters));
+    rows.request(t);
 
     if (ALTERNATE && unit != w.first) named_sync(TURN_BARRIER + group, 256);
     pin(products);
@@ -58,25 +55,20 @@ INLINE void consume(const Work& w, char* memory, int warp, int lane) {
     for (int slot = 0; slot < w.adds_residual * RESIDUAL_SLOTS; ++slot, ahead.next())
       barrier_wait(w.barrier(FULL, ahead.slot), ahead.parity);
     if (ALTERNATE && unit + p.clusters < p.units) named_arrive(TURN_BARRIER + (group ^ 1), 256);
-    if (HAS_GATE) prefetch_gate(t);
+    if (NORMS) rows.finish(t);
     wgmma_wait<0>();
     multiplier.release_last(w, lane);
     pin(products);
 
-#if FP8 || INT8
-    widen(t, products, sums, worth, finishes && p.bias);
-#endif
-    if (HAS_GATE) apply_gate(t, sums);
-    if (w.adds_residual) add_residual(w, multiplier.ring, sums, warp_row, lane);
+    if (HAS_FACTORS) apply_factors(w, t, memory, round, rows, products, sums);
+    const bool is_refilled = unit + p.clusters < p.units || (SPLITS && p.splits.value > 1);
+    if (w.adds_residual) add_residual(w, multiplier.ring, sums, warp_row, lane, is_refilled);
     if (ALTERNATE) multiplier.skip_tile(w);
-    if (!ALTERNATE && !HALO && SLABS == 1 && p.splits.value > 1) gather(w, sums[0], memory, warp, lane);
+    if (SPLITS && p.splits.value > 1) gather(w, sums[0], memory, warp, lane);
     if (!finishes) continue;
-    if (ROTATES) rotate_heads(t, sums);
-    if (!HALO && !WIDE && p.row_moments) store_row_moments(t, sums);
-    if (!WIDE && p.channel_moments) store_channel_moments(t, sums, group, warp);
-    if constexpr (BN == 8) store_thin(t, sums);
-    else if (HALO || HAS_GATE || ROTATES || !(SWIGLU || p.gated)) store_plain(t, sums, scale);
-    else store_gated(t, sums, scale);
+    store_results(t, sums);
+    if (!HALO && !WIDE && !NORMS && p.row_moments) store_row_moments(t, sums);
+    if (!WIDE && !NORMS && p.channel_moments) store_channel_moments(t, sums, group, warp);
   }
 }
 
@@ -85,30 +77,28 @@ extern "C" __global__ void __launch_bounds__(384, 1) product(const __grid_consta
   static_assert(RESIDUAL_SLOTS < STAGES);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const Work work(p, __cvta_generic_to_shared(memory));
-  if (threadIdx.x == 32) prefetch_map(p.weight), prefetch_map(p.x);
-  if (threadIdx.x < STAGES) {
-    constexpr int READERS = ALTERNATE ? 4 : 8;
-    barrier_init(work.barrier(FULL, lane), 1);
-    barrier_init(work.barrier(EMPTY, lane), READERS << p.paired);
-    if (lane < PATCH_SLOTS) {
-      barrier_init(work.barrier(LANDED, lane), 1);
-      barrier_init(work.barrier(READY, lane), 3);
-      barrier_init(work.barrier(USED, lane), READERS);
-    }
-    publish_barriers();
+  constexpr int READERS = ALTERNATE ? 4 : 8;
+  if (warp == 0 && elected()) prefetch_map(p.weight), prefetch_map(p.x);
+  if (warp == 1) make_barriers<STAGES>(work.barrier(FULL, 0), 1);
+  if (warp == 2) make_barriers<STAGES>(work.barrier(EMPTY, 0), READERS << p.paired);
+  if (warp == 3 && SPLITS) make_barriers<8>(work.barrier(GATHERED, 0), 1);
+  if (warp == 4 && HAS_FACTORS) make_barriers<2>(work.barrier(COLUMNS_READY, 0), 3);
+  if (warp == 5 && HAS_FACTORS) make_barriers<1>(work.barrier(COLUMNS_USED, 0), READERS);
+  if (warp == 3 && HALO) {
+    make_barriers<PATCH_SLOTS>(work.barrier(LANDED, 0), 1);
+    make_barriers<PATCH_SLOTS>(work.barrier(READY, 0), 3);
+    make_barriers<PATCH_SLOTS>(work.barrier(USED, 0), READERS);
   }
-  if (p.paired) cluster_sync();
+  if (p.paired) cluster_meet();
   else __syncthreads();
 
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(HALO ? 72 : 40));
-    if (threadIdx.x == 0) feed(work);
-    if (warp) assist(work, memory, threadIdx.x - 32);
-    if (p.splits.value > 1) cluster_sync(), cluster_sync();  // those in gather()
-    if (p.paired) cluster_sync();
+    if (warp == 0 && elected()) feed(work);
+    if (warp) norm_patches(work, memory, threadIdx.x - 32), prepare_columns(work, memory, threadIdx.x - 32);
+    if (SPLITS && p.splits.value > 1) cluster_meet();  // the one in gather()
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(HALO ? 216 : 232));
     consume(work, memory, warp - 4, lane);
-    if (p.paired) cluster_sync();  // the partner may still be signalling this block's barriers
   }
 }

@@ -10,7 +10,7 @@ import torch
 
 from impasto.backends.cuda import driver
 from impasto.backends.cuda.card import Card
-from impasto.backends.cuda.hopper.sources import assemble, wgmma
+from impasto.backends.cuda.hopper.sources import Divisor, assemble, divisor, wgmma
 from impasto.backends.cuda.hopper.tiling import PATCH, WIDE_TILES, Tile, Tiling, ranked
 from impasto.backends.cuda.kernel import FP8, Kernel, Launch, Site
 from impasto.backends.cuda.modules import Module, ModuleLaunch
@@ -21,8 +21,9 @@ from impasto.graph.values import Precision, ceil_div
 CANDIDATES = 6
 EARLY_SLOTS = 3  # more would queue ahead of the first input, and delay the first product
 HEAD = 128  # the size of the heads that the epilogue can rotate
+_HEAD_AND_HALF = 192  # see work.cuh
 
-_POINTERS = "out bias image_bias gate affine norm_moments row_moments channel_moments scales x_scale"
+_POINTERS = "out bias image_bias gate added affine norm_moments row_moments channel_moments scales x_scale"
 _HEAD_POINTERS = "q_gain k_gain rotations"
 _SIZES = "rows columns channels tail_channels side stride pad out_height out_width"
 _INTEGERS = f"{_SIZES} bias_stride gated silu has_residual paired early units clusters down_first"
@@ -34,17 +35,17 @@ class ProductParams(ctypes.Structure):
         *((name, driver.TensorMap) for name in ("x", "tail", "weight", "residual")),
         *((name, ctypes.c_void_p) for name in _POINTERS.split()),
         *((name, ctypes.c_int) for name in _INTEGERS.split()),
-        *((name, ctypes.c_uint32 * 3) for name in _DIVISORS.split()),
+        *((name, Divisor) for name in _DIVISORS.split()),
         ("eps", ctypes.c_float),
         *((name, ctypes.c_void_p) for name in _HEAD_POINTERS.split()),
-        *((name, ctypes.c_uint32 * 3) for name in ("band", "last_inner")),
+        *((name, Divisor) for name in ("band", "last_inner")),
         *((name, ctypes.c_int) for name in ("whole_bands", "tiles", "k_start", "v_start")),
         ("gain_offset", ctypes.c_float),
     )
 
 
 class Extras(NamedTuple):
-    """What transformers need is compiled in only where it is used, so that it costs others nothing."""
+    """What only some products need is compiled in only where it is used, so that it costs others nothing."""
 
     has_gate: bool = False
     gelu_tanh: bool = False
@@ -54,14 +55,26 @@ class Extras(NamedTuple):
     fp8: bool = False
     int8: bool = False
     gelu: bool = False  # the exact one, where it gates nothing
+    adds: bool = False  # a wide product's residual
+    norms: bool = False  # its rows have yet to be divided by their deviation
 
     @staticmethod
     def of(op: Conv | Linear) -> "Extras":
         if isinstance(op, Conv):
             return Extras()
-        activations = (op.activation == "gelu_tanh", op.activation == "silu")
-        kinds = (Product.of(op).is_wide, op.fp8, op.int8, op.activation == "gelu" and not op.glu)
-        return Extras(op.gate is not None, *activations, op.rotations is not None, *kinds)
+        wide = Product.of(op).is_wide
+        return Extras(
+            has_gate=op.gate is not None,
+            gelu_tanh=op.activation == "gelu_tanh",
+            swiglu=op.activation == "silu",
+            rotates=op.rotations is not None,
+            wide=wide,
+            fp8=op.fp8,
+            int8=op.int8,
+            gelu=op.activation == "gelu" and not op.glu,
+            adds=wide and op.residual is not None,
+            norms=op.norm_gain is not None,
+        )
 
 
 def supports(op: Conv | Linear, precision: Precision) -> bool:
@@ -100,9 +113,11 @@ def done_by(tile: Tile, op: Conv | Linear) -> set[str]:
 
 
 def _rotates(tile: Tile, op: Conv | Linear) -> bool:
-    """A tile has to hold whole heads, and of only one of q, k and v."""
+    """A tile has to hold whole heads of only one of q, k and v, or a head of q or k and half a head of v."""
     if not isinstance(op, Linear) or not op.rotations or op.rotations.channels != HEAD:
         return False
+    if tile.columns == _HEAD_AND_HALF:
+        return len(set(op.head_channels)) == 1
     return tile.columns % HEAD == 0 and all(channels % tile.columns == 0 for channels in op.head_channels)
 
 
@@ -116,7 +131,14 @@ def module(tile: Tile, dtype: torch.dtype, extras: Extras = Extras()) -> Module:
     settings = {"BN": tile.columns, "SLABS": tile.slabs, "ALTERNATE": tile.alternate, "HALO": tile.halo}
     settings |= {"STAGES": tile.stages, "BF16": dtype == torch.bfloat16}
     settings |= {name.upper(): setting for name, setting in extras._asdict().items()}
-    names = ["work.cuh", "halo.cuh" if tile.halo else "gathered.cuh", "epilogue.cuh", "product.cu"]
+    names = [
+        "work.cuh",
+        "halo.cuh" if tile.halo else "gathered.cuh",
+        "epilogue.cuh",
+        "factors.cuh",
+        "store.cuh",
+        "product.cu",
+    ]
     return Module(
         "product",
         assemble(settings, wgmma("wgmma", tile.columns, operands), names, ProductParams),
@@ -141,6 +163,7 @@ def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> Product
     _map_tensors(params, tiling, site)
     for field in ("out", "bias", "image_bias", "gate", "affine", "scales", "x.scale", *_HEAD_POINTERS.split()):
         setattr(params, field.replace(".", "_"), site.address(field))
+    params.added = site.address("residual")
     for field in _SIZES.split():
         setattr(params, field, getattr(product, field))
     params.channels >>= product.in_bytes  # to all but the tensor cores, two bytes are one element
@@ -176,15 +199,10 @@ def _params(tiling: Tiling, site: Site[Conv | Linear], clusters: int) -> Product
     return params
 
 
-def divisor(value: int) -> tuple[int, int, int]:
-    """work.cuh's Divisor, by Granlund and Montgomery's method."""
-    shift = 31 + (value - 1).bit_length()
-    return value, (1 << shift) // value + 1, shift
-
-
 def _map_tensors(params: ProductParams, tiling: Tiling, site: Site[Conv | Linear]) -> None:
     op, tile = site.op, tiling.tile
-    driver.map_boxes(params.weight, site["weight"].flatten(1), tile.columns // (1 + tiling.paired))
+    in_thirds = tile.columns == _HEAD_AND_HALF and _rotates(tile, op)
+    driver.map_boxes(params.weight, site["weight"].flatten(1), tile.columns // (3 if in_thirds else 1 + tiling.paired))
     for field in ("x", "tail", "residual"):
         into, tensor = getattr(params, field), site.get(field)
         if tensor is None:

@@ -1,5 +1,5 @@
 // Hopper's instructions as functions. NVRTC has no headers, so 16-bit numbers are handled as pairs in a uint32.
-// The includer defines BF16 as 0 or 1.
+// The includer defines BF16 as 0 or 1, and puts divisor.cuh after this.
 
 using uint16 = unsigned short;
 using uint32 = unsigned int;
@@ -35,9 +35,22 @@ INLINE float2 unpack(uint32 pair) {
   return both;
 }
 
+INLINE uint32 add_pairs(uint32 a, uint32 b) {
+  if (BF16) asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Programmatic dependent launch: nothing in the arena may be touched before this returns.
 INLINE void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 INLINE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// True in one lane of the warp. Behind any other test, ptxas wraps each copy in a loop over the lanes.
+INLINE bool elected() {
+  uint32 one;
+  asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one;}" : "=r"(one));
+  return one;
+}
 
 INLINE uint32 cluster_rank() {
   uint32 rank;
@@ -54,6 +67,12 @@ INLINE uint32 in_block(uint32 address, uint32 rank) {
 INLINE void cluster_sync() {
   __syncwarp();
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// This one orders nothing but what `publish_barriers` did, and so does not wait for memory.
+INLINE void cluster_meet() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 INLINE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
@@ -109,6 +128,10 @@ INLINE void copy_tile(uint32 to, const TensorMap& map, uint32 barrier, int colum
                ::"r"(to), "l"(&map), "r"(barrier), "r"(column), "r"(row) : "memory");
 }
 
+INLINE void prefetch_tile(const TensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row) : "memory");
+}
+
 // The tile arrives at the same address in both blocks of a pair, and counts towards each one's barrier.
 INLINE void copy_tile_to_pair(uint32 to, const TensorMap& map, uint32 barrier, int column, int row) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
@@ -131,6 +154,12 @@ INLINE void copy_box(uint32 to, const TensorMap& map, uint32 barrier, int a, int
                ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
+INLINE void copy_box_to_pair(uint32 to, const TensorMap& map, uint32 barrier, int a, int b, int c, int d) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d), "h"(uint16(3)) : "memory");
+}
+
 // What lies outside the tensor is left out. The source may be reused or freed after `await_stores`.
 INLINE void store_box(uint32 from, const TensorMap& map, int a, int b, int c, int d) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
@@ -142,16 +171,30 @@ INLINE void await_stores() { asm volatile("cp.async.bulk.commit_group; cp.async.
 INLINE void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
+// Lanes that each made a barrier would do so one after another, and each behind a fence.
+template <int COUNT>
+INLINE void make_barriers(uint32 first, uint32 arrivals) {
+  if (!elected()) return;
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) barrier_init(first + 8 * i, arrivals);
+  publish_barriers();
+}
+
 // The whole block calls this first. It makes the barriers of a ring that so many warpgroups read, and awaits the inputs.
-INLINE void open_ring(uint32 full, uint32 empty, int slots, int groups, int lane) {
-  if (threadIdx.x < slots) {
-    barrier_init(full + 8 * lane, 1);
-    barrier_init(empty + 8 * lane, 4 * groups);
-    publish_barriers();
-  }
-  __syncthreads();
+template <int SLOTS>
+INLINE void open_ring(uint32 full, uint32 empty, int groups, int warp, bool paired = false) {
+  if (warp < 2) make_barriers<SLOTS>(warp ? empty : full, warp ? 4 * groups << paired : 1);
+  if (paired) cluster_meet();
+  else __syncthreads();
   await_inputs();
   release_next_kernel();
+}
+
+// A block of a pair must outlast its partner's signals, so its feeder ends by waiting until all slots are empty.
+template <int SLOTS>
+INLINE void close_ring(uint32 empty, Ring<SLOTS> ring) {
+#pragma unroll 1
+  for (int i = 0; i < SLOTS; ++i, ring.next()) barrier_wait(empty + 8 * ring.slot, ring.parity ^ 1);
 }
 
 // Describes rows of 128 bytes with the 128-byte swizzle to wgmma. Groups of 8 rows are `groups` bytes apart; in a
@@ -169,6 +212,19 @@ INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n
 INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 INLINE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 
+// An `if` would become a branch, across which nothing is scheduled, with the address worked out again behind it.
+INLINE void store_if(bool wanted, const void* address, uint4 v) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5};}"
+               ::"r"(uint32(wanted)), "l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}
+
+INLINE uint4 load_if(bool wanted, const void* address) {
+  uint4 v = {};
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%5];}"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "r"(uint32(wanted)), "l"(address) : "memory");
+  return v;
+}
+
 INLINE void store_fragment(uint32 address, uint32 upper, uint32 lower) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(upper), "r"(lower) : "memory");
 }
@@ -176,11 +232,6 @@ INLINE void store_fragment(uint32 address, uint32 upper, uint32 lower) {
 INLINE void load_fragments(uint32 address, uint32 (&pairs)[4]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
-}
-
-INLINE void store_remote(uint32 address, const float* four) {
-  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};"
-               ::"r"(address), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
 }
 
 // The 16 bytes count towards `barrier`, which is in the same block as `address`.

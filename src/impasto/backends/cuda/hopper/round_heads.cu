@@ -8,9 +8,10 @@
 // Past the last token come copies of its key, which raise no maximum, and zeros for the values and their ones. So the
 // attention needs no mask.
 //
-// eight_bit_attention.py puts before this: BF16, ptx.cuh and rounded_heads.cuh.
+// eight_bit_attention.py puts before this: BF16, ptx.cuh, schedule.cuh and rounded_heads.cuh.
 
 constexpr int WARPS = 8, SAMPLES = 32;
+constexpr float LARGEST_FP8 = 448.0f;
 
 struct Shared {
   float4 moments[4][HEAD / 2];

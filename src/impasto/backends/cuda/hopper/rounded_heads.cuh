@@ -1,22 +1,15 @@
 // What the two kernels of 8-bit attention share: their parameters, the layout of rounded keys and values, and the
 // rotation that queries and keys get before they are rounded to int8.
 
-struct Divisor {
-  uint32 value, inverse;  // 2^31 over it, rounded up
-
-  // Exact while n times the value is below 2^31.
-  INLINE uint32 into(uint32 n) const { return __umulhi(2 * n, inverse); }
-};
-
 struct alignas(64) Params {  // mirrored in eight_bit_attention.py
   const uint16 *q, *k, *v;
   uint16* out;
   char* records;  // [images, key heads, blocks]
   float* means;   // [images, key heads, HEAD]: what was taken off the values
   int q_stride, k_stride, v_stride, out_stride;
-  int queries, keys, tiles;
-  Divisor across, heads, group;  // the tiles of a head, the heads of an image, and those that share their keys
-  float scale;                   // with log2(e)
+  int queries, keys;
+  float scale;  // with log2(e)
+  Schedule schedule;
 };
 
 // A record holds a block of keys in two parts, its scales and its values, as wgmma reads them from shared memory
@@ -25,7 +18,7 @@ struct alignas(64) Params {  // mirrored in eight_bit_attention.py
 constexpr int HEAD = 128, PART = 128, BLOCK = 2 * PART, VALUE_ROWS = HEAD + 8;
 constexpr int KEY_SLAB = 16 * PART, VALUE_SLAB = 16 * VALUE_ROWS, PART_BYTES = 8 * KEY_SLAB;
 constexpr int SCALES = 2 * PART_BYTES, VALUES = SCALES + 128, RECORD = VALUES + BLOCK / 16 * VALUE_SLAB;
-constexpr float LARGEST_FP8 = 448.0f, LEAST_SCALED = 1e-30f;
+constexpr float LEAST_SCALED = 1e-30f;
 
 // A record has four of these, for the four lanes that share a row of scores.
 struct alignas(16) Scales {

@@ -3,8 +3,9 @@
 struct Params {  // mirrored in attention.py
   TensorMap q, k, v, out;
   int queries, keys, heads, group;  // so many heads share their keys and values
-  int whole;  // attention.cu: the blocks before those that are halved. persistent_attention.cu: all the tiles
+  int whole;  // attention.cu: the blocks before those that are halved
   float scale;  // with log2(e)
+  Schedule schedule;  // persistent_attention.cu
 };
 
 constexpr int RUNS = (HEAD + 63) / 64;  // of 64 columns
@@ -99,6 +100,28 @@ struct Softmax {
   INLINE bool overflows() const { return !(sum[0] + sum[1] < 60000.0f); }
   INLINE void commit() { total[0] += sum[0], total[1] += sum[1]; }
 
+  // For a thread that has the same rows and other keys to `merge`. A thread's places are APART apart.
+  template <int APART>
+  INLINE void save(const Mixed& out, float4* place) const {
+    place[0] = {most[0], most[1], total[0], total[1]};
+#pragma unroll
+    for (int i = 0; i < HEAD / 2; i += 4) place[APART * (1 + i / 4)] = {out[i], out[i + 1], out[i + 2], out[i + 3]};
+  }
+
+  template <int APART>
+  INLINE void merge(Mixed& out, const float4* place) {
+    const float4 other = place[0];
+    raise_to(0, other.x), raise_to(1, other.y);
+    rescale(out);
+    const float upper = fast_exp2(other.x - most[0]), lower = fast_exp2(other.y - most[1]);
+    total[0] += upper * other.z, total[1] += lower * other.w;
+#pragma unroll
+    for (int i = 0; i < HEAD / 2; i += 4) {
+      const float4 part = place[APART * (1 + i / 4)];
+      out[i] += upper * part.x, out[i + 1] += upper * part.y, out[i + 2] += lower * part.z, out[i + 3] += lower * part.w;
+    }
+  }
+
   // A warp's result leaves through `rows`, the place of its queries.
   INLINE void store(const Mixed& out, const Params& p, uint32 rows, int column, int head, int query, int image, int lane) {
 #pragma unroll
@@ -114,7 +137,7 @@ struct Softmax {
     }
     publish_to_async();
     __syncwarp();
-    if (lane == 0) {
+    if (elected()) {
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) store_box(rows + run * Q_RUN, p.out, column + 64 * run, head, query, image);
       await_stores();

@@ -8,12 +8,19 @@ import torch
 from impasto.backends.cuda.kernel import FP8
 from impasto.backends.cuda.modules import join_source, read_source
 
+Divisor = ctypes.c_uint32 * 3
 _KINDS = {torch.float16: "f16", torch.bfloat16: "bf16", FP8: "e4m3", torch.int8: "s8"}
 
 
 def assemble(settings: Mapping[str, int], instructions: str, names: list[str], params: type[ctypes.Structure]) -> str:
-    ptx, *texts = (read_source(f"hopper/{name}") for name in ("ptx.cuh", *names))
+    ptx, *texts = (read_source(f"hopper/{name}") for name in ("ptx.cuh", "divisor.cuh", *names))
     return join_source(settings, (ptx, instructions, *texts), f"({ctypes.sizeof(params)} + 63) / 64 * 64")
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """divisor.cuh's Divisor, by Granlund and Montgomery's method."""
+    shift = 31 + (value - 1).bit_length()
+    return value, (1 << shift) // value + 1, shift
 
 
 def wgmma(

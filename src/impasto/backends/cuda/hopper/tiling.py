@@ -9,7 +9,7 @@ from impasto.graph.values import ceil_div
 PATCH = (16, 8)  # lines and pixels of a tile in halo.cuh
 BAND = 2304  # rows: the tiles that run at once then cover about a square, whose operands fit in L2
 _SHARED_BYTES = 227 * 1024
-_FIXED_BYTES = 8 * 1024 + 512  # the warps' staging areas and the barriers
+_FIXED_BYTES = 10 * 1024 + 512  # the warps' staging areas, the columns' factors and the barriers
 _PATCH_BYTES = 3 * 23 * 1024
 
 
@@ -88,22 +88,24 @@ class Tiling:
         return 2 * ceil_div(product.rows, 2 * self.tile.rows * ceil_div(product.rows, BAND))
 
     def cycles(self, product: Product, clusters: Sequence[int], normed: bool) -> float:
-        """Fitted to measurements. A processor does 32 x 64 products a cycle and takes in about 64 bytes.
+        """Fitted to measurements. A processor does 32 x 64 products a cycle. It takes in 76 bytes of weights, 50 of
+        its input, or 36 where the copy engine gathers a convolution's taps.
 
         Long work runs at the card's power limit, so what saves energy saves time: norming a patch for more columns at
         once, and fetching weights once for two tiles. A short measurement shows neither.
         """
         tile, area = self.tile, self.tile.rows * self.tile.columns
         waves = ceil_div(self.units(product), clusters[self.cluster - 1])
-        arriving = tile.slot_bytes + 23040 / product.side**2 * tile.halo
-        step = max(area / 32 + arriving / 500, arriving / 56)
+        inputs, weights = 23040 / product.side**2 if tile.halo else 128 * tile.rows, 128 * tile.columns
+        arriving = inputs / (50 if tile.halo or product.side == 1 else 36) + weights / 76
+        step = max(area / 32 + (inputs + weights) / 500, arriving)
         step *= 0.94 + 16 / max(tile.columns, 128) if normed and tile.halo else 1
-        step *= 0.99 if self.paired and (tile.alternate or tile.halo) else 1
+        if self.paired and (tile.halo or (tile.alternate and tile.slabs > 1)):
+            step *= 0.99 if waves == 1 else 0.97
         if product.is_wide and waves > 1:
             step = area / 32 * WIDE_TILES[tile][self.paired]
-        products = ceil_div(_steps(product), self.splits) * step
-        ends = 450 + area / (16 if tile.alternate else 19)
-        extra = (1900 + area / 6.5) * (self.splits > 1) + 700 * self.paired
+        products, ends = ceil_div(_steps(product), self.splits) * step, 450 + area / 19
+        extra = (500 + area / 2.5) * (self.splits > 1) + 700 * self.paired
         if normed:  # in halo.cuh the first patch is waited for; otherwise the norm is a pass of its own
             extra += 1000 if tile.halo else 4000 + product.rows * product.chunks / 16
         if tile.alternate:

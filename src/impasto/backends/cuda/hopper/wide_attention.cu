@@ -4,7 +4,7 @@
 // partial scores, which its warps swap with their twins in the other block. Both add up the same two numbers, and so
 // compute the same softmax. The swap and the exponentials hide behind the product with the block of values before.
 //
-// attention.py puts before this: HEAD, BN, GROUPS, STAGES and BF16; ptx.cuh; the three wgmma functions; softmax.cuh.
+// attention.py puts before this: HEAD, BN, GROUPS, STAGES and BF16; ptx.cuh; the wgmma functions; schedule.cuh; softmax.cuh.
 
 constexpr int SLOT_BYTES = RUNS * KEY_RUN, INBOX_BYTES = 16 * BN * 4;
 constexpr int SLOTS = RUNS * Q_RUN;  // a ring of keys, then a ring of values
@@ -132,12 +132,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention(const __grid_cons
     barrier_init(shared + READ + 8 * lane, 1);
     publish_barriers();
   }
-  cluster_sync();
+  cluster_meet();
   await_inputs();
   release_next_kernel();
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp < 2 && lane == 0) feed(p, {shared}, warp, rank * HEAD);
+    if (warp < 2 && elected()) feed(p, {shared}, warp, rank * HEAD);
     cluster_sync();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");

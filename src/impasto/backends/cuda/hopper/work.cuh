@@ -1,19 +1,12 @@
 // A product's parameters, and how its tiles and its depth are dealt out to blocks.
 
-// Division by a multiplication, for numbers under 2^31. A real division takes over 100 cycles, and a short kernel
-// would wait for a dozen of them before its first load.
-struct Divisor {
-  uint32 value, factor, shift;
-};
-INLINE int operator/(int n, const Divisor& d) { return uint64(uint32(n)) * d.factor >> d.shift; }
-INLINE int operator%(int n, const Divisor& d) { return n - n / d * d.value; }
-
 struct Params {  // mirrored in product.py
   TensorMap x, tail, weight, residual;
   uint16* out;
   const uint16 *bias, *image_bias, *gate;  // an image's row of either of the last two starts at image * bias_stride
+  const uint16* added;  // with ADDS: the residual
   const float* affine;
-  const float2* norm_moments;  // if set, rows are divided by their deviation; the weights hold the rest of the norm
+  const float2* norm_moments;  // with NORMS: rows are divided by their deviation; the weights hold the rest of the norm
   float2* row_moments;
   float* channel_moments;
   const float *scales, *x_scale;  // with FP8 or INT8: one for each column, and one for each row
@@ -35,21 +28,26 @@ struct Params {  // mirrored in product.py
 };
 
 constexpr int BM = 64 * SLABS * (ALTERNATE ? 1 : 2);
+constexpr bool IS_LINEAR = WIDE || NORMS || FP8 || INT8 || HAS_GATE;  // without these it may be either
+constexpr bool SPLITS = !ALTERNATE && !HALO && SLABS == 1;  // whether a cluster can divide the depth
 constexpr int BLOCKS = BN / 8;  // a thread holds two columns of each block of 8, in two rows 8 apart
 
-// Shared memory: the ring, the patches of halo.cuh, each warp's staging area, the barriers.
+// Shared memory: the ring, the patches of halo.cuh, each warp's staging area, the columns of factors.cuh, the barriers.
 constexpr int TILE_BYTES = BM * 128;  // 64 columns of the input or of the residual
 constexpr int WEIGHTS = HALO ? 0 : TILE_BYTES;  // where a slot's weights start
 constexpr int SLOT_BYTES = WEIGHTS + BN * 128;
 constexpr int PATCH_SLOTS = HALO ? 3 : 0, PATCH_SLOT_BYTES = 23 * 1024;
 constexpr int STAGING_BYTES = 1024;  // 16 rows of 32 columns
 constexpr int PATCHES = STAGES * SLOT_BYTES, STAGING = PATCHES + PATCH_SLOTS * PATCH_SLOT_BYTES;
-constexpr int FULL = STAGING + 8 * STAGING_BYTES, EMPTY = FULL + 8 * STAGES;
+constexpr int COLUMNS = STAGING + 8 * STAGING_BYTES;
+constexpr int FULL = COLUMNS + 8 * BN, EMPTY = FULL + 8 * STAGES;
 constexpr int LANDED = EMPTY + 8 * STAGES, READY = LANDED + 8 * PATCH_SLOTS, USED = READY + 8 * PATCH_SLOTS;
+constexpr int GATHERED = USED + 8 * PATCH_SLOTS;  // one for each multiplying warp
+constexpr int COLUMNS_READY = GATHERED + 64, COLUMNS_USED = COLUMNS_READY + 16;
 constexpr int TURN_BARRIER = 1, GROUP_BARRIER = 3;  // named barriers, two of each
 
-// The residual follows a tile's last weights through the ring, in chunks of 64 columns.
-constexpr int RESIDUAL_CHUNKS = BN == 8 ? 0 : (BN + 63) / 64;
+// Unless WIDE, the residual follows a tile's last weights through the ring, in chunks of 64 columns.
+constexpr int RESIDUAL_CHUNKS = BN == 8 || WIDE ? 0 : (BN + 63) / 64;
 constexpr int SLOT_CHUNKS = SLOT_BYTES >= 2 * TILE_BYTES ? SLOT_BYTES / TILE_BYTES : 1;
 constexpr int RESIDUAL_SLOTS = (RESIDUAL_CHUNKS + SLOT_CHUNKS - 1) / SLOT_CHUNKS;
 
@@ -65,6 +63,15 @@ struct Tile {
   bool alone = false;  // its partner is in other columns, so they share no weights
 };
 
+// The fastest tile is a head and a half wide. With ROTATES it therefore holds one head of q or k, and half a head of v.
+constexpr bool HEAD_AND_HALF = ROTATES && BN == 192;
+
+INLINE int column_at(const Params& p, const Tile& tile, int offset) {
+  if (!HEAD_AND_HALF) return tile.column + offset;
+  const int third = uint32(tile.column) / 3;
+  return offset < 128 ? 2 * third + offset : p.v_start + third + offset - 128;
+}
+
 // This block's share of the product.
 struct Work {
   const Params& p;
@@ -76,7 +83,7 @@ struct Work {
     const int all = p.side * p.side * p.chunks.value, part = p.paired ? 0 : rank;
     first = int(blockIdx.x) / p.cluster, x_chunks = (p.channels + 63) / 64;
     first_step = all * part / p.splits, steps = all * (part + 1) / p.splits - first_step;
-    adds_residual = p.has_residual && part == 0;
+    adds_residual = !WIDE && !NORMS && p.has_residual && part == 0;
   }
 
   INLINE Tile tile(int unit) const {
@@ -112,15 +119,8 @@ struct Work {
     return {tap - down * p.side + (tile.phase & 1), down + (tile.phase >> 1)};
   }
 
-  INLINE void fetch_weights(const Tile& tile, int tap, int chunk, int index) const {
-    const int depth = tap * (p.channels + p.tail_channels) + channel(chunk), row = tile.phase * p.columns + tile.column;
-    const uint32 to = slot(index) + WEIGHTS, full = barrier(FULL, index);
-    barrier_expect(full, SLOT_BYTES);
-    if (WIDE && p.paired && tile.alone)
-      copy_tile(to, p.weight, full, depth, row), copy_tile(to + BN * 64, p.weight, full, depth, row + BN / 2);
-    else if (p.paired) copy_tile_to_pair(to + rank * BN * 64, p.weight, full, depth, row + rank * BN / 2);
-    else copy_tile(to, p.weight, full, depth, row);
-  }
+  // Where among a row of the weights a chunk starts.
+  INLINE int depth(int tap, int chunk) const { return tap * (p.channels + p.tail_channels) + channel(chunk); }
 
   template <class Copy>
   INLINE void fetch_residual(const Tile& tile, Ring<STAGES>& ring, Copy copy) const {
@@ -139,6 +139,34 @@ struct Work {
   // Each multiplying warp tells every block that fills the slot.
   INLINE void release(int index, int lane) const {
     if (lane <= p.paired) barrier_arrive(in_block(barrier(EMPTY, index), p.paired ? lane : rank));
+  }
+};
+
+// Fetches one tile's weights. All that can be is worked out once: the feeder has few cycles for each slot.
+struct WeightLoader {
+  static constexpr int BOXES = HEAD_AND_HALF ? 3 : 2;  // a block alone has one, unless HEAD_AND_HALF
+  const Work& w;
+  int rows[BOXES];
+  bool shares;
+
+  INLINE WeightLoader(const Work& work, const Tile& tile) : w(work), shares(work.p.paired && !tile.alone) {
+#pragma unroll
+    for (int box = 0; box < BOXES; ++box) rows[box] = tile.phase * w.p.columns + column_at(w.p, tile, box * BN / BOXES);
+  }
+
+  INLINE void fetch(int depth, int slot) const {
+    constexpr int BOX_BYTES = BN / BOXES * 128;
+    const uint32 to = w.slot(slot) + WEIGHTS, full = w.barrier(FULL, slot);
+    barrier_expect(full, SLOT_BYTES);
+    if (shares) {
+      copy_tile_to_pair(to + w.rank * BOX_BYTES, w.p.weight, full, depth, w.rank ? rows[1] : rows[0]);
+      if (HEAD_AND_HALF && (depth >> 6 & 1) == w.rank) copy_tile_to_pair(to + 2 * BOX_BYTES, w.p.weight, full, depth, rows[BOXES - 1]);
+      return;
+    }
+    copy_tile(to, w.p.weight, full, depth, rows[0]);
+#pragma unroll
+    for (int box = 1; box < BOXES; ++box)
+      if (HEAD_AND_HALF || (WIDE && w.p.paired)) copy_tile(to + box * BOX_BYTES, w.p.weight, full, depth, rows[box]);
   }
 };
 
