@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from support.internals import round_products_from
 
 from impasto.engines.tuned_kernels import KernelChoices
 from impasto.families.sd.architecture import ARCHITECTURES
@@ -43,7 +44,8 @@ def every_signature():
     return set().union(*(signatures(*way) for way in ways))
 
 
-def test_released_signatures_are_still_made():
+def test_released_signatures_are_still_made(monkeypatch):
+    round_products_from(monkeypatch, 1 << 21)  # as in that version, so that the same layers are in 8 bits
     assert set(json.loads(RELEASED.read_text())) - every_signature() == set()
 
 

@@ -142,6 +142,11 @@ def round_products_of_any_size(monkeypatch):
     monkeypatch.setattr("impasto.graph.passes.eight_bits._LEAST_OUTPUTS", 0)
 
 
+def round_products_from(monkeypatch, weights):
+    """Sets the size from which a layer that widens nothing is rounded."""
+    monkeypatch.setattr("impasto.graph.passes.eight_bits._LEAST_WEIGHTS", weights)
+
+
 def offer_only(monkeypatch, products):
     """Has `products(op, precision, card)` give a card's kernels for linear layers and convolutions."""
     monkeypatch.setattr("impasto.backends.cuda.dispatch._products", products)

@@ -11,7 +11,7 @@ from impasto.graph.values import ByteType, Rate, Value
 from impasto.graph.weight import ROTATED, Weight
 
 # Rounding an input takes a pass over it, which only a product of so many weights and outputs pays for.
-_LEAST_WEIGHTS, _LEAST_OUTPUTS = 1 << 21, 1024
+_LEAST_WEIGHTS, _LEAST_OUTPUTS = 1 << 20, 1024
 _LEAST_WIDENING = 3  # one that widens a norm's result so much pays at any size, and so does the one after its gate
 
 
