@@ -1,15 +1,12 @@
-"""The host's side of Hopper's product and persistent attention."""
+"""The host's side of the Hopper product."""
 
 import random
 
 from support.cards import imaginary_card
 
-from impasto.backends.cuda.hopper.schedule import Schedule
 from impasto.backends.cuda.hopper.sources import divisor
 from impasto.backends.cuda.hopper.tiling import ranked
 from impasto.backends.cuda.product import Product
-from impasto.graph.ops import Attention
-from impasto.graph.values import Value
 
 
 def test_division_by_multiplication_is_exact():
@@ -47,20 +44,3 @@ def test_the_last_round_of_a_wide_products_tiles_is_nearly_full_at_the_native_si
         best = ranked(product, clusters, most_splits=8, normed=False)[0]
         rounds = -(-best.units(product) // clusters[best.cluster - 1])
         assert 1 <= rounds * clusters[0] * best.tile.rows * best.tile.columns / (rows * columns) < 1.05
-
-
-def test_attentions_schedule_covers_every_block_and_cuts_no_tile_twice():
-    draw, card, cut = random.Random(2), imaginary_card((9, 0)), 0
-    for _ in range(300):
-        images, heads = draw.randint(1, 3), draw.randint(1, 48)
-        q, k = (Value(name, (images, draw.randint(1, 9000), heads * 128)) for name in "qk")
-        schedule = Schedule.of(Attention(out=q, q=q, k=k, v=k, heads=heads), card, 128)
-        units, whole = -(-images * heads * -(-q.tokens // 128) // 2), schedule.rounds * schedule.pairs
-        assert schedule.grid[0] <= card.processors
-        if schedule.shared_out:
-            cut += 1
-            assert whole * schedule.blocks + schedule.shared_out == units * -(-k.tokens // 128)
-            assert schedule.shared_out // schedule.pairs >= schedule.blocks
-        else:
-            assert whole - schedule.pairs < units <= whole
-    assert 50 < cut < 300
