@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support.emulation import emulated_card
 
 from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.card import find_card
@@ -14,11 +13,10 @@ from impasto.families.registry import published
 from impasto.sampling.noise import MAX_SEED, NoiseStream
 
 
-@pytest.fixture(params=["emulated", pytest.param("card", marks=pytest.mark.gpu)])
-def backend(request, monkeypatch):
-    made = CudaBackend(find_card(0)) if request.param == "card" else emulated_card(monkeypatch)
-    with made.active():
-        yield made
+@pytest.fixture
+def backend(keeping_backend):
+    with keeping_backend.active():
+        yield keeping_backend
 
 
 @pytest.fixture

@@ -52,6 +52,11 @@ class Card:
         return tuple(kind for kind, capability in least.items() if self.triton and self.capability >= capability)
 
     @property
+    def architecture(self) -> str:
+        """The capability as NVRTC names it, such as "89"."""
+        return "".join(map(str, self.capability))
+
+    @property
     def copies_tiles(self) -> bool:
         """Whether Triton's tiles come into shared memory through the copy engine (TMA).
 

@@ -46,6 +46,11 @@ class Product:
         """The count of 128-byte runs of channels in one tap."""
         return ceil_div(self.channels, 64 << self.in_bytes) + ceil_div(self.tail_channels, 64)
 
+    @property
+    def steps(self) -> int:
+        """The count of such runs in the whole depth."""
+        return self.side**2 * self.chunks
+
     @staticmethod
     def of(op: Conv | Linear) -> "Product":
         sizes = (op.weight.shape[0], op.x.channels, op.tail.channels if op.tail else 0)

@@ -1,5 +1,7 @@
 // What a multiplying thread adds to its sums, before and after the products, and the moments that it takes of them.
 
+INLINE int image_at(const Params& p, int row) { return min(row, p.rows - 1) / p.pixels; }
+
 // One multiplying thread's view of a tile.
 struct Lane {
   const Params& p;
@@ -60,7 +62,7 @@ INLINE void start_at_bias(const Lane& t, Sums& sums) {
 INLINE void add_image_bias(const Lane& t, Sums& sums) {
 #pragma unroll
   for (int i = 0; i < SLABS * 2; ++i) {
-    const uint16* biases = t.p.image_bias + min(t.row(i / 2, i % 2), t.p.rows - 1) / t.p.pixels * t.p.bias_stride;
+    const uint16* biases = t.p.image_bias + image_at(t.p, t.row(i / 2, i % 2)) * t.p.bias_stride;
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) {
       const float2 bias = t.pair_of(biases, block);

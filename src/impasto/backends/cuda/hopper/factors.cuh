@@ -6,7 +6,6 @@
 
 constexpr bool IN_BYTES = FP8 || INT8, HAS_FACTORS = IN_BYTES || HAS_GATE || NORMS;
 
-INLINE int image_at(const Params& p, int row) { return min(row, p.rows - 1) / p.pixels; }
 INLINE bool is_in_one_image(const Params& p, const Tile& tile) { return image_at(p, tile.row) == image_at(p, tile.row + BM - 1); }
 
 // 96 threads. A tile in one image gets its gate here too. Where the depth is split, the first part has the bias.

@@ -104,7 +104,7 @@ class Tiling:
             step *= 0.99 if waves == 1 else 0.97
         if product.is_wide and waves > 1:
             step = area / 32 * WIDE_TILES[tile][self.paired]
-        products, ends = ceil_div(_steps(product), self.splits) * step, 450 + area / 19
+        products, ends = ceil_div(product.steps, self.splits) * step, 450 + area / 19
         extra = (500 + area / 2.5) * (self.splits > 1) + 700 * self.paired
         if normed:  # in halo.cuh the first patch is waited for; otherwise the norm is a pass of its own
             extra += 1000 if tile.halo else 4000 + product.rows * product.chunks / 16
@@ -131,9 +131,5 @@ def _tilings(product: Product, clusters: Sequence[int], most_splits: int) -> Ite
             yield Tiling(tile, paired=True)
         if tile.slabs == 1 and not (tile.alternate or tile.halo):
             tiles = Tiling(tile).units(product)
-            fitting = [n for n in range(2, min(most_splits, _steps(product)) + 1) if tiles <= clusters[n - 1]]
+            fitting = [n for n in range(2, min(most_splits, product.steps) + 1) if tiles <= clusters[n - 1]]
             yield from (Tiling(tile, splits=splits) for splits in fitting[-3:])
-
-
-def _steps(product: Product) -> int:
-    return product.side**2 * product.chunks

@@ -46,4 +46,4 @@ def _module(card: Card) -> Module:
     source = join_source(
         {"THREADS": THREADS}, [read_source("nvrtc_kernels/noise.cu")], str(ctypes.sizeof(_NoiseParams))
     )
-    return Module("philox_normal", source, THREADS, 0, "".join(map(str, card.capability)), overlaps=False)
+    return Module("philox_normal", source, THREADS, 0, card.architecture, overlaps=False)

@@ -47,4 +47,4 @@ def module(
     settings = {**types, **CODE_NAMES, "LANES": run, "THREADS": THREADS, "ACROSS": ACROSS}
     texts = (read_source(f"nvrtc_kernels/{name}") for name in ("half.cuh", "values.cuh", file))
     source = join_source(settings, texts, str(ctypes.sizeof(params)))
-    return Module(function, source, THREADS, 0, "".join(map(str, card.capability)), overlaps=False)
+    return Module(function, source, THREADS, 0, card.architecture, overlaps=False)

@@ -48,7 +48,7 @@ class TritonTiling:
         tile, waves = self.tile, ceil_div(self.blocks(product), card.processors)
         step = tile.rows * tile.columns / 32 + (tile.rows + tile.columns) * (1 + product.in_bytes)
         adding = (self.parts > 1) * (3000 + waves * tile.rows * tile.columns / 4)
-        return waves * (ceil_div(_steps(product), self.parts) + 3) * step + adding
+        return waves * (ceil_div(product.steps, self.parts) + 3) * step + adding
 
 
 NARROW = TritonTile(128, 16, 4)
@@ -97,8 +97,4 @@ def tilings(product: Product, card: Card, *, in_float32: bool, splits: bool) -> 
 
 
 def _parts(tile: TritonTile, product: Product, card: Card) -> int:
-    return min(card.processors // TritonTiling(tile).blocks(product), _steps(product) // _LEAST_SPLIT_STEPS)
-
-
-def _steps(product: Product) -> int:
-    return product.side**2 * product.chunks
+    return min(card.processors // TritonTiling(tile).blocks(product), product.steps // _LEAST_SPLIT_STEPS)

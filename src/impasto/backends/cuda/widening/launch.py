@@ -55,7 +55,7 @@ def _module(card: Card, codes: str, dtype: torch.dtype, taps: int, *, flat: bool
         *(read_source(f"widening/{name}") for name in ("decoders.cuh", "widen.cu")),
     )
     source = join_source(settings, texts, str(ctypes.sizeof(_WideningParams)))
-    return Module("widen_codes", source, _THREADS, 0, "".join(map(str, card.capability)))
+    return Module("widen_codes", source, _THREADS, 0, card.architecture)
 
 
 def _grid(codes: str) -> list[int]:
