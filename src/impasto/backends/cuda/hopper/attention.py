@@ -23,7 +23,7 @@ _PROMPT_BLOCK = 80  # one chunk's 77 keys
 class AttentionParams(ctypes.Structure):
     _fields_ = (
         *((name, driver.TensorMap) for name in ("q", "k", "v", "out")),
-        *((name, ctypes.c_int) for name in ("queries", "keys", "heads", "group", "whole")),
+        *((name, ctypes.c_int) for name in ("queries", "keys", "heads", "whole")),
         ("scale", ctypes.c_float),
         ("schedule", ScheduleParams),
     )
@@ -151,5 +151,5 @@ def _params(blocking: Blocking, site: Site[Attention], whole: int = 0) -> Attent
         by_head = site[field].as_strided((op.q.images, tokens, heads, size), (tokens * stride, stride, size, 1))
         driver.map_boxes(getattr(params, field), by_head, 1, rows, 1)
     params.queries, params.keys, params.scale = op.queries, op.keys, math.log2(math.e) / op.divisor
-    params.heads, params.group, params.whole = op.heads, op.group, whole
+    params.heads, params.whole = op.heads, whole
     return params

@@ -173,17 +173,9 @@ struct Sums {
   }
 
   INLINE void finish(const Params& p, const Piece& piece, int warp, int lane) {
-    if (piece.hands_over(p.schedule)) {
-      const Handover handover = Handover::to_next(p.schedule, warp, lane);
-      save(handover.sums());
-      return handover.publish();
-    }
-    if (piece.takes_over()) {
-      const Handover handover = Handover::from_earlier(p.schedule, warp, lane);
-      handover.await();
-      merge(handover.sums());
-    }
-    store(p, piece.tile(p.schedule), warp, lane);
+    finish_piece(
+        p.schedule, piece, warp, lane, [&](float4* place) { save(place); }, [&](float4* place) { merge(place); },
+        [&](const Tile& tile) { store(p, tile, warp, lane); });
   }
 
   INLINE void store(const Params& p, const Tile& tile, int warp, int lane) const {

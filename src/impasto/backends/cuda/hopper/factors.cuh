@@ -101,7 +101,6 @@ INLINE void apply_factors(const Work& w, const Lane& t, const char* memory, int 
       const float product = products[i / 4][4 * block + i % 4], by_row = rows.factors[i / 2];
       const float by_column = i % 2 ? two.z : two.x, term = i % 2 ? two.w : two.y;
       sums[i / 4][4 * block + i % 4] = fmaf(IN_BYTES ? product * by_column : product, IN_BYTES || NORMS ? by_row : by_column, term);
-      pin(sums[i / 4][4 * block + i % 4]);
     }
   }
   if (HEAD_AND_HALF) await_columns();  // its loop keeps ptxas from putting off the head's share and spilling its factors

@@ -117,19 +117,12 @@ INLINE void exponentiate(Shares<BN>& shares, const Scores<BN>& scores, float sca
 }
 
 INLINE void finish(const Params& p, const Piece& piece, Mixed& out, Softmax& softmax, uint32 shared, int warp, int lane) {
-  const Schedule& s = p.schedule;
-  if (piece.hands_over(s)) {
-    const Handover handover = Handover::to_next(s, warp, lane);
-    softmax.save<32>(out, handover.sums());
-    return handover.publish();
-  }
-  if (piece.takes_over()) {
-    const Handover handover = Handover::from_earlier(s, warp, lane);
-    handover.await();
-    softmax.merge<32>(out, handover.sums());
-  }
-  const Tile tile = piece.tile(s);
-  softmax.store(out, p, shared + RESULT + warp * 2048, 0, tile.head, tile.query + 16 * warp, tile.image, lane);
+  const auto store = [&](const Tile& tile) {
+    softmax.store(out, p, shared + RESULT + warp * 2048, 0, tile.head, tile.query + 16 * warp, tile.image, lane);
+  };
+  finish_piece(
+      p.schedule, piece, warp, lane, [&](float4* place) { softmax.save<32>(out, place); },
+      [&](float4* place) { softmax.merge<32>(out, place); }, store);
 }
 
 INLINE void attend(const Params& p, uint32 shared, int warp, int lane) {

@@ -76,3 +76,19 @@ struct Handover {
     if (lane == 0) *flag() = 0;
   }
 };
+
+// Ends a piece. `save` and `merge` are given a thread's place in a handover, and `store` the tile once its sums are whole.
+template <class Save, class Merge, class Store>
+INLINE void finish_piece(const Schedule& s, const Piece& piece, int warp, int lane, Save save, Merge merge, Store store) {
+  if (piece.hands_over(s)) {
+    const Handover handover = Handover::to_next(s, warp, lane);
+    save(handover.sums());
+    return handover.publish();
+  }
+  if (piece.takes_over()) {
+    const Handover handover = Handover::from_earlier(s, warp, lane);
+    handover.await();
+    merge(handover.sums());
+  }
+  store(piece.tile(s));
+}

@@ -2,7 +2,7 @@
 
 struct Params {  // mirrored in attention.py
   TensorMap q, k, v, out;
-  int queries, keys, heads, group;  // so many heads share their keys and values
+  int queries, keys, heads;
   int whole;  // attention.cu: the blocks before those that are halved
   float scale;  // with log2(e)
   Schedule schedule;  // persistent_attention.cu

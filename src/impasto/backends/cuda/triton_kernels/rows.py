@@ -110,9 +110,9 @@ def norm(
     size = x.shape[-1] // heads
     count, lanes = x.numel() // size, power_of_two(size)
     units, warps = max(1, 4096 // lanes), 4
-    if "out.scale" in tensors and not hadamard and 1024 < size <= 3072:  # fewer warps wait less at its three reductions
-        units, warps = 1, lanes // 2048
     between, out = ("out", "next_out") if "next_out" in tensors else ("", "out")
+    if f"{out}.scale" in tensors and not hadamard and 1024 < size <= 3072:
+        units, warps = 1, lanes // 2048  # fewer warps wait less at its three reductions
     fields = ("x", "gain", "bias", "scale", "shift", "gate", "residual", between, "next_gain", "next_scale")
     return TritonLaunch(
         card, _norm, (ceil_div(count, units),), *map(tensors.get, (*fields, out, f"{out}.scale")),
