@@ -9,6 +9,7 @@ from support.cards import InterpretedBackend, imaginary_card, stand_ins
 from support.emulation import emulate_modules
 from support.internals import cuda_kernels
 from support.op_cases import KINDS, OP_LIMITS, covering_ops, op_error, random_op
+from support.ptx import unwritten_registers
 
 from impasto.backends.cuda import shared_objects
 from impasto.backends.cuda.backend import CudaBackend
@@ -102,6 +103,7 @@ def test_they_compile(capability):
     }
     assert len(modules) == 3
     assert all(module.cubin().startswith(b"\x7fELF") for module in modules.values())
+    assert not any(map(unwritten_registers, modules.values()))
 
 
 @pytest.mark.parametrize(

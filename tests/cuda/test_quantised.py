@@ -11,6 +11,7 @@ from support.cards import imaginary_card
 from support.checkpoints import write_tensors
 from support.gguf_blocks import gguf_tensors
 from support.kept_on_cards import layers_of, values_on
+from support.ptx import unwritten_registers
 from support.running import LIMITS, in_formats, random_inputs, random_tensors, relative_error, run_graph
 
 from impasto.backends.cuda import shared_objects
@@ -303,4 +304,4 @@ def test_the_kernel_compiles_for_every_card(capability):
     card, dtype = imaginary_card(capability), torch.bfloat16 if capability > (8, 0) else torch.float16
     for name in ("q4_k", "iq2_s+32", "nvfp4_high+64", "flat_wide_fp8"):
         out = torch.empty(32, 3, 3, 256, dtype=dtype, device="meta")
-        assert widen(card, WeightEncoding.named(name), {}, out).module.cubin().startswith(b"\x7fELF")
+        assert not unwritten_registers(widen(card, WeightEncoding.named(name), {}, out).module)

@@ -9,7 +9,7 @@ HOPPER = "90a"
 
 
 def cubin(source: str, architecture: str = HOPPER) -> bytes:
-    nvrtc, options = library("nvrtc"), (f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17")
+    nvrtc, options = library("nvrtc"), _options(architecture)
     major, minor = ctypes.c_int(), ctypes.c_int()
     checked(nvrtc, "nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
     path = kernel_cache.path_for((source, options, major.value, minor.value), ".cubin")
@@ -18,7 +18,16 @@ def cubin(source: str, architecture: str = HOPPER) -> bytes:
     return binary
 
 
-def _compile(nvrtc: ctypes.CDLL, source: str, options: tuple[bytes, ...]) -> bytes:
+def ptx(source: str, architecture: str = HOPPER) -> str:
+    """The assembly that `cubin` is made from, for checking it. The machine code is made too, but not kept."""
+    return _compile(library("nvrtc"), source, _options(architecture), "PTX")[:-1].decode()
+
+
+def _options(architecture: str) -> tuple[bytes, ...]:
+    return f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17"
+
+
+def _compile(nvrtc: ctypes.CDLL, source: str, options: tuple[bytes, ...], output: str = "CUBIN") -> bytes:
     program = ctypes.c_void_p()
     checked(nvrtc, "nvrtcCreateProgram", ctypes.byref(program), source.encode(), b"impasto.cu", 0, None, None)
 
@@ -32,6 +41,6 @@ def _compile(nvrtc: ctypes.CDLL, source: str, options: tuple[bytes, ...]) -> byt
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
             raise RuntimeError(f"NVRTC: {fetch('ProgramLog')[:-1].decode(errors='replace')}")
-        return fetch("CUBIN")
+        return fetch(output)
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))

@@ -93,8 +93,8 @@ INLINE void feed(const Params& p, uint32 shared) {
 
 // A thread has parts of two rows, 8 apart.
 struct Queries {
-  float scale[2];     // from a product with a key of scale 1 to a level
-  float longest_key;  // the square of the length up to which a key's levels are within REACH
+  float scale[2] = {};    // from a product with a key of scale 1 to a level
+  float longest_key = 0;  // the square of the length up to which a key's levels are within REACH
 
   INLINE void round(const Params& p, int index, char* memory, int warp, int lane) {
     const Tile tile = Piece(p.schedule, index).tile(p.schedule);

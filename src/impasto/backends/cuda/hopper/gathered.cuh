@@ -61,7 +61,7 @@ INLINE void norm_patches(const Work&, char*, int) {}
 
 struct Multiplier {
   Ring<STAGES> ring;
-  int last;  // the slot whose products may still be running
+  int last = 0;  // the slot whose products may still be running
 
   INLINE void skip_tile(const Work& w) { ring.skip(w.steps + w.adds_residual * RESIDUAL_SLOTS); }
 

@@ -113,7 +113,7 @@ INLINE void norm_patches(const Work& w, char* memory, int thread) {
 struct Multiplier {
   Ring<STAGES> ring;
   Ring<PATCH_SLOTS> patches;
-  int last, last_patch;  // the slots whose products may still be running
+  int last = 0, last_patch = 0;  // the slots whose products may still be running
 
   INLINE void skip_tile(const Work& w) {
     ring.skip(w.steps + w.adds_residual * RESIDUAL_SLOTS);

@@ -1,5 +1,8 @@
 // Hopper's instructions as functions. NVRTC has no headers, so 16-bit numbers are handled as pairs in a uint32.
 // The includer defines BF16 as 0 or 1, and puts divisor.cuh after this.
+//
+// Give a starting value to whatever a loop carries, even if its first round does not use it. Otherwise ptxas can take
+// the last round's value for this round's, and a ring then releases the wrong slot and hangs. The tests check the PTX.
 
 using uint16 = unsigned short;
 using uint32 = unsigned int;
