@@ -1,6 +1,7 @@
 """Impasto beside compiled, graphed diffusers on one card: python bench/gpu.py [CASE...]
 
-diffusers compiles all cases side by side, which takes minutes. Then one thing runs at a time, in interleaved rounds.
+diffusers compiles a model's cases side by side, which takes minutes. Then one thing runs at a time, in interleaved
+rounds. Each model has a process of its own, because both models' cases together would not fit on a card of 80 GB.
 """
 
 import itertools
@@ -121,8 +122,7 @@ def compare(name: str, peer: subprocess.Popen[str]) -> None:
     print(line, flush=True)
 
 
-def main() -> None:
-    names = sys.argv[1:] or list(CASES)
+def compare_all(names: list[str]) -> None:
     peers = start_peers(names)
     hosts = {name: gpu_hosts.start(name) for name in names if CASES[name].kind == "job"}
     try:
@@ -144,7 +144,17 @@ def main() -> None:
             process.kill()
 
 
-if __name__ == "__main__":
+def main() -> None:
+    names = sys.argv[1:] or list(CASES)
+    models = dict.fromkeys(CASES[name].model for name in names)
+    if len(models) > 1:
+        for model in models:
+            subprocess.run([sys.executable, __file__, *(n for n in names if CASES[n].model == model)], check=True)
+        return
     with tempfile.TemporaryDirectory() as home:
         os.environ["IMPASTO_HOME"] = home
-        main()
+        compare_all(names)
+
+
+if __name__ == "__main__":
+    main()
