@@ -59,6 +59,14 @@ def _no_idle_work(monkeypatch):
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
 
 
+@pytest.fixture
+def nvrtc_installed():
+    from impasto.backends.cuda.shared_objects import find_library
+
+    if find_library("nvrtc") is None:
+        pytest.skip("NVRTC is not installed")
+
+
 @pytest.fixture(scope="module", params=["interpreter", pytest.param("card", marks=pytest.mark.gpu)])
 def open_card(request):
     """Opens the back end with or without Hopper's own kernels and fusions."""

@@ -90,9 +90,8 @@ def test_only_attention_and_copies_are_left_to_torch():
 
 
 @pytest.mark.parametrize("capability", [(7, 5), pytest.param((12, 0), marks=pytest.mark.full)])
+@pytest.mark.usefixtures("nvrtc_installed")
 def test_they_compile(capability):
-    if shared_objects.find_library("nvrtc") is None:
-        pytest.skip("NVRTC is not installed")
     backend, calls = planned(capability)
     modules = {
         launch.module.source: launch.module

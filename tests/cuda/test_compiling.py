@@ -16,7 +16,6 @@ from impasto.backends.cuda.backend import CudaBackend
 from impasto.backends.cuda.hopper import attention, eight_bit_attention, product
 from impasto.backends.cuda.hopper.tiling import TILES, Tile
 from impasto.backends.cuda.modules import Module
-from impasto.backends.cuda.shared_objects import find_library
 from impasto.families.sd.architecture import ARCHITECTURES
 from impasto.pipeline.stages import DenoiserCall, DenoiserStage, VaeStage
 from impasto.runtime.planner import Planner
@@ -100,19 +99,18 @@ def test_no_kernel_keeps_a_launcher_that_a_pools_thread_loaded(monkeypatch):
 
 
 @pytest.mark.parametrize("kernel", [*(pytest.param(kernel, id=name) for name, kernel in HOPPER.items()), *EVERY_TILE])
+@pytest.mark.usefixtures("nvrtc_installed")
 def test_hopper_kernels_compile_and_write_each_register_before_reading_it(kernel):
-    if find_library("nvrtc") is None:
-        pytest.skip("NVRTC is not installed")
     make, *settings = kernel
     module = make(*settings)
+    assert module.cubin().startswith(b"\x7fELF")
     assert not unwritten_registers(module)
     assert module.shared_bytes <= SHARED_KIB[90] << 10
 
 
 @pytest.mark.parametrize(("start", "is_found"), [("", True), ("= 0", False)])
+@pytest.mark.usefixtures("nvrtc_installed")
 def test_a_value_that_a_loop_carries_without_a_start_is_found(start, is_found):
-    if find_library("nvrtc") is None:
-        pytest.skip("NVRTC is not installed")
     source = f"""extern "C" __global__ void ring(volatile int* slots, int steps) {{
       int last {start};
       #pragma unroll 1

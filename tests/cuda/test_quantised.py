@@ -14,7 +14,6 @@ from support.kept_on_cards import layers_of, values_on
 from support.ptx import unwritten_registers
 from support.running import LIMITS, in_formats, random_inputs, random_tensors, relative_error, run_graph
 
-from impasto.backends.cuda import shared_objects
 from impasto.backends.cuda.widening.launch import widen
 from impasto.backends.reference.backend import ReferenceBackend
 from impasto.graph.builder import Builder
@@ -298,10 +297,11 @@ def test_rounding_to_8_bits_on_request_starts_from_exact_values_and_keeps_a_weak
 
 @pytest.mark.full
 @pytest.mark.parametrize("capability", [(7, 5), (8, 6), (9, 0), (12, 0)])
+@pytest.mark.usefixtures("nvrtc_installed")
 def test_the_kernel_compiles_for_every_card(capability):
-    if not shared_objects.find_library("nvrtc"):
-        pytest.skip("NVRTC is not installed")
     card, dtype = imaginary_card(capability), torch.bfloat16 if capability > (8, 0) else torch.float16
     for name in ("q4_k", "iq2_s+32", "nvfp4_high+64", "flat_wide_fp8"):
         out = torch.empty(32, 3, 3, 256, dtype=dtype, device="meta")
-        assert not unwritten_registers(widen(card, WeightEncoding.named(name), {}, out).module)
+        module = widen(card, WeightEncoding.named(name), {}, out).module
+        assert module.cubin().startswith(b"\x7fELF")
+        assert not unwritten_registers(module)
