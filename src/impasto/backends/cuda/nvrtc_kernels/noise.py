@@ -2,13 +2,12 @@
 
 import ctypes
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 
 from impasto.backends.cuda.card import Card
-from impasto.backends.cuda.modules import Module, ModuleLaunch, join_source, read_source
-from impasto.backends.cuda.nvrtc_kernels.sources import THREADS
+from impasto.backends.cuda.modules import ModuleLaunch
+from impasto.backends.cuda.nvrtc_kernels.sources import THREADS, module
 from impasto.graph.values import ceil_div
 
 _unable: set[Card] = set()  # those for which NVRTC cannot compile, which may be newer than it is
@@ -38,12 +37,5 @@ def philox_noise(card: Card, seeds: Sequence[int], draw: int, shape: Sequence[in
 
 
 def _fill(card: Card, params: _NoiseParams) -> None:
-    ModuleLaunch(card, _module(card), lambda: params, (ceil_div(params.count, THREADS),))()
-
-
-@cache
-def _module(card: Card) -> Module:
-    source = join_source(
-        {"THREADS": THREADS}, [read_source("nvrtc_kernels/noise.cu")], str(ctypes.sizeof(_NoiseParams))
-    )
-    return Module("philox_normal", source, THREADS, 0, card.architecture, overlaps=False)
+    code = module(card, "noise.cu", "philox_normal", _NoiseParams, torch.float32, 1)
+    ModuleLaunch(card, code, lambda: params, (ceil_div(params.count, THREADS),))()
